@@ -1,0 +1,18 @@
+"""Entry point of the agent's own child processes; see `commands.agent_command`."""
+
+import os
+import sys
+
+if __name__ == "__main__":
+    sys.path.insert(0, os.path.normpath(os.path.join(__file__, "..", "..", "..")))
+    role, *arguments = sys.argv[1:]
+    if role == "guard":
+        from gpuferry.agent.launcher import guard
+
+        guard(*arguments)
+    elif role == "read-gpus":
+        from gpuferry.agent.gpus.reading import print_report
+
+        print_report(*arguments)
+    else:
+        sys.exit(f"unknown role: {role}")

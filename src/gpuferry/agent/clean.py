@@ -1,0 +1,118 @@
+"""Freeing disk on a host, without touching what a job needs or what nobody has fetched."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Callable, Container, Iterator, Sequence
+
+from gpuferry.agent import environments, files, outputs, pins, tree, uv
+from gpuferry.agent.jobs import Job, State
+from gpuferry.agent.pins import Pin
+from gpuferry.agent.quantities import count_of
+from gpuferry.agent.records import Json
+from gpuferry.agent.root import Root
+from gpuferry.agent.store import Store
+
+
+def clean(
+    root: Root,
+    state_of: Callable[[Job], State],
+    only: Sequence[str],
+    older_than_s: float,
+    force: bool,
+    dry_run: bool,
+) -> Json:
+    """Remove the finished jobs (or `only` these), and then whatever no remaining job uses."""
+    for job in Job.every(root):
+        state_of(job)  # reviving a supervisor waits for cleaning, so it has to come first
+    with pins.cleaning(root).holding(lambda: time.sleep(0.1)):
+        store, pinned = Store(root), pins.live_pins(root)  # pins first: a pin turns into a job
+        removed, kept, spared = [], [], []
+        for job in Job.every(root):
+            state = job.task.state()
+            if (only and job.id not in only) or time.time() - (state.ended or 0) < older_than_s:
+                kept.append(job)
+            elif reason := _reason_to_keep(job, store, pinned, force):
+                kept.append(job)
+                spared.append({"id": job.id, "reason": reason})
+            else:
+                removed.append(job)
+        doomed = [job.path for job in removed]
+        if not only and not older_than_s:
+            doomed += _unused(root, store, kept, pinned, force)
+        freed_bytes = _size(doomed)
+        if not dry_run:
+            _remove(doomed)
+            for job in removed:
+                with suppress(OSError):  # others of its group remain
+                    job.path.parent.rmdir()
+    return {"removed": [job.id for job in removed], "kept": spared, "freed_bytes": freed_bytes}
+
+
+def _reason_to_keep(job: Job, store: Store, pinned: Sequence[Pin], force: bool) -> str | None:
+    if (state := job.task.state()).is_active:
+        return f"it is {state.state}"
+    if any(job.id in pin.jobs for pin in pinned):
+        return "a job that is being sent starts from it"
+    if not force and (unfetched := outputs.unfetched(job, store)):
+        return f"it has {count_of(len(unfetched), 'file')} that nobody has fetched"
+    return None
+
+
+def _unused(
+    root: Root, store: Store, kept: Sequence[Job], pinned: Sequence[Pin], force: bool
+) -> Iterator[Path]:
+    active = [job for job in kept if job.task.state().is_active]
+    trees = {digest for pin in pinned for digest in pin.trees}
+    trees.update(digest for job in kept for digest in job.plan.cargo.trees)
+    blobs = {*trees, *(digest for pin in pinned for digest in pin.blobs)}
+    blobs.update(digest for job in active for digest in job.plan.blobs)
+    for digest in filter(store.has, trees):
+        blobs.update(e.content for e in store.tree(digest).values() if e.kind == tree.FILE)
+    for shard in _all_but(root.store, ()):
+        yield from _all_but(shard, blobs)
+    if force and not pinned:
+        yield from _all_but(root.caches, {job.plan.project_key for job in active})
+
+    # What a job is still preparing has no name yet, so none of its kind can go.
+    in_use = [environments.recorded(job) for job in active]
+    if pinned or None in in_use:
+        return
+    yield from _all_but(root.partial, ())
+    yield from _all_but(root.data, trees)
+    yield from _all_but(root.environments, {used.key or "" for used in in_use if used})
+    yield from _all_but(root.resolutions, ())
+    yield from root.tools.glob("uv-*")
+    yield uv.cache_folder(root)
+
+
+def _all_but(folder: Path, keep: Container[str]) -> list[Path]:
+    return [path for path in folder.glob("*") if path.name not in keep]
+
+
+def _size(paths: Sequence[Path]) -> int:
+    """The bytes that removing `paths` frees. A file counts only if all its links go."""
+    links_seen: Counter[int] = Counter()
+    total = 0
+    for top in paths:
+        inside = (f"{folder}/{name}" for folder, _, names in os.walk(top) for name in names)
+        for path in inside if top.is_dir() else [str(top)]:
+            with suppress(FileNotFoundError):
+                info = os.lstat(path)
+                links_seen[info.st_ino] += 1
+                if links_seen[info.st_ino] == info.st_nlink:
+                    total += info.st_blocks * 512
+    return total
+
+
+def _remove(paths: Sequence[Path]) -> None:
+    for path in paths:
+        # The record that makes a folder count goes first, so that half of one is never used.
+        for marker in ("job.json", "ready.json"):
+            with suppress(OSError):
+                (path / marker).unlink()
+        files.remove(path)

@@ -1,0 +1,51 @@
+"""Errors that are meant for the user, on either side of a connection."""
+
+from __future__ import annotations
+
+import errno
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
+class FerryError(Exception):
+    """Says what happened and where; `hint` says what to try next."""
+
+    exit_status = 125
+
+    def __init__(self, message: str, hint: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+
+
+class UsageError(FerryError):
+    """The command line or a file that the user wrote is wrong."""
+
+    exit_status = 2
+
+
+class LinkLost(FerryError):
+    """The connection failed in a way that trying again may mend."""
+
+
+class NoSuchJob(FerryError):
+    """The host has no folder for this job."""
+
+
+class ContentChanged(FerryError):
+    """A file's bytes did not match the hash that was announced for them."""
+
+
+def from_host_failure(error: Exception, host: str) -> FerryError:
+    """Words for any exception raised on a host."""
+    if isinstance(error, FerryError):
+        return error
+    if isinstance(error, OSError) and error.errno in DISK_FULL:
+        what = "your quota" if error.errno == errno.EDQUOT else "the disk"
+        return FerryError(
+            f"{what} on {host} is full",
+            "ferry clean, or set `root` for this target to a larger disk",
+        )
+    if isinstance(error, OSError):
+        return FerryError(f"on {host}: {error}")
+    return FerryError(f"ferry's agent failed on {host}: {type(error).__name__}: {error}")

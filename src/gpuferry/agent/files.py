@@ -1,0 +1,112 @@
+"""File operations that the standard library lacks."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Iterator
+
+CHUNK_BYTES = 256 * 1024
+
+_FICLONE = 0x40049409
+_REFLINK_FROM_BYTES = 64 * 1024
+
+
+def private_folder(path: Path) -> Path:
+    """Make `path`, and any missing parent, for its owner's eyes only."""
+    try:
+        path.mkdir(0o700, exist_ok=True)
+    except FileNotFoundError:
+        private_folder(path.parent)
+        path.mkdir(0o700, exist_ok=True)
+    return path
+
+
+def names_in(folder: Path) -> list[str]:
+    """The finished entries of a folder that may not exist."""
+    try:
+        return [name for name in os.listdir(folder) if not name.startswith(".")]
+    except FileNotFoundError:
+        return []
+
+
+def read_chunks(path: str | Path, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+    with open(path, "rb", buffering=0) as file:
+        file.seek(start)
+        while stop is None or start < stop:
+            chunk = file.read(CHUNK_BYTES if stop is None else min(CHUNK_BYTES, stop - start))
+            if not chunk:
+                return
+            start += len(chunk)
+            yield chunk
+
+
+def hash_of(path: str | Path, size: int | None = None) -> hashlib._Hash:
+    """The running hash of a file, or of its first `size` bytes."""
+    hasher = hashlib.sha256()
+    for chunk in read_chunks(path, stop=size):
+        hasher.update(chunk)
+    return hasher
+
+
+def digest_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def copy_file(source: str | Path, target: str | Path, size: int, mode: int, mtime_ns: int) -> None:
+    """Make a new, independent file: a reflink where the filesystem has them, else a copy."""
+    reader = os.open(source, os.O_RDONLY)
+    try:
+        writer = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            if size < _REFLINK_FROM_BYTES or not _reflink(reader, writer):
+                while size > 0 and (chunk := os.read(reader, min(size, 4 * CHUNK_BYTES))):
+                    write_all(writer, chunk)
+                    size -= len(chunk)
+            os.fchmod(writer, mode)
+            os.utime(writer, ns=(mtime_ns, mtime_ns))
+        finally:
+            os.close(writer)
+    finally:
+        os.close(reader)
+
+
+def _reflink(reader: int, writer: int) -> bool:
+    with suppress(OSError):
+        fcntl.ioctl(writer, _FICLONE, reader)
+        return True
+    return False
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    view = memoryview(data)
+    while view:
+        view = view[os.write(descriptor, view) :]
+
+
+def sync(path: str | Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def free_bytes(path: Path) -> int:
+    disk = os.statvfs(path)
+    return disk.f_bavail * disk.f_frsize
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a whole folder, read-only parts included. Links are not followed."""
+    with suppress(FileNotFoundError):
+        if path.is_symlink() or not path.is_dir():
+            path.unlink()
+            return
+        path.chmod(0o700)
+        for child in list(path.iterdir()):
+            remove(child)
+        path.rmdir()

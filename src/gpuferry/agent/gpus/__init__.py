@@ -1,0 +1,1 @@
+"""Reading a host's GPUs, and sharing them with its other users."""

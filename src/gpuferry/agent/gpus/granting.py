@@ -1,0 +1,83 @@
+"""Waiting for free GPUs, and taking them."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Callable, Sequence
+
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.gpus.ledger import Holding, Lease, Ledger, user_name
+from gpuferry.agent.gpus.model import Gpu, GpuRequest, Report
+from gpuferry.agent.gpus.reading import Reading
+from gpuferry.agent.processes import host_name, owner_of
+from gpuferry.agent.quantities import count_of
+
+_LEDGER_POLL_S = 0.2
+_DRIVER_POLL_S = 3  # only the driver shows work that was started without ferry
+_FAULT_PATIENCE_S = 60
+
+
+def acquire(
+    request: GpuRequest,
+    job_id: str,
+    pause: Callable[[float], None],
+    on_wait: Callable[[str], None],
+) -> tuple[Lease, list[Gpu]]:
+    """Take all the GPUs of `request`, or none, for as long as it takes. `pause` may raise."""
+    ledger, ticket = Ledger(), time.time()
+    last_sound_reading = time.monotonic()
+    while True:
+        holdings = ledger.holdings()
+        report = _read(pause)  # after the ledger, so it shows what a lapsed lease left running
+        candidates = request.candidates(report.gpus)
+        if len(candidates) < request.number:
+            problem = report.fault or f"only {len(candidates)} of them can be used"
+            if time.monotonic() - last_sound_reading > _FAULT_PATIENCE_S:
+                raise FerryError(f"the GPUs of {host_name()} have failed: {problem}")
+            on_wait(f"waiting for the GPUs to recover: {problem}")
+            pause(_DRIVER_POLL_S)
+            continue
+        last_sound_reading = time.monotonic()
+        occupants = {gpu.id: _occupant(gpu, holdings) for gpu in candidates}
+        free = [gpu for gpu in candidates if not occupants[gpu.id]]
+        if len(free) < request.number:
+            taken = ", ".join(f"GPU {index} {who}" for index, who in occupants.items() if who)
+            on_wait(f"waiting for {count_of(request.number, 'GPU')}: {taken}")
+            _wait_for_change(ledger, holdings, pause)
+            continue
+        # Leave a GPU that draws somebody's desktop for last.
+        chosen = sorted(free, key=lambda gpu: len(gpu.processes))[: request.number]
+        chosen.sort(key=lambda gpu: gpu.id)
+        if lease := ledger.claim(job_id, [gpu.uuid for gpu in chosen], ticket):
+            return lease, chosen
+        pause(
+            os.urandom(1)[0] / 255 * _LEDGER_POLL_S
+        )  # rivals that both withdrew must not meet again
+
+
+def _read(pause: Callable[[float], None]) -> Report:
+    reading = Reading()
+    try:
+        while (report := reading.poll(wait_s=0.1)) is None:
+            pause(0)
+        return report
+    finally:
+        reading.abandon()
+
+
+def _wait_for_change(
+    ledger: Ledger, holdings: Sequence[Holding], pause: Callable[[float], None]
+) -> None:
+    deadline = time.monotonic() + _DRIVER_POLL_S
+    while time.monotonic() < deadline and ledger.holdings() == holdings:
+        pause(_LEDGER_POLL_S)
+
+
+def _occupant(gpu: Gpu, holdings: Sequence[Holding]) -> str | None:
+    if holders := {holding.user for holding in holdings if holding.covers(gpu.uuid)}:
+        return f"is held by {' and '.join(sorted(holders))}"
+    if not gpu.is_busy:
+        return None
+    owners = {user_name(uid) for uid in map(owner_of, gpu.computing_pids) if uid is not None}
+    return f"is used by {' and '.join(sorted(owners)) or 'someone'} outside ferry"

@@ -1,0 +1,86 @@
+"""GPUs as ferry sees them. Any figure can be unknown."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple, Sequence
+
+from gpuferry.agent.records import Json, from_json
+
+# A container hides its processes, so memory that none of the listed ones explains means work.
+# A desktop and the driver's own reserve stay below this.
+_UNEXPLAINED_MEMORY_MIB = 1280
+
+
+class GpuProcess(NamedTuple):
+    pid: int
+    computes: bool  # not just drawing a desktop
+    memory_mib: int | None = None
+
+
+class Gpu(NamedTuple):
+    id: int  # as nvidia-smi counts
+    uuid: str
+    name: str
+    memory_total_mib: int | None = None
+    memory_used_mib: int | None = None
+    processes: Sequence[GpuProcess] = ()
+    fault: str | None = None
+    hidden: bool = False  # by the CUDA_VISIBLE_DEVICES that the host gives this user
+
+    @property
+    def computing_pids(self) -> list[int]:
+        return [process.pid for process in self.processes if process.computes]
+
+    @property
+    def is_busy(self) -> bool:
+        explained = sum(process.memory_mib or 0 for process in self.processes)
+        unexplained = (self.memory_used_mib or 0) - explained
+        return bool(self.computing_pids) or unexplained > _UNEXPLAINED_MEMORY_MIB
+
+    @classmethod
+    def from_json(cls, record: Json) -> Gpu:
+        processes = [from_json(GpuProcess, process) for process in record["processes"]]
+        return from_json(cls, record)._replace(processes=processes)
+
+
+class Report(NamedTuple):
+    gpus: Sequence[Gpu] = ()
+    driver: str | None = None
+    fault: str | None = None  # why nothing could be read
+
+
+class GpuRequest(NamedTuple):
+    number: int = 0
+    model: str | None = None
+    ids: Sequence[int] | None = None  # the only ones that may be taken
+
+    def candidates(self, gpus: Sequence[Gpu]) -> list[Gpu]:
+        """The GPUs that would do, whether free or not."""
+        return [
+            gpu
+            for gpu in gpus
+            if not (gpu.fault or gpu.hidden)
+            and (self.ids is None or gpu.id in self.ids)
+            and (self.model is None or _is_model(gpu.name, self.model))
+        ]
+
+
+def restrict(gpus: Sequence[Gpu], visible_devices: str | None) -> list[Gpu]:
+    """Apply a CUDA_VISIBLE_DEVICES. A MIG instance named there is a device in its own right."""
+    if visible_devices is None or not gpus:
+        return list(gpus)
+    shown: set[str] = set()
+    others: list[Gpu] = []
+    for device in filter(None, map(str.strip, visible_devices.split(","))):
+        named = [g for g in gpus if device == str(g.id) or g.uuid.startswith(device)]
+        shown.update(gpu.uuid for gpu in named[:1])
+        if not named and device.startswith("MIG-"):
+            others.append(Gpu(len(gpus) + len(others), device, "MIG instance"))
+    return [gpu._replace(hidden=gpu.uuid not in shown) for gpu in gpus] + others
+
+
+def _is_model(name: str, model: str) -> bool:
+    """Match whole words, however spaced: `a100` and `rtx3090` do, `A10` does not match an A100."""
+    letters = re.findall(r"[a-z0-9]", model.lower())
+    return bool(re.search(r"(?<![0-9])" + r"[\W_]*".join(letters) + r"(?![0-9])", name.lower()))

@@ -1,0 +1,42 @@
+"""Noticing a job on a GPU that it does not hold."""
+
+from __future__ import annotations
+
+import time
+from typing import Collection, Sequence
+
+from gpuferry.agent.gpus.model import Gpu
+from gpuferry.agent.gpus.reading import Reading
+
+# Jobs pick their GPUs as they start, so the checks are frequent at first and then thin out.
+_FIRST_INTERVAL_S = 2.0
+_LONGEST_INTERVAL_S = 30.0
+
+
+class TrespassWatch:
+    def __init__(self, leased: Sequence[str]) -> None:
+        self._leased = leased
+        self._reading: Reading | None = None
+        self._interval_s = _FIRST_INTERVAL_S
+        self._due = time.monotonic() + self._interval_s
+        # Work on a MIG instance is listed under its parent, and the driver confines it anyway.
+        self._needed = not any(device.startswith("MIG-") for device in leased)
+
+    def check(self, pids: Collection[int]) -> Gpu | None:
+        """A GPU outside the lease on which one of `pids` computes. Never waits for the driver."""
+        if not self._needed or time.monotonic() < self._due:
+            return None
+        self._reading = self._reading or Reading()
+        report = self._reading.poll()
+        if report is None:
+            return None
+        self._reading = None
+        self._interval_s = min(self._interval_s * 1.2, _LONGEST_INTERVAL_S)
+        self._due = time.monotonic() + self._interval_s
+        others = [gpu for gpu in report.gpus if gpu.uuid not in self._leased]
+        self._needed = bool(others or report.fault)
+        return next((gpu for gpu in others if any(pid in pids for pid in gpu.computing_pids)), None)
+
+    def close(self) -> None:
+        if self._reading:
+            self._reading.abandon()

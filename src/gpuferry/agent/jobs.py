@@ -1,0 +1,219 @@
+"""A job's folder: group, job, task, attempt. Each file in it has one writer.
+
+jobs/GROUP/N/                     a lone job is number 0 of its own group
+    job.json  secrets.json        the agent that accepted it
+    request-*  fetched/           any agent, a file each
+    worker-0/
+        supervisor/               a claim
+        state.json  environment.json  work/
+        attempts/1/
+            notes  verdict.json   the supervisor: its words to the user; why it stopped the job
+            start.json  leader.json  exit.json    the keeper
+            stdout  stderr
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import time
+from pathlib import Path
+from typing import NamedTuple, Sequence
+
+from gpuferry.agent import files, records
+from gpuferry.agent.claims import Claim
+from gpuferry.agent.errors import DISK_FULL, NoSuchJob
+from gpuferry.agent.plan import Plan
+from gpuferry.agent.processes import Process, family, host_name
+from gpuferry.agent.records import Json
+from gpuferry.agent.root import Root
+
+ACTIVE_STATES = ("preparing", "queued", "running")
+INTERRUPT, CANCEL, KILL = REQUESTS = ("interrupt", "cancel", "kill")  # ever firmer
+ATTEMPT_MARK = "FERRY_ATTEMPT_FOLDER"  # a variable that every process of an attempt inherits
+
+_JOB_ID = re.compile(r"([a-z0-9]+)(?:\.([0-9]+))?")
+_BALLAST_BYTES = 64 * 1024
+
+
+class State(NamedTuple):
+    state: str = "preparing"
+    exit_code: int | None = None
+    gpus: Sequence[Json] = ()
+    started: float | None = None
+    ended: float | None = None
+    reason: str | None = None  # what it waits for, or why it ended as it did
+    hint: str | None = None
+
+    @property
+    def is_active(self) -> bool:
+        return self.state in ACTIVE_STATES
+
+
+class Outcome(NamedTuple):
+    state: str
+    exit_code: int | None = None
+    reason: str | None = None
+    hint: str | None = None
+    may_retry: bool = False
+
+
+class Job:
+    def __init__(self, root: Root, job_id: str) -> None:
+        self.root = root
+        self.id = job_id
+        self.path = _folder_of(root, job_id)
+        record = records.read(self.path / "job.json")
+        if record is None:
+            raise NoSuchJob(f"{host_name()} has no job {job_id}; it may have been cleaned")
+        self.plan = Plan.from_json(record["plan"])
+        self.accepted_by = Process(*record["accepted_by"])
+        self.task = Task(self.path, "worker", 0)
+
+    @classmethod
+    def create(cls, root: Root, plan: Plan, secrets: dict[str, str]) -> Job:
+        """Make the job's folder, unless an earlier try whose reply was lost did."""
+        path = _folder_of(root, plan.id)
+        draft = files.private_folder(records.temporary_name(path))
+        try:
+            record = {"plan": records.to_json(plan), "accepted_by": Process.current()}
+            records.write(draft / "job.json", record)
+            if secrets:
+                records.write(draft / "secrets.json", {"values": secrets})
+            os.rename(draft, path)
+        except OSError as error:
+            files.remove(draft)
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+        return cls(root, plan.id)
+
+    @classmethod
+    def every(cls, root: Root) -> list[Job]:
+        return [
+            cls(root, group if number == "0" else f"{group}.{number}")
+            for group in filter(_JOB_ID.fullmatch, files.names_in(root.jobs))
+            for number in filter(str.isdigit, files.names_in(root.jobs / group))
+            if records.read(root.jobs / group / number / "job.json")
+        ]
+
+    def secrets(self) -> dict[str, str]:
+        record = records.read(self.path / "secrets.json")
+        return record["values"] if record else {}
+
+    def request(self, what: str) -> None:
+        """An empty file, so that it works from any host, and on a full disk."""
+        assert what in REQUESTS
+        (self.path / f"request-{what}").touch(0o600)
+
+    def firmest_request(self) -> str | None:
+        names = os.listdir(self.path)  # unlike a failed lookup, NFS checks a listing anew
+        return next((what for what in reversed(REQUESTS) if f"request-{what}" in names), None)
+
+    def lost(self, reason: str) -> Outcome:
+        return Outcome("lost", None, reason, f"ferry resume {self.id} goes on from its checkpoints")
+
+    def finish(self, outcome: Outcome) -> None:
+        (self.path / "secrets.json").unlink(missing_ok=True)
+        state, exit_code, reason, hint, _ = outcome
+        earlier = self.task.state()
+        self.task.write_state(
+            State(state, exit_code, earlier.gpus, earlier.started, time.time(), reason, hint)
+        )
+        self.task.drop_ballast()
+
+
+class Task:
+    def __init__(self, job_folder: Path, role: str, index: int) -> None:
+        self.role = role
+        self.index = index
+        self.path = job_folder / f"{role}-{index}"
+        self.work = self.path / "work"
+        self.environment_record = self.path / "environment.json"
+        self.supervisor = Claim(self.path / "supervisor")
+
+    def state(self) -> State:
+        return records.from_json(State, records.read(self.path / "state.json") or {})
+
+    def write_state(self, state: State) -> None:
+        self.write_surely(self.path / "state.json", state._asdict(), durable=not state.is_active)
+
+    def attempt(self, number: int) -> Attempt:
+        return Attempt(self.path / "attempts" / str(number), number)
+
+    def last_attempt(self) -> Attempt:
+        return self.attempt(max(map(int, files.names_in(self.path / "attempts")), default=1))
+
+    def lay_ballast(self) -> None:
+        """Set space aside, so that a job that fills the disk can still be recorded as ended."""
+        (self.path / "ballast").write_bytes(os.urandom(_BALLAST_BYTES))
+
+    def drop_ballast(self) -> None:
+        (self.path / "ballast").unlink(missing_ok=True)
+
+    def write_surely(self, path: Path, record: Json, *, durable: bool = False) -> None:
+        """Write a record, at the cost of the ballast if the disk is full."""
+        try:
+            records.write(path, record, durable=durable)
+        except OSError as error:
+            if error.errno not in DISK_FULL:
+                raise
+            self.drop_ballast()
+            records.write(path, record, durable=durable)
+
+
+class Start(NamedTuple):
+    keeper: Process
+    socket: str
+    monotonic_s: float
+    out_of_memory_kills: int
+
+
+class Attempt:
+    def __init__(self, path: Path, number: int) -> None:
+        self.path = path
+        self.number = number
+        self.leader_record = path / "leader.json"
+        self.exit_record = path / "exit.json"
+
+    def claim(self, start: Start) -> bool:
+        """True for one caller only, so that no attempt runs twice."""
+        return records.create(self.path / "start.json", start._asdict())
+
+    def start(self) -> Start | None:
+        record = records.read(self.path / "start.json")
+        if record is None:
+            return None
+        return records.from_json(Start, record)._replace(keeper=Process(*record["keeper"]))
+
+    def leader(self) -> Process | None:
+        record = records.read(self.leader_record)
+        return Process(*record["process"]) if record else None
+
+    def exit_code(self) -> int | None:
+        record = records.read(self.exit_record)
+        return record["exit_code"] if record else None
+
+    def processes(self, known: Sequence[Process] = ()) -> set[Process]:
+        """The job's live processes, without the keeper."""
+        start, leader = self.start(), self.leader()
+        keeper = {start.keeper} if start else set()
+        ancestors = [*keeper, *known, *([leader] if leader else [])]
+        found = family(ancestors, f"{ATTEMPT_MARK}={self.path}")
+        return found - keeper - {Process.current()}
+
+    def note(self, text: str) -> None:
+        """Tell whoever follows the job. Losing a note to a full disk must not hurt the job."""
+        try:
+            with open(files.private_folder(self.path) / "notes", "a", encoding="utf-8") as notes:
+                notes.write(text + "\n")
+        except OSError as error:
+            if error.errno not in DISK_FULL:
+                raise
+
+
+def _folder_of(root: Root, job_id: str) -> Path:
+    match = _JOB_ID.fullmatch(job_id)
+    if not match:
+        raise NoSuchJob(f"{job_id!r} is not a job id")
+    return root.jobs / match[1] / (match[2] or "0")

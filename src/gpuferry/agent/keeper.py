@@ -1,0 +1,104 @@
+"""The keeper: the parent of an attempt, which does as little as it can so that it never fails.
+
+It owns the streams, adopts orphans, records the exit status, and lives until the job's last process
+has ended. Forked from the supervisor, it shares that process's lock on the GPU lease.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import signal
+import subprocess
+import termios
+import time
+from contextlib import suppress
+
+from gpuferry.agent import processes
+from gpuferry.agent.jobs import Attempt, Job, Start
+from gpuferry.agent.keyboard import Keyboard
+from gpuferry.agent.launch import Launch
+from gpuferry.agent.processes import Process
+from gpuferry.agent.streams import Streams
+from gpuferry.agent.wakeup import Wakeup
+
+_TICK_S = 0.5
+
+
+def start(job: Job, attempt: Attempt, launch: Launch, streams: Streams) -> None:
+    """Fork the keeper, and return once it has started the job or found it started."""
+    started, announce = os.pipe()
+    if os.fork() == 0:
+        try:
+            _Keeper(job, attempt, streams).keep(launch, announce)
+        finally:
+            os._exit(0)
+    os.close(announce)
+    os.read(started, 1)
+    os.close(started)
+    streams.close_piped_input()
+
+
+class _Keeper:
+    def __init__(self, job: Job, attempt: Attempt, streams: Streams) -> None:
+        os.setsid()
+        processes.become_guardian("ferry-keeper")
+        self._job = job
+        self._attempt = attempt
+        self._streams = streams
+        self._wakeup = Wakeup(signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+        self._keyboard = Keyboard(streams)
+
+    def keep(self, launch: Launch, announce: int) -> None:
+        kills = processes.out_of_memory_kills()
+        start = Start(Process.current(), self._keyboard.address, time.monotonic(), kills)
+        if not self._attempt.claim(start):
+            return
+        try:
+            leader = self._spawn(launch)
+        except OSError as error:
+            os.write(self._streams.stderr, f"{launch.command[0]}: {error.strerror}\n".encode())
+            self._streams.copy_to_logs()
+            self._record_exit(127 if isinstance(error, FileNotFoundError) else 126)
+            return
+        with suppress(OSError):
+            if process := Process.find(leader.pid):
+                self._job.task.write_surely(self._attempt.leader_record, {"process": process})
+        os.close(announce)
+        self._serve(leader.pid)
+
+    def _spawn(self, launch: Launch) -> subprocess.Popen[bytes]:
+        terminal = self._streams.terminal
+
+        def take_terminal() -> None:
+            assert terminal is not None
+            fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
+
+        return subprocess.Popen(
+            launch.command,
+            cwd=launch.folder,
+            env=launch.variables,
+            stdin=self._streams.stdin,
+            stdout=self._streams.stdout,
+            stderr=self._streams.stderr,
+            start_new_session=True,
+            preexec_fn=None if terminal is None else take_terminal,
+        )
+
+    def _serve(self, leader: int) -> None:
+        listener = self._keyboard.listener.fileno()
+        while True:
+            ended, any_left = processes.reap_children()
+            self._streams.copy_to_logs()
+            if leader in ended:
+                self._record_exit(ended[leader])
+            if not any_left:
+                return
+            self._keyboard.feed()
+            readable = [listener, *self._streams.sources]
+            if listener in self._wakeup.sleep(_TICK_S, readable, self._keyboard.blocked_on):
+                self._keyboard.accept()
+
+    def _record_exit(self, exit_code: int) -> None:
+        with suppress(OSError):
+            self._job.task.write_surely(self._attempt.exit_record, {"exit_code": exit_code})

@@ -1,0 +1,69 @@
+"""Streaming a job's logs from any offset, attempt after attempt."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Callable, Sequence
+
+from gpuferry.agent.files import CHUNK_BYTES
+from gpuferry.agent.jobs import Attempt, Job
+from gpuferry.agent.protocol import Channel
+
+# Polling works on every filesystem. It is quick while there is news, and slows down in silence.
+_SHORTEST_POLL_S, _LONGEST_POLL_S = 0.002, 0.2
+_POLL_PER_SILENCE = 0.03
+
+
+def stream(
+    job: Job,
+    channel: Channel,
+    names: Sequence[str],
+    attempt_number: int,
+    offsets: dict[str, int],
+    keep_waiting: Callable[[], bool],
+) -> None:
+    """Send each piece as a message that says where it is from, and then its bytes."""
+    attempt, last_news = job.task.attempt(attempt_number), time.monotonic()
+    while True:
+        # Asked before reading, so that what was written just before the end is not missed.
+        waiting = keep_waiting()
+        superseded = job.task.attempt(attempt.number + 1).path.exists()
+        complete = superseded or not waiting
+        if [name for name in names if _send_news(channel, attempt, name, offsets, complete)]:
+            last_news = time.monotonic()
+        if superseded:
+            attempt, offsets = job.task.attempt(attempt.number + 1), {}
+        elif complete:
+            return
+        else:
+            delay_s = (time.monotonic() - last_news) * _POLL_PER_SILENCE
+            channel.sleep(min(max(delay_s, _SHORTEST_POLL_S), _LONGEST_POLL_S))
+
+
+def tail(attempt: Attempt, name: str, size: int) -> str:
+    try:
+        with open(attempt.path / name, "rb") as log:
+            log.seek(max(0, os.fstat(log.fileno()).st_size - size))
+            return log.read(size).decode(errors="replace")
+    except FileNotFoundError:
+        return ""
+
+
+def _send_news(
+    channel: Channel, attempt: Attempt, name: str, offsets: dict[str, int], all_of_it: bool
+) -> bool:
+    try:
+        # Opened anew each time, because that is when NFS looks for another host's writes.
+        with open(attempt.path / name, "rb", buffering=0) as log:
+            size, first = os.fstat(log.fileno()).st_size, offsets.get(name, 0)
+            offset = first if first <= size else 0  # the job has truncated its own log
+            stop = size if all_of_it else min(size, offset + 16 * CHUNK_BYTES)
+            while offset < stop and (chunk := os.pread(log.fileno(), CHUNK_BYTES, offset)):
+                offset += len(chunk)
+                channel.send({"attempt": attempt.number, "name": name, "end": offset})
+                channel.send_bytes(chunk)
+    except FileNotFoundError:
+        return False
+    offsets[name] = offset
+    return offset != first

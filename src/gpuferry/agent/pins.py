@@ -1,0 +1,75 @@
+"""What a job that is still being sent needs, kept safe from `clean`.
+
+The sender writes its pin and then waits for any cleaning to end. The cleaner takes its claim and
+then reads the pins. Whichever comes second sees the other.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Iterable, NamedTuple
+
+from gpuferry.agent import records
+from gpuferry.agent.claims import Claim
+from gpuferry.agent.files import names_in, private_folder
+from gpuferry.agent.processes import Process
+from gpuferry.agent.root import Root
+
+_OTHER_HOSTS_PINS_LAST_S = 2 * 24 * 3600
+
+
+class Pin(NamedTuple):
+    trees: list[str]
+    blobs: list[str]
+    jobs: list[str]
+
+
+def cleaning(root: Root) -> Claim:
+    return Claim(root.claims / "clean")
+
+
+def wait_for_cleaning(root: Root) -> None:
+    while cleaning(root).is_held():
+        time.sleep(0.05)
+
+
+class Pins:
+    """The pins of one connection. They last as long as its agent."""
+
+    def __init__(self, root: Root) -> None:
+        self._root = root
+        self._path = root.pins / f"{os.urandom(8).hex()}.json"
+        self._pin = Pin([], [], [])
+
+    def add(
+        self, *, trees: Iterable[str] = (), blobs: Iterable[str] = (), jobs: Iterable[str] = ()
+    ) -> None:
+        self._pin.trees.extend(trees)
+        self._pin.blobs.extend(blobs)
+        self._pin.jobs.extend(jobs)
+        private_folder(self._root.pins)
+        records.write(self._path, {"owner": Process.current(), **self._pin._asdict()})
+        wait_for_cleaning(self._root)
+
+    def release(self) -> None:
+        self._pin = Pin([], [], [])
+        self._path.unlink(missing_ok=True)
+
+
+def live_pins(root: Root) -> list[Pin]:
+    """Every pin in force. Those whose owner has died are removed."""
+    pins = []
+    for name in names_in(root.pins):
+        path = root.pins / name
+        try:
+            age_s = time.time() - path.stat().st_mtime
+        except FileNotFoundError:
+            continue
+        if record := records.read(path):
+            owner = Process(*record["owner"])
+            if owner.is_alive if owner.is_here else age_s < _OTHER_HOSTS_PINS_LAST_S:
+                pins.append(Pin(record["trees"], record["blobs"], record["jobs"]))
+                continue
+        path.unlink(missing_ok=True)
+    return pins

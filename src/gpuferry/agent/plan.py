@@ -1,0 +1,103 @@
+"""The plan: everything a host needs to know to run a job. It holds no secret's value.
+
+Plans are stored with their jobs, so a field is only ever added, and with a default.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Sequence
+
+from gpuferry.agent.gpus.model import GpuRequest
+from gpuferry.agent.records import Json, from_json
+
+NO_INPUT, PIPE, TERMINAL = "none", "pipe", "terminal"
+
+
+class Console(NamedTuple):
+    """What the job's standard streams are to look like."""
+
+    stdin: str = NO_INPUT
+    terminals: Sequence[str] = ()  # of "stdout" and "stderr"
+    size: Sequence[int] = (24, 80)
+    term: str = "dumb"
+
+
+class LocalPackage(NamedTuple):
+    """A package whose source is in the project. It is used from each job's own copy."""
+
+    path: str
+    import_paths: Sequence[str] = ()
+    name: str | None = None
+    version: str | None = None
+    extras: Sequence[str] = ()
+    # Set where only its build backend can tell what it needs and provides: a hash of its metadata.
+    build_key: str | None = None
+
+
+class Stack(NamedTuple):
+    """The job's Python and packages."""
+
+    interpreter: str | None = None  # used as it is; with neither this nor `uv`, the agent's own
+    uv: str | None = None  # the blob that builds the environment
+    python: str | None = None  # a version or a specifier
+    requirements: Sequence[str] = ()
+    constraints: Sequence[str] = ()
+    index_options: Sequence[str] = ()  # lines of a requirements file
+    preferred: Sequence[str] = ()  # an earlier job's packages, kept wherever they still fit
+    local_packages: Sequence[LocalPackage] = ()
+
+
+class Cargo(NamedTuple):
+    """The trees from which the working copy is made."""
+
+    code: str
+    data: dict[str, str]  # by path in the project
+    inherited: str | None = None  # laid over the code; not outputs unless changed
+    resumed: str | None = None  # a whole working copy, used instead of both
+
+    @property
+    def trees(self) -> list[str]:
+        return [t for t in (self.code, self.inherited, self.resumed, *self.data.values()) if t]
+
+
+class Plan(NamedTuple):
+    id: str
+    name: str | None
+    target: str
+    host: str
+    submitted: float
+    command: Sequence[str]
+    in_python: bool  # `command` is arguments for the stack's interpreter
+    folder: str  # where in the project it starts
+    cargo: Cargo
+    links: dict[str, str]  # path in the project -> path on the host
+    caches: Sequence[str]
+    project_key: str  # jobs with the same key share their caches
+    stack: Stack
+    gpus: GpuRequest
+    variables: dict[str, str]
+    setup: Sequence[str]
+    time_limit_s: float | None
+    retries: int
+    console: Console
+    spec: Json  # what the user asked for, which only clients read
+
+    @property
+    def mounts(self) -> list[str]:
+        """Paths in the working copy that lead out of it, and so hold no outputs."""
+        return [*self.cargo.data, *self.links, *self.caches]
+
+    @property
+    def blobs(self) -> list[str]:
+        return [self.stack.uv] if self.stack.uv else []
+
+    @classmethod
+    def from_json(cls, record: Json) -> Plan:
+        stack = from_json(Stack, record["stack"])
+        packages = [from_json(LocalPackage, item) for item in record["stack"]["local_packages"]]
+        return from_json(cls, record)._replace(
+            cargo=from_json(Cargo, record["cargo"]),
+            stack=stack._replace(local_packages=packages),
+            gpus=from_json(GpuRequest, record["gpus"]),
+            console=from_json(Console, record["console"]),
+        )

@@ -1,0 +1,154 @@
+"""Naming, finding and signalling processes, safely against reused ids and shared homes."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Iterable, NamedTuple
+
+_PR_SET_NAME = 15
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Process(NamedTuple):
+    """A process id means nothing without its machine, its boot and its start time."""
+
+    machine: str
+    boot: str
+    pid: int
+    start: int
+
+    @classmethod
+    def find(cls, pid: int) -> Process | None:
+        status = _read_status(pid)
+        return cls(this_machine(), this_boot(), pid, status.start) if status else None
+
+    @classmethod
+    def current(cls) -> Process:
+        process = cls.find(os.getpid())
+        assert process
+        return process
+
+    @property
+    def is_here(self) -> bool:
+        return self.machine == this_machine()
+
+    @property
+    def predates_reboot(self) -> bool:
+        return self.is_here and self.boot != this_boot()
+
+    @property
+    def is_alive(self) -> bool:
+        """False for a process on another machine, of which nothing can be known from here."""
+        return Process.find(self.pid) == self
+
+    def signal(self, number: int) -> None:
+        if self.is_alive:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(self.pid, number)
+
+
+def host_name() -> str:
+    return os.uname().nodename
+
+
+@lru_cache(maxsize=None)
+def this_machine() -> str:
+    """Names alone can collide, and cloned machines share an id; together they rarely do."""
+    try:
+        return f"{host_name()}/{Path('/etc/machine-id').read_text()[:8]}"
+    except OSError:
+        return f"{host_name()}/"
+
+
+@lru_cache(maxsize=None)
+def this_boot() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def owner_of(pid: int) -> int | None:
+    try:
+        return os.stat(f"/proc/{pid}").st_uid
+    except OSError:
+        return None
+
+
+def family(ancestors: Iterable[Process], mark: str) -> set[Process]:
+    """`ancestors`, every process with `mark` in its environment, and all their descendants.
+
+    Ancestry finds those that cleared their environment, and the mark those whose parents are gone.
+    """
+    statuses = {
+        int(name): status
+        for name in os.listdir("/proc")
+        if name.isdigit() and (status := _read_status(int(name)))
+    }
+    children: dict[int, list[int]] = {}
+    for pid, status in statuses.items():
+        children.setdefault(status.parent, []).append(pid)
+    pending = [process.pid for process in ancestors if process.is_alive]
+    pending += [pid for pid in statuses if _carries(pid, mark)]
+    found: set[int] = set()
+    while pending:
+        pid = pending.pop()
+        if pid in statuses and pid not in found:
+            found.add(pid)
+            pending += children.get(pid, [])
+    return {Process(this_machine(), this_boot(), pid, statuses[pid].start) for pid in found}
+
+
+def become_guardian(name: str) -> None:
+    """Adopt orphaned descendants instead of leaving them to init, and show as `name` in top."""
+    import ctypes
+
+    libc = ctypes.CDLL(None)
+    libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    libc.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+
+
+def reap_children() -> tuple[dict[int, int], bool]:
+    """The shell-style exit status of each child that has ended, and whether any is left."""
+    ended: dict[int, int] = {}
+    while True:
+        try:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            return ended, False
+        if not pid:
+            return ended, True
+        ended[pid] = 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+
+
+def out_of_memory_kills() -> int:
+    """How many processes the kernel has killed for memory since boot."""
+    for line in Path("/proc/vmstat").read_text().splitlines():
+        if line.startswith("oom_kill "):
+            return int(line.split()[1])
+    return 0
+
+
+class _Status(NamedTuple):
+    parent: int
+    start: int
+
+
+def _read_status(pid: int) -> _Status | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            fields = file.read(4096).rpartition(b")")[2].split()
+    except OSError:
+        return None
+    # A zombie with threads left is still releasing what it held.
+    if len(fields) < 20 or (fields[0] in b"ZX" and int(fields[17]) <= 1):
+        return None
+    return _Status(parent=int(fields[1]), start=int(fields[19]))
+
+
+def _carries(pid: int, mark: str) -> bool:
+    try:
+        with open(f"/proc/{pid}/environ", "rb") as file:
+            return os.fsencode(mark) in file.read().split(b"\0")
+    except OSError:
+        return False

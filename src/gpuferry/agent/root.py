@@ -1,0 +1,23 @@
+"""The folder in which ferry keeps everything on a host."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+
+class Root:
+    """It may be on a network filesystem and in use from several hosts at once."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.jobs = path / "jobs"
+        self.store = path / "store"
+        self.partial = path / "partial"
+        self.data = path / "data"
+        self.caches = path / "caches"
+        self.environments = path / "environments"
+        self.resolutions = path / "resolutions"
+        self.tools = path / "tools"
+        self.uv_cache = path / "uv-cache"
+        self.pins = path / "pins"
+        self.claims = path / "claims"

@@ -1,0 +1,185 @@
+"""The calls that a client can make. Each runs in a thread of its own."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any, Callable
+
+from gpuferry.agent import facts, files, intake, logout, logs, outputs, records, status, workspace
+from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob, from_host_failure
+from gpuferry.agent.jobs import Job
+from gpuferry.agent.launcher import Launcher
+from gpuferry.agent.pins import Pins
+from gpuferry.agent.plan import Plan
+from gpuferry.agent.processes import host_name
+from gpuferry.agent.protocol import Channel, Connection
+from gpuferry.agent.records import Json
+from gpuferry.agent.root import Root
+from gpuferry.agent.store import Store
+
+_TAIL_BYTES = 16 * 1024
+_WIND_DOWN_S = 30
+
+
+def serve(root: str) -> None:
+    """Answer on stdin and stdout until the client goes away."""
+    operations = Operations(Root(Path(root)), Launcher(Path(root)))
+    connection = Connection(sys.stdout.fileno())
+    calls: list[threading.Thread] = []
+
+    def on_open(channel: Channel, name: str, arguments: Json) -> None:
+        call = threading.Thread(
+            target=operations.answer, args=(connection, channel, name, arguments)
+        )
+        calls[:] = [*filter(threading.Thread.is_alive, calls), call]
+        call.start()
+
+    connection.read_until_closed(sys.stdin.buffer, on_open)
+    connection.fail(LinkLost("the client is gone"))
+    deadline = time.monotonic() + _WIND_DOWN_S
+    for call in calls:
+        call.join(max(deadline - time.monotonic(), 0))
+    operations.pins.release()
+    os._exit(0)
+
+
+class Operations:
+    """Each `on_NAME` method is the call NAME. Its arguments and its result are JSON."""
+
+    def __init__(self, root: Root, launcher: Launcher) -> None:
+        self._root = root
+        self._launcher = launcher
+        self._facts: facts.HostFacts | None = None
+        self.pins = Pins(root)
+
+    def answer(self, connection: Connection, channel: Channel, name: str, arguments: Json) -> None:
+        try:
+            operation: Callable[..., Any] = getattr(self, f"on_{name}")
+            channel.end(operation(channel, **arguments))
+        except Exception as error:
+            channel.abort(from_host_failure(error, host_name()))
+        finally:
+            connection.forget(channel)
+
+    def on_facts(self, _: Channel) -> Any:
+        self._facts = self._facts or facts.gather()
+        return records.to_json(self._facts)
+
+    def on_submit(self, channel: Channel, plan: Json, secrets: Json, planned_for: Json) -> Json:
+        """Take the blobs that follow. Answer with the job, or with what has to change first."""
+        request, store = Plan.from_json(plan), Store(self._root)
+        self.pins.add(trees=request.cargo.trees, blobs=request.blobs)
+        intake.receive_blobs(channel, store)
+        if (current := self.on_facts(channel)) != planned_for:
+            return {"facts": current}
+        self.pins.add()  # the trees may only now have come, and a cleaner could not read them
+        if missing := intake.still_missing(self._root, store, request):
+            return {"missing": missing}
+        job = Job.create(self._root, request, secrets)
+        self._launcher.start(job)
+        self.pins.release()
+        return {"job": status.report(job, self._launcher), "warning": logout.warning()}
+
+    def on_status(self, _: Channel, ids: list[str] | None) -> list[Json]:
+        """Reports on those of `ids` that exist, or on every job."""
+        jobs = Job.every(self._root) if ids is None else filter(None, map(self._find, ids))
+        return [status.report(job, self._launcher) for job in jobs]
+
+    def on_plan(self, _: Channel, job: str, keep: bool) -> Any:
+        """With `keep`, the job is safe from cleaning while another is made from it."""
+        if keep:
+            self.pins.add(jobs=[job])
+        return records.to_json(self._job(job).plan)
+
+    def on_request(self, _: Channel, job: str, what: str) -> None:
+        found = self._job(job)
+        if status.current_state(found, self._launcher).is_active:
+            found.request(what)
+            if supervisor := found.task.supervisor.last_holder():
+                supervisor.signal(signal.SIGUSR1)
+
+    def on_logs(
+        self,
+        channel: Channel,
+        job: str,
+        names: list[str],
+        attempt: int,
+        offsets: Json,
+        follow: bool,
+    ) -> Json:
+        found = self._job(job)
+
+        def keep_waiting() -> bool:
+            return follow and status.current_state(found, self._launcher).is_active
+
+        logs.stream(found, channel, names, attempt, offsets, keep_waiting)
+        return status.report(found, self._launcher)
+
+    def on_last_words(self, _: Channel, job: str) -> str:
+        attempt = self._job(job).task.last_attempt()
+        return "\n".join(logs.tail(attempt, name, _TAIL_BYTES) for name in ("stdout", "stderr"))
+
+    def on_input(self, channel: Channel, job: str, header: list[Any]) -> bool:
+        from gpuferry.agent import keyboard
+
+        data = b"".join(item for item in channel if isinstance(item, bytes))
+        start = self._job(job).task.last_attempt().start()
+        return bool(start and keyboard.deliver(start.socket, keyboard.Input(*header), data))
+
+    def on_connect(self, channel: Channel, port: int) -> None:
+        from gpuferry.agent import tunnel
+
+        tunnel.connect(channel, port)
+
+    def on_outputs(self, _: Channel, job: str) -> Json:
+        """Each output, and the hash of those that replace a file of the project."""
+        found, store = self._job(job), Store(self._root)
+        listing, code = outputs.find(found, store), store.tree(found.plan.cargo.code)
+        originals = {path: code[path].content for path in listing.keys() & code.keys()}
+        return {"entries": listing, "originals": originals}
+
+    def on_download(self, channel: Channel, job: str, wanted: list[Json]) -> None:
+        found = self._job(job)
+        for request in wanted:
+            outputs.send(found, channel, **request)
+
+    def on_fetched(self, _: Channel, job: str, versions: Json) -> None:
+        outputs.mark_fetched(self._job(job), versions)
+
+    def on_was_sent(self, _: Channel, job: str, path: str) -> bool:
+        found = self._job(job)
+        in_mount = any(f"{path}/".startswith(f"{mount}/") for mount in found.plan.mounts)
+        return in_mount or path in workspace.baseline(Store(self._root), found.plan)
+
+    def on_freeze(self, _: Channel, job: str, whole: bool) -> str:
+        found = self._job(job)
+        if (state := status.current_state(found, self._launcher)).is_active:
+            raise FerryError(f"job {job} is still {state.state}", f"ferry wait {job}")
+        return outputs.freeze(found, Store(self._root), self.pins, whole=whole)
+
+    def on_blob(self, channel: Channel, digest: str, offset: int) -> bool:
+        store = Store(self._root)
+        if not store.has(digest):
+            return False
+        for chunk in files.read_chunks(store.path(digest), offset):
+            channel.send_bytes(chunk)
+        return True
+
+    def on_clean(self, _: Channel, **choices: Any) -> Json:
+        from gpuferry.agent.clean import clean
+
+        return clean(self._root, lambda job: status.current_state(job, self._launcher), **choices)
+
+    def _job(self, job_id: str) -> Job:
+        return Job(self._root, job_id)
+
+    def _find(self, job_id: str) -> Job | None:
+        try:
+            return self._job(job_id)
+        except NoSuchJob:
+            return None

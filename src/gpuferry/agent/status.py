@@ -1,0 +1,68 @@
+"""A job's state as the client gets it. Asking also mends a job whose supervisor has died."""
+
+from __future__ import annotations
+
+import time
+
+from gpuferry.agent import environments
+from gpuferry.agent.jobs import Job, State
+from gpuferry.agent.launcher import Launcher
+from gpuferry.agent.processes import Process, host_name
+from gpuferry.agent.records import Json
+
+_REVIVAL_S = 2
+
+
+def report(job: Job, launcher: Launcher) -> Json:
+    plan, state = job.plan, current_state(job, launcher)
+    environment = environments.recorded(job)
+    unheard_of = not _owner(job).is_here and not job.task.supervisor.is_held()
+    return {
+        **state._asdict(),
+        "id": job.id,
+        "name": plan.name,
+        "target": plan.target,
+        "hosts": [plan.host],
+        "command": plan.spec["command"],
+        "submitted": plan.submitted,
+        "attempt": job.task.last_attempt().number,
+        "folder": str(job.task.work),
+        "python": environment and environment.python_version,
+        "packages": environment.packages if environment else [],
+        "stale": state.is_active and unheard_of,
+    }
+
+
+def current_state(job: Job, launcher: Launcher) -> State:
+    state, supervisor = job.task.state(), job.task.supervisor
+    if not state.is_active:
+        return state
+    owner = _owner(job)
+    # Only its own host can tell that a job is gone. Until it has a supervisor, its agent answers.
+    if not owner.is_here or owner.is_alive:
+        return state
+    attempt = job.task.last_attempt()
+    start = attempt.start()
+    if owner.predates_reboot:
+        _declare_lost(job, f"{host_name()} was restarted")
+    elif start and not (
+        start.keeper.is_alive or attempt.processes() or attempt.exit_record.exists()
+    ):
+        _declare_lost(job, "its processes and ferry's are all gone, leaving no exit status")
+    elif job.task.state().is_active:
+        launcher.start(job)
+        deadline = time.monotonic() + _REVIVAL_S
+        while time.monotonic() < deadline and job.task.state().is_active:
+            if supervisor.is_held() and not attempt.exit_record.exists():
+                break
+            time.sleep(0.02)
+    return job.task.state()
+
+
+def _owner(job: Job) -> Process:
+    return job.task.supervisor.last_holder() or job.accepted_by
+
+
+def _declare_lost(job: Job, reason: str) -> None:
+    if job.task.supervisor.take() and job.task.state().is_active:
+        job.finish(job.lost(reason))

@@ -1,0 +1,90 @@
+"""A folder described by its content: the unit in which code, data and outputs travel."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import stat
+from pathlib import Path
+from typing import Dict, Iterable, NamedTuple
+
+from gpuferry.agent.errors import FerryError
+
+FILE, FOLDER, LINK = "file", "folder", "link"
+
+_DIGEST = re.compile(r"[0-9a-f]{64}")
+
+
+class Entry(NamedTuple):
+    kind: str
+    mode: int = 0o755
+    size: int = 0
+    mtime_ns: int = 0
+    content: str = ""  # a file's SHA-256, a link's target
+
+    @classmethod
+    def from_stat(cls, info: os.stat_result, path: str) -> Entry | None:
+        """Describe `path`, all but a file's hash. None for a socket, a pipe or a device."""
+        if stat.S_ISREG(info.st_mode):
+            return cls(FILE, info.st_mode & 0o777, info.st_size, info.st_mtime_ns)
+        if stat.S_ISDIR(info.st_mode):
+            return cls(FOLDER, info.st_mode & 0o777)
+        if stat.S_ISLNK(info.st_mode):
+            return cls(LINK, content=os.readlink(path))
+        return None
+
+
+Tree = Dict[str, Entry]  # by relative POSIX path
+
+
+def encode(tree: Tree) -> bytes:
+    return json.dumps({"version": 1, "entries": tree}, sort_keys=True).encode()
+
+
+def decode(content: bytes) -> Tree:
+    return {
+        check_path(path): Entry(*fields) for path, fields in json.loads(content)["entries"].items()
+    }
+
+
+def overlay(base: Tree, top: Tree) -> Tree:
+    """`base` with `top` laid over it. A file or link replaces a folder with all its content."""
+    replaced = [path for path, entry in top.items() if entry.kind != FOLDER and path in base]
+    return {**without(base, (path for path in replaced if base[path].kind == FOLDER)), **top}
+
+
+def without(tree: Tree, paths: Iterable[str]) -> Tree:
+    prefixes = tuple(f"{path}/" for path in paths)
+    if not prefixes:
+        return tree
+    return {path: entry for path, entry in tree.items() if not f"{path}/".startswith(prefixes)}
+
+
+def total_size(tree: Tree) -> int:
+    return sum(entry.size for entry in tree.values())
+
+
+def check_path(path: str) -> str:
+    """Refuse a path from the other side that could name something outside its folder."""
+    padded = f"/{path}/"
+    if "//" in padded or "/../" in padded or "/./" in padded or "\0" in path:
+        raise FerryError(f"refused the unsafe path {path!r}")
+    return path
+
+
+def check_digest(digest: str) -> str:
+    if not _DIGEST.fullmatch(digest):
+        raise FerryError(f"refused the malformed hash {digest!r}")
+    return digest
+
+
+def place_in(folder: Path, path: str) -> Path:
+    """Where `path` goes under `folder`, with its parents made, and none of them a link."""
+    *parents, name = check_path(path).split("/")
+    for parent in parents:
+        folder = folder / parent
+        if folder.is_symlink():
+            raise FerryError(f"refused to write {path} through the link {folder}")
+        folder.mkdir(exist_ok=True)
+    return folder / name

@@ -1,0 +1,115 @@
+"""Running the uv that the client sent."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import signal
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Callable, Mapping
+
+from gpuferry.agent import files, records
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.root import Root
+from gpuferry.agent.store import Store
+
+_PIP_CONFIGURATIONS = ("/etc/pip.conf", "~/.pip/pip.conf", "~/.config/pip/pip.conf")
+_UV_CONFIGURATIONS = ("/etc/uv/uv.toml", "~/.config/uv/uv.toml")
+
+
+class UvFailed(Exception):
+    """Carries what uv printed."""
+
+
+class Uv:
+    def __init__(
+        self, root: Root, digest: str, variables: Mapping[str, str], check: Callable[[], None]
+    ) -> None:
+        """`check` is called while uv runs; if it raises, uv is killed."""
+        self._program = _install(root, digest)
+        self._check = check
+        inherited = {**os.environ, **variables}
+        for name in ("VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "PYTHONHOME", "UV_PYTHON"):
+            inherited.pop(name, None)
+        self._variables = {
+            "UV_CACHE_DIR": str(cache_folder(root)),
+            "UV_PYTHON_INSTALL_DIR": str(root.tools / "python"),
+            "UV_HTTP_TIMEOUT": "300",
+            **_site_mirror(inherited),
+            **inherited,
+            "UV_NO_PROGRESS": "1",
+            "NO_COLOR": "1",
+        }
+
+    def run(self, *arguments: str | Path, cwd: Path) -> str:
+        with subprocess.Popen(
+            [self._program, *arguments],
+            cwd=cwd,
+            env=self._variables,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        ) as process:
+            try:
+                while True:
+                    with suppress(subprocess.TimeoutExpired):
+                        output, complaints = process.communicate(timeout=0.2)
+                        break
+                    self._check()
+            except BaseException:
+                os.killpg(process.pid, signal.SIGKILL)
+                raise
+        if process.returncode:
+            raise UvFailed(complaints.decode(errors="replace").strip())
+        return output.decode(errors="replace")
+
+
+def cache_folder(root: Root) -> Path:
+    """Beside the environments, so that they can share its files; but uv needs `flock` there."""
+    if _can_lock(files.private_folder(root.uv_cache)):
+        return root.uv_cache
+    local = files.private_folder(Path(f"/var/tmp/gpuferry-uv-cache-{os.geteuid()}"))
+    if local.is_symlink() or local.stat().st_uid != os.geteuid():
+        raise FerryError(f"{local} belongs to another user", "--env UV_CACHE_DIR=A_LOCAL_FOLDER")
+    return local
+
+
+def _can_lock(folder: Path) -> bool:
+    with tempfile.TemporaryFile(dir=folder) as probe:
+        try:
+            fcntl.flock(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return False
+    return True
+
+
+def _install(root: Root, digest: str) -> Path:
+    program = files.private_folder(root.tools) / f"uv-{digest[:16]}"
+    if not program.exists():
+        blob, draft = Store(root).path(digest), records.temporary_name(program)
+        info = os.stat(blob)
+        files.copy_file(blob, draft, info.st_size, 0o700, info.st_mtime_ns)
+        files.sync(draft)
+        draft.rename(program)
+    return program
+
+
+def _site_mirror(variables: Mapping[str, str]) -> dict[str, str]:
+    """Sites tell pip about their mirror. uv does not read pip's settings."""
+    import configparser
+
+    if "UV_INDEX_URL" in variables or any(map(os.path.exists, _expanded(_UV_CONFIGURATIONS))):
+        return {}
+    settings = configparser.RawConfigParser()
+    with suppress(configparser.Error):
+        settings.read(_expanded(_PIP_CONFIGURATIONS))
+    mirror = variables.get("PIP_INDEX_URL") or settings.get("global", "index-url", fallback=None)
+    return {"UV_DEFAULT_INDEX": mirror} if mirror else {}
+
+
+def _expanded(paths: tuple[str, ...]) -> list[str]:
+    return [os.path.expanduser(path) for path in paths]

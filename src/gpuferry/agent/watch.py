@@ -1,0 +1,166 @@
+"""Watching a running attempt until its last process is gone, and stopping it when it must stop."""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+import time
+from contextlib import suppress
+
+from gpuferry.agent import processes, records
+from gpuferry.agent.claims import HEARTBEAT_S
+from gpuferry.agent.gpus.ledger import Lease
+from gpuferry.agent.gpus.trespass import TrespassWatch
+from gpuferry.agent.jobs import CANCEL, INTERRUPT, KILL, Attempt, Job, Outcome
+from gpuferry.agent.processes import Process, host_name
+from gpuferry.agent.quantities import format_duration
+from gpuferry.agent.streams import Streams
+from gpuferry.agent.wakeup import Wakeup
+
+GRACE_S = 10  # between TERM and KILL
+_LEFTOVER_GRACE_S = 2  # for helpers that end by themselves once the main process has
+_TICK_S = 0.25
+_CENSUS_S = 2
+
+
+class Watch:
+    def __init__(
+        self,
+        job: Job,
+        attempt: Attempt,
+        wakeup: Wakeup,
+        lease: Lease | None,
+        streams: Streams | None,
+    ) -> None:
+        start = attempt.start()
+        assert start
+        self._job = job
+        self._attempt = attempt
+        self._start = start
+        self._wakeup = wakeup
+        self._lease = lease
+        self._streams = streams
+        self._trespass = TrespassWatch([gpu["uuid"] for gpu in job.task.state().gpus])
+        self._leader = attempt.leader()
+        self._verdict_record = attempt.path / "verdict.json"
+        verdict = records.read(self._verdict_record)
+        self._verdict = records.from_json(Outcome, verdict) if verdict else None
+        self._exit_code: int | None = None
+        self._processes: set[Process] = set()
+        self._terminated = False
+        self._census_at = self._beat_at = 0.0
+        self._terminate_at = self._kill_at = math.inf
+        self._interrupted = False
+
+    def until_ended(self) -> Outcome:
+        if self._verdict:
+            self._stop_in(0)
+        while True:
+            keeper_lives = self._collect()
+            if not keeper_lives or time.monotonic() >= min(self._census_at, self._terminate_at):
+                self._take_census()
+            if not keeper_lives and not self._processes:
+                self._collect()
+                self._trespass.close()
+                return self._outcome()
+            self._decide()
+            self._send_signals()
+            # With the keeper gone, its copying falls to us, or the job would block on a full pipe.
+            orphaned = self._streams.sources if self._streams and not keeper_lives else []
+            self._wakeup.sleep(_TICK_S, orphaned)
+
+    def _collect(self) -> bool:
+        """Take in what has ended, and say whether the keeper lives."""
+        ended, _ = processes.reap_children()
+        keeper_lives = self._start.keeper.is_alive
+        if self._streams and not keeper_lives:
+            self._streams.copy_to_logs()
+        if self._exit_code is None:
+            adopted = ended.get(self._leader.pid) if self._leader else None
+            self._exit_code = self._attempt.exit_code() if adopted is None else adopted
+        if time.monotonic() >= self._beat_at:
+            self._job.task.supervisor.beat()
+            self._beat_at = time.monotonic() + HEARTBEAT_S
+        return keeper_lives
+
+    def _take_census(self) -> None:
+        found = self._attempt.processes(known=list(self._processes))
+        if self._lease and found != self._processes:
+            with suppress(OSError):
+                self._lease.record(found)
+        self._processes = found
+        self._census_at = time.monotonic() + _CENSUS_S
+
+    def _decide(self) -> None:
+        request, limit_s = self._job.firmest_request(), self._job.plan.time_limit_s
+        if request == KILL:
+            self._terminate_at = self._kill_at = 0
+        if self._exit_code is not None:
+            self._stop_in(_LEFTOVER_GRACE_S)
+        elif request in (CANCEL, KILL):
+            self._condemn(Outcome("cancelled"))
+        elif limit_s and time.monotonic() - self._start.monotonic_s >= limit_s:
+            reason = f"it reached its time limit of {format_duration(limit_s)}"
+            hint = f"ferry resume {self._job.id}, with a longer --time"
+            self._condemn(Outcome("timeout", None, reason, hint, may_retry=True))
+        elif gpu := self._trespass.check({process.pid for process in self._processes}):
+            reason = f"it was stopped for using GPU {gpu.id}, which is outside its lease"
+            hint = (
+                "leave CUDA_VISIBLE_DEVICES as ferry sets it, and choose with --gpus or --gpu-ids"
+            )
+            self._condemn(Outcome("failed", None, reason, hint))
+        elif request == INTERRUPT and not self._interrupted:
+            self._interrupt()
+
+    def _interrupt(self) -> None:
+        """As Ctrl-C would: the main process and those that stayed in its group."""
+        self._interrupted = True
+        if self._leader and self._leader.is_alive:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._leader.pid, signal.SIGINT)
+
+    def _condemn(self, verdict: Outcome) -> None:
+        if self._verdict is None:
+            self._verdict = verdict
+            with suppress(OSError):
+                self._job.task.write_surely(self._verdict_record, verdict._asdict())
+            self._stop_in(0)
+            self._take_census()
+
+    def _stop_in(self, seconds: float) -> None:
+        self._terminate_at = min(self._terminate_at, time.monotonic() + seconds)
+        self._kill_at = min(self._kill_at, self._terminate_at + GRACE_S)
+
+    def _send_signals(self) -> None:
+        if time.monotonic() >= self._kill_at:
+            for process in self._processes:
+                process.signal(signal.SIGKILL)
+        elif time.monotonic() >= self._terminate_at and self._processes and not self._terminated:
+            # Only once: what starts after this may be the job saving its work.
+            self._terminated = True
+            for process in self._processes:
+                process.signal(signal.SIGTERM)
+                process.signal(signal.SIGCONT)
+            if self._verdict is None:
+                self._attempt.note(
+                    "warning: stopping processes that the job left behind; "
+                    "to let them finish, end the script with `wait`"
+                )
+
+    def _outcome(self) -> Outcome:
+        code = self._exit_code
+        if self._verdict:
+            return self._verdict._replace(exit_code=code)
+        if code is None:
+            return self._job.lost("ferry's processes were killed, so its exit status is unknown")
+        if code == 0:
+            return Outcome("succeeded", 0)
+        if self._job.firmest_request():
+            return Outcome("cancelled", code)
+        starved = processes.out_of_memory_kills() > self._start.out_of_memory_kills
+        if code == 128 + signal.SIGKILL and starved:
+            reason = f"it was killed for using more memory than {host_name()} could give it"
+            hint = "a smaller batch, fewer data-loading workers, or less data held in memory"
+            return Outcome("failed", code, reason, hint, may_retry=True)
+        return Outcome("failed", code, may_retry=True)

@@ -1,0 +1,122 @@
+"""Making a job's working copy."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Callable
+
+from gpuferry.agent import files, records, tree
+from gpuferry.agent.claims import Claim
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.jobs import Job
+from gpuferry.agent.plan import Plan
+from gpuferry.agent.processes import host_name
+from gpuferry.agent.root import Root
+from gpuferry.agent.store import Store, is_sealed
+from gpuferry.agent.tree import Entry, Tree
+
+DATA_NAME = "data"  # a data tree has one entry at its top, so that it can be a file or a folder
+
+
+def baseline(store: Store, plan: Plan) -> Tree:
+    """What the working copy holds that the job did not make."""
+    layered = tree.overlay(store.tree(plan.cargo.code), store.tree(plan.cargo.inherited))
+    return tree.without(layered, plan.mounts)
+
+
+def starting_tree(store: Store, plan: Plan) -> Tree:
+    if plan.cargo.resumed:
+        return tree.without(store.tree(plan.cargo.resumed), plan.mounts)
+    return baseline(store, plan)
+
+
+def link_target(path: str, host_path: str) -> Path:
+    target = Path.home() / os.path.expanduser(host_path)
+    if not target.exists():
+        raise FerryError(
+            f"--link {path}: {host_name()} has no {target}",
+            f"correct the path, or send your own copy with --data {path}",
+        )
+    return target
+
+
+def make(job: Job, wait: Callable[[], None]) -> None:
+    """Make the working copy, unless it is there. It appears whole or not at all."""
+    plan, work = job.plan, job.task.work
+    if work.exists():
+        return
+    store = Store(job.root)
+    draft = work.with_name("work.draft")
+    files.remove(draft)
+
+    def copy(entry: Entry, target: str) -> None:
+        files.copy_file(store.path(entry.content), target, entry.size, entry.mode, entry.mtime_ns)
+
+    _lay_out(starting_tree(store, plan), draft, copy, writable=True)
+    for path, digest in plan.cargo.data.items():
+        tree.place_in(draft, path).symlink_to(_shared_data(job.root, store, digest, wait))
+    for path, host_path in plan.links.items():
+        tree.place_in(draft, path).symlink_to(link_target(path, host_path))
+    for path in plan.caches:
+        cache = job.root.caches / tree.check_path(f"{plan.project_key}/{path}")
+        tree.place_in(draft, path).symlink_to(files.private_folder(cache))
+    if plan.folder:
+        tree.place_in(draft, plan.folder).mkdir(exist_ok=True)
+    draft.rename(work)
+
+
+def _shared_data(root: Root, store: Store, digest: str, wait: Callable[[], None]) -> Path:
+    """A read-only view of a tree, which takes no more space and which all jobs share."""
+    folder, data = files.private_folder(root.data) / digest, store.tree(digest)
+
+    def link(entry: Entry, target: str) -> None:
+        blob = store.path(entry.content)
+        if entry.mode & 0o100:
+            files.copy_file(blob, target, entry.size, 0o555, os.stat(blob).st_mtime_ns)
+            return
+        try:
+            os.link(blob, target)
+        except OSError:  # BeeGFS has no hard links between folders
+            os.symlink(blob, target)
+
+    with Claim(root.claims / f"data-{digest}").holding(wait):
+        if not _is_intact(folder, data):
+            draft = records.temporary_name(folder)
+            _lay_out(data, draft, link, writable=False)
+            files.remove(folder)
+            draft.rename(folder)
+    return folder / DATA_NAME
+
+
+def _is_intact(folder: Path, data: Tree) -> bool:
+    present = sum(len(folders) + len(names) for _, folders, names in os.walk(folder))
+    try:
+        return present == len(data) and all(
+            is_sealed(os.stat(f"{folder}/{path}"), entry.size)
+            for path, entry in data.items()
+            if entry.kind == tree.FILE
+        )
+    except OSError:
+        return False
+
+
+def _lay_out(
+    content: Tree, top: Path, make_file: Callable[[Entry, str], None], *, writable: bool
+) -> None:
+    """Create a tree in a new folder. Each entry goes in a folder made here, so never via a link."""
+    top.mkdir(0o700)
+    folders = {"": 0o700}
+    for path, entry in sorted(content.items()):
+        if path.rpartition("/")[0] not in folders:
+            raise FerryError(f"refused {path!r}, which is not inside a folder of the project")
+        target = f"{top}/{path}"
+        if entry.kind == tree.FILE:
+            make_file(entry, target)
+        elif entry.kind == tree.LINK:
+            os.symlink(entry.content, target)
+        else:
+            os.mkdir(target, 0o700)
+            folders[path] = entry.mode
+    for path, mode in folders.items():
+        os.chmod(f"{top}/{path}", mode | 0o500 if writable else 0o555)

@@ -1,0 +1,58 @@
+"""Keeps a script on its leased GPUs, whatever it puts in CUDA_VISIBLE_DEVICES."""
+
+from __future__ import annotations
+
+import os
+
+TYPE_CHECKING = False  # importing `typing` would slow the start of every interpreter
+if TYPE_CHECKING:
+    from typing import Any
+
+_NAME = b"CUDA_VISIBLE_DEVICES"
+
+
+def translate(wanted: str, lease: list[str]) -> str:
+    """Read `wanted` as though the leased GPUs were the only ones in the machine.
+
+    A script that names a GPU beyond them ("GPU 4 is mine") gets the next leased one rather than
+    the CPU. As in CUDA, a negative number or a word ends the list.
+    """
+    chosen: list[str] = []
+    for device in wanted.split(","):
+        device = device.strip()
+        if not (device.isdigit() or device.startswith(("GPU-", "MIG-"))):
+            break
+        named = [
+            uuid for i, uuid in enumerate(lease) if device == str(i) or uuid.startswith(device)
+        ]
+        chosen += [uuid for uuid in named + lease if uuid not in chosen][:1]
+    return ",".join(chosen) if chosen or not wanted.startswith("-") else wanted
+
+
+def confine(lease: str) -> None:
+    leased = [uuid for uuid in lease.split(",") if uuid]
+    environ = type(os.environ)
+    set_item, delete_item, putenv = environ.__setitem__, environ.__delitem__, os.putenv
+
+    def confined(name: str | bytes, value: Any) -> Any:
+        if not isinstance(value, (str, bytes)) or os.fsencode(name) != _NAME:
+            return value
+        translated = translate(os.fsdecode(value), leased)
+        return translated if isinstance(value, str) else os.fsencode(translated)
+
+    def set_confined(self: os._Environ[str], name: str, value: str) -> None:
+        set_item(self, name, confined(name, value))
+
+    def delete_confined(self: os._Environ[str], name: str) -> None:
+        delete_item(self, name)
+        if os.fsencode(name) == _NAME:  # unset would mean every GPU of the host
+            putenv(_NAME, lease)
+
+    for owner, attribute, replacement in (
+        (environ, "__setitem__", set_confined),
+        (environ, "__delitem__", delete_confined),
+        (os, "putenv", lambda name, value: putenv(name, confined(name, value))),
+    ):
+        setattr(owner, attribute, replacement)
+    # A shell script may have set it on the way here.
+    os.environ[_NAME.decode()] = os.environ.get(_NAME.decode(), lease)

@@ -1,0 +1,32 @@
+"""Python imports this by itself, in every interpreter that a job starts."""
+
+import os
+import sys
+
+
+def _install_hooks() -> None:
+    if "FERRY_LEASE" in os.environ:
+        __import__("_ferry_gpus").confine(os.environ["FERRY_LEASE"])
+    if "FERRY_ATTEMPT_FOLDER" in os.environ:
+        __import__("_ferry_logs").forgive_full_disk(os.environ["FERRY_ATTEMPT_FOLDER"])
+    if "FERRY_SITE" in os.environ:
+        import site
+
+        site.addsitedir(os.environ["FERRY_SITE"])
+
+
+def _import_the_one_this_hides() -> None:
+    this = sys.modules.pop(__name__)
+    here = os.path.dirname(__file__)
+    sys.path[:] = [folder for folder in sys.path if folder != here]
+    try:
+        __import__("sitecustomize")
+    except ImportError as error:
+        sys.modules[__name__] = this
+        if error.name != "sitecustomize":
+            raise
+
+
+if __name__ == "sitecustomize":
+    _install_hooks()
+    _import_the_one_this_hides()
