@@ -1,0 +1,3 @@
+from gpuferry.cli import main
+
+main()

@@ -1,0 +1,78 @@
+"""The group of commands, and what becomes of their errors."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
+
+import click
+
+from gpuferry import __version__
+from gpuferry.agent.errors import FerryError, UsageError
+from gpuferry.cli.output import voice
+
+# Each is in the module of its name, which is imported only when it is needed.
+_COMMANDS = (
+    *("run", "ls", "show", "logs", "attach", "wait", "cancel", "pull"),
+    *("rerun", "resume", "clean", "completion"),
+)
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in _COMMANDS:
+            command: click.Command = getattr(import_module(f"gpuferry.cli.{cmd_name}"), cmd_name)
+            return command
+        if ctx.resilient_parsing or cmd_name.startswith("-"):
+            return None
+        import difflib
+
+        nearest = difflib.get_close_matches(cmd_name, _COMMANDS, 1)
+        hint = f"run {cmd_name}" if "." in cmd_name else next(iter(nearest), "--help")
+        raise UsageError(f"there is no command {cmd_name}", f"ferry {hint}")
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="ferry")
+def ferry() -> None:
+    """Run a training script on a remote GPU host with one command.
+
+    \b
+        ferry run --on gpu6 train.py --epochs 5
+    """
+
+
+def run_command(arguments: Sequence[str]) -> int:
+    try:
+        status = ferry.main(list(arguments), "ferry", standalone_mode=False) or 0
+    except click.ClickException as error:
+        error.show()
+        status = error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        status = 130
+    except SystemExit as stop:  # from click: after completing a word, or on a closed pipe
+        status = int(stop.code or 0)
+    except Exception as error:
+        status = _report(error)
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with suppress(OSError):
+            stream.flush()
+    return status
+
+
+def _report(error: Exception) -> int:
+    if voice.verbose:
+        import traceback
+
+        traceback.print_exc()
+    if isinstance(error, OSError):
+        error = FerryError(str(error))
+    elif not isinstance(error, FerryError):
+        error = FerryError(
+            f"a bug in ferry: {type(error).__name__}: {error}", "-v for a traceback to report"
+        )
+    voice.error(error.message, error.hint)
+    return error.exit_status

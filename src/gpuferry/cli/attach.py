@@ -1,0 +1,25 @@
+"""`ferry attach`"""
+
+from typing import Any
+
+import click
+
+from gpuferry import backends
+from gpuferry.agent.plan import Plan
+from gpuferry.cli import parameters
+from gpuferry.cli.attended import attend
+
+
+@click.command()
+@parameters.job_argument
+@parameters.run_options("on", "to", "outputs", "no-pull", "port", "quiet", "verbose")
+def attach(job: str, **given: Any) -> int:
+    """Return to a job, and end as `run` does.
+
+    Its output is shown from the start. Ctrl-C interrupts the job, and Ctrl-\\ leaves it running.
+    """
+    found = parameters.find_job(job, given["on"])
+    options = parameters.options_for(found, given)
+    with backends.connect(found.target) as backend:
+        console = Plan.from_json(backend.storage.call("plan", job=found.id, keep=False)).console
+        return attend(backend, found, console, options)

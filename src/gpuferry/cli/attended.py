@@ -1,0 +1,89 @@
+"""Staying with a job as if it ran here: its streams, its ports, Ctrl-C and Ctrl-\\."""
+
+import math
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.jobs import INTERRUPT, KILL
+from gpuferry.agent.plan import Console
+from gpuferry.backends.base import Backend
+from gpuferry.cli.output import voice
+from gpuferry.jobs import index
+from gpuferry.jobs.follow import Follower
+from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.terminal import InputForwarder
+from gpuferry.plan.options import Options
+
+
+class _Detached(BaseException):
+    def __init__(self, exit_status: int) -> None:
+        self.exit_status = exit_status
+
+
+def attend(backend: Backend, job: KnownJob, console: Console, options: Options) -> int:
+    """Returns ferry's exit status."""
+    link = backend.storage
+    link.on_trouble = lambda text: voice.say(f"{text} (the job goes on; Ctrl-\\ detaches)")
+    follower = Follower(
+        link, job.id, {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer}, voice
+    )
+    keyboard = InputForwarder(link, job.id, console)
+    try:
+        with ExitStack() as stack:
+            stack.enter_context(_signals_go_to(backend, job))
+            stack.enter_context(keyboard)
+            if options.port:
+                from gpuferry.jobs import ports
+
+                stack.enter_context(ports.forwarded(backend, options.port, voice))
+            report = follower.run(until_the_end=True)
+    except (_Detached, BrokenPipeError) as leaving:
+        keyboard.say_goodbye()
+        _finish_line(follower)
+        voice.warn(
+            f"detached from job {job.id}, which goes on; ferry attach {job.id} returns to it"
+        )
+        return leaving.exit_status if isinstance(leaving, _Detached) else 128 + signal.SIGPIPE
+    _finish_line(follower)
+    from gpuferry.cli.ending import conclude
+
+    return conclude(link, index.update(job, report), options)
+
+
+@contextmanager
+def _signals_go_to(backend: Backend, job: KnownJob) -> Iterator[None]:
+    escalation = [INTERRUPT, KILL]
+
+    def send(how: str) -> None:
+        voice.say(
+            "interrupting the job; Ctrl-C again kills it" if how == INTERRUPT else "killing the job"
+        )
+        with suppress(FerryError):
+            backend.storage.persist(lambda: backend.cancel(job.id, how), math.inf)
+
+    def on_signal(number: int, _: object) -> None:
+        if number == signal.SIGINT and escalation:
+            # In a thread, since the interrupted code may hold the link's locks.
+            threading.Thread(target=send, args=(escalation.pop(0),), daemon=True).start()
+        else:
+            raise _Detached(0 if number == signal.SIGQUIT else 128 + number)
+
+    # Under nohup, a hang-up stays ignored.
+    numbers = [signal.SIGINT, signal.SIGQUIT, signal.SIGTERM]
+    numbers += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
+    previous = {number: signal.signal(number, on_signal) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _finish_line(follower: Follower) -> None:
+    if follower.ended_mid_line and not voice.quiet:
+        with suppress(OSError):
+            print(file=sys.stderr)

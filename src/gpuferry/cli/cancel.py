@@ -1,0 +1,44 @@
+"""`ferry cancel`"""
+
+import click
+
+from gpuferry import backends
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.jobs import CANCEL, KILL
+from gpuferry.cli import parameters, views
+from gpuferry.cli.output import print_json, voice
+from gpuferry.jobs import status
+
+
+@click.command()
+@parameters.jobs_argument
+@click.option("--kill", is_flag=True, help="Send KILL at once.")
+@parameters.run_options("on", "quiet", "verbose")
+@parameters.json_option
+def cancel(jobs: tuple[str, ...], kill: bool, on: str | None, as_json: bool, **_: bool) -> int:
+    """Stop jobs: TERM to all their processes, and KILL 10 s later.
+
+    Their outputs stay, for `pull` and `resume`.
+    """
+    asked, exit_status = [], 0
+    for job in [parameters.find_job(reference, on) for reference in jobs]:
+        try:
+            with backends.connect(job.target) as backend:
+                backend.cancel(job.id, KILL if kill else CANCEL)
+            asked.append(job)
+        except FerryError as error:
+            voice.error(f"job {job.id} was not cancelled: {error.message}", error.hint)
+            exit_status = error.exit_status
+    ended = [status.await_stop(job) for job in asked]
+    for job in ended:
+        state = (job.report or {}).get("state")
+        if job.is_active:
+            voice.warn(f"job {job.id} has been told to stop, but is still {state}")
+        else:
+            voice.say(
+                f"job {job.id} "
+                + ("is cancelled" if state == "cancelled" else f"had already ended: {state}")
+            )
+    if as_json:
+        print_json([views.as_json(job) for job in ended])
+    return exit_status

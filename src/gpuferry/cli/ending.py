@@ -1,0 +1,84 @@
+"""How `run`, `attach` and `wait` end: fetch the outputs, say what happened, give the status."""
+
+from collections.abc import Iterable
+
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.quantities import count_of, format_size
+from gpuferry.agent.records import Json
+from gpuferry.cli import views
+from gpuferry.cli.output import voice
+from gpuferry.jobs import diagnosis, pull
+from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.pull import Pulled
+from gpuferry.link.link import Link
+from gpuferry.plan.options import Options
+from gpuferry.plan.textfiles import shown
+
+_TIME_LIMIT_STATUS = 124
+_MOST_NAMED = 10
+
+
+def conclude(link: Link, job: KnownJob, options: Options) -> int:
+    report = job.report
+    assert report
+    status = exit_status(report)
+    if report["started"]:
+        voice.say(f"job {job.id} {_outcome(report)} after {views.run_time(report)}")
+    if found := diagnosis.diagnose(link, job):
+        voice.error(*found)
+    if report["started"] and not options.no_pull:
+        limit_bytes = None if options.outputs else pull.AUTOMATIC_LIMIT_BYTES
+        try:
+            pulled = pull.pull(
+                link, job, voice, to=options.to, globs=options.outputs, limit_bytes=limit_bytes
+            )
+        except FerryError as error:
+            voice.error(error.message, error.hint)
+            return status or error.exit_status
+        describe_pull(pulled, job)
+        if options.outputs and not (pulled.files or pulled.set_aside):
+            voice.warn(
+                f"no output matches {' '.join(options.outputs)}; ferry pull {job.id} fetches all"
+            )
+    return status
+
+
+def exit_status(report: Json) -> int:
+    if report["state"] == "timeout":
+        return _TIME_LIMIT_STATUS
+    # No status, or success from a job that ferry had to stop, is ferry's failure to run it.
+    if report["exit_code"] is None or (report["state"] == "failed" and not report["exit_code"]):
+        return FerryError.exit_status
+    return int(report["exit_code"])
+
+
+def describe_pull(pulled: Pulled, job: KnownJob) -> None:
+    if pulled.files:
+        size = format_size(sum(pulled.files.values()))
+        voice.say(f"{count_of(len(pulled.files), 'file')} ({size}) in {shown(pulled.folder)}")
+    _warn_of(f"kept your {path}; the job's is {shown(p)}" for path, p in pulled.set_aside.items())
+    _warn_of(f"did not fetch {path}: {reason}" for path, reason in pulled.skipped.items())
+    if pulled.too_large:
+        largest = sorted(pulled.too_large.items(), key=lambda item: -item[1])
+        _warn_of(f"left on the host: {path} ({format_size(size)})" for path, size in largest)
+        limit = format_size(pull.AUTOMATIC_LIMIT_BYTES)
+        voice.warn(f"only {limit} is fetched unasked; ferry pull {job.id} fetches the rest")
+
+
+def _outcome(report: Json) -> str:
+    failed = f"failed with status {report['exit_code']}"
+    words = {
+        "failed": failed,
+        "cancelled": "was cancelled",
+        "timeout": "timed out",
+        "lost": "was lost",
+    }
+    return words.get(report["state"], str(report["state"]))
+
+
+def _warn_of(warnings: Iterable[str]) -> None:
+    lines = list(warnings)
+    for line in lines[:_MOST_NAMED]:
+        voice.warn(line)
+    if len(lines) > _MOST_NAMED:
+        voice.warn(f"and {len(lines) - _MOST_NAMED:,} more like that")

@@ -1,0 +1,55 @@
+"""`ferry ls`"""
+
+import click
+
+from gpuferry.agent.records import Json
+from gpuferry.cli import parameters, views
+from gpuferry.cli.output import print_json, print_table, voice
+from gpuferry.jobs import index, status
+from gpuferry.plan.config import UserConfig
+
+_FINISHED_SHOWN = 20
+_COMMAND_WIDTH = 60
+
+
+@click.command()
+@click.option("-a", "--all", "everything", is_flag=True, help="Show every finished job.")
+@parameters.run_options("on", "quiet", "verbose")
+@parameters.json_option
+def ls(everything: bool, on: str | None, as_json: bool, **_: bool) -> None:
+    """List jobs, the newest first.
+
+    With --on, all your jobs on that target, also those sent from another computer.
+    """
+    jobs = status.discover(UserConfig().target(on)) if on else status.refresh(index.every(), voice)
+    if as_json:
+        print_json([views.as_json(job) for job in jobs])
+        return
+    if not jobs:
+        voice.say("no jobs yet; ferry run train.py starts one")
+        return
+    hidden = (
+        set()
+        if everything
+        else {job.id for job in [j for j in jobs if not j.is_active][_FINISHED_SHOWN:]}
+    )
+    header = ["JOB", "NAME", "STATE", "TARGET", "GPUS", "SUBMITTED", "TIME", "COMMAND"]
+    print_table(
+        [header, *(_row(job.report) for job in jobs if job.report and job.id not in hidden)]
+    )
+    if hidden:
+        voice.say(f"and {len(hidden):,} older; --all shows them")
+
+
+def _row(report: Json) -> list[str]:
+    command = views.command(report)
+    return [
+        report["id"],
+        report["name"] or "-",
+        views.state(report),
+        report["target"],
+        ",".join(str(gpu["index"]) for gpu in report["gpus"]) or "-",
+        views.local_time(report["submitted"])[5:16],
+        views.run_time(report),
+        command if len(command) <= _COMMAND_WIDTH else f"{command[: _COMMAND_WIDTH - 3]}...",
+    ]

@@ -1,0 +1,97 @@
+"""Options and arguments that several commands share."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.records import Json
+from gpuferry.cli.output import voice
+from gpuferry.jobs import index
+from gpuferry.jobs.index import KnownJob
+from gpuferry.plan.config import UserConfig
+from gpuferry.plan.options import BY_NAME, FLAG, ONE, Options, merge
+from gpuferry.plan.spec import read_typed
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+
+def run_options(*names: str) -> Callable[[_Command], _Command]:
+    """Options of `run`, with its spelling. They reach the command as keywords, for `typed`."""
+
+    def decorate(command: _Command) -> _Command:
+        for option in (BY_NAME[name] for name in reversed(names)):
+            spellings = filter(None, (option.short, f"--{option.name}", option.field))
+            settings: Json = {"help": option.help, "hidden": option.for_scheduler}
+            if option.shape == FLAG:
+                settings.update(is_flag=True, callback=_set_voice)
+            else:
+                settings.update(metavar=option.metavar, multiple=option.shape != ONE)
+                settings.update(shell_complete=_COMPLETIONS.get(option.metavar))
+            command = click.option(*spellings, **settings)(command)
+        return command
+
+    return decorate
+
+
+def typed(given: Json) -> Json:
+    """The options that were on the command line, by name."""
+    values = {option.name: given.get(option.field) for option in BY_NAME.values()}
+    return {name: value for name, value in values.items() if value not in (None, False, ())}
+
+
+def options_for(job: KnownJob, given: Json) -> Options:
+    """The options that a job was sent with, under those that were typed now."""
+    return merge(job.options or {}, read_typed(typed(given), Path(job.project or "")))
+
+
+def adopt_voice(options: Options) -> None:
+    voice.quiet, voice.verbose = options.quiet and not options.verbose, options.verbose
+
+
+def find_job(reference: str, on: str | None) -> KnownJob:
+    """With `on`, among that target's jobs, and by way of it."""
+    if on is None:
+        return index.find(reference)
+    from gpuferry.jobs import status
+
+    return index.find(reference, status.discover(UserConfig().target(on)))
+
+
+def _set_voice(_: click.Context, parameter: click.Parameter, value: bool) -> bool:
+    if parameter.name in ("quiet", "verbose"):
+        setattr(voice, parameter.name, value)
+    return value
+
+
+def _complete_job(_: click.Context, __: click.Parameter, start: str) -> list[str]:
+    words = ["latest"]
+    with suppress(FerryError):
+        words += [w for job in index.every() if job.report for w in (job.id, job.report["name"])]
+    return [word for word in dict.fromkeys(words) if word and word.startswith(start)]
+
+
+def _complete_target(_: click.Context, __: click.Parameter, start: str) -> list[str]:
+    names = []
+    with suppress(FerryError):
+        names = [*UserConfig().names, *(job.target.name for job in index.every())]
+    return [name for name in dict.fromkeys(names) if name.startswith(start)]
+
+
+_COMPLETIONS = {
+    "JOB": _complete_job,
+    "TARGET": _complete_target,
+    **dict.fromkeys(("PATH", "FILE", "DIR"), click.Path().shell_complete),
+}
+
+job_argument = click.argument("job", shell_complete=_complete_job)
+jobs_argument = click.argument(
+    "jobs", metavar="JOB...", nargs=-1, required=True, shell_complete=_complete_job
+)
+optional_jobs_argument = click.argument(
+    "jobs", metavar="[JOB]...", nargs=-1, shell_complete=_complete_job
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

@@ -1,0 +1,57 @@
+"""What `--dry-run` prints."""
+
+import shlex
+
+from gpuferry.agent.gpus.model import GpuRequest
+from gpuferry.agent.quantities import count_of, format_duration, format_size
+from gpuferry.cli.output import print_json, print_table, voice
+from gpuferry.jobs.submit import Preview
+
+
+def show_preview(preview: Preview, *, as_json: bool) -> None:
+    order, planned = preview.order, preview.planned
+    spec, options = order.spec, order.spec.options
+    stack = planned.plan.stack if planned else None
+    packages = list(stack.requirements) if stack else [*order.needs.requirements, *options.with_]
+    python = (stack.interpreter or stack.python) if stack else options.python or order.needs.python
+    for warning in planned.warnings if planned else ():
+        voice.warn(warning)
+    if as_json:
+        print_json(
+            {
+                "target": spec.target.name,
+                "command": spec.program.as_typed,
+                "project": str(spec.project),
+                "gpus": planned.plan.gpus.number if planned else None,
+                "python": python,
+                "packages": packages,
+                "request": preview.request,
+            }
+        )
+        return
+    sent = [
+        f"{label}: {count_of(n, 'file')}, {format_size(size)}"
+        for label, (n, size) in preview.sizes.items()
+    ]
+    rows = {
+        "target": spec.target.name,
+        "command": shlex.join(spec.program.as_typed),
+        "project": f"{spec.project}" + (f", starting in {spec.folder}" if spec.folder else ""),
+        "files": "; ".join(sent),
+        "gpus": _gpus(planned.plan.gpus) if planned else "not known without the host",
+        "python": python or "the host's",
+        "packages": f"{' '.join(packages)} (from {order.needs.source})" if packages else "none",
+        "secrets": " ".join([*options.secret, *options.env_file]),
+        "time": format_duration(options.time) if options.time else "",
+    }
+    print_table([row for row in rows.items() if row[1]])
+    if preview.request:
+        print("\nrequest:")
+        print_json(preview.request)
+
+
+def _gpus(request: GpuRequest) -> str:
+    if not request.number:
+        return "none: the CPU"
+    model = f" {request.model}" if request.model else ""
+    return f"{request.number}{model}" + (f" among {list(request.ids)}" if request.ids else "")

@@ -1,0 +1,46 @@
+"""`ferry pull`"""
+
+from typing import Any
+
+import click
+
+from gpuferry import backends
+from gpuferry.agent.errors import FerryError
+from gpuferry.cli import parameters
+from gpuferry.cli.ending import describe_pull
+from gpuferry.cli.output import print_json, voice
+from gpuferry.jobs.pull import pull as pull_outputs
+
+
+@click.command()
+@parameters.job_argument
+@click.argument("globs", metavar="[GLOB]...", nargs=-1)
+@parameters.run_options("on", "to", "quiet", "verbose")
+@parameters.json_option
+def pull(job: str, globs: tuple[str, ...], as_json: bool, **given: Any) -> None:
+    """Fetch what a job wrote, also while it runs.
+
+    A GLOB is read as in .gitignore: '*.keras' matches at any depth.
+    """
+    found = parameters.find_job(job, given["on"])
+    to = parameters.options_for(found, given).to
+    with backends.connect(found.target) as backend:
+        backend.storage.on_trouble = voice.say
+        pulled = pull_outputs(backend.storage, found, voice, to=to, globs=globs)
+    describe_pull(pulled, found)
+    if not (pulled.files or pulled.set_aside or pulled.skipped):
+        if globs:
+            raise FerryError(
+                f"no output of job {found.id} matches {' '.join(globs)}", "no GLOB, for all"
+            )
+        voice.say(f"job {found.id} has written no files")
+    if as_json:
+        print_json(
+            {
+                "id": found.id,
+                "folder": str(pulled.folder),
+                "files": sorted(pulled.files),
+                "set_aside": {path: str(place) for path, place in pulled.set_aside.items()},
+                "skipped": pulled.skipped,
+            }
+        )

@@ -1,0 +1,21 @@
+"""`ferry rerun`"""
+
+from typing import Any
+
+import click
+
+from gpuferry.cli import parameters
+from gpuferry.cli.starting import start_again
+from gpuferry.plan.options import BY_NAME
+
+
+@click.command()
+@parameters.job_argument
+@parameters.run_options(*BY_NAME)
+@parameters.json_option
+def rerun(job: str, as_json: bool, **given: Any) -> int:
+    """Run a job again from the start, with the same code and packages.
+
+    It becomes a new job. Options override the earlier job's.
+    """
+    return start_again(job, given, as_json=as_json, resume=False)

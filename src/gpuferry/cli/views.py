@@ -1,0 +1,58 @@
+"""A job as the commands show it."""
+
+import shlex
+import time
+from datetime import datetime, timezone
+
+from gpuferry.agent.quantities import format_duration
+from gpuferry.agent.records import Json
+from gpuferry.jobs.index import KnownJob
+
+# The keys of `--json`. Users' scripts depend on them: add, but never rename or remove.
+_KEYS = (
+    *("id", "name", "state", "exit_code", "target", "hosts", "gpus", "command"),
+    *(
+        "submitted",
+        "started",
+        "ended",
+        "attempt",
+        "reason",
+        "stale",
+        "folder",
+        "python",
+        "packages",
+    ),
+)
+_TIMES = ("submitted", "started", "ended")
+
+
+def as_json(job: KnownJob) -> Json:
+    report = job.report or {}
+    view = {key: report.get(key) for key in _KEYS}
+    for key in _TIMES:
+        if moment := view[key]:
+            view[key] = datetime.fromtimestamp(moment, timezone.utc).isoformat(
+                timespec="milliseconds"
+            )
+    return view
+
+
+def state(report: Json) -> str:
+    code = (
+        f" ({report['exit_code']})" if report["state"] == "failed" and report["exit_code"] else ""
+    )
+    return f"{report['state']}{code}{' (stale)' if report['stale'] else ''}"
+
+
+def run_time(report: Json) -> str:
+    if not report["started"]:
+        return "-"
+    return format_duration(max((report["ended"] or time.time()) - report["started"], 0))
+
+
+def local_time(moment: float | None) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment)) if moment else "-"
+
+
+def command(report: Json) -> str:
+    return shlex.join(report["command"]).replace("\n", "\\n")

@@ -1,0 +1,34 @@
+"""`ferry wait`"""
+
+from typing import Any
+
+import click
+
+from gpuferry import backends
+from gpuferry.cli import parameters, views
+from gpuferry.cli.ending import conclude
+from gpuferry.cli.output import print_json, voice
+from gpuferry.jobs import index
+from gpuferry.jobs.follow import Follower
+
+
+@click.command()
+@parameters.jobs_argument
+@parameters.run_options("on", "to", "outputs", "no-pull", "quiet", "verbose")
+@parameters.json_option
+def wait(jobs: tuple[str, ...], as_json: bool, **given: Any) -> int:
+    """Wait for jobs to end, and fetch their outputs.
+
+    The exit status is the first that is not 0. Ctrl-C only stops waiting.
+    """
+    statuses, ended = [], []
+    for job in [parameters.find_job(reference, given["on"]) for reference in jobs]:
+        options = parameters.options_for(job, given)
+        with backends.connect(job.target) as backend:
+            backend.storage.on_trouble = voice.say
+            report = Follower(backend.storage, job.id, {}, voice).run(until_the_end=True)
+            ended.append(index.update(job, report))
+            statuses.append(conclude(backend.storage, ended[-1], options))
+    if as_json:
+        print_json([views.as_json(job) for job in ended])
+    return next(filter(None, statuses), 0)

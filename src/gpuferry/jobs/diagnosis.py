@@ -1,0 +1,110 @@
+"""Why a job failed, read from its last words, and what to do about it."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuferry.jobs.index import KnownJob
+from gpuferry.link.link import Link
+
+_GPU_MEMORY = re.compile(
+    r"CUDA out of memory|CUDA error: out of memory|CUDA_ERROR_OUT_OF_MEMORY"
+    r"|cudaErrorMemoryAllocation|OOM when allocating|RESOURCE_EXHAUSTED: Out of memory|CU\w+_STATUS_ALLOC_FAILED"
+)
+_NOT_FOUND = re.compile(
+    r"no such file|not found|does ?n.t exist|could not find|cannot find|NotFound", re.I
+)
+_LINES_THAT_MATTER = 40
+
+
+class Diagnosis(NamedTuple):
+    reason: str
+    hint: str | None = None
+
+
+def diagnose(link: Link, job: KnownJob) -> Diagnosis | None:
+    report = job.report
+    assert report
+    if report["reason"]:
+        return Diagnosis(report["reason"], report["hint"])
+    if report["state"] != "failed":
+        return None
+    # The last complaint is the one that ended it; earlier ones may have been survived.
+    lines = [line for line in link.call("last_words", job=job.id).splitlines() if line.strip()]
+    for line in reversed(lines[-_LINES_THAT_MATTER:]):
+        if found := _from_message(line, job) or _unsent_file(line, link, job):
+            return found
+    return None
+
+
+def _from_message(line: str, job: KnownJob) -> Diagnosis | None:
+    host = job.target.address
+    if _GPU_MEMORY.search(line):
+        return Diagnosis(
+            "the GPU ran out of memory",
+            "a smaller batch or model, or a larger GPU (--gpus MODEL:1)",
+        )
+    if match := re.search(r"No space left on device|Disk quota exceeded", line):
+        what = "your quota" if "quota" in match[0] else "a disk"
+        return Diagnosis(
+            f"{what} on {host} is full",
+            f"ferry clean --on {job.target.name}, and then ferry resume {job.id}",
+        )
+    if re.match(r"(\S*\._Array)?MemoryError\b", line) or "std::bad_alloc" in line:
+        return Diagnosis(f"it asked for more memory than {host} has", "less data held in memory")
+    if match := re.search(r"(?:Error|python[0-9.]*): No module named '?([\w.]+)", line):
+        return _missing_module(match[1], job)
+    return None
+
+
+def _missing_module(module: str, job: KnownJob) -> Diagnosis:
+    from gpuferry.plan.needs import names
+
+    top = module.partition(".")[0]
+    if job.project and any(Path(job.project, job.folder, n).exists() for n in (top, f"{top}.py")):
+        return Diagnosis(
+            f"the module {module} is in your project, but the job cannot import it",
+            "check that no ignore file excludes it, and that it is beside the script",
+        )
+    package = names.for_import(module)
+    return Diagnosis(
+        f"the module {module} is not installed",
+        f"--with {package}"
+        if package
+        else f"--with PACKAGE, naming the package that provides {top}",
+    )
+
+
+def _unsent_file(line: str, link: Link, job: KnownJob) -> Diagnosis | None:
+    if not job.project or not job.report or not _NOT_FOUND.search(line):
+        return None
+    project = Path(job.project)
+    for word in _words(line):
+        if word.startswith(f"{job.report['folder']}/"):
+            word = f"{project}{word.removeprefix(job.report['folder'])}"
+        local = Path(os.path.normpath(project / job.folder / word))
+        if not os.path.exists(local) or project.is_relative_to(local):
+            continue
+        if not local.is_relative_to(project) or (os.path.isabs(word) and word in line):
+            if line.rstrip("'\". ").endswith(word) or word.startswith(".."):
+                return Diagnosis(
+                    f"{word} exists here, but not on {job.target.address}",
+                    "a relative path inside the project, with --data PATH or --link PATH=HOSTPATH",
+                )
+            continue
+        path = local.relative_to(project)
+        for unsent in (*reversed(path.parents[:-1]), path):
+            if not link.call("was_sent", job=job.id, path=unsent.as_posix()):
+                typed = os.path.relpath(project / unsent, project / job.folder)
+                return Diagnosis(f"{path} exists here, but was not sent", f"--data {typed}")
+    return None
+
+
+def _words(line: str) -> Iterator[str]:
+    """Whatever in a message could be a path."""
+    yield from (quoted[1:-1] for quoted in re.findall(r"'[^']+'|\"[^\"]+\"", line))
+    yield from (
+        word.rstrip(".") for word in re.split(r"[\s'\"`:;,=()\[\]]+", line) if word.strip(".")
+    )

@@ -1,0 +1,64 @@
+"""Following a job's logs to its end, across any number of lost connections."""
+
+import math
+from collections.abc import Mapping
+from typing import BinaryIO
+
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.records import Json
+from gpuferry.jobs.reporter import Reporter
+from gpuferry.link.link import PATIENCE_S, Link
+
+_WARNING = "warning: "
+
+
+class Follower:
+    """Counts what it has passed on, so that no byte is lost or repeated."""
+
+    def __init__(
+        self, link: Link, job_id: str, sinks: Mapping[str, BinaryIO], reporter: Reporter | None
+    ) -> None:
+        """`sinks` takes `stdout` and `stderr`; `reporter`, the supervisor's notes."""
+        self._link = link
+        self._job_id = job_id
+        self._sinks = sinks
+        self._reporter = reporter
+        self._attempt = 1
+        self._offsets: dict[str, int] = {}
+        self._half_note = b""
+        self.ended_mid_line = False
+
+    def run(self, *, until_the_end: bool) -> Json:
+        """Returns the host's report, as of the last byte."""
+        patience_s = math.inf if until_the_end else PATIENCE_S
+        return self._link.persist(lambda: self._stream(until_the_end), patience_s)
+
+    def _stream(self, follow: bool) -> Json:
+        names = [*(["notes"] if self._reporter else []), *self._sinks]
+        place = {"attempt": self._attempt, "offsets": self._offsets}
+        with self._link.open("logs", job=self._job_id, names=names, follow=follow, **place) as call:
+            items = iter(call)
+            for origin in items:
+                data = next(items, None)
+                if not isinstance(origin, dict) or not isinstance(data, bytes):
+                    raise FerryError(f"{self._link.name} garbled the log")
+                if origin["attempt"] != self._attempt:
+                    self._attempt, self._offsets = origin["attempt"], {}
+                self._pass_on(origin["name"], data)
+                self._offsets[origin["name"]] = origin["end"]
+            report: Json = call.result()
+        return report
+
+    def _pass_on(self, name: str, data: bytes) -> None:
+        if sink := self._sinks.get(name):
+            view = memoryview(data)
+            while view:  # with PYTHONUNBUFFERED the sink is raw, and may take only a part
+                view = view[sink.write(view) or 0 :]
+            sink.flush()
+            if name == "stderr" or sink.isatty():
+                self.ended_mid_line = not data.endswith(b"\n")
+        elif self._reporter:
+            *lines, self._half_note = (self._half_note + data).split(b"\n")
+            for note in (line.decode(errors="replace") for line in lines):
+                tell = self._reporter.warn if note.startswith(_WARNING) else self._reporter.say
+                tell(note.removeprefix(_WARNING))

@@ -1,0 +1,103 @@
+"""The client's list of jobs. The hosts hold the truth, and `ls --on` rebuilds this from them."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuferry.agent import files, records
+from gpuferry.agent.errors import FerryError, UsageError
+from gpuferry.agent.jobs import ACTIVE_STATES
+from gpuferry.agent.records import Json
+from gpuferry.plan import homes
+from gpuferry.plan.config import Target
+
+
+class KnownJob(NamedTuple):
+    id: str
+    submitted: float
+    target: Target
+    report: Json | None = None  # the host's last word; None until it has confirmed the job
+    # Only for a job sent from here. What names local files is never taken from a host.
+    project: str | None = None
+    folder: str = ""
+    options: Json | None = None
+
+    @property
+    def is_active(self) -> bool:
+        return self.report is None or self.report["state"] in ACTIVE_STATES
+
+
+def save(job: KnownJob) -> KnownJob:
+    path = _path(job.id)
+    files.private_folder(path.parent)
+    records.write(path, records.to_json(job))
+    return job
+
+
+def update(job: KnownJob, report: Json) -> KnownJob:
+    """Keep the host's latest report. Failing to, on a full disk, is no reason to stop."""
+    updated = job._replace(report=report)
+    try:
+        stored = load(job.id) or job  # which keeps its target, if it was reached by another
+        if stored.report != report:
+            save(stored._replace(report=report))
+    except OSError:
+        pass
+    return updated
+
+
+def forget(job_id: str) -> None:
+    _path(job_id).unlink(missing_ok=True)
+    files.remove(pull_record(job_id))
+
+
+def load(job_id: str) -> KnownJob | None:
+    record = records.read(_path(job_id))
+    if record is None:
+        return None
+    target = records.from_json(Target, record["target"])
+    return records.from_json(KnownJob, record)._replace(target=target)
+
+
+def every() -> list[KnownJob]:
+    """The newest first."""
+    names = files.names_in(homes.state_folder() / "jobs")
+    jobs = filter(
+        None, (load(name.removesuffix(".json")) for name in names if name.endswith(".json"))
+    )
+    return sorted(jobs, key=lambda job: job.submitted, reverse=True)
+
+
+def find(reference: str, among: Sequence[KnownJob] | None = None) -> KnownJob:
+    """By id, `latest`, name (the newest that has it), or the beginning of an id."""
+    if among is None and _is_id(reference) and (job := load(reference)):
+        return job
+    jobs = every() if among is None else among
+    for job in jobs:
+        if job.report and reference in (job.id, "latest", job.report["name"]):
+            return job
+    matches = [job for job in jobs if reference and job.id.startswith(reference)]
+    if len(matches) > 1:
+        ids = ", ".join(job.id for job in matches[:8])
+        raise UsageError(f"{reference} could be any of {ids}", "more of the id")
+    if not matches:
+        raise UsageError(
+            "there are no jobs yet" if reference == "latest" else f"there is no job {reference}",
+            "ferry ls, or ferry ls --on TARGET for jobs sent from another computer",
+        )
+    return matches[0]
+
+
+def pull_record(job_id: str) -> Path:
+    return homes.state_folder() / "pulled" / _path(job_id).name
+
+
+def _path(job_id: str) -> Path:
+    if not _is_id(job_id):
+        raise FerryError(f"refused the malformed job id {job_id!r}")
+    return homes.state_folder() / "jobs" / f"{job_id}.json"
+
+
+def _is_id(text: str) -> bool:
+    return bool(re.fullmatch(r"[a-z0-9]{1,64}(\.[0-9]+)?", text))

@@ -1,0 +1,114 @@
+"""Gathering what a job consists of: from the project as it is now, or from an earlier job."""
+
+import os
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuferry import backends
+from gpuferry.agent import records
+from gpuferry.agent.plan import Cargo, Console, Plan
+from gpuferry.agent.records import Json
+from gpuferry.jobs import index
+from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.packing import Packer
+from gpuferry.jobs.reporter import Reporter
+from gpuferry.link.link import Link
+from gpuferry.plan import spec as specs
+from gpuferry.plan import stack
+from gpuferry.plan.config import UserConfig
+from gpuferry.plan.needs import discovery
+from gpuferry.plan.needs.model import Needs
+from gpuferry.plan.options import Options, merge
+from gpuferry.plan.planner import Order
+from gpuferry.plan.program import Program
+from gpuferry.plan.spec import Spec
+
+_ID_LETTERS = "abcdefghjkmnpqrstuvwxyz23456789"  # none that can be mistaken for another
+_OF_THE_MOMENT = ("on", "from_", "detach", "dry_run", "quiet", "verbose")
+_LOCAL_ONLY = ("env_file", "secret", "to", "port")
+
+
+class Precedent(NamedTuple):
+    """An earlier job that is to be run again."""
+
+    job: KnownJob
+    link: Link
+    plan: Plan
+    report: Json
+    resume: bool
+
+
+def recall(job: KnownJob, links: ExitStack, *, resume: bool) -> Precedent:
+    backend = links.enter_context(backends.connect(job.target))
+    plan = Plan.from_json(backend.storage.call("plan", job=job.id, keep=True))
+    return Precedent(job, backend.storage, plan, backend.status([job.id])[0], resume)
+
+
+def spec_again(earlier: Precedent, typed: Json, reporter: Reporter) -> Spec:
+    """The earlier job's spec, with `typed` options over it."""
+    job, stored = earlier.job, earlier.plan.spec
+    project = Path(job.project) if job.project else specs.find_project(Path.cwd())
+    given = job.options or stored["options"]
+    left_out = _OF_THE_MOMENT if job.options else _OF_THE_MOMENT + _LOCAL_ONLY
+    if not job.options and (given["secret"] or given["env_file"]):
+        reporter.warn(f"job {job.id} came from another computer; give its secrets again")
+    inherited = {key: value for key, value in given.items() if key not in left_out}
+    overrides, user = specs.read_typed(typed, project), UserConfig()
+    options = merge(inherited, overrides)
+    target = user.target(options.on or job.target.name)
+    if not options.on and (target.address, target.root) != (job.target.address, job.target.root):
+        target = job.target  # the name has come to mean something else
+    program = records.from_json(Program, stored["program"])
+    return specs.checked(Spec(project, earlier.plan.folder, program, options, target, list(typed)))
+
+
+def gather(
+    spec: Spec, earlier: Precedent | None, console: Console, packer: Packer, links: ExitStack
+) -> Order:
+    cargo = _cargo_again(spec, earlier, packer) if earlier else _cargo(spec, packer)
+    if spec.options.from_:
+        source = index.find(spec.options.from_)
+        link = links.enter_context(backends.connect(source.target)).storage
+        packer.add_host(link)
+        cargo = cargo._replace(inherited=_freeze(link, source.id, spec.options, whole=False))
+    order = Order(_new_id(), time.time(), spec, Needs(), cargo, console)
+    if earlier:
+        needs = Needs.from_json(earlier.plan.spec["needs"])._replace(warnings=())
+        if version := earlier.report["python"]:
+            needs = needs._replace(python=version.rpartition(".")[0])
+        return order._replace(needs=needs, preferred=earlier.report["packages"])
+    if stack.uses_own_interpreter(spec.options):
+        return order._replace(needs=discovery.only_own_package(spec.project))
+    return order._replace(needs=discovery.discover(spec.project, spec.folder, spec.program))
+
+
+def _cargo(spec: Spec, packer: Packer) -> Cargo:
+    code = packer.add_code(spec)
+    return Cargo(code, {path: packer.add_data(spec.project, path) for path in spec.options.data})
+
+
+def _cargo_again(spec: Spec, earlier: Precedent, packer: Packer) -> Cargo:
+    packer.add_host(earlier.link)
+    cargo = earlier.plan.cargo
+    data = {
+        path: cargo.data.get(path) or packer.add_data(spec.project, path)
+        for path in spec.options.data
+    }
+    resumed = (
+        _freeze(earlier.link, earlier.job.id, spec.options, whole=True) if earlier.resume else None
+    )
+    return cargo._replace(data=data, resumed=resumed)
+
+
+def _freeze(link: Link, job_id: str, options: Options, *, whole: bool) -> str:
+    if options.dry_run:
+        return f"the {'folder' if whole else 'outputs'} of job {job_id}"
+    digest: str = link.call("freeze", job=job_id, whole=whole)
+    return digest
+
+
+def _new_id() -> str:
+    first, *rest = os.urandom(8)  # a letter first, so that no spreadsheet takes it for a number
+    return _ID_LETTERS[first % 23] + "".join(_ID_LETTERS[byte % len(_ID_LETTERS)] for byte in rest)

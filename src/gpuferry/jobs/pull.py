@@ -1,0 +1,207 @@
+"""Fetching what a job wrote."""
+
+import fcntl
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gpuferry.agent import files, tree
+from gpuferry.agent.errors import DISK_FULL, FerryError
+from gpuferry.agent.quantities import format_size
+from gpuferry.agent.tree import Entry, Tree
+from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.landing import Landing, replace_link
+from gpuferry.jobs.reporter import Reporter
+from gpuferry.link import transfer
+from gpuferry.link.link import Link
+from gpuferry.link.transfer import Download
+from gpuferry.plan.listing import RUNS_FOLDER
+from gpuferry.plan.spec import find_project
+
+AUTOMATIC_LIMIT_BYTES = 2 * 10**9
+# Syncing is slow and goes quicker in company, so small files land in batches.
+_BATCH_FILES, _BATCH_BYTES = 1000, 16 * 1024 * 1024
+
+
+@dataclass
+class Pulled:
+    folder: Path
+    files: dict[str, int] = field(default_factory=dict)  # those now here, with their sizes
+    too_large: dict[str, int] = field(default_factory=dict)
+    set_aside: dict[str, Path] = field(default_factory=dict)  # the user's own was in the way
+    skipped: dict[str, str] = field(default_factory=dict)  # with the reason
+
+
+def pull(
+    link: Link,
+    job: KnownJob,
+    reporter: Reporter,
+    *,
+    to: str | None = None,
+    globs: Sequence[str] = (),
+    limit_bytes: int | None = None,
+) -> Pulled:
+    try:
+        return _Pull(link, job, reporter, to).run(globs, limit_bytes)
+    except OSError as error:
+        problem = "the disk here is full" if error.errno in DISK_FULL else str(error)
+        raise FerryError(
+            f"could not fetch the outputs of job {job.id}: {problem}",
+            f"ferry pull {job.id} --to DIR; they are safe on {link.name}",
+        ) from error
+
+
+class _Pull:
+    def __init__(self, link: Link, job: KnownJob, reporter: Reporter, to: str | None) -> None:
+        self._link = link
+        self._job = job
+        self._reporter = reporter
+        is_here = job.project and os.path.isdir(job.project)
+        project = Path(job.project or "") if is_here else find_project(Path.cwd())
+        self._runs = project / RUNS_FOLDER
+        self._own = self._landing = Landing(self._runs / job.id, job.id)
+        self._staging = self._runs / ".partial" / job.id
+        if to and (folder := Path(to).resolve()) != self._own.folder:
+            # `--to .` means "as if it had run here", also from a subfolder of the project.
+            folder = project if folder == project / job.folder else folder
+            self._landing = Landing(folder, job.id)
+            self._staging = folder / ".ferry-partial" / job.id
+        self._result = Pulled(self._landing.folder)
+        self._originals: dict[str, str] = {}
+
+    def run(self, globs: Sequence[str], limit_bytes: int | None) -> Pulled:
+        answer = self._link.call("outputs", job=self._job.id)
+        self._originals = answer["originals"]
+        listed = {tree.check_path(path): Entry(*entry) for path, entry in answer["entries"].items()}
+        chosen = _matching(listed, globs, self._job.folder) if globs else listed
+        if self._landing is self._own:
+            self._open_own_folder()
+        wanted = {path: entry for path, entry in chosen.items() if entry.kind == tree.FILE}
+        for path, entry in list(wanted.items()):
+            if self._landing.has(path, entry, even_if_edited=self._landing is self._own):
+                self._result.files[path] = wanted.pop(path).size
+        self._mark_fetched({path: listed[path] for path in self._result.files})
+        if limit_bytes is not None:
+            self._leave_the_largest(wanted, limit_bytes)
+        if wanted:
+            with self._staging_area():
+                self._link.persist(lambda: self._fetch(wanted))
+        for path, entry in chosen.items():
+            with self._skipping(path):
+                if entry.kind == tree.FOLDER:
+                    self._landing.put_folder(path)
+                elif entry.kind == tree.LINK:
+                    self._landing.put_link(path, entry.content)
+        self._landing.commit()
+        return self._result
+
+    def _leave_the_largest(self, wanted: Tree, limit_bytes: int) -> None:
+        total = 0
+        for path in sorted(wanted, key=lambda path: wanted[path].size):
+            total += wanted[path].size
+            if total > limit_bytes:
+                self._result.too_large[path] = wanted.pop(path).size
+
+    def _fetch(self, wanted: Tree) -> None:
+        """Takes out of `wanted` what it has dealt with, so that it can be called again."""
+        total = tree.total_size(wanted)
+        needed = total - sum(path.stat().st_size for path in self._staging.iterdir())
+        if needed > (free := files.free_bytes(self._staging)):
+            raise FerryError(
+                f"the outputs need {format_size(needed)}, and {format_size(free)} is free here",
+                f"ferry pull {self._job.id} --to DIR, or with a GLOB; they are safe on the host",
+            )
+        batch: list[Download] = []
+        batch_bytes = 0
+        with self._reporter.progress("fetching", total) as advance:
+            for item in transfer.download(
+                self._link, self._job.id, list(wanted), self._staging, advance
+            ):
+                batch.append(item)
+                batch_bytes += wanted[item.path].size
+                if len(batch) in (_BATCH_FILES, len(wanted)) or batch_bytes >= _BATCH_BYTES:
+                    self._land(batch, wanted)
+                    batch, batch_bytes = [], 0
+
+    def _land(self, batch: Sequence[Download], wanted: Tree) -> None:
+        landed: Tree = {}
+        for path, staged, entry, problem in batch:
+            del wanted[path]
+            with self._skipping(path):
+                if entry is None:
+                    raise FerryError(str(problem))
+                files.sync(staged)
+                self._put(path, entry, staged)
+                landed[path] = entry
+        self._landing.commit()
+        self._mark_fetched(landed)
+
+    def _put(self, path: str, entry: Entry, staged: Path) -> None:
+        if self._landing is not self._own:
+            with suppress(FerryError):  # a link or a folder is in the way
+                if not self._landing.is_edited(
+                    path, entry, self._originals.get(path), self._job.submitted
+                ):
+                    self._landing.put_file(path, entry, staged)
+                    self._result.files[path] = entry.size
+                    return
+            self._open_own_folder()
+            self._own.put_file(path, entry, staged)
+            self._own.commit()
+            self._result.set_aside[path] = self._own.folder / path
+        else:
+            self._own.put_file(path, entry, staged)
+            self._result.files[path] = entry.size
+
+    def _mark_fetched(self, entries: Tree) -> None:
+        if entries:
+            versions = {path: [entry.size, entry.mtime_ns] for path, entry in entries.items()}
+            with suppress(FerryError):  # at worst, `clean` keeps more than it needs to
+                self._link.call("fetched", job=self._job.id, versions=versions)
+
+    def _open_own_folder(self) -> None:
+        self._own.folder.mkdir(parents=True, exist_ok=True)
+        if not (self._runs / ".gitignore").exists():
+            (self._runs / ".gitignore").write_text("*\n")
+        with suppress(OSError):  # a filesystem without links, or a folder by that name
+            replace_link(self._runs / "latest", self._job.id)
+
+    @contextmanager
+    def _skipping(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except FerryError as error:
+            self._result.skipped[path] = error.message
+
+    @contextmanager
+    def _staging_area(self) -> Iterator[None]:
+        """Unfinished files stay here, out of sight, for the next try. One pull at a time."""
+        while True:
+            self._staging.mkdir(parents=True, exist_ok=True)
+            lock = os.open(self._staging, os.O_RDONLY)
+            with suppress(OSError):  # without locks, the hashes still catch a collision
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            if self._staging.exists():  # else the pull that we waited for has removed it
+                break
+            os.close(lock)
+        try:
+            yield
+            for folder in (self._staging, self._staging.parent):
+                with suppress(OSError):
+                    folder.rmdir()
+        finally:
+            os.close(lock)
+
+
+def _matching(listed: Tree, globs: Sequence[str], folder: str) -> Tree:
+    """Globs are read as in `.gitignore`, from the top of the project or from where the job ran."""
+    from pathspec import GitIgnoreSpec
+
+    patterns = GitIgnoreSpec.from_lines(glob.removeprefix("./") for glob in globs)
+    return {
+        path: entry
+        for path, entry in listed.items()
+        if patterns.match_file(path) or patterns.match_file(path.removeprefix(f"{folder}/"))
+    }

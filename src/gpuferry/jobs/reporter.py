@@ -1,0 +1,20 @@
+"""How the library tells the user things."""
+
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from gpuferry.link.transfer import Advance
+
+
+class Reporter(Protocol):
+    def detail(self, text: str) -> None:
+        """Of interest only when something is being looked into."""
+
+    def say(self, text: str) -> None:
+        """What is happening."""
+
+    def warn(self, text: str) -> None:
+        """What the user may not expect, and should hear even when asking for quiet."""
+
+    def progress(self, verb: str, total_bytes: int) -> AbstractContextManager[Advance]:
+        """Show a transfer while the block runs."""

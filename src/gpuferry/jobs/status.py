@@ -1,0 +1,70 @@
+"""Bringing the index up to date with the hosts."""
+
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from gpuferry import backends
+from gpuferry.agent.errors import FerryError
+from gpuferry.jobs import index
+from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.reporter import Reporter
+from gpuferry.plan.config import Target
+
+_UNCONFIRMED_LASTS_S = 24 * 3600  # its upload may still be under way
+_STOPPING_S = 30
+
+
+def refresh(jobs: Sequence[KnownJob], reporter: Reporter) -> list[KnownJob]:
+    """Ask all hosts side by side. One that does not answer leaves its jobs as they were, stale."""
+    by_host: dict[tuple[str, str], list[KnownJob]] = {}
+    for job in jobs:
+        if job.is_active:
+            by_host.setdefault((job.target.address, job.target.root), []).append(job)
+    with ThreadPoolExecutor(max(len(by_host), 1)) as pool:
+        answers = pool.map(lambda group: _ask(group, reporter), by_host.values())
+        fresh = {job.id: job for group in answers for job in group}
+    return [current for job in jobs if (current := fresh.get(job.id, job)).report]
+
+
+def discover(target: Target) -> list[KnownJob]:
+    """Every job of the user's on a target, newest first, now in the index too."""
+    with backends.connect(target) as backend:
+        reports = backend.status(None)
+    jobs = []
+    for report in reports:
+        known = index.load(report["id"]) or KnownJob(report["id"], report["submitted"], target)
+        jobs.append(index.update(known, report)._replace(target=target))
+    return sorted(jobs, key=lambda job: job.submitted, reverse=True)
+
+
+def await_stop(job: KnownJob) -> KnownJob:
+    """The job once it has ended, or as it is when that takes longer than stopping should."""
+    deadline, delay_s = time.monotonic() + _STOPPING_S, 0.02
+    with backends.connect(job.target) as backend:
+        while reports := backend.status([job.id]):
+            job = index.update(job, reports[0])
+            if not job.is_active or time.monotonic() > deadline:
+                break
+            time.sleep(delay_s)
+            delay_s = min(delay_s * 1.5, 0.5)
+    return job
+
+
+def _ask(jobs: list[KnownJob], reporter: Reporter) -> list[KnownJob]:
+    try:
+        with backends.connect(jobs[0].target) as backend:
+            reports = {report["id"]: report for report in backend.status([job.id for job in jobs])}
+    except FerryError as error:
+        reporter.warn(f"{error.message}; showing the last known state")
+        return [job._replace(report={**job.report, "stale": True}) for job in jobs if job.report]
+    answered = []
+    for job in jobs:
+        if job.id in reports:
+            answered.append(index.update(job, reports[job.id]))
+        elif job.report:
+            reason = f"its folder is gone from {job.target.address}"
+            answered.append(job._replace(report={**job.report, "state": "lost", "reason": reason}))
+        elif time.time() - job.submitted > _UNCONFIRMED_LASTS_S:
+            index.forget(job.id)
+    return answered

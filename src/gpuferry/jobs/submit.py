@@ -1,0 +1,149 @@
+"""Getting a job onto its target, in one flight where the guesses about the host hold."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from typing import NamedTuple
+
+from gpuferry.agent import records
+from gpuferry.agent.errors import ContentChanged, FerryError, LinkLost
+from gpuferry.agent.facts import HostFacts
+from gpuferry.agent.plan import Console
+from gpuferry.agent.quantities import count_of, format_size
+from gpuferry.agent.records import Json
+from gpuferry.backends.base import Backend, Receipt
+from gpuferry.jobs import index, orders
+from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.orders import Precedent
+from gpuferry.jobs.packing import Packer
+from gpuferry.jobs.reporter import Reporter
+from gpuferry.link.transfer import Blob
+from gpuferry.plan import planner
+from gpuferry.plan.planner import Order, Planned
+from gpuferry.plan.spec import Spec, read_secrets
+
+_MAX_FLIGHTS = 8
+_MAX_SNAPSHOTS = 3
+
+
+class Preview(NamedTuple):
+    order: Order
+    sizes: dict[str, tuple[int, int]]
+    planned: Planned | None  # None if the target is out of reach and was never seen
+    request: Json | None
+
+
+class Submission:
+    def __init__(
+        self,
+        backend: Backend,
+        spec: Spec,
+        console: Console,
+        reporter: Reporter,
+        earlier: Precedent | None = None,
+    ) -> None:
+        backend.refuse_unsupported(spec.typed)
+        self.sent: KnownJob | None = None  # set once the host may have the job
+        self._backend = backend
+        self._spec = spec
+        self._console = console
+        self._reporter = reporter
+        self._earlier = earlier
+        self._secrets = read_secrets(spec.options)
+
+    def preview(self) -> Preview:
+        with ExitStack() as links:
+            packer = Packer(self._reporter)
+            order = self._gather(packer, links)
+        try:
+            facts: HostFacts | None = self._backend.facts()
+        except LinkLost as error:
+            facts = self._backend.remembered_facts()
+            basis = "what it was like last time" if facts else "what is known without it"
+            self._reporter.warn(f"{error.message}; showing {basis}")
+        planned = self._plan(order, facts, packer) if facts else None
+        return Preview(order, packer.summary, planned, planned and self._backend.render(planned))
+
+    def submit(self) -> KnownJob:
+        for _ in range(_MAX_SNAPSHOTS):
+            packer = Packer(self._reporter)
+            try:
+                with ExitStack() as links:
+                    return self._send(self._gather(packer, links), packer)
+            except ContentChanged as change:
+                culprit = packer.distrust(change.message)
+                self._reporter.detail(f"{culprit} changed while it was being sent")
+        raise FerryError(f"{culprit} keeps changing as it is sent", "name it in .ferryignore")
+
+    def _gather(self, packer: Packer, links: ExitStack) -> Order:
+        order = orders.gather(self._spec, self._earlier, self._console, packer, links)
+        for warning in order.needs.warnings:
+            self._reporter.warn(warning)
+        return order
+
+    def _send(self, order: Order, packer: Packer) -> KnownJob:
+        planned = self._plan_on_a_guess(order, packer)
+        spec = order.spec
+        job = KnownJob(
+            order.id, order.submitted, spec.target, None,
+            str(spec.project), spec.folder, records.to_json(spec.options),
+        )  # fmt: skip
+        self.sent = index.save(job)  # first, so that a job whose reply is lost can be found
+        try:
+            planned, receipt = self._negotiate(order, planned, packer)
+        except LinkLost as error:
+            if not self._backend.storage.has_connected:
+                index.forget(job.id)
+                raise
+            raise FerryError(error.message, f"ferry ls shows whether job {job.id} began") from None
+        except FerryError:
+            index.forget(job.id)
+            raise
+        for warning in filter(None, [*planned.warnings, receipt.warning]):
+            self._reporter.warn(warning)
+        for note in planned.notes:
+            self._reporter.say(note)
+        assert receipt.job
+        return index.update(job, receipt.job)
+
+    def _negotiate(self, order: Order, planned: Planned, packer: Packer) -> tuple[Planned, Receipt]:
+        blobs, total = packer.likely_missing(), 0
+        for _ in range(_MAX_FLIGHTS):
+            receipt = self._fly(self._backend.render(planned), blobs, total)
+            if receipt.job:
+                return planned, receipt
+            if receipt.facts:
+                planned = self._plan(order, HostFacts.from_json(receipt.facts), packer)
+            blobs = [
+                Blob(m["digest"], packer.source(m["digest"]), m["offset"]) for m in receipt.missing
+            ]
+            total = sum(max(m["size"] - m["offset"], 0) for m in receipt.missing)
+            if had := sum(m["offset"] for m in receipt.missing):
+                self._reporter.say(f"going on with an earlier upload, {format_size(had)} in")
+        raise FerryError(f"{self._backend.storage.name} keeps losing the files that it is sent")
+
+    def _fly(self, request: Json, blobs: Sequence[Blob], total: int) -> Receipt:
+        self._reporter.detail(f"sending the plan and {count_of(len(blobs), 'file')}")
+        pending = [blobs]
+
+        def once() -> Receipt:
+            # After a break, send nothing: the host then says what it still lacks.
+            cargo = pending.pop() if pending else []
+            with self._reporter.progress("sending", total if cargo else 0) as advance:
+                return self._backend.submit(request, self._secrets, cargo, advance)
+
+        return self._backend.storage.persist(once)
+
+    def _plan_on_a_guess(self, order: Order, packer: Packer) -> Planned:
+        if facts := self._backend.remembered_facts():
+            with suppress(FerryError):  # a refusal has to rest on what is true now
+                return self._plan(order, facts, packer)
+        return self._plan(order, self._backend.facts(), packer)
+
+    def _plan(self, order: Order, facts: HostFacts, packer: Packer) -> Planned:
+        planned = planner.plan(order, facts)
+        if not planned.plan.stack.uv:
+            return planned
+        from gpuferry.link import uv_binary
+
+        stack = planned.plan.stack._replace(uv=packer.add_program(uv_binary.for_host(facts)))
+        return planned._replace(plan=planned.plan._replace(stack=stack))

@@ -1,0 +1,1 @@
+"""A connection to the agent on a host, and file transfer over it."""

@@ -1,0 +1,67 @@
+"""The agent, packed for a host that does not have it yet."""
+
+import hashlib
+import json
+import os
+import zlib
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+from gpuferry.agent.commands import PYTHON_FLAGS
+
+_PACKAGE = Path(__file__).parents[1]
+_PYTHONS = " ".join(["python3", *(f"python3.{minor}" for minor in range(15, 7, -1)), "python"])
+NO_PYTHON = 97
+
+
+@cache
+def digest() -> str:
+    hasher = hashlib.sha256()
+    for name, content in _files().items():
+        hasher.update(f"{name}\0{len(content)}\0".encode())
+        hasher.update(content)
+    return hasher.hexdigest()[:16]
+
+
+def packed() -> bytes:
+    texts = {name: content.decode() for name, content in _files().items()}
+    return zlib.compress(json.dumps(texts).encode())
+
+
+def boot_code() -> bytes:
+    return _files()["gpuferry/agent/boot.py"]
+
+
+def python_arguments() -> list[str]:
+    """For an interpreter, so that it reads `boot_code` from its input and runs it."""
+    code = (
+        f"import sys;sys.version_info<(3,8) and sys.exit({NO_PYTHON});"
+        f"exec(sys.stdin.buffer.read({len(boot_code())}))"
+    )
+    return [*PYTHON_FLAGS, "-c", code]
+
+
+def shell_line() -> str:
+    """The same for any login shell: one quoted word, with nothing that csh or fish would touch."""
+    *flags, code = python_arguments()
+    attempt = f'$p {" ".join(flags)} "{code}"'
+    return (
+        f"sh -c 'for p in {_PYTHONS}; do command -v $p >/dev/null || continue; {attempt}; s=$?; "
+        f"case $s in 2|{NO_PYTHON}|126|127) ;; *) exit $s;; esac; done; exit {NO_PYTHON}'"
+    )
+
+
+@cache
+def _files() -> dict[str, bytes]:
+    found = {"gpuferry/__init__.py": b""}
+    for part in ("agent", "runtime"):
+        for folder, subfolders, names in os.walk(_PACKAGE / part):
+            subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+            for name in sorted(name for name in names if name.endswith(".py")):
+                with open(f"{folder}/{name}", "rb") as file:
+                    found[f"gpuferry{folder[len(str(_PACKAGE)) :]}/{name}"] = file.read()
+    # Found, not imported: it is NVIDIA's binding, and only the host has a use for it.
+    if (nvml := find_spec("pynvml")) and nvml.origin and nvml.origin.endswith("pynvml.py"):
+        found["pynvml.py"] = Path(nvml.origin).read_bytes()
+    return found

@@ -1,0 +1,207 @@
+"""A link to one host's agent, which connects again when it has to."""
+
+import fcntl
+import json
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import IO, Any, TypeVar
+
+from gpuferry.agent import files, records
+from gpuferry.agent.errors import FerryError, LinkLost
+from gpuferry.agent.protocol import Channel, Connection
+from gpuferry.agent.records import Json
+from gpuferry.link import bundle
+from gpuferry.link.transport import Transport
+from gpuferry.plan import homes
+
+_Result = TypeVar("_Result")
+
+PATIENCE_S = 120
+_LONGEST_BACKOFF_S = 10
+_PIPE_BYTES = 1024 * 1024
+
+
+class _AgentUnknown(LinkLost):
+    """The host no longer has the agent that it had last time."""
+
+
+class Link:
+    """Starts to connect at once, in the background. Calls can be made before it has."""
+
+    def __init__(self, transport: Transport, root: str) -> None:
+        self.name = transport.name
+        self.on_trouble: Callable[[str], None] = lambda _: None
+        self._transport = transport
+        self._root = root
+        key = files.digest_of(os.fsencode(f"{transport.name}\0{root}"))[:24]
+        self._memory_path = homes.cache_folder() / "hosts" / f"{key}.json"
+        self.memory: Json = records.read(self._memory_path) or {}
+        self._connecting = threading.Lock()
+        self._closed = False
+        self.has_connected = False
+        self._session = self._connect()
+
+    def remember(self, **facts: Any) -> None:
+        """Keep what saves a round trip next time. It is a guess then, which the host checks."""
+        if any(self.memory.get(key) != value for key, value in facts.items()):
+            self.memory = {**self.memory, **facts}
+            with suppress(OSError):
+                files.private_folder(self._memory_path.parent)
+                records.write(self._memory_path, self.memory)
+
+    def open(self, operation: str, **arguments: Any) -> Channel:
+        with self._connecting:
+            if self._closed:
+                raise FerryError(f"the link to {self.name} is closed")
+            if self._session.was_used and isinstance(self._session.failure, LinkLost):
+                self._session.close()
+                self._session = self._connect()
+            session = self._session
+        return session.open(operation, arguments)
+
+    def call(self, operation: str, **arguments: Any) -> Any:
+        """Make a call that does no harm if it is made twice."""
+
+        def once() -> Any:
+            with self.open(operation, **arguments) as channel:
+                return channel.result()
+
+        return self.persist(once)
+
+    def persist(self, action: Callable[[], _Result], patience_s: float = PATIENCE_S) -> _Result:
+        """Repeat `action` when a link that has worked fails, for `patience_s` of each outage."""
+        outage_began, backoff_s = None, 0.0
+        while True:
+            try:
+                return action()
+            except _AgentUnknown:
+                continue
+            except LinkLost:
+                if outage_began is None or self._session.was_ready:
+                    outage_began, backoff_s = time.monotonic(), 0.0
+                if not self.has_connected or time.monotonic() - outage_began > patience_s:
+                    raise
+                if not backoff_s:
+                    self.on_trouble(f"lost the connection to {self.name}; trying again")
+                backoff_s = min(max(backoff_s * 1.5, 0.25), _LONGEST_BACKOFF_S)
+                time.sleep(backoff_s)
+
+    def close(self) -> None:
+        self._closed = True
+        self._session.close()
+        self._transport.close()
+
+    def _connect(self) -> "_Session":
+        def on_answer(ready: bool) -> None:
+            self.has_connected |= ready
+            self.remember(bundle=bundle.digest() if ready else None)
+
+        session = _Session(self._transport, on_answer)
+        session.boot(self._root, send_bundle=self.memory.get("bundle") != bundle.digest())
+        return session
+
+
+class _Session:
+    """One run of a transport's command."""
+
+    def __init__(self, transport: Transport, on_answer: Callable[[bool], None]) -> None:
+        self.was_ready = False
+        self.was_used = False
+        self._transport = transport
+        self._on_answer = on_answer
+        self._marker = f"gpuferry-{os.urandom(8).hex()}"
+        # A file, not a pipe: the process behind a shared connection outlives us and keeps it open.
+        self._complaints = _nameless_file()
+        self._process = _start(transport.command(), self._complaints)
+        assert self._process.stdin and self._process.stdout
+        self._input, self._output = self._process.stdin, self._process.stdout
+        self._connection = Connection(self._input.fileno())
+
+    @property
+    def failure(self) -> FerryError | None:
+        return self._connection.failure
+
+    def boot(self, root: str, *, send_bundle: bool) -> None:
+        packed = bundle.packed() if send_bundle else b""
+        order = {"root": root, "bundle": bundle.digest(), "bundle_bytes": len(packed)}
+        line = json.dumps({**order, "marker": self._marker}).encode() + b"\n"
+        threading.Thread(target=self._read, daemon=True).start()
+        with suppress(BrokenPipeError):
+            files.write_all(self._input.fileno(), bundle.boot_code() + line + packed)
+
+    def open(self, operation: str, arguments: Json) -> Channel:
+        self.was_used = True
+        return self._connection.open(operation, **arguments)
+
+    def close(self) -> None:
+        self._connection.fail(LinkLost(f"the link to {self._transport.name} was closed"))
+        if not self.was_ready:
+            self._process.terminate()  # it may be waiting at a prompt
+        self._connection.close_output(self._input.close)
+
+    def _read(self) -> None:
+        answer = self._await_answer()
+        self._transport.settled()
+        if answer in ("ready", "unknown"):
+            self.was_ready = answer == "ready"
+            self._on_answer(self.was_ready)
+        if self.was_ready:
+            with suppress(ValueError, KeyError, TypeError):  # a garbled frame ends the session
+                self._connection.read_until_closed(self._output)
+        self._connection.fail(self._why_ended(answer))
+
+    def _await_answer(self) -> str | None:
+        for line in self._output:
+            if line.startswith(self._marker.encode()):
+                return line.decode(errors="replace").strip().partition(" ")[2]
+        return None
+
+    def _why_ended(self, answer: str | None) -> FerryError:
+        name = self._transport.name
+        try:
+            exit_status = self._process.wait(2)
+        except subprocess.TimeoutExpired:
+            self._process.terminate()
+            exit_status = self._process.wait()
+        with self._complaints, self._output:
+            complaints = os.pread(self._complaints.fileno(), 64 * 1024, 0).decode(errors="replace")
+        if answer == "unknown":
+            return _AgentUnknown(f"{name} no longer has ferry's agent")
+        if answer and answer.startswith("failed "):
+            hint = "free some space there, or set `root` for this target in your configuration"
+            return FerryError(f"on {name}: {answer.partition(' ')[2]}", hint)
+        if self.was_ready and "Traceback (most recent" in complaints:
+            return FerryError(f"ferry's agent crashed on {name}:\n{complaints.strip()}")
+        return self._transport.explain(exit_status, complaints)
+
+
+def _start(command: list[str], complaints: IO[bytes]) -> "subprocess.Popen[bytes]":
+    # ssh needs the terminal for prompts, but Ctrl-C and Ctrl-\ are meant for the job. Blocked
+    # signals stay blocked in a child, whatever handlers it installs.
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGQUIT})
+    try:
+        process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=complaints
+        )
+    except OSError as error:
+        hint = "install OpenSSH, or correct FERRY_SSH"
+        raise FerryError(f"cannot run {command[0]}: {error.strerror}", hint) from None
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+    for pipe in filter(None, (process.stdin, process.stdout)):
+        with suppress(OSError, AttributeError):  # only Linux can, and only within a user's limit
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+    return process
+
+
+def _nameless_file() -> IO[bytes]:
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("complaints"), "r+b")
+    import tempfile
+
+    return tempfile.TemporaryFile()

@@ -1,0 +1,148 @@
+"""Reaching a host through the user's own `ssh`, with one login for many commands."""
+
+import fcntl
+import itertools
+import os
+import re
+import shlex
+import stat
+import subprocess
+from pathlib import Path
+
+from gpuferry.agent import files
+from gpuferry.agent.errors import FerryError, LinkLost, UsageError
+from gpuferry.link import bundle
+from gpuferry.link.transport import last_line
+
+# sshd allows ten sessions on a connection, and a session that has just ended may still count.
+_SESSIONS_PER_LOGIN = 8
+# A socket's path has at most 103 bytes on macOS. Ours adds 52 to the folder's, and ssh 17 more.
+_MAX_FOLDER_BYTES = 34
+
+# What ferry sets where the user's configuration has left ssh's default, as `ssh -G` prints it.
+_DEFAULTS = {
+    "connecttimeout none": ("ConnectTimeout=15",),
+    "serveraliveinterval 0": ("ServerAliveInterval=5", "ServerAliveCountMax=3"),
+}
+
+
+class SshTransport:
+    def __init__(self, destination: str) -> None:
+        if not re.fullmatch(r"[^\s-]\S*", destination):
+            raise UsageError(f"{destination!r} is not an ssh destination", "--on HOST or USER@HOST")
+        self.name = destination
+        try:
+            self._ssh = shlex.split(os.environ.get("FERRY_SSH") or "ssh")
+        except ValueError as error:
+            raise UsageError(f"cannot split FERRY_SSH into words: {error}") from None
+        identity = repr((self._ssh, destination, os.environ.get("FERRY_HOME")))
+        self._stem = files.digest_of(os.fsencode(identity))[:8]
+        self._seat: tuple[int, int] | None = None  # its number, and the lock that keeps it
+        self._login_lock: int | None = None
+
+    def command(self) -> list[str]:
+        settings = ["RemoteCommand=none", *self._sharing()]
+        options = [word for setting in settings for word in ("-o", setting)]
+        return [*self._ssh, "-T", *options, "--", self.name, bundle.shell_line()]
+
+    def settled(self) -> None:
+        if self._login_lock is not None:
+            os.close(self._login_lock)
+            self._login_lock = None
+
+    def close(self) -> None:
+        if self._seat:
+            os.close(self._seat[1])
+            self._seat = None
+
+    def explain(self, exit_status: int, complaints: str) -> FerryError:
+        host, said = self.name, last_line(complaints)
+        if "IDENTIFICATION HAS CHANGED" in complaints or "Host key for" in complaints:
+            removal = re.search(r"ssh-keygen -f .*", complaints)
+            return FerryError(
+                f"the host key of {host} has changed, so ssh refuses to log in",
+                "ask its administrator whether it was reinstalled, and only then run "
+                + (removal[0].strip() if removal else "ssh-keygen -R HOST"),
+            )
+        if "Host key verification failed" in complaints:
+            return FerryError(
+                f"ssh does not know the host key of {host}", f"ssh {host}, to check it"
+            )
+        if refusal := re.search(r".*(Permission denied \(|authentication failures).*", complaints):
+            return FerryError(
+                f"login to {host} was refused: {refusal[0].strip()}",
+                f"check the user name and key with `ssh {host}`; ssh-copy-id installs a key",
+            )
+        if exit_status == bundle.NO_PYTHON:
+            return FerryError(
+                f"{host} has no Python 3.8 or newer on its PATH",
+                "add one to PATH in your shell's start-up file there",
+            )
+        return LinkLost(f"cannot reach {host}: {said}", f"check that `ssh {host}` works")
+
+    def _sharing(self) -> list[str]:
+        folder = socket_folder()
+        if self._seat is None:
+            self._seat = self._take_seat(folder)
+        login = f"{self._stem}-{self._seat[0] // _SESSIONS_PER_LOGIN}"
+        shared = ["ControlMaster=auto", f"ControlPath={folder}/{login}-%C", "ControlPersist=10m"]
+        if not _has_socket(folder, login):
+            # One process logs in and the others wait for it, or each would prompt.
+            self._login_lock = _open_lock(folder / f"{self._stem}.login")
+            fcntl.flock(self._login_lock, fcntl.LOCK_EX)
+        chosen = self._users_settings() if self._login_lock is not None else None
+        if chosen is None:
+            return [*shared, *(setting for group in _DEFAULTS.values() for setting in group)]
+        if _has_socket(folder, login):
+            self.settled()
+        defaults = [s for line, group in _DEFAULTS.items() if line in chosen for s in group]
+        shares_already = any(re.fullmatch(r"controlpath (?!none$).*", line) for line in chosen)
+        is_first = self._seat[0] < _SESSIONS_PER_LOGIN
+        return defaults if shares_already and is_first else [*shared, *defaults]
+
+    def _users_settings(self) -> list[str]:
+        try:
+            done = subprocess.run(
+                [*self._ssh, "-G", "--", self.name], stdin=subprocess.DEVNULL, capture_output=True
+            )
+        except OSError:
+            return []  # starting the connection will say why
+        return done.stdout.decode(errors="replace").splitlines()
+
+    def _take_seat(self, folder: Path) -> tuple[int, int]:
+        """Count this link among the sessions of a shared connection, until it is closed."""
+        for number in itertools.count():
+            lock = _open_lock(folder / f"{self._stem}.seat{number}")
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                os.close(lock)
+            else:
+                return number, lock
+        raise AssertionError
+
+
+def socket_folder() -> Path:
+    """Private, on local disk, and short whatever the user's name and home are."""
+    for parent in filter(None, (os.environ.get("XDG_RUNTIME_DIR"), "/tmp", "/var/tmp")):
+        folder = Path(parent, f"ferry-{os.geteuid()}")
+        if len(bytes(folder)) > _MAX_FOLDER_BYTES or not re.fullmatch(r"[\w/.-]+", str(folder)):
+            continue
+        try:
+            folder.mkdir(0o700, exist_ok=True)
+            info = folder.lstat()
+        except OSError:
+            continue
+        if (info.st_uid, info.st_mode) == (os.geteuid(), stat.S_IFDIR | 0o700):
+            return folder
+    raise FerryError(
+        "found no private folder for ssh's sockets", "set XDG_RUNTIME_DIR to a short one"
+    )
+
+
+def _has_socket(folder: Path, login: str) -> bool:
+    return any(name.startswith(f"{login}-") for name in os.listdir(folder))
+
+
+def _open_lock(path: Path) -> int:
+    return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)

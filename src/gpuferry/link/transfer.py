@@ -1,0 +1,105 @@
+"""Files to and from an agent: streamed, verified, and resumed from wherever they broke off."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuferry.agent import files
+from gpuferry.agent.errors import ContentChanged, FerryError
+from gpuferry.agent.protocol import Channel
+from gpuferry.agent.records import Json
+from gpuferry.agent.tree import Entry
+from gpuferry.link.link import Link
+
+Advance = Callable[[int], None]
+Source = Callable[[int], Iterable[bytes]]  # a blob's bytes from an offset on
+
+
+class Blob(NamedTuple):
+    digest: str
+    source: Source
+    offset: int = 0
+
+
+class Download(NamedTuple):
+    path: str
+    staged: Path
+    entry: Entry | None  # with its hash; None if it could not be fetched
+    problem: str | None = None
+
+
+def from_file(path: str, size: int, digest: str) -> Source:
+    def read(offset: int) -> Iterator[bytes]:
+        try:
+            yield from files.read_chunks(path, offset, size)
+        except FileNotFoundError:
+            raise ContentChanged(digest) from None
+
+    return read
+
+
+def from_hosts(links: Sequence[Link], digest: str) -> Source:
+    def read(offset: int) -> Iterator[bytes]:
+        for link in links:
+            with link.open("blob", digest=digest, offset=offset) as channel:
+                yield from (item for item in channel if isinstance(item, bytes))
+                if channel.result():
+                    return
+        raise FerryError(f"{links[0].name} no longer has all of that job's files", "ferry run")
+
+    return read
+
+
+def upload(channel: Channel, blobs: Iterable[Blob], advance: Advance) -> None:
+    for digest, source, offset in blobs:
+        channel.send({"digest": digest, "offset": offset})
+        for chunk in source(offset):
+            channel.send_bytes(chunk)
+            advance(len(chunk))
+        channel.send({})
+    channel.end()
+
+
+def staged_path(staging: Path, path: str) -> Path:
+    return staging / files.digest_of(os.fsencode(path))[:32]
+
+
+def download(
+    link: Link, job_id: str, paths: Sequence[str], staging: Path, advance: Advance
+) -> Iterator[Download]:
+    """Fetch outputs into `staging`, under names of our own, going on from what is there."""
+    hashers, wanted = {}, []
+    for path in paths:
+        staged = staged_path(staging, path)
+        have = staged.stat().st_size if staged.exists() else 0
+        hashers[path] = files.hash_of(staged if have else os.devnull)
+        wanted.append({"path": path, "offset": have, "prefix_digest": hashers[path].hexdigest()})
+    with link.open("download", job=job_id, wanted=wanted) as channel:
+        items = iter(channel)
+        for path in paths:
+            staged, hasher = staged_path(staging, path), hashers.pop(path)
+            message = _expect_message(next(items, None))
+            if "offset" in message:
+                if not message["offset"]:
+                    hasher = files.hash_of(os.devnull)
+                    staged.unlink(missing_ok=True)
+                advance(message["offset"])
+                with open(staged, "ab", buffering=0) as file:
+                    while isinstance(item := next(items, None), bytes):
+                        files.write_all(file.fileno(), item)
+                        hasher.update(item)
+                        advance(len(item))
+                message = _expect_message(item)
+            entry = Entry(*message["entry"]) if "entry" in message else None
+            if entry and entry.content == hasher.hexdigest():
+                yield Download(path, staged, entry)
+            else:
+                staged.unlink(missing_ok=True)
+                yield Download(path, staged, None, message.get("problem", "it arrived damaged"))
+
+
+def _expect_message(item: Json | bytes | None) -> Json:
+    if not isinstance(item, dict):
+        raise FerryError("the host broke off a download")
+    return item

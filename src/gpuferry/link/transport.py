@@ -1,0 +1,45 @@
+"""The ways to start an agent. A transport is a command, and words for how it can fail."""
+
+import sys
+from typing import Protocol
+
+from gpuferry.agent.errors import FerryError, LinkLost
+from gpuferry.link import bundle
+
+
+class Transport(Protocol):
+    name: str
+
+    def command(self) -> list[str]:
+        """A command whose standard input and output lead to a Python that runs the boot code."""
+
+    def settled(self) -> None:
+        """Called when the agent has answered, or cannot any more."""
+
+    def close(self) -> None:
+        """Called when no further command will be asked for."""
+
+    def explain(self, exit_status: int, complaints: str) -> FerryError:
+        """Why the command ended. `LinkLost` means that trying again may help."""
+
+
+class LocalTransport:
+    name = "local"
+
+    def command(self) -> list[str]:
+        if sys.platform != "linux":
+            raise FerryError("jobs run only on Linux", "--on with the name of a Linux host")
+        return [sys.executable, *bundle.python_arguments()]
+
+    def settled(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def explain(self, exit_status: int, complaints: str) -> FerryError:
+        return LinkLost(f"ferry's agent ended with status {exit_status}: {last_line(complaints)}")
+
+
+def last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2].strip() or "it gave no reason"

@@ -1,0 +1,144 @@
+"""The user's `config.toml`, and a project's `ferry.toml` or `[tool.ferry]`."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gpuferry.agent.errors import UsageError
+from gpuferry.agent.records import Json
+from gpuferry.plan import homes, textfiles
+from gpuferry.plan.options import BY_NAME, Place, parse_gpu_ids
+
+LOCAL = "local"
+DEFAULT_ROOT = "~/.gpuferry"
+
+_TARGET_KEYS = ("root", "allowed-gpu-ids")
+
+
+class Target(NamedTuple):
+    name: str  # as the user calls it
+    address: str  # `local`, an ssh destination, or whatever else `--on` takes
+    root: str = DEFAULT_ROOT
+    allowed_gpu_ids: Sequence[int] | None = None
+
+
+class UserConfig:
+    def __init__(self) -> None:
+        self._path = homes.config_file()
+        content = textfiles.read_toml(self._path) if self._path.exists() else {}
+        _check_keys(content, ("default", "targets"), self._path)
+        self.default: str = content.get("default", LOCAL)
+        self._targets: dict[str, Json] = content.get("targets", {})
+        with _blaming(self._path, "default"):
+            if not isinstance(self.default, str):
+                raise UsageError("it must be a target's name, in quotes")
+        with _blaming(self._path, "targets"):
+            entries = self._targets.values() if isinstance(self._targets, dict) else [None]
+            if not all(isinstance(entry, dict) for entry in entries):
+                raise UsageError("each target needs a table of its own", "[targets.NAME]")
+        for entry in self._targets.values():
+            _check_keys(entry, (*BY_NAME, *_TARGET_KEYS), self._path)
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([LOCAL, *self._targets]))
+
+    def target(self, name: str) -> Target:
+        address, entries = self._follow(name)
+        settings = {key: value for entry in entries for key, value in entry.items()}
+        root, allowed = settings.get("root", DEFAULT_ROOT), settings.get("allowed-gpu-ids")
+        with _blaming(self._path, "root"):
+            if not isinstance(root, str) or not root or "$" in root:
+                raise UsageError("it must be a path, in which only ~ is expanded")
+        with _blaming(self._path, "allowed-gpu-ids"):
+            if allowed is not None and allowed != []:
+                allowed = parse_gpu_ids(str(allowed).strip("[]").replace("'", ""))
+        return Target(name, address, root, allowed)
+
+    def layers(self, name: str, project: Path) -> list[Json]:
+        """The options that a target's entries give, the weakest first."""
+        return [
+            _read_options({k: v for k, v in entry.items() if k in BY_NAME}, self._path, project)
+            for entry in self._follow(name)[1]
+        ]
+
+    def _follow(self, name: str) -> tuple[str, list[Json]]:
+        """A name's address, and the entries on the way there: a host's own applies by any name."""
+        seen: list[str] = []
+        while name in self._targets and name not in seen:
+            seen.append(name)
+            with _blaming(self._path, "on"):
+                on = self._targets[name].get("on", name)
+                name = BY_NAME["on"].read(on, Place(Path(), Path()))
+        if (host := name.rpartition("@")[2]) in self._targets and host not in seen:
+            seen.append(host)
+        return name, [self._targets[entry] for entry in reversed(seen)]
+
+
+def project_layer(project: Path, user: UserConfig) -> Json:
+    path, table = _project_table(project)
+    for key in table.keys() & set(_TARGET_KEYS):
+        raise UsageError(
+            f"{textfiles.where(path, key)}: `{key}` belongs to a target, not a project",
+            f"put it under [targets.NAME] in {homes.config_file()}",
+        )
+    _check_keys(table, BY_NAME, path)
+    layer = _read_options(table, path, project, confined=True)
+    # Otherwise a cloned project could send itself, and your secrets, anywhere.
+    if "on" in layer and layer["on"] not in user.names:
+        raise UsageError(
+            f"{textfiles.where(path, layer['on'])}: a project may name only your configured "
+            f"targets, and {layer['on']} is not one",
+            f"add [targets.{layer['on']}] to {homes.config_file()}",
+        )
+    return layer
+
+
+def _project_table(project: Path) -> tuple[Path, Json]:
+    own, shared = project / "ferry.toml", project / "pyproject.toml"
+    table: Any = {}
+    if shared.exists():
+        table = textfiles.read_toml(shared).get("tool", {}).get("ferry", {})
+    if not isinstance(table, dict):
+        raise UsageError(f"{textfiles.where(shared, 'ferry')}: tool.ferry must be a table")
+    if not own.exists():
+        return shared, table
+    if table:
+        raise UsageError(f"both {own} and [tool.ferry] in {shared.name} set options", "keep one")
+    return own, textfiles.read_toml(own)
+
+
+def _read_options(table: Json, path: Path, project: Path, *, confined: bool = False) -> Json:
+    layer = {}
+    for key, value in table.items():
+        with _blaming(path, key):
+            layer[BY_NAME[key].field] = BY_NAME[key].read(value, Place(project, project, confined))
+    return layer
+
+
+def _check_keys(table: Json, known: Collection[str], path: Path) -> None:
+    for key in table:
+        if key not in known:
+            import difflib
+
+            nearest = difflib.get_close_matches(key.lower().replace("_", "-"), known, 1, 0.5)
+            hint = f"`{nearest[0]}`" if nearest else f"one of {', '.join(known)}"
+            raise UsageError(f"{_line_of(path, key)}: unknown key `{key}`", hint)
+
+
+@contextmanager
+def _blaming(path: Path, key: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{_line_of(path, key)}: {key}: {error.message}", error.hint) from None
+
+
+def _line_of(path: Path, key: str) -> str:
+    text = textfiles.read_text(path)
+    section = max(text.find("[tool.ferry"), 0)
+    match = re.compile(rf"^[^#=\n]*\b{re.escape(key)}\b", re.MULTILINE).search(text, section)
+    line = f", line {text.count(chr(10), 0, match.end()) + 1}" if match else ""
+    return textfiles.shown(path) + line

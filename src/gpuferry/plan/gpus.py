@@ -1,0 +1,58 @@
+"""Deciding how many GPUs a job gets, and refusing a request that the host can never meet."""
+
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.facts import HostFacts
+from gpuferry.agent.gpus.model import Gpu, GpuRequest
+from gpuferry.agent.quantities import count_of
+from gpuferry.plan.config import Target
+from gpuferry.plan.options import Options
+
+
+def choose(options: Options, target: Target, facts: HostFacts) -> GpuRequest:
+    host, allowed = target.address, target.allowed_gpu_ids
+    model, number = options.gpus or (None, len(options.gpu_ids or ()) or None)
+    if number == 0:
+        return GpuRequest()
+    if not facts.gpus:
+        if facts.slurm_login:
+            raise FerryError(
+                f"{host} has no GPU and a Slurm configuration, so it is a login node",
+                f"slurm:{host} names the cluster behind it; --gpus 0 runs on the login node itself",
+            )
+        if facts.gpu_fault:
+            raise FerryError(
+                f"the GPUs of {host} cannot be used: {facts.gpu_fault}", _remedy(facts.gpu_fault)
+            )
+        if number:
+            raise FerryError(
+                f"{host} has no NVIDIA GPU", "--on another host, or --gpus 0 for the CPU"
+            )
+        return GpuRequest()
+    if allowed is not None and (forbidden := sorted({*(options.gpu_ids or ())} - {*allowed})):
+        raise FerryError(
+            f"GPU {forbidden[0]} is not in allowed-gpu-ids of {target.name}, {list(allowed)}",
+            "another GPU, or change that setting",
+        )
+    request = GpuRequest(number or 1, model, options.gpu_ids or allowed)
+    if len(request.candidates(facts.gpus)) < request.number:
+        wanted = count_of(request.number, f"{model} GPU" if model else "GPU")
+        among = "" if request.ids is None else f" among {list(request.ids)}"
+        listing = "".join(f"\n    {_describe(gpu)}" for gpu in facts.gpus)
+        raise FerryError(
+            f"{host} cannot give {wanted}{among}. It has:{listing}",
+            "--gpus or --gpu-ids that fit these, or --gpus 0 for the CPU",
+        )
+    return request
+
+
+def _describe(gpu: Gpu) -> str:
+    hidden = " (hidden by CUDA_VISIBLE_DEVICES there)" if gpu.hidden else ""
+    return f"{gpu.id}: {gpu.name}" + (f" (broken: {gpu.fault})" if gpu.fault else hidden)
+
+
+def _remedy(fault: str) -> str:
+    if "mismatch" in fault.lower():
+        return (
+            "ask an administrator to reboot it, as its driver was upgraded; --gpus 0 uses the CPU"
+        )
+    return "ask its administrator; --gpus 0 uses the CPU"

@@ -1,0 +1,59 @@
+"""Files' hashes, remembered so that only what has changed is read."""
+
+import hashlib
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from gpuferry.agent import files, records
+from gpuferry.agent.errors import FerryError
+from gpuferry.plan import homes
+
+# Within one tick of a filesystem's clock, a file can change again without its time showing it.
+_CLOCK_TICK_NS = 2 * 10**9
+
+
+class Hashes:
+    def __init__(self, top: Path) -> None:
+        self._path = homes.cache_folder() / "hashes" / f"{files.digest_of(bytes(top))[:24]}.json"
+        self._known: dict[str, str] = (records.read(self._path) or {}).get("files", {})
+        self._current: dict[str, str] = {}
+        self._settled_ns = time.time_ns() - _CLOCK_TICK_NS
+        self.new: set[str] = set()  # hashes that no earlier scan saw, so no host is likely to have
+
+    def knows(self, info: os.stat_result) -> bool:
+        return _version(info) in self._known
+
+    def of(self, path: str, info: os.stat_result, advance: Callable[[int], None]) -> str:
+        version = _version(info)
+        digest = self._known.get(version)
+        if digest is None:
+            try:
+                hasher = hashlib.sha256()
+                for chunk in files.read_chunks(path, stop=info.st_size):
+                    hasher.update(chunk)
+                    advance(len(chunk))
+            except OSError as error:
+                raise FerryError(
+                    f"cannot read {path}: {error.strerror}", "name it in .ferryignore"
+                ) from None
+            digest = hasher.hexdigest()
+            self.new.add(digest)
+        if info.st_ctime_ns < self._settled_ns:
+            self._current[version] = digest
+        return digest
+
+    def save(self) -> None:
+        if self._current != self._known:
+            with suppress(OSError):
+                files.private_folder(self._path.parent)
+                records.write(self._path, {"files": self._current})
+
+    def forget(self) -> None:
+        self._path.unlink(missing_ok=True)
+
+
+def _version(info: os.stat_result) -> str:
+    return f"{info.st_ino} {info.st_size} {info.st_mtime_ns} {info.st_ctime_ns}"

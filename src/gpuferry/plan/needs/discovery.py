@@ -1,0 +1,92 @@
+"""Finding the file that says what a program needs. Each reader is imported only if it is used."""
+
+import re
+from pathlib import Path
+
+from gpuferry.plan import textfiles
+from gpuferry.plan.needs.model import Needs
+from gpuferry.plan.program import SCRIPT, Program
+
+
+def discover(project: Path, folder: str, program: Program) -> Needs:
+    """A script's own block; else the nearest file, from the script upward; else the imports."""
+    start = (project / program.path).parent if program.path else project / folder
+    folders = [f for f in (start, *start.parents) if f.is_relative_to(project)]
+    needs = _from_script(project, program) or next(
+        filter(None, (_from_folder(project, f) for f in folders)), None
+    )
+    own = _own_package(project)
+    if needs is None:
+        from gpuferry.plan.needs import imports
+
+        roots = [project / path for package in own.local_packages for path in package.import_paths]
+        needs = imports.infer(project, project / folder, program, roots)
+    listed = {package.path for package in needs.local_packages}
+    return needs._replace(
+        python=_pinned_python(folders, needs.python) or needs.python or own.python,
+        local_packages=[
+            *needs.local_packages,
+            *(package for package in own.local_packages if package.path not in listed),
+        ],
+    )
+
+
+def only_own_package(project: Path) -> Needs:
+    """For a job that brings its own interpreter, and with it its packages."""
+    return _own_package(project)._replace(python=None)
+
+
+def _from_script(project: Path, program: Program) -> Needs | None:
+    if program.kind != SCRIPT or not program.path:
+        return None
+    if "# /// script" not in (text := textfiles.read_text(project / program.path)):
+        return None
+    from gpuferry.plan.needs import pyproject
+
+    return pyproject.read_script_block(project, project / program.path, text)
+
+
+def _from_folder(project: Path, folder: Path) -> Needs | None:
+    declared = None
+    if (folder / "pyproject.toml").is_file():
+        from gpuferry.plan.needs import pyproject, uv_lock
+
+        if (folder / "uv.lock").is_file():
+            return uv_lock.read(project, folder)
+        declared = pyproject.read(project, folder)
+        if declared and (declared.requirements or declared.local_packages[0].build_key):
+            return declared
+    if (folder / "requirements.txt").is_file():
+        from gpuferry.plan.needs.lines import Collector
+
+        collector = Collector(project)
+        collector.add_file(folder / "requirements.txt")
+        return collector.needs(folder / "requirements.txt")
+    for name in ("environment.yml", "environment.yaml"):
+        if (folder / name).is_file():
+            from gpuferry.plan.needs import conda
+
+            return conda.read(project, folder / name)
+    return declared
+
+
+def _own_package(project: Path) -> Needs:
+    if not any((project / name).is_file() for name in ("pyproject.toml", "setup.py")):
+        return Needs()
+    from gpuferry.plan.needs import pyproject
+
+    # Its build is run only where a file that gives the requirements asks for the package.
+    package = pyproject.describe_package(project, project)._replace(build_key=None)
+    return Needs(python=pyproject.required_python(project), local_packages=[package])
+
+
+def _pinned_python(folders: list[Path], required: str | None) -> str | None:
+    """The minor version in `.python-version`, unless the requirements rule it out."""
+    for path in (folder / ".python-version" for folder in folders):
+        if path.is_file() and (match := re.search(r"^3\.\d+", textfiles.read_text(path), re.M)):
+            from packaging.specifiers import SpecifierSet
+
+            if required and required[0].isdigit():
+                return None
+            return match[0] if SpecifierSet(required or "").contains(f"{match[0]}.99") else None
+    return None

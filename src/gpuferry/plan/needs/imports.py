@@ -1,0 +1,127 @@
+"""With no file that lists them, the packages that a program's imports call for."""
+
+import ast
+import re
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from gpuferry.plan import textfiles
+from gpuferry.plan.needs import names
+from gpuferry.plan.needs.model import Needs
+from gpuferry.plan.program import MODULE, SCRIPT, Program
+
+# The host's Python may be older or newer than this one.
+_STANDARD = sys.stdlib_module_names | {"__main__", "distutils", "imp", "tomllib", "cgi", "imghdr"}
+
+
+def infer(project: Path, folder: Path, program: Program, roots: Sequence[Path]) -> Needs:
+    reader = _Reader(project, [folder, *roots, project])
+    if program.kind == SCRIPT:
+        reader.read_script(folder / program.words[0])
+    elif program.kind == MODULE:
+        reader.read_module(f"{program.words[0]}.__main__", optional=False)
+    else:
+        script = textfiles.read_text(project / program.path) if program.path else ""
+        text = " ".join([*program.words, script])
+        for name in re.findall(r"[\w./-]+\.py\b", text):
+            reader.read_script(folder / name)
+        for module in re.findall(r"\bpython[0-9.]*(?: +-\w)* +-m +([\w.]+)", text):
+            reader.read_module(f"{module}.__main__", optional=module == "pip")
+    packages = reader.packages
+    if "keras" in packages and not packages & {"tensorflow", "torch", "jax"}:
+        packages.add(reader.keras_backend)
+    unknown = ", ".join(sorted(reader.unknown))
+    warning = (
+        f"not installing {unknown}: ferry does not guess which package provides an import; "
+        "use --with PACKAGE, or a requirements.txt"
+    )
+    return Needs("the imports", requirements=sorted(packages), warnings=[warning] * bool(unknown))
+
+
+class _Reader:
+    """Follows imports through the project's own modules."""
+
+    def __init__(self, project: Path, search_path: list[Path]) -> None:
+        self.packages: set[str] = set()
+        self.unknown: set[str] = set()
+        self.keras_backend = "tensorflow"
+        self._project = project
+        self._search_path = search_path
+        self._read: set[Path] = set()
+
+    def read_script(self, path: Path) -> None:
+        self._search_path.insert(0, path.parent)
+        self._read_file(path)
+
+    def read_module(self, module: str, *, optional: bool) -> None:
+        top = module.partition(".")[0]
+        if top in _STANDARD:
+            return
+        # A bare folder is only a namespace: `wandb/`, full of logs, does not hide the package.
+        known = {names.for_import(top), names.for_import(module)} - {None}
+        for folder in self._search_path:
+            is_module = (folder / f"{top}.py").is_file() or (folder / top / "__init__.py").is_file()
+            if is_module or (not known and (folder / top).is_dir()):
+                self._read_local(folder, module)
+                return
+        self.packages.update(filter(None, known))
+        if not known and not optional:
+            # Perhaps the script extends sys.path to find it.
+            if own := next(self._project.glob(f"*/{top}.py"), None):
+                self._read_file(own)
+            else:
+                self.unknown.add(top)
+
+    def _read_local(self, folder: Path, module: str) -> None:
+        for name in filter(None, module.split(".")):
+            self._read_file(folder / f"{name}.py")
+            folder /= name
+            self._read_file(folder / "__init__.py")
+
+    def _read_file(self, path: Path) -> None:
+        if path in self._read or not path.is_file():
+            return
+        self._read.add(path)
+        text = textfiles.read_text(path)
+        if backend := re.search(r"KERAS_BACKEND\W+(jax|torch)\b", text):
+            self.keras_backend = backend[1]
+        for node, optional in _imports_in(_parse(text)):
+            if isinstance(node, ast.Import):
+                for alias in node.names:
+                    self.read_module(alias.name, optional=optional)
+                continue
+            for module in (f"{node.module or ''}.{alias.name}" for alias in node.names):
+                if node.level:
+                    self._read_local(
+                        path.parent.joinpath(*[".."] * (node.level - 1)).resolve(), module
+                    )
+                else:
+                    self.read_module(module, optional=optional)
+
+
+def _parse(text: str) -> ast.AST:
+    """Where the whole will not parse, as with newer syntax, the import lines one by one."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            return ast.parse(text)
+        except (SyntaxError, ValueError):
+            found = re.findall(r"^\s*(?:from|import) +([A-Za-z_][\w.]*)", text, re.MULTILINE)
+            return ast.Module([ast.Import([ast.alias(name)]) for name in found], [])
+
+
+def _imports_in(
+    node: ast.AST, optional: bool = False
+) -> Iterator[tuple[ast.Import | ast.ImportFrom, bool]]:
+    """Each import that can run, and whether the code is prepared for it to fail."""
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        yield node, optional
+    elif isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING"):
+        for child in node.orelse:
+            yield from _imports_in(child, optional)
+    elif not isinstance(node, ast.expr):
+        optional = optional or (isinstance(node, ast.Try) and bool(node.handlers))
+        for inner in ast.iter_child_nodes(node):
+            yield from _imports_in(inner, optional)

@@ -1,0 +1,174 @@
+"""Requirements as pip reads them, made fit for a Linux host."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from urllib.parse import unquote
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from gpuferry.agent.errors import UsageError
+from gpuferry.agent.plan import LocalPackage
+from gpuferry.plan import textfiles
+from gpuferry.plan.needs.model import Needs
+
+_RENAMED = {
+    "tensorflow-macos": "tensorflow",
+    "tensorflow-intel": "tensorflow",
+    "sklearn": "scikit-learn",
+}
+_NOT_FOR_LINUX = re.compile(
+    r"tensorflow-(metal|deps|directml.*)|jax-metal|appnope|pyobjc(-.*)?|macos-?.*|"
+    r"pywin32|pypiwin32|pywinpty|win32-setctime|windows-curses|wincertstore|pkg-resources"
+)
+_INDEX_OPTIONS = {
+    **dict.fromkeys(("-i", "--index-url"), "--index-url"),
+    **dict.fromkeys(("-f", "--find-links"), "--find-links"),
+    **{name: name for name in ("--extra-index-url", "--no-binary", "--only-binary", "--no-index")},
+}
+_IDLE_OPTIONS = ("--pre", "--prefer-binary", "--require-hashes", "--trusted-host", "--use-feature")
+_URL = re.compile(r"(git\+|hg\+)?(https?|ssh|git)://")
+_ARCHIVES = (".whl", ".tar.gz", ".zip")
+
+
+def name_of(line: str) -> str | None:
+    match = None if _URL.match(line) else re.match(r"[A-Za-z0-9._-]+", line)
+    return canonicalize_name(match[0]) if match else None
+
+
+def parse_requirement(text: str, where: str) -> Requirement:
+    try:
+        return Requirement(text)
+    except InvalidRequirement:
+        hint = "NAME==VERSION, as in numpy==2.1.0"
+        if match := re.fullmatch(r"([\w.-]+)(?:\s*=\s*|\s+)([0-9][\w.*]*)(=.*)?", text):
+            hint = f"{match[1]}=={match[2]}"
+        raise UsageError(f"{where}: {text!r} is not a requirement", hint) from None
+
+
+class Collector:
+    """Gathers requirements from files that may include each other."""
+
+    def __init__(self, project: Path) -> None:
+        self.project = project
+        self.requirements: list[str] = []
+        self.constraints: list[str] = []
+        self.index_options: list[str] = []
+        self.local_packages: dict[str, LocalPackage] = {}
+        self.warnings: list[str] = []
+        self._seen: set[tuple[Path, object]] = set()
+
+    def needs(self, source: Path, python: str | None = None) -> Needs:
+        return Needs(
+            source=source.relative_to(self.project).as_posix(),
+            python=python,
+            requirements=list(dict.fromkeys(self.requirements)),
+            constraints=self.constraints,
+            index_options=list(dict.fromkeys(self.index_options)),
+            local_packages=list(self.local_packages.values()),
+            warnings=self.warnings,
+        )
+
+    def is_new(self, path: Path, how: object) -> bool:
+        """False the second time, which ends any circle of includes."""
+        new = (path, how) not in self._seen
+        self._seen.add((path, how))
+        return new
+
+    def add_file(self, path: Path, *, as_constraints: bool = False) -> None:
+        if self.is_new(path, as_constraints):
+            for number, line in _logical_lines(textfiles.read_text(path)):
+                where = f"{textfiles.shown(path)}, line {number}"
+                self.add_line(line, where, path.parent, as_constraint=as_constraints)
+
+    def add_line(self, line: str, where: str, base: Path, *, as_constraint: bool = False) -> None:
+        if match := re.fullmatch(r"(--[a-z-]+|-[a-z])[\s=]*(.*)", line):
+            self._add_option(match[1], match[2].strip("'\""), where, base, as_constraint)
+        elif _URL.match(line):
+            egg = re.search(r"[#&]egg=([\w.-]+)", line)
+            self.requirements.append(f"{egg[1]} @ {line}" if egg else line)
+        elif re.match(r"[./~]|file:|[A-Za-z]:\\|[\w.-]+/", line) or _is_archive_name(line):
+            self._add_path(line, where, base)
+        else:
+            self._add_named(line, where, base, as_constraint)
+
+    def add_local(self, path: Path, extras: Sequence[str], where: str) -> None:
+        from gpuferry.plan.needs import pyproject
+
+        path = Path(os.path.abspath(path))
+        if not path.is_relative_to(self.project) or not path.exists():
+            raise UsageError(
+                f"{where}: {path} is not in the project, so the host cannot install it",
+                "move it into the project, or require it by name or URL",
+            )
+        pyproject.add_package(self, path, extras)
+
+    def _add_option(
+        self, option: str, value: str, where: str, base: Path, constrains: bool
+    ) -> None:
+        if option in ("-r", "--requirement", "-c", "--constraint"):
+            included = Path(os.path.abspath(base / value.replace("\\", "/")))
+            if not included.is_file():
+                raise UsageError(f"{where}: there is no file {value}")
+            if not included.resolve().is_relative_to(self.project):
+                raise UsageError(f"{where}: {value} is outside the project", "copy it in")
+            self.add_file(included, as_constraints=constrains or option in ("-c", "--constraint"))
+        elif option in ("-e", "--editable"):
+            self.add_line(
+                value if _URL.match(value) or re.match(r"[./~]|file:", value) else f"./{value}",
+                where,
+                base,
+            )
+        elif option in _INDEX_OPTIONS:
+            self.index_options.append(f"{_INDEX_OPTIONS[option]} {value}".strip())
+        elif option in _IDLE_OPTIONS:
+            self.warnings.append(f"{where}: {option} is passed over")
+        else:
+            raise UsageError(f"{where}: {option} is not an option of a requirements file")
+
+    def _add_path(self, line: str, where: str, base: Path) -> None:
+        location, _, extras = line.partition(";")[0].strip().rstrip("]").partition("[")
+        path = unquote(re.sub(r"^file:(//)?|#.*", "", location))
+        # pip reads paths from where it is run, which is usually the top of the project.
+        is_package = path.endswith(_ARCHIVES) or any(
+            (base / path / name).exists() for name in ("pyproject.toml", "setup.py")
+        )
+        folder = base if is_package and (base / path).exists() else self.project
+        self.add_local(folder / path, re.findall(r"[\w.-]+", extras), where)
+
+    def _add_named(self, line: str, where: str, base: Path, as_constraint: bool) -> None:
+        text, *hashes = re.split(r"\s+(?=--hash)", line)
+        requirement = parse_requirement(text, where)
+        name = canonicalize_name(requirement.name)
+        if _NOT_FOR_LINUX.fullmatch(name):
+            return
+        if requirement.url and not _URL.match(requirement.url):
+            if not re.search(r"conda|croot|feedstock|/work(/|$)|/ci[/_]", requirement.url):
+                self._add_path(requirement.url, where, base)
+                return
+            requirement.url = None  # where conda once built it, which `pip freeze` still shows
+        if name in _RENAMED:
+            requirement.name, requirement.marker, hashes = _RENAMED[name], None, []
+            if name == "sklearn":  # a placeholder, with version numbers of its own
+                requirement = Requirement(requirement.name)
+        if hashes:
+            self.constraints.append(" ".join([str(requirement), *hashes]))
+        (self.constraints if as_constraint else self.requirements).append(str(requirement))
+
+
+def _is_archive_name(line: str) -> bool:
+    return line.endswith(_ARCHIVES) and "@" not in line
+
+
+def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
+    start, pending = 0, ""
+    for number, physical in enumerate([*text.split("\n"), ""], 1):
+        line = re.sub(r"(^|\s)#.*", "", physical.replace("\ufeff", "")).strip()
+        start = start if pending else number
+        pending += line.removesuffix("\\") + " " * line.endswith("\\")
+        if not line.endswith("\\"):
+            if pending.strip():
+                yield start, " ".join(pending.split())
+            pending = ""

@@ -1,0 +1,47 @@
+"""`uv.lock`, read by uv itself."""
+
+import subprocess
+import tempfile
+from pathlib import Path
+
+from uv import find_uv_bin
+
+from gpuferry.agent.errors import UsageError
+from gpuferry.plan import textfiles
+from gpuferry.plan.needs import pyproject
+from gpuferry.plan.needs.lines import Collector, name_of
+from gpuferry.plan.needs.model import Needs
+
+_EXPORT = ("export", "--frozen", "--offline", "--no-hashes", "--no-header", "--no-annotate")
+
+
+def read(project: Path, folder: Path) -> Needs:
+    lock, collector = folder / "uv.lock", Collector(project)
+    for line in _export(folder).splitlines():
+        if line.strip() and line.split()[-1] != ".":
+            collector.add_line(line, textfiles.shown(lock), folder)
+    locked = {name_of(line) for line in collector.requirements}
+    # Beside the pins, what pyproject.toml says now: an edit since locking must not be lost.
+    pyproject.add_package(collector, folder, ())
+    if (
+        unlocked := {name_of(line) or line for line in collector.requirements if ";" not in line}
+        - locked
+    ):
+        names = ", ".join(sorted(unlocked))
+        collector.warnings.append(f"{textfiles.shown(lock)} lacks {names}; `uv lock` updates it")
+    return collector.needs(lock, pyproject.required_python(folder))
+
+
+def _export(folder: Path) -> str:
+    # From clean copies, since uv reads only UTF-8 and is not to touch the project.
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in ("pyproject.toml", "uv.lock"):
+            textfiles.read_toml(folder / name)  # for errors that name the line
+            Path(scratch, name).write_text(textfiles.read_text(folder / name), encoding="utf-8")
+        done = subprocess.run(
+            [find_uv_bin(), *_EXPORT], cwd=scratch, capture_output=True, text=True
+        )
+    if done.returncode:
+        problem = done.stderr.strip().removeprefix("error: ")
+        raise UsageError(f"cannot read {textfiles.shown(folder / 'uv.lock')}: {problem}", "uv lock")
+    return done.stdout

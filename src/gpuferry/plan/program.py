@@ -1,0 +1,64 @@
+"""What a job runs: a Python script, a module, a shell script or a command."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuferry.agent.errors import UsageError
+from gpuferry.plan import textfiles
+
+SCRIPT, MODULE, SHELL, COMMAND = "script", "module", "shell", "command"
+
+
+class Program(NamedTuple):
+    kind: str
+    words: Sequence[str]  # the file, module or command, and then its arguments
+    path: str | None = None  # the file's, from the top of the project
+    interpreter: Sequence[str] = ()  # a shell script's
+
+    @property
+    def in_python(self) -> bool:
+        return self.kind in (SCRIPT, MODULE)
+
+    @property
+    def as_typed(self) -> list[str]:
+        return ["-m", *self.words] if self.kind == MODULE else list(self.words)
+
+    @property
+    def command(self) -> list[str]:
+        return [*self.interpreter, *self.as_typed]
+
+
+def identify(words: Sequence[str], kind: str | None, project: Path, here: Path) -> Program:
+    """`kind` is MODULE after `-m`, COMMAND after `--`, and otherwise None."""
+    if not words:
+        raise UsageError("there is nothing to run", "ferry run train.py")
+    first, path = words[0], Path(os.path.abspath(here / words[0]))
+    is_script = path.suffix in (".py", ".sh")
+    if kind == MODULE or (kind == COMMAND and not (is_script and path.is_file())):
+        return Program(kind, list(words))
+    if not is_script:
+        if path.suffix == ".ipynb":
+            raise UsageError("ferry cannot run notebooks", f"jupyter nbconvert --to script {first}")
+        raise UsageError(f"{first} is not a .py or .sh file", f"ferry run -- {shlex.join(words)}")
+    if not path.is_file():
+        raise UsageError(f"there is no file {first}", _similar_file(path))
+    path = path.parent.resolve() / path.name
+    if not path.is_relative_to(project):
+        raise UsageError(f"{first} is outside the project {project}", f"run ferry in {path.parent}")
+    words = [os.path.relpath(path, here), *words[1:]]
+    relative = path.relative_to(project).as_posix()
+    if path.suffix == ".py":
+        return Program(SCRIPT, words, relative)
+    first_line = textfiles.read_text(path).partition("\n")[0]
+    interpreter = first_line[2:].split(maxsplit=1) if first_line.startswith("#!") else []
+    return Program(SHELL, words, relative, [word.strip() for word in interpreter] or ["bash"])
+
+
+def _similar_file(path: Path) -> str | None:
+    import difflib
+
+    names = [other.name for other in path.parent.glob(f"*{path.suffix}")]
+    return next(iter(difflib.get_close_matches(path.name, names, 1)), None)

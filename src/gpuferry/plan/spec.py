@@ -1,0 +1,107 @@
+"""The spec: what the user asked for, with the configuration files folded in."""
+
+import os
+from collections.abc import Sequence
+from itertools import combinations
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuferry.agent.errors import UsageError
+from gpuferry.agent.records import Json
+from gpuferry.plan import config, program, textfiles
+from gpuferry.plan.config import Target, UserConfig
+from gpuferry.plan.options import BY_NAME, Options, Place, merge
+from gpuferry.plan.program import Program
+
+_PROJECT_MARKERS = ("ferry.toml", "pyproject.toml", ".git")
+
+
+class Spec(NamedTuple):
+    project: Path
+    folder: str  # where in the project the job starts
+    program: Program
+    options: Options
+    target: Target
+    typed: Sequence[str]  # the options from the command line, which no target may pass over
+
+
+def find_project(here: Path) -> Path:
+    for folder in (here, *here.parents):
+        if any((folder / marker).exists() for marker in _PROJECT_MARKERS):
+            return folder
+    return here
+
+
+def build(words: Sequence[str], kind: str | None, typed: Json) -> Spec:
+    """`typed` holds the command line's options by name, as text."""
+    here = Path.cwd()
+    project, user = find_project(here), UserConfig()
+    layers = [config.project_layer(project, user), read_typed(typed, project)]
+    target = user.target(merge(*layers).on or user.default)
+    options = merge(*user.layers(target.name, project), *layers)
+    folder = "" if here == project else here.relative_to(project).as_posix()
+    what = program.identify(words, kind, project, here)
+    return checked(Spec(project, folder, what, options, target, list(typed)))
+
+
+def chosen_target(on: str | None) -> Target:
+    """The target that `run` would use from here."""
+    user = UserConfig()
+    name = on or config.project_layer(find_project(Path.cwd()), user).get("on")
+    return user.target(name or user.default)
+
+
+def read_typed(typed: Json, project: Path) -> Json:
+    layer = {}
+    for name, value in typed.items():
+        try:
+            layer[BY_NAME[name].field] = BY_NAME[name].read(value, Place(project, Path.cwd()))
+        except UsageError as error:
+            raise UsageError(f"--{name}: {error.message}", error.hint) from None
+    return layer
+
+
+def checked(spec: Spec) -> Spec:
+    """Refuse options that contradict each other."""
+    options = spec.options
+    if options.gpus and options.gpu_ids and options.gpus[1] != len(options.gpu_ids):
+        raise UsageError("--gpus and --gpu-ids ask for different numbers of GPUs", "give only one")
+    if options.detach and "port" in spec.typed:
+        raise UsageError("--port forwards only while attached", "ferry attach --port N JOB, later")
+    if options.to and os.path.isfile(options.to):
+        raise UsageError(f"--to: {options.to} is a file, not a folder")
+    for one, other in combinations([*options.data, *options.link, *options.cache], 2):
+        if f"{one}/".startswith(f"{other}/") or f"{other}/".startswith(f"{one}/"):
+            raise UsageError(
+                f"{one} and {other} overlap", "give --data, --link and --cache separate paths"
+            )
+    return spec
+
+
+def read_secrets(options: Options) -> dict[str, str]:
+    secrets: dict[str, str] = {}
+    for path in options.env_file:
+        secrets.update(_read_env_file(Path(path)))
+    for name in options.env:
+        secrets.pop(name, None)  # the more specific option wins
+    for name in options.secret:
+        if name not in os.environ:
+            raise UsageError(f"--secret {name}: no such variable is set here", f"export {name}=...")
+        secrets[name] = os.environ[name]
+    return secrets
+
+
+def _read_env_file(path: Path) -> dict[str, str]:
+    import io
+
+    from dotenv import dotenv_values
+    from dotenv.parser import parse_stream
+
+    text = textfiles.read_text(path)
+    for binding in parse_stream(io.StringIO(text)):
+        if binding.error or (binding.key and (binding.value is None or "\0" in binding.value)):
+            skipped = binding.original.string[: -len(binding.original.string.lstrip())]
+            line = binding.original.line + skipped.count("\n")
+            # The line itself stays out of the message: it may hold a secret.
+            raise UsageError(f"{textfiles.shown(path)}, line {line}: this is not NAME=VALUE")
+    return {name: value or "" for name, value in dotenv_values(stream=io.StringIO(text)).items()}
