@@ -1,0 +1,81 @@
+"""Stand-in GPUs, seen through an `nvidia-smi` or a `libnvidia-ml.so.1`."""
+
+import subprocess
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tests.bed import needs
+
+_NVML_MISMATCH = 18
+
+
+@dataclass
+class StandInGpu:
+    uuid: str
+    name: str = "NVIDIA A100-PCIE-40GB"
+    used_mib: int = 4
+    lost: bool = False
+    processes: list = field(default_factory=list)  # pid, "C" or "G", MiB
+
+
+class StandInGpus:
+    """Change the attributes, then `publish`."""
+
+    def __init__(self, folder, number, readers=("smi",)):
+        folder.mkdir(parents=True)
+        self.folder = folder
+        self.gpus = [
+            StandInGpu(f"GPU-{i}{'a' * 7}-0000-0000-0000-{'0' * 12}") for i in range(number)
+        ]
+        self.driver = "550.54.14"
+        self.mismatch = self.nvml_crashes = False
+        self.env = {}
+        if "smi" in readers:
+            (folder / "nvidia-smi").write_text(f"#!/bin/sh\nexec /bin/cat {folder}/smi.xml\n")
+            (folder / "nvidia-smi").chmod(0o755)
+        if "nvml" in readers:
+            source, library = Path(__file__).with_name("nvml.c"), folder / "libnvidia-ml.so.1"
+            compiler = needs.program("cc", "gcc")
+            subprocess.run([compiler, "-shared", "-fPIC", "-o", library, source], check=True)
+            self.env = {"LD_LIBRARY_PATH": str(folder), "STAND_IN_GPUS": f"{folder}/nvml.txt"}
+        self.publish()
+
+    def __getitem__(self, index):
+        return self.gpus[index]
+
+    def publish(self):
+        for name, text in (("smi.xml", self._as_xml()), ("nvml.txt", self._as_lines())):
+            (self.folder / "draft").write_text(text)
+            (self.folder / "draft").rename(self.folder / name)
+
+    def _as_xml(self):
+        if self.mismatch:
+            return "Failed to initialize NVML: Driver/library version mismatch\n"
+        gpus = "".join(map(_gpu_as_xml, self.gpus))
+        return (
+            '<?xml version="1.0" ?>\n<!DOCTYPE nvidia_smi_log SYSTEM "nvsmi_device_v12.dtd">\n'
+            f"<nvidia_smi_log><driver_version>{self.driver}</driver_version>{gpus}</nvidia_smi_log>"
+        )
+
+    def _as_lines(self):
+        lines = [f"driver {self.driver}", f"init-error {_NVML_MISMATCH * self.mismatch}"]
+        lines += ["crash"] * self.nvml_crashes
+        for index, gpu in enumerate(self.gpus):
+            lines.append(f"gpu {gpu.uuid} 40960 {gpu.used_mib} {gpu.lost:d} {gpu.name}")
+            lines += [f"process {index} {pid} {kind} {mib}" for pid, kind, mib in gpu.processes]
+        return "\n".join(lines) + "\n"
+
+
+def _gpu_as_xml(gpu):
+    if gpu.lost:
+        return "<gpu><product_name>Unknown Error</product_name><uuid>GPU is lost</uuid></gpu>"
+    processes = "".join(
+        f"<process_info><pid>{pid}</pid><type>{kind}</type>\n<process_name>a<b & c</process_name>\n"
+        f"<used_memory>{mib} MiB</used_memory></process_info>"
+        for pid, kind, mib in gpu.processes
+    )
+    return (
+        f"<gpu><product_name>{gpu.name}</product_name><uuid>{gpu.uuid}</uuid><fb_memory_usage>"
+        f"<total>40960 MiB</total><used>{gpu.used_mib} MiB</used></fb_memory_usage>"
+        f"<processes>{processes}</processes></gpu>"
+    )

@@ -1,0 +1,194 @@
+"""A laptop with a project on it, and the hosts that it can reach."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from tests.bed.gpus import StandInGpus
+from tests.bed.index import Index
+from tests.bed.relay import Relay
+from tests.bed.sshd import Host, make_key
+
+_MARK = "FERRY_TEST_LAB"
+
+
+def eventually(condition, timeout_s=40):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return result
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+class Lab:
+    def __init__(self, folder):
+        self.folder = folder
+        self.project = folder / "project"
+        self.home = folder / "laptop"
+        self.runs = self.project / "ferry-runs"
+        self.ssh_config = folder / "ssh_config"
+        self.command = [str(Path(sys.executable).with_name("ferry"))]
+        self.sockets = Path(tempfile.mkdtemp(prefix="", dir="/tmp"))  # short, as they must be
+        self.index = Index(folder / "index")
+        for path in (self.project, self.home / "ferry"):
+            path.mkdir(parents=True)
+        (self.project / "ferry.toml").touch()
+        self.ssh_config.touch()
+        self._on_every_machine = {_MARK: str(folder), "UV_DEFAULT_INDEX": self.index.url}
+        self.env = {
+            **self._on_every_machine,
+            "PATH": os.environ["PATH"],
+            "XDG_RUNTIME_DIR": str(self.sockets),
+            "LANG": "C.UTF-8",
+            "TERM": "xterm",
+            "HOME": str(self.home),
+            "FERRY_HOME": str(self.home / "ferry"),
+            "FERRY_LEDGER": str(folder / "ledger"),
+            "FERRY_SSH": f"ssh -F {self.ssh_config}",
+        }
+        self._hosts, self._relays, self._clients = [], [], []
+        self._key = None
+
+    def host(self, name="gpu6", *, gpus=None, relay=None, ssh="", env=(), **options):
+        """Start a host. `relay` holds the settings of a `Relay` to put in front of it."""
+        self._key = self._key or make_key(self.folder / "id")
+        env = {**self._on_every_machine, **(gpus.env if gpus else {}), **dict(env)}
+        env = {name: value for name, value in env.items() if value is not None}
+        host = Host(self.folder / name, self._key, env=env, **options)
+        if gpus and (gpus.folder / "nvidia-smi").exists():
+            (host.bin / "nvidia-smi").symlink_to(gpus.folder / "nvidia-smi")
+        self._hosts.append(host.start())
+        host.relay = None if relay is None else Relay(host.port, **relay)
+        self._relays += filter(None, [host.relay])
+        with open(self.folder / "known_hosts", "a") as known:
+            known.write(f"{name} {Path(f'{host.key}.pub').read_text()}")
+        with open(self.ssh_config, "a") as config:
+            config.write(
+                f"""Host {name}
+                {ssh}
+                HostName 127.0.0.1
+                Port {(host.relay or host).port}
+                HostKeyAlias {name}
+                IdentityFile {self._key}
+                IdentitiesOnly yes
+                UserKnownHostsFile {self.folder}/known_hosts
+                StrictHostKeyChecking yes
+                UpdateHostKeys no
+                """
+            )
+        return host
+
+    def gpus(self, number, readers=("smi",)):
+        return StandInGpus(self.folder / "gpus", number, readers)
+
+    def write(self, path, content=""):
+        file = self.project / path
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(
+            content if isinstance(content, bytes) else textwrap.dedent(content).encode()
+        )
+        return file
+
+    def configure(self, text):
+        (self.home / "ferry" / "config.toml").write_text(textwrap.dedent(text))
+
+    def gate(self, name="gate"):
+        """A file outside the project for a job to wait for, and Python text that waits for it."""
+        path = self.folder / name
+        return (
+            path,
+            f"while not __import__('os').path.exists('{path}'): __import__('time').sleep(.02)",
+        )
+
+    def start(self, *arguments, cwd=None, env=(), stdin=subprocess.DEVNULL):
+        client = subprocess.Popen(
+            [*self.command, *arguments],
+            cwd=cwd or self.project,
+            env={**self.env, **dict(env)},
+            stdin=stdin,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
+        self._clients.append(client)
+        return client
+
+    def ferry(self, *arguments, status=0, input=None, **how):
+        stdin = subprocess.DEVNULL if input is None else subprocess.PIPE
+        client = self.start(*arguments, stdin=stdin, **how)
+        stdout, stderr = client.communicate(input)
+        texts = [stream.decode(errors="surrogateescape") for stream in (stdout, stderr)]
+        assert status in (None, client.returncode), f"exit {client.returncode}\n{''.join(texts)}"
+        return subprocess.CompletedProcess(arguments, client.returncode, *texts)
+
+    def terminal(self, *arguments):
+        import pexpect
+
+        program, *words = [*self.command, *arguments]
+        return pexpect.spawn(
+            program, words, cwd=self.project, env=self.env, timeout=40, encoding="utf-8"
+        )
+
+    def detach(self, *arguments, **how):
+        job = self.ferry("run", "-d", *arguments, **how).stdout
+        assert re.fullmatch(r"[a-z0-9]{8}\n", job)
+        return job.strip()
+
+    def json(self, command, *arguments, **how):
+        return json.loads(self.ferry(command, "--json", *arguments, **how).stdout)
+
+    def until(self, job, state):
+        return eventually(lambda: (shown := self.json("show", job))["state"] == state and shown)
+
+    def first_line(self, job):
+        log = eventually(lambda: "\n" in (text := self.ferry("logs", job).stdout) and text)
+        return log.partition("\n")[0]
+
+    def processes(self):
+        """The names of all that this lab has started, by process id."""
+        found = {}
+        for folder in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if f"{_MARK}={self.folder}".encode() in (folder / "environ").read_bytes().split(
+                    b"\0"
+                ):
+                    found[int(folder.name)] = (folder / "comm").read_text().strip()
+        return found
+
+    def hang_up(self):
+        """Close the shared ssh connections, which would otherwise linger."""
+        for socket in self.sockets.glob("*/*"):
+            if socket.is_socket():
+                command = ["ssh", "-F", "none", "-S", socket, "-O", "exit", "anywhere"]
+                subprocess.run(command, capture_output=True)
+
+    def close(self):
+        self.hang_up()
+        for relay in self._relays:
+            relay.close()
+        for host in self._hosts:
+            host.stop()
+        while found := self.processes():
+            for pid in found:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+        for client in self._clients:
+            with client:
+                client.kill()
+        shutil.rmtree(self.sockets)

@@ -1,0 +1,65 @@
+/* A stand-in for libnvidia-ml.so.1. It reports what the file $STAND_IN_GPUS says, a line each:
+ *   driver VERSION | init-error CODE | crash | gpu UUID TOTAL_MIB USED_MIB LOST NAME
+ *   process GPU_INDEX PID C-or-G MIB
+ */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { SUCCESS = 0, INSUFFICIENT_SIZE = 7, GPU_IS_LOST = 15 };
+
+typedef struct { char uuid[96], name[96]; unsigned long long total, used; int lost; } Gpu;
+typedef struct { unsigned pid; unsigned long long used; unsigned instance, compute; } Process;
+
+static char driver[80];
+static Gpu gpus[16];
+static struct { int gpu; unsigned pid; char type; unsigned long long mib; } processes[64];
+static unsigned gpu_count, process_count;
+
+int nvmlInitWithFlags(unsigned flags) {
+    FILE *file = fopen(getenv("STAND_IN_GPUS"), "r");
+    char line[256];
+    int error = SUCCESS;
+    while (fgets(line, sizeof line, file)) {
+        Gpu *g = &gpus[gpu_count];
+        __typeof__(&processes[0]) p = &processes[process_count];
+        if (!strncmp(line, "crash", 5)) abort();
+        sscanf(line, "driver %79s", driver);
+        sscanf(line, "init-error %d", &error);
+        gpu_count += 5 == sscanf(line, "gpu %95s %llu %llu %d %95[^\n]",
+                                 g->uuid, &g->total, &g->used, &g->lost, g->name);
+        process_count += 4 == sscanf(line, "process %d %u %c %llu", &p->gpu, &p->pid, &p->type, &p->mib);
+    }
+    fclose(file);
+    return error;
+}
+
+const char *nvmlErrorString(int code) { return "stand-in error"; }
+int nvmlSystemGetDriverVersion(char *text, unsigned size) { strncpy(text, driver, size); return SUCCESS; }
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = gpu_count; return SUCCESS; }
+int nvmlDeviceGetUUID(Gpu *gpu, char *text, unsigned size) { strncpy(text, gpu->uuid, size); return SUCCESS; }
+int nvmlDeviceGetName(Gpu *gpu, char *text, unsigned size) { strncpy(text, gpu->name, size); return SUCCESS; }
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, Gpu **gpu) {
+    *gpu = &gpus[index];
+    return gpus[index].lost ? GPU_IS_LOST : SUCCESS;
+}
+
+int nvmlDeviceGetMemoryInfo(Gpu *gpu, unsigned long long total_free_used[3]) {
+    total_free_used[0] = gpu->total << 20;
+    total_free_used[1] = (gpu->total - gpu->used) << 20;
+    total_free_used[2] = gpu->used << 20;
+    return SUCCESS;
+}
+
+static int list(Gpu *gpu, char type, unsigned *count, Process *out) {
+    unsigned room = *count;
+    *count = 0;
+    for (unsigned i = 0; i < process_count; i++)
+        if (&gpus[processes[i].gpu] == gpu && processes[i].type == type && ++*count <= room)
+            out[*count - 1] = (Process){processes[i].pid, processes[i].mib << 20, -1, -1};
+    return *count > room ? INSUFFICIENT_SIZE : SUCCESS;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(Gpu *gpu, unsigned *n, Process *out) { return list(gpu, 'C', n, out); }
+int nvmlDeviceGetGraphicsRunningProcesses_v3(Gpu *gpu, unsigned *n, Process *out) { return list(gpu, 'G', n, out); }

@@ -1,0 +1,69 @@
+"""A TCP relay that can delay, throttle and cut a link, since not every kernel has netem."""
+
+import queue
+import socket
+import threading
+import time
+from contextlib import suppress
+
+
+class Relay:
+    def __init__(self, port, round_trip_s=0.0, bytes_per_s=None):
+        self.round_trip_s = round_trip_s
+        self.bytes_per_s = bytes_per_s
+        self.refusing = False
+        self.sent = self.received = 0  # bytes, as the client sees them
+        self._target = port
+        self._sockets = []
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        _start(self._accept)
+
+    def cut(self):
+        while self._sockets:
+            with suppress(OSError), self._sockets.pop() as end:
+                end.shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+        self.cut()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                client = self._listener.accept()[0]
+                server = None
+                if not self.refusing:
+                    with suppress(ConnectionError):
+                        server = socket.create_connection(("127.0.0.1", self._target))
+                if server is None:
+                    client.close()
+                    continue
+                self._sockets += [client, server]
+                for source, sink, counter in (client, server, "sent"), (server, client, "received"):
+                    sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    in_flight = queue.SimpleQueue()
+                    _start(self._read, source, in_flight, counter)
+                    _start(self._write, sink, in_flight)
+
+    def _read(self, source, in_flight, counter):
+        with suppress(OSError):
+            while data := source.recv(256 * 1024):
+                setattr(self, counter, getattr(self, counter) + len(data))
+                in_flight.put((time.monotonic() + self.round_trip_s / 2, data))
+                if self.bytes_per_s:
+                    time.sleep(len(data) / self.bytes_per_s)
+        in_flight.put((0, b""))
+
+    def _write(self, sink, in_flight):
+        with suppress(OSError):
+            for due, data in iter(in_flight.get, (0, b"")):
+                if (early_s := due - time.monotonic()) > 0:
+                    time.sleep(early_s)
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)
+
+
+def _start(target, *arguments):
+    threading.Thread(target=target, args=arguments, daemon=True).start()

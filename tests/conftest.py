@@ -1,0 +1,42 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from gpuferry.agent import files
+from tests.bed.lab import Lab
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def lab(tmp_path):
+    lab = Lab(tmp_path)
+    yield lab
+    lab.close()
+    files.remove(tmp_path)  # environments add up, and pytest cannot delete read-only data
+
+
+@pytest.fixture
+def gpu6(lab):
+    """A plain host, which is the default target."""
+    lab.configure('default = "gpu6"')
+    return lab.host("gpu6")
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """For tests in this process: an empty project as the current folder, and a way to fill it."""
+    folder = tmp_path / "project"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("FERRY_HOME", str(tmp_path / "ferry"))
+
+    def write(contents):
+        for path, content in contents.items():
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).write_bytes(os.fsencode(content))
+        return folder
+
+    return write
