@@ -42,7 +42,8 @@ def start(job: Job, attempt: Attempt, launch: Launch, streams: Streams) -> None:
 class _Keeper:
     def __init__(self, job: Job, attempt: Attempt, streams: Streams) -> None:
         os.setsid()
-        processes.become_guardian("ferry-keeper")
+        processes.set_name("ferry-keeper")
+        processes.adopt_orphans()
         self._job = job
         self._attempt = attempt
         self._streams = streams

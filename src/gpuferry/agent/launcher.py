@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from gpuferry.agent import logout
+from gpuferry.agent import logout, processes
 from gpuferry.agent.commands import agent_command
 from gpuferry.agent.jobs import Job
 
@@ -73,6 +73,7 @@ def guard(root: str, job_id: str) -> NoReturn:
     from gpuferry.agent.supervisor import supervise
 
     try:
+        processes.set_name("ferry-guard")
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # at shutdown, the job is to read `lost`
         for _ in range(_MAX_RESTARTS):
             if (supervisor := os.fork()) == 0:

@@ -8,7 +8,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Iterable, NamedTuple
 
-_PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -99,13 +98,17 @@ def family(ancestors: Iterable[Process], mark: str) -> set[Process]:
     return {Process(this_machine(), this_boot(), pid, statuses[pid].start) for pid in found}
 
 
-def become_guardian(name: str) -> None:
-    """Adopt orphaned descendants instead of leaving them to init, and show as `name` in top."""
+def set_name(name: str) -> None:
+    """What `top` shows for this process."""
+    with suppress(OSError):
+        Path("/proc/self/comm").write_text(name)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of any descendant whose own parent ends, instead of init."""
     import ctypes
 
-    libc = ctypes.CDLL(None)
-    libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    libc.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def reap_children() -> tuple[dict[int, int], bool]:

@@ -35,7 +35,8 @@ def supervise(root: str, job_id: str) -> None:
     wakeup = Wakeup(signal.SIGCHLD, signal.SIGUSR1, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
     job = Job(Root(Path(root)), job_id)
     if job.task.supervisor.take() and job.task.state().is_active:
-        processes.become_guardian("ferry-supervise")
+        processes.set_name("ferry-supervise")
+        processes.adopt_orphans()
         _Supervisor(job, wakeup).run()
 
 

@@ -1,0 +1,1 @@
+"""Ferry beside doing the same by hand, in one run, through a real sshd."""

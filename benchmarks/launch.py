@@ -1,0 +1,67 @@
+"""From Enter to the script's first line, after editing one file of 1,000."""
+
+import itertools
+import os
+import random
+import statistics
+import subprocess
+import time
+
+from benchmarks import by_hand
+from benchmarks.figures import Figure
+
+ROUNDS = 21
+_EDIT_TIMES = itertools.count(1_700_000_000)
+
+
+def measure(lab):
+    words = random.Random(0)
+    for number in range(998):
+        lines = (f"value_{words.getrandbits(64):x} = {words.random()}\n" for _ in range(115))
+        lab.write(f"package{number // 50}/module{number}.py", "".join(lines))
+    lab.write(".gitignore", "ferry-runs/\n*.pyc\n")
+    lab.write("train.py", "print('first line')")
+    time.sleep(2)  # ferry does not trust a hash of a file younger than this
+    for round_trip_ms, target in ((30, 0.75), (0, None)):
+        relay = {"round_trip_s": round_trip_ms / 1000} if round_trip_ms else None
+        host = lab.host(f"rtt{round_trip_ms}", relay=relay)
+        copy = by_hand.rsync(lab, host, "--exclude ferry-runs ./", f"{host.name}:project/")
+        run = f"{by_hand.ssh(lab, host)} {host.name} 'cd project && python3 train.py'"
+        commands = {
+            "ferry": f"{lab.command[0]} run --on {host.name} train.py",
+            "by hand": f"{copy} && {run}",
+        }
+        times = {name: [] for name in commands}
+        for number in range(-2, ROUNDS):  # the first rounds log in and send everything
+            for name, command in commands.items():
+                seconds = _time_to_first_line(lab, command, f"{name} {number}")
+                times[name] += [seconds] * (number >= 0)
+        ours, theirs = (statistics.median(times[name]) * 1000 for name in commands)
+        yield Figure(
+            f"first line, {round_trip_ms} ms round trip",
+            ours / theirs,
+            "x",
+            f"{ours:.0f} ms; rsync && ssh {theirs:.0f} ms",
+            at_most=target,
+        )
+
+
+def _time_to_first_line(lab, command, line):
+    script = lab.write("train.py", f"print({line!r})")
+    os.utime(script, (next(_EDIT_TIMES),) * 2)  # rsync compares whole seconds
+    time.sleep(0.2)  # for the last run's processes to end
+    began = time.perf_counter()
+    with subprocess.Popen(
+        ["sh", "-c", command],
+        cwd=lab.project,
+        env=lab.env,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as process:
+        first = process.stdout.readline()
+        seconds = time.perf_counter() - began
+        complaints = process.communicate()[1]
+    assert first == f"{line}\n", complaints
+    return seconds
