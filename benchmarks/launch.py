@@ -19,7 +19,7 @@ def measure(lab):
     for number in range(998):
         lines = (f"value_{words.getrandbits(64):x} = {words.random()}\n" for _ in range(115))
         lab.write(f"package{number // 50}/module{number}.py", "".join(lines))
-    lab.write(".gitignore", "ferry-runs/\n*.pyc\n")
+    lab.write(".gitignore", "__pycache__/\n*.py[cod]\n/data\n*.ckpt\n")
     lab.write("train.py", "print('first line')")
     time.sleep(2)  # ferry does not trust a hash of a file younger than this
     for round_trip_ms, target in ((30, 0.75), (0, None)):
@@ -49,7 +49,7 @@ def measure(lab):
 def _time_to_first_line(lab, command, line):
     script = lab.write("train.py", f"print({line!r})")
     os.utime(script, (next(_EDIT_TIMES),) * 2)  # rsync compares whole seconds
-    time.sleep(0.2)  # for the last run's processes to end
+    time.sleep(0.5)  # for the last run's processes to end
     began = time.perf_counter()
     with subprocess.Popen(
         ["sh", "-c", command],

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from benchmarks.figures import Figure
 
+_WITH_A_JOB = ("ferry-guard", "ferry-supervise", "ferry-keeper")
+
 
 def measure(lab):
     lab.host("gpu6", gpus=lab.gpus(2))
@@ -15,7 +17,7 @@ def measure(lab):
     lab.write("train.py", "import time\nfor n in range(10**6): print(n)\ntime.sleep(600)")
     lab.until(lab.detach("--on", "gpu6", "train.py"), "running")
     time.sleep(10)
-    ours = {pid: name for pid, name in lab.processes().items() if name.startswith("ferry-")}
+    ours = {pid: name for pid, name in lab.processes().items() if name in _WITH_A_JOB}
     [supervisor] = [pid for pid, name in ours.items() if name == "ferry-supervise"]
     yield Figure("supervisor", _megabytes(supervisor, "status", "VmHWM"), "MB", "peak", at_most=30)
     together = sum(_megabytes(pid, "smaps_rollup", "Pss") for pid in ours)
@@ -47,7 +49,7 @@ class PeakMemory:
     def _sample(self):
         while not self._done.wait(0.5):
             for pid, name in self._lab.processes().items():
-                if name in ("ferry", "python3"):
+                if name in ("ferry", "python3", "ferry-agent", "ferry-standby"):
                     peak = _megabytes(pid, "status", "VmHWM")
                     self._peaks[pid] = max(peak, self._peaks.get(pid, 0))
 

@@ -44,6 +44,11 @@ class Host:
         for path in (self.home, self.bin):
             path.mkdir(parents=True, exist_ok=True)
         (self.bin / "python3").symlink_to(os.path.realpath(sys.executable))
+        # As a virtual environment, it sees none of the packages of the Python that runs the tests.
+        (folder / "pyvenv.cfg").write_text(
+            f"home = {os.path.dirname(os.path.realpath(sys.executable))}\n"
+            "include-system-site-packages = false\n"
+        )
         self.key = make_key(folder / "host_key")
         self.authorized_keys = folder / "authorized_keys"
         self.authorized_keys.write_text(Path(f"{key}.pub").read_text())

@@ -35,11 +35,7 @@ def test_streams_status_and_outputs(lab, target):
     job = lab.json("show", "latest")
     assert (job["state"], job["exit_code"], job["hosts"]) == ("failed", 3, [target])
     assert job["submitted"] <= job["started"] <= job["ended"]
-    eventually(lambda: not lab.processes().keys() - _ssh_processes(lab))
-
-
-def _ssh_processes(lab):
-    return {pid for pid, name in lab.processes().items() if name == "ssh"}
+    eventually(lambda: set(lab.processes().values()) <= {"ssh", "ferry-standby"})
 
 
 def test_quiet_leaves_only_the_jobs_words(lab, gpu6):

@@ -1,44 +1,51 @@
-"""The first code that runs on a host: unpack the agent if it is new here, and hand over to it.
+"""The first code that runs on a host: find or unpack the agent, and hand the connection to it.
 
-This file is sent as text ahead of every connection and run with nothing else of ours in reach.
-After it come a line of JSON and, if that line says so, the bundle.
+This file is sent as text ahead of every connection, followed by a call of `boot`. The user is
+waiting, so it imports next to nothing. It reads no further than it must, since another process may
+take the stream over.
 """
 
-from __future__ import annotations
-
-import json
+import _socket
 import os
 import sys
+import zlib
 
 
-def boot() -> None:
-    order = json.loads(sys.stdin.buffer.readline())
-    packed = sys.stdin.buffer.read(order["bundle_bytes"])
-    root = os.path.join(os.path.expanduser("~"), os.path.expanduser(order["root"]))
-    folder = os.path.join(root, "agents", order["bundle"])
+def boot(root: str, bundle: str, bundle_bytes: int, marker: str, lingers: bool) -> None:
+    packed = b""
+    while len(packed) < bundle_bytes:
+        packed += os.read(0, bundle_bytes - len(packed)) or sys.exit(1)
+    root = os.path.realpath(os.path.join(os.path.expanduser("~"), os.path.expanduser(root)))
+    folder = os.path.join(root, "agents", bundle)
+    answer = install(packed, root, folder)
+    # The marker parts whatever the login printed from the protocol.
+    os.write(1, f"\n{marker} {answer}\n".encode(errors="replace"))
+    if answer != "ready":
+        return
+    address = standby_address(folder) if lingers else None
+    if not (address and hand_over(address)):
+        sys.path.insert(0, folder)
+        from gpuferry.agent.standby import start_serving
+
+        start_serving(root, address)
+
+
+def install(packed: bytes, root: str, folder: str) -> str:
     try:
         if packed and not os.path.isdir(folder):
             unpack(packed, root, folder)
-        if not os.path.isdir(folder):
-            answer = "unknown"
-        elif os.stat(os.path.dirname(folder)).st_uid != os.geteuid():
-            answer = f"failed {root} belongs to another user"
-        else:
-            answer = "ready"
     except OSError as error:
-        answer = f"failed cannot write to {root}: {error.strerror}"
-    # The marker parts whatever the login printed from the protocol.
-    os.write(1, f"\n{order['marker']} {answer}\n".encode(errors="replace"))
-    if answer == "ready":
-        sys.path.insert(0, folder)
-        from gpuferry.agent.server import serve
-
-        serve(os.path.realpath(root))
+        return f"failed cannot write to {root}: {error.strerror}"
+    if not os.path.isdir(folder):
+        return "unknown"
+    if os.stat(os.path.dirname(folder)).st_uid != os.geteuid():
+        return f"failed {root} belongs to another user"
+    return "ready"
 
 
 def unpack(packed: bytes, root: str, folder: str) -> None:
+    import json
     import shutil
-    import zlib
 
     os.makedirs(root, 0o700, exist_ok=True)
     os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
@@ -57,5 +64,26 @@ def unpack(packed: bytes, root: str, folder: str) -> None:
             raise
 
 
-if __name__ == "__main__":
-    boot()
+def standby_address(folder: str) -> str:
+    """One for each ssh connection and set of variables, so that a fork is as good as a start."""
+    login = os.fsencode(repr((folder, sys.executable, sorted(os.environ.items()))))
+    return f"\0gpuferry-{os.geteuid()}-{zlib.crc32(login):x}{zlib.adler32(login):x}"
+
+
+def hand_over(address: str) -> bool:
+    """Give our standard streams to a standby, if there is one, and wait until it is done."""
+    standby = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+    streams = b"".join(number.to_bytes(4, sys.byteorder) for number in (0, 1, 2))
+    try:
+        standby.connect(address)
+        credentials = standby.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+        if int.from_bytes(credentials[4:8], sys.byteorder) != os.geteuid():
+            return False
+        standby.sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, streams)])
+        taken = standby.recv(1)
+        standby.recv(1)
+    except OSError:
+        return False
+    finally:
+        standby.close()
+    return bool(taken)

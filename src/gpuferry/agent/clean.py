@@ -83,6 +83,7 @@ def _unused(
     if pinned or None in in_use:
         return
     yield from _all_but(root.partial, ())
+    yield from _all_but(root.spares, ())
     yield from _all_but(root.data, trees)
     yield from _all_but(root.environments, {used.key or "" for used in in_use if used})
     yield from _all_but(root.resolutions, ())

@@ -1,32 +1,18 @@
-"""Python environments, each built once and shared by every job that resolves to it.
-
-A request is resolved to exact packages once, and the answer is kept. The environment is keyed by
-that answer, so differently worded requests can share one.
-"""
+"""The Python that a job runs in: the user's, the agent's own, or one that is built for it."""
 
 from __future__ import annotations
 
-import json
 import os
-import re
-import shutil
-import subprocess
 import sys
-import time
 from pathlib import Path
-from typing import Callable, ContextManager, NamedTuple, Sequence
+from typing import Callable, NamedTuple, Sequence
 
-from gpuferry.agent import files, local_packages, records
-from gpuferry.agent.claims import Claim
+from gpuferry.agent import local_packages, records
 from gpuferry.agent.errors import FerryError
-from gpuferry.agent.facts import glibc_version
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.processes import host_name
-from gpuferry.agent.quantities import count_of, format_duration
-from gpuferry.agent.uv import Uv, UvFailed
 
-_DESCRIBE_PYTHON = "import sys; print('%d.%d.%d' % sys.version_info[:3])"
-_AGENT_VERSION = "{}.{}.{}".format(*sys.version_info)
+AGENT_VERSION = "{}.{}.{}".format(*sys.version_info)
 
 
 class Environment(NamedTuple):
@@ -47,20 +33,21 @@ def provide(job: Job, pause: Callable[[float], None], note: Callable[[str], None
         return environment
     stack = job.plan.stack
     if stack.interpreter:
-        environment = Environment(find_interpreter(stack.interpreter))
+        environment = Environment(_find_interpreter(stack.interpreter))
     elif stack.uv:
-        try:
-            environment = _Builder(job, stack.uv, pause, note).provide()
-        except UvFailed as failure:
-            raise _explain(str(failure)) from None
+        from gpuferry.agent import building
+
+        environment = building.provide(job, stack.uv, pause, note)
     else:
-        environment = Environment(sys.executable, _AGENT_VERSION)
+        environment = Environment(sys.executable, AGENT_VERSION)
     local_packages.describe(job)
     records.write(job.task.environment_record, environment._asdict())
     return environment
 
 
-def find_interpreter(name: str) -> str:
+def _find_interpreter(name: str) -> str:
+    import shutil
+
     path = shutil.which(Path.home() / os.path.expanduser(name) if "/" in name else name)
     if path is None:
         raise FerryError(
@@ -68,176 +55,3 @@ def find_interpreter(name: str) -> str:
             "--python with the interpreter's path on that host, or a version such as 3.11",
         )
     return str(path)
-
-
-class _Builder:
-    def __init__(
-        self, job: Job, uv: str, pause: Callable[[float], None], note: Callable[[str], None]
-    ) -> None:
-        self._job = job
-        self._root = job.root
-        self._stack = job.plan.stack
-        self._pause = pause
-        self._note = note
-        self._scratch = job.task.path / "build"
-        self._uv_digest = uv
-        self._started_uv: Uv | None = None
-
-    def provide(self) -> Environment:
-        try:
-            environment = self._known_resolution()
-            if not (environment and self._is_built(environment)):
-                with self._exclusively(f"resolution-{self._request_key(preferred=())}"):
-                    environment = self._known_resolution() or self._resolve()
-                with self._exclusively(f"environment-{environment.key}"):
-                    if not self._is_built(environment):
-                        self._build(environment)
-            for package in self._stack.local_packages:
-                if package.build_key:
-                    self._note(f"installing {package.name or package.path} from the job's copy")
-                    self._uv(
-                        *local_packages.install_arguments(self._job, package, environment.python)
-                    )
-            return environment
-        finally:
-            files.remove(self._scratch)
-
-    def _exclusively(self, name: str) -> ContextManager[None]:
-        def wait() -> None:
-            self._note("waiting for the environment that another job is building")
-            self._pause(0.2)
-
-        return Claim(self._root.claims / name).holding(wait)
-
-    def _request_key(self, preferred: Sequence[str]) -> str:
-        request = self._stack._replace(uv=None, preferred=list(preferred))
-        return _key(records.to_json(request), sys.executable, _AGENT_VERSION)
-
-    def _known_resolution(self) -> Environment | None:
-        preferred = list(self._stack.preferred)
-        for asked_with in ([], preferred):
-            record = records.read(self._root.resolutions / f"{self._request_key(asked_with)}.json")
-            if record and (asked_with == preferred or record["packages"] == preferred):
-                key = record["key"]
-                return records.from_json(Environment, {**record, "python": self._python_in(key)})
-        return None
-
-    def _resolve(self) -> Environment:
-        self._note("choosing package versions")
-        self._uv("venv", "--no-project", "--python", self._stack.python or sys.executable, "probe")
-        probe = self._scratch / "probe" / "bin" / "python"
-        version = subprocess.check_output([probe, "-Ic", _DESCRIBE_PYTHON], text=True).strip()
-        wanted = [*self._stack.requirements, *local_packages.requirement_lines(self._job)]
-        packages = []
-        if wanted:
-            # uv keeps the versions that it finds in its output file, wherever they still fit.
-            pins = self._write("pins.txt", self._stack.preferred)
-            request = self._write("request.txt", [*self._stack.index_options, *wanted])
-            compile_ = ("pip", "compile", "--no-header", "--no-annotate", "--no-sources")
-            self._uv(*compile_, *self._shared_options(probe), request, "--output-file", pins)
-            packages = [
-                self._without_secrets(line)
-                for line in pins.read_text().splitlines()
-                if line and not line.startswith(("-", "#", "/")) and "file://" not in line
-            ]
-        key = _key(packages, list(self._stack.index_options), version)
-        environment = Environment(self._python_in(key), version, key, packages)
-        name = f"{self._request_key(self._stack.preferred)}.json"
-        records.write(files.private_folder(self._root.resolutions) / name, environment._asdict())
-        return environment
-
-    def _build(self, environment: Environment) -> None:
-        began, folder = time.monotonic(), Path(environment.python).parents[1]
-        version, packages = environment.python_version, environment.packages
-        self._note(
-            f"building an environment: Python {version}, {count_of(len(packages), 'package')}"
-        )
-        files.private_folder(self._root.environments)
-        files.remove(folder)
-        try:
-            base = sys.executable if version == _AGENT_VERSION else str(version)
-            self._uv("venv", "--no-project", "--python", base, folder)
-            if packages:
-                pins = self._write("pins.txt", [*self._stack.index_options, *packages])
-                install = (
-                    "pip",
-                    "install",
-                    "--no-deps",
-                    "--compile-bytecode",
-                    "--requirement",
-                    pins,
-                )
-                self._uv(*install, *self._shared_options(environment.python))
-            records.write(folder / "ready.json", environment._asdict())
-        except BaseException:
-            files.remove(folder)
-            raise
-        self._note(f"built it in {format_duration(time.monotonic() - began)}")
-
-    def _shared_options(self, python: str | Path) -> list[str | Path]:
-        options: list[str | Path] = ["--python", python]
-        if self._stack.constraints:
-            options += ["--constraint", self._write("constraints.txt", self._stack.constraints)]
-        if any(line.startswith("--extra-index-url") for line in self._stack.index_options):
-            options += ["--index-strategy", "unsafe-best-match"]  # what that line means to pip
-        return options
-
-    def _without_secrets(self, line: str) -> str:
-        """Put back the `${NAME}` in a URL that uv expanded."""
-        name, at, url = line.partition(" @ ")
-        for variable, value in self._job.secrets().items():
-            if value and any(f"${{{variable}}}" in asked for asked in self._stack.requirements):
-                url = url.replace(value, f"${{{variable}}}")
-        return name + at + url
-
-    def _python_in(self, key: str) -> str:
-        return str(self._root.environments / key / "bin" / "python")
-
-    def _is_built(self, environment: Environment) -> bool:
-        python = Path(environment.python)
-        return python.exists() and records.read(python.parents[1] / "ready.json") is not None
-
-    def _write(self, name: str, lines: Sequence[str]) -> Path:
-        path = files.private_folder(self._scratch) / name
-        path.write_text("".join(f"{line}\n" for line in lines))
-        return path
-
-    def _uv(self, *arguments: str | Path) -> None:
-        if self._started_uv is None:
-            files.remove(self._scratch)
-            variables = {**self._job.plan.variables, **self._job.secrets()}
-            self._started_uv = Uv(self._root, self._uv_digest, variables, lambda: self._pause(0))
-        self._started_uv.run(*arguments, cwd=files.private_folder(self._scratch))
-
-
-def _key(*parts: object) -> str:
-    platform = (os.uname().machine, glibc_version())
-    return files.digest_of(json.dumps([platform, *parts]).encode())[:20]
-
-
-_HINTS = (
-    ("No space left|quota exceeded", "ferry clean, or set `root` for this target to a larger disk"),
-    (
-        "No interpreter found|python-build-standalone|No download found",
-        "a --python version that the host has, or --python with an interpreter's path there",
-    ),
-    (
-        "Failed to fetch|error sending request|dns error",
-        "a mirror that the host can reach (--env UV_DEFAULT_INDEX=URL), or --python with the "
-        "path of an environment that is already there",
-    ),
-    (
-        "ABI tag|Python version|requires Python",
-        "--python with a version that these packages support",
-    ),
-    ("", "correct the requirement named above, in your files or with --with"),
-)
-
-
-def _explain(complaints: str) -> FerryError:
-    lines = [
-        line for line in complaints.splitlines() if line.strip() and not line.startswith("Using ")
-    ]
-    details = "".join(f"\n    {line}" for line in lines[-25:])
-    hint = next(hint for pattern, hint in _HINTS if re.search(pattern, complaints))
-    return FerryError(f"could not build the environment on {host_name()}:{details}", hint)

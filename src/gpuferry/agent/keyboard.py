@@ -5,18 +5,16 @@ from __future__ import annotations
 import json
 import os
 import socket
-import struct
 import time
 from contextlib import suppress
 from typing import NamedTuple, Sequence
 
+from gpuferry.agent.sockets import is_same_user
 from gpuferry.agent.streams import Streams
 
 MAX_BYTES = 64 * 1024
 # Long enough to reconnect, short enough that a prompt nobody sees soon frees its GPU.
 ABSENCE_S = 60
-
-_CREDENTIALS = struct.Struct("3i")
 
 
 class Input(NamedTuple):
@@ -34,7 +32,7 @@ def deliver(address: str, header: Input, data: bytes) -> bool:
         keeper.settimeout(5)
         try:
             keeper.connect(f"\0{address}")
-            if not _is_same_user(keeper):
+            if not is_same_user(keeper):
                 return False
             keeper.send(json.dumps(header).encode() + b"\n" + data)
             return keeper.recv(1) == b"y"
@@ -61,7 +59,7 @@ class Keyboard:
 
     def accept(self) -> None:
         with suppress(OSError, ValueError, TypeError), self.listener.accept()[0] as agent:
-            if _is_same_user(agent):
+            if is_same_user(agent):
                 agent.settimeout(1)
                 header, _, data = agent.recv(2 * MAX_BYTES).partition(b"\n")
                 agent.send(b"y" if self._take(Input(*json.loads(header)), data) else b"n")
@@ -90,8 +88,3 @@ class Keyboard:
         if header.ends:
             self._present_until = 0
         return True
-
-
-def _is_same_user(peer: socket.socket) -> bool:
-    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())

@@ -6,12 +6,11 @@ limit and the retries hold with no client around.
 
 from __future__ import annotations
 
-import gc
 import os
 import signal
 import time
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, Sequence
 
 from gpuferry.agent import logout, processes
 from gpuferry.agent.commands import agent_command
@@ -27,10 +26,12 @@ class Launcher:
     still sending.
     """
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, inherited: Sequence[int]) -> None:
+        """`inherited` are descriptors that must close when the agent ends."""
         orders, self._orders = os.pipe()
         if os.fork() == 0:
-            os.close(self._orders)
+            for descriptor in (self._orders, *inherited):
+                os.close(descriptor)
             _serve(root, orders)
         os.close(orders)
 
@@ -40,10 +41,9 @@ class Launcher:
 
 def _serve(root: Path, orders: int) -> NoReturn:
     try:
-        _leave_login()
-        from gpuferry.agent import supervisor  # noqa: F401  (imported ahead of need)
+        leave_login()
+        import_ahead()
 
-        gc.freeze()  # or collecting would copy every page that the forks could share
         with open(orders) as lines:
             for line in lines:
                 if os.fork() == 0:
@@ -54,7 +54,12 @@ def _serve(root: Path, orders: int) -> NoReturn:
         os._exit(0)
 
 
-def _leave_login() -> None:
+def import_ahead() -> None:
+    for module in ("ctypes", "gpuferry.agent.supervisor"):
+        __import__(module)
+
+
+def leave_login() -> None:
     os.setsid()
     os.chdir("/")
     nowhere = os.open(os.devnull, os.O_RDWR)

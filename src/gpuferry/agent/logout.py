@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import glob
 import os
 import pwd
 import re
 from functools import lru_cache
 from pathlib import Path
 
+from gpuferry.agent.files import names_in
 from gpuferry.agent.processes import host_name
 
 _FOLDERS = ("/usr/lib/systemd", "/usr/local/lib/systemd", "/run/systemd", "/etc/systemd")
@@ -50,9 +50,10 @@ def _kills_at_logout() -> bool:
 def _settings() -> dict[str, str]:
     mains = [path for path in (f"{f}/logind.conf" for f in _FOLDERS) if os.path.exists(path)]
     drop_ins = {
-        os.path.basename(path): path
+        name: f"{folder}/logind.conf.d/{name}"
         for folder in _FOLDERS
-        for path in glob.glob(f"{folder}/logind.conf.d/*.conf")
+        for name in names_in(Path(folder, "logind.conf.d"))
+        if name.endswith(".conf")
     }
     paths = [*mains[-1:], *(drop_ins[name] for name in sorted(drop_ins))]
     text = "\n".join(Path(p).read_text(errors="replace") for p in paths if os.access(p, os.R_OK))

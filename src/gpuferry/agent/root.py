@@ -14,6 +14,7 @@ class Root:
         self.store = path / "store"
         self.partial = path / "partial"
         self.data = path / "data"
+        self.spares = path / "spares"
         self.caches = path / "caches"
         self.environments = path / "environments"
         self.resolutions = path / "resolutions"

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 import signal
-import sys
 import threading
 import time
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, NoReturn, Sequence
 
 from gpuferry.agent import facts, files, intake, logout, logs, outputs, records, status, workspace
 from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob, from_host_failure
@@ -26,10 +25,10 @@ _TAIL_BYTES = 16 * 1024
 _WIND_DOWN_S = 30
 
 
-def serve(root: str) -> None:
+def serve(root: str, inherited: Sequence[int] = ()) -> NoReturn:
     """Answer on stdin and stdout until the client goes away."""
-    operations = Operations(Root(Path(root)), Launcher(Path(root)))
-    connection = Connection(sys.stdout.fileno())
+    operations = Operations(Root(Path(root)), Launcher(Path(root), inherited))
+    connection = Connection(1)
     calls: list[threading.Thread] = []
 
     def on_open(channel: Channel, name: str, arguments: Json) -> None:
@@ -39,7 +38,8 @@ def serve(root: str) -> None:
         calls[:] = [*filter(threading.Thread.is_alive, calls), call]
         call.start()
 
-    connection.read_until_closed(sys.stdin.buffer, on_open)
+    with open(0, "rb", closefd=False) as requests:
+        connection.read_until_closed(requests, on_open)
     connection.fail(LinkLost("the client is gone"))
     deadline = time.monotonic() + _WIND_DOWN_S
     for call in calls:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from gpuferry.agent import environments, files, keeper, launch, processes, workspace
+from gpuferry.agent import environments, files, keeper, launch, processes, spares, workspace
 from gpuferry.agent.environments import Environment
 from gpuferry.agent.errors import FerryError, from_host_failure
 from gpuferry.agent.gpus import granting
@@ -72,6 +72,7 @@ class _Supervisor:
         self._pause(0)
         uuids = [gpu["uuid"] for gpu in self._state.gpus]
         command = launch.prepare(self._job, self._attempt, environment, uuids)
+        self._job.task.lay_ballast()
         streams = Streams(self._job.plan, self._attempt)
         try:
             self._update(state="running", started=self._state.started or time.time(), reason=None)
@@ -80,13 +81,13 @@ class _Supervisor:
                 raise FerryError(
                     f"could not start the job on {processes.host_name()}", "ferry clean"
                 )
+            spares.make_in_background(self._job)
             return self._watch(streams)
         finally:
             streams.close()
 
     def _prepare(self) -> Environment:
         with self._job.task.supervisor.beating():
-            self._job.task.lay_ballast()
             wait_for_cleaning(self._job.root)
             workspace.make(self._job, lambda: self._pause(0.2))
             return environments.provide(self._job, self._pause, self._note)

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Callable
 
-from gpuferry.agent import files, records, tree
+from gpuferry.agent import checkout, files, records, spares, tree
 from gpuferry.agent.claims import Claim
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.jobs import Job
@@ -49,11 +49,8 @@ def make(job: Job, wait: Callable[[], None]) -> None:
     store = Store(job.root)
     draft = work.with_name("work.draft")
     files.remove(draft)
-
-    def copy(entry: Entry, target: str) -> None:
-        files.copy_file(store.path(entry.content), target, entry.size, entry.mode, entry.mtime_ns)
-
-    _lay_out(starting_tree(store, plan), draft, copy, writable=True)
+    content, present = starting_tree(store, plan), spares.take(job, store, draft)
+    checkout.lay_out(content, draft, checkout.copying_from(store), present)
     for path, digest in plan.cargo.data.items():
         tree.place_in(draft, path).symlink_to(_shared_data(job.root, store, digest, wait))
     for path, host_path in plan.links.items():
@@ -63,6 +60,7 @@ def make(job: Job, wait: Callable[[], None]) -> None:
         tree.place_in(draft, path).symlink_to(files.private_folder(cache))
     if plan.folder:
         tree.place_in(draft, plan.folder).mkdir(exist_ok=True)
+    checkout.set_folder_modes(content, draft)
     draft.rename(work)
 
 
@@ -83,7 +81,8 @@ def _shared_data(root: Root, store: Store, digest: str, wait: Callable[[], None]
     with Claim(root.claims / f"data-{digest}").holding(wait):
         if not _is_intact(folder, data):
             draft = records.temporary_name(folder)
-            _lay_out(data, draft, link, writable=False)
+            checkout.lay_out(data, draft, link, {})
+            checkout.set_folder_modes(data, draft, 0o555)
             files.remove(folder)
             draft.rename(folder)
     return folder / DATA_NAME
@@ -99,24 +98,3 @@ def _is_intact(folder: Path, data: Tree) -> bool:
         )
     except OSError:
         return False
-
-
-def _lay_out(
-    content: Tree, top: Path, make_file: Callable[[Entry, str], None], *, writable: bool
-) -> None:
-    """Create a tree in a new folder. Each entry goes in a folder made here, so never via a link."""
-    top.mkdir(0o700)
-    folders = {"": 0o700}
-    for path, entry in sorted(content.items()):
-        if path.rpartition("/")[0] not in folders:
-            raise FerryError(f"refused {path!r}, which is not inside a folder of the project")
-        target = f"{top}/{path}"
-        if entry.kind == tree.FILE:
-            make_file(entry, target)
-        elif entry.kind == tree.LINK:
-            os.symlink(entry.content, target)
-        else:
-            os.mkdir(target, 0o700)
-            folders[path] = entry.mode
-    for path, mode in folders.items():
-        os.chmod(f"{top}/{path}", mode | 0o500 if writable else 0o555)

@@ -1,15 +1,37 @@
 """The ways to place and start a job. Nothing outside this package asks which one is in use."""
 
+from typing import TYPE_CHECKING
+
 from gpuferry.agent.errors import FerryError
-from gpuferry.backends.base import Backend
-from gpuferry.backends.hosts import HostBackend
-from gpuferry.plan.config import Target
+from gpuferry.link.link import Link
+from gpuferry.link.ssh import SshTransport
+from gpuferry.link.transport import LocalTransport
+from gpuferry.plan.config import LOCAL, Target
+
+if TYPE_CHECKING:
+    from gpuferry.backends.base import Backend
 
 _SCHEDULERS = {"slurm": "Slurm", "k8s": "Kubernetes", "spark": "Spark"}
 
+_started_ahead: dict[Target, Link] = {}
 
-def connect(target: Target) -> Backend:
+
+def connect_ahead(target: Target) -> None:
+    """Start the link that `connect` will use, if that troubles the user with no login."""
+    transport = _transport(target)
+    if isinstance(transport, LocalTransport) or transport.is_logged_in():
+        _started_ahead[target] = Link(transport, target.root)
+
+
+def connect(target: Target) -> "Backend":
     """Start connecting to a target. The first call on the result waits for that."""
+    link = _started_ahead.pop(target, None) or Link(_transport(target), target.root)
+    from gpuferry.backends.hosts import HostBackend  # while the link comes up
+
+    return HostBackend(link)
+
+
+def _transport(target: Target) -> LocalTransport | SshTransport:
     scheme, colon, _ = target.address.partition(":")
     if colon and scheme in _SCHEDULERS:
         raise FerryError(
@@ -21,4 +43,4 @@ def connect(target: Target) -> Backend:
             f"this version of ferry cannot choose among the hosts {target.address}",
             f"--on {target.address.partition(',')[0]}",
         )
-    return HostBackend(target)
+    return LocalTransport() if target.address == LOCAL else SshTransport(target.address)

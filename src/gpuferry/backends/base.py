@@ -21,7 +21,8 @@ class Receipt(NamedTuple):
 
 
 class Backend(ABC):
-    storage: Link  # to where the job folders are, which need not be where tasks run
+    def __init__(self, storage: Link) -> None:
+        self.storage = storage  # to where the job folders are, which need not be where tasks run
 
     def __enter__(self) -> "Backend":
         return self

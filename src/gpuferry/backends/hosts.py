@@ -8,20 +8,12 @@ from gpuferry.agent.facts import HostFacts
 from gpuferry.agent.records import Json
 from gpuferry.backends.base import Backend, Receipt
 from gpuferry.link import transfer
-from gpuferry.link.link import Link
-from gpuferry.link.ssh import SshTransport
 from gpuferry.link.transfer import Advance, Blob
-from gpuferry.link.transport import LocalTransport
-from gpuferry.plan.config import LOCAL, Target
 from gpuferry.plan.options import BY_NAME
 from gpuferry.plan.planner import Planned
 
 
 class HostBackend(Backend):
-    def __init__(self, target: Target) -> None:
-        transport = LocalTransport() if target.address == LOCAL else SshTransport(target.address)
-        self.storage = Link(transport, target.root)
-
     def refuse_unsupported(self, option_names: Iterable[str]) -> None:
         for name in option_names:
             if BY_NAME[name].for_scheduler:

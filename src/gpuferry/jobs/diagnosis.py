@@ -11,7 +11,8 @@ from gpuferry.link.link import Link
 
 _GPU_MEMORY = re.compile(
     r"CUDA out of memory|CUDA error: out of memory|CUDA_ERROR_OUT_OF_MEMORY"
-    r"|cudaErrorMemoryAllocation|OOM when allocating|RESOURCE_EXHAUSTED: Out of memory|CU\w+_STATUS_ALLOC_FAILED"
+    r"|cudaErrorMemoryAllocation|OOM when allocating"
+    r"|RESOURCE_EXHAUSTED: Out of memory|CU\w+_STATUS_ALLOC_FAILED"
 )
 _NOT_FOUND = re.compile(
     r"no such file|not found|does ?n.t exist|could not find|cannot find|NotFound", re.I

@@ -57,6 +57,8 @@ def load(job_id: str) -> KnownJob | None:
     if record is None:
         return None
     target = records.from_json(Target, record["target"])
+    if target.allowed_gpu_ids is not None:
+        target = target._replace(allowed_gpu_ids=tuple(target.allowed_gpu_ids))
     return records.from_json(KnownJob, record)._replace(target=target)
 
 

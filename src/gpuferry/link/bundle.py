@@ -5,7 +5,6 @@ import json
 import os
 import zlib
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 
 from gpuferry.agent.commands import PYTHON_FLAGS
@@ -29,15 +28,16 @@ def packed() -> bytes:
     return zlib.compress(json.dumps(texts).encode())
 
 
-def boot_code() -> bytes:
-    return _files()["gpuferry/agent/boot.py"]
+def boot_code(**arguments: object) -> bytes:
+    call = f"boot(**{arguments!a})\n\0"
+    return (_PACKAGE / "agent" / "boot.py").read_bytes() + call.encode()
 
 
 def python_arguments() -> list[str]:
-    """For an interpreter, so that it reads `boot_code` from its input and runs it."""
+    """For an interpreter, so that it runs `boot_code` from its input, reading nothing beyond."""
     code = (
-        f"import sys;sys.version_info<(3,8) and sys.exit({NO_PYTHON});"
-        f"exec(sys.stdin.buffer.read({len(boot_code())}))"
+        f"import sys,posix;sys.version_info<(3,8) and sys.exit({NO_PYTHON});"
+        "exec(bytes().join(iter(lambda:posix.read(0,1) or sys.exit(1),bytes(1))))"
     )
     return [*PYTHON_FLAGS, "-c", code]
 
@@ -54,6 +54,8 @@ def shell_line() -> str:
 
 @cache
 def _files() -> dict[str, bytes]:
+    from importlib.util import find_spec
+
     found = {"gpuferry/__init__.py": b""}
     for part in ("agent", "runtime"):
         for folder, subfolders, names in os.walk(_PACKAGE / part):

@@ -1,7 +1,6 @@
 """A link to one host's agent, which connects again when it has to."""
 
 import fcntl
-import json
 import os
 import signal
 import subprocess
@@ -128,11 +127,16 @@ class _Session:
 
     def boot(self, root: str, *, send_bundle: bool) -> None:
         packed = bundle.packed() if send_bundle else b""
-        order = {"root": root, "bundle": bundle.digest(), "bundle_bytes": len(packed)}
-        line = json.dumps({**order, "marker": self._marker}).encode() + b"\n"
+        code = bundle.boot_code(
+            root=root,
+            bundle=bundle.digest(),
+            bundle_bytes=len(packed),
+            marker=self._marker,
+            lingers=self._transport.agent_may_linger,
+        )
         threading.Thread(target=self._read, daemon=True).start()
         with suppress(BrokenPipeError):
-            files.write_all(self._input.fileno(), bundle.boot_code() + line + packed)
+            files.write_all(self._input.fileno(), code + packed)
 
     def open(self, operation: str, arguments: Json) -> Channel:
         self.was_used = True

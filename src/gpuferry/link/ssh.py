@@ -27,6 +27,8 @@ _DEFAULTS = {
 
 
 class SshTransport:
+    agent_may_linger = True
+
     def __init__(self, destination: str) -> None:
         if not re.fullmatch(r"[^\s-]\S*", destination):
             raise UsageError(f"{destination!r} is not an ssh destination", "--on HOST or USER@HOST")
@@ -39,6 +41,9 @@ class SshTransport:
         self._stem = files.digest_of(os.fsencode(identity))[:8]
         self._seat: tuple[int, int] | None = None  # its number, and the lock that keeps it
         self._login_lock: int | None = None
+
+    def is_logged_in(self) -> bool:
+        return _has_socket(socket_folder(), f"{self._stem}-0")
 
     def command(self) -> list[str]:
         settings = ["RemoteCommand=none", *self._sharing()]

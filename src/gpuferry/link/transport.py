@@ -9,6 +9,7 @@ from gpuferry.link import bundle
 
 class Transport(Protocol):
     name: str
+    agent_may_linger: bool
 
     def command(self) -> list[str]:
         """A command whose standard input and output lead to a Python that runs the boot code."""
@@ -25,6 +26,7 @@ class Transport(Protocol):
 
 class LocalTransport:
     name = "local"
+    agent_may_linger = False  # the next command may come with other limits, or another cgroup
 
     def command(self) -> list[str]:
         if sys.platform != "linux":

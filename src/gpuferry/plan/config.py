@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 from gpuferry.agent.errors import UsageError
 from gpuferry.agent.records import Json
 from gpuferry.plan import homes, textfiles
-from gpuferry.plan.options import BY_NAME, Place, parse_gpu_ids
+from gpuferry.plan.options import BY_NAME, Place
 
 LOCAL = "local"
 DEFAULT_ROOT = "~/.gpuferry"
 
 _TARGET_KEYS = ("root", "allowed-gpu-ids")
+_NOWHERE = Place(Path(), Path())  # for values that are not paths
 
 
 class Target(NamedTuple):
@@ -54,8 +55,8 @@ class UserConfig:
                 raise UsageError("it must be a path, in which only ~ is expanded")
         with _blaming(self._path, "allowed-gpu-ids"):
             if allowed is not None and allowed != []:
-                allowed = parse_gpu_ids(str(allowed).strip("[]").replace("'", ""))
-        return Target(name, address, root, allowed)
+                allowed = BY_NAME["gpu-ids"].read(allowed, _NOWHERE)
+        return Target(name, address, root, None if allowed is None else tuple(allowed))
 
     def layers(self, name: str, project: Path) -> list[Json]:
         """The options that a target's entries give, the weakest first."""
@@ -71,7 +72,7 @@ class UserConfig:
             seen.append(name)
             with _blaming(self._path, "on"):
                 on = self._targets[name].get("on", name)
-                name = BY_NAME["on"].read(on, Place(Path(), Path()))
+                name = BY_NAME["on"].read(on, _NOWHERE)
         if (host := name.rpartition("@")[2]) in self._targets and host not in seen:
             seen.append(host)
         return name, [self._targets[entry] for entry in reversed(seen)]

@@ -2,20 +2,21 @@
 
 import re
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from gpuferry.plan import textfiles
 
 IGNORE_FILES = (".gitignore", ".ferryignore")  # the later one can bring back what git ignores
+_NEVER = "(?!)"
 
 
 class _Rule(NamedTuple):
+    literal: str  # in every path that matches, so that most rules are never even compiled
+    glob: str
     base: str  # the folder of its file, with a closing slash
-    pattern: re.Pattern[str]
-    ignores: bool
     folders_only: bool
-    by_name: bool
 
 
 class Ignores:
@@ -44,35 +45,39 @@ class Ignores:
             for name in IGNORE_FILES
             if name in present
             for line in textfiles.read_text(Path(folder, name)).split("\n")
-            if (rule := _compile(line, f"{folder.rstrip('/')}/"))
+            if (rule := _parse(line, f"{folder.rstrip('/')}/"))
         ]
         return Ignores((*reversed(rules), *self._rules)) if rules else self
 
     def match(self, path: str, *, is_folder: bool) -> bool:
-        name = path.rpartition("/")[2]
-        for base, pattern, ignores, folders_only, by_name in self._rules:
-            if (is_folder or not folders_only) and pattern.search(
-                name if by_name else path[len(base) :]
-            ):
-                return ignores
+        for literal, glob, base, folders_only in self._rules:
+            if literal in path and (is_folder or not folders_only):
+                subject = path[len(base) :] if "/" in glob else path.rpartition("/")[2]
+                if _compile(glob).search(subject):
+                    return not glob.startswith("!")
         return False
 
 
-def _compile(line: str, base: str) -> _Rule | None:
-    from pathspec import GitIgnoreSpec
-
+def _parse(line: str, base: str) -> _Rule | None:
     glob = line if line.endswith("\\ ") else line.rstrip(" ")
-    folders_only = glob.endswith("/")
-    glob = glob.removesuffix("/")
+    if not glob or glob.startswith("#"):
+        return None
+    folders_only, glob = glob.endswith("/"), glob.removesuffix("/")
     if glob.endswith("/**"):
         glob += "/*"
+    literal = max(re.split(r"^!|\[.*|[*?/\\]", glob), key=len)
+    return _Rule(literal, glob, base, folders_only)
+
+
+@cache
+def _compile(glob: str) -> re.Pattern[str]:
+    from pathspec import GitIgnoreSpec
+
     try:
-        compiled = GitIgnoreSpec.from_lines([glob]).patterns
+        patterns = GitIgnoreSpec.from_lines([glob]).patterns
     except (ValueError, re.error):
-        return None  # as git does with a malformed pattern
-    regex = getattr(compiled[0], "regex", None) if compiled else None
-    if regex is None:
-        return None
+        patterns = []  # as in git, a malformed pattern matches nothing
+    regex = getattr(patterns[0], "regex", None) if patterns else None
     # pathspec also matches whatever is below a match, which would let `!data` undo `*.csv` there.
-    exact = re.compile(regex.pattern.replace("(?P<ps_d>/)", "(?!)"), re.DOTALL)
-    return _Rule(base, exact, bool(compiled[0].include), folders_only, by_name="/" not in glob)
+    exact = regex.pattern.replace("(?P<ps_d>/)", _NEVER) if regex else _NEVER
+    return re.compile(exact, re.DOTALL)

@@ -106,7 +106,7 @@ def merge(*layers: Json) -> Options:
     return Options(**merged)
 
 
-def parse_gpu_ids(text: str, _: Place | None = None) -> list[int]:
+def _gpu_ids(text: str, _: Place) -> list[int]:
     ids: list[int] = []
     for part in re.split(r"[,\s]+", text.strip(", ")):
         match = re.fullmatch(r"([0-9]{1,3})(?:-([0-9]{1,3}))?", part)
@@ -116,7 +116,7 @@ def parse_gpu_ids(text: str, _: Place | None = None) -> list[int]:
     return sorted(set(ids))
 
 
-def check_variable(name: str, _: Place | None = None) -> str:
+def _variable_name(name: str, _: Place | None = None) -> str:
     if "=" in name:  # the rest is likely a secret's value, so it is not repeated
         name = name.partition("=")[0]
         raise UsageError("it takes only a name", f"export {name}=..., and then --secret {name}")
@@ -157,7 +157,7 @@ def _variable(text: str, _: Place) -> tuple[str, str]:
         raise UsageError(f"{name} has no value", f"{name}=VALUE, or --secret {name} to pass yours")
     if name == "CUDA_VISIBLE_DEVICES":
         raise UsageError(f"ferry sets {name} itself", "--gpu-ids to choose, --gpus 0 for the CPU")
-    return check_variable(name), value
+    return _variable_name(name), value
 
 
 def _local_path(text: str, place: Place) -> str:
@@ -216,7 +216,7 @@ def _port(text: str, _: Place) -> tuple[int, int]:
 OPTIONS = (
     Option("on", ONE, "TARGET", "local, an ssh destination, or a configured target."),
     Option("gpus", ONE, "[MODEL:]N", "GPUs to take; 0 for the CPU. [default: 1 if any]", _gpus),
-    Option("gpu-ids", ONE, "I,J", "Take exactly these GPUs.", parse_gpu_ids),
+    Option("gpu-ids", ONE, "I,J", "Take exactly these GPUs.", _gpu_ids),
     Option("time", ONE, "DURATION", "Time limit, such as 90m or 1-00:00:00.", _time_limit),
     Option("retries", ONE, "N", "Start again after a failure or the time limit.", _count),
     Option("name", ONE, "NAME", "A name that other commands accept for the job.", _name),
@@ -225,7 +225,7 @@ OPTIONS = (
     Option("setup", LIST, "SHELL", "A shell line to run before the job."),
     Option("env", TABLE, "NAME=VALUE", "A variable.", _variable),
     Option("env-file", GROWING_LIST, "FILE", "Variables to keep secret, from a file.", _local_path),
-    Option("secret", GROWING_LIST, "NAME", "A variable of yours, kept secret.", check_variable),
+    Option("secret", GROWING_LIST, "NAME", "A variable of yours, kept secret.", _variable_name),
     Option("data", GROWING_LIST, "PATH", "Send a large or ignored path once, read-only.", _data),
     Option("link", TABLE, "PATH=HOSTPATH", "Make PATH lead to data that is on the host.", _link),
     Option("cache", GROWING_LIST, "PATH", "A folder shared by the project's jobs.", _project_path),

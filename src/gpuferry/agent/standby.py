@@ -1,0 +1,54 @@
+"""An agent that lingers with its imports done, and forks for the same login's next command."""
+
+from __future__ import annotations
+
+import gc
+import os
+import socket
+import struct
+from typing import NoReturn
+
+from gpuferry.agent import launcher, processes
+from gpuferry.agent.server import serve
+from gpuferry.agent.sockets import is_same_user
+
+IDLE_S = 180
+
+_STREAMS = struct.Struct("3i")
+
+
+def start_serving(root: str, address: str | None) -> NoReturn:
+    """Serve this connection, and with an `address`, leave a standby there for later ones."""
+    gc.freeze()  # or collecting would copy the pages that forks can share
+    if address and os.fork() == 0:
+        try:
+            _stand_by(root, address)
+        finally:
+            os._exit(0)
+    serve(root)
+
+
+def _stand_by(root: str, address: str) -> None:
+    launcher.leave_login()
+    processes.set_name("ferry-standby")
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(address)  # fails, and so ends this process, if another was quicker
+    listener.listen()
+    listener.settimeout(IDLE_S)
+    launcher.import_ahead()
+    while True:
+        with listener.accept()[0] as boot:
+            processes.reap_children()
+            if is_same_user(boot) and os.fork() == 0:
+                listener.close()
+                _take_over(boot)
+                serve(root, inherited=[boot.fileno()])
+
+
+def _take_over(boot: socket.socket) -> None:
+    processes.set_name("ferry-agent")
+    [(_, _, streams)] = boot.recvmsg(1, socket.CMSG_LEN(_STREAMS.size))[1]
+    for standard, received in enumerate(_STREAMS.unpack(streams)):
+        os.dup2(received, standard)
+        os.close(received)
+    boot.send(b".")
