@@ -13,7 +13,7 @@ from gpuferry.agent import facts, files, intake, logout, logs, outputs, records,
 from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob, from_host_failure
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.launcher import Launcher
-from gpuferry.agent.pins import Pins
+from gpuferry.agent.pins import Pins, wait_for_cleaning
 from gpuferry.agent.plan import Plan
 from gpuferry.agent.processes import host_name
 from gpuferry.agent.protocol import Channel, Connection
@@ -55,6 +55,7 @@ class Operations:
         self._root = root
         self._launcher = launcher
         self._facts: facts.HostFacts | None = None
+        self._gathering = threading.Lock()
         self.pins = Pins(root)
 
     def answer(self, connection: Connection, channel: Channel, name: str, arguments: Json) -> None:
@@ -67,7 +68,8 @@ class Operations:
             connection.forget(channel)
 
     def on_facts(self, _: Channel) -> Any:
-        self._facts = self._facts or facts.gather()
+        with self._gathering:
+            self._facts = self._facts or facts.gather()
         return records.to_json(self._facts)
 
     def on_submit(self, channel: Channel, plan: Json, secrets: Json, planned_for: Json) -> Json:
@@ -77,7 +79,8 @@ class Operations:
         intake.receive_blobs(channel, store)
         if (current := self.on_facts(channel)) != planned_for:
             return {"facts": current}
-        self.pins.add()  # the trees may only now have come, and a cleaner could not read them
+        # Again: a cleaner that began before the trees came could not see what they pin.
+        wait_for_cleaning(self._root)
         if missing := intake.still_missing(self._root, store, request):
             return {"missing": missing}
         job = Job.create(self._root, request, secrets)

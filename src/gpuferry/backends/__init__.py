@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from gpuferry.agent.errors import FerryError
 from gpuferry.link.link import Link
 from gpuferry.link.ssh import SshTransport
-from gpuferry.link.transport import LocalTransport
+from gpuferry.link.transport import LocalTransport, Transport
 from gpuferry.plan.config import LOCAL, Target
 
 if TYPE_CHECKING:
@@ -13,25 +13,16 @@ if TYPE_CHECKING:
 
 _SCHEDULERS = {"slurm": "Slurm", "k8s": "Kubernetes", "spark": "Spark"}
 
-_started_ahead: dict[Target, Link] = {}
-
-
-def connect_ahead(target: Target) -> None:
-    """Start the link that `connect` will use, if that troubles the user with no login."""
-    transport = _transport(target)
-    if isinstance(transport, LocalTransport) or transport.is_logged_in():
-        _started_ahead[target] = Link(transport, target.root)
-
 
 def connect(target: Target) -> "Backend":
     """Start connecting to a target. The first call on the result waits for that."""
-    link = _started_ahead.pop(target, None) or Link(_transport(target), target.root)
+    link = Link(_transport(target), target.root)
     from gpuferry.backends.hosts import HostBackend  # while the link comes up
 
     return HostBackend(link)
 
 
-def _transport(target: Target) -> LocalTransport | SshTransport:
+def _transport(target: Target) -> Transport:
     scheme, colon, _ = target.address.partition(":")
     if colon and scheme in _SCHEDULERS:
         raise FerryError(

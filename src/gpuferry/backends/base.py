@@ -35,6 +35,10 @@ class Backend(ABC):
         """Raise if one of these options cannot be honoured."""
 
     @abstractmethod
+    def expect_job(self) -> None:
+        """Let the target begin whatever a submission would otherwise wait for."""
+
+    @abstractmethod
     def facts(self) -> HostFacts:
         """About the machines that tasks run on."""
 

@@ -21,6 +21,9 @@ class HostBackend(Backend):
                     f"--{name} is for a scheduler, and {self.storage.name} has none", "leave it out"
                 )
 
+    def expect_job(self) -> None:
+        self.storage.tell("facts")  # reading GPUs takes a while, and the agent keeps the answer
+
     def facts(self) -> HostFacts:
         record = self.storage.call("facts")
         self.storage.remember(facts=record)

@@ -1,15 +1,12 @@
-"""The group of commands, and what becomes of their errors."""
+"""The group of commands."""
 
-import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from importlib import import_module
 
 import click
 
 from gpuferry import __version__
-from gpuferry.agent.errors import FerryError, UsageError
-from gpuferry.cli.output import voice
+from gpuferry.agent.errors import UsageError
 
 # Each is in the module of its name, which is imported only when it is needed.
 _COMMANDS = (
@@ -47,32 +44,11 @@ def ferry() -> None:
 
 def run_command(arguments: Sequence[str]) -> int:
     try:
-        status = ferry.main(list(arguments), "ferry", standalone_mode=False) or 0
+        return int(ferry.main(list(arguments), "ferry", standalone_mode=False) or 0)
     except click.ClickException as error:
         error.show()
-        status = error.exit_code
-    except (click.Abort, KeyboardInterrupt):
-        status = 130
-    except SystemExit as stop:  # from click: after completing a word, or on a closed pipe
-        status = int(stop.code or 0)
-    except Exception as error:
-        status = _report(error)
-    for stream in filter(None, (sys.stdout, sys.stderr)):
-        with suppress(OSError):
-            stream.flush()
-    return status
-
-
-def _report(error: Exception) -> int:
-    if voice.verbose:
-        import traceback
-
-        traceback.print_exc()
-    if isinstance(error, OSError):
-        error = FerryError(str(error))
-    elif not isinstance(error, FerryError):
-        error = FerryError(
-            f"a bug in ferry: {type(error).__name__}: {error}", "-v for a traceback to report"
-        )
-    voice.error(error.message, error.hint)
-    return error.exit_status
+        return error.exit_code
+    except click.Abort:
+        raise KeyboardInterrupt from None
+    except SystemExit as stop:  # after completing a word, or on a closed pipe
+        return int(stop.code or 0)

@@ -1,17 +1,16 @@
 """Ferry's own words, which go to stderr, and its reports, which go to stdout."""
 
 import json
-import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from gpuferry.agent.errors import FerryError
 from gpuferry.agent.quantities import format_size
 
 _PROGRESS_FROM_BYTES = 4 * 10**6
-_CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class Voice:
@@ -21,6 +20,10 @@ class Voice:
         self.quiet = self.verbose = False
         self._began = time.monotonic()
         self._warned: set[str] = set()
+
+    def tune(self, *, quiet: bool, verbose: bool) -> None:
+        self.verbose |= verbose
+        self.quiet = (self.quiet or quiet) and not self.verbose
 
     def detail(self, text: str) -> None:
         if self.verbose:
@@ -37,6 +40,20 @@ class Voice:
 
     def error(self, text: str, hint: str | None = None) -> None:
         _write(f"error: {text}" + (f"\n  try: {hint}" if hint else ""))
+
+    def failure(self, error: Exception) -> int:
+        """Report what ended the command, and return the exit status for it."""
+        if self.verbose:
+            import traceback
+
+            traceback.print_exception(error)
+        if isinstance(error, OSError):
+            error = FerryError(str(error))
+        elif not isinstance(error, FerryError):
+            hint = "-v for a traceback to report"
+            error = FerryError(f"a bug in ferry: {type(error).__name__}: {error}", hint)
+        self.error(error.message, error.hint)
+        return error.exit_status
 
     @contextmanager
     def progress(self, verb: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
@@ -84,4 +101,4 @@ def _write(text: str) -> None:
 
 def _printable(text: str) -> str:
     """Names from a host are other people's text, and must not steer the terminal."""
-    return _CONTROL_CODES.sub("?", text)
+    return "".join(letter if letter.isprintable() or letter == "\n" else "?" for letter in text)

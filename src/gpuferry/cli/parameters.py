@@ -48,10 +48,6 @@ def options_for(job: KnownJob, given: Json) -> Options:
     return merge(job.options or {}, read_typed(typed(given), Path(job.project or "")))
 
 
-def adopt_voice(options: Options) -> None:
-    voice.quiet, voice.verbose = options.quiet and not options.verbose, options.verbose
-
-
 def find_job(reference: str, on: str | None) -> KnownJob:
     """With `on`, among that target's jobs, and by way of it."""
     if on is None:
@@ -62,8 +58,9 @@ def find_job(reference: str, on: str | None) -> KnownJob:
 
 
 def _set_voice(_: click.Context, parameter: click.Parameter, value: bool) -> bool:
-    if parameter.name in ("quiet", "verbose"):
-        setattr(voice, parameter.name, value)
+    voice.tune(
+        quiet=value and parameter.name == "quiet", verbose=value and parameter.name == "verbose"
+    )
     return value
 
 

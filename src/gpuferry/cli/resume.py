@@ -18,4 +18,4 @@ def resume(job: str, as_json: bool, **given: Any) -> int:
 
     It becomes a new job. Options override the earlier job's.
     """
-    return start_again(job, given, as_json=as_json, resume=True)
+    return start_again(job, parameters.typed(given), as_json=as_json, resume=True)

@@ -5,8 +5,9 @@ from typing import Any
 import click
 
 from gpuferry.cli import parameters
-from gpuferry.cli.starting import start
-from gpuferry.plan import program, spec
+from gpuferry.cli.shortcut import RunLine
+from gpuferry.cli.starting import start_new
+from gpuferry.plan import program
 from gpuferry.plan.options import BY_NAME
 
 
@@ -36,4 +37,4 @@ def run(
     and Ctrl-\\ leaves it running. What it writes lands in ferry-runs/latest.
     """
     kind = program.MODULE if as_module else program.COMMAND if after_dashes else None
-    return start(spec.build(what, kind, parameters.typed(given)), as_json=as_json)
+    return start_new(RunLine(what, kind, parameters.typed(given)), as_json=as_json)

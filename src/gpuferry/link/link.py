@@ -63,6 +63,10 @@ class Link:
             session = self._session
         return session.open(operation, arguments)
 
+    def tell(self, operation: str) -> None:
+        """Make a call whose answer, and whose failure, nobody waits for."""
+        self._session.connection.open(operation)
+
     def call(self, operation: str, **arguments: Any) -> Any:
         """Make a call that does no harm if it is made twice."""
 
@@ -119,11 +123,11 @@ class _Session:
         self._process = _start(transport.command(), self._complaints)
         assert self._process.stdin and self._process.stdout
         self._input, self._output = self._process.stdin, self._process.stdout
-        self._connection = Connection(self._input.fileno())
+        self.connection = Connection(self._input.fileno())
 
     @property
     def failure(self) -> FerryError | None:
-        return self._connection.failure
+        return self.connection.failure
 
     def boot(self, root: str, *, send_bundle: bool) -> None:
         packed = bundle.packed() if send_bundle else b""
@@ -140,13 +144,13 @@ class _Session:
 
     def open(self, operation: str, arguments: Json) -> Channel:
         self.was_used = True
-        return self._connection.open(operation, **arguments)
+        return self.connection.open(operation, **arguments)
 
     def close(self) -> None:
-        self._connection.fail(LinkLost(f"the link to {self._transport.name} was closed"))
+        self.connection.fail(LinkLost(f"the link to {self._transport.name} was closed"))
         if not self.was_ready:
             self._process.terminate()  # it may be waiting at a prompt
-        self._connection.close_output(self._input.close)
+        self.connection.close_output(self._input.close)
 
     def _read(self) -> None:
         answer = self._await_answer()
@@ -156,8 +160,8 @@ class _Session:
             self._on_answer(self.was_ready)
         if self.was_ready:
             with suppress(ValueError, KeyError, TypeError):  # a garbled frame ends the session
-                self._connection.read_until_closed(self._output)
-        self._connection.fail(self._why_ended(answer))
+                self.connection.read_until_closed(self._output)
+        self.connection.fail(self._why_ended(answer))
 
     def _await_answer(self) -> str | None:
         for line in self._output:

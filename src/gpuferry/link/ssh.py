@@ -42,9 +42,6 @@ class SshTransport:
         self._seat: tuple[int, int] | None = None  # its number, and the lock that keeps it
         self._login_lock: int | None = None
 
-    def is_logged_in(self) -> bool:
-        return _has_socket(socket_folder(), f"{self._stem}-0")
-
     def command(self) -> list[str]:
         settings = ["RemoteCommand=none", *self._sharing()]
         options = [word for setting in settings for word in ("-o", setting)]
