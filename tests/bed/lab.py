@@ -178,16 +178,29 @@ class Lab:
                 command = ["ssh", "-F", "none", "-S", socket, "-O", "exit", "anywhere"]
                 subprocess.run(command, capture_output=True)
 
+    def kill(self, *names):
+        """Stopped first, so that none of them reacts to the death of another."""
+        victims = {pid: name for pid, name in self.processes().items() if name in names}
+        assert set(victims.values()) == set(names)
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for pid in victims:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
+        eventually(lambda: not any(map(is_running, victims)))
+
+    def end_processes(self):
+        while found := self.processes():
+            for pid in found:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+
     def close(self):
         self.hang_up()
         for relay in self._relays:
             relay.close()
         for host in self._hosts:
             host.stop()
-        while found := self.processes():
-            for pid in found:
-                with suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+        self.end_processes()
         for client in self._clients:
             with client:
                 client.kill()

@@ -13,11 +13,13 @@ from gpuferry.plan.options import BY_NAME
 
 class _RunCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Note whether `--` came before WHAT, which click does not keep."""
+        """Note whether `--` ended the options, which click does not keep."""
         typed = list(args)
         rest = super().parse_args(ctx, args)
         before_what = typed[: len(typed) - len(ctx.params.get("what") or ())]
-        ctx.params["after_dashes"] = before_what[-1:] == ["--"]
+        # If a word after it were still parsed as an option, it was only an option's value.
+        probe = self.make_parser(ctx).parse_args([*before_what, "-m"])[0]
+        ctx.params["after_dashes"] = probe.get("what") == ("-m",)
         return rest
 
 

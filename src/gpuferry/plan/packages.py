@@ -20,6 +20,20 @@ _CUDA_11 = (
     "nvidia-cusolver-cu11==11.4.1.48",
     "nvidia-cusparse-cu11==11.7.5.86",
 )
+# What 2.15.0 loads. Its `and-cuda` also pins a TensorRT that cannot be installed.
+_CUDA_12_2 = (
+    "nvidia-cublas-cu12==12.2.5.6",
+    "nvidia-cuda-cupti-cu12==12.2.142",
+    "nvidia-cuda-nvcc-cu12==12.2.140",
+    "nvidia-cuda-nvrtc-cu12==12.2.140",
+    "nvidia-cuda-runtime-cu12==12.2.140",
+    "nvidia-cudnn-cu12==8.9.4.25",
+    "nvidia-cufft-cu12==11.0.8.103",
+    "nvidia-curand-cu12==10.3.3.141",
+    "nvidia-cusolver-cu12==11.5.2.141",
+    "nvidia-cusparse-cu12==12.1.2.141",
+    "nvidia-nvjitlink-cu12==12.2.140",
+)
 
 
 def with_extras(requirements: Sequence[str], extras: Sequence[str]) -> list[str]:
@@ -48,6 +62,8 @@ def with_cuda(requirements: Sequence[str]) -> tuple[list[str], list[str]]:
             requirement.extras.add("cuda12")
         elif _allows_minor(requirement, range(15, 100), first_patch=1):
             requirement.extras.add("and-cuda")
+        elif requirement.specifier.contains("2.15.0"):
+            result += [wheel for wheel in _CUDA_12_2 if name_of(wheel) not in names]
         elif _allows_minor(requirement, range(5, 15), first_patch=0):
             result += [wheel for wheel in _CUDA_11 if name_of(wheel) not in names]
         else:

@@ -1,0 +1,152 @@
+"""Environments, built by a real uv from an index in a folder."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from uv import find_uv_bin
+
+from gpuferry.agent.facts import HostFacts
+from gpuferry.link import uv_binary
+from tests.bed import needs
+
+VERSION = "import tiny; print(tiny.__version__)"
+
+
+def test_a_job_that_needs_no_packages_builds_nothing(lab, gpu6):
+    lab.write("pyproject.toml", '[project]\nname = "my-pkg"\nversion = "3.1"\ndependencies = []')
+    lab.write("src/my_pkg/__init__.py")
+    lab.write(
+        "scripts/go.py",
+        "import importlib.metadata as m, os, my_pkg\n"
+        "print(m.version('my-pkg'), os.path.relpath(my_pkg.__file__))",
+    )
+    assert lab.ferry("run", "scripts/go.py").stdout == "3.1 src/my_pkg/__init__.py\n"
+    assert not {"environments", "tools", "uv-cache"} & set(os.listdir(gpu6.root))
+
+
+def test_ten_jobs_at_once_build_one_environment(lab, gpu6):
+    lab.index.add("scikit-learn", "1.5", module="sklearn")
+    lab.write("go.py", "import os, sklearn; print(os.path.exists(sklearn.__cached__))")
+    clients = [lab.start("run", "--env", "PYTHONDONTWRITEBYTECODE=1", "go.py") for _ in range(10)]
+    streams = [client.communicate() for client in clients]
+    assert [out for out, _ in streams] == [b"True\n"] * 10
+    assert sum(b"building an environment" in said for _, said in streams) == 1
+    assert lab.json("show", "latest")["packages"] == ["scikit-learn==1.5"]
+
+
+def test_an_unknown_import_is_reported_and_never_installed(lab):
+    lab.index.add("tiny", "1.0")
+    lab.write("go.py", VERSION)
+    said = lab.ferry("run", "go.py", status=1).stderr
+    assert said.index("not installing tiny") < said.index("Traceback") < said.index("try: --with")
+    assert lab.ferry("run", "--with", "tiny", "go.py").stdout == "1.0\n"
+
+
+def test_rerun_keeps_versions_even_when_the_environment_is_gone(lab, gpu6):
+    lab.index.add("tiny", "1.0")
+    lab.index.add("other", "1.0")
+    lab.write("requirements.txt", "tiny")
+    lab.write("go.py", f"{VERSION}; open('unfetched', 'w')")
+    lab.ferry("run", "--no-pull", "go.py")
+    first = lab.json("show", "latest")["id"]
+    lab.index.add("tiny", "2.0")
+    lab.ferry("clean")
+    assert os.listdir(gpu6.root / "environments") == []
+    assert lab.ferry("run", "go.py").stdout == "2.0\n"
+    assert lab.ferry("rerun", first).stdout == "1.0\n"
+    assert lab.ferry("rerun", first, "--with", "other").stdout == "1.0\n"
+    assert lab.ferry("rerun", first, "--with", "tiny==2.0").stdout == "2.0\n"
+
+
+def test_a_lock_file_is_followed(lab):
+    lab.index.add("tiny", "1.0")
+    lab.write("pyproject.toml", '[project]\nname = "p"\nversion = "1"\ndependencies = ["tiny"]')
+    subprocess.run([find_uv_bin(), "lock", "-q"], cwd=lab.project, env=lab.env, check=True)
+    lab.index.add("tiny", "2.0")
+    lab.write("go.py", VERSION)
+    assert lab.ferry("run", "go.py").stdout == "1.0\n"
+
+
+def test_a_wheel_in_the_project_is_installed_with_what_it_needs(lab):
+    lab.index.add("base", "1.0")
+    wheel = lab.index.add("tiny", "7.0", requires=["base"])
+    lab.write(f"wheels/{wheel.name}", wheel.read_bytes())
+    wheel.unlink()
+    lab.write("requirements.txt", f"./wheels/{wheel.name}")
+    assert lab.ferry("run", "--", "python", "-c", f"import base; {VERSION}").stdout == "7.0\n"
+
+
+def test_hashes_are_enforced(lab):
+    lab.index.add("tiny", "1.0")
+    lab.write("requirements.txt", f"tiny==1.0 \\\n  --hash=sha256:{'0' * 64}\n")
+    assert "Hash mismatch" in lab.ferry("run", "--", "true", status=125).stderr
+
+
+def test_a_failed_build_explains_itself_and_leaves_nothing(lab, gpu6):
+    said = lab.ferry("run", "--with", "absent==1", "--", "true", status=125).stderr
+    assert "could not build the environment" in said and "absent" in said
+    assert not list(gpu6.root.glob("environments/*"))
+
+
+def test_an_interpreter_given_by_path_is_used_as_it_is(lab, gpu6):
+    lab.write("requirements.txt", "not even a requirement")
+    for what in (["-m", "pytest"], ["--", "python", "-m", "pytest"]):
+        assert "pytest" in lab.ferry("run", "--python", sys.executable, *what, "--version").stdout
+    assert not (gpu6.root / "environments").exists()
+
+
+def test_tensorflow_gets_its_cuda_wheels_only_for_a_gpu(lab):
+    lab.host(gpus=lab.gpus(1), env={"LD_LIBRARY_PATH": "/site/cuda"})
+    lab.index.add("nvidia-cudnn-cu12", "9.3", files={"nvidia/cudnn/lib/libcudnn.so.9": ""})
+    cudnn = "nvidia-cudnn-cu12; extra == 'and-cuda'"
+    lab.index.add("tensorflow", "2.19.1", extras=["and-cuda"], requires=[cudnn])
+    lab.write("go.py", "import os, tensorflow; print(os.environ['LD_LIBRARY_PATH'])")
+    assert lab.ferry("run", "--on", "gpu6", "go.py").stdout.endswith("cudnn/lib:/site/cuda\n")
+    assert lab.ferry("run", "--on", "gpu6", "--gpus", "0", "go.py").stdout == "/site/cuda\n"
+
+
+def test_a_home_without_file_locks(lab):
+    shim, source = lab.folder / "no_locks.so", Path(__file__).parents[1] / "bed" / "no_locks.c"
+    subprocess.run([needs.program("cc", "gcc"), "-shared", "-fPIC", "-o", shim, source], check=True)
+    env = {"LD_PRELOAD": shim, "NO_LOCKS_UNDER": lab.folder / "gpu6" / "home"}
+    lab.host(gpus=lab.gpus(2), env=env)
+    lab.index.add("tiny", "1.0")
+    lab.write(
+        "go.py",
+        """
+        import fcntl, tiny
+        for lock in (fcntl.flock, fcntl.lockf):
+            try: lock(open("probe", "w"), fcntl.LOCK_EX)
+            except OSError: print("no locks")
+        """,
+    )
+    clients = [lab.start("run", "--on", "gpu6", "--with", "tiny", "go.py") for _ in range(3)]
+    assert [client.communicate()[0] for client in clients] == [b"no locks\n" * 2] * 3
+
+
+@pytest.mark.heavy
+def test_a_package_with_a_build_backend_is_installed_from_the_jobs_copy(lab):
+    lab.host(env={"UV_DEFAULT_INDEX": os.environ.get("UV_DEFAULT_INDEX")})
+    lab.write(
+        "setup.py",
+        """
+        from setuptools import setup
+        setup(name="odd", version="1", packages=["odd"], package_dir={"": "code"},
+              install_requires=["six"], entry_points={"console_scripts": ["train=odd:main"]})
+        """,
+    )
+    lab.write("requirements.txt", "-e .")
+    for edition in ("first", "second"):
+        lab.write("code/odd/__init__.py", f"import six\ndef main(): print({edition!r})")
+        assert lab.ferry("run", "--on", "gpu6", "--", "train").stdout == f"{edition}\n"
+        assert os.listdir(lab.runs / "latest") == []
+
+
+@pytest.mark.heavy
+def test_a_host_of_another_kind_gets_a_uv_of_its_kind(project):
+    other, machine_code = ("x86_64", 62) if os.uname().machine == "aarch64" else ("aarch64", 183)
+    header = uv_binary.for_host(HostFacts(other, "2.17", "3.8.0")).read_bytes()[:20]
+    assert (header[:4], header[18]) == (b"\x7fELF", machine_code)

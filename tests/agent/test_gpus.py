@@ -1,0 +1,149 @@
+"""Choosing, leasing and keeping to GPUs. The hardware is a stand-in; all the rest is real."""
+
+import getpass
+import os
+import signal
+
+import pytest
+
+from gpuferry.agent.gpus import reading
+from tests.bed.lab import eventually
+
+SHOW = ("--", "sh", "-c", "echo $CUDA_VISIBLE_DEVICES")
+HOLD = ("--", "sh", "-c", "sleep 300 & echo $!; wait")
+
+
+@pytest.fixture
+def rig(lab):
+    """Makes the default target a host with GPUs, and returns them."""
+
+    def make(number, readers=("smi",), settings="", **options):
+        gpus = lab.gpus(number, readers)
+        lab.host(gpus=gpus, **options)
+        lab.configure(f'default = "gpu6"\n[targets.gpu6]\n{settings}')
+        return gpus
+
+    return make
+
+
+@pytest.mark.parametrize("reader", ["nvml", "smi"])
+def test_a_free_gpu_is_taken(lab, rig, reader):
+    gpus = rig(5, [reader])
+    gpus[0].processes = [(os.getpid(), "C", 300)]  # a colleague, without ferry
+    gpus[1].used_mib = 9000  # in a container
+    gpus[2].lost = True
+    gpus[3].used_mib, gpus[3].processes = 1500, [(1, "G", 1100)]  # a desktop
+    gpus.publish()
+    assert lab.ferry("run", *SHOW).stdout == f"{gpus[4].uuid}\n"
+    assert lab.ferry("run", "--gpus", "a100:2", *SHOW).stdout == f"{gpus[3].uuid},{gpus[4].uuid}\n"
+    assert [gpu["index"] for gpu in lab.json("show", "latest")["gpus"]] == [3, 4]
+    assert lab.ferry("run", "--gpus", "0", *SHOW).stdout == "\n"
+    assert "broken" in lab.ferry("run", "--gpu-ids", "2", *SHOW, status=125).stderr
+
+
+def test_nvidia_smi_answers_when_the_library_crashes(lab, rig):
+    gpus = rig(1, ["nvml", "smi"])
+    gpus.nvml_crashes = True
+    gpus.publish()
+    assert lab.ferry("run", *SHOW).stdout == f"{gpus[0].uuid}\n"
+
+
+def test_a_hung_driver_costs_a_bounded_wait(tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\nexec /bin/sleep 300\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setattr(reading, "_sources", lambda: (str(tmp_path / "nvidia-smi"),))
+    monkeypatch.setattr(reading, "TIME_LIMIT_S", 0.5)
+    assert "did not answer" in reading.read_gpus().fault
+
+
+@pytest.mark.parametrize("reader", ["nvml", "smi"])
+def test_a_broken_driver_never_turns_into_a_cpu_run(lab, rig, reader):
+    gpus = rig(1, [reader])
+    lab.ferry("run", *SHOW)
+    gpus.mismatch = True
+    gpus.publish()
+    done = lab.ferry("run", *SHOW, status=125)
+    assert "mismatch" in done.stderr and "reboot" in done.stderr
+    gpus.mismatch = False
+    gpus.publish()
+    lab.ferry("run", *SHOW)
+
+
+def test_impossible_requests_are_refused_at_once(lab, rig):
+    gpus = rig(3, settings="allowed-gpu-ids = [1, 2]")
+    assert lab.ferry("run", *SHOW).stdout == f"{gpus[1].uuid}\n"
+    assert "allowed-gpu-ids" in lab.ferry("run", "-d", "--gpu-ids", "0", *SHOW, status=125).stderr
+    for request in ("3", "A10:1"):
+        assert (
+            "0: NVIDIA A100" in lab.ferry("run", "-d", "--gpus", request, *SHOW, status=125).stderr
+        )
+
+
+def test_a_login_node_is_refused(lab):
+    lab.host(env={"SLURM_CONF": lab.write("slurm.conf")})
+    assert "slurm:gpu6" in lab.ferry("run", "--on", "gpu6", *SHOW, status=125).stderr
+    lab.ferry("run", "--on", "gpu6", "--gpus", "0", *SHOW)
+
+
+@pytest.mark.parametrize("device", ["GPU-1aaaaaaa", "MIG-5c89852c-d268-5f3f-b07d-005d5ae1dc3f"])
+def test_the_hosts_own_visible_devices_are_opaque_and_kept_to(lab, rig, device):
+    rig(2, env={"CUDA_VISIBLE_DEVICES": device})
+    assert lab.ferry("run", *SHOW).stdout.startswith(device)
+
+
+def test_a_waiting_job_says_for_whom_and_runs_the_code_as_submitted(lab, rig):
+    gpus = rig(2)
+    gpus[1].processes = [(os.getpid(), "C", 300)]
+    gpus.publish()
+    holder = lab.detach(*HOLD)
+    lab.until(holder, "running")
+    lab.write("job.py", "print('as submitted')")
+    job, doomed = lab.detach("job.py"), lab.detach("job.py")
+    me = getpass.getuser()
+    assert lab.until(job, "queued")["reason"] == (
+        f"waiting for 1 GPU: GPU 0 is held by {me}, GPU 1 is used by {me} outside ferry"
+    )
+    lab.write("job.py", "print('edited')")
+    assert lab.json("cancel", doomed)[0]["started"] is None
+    lab.ferry("cancel", holder)
+    assert lab.ferry("attach", job).stdout == "as submitted\n"
+
+
+def test_racing_jobs_never_share_a_gpu(lab, rig):
+    rig(2)
+    seat = f"{lab.folder}/$CUDA_VISIBLE_DEVICES"
+    script = f"mkdir {seat}; sleep .4; rmdir {seat}"
+    racers = [lab.start("run", "--", "sh", "-ec", script) for _ in range(8)]
+    assert [racer.wait() for racer in racers] == [0] * 8
+    assert not list(lab.folder.glob("gpu6/ledger/*/*"))
+
+
+def test_a_lease_lasts_as_long_as_the_jobs_last_process(lab, rig):
+    rig(1)
+    grandchild = int(lab.first_line(lab.detach(*HOLD)))
+    [entry] = lab.folder.glob("gpu6/ledger/*/*.json")
+    eventually(lambda: f"[{grandchild}," in entry.read_text())
+    lab.kill("ferry-guard", "ferry-supervise", "ferry-keeper", "sh")
+    job = lab.detach(*SHOW)
+    lab.until(job, "queued")
+    os.kill(grandchild, signal.SIGKILL)
+    lab.ferry("wait", job)
+
+
+def test_a_script_that_picks_gpu_0_gets_its_lease(lab, rig):
+    gpus = rig(3)
+    lab.write("show.py", "import os; os.system('echo $CUDA_VISIBLE_DEVICES')")
+    lab.write("job.py", "import os; os.environ['CUDA_VISIBLE_DEVICES'] = '0'; import show")
+    lab.write("job.sh", "CUDA_VISIBLE_DEVICES=1 python show.py")
+    assert lab.ferry("run", "--gpu-ids", "1,2", "job.py").stdout == f"{gpus[1].uuid}\n"
+    assert lab.ferry("run", "--gpu-ids", "1,2", "job.sh").stdout == f"{gpus[2].uuid}\n"
+
+
+def test_a_job_seen_outside_its_lease_is_stopped_and_told_why(lab, rig):
+    gpus = rig(2)
+    job = lab.detach("--gpu-ids", "1", "--retries", "2", *HOLD)
+    gpus[0].processes = [(lab.first_line(job), "C", 300)]
+    gpus.publish()
+    done = lab.ferry("wait", job, status=None)
+    assert done.returncode and "GPU 0, which is outside its lease" in done.stderr
+    assert lab.json("show", job)["attempt"] == 1

@@ -1,0 +1,106 @@
+"""Hosts that reboot, share a home, or run out of things. Each lives in namespaces of its own."""
+
+import os
+import subprocess
+import uuid
+
+import pytest
+
+from tests.bed import needs
+from tests.bed.lab import eventually
+
+pytestmark = pytest.mark.heavy
+
+
+def new_boot(lab):
+    boot_id = lab.folder / f"boot-{uuid.uuid4()}"
+    boot_id.write_text(f"{uuid.uuid4()}\n")
+    return f"mount --bind {boot_id} /proc/sys/kernel/random/boot_id"
+
+
+def test_after_a_reboot_the_job_is_lost_and_can_be_resumed(lab):
+    host = lab.host(isolation=new_boot(lab), gpus=lab.gpus(1))
+    script = "test -e checkpoint || { touch checkpoint; echo up; sleep 300; }"
+    secret = {"env": {"TOKEN": "hunter2"}}
+    job = lab.detach("--on", "gpu6", "--secret", "TOKEN", "--", "sh", "-c", script, **secret)
+    lab.first_line(job)
+    host.stop()
+    eventually(lambda: not lab.processes())
+    host.isolation = new_boot(lab)
+    host.start()
+    [listed] = lab.json("ls")
+    assert (listed["state"], listed["reason"]) == ("lost", "gpu6 was restarted")
+    assert not list(host.root.rglob("secrets.json"))
+    lab.ferry("resume", job, **secret)
+
+
+def test_two_hosts_that_share_a_home(lab):
+    one = lab.host("gpu4", isolation=new_boot(lab))
+    lab.host("gpu6", isolation=new_boot(lab), home=one.home)
+    lab.index.add("tiny", "1.0")
+    lab.write("job.py", "import os, time, tiny; print(os.uname().nodename); time.sleep(300)")
+    clients = [
+        lab.start("run", "-d", "--on", on, "--with", "tiny", "job.py") for on in ("gpu4", "gpu6")
+    ]
+    jobs = [client.communicate()[0].decode().strip() for client in clients]
+    assert [lab.first_line(job) for job in jobs] == ["gpu4", "gpu6"]
+    assert len(os.listdir(one.root / "environments")) == 1
+    assert [job["state"] for job in lab.json("ls", "--on", "gpu6")] == ["running", "running"]
+    assert lab.json("clean", "--on", "gpu6", "--force")["removed"] == []
+    assert lab.json("cancel", "--on", "gpu6", jobs[0])[0]["state"] == "cancelled"
+    assert lab.json("show", jobs[1])["state"] == "running"
+
+
+def test_a_full_disk(lab):
+    lab.host(isolation=f"mount -t tmpfs -o size=8m small {lab.folder}/gpu6/home")
+    lab.configure('default = "gpu6"')
+    lab.write("big", os.urandom(10**7))
+    assert "is free" in lab.ferry("run", "--", "true", status=125).stderr
+    lab.write(".ferryignore", "big")
+
+    lab.write("chatty.py", "for _ in range(20_000): print('x' * 1000)")
+    for what in (["chatty.py"], ["--", "python3", "chatty.py"]):
+        lab.ferry("wait", lab.detach(*what))
+        assert len(lab.json("clean")["removed"]) == 1
+
+    lab.write("save.py", "open('model', 'wb').write(bytes(10**7))")
+    assert "disk on gpu6 is full" in lab.ferry("run", "save.py", status=1).stderr
+    assert len(lab.json("clean", "--force")["removed"]) == 1
+
+
+def test_a_host_that_kills_at_logout_is_warned_of(lab):
+    settings = "/etc/systemd/logind.conf.d"
+    lab.host(
+        isolation=f"mount -t tmpfs none /etc/systemd; mkdir {settings}; "
+        f"printf '[Login]\\nKillUserProcesses=yes\\nKillExcludeUsers=\\n' > {settings}/site.conf; "
+        "mount -t tmpfs none /var/lib",
+        env={"DBUS_SYSTEM_BUS_ADDRESS": "unix:path=/nowhere"},  # no logind to ask for lingering
+    )
+    said = lab.ferry("run", "-q", "-d", "--on", "gpu6", "--", "true").stderr
+    assert "gpu6 kills your processes at logout" in said
+
+
+def test_a_job_killed_for_memory_says_so(lab, memory_limit):
+    lab.host(login=f'echo $$ > {memory_limit}/cgroup.procs && eval "$SSH_ORIGINAL_COMMAND"')
+    lab.write("job.py", "hoard = [b'x' * 10**7 for _ in range(100)]")
+    assert "more memory than" in lab.ferry("run", "--on", "gpu6", "job.py", status=137).stderr
+    assert "memory" not in lab.ferry("run", "--", "sh", "-c", "kill -9 $$", status=137).stderr
+
+
+@pytest.fixture
+def memory_limit(lab):
+    """A control group of our own, inside the one that the tests run in, with 200 MB."""
+    needs.root()
+    with open("/proc/self/cgroup") as lines:
+        groups = dict(line.strip().split(":", 2)[1:] for line in lines)
+    is_v1 = "memory" in groups
+    parent = f"/sys/fs/cgroup/memory{groups['memory']}" if is_v1 else f"/sys/fs/cgroup{groups['']}"
+    group = f"{parent}/ferry-test-{os.getpid()}"
+    limit = "memory.limit_in_bytes" if is_v1 else "memory.max"
+    if subprocess.run(["sh", "-c", f"mkdir {group} && echo 200M > {group}/{limit}"]).returncode:
+        subprocess.run(["rmdir", group])
+        needs.missing("needs a control group with the memory controller delegated")
+    yield group
+    lab.hang_up()
+    lab.end_processes()
+    eventually(lambda: subprocess.run(["rmdir", group], capture_output=True).returncode == 0)

@@ -1,0 +1,78 @@
+"""Channels over one stream."""
+
+import random
+import socket
+import threading
+
+import pytest
+
+from gpuferry.agent.errors import FerryError, LinkLost
+from gpuferry.agent.protocol import WINDOW_BYTES, Connection
+
+
+def in_thread(target, *arguments):
+    thread = threading.Thread(target=target, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+@pytest.fixture
+def connect():
+    """Joins a client to a server that answers each call with `handler`."""
+    ends = socket.socketpair()
+
+    def join(handler):
+        client, server = (Connection(end.fileno()) for end in ends)
+        in_thread(client.read_until_closed, ends[0].makefile("rb"))
+        in_thread(
+            server.read_until_closed,
+            ends[1].makefile("rb"),
+            lambda channel, name, _: in_thread(handler, channel, name),
+        )
+        return client
+
+    yield join
+    for end in ends:
+        end.shutdown(socket.SHUT_RDWR)
+
+
+def test_a_stalled_upload_holds_up_no_other_call_and_fills_no_memory(connect):
+    go_on, sent = threading.Event(), []
+    noise = random.Random(0).randbytes(WINDOW_BYTES * 3 // 4)
+
+    def handler(channel, name):
+        if name == "upload":
+            go_on.wait()
+        channel.end(sum(map(len, channel)))
+
+    def send():
+        for _ in range(4):
+            upload.send_bytes(noise)
+            sent.append(len(noise))
+        upload.end()
+
+    client = connect(handler)
+    upload = client.open("upload")
+    in_thread(send).join(0.5)
+    other = client.open("interrupt")
+    other.end()
+    assert other.result() == 0
+    assert sum(sent) <= WINDOW_BYTES
+    go_on.set()
+    assert upload.result() == 4 * len(noise)
+
+
+def test_an_error_keeps_its_hint(connect):
+    client = connect(lambda channel, _: channel.abort(FerryError("no", "this")))
+    with pytest.raises(FerryError, match="no") as caught:
+        client.open("anything").result()
+    assert caught.value.hint == "this"
+
+
+def test_a_failed_connection_fails_present_and_future_calls(connect):
+    client = connect(lambda *_: None)
+    waiting = client.open("first")
+    client.fail(LinkLost("gone"))
+    for channel in (waiting, client.open("second")):
+        with pytest.raises(LinkLost):
+            channel.result()

@@ -1,0 +1,134 @@
+"""A job behaves at a terminal, and on a pipe, as it would locally."""
+
+import os
+import signal
+import socket
+import termios
+import urllib.request
+
+import pexpect
+
+from tests.bed.lab import eventually
+from tests.bed.sshd import free_port
+
+
+def finish(terminal):
+    terminal.expect(pexpect.EOF)
+    terminal.close()
+    return terminal.exitstatus
+
+
+def test_prompts_passwords_and_the_debugger(lab, gpu6):
+    lab.write(
+        "job.py",
+        """
+        import getpass, os
+        print([os.isatty(n) for n in range(3)], tuple(os.get_terminal_size()))
+        name = input("name? ")
+        word = getpass.getpass("word? ")
+        print(name, len(word), tuple(os.get_terminal_size()))
+        breakpoint()
+        print("end")
+        """,
+    )
+    terminal = lab.terminal("run", "job.py")
+    terminal.expect_exact("[True, True, True] (80, 24)\r\nname? ")
+    terminal.setwinsize(30, 100)
+    terminal.sendline("adx\x7fa")
+    terminal.expect_exact("word? ")
+    terminal.sendline("hunter2")
+    terminal.expect_exact("ada 7 (100, 30)")
+    assert "hunter2" not in terminal.before
+    terminal.expect_exact("(Pdb) ")
+    terminal.sendline("p 6 * 7")
+    terminal.expect_exact("42")
+    terminal.sendline("c")
+    terminal.expect("succeeded")
+    assert termios.tcgetattr(terminal.child_fd)[3] & termios.ECHO
+    assert finish(terminal) == 0
+    assert "\r" not in lab.ferry("logs", "latest").stdout.partition("name?")[0]
+
+
+def test_ctrl_c_interrupts_and_is_not_retried(lab, gpu6):
+    lab.write(
+        "job.py", "import time\ntry: print('up'); time.sleep(300)\nfinally: open('saved', 'w')"
+    )
+    terminal = lab.terminal("run", "--retries", "2", "job.py")
+    terminal.expect("up\r")
+    terminal.sendintr()
+    terminal.expect("KeyboardInterrupt")
+    assert finish(terminal) == 130
+    assert (lab.runs / "latest" / "saved").exists()
+    job = lab.json("show", "latest")
+    assert (job["state"], job["attempt"], gpu6.logins) == ("cancelled", 1, 1)
+
+
+def test_a_second_ctrl_c_kills(lab, gpu6):
+    script = "trap 'echo not yet' INT; trap '' TERM; echo up; while :; do sleep 1; done"
+    client = lab.start("run", "--", "sh", "-c", script)
+    for expected in (b"up\n", b"not yet\n"):
+        assert client.stdout.readline() == expected
+        os.killpg(client.pid, signal.SIGINT)
+    assert client.wait() == 137
+
+
+def test_ctrl_backslash_detaches_and_attach_returns(lab, gpu6):
+    gate, wait = lab.gate()
+    lab.write("job.py", f"print('up')\n{wait}\nprint('got', input('? '))")
+    terminal = lab.terminal("run", "job.py")
+    terminal.expect("up\r")
+    terminal.sendcontrol("\\")
+    terminal.expect("ferry attach")
+    assert finish(terminal) == 0
+    terminal = lab.terminal("attach", "latest")
+    terminal.expect("up\r")
+    terminal.sendline("back")
+    terminal.expect("back")  # echoed, so it has arrived
+    gate.touch()
+    terminal.expect("got back")
+    assert finish(terminal) == 0
+
+
+def test_a_prompt_that_nobody_sees_reads_end_of_file(lab, gpu6):
+    lab.write("job.py", "input('? ')")
+    lab.ferry("wait", lab.detach("job.py"), status=1)
+    terminal = lab.terminal("run", "job.py")
+    terminal.expect_exact("? ")
+    terminal.sendcontrol("\\")
+    finish(terminal)
+    assert "EOFError" in lab.ferry("attach", "latest", status=1).stderr
+
+
+def test_piped_input_arrives_whole_across_a_cut_link(lab):
+    relay = lab.host(relay={"bytes_per_s": 2 * 10**6}).relay
+    source = lab.folder / "input"
+    source.write_bytes(os.urandom(2 * 10**6))
+    with open(source) as stdin:
+        client = lab.start("run", "--on", "gpu6", "--", "cmp", "-", source, stdin=stdin)
+    eventually(lambda: relay.sent > 10**6)
+    relay.cut()
+    assert client.wait() == 0
+
+
+def test_a_closed_pipe_leaves_the_job_running(lab):
+    client = lab.start("run", "--", "sh", "-c", "while :; do echo more; sleep .05; done")
+    client.stdout.readline()
+    client.stdout.close()
+    assert client.wait() == 141
+    assert lab.json("show", "latest")["state"] == "running"
+
+
+def test_a_port_is_forwarded_while_attached(lab, gpu6):
+    page = lab.write("page", os.urandom(3 * 10**6))
+    server = (
+        "import http.server as h; s = h.HTTPServer(('127.0.0.1', 0), h.SimpleHTTPRequestHandler)"
+    )
+    lab.write("serve.py", f"{server}; print(s.server_port); s.serve_forever()")
+    there, here = lab.first_line(lab.detach("serve.py")), free_port()
+    client = lab.start("attach", "--port", f"{here}:{there}", "latest")
+    assert f"localhost:{here}".encode() in client.stderr.readline()
+    assert urllib.request.urlopen(f"http://127.0.0.1:{here}/page").read() == page.read_bytes()
+    client.send_signal(signal.SIGQUIT)
+    client.wait()
+    with socket.socket() as probe:
+        assert probe.connect_ex(("127.0.0.1", here)) != 0

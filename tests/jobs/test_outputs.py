@@ -1,0 +1,166 @@
+"""Pulling, and building on earlier jobs."""
+
+import json
+import os
+
+import pytest
+
+from tests.bed.lab import eventually
+
+
+def names(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+def sh(script):
+    return ("--", "sh", "-c", script)
+
+
+def test_outputs_are_what_was_made_or_changed(lab, gpu6):
+    for name in ("same", "touched", "edited", "removed"):
+        lab.write(name, "1234")
+    lab.ferry("run", *sh("touch touched new; printf 4321 > edited; rm removed"))
+    assert names(lab.runs / "latest") == ["edited", "new"]
+
+
+def test_choosing_outputs_and_pulling_later(lab, gpu6):
+    lab.ferry("run", "--outputs", "*.keras", *sh("mkdir -p a logs; touch a/m.keras logs/x y"))
+    assert names(lab.runs / "latest") == ["a/m.keras"]
+    assert lab.json("pull", "latest", "logs")["files"] == ["logs/x"]
+    assert "no output" in lab.ferry("pull", "latest", "*.pt", status=125).stderr
+    lab.ferry("pull", "latest", "--to", lab.folder / "all")
+    assert names(lab.folder / "all") == ["a/m.keras", "logs/x", "y"]
+
+
+def test_pulling_while_it_runs(lab, gpu6):
+    gate, wait = lab.gate()
+    lab.write("job.py", f"open('c', 'w').write('1'); print()\n{wait}\nopen('c', 'w').write('2')")
+    job = lab.detach("--to", ".", "job.py")
+    lab.first_line(job)
+    lab.ferry("pull", job)
+    assert (lab.project / "c").read_text() == "1"
+    gate.touch()
+    lab.ferry("wait", job)
+    assert (lab.project / "c").read_text() == "2"
+
+
+def test_pulling_into_the_project_never_overwrites_an_edit(lab, gpu6):
+    lab.write(".gitignore", "old-model")
+    for name in ("kept", "edited", "old-model"):
+        lab.write(f"exp/{name}", "before")
+    here = {"cwd": lab.project / "exp"}
+    job = lab.detach("--to", ".", *sh("echo job | tee kept edited old-model created"), **here)
+    lab.write("exp/edited", "mine")
+    lab.write("exp/created", "mine")
+    assert "kept your exp/edited" in lab.ferry("wait", job).stderr
+    local = {name: (lab.project / "exp" / name).read_text() for name in names(lab.project / "exp")}
+    assert local == {"kept": "job\n", "old-model": "job\n", "edited": "mine", "created": "mine"}
+    assert names(lab.runs / job) == ["exp/created", "exp/edited"]
+
+
+def test_a_large_output_is_named_and_left(lab, gpu6):
+    said = lab.ferry("run", *sh("truncate -s 3G huge.ckpt; echo 1 > metrics")).stderr
+    assert names(lab.runs / "latest") == ["metrics"]
+    assert "huge.ckpt (3.2 GB)" in said and "ferry pull" in said
+
+
+def test_links_cannot_lead_a_pull_out_of_its_folder(lab, gpu6):
+    outside, to = lab.folder / "outside", lab.folder / "to"
+    outside.mkdir()
+    to.mkdir()
+    (to / "out").symlink_to(outside)
+    script = (
+        f"ln -s {outside} abs; ln -s ../.. up; mkdir -p out .git/hooks; touch out/x .git/hooks/y"
+    )
+    said = lab.ferry("run", "--to", to, *sh(script)).stderr
+    assert os.listdir(outside) == [] and os.listdir(to) == ["out"]
+    assert "did not fetch abs" in said and "did not fetch up" in said
+
+
+@pytest.mark.parametrize("second_host", ["gpu6", "gpu4"])
+def test_from_passes_outputs_down_a_chain(lab, gpu6, second_host):
+    lab.host("gpu4")
+    lab.ferry("run", "--name", "one", *sh("echo 1 > one; touch -d 2020-01-02 one"))
+    lab.ferry("run", "--on", second_host, "--from", "one", *sh("echo 2 > two"))
+    assert names(lab.runs / "latest") == ["two"]
+    done = lab.ferry("run", "--from", "latest", *sh("cat one two; date -r one +%F"))
+    assert done.stdout == "1\n2\n2020-01-02\n"
+
+
+@pytest.mark.parametrize("second_host", ["gpu6", "gpu4"])
+def test_rerun_and_resume(lab, gpu6, second_host):
+    lab.host("gpu4")
+    lab.write("data/d", "old data")
+    lab.write("job.sh", 'echo "$1 $A $B $(cat data/d)" >> log; cat log; touch best$B')
+    first = lab.detach("--env", "A=1", "--env", "B=1", "--data", "data", "job.sh", "arg")
+    lab.ferry("wait", first)
+    lab.write("job.sh", "exit 1")
+    lab.write("data/d", "new data")
+    again = (first, "--on", second_host, "--env", "B=2")
+    assert lab.ferry("rerun", *again).stdout == "arg 1 2 old data\n"
+    assert lab.ferry("resume", *again).stdout == "arg 1 1 old data\narg 1 2 old data\n"
+    assert names(lab.runs / "latest") == ["best1", "best2", "log"]
+    assert lab.json("show", "latest")["hosts"] == [second_host]
+
+
+def test_a_running_job_cannot_be_resumed(lab):
+    job = lab.detach("--", "sleep", "300")
+    assert f"ferry wait {job}" in lab.ferry("resume", job, status=125).stderr
+
+
+def test_jobs_are_found_by_id_prefix_name_and_from_another_computer(lab, gpu6):
+    first, second = (lab.detach("--name", name, *sh("touch out")) for name in ("a b", "other"))
+    lab.ferry("wait", "--no-pull", first, second)
+    found = [lab.json("show", reference)["id"] for reference in (first[:7], "a b", "latest")]
+    assert found == [first, first, second]
+    assert "there is no job" in lab.ferry("show", "nothing", status=2).stderr
+    desktop = {"env": {"FERRY_HOME": str(lab.folder / "desktop")}, "cwd": lab.home}
+    assert lab.json("ls", **desktop) == []
+    assert [job["id"] for job in lab.json("ls", "--on", "gpu6", **desktop)] == [second, first]
+    lab.ferry("pull", "other", **desktop)
+    assert names(lab.home / "ferry-runs" / second) == ["out"]
+
+
+def test_a_host_cannot_choose_local_secrets_for_a_rerun(lab, gpu6):
+    lab.ferry("run", *sh('echo "[$KEY]"'))
+    [record] = gpu6.root.glob("jobs/*/0/job.json")
+    job = json.loads(record.read_text())
+    job["plan"]["spec"]["options"].update(secret=["KEY"])
+    record.write_text(json.dumps(job))
+    for home in (lab.env["FERRY_HOME"], str(lab.folder / "desktop")):
+        env = {"KEY": "hunter2", "FERRY_HOME": home}
+        lab.ferry("ls", "--on", "gpu6", env=env)
+        assert lab.ferry("rerun", job["plan"]["id"], env=env).stdout == "[]\n"
+
+
+def test_clean_keeps_what_runs_and_what_was_never_fetched(lab, gpu6):
+    lab.write("data/big", os.urandom(10**6))
+    gate, wait = lab.gate()
+    lab.write("job.py", f"print()\n{wait}\nprint(len(open('data/big', 'rb').read()))")
+    fetched, unfetched = (lab.detach(*sh("echo 1 > out")) for _ in range(2))
+    lab.ferry("wait", fetched)
+    lab.ferry("wait", "--no-pull", unfetched)
+    running = lab.detach("--data", "data", "job.py")
+    lab.first_line(running)
+    assert lab.json("clean", "--older-than", "1h")["removed"] == []
+    assert lab.json("clean", "--dry-run")["removed"] == [fetched]
+    cleaned = lab.json("clean")
+    assert cleaned["removed"] == [fetched]
+    assert {kept["id"] for kept in cleaned["kept"]} == {unfetched, running}
+    assert lab.json("clean", "--force")["removed"] == [unfetched]
+    gate.touch()
+    assert lab.ferry("attach", running).stdout == "\n1000000\n"
+    assert lab.json("clean")["freed_bytes"] > 10**6
+    assert lab.json("ls") == [] and not list(gpu6.root.glob("store/*/*"))
+
+
+def test_clean_does_not_take_what_an_upload_needs(lab):
+    host = lab.host(relay={"bytes_per_s": 10**6})
+    for number in range(20):
+        lab.write(f"part{number}", os.urandom(10**6))
+    lab.configure(f'[targets.local]\nroot = "{host.root}"')
+    client = lab.start("run", "--on", "gpu6", *sh("cat part* | wc -c"))
+    eventually(lambda: len(list(host.root.glob("store/*/*"))) > 3)
+    assert lab.json("clean", "--on", "local", "--force")["freed_bytes"] == 0
+    host.relay.bytes_per_s = None
+    assert client.communicate()[0] == b"20000000\n"

@@ -1,0 +1,151 @@
+"""What travels, and what happens when the journey is cut short."""
+
+import os
+import random
+import stat
+
+from tests.bed.lab import eventually
+
+MB = 10**6
+
+
+def noise(size):
+    return random.Random(size).randbytes(size)
+
+
+def test_modes_links_and_empty_folders_survive_both_ways(lab, gpu6):
+    lab.write("tools/go", "#!/bin/sh\necho went").chmod(0o750)
+    lab.write("odd \udcff\nname", "odd")
+    (lab.project / "empty").mkdir()
+    (lab.project / "near").symlink_to("tools")
+    (lab.project / "far").symlink_to(lab.project / "tools" / "go")
+    script = """./near/go; stat -c %a tools/go; readlink far; cat odd*; test -d empty &&
+        mkdir -p made/hollow && echo x > made/run && chmod 755 made/run && ln -s made/run best"""
+    assert lab.ferry("run", "--", "sh", "-c", script).stdout == "went\n750\ntools/go\nodd"
+    out = lab.runs / "latest"
+    assert sorted(os.listdir(out)) == ["best", "made"]
+    assert stat.S_IMODE((out / "made" / "run").stat().st_mode) == 0o755
+    assert os.readlink(out / "best") == "made/run"
+    assert (out / "made" / "hollow").is_dir()
+
+
+def test_only_new_content_travels_and_text_is_compressed(lab):
+    relay = lab.host(relay={}).relay
+    lab.ferry("run", "--on", "gpu6", "--", "true")
+
+    def bytes_sent():
+        before = relay.sent
+        lab.ferry("run", "--on", "gpu6", "--", "true")
+        return relay.sent - before
+
+    lab.write("weights.bin", noise(3 * MB))
+    assert 3 * MB < bytes_sent() < 3.1 * MB
+    (lab.project / "weights.bin").rename(lab.project / "renamed.bin")
+    assert bytes_sent() < 0.1 * MB
+    lab.write("table.csv", "0.25,0.5,cat\n" * 20_000)
+    assert bytes_sent() < 0.1 * MB
+
+
+def test_each_job_has_its_own_copy_also_from_a_spare(lab, gpu6):
+    for number in range(120):
+        lab.write(f"lib/{number}.txt", str(number))
+    lab.ferry("run", "--", "sh", "-c", "echo spoiled > lib/1.txt")
+    eventually(lambda: list(gpu6.root.glob("spares/[!.]*")))
+    (lab.project / "lib" / "2.txt").unlink()
+    (lab.project / "lib" / "3.txt").unlink()
+    lab.write("lib/3.txt/inner", "folder")
+    lab.write("lib/4.txt", "X")
+    script = "cd lib; cat 1.txt 3.txt/inner 4.txt; test ! -e 2.txt"
+    assert lab.ferry("run", "--", "sh", "-c", script).stdout == "1folderX"
+    assert os.listdir(lab.runs / "latest") == []
+
+
+def test_an_oversized_project_is_refused_at_once(lab, gpu6):
+    os.truncate(lab.write("videos/raw.mp4"), 50 * 10**9)
+    said = lab.ferry("run", "--", "true", status=125).stderr
+    assert "50.0 GB  videos" in said and "--data videos" in said
+
+
+def test_a_killed_upload_leaves_no_job_and_the_next_goes_on(lab):
+    host = lab.host(relay={"bytes_per_s": 10 * MB})
+    big = lab.write("data/big", noise(30 * MB))
+    command = ("run", "--on", "gpu6", "--data", "data", "--", "cmp", "data/big", big)
+    client = lab.start(*command)
+    eventually(lambda: host.relay.sent > 15 * MB)
+    client.kill()
+    lab.hang_up()
+    assert lab.json("ls", "--on", "gpu6") == []
+    assert all(blob.stat().st_size < MB for blob in host.root.glob("store/*/*"))
+    host.relay.bytes_per_s, before = None, host.relay.sent
+    lab.ferry(*command)
+    assert host.relay.sent - before < 20 * MB
+
+
+def test_an_upload_outlasts_a_cut_link(lab):
+    host = lab.host(relay={"bytes_per_s": 20 * MB})
+    big = lab.write("big", noise(30 * MB))
+    client = lab.start("run", "--on", "gpu6", "--", "cmp", "big", big)
+    eventually(lambda: host.relay.sent > 15 * MB)
+    host.relay.cut()
+    assert client.wait() == 0
+    assert host.relay.sent < 40 * MB
+    assert len(lab.json("ls", "--on", "gpu6")) == 1
+
+
+def test_a_file_that_changes_as_it_is_sent_arrives_whole(lab):
+    host = lab.host(relay={"bytes_per_s": 10 * MB})
+    big = lab.write("big", noise(30 * MB))
+    client = lab.start("run", "--on", "gpu6", "--", "cmp", "big", big)
+    eventually(lambda: host.relay.sent > MB)
+    with open(big, "r+b") as file:
+        file.seek(-4, os.SEEK_END)
+        file.write(b"edit")
+    host.relay.bytes_per_s = None
+    assert client.wait() == 0
+
+
+def test_a_killed_pull_leaves_no_half_file_and_the_next_goes_on(lab):
+    host = lab.host(relay={})
+    original = lab.folder / "model"
+    original.write_bytes(noise(30 * MB))
+    lab.ferry("run", "--on", "gpu6", "--no-pull", "--", "cp", original, "model")
+    host.relay.bytes_per_s = 10 * MB
+    client = lab.start("pull", "latest")
+    eventually(lambda: host.relay.received > 15 * MB)
+    client.kill()
+    lab.hang_up()
+    assert os.listdir(lab.runs / "latest") == []
+    assert lab.json("clean", "--on", "gpu6")["removed"] == []
+    host.relay.bytes_per_s, before = None, host.relay.received
+    lab.ferry("pull", "latest")
+    assert host.relay.received - before < 20 * MB
+    assert (lab.runs / "latest" / "model").read_bytes() == original.read_bytes()
+    assert not (lab.runs / ".partial").exists()
+
+
+def test_data_is_shared_read_only_and_mended_if_written_to(lab, gpu6):
+    outside = lab.folder / "datasets"
+    outside.mkdir()
+    (outside / "a.csv").write_text("1,2")
+    (lab.project / "data").symlink_to(outside)
+    lab.write(".gitignore", "data")
+    spoil = "cd data; stat -c %a . a.csv; chmod u+w . a.csv; echo 9,9 | tee a.csv b"
+    assert lab.ferry("run", "--data", "data", "--", "sh", "-c", spoil).stdout == "555\n444\n9,9\n"
+    assert lab.ferry("run", "--data", "data", "--", "sh", "-c", "cat data/*").stdout == "1,2"
+    assert os.listdir(lab.runs / "latest") == []
+    assert len(list(gpu6.root.glob("data/*"))) == 1
+
+
+def test_links_and_caches_lead_out_of_the_job_and_are_not_pulled(lab, gpu6):
+    (gpu6.home / "imagenet").write_text("pictures")
+    options = ("--link", "in/set=~/imagenet", "--cache", "cache", "--", "sh", "-c")
+    lab.ferry("run", *options, "cp in/set cache/kept")
+    assert lab.ferry("run", *options, "cat cache/kept").stdout == "pictures"
+    assert os.listdir(lab.runs / "latest") == []
+
+
+def test_a_link_that_leaves_the_project_is_said_and_not_followed(lab, gpu6):
+    (lab.project / "data").symlink_to(lab.home)
+    done = lab.ferry("run", "-q", "--", "ls")
+    assert done.stdout == "ferry.toml\n"
+    assert "--data data" in done.stderr and "--link data=" in done.stderr

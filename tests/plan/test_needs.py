@@ -1,0 +1,158 @@
+"""Reading what a project needs, from files as people save them."""
+
+import codecs
+
+import pytest
+
+from gpuferry.agent.errors import UsageError
+from gpuferry.plan import packages, program
+from gpuferry.plan.needs.discovery import discover
+
+SOURCES = {
+    "train.py": '# /// script\n# dependencies = [\n#   "numpy>=2",  # why\n#   "tqdm"]\n# ///\n',
+    "pyproject.toml": '[project]\nname = "p"\ndependencies = ["numpy>=2", "tqdm"]\n',
+    "requirements.txt": "# café\n\n  numpy >= 2  # why\ntqdm",
+    "environment.yml": "dependencies:\n  - numpy>=2\n  - pip\n  - pip:\n    - tqdm\n",
+}
+SAVED_AS = {
+    "plain": lambda text: text.encode(),
+    "Notepad": lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
+    "PowerShell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "big-endian": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+    "Latin-1": lambda text: text.encode("cp1252"),
+}
+
+
+@pytest.fixture
+def needs(project):
+    def read(files, words=("train.py",), kind=None):
+        folder = project({"train.py": "", **files})
+        return discover(folder, "", program.identify(words, kind, folder, folder))
+
+    return read
+
+
+@pytest.mark.parametrize("saved_as", SAVED_AS)
+@pytest.mark.parametrize("name", SOURCES)
+def test_every_source_however_it_was_saved(needs, name, saved_as):
+    found = needs({name: SAVED_AS[saved_as](SOURCES[name])})
+    assert (found.source, found.requirements) == (name, ["numpy>=2", "tqdm"])
+
+
+def test_precedence(needs):
+    tools_only = {"pyproject.toml": "[tool.ruff]"}
+    for name in reversed(SOURCES):
+        assert needs({**tools_only, name: SOURCES[name]}).source == name
+    nearer = {"a/train.py": "", "a/requirements.txt": "six"}
+    assert needs(nearer, ["a/train.py"]).requirements == ["six"]
+
+
+def test_includes_and_the_project_itself(needs):
+    found = needs(
+        {
+            "pyproject.toml": '[project]\nname = "p"\noptional-dependencies.plot = ["seaborn"]',
+            "requirements.txt": "-r req/base.txt\n-e .[plot]\n--extra-index-url=https://a.example",
+            "req/base.txt": "six\n-c limits.txt\n-r ../requirements.txt",
+            "req/limits.txt": "six<2",
+        }
+    )
+    assert (found.requirements, found.constraints) == (["six", "seaborn"], ["six<2"])
+    assert found.index_options == ["--extra-index-url https://a.example"]
+    assert [package.name for package in found.local_packages] == ["p"]
+
+
+def test_a_list_frozen_on_a_mac(needs):
+    frozen = """appnope==0.1.4
+        numpy @ file:///Users/runner/miniforge3/conda-bld/numpy_1707225421156/work
+        six @ file:///tmp/build/80754af9/six_1644875935023/work
+        pyobjc-core==10.1
+        tensorflow==2.15.0
+        tensorflow-macos==2.15.0
+        tensorflow-metal==1.1.0
+        -e git+https://example.org/tool.git@abc#egg=tool"""
+    assert needs({"requirements.txt": frozen}).requirements == [
+        *("numpy", "six", "tensorflow==2.15.0"),
+        "tool @ git+https://example.org/tool.git@abc#egg=tool",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("requirements.txt", "six\n\nnumpy=1.26", "requirements.txt, line 3"),
+        ("requirements.txt", "a \\\n  ==1\n-r gone.txt", "line 3: there is no file gone.txt"),
+        ("requirements.txt", "-e /somewhere/else", "line 1: /somewhere/else is not in the project"),
+        ("requirements.txt", "--frobnicate", "line 1"),
+        ("pyproject.toml", "[project]\nname = p", "line 2"),
+        ("pyproject.toml", '[project]\ndependencies = [\n"a b c"]', "pyproject.toml, line 3"),
+        ("pyproject.toml", '[project]\ndependencies = "six"', "line 2"),
+        ("environment.yml", "dependencies:\n\t- six", "environment.yml, line 2"),
+        ("train.py", "\n# /// script\n# dependencies = [six]\n# ///", "line 3"),
+        ("train.py", "# /// script\n# dependencies = []\nimport os", "train.py, line 1"),
+    ],
+)
+def test_mistakes_name_file_and_line(needs, name, text, words):
+    with pytest.raises(UsageError, match=words):
+        needs({name: text})
+
+
+def test_conda_names_are_translated_or_reported(needs):
+    listed = "python=3.10.4=h12_0, pytorch::pytorch=2.1, cudatoolkit=11.8, scipy 1.11.*, gdal"
+    found = needs({"environment.yml": f"dependencies: [{listed}]"})
+    assert (found.python, found.requirements) == ("3.10", ["torch==2.1.*", "scipy==1.11.*"])
+    assert "left out gdal" in found.warnings[0]
+
+
+def test_poetry(needs):
+    table = """[tool.poetry.dependencies]
+        python = "^3.10"
+        a = "^0.3.1"
+        b = { version = "~1.2", extras = ["x"] }"""
+    found = needs({"pyproject.toml": table})
+    assert (found.python, found.requirements) == ("<4,>=3.10", ["a<0.4,>=0.3.1", "b[x]<1.3,>=1.2"])
+
+
+@pytest.mark.parametrize(
+    ("words", "kind"),
+    [
+        (["train.py"], None),
+        (["train"], program.MODULE),
+        (["go.sh"], None),
+        (["python", "train.py"], program.COMMAND),
+    ],
+)
+def test_imports_are_followed_through_the_project(needs, words, kind):
+    files = {
+        "train.py": "import os, mystery, wandb\nfrom lib import net\ntry: import apex\nexcept: 0",
+        "lib/__init__.py": "",
+        "lib/net.py": "from . import data\ndef f():\n  from sklearn.svm import SVC",
+        "lib/data.py": "import keras\nif TYPE_CHECKING:\n  import pandas",
+        "unrelated.py": "import torch",
+        "wandb/debug.log": "",
+        "go.sh": "python -u train.py",
+    }
+    found = needs(files, words, kind)
+    assert found.requirements == ["keras", "scikit-learn", "tensorflow", "wandb"]
+    assert found.warnings[0].startswith("not installing mystery:")
+
+
+@pytest.mark.parametrize(
+    ("asked", "among"),
+    [
+        ("tensorflow", "tensorflow[and-cuda]"),
+        ("TensorFlow==2.16.1", "TensorFlow[and-cuda]==2.16.1"),
+        ("tensorflow==2.12.0", "nvidia-cublas-cu11==11.11.3.6"),
+        ("tensorflow<2.15", "nvidia-cublas-cu11==11.11.3.6"),
+        ("tensorflow==2.15.0", "nvidia-cublas-cu12==12.2.5.6"),
+        ("jax>=0.5", "jax[cuda12]>=0.5"),
+        ("jax[cuda13]", "jax[cuda13]"),
+    ],
+)
+def test_cuda_wheels(asked, among):
+    requirements, warnings = packages.with_cuda([asked])
+    assert among in requirements and not warnings
+
+
+@pytest.mark.parametrize("asked", ["tensorflow-cpu", "tensorflow==2.3.0"])
+def test_a_framework_that_will_not_reach_the_gpu_is_said(asked):
+    assert asked in packages.with_cuda([asked])[1][0]
