@@ -74,7 +74,7 @@ def test_a_second_ctrl_c_kills(lab, gpu6):
 
 def test_ctrl_backslash_detaches_and_attach_returns(lab, gpu6):
     gate, wait = lab.gate()
-    lab.write("job.py", f"print('up')\n{wait}\nprint('got', input('? '))")
+    lab.write("job.py", f"print('up')\n{wait}\nprint('got ' + input('? '))")
     terminal = lab.terminal("run", "job.py")
     terminal.expect("up\r")
     terminal.sendcontrol("\\")

@@ -135,6 +135,7 @@ class _Pull:
                 files.sync(staged)
                 self._put(path, entry, staged)
                 landed[path] = entry
+            staged.unlink(missing_ok=True)  # if it was skipped
         self._landing.commit()
         self._mark_fetched(landed)
 

@@ -34,9 +34,10 @@ class SshTransport:
             raise UsageError(f"{destination!r} is not an ssh destination", "--on HOST or USER@HOST")
         self.name = destination
         try:
-            self._ssh = shlex.split(os.environ.get("FERRY_SSH") or "ssh")
+            words = shlex.split(os.environ.get("FERRY_SSH", "")) or ["ssh"]
         except ValueError as error:
             raise UsageError(f"cannot split FERRY_SSH into words: {error}") from None
+        self._ssh = [os.path.expanduser(word) for word in words]
         identity = repr((self._ssh, destination, os.environ.get("FERRY_HOME")))
         self._stem = files.digest_of(os.fsencode(identity))[:8]
         self._seat: tuple[int, int] | None = None  # its number, and the lock that keeps it

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+READY := .venv/ready
+PYTEST := $(BIN)/pytest --numprocesses 3
+
+.PHONY: demo test test-heavy test-all lint bench servers pins
+
+demo: $(READY)
+	cd examples/mnist && $(BIN)/ferry run --on local train.py
+
+test: $(READY)
+	$(PYTEST) -m "not heavy"
+
+test-heavy: servers
+	FERRY_TEST_PYTHON38=$(CURDIR)/.venv/python3.8 $(PYTEST) -m heavy
+
+test-all: servers
+	$(MAKE) test test-heavy
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: servers
+	$(BIN)/python -m benchmarks
+
+servers: $(READY)
+	sh tests/bed/install.sh .venv
+
+pins: $(READY)
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate \
+		--upgrade pyproject.toml --group dev --output-file requirements-dev.txt
+
+$(READY): pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c requirements-dev.txt uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -r requirements-dev.txt -e .
+	touch $@

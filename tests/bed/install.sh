@@ -1,0 +1,31 @@
+#!/bin/sh
+# Installs what the tests and benchmarks run against, on Debian or Ubuntu.
+# Usage: install.sh VENV. Leaves VENV/python3.8 leading to the oldest Python that a host may have.
+set -eu
+venv=$(cd "$1" && pwd)
+[ "$(id -u)" = 0 ] && sudo= || sudo=sudo
+
+missing=
+for package in openssh-client openssh-server rsync tcsh fish zsh gcc libc6-dev util-linux git; do
+    dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' ||
+        missing="$missing $package"
+done
+if [ -n "$missing" ]; then
+    # The tests start their own sshd, on loopback. This file keeps the package's from starting.
+    case $missing in *openssh-server*) $sudo install -D /dev/null /etc/ssh/sshd_not_to_be_run ;; esac
+    $sudo apt-get update -qq
+    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends $missing
+fi
+
+if [ ! -x "$venv/python3.8" ]; then
+    if python=$("$venv/bin/uv" python find --no-project --system 3.8 2>/dev/null); then
+        :
+    elif command -v micromamba >/dev/null; then
+        micromamba create --quiet --yes --prefix "$venv/old" --channel conda-forge python=3.8
+        python=$venv/old/bin/python3.8
+    else
+        "$venv/bin/uv" python install --no-bin --install-dir "$venv/old" 3.8
+        python=$(ls "$venv"/old/*/bin/python3.8 | head -n 1)
+    fi
+    ln -sf "$python" "$venv/python3.8"
+fi
