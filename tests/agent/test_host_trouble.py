@@ -65,6 +65,8 @@ def test_a_full_disk(lab):
 
     lab.write("save.py", "open('model', 'wb').write(bytes(10**7))")
     assert "disk on gpu6 is full" in lab.ferry("run", "save.py", status=1).stderr
+    fill = ["ssh", "-F", lab.ssh_config, "gpu6", "cat /dev/zero > filler"]
+    assert b"No space left" in subprocess.run(fill, capture_output=True).stderr
     assert len(lab.json("clean", "--force")["removed"]) == 1
 
 

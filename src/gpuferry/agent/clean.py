@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Callable, Container, Iterator, Sequence
 
 from gpuferry.agent import environments, files, outputs, pins, tree, uv
+from gpuferry.agent.errors import DISK_FULL
 from gpuferry.agent.jobs import Job, State
 from gpuferry.agent.pins import Pin
 from gpuferry.agent.quantities import count_of
@@ -29,7 +30,13 @@ def clean(
     """Remove the finished jobs (or `only` these), and then whatever no remaining job uses."""
     for job in Job.every(root):
         state_of(job)  # reviving a supervisor waits for cleaning, so it has to come first
-    with pins.cleaning(root).holding(lambda: time.sleep(0.1)):
+    with ExitStack() as claim:
+        try:
+            claim.enter_context(pins.cleaning(root).holding(lambda: time.sleep(0.1)))
+        except OSError as error:
+            # With no room even for a claim, cleaning is what is needed, and no upload is landing.
+            if error.errno not in DISK_FULL:
+                raise
         store, pinned = Store(root), pins.live_pins(root)  # pins first: a pin turns into a job
         removed, kept, spared = [], [], []
         for job in Job.every(root):

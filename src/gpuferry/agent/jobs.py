@@ -151,6 +151,17 @@ class Task:
     def drop_ballast(self) -> None:
         (self.path / "ballast").unlink(missing_ok=True)
 
+    def disk_is_full(self) -> bool:
+        """Found by trying, since a quota does not show in the free space."""
+        probe = self.path / "probe"
+        try:
+            probe.write_bytes(os.urandom(2 * _BALLAST_BYTES))
+        except OSError as error:
+            return error.errno in DISK_FULL
+        finally:
+            probe.unlink(missing_ok=True)
+        return False
+
     def write_surely(self, path: Path, record: Json, *, durable: bool = False) -> None:
         """Write a record, at the cost of the ballast if the disk is full."""
         try:

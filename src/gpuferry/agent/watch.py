@@ -163,4 +163,8 @@ class Watch:
             reason = f"it was killed for using more memory than {host_name()} could give it"
             hint = "a smaller batch, fewer data-loading workers, or less data held in memory"
             return Outcome("failed", code, reason, hint, may_retry=True)
+        if self._job.task.disk_is_full():  # so the job's own complaint may not be in its log
+            reason = f"the disk on {host_name()} is full, or your quota is"
+            hint = f"ferry clean --on {self._job.plan.target}, and then ferry resume {self._job.id}"
+            return Outcome("failed", code, reason, hint, may_retry=True)
         return Outcome("failed", code, may_retry=True)
