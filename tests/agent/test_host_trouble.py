@@ -3,10 +3,13 @@
 import os
 import subprocess
 import uuid
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
 from tests.bed import needs
+from tests.bed.cgroups import own_group
 from tests.bed.lab import eventually
 
 pytestmark = pytest.mark.heavy
@@ -70,39 +73,36 @@ def test_a_full_disk(lab):
     assert len(lab.json("clean", "--force")["removed"]) == 1
 
 
-def test_a_host_that_kills_at_logout_is_warned_of(lab):
-    settings = "/etc/systemd/logind.conf.d"
-    lab.host(
-        isolation=f"mount -t tmpfs none /etc/systemd; mkdir {settings}; "
-        f"printf '[Login]\\nKillUserProcesses=yes\\nKillExcludeUsers=\\n' > {settings}/site.conf; "
-        "mount -t tmpfs none /var/lib",
-        env={"DBUS_SYSTEM_BUS_ADDRESS": "unix:path=/nowhere"},  # no logind to ask for lingering
-    )
-    said = lab.ferry("run", "-q", "-d", "--on", "gpu6", "--", "true").stderr
-    assert "gpu6 kills your processes at logout" in said
+@pytest.mark.parametrize("may_linger", [True, False])
+def test_a_host_that_kills_at_logout(lab, cgroup, may_linger):
+    needs.program("loginctl", "libpam-systemd dbus")
+    systemd = Path(__file__).parents[1] / "bed" / "systemd.sh"
+    init = f"bash {systemd} {cgroup()} {'yes' if may_linger else 'no'}"
+    lab.host(isolation="true", init=init, settings="UsePAM yes")
+    gate, wait = lab.gate()
+    lab.write("job.py", f"print('up')\n{wait}")
+    started = lab.ferry("run", "-q", "-d", "--on", "gpu6", "job.py")
+    assert ("gpu6 kills your processes at logout" in started.stderr) != may_linger
+    lab.first_line("latest")
+    lab.hang_up()
+    eventually(lambda: "ferry-standby" not in lab.processes().values())  # logind has struck
+    gate.touch()
+    ended = lab.ferry("wait", "latest", status=None)
+    assert (ended.returncode == 0) == may_linger
 
 
-def test_a_job_killed_for_memory_says_so(lab, memory_limit):
-    lab.host(login=f'echo $$ > {memory_limit}/cgroup.procs && eval "$SSH_ORIGINAL_COMMAND"')
+def test_a_job_killed_for_memory_says_so(lab, cgroup):
+    group = cgroup("memory")
+    limits = [*group.glob("memory.max"), *group.glob("memory.limit_in_bytes")]
+    (limits or needs.missing("needs the memory controller"))[0].write_text("200M")
+    lab.host(login=f'echo $$ > {group}/cgroup.procs && eval "$SSH_ORIGINAL_COMMAND"')
     lab.write("job.py", "hoard = [b'x' * 10**7 for _ in range(100)]")
     assert "more memory than" in lab.ferry("run", "--on", "gpu6", "job.py", status=137).stderr
     assert "memory" not in lab.ferry("run", "--", "sh", "-c", "kill -9 $$", status=137).stderr
 
 
 @pytest.fixture
-def memory_limit(lab):
-    """A control group of our own, inside the one that the tests run in, with 200 MB."""
-    needs.root()
-    with open("/proc/self/cgroup") as lines:
-        groups = dict(line.strip().split(":", 2)[1:] for line in lines)
-    is_v1 = "memory" in groups
-    parent = f"/sys/fs/cgroup/memory{groups['memory']}" if is_v1 else f"/sys/fs/cgroup{groups['']}"
-    group = f"{parent}/ferry-test-{os.getpid()}"
-    limit = "memory.limit_in_bytes" if is_v1 else "memory.max"
-    if subprocess.run(["sh", "-c", f"mkdir {group} && echo 200M > {group}/{limit}"]).returncode:
-        subprocess.run(["rmdir", group])
-        needs.missing("needs a control group with the memory controller delegated")
-    yield group
-    lab.hang_up()
-    lab.end_processes()
-    eventually(lambda: subprocess.run(["rmdir", group], capture_output=True).returncode == 0)
+def cgroup(lab):
+    with ExitStack() as groups:
+        yield lambda controller="": groups.enter_context(own_group(controller))
+        lab.shut_down()

@@ -6,7 +6,8 @@ venv=$(cd "$1" && pwd)
 [ "$(id -u)" = 0 ] && sudo= || sudo=sudo
 
 missing=
-for package in openssh-client openssh-server rsync tcsh fish zsh gcc libc6-dev util-linux git; do
+for package in openssh-client openssh-server rsync tcsh fish zsh gcc libc6-dev util-linux git \
+    libpam-systemd dbus; do
     dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' ||
         missing="$missing $package"
 done

@@ -188,19 +188,19 @@ class Lab:
                     os.kill(pid, number)
         eventually(lambda: not any(map(is_running, victims)))
 
-    def end_processes(self):
+    def shut_down(self):
+        self.hang_up()
+        for host in self._hosts:
+            host.stop()
         while found := self.processes():
             for pid in found:
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
 
     def close(self):
-        self.hang_up()
+        self.shut_down()
         for relay in self._relays:
             relay.close()
-        for host in self._hosts:
-            host.stop()
-        self.end_processes()
         for client in self._clients:
             with client:
                 client.kill()

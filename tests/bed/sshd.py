@@ -28,9 +28,12 @@ def free_port():
 
 class Host:
     """`login` is shell text that runs the client's command; `isolation`, text that runs as root in
-    new mount, host-name and process namespaces before sshd starts."""
+    new mount, host-name and process namespaces before sshd starts; `init`, a command that
+    then becomes process 1 and is given sshd's as its arguments."""
 
-    def __init__(self, folder, key, *, home=None, env=(), login=None, isolation=None, settings=""):
+    def __init__(
+        self, folder, key, *, home=None, env=(), login=None, isolation=None, init=None, settings=""
+    ):
         self.folder = folder
         self.name = folder.name
         self.home = home or folder / "home"
@@ -39,6 +42,7 @@ class Host:
         self.root = self.home / ".gpuferry"
         self.log = folder / "sshd.log"
         self.isolation = isolation
+        self.init = init
         self.port = None
         self.process = None
         for path in (self.home, self.bin):
@@ -99,7 +103,9 @@ class Host:
         command = [sshd, "-D", "-f", config, "-p", str(self.port), "-E", str(self.log)]
         if self.isolation:
             needs.root()
-            script = f"set -e; hostname {self.name}; {self.isolation}; {shlex.join(command)} & wait"
+            run = shlex.join(command)
+            run = f"exec {self.init} {run}" if self.init else f"{run} & wait"
+            script = f"set -e; hostname {self.name}; {self.isolation}; {run}"
             command = ["unshare", "-mup", "--kill-child", "--mount-proc", "bash", "-c", script]
         self.log.write_text("")
         self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL)

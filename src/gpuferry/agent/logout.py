@@ -40,7 +40,7 @@ def _kills_at_logout() -> bool:
     if not settings:
         return False
     only = settings.get("KillOnlyUsers", "").split()
-    if _user() in settings.get("KillExcludeUsers", "root").split():
+    if _user() in (settings.get("KillExcludeUsers") or "root").split():
         return False
     if only:
         return _user() in only

@@ -103,6 +103,8 @@ class Packer:
         if content.startswith((b"\xff\xfe", b"\xfe\xff")):
             content = textfiles.decode(content).encode()
         content = content.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+        if b"\n" not in content:
+            content = content.replace(b"\r", b"\n")
         return entry._replace(size=len(content), content=self._add_content(content))
 
     def _add_tree(self, label: str, entries: tree.Tree) -> str:

@@ -75,6 +75,7 @@ class UserConfig:
                 name = BY_NAME["on"].read(on, _NOWHERE)
         if (host := name.rpartition("@")[2]) in self._targets and host not in seen:
             seen.append(host)
+        name = LOCAL if name.lower() == LOCAL else name
         return name, [self._targets[entry] for entry in reversed(seen)]
 
 

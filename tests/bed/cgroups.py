@@ -1,0 +1,32 @@
+"""Control groups of our own, inside the ones that the tests run in."""
+
+import os
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.bed import needs
+from tests.bed.lab import eventually
+
+
+@contextmanager
+def own_group(controller=""):
+    """In the controller's own hierarchy where it has one, and otherwise in the unified one."""
+    needs.root()
+    lines = Path("/proc/self/cgroup").read_text().splitlines()
+    ours = dict(line.split(":", 2)[1:] for line in lines)
+    if controller and controller in ours:
+        parent = f"/sys/fs/cgroup/{controller}{ours[controller]}"
+    else:
+        is_hybrid = os.path.isdir("/sys/fs/cgroup/unified")
+        parent = f"/sys/fs/cgroup{'/unified' * is_hybrid}{ours.get('', '/none')}"
+    group = Path(parent, f"ferry-test-{os.getpid()}")
+    try:
+        group.mkdir()
+    except OSError:
+        needs.missing("needs control groups that root may write to")
+    try:
+        yield group
+    finally:
+        remove = ["find", group, "-depth", "-type", "d", "-delete"]
+        eventually(lambda: subprocess.run(remove, capture_output=True).returncode == 0)
