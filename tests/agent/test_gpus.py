@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from gpuferry.agent.gpus import reading
-from tests.bed.lab import eventually
+from tests.bed.waiting import eventually
 
 SHOW = ("--", "sh", "-c", "echo $CUDA_VISIBLE_DEVICES")
 HOLD = ("--", "sh", "-c", "sleep 300 & echo $!; wait")

@@ -10,7 +10,7 @@ import pytest
 
 from tests.bed import needs
 from tests.bed.cgroups import own_group
-from tests.bed.lab import eventually
+from tests.bed.waiting import eventually
 
 pytestmark = pytest.mark.heavy
 
@@ -39,7 +39,7 @@ def test_after_a_reboot_the_job_is_lost_and_can_be_resumed(lab):
 
 def test_two_hosts_that_share_a_home(lab):
     one = lab.host("gpu4", isolation=new_boot(lab))
-    lab.host("gpu6", isolation=new_boot(lab), home=one.home)
+    other = lab.host("gpu6", isolation=new_boot(lab), home=one.home)
     lab.index.add("tiny", "1.0")
     lab.write("job.py", "import os, time, tiny; print(os.uname().nodename); time.sleep(300)")
     clients = [
@@ -52,6 +52,16 @@ def test_two_hosts_that_share_a_home(lab):
     assert lab.json("clean", "--on", "gpu6", "--force")["removed"] == []
     assert lab.json("cancel", "--on", "gpu6", jobs[0])[0]["state"] == "cancelled"
     assert lab.json("show", jobs[1])["state"] == "running"
+
+    other.stop()
+    eventually(lambda: "ferry-supervise" not in lab.processes().values())
+    for heartbeat in one.root.glob(f"jobs/{jobs[1]}/0/*/supervisor/*"):
+        os.utime(heartbeat, (0, 0))
+    assert lab.json("show", "--on", "gpu4", jobs[1])["stale"]
+    assert "gone silent" in lab.ferry("wait", "--on", "gpu4", jobs[1], status=125).stderr
+    resumed = lab.ferry("resume", "-d", "--on", "gpu4", jobs[1]).stdout.strip()
+    assert lab.first_line(resumed) == "gpu4"
+    assert lab.json("clean", "--on", "gpu4", "--force", jobs[1])["removed"] == [jobs[1]]
 
 
 def test_a_full_disk(lab):

@@ -23,16 +23,17 @@ def plant(top, content):
 
 
 def entry(boot=None, processes=()):
-    return {"version": 1, "gpus": ["GPU-0"], "boot": boot or this_boot(), "processes": processes}
+    lease = {"version": 1, "kind": "lease", "gpus": ["GPU-0"], "from": 0, "until": None}
+    return {**lease, "boot": boot or this_boot(), "processes": processes}
 
 
 def test_a_claim_excludes_others_until_it_is_released(tmp_path):
     ledger = Ledger(tmp_path / "new")
-    lease = ledger.claim("a", ["GPU-0", "GPU-1"], 0)
-    assert ledger.claim("b", ["GPU-1", "GPU-2"], 0) is None
-    assert ledger.claim("c", ["GPU-2"], 0)
+    lease = ledger.try_lease("a", ["GPU-0", "GPU-1"], 0)
+    assert ledger.try_lease("b", ["GPU-1", "GPU-2"], 0) is None
+    assert ledger.try_lease("c", ["GPU-2"], 0)
     lease.release()
-    assert ledger.claim("d", ["GPU-1"], 0)
+    assert ledger.try_lease("d", ["GPU-1"], 0)
 
 
 @pytest.mark.parametrize(
@@ -48,9 +49,21 @@ def test_garbage_is_passed_over(tmp_path, content):
     assert Ledger(tmp_path).holdings() == []
 
 
-def test_an_unknown_version_counts_as_occupied(tmp_path):
-    plant(tmp_path, {"version": 2, "gpus": ["GPU-0"]})
-    assert Ledger(tmp_path).claim("a", ["GPU-0"], 0) is None
+@pytest.mark.parametrize(
+    ("changes", "occupies"),
+    [
+        ({"version": 2}, True),
+        ({"version": 2, "until": 1}, False),
+        ({"version": 2, "boot": "old"}, False),
+        ({"kind": "reservation", "until": 2**40}, True),
+        ({"kind": "reservation", "from": 2**39, "until": 2**40}, False),
+        ({"kind": "unheard-of"}, False),
+    ],
+)
+def test_entries_of_later_releases_are_honoured_and_kept(tmp_path, changes, occupies):
+    folder = plant(tmp_path, {**entry(), **changes})
+    assert (Ledger(tmp_path).try_lease("a", ["GPU-0"], 0) is None) == occupies
+    assert (folder / "x.json").exists()
 
 
 @pytest.mark.parametrize(("boot", "later", "held"), [(None, 0, 1), ("old", 0, 0), (None, 1, 0)])
@@ -91,15 +104,15 @@ def test_other_users_respect_a_lease_and_cannot_remove_it():
     parent = Path(tempfile.mkdtemp())
     parent.chmod(0o755)
     ledger, held, tried = Ledger(parent / "ledger"), os.pipe(), os.pipe()
-    ledger.claim("first", ["GPU-9"], 0).release()
+    ledger.try_lease("first", ["GPU-9"], 0).release()
 
     def hold_while_a_colleague_tries():
-        lease = ledger.claim("mine", ["GPU-0"], 0)
+        lease = ledger.try_lease("mine", ["GPU-0"], 0)
         os.write(held[1], b".")
         return os.read(tried[0], 1) and lease
 
     def claim(gpu):
-        return outcome(start_as(60002, lambda: ledger.claim("theirs", [gpu], 0)))
+        return outcome(start_as(60002, lambda: ledger.try_lease("theirs", [gpu], 0)))
 
     holder = start_as(60001, hold_while_a_colleague_tries)
     os.read(held[0], 1)

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.bed.lab import eventually, is_running
+from tests.bed.waiting import eventually, is_running
 
 # A child that ignores TERM, leaves the session, clears its environment and loses its parent.
 STUBBORN = """
@@ -40,7 +40,7 @@ def test_a_cut_link_loses_and_repeats_no_byte(lab):
     for _ in range(3):
         reconnected_at = relay.received
         while relay.received < reconnected_at + 20_000:
-            out += os.read(client.stdout.fileno(), 4096)
+            out += os.read(client.stdout.fileno(), 4096) or pytest.fail("the client has ended")
         relay.cut()
     gate.touch()
     rest, errors = client.communicate()
@@ -90,11 +90,23 @@ def test_with_all_of_ferry_killed_training_finishes_and_the_status_is_unknown(la
 
 
 def test_the_time_limit_holds_after_the_supervisor_is_killed_with_no_client(lab, gpu6):
-    job = lab.detach("--time", "5s", "--", "sh", "-c", "echo $$; exec sleep 300")
+    kill_supervisor = "kill -9 $(cut -d ' ' -f 4 /proc/$PPID/stat)"  # the keeper's parent
+    job = lab.detach("--time", "2s", "--", "sh", "-c", f"{kill_supervisor} && echo $$; sleep 300")
+    eventually(lambda: list(gpu6.root.glob("jobs/*/0/worker-0/attempts/1/exit.json")))
+    assert lab.first_line(job)
+    assert "time limit of 2s" in lab.ferry("wait", job, status=124).stderr
+
+
+def test_a_passing_error_on_the_host_does_not_end_the_job(lab, gpu6):
+    job = lab.detach("--", "sh", "-c", "echo $$; exec sleep 300")
     pid = lab.first_line(job)
-    lab.kill("ferry-supervise")
-    eventually(lambda: not is_running(pid))
-    assert "time limit of 5s" in lab.ferry("wait", job, status=124).stderr
+    [task] = gpu6.root.glob("jobs/*/0/worker-0")
+    (task / "attempts" / "1" / "exit.json").mkdir()
+    eventually(lambda: (task / "supervisor" / "2").exists())
+    (task / "attempts" / "1" / "exit.json").rmdir()
+    assert lab.json("show", job)["state"] == "running"
+    assert lab.json("cancel", job)[0]["state"] == "cancelled"
+    assert not is_running(pid)
 
 
 def test_cancel_sends_term_and_then_kill_to_every_descendant(lab, gpu6):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.bed import needs
-from tests.bed.lab import eventually
+from tests.bed.waiting import eventually
 
 
 @contextmanager

@@ -9,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,23 +16,9 @@ from tests.bed.gpus import StandInGpus
 from tests.bed.index import Index
 from tests.bed.relay import Relay
 from tests.bed.sshd import Host, make_key
+from tests.bed.waiting import eventually, is_running
 
 _MARK = "FERRY_TEST_LAB"
-
-
-def eventually(condition, timeout_s=40):
-    deadline = time.monotonic() + timeout_s
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.05)
-    return result
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
 
 
 class Lab:

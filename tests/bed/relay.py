@@ -1,23 +1,35 @@
-"""A TCP relay that can delay, throttle and cut a link, since not every kernel has netem."""
+"""A TCP relay that can delay, stall and cut a link, since not every kernel has netem."""
 
+import math
 import queue
 import socket
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+
+from tests.bed.waiting import eventually
 
 
 class Relay:
-    def __init__(self, port, round_trip_s=0.0, bytes_per_s=None):
+    def __init__(self, port, round_trip_s=0.0):
         self.round_trip_s = round_trip_s
-        self.bytes_per_s = bytes_per_s
-        self.refusing = False
+        self._flowing = threading.Event()
+        self._flowing.set()
+        self._stall_at = math.inf
         self.sent = self.received = 0  # bytes, as the client sees them
         self._target = port
         self._sockets = []
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         _start(self._accept)
+
+    @contextmanager
+    def stalling_after(self, more_bytes):
+        """Yields a function that waits for the stall. The link flows again after the block."""
+        self._stall_at = self.sent + self.received + more_bytes
+        yield lambda: eventually(lambda: not self._flowing.is_set())
+        self._stall_at = math.inf
+        self._flowing.set()
 
     def cut(self):
         while self._sockets:
@@ -33,11 +45,9 @@ class Relay:
         with suppress(OSError):
             while True:
                 client = self._listener.accept()[0]
-                server = None
-                if not self.refusing:
-                    with suppress(ConnectionError):
-                        server = socket.create_connection(("127.0.0.1", self._target))
-                if server is None:
+                try:
+                    server = socket.create_connection(("127.0.0.1", self._target))
+                except ConnectionError:
                     client.close()
                     continue
                 self._sockets += [client, server]
@@ -52,8 +62,9 @@ class Relay:
             while data := source.recv(256 * 1024):
                 setattr(self, counter, getattr(self, counter) + len(data))
                 in_flight.put((time.monotonic() + self.round_trip_s / 2, data))
-                if self.bytes_per_s:
-                    time.sleep(len(data) / self.bytes_per_s)
+                if self.sent + self.received >= self._stall_at:
+                    self._flowing.clear()
+                    self._flowing.wait()
         in_flight.put((0, b""))
 
     def _write(self, sink, in_flight):

@@ -6,7 +6,7 @@ import stat
 
 import pytest
 
-from tests.bed.lab import eventually
+from tests.bed.waiting import eventually
 
 ECHO = "import json, sys; print(json.dumps(sys.argv[1:]))"
 

@@ -8,7 +8,6 @@ import urllib.request
 
 import pexpect
 
-from tests.bed.lab import eventually
 from tests.bed.sshd import free_port
 
 
@@ -72,6 +71,18 @@ def test_a_second_ctrl_c_kills(lab, gpu6):
     assert client.wait() == 137
 
 
+def test_a_ctrl_c_that_the_job_survives_does_not_use_up_the_next(lab):
+    job = lab.detach("--", "sh", "-c", "trap 'echo INT' INT; echo up; while :; do sleep .1; done")
+    for earlier in (0, 1):
+        client = lab.start("attach", job)
+        for _ in range(1 + earlier):
+            client.stdout.readline()
+        client.send_signal(signal.SIGINT)
+        assert client.stdout.readline() == b"INT\n"
+        client.send_signal(signal.SIGQUIT)
+        client.wait()
+
+
 def test_ctrl_backslash_detaches_and_attach_returns(lab, gpu6):
     gate, wait = lab.gate()
     lab.write("job.py", f"print('up')\n{wait}\nprint('got ' + input('? '))")
@@ -100,13 +111,13 @@ def test_a_prompt_that_nobody_sees_reads_end_of_file(lab, gpu6):
 
 
 def test_piped_input_arrives_whole_across_a_cut_link(lab):
-    relay = lab.host(relay={"bytes_per_s": 2 * 10**6}).relay
+    relay = lab.host(relay={}).relay
     source = lab.folder / "input"
     source.write_bytes(os.urandom(2 * 10**6))
-    with open(source) as stdin:
+    with open(source) as stdin, relay.stalling_after(10**6) as stall:
         client = lab.start("run", "--on", "gpu6", "--", "cmp", "-", source, stdin=stdin)
-    eventually(lambda: relay.sent > 10**6)
-    relay.cut()
+        stall()
+        relay.cut()
     assert client.wait() == 0
 
 

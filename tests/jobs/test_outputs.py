@@ -2,10 +2,11 @@
 
 import json
 import os
+import shutil
 
 import pytest
 
-from tests.bed.lab import eventually
+from tests.bed.waiting import eventually
 
 
 def names(folder):
@@ -69,11 +70,9 @@ def test_links_cannot_lead_a_pull_out_of_its_folder(lab, gpu6):
     outside.mkdir()
     to.mkdir()
     (to / "out").symlink_to(outside)
-    script = (
-        f"ln -s {outside} abs; ln -s ../.. up; mkdir -p out .git/hooks; touch out/x .git/hooks/y"
-    )
+    script = f"ln -s {outside} abs; ln -s ../.. up; mkdir -p out a/.git; touch out/x a/.git/config"
     said = lab.ferry("run", "--to", to, *sh(script)).stderr
-    assert os.listdir(outside) == [] and os.listdir(to) == ["out"]
+    assert os.listdir(outside) == [] and not list(to.rglob(".git"))
     assert "did not fetch abs" in said and "did not fetch up" in said
 
 
@@ -155,12 +154,51 @@ def test_clean_keeps_what_runs_and_what_was_never_fetched(lab, gpu6):
 
 
 def test_clean_does_not_take_what_an_upload_needs(lab):
-    host = lab.host(relay={"bytes_per_s": 10**6})
+    host = lab.host(relay={})
     for number in range(20):
         lab.write(f"part{number}", os.urandom(10**6))
     lab.configure(f'[targets.local]\nroot = "{host.root}"')
-    client = lab.start("run", "--on", "gpu6", *sh("cat part* | wc -c"))
-    eventually(lambda: len(list(host.root.glob("store/*/*"))) > 3)
-    assert lab.json("clean", "--on", "local", "--force")["freed_bytes"] == 0
-    host.relay.bytes_per_s = None
+    with host.relay.stalling_after(6 * 10**6):
+        client = lab.start("run", "--on", "gpu6", *sh("cat part* | wc -c"))
+        eventually(lambda: len(list(host.root.glob("store/*/*"))) > 3)
+        assert lab.json("clean", "--on", "local", "--force")["freed_bytes"] == 0
     assert client.communicate()[0] == b"20000000\n"
+
+
+def test_a_checkpoint_in_mid_write_never_replaces_a_whole_one(lab):
+    gate, wait = lab.gate()
+    lab.write(
+        "job.py",
+        f"""
+        log = open("log", "w", 1); log.write("1\\n"); open("ck", "w").write("whole"); print()
+        {wait}
+        log.write("2\\n"); ck = open("ck", "wb", 0); ck.write(b"ha"); print("half")
+        __import__("time").sleep(300)
+        """,
+    )
+    job = lab.detach("job.py")
+    lab.first_line(job)
+    assert "still writing log" in lab.ferry("pull", job).stderr
+    gate.touch()
+    eventually(lambda: "half" in lab.ferry("logs", job).stdout)
+    assert list(lab.json("pull", job)["skipped"]) == ["ck"]
+    assert [(lab.runs / job / name).read_text() for name in ("ck", "log")] == ["whole", "1\n2\n"]
+
+
+def test_outputs_outlive_the_store(lab, gpu6):
+    lab.write("job.sh", "echo x >> model; cat model")
+    lab.ferry("run", "--no-pull", "job.sh")
+    shutil.rmtree(gpu6.root / "store")
+    assert "model" in lab.json("pull", "latest")["files"]
+    assert lab.ferry("resume", "latest").stdout == "x\nx\n"
+    assert len(lab.json("clean", "--force")["removed"]) == 2
+
+
+@pytest.mark.parametrize("change", [{"version": 2}, {"requires": ["slurm"]}])
+def test_a_later_releases_job_is_left_alone(lab, gpu6, change):
+    lab.ferry("run", "--", "true")
+    [record] = gpu6.root.glob("jobs/*/0/job.json")
+    record.write_text(json.dumps({**json.loads(record.read_text()), **change}))
+    assert lab.json("ls", "--on", "gpu6") == []
+    assert "newer ferry" in lab.ferry("logs", "latest", status=125).stderr
+    assert lab.json("clean", "--force")["freed_bytes"] == 0

@@ -4,7 +4,7 @@ import os
 import random
 import stat
 
-from tests.bed.lab import eventually
+from tests.bed.waiting import eventually
 
 MB = 10**6
 
@@ -67,40 +67,40 @@ def test_an_oversized_project_is_refused_at_once(lab, gpu6):
 
 
 def test_a_killed_upload_leaves_no_job_and_the_next_goes_on(lab):
-    host = lab.host(relay={"bytes_per_s": 10 * MB})
+    host = lab.host(relay={})
     big = lab.write("data/big", noise(30 * MB))
     command = ("run", "--on", "gpu6", "--data", "data", "--", "cmp", "data/big", big)
-    client = lab.start(*command)
-    eventually(lambda: host.relay.sent > 15 * MB)
-    client.kill()
-    lab.hang_up()
+    with host.relay.stalling_after(15 * MB) as stall:
+        client = lab.start(*command)
+        stall()
+        client.kill()
+        lab.hang_up()
     assert lab.json("ls", "--on", "gpu6") == []
     assert all(blob.stat().st_size < MB for blob in host.root.glob("store/*/*"))
-    host.relay.bytes_per_s, before = None, host.relay.sent
+    before = host.relay.sent
     lab.ferry(*command)
     assert host.relay.sent - before < 20 * MB
 
 
 def test_an_upload_outlasts_a_cut_link(lab):
-    host = lab.host(relay={"bytes_per_s": 20 * MB})
+    host = lab.host(relay={})
     big = lab.write("big", noise(30 * MB))
-    client = lab.start("run", "--on", "gpu6", "--", "cmp", "big", big)
-    eventually(lambda: host.relay.sent > 15 * MB)
-    host.relay.cut()
-    assert client.wait() == 0
-    assert host.relay.sent < 40 * MB
+    with host.relay.stalling_after(15 * MB) as stall:
+        client = lab.start("run", "--on", "gpu6", "--", "cmp", "big", big)
+        stall()
+        host.relay.cut()
+    assert b"going on with an earlier upload" in client.communicate()[1]
+    assert (client.returncode, host.logins) == (0, 2)
     assert len(lab.json("ls", "--on", "gpu6")) == 1
 
 
 def test_a_file_that_changes_as_it_is_sent_arrives_whole(lab):
-    host = lab.host(relay={"bytes_per_s": 10 * MB})
+    host = lab.host(relay={})
     big = lab.write("big", noise(30 * MB))
-    client = lab.start("run", "--on", "gpu6", "--", "cmp", "big", big)
-    eventually(lambda: host.relay.sent > MB)
-    with open(big, "r+b") as file:
-        file.seek(-4, os.SEEK_END)
-        file.write(b"edit")
-    host.relay.bytes_per_s = None
+    with host.relay.stalling_after(MB) as stall, open(big, "r+b") as file:
+        client = lab.start("run", "--on", "gpu6", "--", "cmp", "big", big)
+        stall()
+        os.pwrite(file.fileno(), b"edit", 30 * MB - 4)
     assert client.wait() == 0
 
 
@@ -109,14 +109,15 @@ def test_a_killed_pull_leaves_no_half_file_and_the_next_goes_on(lab):
     original = lab.folder / "model"
     original.write_bytes(noise(30 * MB))
     lab.ferry("run", "--on", "gpu6", "--no-pull", "--", "cp", original, "model")
-    host.relay.bytes_per_s = 10 * MB
-    client = lab.start("pull", "latest")
-    eventually(lambda: host.relay.received > 15 * MB)
-    client.kill()
-    lab.hang_up()
+    with host.relay.stalling_after(15 * MB) as stall:
+        client = lab.start("pull", "latest")
+        stall()
+        eventually(lambda: any(p.stat().st_size > 14 * MB for p in lab.runs.glob(".partial/*/*")))
+        client.kill()
+        lab.hang_up()
     assert os.listdir(lab.runs / "latest") == []
     assert lab.json("clean", "--on", "gpu6")["removed"] == []
-    host.relay.bytes_per_s, before = None, host.relay.received
+    before = host.relay.received
     lab.ferry("pull", "latest")
     assert host.relay.received - before < 20 * MB
     assert (lab.runs / "latest" / "model").read_bytes() == original.read_bytes()
@@ -129,11 +130,24 @@ def test_data_is_shared_read_only_and_mended_if_written_to(lab, gpu6):
     (outside / "a.csv").write_text("1,2")
     (lab.project / "data").symlink_to(outside)
     lab.write(".gitignore", "data")
-    spoil = "cd data; stat -c %a . a.csv; chmod u+w . a.csv; echo 9,9 | tee a.csv b"
-    assert lab.ferry("run", "--data", "data", "--", "sh", "-c", spoil).stdout == "555\n444\n9,9\n"
-    assert lab.ferry("run", "--data", "data", "--", "sh", "-c", "cat data/*").stdout == "1,2"
+    gate = lab.folder / "gate"
+    spoil = f"""cd data; stat -c %a . a.csv; chmod u+w . a.csv; echo 9,9 | tee a.csv b
+        until test -e {gate}; do sleep .05; done; cat b"""
+    spoiler = lab.detach("--data", "data", "--", "sh", "-c", spoil)
+    eventually(lambda: lab.ferry("logs", spoiler).stdout == "555\n444\n9,9\n")
+    for _ in range(2):
+        assert lab.ferry("run", "--data", "data", "--", "sh", "-c", "cat data/*").stdout == "1,2"
+    gate.touch()
+    lab.ferry("wait", spoiler)
     assert os.listdir(lab.runs / "latest") == []
-    assert len(list(gpu6.root.glob("data/*"))) == 1
+    assert len(list(gpu6.root.glob("data/*"))) == 2
+
+
+def test_an_env_file_is_not_sent_as_data(lab):
+    lab.write("conf/keys", "KEY=hunter2")
+    lab.write("conf/plain")
+    options = ("--data", "conf", "--env-file", "conf/keys")
+    assert lab.ferry("run", *options, "--", "ls", "conf/").stdout == "plain\n"
 
 
 def test_links_and_caches_lead_out_of_the_job_and_are_not_pulled(lab, gpu6):

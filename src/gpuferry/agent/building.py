@@ -84,7 +84,8 @@ class _Builder:
         preferred = list(self._stack.preferred)
         for asked_with in ([], preferred):
             record = records.read(self._root.resolutions / f"{self._request_key(asked_with)}.json")
-            if record and (asked_with == preferred or record["packages"] == preferred):
+            fits = record and (asked_with == preferred or record["packages"] == preferred)
+            if record and fits and os.path.exists(record["base"]):
                 key = record["key"]
                 return records.from_json(Environment, {**record, "python": self._python_in(key)})
         return None
@@ -94,6 +95,7 @@ class _Builder:
         self._uv("venv", "--no-project", "--python", self._stack.python or sys.executable, "probe")
         probe = self._scratch / "probe" / "bin" / "python"
         version = subprocess.check_output([probe, "-Ic", _DESCRIBE_PYTHON], text=True).strip()
+        base = os.path.realpath(probe)  # hosts that share a home need not share interpreters
         wanted = [*self._stack.requirements, *local_packages.requirement_lines(self._job)]
         packages = []
         if wanted:
@@ -107,8 +109,8 @@ class _Builder:
                 for line in pins.read_text().splitlines()
                 if line and not line.startswith(("-", "#", "/")) and "file://" not in line
             ]
-        key = _key(packages, list(self._stack.index_options), version)
-        environment = Environment(self._python_in(key), version, key, packages)
+        key = _key(packages, list(self._stack.index_options), version, base)
+        environment = Environment(self._python_in(key), version, key, packages, base)
         name = f"{self._request_key(self._stack.preferred)}.json"
         records.write(files.private_folder(self._root.resolutions) / name, environment._asdict())
         return environment
@@ -122,8 +124,7 @@ class _Builder:
         files.private_folder(self._root.environments)
         files.remove(folder)
         try:
-            base = sys.executable if version == AGENT_VERSION else str(version)
-            self._uv("venv", "--no-project", "--python", base, folder)
+            self._uv("venv", "--no-project", "--python", str(environment.base), folder)
             if packages:
                 pins = self._write("pins.txt", [*self._stack.index_options, *packages])
                 install = (

@@ -21,6 +21,14 @@ def copying_from(store: Store) -> MakeFile:
     return copy
 
 
+def copying_between(source_top: Path, top: Path) -> MakeFile:
+    def copy(entry: Entry, target: str) -> None:
+        source = source_top / os.path.relpath(target, top)
+        files.copy_file(source, target, entry.size, entry.mode, entry.mtime_ns)
+
+    return copy
+
+
 def lay_out(content: Tree, top: Path, make_file: MakeFile, present: Tree) -> None:
     """Turn `top`, in which `present` was laid out, into `content`. Folders stay writable."""
     top.mkdir(0o700, exist_ok=True)

@@ -84,7 +84,7 @@ class Claim:
 
     def _holder_of(self, generation: int) -> Process | None:
         record = records.read(self._folder / str(generation))
-        return Process(*record["holder"]) if record else None
+        return records.from_row(Process, record["holder"]) if record else None
 
     def _is_held_by(self, generation: int) -> bool:
         holder = self._holder_of(generation)

@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Callable, Container, Iterator, Sequence
+from typing import Callable, Collection, Container, Iterator, Sequence
 
 from gpuferry.agent import environments, files, outputs, pins, tree, uv
 from gpuferry.agent.errors import DISK_FULL
@@ -16,6 +16,7 @@ from gpuferry.agent.pins import Pin
 from gpuferry.agent.quantities import count_of
 from gpuferry.agent.records import Json
 from gpuferry.agent.root import Root
+from gpuferry.agent.status import is_unheard_of
 from gpuferry.agent.store import Store
 
 
@@ -28,8 +29,8 @@ def clean(
     dry_run: bool,
 ) -> Json:
     """Remove the finished jobs (or `only` these), and then whatever no remaining job uses."""
-    for job in Job.every(root):
-        state_of(job)  # reviving a supervisor waits for cleaning, so it has to come first
+    # Reviving a supervisor waits for cleaning, so it has to come first.
+    states = {job.id: state_of(job) for job in Job.every(root)[0]}
     with ExitStack() as claim:
         try:
             claim.enter_context(pins.cleaning(root).holding(lambda: time.sleep(0.1)))
@@ -38,19 +39,29 @@ def clean(
             if error.errno not in DISK_FULL:
                 raise
         store, pinned = Store(root), pins.live_pins(root)  # pins first: a pin turns into a job
-        removed, kept, spared = [], [], []
-        for job in Job.every(root):
-            state = job.task.state()
+        jobs, newer = Job.every(root)
+        active = [job for job in jobs if states.get(job.id, State()).is_active]
+        if force:  # a job that is named, and whose host has gone silent, is given up
+            active = [job for job in active if not (job.id in only and is_unheard_of(job))]
+        needed = {job_id for pin in pinned for job_id in pin.jobs}
+        needed.update(
+            job.plan.cargo.resumed_job or "" for job in active if not job.task.work.exists()
+        )
+        spared = [{"id": job_id, "reason": "a newer ferry made it"} for job_id in newer]
+        removed = []
+        for job in jobs:
+            state = states.get(job.id, State())
             if (only and job.id not in only) or time.time() - (state.ended or 0) < older_than_s:
-                kept.append(job)
-            elif reason := _reason_to_keep(job, store, pinned, force):
-                kept.append(job)
+                continue
+            if job in active:
+                spared.append({"id": job.id, "reason": f"it is {state.state}"})
+            elif reason := _reason_to_keep(job, store, needed, force):
                 spared.append({"id": job.id, "reason": reason})
             else:
                 removed.append(job)
         doomed = [job.path for job in removed]
-        if not only and not older_than_s:
-            doomed += _unused(root, store, kept, pinned, force)
+        if not (only or older_than_s or newer):
+            doomed += _unused(root, store, set(jobs) - set(removed), active, pinned, force)
         freed_bytes = _size(doomed)
         if not dry_run:
             _remove(doomed)
@@ -60,26 +71,30 @@ def clean(
     return {"removed": [job.id for job in removed], "kept": spared, "freed_bytes": freed_bytes}
 
 
-def _reason_to_keep(job: Job, store: Store, pinned: Sequence[Pin], force: bool) -> str | None:
-    if (state := job.task.state()).is_active:
-        return f"it is {state.state}"
-    if any(job.id in pin.jobs for pin in pinned):
-        return "a job that is being sent starts from it"
+def _reason_to_keep(job: Job, store: Store, needed: Container[str], force: bool) -> str | None:
+    if job.id in needed:
+        return "another job is starting from it"
     if not force and (unfetched := outputs.unfetched(job, store)):
         return f"it has {count_of(len(unfetched), 'file')} that nobody has fetched"
     return None
 
 
 def _unused(
-    root: Root, store: Store, kept: Sequence[Job], pinned: Sequence[Pin], force: bool
+    root: Root,
+    store: Store,
+    kept: Collection[Job],
+    active: Sequence[Job],
+    pinned: Sequence[Pin],
+    force: bool,
 ) -> Iterator[Path]:
-    active = [job for job in kept if job.task.state().is_active]
     trees = {digest for pin in pinned for digest in pin.trees}
     trees.update(digest for job in kept for digest in job.plan.cargo.trees)
     blobs = {*trees, *(digest for pin in pinned for digest in pin.blobs)}
     blobs.update(digest for job in active for digest in job.plan.blobs)
-    for digest in filter(store.has, trees):
-        blobs.update(e.content for e in store.tree(digest).values() if e.kind == tree.FILE)
+    for digest in trees:
+        blobs.update(
+            e.content for e in store.tree_if_intact(digest).values() if e.kind == tree.FILE
+        )
     for shard in _all_but(root.store, ()):
         yield from _all_but(shard, blobs)
     if force and not pinned:
@@ -91,10 +106,10 @@ def _unused(
         return
     yield from _all_but(root.partial, ())
     yield from _all_but(root.spares, ())
-    yield from _all_but(root.data, trees)
+    yield from (view for view in _all_but(root.data, ()) if view.stem not in trees)
     yield from _all_but(root.environments, {used.key or "" for used in in_use if used})
     yield from _all_but(root.resolutions, ())
-    yield from root.tools.glob("uv-*")
+    yield from _all_but(root.tools, ["python"] if active else [])
     yield uv.cache_folder(root)
 
 

@@ -20,6 +20,7 @@ class Environment(NamedTuple):
     python_version: str | None = None
     key: str | None = None  # its folder's name, if ferry built it
     packages: Sequence[str] = ()
+    base: str | None = None  # the interpreter that it is built on
 
 
 def recorded(job: Job) -> Environment | None:

@@ -32,6 +32,13 @@ class NoSuchJob(FerryError):
     """The host has no folder for this job."""
 
 
+class NewerFormat(FerryError):
+    """Something was stored by a later release, and this one must leave it alone."""
+
+    def __init__(self, what: object) -> None:
+        super().__init__(f"{what} was written by a newer ferry", "upgrade gpuferry")
+
+
 class ContentChanged(FerryError):
     """A file's bytes did not match the hash that was announced for them."""
 

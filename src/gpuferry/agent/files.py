@@ -29,7 +29,7 @@ def names_in(folder: Path) -> list[str]:
     """The finished entries of a folder that may not exist."""
     try:
         return [name for name in os.listdir(folder) if not name.startswith(".")]
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return []
 
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import time
 from typing import Iterator
 
 from gpuferry.agent import files, tree, workspace
 from gpuferry.agent.errors import FerryError
+from gpuferry.agent.jobs import Job
+from gpuferry.agent.launcher import Launcher
 from gpuferry.agent.plan import Plan
 from gpuferry.agent.processes import host_name
 from gpuferry.agent.protocol import Channel
@@ -13,6 +16,8 @@ from gpuferry.agent.quantities import format_size
 from gpuferry.agent.records import Json
 from gpuferry.agent.root import Root
 from gpuferry.agent.store import Store
+
+_SUPERVISOR_START_S = 30
 
 
 def receive_blobs(channel: Channel, store: Store) -> None:
@@ -27,16 +32,32 @@ def still_missing(root: Root, store: Store, plan: Plan) -> list[Json]:
     """What the client has yet to send. Raises if the job cannot work here in any case."""
     for path, host_path in plan.links.items():
         workspace.link_target(path, host_path)
-    missing = store.missing(plan.cargo.trees, plan.blobs)
+    missing = store.missing(plan.cargo.needed_trees, plan.blobs)
     offsets = store.partial_sizes() if missing else {}
     wanted = [
         {"digest": digest, "size": size, "offset": offsets.get(digest, 0)}
         for digest, size in missing.items()
     ]
-    if not missing.keys() & set(plan.cargo.trees):
+    if not missing.keys() & set(plan.cargo.needed_trees):
         upload = sum(max(size - offsets.get(digest, 0), 0) for digest, size in missing.items())
-        _check_space(root, upload + tree.total_size(workspace.starting_tree(store, plan)))
+        _check_space(root, upload + tree.total_size(workspace.starting_tree(root, store, plan)))
     return wanted
+
+
+def start(job: Job, launcher: Launcher) -> None:
+    """See the job into a supervisor's hands, or take it back."""
+    launcher.start(job)
+    began = time.monotonic()
+    while not job.task.supervisor.generation():
+        waited_s = time.monotonic() - began
+        if waited_s > _SUPERVISOR_START_S:
+            (job.path / "job.json").unlink()
+            files.remove(job.path.parent)
+            raise FerryError(
+                f"could not start the job's supervisor on {host_name()}",
+                "check your disk quota and your limit on processes there",
+            )
+        time.sleep(max(0.002, waited_s / 10))
 
 
 def _check_space(root: Root, needed: int) -> None:

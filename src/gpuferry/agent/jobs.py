@@ -8,6 +8,7 @@ jobs/GROUP/N/                     a lone job is number 0 of its own group
         state.json  environment.json  work/
         attempts/1/
             notes  verdict.json   the supervisor: its words to the user; why it stopped the job
+            interrupted           the last Ctrl-C that it delivered
             start.json  leader.json  exit.json    the keeper
             stdout  stderr
 """
@@ -23,7 +24,7 @@ from typing import NamedTuple, Sequence
 
 from gpuferry.agent import files, records
 from gpuferry.agent.claims import Claim
-from gpuferry.agent.errors import DISK_FULL, NoSuchJob
+from gpuferry.agent.errors import DISK_FULL, NewerFormat, NoSuchJob
 from gpuferry.agent.plan import Plan
 from gpuferry.agent.processes import Process, family, host_name
 from gpuferry.agent.records import Json
@@ -67,9 +68,12 @@ class Job:
         record = records.read(self.path / "job.json")
         if record is None:
             raise NoSuchJob(f"{host_name()} has no job {job_id}; it may have been cleaned")
+        # A later release names here what it takes to revive, declare or clean this job.
+        if record["requires"]:
+            raise NewerFormat(f"job {job_id}")
         self.plan = Plan.from_json(record["plan"])
-        self.accepted_by = Process(*record["accepted_by"])
-        self.task = Task(self.path, "worker", 0)
+        self.accepted_by = records.from_row(Process, record["accepted_by"])
+        self.task = Task(self.path, *record["tasks"][0])  # the first one's state is the job's
 
     @classmethod
     def create(cls, root: Root, plan: Plan, secrets: dict[str, str]) -> Job:
@@ -77,7 +81,12 @@ class Job:
         path = _folder_of(root, plan.id)
         draft = files.private_folder(records.temporary_name(path))
         try:
-            record = {"plan": records.to_json(plan), "accepted_by": Process.current()}
+            record = {
+                "plan": records.to_json(plan),
+                "tasks": [["worker", 0]],
+                "requires": [],
+                "accepted_by": Process.current(),
+            }
             records.write(draft / "job.json", record)
             if secrets:
                 records.write(draft / "secrets.json", {"values": secrets})
@@ -89,13 +98,19 @@ class Job:
         return cls(root, plan.id)
 
     @classmethod
-    def every(cls, root: Root) -> list[Job]:
-        return [
-            cls(root, group if number == "0" else f"{group}.{number}")
-            for group in filter(_JOB_ID.fullmatch, files.names_in(root.jobs))
-            for number in filter(str.isdigit, files.names_in(root.jobs / group))
-            if records.read(root.jobs / group / number / "job.json")
-        ]
+    def every(cls, root: Root) -> tuple[list[Job], list[str]]:
+        """The jobs, and the ids of those that only a later release understands."""
+        jobs, newer = [], []
+        for group in files.names_in(root.jobs):
+            for number in filter(str.isdigit, files.names_in(root.jobs / group)):
+                job_id = group if number == "0" else f"{group}.{number}"
+                try:
+                    jobs.append(cls(root, job_id))
+                except NewerFormat:
+                    newer.append(job_id)
+                except NoSuchJob:
+                    continue
+        return jobs, newer
 
     def secrets(self) -> dict[str, str]:
         record = records.read(self.path / "secrets.json")
@@ -109,6 +124,10 @@ class Job:
     def firmest_request(self) -> str | None:
         names = os.listdir(self.path)  # unlike a failed lookup, NFS checks a listing anew
         return next((what for what in reversed(REQUESTS) if f"request-{what}" in names), None)
+
+    def take_interrupt(self, attempt: Attempt) -> None:
+        """Mark the request as delivered, so that it is delivered once and another can follow."""
+        os.replace(self.path / f"request-{INTERRUPT}", attempt.interruption)
 
     def lost(self, reason: str) -> Outcome:
         return Outcome("lost", None, reason, f"ferry resume {self.id} goes on from its checkpoints")
@@ -185,9 +204,11 @@ class Attempt:
         self.path = path
         self.number = number
         self.leader_record = path / "leader.json"
+        self.interruption = path / "interrupted"
+        self.verdict_record = path / "verdict.json"
         self.exit_record = path / "exit.json"
 
-    def claim(self, start: Start) -> bool:
+    def begin(self, start: Start) -> bool:
         """True for one caller only, so that no attempt runs twice."""
         return records.create(self.path / "start.json", start._asdict())
 
@@ -195,11 +216,13 @@ class Attempt:
         record = records.read(self.path / "start.json")
         if record is None:
             return None
-        return records.from_json(Start, record)._replace(keeper=Process(*record["keeper"]))
+        return records.from_json(Start, record)._replace(
+            keeper=records.from_row(Process, record["keeper"])
+        )
 
     def leader(self) -> Process | None:
         record = records.read(self.leader_record)
-        return Process(*record["process"]) if record else None
+        return records.from_row(Process, record["process"]) if record else None
 
     def exit_code(self) -> int | None:
         record = records.read(self.exit_record)

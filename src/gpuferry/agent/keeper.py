@@ -14,7 +14,7 @@ import termios
 import time
 from contextlib import suppress
 
-from gpuferry.agent import processes
+from gpuferry.agent import files, processes
 from gpuferry.agent.jobs import Attempt, Job, Start
 from gpuferry.agent.keyboard import Keyboard
 from gpuferry.agent.launch import Launch
@@ -53,7 +53,7 @@ class _Keeper:
     def keep(self, launch: Launch, announce: int) -> None:
         kills = processes.out_of_memory_kills()
         start = Start(Process.current(), self._keyboard.address, time.monotonic(), kills)
-        if not self._attempt.claim(start):
+        if not self._attempt.begin(start):
             return
         try:
             leader = self._spawn(launch)
@@ -103,3 +103,4 @@ class _Keeper:
     def _record_exit(self, exit_code: int) -> None:
         with suppress(OSError):
             self._job.task.write_surely(self._attempt.exit_record, {"exit_code": exit_code})
+            files.sync(self._attempt.exit_record)

@@ -1,7 +1,7 @@
 """Starting supervisors, free of the login that asked for them.
 
-Each one has a parent that only waits for it and, should it be killed, starts another. So the time
-limit and the retries hold with no client around.
+Each one has a parent that only waits for it and, should it be killed or crash, starts another. So
+the time limit and the retries hold with no client around.
 """
 
 from __future__ import annotations
@@ -9,14 +9,16 @@ from __future__ import annotations
 import os
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn, Sequence
 
 from gpuferry.agent import logout, processes
 from gpuferry.agent.commands import agent_command
+from gpuferry.agent.errors import NoSuchJob
 from gpuferry.agent.jobs import Job
 
-_MAX_RESTARTS = 20
+_LONGEST_DELAY_S = 60
 
 
 class Launcher:
@@ -28,6 +30,7 @@ class Launcher:
 
     def __init__(self, root: Path, inherited: Sequence[int]) -> None:
         """`inherited` are descriptors that must close when the agent ends."""
+        self._not_before: dict[str, float] = {}
         orders, self._orders = os.pipe()
         if os.fork() == 0:
             for descriptor in (self._orders, *inherited):
@@ -36,7 +39,10 @@ class Launcher:
         os.close(orders)
 
     def start(self, job: Job) -> None:
-        os.write(self._orders, f"{job.id}\n".encode())
+        """Not again and again, since the guard that was started last keeps trying by itself."""
+        if time.monotonic() >= self._not_before.get(job.id, 0):
+            self._not_before[job.id] = time.monotonic() + _LONGEST_DELAY_S
+            os.write(self._orders, f"{job.id}\n".encode())
 
 
 def _serve(root: Path, orders: int) -> NoReturn:
@@ -75,17 +81,30 @@ def _enter_scope_and_guard(root: str, job_id: str) -> NoReturn:
 
 
 def guard(root: str, job_id: str) -> NoReturn:
-    from gpuferry.agent.supervisor import supervise
-
+    """Run supervisors until one ends of its own accord."""
     try:
         processes.set_name("ferry-guard")
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # at shutdown, the job is to read `lost`
-        for _ in range(_MAX_RESTARTS):
-            if (supervisor := os.fork()) == 0:
-                supervise(root, job_id)
-                break
-            if not os.WIFSIGNALED(os.waitpid(supervisor, 0)[1]):
-                break
-            time.sleep(0.5)
+        delay_s = 0.5
+        while not _supervise_in_child(root, job_id):
+            time.sleep(delay_s)
+            delay_s = min(delay_s * 1.5, _LONGEST_DELAY_S)
     finally:
         os._exit(0)
+
+
+def _supervise_in_child(root: str, job_id: str) -> bool:
+    from gpuferry.agent.supervisor import supervise
+
+    try:
+        supervisor = os.fork()
+    except OSError:
+        return False
+    if supervisor:
+        return os.waitpid(supervisor, 0)[1] == 0
+    try:
+        with suppress(NoSuchJob):
+            supervise(root, job_id)
+        os._exit(0)
+    finally:
+        os._exit(1)

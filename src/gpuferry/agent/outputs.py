@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
-from typing import Iterator
+import time
+from pathlib import Path
+from typing import Iterator, Sequence
 
-from gpuferry.agent import files, records, tree, workspace
-from gpuferry.agent.errors import FerryError
+from gpuferry.agent import files, records, scanning, tree, workspace
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.pins import Pins, wait_for_cleaning
 from gpuferry.agent.protocol import Channel
@@ -17,7 +17,7 @@ from gpuferry.agent.tree import Entry, Tree
 
 def find(job: Job, store: Store) -> Tree:
     """The outputs, with the folders that lead to them. Files are not hashed."""
-    baseline, present = workspace.baseline(store, job.plan), _scan(job)
+    baseline, present = workspace.baseline(store, job.plan), scanning.scan(job)
     on_the_way_to_mounts = {parent for path in job.plan.mounts for parent in _parents(path)}
     changed = {
         path
@@ -38,7 +38,8 @@ def unfetched(job: Job, store: Store) -> Tree:
     return {
         path: entry
         for path, entry in find(job, store).items()
-        if entry.kind == tree.FILE and (path, entry.size, entry.mtime_ns) not in fetched
+        if entry.kind in (tree.FILE, tree.UNREADABLE)
+        and (path, entry.size, entry.mtime_ns) not in fetched
     }
 
 
@@ -48,38 +49,42 @@ def mark_fetched(job: Job, versions: Json) -> None:
     records.write(files.private_folder(job.path / "fetched") / name, {"files": versions})
 
 
-def send(job: Job, channel: Channel, path: str, offset: int, prefix_digest: str) -> None:
-    """Send one file, from `offset` if the client's first bytes still match, then its hash."""
-    source = job.task.work / tree.check_path(path)
-    try:
-        if job.task.work.resolve() / path != source.resolve():
-            raise FerryError(f"refused to read {path} through a link")
-        before = source.stat()
-        hasher = files.hash_of(source, offset)
-        if hasher.hexdigest() != prefix_digest:
-            offset, hasher = 0, files.hash_of(source, 0)
-        channel.send({"offset": offset})
-        for chunk in files.read_chunks(source, offset, before.st_size):
-            hasher.update(chunk)
-            channel.send_bytes(chunk)
-        after = source.stat()
-    except (FileNotFoundError, PermissionError) as error:
-        channel.send({"problem": error.strerror})
-        return
-    # A file that only grew is a log, and its beginning is good. Any other change may have torn it.
-    if after.st_mtime_ns != before.st_mtime_ns and after.st_size <= before.st_size:
-        channel.send({"problem": "it was being written"})
-    else:
-        entry = Entry(tree.FILE, before.st_mode, before.st_size, before.st_mtime_ns)
-        channel.send({"entry": entry._replace(content=hasher.hexdigest())})
+def send(job: Job, channel: Channel, wanted: Sequence[Json]) -> None:
+    """Send each file, and then its hash and whether the job may be in the middle of writing it."""
+    is_active, began_ns = job.task.state().is_active, time.time_ns()
+    being_written = scanning.open_for_writing(job) if is_active else set()
+    for request in wanted:
+        source = job.task.work / tree.check_path(request["path"])
+        try:
+            if job.task.work.resolve() / request["path"] != source.resolve():
+                raise PermissionError(0, "it is behind a link")
+            entry = _send_file(channel, source, request["offset"], request["prefix_digest"])
+            touched = source.stat().st_mtime_ns != entry.mtime_ns or entry.mtime_ns >= began_ns
+        except (FileNotFoundError, PermissionError) as error:
+            channel.send({"problem": error.strerror})
+        else:
+            unsettled = is_active and (touched or str(source) in being_written)
+            channel.send({"entry": entry, "unsettled": unsettled})
+
+
+def _send_file(channel: Channel, source: Path, offset: int, prefix_digest: str) -> Entry:
+    """From `offset`, if the first bytes that the client has still match."""
+    info, hasher = source.stat(), files.hash_of(source, offset)
+    if hasher.hexdigest() != prefix_digest:
+        offset, hasher = 0, files.hash_of(source, 0)
+    channel.send({"offset": offset})
+    for chunk in files.read_chunks(source, offset, info.st_size):
+        hasher.update(chunk)
+        channel.send_bytes(chunk)
+    return Entry(tree.FILE, info.st_mode, info.st_size, info.st_mtime_ns, hasher.hexdigest())
 
 
 def freeze(job: Job, store: Store, pins: Pins, *, whole: bool) -> str:
     """Store a tree for a later job: the whole working copy, or outputs and inheritance."""
     pins.add(jobs=[job.id])
-    present = _scan(job)
+    present = scanning.readable(scanning.scan(job))
     if not whole:
-        wanted = {*find(job, store), *store.tree(job.plan.cargo.inherited)}
+        wanted = {*find(job, store), *store.tree_if_intact(job.plan.cargo.inherited)}
         present = {path: entry for path, entry in present.items() if path in wanted}
     frozen = {
         path: entry._replace(content=files.hash_of(job.task.work / path).hexdigest())
@@ -95,38 +100,6 @@ def freeze(job: Job, store: Store, pins: Pins, *, whole: bool) -> str:
         if entry.kind == tree.FILE:
             store.add_copy(job.task.work / path, entry)
     return digest
-
-
-def _scan(job: Job) -> Tree:
-    found: Tree = {}
-    mounts = set(job.plan.mounts)
-    pending = [""]
-    while pending:
-        prefix = pending.pop()
-        for name, entry in _entries(f"{job.task.work}/{prefix}"):
-            path = prefix + name
-            if name == "__pycache__" or name.endswith(".egg-info"):
-                continue
-            if entry.kind == tree.LINK and path in mounts:
-                continue
-            found[path] = entry
-            if entry.kind == tree.FOLDER:
-                pending.append(f"{path}/")
-    return found
-
-
-def _entries(folder: str) -> Iterator[tuple[str, Entry]]:
-    """A folder's entries, while the job may be deleting them."""
-    try:
-        listing = list(os.scandir(folder))
-    except (FileNotFoundError, NotADirectoryError):
-        return
-    for item in listing:
-        try:
-            if entry := Entry.from_stat(item.stat(follow_symlinks=False), item.path):
-                yield item.name, entry
-        except FileNotFoundError:
-            continue
 
 
 def _differs(job: Job, path: str, entry: Entry, original: Entry | None) -> bool:

@@ -67,7 +67,7 @@ def live_pins(root: Root) -> list[Pin]:
         except FileNotFoundError:
             continue
         if record := records.read(path):
-            owner = Process(*record["owner"])
+            owner = records.from_row(Process, record["owner"])
             if owner.is_alive if owner.is_here else age_s < _OTHER_HOSTS_PINS_LAST_S:
                 pins.append(Pin(record["trees"], record["blobs"], record["jobs"]))
                 continue

@@ -53,11 +53,18 @@ class Cargo(NamedTuple):
     code: str
     data: dict[str, str]  # by path in the project
     inherited: str | None = None  # laid over the code; not outputs unless changed
-    resumed: str | None = None  # a whole working copy, used instead of both
+    # A whole working copy, used instead of both: a job's on this host, or a tree from another.
+    resumed_job: str | None = None
+    resumed_tree: str | None = None
+
+    @property
+    def needed_trees(self) -> list[str]:
+        fresh = () if self.resumed_job or self.resumed_tree else (self.code, self.inherited)
+        return [digest for digest in (*fresh, self.resumed_tree, *self.data.values()) if digest]
 
     @property
     def trees(self) -> list[str]:
-        return [t for t in (self.code, self.inherited, self.resumed, *self.data.values()) if t]
+        return [*self.needed_trees, *filter(None, (self.code, self.inherited))]
 
 
 class Plan(NamedTuple):

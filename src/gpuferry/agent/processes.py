@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import signal
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Iterable, NamedTuple
 
+_PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -109,6 +111,12 @@ def adopt_orphans() -> None:
     import ctypes
 
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    import ctypes
+
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
 def reap_children() -> tuple[dict[int, int], bool]:

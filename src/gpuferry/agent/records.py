@@ -6,9 +6,9 @@ import json
 import os
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Dict, Iterator, NamedTuple, TypeVar
+from typing import Any, Dict, Iterator, NamedTuple, Sequence, TypeVar
 
-from gpuferry.agent.errors import FerryError
+from gpuferry.agent.errors import NewerFormat
 
 Json = Dict[str, Any]
 
@@ -26,7 +26,7 @@ def read(path: Path) -> Json | None:
     if not isinstance(record, dict):
         return None
     if record.pop("version", VERSION) != VERSION:
-        raise FerryError(f"{path} was written by a newer ferry", "upgrade gpuferry")
+        raise NewerFormat(path)
     return record
 
 
@@ -79,4 +79,11 @@ def from_json(kind: type[_Fields], record: Json) -> _Fields:
     """One level of `to_json` undone, passing over fields that a later release added."""
     make: Any = kind
     fields: _Fields = make(**{key: record[key] for key in kind._fields if key in record})
+    return fields
+
+
+def from_row(kind: type[_Fields], row: Sequence[Any]) -> _Fields:
+    """The same for a named tuple that is stored as a list, as the small and many are."""
+    make: Any = kind
+    fields: _Fields = make(*row[: len(kind._fields)])
     return fields

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Callable, NoReturn, Sequence
 
 from gpuferry.agent import facts, files, intake, logout, logs, outputs, records, status, workspace
-from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob, from_host_failure
+from gpuferry.agent.errors import LinkLost, NoSuchJob, from_host_failure
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.launcher import Launcher
 from gpuferry.agent.pins import Pins, wait_for_cleaning
@@ -20,6 +20,7 @@ from gpuferry.agent.protocol import Channel, Connection
 from gpuferry.agent.records import Json
 from gpuferry.agent.root import Root
 from gpuferry.agent.store import Store
+from gpuferry.agent.tree import is_under
 
 _TAIL_BYTES = 16 * 1024
 _WIND_DOWN_S = 30
@@ -84,13 +85,13 @@ class Operations:
         if missing := intake.still_missing(self._root, store, request):
             return {"missing": missing}
         job = Job.create(self._root, request, secrets)
-        self._launcher.start(job)
+        intake.start(job, self._launcher)
         self.pins.release()
         return {"job": status.report(job, self._launcher), "warning": logout.warning()}
 
     def on_status(self, _: Channel, ids: list[str] | None) -> list[Json]:
         """Reports on those of `ids` that exist, or on every job."""
-        jobs = Job.every(self._root) if ids is None else filter(None, map(self._find, ids))
+        jobs = Job.every(self._root)[0] if ids is None else filter(None, map(self._find, ids))
         return [status.report(job, self._launcher) for job in jobs]
 
     def on_plan(self, _: Channel, job: str, keep: bool) -> Any:
@@ -118,7 +119,7 @@ class Operations:
         found = self._job(job)
 
         def keep_waiting() -> bool:
-            return follow and status.current_state(found, self._launcher).is_active
+            return follow and status.is_going(found, self._launcher)
 
         logs.stream(found, channel, names, attempt, offsets, keep_waiting)
         return status.report(found, self._launcher)
@@ -142,28 +143,23 @@ class Operations:
     def on_outputs(self, _: Channel, job: str) -> Json:
         """Each output, and the hash of those that replace a file of the project."""
         found, store = self._job(job), Store(self._root)
-        listing, code = outputs.find(found, store), store.tree(found.plan.cargo.code)
+        listing, code = outputs.find(found, store), store.tree_if_intact(found.plan.cargo.code)
         originals = {path: code[path].content for path in listing.keys() & code.keys()}
         return {"entries": listing, "originals": originals}
 
     def on_download(self, channel: Channel, job: str, wanted: list[Json]) -> None:
-        found = self._job(job)
-        for request in wanted:
-            outputs.send(found, channel, **request)
+        outputs.send(self._job(job), channel, wanted)
 
     def on_fetched(self, _: Channel, job: str, versions: Json) -> None:
         outputs.mark_fetched(self._job(job), versions)
 
     def on_was_sent(self, _: Channel, job: str, path: str) -> bool:
         found = self._job(job)
-        in_mount = any(f"{path}/".startswith(f"{mount}/") for mount in found.plan.mounts)
+        in_mount = is_under(path, found.plan.mounts)
         return in_mount or path in workspace.baseline(Store(self._root), found.plan)
 
     def on_freeze(self, _: Channel, job: str, whole: bool) -> str:
-        found = self._job(job)
-        if (state := status.current_state(found, self._launcher)).is_active:
-            raise FerryError(f"job {job} is still {state.state}", f"ferry wait {job}")
-        return outputs.freeze(found, Store(self._root), self.pins, whole=whole)
+        return outputs.freeze(self._job(job), Store(self._root), self.pins, whole=whole)
 
     def on_blob(self, channel: Channel, digest: str, offset: int) -> bool:
         store = Store(self._root)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import time
 
 from gpuferry.agent import environments
-from gpuferry.agent.jobs import Job, State
+from gpuferry.agent.errors import DISK_FULL
+from gpuferry.agent.jobs import Attempt, Job, Outcome, State
 from gpuferry.agent.launcher import Launcher
 from gpuferry.agent.processes import Process, host_name
 from gpuferry.agent.records import Json
@@ -16,7 +17,6 @@ _REVIVAL_S = 2
 def report(job: Job, launcher: Launcher) -> Json:
     plan, state = job.plan, current_state(job, launcher)
     environment = environments.recorded(job)
-    unheard_of = not _owner(job).is_here and not job.task.supervisor.is_held()
     return {
         **state._asdict(),
         "id": job.id,
@@ -29,7 +29,7 @@ def report(job: Job, launcher: Launcher) -> Json:
         "folder": str(job.task.work),
         "python": environment and environment.python_version,
         "packages": environment.packages if environment else [],
-        "stale": state.is_active and unheard_of,
+        "stale": state.is_active and is_unheard_of(job),
     }
 
 
@@ -44,12 +44,11 @@ def current_state(job: Job, launcher: Launcher) -> State:
     attempt = job.task.last_attempt()
     start = attempt.start()
     if owner.predates_reboot:
-        _declare_lost(job, f"{host_name()} was restarted")
-    elif start and not (
-        start.keeper.is_alive or attempt.processes() or attempt.exit_record.exists()
-    ):
-        _declare_lost(job, "its processes and ferry's are all gone, leaving no exit status")
-    elif job.task.state().is_active:
+        lost = job.lost(f"{host_name()} was restarted")
+        return _declare(job, Outcome("succeeded", 0) if _had_succeeded(attempt) else lost)
+    if start and not (start.keeper.is_alive or attempt.processes() or attempt.exit_record.exists()):
+        return _declare(job, job.lost("all its processes are gone, leaving no exit status"))
+    if job.task.state().is_active:
         launcher.start(job)
         deadline = time.monotonic() + _REVIVAL_S
         while time.monotonic() < deadline and job.task.state().is_active:
@@ -59,10 +58,30 @@ def current_state(job: Job, launcher: Launcher) -> State:
     return job.task.state()
 
 
+def is_unheard_of(job: Job) -> bool:
+    """Its host, which is another that shares this home, has gone silent."""
+    return not _owner(job).is_here and not job.task.supervisor.is_held()
+
+
+def is_going(job: Job, launcher: Launcher) -> bool:
+    return current_state(job, launcher).is_active and not is_unheard_of(job)
+
+
 def _owner(job: Job) -> Process:
     return job.task.supervisor.last_holder() or job.accepted_by
 
 
-def _declare_lost(job: Job, reason: str) -> None:
-    if job.task.supervisor.take() and job.task.state().is_active:
-        job.finish(job.lost(reason))
+def _had_succeeded(attempt: Attempt) -> bool:
+    return attempt.exit_code() == 0 and not attempt.verdict_record.exists()
+
+
+def _declare(job: Job, outcome: Outcome) -> State:
+    job.task.drop_ballast()
+    try:
+        if job.task.supervisor.take() and job.task.state().is_active:
+            job.finish(outcome)
+    except OSError as error:
+        if error.errno not in DISK_FULL:
+            raise
+        return job.task.state()._replace(state=outcome.state, reason=outcome.reason)
+    return job.task.state()

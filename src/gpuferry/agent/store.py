@@ -19,6 +19,10 @@ from gpuferry.agent.tree import Entry, Tree
 _SEAL_NS = 1024 * 10**9
 
 
+class _Damaged(FerryError):
+    pass
+
+
 def is_sealed(info: os.stat_result, size: int | None) -> bool:
     return info.st_mtime_ns % _SEAL_NS == 0 and size in (None, info.st_size)
 
@@ -45,9 +49,16 @@ class Store:
             content = Path(self.path(digest)).read_bytes()
             if files.digest_of(content) != digest:
                 os.unlink(self.path(digest))
-                raise FerryError(f"a file list on {host_name()} was damaged", "run it again")
+                raise _Damaged(f"a file list on {host_name()} was damaged", "run it again")
             self._trees[digest] = tree.decode(content)
         return self._trees[digest]
+
+    def tree_if_intact(self, digest: str | None) -> Tree:
+        """Else nothing. A purge or a power cut must not put a job's outputs out of reach."""
+        try:
+            return self.tree(digest)
+        except (FileNotFoundError, _Damaged):
+            return {}
 
     def missing(self, trees: Iterable[str], blobs: Iterable[str]) -> dict[str, int]:
         """The absent blobs, with their sizes where known. An absent tree hides its files."""

@@ -19,6 +19,7 @@ from gpuferry.agent.gpus.ledger import Lease, Ledger
 from gpuferry.agent.jobs import CANCEL, INTERRUPT, KILL, Job, Outcome
 from gpuferry.agent.pins import wait_for_cleaning
 from gpuferry.agent.root import Root
+from gpuferry.agent.store import Store
 from gpuferry.agent.streams import Streams
 from gpuferry.agent.wakeup import Wakeup
 from gpuferry.agent.watch import Watch
@@ -59,6 +60,8 @@ class _Supervisor:
             exit_code = 128 + _SIGNALS[self._job.firmest_request() or CANCEL]
             outcome = Outcome("cancelled", exit_code, "it was cancelled before it started")
         except Exception as failure:
+            if self._attempt.start():
+                raise  # the job may well be running: a successor will adopt it
             error = from_host_failure(failure, processes.host_name())
             outcome = Outcome("failed", None, self._redact(error.message), error.hint)
         if self._lease:
@@ -81,7 +84,8 @@ class _Supervisor:
                 raise FerryError(
                     f"could not start the job on {processes.host_name()}", "ferry clean"
                 )
-            spares.make_in_background(self._job)
+            with suppress(OSError):
+                spares.make_in_background(self._job)
             return self._watch(streams)
         finally:
             streams.close()
@@ -114,7 +118,11 @@ class _Supervisor:
 
     def _watch(self, streams: Streams | None) -> Outcome:
         with suppress(OSError):
-            files.sync(self._job.path / "job.json")  # not earlier, when the user would wait for it
+            store = Store(self._job.root)
+            # Not earlier, when the user would wait for it.
+            files.sync(self._job.path / "job.json")
+            for digest in self._job.plan.cargo.trees:
+                files.sync(store.path(digest))
         return Watch(self._job, self._attempt, self._wakeup, self._lease, streams).until_ended()
 
     def _deserves_retry(self, outcome: Outcome) -> bool:

@@ -7,11 +7,13 @@ import os
 import re
 import stat
 from pathlib import Path
-from typing import Dict, Iterable, NamedTuple
+from typing import Collection, Dict, Iterable, NamedTuple
 
-from gpuferry.agent.errors import FerryError
+from gpuferry.agent import records
+from gpuferry.agent.errors import FerryError, NewerFormat
 
 FILE, FOLDER, LINK = "file", "folder", "link"
+UNREADABLE = "unreadable"  # a folder in a working copy that cannot be listed
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 
@@ -39,26 +41,35 @@ Tree = Dict[str, Entry]  # by relative POSIX path
 
 
 def encode(tree: Tree) -> bytes:
-    return json.dumps({"version": 1, "entries": tree}, sort_keys=True).encode()
+    return json.dumps({"version": records.VERSION, "entries": tree}, sort_keys=True).encode()
 
 
 def decode(content: bytes) -> Tree:
-    return {
-        check_path(path): Entry(*fields) for path, fields in json.loads(content)["entries"].items()
-    }
+    record = json.loads(content)
+    if record["version"] != records.VERSION:
+        raise NewerFormat("a list of files")
+    return from_json(record["entries"])
+
+
+def from_json(entries: records.Json) -> Tree:
+    return {check_path(path): records.from_row(Entry, row) for path, row in entries.items()}
 
 
 def overlay(base: Tree, top: Tree) -> Tree:
     """`base` with `top` laid over it. A file or link replaces a folder with all its content."""
     replaced = [path for path, entry in top.items() if entry.kind != FOLDER and path in base]
-    return {**without(base, (path for path in replaced if base[path].kind == FOLDER)), **top}
+    return {**without(base, [path for path in replaced if base[path].kind == FOLDER]), **top}
 
 
-def without(tree: Tree, paths: Iterable[str]) -> Tree:
-    prefixes = tuple(f"{path}/" for path in paths)
-    if not prefixes:
+def without(tree: Tree, tops: Collection[str]) -> Tree:
+    if not tops:
         return tree
-    return {path: entry for path, entry in tree.items() if not f"{path}/".startswith(prefixes)}
+    return {path: entry for path, entry in tree.items() if not is_under(path, tops)}
+
+
+def is_under(path: str, tops: Iterable[str]) -> bool:
+    """Whether `path` is one of `tops`, or inside one."""
+    return any(path == top or path.startswith(f"{top}/") for top in tops)
 
 
 def total_size(tree: Tree) -> int:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Callable, Mapping
 
-from gpuferry.agent import files, records
+from gpuferry.agent import files, processes, records
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.root import Root
 from gpuferry.agent.store import Store
@@ -53,6 +53,7 @@ class Uv:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,
+            preexec_fn=processes.die_with_parent,  # or it would write where a successor builds
         ) as process:
             try:
                 while True:

@@ -11,12 +11,11 @@ from typing import Sequence
 
 class Wakeup:
     def __init__(self, *numbers: int) -> None:
-        self.received: set[int] = set()
         self._reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
         # Handled rather than ignored, because a job would inherit the ignoring.
         for number in numbers:
-            signal.signal(number, lambda number, _: self.received.add(number))
+            signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
     def sleep(

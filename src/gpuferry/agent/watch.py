@@ -20,6 +20,7 @@ from gpuferry.agent.wakeup import Wakeup
 
 GRACE_S = 10  # between TERM and KILL
 _LEFTOVER_GRACE_S = 2  # for helpers that end by themselves once the main process has
+_WINDING_DOWN_S = 300
 _TICK_S = 0.25
 _CENSUS_S = 2
 
@@ -43,15 +44,13 @@ class Watch:
         self._streams = streams
         self._trespass = TrespassWatch([gpu["uuid"] for gpu in job.task.state().gpus])
         self._leader = attempt.leader()
-        self._verdict_record = attempt.path / "verdict.json"
-        verdict = records.read(self._verdict_record)
+        verdict = records.read(self._attempt.verdict_record)
         self._verdict = records.from_json(Outcome, verdict) if verdict else None
         self._exit_code: int | None = None
         self._processes: set[Process] = set()
         self._terminated = False
         self._census_at = self._beat_at = 0.0
         self._terminate_at = self._kill_at = math.inf
-        self._interrupted = False
 
     def until_ended(self) -> Outcome:
         if self._verdict:
@@ -110,12 +109,12 @@ class Watch:
                 "leave CUDA_VISIBLE_DEVICES as ferry sets it, and choose with --gpus or --gpu-ids"
             )
             self._condemn(Outcome("failed", None, reason, hint))
-        elif request == INTERRUPT and not self._interrupted:
+        elif request == INTERRUPT:
             self._interrupt()
 
     def _interrupt(self) -> None:
         """As Ctrl-C would: the main process and those that stayed in its group."""
-        self._interrupted = True
+        self._job.take_interrupt(self._attempt)
         if self._leader and self._leader.is_alive:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._leader.pid, signal.SIGINT)
@@ -124,7 +123,7 @@ class Watch:
         if self._verdict is None:
             self._verdict = verdict
             with suppress(OSError):
-                self._job.task.write_surely(self._verdict_record, verdict._asdict())
+                self._job.task.write_surely(self._attempt.verdict_record, verdict._asdict())
             self._stop_in(0)
             self._take_census()
 
@@ -148,6 +147,13 @@ class Watch:
                     "to let them finish, end the script with `wait`"
                 )
 
+    def _ended_by_interrupt(self, code: int) -> bool:
+        """A job can shrug off Ctrl-C, and a failure long after is then a failure."""
+        if not self._attempt.interruption.exists():
+            return False
+        since_s = time.time() - self._attempt.interruption.stat().st_mtime
+        return code == 128 + signal.SIGINT or since_s < _WINDING_DOWN_S
+
     def _outcome(self) -> Outcome:
         code = self._exit_code
         if self._verdict:
@@ -156,7 +162,7 @@ class Watch:
             return self._job.lost("ferry's processes were killed, so its exit status is unknown")
         if code == 0:
             return Outcome("succeeded", 0)
-        if self._job.firmest_request():
+        if self._job.firmest_request() or self._ended_by_interrupt(code):
             return Outcome("cancelled", code)
         starved = processes.out_of_memory_kills() > self._start.out_of_memory_kills
         if code == 128 + signal.SIGKILL and starved:

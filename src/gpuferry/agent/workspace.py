@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Callable
 
-from gpuferry.agent import checkout, files, records, spares, tree
+from gpuferry.agent import checkout, files, records, scanning, spares, tree
 from gpuferry.agent.claims import Claim
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.jobs import Job
@@ -21,14 +21,19 @@ DATA_NAME = "data"  # a data tree has one entry at its top, so that it can be a 
 
 def baseline(store: Store, plan: Plan) -> Tree:
     """What the working copy holds that the job did not make."""
-    layered = tree.overlay(store.tree(plan.cargo.code), store.tree(plan.cargo.inherited))
+    layered = tree.overlay(*map(store.tree_if_intact, (plan.cargo.code, plan.cargo.inherited)))
     return tree.without(layered, plan.mounts)
 
 
-def starting_tree(store: Store, plan: Plan) -> Tree:
-    if plan.cargo.resumed:
-        return tree.without(store.tree(plan.cargo.resumed), plan.mounts)
-    return baseline(store, plan)
+def starting_tree(root: Root, store: Store, plan: Plan) -> Tree:
+    cargo = plan.cargo
+    if cargo.resumed_job:
+        content = scanning.readable(scanning.scan(Job(root, cargo.resumed_job)))
+    elif cargo.resumed_tree:
+        content = store.tree(cargo.resumed_tree)
+    else:
+        content = tree.overlay(store.tree(cargo.code), store.tree(cargo.inherited))
+    return tree.without(content, plan.mounts)
 
 
 def link_target(path: str, host_path: str) -> Path:
@@ -49,8 +54,14 @@ def make(job: Job, wait: Callable[[], None]) -> None:
     store = Store(job.root)
     draft = work.with_name("work.draft")
     files.remove(draft)
-    content, present = starting_tree(store, plan), spares.take(job, store, draft)
-    checkout.lay_out(content, draft, checkout.copying_from(store), present)
+    content = starting_tree(job.root, store, plan)
+    if plan.cargo.resumed_job:
+        earlier = Job(job.root, plan.cargo.resumed_job).task.work
+        checkout.lay_out(content, draft, checkout.copying_between(earlier, draft), {})
+    else:
+        checkout.lay_out(
+            content, draft, checkout.copying_from(store), spares.take(job, store, draft)
+        )
     for path, digest in plan.cargo.data.items():
         tree.place_in(draft, path).symlink_to(_shared_data(job.root, store, digest, wait))
     for path, host_path in plan.links.items():
@@ -66,7 +77,10 @@ def make(job: Job, wait: Callable[[], None]) -> None:
 
 def _shared_data(root: Root, store: Store, digest: str, wait: Callable[[], None]) -> Path:
     """A read-only view of a tree, which takes no more space and which all jobs share."""
-    folder, data = files.private_folder(root.data) / digest, store.tree(digest)
+    data = store.tree(digest)
+
+    def views() -> list[Path]:
+        return list(files.private_folder(root.data).glob(f"{digest}.*"))
 
     def link(entry: Entry, target: str) -> None:
         blob = store.path(entry.content)
@@ -78,14 +92,19 @@ def _shared_data(root: Root, store: Store, digest: str, wait: Callable[[], None]
         except OSError:  # BeeGFS has no hard links between folders
             os.symlink(blob, target)
 
+    seen = views()
+    if intact := next((view for view in seen if _is_intact(view, data)), None):
+        return intact / DATA_NAME
+    # One that was written to stays as it is, since a job may be reading it.
     with Claim(root.claims / f"data-{digest}").holding(wait):
-        if not _is_intact(folder, data):
-            draft = records.temporary_name(folder)
-            checkout.lay_out(data, draft, link, {})
-            checkout.set_folder_modes(data, draft, 0o555)
-            files.remove(folder)
-            draft.rename(folder)
-    return folder / DATA_NAME
+        if made_meanwhile := set(views()) - set(seen):
+            return made_meanwhile.pop() / DATA_NAME
+        view = root.data / f"{digest}.{os.urandom(4).hex()}"
+        draft = records.temporary_name(view)
+        checkout.lay_out(data, draft, link, {})
+        checkout.set_folder_modes(data, draft, 0o555)
+        draft.rename(view)
+    return view / DATA_NAME
 
 
 def _is_intact(folder: Path, data: Tree) -> bool:

@@ -33,7 +33,7 @@ def clean(
     """
     older_than_s = parse_duration(older_than) if older_than else 0
     named = [parameters.find_job(reference, on) for reference in jobs]
-    if len({(job.target.address, job.target.root) for job in named}) > 1:
+    if len({job.target.place for job in named}) > 1:
         raise UsageError("these jobs are on different targets", "one command for each")
     target = named[0].target if named else chosen_target(on)
     with backends.connect(target) as backend:

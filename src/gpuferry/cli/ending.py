@@ -21,6 +21,11 @@ _MOST_NAMED = 10
 def conclude(link: Link, job: KnownJob, options: Options) -> int:
     report = job.report
     assert report
+    if report["stale"]:
+        raise FerryError(
+            f"job {job.id} was last {report['state']} on {report['hosts'][0]}, now gone silent",
+            f"ferry pull {job.id}, or if that host is gone for good, ferry resume {job.id}",
+        )
     status = exit_status(report)
     if report["started"]:
         voice.say(f"job {job.id} {_outcome(report)} after {views.run_time(report)}")
@@ -58,6 +63,7 @@ def describe_pull(pulled: Pulled, job: KnownJob) -> None:
         voice.say(f"{count_of(len(pulled.files), 'file')} ({size}) in {shown(pulled.folder)}")
     _warn_of(f"kept your {path}; the job's is {shown(p)}" for path, p in pulled.set_aside.items())
     _warn_of(f"did not fetch {path}: {reason}" for path, reason in pulled.skipped.items())
+    _warn_of(f"the job is still writing {path}" for path in pulled.unsettled)
     if pulled.too_large:
         largest = sorted(pulled.too_large.items(), key=lambda item: -item[1])
         _warn_of(f"left on the host: {path} ({format_size(size)})" for path, size in largest)

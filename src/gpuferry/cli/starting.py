@@ -27,7 +27,7 @@ def start_again(reference: str, typed: Json, *, as_json: bool, resume: bool) -> 
     from gpuferry.jobs import index, orders
 
     with ExitStack() as links:
-        earlier = orders.recall(index.find(reference), links, resume=resume)
+        earlier = orders.recall(index.find(reference), typed.get("on"), links, resume=resume)
         return _start(orders.spec_again(earlier, typed, voice), earlier, as_json)
 
 

@@ -21,6 +21,7 @@ class Landing:
         self._record = records.read(self._record_path) or {}
         # By path: its size and time on the host, and then here.
         self._landed: dict[str, list[int]] = self._record.setdefault(str(folder), {})
+        self._spellings = {path.casefold(): path for path in self._landed}
         self._touched: set[Path] = set()
 
     def has(self, path: str, entry: Entry, *, even_if_edited: bool) -> bool:
@@ -42,9 +43,21 @@ class Landing:
             return False
         return original is not None or target.stat().st_ctime > submitted - _CLOCK_TICK_S
 
+    def only_grows(self, path: str, staged: Path) -> bool:
+        """Whether `staged` begins with what is at `path`, as a log does and a checkpoint not."""
+        target = self.folder / path
+        if not target.is_file():
+            return True
+        return (
+            files.hash_of(target).digest() == files.hash_of(staged, target.stat().st_size).digest()
+        )
+
     def put_file(self, path: str, entry: Entry, staged: Path) -> None:
         """`staged` has been verified and synced."""
         target = self._place(path)
+        twin = self._spellings.setdefault(path.casefold(), path)
+        if twin != path and target.exists() and target.samefile(self.folder / twin):
+            raise FerryError(f"this filesystem cannot tell it from {twin}")
         os.chmod(staged, entry.mode & 0o777 | 0o400)
         os.utime(staged, ns=(entry.mtime_ns, entry.mtime_ns))
         if target.is_dir() and not target.is_symlink():
@@ -93,7 +106,7 @@ class Landing:
             records.write(self._record_path, self._record)
 
     def _place(self, path: str) -> Path:
-        if path.partition("/")[0].lower() == ".git":
+        if ".git" in path.lower().split("/"):
             raise FerryError("git would run what is put in .git")
         self.folder.mkdir(parents=True, exist_ok=True)
         try:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from gpuferry import backends
 from gpuferry.agent import records
+from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob
+from gpuferry.agent.jobs import ACTIVE_STATES
 from gpuferry.agent.plan import Cargo, Console, Plan
 from gpuferry.agent.records import Json
 from gpuferry.jobs import index
@@ -40,9 +42,18 @@ class Precedent(NamedTuple):
     resume: bool
 
 
-def recall(job: KnownJob, links: ExitStack, *, resume: bool) -> Precedent:
-    backend = links.enter_context(backends.connect(job.target))
-    plan = Plan.from_json(backend.storage.call("plan", job=job.id, keep=True))
+def recall(job: KnownJob, on: str | None, links: ExitStack, *, resume: bool) -> Precedent:
+    """From the job's host; or if that is gone, from the target `on`, which may share its home."""
+    try:
+        backend = links.enter_context(backends.connect(job.target))
+        plan = Plan.from_json(backend.storage.call("plan", job=job.id, keep=True))
+    except LinkLost as unreachable:
+        if on is None:
+            raise
+        try:
+            return recall(job._replace(target=UserConfig().target(on)), None, links, resume=resume)
+        except NoSuchJob:
+            raise unreachable from None
     return Precedent(job, backend.storage, plan, backend.status([job.id])[0], resume)
 
 
@@ -58,7 +69,7 @@ def spec_again(earlier: Precedent, typed: Json, reporter: Reporter) -> Spec:
     overrides, user = specs.read_typed(typed, project), UserConfig()
     options = merge(inherited, overrides)
     target = user.target(options.on or job.target.name)
-    if not options.on and (target.address, target.root) != (job.target.address, job.target.root):
+    if not options.on and target.place != job.target.place:
         target = job.target  # the name has come to mean something else
     program = records.from_json(Program, stored["program"])
     return specs.checked(Spec(project, earlier.plan.folder, program, options, target, list(typed)))
@@ -70,7 +81,10 @@ def gather(
     cargo = _cargo_again(spec, earlier, packer) if earlier else _cargo(spec, packer)
     if spec.options.from_:
         source = index.find(spec.options.from_)
-        link = links.enter_context(backends.connect(source.target)).storage
+        backend = links.enter_context(backends.connect(source.target))
+        for report in backend.status([source.id]):
+            _require_ended(report)
+        link = backend.storage
         packer.add_host(link)
         cargo = cargo._replace(inherited=_freeze(link, source.id, spec.options, whole=False))
     order = Order(_new_id(), time.time(), spec, Needs(), cargo, console)
@@ -86,20 +100,30 @@ def gather(
 
 def _cargo(spec: Spec, packer: Packer) -> Cargo:
     code = packer.add_code(spec)
-    return Cargo(code, {path: packer.add_data(spec.project, path) for path in spec.options.data})
+    return Cargo(code, {path: packer.add_data(spec, path) for path in spec.options.data})
 
 
 def _cargo_again(spec: Spec, earlier: Precedent, packer: Packer) -> Cargo:
     packer.add_host(earlier.link)
     cargo = earlier.plan.cargo
-    data = {
-        path: cargo.data.get(path) or packer.add_data(spec.project, path)
-        for path in spec.options.data
-    }
-    resumed = (
-        _freeze(earlier.link, earlier.job.id, spec.options, whole=True) if earlier.resume else None
-    )
-    return cargo._replace(data=data, resumed=resumed)
+    data = {path: cargo.data.get(path) or packer.add_data(spec, path) for path in spec.options.data}
+    cargo = cargo._replace(data=data, resumed_job=None, resumed_tree=None)
+    if not earlier.resume:
+        return cargo
+    _require_ended(earlier.report)
+    if not earlier.report["started"]:  # it has no folder of its own: start as it would have
+        return earlier.plan.cargo._replace(data=data)
+    if spec.target.place == earlier.job.target.place:
+        return cargo._replace(resumed_job=earlier.job.id)
+    whole = _freeze(earlier.link, earlier.job.id, spec.options, whole=True)
+    return cargo._replace(resumed_tree=whole)
+
+
+def _require_ended(report: Json) -> None:
+    if report["state"] in ACTIVE_STATES and not report["stale"]:
+        raise FerryError(
+            f"job {report['id']} is still {report['state']}", f"ferry wait {report['id']}"
+        )
 
 
 def _freeze(link: Link, job_id: str, options: Options, *, whole: bool) -> str:

@@ -38,8 +38,9 @@ class Packer:
             entries[path] = self._as_unix_text(spec.project / path, entries[path])
         return self._add_tree("code", entries)
 
-    def add_data(self, project: Path, path: str) -> str:
-        entries = self._hash(listing.list_data(project / path, DATA_NAME), project / path)
+    def add_data(self, spec: Spec, path: str) -> str:
+        source = spec.project / path
+        entries = self._hash(listing.list_data(source, DATA_NAME, spec.options.env_file), source)
         # Content alone decides whether a host has it already.
         plain = {name: e._replace(mode=e.mode & 0o100, mtime_ns=0) for name, e in entries.items()}
         return self._add_tree(path, plain)

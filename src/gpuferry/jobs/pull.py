@@ -29,6 +29,7 @@ _BATCH_FILES, _BATCH_BYTES = 1000, 16 * 1024 * 1024
 class Pulled:
     folder: Path
     files: dict[str, int] = field(default_factory=dict)  # those now here, with their sizes
+    unsettled: list[str] = field(default_factory=list)  # of those, the ones still being written
     too_large: dict[str, int] = field(default_factory=dict)
     set_aside: dict[str, Path] = field(default_factory=dict)  # the user's own was in the way
     skipped: dict[str, str] = field(default_factory=dict)  # with the reason
@@ -74,7 +75,7 @@ class _Pull:
     def run(self, globs: Sequence[str], limit_bytes: int | None) -> Pulled:
         answer = self._link.call("outputs", job=self._job.id)
         self._originals = answer["originals"]
-        listed = {tree.check_path(path): Entry(*entry) for path, entry in answer["entries"].items()}
+        listed = tree.from_json(answer["entries"])
         chosen = _matching(listed, globs, self._job.folder) if globs else listed
         if self._landing is self._own:
             self._open_own_folder()
@@ -94,6 +95,8 @@ class _Pull:
                     self._landing.put_folder(path)
                 elif entry.kind == tree.LINK:
                     self._landing.put_link(path, entry.content)
+                elif entry.kind == tree.UNREADABLE:
+                    raise FerryError("you may not read that folder on the host")
         self._landing.commit()
         return self._result
 
@@ -127,11 +130,14 @@ class _Pull:
 
     def _land(self, batch: Sequence[Download], wanted: Tree) -> None:
         landed: Tree = {}
-        for path, staged, entry, problem in batch:
+        for path, staged, entry, problem, unsettled in batch:
             del wanted[path]
             with self._skipping(path):
                 if entry is None:
                     raise FerryError(str(problem))
+                if unsettled and not self._landing.only_grows(path, staged):
+                    raise FerryError("the job is rewriting it; your earlier copy is kept")
+                self._result.unsettled += [path] * unsettled
                 files.sync(staged)
                 self._put(path, entry, staged)
                 landed[path] = entry
@@ -175,6 +181,10 @@ class _Pull:
             yield
         except FerryError as error:
             self._result.skipped[path] = error.message
+        except OSError as error:  # such as a name that this filesystem does not allow
+            if error.errno in DISK_FULL:
+                raise
+            self._result.skipped[path] = str(error.strerror)
 
     @contextmanager
     def _staging_area(self) -> Iterator[None]:

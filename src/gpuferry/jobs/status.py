@@ -20,7 +20,7 @@ def refresh(jobs: Sequence[KnownJob], reporter: Reporter) -> list[KnownJob]:
     by_host: dict[tuple[str, str], list[KnownJob]] = {}
     for job in jobs:
         if job.is_active:
-            by_host.setdefault((job.target.address, job.target.root), []).append(job)
+            by_host.setdefault(job.target.place, []).append(job)
     with ThreadPoolExecutor(max(len(by_host), 1)) as pool:
         answers = pool.map(lambda group: _ask(group, reporter), by_host.values())
         fresh = {job.id: job for group in answers for job in group}

@@ -1,5 +1,6 @@
 """Getting a job onto its target, in one flight where the guesses about the host hold."""
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
@@ -21,7 +22,7 @@ from gpuferry.plan import planner
 from gpuferry.plan.planner import Order, Planned
 from gpuferry.plan.spec import Spec, read_secrets
 
-_MAX_FLIGHTS = 8
+_MAX_FRUITLESS_FLIGHTS = 12
 _MAX_SNAPSHOTS = 3
 
 
@@ -107,7 +108,8 @@ class Submission:
 
     def _negotiate(self, order: Order, planned: Planned, packer: Packer) -> tuple[Planned, Receipt]:
         blobs, total = packer.likely_missing(), 0
-        for _ in range(_MAX_FLIGHTS):
+        fruitless, least_missing = 0, math.inf
+        while fruitless < _MAX_FRUITLESS_FLIGHTS:
             receipt = self._fly(self._backend.render(planned), blobs, total)
             if receipt.job:
                 return planned, receipt
@@ -117,9 +119,13 @@ class Submission:
                 Blob(m["digest"], packer.source(m["digest"]), m["offset"]) for m in receipt.missing
             ]
             total = sum(max(m["size"] - m["offset"], 0) for m in receipt.missing)
+            fruitless = 0 if 0 < total < least_missing else fruitless + 1
+            least_missing = min(least_missing, total or math.inf)
             if had := sum(m["offset"] for m in receipt.missing):
                 self._reporter.say(f"going on with an earlier upload, {format_size(had)} in")
-        raise FerryError(f"{self._backend.storage.name} keeps losing the files that it is sent")
+        raise FerryError(
+            f"the upload to {self._backend.storage.name} makes no headway", "again later"
+        )
 
     def _fly(self, request: Json, blobs: Sequence[Blob], total: int) -> Receipt:
         self._reporter.detail(f"sending the plan and {count_of(len(blobs), 'file')}")

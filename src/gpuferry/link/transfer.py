@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gpuferry.agent import files
 from gpuferry.agent.errors import ContentChanged, FerryError
 from gpuferry.agent.protocol import Channel
-from gpuferry.agent.records import Json
+from gpuferry.agent.records import Json, from_row
 from gpuferry.agent.tree import Entry
 from gpuferry.link.link import Link
 
@@ -27,6 +27,7 @@ class Download(NamedTuple):
     staged: Path
     entry: Entry | None  # with its hash; None if it could not be fetched
     problem: str | None = None
+    unsettled: bool = False  # the job may be in the middle of writing it
 
 
 def from_file(path: str, size: int, digest: str) -> Source:
@@ -91,9 +92,9 @@ def download(
                         hasher.update(item)
                         advance(len(item))
                 message = _expect_message(item)
-            entry = Entry(*message["entry"]) if "entry" in message else None
+            entry = from_row(Entry, message["entry"]) if "entry" in message else None
             if entry and entry.content == hasher.hexdigest():
-                yield Download(path, staged, entry)
+                yield Download(path, staged, entry, unsettled=message["unsettled"])
             else:
                 staged.unlink(missing_ok=True)
                 yield Download(path, staged, None, message.get("problem", "it arrived damaged"))

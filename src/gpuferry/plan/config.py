@@ -24,6 +24,11 @@ class Target(NamedTuple):
     root: str = DEFAULT_ROOT
     allowed_gpu_ids: Sequence[int] | None = None
 
+    @property
+    def place(self) -> tuple[str, str]:
+        """Equal for two targets that have the same job folders."""
+        return self.address, self.root
+
 
 class UserConfig:
     def __init__(self) -> None:

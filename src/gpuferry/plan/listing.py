@@ -69,22 +69,25 @@ def list_project(project: Path, mounts: Collection[str], env_files: Collection[s
 
 def require_program(listing: Listing, program: Program, mounts: Collection[str]) -> None:
     path = program.path
-    if path and path not in listing.entries and not _is_mounted(path, mounts):
+    if path and path not in listing.entries and not tree.is_under(path, mounts):
         raise UsageError(
             f"{path} would not be sent: it is ignored, or a link that leaves the project",
             f"add the line !{path} to .ferryignore, or --data {path}",
         )
 
 
-def list_data(source: Path, top: str) -> Listing:
+def list_data(source: Path, top: str, env_files: Collection[str]) -> Listing:
     """All of `source`, as the entry `top`. It was asked for by name, so its links are followed."""
     if not source.exists():
         raise UsageError(f"--data: there is no {source}", "--link, if it is only on the host")
     listing = Listing({}, {}, [])
+    secret_files = {os.path.realpath(path) for path in env_files}
     pending: list[tuple[str, str, frozenset[str]]] = [(str(source), top, frozenset())]
     while pending:
         local, path, ancestors = pending.pop()
-        if not os.path.exists(local):
+        if secret_files and os.path.realpath(local) in secret_files:
+            listing.warnings.append(f"{local} holds secrets, and is not sent as data")
+        elif not os.path.exists(local):
             listing.warnings.append(f"the link {local} leads nowhere, and is not sent")
         elif not os.path.isdir(local):
             _add(listing, path, local, follow=True)
@@ -136,14 +139,10 @@ def _confine_links(project: Path, listing: Listing, mounts: Collection[str]) -> 
             continue
         listing.entries[path] = entry._replace(content=os.path.relpath(target, folder))
         real = os.path.relpath(os.path.realpath(target), project)
-        if not (_is_mounted(inside, mounts) or real == "." or real in listing.entries):
+        if not (tree.is_under(inside, mounts) or real == "." or real in listing.entries):
             listing.warnings.append(
                 f"the link {path} leads to {inside}, which is not sent; {way_out}"
             )
-
-
-def _is_mounted(path: str, mounts: Collection[str]) -> bool:
-    return any(f"{path}/".startswith(f"{mount}/") for mount in mounts)
 
 
 def _too_large(project: Path, entries: Tree, excess: str, *, count: bool) -> FerryError:

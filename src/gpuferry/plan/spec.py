@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gpuferry.agent.errors import UsageError
 from gpuferry.agent.records import Json
+from gpuferry.agent.tree import is_under
 from gpuferry.plan import config, program, textfiles
 from gpuferry.plan.config import Target, UserConfig
 from gpuferry.plan.options import BY_NAME, Options, Place, merge
@@ -71,7 +72,7 @@ def checked(spec: Spec) -> Spec:
     if options.to and os.path.isfile(options.to):
         raise UsageError(f"--to: {options.to} is a file, not a folder")
     for one, other in combinations([*options.data, *options.link, *options.cache], 2):
-        if f"{one}/".startswith(f"{other}/") or f"{other}/".startswith(f"{one}/"):
+        if is_under(one, [other]) or is_under(other, [one]):
             raise UsageError(
                 f"{one} and {other} overlap", "give --data, --link and --cache separate paths"
             )

@@ -49,7 +49,7 @@ def acquire(
         # Leave a GPU that draws somebody's desktop for last.
         chosen = sorted(free, key=lambda gpu: len(gpu.processes))[: request.number]
         chosen.sort(key=lambda gpu: gpu.id)
-        if lease := ledger.claim(job_id, [gpu.uuid for gpu in chosen], ticket):
+        if lease := ledger.try_lease(job_id, [gpu.uuid for gpu in chosen], ticket):
             return lease, chosen
         pause(
             os.urandom(1)[0] / 255 * _LEDGER_POLL_S

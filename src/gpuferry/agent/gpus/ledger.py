@@ -2,7 +2,8 @@
 
 Each user writes in a folder of their own, so nobody can forge or delete another's entry, and the
 author of an entry is the owner of its file. An entry is `NAME.json` beside `NAME.lock`. It is in
-force while its author holds a write lock on the latter, or a process that it records lives.
+force while its author holds a write lock on the latter, or a process that it records lives; or,
+if it has an end, throughout its time window.
 """
 
 from __future__ import annotations
@@ -96,7 +97,7 @@ class Ledger:
                 "set FERRY_LEDGER there to a local folder that all its users can write to",
             ) from error
 
-    def claim(self, job_id: str, gpus: Sequence[str], ticket: float) -> Lease | None:
+    def try_lease(self, job_id: str, gpus: Sequence[str], ticket: float) -> Lease | None:
         """Publish, look again, and withdraw on conflict: of two rivals, one sees the other."""
         lease = self.publish(job_id, gpus, ticket)
         for holding in self.holdings():
@@ -154,16 +155,26 @@ def _read_holding(folder: Path, name: str) -> Holding | None:
     with _regular_file(folder / f"{name}.json") as record:
         author = os.fstat(record).st_uid
         entry = json.loads(os.read(record, _MAX_ENTRY_BYTES))
-    if entry["version"] != records.VERSION:
-        if isinstance(entry.get("gpus"), list):
-            return Holding(name, user_name(author), entry["gpus"])
+    is_known = entry["version"] == records.VERSION
+    if not is_known and not isinstance(entry.get("gpus"), list):
         return Holding(name, user_name(author), None) if locked else None
+    holding = Holding(name, user_name(author), list(entry["gpus"]))
+    if not is_known:
+        return None if _has_plainly_lapsed(entry) else holding
+    if entry["until"] is not None:
+        return holding if entry["from"] <= time.time() < entry["until"] else None
     if locked or _has_live_process(entry, author):
-        return Holding(name, user_name(author), list(entry["gpus"]))
-    if author == os.geteuid():
+        return holding
+    if author == os.geteuid() and entry["kind"] == "lease":
         (folder / f"{name}.json").unlink()
         (folder / f"{name}.lock").unlink()
     return None
+
+
+def _has_plainly_lapsed(entry: Any) -> bool:
+    if isinstance(until := entry.get("until"), (int, float)):
+        return until <= time.time()
+    return bool(entry.get("boot", this_boot()) != this_boot())
 
 
 def _has_live_process(entry: Any, author: int) -> bool:
