@@ -3,19 +3,22 @@ BIN := $(CURDIR)/.venv/bin
 READY := .venv/ready
 PYTEST := $(BIN)/pytest --numprocesses 3
 
-.PHONY: demo test test-heavy test-all lint bench servers pins
+.PHONY: demo test test-heavy test-all test-stacks lint bench servers pins
 
 demo: $(READY)
 	cd examples/mnist && $(BIN)/ferry run --on local train.py
 
 test: $(READY)
-	$(PYTEST) -m "not heavy"
+	$(PYTEST) -m "not heavy and not stacks"
 
 test-heavy: servers
 	FERRY_TEST_PYTHON38=$(CURDIR)/.venv/python3.8 $(PYTEST) -m heavy
 
 test-all: servers
 	$(MAKE) test test-heavy
+
+test-stacks: servers
+	$(BIN)/pytest -m stacks --capture=no
 
 lint: $(READY)
 	$(BIN)/ruff check .

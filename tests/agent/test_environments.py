@@ -68,6 +68,19 @@ def test_a_lock_file_is_followed(lab):
     lab.index.add("tiny", "2.0")
     lab.write("go.py", VERSION)
     assert lab.ferry("run", "go.py").stdout == "1.0\n"
+    lab.write("pyproject.toml", '[project]\nname = "p"\nversion = "1"\ndependencies = ["tiny>1"]')
+    assert "try: uv lock" in lab.ferry("run", "go.py", status=2).stderr
+
+
+@pytest.mark.parametrize("spelling", [".[train]", "My_Pkg[train]"])
+def test_with_can_name_an_extra_of_the_project(lab, spelling):
+    lab.index.add("tiny", "1.0")
+    lab.index.add("my-pkg", "9.0", extras=["train"])  # a stranger's
+    lab.write(
+        "pyproject.toml", '[project]\nname = "my-pkg"\noptional-dependencies.train = ["tiny"]'
+    )
+    lab.ferry("run", "--with", spelling, "--", "python", "-c", VERSION)
+    assert lab.json("show", "latest")["packages"] == ["tiny==1.0"]
 
 
 def test_a_wheel_in_the_project_is_installed_with_what_it_needs(lab):
@@ -143,6 +156,20 @@ def test_a_package_with_a_build_backend_is_installed_from_the_jobs_copy(lab):
         lab.write("code/odd/__init__.py", f"import six\ndef main(): print({edition!r})")
         assert lab.ferry("run", "--on", "gpu6", "--", "train").stdout == f"{edition}\n"
         assert os.listdir(lab.runs / "latest") == []
+
+
+@pytest.mark.heavy
+def test_a_python_that_the_host_lacks_comes_from_conda_forge(lab, gpu6):
+    lab.index.add("tiny", "1.0")
+    lab.write("go.py", "import sys, tiny; print(sys.version[:3])")
+    no_micromamba = {
+        "PATH": "/usr/bin:/bin",
+        "UV_DEFAULT_INDEX": os.environ.get("UV_DEFAULT_INDEX", ""),
+    }
+    no_micromamba.update({k: v for k, v in os.environ.items() if k.startswith("SSL_CERT")})
+    done = lab.ferry("run", "--python", "3.7", "--with", "tiny", "go.py", env=no_micromamba)
+    assert (done.stdout, "from conda-forge" in done.stderr) == ("3.7\n", True)
+    assert not (gpu6.home / ".conda").exists()
 
 
 @pytest.mark.heavy

@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from gpuferry.agent.gpus import reading
+from tests.bed.gpus import StandInGpu
 from tests.bed.waiting import eventually
 
 SHOW = ("--", "sh", "-c", "echo $CUDA_VISIBLE_DEVICES")
@@ -39,6 +40,46 @@ def test_a_free_gpu_is_taken(lab, rig, reader):
     assert [gpu["index"] for gpu in lab.json("show", "latest")["gpus"]] == [3, 4]
     assert lab.ferry("run", "--gpus", "0", *SHOW).stdout == "\n"
     assert "broken" in lab.ferry("run", "--gpu-ids", "2", *SHOW, status=125).stderr
+
+
+@pytest.mark.parametrize("reader", ["nvml", "smi"])
+def test_mig_instances_are_listed_and_taken_one_by_one(lab, rig, reader):
+    gpus = rig(1, [reader])
+    gpus[0].instances = [StandInGpu(f"MIG-{letter * 8}") for letter in "abc"]
+    gpus[0].instances[0].processes = [(os.getpid(), "C", 300)]
+    gpus.publish()
+    lab.until(lab.detach(*HOLD), "running")
+    listed = [(gpu["uuid"][4], gpu["state"], gpu["capability"]) for gpu in lab.json("gpus")]
+    assert listed == [("a", "busy", "8.0"), ("b", "busy", "8.0"), ("c", "free", "8.0")]
+    assert lab.ferry("run", *SHOW).stdout == "MIG-cccccccc\n"
+    lab.ferry("run", "--gpus", "2", *SHOW, status=125)
+
+
+def test_gpus_shows_every_host_that_answers(lab, rig):
+    gpus = rig(3)
+    gpus[0].processes, gpus[1].lost = [(os.getpid(), "C", 300)], True
+    gpus.publish()
+    lab.host("cpu1")
+    lab.host("down").stop()
+    done = lab.ferry("gpus", "--on", "down,gpu6,cpu1")
+    assert [line.split()[0] for line in done.stdout.splitlines()] == ["HOST", *["gpu6"] * 3]
+    assert "cannot reach down" in done.stderr and "cpu1 has no NVIDIA GPU" in done.stderr
+    listed = [(gpu["index"], gpu["state"], gpu["users"]) for gpu in lab.json("gpus")]
+    assert listed == [(0, "busy", [getpass.getuser()]), (1, "broken", []), (2, "free", [])]
+    lab.ferry("gpus", "--on", "down", status=125)
+
+
+def test_the_stack_is_planned_for_the_hosts_gpu_and_refused_before_any_download(lab, rig):
+    gpus = rig(1)
+    gpus.driver, gpus[0].capability = "470.82.01", "3.7"
+    gpus.publish()
+    lab.write("train.py", "import tensorflow")
+    assert [lab.json("env", "train.py")[key] for key in ("version", "cuda")] == ["2.14.1", "11.8"]
+    imagined = lab.json("env", "train.py", "--driver", "550.54.14", "--capability", "sm_86")
+    assert (imagined["python"], imagined["cuda"]) == ("3.12", "12.5")
+    said = lab.ferry("run", "--with", "tensorflow==2.18.1", "train.py", status=125).stderr
+    assert "gpu6 has 3.7" in said and "--with 'tensorflow==2.14.1'" in said
+    assert lab.json("ls", "--on", "gpu6") == []
 
 
 def test_nvidia_smi_answers_when_the_library_crashes(lab, rig):
@@ -102,6 +143,7 @@ def test_a_waiting_job_says_for_whom_and_runs_the_code_as_submitted(lab, rig):
     me = getpass.getuser()
     assert lab.until(job, "queued")["reason"] == (
         f"waiting for 1 GPU: GPU 0 is held by {me}, GPU 1 is used by {me} outside ferry"
+        f" (process {os.getpid()})"
     )
     lab.write("job.py", "print('edited')")
     assert lab.json("cancel", doomed)[0]["started"] is None

@@ -15,6 +15,8 @@ class StandInGpu:
     name: str = "NVIDIA A100-PCIE-40GB"
     used_mib: int = 4
     lost: bool = False
+    capability: str = "8.0"
+    instances: list = field(default_factory=list)  # of StandInGpu, in MIG mode
     processes: list = field(default_factory=list)  # pid, "C" or "G", MiB
 
 
@@ -31,7 +33,9 @@ class StandInGpus:
         self.mismatch = self.nvml_crashes = False
         self.env = {}
         if "smi" in readers:
-            (folder / "nvidia-smi").write_text(f"#!/bin/sh\nexec /bin/cat {folder}/smi.xml\n")
+            (folder / "nvidia-smi").write_text(
+                f'#!/bin/sh\nexec /bin/cat "{folder}/smi${{1%%=*}}"\n'
+            )
             (folder / "nvidia-smi").chmod(0o755)
         if "nvml" in readers:
             source, library = Path(__file__).with_name("nvml.c"), folder / "libnvidia-ml.so.1"
@@ -44,7 +48,13 @@ class StandInGpus:
         return self.gpus[index]
 
     def publish(self):
-        for name, text in (("smi.xml", self._as_xml()), ("nvml.txt", self._as_lines())):
+        answers = {
+            "smi-q": self._as_xml(),
+            "smi-L": "".join(_listing(index, gpu) for index, gpu in enumerate(self.gpus)),
+            "smi--query-gpu": "".join(f"{i}, {g.capability}\n" for i, g in enumerate(self.gpus)),
+            "nvml.txt": self._as_lines(),
+        }
+        for name, text in answers.items():
             (self.folder / "draft").write_text(text)
             (self.folder / "draft").rename(self.folder / name)
 
@@ -60,8 +70,11 @@ class StandInGpus:
     def _as_lines(self):
         lines = [f"driver {self.driver}", f"init-error {_NVML_MISMATCH * self.mismatch}"]
         lines += ["crash"] * self.nvml_crashes
-        for index, gpu in enumerate(self.gpus):
-            lines.append(f"gpu {gpu.uuid} 40960 {gpu.used_mib} {gpu.lost:d} {gpu.name}")
+        devices = [(-1, gpu) for gpu in self.gpus]
+        devices += [(index, part) for index, gpu in enumerate(self.gpus) for part in gpu.instances]
+        for index, (parent, gpu) in enumerate(devices):
+            figures = f"40960 {gpu.used_mib} {gpu.lost:d} {gpu.capability} {parent}"
+            lines.append(f"gpu {gpu.uuid} {figures} {gpu.name}")
             lines += [f"process {index} {pid} {kind} {mib}" for pid, kind, mib in gpu.processes]
         return "\n".join(lines) + "\n"
 
@@ -70,12 +83,31 @@ def _gpu_as_xml(gpu):
     if gpu.lost:
         return "<gpu><product_name>Unknown Error</product_name><uuid>GPU is lost</uuid></gpu>"
     processes = "".join(
-        f"<process_info><pid>{pid}</pid><type>{kind}</type>\n<process_name>a<b & c</process_name>\n"
+        f"<process_info><gpu_instance_id>{number}</gpu_instance_id><pid>{pid}</pid>"
+        f"<type>{kind}</type>\n<process_name>a<b & c</process_name>\n"
         f"<used_memory>{mib} MiB</used_memory></process_info>"
-        for pid, kind, mib in gpu.processes
+        for number, device in [("N/A", gpu), *enumerate(gpu.instances)]
+        for pid, kind, mib in device.processes
+    )
+    instances = "".join(
+        f"<mig_device><index>{number}</index><gpu_instance_id>{number}</gpu_instance_id>"
+        f"{_memory_as_xml(part)}</mig_device>"
+        for number, part in enumerate(gpu.instances)
     )
     return (
-        f"<gpu><product_name>{gpu.name}</product_name><uuid>{gpu.uuid}</uuid><fb_memory_usage>"
-        f"<total>40960 MiB</total><used>{gpu.used_mib} MiB</used></fb_memory_usage>"
-        f"<processes>{processes}</processes></gpu>"
+        f"<gpu><product_name>{gpu.name}</product_name><uuid>{gpu.uuid}</uuid>{_memory_as_xml(gpu)}"
+        f"<mig_mode><current_mig>{'Enabled' if instances else 'N/A'}</current_mig></mig_mode>"
+        f"<mig_devices>{instances}</mig_devices><processes>{processes}</processes></gpu>"
     )
+
+
+def _memory_as_xml(gpu):
+    figures = f"<total>40960 MiB</total><used>{gpu.used_mib} MiB</used>"
+    return f"<fb_memory_usage>{figures}</fb_memory_usage>"
+
+
+def _listing(index, gpu):
+    parts = (
+        f"  MIG 3g.20gb     Device  {n}: (UUID: {p.uuid})\n" for n, p in enumerate(gpu.instances)
+    )
+    return f"GPU {index}: {gpu.name} (UUID: {gpu.uuid})\n{''.join(parts)}"

@@ -7,7 +7,7 @@ venv=$(cd "$1" && pwd)
 
 missing=
 for package in openssh-client openssh-server rsync tcsh fish zsh gcc libc6-dev util-linux git \
-    libpam-systemd dbus; do
+    libpam-systemd dbus lmod; do
     dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' ||
         missing="$missing $package"
 done

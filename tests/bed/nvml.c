@@ -1,14 +1,15 @@
 /* A stand-in for libnvidia-ml.so.1. It reports what the file $STAND_IN_GPUS says, a line each:
- *   driver VERSION | init-error CODE | crash | gpu UUID TOTAL_MIB USED_MIB LOST NAME
+ *   driver VERSION | init-error CODE | crash | gpu UUID TOTAL_MIB USED_MIB LOST CAPABILITY PARENT NAME
  *   process GPU_INDEX PID C-or-G MIB
+ * MIG instances come last, and have their GPU's index as PARENT; a whole GPU has -1.
  */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { SUCCESS = 0, INSUFFICIENT_SIZE = 7, GPU_IS_LOST = 15 };
+enum { SUCCESS = 0, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, GPU_IS_LOST = 15 };
 
-typedef struct { char uuid[96], name[96]; unsigned long long total, used; int lost; } Gpu;
+typedef struct { char uuid[96], name[96]; unsigned long long total, used; int lost, major, minor, parent; } Gpu;
 typedef struct { unsigned pid; unsigned long long used; unsigned instance, compute; } Process;
 
 static char driver[80];
@@ -26,8 +27,8 @@ int nvmlInitWithFlags(unsigned flags) {
         if (!strncmp(line, "crash", 5)) abort();
         sscanf(line, "driver %79s", driver);
         sscanf(line, "init-error %d", &error);
-        gpu_count += 5 == sscanf(line, "gpu %95s %llu %llu %d %95[^\n]",
-                                 g->uuid, &g->total, &g->used, &g->lost, g->name);
+        gpu_count += 8 == sscanf(line, "gpu %95s %llu %llu %d %d.%d %d %95[^\n]",
+                                 g->uuid, &g->total, &g->used, &g->lost, &g->major, &g->minor, &g->parent, g->name);
         process_count += 4 == sscanf(line, "process %d %u %c %llu", &p->gpu, &p->pid, &p->type, &p->mib);
     }
     fclose(file);
@@ -36,7 +37,22 @@ int nvmlInitWithFlags(unsigned flags) {
 
 const char *nvmlErrorString(int code) { return "stand-in error"; }
 int nvmlSystemGetDriverVersion(char *text, unsigned size) { strncpy(text, driver, size); return SUCCESS; }
-int nvmlDeviceGetCount_v2(unsigned *count) { *count = gpu_count; return SUCCESS; }
+static unsigned count_under(int parent) {
+    unsigned count = 0;
+    for (unsigned i = 0; i < gpu_count; i++) count += gpus[i].parent == parent;
+    return count;
+}
+
+int nvmlDeviceGetMigDeviceHandleByIndex(Gpu *gpu, unsigned slot, Gpu **instance) {
+    for (*instance = gpus; *instance < gpus + gpu_count; ++*instance)
+        if ((*instance)->parent == gpu - gpus && slot-- == 0) return SUCCESS;
+    return NOT_FOUND;
+}
+
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = count_under(-1); return SUCCESS; }
+int nvmlDeviceGetMigMode(Gpu *gpu, unsigned *now, unsigned *next) { *now = *next = count_under(gpu - gpus) > 0; return SUCCESS; }
+int nvmlDeviceGetMaxMigDeviceCount(Gpu *gpu, unsigned *count) { *count = 7; return SUCCESS; }
+int nvmlDeviceGetCudaComputeCapability(Gpu *gpu, int *major, int *minor) { *major = gpu->major; *minor = gpu->minor; return SUCCESS; }
 int nvmlDeviceGetUUID(Gpu *gpu, char *text, unsigned size) { strncpy(text, gpu->uuid, size); return SUCCESS; }
 int nvmlDeviceGetName(Gpu *gpu, char *text, unsigned size) { strncpy(text, gpu->name, size); return SUCCESS; }
 

@@ -121,6 +121,16 @@ def test_piped_input_arrives_whole_across_a_cut_link(lab):
     assert client.wait() == 0
 
 
+def test_ctrl_c_that_also_ends_a_pipe_still_fetches_the_checkpoint(lab):
+    script = "trap 'echo saving; sleep .5; touch saved; exit 1' INT; echo up; sleep 300"
+    client = lab.start("run", "--", "sh", "-c", script)
+    client.stdout.readline()
+    client.stdout.close()
+    client.send_signal(signal.SIGINT)
+    assert client.wait() == 1
+    assert (lab.runs / "latest" / "saved").exists()
+
+
 def test_a_closed_pipe_leaves_the_job_running(lab):
     client = lab.start("run", "--", "sh", "-c", "while :; do echo more; sleep .05; done")
     client.stdout.readline()

@@ -57,6 +57,7 @@ def test_pulling_into_the_project_never_overwrites_an_edit(lab, gpu6):
     local = {name: (lab.project / "exp" / name).read_text() for name in names(lab.project / "exp")}
     assert local == {"kept": "job\n", "old-model": "job\n", "edited": "mine", "created": "mine"}
     assert names(lab.runs / job) == ["exp/created", "exp/edited"]
+    assert (lab.runs / f"{job}-replaced" / "exp" / "old-model").read_text() == "before"
 
 
 def test_a_large_output_is_named_and_left(lab, gpu6):
@@ -100,6 +101,16 @@ def test_rerun_and_resume(lab, gpu6, second_host):
     assert lab.ferry("resume", *again).stdout == "arg 1 1 old data\narg 1 2 old data\n"
     assert names(lab.runs / "latest") == ["best1", "best2", "log"]
     assert lab.json("show", "latest")["hosts"] == [second_host]
+
+
+def test_an_absolute_link_inside_the_job_follows_its_copies(lab):
+    lab.write("job.sh", "test -e last && echo 2 > last || { echo 1 > e1; ln -s $PWD/e1 last; }")
+    first = lab.detach("job.sh")
+    lab.ferry("wait", first)
+    lab.ferry("resume", first)
+    assert (lab.runs / "latest" / "last").read_text() == "2\n"
+    lab.ferry("pull", first)
+    assert (lab.runs / first / "last").read_text() == "1\n"
 
 
 def test_a_running_job_cannot_be_resumed(lab):

@@ -2,7 +2,9 @@
 
 import os
 import random
+import signal
 import stat
+import time
 
 from tests.bed.waiting import eventually
 
@@ -80,6 +82,18 @@ def test_a_killed_upload_leaves_no_job_and_the_next_goes_on(lab):
     before = host.relay.sent
     lab.ferry(*command)
     assert host.relay.sent - before < 20 * MB
+
+
+def test_ctrl_c_in_mid_upload_ends_ferry_and_starts_nothing(lab):
+    host = lab.host(relay={})
+    lab.write("big", noise(30 * MB))
+    with host.relay.stalling_after(5 * MB) as stall:
+        client = lab.start("run", "--on", "gpu6", "--", "true")
+        stall()
+        time.sleep(0.3)  # for the buffers to fill, so that it is in the middle of a frame
+        client.send_signal(signal.SIGINT)
+    assert client.wait() == 130
+    assert lab.json("ls", "--on", "gpu6") == []
 
 
 def test_an_upload_outlasts_a_cut_link(lab):

@@ -5,7 +5,7 @@ import codecs
 import pytest
 
 from gpuferry.agent.errors import UsageError
-from gpuferry.plan import packages, program
+from gpuferry.plan import program
 from gpuferry.plan.needs.discovery import discover
 
 SOURCES = {
@@ -103,12 +103,25 @@ def test_conda_names_are_translated_or_reported(needs):
     assert "left out gdal" in found.warnings[0]
 
 
+def test_a_scripts_block_counts_however_the_script_is_started(needs):
+    files = {"train.py": SOURCES["train.py"], "go.sh": "python train.py"}
+    assert needs(files, ["go.sh"]).source == "train.py"
+
+
+def test_files_that_are_passed_over_are_named(needs):
+    assert "not from Pipfile" in needs({"Pipfile": ""}).warnings[0]
+    both = {name: SOURCES[name] for name in ("pyproject.toml", "requirements.txt")}
+    assert "not from requirements.txt" in needs(both).warnings[0]
+
+
 def test_poetry(needs):
     table = """[tool.poetry.dependencies]
         python = "^3.10"
         a = "^0.3.1"
         b = { version = "~1.2", extras = ["x"] }"""
-    found = needs({"pyproject.toml": table})
+    lock = '[[package]]\nname = "a"\nversion = "0.3.4"'
+    found = needs({"pyproject.toml": table, "poetry.lock": lock})
+    assert found.constraints == ["a==0.3.4"]
     assert (found.python, found.requirements) == ("<4,>=3.10", ["a<0.4,>=0.3.1", "b[x]<1.3,>=1.2"])
 
 
@@ -134,25 +147,3 @@ def test_imports_are_followed_through_the_project(needs, words, kind):
     found = needs(files, words, kind)
     assert found.requirements == ["keras", "scikit-learn", "tensorflow", "wandb"]
     assert found.warnings[0].startswith("not installing mystery:")
-
-
-@pytest.mark.parametrize(
-    ("asked", "among"),
-    [
-        ("tensorflow", "tensorflow[and-cuda]"),
-        ("TensorFlow==2.16.1", "TensorFlow[and-cuda]==2.16.1"),
-        ("tensorflow==2.12.0", "nvidia-cublas-cu11==11.11.3.6"),
-        ("tensorflow<2.15", "nvidia-cublas-cu11==11.11.3.6"),
-        ("tensorflow==2.15.0", "nvidia-cublas-cu12==12.2.5.6"),
-        ("jax>=0.5", "jax[cuda12]>=0.5"),
-        ("jax[cuda13]", "jax[cuda13]"),
-    ],
-)
-def test_cuda_wheels(asked, among):
-    requirements, warnings = packages.with_cuda([asked])
-    assert among in requirements and not warnings
-
-
-@pytest.mark.parametrize("asked", ["tensorflow-cpu", "tensorflow==2.3.0"])
-def test_a_framework_that_will_not_reach_the_gpu_is_said(asked):
-    assert asked in packages.with_cuda([asked])[1][0]

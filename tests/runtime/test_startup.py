@@ -17,6 +17,7 @@ LEASE = ["GPU-aa", "MIG-bb"]
         ("0", "GPU-aa"),
         ("1, 0", "MIG-bb,GPU-aa"),
         ("4", "GPU-aa"),
+        ("5", "MIG-bb"),
         ("0,1,2,3", "GPU-aa,MIG-bb"),
         ("MIG-bb", "MIG-bb"),
         ("GPU-someone-elses", "GPU-aa"),

@@ -11,7 +11,7 @@ import sys
 import zlib
 
 
-def boot(root: str, bundle: str, bundle_bytes: int, marker: str, lingers: bool) -> None:
+def boot(name: str, root: str, bundle: str, bundle_bytes: int, marker: str, lingers: bool) -> None:
     packed = b""
     while len(packed) < bundle_bytes:
         packed += os.read(0, bundle_bytes - len(packed)) or sys.exit(1)
@@ -22,6 +22,7 @@ def boot(root: str, bundle: str, bundle_bytes: int, marker: str, lingers: bool) 
     os.write(1, f"\n{marker} {answer}\n".encode(errors="replace"))
     if answer != "ready":
         return
+    os.environ["_FERRY_HOST"] = name
     address = standby_address(folder) if lingers else None
     if not (address and hand_over(address)):
         sys.path.insert(0, folder)

@@ -12,18 +12,20 @@ import re
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Callable, ContextManager, Sequence
 
-from gpuferry.agent import files, local_packages, records
+from gpuferry.agent import conda, files, local_packages, records
 from gpuferry.agent.claims import Claim
 from gpuferry.agent.environments import AGENT_VERSION, Environment
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.facts import glibc_version
 from gpuferry.agent.jobs import Job
-from gpuferry.agent.processes import host_name
+from gpuferry.agent.naming import host_name
 from gpuferry.agent.quantities import count_of, format_duration
-from gpuferry.agent.uv import Uv, UvFailed
+from gpuferry.agent.tools import ToolFailed
+from gpuferry.agent.uv import Uv
 
 _DESCRIBE_PYTHON = "import sys; print('%d.%d.%d' % sys.version_info[:3])"
 
@@ -33,7 +35,7 @@ def provide(
 ) -> Environment:
     try:
         return _Builder(job, uv, pause, note).provide()
-    except UvFailed as failure:
+    except ToolFailed as failure:
         raise _explain(str(failure)) from None
 
 
@@ -65,6 +67,8 @@ class _Builder:
                     self._uv(
                         *local_packages.install_arguments(self._job, package, environment.python)
                     )
+            if self._stack.conda:
+                return environment._replace(cuda_prefix=str(self._conda(self._stack.conda)))
             return environment
         finally:
             files.remove(self._scratch)
@@ -77,7 +81,7 @@ class _Builder:
         return Claim(self._root.claims / name).holding(wait)
 
     def _request_key(self, preferred: Sequence[str]) -> str:
-        request = self._stack._replace(uv=None, preferred=list(preferred))
+        request = self._stack._replace(uv=None, micromamba=None, preferred=list(preferred))
         return _key(records.to_json(request), sys.executable, AGENT_VERSION)
 
     def _known_resolution(self) -> Environment | None:
@@ -92,28 +96,61 @@ class _Builder:
 
     def _resolve(self) -> Environment:
         self._note("choosing package versions")
-        self._uv("venv", "--no-project", "--python", self._stack.python or sys.executable, "probe")
+        self._uv("venv", "--no-project", "--python", self._base_python(), "probe")
         probe = self._scratch / "probe" / "bin" / "python"
         version = subprocess.check_output([probe, "-Ic", _DESCRIBE_PYTHON], text=True).strip()
         base = os.path.realpath(probe)  # hosts that share a home need not share interpreters
-        wanted = [*self._stack.requirements, *local_packages.requirement_lines(self._job)]
-        packages = []
-        if wanted:
-            # uv keeps the versions that it finds in its output file, wherever they still fit.
-            pins = self._write("pins.txt", self._stack.preferred)
-            request = self._write("request.txt", [*self._stack.index_options, *wanted])
-            compile_ = ("pip", "compile", "--no-header", "--no-annotate", "--no-sources")
-            self._uv(*compile_, *self._shared_options(probe), request, "--output-file", pins)
-            packages = [
-                self._without_secrets(line)
-                for line in pins.read_text().splitlines()
-                if line and not line.startswith(("-", "#", "/")) and "file://" not in line
-            ]
+        try:
+            packages = self._compile(probe, self._stack.requirements, self._stack.as_of)
+        except ToolFailed:
+            if not self._stack.looser:
+                raise
+            packages = self._compile(probe, self._stack.looser, None)
+            self._note(
+                "warning: your other pins rule out the planned versions; `ferry show` has these"
+            )
         key = _key(packages, list(self._stack.index_options), version, base)
         environment = Environment(self._python_in(key), version, key, packages, base)
         name = f"{self._request_key(self._stack.preferred)}.json"
         records.write(files.private_folder(self._root.resolutions) / name, environment._asdict())
         return environment
+
+    def _base_python(self) -> str | Path:
+        """The host's, else conda-forge's. Given only a version, uv downloads one from GitHub."""
+        wanted = self._stack.python
+        if not wanted or not self._stack.micromamba:
+            return wanted or sys.executable
+        with suppress(ToolFailed):
+            return self._uv("python", "find", "--no-project", "--system", wanted).strip()
+        try:
+            return self._conda([f"python{'=' * wanted[0].isdigit()}{wanted}"]) / "bin" / "python"
+        except ToolFailed as failure:
+            self._note(f"warning: that failed: {' '.join(str(failure).split())[:300]}")
+            return wanted
+
+    def _conda(self, specs: Sequence[str]) -> Path:
+        assert self._stack.micromamba
+        return conda.provide(self._root, self._stack.micromamba, specs, self._pause, self._note)
+
+    def _compile(self, python: Path, requirements: Sequence[str], as_of: str | None) -> list[str]:
+        wanted = [*requirements, *local_packages.requirement_lines(self._job)]
+        if not wanted:
+            return []
+        # uv keeps the versions that it finds in its output file, wherever they still fit.
+        pins = self._write("pins.txt", self._stack.preferred)
+        request = self._write("request.txt", [*self._stack.index_options, *wanted])
+        options = ["--no-header", "--no-annotate", "--no-sources", *self._shared_options(python)]
+        if as_of:
+            options += ["--exclude-newer", as_of]
+            # NVIDIA's wheels for an old CUDA came out after the frameworks that load them.
+            for name in re.findall(r"^(?:nvidia-[\w-]+|tensorrt)", "\n".join(wanted), re.MULTILINE):
+                options += ["--exclude-newer-package", f"{name}=2100-01-01"]
+        self._uv("pip", "compile", *options, request, "--output-file", pins)
+        return [
+            self._without_secrets(line)
+            for line in pins.read_text().splitlines()
+            if line and not line.startswith(("-", "#", "/")) and "file://" not in line
+        ]
 
     def _build(self, environment: Environment) -> None:
         began, folder = time.monotonic(), Path(environment.python).parents[1]
@@ -136,6 +173,7 @@ class _Builder:
                     pins,
                 )
                 self._uv(*install, *self._shared_options(environment.python))
+            _mend_nvidia_wheels(folder)
             records.write(folder / "ready.json", environment._asdict())
         except BaseException:
             files.remove(folder)
@@ -146,6 +184,8 @@ class _Builder:
         options: list[str | Path] = ["--python", python]
         if self._stack.constraints:
             options += ["--constraint", self._write("constraints.txt", self._stack.constraints)]
+        if self._stack.torch_backend:
+            options += ["--torch-backend", self._stack.torch_backend]
         if any(line.startswith("--extra-index-url") for line in self._stack.index_options):
             options += ["--index-strategy", "unsafe-best-match"]  # what that line means to pip
         return options
@@ -170,12 +210,19 @@ class _Builder:
         path.write_text("".join(f"{line}\n" for line in lines))
         return path
 
-    def _uv(self, *arguments: str | Path) -> None:
+    def _uv(self, *arguments: str | Path) -> str:
         if self._started_uv is None:
             files.remove(self._scratch)
             variables = {**self._job.plan.variables, **self._job.secrets()}
             self._started_uv = Uv(self._root, self._uv_digest, variables, lambda: self._pause(0))
-        self._started_uv.run(*arguments, cwd=files.private_folder(self._scratch))
+        return self._started_uv.run(*arguments, cwd=files.private_folder(self._scratch))
+
+
+def _mend_nvidia_wheels(prefix: Path) -> None:
+    """cuDNN 8 loads NVRTC by a name that the wheel lacks."""
+    for library in prefix.glob("lib/python*/site-packages/nvidia/cuda_nvrtc/lib/libnvrtc.so.*"):
+        with suppress(FileExistsError):
+            library.with_name("libnvrtc.so").symlink_to(library.name)
 
 
 def _key(*parts: object) -> str:

@@ -10,7 +10,7 @@ from typing import Callable, NamedTuple, Sequence
 from gpuferry.agent import local_packages, records
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.jobs import Job
-from gpuferry.agent.processes import host_name
+from gpuferry.agent.naming import host_name
 
 AGENT_VERSION = "{}.{}.{}".format(*sys.version_info)
 
@@ -21,6 +21,8 @@ class Environment(NamedTuple):
     key: str | None = None  # its folder's name, if ferry built it
     packages: Sequence[str] = ()
     base: str | None = None  # the interpreter that it is built on
+    cuda_prefix: str | None = None  # a conda prefix with CUDA and cuDNN
+    modules: Sequence[str] = ()
 
 
 def recorded(job: Job) -> Environment | None:
@@ -41,6 +43,11 @@ def provide(job: Job, pause: Callable[[float], None], note: Callable[[str], None
         environment = building.provide(job, stack.uv, pause, note)
     else:
         environment = Environment(sys.executable, AGENT_VERSION)
+    if job.plan.modules:
+        from gpuferry.agent import site_modules
+
+        names = site_modules.resolve(job.plan.modules, job.plan.cuda, job.plan.cudnn)
+        environment = environment._replace(modules=names)
     local_packages.describe(job)
     records.write(job.task.environment_record, environment._asdict())
     return environment

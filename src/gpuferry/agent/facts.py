@@ -41,7 +41,10 @@ def gather() -> HostFacts:
         processor=os.uname().machine,
         glibc=glibc_version(),
         python="{}.{}.{}".format(*sys.version_info),
-        gpus=[gpu._replace(memory_used_mib=None, processes=()) for gpu in report.gpus],
+        gpus=[
+            gpu._replace(memory_used_mib=None, load_percent=None, processes=())
+            for gpu in report.gpus
+        ],
         driver=report.driver,
         gpu_fault=report.fault,
         slurm_login="SLURM_JOB_ID" not in os.environ and any(map(os.path.exists, configurations)),

@@ -9,8 +9,8 @@ from gpuferry.agent import files, tree, workspace
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.launcher import Launcher
+from gpuferry.agent.naming import host_name
 from gpuferry.agent.plan import Plan
-from gpuferry.agent.processes import host_name
 from gpuferry.agent.protocol import Channel
 from gpuferry.agent.quantities import format_size
 from gpuferry.agent.records import Json

@@ -25,8 +25,9 @@ from typing import NamedTuple, Sequence
 from gpuferry.agent import files, records
 from gpuferry.agent.claims import Claim
 from gpuferry.agent.errors import DISK_FULL, NewerFormat, NoSuchJob
+from gpuferry.agent.naming import host_name
 from gpuferry.agent.plan import Plan
-from gpuferry.agent.processes import Process, family, host_name
+from gpuferry.agent.processes import Process, family
 from gpuferry.agent.records import Json
 from gpuferry.agent.root import Root
 

@@ -7,7 +7,7 @@ import shlex
 from pathlib import Path
 from typing import NamedTuple, Sequence
 
-from gpuferry.agent import files, local_packages
+from gpuferry.agent import files, local_packages, site_modules
 from gpuferry.agent.environments import Environment
 from gpuferry.agent.jobs import ATTEMPT_MARK, Attempt, Job
 
@@ -22,6 +22,9 @@ esac
 exec "$@"
 """
 
+_NO_PIP = "echo 'ferry: jobs share this environment, so it has no pip; use --with' >&2; exit 1"
+_SETUP_FAILED = '{ s=$?; echo "ferry: a --setup or --module step failed" >&2; exit $s; }'
+
 
 class Launch(NamedTuple):
     command: Sequence[str]
@@ -32,8 +35,9 @@ class Launch(NamedTuple):
 def prepare(job: Job, attempt: Attempt, environment: Environment, gpus: Sequence[str]) -> Launch:
     plan = job.plan
     command = [environment.python, *plan.command] if plan.in_python else list(plan.command)
-    if plan.setup:
-        script = "".join(f"{{ {line}\n}} || exit\n" for line in plan.setup) + _AFTER_SETUP
+    modules = [site_modules.loading_line(environment.modules)] if environment.modules else []
+    if setup := [*modules, *plan.setup]:
+        script = "".join(f"{{ {line}\n}} || {_SETUP_FAILED}\n" for line in setup) + _AFTER_SETUP
         command = [_shell(), "-c", script, "setup", *command]
     folder = job.task.work / plan.folder
     variables = {
@@ -62,12 +66,11 @@ def _activate(job: Job, environment: Environment, variables: dict[str, str]) -> 
         prefix = Path(environment.python).parents[1]
         variables["VIRTUAL_ENV"] = str(prefix)
         variables.pop("PYTHONHOME", None)
-        # Some wheels' own search paths miss these, and a site's CUDA must not come before them.
-        nvidia = sorted(prefix.glob("lib/python*/site-packages/nvidia/*"))
-        _prepend(variables, "LD_LIBRARY_PATH", _existing(nvidia, "lib"))
-        programs += _existing(nvidia, "bin")
+        programs += _expose_cuda(prefix, environment, variables)
+        programs.append(_scripts(job, ["pip", "pip3"], _NO_PIP))  # rather than the host's own
     else:
-        own = _python_by_its_usual_names(job, environment.python)
+        # Scripts, because a link would lose a virtual environment.
+        own = _scripts(job, ["python", "python3"], f'exec {shlex.quote(environment.python)} "$@"')
         programs = [own, *programs] if job.plan.stack.interpreter else [own]
     site = local_packages.site_folder(job)
     if site.exists():
@@ -76,12 +79,29 @@ def _activate(job: Job, environment: Environment, variables: dict[str, str]) -> 
     _prepend(variables, "PYTHONPATH", [_STARTUP_HOOKS, *local_packages.import_paths(job)])
 
 
-def _python_by_its_usual_names(job: Job, python: str) -> str:
-    """A folder for PATH. Scripts, because a link would lose a virtual environment."""
+def _expose_cuda(prefix: Path, environment: Environment, variables: dict[str, str]) -> list[str]:
+    """Returns the folders that belong on PATH, for XLA's `ptxas`."""
+    packages = [*prefix.glob("lib/python*/site-packages")]
+    nvidia = sorted(folder for site in packages for folder in site.glob("nvidia/*"))
+    conda = [Path(environment.cuda_prefix)] if environment.cuda_prefix else []
+    tensorrt = _existing(packages, "tensorrt") + _existing(packages, "tensorrt_libs")
+    # Some wheels' own search paths miss these, and a site's CUDA must not come before them.
+    _prepend(variables, "LD_LIBRARY_PATH", _existing([*nvidia, *conda], "lib") + tensorrt)
+    flags = variables.get("XLA_FLAGS", "")
+    if "xla_gpu_cuda_data_dir" not in flags and (nvvm := _existing(nvidia, "nvvm")):
+        variables["XLA_FLAGS"] = f"--xla_gpu_cuda_data_dir={Path(nvvm[0]).parent} {flags}".strip()
+    if nvidia or conda:
+        # What the driver compiles for a GPU newer than the framework outgrows its default cache.
+        variables.setdefault("CUDA_CACHE_MAXSIZE", str(2**32))
+    return _existing(nvidia, "bin")
+
+
+def _scripts(job: Job, names: Sequence[str], body: str) -> str:
+    """A folder for PATH."""
     folder = files.private_folder(job.task.path / "bin")
-    for name in ("python", "python3"):
+    for name in names:
         if not (folder / name).exists():
-            (folder / name).write_text(f'#!/bin/sh\nexec {shlex.quote(python)} "$@"\n')
+            (folder / name).write_text(f"#!/bin/sh\n{body}\n")
             (folder / name).chmod(0o700)
     return str(folder)
 

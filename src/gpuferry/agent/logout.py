@@ -9,7 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from gpuferry.agent.files import names_in
-from gpuferry.agent.processes import host_name
+from gpuferry.agent.naming import host_name
 
 _FOLDERS = ("/usr/lib/systemd", "/usr/local/lib/systemd", "/run/systemd", "/etc/systemd")
 _SCOPE = ("systemd-run", "--user", "--scope", "--quiet", "--collect")

@@ -45,6 +45,11 @@ class Stack(NamedTuple):
     index_options: Sequence[str] = ()  # lines of a requirements file
     preferred: Sequence[str] = ()  # an earlier job's packages, kept wherever they still fit
     local_packages: Sequence[LocalPackage] = ()
+    as_of: str | None = None  # a date, after which no package may have been published
+    looser: Sequence[str] = ()  # tried, with no date, if `requirements` cannot be met
+    torch_backend: str | None = None
+    micromamba: str | None = None  # the blob that installs `conda`, and a Python that is missing
+    conda: Sequence[str] = ()
 
 
 class Cargo(NamedTuple):
@@ -88,6 +93,9 @@ class Plan(NamedTuple):
     retries: int
     console: Console
     spec: Json  # what the user asked for, which only clients read
+    modules: Sequence[str] = ()
+    cuda: str | None = None  # the versions that the module `auto` is to match
+    cudnn: str | None = None
 
     @property
     def mounts(self) -> list[str]:
@@ -96,7 +104,7 @@ class Plan(NamedTuple):
 
     @property
     def blobs(self) -> list[str]:
-        return [self.stack.uv] if self.stack.uv else []
+        return list(filter(None, (self.stack.uv, self.stack.micromamba)))
 
     @classmethod
     def from_json(cls, record: Json) -> Plan:

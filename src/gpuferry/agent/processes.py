@@ -51,17 +51,13 @@ class Process(NamedTuple):
                 os.kill(self.pid, number)
 
 
-def host_name() -> str:
-    return os.uname().nodename
-
-
 @lru_cache(maxsize=None)
 def this_machine() -> str:
     """Names alone can collide, and cloned machines share an id; together they rarely do."""
     try:
-        return f"{host_name()}/{Path('/etc/machine-id').read_text()[:8]}"
+        return f"{os.uname().nodename}/{Path('/etc/machine-id').read_text()[:8]}"
     except OSError:
-        return f"{host_name()}/"
+        return f"{os.uname().nodename}/"
 
 
 @lru_cache(maxsize=None)

@@ -79,9 +79,13 @@ class Connection:
         with self._writing, suppress(OSError):
             if self.failure:
                 return
-            written = os.writev(self._output, [header, payload])
-            if written < len(header) + len(payload):
-                write_all(self._output, (header + payload)[written:])
+            try:
+                written = os.writev(self._output, [header, payload])
+                if written < len(header) + len(payload):
+                    write_all(self._output, (header + payload)[written:])
+            except KeyboardInterrupt:
+                self.failure = LinkLost("a frame was cut short")  # nothing can follow half of one
+                raise
 
     def close_output(self, close: Callable[[], None]) -> None:
         """After `fail`. Between frames, or a writer could hit whatever reuses the descriptor."""

@@ -28,7 +28,7 @@ def scan(job: Job) -> Tree:
             path = prefix + name
             is_by_product = name == "__pycache__" or name.endswith(".egg-info")
             if not is_by_product and not (entry.kind == tree.LINK and path in mounts):
-                found[path] = entry
+                found[path] = _relative(entry, job.task.work, path)
                 if entry.kind == tree.FOLDER:
                     pending.append(f"{path}/")
     return found
@@ -47,6 +47,13 @@ def open_for_writing(job: Job) -> set[str]:
                 if descriptor.lstat().st_mode & 0o200:  # the link's mode shows how it was opened
                     found.add(os.readlink(descriptor))
     return found
+
+
+def _relative(entry: Entry, work: Path, path: str) -> Entry:
+    """`ln -s $PWD/epoch9 best` has to mean the same in a copy of the folder."""
+    if entry.kind != tree.LINK or not tree.is_under(entry.content, [str(work)]):
+        return entry
+    return entry._replace(content=os.path.relpath(entry.content, (work / path).parent))
 
 
 def _entries(folder: str) -> Iterator[tuple[str, Entry]]:

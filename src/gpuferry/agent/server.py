@@ -13,9 +13,9 @@ from gpuferry.agent import facts, files, intake, logout, logs, outputs, records,
 from gpuferry.agent.errors import LinkLost, NoSuchJob, from_host_failure
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.launcher import Launcher
+from gpuferry.agent.naming import host_name
 from gpuferry.agent.pins import Pins, wait_for_cleaning
 from gpuferry.agent.plan import Plan
-from gpuferry.agent.processes import host_name
 from gpuferry.agent.protocol import Channel, Connection
 from gpuferry.agent.records import Json
 from gpuferry.agent.root import Root
@@ -72,6 +72,11 @@ class Operations:
         with self._gathering:
             self._facts = self._facts or facts.gather()
         return records.to_json(self._facts)
+
+    def on_gpus(self, _: Channel) -> list[Json]:
+        from gpuferry.agent.gpus.usage import overview
+
+        return overview()
 
     def on_submit(self, channel: Channel, plan: Json, secrets: Json, planned_for: Json) -> Json:
         """Take the blobs that follow. Answer with the job, or with what has to change first."""

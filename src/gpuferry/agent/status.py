@@ -8,7 +8,8 @@ from gpuferry.agent import environments
 from gpuferry.agent.errors import DISK_FULL
 from gpuferry.agent.jobs import Attempt, Job, Outcome, State
 from gpuferry.agent.launcher import Launcher
-from gpuferry.agent.processes import Process, host_name
+from gpuferry.agent.naming import host_name
+from gpuferry.agent.processes import Process
 from gpuferry.agent.records import Json
 
 _REVIVAL_S = 2

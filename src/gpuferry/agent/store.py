@@ -10,7 +10,8 @@ from typing import Iterable
 
 from gpuferry.agent import files, records, tree
 from gpuferry.agent.errors import ContentChanged, FerryError
-from gpuferry.agent.processes import host_name, owner_of
+from gpuferry.agent.naming import host_name
+from gpuferry.agent.processes import owner_of
 from gpuferry.agent.root import Root
 from gpuferry.agent.tree import Entry, Tree
 
@@ -29,8 +30,8 @@ def is_sealed(info: os.stat_result, size: int | None) -> bool:
 
 class Store:
     def __init__(self, root: Root) -> None:
-        self._folder = str(files.private_folder(root.store))
-        self._partial = files.private_folder(root.partial)
+        self._folder = str(root.store)
+        self._partial = root.partial
         self._trees: dict[str, Tree] = {}
 
     def path(self, digest: str) -> str:
@@ -80,7 +81,8 @@ class Store:
 
     def receive(self, digest: str, chunks: Iterable[bytes], offset: int = 0) -> None:
         """Store a blob from `offset` on. If the chunks break off, what came is kept for later."""
-        draft = self._partial / f"{tree.check_digest(digest)}.{os.getpid()}.{host_name()}"
+        files.private_folder(self._partial)
+        draft = self._partial / f"{tree.check_digest(digest)}.{os.getpid()}.{os.uname().nodename}"
         hasher = self._continue_partial(digest, draft, offset) if offset else hashlib.sha256()
         with open(draft, "ab" if offset else "wb", buffering=0) as file:
             for chunk in chunks:
@@ -98,7 +100,7 @@ class Store:
 
     def add_copy(self, source: Path, entry: Entry) -> None:
         if not self.has(entry.content, entry.size):
-            draft = records.temporary_name(self._partial / entry.content)
+            draft = records.temporary_name(files.private_folder(self._partial) / entry.content)
             files.copy_file(source, draft, entry.size, 0o600, 0)
             self._seal(draft, entry.content)
 
@@ -107,7 +109,7 @@ class Store:
         os.chmod(draft, 0o444)
         os.utime(draft, ns=(sealed_ns, sealed_ns))
         target = self.path(digest)
-        os.makedirs(os.path.dirname(target), 0o700, exist_ok=True)
+        files.private_folder(Path(target).parent)
         os.replace(draft, target)
 
     def _continue_partial(self, digest: str, draft: Path, offset: int) -> hashlib._Hash:
@@ -116,7 +118,7 @@ class Store:
             raise ContentChanged(digest)
         _, pid, host = donor.name.split(".", 2)
         try:
-            if donor == draft or (host == host_name() and owner_of(int(pid)) is None):
+            if donor == draft or (host == os.uname().nodename and owner_of(int(pid)) is None):
                 os.replace(donor, draft)
             else:  # its writer may still be at work
                 draft.unlink(missing_ok=True)

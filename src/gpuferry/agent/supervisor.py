@@ -17,6 +17,7 @@ from gpuferry.agent.errors import FerryError, from_host_failure
 from gpuferry.agent.gpus import granting
 from gpuferry.agent.gpus.ledger import Lease, Ledger
 from gpuferry.agent.jobs import CANCEL, INTERRUPT, KILL, Job, Outcome
+from gpuferry.agent.naming import host_name
 from gpuferry.agent.pins import wait_for_cleaning
 from gpuferry.agent.root import Root
 from gpuferry.agent.store import Store
@@ -62,7 +63,7 @@ class _Supervisor:
         except Exception as failure:
             if self._attempt.start():
                 raise  # the job may well be running: a successor will adopt it
-            error = from_host_failure(failure, processes.host_name())
+            error = from_host_failure(failure, host_name())
             outcome = Outcome("failed", None, self._redact(error.message), error.hint)
         if self._lease:
             self._lease.release()
@@ -81,9 +82,7 @@ class _Supervisor:
             self._update(state="running", started=self._state.started or time.time(), reason=None)
             keeper.start(self._job, self._attempt, command, streams)
             if not self._attempt.start():
-                raise FerryError(
-                    f"could not start the job on {processes.host_name()}", "ferry clean"
-                )
+                raise FerryError(f"could not start the job on {host_name()}", "ferry clean")
             with suppress(OSError):
                 spares.make_in_background(self._job)
             return self._watch(streams)

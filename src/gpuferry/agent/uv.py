@@ -4,32 +4,24 @@ from __future__ import annotations
 
 import fcntl
 import os
-import signal
-import subprocess
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Callable, Mapping
 
-from gpuferry.agent import files, processes, records
+from gpuferry.agent import files, tools
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.root import Root
-from gpuferry.agent.store import Store
 
 _PIP_CONFIGURATIONS = ("/etc/pip.conf", "~/.pip/pip.conf", "~/.config/pip/pip.conf")
 _UV_CONFIGURATIONS = ("/etc/uv/uv.toml", "~/.config/uv/uv.toml")
-
-
-class UvFailed(Exception):
-    """Carries what uv printed."""
 
 
 class Uv:
     def __init__(
         self, root: Root, digest: str, variables: Mapping[str, str], check: Callable[[], None]
     ) -> None:
-        """`check` is called while uv runs; if it raises, uv is killed."""
-        self._program = _install(root, digest)
+        self._program = tools.install(root, "uv", digest)
         self._check = check
         inherited = {**os.environ, **variables}
         for name in ("VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "PYTHONHOME", "UV_PYTHON"):
@@ -45,28 +37,7 @@ class Uv:
         }
 
     def run(self, *arguments: str | Path, cwd: Path) -> str:
-        with subprocess.Popen(
-            [self._program, *arguments],
-            cwd=cwd,
-            env=self._variables,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-            preexec_fn=processes.die_with_parent,  # or it would write where a successor builds
-        ) as process:
-            try:
-                while True:
-                    with suppress(subprocess.TimeoutExpired):
-                        output, complaints = process.communicate(timeout=0.2)
-                        break
-                    self._check()
-            except BaseException:
-                os.killpg(process.pid, signal.SIGKILL)
-                raise
-        if process.returncode:
-            raise UvFailed(complaints.decode(errors="replace").strip())
-        return output.decode(errors="replace")
+        return tools.run([self._program, *arguments], self._variables, cwd, self._check)
 
 
 def cache_folder(root: Root) -> Path:
@@ -86,17 +57,6 @@ def _can_lock(folder: Path) -> bool:
         except OSError:
             return False
     return True
-
-
-def _install(root: Root, digest: str) -> Path:
-    program = files.private_folder(root.tools) / f"uv-{digest[:16]}"
-    if not program.exists():
-        blob, draft = Store(root).path(digest), records.temporary_name(program)
-        info = os.stat(blob)
-        files.copy_file(blob, draft, info.st_size, 0o700, info.st_mtime_ns)
-        files.sync(draft)
-        draft.rename(program)
-    return program
 
 
 def _site_mirror(variables: Mapping[str, str]) -> dict[str, str]:

@@ -13,7 +13,8 @@ from gpuferry.agent.claims import HEARTBEAT_S
 from gpuferry.agent.gpus.ledger import Lease
 from gpuferry.agent.gpus.trespass import TrespassWatch
 from gpuferry.agent.jobs import CANCEL, INTERRUPT, KILL, Attempt, Job, Outcome
-from gpuferry.agent.processes import Process, host_name
+from gpuferry.agent.naming import host_name
+from gpuferry.agent.processes import Process
 from gpuferry.agent.quantities import format_duration
 from gpuferry.agent.streams import Streams
 from gpuferry.agent.wakeup import Wakeup

@@ -10,8 +10,8 @@ from gpuferry.agent import checkout, files, records, scanning, spares, tree
 from gpuferry.agent.claims import Claim
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.jobs import Job
+from gpuferry.agent.naming import host_name
 from gpuferry.agent.plan import Plan
-from gpuferry.agent.processes import host_name
 from gpuferry.agent.root import Root
 from gpuferry.agent.store import Store, is_sealed
 from gpuferry.agent.tree import Entry, Tree
@@ -41,7 +41,7 @@ def link_target(path: str, host_path: str) -> Path:
     if not target.exists():
         raise FerryError(
             f"--link {path}: {host_name()} has no {target}",
-            f"correct the path, or send your own copy with --data {path}",
+            f"correct the path (quote a ~, or your shell expands it), or --data {path}",
         )
     return target
 

@@ -47,6 +47,10 @@ class Backend(ABC):
         """The same as of the last contact, at no cost."""
 
     @abstractmethod
+    def gpus(self) -> list[Json]:
+        """Each GPU, and who is on it now."""
+
+    @abstractmethod
     def render(self, planned: Planned) -> Json:
         """The request that `submit` takes, and that a dry run shows."""
 

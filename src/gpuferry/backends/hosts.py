@@ -33,6 +33,10 @@ class HostBackend(Backend):
         record = self.storage.memory.get("facts")
         return HostFacts.from_json(record) if record else None
 
+    def gpus(self) -> list[Json]:
+        overview: list[Json] = self.storage.call("gpus")
+        return overview
+
     def render(self, planned: Planned) -> Json:
         return {
             "plan": records.to_json(planned.plan),

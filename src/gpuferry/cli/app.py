@@ -11,8 +11,16 @@ from gpuferry.agent.errors import UsageError
 # Each is in the module of its name, which is imported only when it is needed.
 _COMMANDS = (
     *("run", "ls", "show", "logs", "attach", "wait", "cancel", "pull"),
-    *("rerun", "resume", "clean", "completion"),
+    *("rerun", "resume", "clean", "gpus", "env", "completion"),
 )
+_SYNONYMS = {
+    **dict.fromkeys(("status", "list", "ps", "jobs"), "ls"),
+    **dict.fromkeys(("kill", "stop"), "cancel"),
+    **dict.fromkeys(("fetch", "download"), "pull"),
+    "submit": "run -d",
+    "rm": "clean",
+    "help": "--help",
+}
 
 
 class _LazyGroup(click.Group):
@@ -27,7 +35,11 @@ class _LazyGroup(click.Group):
             return None
         import difflib
 
-        nearest = difflib.get_close_matches(cmd_name, _COMMANDS, 1)
+        nearest = (
+            [_SYNONYMS[cmd_name]]
+            if cmd_name in _SYNONYMS
+            else difflib.get_close_matches(cmd_name, _COMMANDS, 1)
+        )
         hint = f"run {cmd_name}" if "." in cmd_name else next(iter(nearest), "--help")
         raise UsageError(f"there is no command {cmd_name}", f"ferry {hint}")
 

@@ -34,13 +34,19 @@ def attend(backend: Backend, job: KnownJob, console: Console, options: Options) 
     keyboard = InputForwarder(link, job.id, console)
     try:
         with ExitStack() as stack:
-            stack.enter_context(_signals_go_to(backend, job))
+            interrupted = stack.enter_context(_signals_go_to(backend, job))
             stack.enter_context(keyboard)
             if options.port:
                 from gpuferry.jobs import ports
 
                 stack.enter_context(ports.forwarded(backend, options.port, voice))
-            report = follower.run(until_the_end=True)
+            try:
+                report = follower.run(until_the_end=True)
+            except BrokenPipeError:
+                if not interrupted.wait(0.2):
+                    raise
+                # Ctrl-C has also ended the `tee` that we wrote to. The outputs are still wanted.
+                report = Follower(link, job.id, {}, None).run(until_the_end=True)
     except (_Detached, BrokenPipeError) as leaving:
         keyboard.say_goodbye()
         _finish_line(follower)
@@ -55,10 +61,12 @@ def attend(backend: Backend, job: KnownJob, console: Console, options: Options) 
 
 
 @contextmanager
-def _signals_go_to(backend: Backend, job: KnownJob) -> Iterator[None]:
-    escalation = [INTERRUPT, KILL]
+def _signals_go_to(backend: Backend, job: KnownJob) -> Iterator[threading.Event]:
+    """The event is set by the first Ctrl-C."""
+    escalation, interrupted = [INTERRUPT, KILL], threading.Event()
 
     def send(how: str) -> None:
+        interrupted.set()
         voice.say(
             "interrupting the job; Ctrl-C again kills it" if how == INTERRUPT else "killing the job"
         )
@@ -77,7 +85,7 @@ def _signals_go_to(backend: Backend, job: KnownJob) -> Iterator[None]:
     numbers += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
     previous = {number: signal.signal(number, on_signal) for number in numbers}
     try:
-        yield
+        yield interrupted
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

@@ -31,7 +31,7 @@ def clean(
 
     Running jobs are kept, and so are outputs that were never fetched.
     """
-    older_than_s = parse_duration(older_than) if older_than else 0
+    older_than_s = parse_duration(older_than, likely_units=("hours", "days")) if older_than else 0
     named = [parameters.find_job(reference, on) for reference in jobs]
     if len({job.target.place for job in named}) > 1:
         raise UsageError("these jobs are on different targets", "one command for each")

@@ -62,6 +62,7 @@ def describe_pull(pulled: Pulled, job: KnownJob) -> None:
         size = format_size(sum(pulled.files.values()))
         voice.say(f"{count_of(len(pulled.files), 'file')} ({size}) in {shown(pulled.folder)}")
     _warn_of(f"kept your {path}; the job's is {shown(p)}" for path, p in pulled.set_aside.items())
+    _warn_of(f"replaced {path}; the old one is {shown(p)}" for path, p in pulled.replaced.items())
     _warn_of(f"did not fetch {path}: {reason}" for path, reason in pulled.skipped.items())
     _warn_of(f"the job is still writing {path}" for path in pulled.unsettled)
     if pulled.too_large:

@@ -1,5 +1,6 @@
 """What `--dry-run` prints."""
 
+import json
 import shlex
 
 from gpuferry.agent.gpus.model import GpuRequest
@@ -46,8 +47,7 @@ def show_preview(preview: Preview, *, as_json: bool) -> None:
     }
     print_table([row for row in rows.items() if row[1]])
     if preview.request:
-        print("\nrequest:")
-        print_json(preview.request)
+        print(f"\nrequest: {json.dumps(preview.request)}")
 
 
 def _gpus(request: GpuRequest) -> str:

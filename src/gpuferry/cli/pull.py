@@ -31,7 +31,8 @@ def pull(job: str, globs: tuple[str, ...], as_json: bool, **given: Any) -> None:
     if not (pulled.files or pulled.set_aside or pulled.skipped):
         if globs:
             raise FerryError(
-                f"no output of job {found.id} matches {' '.join(globs)}", "no GLOB, for all"
+                f"no output of job {found.id} matches {' '.join(globs)}",
+                f"ferry pull {found.id} fetches all",
             )
         voice.say(f"job {found.id} has written no files")
     if as_json:
@@ -41,6 +42,7 @@ def pull(job: str, globs: tuple[str, ...], as_json: bool, **given: Any) -> None:
                 "folder": str(pulled.folder),
                 "files": sorted(pulled.files),
                 "set_aside": {path: str(place) for path, place in pulled.set_aside.items()},
+                "replaced": {path: str(place) for path, place in pulled.replaced.items()},
                 "skipped": pulled.skipped,
             }
         )

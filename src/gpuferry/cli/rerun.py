@@ -16,6 +16,7 @@ from gpuferry.plan.options import BY_NAME
 def rerun(job: str, as_json: bool, **given: Any) -> int:
     """Run a job again from the start, with the same code and packages.
 
-    It becomes a new job. Options override the earlier job's.
+    It becomes a new job. Options override the earlier job's. For other arguments or code, use
+    `ferry run`.
     """
     return start_again(job, parameters.typed(given), as_json=as_json, resume=False)

@@ -16,6 +16,7 @@ from gpuferry.plan.options import BY_NAME
 def resume(job: str, as_json: bool, **given: Any) -> int:
     """Go on with a job, in a copy of its folder as it left it.
 
-    It becomes a new job. Options override the earlier job's.
+    It becomes a new job. Options override the earlier job's. For other arguments or code, use
+    `ferry run` with --from.
     """
     return start_again(job, parameters.typed(given), as_json=as_json, resume=True)

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 def start_new(line: RunLine, *, as_json: bool) -> int:
     voice.tune(quiet="quiet" in line.typed, verbose="verbose" in line.typed)
+    if "on" not in line.typed and "--on" in line.what:
+        voice.warn(f"--on after {line.what[0]} is the job's argument; ferry's options come first")
     return _start(build(*line), None, as_json)
 
 
@@ -61,6 +63,7 @@ def _submit(backend: "Backend", spec: Spec, earlier: "Precedent | None", as_json
         job = submission.submit()
     except KeyboardInterrupt:
         if submission.sent and backend.storage.has_connected:  # the host may have taken it
+            backend.storage.on_trouble = lambda _: None
             with suppress(FerryError):
                 backend.cancel(submission.sent.id, KILL)
         raise

@@ -26,7 +26,9 @@ def wait(jobs: tuple[str, ...], as_json: bool, **given: Any) -> int:
         options = parameters.options_for(job, given)
         with backends.connect(job.target) as backend:
             backend.storage.on_trouble = voice.say
-            report = Follower(backend.storage, job.id, {}, voice).run(until_the_end=True)
+            report = Follower(backend.storage, job.id, {}, voice if job.is_active else None).run(
+                until_the_end=True
+            )
             ended.append(index.update(job, report))
             statuses.append(conclude(backend.storage, ended[-1], options))
     if as_json:

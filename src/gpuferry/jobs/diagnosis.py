@@ -25,6 +25,32 @@ class Diagnosis(NamedTuple):
     hint: str | None = None
 
 
+_TRAPS = (
+    (
+        r"Argument\(s\) not recognized: \{'lr'|Invalid filepath extension",
+        Diagnosis(
+            "this is Keras 2 code, and it ran on Keras 3",
+            "--with 'tensorflow<2.16', or --with tf_keras --env TF_USE_LEGACY_KERAS=1",
+        ),
+    ),
+    ("_ARRAY_API not found", Diagnosis("a package was built for numpy 1", "--with 'numpy<2'")),
+    (
+        "Descriptors cannot (not )?be created directly",
+        Diagnosis("a package was built for an older protobuf", "--with 'protobuf<3.21'"),
+    ),
+    (
+        "Loaded runtime CuDNN library",
+        Diagnosis(
+            "another cuDNN was loaded before the right one", "no --module or --setup for CUDA"
+        ),
+    ),
+    (
+        "CUDA_ERROR_INVALID_PTX|no kernel image is available",
+        Diagnosis("the framework has no code for this GPU", "ferry env, to see what fits"),
+    ),
+)
+
+
 def diagnose(link: Link, job: KnownJob) -> Diagnosis | None:
     report = job.report
     assert report
@@ -53,6 +79,9 @@ def _from_message(line: str, job: KnownJob) -> Diagnosis | None:
             f"{what} on {host} is full",
             f"ferry clean --on {job.target.name}, and then ferry resume {job.id}",
         )
+    for symptom, diagnosis in _TRAPS:
+        if re.search(symptom, line):
+            return diagnosis
     if re.match(r"(\S*\._Array)?MemoryError\b", line) or "std::bad_alloc" in line:
         return Diagnosis(f"it asked for more memory than {host} has", "less data held in memory")
     if match := re.search(r"(?:Error|python[0-9.]*): No module named '?([\w.]+)", line):
@@ -64,6 +93,8 @@ def _missing_module(module: str, job: KnownJob) -> Diagnosis:
     from gpuferry.plan.needs import names
 
     top = module.partition(".")[0]
+    if top == "pip":
+        return Diagnosis("jobs share their environment, so it has no pip", "--with PACKAGE")
     if job.project and any(Path(job.project, job.folder, n).exists() for n in (top, f"{top}.py")):
         return Diagnosis(
             f"the module {module} is in your project, but the job cannot import it",
@@ -96,6 +127,10 @@ def _unsent_file(line: str, link: Link, job: KnownJob) -> Diagnosis | None:
                 )
             continue
         path = local.relative_to(project)
+        if path.name == ".env":
+            return Diagnosis(
+                f"{path} is never sent", f"--env-file {word}, which sets its variables"
+            )
         for unsent in (*reversed(path.parents[:-1]), path):
             if not link.call("was_sent", job=job.id, path=unsent.as_posix()):
                 typed = os.path.relpath(project / unsent, project / job.folder)

@@ -43,6 +43,13 @@ class Landing:
             return False
         return original is not None or target.stat().st_ctime > submitted - _CLOCK_TICK_S
 
+    def would_lose(self, path: str, arriving: Entry, original: str | None) -> bool:
+        """Whether `path` holds content that the job neither was sent nor made."""
+        target = self.folder / path
+        if not target.is_file() or self._landed.get(path, [])[2:] == self._version_here(path):
+            return False
+        return files.hash_of(target).hexdigest() not in (arriving.content, original)
+
     def only_grows(self, path: str, staged: Path) -> bool:
         """Whether `staged` begins with what is at `path`, as a log does and a checkpoint not."""
         target = self.folder / path
@@ -54,7 +61,7 @@ class Landing:
 
     def put_file(self, path: str, entry: Entry, staged: Path) -> None:
         """`staged` has been verified and synced."""
-        target = self._place(path)
+        target = self.place(path)
         twin = self._spellings.setdefault(path.casefold(), path)
         if twin != path and target.exists() and target.samefile(self.folder / twin):
             raise FerryError(f"this filesystem cannot tell it from {twin}")
@@ -76,7 +83,7 @@ class Landing:
         self._landed[path] = [entry.size, entry.mtime_ns, *(self._version_here(path) or ())]
 
     def put_folder(self, path: str) -> None:
-        target = self._place(path)
+        target = self.place(path)
         if not os.path.lexists(target):
             target.mkdir()
 
@@ -86,7 +93,7 @@ class Landing:
         goal = os.path.normpath(os.path.join(os.path.dirname(path), leads_to))
         if os.path.isabs(goal) or goal.split("/")[0] == "..":
             raise FerryError(f"it is a link to {leads_to}, outside the job's folder")
-        target = self._place(path)
+        target = self.place(path)
         if target.is_symlink() and os.readlink(target) == leads_to:
             return
         if os.path.lexists(target) and self._landed.get(path, [])[2:] != self._version_here(path):
@@ -105,7 +112,7 @@ class Landing:
             files.private_folder(self._record_path.parent)
             records.write(self._record_path, self._record)
 
-    def _place(self, path: str) -> Path:
+    def place(self, path: str) -> Path:
         if ".git" in path.lower().split("/"):
             raise FerryError("git would run what is put in .git")
         self.folder.mkdir(parents=True, exist_ok=True)

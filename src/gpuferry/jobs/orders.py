@@ -18,7 +18,6 @@ from gpuferry.jobs.packing import Packer
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.link.link import Link
 from gpuferry.plan import spec as specs
-from gpuferry.plan import stack
 from gpuferry.plan.config import UserConfig
 from gpuferry.plan.needs import discovery
 from gpuferry.plan.needs.model import Needs
@@ -92,10 +91,10 @@ def gather(
         needs = Needs.from_json(earlier.plan.spec["needs"])._replace(warnings=())
         if version := earlier.report["python"]:
             needs = needs._replace(python=version.rpartition(".")[0])
-        return order._replace(needs=needs, preferred=earlier.report["packages"])
-    if stack.uses_own_interpreter(spec.options):
-        return order._replace(needs=discovery.only_own_package(spec.project))
-    return order._replace(needs=discovery.discover(spec.project, spec.folder, spec.program))
+        return order._replace(
+            needs=discovery.with_own_extras(needs, spec), preferred=earlier.report["packages"]
+        )
+    return order._replace(needs=discovery.for_spec(spec))
 
 
 def _cargo(spec: Spec, packer: Packer) -> Cargo:

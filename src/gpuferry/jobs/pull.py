@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -32,6 +33,7 @@ class Pulled:
     unsettled: list[str] = field(default_factory=list)  # of those, the ones still being written
     too_large: dict[str, int] = field(default_factory=dict)
     set_aside: dict[str, Path] = field(default_factory=dict)  # the user's own was in the way
+    replaced: dict[str, Path] = field(default_factory=dict)  # where the older file now is
     skipped: dict[str, str] = field(default_factory=dict)  # with the reason
 
 
@@ -146,21 +148,31 @@ class _Pull:
         self._mark_fetched(landed)
 
     def _put(self, path: str, entry: Entry, staged: Path) -> None:
-        if self._landing is not self._own:
-            with suppress(FerryError):  # a link or a folder is in the way
-                if not self._landing.is_edited(
-                    path, entry, self._originals.get(path), self._job.submitted
-                ):
-                    self._landing.put_file(path, entry, staged)
-                    self._result.files[path] = entry.size
-                    return
+        if self._landing is self._own or self._make_way(path, entry):
+            self._landing.put_file(path, entry, staged)
+            self._result.files[path] = entry.size
+        else:
             self._open_own_folder()
             self._own.put_file(path, entry, staged)
             self._own.commit()
             self._result.set_aside[path] = self._own.folder / path
-        else:
-            self._own.put_file(path, entry, staged)
-            self._result.files[path] = entry.size
+
+    def _make_way(self, path: str, entry: Entry) -> bool:
+        """In a folder of the user's. False if what is there has to stay."""
+        original = self._originals.get(path)
+        try:
+            target = self._landing.place(path)
+        except FerryError:  # a link or a file is in the way
+            return False
+        if self._landing.is_edited(path, entry, original, self._job.submitted):
+            return False
+        if self._landing.would_lose(path, entry, original):
+            self._make_runs_folder()
+            keep = self._runs / f"{self._job.id}-replaced"
+            keep.mkdir(exist_ok=True)
+            shutil.move(target, tree.place_in(keep, path))
+            self._result.replaced[path] = keep / path
+        return True
 
     def _mark_fetched(self, entries: Tree) -> None:
         if entries:
@@ -168,10 +180,14 @@ class _Pull:
             with suppress(FerryError):  # at worst, `clean` keeps more than it needs to
                 self._link.call("fetched", job=self._job.id, versions=versions)
 
-    def _open_own_folder(self) -> None:
-        self._own.folder.mkdir(parents=True, exist_ok=True)
+    def _make_runs_folder(self) -> None:
+        self._runs.mkdir(exist_ok=True)
         if not (self._runs / ".gitignore").exists():
             (self._runs / ".gitignore").write_text("*\n")
+
+    def _open_own_folder(self) -> None:
+        self._make_runs_folder()
+        self._own.folder.mkdir(exist_ok=True)
         with suppress(OSError):  # a filesystem without links, or a folder by that name
             replace_link(self._runs / "latest", self._job.id)
 

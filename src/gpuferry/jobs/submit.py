@@ -149,7 +149,16 @@ class Submission:
         planned = planner.plan(order, facts)
         if not planned.plan.stack.uv:
             return planned
-        from gpuferry.link import uv_binary
+        from gpuferry.link import micromamba_binary, uv_binary
 
         stack = planned.plan.stack._replace(uv=packer.add_program(uv_binary.for_host(facts)))
+        if stack.micromamba:
+            try:
+                stack = stack._replace(
+                    micromamba=packer.add_program(micromamba_binary.for_host(facts))
+                )
+            except FerryError:
+                if stack.conda:
+                    raise
+                stack = stack._replace(micromamba=None)  # uv has its own ways to get a Python
         return planned._replace(plan=planned.plan._replace(stack=stack))

@@ -132,6 +132,7 @@ class _Session:
     def boot(self, root: str, *, send_bundle: bool) -> None:
         packed = bundle.packed() if send_bundle else b""
         code = bundle.boot_code(
+            name=self._transport.name,
             root=root,
             bundle=bundle.digest(),
             bundle_bytes=len(packed),

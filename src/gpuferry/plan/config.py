@@ -63,6 +63,17 @@ class UserConfig:
                 allowed = BY_NAME["gpu-ids"].read(allowed, _NOWHERE)
         return Target(name, address, root, None if allowed is None else tuple(allowed))
 
+    def members(self, target: Target) -> list[Target]:
+        """The hosts of a comma-separated pool, each once; or just `target`."""
+        if "," not in target.address:
+            return [target]
+        hosts: Iterator[Target] = map(
+            self.target, filter(None, map(str.strip, target.address.split(",")))
+        )
+        if target.root != DEFAULT_ROOT:
+            hosts = (host._replace(root=target.root) for host in hosts)
+        return list({host.address: host for host in hosts}.values())
+
     def layers(self, name: str, project: Path) -> list[Json]:
         """The options that a target's entries give, the weakest first."""
         return [

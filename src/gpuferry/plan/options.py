@@ -31,6 +31,7 @@ class Options(NamedTuple):
     no_pull: bool = False
     python: str | None = None
     with_: Sequence[str] = ()
+    module: Sequence[str] = ()
     setup: Sequence[str] = ()
     retries: int = 0
     port: Sequence[tuple[int, int]] = ()  # here, there
@@ -43,6 +44,10 @@ class Options(NamedTuple):
     dry_run: bool = False
     quiet: bool = False
     verbose: bool = False
+
+    @property
+    def has_own_interpreter(self) -> bool:
+        return self.python is not None and not self.python[0].isdigit()
 
 
 class Place(NamedTuple):
@@ -171,7 +176,9 @@ def _project_path(text: str, place: Place) -> str:
     path = Path(os.path.abspath(place.base / os.path.expanduser(text)))
     if not path.is_relative_to(place.project):
         path = path.parent.resolve() / path.name  # perhaps the project, by way of a link
-    if path == place.project or not path.is_relative_to(place.project):
+    if path == place.project:
+        raise UsageError(f"{text} is the whole project", "a file or folder inside it")
+    if not path.is_relative_to(place.project):
         raise UsageError(
             f"{text} is not a path inside the project {place.project}",
             f"link it in (ln -s {text} data) and give the link's name",
@@ -196,6 +203,8 @@ def _python(text: str, _: Place) -> str:
         raise UsageError(
             f"{text!r} is neither a version nor a path", "3.11, or /opt/env/bin/python"
         )
+    if text.startswith("2"):
+        raise UsageError("ferry builds only with Python 3", "the path of a Python 2 on the host")
     return text
 
 
@@ -222,6 +231,7 @@ OPTIONS = (
     Option("name", ONE, "NAME", "A name that other commands accept for the job.", _name),
     Option("python", ONE, "VERSION|PATH", "A version to build with, or a path to use.", _python),
     Option("with", GROWING_LIST, "REQUIREMENT", "An extra package."),
+    Option("module", LIST, "NAME", "A site module to load; `auto` for CUDA and cuDNN."),
     Option("setup", LIST, "SHELL", "A shell line to run before the job."),
     Option("env", TABLE, "NAME=VALUE", "A variable.", _variable),
     Option("env-file", GROWING_LIST, "FILE", "Variables to keep secret, from a file.", _local_path),
@@ -235,7 +245,7 @@ OPTIONS = (
     Option("no-pull", FLAG, "", "Leave the outputs on the host."),
     Option("port", LIST, "[HERE:]THERE", "Forward a port of the job while attached.", _port),
     Option("detach", FLAG, "", "Print the job's id and return.", short="-d"),
-    Option("dry-run", FLAG, "", "Show the plan, and change nothing."),
+    Option("dry-run", FLAG, "", "Show the plan, and start nothing."),
     Option("quiet", FLAG, "", "Say only what goes wrong.", short="-q"),
     Option("verbose", FLAG, "", "Say more, and show tracebacks.", short="-v"),
     Option("partition", ONE, "NAME", "", for_scheduler=True),

@@ -6,11 +6,15 @@ from typing import NamedTuple
 
 from gpuferry.agent import files
 from gpuferry.agent.facts import HostFacts
+from gpuferry.agent.gpus.model import GpuRequest
 from gpuferry.agent.plan import Cargo, Console, Plan
 from gpuferry.agent.records import to_json
-from gpuferry.plan import gpus, stack
+from gpuferry.plan import gpus
+from gpuferry.plan.config import Target
 from gpuferry.plan.needs.model import Needs
 from gpuferry.plan.spec import Spec
+from gpuferry.plan.stack import choice
+from gpuferry.plan.stack.builds import Machine
 
 
 class Order(NamedTuple):
@@ -35,12 +39,15 @@ class Planned(NamedTuple):
 def plan(order: Order, facts: HostFacts) -> Planned:
     spec, options = order.spec, order.spec.options
     request = gpus.choose(options, spec.target, facts)
-    chosen, warnings = stack.choose(
-        order.needs, options, facts, on_gpu=request.number > 0, preferred=order.preferred
-    )
+    machine = machine_of(spec.target, facts, request)
+    chosen = choice.choose(order.needs, options, machine, order.preferred)
     notes = []
     if not request.number and options.gpus is None:
         notes.append(f"{spec.target.address} has no NVIDIA GPU, so the job runs on the CPU")
+    if chosen.cuda:
+        notes.append(
+            f"{chosen.framework} {chosen.version} with CUDA {chosen.cuda}; `ferry env` says why"
+        )
     result = Plan(
         id=order.id,
         name=options.name,
@@ -54,7 +61,10 @@ def plan(order: Order, facts: HostFacts) -> Planned:
         links=dict(options.link),
         caches=list(options.cache),
         project_key=files.digest_of(os.fsencode(spec.project))[:16],
-        stack=chosen,
+        stack=chosen.stack,
+        modules=list(options.module),
+        cuda=chosen.cuda,
+        cudnn=chosen.cudnn,
         gpus=request,
         variables=dict(options.env),
         setup=list(options.setup),
@@ -69,4 +79,17 @@ def plan(order: Order, facts: HostFacts) -> Planned:
             "needs": to_json(order.needs),
         },
     )
-    return Planned(result, facts, notes, warnings)
+    return Planned(result, facts, notes, list(chosen.warnings))
+
+
+def machine_of(target: Target, facts: HostFacts, request: GpuRequest) -> Machine:
+    capabilities = {gpu.capability for gpu in request.candidates(facts.gpus)}
+    return Machine(
+        name=target.address,
+        on_gpu=request.number > 0,
+        driver=facts.driver,
+        capabilities=sorted(filter(None, capabilities)) if request.number else [],
+        glibc=facts.glibc,
+        processor=facts.processor,
+        python=facts.python,
+    )

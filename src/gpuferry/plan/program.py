@@ -1,6 +1,7 @@
 """What a job runs: a Python script, a module, a shell script or a command."""
 
 import os
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,6 +31,18 @@ class Program(NamedTuple):
     def command(self) -> list[str]:
         return [*self.interpreter, *self.as_typed]
 
+    def text(self, project: Path) -> str:
+        """All that a shell script or a command says."""
+        script = textfiles.read_text(project / self.path) if self.path else ""
+        return " ".join([*self.words, script])
+
+    def python_scripts(self, project: Path, folder: Path) -> list[Path]:
+        """The Python files that it runs, as far as can be seen."""
+        if self.in_python:
+            return [folder / self.words[0]] * (self.kind == SCRIPT)
+        named = (folder / name for name in re.findall(r"[\w./-]+\.py\b", self.text(project)))
+        return [path for path in named if path.is_file()]
+
 
 def identify(words: Sequence[str], kind: str | None, project: Path, here: Path) -> Program:
     """`kind` is MODULE after `-m`, COMMAND after `--`, and otherwise None."""
@@ -42,6 +55,8 @@ def identify(words: Sequence[str], kind: str | None, project: Path, here: Path) 
     if not is_script:
         if path.suffix == ".ipynb":
             raise UsageError("ferry cannot run notebooks", f"jupyter nbconvert --to script {first}")
+        if (here / f"{first}.py").is_file():
+            raise UsageError(f"there is no file {first}", f"{first}.py")
         raise UsageError(f"{first} is not a .py or .sh file", f"ferry run -- {shlex.join(words)}")
     if not path.is_file():
         raise UsageError(f"there is no file {first}", _similar_file(path))

@@ -71,6 +71,8 @@ def checked(spec: Spec) -> Spec:
         raise UsageError("--port forwards only while attached", "ferry attach --port N JOB, later")
     if options.to and os.path.isfile(options.to):
         raise UsageError(f"--to: {options.to} is a file, not a folder")
+    if spec.program.path and is_under(spec.program.path, options.cache):
+        raise UsageError(f"--cache would hide {spec.program.path}", "a folder of its own")
     for one, other in combinations([*options.data, *options.link, *options.cache], 2):
         if is_under(one, [other]) or is_under(other, [one]):
             raise UsageError(

@@ -40,7 +40,9 @@ def parse_toml(text: str, path: Path) -> dict[str, Any]:
     try:
         table: dict[str, Any] = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{shown(path)} is not valid TOML: {error}") from None
+        raise UsageError(
+            f"{shown(path)}: invalid TOML{' in its block' * (path.suffix == '.py')}: {error}"
+        ) from None
     return table
 
 

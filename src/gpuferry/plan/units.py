@@ -15,11 +15,14 @@ _NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
 _TERM = rf"({_NUMBER})\s*([a-z]+)\s*"
 
 
-def parse_duration(text: str) -> float:
+def parse_duration(text: str, *, likely_units: tuple[str, str] = ("seconds", "minutes")) -> float:
     """Seconds, from `90m`, `1h30m`, `2 hours`, `01:30:00` or Slurm's `1-00:00:00`."""
     typed = text.strip().lower()
     if re.fullmatch(_NUMBER, typed):
-        raise UsageError(f"{typed} could be seconds or minutes", f"{typed}s or {typed}m")
+        one, other = likely_units
+        raise UsageError(
+            f"{typed} could be {one} or {other}", f"{typed}{one[0]} or {typed}{other[0]}"
+        )
     if match := re.fullmatch(r"([0-9]+):([0-9]+)", typed):
         large, small = int(match[1]), int(match[2])
         raise UsageError(

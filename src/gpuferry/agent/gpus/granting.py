@@ -7,10 +7,11 @@ import time
 from typing import Callable, Sequence
 
 from gpuferry.agent.errors import FerryError
-from gpuferry.agent.gpus.ledger import Holding, Lease, Ledger, user_name
+from gpuferry.agent.gpus import usage
+from gpuferry.agent.gpus.ledger import Holding, Lease, Ledger
 from gpuferry.agent.gpus.model import Gpu, GpuRequest, Report
 from gpuferry.agent.gpus.reading import Reading
-from gpuferry.agent.processes import host_name, owner_of
+from gpuferry.agent.naming import host_name
 from gpuferry.agent.quantities import count_of
 
 _LEDGER_POLL_S = 0.2
@@ -39,16 +40,16 @@ def acquire(
             pause(_DRIVER_POLL_S)
             continue
         last_sound_reading = time.monotonic()
-        occupants = {gpu.id: _occupant(gpu, holdings) for gpu in candidates}
-        free = [gpu for gpu in candidates if not occupants[gpu.id]]
+        occupants = {gpu.uuid: _occupant(gpu, holdings) for gpu in candidates}
+        free = [gpu for gpu in candidates if not occupants[gpu.uuid]]
         if len(free) < request.number:
-            taken = ", ".join(f"GPU {index} {who}" for index, who in occupants.items() if who)
+            taken = ", ".join(
+                f"GPU {gpu.id} {who}" for gpu in candidates if (who := occupants[gpu.uuid])
+            )
             on_wait(f"waiting for {count_of(request.number, 'GPU')}: {taken}")
             _wait_for_change(ledger, holdings, pause)
             continue
-        # Leave a GPU that draws somebody's desktop for last.
-        chosen = sorted(free, key=lambda gpu: len(gpu.processes))[: request.number]
-        chosen.sort(key=lambda gpu: gpu.id)
+        chosen = request.choose(free)
         if lease := ledger.try_lease(job_id, [gpu.uuid for gpu in chosen], ticket):
             return lease, chosen
         pause(
@@ -75,9 +76,10 @@ def _wait_for_change(
 
 
 def _occupant(gpu: Gpu, holdings: Sequence[Holding]) -> str | None:
-    if holders := {holding.user for holding in holdings if holding.covers(gpu.uuid)}:
-        return f"is held by {' and '.join(sorted(holders))}"
-    if not gpu.is_busy:
-        return None
-    owners = {user_name(uid) for uid in map(owner_of, gpu.computing_pids) if uid is not None}
-    return f"is used by {' and '.join(sorted(owners)) or 'someone'} outside ferry"
+    if holders := usage.holders(gpu, holdings):
+        return f"is held by {' and '.join(holders)}"
+    if gpu.is_busy:
+        pids = "".join(f" (process {pid})" for pid in gpu.computing_pids[:1])
+        users = " and ".join(usage.computing_users(gpu)) or "someone"
+        return f"is used by {users} outside ferry{pids}"
+    return None

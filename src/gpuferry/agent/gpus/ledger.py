@@ -21,7 +21,8 @@ from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 from gpuferry.agent import records
 from gpuferry.agent.errors import FerryError
-from gpuferry.agent.processes import Process, host_name, owner_of, this_boot
+from gpuferry.agent.naming import host_name
+from gpuferry.agent.processes import Process, owner_of, this_boot
 
 _PREFIX = "gpuferry-ledger-"
 _MAX_ENTRY_BYTES = 64 * 1024

@@ -11,6 +11,9 @@ from gpuferry.agent.records import Json, from_json
 # A desktop and the driver's own reserve stay below this.
 _UNEXPLAINED_MEMORY_MIB = 1280
 
+UNLISTED_MIG = "MIG instance"
+NO_INSTANCES = "it is in MIG mode, and no instance of it can be found"
+
 
 class GpuProcess(NamedTuple):
     pid: int
@@ -19,7 +22,7 @@ class GpuProcess(NamedTuple):
 
 
 class Gpu(NamedTuple):
-    id: int  # as nvidia-smi counts
+    id: int  # as nvidia-smi counts; MIG instances have their GPU's
     uuid: str
     name: str
     memory_total_mib: int | None = None
@@ -27,6 +30,8 @@ class Gpu(NamedTuple):
     processes: Sequence[GpuProcess] = ()
     fault: str | None = None
     hidden: bool = False  # by the CUDA_VISIBLE_DEVICES that the host gives this user
+    capability: str | None = None
+    load_percent: int | None = None
 
     @property
     def computing_pids(self) -> list[int]:
@@ -55,28 +60,34 @@ class GpuRequest(NamedTuple):
     model: str | None = None
     ids: Sequence[int] | None = None  # the only ones that may be taken
 
+    def choose(self, free: Sequence[Gpu]) -> list[Gpu]:
+        """From enough candidates. A GPU that draws somebody's desktop is left for last."""
+        chosen = sorted(free, key=lambda gpu: len(gpu.processes))[: self.number]
+        return sorted(chosen, key=lambda gpu: gpu.id)
+
     def candidates(self, gpus: Sequence[Gpu]) -> list[Gpu]:
         """The GPUs that would do, whether free or not."""
         return [
             gpu
             for gpu in gpus
             if not (gpu.fault or gpu.hidden)
+            and not (self.number > 1 and gpu.uuid.startswith("MIG-"))  # CUDA shows only one
             and (self.ids is None or gpu.id in self.ids)
             and (self.model is None or _is_model(gpu.name, self.model))
         ]
 
 
 def restrict(gpus: Sequence[Gpu], visible_devices: str | None) -> list[Gpu]:
-    """Apply a CUDA_VISIBLE_DEVICES. A MIG instance named there is a device in its own right."""
+    """Apply a CUDA_VISIBLE_DEVICES. A MIG instance named there counts even if it was not listed."""
     if visible_devices is None or not gpus:
         return list(gpus)
     shown: set[str] = set()
     others: list[Gpu] = []
     for device in filter(None, map(str.strip, visible_devices.split(","))):
         named = [g for g in gpus if device == str(g.id) or g.uuid.startswith(device)]
-        shown.update(gpu.uuid for gpu in named[:1])
+        shown.update(gpu.uuid for gpu in named)
         if not named and device.startswith("MIG-"):
-            others.append(Gpu(len(gpus) + len(others), device, "MIG instance"))
+            others.append(Gpu(gpus[-1].id + 1 + len(others), device, UNLISTED_MIG))
     return [gpu._replace(hidden=gpu.uuid not in shown) for gpu in gpus] + others
 
 

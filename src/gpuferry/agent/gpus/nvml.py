@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any, Callable
 
 import pynvml
 
-from gpuferry.agent.gpus.model import Gpu, GpuProcess, Report
+from gpuferry.agent.gpus.model import NO_INSTANCES, Gpu, GpuProcess, Report
 
 _MIB = 1024 * 1024
 
@@ -18,7 +19,10 @@ def read() -> Report | None:
         driver = pynvml.nvmlSystemGetDriverVersion()
         if _garbles_processes(driver):
             return None
-        return Report([_read_gpu(index) for index in range(pynvml.nvmlDeviceGetCount())], driver)
+        return Report(
+            [gpu for index in range(pynvml.nvmlDeviceGetCount()) for gpu in _read_gpu(index)],
+            driver,
+        )
     except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_FunctionNotFound):
         return None
     except pynvml.NVMLError as error:
@@ -30,22 +34,42 @@ def _garbles_processes(driver: str) -> bool:
     return (535, 43) <= tuple(int(part) for part in driver.split(".")[:2]) <= (535, 86)
 
 
-def _read_gpu(index: int) -> Gpu:
+def _read_gpu(index: int) -> list[Gpu]:
+    """The GPU, or in MIG mode its instances."""
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        memory = _if_supported(pynvml.nvmlDeviceGetMemoryInfo, handle)
-        return Gpu(
-            id=index,
-            uuid=pynvml.nvmlDeviceGetUUID(handle),
-            name=pynvml.nvmlDeviceGetName(handle),
-            memory_total_mib=memory.total // _MIB if memory else None,
-            memory_used_mib=memory.used // _MIB if memory else None,
-            processes=_read_processes(handle),
-        )
+        capability = _if_available(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
+        in_mig_mode = (_if_available(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]
+        devices = _instances(handle) if in_mig_mode else [handle]
+        gpus = [_read_device(index, device, capability) for device in devices]
+        return gpus or [_read_device(index, handle, capability)._replace(fault=NO_INSTANCES)]
     except pynvml.NVMLError_FunctionNotFound:
         raise
     except pynvml.NVMLError as error:
-        return Gpu(index, f"unknown-{index}", "unknown", fault=str(error))
+        return [Gpu(index, f"unknown-{index}", "unknown", fault=str(error))]
+
+
+def _instances(handle: Any) -> list[Any]:
+    found = []
+    for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+        with suppress(pynvml.NVMLError_NotFound):
+            found.append(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot))
+    return found
+
+
+def _read_device(index: int, handle: Any, capability: tuple[int, int] | None) -> Gpu:
+    memory = _if_supported(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    load = _if_available(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    return Gpu(
+        id=index,
+        uuid=pynvml.nvmlDeviceGetUUID(handle),
+        name=pynvml.nvmlDeviceGetName(handle),
+        memory_total_mib=memory.total // _MIB if memory else None,
+        memory_used_mib=memory.used // _MIB if memory else None,
+        processes=_read_processes(handle),
+        capability="{}.{}".format(*capability) if capability else None,
+        load_percent=load.gpu if load else None,
+    )
 
 
 def _read_processes(handle: Any) -> list[GpuProcess]:
@@ -64,4 +88,12 @@ def _if_supported(query: Callable[[Any], Any], handle: Any) -> Any:
     try:
         return query(handle)
     except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_NoPermission):
+        return None
+
+
+def _if_available(query: Callable[[Any], Any], handle: Any) -> Any:
+    """For a figure that ferry can do without, whatever the reason for its absence."""
+    try:
+        return query(handle)
+    except pynvml.NVMLError:
         return None

@@ -6,15 +6,27 @@ import re
 import subprocess
 from xml.etree import ElementTree
 
-from gpuferry.agent.gpus.model import Gpu, GpuProcess, Report
+from gpuferry.agent.gpus.model import NO_INSTANCES, Gpu, GpuProcess, Report
 
 
 def read(program: str) -> Report:
-    done = subprocess.run([program, "-q", "-x"], capture_output=True, text=True, errors="replace")
-    return parse(done.stdout + done.stderr)
+    def ask(*arguments: str) -> str:
+        done = subprocess.run(
+            [program, *arguments], capture_output=True, text=True, errors="replace"
+        )
+        return done.stdout + done.stderr
+
+    output = ask("-q", "-x")
+    # The XML has neither capabilities nor MIG instances' UUIDs. Older drivers refuse the former.
+    listing = ask("-L") if "<current_mig>Enabled" in output else ""
+    report = parse(output, listing)
+    answer = ask("--query-gpu=index,compute_cap", "--format=csv,noheader") if report.gpus else ""
+    capabilities = dict(re.findall(r"^(\d+), (\d+\.\d+)$", answer, re.MULTILINE))
+    gpus = [gpu._replace(capability=capabilities.get(str(gpu.id))) for gpu in report.gpus]
+    return report._replace(gpus=gpus)
 
 
-def parse(output: str) -> Report:
+def parse(output: str, listing: str = "") -> Report:
     # With a GPU lost, complaints surround the XML and the exit status is not 0.
     document = re.search(r"<nvidia_smi_log>.*</nvidia_smi_log>", output, re.DOTALL)
     if not document:
@@ -26,7 +38,11 @@ def parse(output: str) -> Report:
         log = ElementTree.fromstring(re.sub(r"<process_name>.*</process_name>", "", document[0]))
     except ElementTree.ParseError as error:
         return Report(fault=f"nvidia-smi printed malformed XML ({error})")
-    gpus = [_parse_gpu(index, element) for index, element in enumerate(log.findall("gpu"))]
+    gpus = [
+        device
+        for index, element in enumerate(log.findall("gpu"))
+        for device in _devices(_parse_gpu(index, element), element, listing)
+    ]
     return Report(gpus, log.findtext("driver_version"))
 
 
@@ -42,16 +58,44 @@ def _parse_gpu(index: int, element: ElementTree.Element) -> Gpu:
         name=name,
         memory_total_mib=_number(memory),
         memory_used_mib=_number(element.findtext("fb_memory_usage/used")),
-        processes=[
-            GpuProcess(
-                pid=_number(process.findtext("pid")) or 0,
-                computes=process.findtext("type", "C").strip() != "G",
-                memory_mib=_number(process.findtext("used_memory")),
-            )
-            for process in element.findall("processes/process_info")
-        ],
+        processes=_processes(element.findall("processes/process_info")),
+        load_percent=_number(element.findtext("utilization/gpu_util")),
         fault=memory.strip() if re.search("lost|error|reset", memory, re.IGNORECASE) else None,
     )
+
+
+def _devices(gpu: Gpu, element: ElementTree.Element, listing: str) -> list[Gpu]:
+    """The GPU, or in MIG mode its instances."""
+    if element.findtext("mig_mode/current_mig", "").strip() != "Enabled":
+        return [gpu]
+    own_lines = listing.partition(gpu.uuid)[2].partition("\nGPU ")[0]
+    listed = re.findall(r"MIG (\S+)\s+Device\s+(\d+): \(UUID: (\S+)\)", own_lines)
+    instances = []
+    for profile, number, uuid in listed:
+        for device in element.findall(f"mig_devices/mig_device[index='{number}']"):
+            on_it = (
+                f"processes/process_info[gpu_instance_id='{device.findtext('gpu_instance_id')}']"
+            )
+            instance = gpu._replace(
+                uuid=uuid,
+                name=f"{gpu.name} MIG {profile}",
+                memory_total_mib=_number(device.findtext("fb_memory_usage/total")),
+                memory_used_mib=_number(device.findtext("fb_memory_usage/used")),
+                processes=_processes(element.findall(on_it)),
+            )
+            instances.append(instance)
+    return instances or [gpu._replace(fault=NO_INSTANCES)]
+
+
+def _processes(elements: list[ElementTree.Element]) -> list[GpuProcess]:
+    return [
+        GpuProcess(
+            pid=_number(process.findtext("pid")) or 0,
+            computes=process.findtext("type", "C").strip() != "G",
+            memory_mib=_number(process.findtext("used_memory")),
+        )
+        for process in elements
+    ]
 
 
 def _number(text: str | None) -> int | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import Collection, Sequence
 
-from gpuferry.agent.gpus.model import Gpu
+from gpuferry.agent.gpus.model import UNLISTED_MIG, Gpu
 from gpuferry.agent.gpus.reading import Reading
 
 # Jobs pick their GPUs as they start, so the checks are frequent at first and then thin out.
@@ -19,8 +19,7 @@ class TrespassWatch:
         self._reading: Reading | None = None
         self._interval_s = _FIRST_INTERVAL_S
         self._due = time.monotonic() + self._interval_s
-        # Work on a MIG instance is listed under its parent, and the driver confines it anyway.
-        self._needed = not any(device.startswith("MIG-") for device in leased)
+        self._needed = True
 
     def check(self, pids: Collection[int]) -> Gpu | None:
         """A GPU outside the lease on which one of `pids` computes. Never waits for the driver."""
@@ -34,6 +33,8 @@ class TrespassWatch:
         self._interval_s = min(self._interval_s * 1.2, _LONGEST_INTERVAL_S)
         self._due = time.monotonic() + self._interval_s
         others = [gpu for gpu in report.gpus if gpu.uuid not in self._leased]
+        if not {gpu.uuid for gpu in report.gpus if gpu.name != UNLISTED_MIG} >= set(self._leased):
+            others = []  # work on an instance that was never listed shows under its GPU
         self._needed = bool(others or report.fault)
         return next((gpu for gpu in others if any(pid in pids for pid in gpu.computing_pids)), None)
 

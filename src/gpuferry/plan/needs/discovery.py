@@ -1,18 +1,47 @@
 """Finding the file that says what a program needs. Each reader is imported only if it is used."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from gpuferry.plan import textfiles
 from gpuferry.plan.needs.model import Needs
-from gpuferry.plan.program import SCRIPT, Program
+from gpuferry.plan.program import Program
+from gpuferry.plan.spec import Spec
 
 
-def discover(project: Path, folder: str, program: Program) -> Needs:
+def for_spec(spec: Spec) -> Needs:
+    if spec.options.has_own_interpreter:  # and with it, its packages
+        return _own_package(spec.project)._replace(python=None)
+    return with_own_extras(
+        discover(spec.project, spec.folder, spec.program, spec.options.with_), spec
+    )
+
+
+def with_own_extras(needs: Needs, spec: Spec) -> Needs:
+    """Add what `--with` asks of the project itself, as `.[train]` or by its name."""
+    own = [extra for extra in spec.options.with_ if needs.is_local(extra)]
+    if not own:
+        return needs
+    from gpuferry.plan.needs.lines import Collector
+
+    collector = Collector(spec.project)
+    for line in own:
+        name, bracket, extras = line.partition("[")
+        path = needs.local_path_of(name) or name
+        collector.add_line(f"./{path}{bracket}{extras}", "--with", spec.project)
+    others = [p for p in needs.local_packages if p.path not in collector.local_packages]
+    return needs._replace(
+        requirements=list(dict.fromkeys([*needs.requirements, *collector.requirements])),
+        local_packages=[*others, *collector.local_packages.values()],
+    )
+
+
+def discover(project: Path, folder: str, program: Program, extras: Sequence[str] = ()) -> Needs:
     """A script's own block; else the nearest file, from the script upward; else the imports."""
     start = (project / program.path).parent if program.path else project / folder
     folders = [f for f in (start, *start.parents) if f.is_relative_to(project)]
-    needs = _from_script(project, program) or next(
+    needs = _from_script(project, project / folder, program) or next(
         filter(None, (_from_folder(project, f) for f in folders)), None
     )
     own = _own_package(project)
@@ -20,10 +49,11 @@ def discover(project: Path, folder: str, program: Program) -> Needs:
         from gpuferry.plan.needs import imports
 
         roots = [project / path for package in own.local_packages for path in package.import_paths]
-        needs = imports.infer(project, project / folder, program, roots)
+        needs = imports.infer(project, project / folder, program, roots, extras)
     listed = {package.path for package in needs.local_packages}
     return needs._replace(
         python=_pinned_python(folders, needs.python) or needs.python or own.python,
+        warnings=[*needs.warnings, *_passed_over(folders, needs)],
         local_packages=[
             *needs.local_packages,
             *(package for package in own.local_packages if package.path not in listed),
@@ -31,19 +61,30 @@ def discover(project: Path, folder: str, program: Program) -> Needs:
     )
 
 
-def only_own_package(project: Path) -> Needs:
-    """For a job that brings its own interpreter, and with it its packages."""
-    return _own_package(project)._replace(python=None)
+def _from_script(project: Path, folder: Path, program: Program) -> Needs | None:
+    for script in program.python_scripts(project, folder):
+        if "# /// script" in (text := textfiles.read_text(script)):
+            from gpuferry.plan.needs import pyproject
+
+            return pyproject.read_script_block(project, script, text)
+    return None
 
 
-def _from_script(project: Path, program: Program) -> Needs | None:
-    if program.kind != SCRIPT or not program.path:
-        return None
-    if "# /// script" not in (text := textfiles.read_text(project / program.path)):
-        return None
-    from gpuferry.plan.needs import pyproject
-
-    return pyproject.read_script_block(project, project / program.path, text)
+def _passed_over(folders: list[Path], needs: Needs) -> list[str]:
+    """Warnings about files that hold versions, which the user may believe to be in force."""
+    unread = ["Pipfile", "pdm.lock", "pixi.toml"] * (needs.source == "the imports")
+    unread += ["requirements.txt"] * needs.source.endswith("pyproject.toml")
+    found = [
+        folder / name for folder in folders[:1] for name in unread if (folder / name).is_file()
+    ]
+    if needs.source == "the imports":
+        setups = (folders[-1] / name for name in ("setup.py", "setup.cfg"))
+        found += [p for p in setups if p.is_file() and "install_requires" in textfiles.read_text(p)]
+    return [
+        f"the packages come from {needs.source}, not from {textfiles.shown(path)}"
+        + ("; `--with .` installs the project" if path.stem == "setup" else "")
+        for path in found
+    ]
 
 
 def _from_folder(project: Path, folder: Path) -> Needs | None:

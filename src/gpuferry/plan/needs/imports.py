@@ -10,29 +10,28 @@ from pathlib import Path
 from gpuferry.plan import textfiles
 from gpuferry.plan.needs import names
 from gpuferry.plan.needs.model import Needs
-from gpuferry.plan.program import MODULE, SCRIPT, Program
+from gpuferry.plan.program import MODULE, Program
 
 # The host's Python may be older or newer than this one.
 _STANDARD = sys.stdlib_module_names | {"__main__", "distutils", "imp", "tomllib", "cgi", "imghdr"}
 
 
-def infer(project: Path, folder: Path, program: Program, roots: Sequence[Path]) -> Needs:
+def infer(
+    project: Path, folder: Path, program: Program, roots: Sequence[Path], extras: Sequence[str]
+) -> Needs:
     reader = _Reader(project, [folder, *roots, project])
-    if program.kind == SCRIPT:
-        reader.read_script(folder / program.words[0])
-    elif program.kind == MODULE:
+    for script in program.python_scripts(project, folder):
+        reader.read_script(script)
+    if program.kind == MODULE:
         reader.read_module(f"{program.words[0]}.__main__", optional=False)
-    else:
-        script = textfiles.read_text(project / program.path) if program.path else ""
-        text = " ".join([*program.words, script])
-        for name in re.findall(r"[\w./-]+\.py\b", text):
-            reader.read_script(folder / name)
-        for module in re.findall(r"\bpython[0-9.]*(?: +-\w)* +-m +([\w.]+)", text):
+    elif not program.in_python:
+        for module in re.findall(r"\bpython[0-9.]*(?: +-\w)* +-m +([\w.]+)", program.text(project)):
             reader.read_module(f"{module}.__main__", optional=module == "pip")
     packages = reader.packages
     if "keras" in packages and not packages & {"tensorflow", "torch", "jax"}:
         packages.add(reader.keras_backend)
-    unknown = ", ".join(sorted(reader.unknown))
+    given = {re.split(r"[^\w.-]", extra)[0].lower().replace("-", "_") for extra in extras}
+    unknown = ", ".join(sorted(name for name in reader.unknown if name.lower() not in given))
     warning = (
         f"not installing {unknown}: ferry does not guess which package provides an import; "
         "use --with PACKAGE, or a requirements.txt"

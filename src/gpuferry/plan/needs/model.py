@@ -1,5 +1,6 @@
 """A project's needs, before any host is considered."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,16 @@ class Needs(NamedTuple):
     index_options: Sequence[str] = ()
     local_packages: Sequence[LocalPackage] = ()
     warnings: Sequence[str] = ()
+
+    def local_path_of(self, name: str) -> str | None:
+        wanted = re.sub(r"[-_.]+", "-", name.strip()).lower()
+        by_name = {re.sub(r"[-_.]+", "-", p.name or "").lower(): p for p in self.local_packages}
+        return by_name[wanted].path if wanted and wanted in by_name else None
+
+    def is_local(self, requirement: str) -> bool:
+        return requirement.startswith(".") or bool(
+            self.local_path_of(requirement.partition("[")[0])
+        )
 
     @classmethod
     def from_json(cls, record: Json) -> "Needs":

@@ -1,6 +1,7 @@
 """Poetry's own table, put in the terms of the standard `[project]` table."""
 
 import re
+from collections import Counter
 from typing import Any
 
 from gpuferry.agent.records import Json
@@ -18,6 +19,14 @@ def as_project_table(table: Json) -> Json:
             if not (isinstance(choice, dict) and choice.get("optional"))
         ]
     return result
+
+
+def locked_versions(lock: Json) -> list[str]:
+    """Those from the usual index, and that are the same on every platform."""
+    packages = lock.get("package", [])
+    counts = Counter(package["name"] for package in packages)
+    plain = [p for p in packages if counts[p["name"]] == 1 and "source" not in p]
+    return [f"{package['name']}=={package['version']}" for package in plain]
 
 
 def source_url(source: Json) -> str:

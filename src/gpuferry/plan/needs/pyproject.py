@@ -29,6 +29,8 @@ def read(project: Path, folder: Path) -> Needs | None:
         return None
     collector = Collector(project)
     add_package(collector, folder, ())
+    if (folder / "poetry.lock").is_file():
+        collector.constraints += poetry.locked_versions(textfiles.read_toml(folder / "poetry.lock"))
     return collector.needs(folder / "pyproject.toml", required_python(folder))
 
 

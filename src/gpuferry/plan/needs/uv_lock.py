@@ -4,6 +4,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from packaging.requirements import Requirement
 from uv import find_uv_bin
 
 from gpuferry.agent.errors import UsageError
@@ -20,9 +21,11 @@ def read(project: Path, folder: Path) -> Needs:
     for line in _export(folder).splitlines():
         if line.strip() and line.split()[-1] != ".":
             collector.add_line(line, textfiles.shown(lock), folder)
-    locked = {name_of(line) for line in collector.requirements}
+    pins = list(collector.requirements)
+    locked = {name_of(line) for line in pins}
     # Beside the pins, what pyproject.toml says now: an edit since locking must not be lost.
     pyproject.add_package(collector, folder, ())
+    _require_agreement(pins, collector.requirements[len(pins) :], lock)
     if (
         unlocked := {name_of(line) or line for line in collector.requirements if ";" not in line}
         - locked
@@ -30,6 +33,17 @@ def read(project: Path, folder: Path) -> Needs:
         names = ", ".join(sorted(unlocked))
         collector.warnings.append(f"{textfiles.shown(lock)} lacks {names}; `uv lock` updates it")
     return collector.needs(lock, pyproject.required_python(folder))
+
+
+def _require_agreement(pins: list[str], declared: list[str], lock: Path) -> None:
+    versions = {
+        name_of(pin): pin.partition("==")[2] for pin in pins if "==" in pin and ";" not in pin
+    }
+    for line in declared:
+        version = versions.get(name_of(line))
+        if version and ";" not in line and not Requirement(line).specifier.contains(version, True):
+            where = textfiles.where(lock.with_name("pyproject.toml"), name_of(line) or line)
+            raise UsageError(f"{where}: {line} rules out the {version} in {lock.name}", "uv lock")
 
 
 def _export(folder: Path) -> str:

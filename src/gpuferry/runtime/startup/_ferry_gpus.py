@@ -14,17 +14,18 @@ _NAME = b"CUDA_VISIBLE_DEVICES"
 def translate(wanted: str, lease: list[str]) -> str:
     """Read `wanted` as though the leased GPUs were the only ones in the machine.
 
-    A script that names a GPU beyond them ("GPU 4 is mine") gets the next leased one rather than
-    the CPU. As in CUDA, a negative number or a word ends the list.
+    Numbers wrap around, so that "GPUs 4 and 5 are mine" means both of a lease of two, and never the
+    CPU. As in CUDA, a negative number or a word ends the list.
     """
     chosen: list[str] = []
     for device in wanted.split(","):
         device = device.strip()
         if not (device.isdigit() or device.startswith(("GPU-", "MIG-"))):
             break
-        named = [
-            uuid for i, uuid in enumerate(lease) if device == str(i) or uuid.startswith(device)
-        ]
+        if device.isdigit():
+            named = lease[int(device) % max(len(lease), 1) :][:1]
+        else:
+            named = [uuid for uuid in lease if uuid.startswith(device)]
         chosen += [uuid for uuid in named + lease if uuid not in chosen][:1]
     return ",".join(chosen) if chosen or not wanted.startswith("-") else wanted
 

@@ -1,0 +1,60 @@
+"""Running the programs that the client sent."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+from typing import Callable, Mapping, Sequence
+
+from gpuferry.agent import files, processes, records
+from gpuferry.agent.root import Root
+from gpuferry.agent.store import Store
+
+
+class ToolFailed(Exception):
+    """Carries what the program printed."""
+
+
+def install(root: Root, name: str, digest: str) -> Path:
+    program = files.private_folder(root.tools / digest[:16]) / name
+    if not program.exists():
+        blob, draft = Store(root).path(digest), records.temporary_name(program)
+        info = os.stat(blob)
+        files.copy_file(blob, draft, info.st_size, 0o700, info.st_mtime_ns)
+        files.sync(draft)
+        draft.rename(program)
+    return program
+
+
+def run(
+    command: Sequence[str | Path],
+    variables: Mapping[str, str],
+    cwd: Path,
+    check: Callable[[], None],
+) -> str:
+    """Returns its output. `check` is called while it runs; if that raises, it is killed."""
+    with subprocess.Popen(
+        command,
+        cwd=cwd,
+        env=variables,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+        preexec_fn=processes.die_with_parent,  # or it would write where a successor builds
+    ) as process:
+        try:
+            while True:
+                with suppress(subprocess.TimeoutExpired):
+                    output, complaints = process.communicate(timeout=0.2)
+                    break
+                check()
+        except BaseException:
+            os.killpg(process.pid, signal.SIGKILL)
+            raise
+    if process.returncode:
+        raise ToolFailed(complaints.decode(errors="replace").strip())
+    return output.decode(errors="replace")

@@ -1,0 +1,189 @@
+"""From the selected builds to what the host is to install, with the reason for each step."""
+
+import re
+from collections.abc import Sequence
+
+from packaging.requirements import Requirement
+
+from gpuferry.agent.plan import Stack
+from gpuferry.plan.needs.lines import name_of
+from gpuferry.plan.stack.builds import Build, Machine, numbers
+from gpuferry.plan.stack.choice import Choice
+from gpuferry.plan.stack.frameworks import BUILDS
+from gpuferry.plan.stack.selection import common_pythons, select
+from gpuferry.plan.stack.wishes import Wishes
+
+_USUAL_PYTHON = (
+    12  # where the host's will not do: the newest for which nearly everything has wheels
+)
+_OWN_CUDA_EXTRA = {"tensorflow": "and-cuda", "jax": "cuda12"}
+
+
+def refine(stack: Stack, machine: Machine, *, site_cuda: bool) -> Choice:
+    """With `site_cuda`, the host's modules provide CUDA and cuDNN."""
+    return _Recipe(stack, machine, site_cuda).write()
+
+
+class _Recipe:
+    def __init__(self, stack: Stack, machine: Machine, site_cuda: bool) -> None:
+        self._stack = stack
+        self._machine = machine
+        self._brings_cuda = machine.on_gpu and not site_cuda
+        self._reasons: list[str] = []
+        self._warnings: list[str] = []
+        self._lines = [self._by_its_present_name(line) for line in stack.requirements]
+        self._looser = list(self._lines)
+        self._wishes = Wishes(self._lines, stack.constraints, stack.python, machine)
+        # An earlier job's framework is kept, unless the requirements now rule it out.
+        kept = [line for line in stack.preferred if self._is_still_wanted(line)]
+        self._wishes = Wishes(self._lines, [*stack.constraints, *kept], stack.python, machine)
+
+    def write(self) -> Choice:
+        builds, beyond_tables, passed_over = select(self._wishes, self._machine)
+        self._reasons += [f"not a newer release: {reason}" for reason in passed_over]
+        for build in builds:
+            self._add(build, builds)
+        for framework in beyond_tables:
+            self._add_unknown(framework)
+        if self._machine.on_gpu and "tensorflow-cpu" in self._wishes and not builds:
+            self._warnings.append(
+                "tensorflow-cpu cannot use the GPU; require tensorflow, or --gpus 0"
+            )
+        if self._machine.on_gpu and builds and not self._machine.capabilities:
+            self._reasons.append(
+                "the GPU's compute capability is unknown, so only the driver counted"
+            )
+        conda = [spec for build in builds for spec in build.conda if self._brings_cuda]
+        as_of = max(filter(None, (build.as_of for build in builds)), default=None)
+        if as_of := as_of if len(builds) == 1 else None:
+            self._reasons.append(
+                f"other packages as of {as_of}, since later ones break {builds[0]}"
+            )
+        backends = [build.torch_backend for build in builds if not self._stack.index_options]
+        stack = self._stack._replace(
+            python=self._python(builds),
+            requirements=self._lines,
+            looser=self._looser if self._looser != self._lines or as_of else (),
+            constraints=[*self._stack.constraints, *self._limits(builds)],
+            conda=conda,
+            as_of=as_of,
+            torch_backend=next(filter(None, backends), None),
+        )
+        if not builds:
+            return Choice(stack, next(iter(beyond_tables), None), self._reasons, self._warnings)
+        # With PyTorch beside it, a framework runs on PyTorch's libraries.
+        provider = next((build for build in builds if build.framework == "torch"), builds[0])
+        cuda, cudnn = (provider.cuda, provider.cudnn) if self._machine.on_gpu else (None, None)
+        first = builds[0]
+        return Choice(
+            stack, first.framework, self._reasons, self._warnings, first.version, cuda, cudnn
+        )
+
+    def _add(self, build: Build, everyone: Sequence[Build]) -> None:
+        wanted = self._wishes.specifier(build.framework)
+        self._reasons.append(f"{build} is the newest that fits{f' {wanted}' if wanted else ''}")
+        self._warnings += filter(None, [build.caveat])
+        has_torch = any(other.framework == "torch" for other in everyone)
+        own_cuda = self._brings_cuda and (build.framework == "torch" or not has_torch)
+        package = (build.package if self._machine.on_gpu else None) or build.framework
+        extras = {extra for extra in self._wishes.extras(build.framework) if "cuda" not in extra}
+        if build.extra and (own_cuda or (self._machine.on_gpu and build.framework == "jax")):
+            extras.add(build.extra if self._brings_cuda else f"{build.extra}-local")
+        name = package + (f"[{','.join(sorted(extras))}]" if extras else "")
+        major, minor, _ = numbers(build.version)
+        exact = next((str(s) for s in wanted if s.operator == "==" and "*" not in s.version), None)
+        narrowed = f"{name}{exact or wanted & f'~={build.version}'}"
+        # Should the project's other pins not allow that, an older release may still do, if it
+        # brings its own CUDA.
+        is_self_contained = build.extra or build.framework == "torch" or not self._brings_cuda
+        loosened = f"{name}{wanted & f'<{major}.{minor + 1}'}" if is_self_contained else narrowed
+        self._replace(build.framework, narrowed, loosened)
+        if own_cuda:
+            self._add_cuda(build, is_alone=len(everyone) == 1)
+        elif self._brings_cuda and build.framework == "tensorflow":
+            self._require(f"nvidia-cuda-nvcc-cu{numbers(build.cuda)[0]}")
+            self._reasons.append(f"{build} uses PyTorch's CUDA libraries")
+        if build.framework == "tensorflow":
+            self._add_tensorflows_companions(build)
+
+    def _add_cuda(self, build: Build, *, is_alone: bool) -> None:
+        source = "conda-forge" if build.conda else "NVIDIA's wheels"
+        cudnn = f" and cuDNN {build.cudnn}" if build.cudnn else ""
+        driver = build.least_driver(self._machine.capabilities)
+        self._reasons.append(
+            f"CUDA {build.cuda}{cudnn} come from {source}, and need driver {driver}"
+        )
+        if build.torch_backend:
+            self._reasons.append(f"the {build.torch_backend} build comes from PyTorch's own index")
+        if is_alone or not build.extra:
+            for wheel in build.wheels:
+                self._require(wheel, in_looser=not build.extra)
+        if not all(map(build.has_machine_code_for, self._machine.capabilities)):
+            self._reasons.append(
+                "the driver compiles code for this GPU at first, which takes minutes"
+            )
+
+    def _add_tensorflows_companions(self, build: Build) -> None:
+        if numbers(build.version) >= (2, 22) and "tensorboard" not in self._wishes:
+            self._require("tensorboard", in_looser=False)
+            self._reasons.append(
+                "tensorboard is added, as tf.summary needs it and no longer brings it"
+            )
+        if "tensorrt" not in self._wishes or self._wishes.specifier("tensorrt"):
+            return
+        if build.tensorrt:
+            self._replace("tensorrt", *[f"tensorrt=={build.tensorrt}"] * 2)
+            self._reasons.append(f"TensorRT {build.tensorrt} is the one that {build} loads")
+        else:
+            self._warnings.append(f"no TensorRT on PyPI works with {build}; 2.12 to 2.17 have one")
+
+    def _add_unknown(self, framework: str) -> None:
+        wanted, extras = self._wishes.specifier(framework), self._wishes.extras(framework)
+        self._reasons.append(
+            f"{framework}{wanted} is not in ferry's tables, so its own metadata decides"
+        )
+        extra = _OWN_CUDA_EXTRA.get(framework)
+        has_own = self._wishes.is_from_url(framework) or any("cuda" in name for name in extras)
+        if extra and self._brings_cuda and not has_own:
+            self._replace(
+                framework, *[f"{framework}[{','.join(sorted({*extras, extra}))}]{wanted}"] * 2
+            )
+
+    def _python(self, builds: Sequence[Build]) -> str | None:
+        wish = self._stack.python
+        if not builds or (wish and len(numbers(wish)) > 1 and wish[0].isdigit()):
+            return wish
+        possible = common_pythons(builds, self._wishes)
+        supported = f"3.{possible[0]} to 3.{possible[-1]} would do"
+        if (hosts := self._machine.python) and numbers(hosts)[1] in possible:
+            self._reasons.append(f"Python {hosts} is the host's own; {supported}")
+            return wish
+        minor = min(possible, key=lambda minor: abs(minor - _USUAL_PYTHON))
+        self._reasons.append(f"Python 3.{minor}; {supported}")
+        return f"3.{minor}"
+
+    def _limits(self, builds: Sequence[Build]) -> list[str]:
+        """Bounds that a framework needs and does not always declare."""
+        limits = ((name, b.companions.get(name)) for b in builds for name in ("numpy", "protobuf"))
+        return [name + limit for name, limit in limits if limit]
+
+    def _replace(self, name: str, line: str, looser_line: str) -> None:
+        self._lines = [*(other for other in self._lines if name_of(other) != name), line]
+        self._looser = [*(other for other in self._looser if name_of(other) != name), looser_line]
+
+    def _require(self, line: str, *, in_looser: bool = True) -> None:
+        if not self._wishes.specifier(name_of(line) or ""):
+            self._lines.append(line)
+            self._looser += [line] * in_looser
+
+    def _is_still_wanted(self, pin: str) -> bool:
+        name, _, version = pin.partition("==")
+        return name in BUILDS and bool(version) and self._wishes.specifier(name).contains(version)
+
+    def _by_its_present_name(self, line: str) -> str:
+        if name_of(line) != "tensorflow-gpu" or Requirement(line).url:
+            return line
+        self._reasons.append(
+            "tensorflow-gpu is read as tensorflow, which has had the GPU code since 2.1"
+        )
+        return re.sub(r"^[\w.-]+", "tensorflow", line)

@@ -1,0 +1,137 @@
+"""The choice of Python, framework, CUDA and cuDNN."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from gpuferry.agent.errors import FerryError
+from gpuferry.plan.needs.model import Needs
+from gpuferry.plan.options import Options
+from gpuferry.plan.stack.builds import Machine, table
+from gpuferry.plan.stack.choice import choose
+
+
+def plan(requirements, driver, capability=None, *, host="3.11.2", glibc="2.36", **options):
+    machine = Machine("gpu6", True, driver, [capability] if capability else [], glibc, python=host)
+    return choose(Needs(requirements=requirements.split()), Options(**options), machine)
+
+
+@pytest.mark.parametrize(
+    ("requirements", "driver", "capability", "expected"),
+    [
+        ("tensorflow==2.12.0", "520", None, ("2.12.0", "11.8", "8.6")),
+        ("tensorflow", "550.54.14", "8.0", ("2.22.0", "12.5", "9.10")),
+        ("tensorflow", "470.82.01", "7.0", ("2.14.1", "11.8", "8.7")),
+        ("tensorflow", "550.54.14", "5.2", ("2.16.2", "12.3", "8.9")),
+        ("tensorflow", "535.54.03", "9.0", ("2.15.1", "12.2", "8.9")),
+        ("tensorflow", "418.67", "6.1", ("2.3.4", "10.1", "7.6")),
+        ("tensorflow keras==2.13.1", "550.54.14", "8.0", ("2.13.1", "11.8", "8.6")),
+        ("tensorflow-gpu==1.15.5", "550.54.14", "7.5", ("1.15.5", "10.0", "7.6")),
+        ("torch", "590.44.01", "6.1", ("2.7.1", "12.6", "9.5")),
+        ("torchvision", "590.44.01", "7.0", ("2.10.0", "12.8", "9.10")),
+        ("torch", "570.26", "8.6", ("2.10.0", "12.8", "9.10")),
+        ("torch==2.14.1", "550.54.14", "6.1", ("2.14.1", "12.6", None)),
+        ("jax", "590.44.01", "8.6", ("0.12.1", "13", "9")),
+        ("jax", "590.44.01", "6.1", ("0.12.1", "12", "9.10")),
+        ("tensorflow torch", "590.44.01", "8.6", ("2.22.0", "12.8", "9.10")),
+    ],
+)
+def test_known_answers(requirements, driver, capability, expected):
+    chosen = plan(requirements, driver, capability)
+    assert (chosen.version, chosen.cuda, chosen.cudnn) == expected
+
+
+@pytest.mark.parametrize(
+    ("requirements", "capability", "among"),
+    [
+        ("tensorflow==2.21.0", "6.1", "nvidia-cudnn-cu12==9.10.2.21"),
+        ("tensorflow==2.15.0", "8.0", "nvidia-cudnn-cu12==8.9.4.25"),
+        ("tensorflow==2.4.4", "7.5", "cudatoolkit=11.0"),
+        ("tensorflow==2.10.1", "7.5", "numpy<2"),
+        ("tensorflow==2.8.0", "7.5", "protobuf<3.21"),
+        ("tensorflow==2.12.0 tensorrt", "7.5", "tensorrt==8.5.3.1"),
+        ("tensorflow==2.22.0", "7.5", "tensorboard"),
+        ("tensorflow-gpu==2.9.3", "7.5", "tensorflow==2.9.3"),
+        ("tensorflow==2.30.0", "7.5", "tensorflow[and-cuda]==2.30.0"),
+    ],
+)
+def test_traps_are_prevented(requirements, capability, among):
+    stack = plan(requirements, "560.28.03", capability).stack
+    assert among in [*stack.requirements, *stack.constraints, *stack.conda]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "words", "hint"),
+    [
+        (("tensorflow==2.18.1", "470.82.01"), {}, "needs NVIDIA driver 525", "tensorflow==2.14.1"),
+        (("tensorflow==2.19.1", "590.44.01", "12.0"), {}, "compute capability", "==2.22.0"),
+        (("tensorflow==2.12.0", "520"), {"python": "3.12"}, "Python 3.8 to 3.11", "--python 3.11"),
+        (("torch==2.9.1", "590.44.01"), {"glibc": "2.17"}, "glibc 2.28", "torch==2.6.0"),
+        (("tensorflow==2.12.0 torch==2.9.1", "590.44.01"), {}, "cannot share", "tensorflow-cpu"),
+    ],
+)
+def test_refusals_name_the_need_and_a_way_out(arguments, options, words, hint):
+    with pytest.raises(FerryError, match=words) as caught:
+        plan(*arguments, **options)
+    assert hint in caught.value.hint
+
+
+def test_a_site_module_replaces_the_wheels():
+    assert plan("tensorflow==2.12.0", "520", module=["auto"]).stack.requirements == [
+        "tensorflow==2.12.0"
+    ]
+
+
+def test_a_framework_that_may_not_reach_the_gpu_is_said():
+    assert "tensorflow-cpu" in plan("tensorflow-cpu", "550").warnings[0]
+    assert "Blackwell" in plan("tensorflow", "590.44.01", "12.0").warnings[0]
+
+
+RELEASES = {
+    "tensorflow": {r["version"]: r for s in table("tensorflow")["series"] for r in s["releases"]},
+    "torch": {r["version"]: r for s in table("pytorch")["series"] for r in s["releases"]},
+    "jax": {r["version"]: r for r in table("jax")["releases"]},
+}
+LEAST_DRIVER = {10: "410.48", 11: "450.80.02", 12: "525", 13: "580"}
+LEAST_CAPABILITY = {10: "3.0", 11: "3.5", 12: "5.0", 13: "7.5"}
+
+
+@st.composite
+def pins(draw):
+    name = draw(st.sampled_from(list(RELEASES)))
+    operator = draw(st.sampled_from(["==", "<=", ">=", "~=", "!=", None]))
+    return name + (operator + draw(st.sampled_from(list(RELEASES[name]))) if operator else "")
+
+
+@settings(max_examples=300)
+@given(
+    pins(),
+    st.sampled_from(list(table("cuda")["drivers"].values())),
+    st.sampled_from([None, "3.5", "5.2", "6.1", "7.0", "7.5", "8.6", "8.9", "9.0", "12.0"]),
+    st.sampled_from(["3.8.10", "3.10.12", "3.13.1"]),
+    st.sampled_from(["2.17", "2.31"]),
+    st.sampled_from([None, "3.9", "3.12"]),
+)
+def test_no_plan_breaks_a_rule_or_a_pin(pin, driver, capability, host, glibc, python):
+    wanted = Requirement(pin)
+    try:
+        chosen = plan(pin, driver, capability, host=host, glibc=glibc, python=python)
+    except FerryError as refusal:
+        assert " needs " in refusal.message and refusal.hint
+        return
+    release, major = RELEASES[wanted.name][chosen.version], Version(chosen.cuda).major
+    assert wanted.specifier.contains(chosen.version)
+    for lines in filter(None, (chosen.stack.requirements, chosen.stack.looser)):
+        [line] = [Requirement(line) for line in lines if line.startswith(wanted.name)]
+        assert line.specifier.contains(chosen.version)
+        assert all(map(wanted.specifier.contains, line.specifier.filter(RELEASES[wanted.name])))
+    planned_python = Version(chosen.stack.python or host)
+    assert release["python"][0] <= planned_python.minor <= release["python"][1]
+    assert python is None or SpecifierSet(f"=={python}.*").contains(planned_python)
+    assert Version(glibc) >= Version(release["glibc"])
+    assert Version(driver) >= Version(LEAST_DRIVER[major])
+    assert capability is None or Version(capability) >= Version(LEAST_CAPABILITY[major])
+    assert capability != "12.0" or Version(chosen.cuda) >= Version("12.8") or wanted.name == "jax"
