@@ -1,15 +1,16 @@
 PYTHON ?= python3
+GPU_PYTHON ?= $(shell command -v $(PYTHON))
 BIN := $(CURDIR)/.venv/bin
 READY := .venv/ready
 PYTEST := $(BIN)/pytest --numprocesses 3
 
-.PHONY: demo test test-heavy test-all test-stacks lint bench servers pins
+.PHONY: demo test test-heavy test-all test-stacks test-gpu lint bench servers pins
 
 demo: $(READY)
 	cd examples/mnist && $(BIN)/ferry run --on local train.py
 
 test: $(READY)
-	$(PYTEST) -m "not heavy and not stacks"
+	$(PYTEST)
 
 test-heavy: servers
 	FERRY_TEST_PYTHON38=$(CURDIR)/.venv/python3.8 $(PYTEST) -m heavy
@@ -19,6 +20,12 @@ test-all: servers
 
 test-stacks: servers
 	$(BIN)/pytest -m stacks --capture=no
+
+# This one needs no network, if PYTHON already has ferry and pytest, or .venv is there.
+test-gpu:
+	$(PYTHON) -c 'import gpuferry, hypothesis, pytest_timeout' 2>/dev/null && runner=$(PYTHON) || \
+		{ $(MAKE) $(READY) && runner=$(BIN)/python; }; \
+	FERRY_TEST_GPU_PYTHON=$(GPU_PYTHON) $$runner -m pytest -m gpu
 
 lint: $(READY)
 	$(BIN)/ruff check .

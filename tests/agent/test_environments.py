@@ -11,6 +11,7 @@ from uv import find_uv_bin
 from gpuferry.agent.facts import HostFacts
 from gpuferry.link import uv_binary
 from tests.bed import needs
+from tests.bed.sshd import free_port
 
 VERSION = "import tiny; print(tiny.__version__)"
 
@@ -121,6 +122,28 @@ def test_tensorflow_gets_its_cuda_wheels_only_for_a_gpu(lab):
     assert lab.ferry("run", "--on", "gpu6", "--gpus", "0", "go.py").stdout == "/site/cuda\n"
 
 
+def test_a_host_cut_off_from_the_index_gets_its_wheels_from_here(lab):
+    lab.host(env={"UV_DEFAULT_INDEX": f"http://127.0.0.1:{free_port()}/simple"})
+    lab.index.add("base", "1.0")
+    lab.index.add("tiny", "1.0", requires=["base"])
+    command = ("run", "--on", "gpu6", "--with", "tiny", "--", "python", "-c", VERSION)
+    first, second = lab.ferry(*command), lab.ferry(*command)
+    assert (first.stdout, second.stdout) == ("1.0\n", "1.0\n")
+    assert ["from here" in done.stderr for done in (first, second)] == [True, False]
+    assert lab.json("show", "latest")["packages"] == ["base==1.0", "tiny==1.0"]
+
+
+@pytest.mark.heavy
+def test_real_jax_that_finds_no_gpu_never_gets_to_train_on_the_cpu(lab):
+    lab.host(gpus=lab.gpus(1), env={"UV_DEFAULT_INDEX": f"http://127.0.0.1:{free_port()}/simple"})
+    (lab.folder / "gpu6" / "home" / ".profile").write_text("module() { :; }")
+    lab.write("train.py", "import jax; print('trained', jax.numpy.ones(3).sum())")
+    on_gpu6 = ("run", "--on", "gpu6", "--module", "cuda")  # which saves gigabytes of wheels
+    done = lab.ferry(*on_gpu6, "train.py", env=lab.online, status=125)
+    assert "jax cannot compute on the GPU of gpu6" in done.stderr and not done.stdout
+    assert lab.ferry(*on_gpu6, "--gpus", "0", "train.py", env=lab.online).stdout == "trained 3.0\n"
+
+
 def test_a_home_without_file_locks(lab):
     shim, source = lab.folder / "no_locks.so", Path(__file__).parents[1] / "bed" / "no_locks.c"
     subprocess.run([needs.program("cc", "gcc"), "-shared", "-fPIC", "-o", shim, source], check=True)
@@ -142,7 +165,7 @@ def test_a_home_without_file_locks(lab):
 
 @pytest.mark.heavy
 def test_a_package_with_a_build_backend_is_installed_from_the_jobs_copy(lab):
-    lab.host(env={"UV_DEFAULT_INDEX": os.environ.get("UV_DEFAULT_INDEX")})
+    lab.host(env=lab.online)
     lab.write(
         "setup.py",
         """
@@ -162,11 +185,7 @@ def test_a_package_with_a_build_backend_is_installed_from_the_jobs_copy(lab):
 def test_a_python_that_the_host_lacks_comes_from_conda_forge(lab, gpu6):
     lab.index.add("tiny", "1.0")
     lab.write("go.py", "import sys, tiny; print(sys.version[:3])")
-    no_micromamba = {
-        "PATH": "/usr/bin:/bin",
-        "UV_DEFAULT_INDEX": os.environ.get("UV_DEFAULT_INDEX", ""),
-    }
-    no_micromamba.update({k: v for k, v in os.environ.items() if k.startswith("SSL_CERT")})
+    no_micromamba = {**lab.online, "PATH": "/usr/bin:/bin"}
     done = lab.ferry("run", "--python", "3.7", "--with", "tiny", "go.py", env=no_micromamba)
     assert (done.stdout, "from conda-forge" in done.stderr) == ("3.7\n", True)
     assert not (gpu6.home / ".conda").exists()

@@ -181,6 +181,15 @@ def test_a_script_that_picks_gpu_0_gets_its_lease(lab, rig):
     assert lab.ferry("run", "--gpu-ids", "1,2", "job.sh").stdout == f"{gpus[2].uuid}\n"
 
 
+@pytest.mark.parametrize("touches", [False, True])
+def test_a_gpu_that_is_held_and_never_touched_is_mentioned(lab, rig, touches):
+    gpus = rig(1)
+    job = lab.detach("--", "sh", "-c", "echo $$; sleep 8")
+    gpus[0].processes = [(lab.first_line(job), "C", 300)] * touches
+    gpus.publish()
+    assert ("never seen on its GPU" in lab.ferry("attach", job).stderr) != touches
+
+
 def test_a_job_seen_outside_its_lease_is_stopped_and_told_why(lab, rig):
     gpus = rig(2)
     job = lab.detach("--gpu-ids", "1", "--retries", "2", *HOLD)

@@ -7,6 +7,7 @@ from pathlib import Path
 from tests.bed import needs
 
 _NVML_MISMATCH = 18
+_LIBRARIES = {"nvml": "libnvidia-ml.so.1", "cuda": "libcuda.so.1"}
 
 
 @dataclass
@@ -37,8 +38,8 @@ class StandInGpus:
                 f'#!/bin/sh\nexec /bin/cat "{folder}/smi${{1%%=*}}"\n'
             )
             (folder / "nvidia-smi").chmod(0o755)
-        if "nvml" in readers:
-            source, library = Path(__file__).with_name("nvml.c"), folder / "libnvidia-ml.so.1"
+        for reader in set(readers) & _LIBRARIES.keys():
+            source, library = Path(__file__).with_name(f"{reader}.c"), folder / _LIBRARIES[reader]
             compiler = needs.program("cc", "gcc")
             subprocess.run([compiler, "-shared", "-fPIC", "-o", library, source], check=True)
             self.env = {"LD_LIBRARY_PATH": str(folder), "STAND_IN_GPUS": f"{folder}/nvml.txt"}

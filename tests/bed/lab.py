@@ -15,7 +15,7 @@ from pathlib import Path
 from tests.bed.gpus import StandInGpus
 from tests.bed.index import Index
 from tests.bed.relay import Relay
-from tests.bed.sshd import Host, make_key
+from tests.bed.sshd import PASSED_ON, Host, make_key
 from tests.bed.waiting import eventually, is_running
 
 _MARK = "FERRY_TEST_LAB"
@@ -47,6 +47,9 @@ class Lab:
             "FERRY_LEDGER": str(folder / "ledger"),
             "FERRY_SSH": f"ssh -F {self.ssh_config}",
         }
+        # For a client, or a host, that is to use the real index.
+        self.online = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
+        self.online["UV_DEFAULT_INDEX"] = os.environ.get("UV_DEFAULT_INDEX", "")
         self._hosts, self._relays, self._clients = [], [], []
         self._key = None
 
@@ -54,7 +57,7 @@ class Lab:
         """Start a host. `relay` holds the settings of a `Relay` to put in front of it."""
         self._key = self._key or make_key(self.folder / "id")
         env = {**self._on_every_machine, **(gpus.env if gpus else {}), **dict(env)}
-        env = {name: value for name, value in env.items() if value is not None}
+        env = {name: value for name, value in env.items() if value}
         host = Host(self.folder / name, self._key, env=env, **options)
         if gpus and (gpus.folder / "nvidia-smi").exists():
             (host.bin / "nvidia-smi").symlink_to(gpus.folder / "nvidia-smi")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.bed import needs
 
-_PASSED_ON = ("SSL_CERT_FILE", "SSL_CERT_DIR", "HTTPS_PROXY", "https_proxy")
+PASSED_ON = ("SSL_CERT_FILE", "SSL_CERT_DIR", "HTTPS_PROXY", "https_proxy")
 
 
 def make_key(path, passphrase=""):
@@ -57,7 +57,7 @@ class Host:
         self.authorized_keys = folder / "authorized_keys"
         self.authorized_keys.write_text(Path(f"{key}.pub").read_text())
         variables = {
-            **{name: os.environ[name] for name in _PASSED_ON if name in os.environ},
+            **{name: os.environ[name] for name in PASSED_ON if name in os.environ},
             "HOME": self.home,
             "PATH": f"{self.bin}:/usr/bin:/bin",
             "FERRY_LEDGER": self.ledger,

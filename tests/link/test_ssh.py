@@ -136,9 +136,19 @@ def bare_host(lab, python):
     return host
 
 
-def test_a_host_with_no_python(lab):
-    bare_host(lab, None)
-    assert "has no Python 3.8 or newer" in lab.ferry(*HELLO, status=125).stderr
+def test_a_host_with_no_python_is_left_alone_by_a_mere_question(lab):
+    host = bare_host(lab, None)
+    assert "has no Python 3.8 or newer" in lab.ferry("ls", "--on", "gpu6", status=125).stderr
+    assert not host.root.exists()
+
+
+@pytest.mark.heavy
+def test_a_host_with_no_python_gets_one(lab):
+    host = bare_host(lab, None)
+    for program in ("uname", "mkdir", "cat", "chmod", "rm", "echo"):
+        (host.bin / program).symlink_to(needs.program(program))
+    assert "installing one there" in lab.ferry(*HELLO, env=lab.online).stderr
+    assert lab.ferry(*HELLO).stdout == "{'a': $b!}\n"
 
 
 @pytest.mark.heavy

@@ -14,5 +14,9 @@ if __name__ == "__main__":
         from gpuferry.agent.gpus.reading import print_report
 
         print_report(*arguments)
+    elif role == "query-devices":
+        from gpuferry.agent.gpus.cuda import print_devices
+
+        print_devices()
     else:
         sys.exit(f"unknown role: {role}")

@@ -1,31 +1,28 @@
-"""Building environments with uv, each once, for every job that resolves to it.
-
-A request is resolved to exact packages once, and the answer is kept. The environment is keyed by
-that answer, so differently worded requests can share one.
-"""
+"""Building environments with uv, each once, for every job that resolves to it."""
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Callable, ContextManager, Sequence
 
-from gpuferry.agent import conda, files, local_packages, records
+from gpuferry.agent import conda, files, local_packages, records, resolutions
 from gpuferry.agent.claims import Claim
-from gpuferry.agent.environments import AGENT_VERSION, Environment
+from gpuferry.agent.environments import Environment
 from gpuferry.agent.errors import FerryError
-from gpuferry.agent.facts import glibc_version
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.naming import host_name
-from gpuferry.agent.quantities import count_of, format_duration
+from gpuferry.agent.quantities import count_of, format_duration, format_size
+from gpuferry.agent.store import Store
 from gpuferry.agent.tools import ToolFailed
-from gpuferry.agent.uv import Uv
+from gpuferry.agent.uv import UNREACHABLE, Uv
+from gpuferry.agent.workspace import shared_view
 
 _DESCRIBE_PYTHON = "import sys; print('%d.%d.%d' % sys.version_info[:3])"
 
@@ -49,23 +46,25 @@ class _Builder:
         self._pause = pause
         self._note = note
         self._scratch = job.task.path / "build"
+        self._index_lines = () if job.plan.cargo.wheels else self._stack.index_options
         self._uv_digest = uv
         self._started_uv: Uv | None = None
 
     def provide(self) -> Environment:
         try:
-            environment = self._known_resolution()
-            if not (environment and self._is_built(environment)):
-                with self._exclusively(f"resolution-{self._request_key(preferred=())}"):
-                    environment = self._known_resolution() or self._resolve()
+            environment = resolutions.known(self._root, self._stack)
+            if not (environment and resolutions.is_built(environment)):
+                with self._exclusively(f"resolution-{resolutions.request_key(self._stack, ())}"):
+                    environment = resolutions.known(self._root, self._stack) or self._resolve()
                 with self._exclusively(f"environment-{environment.key}"):
-                    if not self._is_built(environment):
+                    if not resolutions.is_built(environment):
                         self._build(environment)
             for package in self._stack.local_packages:
                 if package.build_key:
                     self._note(f"installing {package.name or package.path} from the job's copy")
                     self._uv(
-                        *local_packages.install_arguments(self._job, package, environment.python)
+                        *local_packages.install_arguments(self._job, package, environment.python),
+                        *self._source_options(),
                     )
             if self._stack.conda:
                 return environment._replace(cuda_prefix=str(self._conda(self._stack.conda)))
@@ -80,20 +79,6 @@ class _Builder:
 
         return Claim(self._root.claims / name).holding(wait)
 
-    def _request_key(self, preferred: Sequence[str]) -> str:
-        request = self._stack._replace(uv=None, micromamba=None, preferred=list(preferred))
-        return _key(records.to_json(request), sys.executable, AGENT_VERSION)
-
-    def _known_resolution(self) -> Environment | None:
-        preferred = list(self._stack.preferred)
-        for asked_with in ([], preferred):
-            record = records.read(self._root.resolutions / f"{self._request_key(asked_with)}.json")
-            fits = record and (asked_with == preferred or record["packages"] == preferred)
-            if record and fits and os.path.exists(record["base"]):
-                key = record["key"]
-                return records.from_json(Environment, {**record, "python": self._python_in(key)})
-        return None
-
     def _resolve(self) -> Environment:
         self._note("choosing package versions")
         self._uv("venv", "--no-project", "--python", self._base_python(), "probe")
@@ -101,19 +86,15 @@ class _Builder:
         version = subprocess.check_output([probe, "-Ic", _DESCRIBE_PYTHON], text=True).strip()
         base = os.path.realpath(probe)  # hosts that share a home need not share interpreters
         try:
-            packages = self._compile(probe, self._stack.requirements, self._stack.as_of)
+            packages = self._compile(probe, self._stack.requirements, dated=True)
         except ToolFailed:
             if not self._stack.looser:
                 raise
-            packages = self._compile(probe, self._stack.looser, None)
+            packages = self._compile(probe, self._stack.looser, dated=False)
             self._note(
                 "warning: your other pins rule out the planned versions; `ferry show` has these"
             )
-        key = _key(packages, list(self._stack.index_options), version, base)
-        environment = Environment(self._python_in(key), version, key, packages, base)
-        name = f"{self._request_key(self._stack.preferred)}.json"
-        records.write(files.private_folder(self._root.resolutions) / name, environment._asdict())
-        return environment
+        return resolutions.record(self._root, self._stack, version, base, packages)
 
     def _base_python(self) -> str | Path:
         """The host's, else conda-forge's. Given only a version, uv downloads one from GitHub."""
@@ -132,19 +113,16 @@ class _Builder:
         assert self._stack.micromamba
         return conda.provide(self._root, self._stack.micromamba, specs, self._pause, self._note)
 
-    def _compile(self, python: Path, requirements: Sequence[str], as_of: str | None) -> list[str]:
+    def _compile(self, python: Path, requirements: Sequence[str], *, dated: bool) -> list[str]:
         wanted = [*requirements, *local_packages.requirement_lines(self._job)]
         if not wanted:
             return []
         # uv keeps the versions that it finds in its output file, wherever they still fit.
         pins = self._write("pins.txt", self._stack.preferred)
-        request = self._write("request.txt", [*self._stack.index_options, *wanted])
+        request = self._write("request.txt", [*self._index_lines, *wanted])
         options = ["--no-header", "--no-annotate", "--no-sources", *self._shared_options(python)]
-        if as_of:
-            options += ["--exclude-newer", as_of]
-            # NVIDIA's wheels for an old CUDA came out after the frameworks that load them.
-            for name in re.findall(r"^(?:nvidia-[\w-]+|tensorrt)", "\n".join(wanted), re.MULTILINE):
-                options += ["--exclude-newer-package", f"{name}=2100-01-01"]
+        if dated and not self._wheels:  # files in a folder have no dates
+            options += self._stack.date_arguments
         self._uv("pip", "compile", *options, request, "--output-file", pins)
         return [
             self._without_secrets(line)
@@ -158,12 +136,13 @@ class _Builder:
         self._note(
             f"building an environment: Python {version}, {count_of(len(packages), 'package')}"
         )
+        self._check_space()
         files.private_folder(self._root.environments)
         files.remove(folder)
         try:
             self._uv("venv", "--no-project", "--python", str(environment.base), folder)
             if packages:
-                pins = self._write("pins.txt", [*self._stack.index_options, *packages])
+                pins = self._write("pins.txt", [*self._index_lines, *packages])
                 install = (
                     "pip",
                     "install",
@@ -184,11 +163,27 @@ class _Builder:
         options: list[str | Path] = ["--python", python]
         if self._stack.constraints:
             options += ["--constraint", self._write("constraints.txt", self._stack.constraints)]
-        if self._stack.torch_backend:
-            options += ["--torch-backend", self._stack.torch_backend]
-        if any(line.startswith("--extra-index-url") for line in self._stack.index_options):
-            options += ["--index-strategy", "unsafe-best-match"]  # what that line means to pip
-        return options
+        return [*options, *self._source_options()]
+
+    def _source_options(self) -> Sequence[str | Path]:
+        if self._wheels:
+            return ["--offline", "--no-index", "--find-links", self._wheels]
+        return self._stack.index_arguments
+
+    @cached_property
+    def _wheels(self) -> Path | None:
+        digest, store = self._job.plan.cargo.wheels, Store(self._root)
+        return shared_view(self._root, store, digest, lambda: self._pause(0.2)) if digest else None
+
+    def _check_space(self) -> None:
+        """Only for the first: later environments share most of their files with uv's cache."""
+        free = files.free_bytes(self._root.path)
+        if free < self._stack.disk_bytes and not files.names_in(self._root.environments):
+            raise FerryError(
+                f"the environment needs about {format_size(self._stack.disk_bytes)} in "
+                f"{self._root.path} on {host_name()}, where {format_size(free)} is free",
+                "ferry clean, or set `root` for this target to a larger disk",
+            )
 
     def _without_secrets(self, line: str) -> str:
         """Put back the `${NAME}` in a URL that uv expanded."""
@@ -197,13 +192,6 @@ class _Builder:
             if value and any(f"${{{variable}}}" in asked for asked in self._stack.requirements):
                 url = url.replace(value, f"${{{variable}}}")
         return name + at + url
-
-    def _python_in(self, key: str) -> str:
-        return str(self._root.environments / key / "bin" / "python")
-
-    def _is_built(self, environment: Environment) -> bool:
-        python = Path(environment.python)
-        return python.exists() and records.read(python.parents[1] / "ready.json") is not None
 
     def _write(self, name: str, lines: Sequence[str]) -> Path:
         path = files.private_folder(self._scratch) / name
@@ -225,11 +213,6 @@ def _mend_nvidia_wheels(prefix: Path) -> None:
             library.with_name("libnvrtc.so").symlink_to(library.name)
 
 
-def _key(*parts: object) -> str:
-    platform = (os.uname().machine, glibc_version())
-    return files.digest_of(json.dumps([platform, *parts]).encode())[:20]
-
-
 _HINTS = (
     ("No space left|quota exceeded", "ferry clean, or set `root` for this target to a larger disk"),
     (
@@ -237,7 +220,7 @@ _HINTS = (
         "a --python version that the host has, or --python with an interpreter's path there",
     ),
     (
-        "Failed to fetch|error sending request|dns error",
+        UNREACHABLE,
         "a mirror that the host can reach (--env UV_DEFAULT_INDEX=URL), or --python with the "
         "path of an environment that is already there",
     ),

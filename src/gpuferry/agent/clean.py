@@ -109,6 +109,7 @@ def _unused(
     yield from (view for view in _all_but(root.data, ()) if view.stem not in trees)
     yield from _all_but(root.environments, {used.key or "" for used in in_use if used})
     yield from _all_but(root.resolutions, ())
+    yield from _all_but(root.proofs, ())
     yield from _all_but(root.tools, ["python", "conda"] if active else [])
     yield uv.cache_folder(root)
 

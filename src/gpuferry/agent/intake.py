@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import Iterator
 
-from gpuferry.agent import files, tree, workspace
+from gpuferry.agent import files, resolutions, tree, workspace
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.launcher import Launcher
@@ -42,6 +42,17 @@ def still_missing(root: Root, store: Store, plan: Plan) -> list[Json]:
         upload = sum(max(size - offsets.get(digest, 0), 0) for digest, size in missing.items())
         _check_space(root, upload + tree.total_size(workspace.starting_tree(root, store, plan)))
     return wanted
+
+
+def needs_wheels(root: Root, plan: Plan, secrets: dict[str, str]) -> bool:
+    """Whether packages have to be installed, and the client has to bring them."""
+    if not (plan.stack.uv and plan.stack.requirements) or plan.cargo.wheels:
+        return False
+    if (known := resolutions.known(root, plan.stack)) and resolutions.is_built(known):
+        return False
+    from gpuferry.agent import uv
+
+    return not uv.reaches_index(root, plan.stack, {**plan.variables, **secrets})
 
 
 def start(job: Job, launcher: Launcher) -> None:

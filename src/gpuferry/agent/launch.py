@@ -32,9 +32,18 @@ class Launch(NamedTuple):
     variables: dict[str, str]
 
 
-def prepare(job: Job, attempt: Attempt, environment: Environment, gpus: Sequence[str]) -> Launch:
+def prepare(
+    job: Job,
+    attempt: Attempt,
+    environment: Environment,
+    gpus: Sequence[str],
+    python_arguments: Sequence[str] = (),
+) -> Launch:
+    """With `python_arguments`, for running those in place of the job, in the same surroundings."""
     plan = job.plan
     command = [environment.python, *plan.command] if plan.in_python else list(plan.command)
+    if python_arguments:
+        command = [environment.python, *python_arguments]
     modules = [site_modules.loading_line(environment.modules)] if environment.modules else []
     if setup := [*modules, *plan.setup]:
         script = "".join(f"{{ {line}\n}} || {_SETUP_FAILED}\n" for line in setup) + _AFTER_SETUP

@@ -5,6 +5,7 @@ Plans are stored with their jobs, so a field is only ever added, and with a defa
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple, Sequence
 
 from gpuferry.agent.gpus.model import GpuRequest
@@ -50,6 +51,24 @@ class Stack(NamedTuple):
     torch_backend: str | None = None
     micromamba: str | None = None  # the blob that installs `conda`, and a Python that is missing
     conda: Sequence[str] = ()
+    disk_bytes: int = 0  # roughly what building it takes
+
+    @property
+    def index_arguments(self) -> list[str]:
+        """For uv, on whichever side reaches the index."""
+        backend = ["--torch-backend", self.torch_backend] if self.torch_backend else []
+        if any(line.startswith("--extra-index-url") for line in self.index_options):
+            return [*backend, "--index-strategy", "unsafe-best-match"]  # what it means to pip
+        return backend
+
+    @property
+    def date_arguments(self) -> list[str]:
+        """NVIDIA's wheels for an old CUDA came out after the frameworks that load them."""
+        if not self.as_of:
+            return []
+        late = re.findall(r"^(?:nvidia-[\w-]+|tensorrt)", "\n".join(self.requirements), re.M)
+        exemptions = [f"--exclude-newer-package={name}=2100-01-01" for name in late]
+        return [f"--exclude-newer={self.as_of}", *exemptions]
 
 
 class Cargo(NamedTuple):
@@ -61,11 +80,16 @@ class Cargo(NamedTuple):
     # A whole working copy, used instead of both: a job's on this host, or a tree from another.
     resumed_job: str | None = None
     resumed_tree: str | None = None
+    wheels: str | None = None  # for a host that reaches no index
 
     @property
     def needed_trees(self) -> list[str]:
         fresh = () if self.resumed_job or self.resumed_tree else (self.code, self.inherited)
-        return [digest for digest in (*fresh, self.resumed_tree, *self.data.values()) if digest]
+        return [
+            digest
+            for digest in (*fresh, self.resumed_tree, self.wheels, *self.data.values())
+            if digest
+        ]
 
     @property
     def trees(self) -> list[str]:
@@ -96,6 +120,8 @@ class Plan(NamedTuple):
     modules: Sequence[str] = ()
     cuda: str | None = None  # the versions that the module `auto` is to match
     cudnn: str | None = None
+    framework: str | None = None  # the one that has to prove itself on the GPU
+    driver: str | None = None
 
     @property
     def mounts(self) -> list[str]:

@@ -18,6 +18,7 @@ class Root:
         self.caches = path / "caches"
         self.environments = path / "environments"
         self.resolutions = path / "resolutions"
+        self.proofs = path / "proofs"
         self.tools = path / "tools"
         self.uv_cache = path / "uv-cache"
         self.pins = path / "pins"

@@ -78,6 +78,11 @@ class Operations:
 
         return overview()
 
+    def on_checkup(self, channel: Channel) -> Sequence[Any]:
+        from gpuferry.agent.checkup import examine
+
+        return examine(self._root, facts.HostFacts.from_json(self.on_facts(channel)))
+
     def on_submit(self, channel: Channel, plan: Json, secrets: Json, planned_for: Json) -> Json:
         """Take the blobs that follow. Answer with the job, or with what has to change first."""
         request, store = Plan.from_json(plan), Store(self._root)
@@ -89,6 +94,8 @@ class Operations:
         wait_for_cleaning(self._root)
         if missing := intake.still_missing(self._root, store, request):
             return {"missing": missing}
+        if intake.needs_wheels(self._root, request, secrets):
+            return {"needs_wheels": True}
         job = Job.create(self._root, request, secrets)
         intake.start(job, self._launcher)
         self.pins.release()

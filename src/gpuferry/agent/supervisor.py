@@ -11,7 +11,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from gpuferry.agent import environments, files, keeper, launch, processes, spares, workspace
+from gpuferry.agent import (
+    environments,
+    files,
+    keeper,
+    launch,
+    processes,
+    proving,
+    spares,
+    workspace,
+)
 from gpuferry.agent.environments import Environment
 from gpuferry.agent.errors import FerryError, from_host_failure
 from gpuferry.agent.gpus import granting
@@ -73,6 +82,10 @@ class _Supervisor:
         environment = self._prepare()
         if self._job.plan.gpus.number and not self._lease:
             self._take_gpus()
+        with self._job.task.supervisor.beating():
+            proving.prove(
+                self._job, self._attempt, environment, self._state.gpus, lambda: self._pause(0)
+            )
         self._pause(0)
         uuids = [gpu["uuid"] for gpu in self._state.gpus]
         command = launch.prepare(self._job, self._attempt, environment, uuids)

@@ -1,4 +1,4 @@
-"""Running the programs that the client sent."""
+"""Running programs on a job's behalf, such as those that the client sent."""
 
 from __future__ import annotations
 
@@ -15,7 +15,12 @@ from gpuferry.agent.store import Store
 
 
 class ToolFailed(Exception):
-    """Carries what the program printed."""
+    """Its text is what the program wrote to stderr."""
+
+    def __init__(self, complaints: str, output: str, exit_status: int) -> None:
+        super().__init__(complaints)
+        self.output = output
+        self.exit_status = exit_status
 
 
 def install(root: Root, name: str, digest: str) -> Path:
@@ -55,6 +60,7 @@ def run(
         except BaseException:
             os.killpg(process.pid, signal.SIGKILL)
             raise
+    said, complained = (text.decode(errors="replace").strip() for text in (output, complaints))
     if process.returncode:
-        raise ToolFailed(complaints.decode(errors="replace").strip())
-    return output.decode(errors="replace")
+        raise ToolFailed(complained, said, process.returncode)
+    return said

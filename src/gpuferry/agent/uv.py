@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import fcntl
 import os
+import re
+import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -11,10 +13,13 @@ from typing import Callable, Mapping
 
 from gpuferry.agent import files, tools
 from gpuferry.agent.errors import FerryError
+from gpuferry.agent.plan import Stack
 from gpuferry.agent.root import Root
 
 _PIP_CONFIGURATIONS = ("/etc/pip.conf", "~/.pip/pip.conf", "~/.config/pip/pip.conf")
 _UV_CONFIGURATIONS = ("/etc/uv/uv.toml", "~/.config/uv/uv.toml")
+
+UNREACHABLE = "Failed to fetch|error sending request|dns error"
 
 
 class Uv:
@@ -38,6 +43,28 @@ class Uv:
 
     def run(self, *arguments: str | Path, cwd: Path) -> str:
         return tools.run([self._program, *arguments], self._variables, cwd, self._check)
+
+
+def reaches_index(root: Root, stack: Stack, variables: Mapping[str, str]) -> bool:
+    """Whether the index answers at all; that it lacks the package asked for is an answer."""
+    assert stack.uv
+    impatient = {**variables, "UV_HTTP_TIMEOUT": "10", "UV_HTTP_RETRIES": "0"}
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "probe.txt").write_text("\n".join([*stack.index_options, "wheel"]))
+        probe = (
+            "pip",
+            "compile",
+            "--no-deps",
+            "--no-cache",
+            "--python",
+            sys.executable,
+            "probe.txt",
+        )
+        try:
+            Uv(root, stack.uv, impatient, lambda: None).run(*probe, cwd=Path(scratch))
+        except tools.ToolFailed as failure:
+            return not re.search(UNREACHABLE, str(failure))
+    return True
 
 
 def cache_folder(root: Root) -> Path:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from gpuferry.agent import processes, records
 from gpuferry.agent.claims import HEARTBEAT_S
 from gpuferry.agent.gpus.ledger import Lease
-from gpuferry.agent.gpus.trespass import TrespassWatch
+from gpuferry.agent.gpus.watching import GpuWatch
 from gpuferry.agent.jobs import CANCEL, INTERRUPT, KILL, Attempt, Job, Outcome
 from gpuferry.agent.naming import host_name
 from gpuferry.agent.processes import Process
@@ -22,6 +22,7 @@ from gpuferry.agent.wakeup import Wakeup
 GRACE_S = 10  # between TERM and KILL
 _LEFTOVER_GRACE_S = 2  # for helpers that end by themselves once the main process has
 _WINDING_DOWN_S = 300
+_IDLE_GPU_S = 600
 _TICK_S = 0.25
 _CENSUS_S = 2
 
@@ -43,13 +44,13 @@ class Watch:
         self._wakeup = wakeup
         self._lease = lease
         self._streams = streams
-        self._trespass = TrespassWatch([gpu["uuid"] for gpu in job.task.state().gpus])
+        self._gpus = GpuWatch([gpu["uuid"] for gpu in job.task.state().gpus])
         self._leader = attempt.leader()
         verdict = records.read(self._attempt.verdict_record)
         self._verdict = records.from_json(Outcome, verdict) if verdict else None
         self._exit_code: int | None = None
         self._processes: set[Process] = set()
-        self._terminated = False
+        self._terminated = self._mentioned_idle_gpu = False
         self._census_at = self._beat_at = 0.0
         self._terminate_at = self._kill_at = math.inf
 
@@ -62,10 +63,13 @@ class Watch:
                 self._take_census()
             if not keeper_lives and not self._processes:
                 self._collect()
-                self._trespass.close()
+                self._gpus.close()
+                self._mention_idle_gpu()
                 return self._outcome()
             self._decide()
             self._send_signals()
+            if time.monotonic() - self._start.monotonic_s > _IDLE_GPU_S:
+                self._mention_idle_gpu()
             # With the keeper gone, its copying falls to us, or the job would block on a full pipe.
             orphaned = self._streams.sources if self._streams and not keeper_lives else []
             self._wakeup.sleep(_TICK_S, orphaned)
@@ -104,7 +108,7 @@ class Watch:
             reason = f"it reached its time limit of {format_duration(limit_s)}"
             hint = f"ferry resume {self._job.id}, with a longer --time"
             self._condemn(Outcome("timeout", None, reason, hint, may_retry=True))
-        elif gpu := self._trespass.check({process.pid for process in self._processes}):
+        elif gpu := self._gpus.trespass({process.pid for process in self._processes}):
             reason = f"it was stopped for using GPU {gpu.id}, which is outside its lease"
             hint = (
                 "leave CUDA_VISIBLE_DEVICES as ferry sets it, and choose with --gpus or --gpu-ids"
@@ -112,6 +116,13 @@ class Watch:
             self._condemn(Outcome("failed", None, reason, hint))
         elif request == INTERRUPT:
             self._interrupt()
+
+    def _mention_idle_gpu(self) -> None:
+        if self._gpus.saw_only_idleness and not self._mentioned_idle_gpu:
+            self._mentioned_idle_gpu = True
+            self._attempt.note(
+                "warning: the job was never seen on its GPU; if it needs none, use --gpus 0"
+            )
 
     def _interrupt(self) -> None:
         """As Ctrl-C would: the main process and those that stayed in its group."""

@@ -63,7 +63,7 @@ def make(job: Job, wait: Callable[[], None]) -> None:
             content, draft, checkout.copying_from(store), spares.take(job, store, draft)
         )
     for path, digest in plan.cargo.data.items():
-        tree.place_in(draft, path).symlink_to(_shared_data(job.root, store, digest, wait))
+        tree.place_in(draft, path).symlink_to(shared_view(job.root, store, digest, wait))
     for path, host_path in plan.links.items():
         tree.place_in(draft, path).symlink_to(link_target(path, host_path))
     for path in plan.caches:
@@ -75,7 +75,7 @@ def make(job: Job, wait: Callable[[], None]) -> None:
     draft.rename(work)
 
 
-def _shared_data(root: Root, store: Store, digest: str, wait: Callable[[], None]) -> Path:
+def shared_view(root: Root, store: Store, digest: str, wait: Callable[[], None]) -> Path:
     """A read-only view of a tree, which takes no more space and which all jobs share."""
     data = store.tree(digest)
 

@@ -12,11 +12,12 @@ from gpuferry.plan.planner import Planned
 
 
 class Receipt(NamedTuple):
-    """The answer to a submission: the job, or one of two reasons to submit again."""
+    """The answer to a submission: the job, or a reason to submit again."""
 
     job: Json | None = None
     facts: Json | None = None  # the plan was made for facts that no longer hold
     missing: Sequence[Json] = ()
+    needs_wheels: bool = False  # the host cannot reach a package index
     warning: str | None = None
 
 

@@ -22,6 +22,7 @@ class HostBackend(Backend):
                 )
 
     def expect_job(self) -> None:
+        self.storage.may_install_python = True
         self.storage.tell("facts")  # reading GPUs takes a while, and the agent keeps the answer
 
     def facts(self) -> HostFacts:

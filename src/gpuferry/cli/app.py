@@ -11,7 +11,7 @@ from gpuferry.agent.errors import UsageError
 # Each is in the module of its name, which is imported only when it is needed.
 _COMMANDS = (
     *("run", "ls", "show", "logs", "attach", "wait", "cancel", "pull"),
-    *("rerun", "resume", "clean", "gpus", "env", "completion"),
+    *("rerun", "resume", "clean", "gpus", "env", "doctor", "bench", "completion"),
 )
 _SYNONYMS = {
     **dict.fromkeys(("status", "list", "ps", "jobs"), "ls"),

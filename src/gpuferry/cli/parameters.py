@@ -91,4 +91,7 @@ jobs_argument = click.argument(
 optional_jobs_argument = click.argument(
     "jobs", metavar="[JOB]...", nargs=-1, shell_complete=_complete_job
 )
+stack_options = run_options(
+    "on", "gpus", "gpu-ids", "python", "with", "module", "setup", "env", "quiet", "verbose"
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

@@ -40,7 +40,8 @@ def _start(spec: Spec, earlier: "Precedent | None", as_json: bool) -> int:
         raise UsageError("--json needs -d or --dry-run, since stdout is the job's")
     with backends.connect(spec.target) as backend:
         backend.storage.on_trouble = voice.say
-        backend.expect_job()
+        if not options.dry_run:
+            backend.expect_job()
         return _submit(backend, spec, earlier, as_json)
 
 

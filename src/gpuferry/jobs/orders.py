@@ -106,12 +106,12 @@ def _cargo_again(spec: Spec, earlier: Precedent, packer: Packer) -> Cargo:
     packer.add_host(earlier.link)
     cargo = earlier.plan.cargo
     data = {path: cargo.data.get(path) or packer.add_data(spec, path) for path in spec.options.data}
-    cargo = cargo._replace(data=data, resumed_job=None, resumed_tree=None)
+    cargo = cargo._replace(data=data, resumed_job=None, resumed_tree=None, wheels=None)
     if not earlier.resume:
         return cargo
     _require_ended(earlier.report)
     if not earlier.report["started"]:  # it has no folder of its own: start as it would have
-        return earlier.plan.cargo._replace(data=data)
+        return earlier.plan.cargo._replace(data=data, wheels=None)
     if spec.target.place == earlier.job.target.place:
         return cargo._replace(resumed_job=earlier.job.id)
     whole = _freeze(earlier.link, earlier.job.id, spec.options, whole=True)

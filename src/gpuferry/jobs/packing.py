@@ -1,6 +1,7 @@
 """Turning local files into trees, and knowing where each blob's bytes can be had."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from gpuferry.agent import files, tree
@@ -45,12 +46,20 @@ class Packer:
         plain = {name: e._replace(mode=e.mode & 0o100, mtime_ns=0) for name, e in entries.items()}
         return self._add_tree(path, plain)
 
-    def add_program(self, path: Path) -> str:
+    def add_file(self, path: Path) -> str:
         info, hashes = os.stat(path), Hashes(path)
         digest = hashes.of(str(path), info, lambda _: None)
         hashes.save()
         self._files[digest] = (str(path), info.st_size)
         return digest
+
+    def add_files(self, paths: Iterable[Path]) -> str:
+        """A data tree with these side by side."""
+        entries = {DATA_NAME: tree.Entry(tree.FOLDER)}
+        for path in paths:
+            entry = tree.Entry(tree.FILE, 0, path.stat().st_size, 0, self.add_file(path))
+            entries[f"{DATA_NAME}/{path.name}"] = entry
+        return self._add_tree("wheels", entries)
 
     def add_host(self, link: Link) -> None:
         """Blobs that are not here are to be had from an earlier job's host."""

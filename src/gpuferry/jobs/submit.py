@@ -41,6 +41,8 @@ class Submission:
         console: Console,
         reporter: Reporter,
         earlier: Precedent | None = None,
+        *,
+        proves_gpu: bool = True,
     ) -> None:
         backend.refuse_unsupported(spec.typed)
         self.sent: KnownJob | None = None  # set once the host may have the job
@@ -49,6 +51,7 @@ class Submission:
         self._console = console
         self._reporter = reporter
         self._earlier = earlier
+        self._proves_gpu = proves_gpu
         self._secrets = read_secrets(spec.options)
 
     def preview(self) -> Preview:
@@ -79,7 +82,7 @@ class Submission:
         order = orders.gather(self._spec, self._earlier, self._console, packer, links)
         for warning in order.needs.warnings:
             self._reporter.warn(warning)
-        return order
+        return order._replace(proves_gpu=self._proves_gpu)
 
     def _send(self, order: Order, packer: Packer) -> KnownJob:
         planned = self._plan_on_a_guess(order, packer)
@@ -115,6 +118,9 @@ class Submission:
                 return planned, receipt
             if receipt.facts:
                 planned = self._plan(order, HostFacts.from_json(receipt.facts), packer)
+            if receipt.needs_wheels:
+                order = self._with_wheels(order, planned, packer)
+                planned = self._plan(order, planned.facts, packer)
             blobs = [
                 Blob(m["digest"], packer.source(m["digest"]), m["offset"]) for m in receipt.missing
             ]
@@ -126,6 +132,14 @@ class Submission:
         raise FerryError(
             f"the upload to {self._backend.storage.name} makes no headway", "again later"
         )
+
+    def _with_wheels(self, order: Order, planned: Planned, packer: Packer) -> Order:
+        from gpuferry.link import wheelhouse
+
+        host = self._backend.storage.name
+        self._reporter.say(f"{host} cannot reach a package index; fetching its packages from here")
+        wheels = packer.add_files(wheelhouse.fetch(planned.plan.stack, planned.facts))
+        return order._replace(cargo=order.cargo._replace(wheels=wheels))
 
     def _fly(self, request: Json, blobs: Sequence[Blob], total: int) -> Receipt:
         self._reporter.detail(f"sending the plan and {count_of(len(blobs), 'file')}")
@@ -151,11 +165,11 @@ class Submission:
             return planned
         from gpuferry.link import micromamba_binary, uv_binary
 
-        stack = planned.plan.stack._replace(uv=packer.add_program(uv_binary.for_host(facts)))
+        stack = planned.plan.stack._replace(uv=packer.add_file(uv_binary.for_host(facts)))
         if stack.micromamba:
             try:
                 stack = stack._replace(
-                    micromamba=packer.add_program(micromamba_binary.for_host(facts))
+                    micromamba=packer.add_file(micromamba_binary.for_processor(facts.processor))
                 )
             except FerryError:
                 if stack.conda:

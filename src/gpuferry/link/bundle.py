@@ -10,7 +10,15 @@ from pathlib import Path
 from gpuferry.agent.commands import PYTHON_FLAGS
 
 _PACKAGE = Path(__file__).parents[1]
-_PYTHONS = " ".join(["python3", *(f"python3.{minor}" for minor in range(15, 7, -1)), "python"])
+OWN_PYTHON = ".gpuferry/python"  # in the home: the shell line cannot know of a `root`
+_PYTHONS = " ".join(
+    [
+        "python3",
+        *(f"python3.{minor}" for minor in range(15, 7, -1)),
+        "python",
+        f"$HOME/{OWN_PYTHON}/bin/python3",
+    ]
+)
 NO_PYTHON = 97
 
 

@@ -15,7 +15,7 @@ from gpuferry.agent.errors import FerryError, LinkLost
 from gpuferry.agent.protocol import Channel, Connection
 from gpuferry.agent.records import Json
 from gpuferry.link import bundle
-from gpuferry.link.transport import Transport
+from gpuferry.link.transport import NoPython, Transport
 from gpuferry.plan import homes
 
 _Result = TypeVar("_Result")
@@ -42,7 +42,7 @@ class Link:
         self.memory: Json = records.read(self._memory_path) or {}
         self._connecting = threading.Lock()
         self._closed = False
-        self.has_connected = False
+        self.has_connected = self.may_install_python = False
         self._session = self._connect()
 
     def remember(self, **facts: Any) -> None:
@@ -84,6 +84,13 @@ class Link:
                 return action()
             except _AgentUnknown:
                 continue
+            except NoPython:
+                if not self.may_install_python:
+                    raise
+                self.may_install_python = False
+                self.on_trouble(f"{self.name} has no Python 3.8 or newer; installing one there")
+                self._transport.install_python()
+                self._session = self._connect()
             except LinkLost:
                 if outage_began is None or self._session.was_ready:
                     outage_began, backoff_s = time.monotonic(), 0.0

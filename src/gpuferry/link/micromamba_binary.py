@@ -8,33 +8,32 @@ from pathlib import Path
 
 from gpuferry.agent import files, records
 from gpuferry.agent.errors import FerryError
-from gpuferry.agent.facts import HostFacts
 from gpuferry.plan import homes
 
 _PLATFORMS = {"x86_64": "linux-64"}  # the others are named after their processor
 
 # micromamba is not on PyPI, but the conda ecosystem's own client library is.
 _FETCH = """
-import asyncio, io, os, sys, tarfile, urllib.request, rattler
+import asyncio, hashlib, io, os, sys, tarfile, urllib.request, rattler
 platform, target = sys.argv[1:]
 gateway = rattler.Gateway(cache_dir=target + ".index")
 found = asyncio.run(gateway.query(["conda-forge"], [platform], ["micromamba >=2"], recursive=False))
 newest = max((r for r in found[0] if r.url.endswith(".tar.bz2")), key=lambda r: r.version)
 archive = urllib.request.urlopen(newest.url).read()
-assert __import__("hashlib").sha256(archive).digest() == newest.sha256
+assert hashlib.sha256(archive).digest() == newest.sha256
 with open(target, "wb") as program:
     program.write(tarfile.open(fileobj=io.BytesIO(archive)).extractfile("bin/micromamba").read())
 sys.stdout.flush(); os._exit(0)
 """
 
 
-def for_host(facts: HostFacts) -> Path:
-    is_alike = sys.platform == "linux" and os.uname().machine == facts.processor
+def for_processor(processor: str) -> Path:
+    is_alike = sys.platform == "linux" and os.uname().machine == processor
     if is_alike and (own := shutil.which("micromamba")):
         return Path(own).resolve()
-    program = files.private_folder(homes.cache_folder() / "micromamba") / facts.processor
+    program = files.private_folder(homes.cache_folder() / "micromamba") / processor
     if not program.exists():
-        _fetch(_PLATFORMS.get(facts.processor, f"linux-{facts.processor}"), program)
+        _fetch(_PLATFORMS.get(processor, f"linux-{processor}"), program)
     return program
 
 

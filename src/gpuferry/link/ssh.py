@@ -12,7 +12,7 @@ from pathlib import Path
 from gpuferry.agent import files
 from gpuferry.agent.errors import FerryError, LinkLost, UsageError
 from gpuferry.link import bundle
-from gpuferry.link.transport import last_line
+from gpuferry.link.transport import NoPython, last_line
 
 # sshd allows ten sessions on a connection, and a session that has just ended may still count.
 _SESSIONS_PER_LOGIN = 8
@@ -44,9 +44,25 @@ class SshTransport:
         self._login_lock: int | None = None
 
     def command(self) -> list[str]:
+        return self._running(bundle.shell_line())
+
+    def install_python(self) -> None:
+        from gpuferry.link import first_python
+
+        def run(script: str, stdin: bytes) -> "subprocess.CompletedProcess[bytes]":
+            try:
+                return subprocess.run(
+                    self._running(f"sh -c '{script}'"), input=stdin, capture_output=True
+                )
+            finally:
+                self.settled()
+
+        first_python.install(self.name, run)
+
+    def _running(self, line: str) -> list[str]:
         settings = ["RemoteCommand=none", *self._sharing()]
         options = [word for setting in settings for word in ("-o", setting)]
-        return [*self._ssh, "-T", *options, "--", self.name, bundle.shell_line()]
+        return [*self._ssh, "-T", *options, "--", self.name, line]
 
     def settled(self) -> None:
         if self._login_lock is not None:
@@ -77,9 +93,9 @@ class SshTransport:
                 f"check the user name and key with `ssh {host}`; ssh-copy-id installs a key",
             )
         if exit_status == bundle.NO_PYTHON:
-            return FerryError(
+            return NoPython(
                 f"{host} has no Python 3.8 or newer on its PATH",
-                "add one to PATH in your shell's start-up file there",
+                "ferry run or ferry doctor, which install one",
             )
         return LinkLost(f"cannot reach {host}: {said}", f"check that `ssh {host}` works")
 

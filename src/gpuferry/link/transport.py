@@ -7,6 +7,10 @@ from gpuferry.agent.errors import FerryError, LinkLost
 from gpuferry.link import bundle
 
 
+class NoPython(FerryError):
+    pass
+
+
 class Transport(Protocol):
     name: str
     agent_may_linger: bool
@@ -16,6 +20,9 @@ class Transport(Protocol):
 
     def settled(self) -> None:
         """Called when the agent has answered, or cannot any more."""
+
+    def install_python(self) -> None:
+        """After `NoPython`."""
 
     def close(self) -> None:
         """Called when no further command will be asked for."""
@@ -34,6 +41,9 @@ class LocalTransport:
         return [sys.executable, *bundle.python_arguments()]
 
     def settled(self) -> None:
+        pass
+
+    def install_python(self) -> None:
         pass
 
     def close(self) -> None:

@@ -2,7 +2,7 @@
 
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.facts import HostFacts
-from gpuferry.agent.gpus.model import Gpu, GpuRequest
+from gpuferry.agent.gpus.model import Gpu, GpuRequest, remedy_for
 from gpuferry.agent.quantities import count_of
 from gpuferry.plan.config import Target
 from gpuferry.plan.options import Options
@@ -21,7 +21,8 @@ def choose(options: Options, target: Target, facts: HostFacts) -> GpuRequest:
             )
         if facts.gpu_fault:
             raise FerryError(
-                f"the GPUs of {host} cannot be used: {facts.gpu_fault}", _remedy(facts.gpu_fault)
+                f"the GPUs of {host} cannot be used: {facts.gpu_fault}",
+                f"{remedy_for(facts.gpu_fault)}; --gpus 0 uses the CPU",
             )
         if number:
             raise FerryError(
@@ -48,11 +49,3 @@ def choose(options: Options, target: Target, facts: HostFacts) -> GpuRequest:
 def _describe(gpu: Gpu) -> str:
     hidden = " (hidden by CUDA_VISIBLE_DEVICES there)" if gpu.hidden else ""
     return f"{gpu.id}: {gpu.name}" + (f" (broken: {gpu.fault})" if gpu.fault else hidden)
-
-
-def _remedy(fault: str) -> str:
-    if "mismatch" in fault.lower():
-        return (
-            "ask an administrator to reboot it, as its driver was upgraded; --gpus 0 uses the CPU"
-        )
-    return "ask its administrator; --gpus 0 uses the CPU"

@@ -27,6 +27,7 @@ class Order(NamedTuple):
     cargo: Cargo
     console: Console
     preferred: Sequence[str] = ()
+    proves_gpu: bool = True
 
 
 class Planned(NamedTuple):
@@ -63,6 +64,8 @@ def plan(order: Order, facts: HostFacts) -> Planned:
         project_key=files.digest_of(os.fsencode(spec.project))[:16],
         stack=chosen.stack,
         modules=list(options.module),
+        framework=chosen.framework if order.proves_gpu else None,
+        driver=facts.driver,
         cuda=chosen.cuda,
         cudnn=chosen.cudnn,
         gpus=request,

@@ -45,6 +45,11 @@ def build(words: Sequence[str], kind: str | None, typed: Json) -> Spec:
     return checked(Spec(project, folder, what, options, target, list(typed)))
 
 
+def without_program(typed: Json) -> Spec:
+    """For a command that brings its own."""
+    return build(["true"], program.COMMAND, typed)
+
+
 def chosen_target(on: str | None) -> Target:
     """The target that `run` would use from here."""
     user = UserConfig()

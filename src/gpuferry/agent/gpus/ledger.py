@@ -84,7 +84,7 @@ class Lease:
 
 class Ledger:
     def __init__(self, top: Path | None = None) -> None:
-        self._top = top or Path(os.environ.get("FERRY_LEDGER") or "/var/tmp")
+        self.top = top or Path(os.environ.get("FERRY_LEDGER") or "/var/tmp")
 
     def holdings(self) -> list[Holding]:
         return [holding for folder in self._folders() for holding in _holdings_in(folder)]
@@ -94,7 +94,7 @@ class Ledger:
             return Lease(self._own_folder(), job_id, gpus, ticket)
         except PermissionError as error:
             raise FerryError(
-                f"cannot record a GPU lease in {self._top} on {host_name()}: {error.strerror}",
+                f"cannot record a GPU lease in {self.top} on {host_name()}: {error.strerror}",
                 "set FERRY_LEDGER there to a local folder that all its users can write to",
             ) from error
 
@@ -109,7 +109,7 @@ class Ledger:
 
     def _folders(self) -> list[Path]:
         try:
-            return [self._top / name for name in os.listdir(self._top) if name.startswith(_PREFIX)]
+            return [self.top / name for name in os.listdir(self.top) if name.startswith(_PREFIX)]
         except FileNotFoundError:
             return []
 
@@ -120,9 +120,9 @@ class Ledger:
                 if (info.st_uid, info.st_mode) == (os.geteuid(), stat.S_IFDIR | 0o755):
                     return folder
         with suppress(FileExistsError):
-            self._top.mkdir(parents=True)
-            self._top.chmod(0o1777)
-        folder = self._top / f"{_PREFIX}{os.geteuid()}-{os.urandom(6).hex()}"
+            self.top.mkdir(parents=True)
+            self.top.chmod(0o1777)
+        folder = self.top / f"{_PREFIX}{os.geteuid()}-{os.urandom(6).hex()}"
         folder.mkdir(0o700)
         folder.chmod(0o755)
         return folder

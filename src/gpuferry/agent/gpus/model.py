@@ -73,7 +73,7 @@ class GpuRequest(NamedTuple):
             if not (gpu.fault or gpu.hidden)
             and not (self.number > 1 and gpu.uuid.startswith("MIG-"))  # CUDA shows only one
             and (self.ids is None or gpu.id in self.ids)
-            and (self.model is None or _is_model(gpu.name, self.model))
+            and (self.model is None or is_model(gpu.name, self.model))
         ]
 
 
@@ -91,7 +91,13 @@ def restrict(gpus: Sequence[Gpu], visible_devices: str | None) -> list[Gpu]:
     return [gpu._replace(hidden=gpu.uuid not in shown) for gpu in gpus] + others
 
 
-def _is_model(name: str, model: str) -> bool:
+def remedy_for(fault: str) -> str:
+    if "mismatch" in fault.lower():
+        return "ask an administrator to reboot it, as its driver was upgraded"
+    return "ask an administrator to look at the driver, and at `dmesg`"
+
+
+def is_model(name: str, model: str) -> bool:
     """Match whole words, however spaced: `a100` and `rtx3090` do, `A10` does not match an A100."""
     letters = re.findall(r"[a-z0-9]", model.lower())
     return bool(re.search(r"(?<![0-9])" + r"[\W_]*".join(letters) + r"(?![0-9])", name.lower()))

@@ -50,12 +50,16 @@ def choose(
         local_packages=list(needs.local_packages),
     )
     choice = Choice(stack)
-    if any(map(_FRAMEWORK.match, stack.requirements)):
+    if any(map(names_framework, stack.requirements)):
         from gpuferry.plan.stack.recipe import refine
 
         site_cuda = any(re.search("^auto$|cuda", name, re.IGNORECASE) for name in options.module)
         choice = refine(stack, machine, site_cuda=site_cuda)
     return choice._replace(stack=_with_tools(choice.stack, machine))
+
+
+def names_framework(requirement: str) -> bool:
+    return bool(_FRAMEWORK.match(requirement))
 
 
 def _requirements(needs: Needs, options: Options) -> list[str]:

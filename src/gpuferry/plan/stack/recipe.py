@@ -16,6 +16,7 @@ from gpuferry.plan.stack.wishes import Wishes
 _USUAL_PYTHON = (
     12  # where the host's will not do: the newest for which nearly everything has wheels
 )
+_LEAST_BYTES_WITH_CUDA = 4 * 10**9  # TensorFlow 2.12 takes 5.1 GB, and 2.22 takes 7.3
 _OWN_CUDA_EXTRA = {"tensorflow": "and-cuda", "jax": "cuda12"}
 
 
@@ -66,6 +67,7 @@ class _Recipe:
             looser=self._looser if self._looser != self._lines or as_of else (),
             constraints=[*self._stack.constraints, *self._limits(builds)],
             conda=conda,
+            disk_bytes=_LEAST_BYTES_WITH_CUDA if builds and self._brings_cuda else 0,
             as_of=as_of,
             torch_backend=next(filter(None, backends), None),
         )

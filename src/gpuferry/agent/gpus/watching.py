@@ -1,4 +1,4 @@
-"""Noticing a job on a GPU that it does not hold."""
+"""Noticing a job on a GPU that it does not hold, or never on the one that it does."""
 
 from __future__ import annotations
 
@@ -11,17 +11,24 @@ from gpuferry.agent.gpus.reading import Reading
 # Jobs pick their GPUs as they start, so the checks are frequent at first and then thin out.
 _FIRST_INTERVAL_S = 2.0
 _LONGEST_INTERVAL_S = 30.0
+_READINGS_THAT_COUNT = 2
 
 
-class TrespassWatch:
+class GpuWatch:
     def __init__(self, leased: Sequence[str]) -> None:
         self._leased = leased
         self._reading: Reading | None = None
         self._interval_s = _FIRST_INTERVAL_S
         self._due = time.monotonic() + self._interval_s
         self._needed = True
+        self._readings = 0
+        self._was_busy = False
 
-    def check(self, pids: Collection[int]) -> Gpu | None:
+    @property
+    def saw_only_idleness(self) -> bool:
+        return self._readings >= _READINGS_THAT_COUNT and not self._was_busy and bool(self._leased)
+
+    def trespass(self, pids: Collection[int]) -> Gpu | None:
         """A GPU outside the lease on which one of `pids` computes. Never waits for the driver."""
         if not self._needed or time.monotonic() < self._due:
             return None
@@ -35,7 +42,10 @@ class TrespassWatch:
         others = [gpu for gpu in report.gpus if gpu.uuid not in self._leased]
         if not {gpu.uuid for gpu in report.gpus if gpu.name != UNLISTED_MIG} >= set(self._leased):
             others = []  # work on an instance that was never listed shows under its GPU
-        self._needed = bool(others or report.fault)
+        ours = [gpu for gpu in report.gpus if gpu.uuid in self._leased]
+        self._readings += any(gpu.memory_used_mib is not None for gpu in ours)
+        self._was_busy |= any(gpu.is_busy or gpu.load_percent for gpu in ours)
+        self._needed = bool(others or report.fault or (ours and not self._was_busy))
         return next((gpu for gpu in others if any(pid in pids for pid in gpu.computing_pids)), None)
 
     def close(self) -> None:

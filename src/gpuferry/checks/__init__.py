@@ -1,0 +1,1 @@
+"""Checking and scoring a target: `doctor` and `bench`."""

@@ -1,0 +1,84 @@
+"""Scoring a target. A result is JSON from the start, since users keep it as a baseline."""
+
+import statistics
+from collections.abc import Sequence
+from datetime import datetime, timezone
+
+from gpuferry import backends
+from gpuferry.agent import files, records
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.records import Json
+from gpuferry.checks import errand, verdicts
+from gpuferry.jobs.reporter import Reporter
+from gpuferry.plan import homes
+from gpuferry.plan.spec import Spec
+
+_POINTS = ("low", "median", "high")  # the quartiles
+
+
+def measure(spec: Spec, reporter: Reporter, *, quick: bool, baseline: Json | None) -> Json:
+    scale, requirements = "quick" if quick else "full", errand.framework_requirements(spec)
+    if not any("tensorflow" in line.lower() for line in (*requirements, *spec.options.with_)):
+        requirements.append("keras")  # which TensorFlow brings in the version that it needs
+    with backends.connect(spec.target) as backend:
+        backend.storage.on_trouble = reporter.say
+        backend.expect_job()
+        reporter.say(
+            "measuring takes " + ("under a minute" if quick else "about 3 minutes on a GPU")
+        )
+        answer = errand.run(
+            backend, spec, ["benchmark.py", scale], requirements, "MEASUREMENT", reporter
+        )
+    if answer.report["state"] != "succeeded":
+        reason = answer.report["reason"] or answer.complaints.rpartition("\n")[2]
+        raise FerryError(f"the benchmark failed: {reason}", answer.report["hint"] or "ferry doctor")
+    result = _summarise(answer.items, answer.report["gpus"])
+    now = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+    result = {"host": spec.target.address, "measured": now, "scale": scale, **result}
+    history = files.private_folder(homes.state_folder() / "bench")
+    earlier = [records.read(history / name) for name in files.names_in(history)]
+    ours = [run for run in earlier if run and run["host"] == result["host"]]
+    result["verdicts"] = verdicts.judge(result, ours, baseline)
+    records.write(history / f"{answer.report['id']}.json", result)
+    return result
+
+
+def _summarise(measurements: Sequence[Json], gpus: Sequence[Json]) -> Json:
+    about, *rest = measurements
+    tests = [
+        {"name": item["name"], "kind": item["kind"], "samples_per_s": _quartiles(item["rates"])}
+        for item in rest
+        if item["kind"] != "hardware"
+    ]
+    devices = [dict(gpu) for gpu in gpus] or [{"index": None, "uuid": None, "name": "CPU"}]
+    for item in rest:
+        if item["kind"] == "hardware":
+            devices[item["gpu"] or 0][item["name"]] = _quartiles(item["rates"])
+    identity = {"suite": about["suite"], "framework": about["framework"]}
+    return {
+        **identity,
+        "framework_version": about["version"],
+        "scores": scores(tests),
+        "tests": tests,
+        "devices": devices,
+    }
+
+
+def scores(tests: Sequence[Json]) -> Json:
+    """Each is the geometric mean of its networks' samples per second. The total is their sum."""
+    if not tests:
+        return {}
+    found = {
+        kind: {
+            point: statistics.geometric_mean(
+                t["samples_per_s"][point] for t in tests if t["kind"] == kind
+            )
+            for point in _POINTS
+        }
+        for kind in ("inference", "training")
+    }
+    return {**found, "total": {point: sum(s[point] for s in found.values()) for point in _POINTS}}
+
+
+def _quartiles(rates: Sequence[float]) -> Json:
+    return dict(zip(_POINTS, statistics.quantiles(rates, n=4, method="inclusive"), strict=True))

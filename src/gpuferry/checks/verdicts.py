@@ -1,0 +1,103 @@
+"""Whether a benchmark's figures are what they should be."""
+
+import json
+import statistics
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from gpuferry.agent.errors import UsageError
+from gpuferry.agent.gpus.model import is_model
+from gpuferry.agent.records import Json
+from gpuferry.plan import textfiles
+
+_LEAST_OF_SPEC = 0.5  # no library reaches a spec sheet's peak
+_LEAST_OF_PEER = 0.8
+_RATES = {"fp32_tflops": "FP32 rate", "memory_gb_s": "memory bandwidth"}
+
+
+def judge(result: Json, earlier: Sequence[Json], baseline: Json | None) -> list[Json]:
+    alike = [run for run in earlier if is_comparable(result, run)]
+    groups = {
+        "spec sheet": (_against_spec(result), "it takes a full run on a GPU that ferry knows"),
+        "sibling GPUs": (_against_siblings(result, alike), "none of its model has been measured"),
+        "earlier runs": (_against_earlier(result, alike), "there is none like this one"),
+    }
+    if baseline:
+        groups["baseline"] = (_against_baseline(result, baseline), "it has another scale or suite")
+    verdicts = []
+    for against, (found, why_not) in groups.items():
+        outcomes = list(found) or [{"status": "skipped", "detail": why_not}]
+        verdicts += [{"against": against, **outcome} for outcome in outcomes]
+    return verdicts
+
+
+def read_baseline(path: Path, scale: str) -> Json:
+    try:
+        baseline: Json = json.loads(textfiles.read_text(path))
+        has_scale, _ = (
+            baseline["scale"],
+            (baseline["host"], baseline["suite"], baseline["devices"][0]),
+        )
+        float(baseline["scores"].get("total", {"median": 0})["median"])
+    except (ValueError, LookupError, TypeError, AttributeError):
+        hint = "ferry bench --json > FILE, on the other machine"
+        raise UsageError(f"{textfiles.shown(path)} is not a result of ferry bench", hint) from None
+    if has_scale != scale:
+        hint = "--quick" if has_scale == "quick" else "no --quick"
+        raise UsageError(f"{textfiles.shown(path)} is from a {has_scale} run", hint)
+    return baseline
+
+
+def is_comparable(result: Json, other: Json) -> bool:
+    return all(result[key] == other[key] for key in ("suite", "scale", "framework"))
+
+
+def _against_spec(result: Json) -> Iterator[Json]:
+    sheets = textfiles.read_toml(Path(__file__).with_name("spec_sheets.toml"))
+    for device in result["devices"] if result["scale"] == "full" else ():
+        models = [model for model in sheets if is_model(device["name"], model)]
+        if models and "MIG" not in device["name"] and "Laptop" not in device["name"]:
+            for key, label in _RATES.items():
+                peak = sheets[max(models, key=len)][key]
+                yield _compare(
+                    f"GPU {device['index']}'s {label}", device[key], peak, _LEAST_OF_SPEC
+                )
+
+
+def _against_siblings(result: Json, earlier: Sequence[Json]) -> Iterator[Json]:
+    everyone = [device for run in (result, *earlier) for device in run["devices"]]
+    for device in result["devices"]:
+        siblings = [
+            d for d in everyone if d["name"] == device["name"] and d["uuid"] != device["uuid"]
+        ]
+        for key, label in _RATES.items() if siblings else ():
+            usual = statistics.median(sibling[key]["median"] for sibling in siblings)
+            yield _compare(f"GPU {device['index']}'s {label}", device[key], usual, _LEAST_OF_PEER)
+
+
+def _against_earlier(result: Json, earlier: Sequence[Json]) -> Iterator[Json]:
+    name = result["devices"][0]["name"]
+    totals = [
+        r["scores"]["total"] for r in earlier if r["scores"] and r["devices"][0]["name"] == name
+    ]
+    if totals and result["scores"]:
+        usual = statistics.median(total["median"] for total in totals)
+        yield _compare("the total score", result["scores"]["total"], usual, _LEAST_OF_PEER)
+
+
+def _against_baseline(result: Json, baseline: Json) -> Iterator[Json]:
+    if (result["suite"], result["scale"]) != (baseline["suite"], baseline["scale"]):
+        return
+    for kind in ("inference", "training") if result["scores"] and baseline["scores"] else ():
+        theirs = baseline["scores"][kind]["median"]
+        yield _compare(f"the {kind} score", result["scores"][kind], theirs, _LEAST_OF_PEER)
+    for key, label in _RATES.items():
+        theirs = baseline["devices"][0][key]["median"]
+        yield _compare(f"the {label}", result["devices"][0][key], theirs, _LEAST_OF_PEER)
+
+
+def _compare(what: str, figure: Json, reference: float, least_share: float) -> Json:
+    """It fails only if even its upper quartile falls short, so that noise alone does not."""
+    is_enough = figure["high"] >= least_share * reference
+    detail = f"{what} is {figure['median'] / reference:.0%} of it"
+    return {"status": "ok" if is_enough else "fail", "detail": detail}

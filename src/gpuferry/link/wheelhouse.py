@@ -1,0 +1,132 @@
+"""Fetching, on this machine, the wheels for a host that cannot reach a package index."""
+
+import hashlib
+import shutil
+import subprocess
+import sys
+import tempfile
+import urllib.request
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from packaging import tags
+from packaging.utils import parse_wheel_filename
+from uv import find_uv_bin
+
+from gpuferry.agent import files, records
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.facts import HostFacts
+from gpuferry.agent.plan import Stack
+from gpuferry.agent.records import Json
+from gpuferry.plan import homes, textfiles
+
+_MANYLINUX_THAT_UV_KNOWS = (17, 28, *range(31, 41))
+_OLD_MANYLINUX_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
+_BUILD_TOOLS = ("setuptools", "wheel")  # for what is published only as source
+
+
+def fetch(stack: Stack, facts: HostFacts) -> list[Path]:
+    """The files, kept in a cache for the next host."""
+    python = stack.python if stack.python and stack.python[0].isdigit() else facts.python
+    glibc = int((facts.glibc or "2.17").split(".")[1])
+    known = max(minor for minor in _MANYLINUX_THAT_UV_KNOWS if minor <= max(glibc, 17))
+    platform = f"{facts.processor}-manylinux_2_{known}"
+    try:
+        packages = _resolve(stack, stack.requirements, python, platform)
+    except FerryError:
+        if not stack.looser:
+            raise
+        packages = _resolve(stack._replace(as_of=None), stack.looser, python, platform)
+    ranks = {tag: rank for rank, tag in enumerate(_tags(python, facts.processor, glibc))}
+    chosen = [_best_file(package, ranks) for package in packages]
+    builds_own = any(package.build_key for package in stack.local_packages)
+    if builds_own or not all(_name_of(file).endswith(".whl") for file in chosen):
+        chosen += [_best_file(p, ranks) for p in _resolve(Stack(), _BUILD_TOOLS, python, platform)]
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(_download, chosen))
+
+
+def _resolve(stack: Stack, requirements: Sequence[str], python: str, platform: str) -> list[Json]:
+    with tempfile.TemporaryDirectory() as scratch:
+        inputs = {
+            "request.txt": [*stack.index_options, *requirements],
+            "constraints.txt": stack.constraints,
+            "pins.txt": stack.preferred,
+        }
+        for name, lines in inputs.items():
+            Path(scratch, name).write_text("".join(f"{line}\n" for line in lines))
+        target = [
+            "--python",
+            sys.executable,
+            "--python-version",
+            python,
+            "--python-platform",
+            platform,
+        ]
+        command = [find_uv_bin(), "pip", "compile", "--quiet", *target, *stack.index_arguments]
+        # Twice, since only the first format takes earlier pins, and only the second gives files.
+        for arguments in (
+            ["request.txt", "-c", "constraints.txt", *stack.date_arguments, "-o", "pins.txt"],
+            ["request.txt", "-c", "pins.txt", "-o", "pylock.toml"],
+        ):
+            done = subprocess.run(
+                [*command, *arguments], cwd=scratch, capture_output=True, text=True
+            )
+            if done.returncode:
+                raise FerryError(
+                    f"could not find the packages from here either: {done.stderr.strip()}"
+                )
+        packages: list[Json] = textfiles.read_toml(Path(scratch, "pylock.toml")).get("packages", [])
+    return packages
+
+
+def _tags(python: str, processor: str, glibc: int) -> Iterable[tags.Tag]:
+    names = [f"manylinux_2_{minor}" for minor in range(glibc, 4, -1)]
+    names += [name for minor, name in _OLD_MANYLINUX_NAMES.items() if minor <= glibc]
+    platforms = [f"{name}_{processor}" for name in (*names, "linux")]
+    version = (3, int(python.split(".")[1]))
+    abi = f"cp3{version[1]}{'m' * (version < (3, 8))}"
+    yield from tags.cpython_tags(version, [abi], platforms)
+    yield from tags.compatible_tags(version, f"cp3{version[1]}", platforms)
+
+
+def _best_file(package: Json, ranks: dict[tags.Tag, int]) -> Json:
+    def rank(wheel: Json) -> int:
+        return min(ranks.get(tag, len(ranks)) for tag in parse_wheel_filename(_name_of(wheel))[3])
+
+    fitting = [wheel for wheel in package.get("wheels", ()) if rank(wheel) < len(ranks)]
+    best: Json | None = min(fitting, key=rank, default=package.get("sdist"))
+    if best is None:
+        raise FerryError(
+            f"{package['name']} has no file that can be sent to a host without internet",
+            "put a wheel of it in the project, and require that by its path",
+        )
+    return best
+
+
+def _name_of(file: Json) -> str:
+    return Path(unquote(urlsplit(file.get("url") or file["path"]).path)).name
+
+
+def _download(file: Json) -> Path:
+    url, expected = (
+        file.get("url") or Path(file["path"]).as_uri(),
+        file.get("hashes", {}).get("sha256"),
+    )
+    key = expected or hashlib.sha256(url.encode()).hexdigest()
+    path = files.private_folder(homes.cache_folder() / "wheels" / key[:16]) / _name_of(file)
+    if not path.exists():
+        draft = records.temporary_name(path)
+        try:
+            with urllib.request.urlopen(url, timeout=120) as source, open(draft, "wb") as target:
+                shutil.copyfileobj(source, target)
+            if expected not in (None, files.hash_of(draft).hexdigest()):
+                raise OSError("its hash is wrong")
+            draft.rename(path)
+        except OSError as error:
+            raise FerryError(f"could not download {path.name}: {error}", "again") from None
+        finally:
+            draft.unlink(missing_ok=True)
+    return path

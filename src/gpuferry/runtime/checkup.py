@@ -1,0 +1,122 @@
+"""`ferry doctor`'s look at an environment, run as a job. Each check prints a line of JSON."""
+
+import ctypes
+import glob
+import importlib
+import importlib.util
+import json
+import mmap
+import os
+import re
+import subprocess
+import sys
+from typing import Any
+
+devices = __import__("devices")
+
+_DRIVER_FIX = "`ferry env` shows what fits this GPU and driver"
+
+
+def report(check: str, status: str, detail: str, fix: "str | None" = None) -> None:
+    finding = {"check": check, "status": status, "detail": detail, "fix": fix}
+    print("FINDING", json.dumps(finding), flush=True)
+
+
+def check_environment() -> None:
+    gpu = 0 if os.environ.get("CUDA_VISIBLE_DEVICES") else None
+    installed = [name for name in devices.FRAMEWORKS if importlib.util.find_spec(name)]
+    if not installed:
+        report(
+            "framework", "fail", f"{sys.executable} has no TensorFlow, PyTorch or JAX", "--with one"
+        )
+    for name in installed:  # each in a process of its own, since each takes the whole GPU
+        if subprocess.run([sys.executable, __file__, name, str(gpu)]).returncode:
+            report(name, "fail", "it crashed", "-v shows its output")
+
+
+def check_framework(name: str, gpu: "int | None") -> None:
+    try:
+        module = importlib.import_module(name)
+    except Exception as error:
+        report(name, "fail", f"it does not import: {_first_line(error)}", "install it again")
+        return
+    report(name, "ok", f"{module.__version__} on Python {sys.version.split()[0]}")
+    _check_keras(name, module)
+    for operation, label in (("multiply", "matrix product"), ("convolve", "convolution")):
+        if gpu is None:
+            report(f"{name} {label}", "skipped", "no GPU")
+            continue
+        try:
+            off = devices.relative_error(devices.device(name, gpu), operation)
+        except Exception as error:
+            report(f"{name} {label}", "fail", _first_line(error), _DRIVER_FIX)
+            continue
+        is_right = off < devices.TOLERANCE
+        fix = None if is_right else "take this GPU out of use: it computes wrongly"
+        report(f"{name} {label}", "ok" if is_right else "fail", f"off the CPU's by {off:.1e}", fix)
+    _check_libraries(name, gpu)
+
+
+def _check_keras(name: str, module: Any) -> None:
+    os.environ["KERAS_BACKEND"] = name
+    if importlib.util.find_spec("keras") or name == "tensorflow":
+        try:
+            keras = module.keras if name == "tensorflow" else importlib.import_module("keras")
+            version = getattr(keras, "__version__", None) or __import__("keras").__version__
+            report(f"{name} keras", "ok", version)
+        except Exception as error:
+            report(f"{name} keras", "warn", _first_line(error), "a Keras that suits this version")
+
+
+def _check_libraries(name: str, gpu: "int | None") -> None:
+    check = f"{name} CUDA libraries"
+    if gpu is None:
+        report(check, "skipped", "no GPU")
+        return
+    missing = []
+    if name == "tensorflow":
+        verbose = {**os.environ, "TF_CPP_VMODULE": "dso_loader=1", "TF_CPP_MIN_LOG_LEVEL": "0"}
+        command = [sys.executable, __file__, "load"]
+        log = subprocess.run(command, env=verbose, stderr=subprocess.PIPE).stderr.decode(
+            errors="replace"
+        )
+        loaded = re.findall(r"Successfully opened dynamic library (\S+)", log)
+        missing = re.findall(r"Could not load dynamic library '(libcu(?!da\.so)[^']+)'", log)
+    else:  # these load theirs as they start, or fail to
+        with open("/proc/self/maps") as maps:
+            loaded = re.findall(r"/(lib(?:cu(?!da\.so|rl)|nccl)[a-zA-Z]+\.so[.\d]*)", maps.read())
+    if missing or not loaded:
+        detail = "cannot load " + ", ".join(sorted(set(missing))) if missing else "it loads none"
+        report(check, "fail", detail, "let ferry build the environment, or --module auto")
+    else:
+        report(check, "ok", " ".join(sorted(set(loaded))))
+
+
+def load_tensorflows_libraries() -> None:
+    """Call TensorFlow's own loader, which it would not reach if anything before it failed."""
+    top = os.path.dirname(importlib.import_module("tensorflow").__file__ or "")
+    for path in sorted(
+        glob.glob(top + "*/**/*tensorflow*.so*", recursive=True), key=os.path.getsize
+    ):
+        if os.path.getsize(path) < 10**7:
+            continue
+        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+            symbols = set(re.findall(rb"_ZN\w{20,70}TryDlopenCUDALibrariesEv(?=\0)", content))
+        for symbol in symbols:
+            loader = getattr(ctypes.CDLL(path), symbol.decode(), None)
+            if loader:
+                loader(ctypes.create_string_buffer(64))  # room for the status that it returns
+                return
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 1:
+        check_environment()
+    elif sys.argv[1] == "load":
+        load_tensorflows_libraries()
+    else:
+        check_framework(sys.argv[1], None if sys.argv[2] == "None" else int(sys.argv[2]))
