@@ -122,6 +122,14 @@ def test_tensorflow_gets_its_cuda_wheels_only_for_a_gpu(lab):
     assert lab.ferry("run", "--on", "gpu6", "--gpus", "0", "go.py").stdout == "/site/cuda\n"
 
 
+def test_the_proof_never_runs_the_users_setup(lab):
+    lab.host(gpus=lab.gpus(1))
+    lab.index.add("tensorflow", "2.19.1")
+    lab.write("go.py", "import tensorflow")
+    done = lab.ferry("run", "--on", "gpu6", "--setup", "mkdir once", "go.py")
+    assert "could not show that tensorflow uses the GPU" in done.stderr
+
+
 def test_a_host_cut_off_from_the_index_gets_its_wheels_from_here(lab):
     lab.host(env={"UV_DEFAULT_INDEX": f"http://127.0.0.1:{free_port()}/simple"})
     lab.index.add("base", "1.0")

@@ -2,11 +2,18 @@
 
 import getpass
 import os
+import shutil
 import signal
+from pathlib import Path
 
+import pynvml
 import pytest
 
+import gpuferry
+from gpuferry.agent import commands
 from gpuferry.agent.gpus import reading
+from gpuferry.jobs import survey
+from gpuferry.plan.config import Target
 from tests.bed.gpus import StandInGpu
 from tests.bed.waiting import eventually
 
@@ -89,12 +96,34 @@ def test_nvidia_smi_answers_when_the_library_crashes(lab, rig):
     assert lab.ferry("run", *SHOW).stdout == f"{gpus[0].uuid}\n"
 
 
-def test_a_hung_driver_costs_a_bounded_wait(tmp_path, monkeypatch):
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\nexec /bin/sleep 300\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setattr(reading, "_sources", lambda: (str(tmp_path / "nvidia-smi"),))
-    monkeypatch.setattr(reading, "TIME_LIMIT_S", 0.5)
+@pytest.mark.parametrize("source", ["libnvidia-ml.so.1", "{}/nvidia-smi"])
+def test_a_hung_driver_costs_a_bounded_wait(lab, monkeypatch, source):
+    gpus = lab.gpus(1, ["nvml", "smi"])
+    (gpus.folder / "nvml.txt").write_text("hang\n")
+    (gpus.folder / "nvidia-smi").write_text("#!/bin/sh\nexec /bin/sleep 300\n")
+    # An installed agent has pynvml beside it; here it is found through a copy of the package.
+    shutil.copytree(Path(gpuferry.__file__).parent, lab.folder / "bundle" / "gpuferry")
+    shutil.copy(pynvml.__file__, lab.folder / "bundle")
+    monkeypatch.setattr(commands, "__file__", f"{lab.folder}/bundle/gpuferry/agent/commands.py")
+    for name, value in gpus.env.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(reading, "_sources", lambda: (source.format(gpus.folder),))
+    monkeypatch.setattr(reading, "TIME_LIMIT_S", 3)
     assert "did not answer" in reading.read_gpus().fault
+
+
+def test_a_host_that_hangs_hides_no_other(lab, rig, monkeypatch):
+    rig(1)
+    frozen = lab.host("frozen", relay={})
+    for name, value in lab.env.items():
+        monkeypatch.setenv(name, value)
+    targets = [Target(name, name) for name in ("frozen", "gpu6")]
+    survey.survey(targets[1:])  # so that the time allowed below need not cover a first contact
+    monkeypatch.setattr(survey, "PATIENCE_S", 8)
+    with frozen.relay.stalling_after(1):
+        answers = survey.survey(targets)
+    assert "no answer" in answers["frozen"].message
+    assert answers["gpu6"][0]["state"] == "free"
 
 
 @pytest.mark.parametrize("reader", ["nvml", "smi"])

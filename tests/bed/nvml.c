@@ -1,11 +1,12 @@
 /* A stand-in for libnvidia-ml.so.1. It reports what the file $STAND_IN_GPUS says, a line each:
- *   driver VERSION | init-error CODE | crash | gpu UUID TOTAL_MIB USED_MIB LOST CAPABILITY PARENT NAME
+ *   driver VERSION | init-error CODE | crash | hang | gpu UUID TOTAL_MIB USED_MIB LOST CAPABILITY PARENT NAME
  *   process GPU_INDEX PID C-or-G MIB
  * MIG instances come last, and have their GPU's index as PARENT; a whole GPU has -1.
  */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { SUCCESS = 0, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, GPU_IS_LOST = 15 };
 
@@ -25,6 +26,7 @@ int nvmlInitWithFlags(unsigned flags) {
         Gpu *g = &gpus[gpu_count];
         __typeof__(&processes[0]) p = &processes[process_count];
         if (!strncmp(line, "crash", 5)) abort();
+        if (!strncmp(line, "hang", 4)) pause();
         sscanf(line, "driver %79s", driver);
         sscanf(line, "init-error %d", &error);
         gpu_count += 8 == sscanf(line, "gpu %95s %llu %llu %d %d.%d %d %95[^\n]",

@@ -57,7 +57,7 @@ def test_the_formula():
 
 def test_each_verdict_can_pass_and_fail():
     assert failures(result(18, 18), [result(18)], result(18)) == []
-    assert failures(result(5)) == ["spec sheet"]
+    assert failures(result(4)) == ["spec sheet"]
     assert failures(result(5, name="Unheard-of 9000")) == []
     assert failures(result(18, 12, 18)) == ["sibling GPUs"]
     assert failures(result(18, score=70), [result(18)]) == ["earlier runs"]

@@ -33,7 +33,11 @@ def plan(requirements, driver, capability=None, *, host="3.11.2", glibc="2.36", 
         ("torch", "590.44.01", "6.1", ("2.7.1", "12.6", "9.5")),
         ("torchvision", "590.44.01", "7.0", ("2.10.0", "12.8", "9.10")),
         ("torch", "570.26", "8.6", ("2.10.0", "12.8", "9.10")),
-        ("torch==2.14.1", "550.54.14", "6.1", ("2.14.1", "12.6", None)),
+        ("torch==2.14.1", "550.54.14", "6.1", ("2.14.1", "12.6", "9")),
+        ("torchvision==0.15.2", "550.54.14", "8.0", ("2.0.1", "11.7", "8.5")),
+        ("tensorflow tensorflow-text==2.15.0", "550.54.14", "8.0", ("2.15.1", "12.2", "8.9")),
+        ("tensorflow protobuf==3.20.3", "550.54.14", "8.0", ("2.19.1", "12.5", "9.3")),
+        ("jax jaxlib==0.4.30", "550.54.14", "8.0", ("0.4.30", "12", "9")),
         ("jax", "590.44.01", "8.6", ("0.12.1", "13", "9")),
         ("jax", "590.44.01", "6.1", ("0.12.1", "12", "9.10")),
         ("tensorflow torch", "590.44.01", "8.6", ("2.22.0", "12.8", "9.10")),
@@ -48,6 +52,7 @@ def test_known_answers(requirements, driver, capability, expected):
     ("requirements", "capability", "among"),
     [
         ("tensorflow==2.21.0", "6.1", "nvidia-cudnn-cu12==9.10.2.21"),
+        ("tensorflow jax", "7.0", "nvidia-cudnn-cu12<=9.10.2.21"),
         ("tensorflow==2.15.0", "8.0", "nvidia-cudnn-cu12==8.9.4.25"),
         ("tensorflow==2.4.4", "7.5", "cudatoolkit=11.0"),
         ("tensorflow==2.10.1", "7.5", "numpy<2"),
@@ -69,6 +74,9 @@ def test_traps_are_prevented(requirements, capability, among):
         (("tensorflow==2.18.1", "470.82.01"), {}, "needs NVIDIA driver 525", "tensorflow==2.14.1"),
         (("tensorflow==2.19.1", "590.44.01", "12.0"), {}, "compute capability", "==2.22.0"),
         (("tensorflow==2.12.0", "520"), {"python": "3.12"}, "Python 3.8 to 3.11", "--python 3.11"),
+        (("jax", "470.82.01", "8.0"), {}, "driver 525", "another host"),
+        (("tensorflow==2.17.1 torch==2.5.1", "570.26", "8.0"), {}, "cannot share", "looser"),
+        (("jax==0.99", "520"), {}, "needs NVIDIA driver 525", "another host"),
         (("torch==2.9.1", "590.44.01"), {"glibc": "2.17"}, "glibc 2.28", "torch==2.6.0"),
         (("tensorflow==2.12.0 torch==2.9.1", "590.44.01"), {}, "cannot share", "tensorflow-cpu"),
     ],
@@ -85,8 +93,15 @@ def test_a_site_module_replaces_the_wheels():
     ]
 
 
+def test_a_site_needs_only_what_the_framework_was_built_with():
+    chosen = plan("tensorflow==2.10.1", "520", module=["auto"])
+    assert (chosen.site_cuda, chosen.site_cudnn) == ("11.2", "8.1")
+    assert plan("torch", "590.44.01", module=["auto"]).site_cuda is None
+
+
 def test_a_framework_that_may_not_reach_the_gpu_is_said():
     assert "tensorflow-cpu" in plan("tensorflow-cpu", "550").warnings[0]
+    assert "brings no CUDA" in plan("jax==0.4.23", "550").warnings[0]
     assert "Blackwell" in plan("tensorflow", "590.44.01", "12.0").warnings[0]
 
 

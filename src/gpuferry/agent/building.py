@@ -24,6 +24,7 @@ from gpuferry.agent.tools import ToolFailed
 from gpuferry.agent.uv import UNREACHABLE, Uv
 from gpuferry.agent.workspace import shared_view
 
+_WITH_CUDA = "*/lib/python*/site-packages/nvidia"
 _DESCRIBE_PYTHON = "import sys; print('%d.%d.%d' % sys.version_info[:3])"
 
 
@@ -176,9 +177,9 @@ class _Builder:
         return shared_view(self._root, store, digest, lambda: self._pause(0.2)) if digest else None
 
     def _check_space(self) -> None:
-        """Only for the first: later environments share most of their files with uv's cache."""
+        """Only for the first with CUDA: later ones share most of their files with uv's cache."""
         free = files.free_bytes(self._root.path)
-        if free < self._stack.disk_bytes and not files.names_in(self._root.environments):
+        if free < self._stack.disk_bytes and not any(self._root.environments.glob(_WITH_CUDA)):
             raise FerryError(
                 f"the environment needs about {format_size(self._stack.disk_bytes)} in "
                 f"{self._root.path} on {host_name()}, where {format_size(free)} is free",

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Iterator
 
-CHUNK_BYTES = 256 * 1024
+CHUNK_BYTES = 512 * 1024
 
 _FICLONE = 0x40049409
 _REFLINK_FROM_BYTES = 64 * 1024
@@ -85,6 +85,12 @@ def write_all(descriptor: int, data: bytes) -> None:
     view = memoryview(data)
     while view:
         view = view[os.write(descriptor, view) :]
+
+
+def start_writeback(descriptor: int) -> None:
+    """Have the disk begin now on what a later `sync` would wait for. Only Linux can."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def sync(path: str | Path) -> None:

@@ -117,6 +117,12 @@ class Job:
         record = records.read(self.path / "secrets.json")
         return record["values"] if record else {}
 
+    def redact(self, text: str) -> str:
+        for value in sorted(self.secrets().values(), key=len, reverse=True):
+            if len(value) >= 4:  # shorter ones would blank out ordinary words and numbers
+                text = text.replace(value, "***")
+        return text
+
     def request(self, what: str) -> None:
         """An empty file, so that it works from any host, and on a full disk."""
         assert what in REQUESTS

@@ -22,6 +22,15 @@ esac
 exec "$@"
 """
 
+# The environment's own libraries stay first, and XLA is shown a module's libdevice.
+_AFTER_MODULES = """\
+[ -z "$FERRY_LIBRARIES" ] || export LD_LIBRARY_PATH="$FERRY_LIBRARIES:$LD_LIBRARY_PATH"
+case "$XLA_FLAGS" in
+    *xla_gpu_cuda_data_dir*) ;;
+    *) if ferry_nvcc=$(command -v nvcc); then
+        export XLA_FLAGS="--xla_gpu_cuda_data_dir=${ferry_nvcc%/bin/nvcc} $XLA_FLAGS"
+    fi ;;
+esac"""
 _NO_PIP = "echo 'ferry: jobs share this environment, so it has no pip; use --with' >&2; exit 1"
 _SETUP_FAILED = '{ s=$?; echo "ferry: a --setup or --module step failed" >&2; exit $s; }'
 
@@ -39,13 +48,17 @@ def prepare(
     gpus: Sequence[str],
     python_arguments: Sequence[str] = (),
 ) -> Launch:
-    """With `python_arguments`, for running those in place of the job, in the same surroundings."""
+    """With `python_arguments`, for running those in place of the job and its set-up."""
     plan = job.plan
     command = [environment.python, *plan.command] if plan.in_python else list(plan.command)
     if python_arguments:
         command = [environment.python, *python_arguments]
-    modules = [site_modules.loading_line(environment.modules)] if environment.modules else []
-    if setup := [*modules, *plan.setup]:
+    modules = (
+        [site_modules.loading_line(environment.modules), _AFTER_MODULES]
+        if environment.modules
+        else []
+    )
+    if setup := [*modules, *(() if python_arguments else plan.setup)]:
         script = "".join(f"{{ {line}\n}} || {_SETUP_FAILED}\n" for line in setup) + _AFTER_SETUP
         command = [_shell(), "-c", script, "setup", *command]
     folder = job.task.work / plan.folder
@@ -95,7 +108,9 @@ def _expose_cuda(prefix: Path, environment: Environment, variables: dict[str, st
     conda = [Path(environment.cuda_prefix)] if environment.cuda_prefix else []
     tensorrt = _existing(packages, "tensorrt") + _existing(packages, "tensorrt_libs")
     # Some wheels' own search paths miss these, and a site's CUDA must not come before them.
-    _prepend(variables, "LD_LIBRARY_PATH", _existing([*nvidia, *conda], "lib") + tensorrt)
+    libraries = _existing([*nvidia, *conda], "lib") + tensorrt
+    _prepend(variables, "LD_LIBRARY_PATH", libraries)
+    variables["FERRY_LIBRARIES"] = os.pathsep.join(libraries)
     flags = variables.get("XLA_FLAGS", "")
     if "xla_gpu_cuda_data_dir" not in flags and (nvvm := _existing(nvidia, "nvvm")):
         variables["XLA_FLAGS"] = f"--xla_gpu_cuda_data_dir={Path(nvvm[0]).parent} {flags}".strip()

@@ -120,7 +120,7 @@ class Plan(NamedTuple):
     modules: Sequence[str] = ()
     cuda: str | None = None  # the versions that the module `auto` is to match
     cudnn: str | None = None
-    framework: str | None = None  # the one that has to prove itself on the GPU
+    frameworks: Sequence[str] = ()  # those that have to prove themselves on the GPU
     driver: str | None = None
 
     @property

@@ -14,7 +14,8 @@ from gpuferry.agent.processes import this_machine
 from gpuferry.agent.records import Json
 
 _SCRIPT = str(Path(__file__).resolve().parents[1] / "runtime" / "proof.py")
-_REFUTED = 3
+_REFUTED = "REFUTED "
+_OPT_OUT = "FERRY_PROVE_GPU"
 
 
 def prove(
@@ -24,28 +25,37 @@ def prove(
     gpus: Sequence[Json],
     check: Callable[[], None],
 ) -> None:
-    plan = job.plan
-    if not (gpus and plan.framework):
+    plan, uuids = job.plan, [gpu["uuid"] for gpu in gpus]
+    if not gpus or attempt.number > 1 or plan.variables.get(_OPT_OUT) == "0":
         return
-    circumstances = (this_machine(), plan.driver, gpus[0]["name"], environment.key)
-    key = files.digest_of(repr((*circumstances, environment.modules, plan.setup)).encode())[:20]
-    record = files.private_folder(job.root.proofs) / f"{key}.json"
-    if record.exists():
+    for framework in plan.frameworks:
+        meeting = (this_machine(), plan.driver, gpus[0]["name"], environment, framework)
+        name = f"{files.digest_of(repr(records.to_json(meeting)).encode())[:20]}.json"
+        record = files.private_folder(job.root.proofs) / name
+        if record.exists():
+            continue
+        attempt.note(f"checking, once, that {framework} computes on this GPU")
+        command, folder, variables = launch.prepare(
+            job, attempt, environment, uuids, [_SCRIPT, framework]
+        )
+        try:
+            tools.run(command, variables, folder, check)
+        except tools.ToolFailed as failure:
+            _object(job, attempt, framework, failure)
+        else:
+            records.write(record, {"framework": framework})
+
+
+def _object(job: Job, attempt: Attempt, framework: str, failure: tools.ToolFailed) -> None:
+    refutation = failure.output.partition(_REFUTED)[2]
+    evidence = [*str(failure).splitlines()[-4:], *filter(None, [refutation])]
+    # `--setup` must not run twice, so the proof lacks whatever it may provide.
+    if not refutation or job.plan.setup:
+        last = job.redact(evidence[-1][:200]) if evidence else "it crashed"
+        attempt.note(f"warning: could not show that {framework} uses the GPU: {last}")
         return
-    attempt.note(f"checking, once, that {plan.framework} computes on this GPU")
-    uuids = [gpu["uuid"] for gpu in gpus]
-    command, folder, variables = launch.prepare(
-        job, attempt, environment, uuids, [_SCRIPT, plan.framework]
+    raise FerryError(
+        f"{framework} cannot compute on the GPU of {host_name()}:"
+        + "".join(f"\n    {line[:300]}" for line in evidence),
+        f"ferry doctor; or --gpus 0 for the CPU; or --env {_OPT_OUT}=0 to run all the same",
     )
-    try:
-        tools.run(command, variables, folder, check)
-    except tools.ToolFailed as failure:
-        said = (failure.output or str(failure)).strip().rpartition("\n")[2]
-        if failure.exit_status == _REFUTED:
-            raise FerryError(
-                f"{plan.framework} cannot compute on the GPU of {host_name()}: {said}",
-                "ferry env, to see what was chosen; or --gpus 0 for the CPU",
-            ) from None
-        attempt.note(f"warning: could not tell whether {plan.framework} uses the GPU")
-    else:
-        records.write(record, {"framework": plan.framework})

@@ -73,7 +73,7 @@ class _Supervisor:
             if self._attempt.start():
                 raise  # the job may well be running: a successor will adopt it
             error = from_host_failure(failure, host_name())
-            outcome = Outcome("failed", None, self._redact(error.message), error.hint)
+            outcome = Outcome("failed", None, self._job.redact(error.message), error.hint)
         if self._lease:
             self._lease.release()
         self._finish(outcome)
@@ -176,9 +176,3 @@ class _Supervisor:
         if text != self._last_note:
             self._last_note = text
             self._attempt.note(text)
-
-    def _redact(self, text: str) -> str:
-        for value in sorted(self._job.secrets().values(), key=len, reverse=True):
-            if len(value) >= 4:  # shorter ones would blank out ordinary words and numbers
-                text = text.replace(value, "***")
-        return text

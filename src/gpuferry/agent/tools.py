@@ -17,10 +17,9 @@ from gpuferry.agent.store import Store
 class ToolFailed(Exception):
     """Its text is what the program wrote to stderr."""
 
-    def __init__(self, complaints: str, output: str, exit_status: int) -> None:
+    def __init__(self, complaints: str, output: str) -> None:
         super().__init__(complaints)
         self.output = output
-        self.exit_status = exit_status
 
 
 def install(root: Root, name: str, digest: str) -> Path:
@@ -62,5 +61,5 @@ def run(
             raise
     said, complained = (text.decode(errors="replace").strip() for text in (output, complaints))
     if process.returncode:
-        raise ToolFailed(complained, said, process.returncode)
+        raise ToolFailed(complained, said)
     return said

@@ -17,9 +17,7 @@ _POINTS = ("low", "median", "high")  # the quartiles
 
 
 def measure(spec: Spec, reporter: Reporter, *, quick: bool, baseline: Json | None) -> Json:
-    scale, requirements = "quick" if quick else "full", errand.framework_requirements(spec)
-    if not any("tensorflow" in line.lower() for line in (*requirements, *spec.options.with_)):
-        requirements.append("keras")  # which TensorFlow brings in the version that it needs
+    scale = "quick" if quick else "full"
     with backends.connect(spec.target) as backend:
         backend.storage.on_trouble = reporter.say
         backend.expect_job()
@@ -27,11 +25,11 @@ def measure(spec: Spec, reporter: Reporter, *, quick: bool, baseline: Json | Non
             "measuring takes " + ("under a minute" if quick else "about 3 minutes on a GPU")
         )
         answer = errand.run(
-            backend, spec, ["benchmark.py", scale], requirements, "MEASUREMENT", reporter
+            backend, spec, ["benchmark.py", scale], "MEASUREMENT", reporter, with_keras=True
         )
-    if answer.report["state"] != "succeeded":
-        reason = answer.report["reason"] or answer.complaints.rpartition("\n")[2]
-        raise FerryError(f"the benchmark failed: {reason}", answer.report["hint"] or "ferry doctor")
+    if answer.failure:
+        hint = answer.report["hint"] or "ferry doctor; on a GPU with under 8 GB, --quick"
+        raise FerryError(f"the benchmark failed: {answer.failure}", hint)
     result = _summarise(answer.items, answer.report["gpus"])
     now = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
     result = {"host": spec.target.address, "measured": now, "scale": scale, **result}

@@ -26,7 +26,9 @@ def examine(spec: Spec, reporter: Reporter) -> Iterator[Finding]:
         )
         wants_gpu = spec.options.gpus != (None, 0)
         for finding in (records.from_row(Finding, row) for row in backend.storage.call("checkup")):
-            is_excused = finding.check == "driver" and not wants_gpu and not facts.gpus
+            is_excused = (
+                finding.check in ("driver", "device query") and finding.fix and not wants_gpu
+            )
             yield finding._replace(status="skipped", fix=None) if is_excused else finding
         if wants_gpu and not facts.gpus:
             yield Finding("framework", "skipped", "no usable GPU")
@@ -36,14 +38,12 @@ def examine(spec: Spec, reporter: Reporter) -> Iterator[Finding]:
 
 def _examine_environment(backend: Backend, spec: Spec, reporter: Reporter) -> Iterator[Finding]:
     try:
-        requirements = errand.framework_requirements(spec)
-        answer = errand.run(backend, spec, ["checkup.py"], requirements, "FINDING", reporter)
+        answer = errand.run(backend, spec, ["checkup.py"], "FINDING", reporter)
     except UsageError:
         raise
     except FerryError as error:
         yield Finding("framework", "fail", error.message, error.hint)
         return
     yield from (records.from_json(Finding, item) for item in answer.items)
-    if answer.report["state"] != "succeeded":
-        detail = answer.report["reason"] or answer.complaints.rpartition("\n")[2]
-        yield Finding("framework", "fail", detail, answer.report["hint"] or "-v shows its output")
+    if answer.failure:
+        yield Finding("framework", "fail", answer.failure, answer.report["hint"] or "-v, for more")

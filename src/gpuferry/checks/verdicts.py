@@ -1,6 +1,7 @@
 """Whether a benchmark's figures are what they should be."""
 
 import json
+import re
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,8 +11,9 @@ from gpuferry.agent.gpus.model import is_model
 from gpuferry.agent.records import Json
 from gpuferry.plan import textfiles
 
-_LEAST_OF_SPEC = 0.5  # no library reaches a spec sheet's peak
+_LEAST_OF_SPEC = 0.3  # no library reaches a spec sheet's peak, and power-capped cards not half
 _LEAST_OF_PEER = 0.8
+_PART_OF_A_CARD = re.compile(r"MIG|GRID|Laptop|-\d+[ABCQ]$")
 _RATES = {"fp32_tflops": "FP32 rate", "memory_gb_s": "memory bandwidth"}
 
 
@@ -36,7 +38,7 @@ def read_baseline(path: Path, scale: str) -> Json:
         baseline: Json = json.loads(textfiles.read_text(path))
         has_scale, _ = (
             baseline["scale"],
-            (baseline["host"], baseline["suite"], baseline["devices"][0]),
+            (baseline["framework"], baseline["suite"], baseline["devices"][0]),
         )
         float(baseline["scores"].get("total", {"median": 0})["median"])
     except (ValueError, LookupError, TypeError, AttributeError):
@@ -56,7 +58,7 @@ def _against_spec(result: Json) -> Iterator[Json]:
     sheets = textfiles.read_toml(Path(__file__).with_name("spec_sheets.toml"))
     for device in result["devices"] if result["scale"] == "full" else ():
         models = [model for model in sheets if is_model(device["name"], model)]
-        if models and "MIG" not in device["name"] and "Laptop" not in device["name"]:
+        if models and not _PART_OF_A_CARD.search(device["name"]):
             for key, label in _RATES.items():
                 peak = sheets[max(models, key=len)][key]
                 yield _compare(
@@ -88,7 +90,10 @@ def _against_earlier(result: Json, earlier: Sequence[Json]) -> Iterator[Json]:
 def _against_baseline(result: Json, baseline: Json) -> Iterator[Json]:
     if (result["suite"], result["scale"]) != (baseline["suite"], baseline["scale"]):
         return
-    for kind in ("inference", "training") if result["scores"] and baseline["scores"] else ():
+    has_like_scores = is_comparable(result, baseline) and result["scores"] and baseline["scores"]
+    if not has_like_scores:
+        yield {"status": "skipped", "detail": "the scores, since the frameworks differ"}
+    for kind in ("inference", "training") if has_like_scores else ():
         theirs = baseline["scores"][kind]["median"]
         yield _compare(f"the {kind} score", result["scores"][kind], theirs, _LEAST_OF_PEER)
     for key, label in _RATES.items():

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 from contextlib import suppress
 
@@ -11,10 +12,11 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 def main() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    signal.signal(signal.SIGTERM, _end_as_on_ctrl_c)
     try:
         status = _dispatch(sys.argv[1:])
-    except KeyboardInterrupt:
-        status = 130
+    except KeyboardInterrupt as interrupt:
+        status = 128 + (signal.SIGTERM if interrupt.args else signal.SIGINT)
     except Exception as error:
         from gpuferry.cli.output import voice
 
@@ -24,6 +26,11 @@ def main() -> None:
             stream.flush()
     # Threads that wait on ssh or on the terminal are not worth waiting for.
     os._exit(status)
+
+
+def _end_as_on_ctrl_c(*_: object) -> None:
+    """So that what was half submitted, or was only ferry's own errand, is withdrawn."""
+    raise KeyboardInterrupt("terminated")
 
 
 def _dispatch(arguments: list[str]) -> int:

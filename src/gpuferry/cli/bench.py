@@ -1,5 +1,6 @@
 """`ferry bench`"""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -29,8 +30,8 @@ def bench(
     """Score a target's GPU. Exits with 1 if a verdict fails."""
     wanted = spec.without_program(parameters.typed(given))
     report = report or Path(re.sub(r"[^\w.-]", "-", f"bench-{wanted.target.address}.html"))
-    if not report.parent.is_dir():
-        raise UsageError(f"--report: there is no folder {report.parent}")
+    if not os.access(report if report.exists() else report.parent, os.W_OK):
+        raise UsageError(f"--report: cannot write {report}")
     other = verdicts.read_baseline(baseline, "quick" if quick else "full") if baseline else None
     result = measure(wanted, voice, quick=quick, baseline=other)
     if as_json:

@@ -45,7 +45,11 @@ def env(
         "cuda": chosen.cuda,
         "cudnn": chosen.cudnn,
         "packages": [*stack.requirements, *stack.conda],
-        "reasons": [f"the requirements are from {needs.source}", *chosen.reasons, *chosen.warnings],
+        "reasons": [
+            f"source of the requirements: {needs.source}",
+            *chosen.reasons,
+            *chosen.warnings,
+        ],
     }
     if as_json:
         print_json(view)

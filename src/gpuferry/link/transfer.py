@@ -12,6 +12,8 @@ from gpuferry.agent.records import Json, from_row
 from gpuferry.agent.tree import Entry
 from gpuferry.link.link import Link
 
+_WRITEBACK_BYTES = 32 * 1024 * 1024
+
 Advance = Callable[[int], None]
 Source = Callable[[int], Iterable[bytes]]  # a blob's bytes from an offset on
 
@@ -91,6 +93,8 @@ def download(
                         files.write_all(file.fileno(), item)
                         hasher.update(item)
                         advance(len(item))
+                        if file.tell() % _WRITEBACK_BYTES < len(item):
+                            files.start_writeback(file.fileno())
                 message = _expect_message(item)
             entry = from_row(Entry, message["entry"]) if "entry" in message else None
             if entry and entry.content == hasher.hexdigest():

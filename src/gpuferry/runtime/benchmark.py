@@ -43,14 +43,14 @@ def rates(step: Callable[[], Any], work: float, seconds: float) -> List[float]:
     return found
 
 
-def measure_network(keras: Any, numpy: Any, network: Any, scale: Scale) -> None:
+def measure_network(device: Any, keras: Any, numpy: Any, network: Any, scale: Scale) -> None:
     model = keras.Model(*network(keras.layers, scale.side))
     model.compile(keras.optimizers.SGD(1e-6), "mse")
     inputs, targets = (
-        numpy.random.rand(scale.batch, *shape[1:]).astype("float32")
+        device.put(numpy.random.rand(scale.batch, *shape[1:]).astype("float32"))
         for shape in (model.input_shape, model.output_shape)
     )
-    # Both return numpy values, and so wait for the device.
+    # The batch is on the device already. Both return a few numbers, and so wait for it.
     steps = {
         "inference": lambda: numpy.asarray(model.predict_on_batch(inputs)),
         "training": lambda: float(model.train_on_batch(inputs, targets)),
@@ -79,7 +79,7 @@ def measure_hardware(device: Any, numpy: Any, scale: Scale) -> None:
 
 
 def main(scale_name: str) -> None:
-    framework = next(filter(importlib.util.find_spec, devices.FRAMEWORKS), None)
+    framework = next(iter(devices.installed()), None)
     if framework is None:
         sys.exit(f"{sys.executable} has no TensorFlow, PyTorch or JAX")
     os.environ["KERAS_BACKEND"] = framework
@@ -92,7 +92,7 @@ def main(scale_name: str) -> None:
     if framework == "tensorflow" or importlib.util.find_spec("keras"):
         keras = module.keras if framework == "tensorflow" else importlib.import_module("keras")
         for network in networks.NETWORKS:
-            measure_network(keras, numpy, network, scale)
+            measure_network(everyone[0], keras, numpy, network, scale)
     for device in everyone:
         measure_hardware(device, numpy, scale)
 

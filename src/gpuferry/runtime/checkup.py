@@ -23,18 +23,21 @@ def report(check: str, status: str, detail: str, fix: "str | None" = None) -> No
 
 
 def check_environment() -> None:
-    gpu = 0 if os.environ.get("CUDA_VISIBLE_DEVICES") else None
-    installed = [name for name in devices.FRAMEWORKS if importlib.util.find_spec(name)]
+    installed = devices.installed()
     if not installed:
         report(
-            "framework", "fail", f"{sys.executable} has no TensorFlow, PyTorch or JAX", "--with one"
+            "framework",
+            "fail",
+            f"{sys.executable} has no TensorFlow, PyTorch or JAX",
+            "--python with one that has, or leave --python out",
         )
     for name in installed:  # each in a process of its own, since each takes the whole GPU
-        if subprocess.run([sys.executable, __file__, name, str(gpu)]).returncode:
+        if subprocess.run([sys.executable, __file__, name]).returncode:
             report(name, "fail", "it crashed", "-v shows its output")
 
 
-def check_framework(name: str, gpu: "int | None") -> None:
+def check_framework(name: str) -> None:
+    gpus = len(list(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))))
     try:
         module = importlib.import_module(name)
     except Exception as error:
@@ -43,18 +46,43 @@ def check_framework(name: str, gpu: "int | None") -> None:
     report(name, "ok", f"{module.__version__} on Python {sys.version.split()[0]}")
     _check_keras(name, module)
     for operation, label in (("multiply", "matrix product"), ("convolve", "convolution")):
-        if gpu is None:
+        if not gpus:
             report(f"{name} {label}", "skipped", "no GPU")
-            continue
-        try:
-            off = devices.relative_error(devices.device(name, gpu), operation)
-        except Exception as error:
-            report(f"{name} {label}", "fail", _first_line(error), _DRIVER_FIX)
-            continue
-        is_right = off < devices.TOLERANCE
-        fix = None if is_right else "take this GPU out of use: it computes wrongly"
-        report(f"{name} {label}", "ok" if is_right else "fail", f"off the CPU's by {off:.1e}", fix)
-    _check_libraries(name, gpu)
+        for gpu in range(gpus):
+            which = f"GPU {gpu + 1} of {gpus}: " if gpus > 1 else ""
+            try:
+                off = devices.relative_error(devices.device(name, gpu), operation)
+            except Exception as error:
+                report(f"{name} {label}", "fail", which + _first_line(error), _DRIVER_FIX)
+                continue
+            fix = (
+                None if off < devices.TOLERANCE else "take this GPU out of use: it computes wrongly"
+            )
+            report(
+                f"{name} {label}",
+                "fail" if fix else "ok",
+                f"{which}off the CPU's by {off:.1e}",
+                fix,
+            )
+    if not gpus:
+        report(f"{name} CUDA libraries", "skipped", "no GPU")
+        return
+    _check_libraries(name)
+    if name == "tensorflow" and tuple(map(int, module.__version__.split(".")[:2])) >= (2, 11):
+        _check_xla(module)
+
+
+def _check_xla(tf: Any) -> None:
+    """From 2.11 the optimizers use XLA, which needs `ptxas`, and `libdevice` for a power."""
+    try:
+        values = devices.device("tensorflow", 0).put([1.5, 2.5])
+        with tf.device("/GPU:0"):
+            tf.function(lambda x: x**x, jit_compile=True)(values).numpy()
+    except Exception as error:
+        fix = "let ferry build the environment, or set XLA_FLAGS=--xla_gpu_cuda_data_dir=CUDA"
+        report("tensorflow XLA", "fail", _first_line(error), fix)
+    else:
+        report("tensorflow XLA", "ok", "it compiles for the GPU")
 
 
 def _check_keras(name: str, module: Any) -> None:
@@ -68,11 +96,8 @@ def _check_keras(name: str, module: Any) -> None:
             report(f"{name} keras", "warn", _first_line(error), "a Keras that suits this version")
 
 
-def _check_libraries(name: str, gpu: "int | None") -> None:
+def _check_libraries(name: str) -> None:
     check = f"{name} CUDA libraries"
-    if gpu is None:
-        report(check, "skipped", "no GPU")
-        return
     missing = []
     if name == "tensorflow":
         verbose = {**os.environ, "TF_CPP_VMODULE": "dso_loader=1", "TF_CPP_MIN_LOG_LEVEL": "0"}
@@ -119,4 +144,4 @@ if __name__ == "__main__":
     elif sys.argv[1] == "load":
         load_tensorflows_libraries()
     else:
-        check_framework(sys.argv[1], None if sys.argv[2] == "None" else int(sys.argv[2]))
+        check_framework(sys.argv[1])

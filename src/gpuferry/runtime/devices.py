@@ -3,8 +3,11 @@
 Those scripts run in environments as old as Python 3.6, and import this file from beside them.
 """
 
+import glob
 import importlib
-from typing import Any, Dict, Type
+import importlib.util
+import sys
+from typing import Any, Dict, List, Type
 
 
 class Device:
@@ -118,6 +121,13 @@ FRAMEWORKS: Dict[str, Type[Device]] = {"tensorflow": TensorFlow, "torch": PyTorc
 
 def device(framework: str, gpu: "int | None") -> Device:
     return FRAMEWORKS[framework](importlib.import_module(framework), gpu)
+
+
+def installed() -> List[str]:
+    """The frameworks here, without a TensorFlow that is only there for its data pipeline."""
+    found = [name for name in FRAMEWORKS if importlib.util.find_spec(name)]
+    is_cpu_build = any(glob.glob(f"{folder}/tensorflow_cpu-*") for folder in sys.path)
+    return found[1:] if is_cpu_build and found[1:] else found
 
 
 def relative_error(on: Device, operation: str) -> float:

@@ -1,6 +1,7 @@
 """The networks of `ferry bench`, from layers that Keras 3 and the tf.keras of 2.3 both have.
 
-Each function returns a model's input and output. `side` scales the work. Changing any of them
+Each function returns a model's input and output. `side` scales the work. Outputs are pooled,
+so that fetching them costs nothing. Changing any of them
 changes the scores, and so needs a new `SUITE` number in `benchmark.py`.
 """
 
@@ -27,7 +28,8 @@ def super_resolution(layers: Any, side: int) -> Ends:
     x = image = layers.Input((side // 2, side // 2, 3))
     for _ in range(4):
         x = layers.Conv2D(64, 3, padding="same", activation="relu")(x)
-    return image, layers.Conv2DTranspose(3, 4, strides=2, padding="same")(x)
+    x = layers.Conv2DTranspose(3, 4, strides=2, padding="same")(x)
+    return image, layers.GlobalAveragePooling2D()(x)
 
 
 def segmentation(layers: Any, side: int) -> Ends:
@@ -40,7 +42,7 @@ def segmentation(layers: Any, side: int) -> Ends:
     for width in (128, 64, 32):
         x = layers.Concatenate()([layers.UpSampling2D()(x), skipped.pop()])
         x = layers.Conv2D(width, 3, padding="same", activation="relu")(x)
-    return image, layers.Conv2D(2, 1)(x)
+    return image, layers.GlobalAveragePooling2D()(layers.Conv2D(2, 1)(x))
 
 
 def recurrent(layers: Any, side: int) -> Ends:

@@ -1,14 +1,12 @@
 """Run as a script in a job's environment: does its framework compute on the GPU?
 
-It exits with 0 if so, with REFUTED if not, and with anything else if it could not tell.
+It exits with 0 if so. If not, it prints REFUTED and why. Any other failure means it could not tell.
 """
 
 import sys
 
-REFUTED = 3
 
-
-def main(framework: str) -> int:
+def objection(framework: str) -> "str | None":
     devices = __import__("devices")
     try:
         gpu = devices.device(framework, 0)
@@ -16,11 +14,16 @@ def main(framework: str) -> int:
     except (AttributeError, ImportError, TypeError):
         raise  # an interface that ferry does not know proves nothing about the GPU
     except Exception as error:
-        print(str(error).strip().partition("\n")[0][:300])
-        return REFUTED
-    print(f"a product and a convolution were off by {max(errors):.1e}")
-    return 0 if all(error < devices.TOLERANCE for error in errors) else REFUTED
+        if "numpy" in str(error).lower():  # nor does a quarrel with numpy
+            raise
+        return str(error).strip().partition("\n")[0] or type(error).__name__
+    if all(error < devices.TOLERANCE for error in errors):
+        return None
+    return f"a product and a convolution were off by {errors[0]:.1e} and {errors[1]:.1e}"
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    reason = objection(sys.argv[1])
+    if reason:
+        print("REFUTED", reason)
+        sys.exit(1)

@@ -70,20 +70,21 @@ def _devices(gpu: Gpu, element: ElementTree.Element, listing: str) -> list[Gpu]:
         return [gpu]
     own_lines = listing.partition(gpu.uuid)[2].partition("\nGPU ")[0]
     listed = re.findall(r"MIG (\S+)\s+Device\s+(\d+): \(UUID: (\S+)\)", own_lines)
+    profiles_and_uuids = {number: (profile, uuid) for profile, number, uuid in listed}
     instances = []
-    for profile, number, uuid in listed:
-        for device in element.findall(f"mig_devices/mig_device[index='{number}']"):
-            on_it = (
-                f"processes/process_info[gpu_instance_id='{device.findtext('gpu_instance_id')}']"
-            )
-            instance = gpu._replace(
-                uuid=uuid,
-                name=f"{gpu.name} MIG {profile}",
-                memory_total_mib=_number(device.findtext("fb_memory_usage/total")),
-                memory_used_mib=_number(device.findtext("fb_memory_usage/used")),
-                processes=_processes(element.findall(on_it)),
-            )
-            instances.append(instance)
+    for device in element.findall("mig_devices/mig_device"):
+        part, unit = device.findtext("gpu_instance_id"), device.findtext("compute_instance_id")
+        by_position = ("", f"MIG-{gpu.uuid}/{part}/{unit}")  # how CUDA named them before driver 470
+        profile, uuid = profiles_and_uuids.get(device.findtext("index"), by_position)
+        on_it = element.findall(f"processes/process_info[gpu_instance_id='{part}']")
+        instance = gpu._replace(
+            uuid=uuid,
+            name=f"{gpu.name} MIG {profile}".strip(),
+            memory_total_mib=_number(device.findtext("fb_memory_usage/total")),
+            memory_used_mib=_number(device.findtext("fb_memory_usage/used")),
+            processes=_processes(on_it),
+        )
+        instances.append(instance)
     return instances or [gpu._replace(fault=NO_INSTANCES)]
 
 

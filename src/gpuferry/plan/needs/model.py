@@ -9,7 +9,7 @@ from gpuferry.agent.records import Json, from_json
 
 
 class Needs(NamedTuple):
-    source: str = "nothing"
+    source: str = "none"
     python: str | None = None  # a version or a specifier
     requirements: Sequence[str] = ()
     constraints: Sequence[str] = ()

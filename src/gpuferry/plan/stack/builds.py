@@ -29,6 +29,7 @@ class Build(NamedTuple):
     cuda: str  # as it will be installed
     cudnn: str | None
     capabilities: Sequence[str]  # the least and the greatest
+    built_with: tuple[str, str] | None = None  # CUDA and cuDNN, if it can use a site's
     machine_code: Sequence[str] | None = None  # None: for all of `capabilities`
     processors: Sequence[str] = ("x86_64",)  # for which it has GPU wheels
     companions: Mapping[str, str] = {}  # what it allows of other packages
@@ -43,7 +44,8 @@ class Build(NamedTuple):
 
     def __str__(self) -> str:
         backend = f"+{self.torch_backend}" if self.torch_backend else ""
-        return f"{self.framework} {self.version}{backend}"
+        variant = f"[{self.extra}]" if self.framework == "jax" else ""
+        return f"{self.framework}{variant} {self.version}{backend}"
 
     def objection(self, machine: Machine) -> str | None:
         """What it needs and the machine lacks."""
@@ -66,8 +68,9 @@ class Build(NamedTuple):
                 )
         driver = self.least_driver(machine.capabilities)
         if machine.driver and is_older(machine.driver, driver):
+            why = " to compile code for this GPU" if driver != self.least_driver(()) else ""
             return (
-                f"{self} needs NVIDIA driver {driver} or newer, "
+                f"{self} needs NVIDIA driver {driver} or newer{why}, "
                 f"and {machine.name} has {machine.driver}"
             )
         return None

@@ -21,12 +21,18 @@ _IMPLIED = re.compile(
 
 class Choice(NamedTuple):
     stack: Stack
-    framework: str | None = None
+    frameworks: Sequence[str] = ()
     reasons: Sequence[str] = ()
     warnings: Sequence[str] = ()
     version: str | None = None
     cuda: str | None = None
     cudnn: str | None = None
+    site_cuda: str | None = None  # the least that a site's modules must offer
+    site_cudnn: str | None = None
+
+    @property
+    def framework(self) -> str | None:
+        return next(iter(self.frameworks), None)
 
 
 def choose(
@@ -68,9 +74,15 @@ def _requirements(needs: Needs, options: Options) -> list[str]:
         from gpuferry.plan.stack.wishes import with_extras
 
         lines = with_extras(lines, [extra for extra in options.with_ if not needs.is_local(extra)])
+    return with_implied_frameworks(lines)
+
+
+def with_implied_frameworks(lines: Sequence[str]) -> list[str]:
     named = {match[0].lower() for match in map(_FRAMEWORK.match, lines) if match}
     implied = {"jax" if match[3] else "torch" for match in map(_IMPLIED.match, lines) if match}
-    return lines + sorted(implied - named)
+    if not named | implied and any(re.match(r"keras(?![\w.-])", line) for line in lines):
+        implied.add("tensorflow")  # its default backend
+    return [*lines, *sorted(implied - named)]
 
 
 def _is_overridden(constraint: str, options: Options) -> bool:

@@ -12,8 +12,12 @@ _FIRST_ON_PROTOBUF_5 = (2, 18)
 # 2.19 and 2.20 are known to fail on Blackwell. Later ones have no code for it either.
 _MAY_WORK_ON_BLACKWELL = (2, 21)
 _BLACKWELL = ("10.0", "12.1")
-# Later releases of cuDNN have dropped GPUs below this.
-_CUDNN_FOR_OLD_GPUS = ((7, 5), "9.10.2.21")
+LAST_CUDNN_FOR_OLD_GPUS = "9.10.2.21"
+
+
+def needs_old_cudnn(machine: Machine) -> bool:
+    """Later releases have dropped GPUs below 7.5. An unknown GPU may be one."""
+    return machine.on_gpu and min(map(numbers, machine.capabilities), default=()) < (7, 5)
 
 
 def tensorflow(machine: Machine) -> Iterator[Build]:
@@ -35,6 +39,7 @@ def tensorflow(machine: Machine) -> Iterator[Build]:
                 cuda=libraries["cuda"],
                 cudnn=".".join(cudnn.split(".")[:2]),
                 capabilities=(series.get("machine_code", [least])[0], greatest),
+                built_with=(series["built_with"], series["cudnn"]),
                 machine_code=series.get("machine_code"),
                 companions={k: series[k] for k in ("keras", "numpy", "protobuf") if k in series},
                 package=series.get("package"),
@@ -61,7 +66,7 @@ def pytorch(machine: Machine) -> Iterator[Build]:
                         framework="torch",
                         **_release(release),
                         cuda=cuda,
-                        cudnn=series.get("cudnn") if from_pypi else None,
+                        cudnn=series["cudnn"] if from_pypi else series["cudnn"].partition(".")[0],
                         capabilities=capabilities[cuda],
                         processors=("x86_64",) if from_pypi else ("x86_64", "aarch64"),
                         companions={"numpy": "<2"} if numbers(series["name"]) < (2, 3) else {},
@@ -71,21 +76,20 @@ def pytorch(machine: Machine) -> Iterator[Build]:
 
 def jax(machine: Machine) -> Iterator[Build]:
     content = table("jax")
-    oldest_for_new_cudnn, last_cudnn = _CUDNN_FOR_OLD_GPUS
-    is_old = any(numbers(c) < oldest_for_new_cudnn for c in machine.capabilities)
     for release in reversed(content["releases"]):
         for build in content["builds"]:
             if numbers(release["version"]) >= numbers(build["since"]):
-                pins_cudnn = build["cuda"] == "12" and (is_old or not machine.capabilities)
+                pins_cudnn = build["cuda"] == "12" and needs_old_cudnn(machine)
                 yield Build(
                     framework="jax",
                     **_release(release),
                     cuda=build["cuda"],
                     cudnn="9.10" if pins_cudnn else "9",
+                    built_with=(f"{build['cuda']}.0", "9.0"),
                     capabilities=build["capabilities"],
                     processors=("x86_64", "aarch64"),
                     extra=f"cuda{build['cuda']}",
-                    wheels=[f"nvidia-cudnn-cu12=={last_cudnn}"] * pins_cudnn,
+                    wheels=[f"nvidia-cudnn-cu12=={LAST_CUDNN_FOR_OLD_GPUS}"] * pins_cudnn,
                 )
 
 

@@ -4,14 +4,16 @@ import re
 from collections.abc import Sequence
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 
+from gpuferry.agent.errors import FerryError
 from gpuferry.agent.plan import Stack
 from gpuferry.plan.needs.lines import name_of
-from gpuferry.plan.stack.builds import Build, Machine, numbers
+from gpuferry.plan.stack.builds import Build, Machine, is_older, numbers, table
 from gpuferry.plan.stack.choice import Choice
-from gpuferry.plan.stack.frameworks import BUILDS
+from gpuferry.plan.stack.frameworks import BUILDS, LAST_CUDNN_FOR_OLD_GPUS, needs_old_cudnn
 from gpuferry.plan.stack.selection import common_pythons, select
-from gpuferry.plan.stack.wishes import Wishes
+from gpuferry.plan.stack.wishes import Wishes, overlap
 
 _USUAL_PYTHON = (
     12  # where the host's will not do: the newest for which nearly everything has wheels
@@ -71,14 +73,20 @@ class _Recipe:
             as_of=as_of,
             torch_backend=next(filter(None, backends), None),
         )
-        if not builds:
-            return Choice(stack, next(iter(beyond_tables), None), self._reasons, self._warnings)
+        frameworks = [*(build.framework for build in builds), *beyond_tables]
+        choice = Choice(stack, frameworks, self._reasons, self._warnings)
+        if not builds or not self._machine.on_gpu:
+            return choice._replace(version=builds[0].version if builds else None)
         # With PyTorch beside it, a framework runs on PyTorch's libraries.
         provider = next((build for build in builds if build.framework == "torch"), builds[0])
-        cuda, cudnn = (provider.cuda, provider.cudnn) if self._machine.on_gpu else (None, None)
-        first = builds[0]
-        return Choice(
-            stack, first.framework, self._reasons, self._warnings, first.version, cuda, cudnn
+        site_cuda, site_cudnn = provider.built_with or (None, None)
+        return choice._replace(
+            version=builds[0].version,
+            cuda=provider.cuda if self._brings_cuda else site_cuda or provider.cuda,
+            cudnn=self._wishes.cudnn_pin(provider)
+            or (provider.cudnn if self._brings_cuda else site_cudnn or provider.cudnn),
+            site_cuda=site_cuda,
+            site_cudnn=site_cudnn,
         )
 
     def _add(self, build: Build, everyone: Sequence[Build]) -> None:
@@ -105,6 +113,13 @@ class _Recipe:
         elif self._brings_cuda and build.framework == "tensorflow":
             self._require(f"nvidia-cuda-nvcc-cu{numbers(build.cuda)[0]}")
             self._reasons.append(f"{build} uses PyTorch's CUDA libraries")
+        elif self._machine.on_gpu and not self._brings_cuda and build.built_with:
+            wanted_of_site = "CUDA {} and cuDNN {}".format(*build.built_with)
+            self._reasons.append(
+                f"your modules must give {wanted_of_site}, or later of those majors"
+            )
+        if build.framework == "torch" and "numpy" not in self._wishes:
+            self._require("numpy")  # PyTorch warns at import without it, and ferry's checks use it
         if build.framework == "tensorflow":
             self._add_tensorflows_companions(build)
 
@@ -113,8 +128,14 @@ class _Recipe:
         cudnn = f" and cuDNN {build.cudnn}" if build.cudnn else ""
         driver = build.least_driver(self._machine.capabilities)
         self._reasons.append(
-            f"CUDA {build.cuda}{cudnn} come from {source}, and need driver {driver}"
+            f"CUDA {build.cuda}{cudnn}: from {source}, for driver {driver} or newer"
         )
+        pinned = self._wishes.cudnn_pin(build)
+        is_old = needs_old_cudnn(self._machine) and self._machine.capabilities
+        if pinned and is_old and numbers(pinned) > numbers(LAST_CUDNN_FOR_OLD_GPUS):
+            self._warnings.append(
+                f"cuDNN {pinned} has dropped this GPU; {LAST_CUDNN_FOR_OLD_GPUS} has it"
+            )
         if build.torch_backend:
             self._reasons.append(f"the {build.torch_backend} build comes from PyTorch's own index")
         if is_alone or not build.extra:
@@ -146,7 +167,20 @@ class _Recipe:
         )
         extra = _OWN_CUDA_EXTRA.get(framework)
         has_own = self._wishes.is_from_url(framework) or any("cuda" in name for name in extras)
-        if extra and self._brings_cuda and not has_own:
+        newest = next(BUILDS[framework](self._machine)).version
+        is_newer = overlap(wanted, SpecifierSet(f">{newest}"))
+        if self._machine.on_gpu and "+cpu" in str(wanted):
+            self._warnings.append(f"{framework}{wanted} cannot use the GPU")
+        elif extra and self._brings_cuda and not has_own and not is_newer:
+            self._warnings.append(f"ferry brings no CUDA for {framework}{wanted}; try --module")
+        elif extra and self._brings_cuda and not has_own:
+            least, driver = table("cuda")["compatible_drivers"]["12"], self._machine.driver
+            if driver and is_older(driver, least):
+                raise FerryError(
+                    f"{framework}[{extra}] needs NVIDIA driver {least} or newer, "
+                    f"and {self._machine.name} has {driver}",
+                    "--on another host, or --python with an environment that works there",
+                )
             self._replace(
                 framework, *[f"{framework}[{','.join(sorted({*extras, extra}))}]{wanted}"] * 2
             )
@@ -167,7 +201,11 @@ class _Recipe:
     def _limits(self, builds: Sequence[Build]) -> list[str]:
         """Bounds that a framework needs and does not always declare."""
         limits = ((name, b.companions.get(name)) for b in builds for name in ("numpy", "protobuf"))
-        return [name + limit for name, limit in limits if limit]
+        found = [name + limit for name, limit in limits if limit]
+        if needs_old_cudnn(self._machine) and not self._wishes.specifier("nvidia-cudnn-cu12"):
+            has_torch = any(build.framework == "torch" for build in builds)  # which pins its own
+            found += [f"nvidia-cudnn-cu12<={LAST_CUDNN_FOR_OLD_GPUS}"] * (not has_torch)
+        return found
 
     def _replace(self, name: str, line: str, looser_line: str) -> None:
         self._lines = [*(other for other in self._lines if name_of(other) != name), line]
@@ -183,9 +221,10 @@ class _Recipe:
         return name in BUILDS and bool(version) and self._wishes.specifier(name).contains(version)
 
     def _by_its_present_name(self, line: str) -> str:
-        if name_of(line) != "tensorflow-gpu" or Requirement(line).url:
+        if name_of(line) != "tensorflow-gpu":
             return line
-        self._reasons.append(
-            "tensorflow-gpu is read as tensorflow, which has had the GPU code since 2.1"
-        )
+        asked = Requirement(line)
+        if asked.url or not overlap(asked.specifier, SpecifierSet(">=1.15")):
+            return line
+        self._reasons.append("tensorflow-gpu is planned as tensorflow, its name from 2.1 on")
         return re.sub(r"^[\w.-]+", "tensorflow", line)

@@ -26,7 +26,9 @@ def select(wishes: Wishes, machine: Machine) -> Selection:
             continue
         objections = [build.objection(machine) or wishes.conflict(build) for build in admitted]
         if all(objections):
-            raise FerryError(str(objections[0]), _ways_out(admitted[0], wishes, machine))
+            nearest = _nearest_miss(admitted, machine)
+            objection = objections[admitted.index(nearest)]
+            raise FerryError(str(objection), _ways_out(nearest, wishes, machine))
         fitting.append(
             [b for b, objection in zip(admitted, objections, strict=True) if not objection]
         )
@@ -56,9 +58,18 @@ def _share_cuda(builds: Sequence[Build]) -> bool:
     return "torch" not in cudnns or cudnns["torch"] == max(cudnns.values())
 
 
+def _nearest_miss(refused: Sequence[Build], machine: Machine) -> Build:
+    """Of those that only the driver stands in the way of, the one that asks the least of it."""
+    suited = [build for build in refused if not build.objection(machine._replace(driver=None))]
+    least = min(suited, key=lambda b: numbers(b.least_driver(machine.capabilities)), default=None)
+    return least if least and least.objection(machine) else (suited or refused)[0]
+
+
 def _ways_out(refused: Build, wishes: Wishes, machine: Machine) -> str:
     if not refused.objection(machine) and not wishes.pythons_for(refused):
         return f"--python 3.{refused.pythons[1]}, or another version of {refused.framework}"
+    if not refused.objection(machine):
+        return f"loosen that pin, or the one on {refused.framework}"
     builds = BUILDS[refused.framework](machine)
     other = next((b for b in builds if not (b.objection(machine) or wishes.conflict(b))), None)
     ways = [f"--with '{other.framework}=={other.version}'"] if other else []

@@ -10,6 +10,8 @@ from packaging.utils import canonicalize_name
 from gpuferry.plan.needs.lines import name_of, parse_requirement
 from gpuferry.plan.stack.builds import Build, Machine, numbers
 
+_TORCHVISION_OF_TORCH_2 = 15
+
 
 class Wishes:
     def __init__(
@@ -24,13 +26,11 @@ class Wishes:
             **dict.fromkeys(["python_version", "python_full_version"], machine.python or "3.12"),
         }
         self._required = self._by_name(lines)
-        self._constrained = self._by_name([line.partition(" --hash")[0] for line in constraints])
+        limits = [line.partition(" --hash")[0] for line in constraints]
+        self._constrained = self._by_name([*limits, *filter(None, map(_tied_framework, lines))])
 
     def __contains__(self, name: str) -> bool:
         return name in self._required
-
-    def names(self) -> list[str]:
-        return list(self._required)
 
     def specifier(self, name: str) -> SpecifierSet:
         found = [*self._required.get(name, ()), *self._constrained.get(name, ())]
@@ -62,7 +62,15 @@ class Wishes:
         for name, allowed in build.companions.items():
             if (wanted := self.specifier(name)) and not overlap(wanted, SpecifierSet(allowed)):
                 return f"{build} needs {name}{allowed}, not {name}{wanted}"
+        if build.built_with and (cudnn := self.cudnn_pin(build)):
+            least = build.built_with[1]
+            if build.framework == "tensorflow" and numbers(cudnn) < numbers(least):
+                return f"{build} needs cuDNN {least} or newer, not the {cudnn} that you pin"
         return None
+
+    def cudnn_pin(self, build: Build) -> str | None:
+        clauses = self.specifier(f"nvidia-cudnn-cu{numbers(build.cuda)[0]}")
+        return next((clause.version for clause in clauses if clause.operator == "=="), None)
 
     def _by_name(self, lines: Sequence[str]) -> dict[str, list[Requirement]]:
         found: dict[str, list[Requirement]] = {}
@@ -70,6 +78,22 @@ class Wishes:
             if not requirement.marker or requirement.marker.evaluate(self._environment):
                 found.setdefault(canonicalize_name(requirement.name), []).append(requirement)
         return found
+
+
+def _tied_framework(line: str) -> str | None:
+    """Some packages are released in step with a framework, so that their pin is also its pin."""
+    pin = re.fullmatch(r"[\w.-]+ *== *(\d+)\.(\d+)(\.\d+)?\S*", line)
+    if not pin:
+        return None
+    name, major, minor = name_of(line), int(pin[1]), int(pin[2])
+    if name in ("tensorflow-text", "tf-keras"):
+        return f"tensorflow=={major}.{minor}.*"
+    if name == "torchvision" and minor >= _TORCHVISION_OF_TORCH_2:
+        patch = int((pin[3] or ".0")[1:]) - (minor == _TORCHVISION_OF_TORCH_2)  # it began at 0.15.1
+        return f"torch==2.{minor - _TORCHVISION_OF_TORCH_2}.{patch}.*"
+    if name == "jaxlib":
+        return f"jax=={major}.{minor}{pin[3] or ''}.*"
+    return None
 
 
 def with_extras(requirements: Sequence[str], extras: Sequence[str]) -> list[str]:

@@ -1,7 +1,5 @@
 """Keeps a script on its leased GPUs, whatever it puts in CUDA_VISIBLE_DEVICES."""
 
-from __future__ import annotations
-
 import os
 
 TYPE_CHECKING = False  # importing `typing` would slow the start of every interpreter
@@ -11,13 +9,13 @@ if TYPE_CHECKING:
 _NAME = b"CUDA_VISIBLE_DEVICES"
 
 
-def translate(wanted: str, lease: list[str]) -> str:
+def translate(wanted: str, lease: "list[str]") -> str:
     """Read `wanted` as though the leased GPUs were the only ones in the machine.
 
     Numbers wrap around, so that "GPUs 4 and 5 are mine" means both of a lease of two, and never the
     CPU. As in CUDA, a negative number or a word ends the list.
     """
-    chosen: list[str] = []
+    chosen: "list[str]" = []
     for device in wanted.split(","):
         device = device.strip()
         if not (device.isdigit() or device.startswith(("GPU-", "MIG-"))):
@@ -35,16 +33,16 @@ def confine(lease: str) -> None:
     environ = type(os.environ)
     set_item, delete_item, putenv = environ.__setitem__, environ.__delitem__, os.putenv
 
-    def confined(name: str | bytes, value: Any) -> Any:
+    def confined(name: "str | bytes", value: "Any") -> "Any":
         if not isinstance(value, (str, bytes)) or os.fsencode(name) != _NAME:
             return value
         translated = translate(os.fsdecode(value), leased)
         return translated if isinstance(value, str) else os.fsencode(translated)
 
-    def set_confined(self: os._Environ[str], name: str, value: str) -> None:
+    def set_confined(self: "os._Environ[str]", name: str, value: str) -> None:
         set_item(self, name, confined(name, value))
 
-    def delete_confined(self: os._Environ[str], name: str) -> None:
+    def delete_confined(self: "os._Environ[str]", name: str) -> None:
         delete_item(self, name)
         if os.fsencode(name) == _NAME:  # unset would mean every GPU of the host
             putenv(_NAME, lease)

@@ -1,7 +1,5 @@
 """A `print` to the job's log must not end a training because the disk is full."""
 
-from __future__ import annotations
-
 import errno
 import os
 import sys
@@ -21,10 +19,10 @@ def forgive_full_disk(log_folder: str) -> None:
             _forgive(getattr(stream.buffer, "raw", stream.buffer))
 
 
-def _forgive(file: Any) -> None:
+def _forgive(file: "Any") -> None:
     write = file.write
 
-    def write_or_drop(data: bytes) -> Any:
+    def write_or_drop(data: bytes) -> "Any":
         try:
             return write(data)
         except OSError as error:
