@@ -13,7 +13,7 @@ test: $(READY)
 	$(PYTEST)
 
 test-heavy: servers
-	FERRY_TEST_PYTHON38=$(CURDIR)/.venv/python3.8 $(PYTEST) -m heavy
+	FERRY_TEST_PYTHON38=$(CURDIR)/.venv/python3.8 $(PYTEST) -m heavy --timeout 900
 
 test-all: servers
 	$(MAKE) test test-heavy

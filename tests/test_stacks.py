@@ -12,6 +12,7 @@ pytestmark = [pytest.mark.stacks, pytest.mark.timeout(1800)]
     [
         ("tensorflow==2.3.*", "450.80.02"),
         ("tensorflow==2.12.0 tensorflow_datasets", "520.61.05"),
+        ("tensorflow==2.14.1 tensorrt", "520.61.05"),
         ("tensorflow==2.16.1", "550.54.14"),
         ("tensorflow==2.21.0", "550.54.14"),
         ("tensorflow==2.22.0", "550.54.14"),
@@ -35,6 +36,9 @@ def test_every_cuda_library_loads(lab, requirements, driver):
     [python] = lab.folder.glob("gpu6/home/.gpuferry/environments/*/bin/python")
     if "datasets" in requirements:
         subprocess.run([python, "-c", "import tensorflow_metadata"], check=True)
+    if "tensorrt" in requirements:
+        load = ("--", "python", "-c", "import ctypes; ctypes.CDLL('libnvinfer.so.8')")
+        lab.ferry("run", *options, "--env", "FERRY_PROVE_GPU=0", *load)
     if "2.3" in requirements:
         old = ("--on", "gpu6", "--gpus", "0", "--python", python)
         assert len(lab.json("bench", "--quick", *old)["tests"]) == 10

@@ -158,7 +158,7 @@ class _Recipe:
             self._replace("tensorrt", *[f"tensorrt=={build.tensorrt}"] * 2)
             self._reasons.append(f"TensorRT {build.tensorrt} is the one that {build} loads")
         else:
-            self._warnings.append(f"no TensorRT on PyPI works with {build}; 2.12 to 2.17 have one")
+            self._warnings.append(f"no TensorRT on PyPI works with {build}; 2.12 to 2.14 have one")
 
     def _add_unknown(self, framework: str) -> None:
         wanted, extras = self._wishes.specifier(framework), self._wishes.extras(framework)

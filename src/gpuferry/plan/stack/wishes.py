@@ -11,6 +11,7 @@ from gpuferry.plan.needs.lines import name_of, parse_requirement
 from gpuferry.plan.stack.builds import Build, Machine, numbers
 
 _TORCHVISION_OF_TORCH_2 = 15
+_LAST_PYTHON_OF_TENSORRT_8_5 = 10
 
 
 class Wishes:
@@ -51,13 +52,13 @@ class Wishes:
         )
 
     def pythons_for(self, build: Build) -> list[int]:
-        oldest, newest = build.pythons
+        oldest, newest = self._python_range(build)
         return [minor for minor in range(oldest, newest + 1) if allows_python(self.python, minor)]
 
     def conflict(self, build: Build) -> str | None:
         """What else the user asked for that `build` cannot live with."""
         if not self.pythons_for(build):
-            oldest, newest = build.pythons
+            oldest, newest = self._python_range(build)
             return f"{build} needs Python 3.{oldest} to 3.{newest}, not {self.python}"
         for name, allowed in build.companions.items():
             if (wanted := self.specifier(name)) and not overlap(wanted, SpecifierSet(allowed)):
@@ -71,6 +72,11 @@ class Wishes:
     def cudnn_pin(self, build: Build) -> str | None:
         clauses = self.specifier(f"nvidia-cudnn-cu{numbers(build.cuda)[0]}")
         return next((clause.version for clause in clauses if clause.operator == "=="), None)
+
+    def _python_range(self, build: Build) -> tuple[int, int]:
+        oldest, newest = build.pythons
+        has_tensorrt = build.tensorrt and "tensorrt" in self
+        return oldest, min(newest, _LAST_PYTHON_OF_TENSORRT_8_5) if has_tensorrt else newest
 
     def _by_name(self, lines: Sequence[str]) -> dict[str, list[Requirement]]:
         found: dict[str, list[Requirement]] = {}
