@@ -46,7 +46,9 @@ def test_lmod(lab, site):
     (site.home / ".profile").write_text(f"echo Welcome; . {LMOD}; module use ~/modules")
     done = lab.ferry("run", "--module", "gcc", "--module", "auto", "train.py")
     assert done.stdout == "gcc/12:cuda/12.2:cudnn/8.9.7\n"
-    assert lab.json("show", "latest")["packages"] == ["tensorflow==2.15.1"]
+    job = lab.json("show", "latest")
+    assert job["packages"] == ["tensorflow==2.15.1"]
+    assert job["modules"] == ["gcc", "cuda/12.2", "cudnn/8.9.7"]
     assert (
         "--module step failed"
         in lab.ferry("run", "--module", "cuda/9", "train.py", status=1).stderr

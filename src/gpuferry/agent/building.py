@@ -68,7 +68,9 @@ class _Builder:
                         *self._source_options(),
                     )
             if self._stack.conda:
-                return environment._replace(cuda_prefix=str(self._conda(self._stack.conda)))
+                prefix = self._conda(self._stack.conda)
+                exact = sorted(record.stem for record in prefix.glob("conda-meta/*.json"))
+                return environment._replace(cuda_prefix=str(prefix), conda_packages=exact)
             return environment
         finally:
             files.remove(self._scratch)

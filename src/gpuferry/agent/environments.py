@@ -22,6 +22,7 @@ class Environment(NamedTuple):
     packages: Sequence[str] = ()
     base: str | None = None  # the interpreter that it is built on
     cuda_prefix: str | None = None  # a conda prefix with CUDA and cuDNN
+    conda_packages: Sequence[str] = ()  # exactly what is in it
     modules: Sequence[str] = ()
 
 

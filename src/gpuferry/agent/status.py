@@ -30,6 +30,8 @@ def report(job: Job, launcher: Launcher) -> Json:
         "folder": str(job.task.work),
         "python": environment and environment.python_version,
         "packages": environment.packages if environment else [],
+        "conda_packages": environment.conda_packages if environment else [],
+        "modules": environment.modules if environment else [],
         "stale": state.is_active and is_unheard_of(job),
     }
 

@@ -22,6 +22,7 @@ _KEYS = (
         "python",
         "packages",
     ),
+    *("conda_packages", "modules"),
 )
 _TIMES = ("submitted", "started", "ended")
 
