@@ -8,11 +8,11 @@ import tempfile
 from pathlib import Path
 
 import gpuferry
-from benchmarks import launch, memory, transfer
+from benchmarks import launch, memory, slurm, transfer
 from gpuferry.agent import files
 from tests.bed.lab import Lab
 
-BENCHMARKS = {"launch": launch.measure, "transfer": transfer.measure, "memory": memory.measure}
+BENCHMARKS = {m.__name__.rpartition(".")[2]: m.measure for m in (launch, transfer, memory, slurm)}
 
 
 def main(names):

@@ -13,7 +13,7 @@ class Figure(NamedTuple):
 
     @property
     def is_met(self):
-        return (self.at_least or 0) <= self.value <= (self.at_most or float("inf"))
+        return (self.at_least or float("-inf")) <= self.value <= (self.at_most or float("inf"))
 
     def __str__(self):
         bound = f"<= {self.at_most}" if self.at_most else f">= {self.at_least}"

@@ -30,3 +30,14 @@ def own_group(controller=""):
     finally:
         remove = ["find", group, "-depth", "-type", "d", "-delete"]
         eventually(lambda: subprocess.run(remove, capture_output=True).returncode == 0)
+
+
+def as_only_hierarchy(group):
+    """Shell text for a mount namespace, after which what runs there takes `group` for the top."""
+    if not (group / "memory.limit_in_bytes").exists():
+        needs.missing("needs version 1 of the memory controller")
+    return (
+        f"echo $$ >{group}/tasks; mount --bind {group} /mnt; umount -l /sys/fs/cgroup; "
+        "mount -t tmpfs none /sys/fs/cgroup; mkdir /sys/fs/cgroup/memory; "
+        "mount --move /mnt /sys/fs/cgroup/memory; enter='unshare --cgroup'"
+    )

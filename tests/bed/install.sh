@@ -7,12 +7,16 @@ venv=$(cd "$1" && pwd)
 
 missing=
 for package in openssh-client openssh-server rsync tcsh fish zsh gcc libc6-dev util-linux git \
-    libpam-systemd dbus lmod; do
+    libpam-systemd dbus lmod iproute2 munge slurmctld slurmd slurm-client slurmdbd mariadb-server; do
     dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' ||
         missing="$missing $package"
 done
 if [ -n "$missing" ]; then
-    # The tests start their own sshd, on loopback. This file keeps the package's from starting.
+    # The tests start their own servers. These two files keep the packages' from starting.
+    if [ ! -e /usr/sbin/policy-rc.d ]; then
+        printf '#!/bin/sh\nexit 101\n' | $sudo install /dev/stdin /usr/sbin/policy-rc.d
+        trap '$sudo rm /usr/sbin/policy-rc.d' EXIT
+    fi
     case $missing in *openssh-server*) $sudo install -D /dev/null /etc/ssh/sshd_not_to_be_run ;; esac
     $sudo apt-get update -qq
     $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends $missing

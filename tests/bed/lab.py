@@ -15,6 +15,7 @@ from pathlib import Path
 from tests.bed.gpus import StandInGpus
 from tests.bed.index import Index
 from tests.bed.relay import Relay
+from tests.bed.slurm import Cluster
 from tests.bed.sshd import PASSED_ON, Host, make_key
 from tests.bed.waiting import eventually, is_running
 
@@ -50,7 +51,7 @@ class Lab:
         # For a client, or a host, that is to use the real index.
         self.online = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
         self.online["UV_DEFAULT_INDEX"] = os.environ.get("UV_DEFAULT_INDEX", "")
-        self._hosts, self._relays, self._clients = [], [], []
+        self._hosts, self._relays, self._clients, self._clusters = [], [], [], []
         self._key = None
 
     def host(self, name="gpu6", *, gpus=None, relay=None, ssh="", env=(), **options):
@@ -81,6 +82,16 @@ class Lab:
                 """
             )
         return host
+
+    def cluster(self, *, host=(), **options):
+        """Start a cluster, with `login` as its login node and `slurm:login` the default target."""
+        cluster = Cluster(self.folder / "slurm", self.sockets, self._on_every_machine, **options)
+        self._clusters.append(cluster)
+        cluster.login = self.host("login", **dict(host))
+        for program in cluster.bin.iterdir():
+            (cluster.login.bin / program.name).symlink_to(program)
+        self.configure('default = "slurm:login"')
+        return cluster
 
     def gpus(self, number, readers=("smi",)):
         return StandInGpus(self.folder / "gpus", number, readers)
@@ -180,6 +191,8 @@ class Lab:
         self.hang_up()
         for host in self._hosts:
             host.stop()
+        for cluster in self._clusters:
+            cluster.close()
         while found := self.processes():
             for pid in found:
                 with suppress(ProcessLookupError):

@@ -10,6 +10,18 @@ if __name__ == "__main__":
         from gpuferry.agent.launcher import guard
 
         guard(*arguments)
+    elif role == "allocation":
+        from gpuferry.agent.slurm.allocation import occupy
+
+        occupy(*arguments)
+    elif role == "door":
+        from gpuferry.agent.slurm.door import answer
+
+        answer(*arguments)
+    elif role == "checkup":
+        from gpuferry.agent.checkup import print_node_findings
+
+        print_node_findings(*arguments)
     elif role == "read-gpus":
         from gpuferry.agent.gpus.reading import print_report
 

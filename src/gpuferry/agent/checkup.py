@@ -12,10 +12,11 @@ from typing import Iterator, NamedTuple
 
 from gpuferry.agent import files, logout
 from gpuferry.agent.commands import agent_command
-from gpuferry.agent.facts import HostFacts
+from gpuferry.agent.facts import HostFacts, gather
 from gpuferry.agent.gpus.ledger import Ledger
 from gpuferry.agent.gpus.model import remedy_for
 from gpuferry.agent.gpus.reading import TIME_LIMIT_S
+from gpuferry.agent.naming import host_name
 from gpuferry.agent.quantities import count_of, format_size
 from gpuferry.agent.records import Json
 from gpuferry.agent.root import Root
@@ -42,6 +43,16 @@ def examine(root: Root, facts: HostFacts) -> list[Finding]:
         _logout(),
         _rdma(),
     ]
+
+
+def print_node_findings(root: str) -> None:
+    """From inside an allocation, where leases and logouts are the scheduler's business."""
+    facts = gather()
+    facts = facts._replace(gpus=[gpu for gpu in facts.gpus if not gpu.hidden])
+    node = f"{host_name()}: {facts.processor}, glibc {facts.glibc}, Python {facts.python}"
+    findings = [Finding("node", "ok", node), _disk(Root(Path(root))), _quota()]
+    findings += [*_driver(facts), *_device_query(facts), _nvcc(), _rdma()]
+    print(json.dumps(findings))
 
 
 def _disk(root: Root) -> Finding:

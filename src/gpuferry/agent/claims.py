@@ -46,6 +46,22 @@ class Claim:
         self._held = path
         return True
 
+    def is_ours(self) -> bool:
+        return self._held is not None and self._held.name == str(self.generation())
+
+    def release(self) -> None:
+        assert self._held
+        os.truncate(self._held, 0)  # needs no space, so it also works on a full disk
+        self._held = None
+
+    def revoke(self) -> None:
+        """Free it, whoever holds it. For when a scheduler has said that the holder is done."""
+        (private_folder(self._folder) / str(self.generation() + 1)).touch(0o600)
+
+    def last_beat(self) -> float:
+        generation = self.generation()
+        return (self._folder / str(generation)).stat().st_mtime if generation else 0
+
     def beat(self) -> None:
         """Show other hosts, which cannot see this process, that it lives."""
         if self._held:
@@ -78,9 +94,7 @@ class Claim:
             with self.beating():
                 yield
         finally:
-            assert self._held
-            os.truncate(self._held, 0)  # needs no space, so it also works on a full disk
-            self._held = None
+            self.release()
 
     def _holder_of(self, generation: int) -> Process | None:
         record = records.read(self._folder / str(generation))

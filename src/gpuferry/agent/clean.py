@@ -10,19 +10,19 @@ from pathlib import Path
 from typing import Callable, Collection, Container, Iterator, Sequence
 
 from gpuferry.agent import environments, files, outputs, pins, tree, uv
+from gpuferry.agent.custody import Custody
 from gpuferry.agent.errors import DISK_FULL
 from gpuferry.agent.jobs import Job, State
 from gpuferry.agent.pins import Pin
 from gpuferry.agent.quantities import count_of
 from gpuferry.agent.records import Json
 from gpuferry.agent.root import Root
-from gpuferry.agent.status import is_unheard_of
 from gpuferry.agent.store import Store
 
 
 def clean(
     root: Root,
-    state_of: Callable[[Job], State],
+    custody_of: Callable[[Job], Custody],
     only: Sequence[str],
     older_than_s: float,
     force: bool,
@@ -30,7 +30,7 @@ def clean(
 ) -> Json:
     """Remove the finished jobs (or `only` these), and then whatever no remaining job uses."""
     # Reviving a supervisor waits for cleaning, so it has to come first.
-    states = {job.id: state_of(job) for job in Job.every(root)[0]}
+    states = {job.id: custody_of(job).state(job) for job in Job.every(root)[0]}
     with ExitStack() as claim:
         try:
             claim.enter_context(pins.cleaning(root).holding(lambda: time.sleep(0.1)))
@@ -42,7 +42,9 @@ def clean(
         jobs, newer = Job.every(root)
         active = [job for job in jobs if states.get(job.id, State()).is_active]
         if force:  # a job that is named, and whose host has gone silent, is given up
-            active = [job for job in active if not (job.id in only and is_unheard_of(job))]
+            named = [job for job in active if job.id in only]
+            given_up = [job for job in named if custody_of(job).is_unheard_of(job)]
+            active = [job for job in active if job not in given_up]
         needed = {job_id for pin in pinned for job_id in pin.jobs}
         needed.update(
             job.plan.cargo.resumed_job or "" for job in active if not job.task.work.exists()

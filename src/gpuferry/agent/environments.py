@@ -31,9 +31,21 @@ def recorded(job: Job) -> Environment | None:
     return records.from_json(Environment, record) if record else None
 
 
+def takes_building(job: Job) -> bool:
+    """Whether `provide` has real work to do."""
+    from gpuferry.agent import resolutions
+
+    stack = job.plan.stack
+    if recorded(job) or stack.interpreter or not stack.uv:
+        return False
+    known = resolutions.known(job.root, stack)
+    return not (known and resolutions.is_built(known))
+
+
 def provide(job: Job, pause: Callable[[float], None], note: Callable[[str], None]) -> Environment:
     """The job's environment, built if need be, and recorded with the job."""
-    if environment := recorded(job):
+    # A node may lack the interpreter on which the login node has built it.
+    if (environment := recorded(job)) and os.path.exists(environment.python):
         return environment
     stack = job.plan.stack
     if stack.interpreter:

@@ -28,6 +28,7 @@ class HostFacts(NamedTuple):
     gpu_fault: str | None = None  # why NVIDIA hardware that seems to be there cannot be used
     slurm_login: bool = False
     network: str | None = None
+    cluster: Json | None = None  # for a login node: what is behind it
 
     @classmethod
     def from_json(cls, record: Json) -> HostFacts:
@@ -37,10 +38,7 @@ class HostFacts(NamedTuple):
 def gather() -> HostFacts:
     report = read_gpus()
     configurations = (os.environ.get("SLURM_CONF", ""), *_SLURM_CONFIGURATIONS)
-    return HostFacts(
-        processor=os.uname().machine,
-        glibc=glibc_version(),
-        python="{}.{}.{}".format(*sys.version_info),
+    return without_gpus()._replace(
         gpus=[
             gpu._replace(memory_used_mib=None, load_percent=None, processes=())
             for gpu in report.gpus
@@ -50,6 +48,10 @@ def gather() -> HostFacts:
         slurm_login="SLURM_JOB_ID" not in os.environ and any(map(os.path.exists, configurations)),
         network=network_identity(),
     )
+
+
+def without_gpus() -> HostFacts:
+    return HostFacts(os.uname().machine, glibc_version(), "{}.{}.{}".format(*sys.version_info))
 
 
 def glibc_version() -> str | None:

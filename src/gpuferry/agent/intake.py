@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import time
 from typing import Iterator
 
 from gpuferry.agent import files, resolutions, tree, workspace
 from gpuferry.agent.errors import FerryError
-from gpuferry.agent.jobs import Job
-from gpuferry.agent.launcher import Launcher
 from gpuferry.agent.naming import host_name
 from gpuferry.agent.plan import Plan
 from gpuferry.agent.protocol import Channel
@@ -16,8 +13,6 @@ from gpuferry.agent.quantities import format_size
 from gpuferry.agent.records import Json
 from gpuferry.agent.root import Root
 from gpuferry.agent.store import Store
-
-_SUPERVISOR_START_S = 30
 
 
 def receive_blobs(channel: Channel, store: Store) -> None:
@@ -48,27 +43,13 @@ def needs_wheels(root: Root, plan: Plan, secrets: dict[str, str]) -> bool:
     """Whether packages have to be installed, and the client has to bring them."""
     if not (plan.stack.uv and plan.stack.requirements) or plan.cargo.wheels:
         return False
+    if plan.batch and plan.batch.builds_on_node:  # where no allocation is to wait for a download
+        return True
     if (known := resolutions.known(root, plan.stack)) and resolutions.is_built(known):
         return False
     from gpuferry.agent import uv
 
     return not uv.reaches_index(root, plan.stack, {**plan.variables, **secrets})
-
-
-def start(job: Job, launcher: Launcher) -> None:
-    """See the job into a supervisor's hands, or take it back."""
-    launcher.start(job)
-    began = time.monotonic()
-    while not job.task.supervisor.generation():
-        waited_s = time.monotonic() - began
-        if waited_s > _SUPERVISOR_START_S:
-            (job.path / "job.json").unlink()
-            files.remove(job.path.parent)
-            raise FerryError(
-                f"could not start the job's supervisor on {host_name()}",
-                "check your disk quota and your limit on processes there",
-            )
-        time.sleep(max(0.002, waited_s / 10))
 
 
 def _check_space(root: Root, needed: int) -> None:

@@ -3,6 +3,7 @@
 jobs/GROUP/N/                     a lone job is number 0 of its own group
     job.json  secrets.json        the agent that accepted it
     request-*  fetched/           any agent, a file each
+    slurm/  batch.sh  slurm.log   under Slurm; see `slurm.booking`
     worker-0/
         supervisor/               a claim
         state.json  environment.json  work/
@@ -18,7 +19,9 @@ from __future__ import annotations
 import errno
 import os
 import re
+import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Sequence
 
@@ -35,6 +38,8 @@ ACTIVE_STATES = ("preparing", "queued", "running")
 INTERRUPT, CANCEL, KILL = REQUESTS = ("interrupt", "cancel", "kill")  # ever firmer
 ATTEMPT_MARK = "FERRY_ATTEMPT_FOLDER"  # a variable that every process of an attempt inherits
 
+_UNDERSTOOD = {"slurm"}  # of what a job can require
+_SIGNALS = {INTERRUPT: signal.SIGINT, CANCEL: signal.SIGTERM, KILL: signal.SIGKILL}
 _JOB_ID = re.compile(r"([a-z0-9]+)(?:\.([0-9]+))?")
 _BALLAST_BYTES = 64 * 1024
 
@@ -47,6 +52,7 @@ class State(NamedTuple):
     ended: float | None = None
     reason: str | None = None  # what it waits for, or why it ended as it did
     hint: str | None = None
+    hosts: Sequence[str] = ()  # where a scheduler has put it
 
     @property
     def is_active(self) -> bool:
@@ -70,7 +76,7 @@ class Job:
         if record is None:
             raise NoSuchJob(f"{host_name()} has no job {job_id}; it may have been cleaned")
         # A later release names here what it takes to revive, declare or clean this job.
-        if record["requires"]:
+        if not _UNDERSTOOD.issuperset(record["requires"]):
             raise NewerFormat(f"job {job_id}")
         self.plan = Plan.from_json(record["plan"])
         self.accepted_by = records.from_row(Process, record["accepted_by"])
@@ -85,7 +91,7 @@ class Job:
             record = {
                 "plan": records.to_json(plan),
                 "tasks": [["worker", 0]],
-                "requires": [],
+                "requires": ["slurm"] if plan.batch else [],
                 "accepted_by": Process.current(),
             }
             records.write(draft / "job.json", record)
@@ -113,6 +119,11 @@ class Job:
                     continue
         return jobs, newer
 
+    def discard(self) -> None:
+        """Undo `create`."""
+        (self.path / "job.json").unlink()
+        files.remove(self.path.parent)
+
     def secrets(self) -> dict[str, str]:
         record = records.read(self.path / "secrets.json")
         return record["values"] if record else {}
@@ -132,6 +143,12 @@ class Job:
         names = os.listdir(self.path)  # unlike a failed lookup, NFS checks a listing anew
         return next((what for what in reversed(REQUESTS) if f"request-{what}" in names), None)
 
+    def requested_at(self, what: str) -> float:
+        try:
+            return (self.path / f"request-{what}").stat().st_mtime
+        except FileNotFoundError:
+            return time.time()
+
     def take_interrupt(self, attempt: Attempt) -> None:
         """Mark the request as delivered, so that it is delivered once and another can follow."""
         os.replace(self.path / f"request-{INTERRUPT}", attempt.interruption)
@@ -139,12 +156,18 @@ class Job:
     def lost(self, reason: str) -> Outcome:
         return Outcome("lost", None, reason, f"ferry resume {self.id} goes on from its checkpoints")
 
+    def cancelled_while_waiting(self) -> Outcome:
+        exit_code = 128 + _SIGNALS[self.firmest_request() or CANCEL]
+        again = " again" if self.task.state().started else ""
+        return Outcome("cancelled", exit_code, f"it was cancelled before it started{again}")
+
     def finish(self, outcome: Outcome) -> None:
         (self.path / "secrets.json").unlink(missing_ok=True)
         state, exit_code, reason, hint, _ = outcome
-        earlier = self.task.state()
         self.task.write_state(
-            State(state, exit_code, earlier.gpus, earlier.started, time.time(), reason, hint)
+            self.task.state()._replace(
+                state=state, exit_code=exit_code, ended=time.time(), reason=reason, hint=hint
+            )
         )
         self.task.drop_ballast()
 
@@ -234,6 +257,17 @@ class Attempt:
     def exit_code(self) -> int | None:
         record = records.read(self.exit_record)
         return record["exit_code"] if record else None
+
+    def verdict(self) -> Outcome | None:
+        record = records.read(self.verdict_record)
+        return records.from_json(Outcome, record) if record else None
+
+    def record_verdict(self, verdict: Outcome) -> None:
+        with suppress(OSError):
+            records.write(self.verdict_record, verdict._asdict())
+
+    def has_succeeded(self) -> bool:
+        return self.exit_code() == 0 and not self.verdict_record.exists()
 
     def processes(self, known: Sequence[Process] = ()) -> set[Process]:
         """The job's live processes, without the keeper."""

@@ -41,11 +41,15 @@ class Launch(NamedTuple):
     variables: dict[str, str]
 
 
+def confined_to(devices: Sequence[str]) -> dict[str, str]:
+    return dict.fromkeys(("CUDA_VISIBLE_DEVICES", "FERRY_LEASE"), ",".join(devices))
+
+
 def prepare(
     job: Job,
     attempt: Attempt,
     environment: Environment,
-    gpus: Sequence[str],
+    gpu_variables: dict[str, str],
     python_arguments: Sequence[str] = (),
 ) -> Launch:
     """With `python_arguments`, for running those in place of the job and its set-up."""
@@ -58,6 +62,8 @@ def prepare(
         if environment.modules
         else []
     )
+    if plan.batch and not python_arguments and (plan.setup or not plan.in_python):
+        modules.insert(0, site_modules.AS_AFTER_LOGIN)
     if setup := [*modules, *(() if python_arguments else plan.setup)]:
         script = "".join(f"{{ {line}\n}} || {_SETUP_FAILED}\n" for line in setup) + _AFTER_SETUP
         command = [_shell(), "-c", script, "setup", *command]
@@ -74,9 +80,9 @@ def prepare(
         "FERRY_ROLE": job.task.role,
         "FERRY_INDEX": str(job.task.index),
         ATTEMPT_MARK: str(attempt.path),
-        # UUIDs, because CUDA and nvidia-smi number GPUs differently.
-        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
-        "FERRY_LEASE": ",".join(gpus),
+        **gpu_variables,
+        "FERRY_STEP": os.environ.get("SLURM_STEP_ID", ""),
+        **({"SLURM_SUBMIT_DIR": str(folder)} if plan.batch else {}),
     }
     _activate(job, environment, variables)
     return Launch(command, folder, variables)

@@ -11,12 +11,13 @@ import signal
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn, Sequence
+from typing import Callable, NoReturn, Sequence
 
-from gpuferry.agent import logout, processes
+from gpuferry.agent import logout, processes, steward
 from gpuferry.agent.commands import agent_command
 from gpuferry.agent.errors import NoSuchJob
 from gpuferry.agent.jobs import Job
+from gpuferry.agent.root import Root
 
 _LONGEST_DELAY_S = 60
 
@@ -38,9 +39,9 @@ class Launcher:
             _serve(root, orders)
         os.close(orders)
 
-    def start(self, job: Job) -> None:
+    def start(self, job: Job, *, again: bool = False) -> None:
         """Not again and again, since the guard that was started last keeps trying by itself."""
-        if time.monotonic() >= self._not_before.get(job.id, 0):
+        if again or time.monotonic() >= self._not_before.get(job.id, 0):
             self._not_before[job.id] = time.monotonic() + _LONGEST_DELAY_S
             os.write(self._orders, f"{job.id}\n".encode())
 
@@ -81,30 +82,48 @@ def _enter_scope_and_guard(root: str, job_id: str) -> NoReturn:
 
 
 def guard(root: str, job_id: str) -> NoReturn:
-    """Run supervisors until one ends of its own accord."""
     try:
         processes.set_name("ferry-guard")
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # at shutdown, the job is to read `lost`
-        delay_s = 0.5
-        while not _supervise_in_child(root, job_id):
-            time.sleep(delay_s)
-            delay_s = min(delay_s * 1.5, _LONGEST_DELAY_S)
+        keep_supervising(lambda: _supervise(root, job_id))
     finally:
         os._exit(0)
 
 
-def _supervise_in_child(root: str, job_id: str) -> bool:
-    from gpuferry.agent.supervisor import supervise
+def keep_supervising(supervise: Callable[[], None]) -> None:
+    """Run it in one child after another, until one ends of its own accord."""
+    delay_s = 0.5
+    while not _returns_in_child(supervise):
+        time.sleep(delay_s)
+        delay_s = min(delay_s * 1.5, _LONGEST_DELAY_S)
 
+
+def _supervise(root: str, job_id: str) -> None:
+    job = Job(Root(Path(root)), job_id)
+    if job.plan.batch:
+        from gpuferry.agent.slurm.staging import Stager
+
+        steward.serve(job, lambda wakeup: Stager(job, wakeup))
+    else:
+        from gpuferry.agent.supervisor import Supervisor
+
+        steward.serve(job, lambda wakeup: Supervisor(job, wakeup))
+
+
+def _returns_in_child(supervise: Callable[[], None]) -> bool:
     try:
-        supervisor = os.fork()
+        child = os.fork()
     except OSError:
         return False
-    if supervisor:
-        return os.waitpid(supervisor, 0)[1] == 0
+    if child:
+        return os.waitpid(child, 0)[1] == 0
     try:
         with suppress(NoSuchJob):
-            supervise(root, job_id)
+            supervise()
         os._exit(0)
+    except BaseException:
+        import traceback
+
+        traceback.print_exc()  # under Slurm, there is a log for it
     finally:
         os._exit(1)

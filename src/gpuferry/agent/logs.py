@@ -22,6 +22,7 @@ def stream(
     attempt_number: int,
     offsets: dict[str, int],
     keep_waiting: Callable[[], bool],
+    remark: Callable[[], str | None],
 ) -> None:
     """Send each piece as a message that says where it is from, and then its bytes."""
     attempt, last_news = job.task.attempt(attempt_number), time.monotonic()
@@ -32,6 +33,9 @@ def stream(
         complete = superseded or not waiting
         if [name for name in names if _send_news(channel, attempt, name, offsets, complete)]:
             last_news = time.monotonic()
+        if waiting and "notes" in names and (words := remark()):
+            channel.send({"attempt": attempt.number, "name": "remarks", "end": 0})
+            channel.send_bytes(f"{words}\n".encode())
         if superseded:
             attempt, offsets = job.task.attempt(attempt.number + 1), {}
         elif complete:

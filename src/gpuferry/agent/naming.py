@@ -8,3 +8,7 @@ _VARIABLE = "_FERRY_HOST"  # set at boot, and inherited by every process of the 
 def host_name() -> str:
     """The name that the user knows it by, which is often not its own."""
     return os.environ.get(_VARIABLE) or os.uname().nodename
+
+
+def call_host(name: str) -> None:
+    os.environ[_VARIABLE] = name

@@ -6,7 +6,7 @@ Plans are stored with their jobs, so a field is only ever added, and with a defa
 from __future__ import annotations
 
 import re
-from typing import NamedTuple, Sequence
+from typing import Mapping, NamedTuple, Sequence
 
 from gpuferry.agent.gpus.model import GpuRequest
 from gpuferry.agent.records import Json, from_json
@@ -96,6 +96,23 @@ class Cargo(NamedTuple):
         return [*self.needed_trees, *filter(None, (self.code, self.inherited))]
 
 
+class Batch(NamedTuple):
+    """What Slurm is asked for."""
+
+    script: str
+    options: Sequence[str]  # those of its #SBATCH lines that ferry answers for
+    site: str  # the name of the login node's cluster
+    cluster: str | None = None  # another, if the user named one
+    places: Sequence[Sequence[str]] = ()  # where it may land: sighting key, partition, host list
+    gpu_option: str | None = None  # if ferry chose between `gres` and `gpus`
+    warning_s: int = 0  # how long before its limit it is warned
+    builds_on_node: bool = False  # what the login node builds would not run there
+    log_copies: Mapping[str, str] = {}  # a file name pattern, by stream
+    # By the user's own directives:
+    is_held: bool = False
+    may_be_requeued: bool = False
+
+
 class Plan(NamedTuple):
     id: str
     name: str | None
@@ -122,6 +139,7 @@ class Plan(NamedTuple):
     cudnn: str | None = None
     frameworks: Sequence[str] = ()  # those that have to prove themselves on the GPU
     driver: str | None = None
+    batch: Batch | None = None
 
     @property
     def mounts(self) -> list[str]:
@@ -141,4 +159,5 @@ class Plan(NamedTuple):
             stack=stack._replace(local_packages=packages),
             gpus=from_json(GpuRequest, record["gpus"]),
             console=from_json(Console, record["console"]),
+            batch=from_json(Batch, record["batch"]) if record.get("batch") else None,
         )

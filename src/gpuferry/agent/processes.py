@@ -136,6 +136,17 @@ def out_of_memory_kills() -> int:
     return 0
 
 
+def out_of_memory_kills_in_cgroup() -> int:
+    """The same in this process's control group, of either version."""
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        counters = {"": f"{group}/memory.events", "memory": f"/memory{group}/memory.oom_control"}
+        with suppress(KeyError, OSError):
+            words = Path(f"/sys/fs/cgroup{counters[controllers]}").read_text().split()
+            return int(dict(zip(words[::2], words[1::2]))["oom_kill"])
+    return 0
+
+
 class _Status(NamedTuple):
     parent: int
     start: int

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
-from typing import Callable, Sequence
+from typing import Callable
 
 from gpuferry.agent import files, launch, records, tools
 from gpuferry.agent.environments import Environment
@@ -11,7 +12,6 @@ from gpuferry.agent.errors import FerryError
 from gpuferry.agent.jobs import Attempt, Job
 from gpuferry.agent.naming import host_name
 from gpuferry.agent.processes import this_machine
-from gpuferry.agent.records import Json
 
 _SCRIPT = str(Path(__file__).resolve().parents[1] / "runtime" / "proof.py")
 _REFUTED = "REFUTED "
@@ -22,21 +22,23 @@ def prove(
     job: Job,
     attempt: Attempt,
     environment: Environment,
-    gpus: Sequence[Json],
+    gpu_variables: dict[str, str],
     check: Callable[[], None],
 ) -> None:
-    plan, uuids = job.plan, [gpu["uuid"] for gpu in gpus]
+    plan, gpus = job.plan, job.task.state().gpus
     if not gpus or attempt.number > 1 or plan.variables.get(_OPT_OUT) == "0":
         return
     for framework in plan.frameworks:
-        meeting = (this_machine(), plan.driver, gpus[0]["name"], environment, framework)
+        # A cluster's nodes are made alike, and there are too many to prove each.
+        machine = (plan.batch.site, _driver_version()) if plan.batch else this_machine()
+        meeting = (machine, plan.driver, gpus[0]["name"], environment, framework)
         name = f"{files.digest_of(repr(records.to_json(meeting)).encode())[:20]}.json"
         record = files.private_folder(job.root.proofs) / name
         if record.exists():
             continue
         attempt.note(f"checking, once, that {framework} computes on this GPU")
         command, folder, variables = launch.prepare(
-            job, attempt, environment, uuids, [_SCRIPT, framework]
+            job, attempt, environment, gpu_variables, [_SCRIPT, framework]
         )
         try:
             tools.run(command, variables, folder, check)
@@ -44,6 +46,12 @@ def prove(
             _object(job, attempt, framework, failure)
         else:
             records.write(record, {"framework": framework})
+
+
+def _driver_version() -> str | None:
+    with suppress(OSError):
+        return Path("/sys/module/nvidia/version").read_text()
+    return None
 
 
 def _object(job: Job, attempt: Attempt, framework: str, failure: tools.ToolFailed) -> None:

@@ -21,5 +21,6 @@ class Root:
         self.proofs = path / "proofs"
         self.tools = path / "tools"
         self.uv_cache = path / "uv-cache"
+        self.slurm = path / "slurm"
         self.pins = path / "pins"
         self.claims = path / "claims"

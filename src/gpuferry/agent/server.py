@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-import signal
 import threading
 import time
 from pathlib import Path
-from typing import Any, Callable, NoReturn, Sequence
+from typing import TYPE_CHECKING, Any, Callable, NoReturn, Sequence
 
 from gpuferry.agent import facts, files, intake, logout, logs, outputs, records, status, workspace
-from gpuferry.agent.errors import LinkLost, NoSuchJob, from_host_failure
+from gpuferry.agent.custody import Custody, HostCustody
+from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob, from_host_failure
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.launcher import Launcher
 from gpuferry.agent.naming import host_name
@@ -22,13 +22,16 @@ from gpuferry.agent.root import Root
 from gpuferry.agent.store import Store
 from gpuferry.agent.tree import is_under
 
+if TYPE_CHECKING:
+    from gpuferry.agent.slurm.custody import SlurmCustody
+
 _TAIL_BYTES = 16 * 1024
 _WIND_DOWN_S = 30
 
 
-def serve(root: str, inherited: Sequence[int] = ()) -> NoReturn:
+def serve(root: str, inherited: Sequence[int] = (), *, is_beside_job: bool = False) -> NoReturn:
     """Answer on stdin and stdout until the client goes away."""
-    operations = Operations(Root(Path(root)), Launcher(Path(root), inherited))
+    operations = Operations(Root(Path(root)), Launcher(Path(root), inherited), is_beside_job)
     connection = Connection(1)
     calls: list[threading.Thread] = []
 
@@ -52,9 +55,12 @@ def serve(root: str, inherited: Sequence[int] = ()) -> NoReturn:
 class Operations:
     """Each `on_NAME` method is the call NAME. Its arguments and its result are JSON."""
 
-    def __init__(self, root: Root, launcher: Launcher) -> None:
+    def __init__(self, root: Root, launcher: Launcher, is_beside_job: bool) -> None:
         self._root = root
         self._launcher = launcher
+        self._is_beside_job = is_beside_job
+        self._host = HostCustody(launcher)
+        self._slurm_custody: SlurmCustody | None = None
         self._facts: facts.HostFacts | None = None
         self._gathering = threading.Lock()
         self.pins = Pins(root)
@@ -73,6 +79,22 @@ class Operations:
             self._facts = self._facts or facts.gather()
         return records.to_json(self._facts)
 
+    def on_cluster(self, _: Channel) -> Any:
+        """The facts of a login node, or with no answer from Slurm, None."""
+        from gpuferry.agent.slurm.commands import Unreachable
+
+        try:
+            with self._gathering:
+                cluster = records.to_json(self._slurm().site.describe())
+        except Unreachable:
+            return None
+        return records.to_json(facts.without_gpus()._replace(cluster=cluster))
+
+    def on_cluster_gpus(self, _: Channel) -> list[Json]:
+        from gpuferry.agent.slurm.site import gpu_overview
+
+        return gpu_overview()
+
     def on_gpus(self, _: Channel) -> list[Json]:
         from gpuferry.agent.gpus.usage import overview
 
@@ -88,7 +110,8 @@ class Operations:
         request, store = Plan.from_json(plan), Store(self._root)
         self.pins.add(trees=request.cargo.trees, blobs=request.blobs)
         intake.receive_blobs(channel, store)
-        if (current := self.on_facts(channel)) != planned_for:
+        read_facts = self.on_cluster if request.batch else self.on_facts
+        if (current := read_facts(channel)) not in (planned_for, None):
             return {"facts": current}
         # Again: a cleaner that began before the trees came could not see what they pin.
         wait_for_cleaning(self._root)
@@ -97,14 +120,21 @@ class Operations:
         if intake.needs_wheels(self._root, request, secrets):
             return {"needs_wheels": True}
         job = Job.create(self._root, request, secrets)
-        intake.start(job, self._launcher)
+        custody = self._custody(job)
+        try:
+            custody.start(job)
+        except FerryError:
+            if (current := read_facts(channel)) not in (planned_for, None):
+                return {"facts": current}  # the refusal has taught something
+            raise
         self.pins.release()
-        return {"job": status.report(job, self._launcher), "warning": logout.warning()}
+        warning = None if request.batch else logout.warning()
+        return {"job": status.report(job, custody), "warning": warning}
 
     def on_status(self, _: Channel, ids: list[str] | None) -> list[Json]:
         """Reports on those of `ids` that exist, or on every job."""
         jobs = Job.every(self._root)[0] if ids is None else filter(None, map(self._find, ids))
-        return [status.report(job, self._launcher) for job in jobs]
+        return [status.report(job, self._custody(job)) for job in jobs]
 
     def on_plan(self, _: Channel, job: str, keep: bool) -> Any:
         """With `keep`, the job is safe from cleaning while another is made from it."""
@@ -114,10 +144,9 @@ class Operations:
 
     def on_request(self, _: Channel, job: str, what: str) -> None:
         found = self._job(job)
-        if status.current_state(found, self._launcher).is_active:
+        if self._custody(found).state(found).is_active:
             found.request(what)
-            if supervisor := found.task.supervisor.last_holder():
-                supervisor.signal(signal.SIGUSR1)
+            self._custody(found).deliver_request(found)
 
     def on_logs(
         self,
@@ -129,12 +158,18 @@ class Operations:
         follow: bool,
     ) -> Json:
         found = self._job(job)
+        custody, gists = self._custody(found), [object()]
 
         def keep_waiting() -> bool:
-            return follow and status.is_going(found, self._launcher)
+            return follow and custody.is_going(found)
 
-        logs.stream(found, channel, names, attempt, offsets, keep_waiting)
-        return status.report(found, self._launcher)
+        def new_remark() -> str | None:
+            gist, words = custody.remark(found) or (gists[-1], None)
+            is_new, gists[-1] = gist != gists[-1], gist
+            return words if is_new else None
+
+        logs.stream(found, channel, names, attempt, offsets, keep_waiting, new_remark)
+        return status.report(found, custody)
 
     def on_last_words(self, _: Channel, job: str) -> str:
         attempt = self._job(job).task.last_attempt()
@@ -143,14 +178,20 @@ class Operations:
     def on_input(self, channel: Channel, job: str, header: list[Any]) -> bool:
         from gpuferry.agent import keyboard
 
+        try:
+            if (taken := self._relay(job, channel, "input", header=header)) is not NotImplemented:
+                return bool(taken)
+        except FerryError:
+            return False  # not yet, or not any more
         data = b"".join(item for item in channel if isinstance(item, bytes))
         start = self._job(job).task.last_attempt().start()
         return bool(start and keyboard.deliver(start.socket, keyboard.Input(*header), data))
 
-    def on_connect(self, channel: Channel, port: int) -> None:
+    def on_connect(self, channel: Channel, job: str, port: int) -> None:
         from gpuferry.agent import tunnel
 
-        tunnel.connect(channel, port)
+        if self._relay(job, channel, "connect", port=port) is NotImplemented:
+            tunnel.connect(channel, port)
 
     def on_outputs(self, _: Channel, job: str) -> Json:
         """Each output, and the hash of those that replace a file of the project."""
@@ -184,7 +225,22 @@ class Operations:
     def on_clean(self, _: Channel, **choices: Any) -> Json:
         from gpuferry.agent.clean import clean
 
-        return clean(self._root, lambda job: status.current_state(job, self._launcher), **choices)
+        return clean(self._root, self._custody, **choices)
+
+    def _relay(self, job_id: str, channel: Channel, operation: str, **arguments: Any) -> Any:
+        if self._is_beside_job:
+            return NotImplemented
+        job = self._job(job_id)
+        return self._custody(job).relay(job, channel, operation, **arguments)
+
+    def _custody(self, job: Job) -> Custody:
+        return self._slurm() if job.plan.batch else self._host
+
+    def _slurm(self) -> SlurmCustody:
+        from gpuferry.agent.slurm.custody import SlurmCustody
+
+        self._slurm_custody = self._slurm_custody or SlurmCustody(self._root, self._launcher)
+        return self._slurm_custody
 
     def _job(self, job_id: str) -> Job:
         return Job(self._root, job_id)

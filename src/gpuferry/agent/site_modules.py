@@ -23,6 +23,8 @@ if ! type module >/dev/null 2>&1 && ! type uenv >/dev/null 2>&1; then
     PATH=$ferry_path:$PATH
 fi
 """
+# A batch script counts on the functions of the shell from which it was submitted.
+AS_AFTER_LOGIN = f"{_DEFINE}export -f module ml _module_raw 2>/dev/null; true"
 _LIST = "if type uenv >/dev/null 2>&1; then uenv-avail; else module -t avail; fi 2>&1"
 
 

@@ -1,94 +1,54 @@
-"""The supervisor: takes one job from its folder to its final state.
-
-It keeps nothing that the folder does not say, so one that is killed can be replaced at any point.
-"""
+"""The supervisor: takes one job from its folder to its final state."""
 
 from __future__ import annotations
 
-import signal
 import time
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
 
-from gpuferry.agent import (
-    environments,
-    files,
-    keeper,
-    launch,
-    processes,
-    proving,
-    spares,
-    workspace,
-)
+from gpuferry.agent import environments, files, keeper, launch, proving, spares, workspace
 from gpuferry.agent.environments import Environment
-from gpuferry.agent.errors import FerryError, from_host_failure
+from gpuferry.agent.errors import FerryError
 from gpuferry.agent.gpus import granting
 from gpuferry.agent.gpus.ledger import Lease, Ledger
-from gpuferry.agent.jobs import CANCEL, INTERRUPT, KILL, Job, Outcome
+from gpuferry.agent.jobs import Job, Outcome
 from gpuferry.agent.naming import host_name
 from gpuferry.agent.pins import wait_for_cleaning
-from gpuferry.agent.root import Root
+from gpuferry.agent.steward import Steward
 from gpuferry.agent.store import Store
 from gpuferry.agent.streams import Streams
 from gpuferry.agent.wakeup import Wakeup
 from gpuferry.agent.watch import Watch
 
 _PAUSE_BEFORE_RETRY_S = 1
-_SIGNALS = {INTERRUPT: signal.SIGINT, CANCEL: signal.SIGTERM, KILL: signal.SIGKILL}
 
 
-class _Cancelled(Exception):
-    """A request to stop came while no attempt was running."""
-
-
-def supervise(root: str, job_id: str) -> None:
-    wakeup = Wakeup(signal.SIGCHLD, signal.SIGUSR1, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
-    job = Job(Root(Path(root)), job_id)
-    if job.task.supervisor.take() and job.task.state().is_active:
-        processes.set_name("ferry-supervise")
-        processes.adopt_orphans()
-        _Supervisor(job, wakeup).run()
-
-
-class _Supervisor:
+class Supervisor(Steward):
     def __init__(self, job: Job, wakeup: Wakeup) -> None:
-        self._job = job
-        self._wakeup = wakeup
-        self._state = job.task.state()
-        self._attempt = job.task.last_attempt()
+        super().__init__(job, wakeup)
         self._lease: Lease | None = None
-        self._last_note = ""
 
     def run(self) -> None:
         try:
             outcome = self._adopt() if self._attempt.start() else self._run_attempt()
-            while self._deserves_retry(outcome):
+            while self._retries_here(outcome):
                 self._move_to_next_attempt(outcome)
                 outcome = self._run_attempt()
-        except _Cancelled:
-            exit_code = 128 + _SIGNALS[self._job.firmest_request() or CANCEL]
-            outcome = Outcome("cancelled", exit_code, "it was cancelled before it started")
         except Exception as failure:
             if self._attempt.start():
                 raise  # the job may well be running: a successor will adopt it
-            error = from_host_failure(failure, host_name())
-            outcome = Outcome("failed", None, self._job.redact(error.message), error.hint)
+            outcome = self._outcome_of(failure)
         if self._lease:
             self._lease.release()
         self._finish(outcome)
 
     def _run_attempt(self) -> Outcome:
         environment = self._prepare()
-        if self._job.plan.gpus.number and not self._lease:
-            self._take_gpus()
+        self._take_gpus()
+        gpus = self._gpu_variables()
         with self._job.task.supervisor.beating():
-            proving.prove(
-                self._job, self._attempt, environment, self._state.gpus, lambda: self._pause(0)
-            )
+            proving.prove(self._job, self._attempt, environment, gpus, lambda: self._pause(0))
         self._pause(0)
-        uuids = [gpu["uuid"] for gpu in self._state.gpus]
-        command = launch.prepare(self._job, self._attempt, environment, uuids)
+        command = launch.prepare(self._job, self._attempt, environment, gpus)
         self._job.task.lay_ballast()
         streams = Streams(self._job.plan, self._attempt)
         try:
@@ -96,8 +56,7 @@ class _Supervisor:
             keeper.start(self._job, self._attempt, command, streams)
             if not self._attempt.start():
                 raise FerryError(f"could not start the job on {host_name()}", "ferry clean")
-            with suppress(OSError):
-                spares.make_in_background(self._job)
+            self._make_spare()
             return self._watch(streams)
         finally:
             streams.close()
@@ -109,6 +68,9 @@ class _Supervisor:
             return environments.provide(self._job, self._pause, self._note)
 
     def _take_gpus(self) -> None:
+        if self._lease or not self._job.plan.gpus.number:
+            return
+
         def on_wait(reason: str) -> None:
             if reason != self._state.reason:
                 self._update(state="queued", reason=reason, gpus=[])
@@ -120,13 +82,24 @@ class _Supervisor:
         self._update(gpus=[{"index": gpu.id, "uuid": gpu.uuid, "name": gpu.name} for gpu in gpus])
         self._note("using " + ", ".join(f"GPU {gpu.id} ({gpu.name})" for gpu in gpus))
 
+    def _gpu_variables(self) -> dict[str, str]:
+        # UUIDs, because CUDA and nvidia-smi number GPUs differently.
+        return launch.confined_to([gpu["uuid"] for gpu in self._state.gpus])
+
+    def _make_spare(self) -> None:
+        with suppress(OSError):
+            spares.make_in_background(self._job)
+
     def _adopt(self) -> Outcome:
         """Take over an attempt that an earlier supervisor started."""
+        self._regain_gpus()
+        return self._watch(None)
+
+    def _regain_gpus(self) -> None:
         if self._state.gpus and self._attempt.processes():
             # Its processes are on these GPUs already, so there is nothing to contend for.
             uuids = [gpu["uuid"] for gpu in self._state.gpus]
             self._lease = Ledger().publish(self._job.id, uuids, self._job.plan.submitted)
-        return self._watch(None)
 
     def _watch(self, streams: Streams | None) -> Outcome:
         with suppress(OSError):
@@ -135,7 +108,10 @@ class _Supervisor:
             files.sync(self._job.path / "job.json")
             for digest in self._job.plan.cargo.trees:
                 files.sync(store.path(digest))
-        return Watch(self._job, self._attempt, self._wakeup, self._lease, streams).until_ended()
+        return self._new_watch(streams).until_ended()
+
+    def _new_watch(self, streams: Streams | None) -> Watch:
+        return Watch(self._job, self._attempt, self._wakeup, self._lease, streams)
 
     def _deserves_retry(self, outcome: Outcome) -> bool:
         return (
@@ -144,35 +120,13 @@ class _Supervisor:
             and not self._job.firmest_request()
         )
 
+    def _retries_here(self, outcome: Outcome) -> bool:
+        return self._deserves_retry(outcome)
+
     def _move_to_next_attempt(self, outcome: Outcome) -> None:
         why = outcome.reason or f"it exited with status {outcome.exit_code}"
         self._attempt = self._job.task.attempt(self._attempt.number + 1)
         self._note(
             f"{why}; starting attempt {self._attempt.number} of {self._job.plan.retries + 1}"
         )
-        deadline = time.monotonic() + _PAUSE_BEFORE_RETRY_S
-        while (left_s := deadline - time.monotonic()) > 0:
-            self._pause(left_s)
-
-    def _finish(self, outcome: Outcome) -> None:
-        while self._job.path.exists():
-            with suppress(OSError):  # a full disk or an absent file server may recover
-                self._job.finish(outcome)
-                return
-            time.sleep(5)
-
-    def _pause(self, seconds: float) -> None:
-        self._job.task.supervisor.beat()
-        if seconds:
-            self._wakeup.sleep(seconds)
-        if self._job.firmest_request():
-            raise _Cancelled
-
-    def _update(self, **changes: Any) -> None:
-        self._state = self._state._replace(**changes)
-        self._job.task.write_state(self._state)
-
-    def _note(self, text: str) -> None:
-        if text != self._last_note:
-            self._last_note = text
-            self._attempt.note(text)
+        self._sleep(_PAUSE_BEFORE_RETRY_S)

@@ -8,7 +8,7 @@ import signal
 import time
 from contextlib import suppress
 
-from gpuferry.agent import processes, records
+from gpuferry.agent import processes
 from gpuferry.agent.claims import HEARTBEAT_S
 from gpuferry.agent.gpus.ledger import Lease
 from gpuferry.agent.gpus.watching import GpuWatch
@@ -44,10 +44,10 @@ class Watch:
         self._wakeup = wakeup
         self._lease = lease
         self._streams = streams
-        self._gpus = GpuWatch([gpu["uuid"] for gpu in job.task.state().gpus])
+        self._gpus = GpuWatch([gpu["uuid"] for gpu in job.task.state().gpus if gpu["uuid"]])
         self._leader = attempt.leader()
-        verdict = records.read(self._attempt.verdict_record)
-        self._verdict = records.from_json(Outcome, verdict) if verdict else None
+        self._verdict = attempt.verdict()
+        self._grace_s: float = GRACE_S
         self._exit_code: int | None = None
         self._processes: set[Process] = set()
         self._terminated = self._mentioned_idle_gpu = False
@@ -141,7 +141,7 @@ class Watch:
 
     def _stop_in(self, seconds: float) -> None:
         self._terminate_at = min(self._terminate_at, time.monotonic() + seconds)
-        self._kill_at = min(self._kill_at, self._terminate_at + GRACE_S)
+        self._kill_at = min(self._kill_at, self._terminate_at + self._grace_s)
 
     def _send_signals(self) -> None:
         if time.monotonic() >= self._kill_at:

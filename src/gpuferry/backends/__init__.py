@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from gpuferry.agent.errors import FerryError
+from gpuferry.agent.errors import FerryError, UsageError
 from gpuferry.link.link import Link
 from gpuferry.link.ssh import SshTransport
 from gpuferry.link.transport import LocalTransport, Transport
@@ -11,27 +11,47 @@ from gpuferry.plan.config import LOCAL, Target
 if TYPE_CHECKING:
     from gpuferry.backends.base import Backend
 
-_SCHEDULERS = {"slurm": "Slurm", "k8s": "Kubernetes", "spark": "Spark"}
+_SLURM = "slurm:"
+_NOT_BUILT = {"k8s": "Kubernetes", "spark": "Spark"}
 
 
 def connect(target: Target) -> "Backend":
-    """Start connecting to a target. The first call on the result waits for that."""
-    link = Link(_transport(target), target.root)
-    from gpuferry.backends.hosts import HostBackend  # while the link comes up
+    """Start connecting to a target. The first call on the result waits for that.
+
+    Backends are imported late, while the link comes up.
+    """
+    if target.address.startswith(_SLURM):
+        link = Link(_login_transport(target), target.root)
+        from gpuferry.backends.slurm.backend import SlurmBackend
+
+        return SlurmBackend(link)
+    link = Link(_transport(target.address), target.root)
+    from gpuferry.backends.hosts import HostBackend
 
     return HostBackend(link)
 
 
-def _transport(target: Target) -> Transport:
-    scheme, colon, _ = target.address.partition(":")
-    if colon and scheme in _SCHEDULERS:
-        raise FerryError(
-            f"this version of ferry cannot run on {_SCHEDULERS[scheme]}",
-            "--on local, or an ssh destination",
+def _login_transport(target: Target) -> Transport:
+    login = target.address.removeprefix(_SLURM)
+    if not login or "," in login:
+        raise UsageError(
+            f"{target.address} names no single login node", "slurm:HOST, or slurm:local"
         )
-    if "," in target.address:
+    transport = _transport(LOCAL if login.lower() == LOCAL else login)
+    transport.agent_may_linger = False  # a login node is everybody's
+    return transport
+
+
+def _transport(address: str) -> Transport:
+    scheme, colon, _ = address.partition(":")
+    if colon and scheme in _NOT_BUILT:
         raise FerryError(
-            f"this version of ferry cannot choose among the hosts {target.address}",
-            f"--on {target.address.partition(',')[0]}",
+            f"this version of ferry cannot run on {_NOT_BUILT[scheme]}",
+            "--on local, an ssh destination, or slurm:DESTINATION",
         )
-    return LocalTransport() if target.address == LOCAL else SshTransport(target.address)
+    if "," in address:
+        raise FerryError(
+            f"this version of ferry cannot choose among the hosts {address}",
+            f"--on {address.partition(',')[0]}",
+        )
+    return LocalTransport() if address == LOCAL else SshTransport(address)

@@ -1,62 +1,51 @@
 """A machine with no scheduler: this one, or one reached by ssh."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-from gpuferry.agent import records
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.facts import HostFacts
 from gpuferry.agent.records import Json
-from gpuferry.backends.base import Backend, Receipt
-from gpuferry.link import transfer
-from gpuferry.link.transfer import Advance, Blob
+from gpuferry.backends.base import Backend
+from gpuferry.plan import gpus
 from gpuferry.plan.options import BY_NAME
-from gpuferry.plan.planner import Planned
+from gpuferry.plan.planner import Placement
+from gpuferry.plan.spec import Spec
+from gpuferry.plan.stack.builds import Machine
 
 
 class HostBackend(Backend):
+    facts_call = "facts"
+
     def refuse_unsupported(self, option_names: Iterable[str]) -> None:
         for name in option_names:
             if BY_NAME[name].for_scheduler:
                 raise FerryError(
-                    f"--{name} is for a scheduler, and {self.storage.name} has none", "leave it out"
+                    f"--{name} is for a scheduler, and {self.storage.name} has none",
+                    f"leave it out, or --on slurm:{self.storage.name} if that is a login node",
                 )
 
-    def expect_job(self) -> None:
-        self.storage.may_install_python = True
-        self.storage.tell("facts")  # reading GPUs takes a while, and the agent keeps the answer
-
-    def facts(self) -> HostFacts:
-        record = self.storage.call("facts")
-        self.storage.remember(facts=record)
-        return HostFacts.from_json(record)
-
-    def remembered_facts(self) -> HostFacts | None:
-        record = self.storage.memory.get("facts")
-        return HostFacts.from_json(record) if record else None
+    def place(self, spec: Spec, job_id: str, facts: HostFacts) -> Placement:
+        request = gpus.choose(spec.options, spec.target, facts)
+        capabilities = {gpu.capability for gpu in request.candidates(facts.gpus)}
+        machine = Machine(
+            name=spec.target.address,
+            on_gpu=request.number > 0,
+            driver=facts.driver,
+            capabilities=sorted(filter(None, capabilities)) if request.number else [],
+            glibc=facts.glibc,
+            processor=facts.processor,
+            python=facts.python,
+        )
+        notes = []
+        if not request.number and spec.options.gpus is None:
+            notes.append(f"{spec.target.address} has no NVIDIA GPU, so the job runs on the CPU")
+        return Placement(facts, facts, machine, request, notes=notes)
 
     def gpus(self) -> list[Json]:
         overview: list[Json] = self.storage.call("gpus")
         return overview
 
-    def render(self, planned: Planned) -> Json:
-        return {
-            "plan": records.to_json(planned.plan),
-            "planned_for": records.to_json(planned.facts),
-        }
-
-    def submit(
-        self, request: Json, secrets: dict[str, str], blobs: Iterable[Blob], advance: Advance
-    ) -> Receipt:
-        with self.storage.open("submit", **request, secrets=secrets) as channel:
-            transfer.upload(channel, blobs, advance)
-            receipt = records.from_json(Receipt, channel.result())
-        if receipt.facts:
-            self.storage.remember(facts=receipt.facts)
-        return receipt
-
-    def status(self, job_ids: Sequence[str] | None) -> list[Json]:
-        reports: list[Json] = self.storage.call("status", ids=job_ids)
-        return reports
-
-    def cancel(self, job_id: str, how: str) -> None:
-        self.storage.call("request", job=job_id, what=how)
+    def checkup(self, run_there: Callable[[Sequence[str]], str]) -> list[Any]:
+        findings: list[Any] = self.storage.call("checkup")
+        return findings

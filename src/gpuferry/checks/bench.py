@@ -20,6 +20,7 @@ def measure(spec: Spec, reporter: Reporter, *, quick: bool, baseline: Json | Non
     scale = "quick" if quick else "full"
     with backends.connect(spec.target) as backend:
         backend.storage.on_trouble = reporter.say
+        backend.refuse_unsupported(spec.typed)
         backend.expect_job()
         reporter.say(
             "measuring takes " + ("under a minute" if quick else "about 3 minutes on a GPU")

@@ -15,6 +15,7 @@ from gpuferry.plan.spec import Spec
 def examine(spec: Spec, reporter: Reporter) -> Iterator[Finding]:
     with backends.connect(spec.target) as backend:
         backend.storage.on_trouble = reporter.say
+        backend.refuse_unsupported(spec.typed)
         backend.expect_job()
         try:
             facts = backend.facts()
@@ -24,16 +25,26 @@ def examine(spec: Spec, reporter: Reporter) -> Iterator[Finding]:
         yield Finding(
             "login", "ok", f"{facts.processor}, glibc {facts.glibc}, Python {facts.python}"
         )
-        wants_gpu = spec.options.gpus != (None, 0)
-        for finding in (records.from_row(Finding, row) for row in backend.storage.call("checkup")):
-            is_excused = (
-                finding.check in ("driver", "device query") and finding.fix and not wants_gpu
-            )
+        wants_gpu, has_driver = spec.options.gpus != (None, 0), False
+        for finding in _examine_machine(backend, spec, reporter):
+            is_of_gpu = finding.check in ("driver", "device query")
+            has_driver |= finding[:2] == ("driver", "ok")
+            is_excused = is_of_gpu and finding.fix and not wants_gpu
             yield finding._replace(status="skipped", fix=None) if is_excused else finding
-        if wants_gpu and not facts.gpus:
+        if wants_gpu and not has_driver:
             yield Finding("framework", "skipped", "no usable GPU")
         else:
             yield from _examine_environment(backend, spec, reporter)
+
+
+def _examine_machine(backend: Backend, spec: Spec, reporter: Reporter) -> list[Finding]:
+    try:
+        rows = backend.checkup(lambda command: errand.output_of(backend, spec, command, reporter))
+    except UsageError:
+        raise
+    except FerryError as error:
+        return [Finding("node", "fail", error.message, error.hint or "-v, for more")]
+    return [records.from_row(Finding, row) for row in rows]
 
 
 def _examine_environment(backend: Backend, spec: Spec, reporter: Reporter) -> Iterator[Finding]:

@@ -39,7 +39,7 @@ def attend(backend: Backend, job: KnownJob, console: Console, options: Options) 
             if options.port:
                 from gpuferry.jobs import ports
 
-                stack.enter_context(ports.forwarded(backend, options.port, voice))
+                stack.enter_context(ports.forwarded(backend, job.id, options.port, voice))
             try:
                 report = follower.run(until_the_end=True)
             except BrokenPipeError:

@@ -23,7 +23,7 @@ def conclude(link: Link, job: KnownJob, options: Options) -> int:
     assert report
     if report["stale"]:
         raise FerryError(
-            f"job {job.id} was last {report['state']} on {report['hosts'][0]}, now gone silent",
+            f"job {job.id} was last {report['state']} on {job.target.name}, now gone silent",
             f"ferry pull {job.id}, or if that host is gone for good, ferry resume {job.id}",
         )
     status = exit_status(report)

@@ -1,6 +1,5 @@
 """`ferry env`"""
 
-import re
 from typing import Any
 
 import click
@@ -10,14 +9,18 @@ from gpuferry.agent.errors import UsageError
 from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, print_table, voice
 from gpuferry.cli.what import WhatCommand, kind_of, what_parameters
-from gpuferry.plan import gpus, planner, spec
+from gpuferry.jobs import learning
+from gpuferry.plan import spec
 from gpuferry.plan.needs import discovery
+from gpuferry.plan.needs.model import Needs
 from gpuferry.plan.stack import choice
 from gpuferry.plan.stack.builds import Machine
+from gpuferry.plan.units import parse_capability, parse_driver
 
 
 @click.command(cls=WhatCommand, context_settings={"allow_interspersed_args": True})
-@parameters.run_options("on", "gpus", "gpu-ids", "python", "with", "module", "quiet", "verbose")
+@parameters.run_options("on", "gpus", "gpu-ids", "python", "with", "module")
+@parameters.run_options(*parameters.CLUSTER_OPTIONS, "quiet", "verbose")
 @click.option("--driver", metavar="VERSION", help="Plan for this NVIDIA driver, with no host.")
 @click.option("--capability", metavar="X.Y", help="Plan for this compute capability, likewise.")
 @parameters.json_option
@@ -31,9 +34,7 @@ def env(
     if driver or capability:
         machine = _imagined(driver, capability, given["on"], on_gpu=job.options.gpus != (None, 0))
     else:
-        with backends.connect(job.target) as backend:
-            facts = backend.facts()
-        machine = planner.machine_of(job.target, facts, gpus.choose(job.options, job.target, facts))
+        machine = _real(job, needs)
     chosen = choice.choose(needs, job.options, machine)
     for warning in (*needs.warnings, *chosen.warnings):
         voice.warn(warning)
@@ -61,14 +62,20 @@ def env(
     print_table(rows)
 
 
+def _real(job: spec.Spec, needs: Needs) -> Machine:
+    with backends.connect(job.target) as backend:
+        backend.refuse_unsupported(job.typed)
+        placement = backend.place(job, "", backend.facts())
+        if placement.probes and choice.choose(needs, job.options, placement.machine).frameworks:
+            learning.learn(backend, job.target, placement.probes, voice)
+            placement = backend.place(job, "", backend.facts())
+    return placement.machine
+
+
 def _imagined(
     driver: str | None, capability: str | None, on: str | None, *, on_gpu: bool
 ) -> Machine:
     if on:
         raise UsageError("--driver and --capability stand in for a host", "leave out --on")
-    if driver and not re.fullmatch(r"[0-9]{3}(\.[0-9]+)*", driver):
-        raise UsageError(f"{driver} is not a driver's version", "550.54.14, as nvidia-smi shows it")
-    match = re.fullmatch(r"(?:sm_)?([0-9]{1,2})\.?([0-9])", capability or "")
-    if capability and not match:
-        raise UsageError(f"{capability} is not a compute capability", "8.6, or sm_86")
-    return Machine("that host", on_gpu, driver, [f"{match[1]}.{match[2]}"] if match else [])
+    capabilities = [parse_capability(capability)] if capability else []
+    return Machine("that host", on_gpu, parse_driver(driver) if driver else None, capabilities)

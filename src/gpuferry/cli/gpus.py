@@ -27,12 +27,31 @@ def gpus(on: str | None, as_json: bool, **_: bool) -> int:
             rows += [{"host": host, **gpu} for gpu in answer]
     if as_json:
         print_json(rows)
-    elif rows:
-        print_table(
-            [["HOST", "GPU", "MODEL", "MEMORY", "LOAD", "STATE", "USERS"], *map(_row, rows)]
-        )
+    else:
+        _print_hosts([gpu for gpu in rows if "partitions" not in gpu])
+        _print_partitions([gpu for gpu in rows if "partitions" in gpu])
     none_answered = all(isinstance(answer, FerryError) for answer in answers.values())
     return FerryError.exit_status if none_answered else 0
+
+
+def _print_hosts(gpus: list[Json]) -> None:
+    if gpus:
+        print_table(
+            [["HOST", "GPU", "MODEL", "MEMORY", "LOAD", "STATE", "USERS"], *map(_row, gpus)]
+        )
+
+
+def _print_partitions(gpus: list[Json]) -> None:
+    states: dict[tuple[str, str], list[str]] = {}
+    for gpu in gpus:
+        for partition in gpu["partitions"]:
+            states.setdefault((partition, gpu["name"]), []).append(gpu["state"])
+    rows = [
+        [*kind, *map(str, (each.count("free"), len(each), each.count("broken")))]
+        for kind, each in sorted(states.items())
+    ]
+    if rows:
+        print_table([["PARTITION", "MODEL", "FREE", "TOTAL", "DOWN"], *rows])
 
 
 def _row(gpu: Json) -> list[str]:

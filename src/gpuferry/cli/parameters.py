@@ -16,6 +16,8 @@ from gpuferry.plan.config import UserConfig
 from gpuferry.plan.options import BY_NAME, FLAG, ONE, Options, merge
 from gpuferry.plan.spec import read_typed
 
+CLUSTER_OPTIONS = ("cpus", "memory", "time", "partition", "account", "qos", "sbatch")
+
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
 
@@ -25,7 +27,7 @@ def run_options(*names: str) -> Callable[[_Command], _Command]:
     def decorate(command: _Command) -> _Command:
         for option in (BY_NAME[name] for name in reversed(names)):
             spellings = filter(None, (option.short, f"--{option.name}", option.field))
-            settings: Json = {"help": option.help, "hidden": option.for_scheduler}
+            settings: Json = {"help": option.help, "hidden": not option.help}
             if option.shape == FLAG:
                 settings.update(is_flag=True, callback=_set_voice)
             else:
@@ -92,6 +94,7 @@ optional_jobs_argument = click.argument(
     "jobs", metavar="[JOB]...", nargs=-1, shell_complete=_complete_job
 )
 stack_options = run_options(
-    "on", "gpus", "gpu-ids", "python", "with", "module", "setup", "env", "quiet", "verbose"
-)
+    "on", "gpus", "gpu-ids", "python", "with", "module", "setup", "env",
+    *CLUSTER_OPTIONS, "quiet", "verbose",
+)  # fmt: skip
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

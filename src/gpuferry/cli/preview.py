@@ -17,6 +17,8 @@ def show_preview(preview: Preview, *, as_json: bool) -> None:
     python = (stack.interpreter or stack.python) if stack else options.python or order.needs.python
     for warning in planned.warnings if planned else ():
         voice.warn(warning)
+    for note in planned.placement.notes if planned else ():
+        voice.say(note)
     if as_json:
         print_json(
             {
@@ -26,6 +28,7 @@ def show_preview(preview: Preview, *, as_json: bool) -> None:
                 "gpus": planned.plan.gpus.number if planned else None,
                 "python": python,
                 "packages": packages,
+                "batch_script": planned and planned.plan.batch and planned.plan.batch.script,
                 "request": preview.request,
             }
         )
@@ -46,7 +49,9 @@ def show_preview(preview: Preview, *, as_json: bool) -> None:
         "time": format_duration(options.time) if options.time else "",
     }
     print_table([row for row in rows.items() if row[1]])
-    if preview.request:
+    if planned and planned.plan.batch:
+        print(f"\n{planned.plan.batch.script}", end="")
+    elif preview.request:
         print(f"\nrequest: {json.dumps(preview.request)}")
 
 

@@ -11,20 +11,10 @@ from gpuferry.jobs.index import KnownJob
 # The keys of `--json`. Users' scripts depend on them: add, but never rename or remove.
 _KEYS = (
     *("id", "name", "state", "exit_code", "target", "hosts", "gpus", "command"),
-    *(
-        "submitted",
-        "started",
-        "ended",
-        "attempt",
-        "reason",
-        "stale",
-        "folder",
-        "python",
-        "packages",
-    ),
-    *("conda_packages", "modules"),
+    *("submitted", "started", "ended", "attempt", "reason", "stale", "folder"),
+    *("python", "packages", "conda_packages", "modules", "slurm_job", "expected_start"),
 )
-_TIMES = ("submitted", "started", "ended")
+_TIMES = ("submitted", "started", "ended", "expected_start")
 
 
 def as_json(job: KnownJob) -> Json:
@@ -43,6 +33,10 @@ def state(report: Json) -> str:
         f" ({report['exit_code']})" if report["state"] == "failed" and report["exit_code"] else ""
     )
     return f"{report['state']}{code}{' (stale)' if report['stale'] else ''}"
+
+
+def host_of_folder(report: Json) -> str:
+    return str(report.get("login") or report["hosts"][0])
 
 
 def run_time(report: Json) -> str:

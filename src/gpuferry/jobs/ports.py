@@ -15,7 +15,7 @@ from gpuferry.link.link import Link
 
 @contextmanager
 def forwarded(
-    backend: Backend, ports: Sequence[Sequence[int]], reporter: Reporter
+    backend: Backend, job_id: str, ports: Sequence[Sequence[int]], reporter: Reporter
 ) -> Iterator[None]:
     same_network = backend.facts().network == network_identity() is not None
     with ExitStack() as listeners:
@@ -25,7 +25,7 @@ def forwarded(
                 continue
             listener = listeners.enter_context(_listen(here))
             threading.Thread(
-                target=_accept, args=(listener, backend.storage, there), daemon=True
+                target=_accept, args=(listener, backend.storage, job_id, there), daemon=True
             ).start()
             address = f"port {there} of the job is at http://localhost:{listener.getsockname()[1]}"
             if listener.getsockname()[1] == here:
@@ -42,14 +42,14 @@ def _listen(port: int) -> socket.socket:
         return socket.create_server(("127.0.0.1", 0))
 
 
-def _accept(listener: socket.socket, link: Link, port: int) -> None:
+def _accept(listener: socket.socket, link: Link, job_id: str, port: int) -> None:
     with suppress(OSError):
         while True:
             peer = listener.accept()[0]
-            threading.Thread(target=_relay, args=(peer, link, port), daemon=True).start()
+            threading.Thread(target=_relay, args=(peer, link, job_id, port), daemon=True).start()
 
 
-def _relay(peer: socket.socket, link: Link, port: int) -> None:
-    with peer, suppress(FerryError), link.open("connect", port=port) as channel:
+def _relay(peer: socket.socket, link: Link, job_id: str, port: int) -> None:
+    with peer, suppress(FerryError), link.open("connect", job=job_id, port=port) as channel:
         tunnel.join(channel, peer)
         channel.result()

@@ -65,6 +65,9 @@ class Submission:
             basis = "what it was like last time" if facts else "what is known without it"
             self._reporter.warn(f"{error.message}; showing {basis}")
         planned = self._plan(order, facts, packer) if facts else None
+        if planned and planned.is_guesswork:
+            unknown = " and ".join(planned.placement.probes)
+            self._reporter.warn(f"a run would first learn the driver of {unknown}, and plan for it")
         return Preview(order, packer.summary, planned, planned and self._backend.render(planned))
 
     def submit(self) -> KnownJob:
@@ -86,6 +89,11 @@ class Submission:
 
     def _send(self, order: Order, packer: Packer) -> KnownJob:
         planned = self._plan_on_a_guess(order, packer)
+        if planned.is_guesswork:
+            from gpuferry.jobs.learning import learn
+
+            learn(self._backend, order.spec.target, planned.placement.probes, self._reporter)
+            planned = self._plan(order, self._backend.facts(), packer)
         spec = order.spec
         job = KnownJob(
             order.id, order.submitted, spec.target, None,
@@ -120,7 +128,7 @@ class Submission:
                 planned = self._plan(order, HostFacts.from_json(receipt.facts), packer)
             if receipt.needs_wheels:
                 order = self._with_wheels(order, planned, packer)
-                planned = self._plan(order, planned.facts, packer)
+                planned = self._plan(order, planned.placement.basis, packer)
             blobs = [
                 Blob(m["digest"], packer.source(m["digest"]), m["offset"]) for m in receipt.missing
             ]
@@ -136,9 +144,11 @@ class Submission:
     def _with_wheels(self, order: Order, planned: Planned, packer: Packer) -> Order:
         from gpuferry.link import wheelhouse
 
-        host = self._backend.storage.name
-        self._reporter.say(f"{host} cannot reach a package index; fetching its packages from here")
-        wheels = packer.add_files(wheelhouse.fetch(planned.plan.stack, planned.facts))
+        why = f"{self._backend.storage.name} cannot reach a package index"
+        if planned.plan.batch and planned.plan.batch.builds_on_node:
+            why = "the nodes are unlike the login node"
+        self._reporter.say(f"{why}; fetching the job's packages from here")
+        wheels = packer.add_files(wheelhouse.fetch(planned.plan.stack, planned.placement.facts))
         return order._replace(cargo=order.cargo._replace(wheels=wheels))
 
     def _fly(self, request: Json, blobs: Sequence[Blob], total: int) -> Receipt:
@@ -156,15 +166,17 @@ class Submission:
     def _plan_on_a_guess(self, order: Order, packer: Packer) -> Planned:
         if facts := self._backend.remembered_facts():
             with suppress(FerryError):  # a refusal has to rest on what is true now
-                return self._plan(order, facts, packer)
+                if not (planned := self._plan(order, facts, packer)).is_guesswork:
+                    return planned
         return self._plan(order, self._backend.facts(), packer)
 
     def _plan(self, order: Order, facts: HostFacts, packer: Packer) -> Planned:
-        planned = planner.plan(order, facts)
+        planned = planner.plan(order, self._backend.place(order.spec, order.id, facts))
         if not planned.plan.stack.uv:
             return planned
         from gpuferry.link import micromamba_binary, uv_binary
 
+        facts = planned.placement.facts
         stack = planned.plan.stack._replace(uv=packer.add_file(uv_binary.for_host(facts)))
         if stack.micromamba:
             try:

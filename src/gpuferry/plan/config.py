@@ -10,11 +10,12 @@ from gpuferry.agent.errors import UsageError
 from gpuferry.agent.records import Json
 from gpuferry.plan import homes, textfiles
 from gpuferry.plan.options import BY_NAME, Place
+from gpuferry.plan.units import parse_capability, parse_driver
 
 LOCAL = "local"
 DEFAULT_ROOT = "~/.gpuferry"
 
-_TARGET_KEYS = ("root", "allowed-gpu-ids")
+_TARGET_KEYS = ("root", "allowed-gpu-ids", "driver", "capability")
 _NOWHERE = Place(Path(), Path())  # for values that are not paths
 
 
@@ -23,6 +24,9 @@ class Target(NamedTuple):
     address: str  # `local`, an ssh destination, or whatever else `--on` takes
     root: str = DEFAULT_ROOT
     allowed_gpu_ids: Sequence[int] | None = None
+    # Of a cluster's nodes, until a job has seen them:
+    driver: str | None = None
+    capability: str | None = None
 
     @property
     def place(self) -> tuple[str, str]:
@@ -61,7 +65,11 @@ class UserConfig:
         with _blaming(self._path, "allowed-gpu-ids"):
             if allowed is not None and allowed != []:
                 allowed = BY_NAME["gpu-ids"].read(allowed, _NOWHERE)
-        return Target(name, address, root, None if allowed is None else tuple(allowed))
+        nodes = {}
+        for key, parse in (("driver", parse_driver), ("capability", parse_capability)):
+            with _blaming(self._path, key):
+                nodes[key] = parse(str(settings[key])) if key in settings else None
+        return Target(name, address, root, None if allowed is None else tuple(allowed), **nodes)
 
     def members(self, target: Target) -> list[Target]:
         """The hosts of a comma-separated pool, each once; or just `target`."""

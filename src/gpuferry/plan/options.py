@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gpuferry.agent.errors import UsageError
 from gpuferry.agent.records import Json
-from gpuferry.plan.units import parse_duration
+from gpuferry.plan.units import parse_duration, parse_size
 
 
 class Options(NamedTuple):
@@ -17,6 +17,8 @@ class Options(NamedTuple):
     on: str | None = None
     gpus: tuple[str | None, int] | None = None  # model, number
     gpu_ids: Sequence[int] | None = None
+    cpus: int | None = None
+    memory: int | None = None  # MiB
     time: float | None = None
     name: str | None = None
     env: Mapping[str, str] = {}
@@ -85,7 +87,7 @@ class Option(NamedTuple):
             value = [f"{key}={_text(item)}" for key, item in value.items()]
         items = value if isinstance(value, list | tuple) else [value]
         if self.shape == ONE:
-            if len(items) != 1 and self.name not in ("on", "gpu-ids"):
+            if len(items) != 1 and self.name not in ("on", "gpu-ids", "partition"):
                 raise UsageError("it takes one value, not a list")
             if self.name == "python" and isinstance(value, float):
                 raise UsageError("TOML reads 3.10 as the number 3.1", 'quotes, as in "3.10"')
@@ -214,6 +216,22 @@ def _count(text: str, _: Place) -> int:
     return int(text)
 
 
+def _positive(text: str, place: Place) -> int:
+    if not (number := _count(text, place)):
+        raise UsageError("it must be more than zero")
+    return number
+
+
+def _size(text: str, _: Place) -> int:
+    return parse_size(text)
+
+
+def _word(text: str, _: Place) -> str:
+    if not re.fullmatch(r"\S+", text := re.sub(r"\s*,\s*", ",", text.strip())):
+        raise UsageError(f"{text!r} is not a name")
+    return text
+
+
 def _port(text: str, _: Place) -> tuple[int, int]:
     match = re.fullmatch(r"(?:([0-9]+):)?([0-9]+)", text)
     if not match or not all(0 < int(port) < 65536 for port in match.groups() if port):
@@ -223,7 +241,7 @@ def _port(text: str, _: Place) -> tuple[int, int]:
 
 # fmt: off
 OPTIONS = (
-    Option("on", ONE, "TARGET", "local, an ssh destination, or a configured target."),
+    Option("on", ONE, "TARGET", "local, an ssh destination, slurm:LOGIN, or a configured name."),
     Option("gpus", ONE, "[MODEL:]N", "GPUs to take; 0 for the CPU. [default: 1 if any]", _gpus),
     Option("gpu-ids", ONE, "I,J", "Take exactly these GPUs.", _gpu_ids),
     Option("time", ONE, "DURATION", "Time limit, such as 90m or 1-00:00:00.", _time_limit),
@@ -248,10 +266,12 @@ OPTIONS = (
     Option("dry-run", FLAG, "", "Show the plan, and start nothing."),
     Option("quiet", FLAG, "", "Say only what goes wrong.", short="-q"),
     Option("verbose", FLAG, "", "Say more, and show tracebacks.", short="-v"),
-    Option("partition", ONE, "NAME", "", for_scheduler=True),
-    Option("account", ONE, "NAME", "", for_scheduler=True),
-    Option("qos", ONE, "NAME", "", for_scheduler=True),
-    Option("sbatch", LIST, "OPTION", "", for_scheduler=True),
+    Option("cpus", ONE, "N", "Slurm: CPUs for the job.", _positive, for_scheduler=True),
+    Option("memory", ONE, "SIZE", "Slurm: memory, such as 32G.", _size, for_scheduler=True),
+    Option("partition", ONE, "NAME", "Slurm: the partition.", _word, for_scheduler=True),
+    Option("account", ONE, "NAME", "Slurm: the account to charge.", _word, for_scheduler=True),
+    Option("qos", ONE, "NAME", "Slurm: the quality of service.", _word, for_scheduler=True),
+    Option("sbatch", GROWING_LIST, "OPTION", "Slurm: any option of sbatch.", for_scheduler=True),
     Option("image", ONE, "NAME", "", for_scheduler=True),
 )
 # fmt: on

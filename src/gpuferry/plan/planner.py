@@ -1,17 +1,16 @@
 """Spec + host facts -> plan. No input and no output, so a dry run shows the very request."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpuferry.agent import files
 from gpuferry.agent.facts import HostFacts
 from gpuferry.agent.gpus.model import GpuRequest
-from gpuferry.agent.plan import Cargo, Console, Plan
+from gpuferry.agent.plan import Batch, Cargo, Console, Plan
 from gpuferry.agent.records import to_json
-from gpuferry.plan import gpus
-from gpuferry.plan.config import Target
 from gpuferry.plan.needs.model import Needs
+from gpuferry.plan.options import Options
 from gpuferry.plan.spec import Spec
 from gpuferry.plan.stack import choice
 from gpuferry.plan.stack.builds import Machine
@@ -30,21 +29,31 @@ class Order(NamedTuple):
     proves_gpu: bool = True
 
 
+class Placement(NamedTuple):
+    """A backend's answer to where a job would run."""
+
+    basis: HostFacts  # what the target said of itself
+    facts: HostFacts  # of the machine that runs the job
+    machine: Machine  # the least of those that might
+    gpus: GpuRequest
+    batch: Batch | None = None
+    probes: Mapping[str, Options] = {}  # jobs that would show what is not known, by its name
+    notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+
+
 class Planned(NamedTuple):
     plan: Plan
-    facts: HostFacts
+    placement: Placement
     notes: list[str]
     warnings: list[str]
+    is_guesswork: bool  # its stack depends on a driver that is not known
 
 
-def plan(order: Order, facts: HostFacts) -> Planned:
+def plan(order: Order, placement: Placement) -> Planned:
     spec, options = order.spec, order.spec.options
-    request = gpus.choose(options, spec.target, facts)
-    machine = machine_of(spec.target, facts, request)
-    chosen = choice.choose(order.needs, options, machine, order.preferred)
-    notes = []
-    if not request.number and options.gpus is None:
-        notes.append(f"{spec.target.address} has no NVIDIA GPU, so the job runs on the CPU")
+    chosen = choice.choose(order.needs, options, placement.machine, order.preferred)
+    notes = list(placement.notes)
     if chosen.cuda:
         notes.append(
             f"{chosen.framework} {chosen.version} with CUDA {chosen.cuda}; `ferry env` says why"
@@ -65,10 +74,11 @@ def plan(order: Order, facts: HostFacts) -> Planned:
         stack=chosen.stack,
         modules=list(options.module),
         frameworks=list(chosen.frameworks) if order.proves_gpu else [],
-        driver=facts.driver,
+        driver=placement.machine.driver,
+        batch=placement.batch,
         cuda=chosen.site_cuda,
         cudnn=chosen.site_cudnn,
-        gpus=request,
+        gpus=placement.gpus,
         variables=dict(options.env),
         setup=list(options.setup),
         time_limit_s=options.time,
@@ -82,17 +92,5 @@ def plan(order: Order, facts: HostFacts) -> Planned:
             "needs": to_json(order.needs),
         },
     )
-    return Planned(result, facts, notes, list(chosen.warnings))
-
-
-def machine_of(target: Target, facts: HostFacts, request: GpuRequest) -> Machine:
-    capabilities = {gpu.capability for gpu in request.candidates(facts.gpus)}
-    return Machine(
-        name=target.address,
-        on_gpu=request.number > 0,
-        driver=facts.driver,
-        capabilities=sorted(filter(None, capabilities)) if request.number else [],
-        glibc=facts.glibc,
-        processor=facts.processor,
-        python=facts.python,
-    )
+    warnings = [*placement.warnings, *chosen.warnings]
+    return Planned(result, placement, notes, warnings, bool(chosen.frameworks and placement.probes))

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,12 +13,15 @@ from gpuferry.plan import textfiles
 
 SCRIPT, MODULE, SHELL, COMMAND = "script", "module", "shell", "command"
 
+_SHELL_SUFFIXES = (".sh", ".sbatch", ".slurm")
+
 
 class Program(NamedTuple):
     kind: str
     words: Sequence[str]  # the file, module or command, and then its arguments
     path: str | None = None  # the file's, from the top of the project
     interpreter: Sequence[str] = ()  # a shell script's
+    directives: Sequence[str] = ()  # its #SBATCH lines, without that word
 
     @property
     def in_python(self) -> bool:
@@ -49,7 +53,7 @@ def identify(words: Sequence[str], kind: str | None, project: Path, here: Path) 
     if not words:
         raise UsageError("there is nothing to run", "ferry run train.py")
     first, path = words[0], Path(os.path.abspath(here / words[0]))
-    is_script = path.suffix in (".py", ".sh")
+    is_script = path.suffix in (".py", *_SHELL_SUFFIXES) or _is_batch_script(path)
     if kind == MODULE or (kind == COMMAND and not (is_script and path.is_file())):
         return Program(kind, list(words))
     if not is_script:
@@ -65,11 +69,28 @@ def identify(words: Sequence[str], kind: str | None, project: Path, here: Path) 
         raise UsageError(f"{first} is outside the project {project}", f"run ferry in {path.parent}")
     words = [os.path.relpath(path, here), *words[1:]]
     relative = path.relative_to(project).as_posix()
+    text = textfiles.read_text(path)
     if path.suffix == ".py":
-        return Program(SCRIPT, words, relative)
-    first_line = textfiles.read_text(path).partition("\n")[0]
-    interpreter = first_line[2:].split(maxsplit=1) if first_line.startswith("#!") else []
-    return Program(SHELL, words, relative, [word.strip() for word in interpreter] or ["bash"])
+        return Program(SCRIPT, words, relative, directives=_directives(text))
+    first_line = text.partition("\n")[0]
+    named = first_line[2:].split(maxsplit=1) if first_line.startswith("#!") else []
+    interpreter = [word.strip() for word in named] or ["bash"]
+    return Program(SHELL, words, relative, interpreter, _directives(text))
+
+
+def _is_batch_script(path: Path) -> bool:
+    """People give those any name."""
+    try:
+        with open(path, "rb") as file:
+            return bool(_directives(file.read(64 * 1024).decode(errors="ignore").replace("\0", "")))
+    except OSError:
+        return False
+
+
+def _directives(text: str) -> list[str]:
+    """As sbatch reads them: up to the first line that is no comment."""
+    head = takewhile(lambda line: line.strip()[:1] in ("", "#"), text.lstrip("\ufeff").splitlines())
+    return [line.removeprefix("#SBATCH") for line in head if line.startswith("#SBATCH")]
 
 
 def _similar_file(path: Path) -> str | None:

@@ -1,5 +1,6 @@
-"""Durations as people type them."""
+"""Durations, sizes and versions as people type them."""
 
+import math
 import re
 
 from gpuferry.agent.errors import UsageError
@@ -39,3 +40,26 @@ def parse_duration(text: str, *, likely_units: tuple[str, str] = ("seconds", "mi
     if terms and not re.sub(_TERM, "", typed) and all(unit in _UNITS for _, unit in terms):
         return sum(float(count) * _UNITS[unit] for count, unit in terms)
     raise UsageError(f"{text!r} is not a duration", "90m, 1h30m or 1-00:00:00")
+
+
+def parse_size(text: str) -> int:
+    """MiB, from `20G`, `20GB` or `20 GiB`. All are binary, as sizes of memory are."""
+    typed = text.strip()
+    if re.fullmatch(_NUMBER, typed):
+        raise UsageError(f"{typed} could be megabytes or gigabytes", f"{typed}M or {typed}G")
+    match = re.fullmatch(rf"({_NUMBER})\s*([mgt])(?:i?b?)", typed.lower())
+    if not match or not float(match[1]):
+        raise UsageError(f"{text!r} is not a size", "500M, 20G or 1.5T")
+    return math.ceil(float(match[1]) * {"m": 1, "g": 1024, "t": 1024**2}[match[2]])
+
+
+def parse_driver(text: str) -> str:
+    if not re.fullmatch(r"[0-9]{3}(\.[0-9]+)*", text):
+        raise UsageError(f"{text} is not a driver's version", "550.54.14, as nvidia-smi shows it")
+    return text
+
+
+def parse_capability(text: str) -> str:
+    if not (match := re.fullmatch(r"(?:sm_)?([0-9]{1,2})\.?([0-9])", text)):
+        raise UsageError(f"{text} is not a compute capability", "8.6, or sm_86")
+    return f"{match[1]}.{match[2]}"

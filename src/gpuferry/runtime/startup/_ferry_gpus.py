@@ -13,14 +13,17 @@ def translate(wanted: str, lease: "list[str]") -> str:
     """Read `wanted` as though the leased GPUs were the only ones in the machine.
 
     Numbers wrap around, so that "GPUs 4 and 5 are mine" means both of a lease of two, and never the
-    CPU. As in CUDA, a negative number or a word ends the list.
+    CPU. As in CUDA, a negative number or a word ends the list. A lease from Slurm is of numbers
+    itself, and those stay as they are.
     """
     chosen: "list[str]" = []
     for device in wanted.split(","):
         device = device.strip()
         if not (device.isdigit() or device.startswith(("GPU-", "MIG-"))):
             break
-        if device.isdigit():
+        if device in lease:
+            named = [device]
+        elif device.isdigit():
             named = lease[int(device) % max(len(lease), 1) :][:1]
         else:
             named = [uuid for uuid in lease if uuid.startswith(device)]

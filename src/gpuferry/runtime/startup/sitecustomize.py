@@ -5,7 +5,9 @@ import sys
 
 
 def _install_hooks() -> None:
-    if "FERRY_LEASE" in os.environ:
+    # What `srun` starts for the job has GPUs of its own, and Slurm's choice is final.
+    is_new_step = os.environ.get("SLURM_STEP_ID", "") != os.environ.get("FERRY_STEP", "")
+    if "FERRY_LEASE" in os.environ and not is_new_step:
         __import__("_ferry_gpus").confine(os.environ["FERRY_LEASE"])
     if "FERRY_ATTEMPT_FOLDER" in os.environ:
         __import__("_ferry_logs").forgive_full_disk(os.environ["FERRY_ATTEMPT_FOLDER"])

@@ -1,0 +1,84 @@
+"""The batch script's one command: it guards the supervisor, and passes on Slurm's signals."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from gpuferry.agent import launcher, naming, processes
+from gpuferry.agent.jobs import Job
+from gpuferry.agent.root import Root
+from gpuferry.agent.slurm import endings
+from gpuferry.agent.slurm.booking import Booking
+
+WARNING = signal.SIGURG  # ignored until it is handled, and of use to nobody else
+
+_FOR_THE_SCRIPT = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGINT, signal.SIGXCPU)
+
+
+class Allocation:
+    """What Slurm has told this run of the batch script, in memory that its forks share."""
+
+    def __init__(self, booking: Booking, slurm_id: str) -> None:
+        self.booking = booking
+        self.id = slurm_id
+        self._heard = mmap.mmap(-1, signal.NSIG)
+        for number in (WARNING, signal.SIGTERM):
+            signal.signal(number, lambda number, _: self._heard.__setitem__(number, 1))
+
+    @property
+    def is_warned(self) -> bool:
+        return bool(self._heard[WARNING])
+
+    @property
+    def is_ending(self) -> bool:
+        return bool(self._heard[signal.SIGTERM])
+
+
+def occupy(root: str, job_id: str, booking_number: str) -> NoReturn:
+    naming.call_host(os.environ["SLURMD_NODENAME"])
+    job = Job(Root(Path(root)), job_id)
+    assert job.plan.batch
+    allocation = Allocation(Booking(job, int(booking_number)), os.environ["SLURM_JOB_ID"])
+    is_ours = allocation.booking.confirm(allocation.id, job.plan.batch.cluster)
+    if not (is_ours and Booking(job).number == int(booking_number) and job.task.state().is_active):
+        sys.exit("ferry: the job has ended, or another Slurm job runs it")
+    processes.set_name("ferry-guard")
+    processes.adopt_orphans()  # some sites find a job's processes by their ancestry
+    _pass_on_signals(job)
+    _take_over(job)
+    from gpuferry.agent.slurm.supervisor import supervise
+
+    launcher.keep_supervising(lambda: supervise(job, allocation))
+    state = job.task.state()
+    # Slurm's record, its mail and dependent jobs go by this.
+    sys.exit(0 if state.state == "succeeded" else state.exit_code or 1)
+
+
+def _take_over(job: Job) -> None:
+    """Whatever ran before is over, since Slurm says so, even if its node cannot be told."""
+    job.task.supervisor.revoke()
+    earlier = job.task.last_attempt()
+    if earlier.start():
+        ending = endings.outcome_of(endings.state_in_log(job) or "NODE_FAIL", job)
+        why = (earlier.verdict() or ending).reason or "it failed"
+        job.task.attempt(earlier.number + 1).note(f"{why}; starting attempt {earlier.number + 1}")
+    with suppress(OSError):
+        os.write(1, f"{endings.BEGINNING} on {naming.host_name()}\n".encode())
+
+
+def _pass_on_signals(job: Job) -> None:
+    """Those that a batch script asks for with `--signal=B:`, which come to this process."""
+    guard = os.getpid()
+
+    def pass_on(number: int, _: object) -> None:
+        if os.getpid() == guard and (leader := job.task.last_attempt().leader()):
+            leader.signal(number)
+
+    for number in _FOR_THE_SCRIPT:
+        signal.signal(number, pass_on)

@@ -1,0 +1,58 @@
+"""A job's place in Slurm's queue, taken exactly once.
+
+jobs/GROUP/N/slurm/K/     the Kth time that it is submitted; a requeue is no new submission
+    tried.json            written before sbatch is called
+    booked.json           Slurm's id, by whoever knows it first: the caller, or the job as it starts
+    handed-over           nothing is left to do on the login node
+"""
+
+from __future__ import annotations
+
+import time
+from typing import NamedTuple
+
+from gpuferry.agent import files, records
+from gpuferry.agent.jobs import Job
+
+
+class Booked(NamedTuple):
+    id: str
+    cluster: str | None
+    at: float
+
+
+class Booking:
+    def __init__(self, job: Job, number: int | None = None) -> None:
+        """The latest, by default."""
+        self._job = job
+        self.number = number or max(map(int, files.names_in(job.path / "slurm")), default=1)
+        self._path = job.path / "slurm" / str(self.number)
+
+    def open_next(self) -> Booking:
+        following = Booking(self._job, self.number + 1)
+        files.private_folder(following._path)
+        return following
+
+    def mark_tried(self, *, held: bool) -> bool:
+        """False if it has been tried before, and Slurm may have it."""
+        return records.create(files.private_folder(self._path) / "tried.json", {"held": held})
+
+    def was_held(self) -> bool:
+        return bool((records.read(self._path / "tried.json") or {}).get("held"))
+
+    def booked(self) -> Booked | None:
+        record = records.read(self._path / "booked.json")
+        return records.from_json(Booked, record) if record else None
+
+    def confirm(self, slurm_id: str, cluster: str | None) -> bool:
+        """False for a twin: a second Slurm job that a lost reply has brought about."""
+        record = Booked(slurm_id, cluster, time.time())._asdict()
+        records.create(files.private_folder(self._path) / "booked.json", record)
+        booked = self.booked()
+        return bool(booked and booked.id == slurm_id)
+
+    def hand_over(self) -> None:
+        (self._path / "handed-over").touch(0o600)
+
+    def is_handed_over(self) -> bool:
+        return "handed-over" in files.names_in(self._path)

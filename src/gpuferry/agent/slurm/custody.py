@@ -1,0 +1,251 @@
+"""A Slurm job as the login node sees it. Slurm's word outranks the job's folder."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+from gpuferry.agent import files
+from gpuferry.agent.custody import Custody
+from gpuferry.agent.errors import DISK_FULL, FerryError
+from gpuferry.agent.jobs import KILL, Job, Outcome, State
+from gpuferry.agent.launcher import Launcher
+from gpuferry.agent.naming import host_name
+from gpuferry.agent.protocol import Channel
+from gpuferry.agent.records import Json
+from gpuferry.agent.root import Root
+from gpuferry.agent.slurm import commands, endings, reasons
+from gpuferry.agent.slurm.booking import Booked, Booking
+from gpuferry.agent.slurm.door import Door
+from gpuferry.agent.slurm.queue import Entry, Queue, Snapshot
+from gpuferry.agent.slurm.site import Site
+from gpuferry.agent.watch import GRACE_S
+
+_PATIENCE_S = 10  # for a command that waits for Slurm's answer
+_FOLLOWING_S = 0.5  # between a follower's looks at more than the job's state
+_CLOCK_SLACK_S = 2  # between login nodes
+_ESTIMATE_STEP_S = 600  # a start that moves by less is not worth a line
+
+
+class SlurmCustody(Custody):
+    def __init__(self, root: Root, launcher: Launcher) -> None:
+        super().__init__(launcher)
+        self.site = Site(root)
+        self._root = root
+        self._queues: dict[str | None, Queue] = {}
+        self._doors: dict[str, Door] = {}
+        self._opening = threading.Lock()
+        self._next_look: dict[str, float] = {}
+        self._cancelled: set[str] = set()
+
+    def start(self, job: Job) -> None:
+        """Wait for Slurm's answer, if it comes soon, and take back a job that it refuses."""
+        super().start(job)
+        began = time.monotonic()
+        while (state := job.task.state()).is_active:
+            booking, waited_s = Booking(job), time.monotonic() - began
+            is_building = booking.was_held() and booking.booked()
+            if booking.is_handed_over() or is_building or waited_s > _PATIENCE_S:
+                return
+            time.sleep(max(0.005, waited_s / 10))
+        if state.state == "failed" and not (state.hosts or Booking(job).is_handed_over()):
+            job.discard()
+            raise FerryError(state.reason or "the job could not be submitted", state.hint)
+
+    def state(self, job: Job) -> State:
+        return self._reconcile(job, _PATIENCE_S)
+
+    def is_going(self, job: Job) -> bool:
+        if time.monotonic() < self._next_look.get(job.id, 0):
+            return job.task.state().is_active
+        self._next_look[job.id] = time.monotonic() + _FOLLOWING_S
+        return self._reconcile(job, 0).is_active and not self._is_foreign(job)
+
+    def is_unheard_of(self, job: Job) -> bool:
+        booked = Booking(job).booked()
+        is_silent = self._is_foreign(job) or bool(booked and self._queue(booked).is_silent)
+        return is_silent and not job.task.supervisor.is_held()
+
+    def details(self, job: Job) -> Json:
+        booked, entry = Booking(job).booked(), self._waiting_entry(job)
+        return {
+            "hosts": list(job.task.state().hosts),
+            "login": host_name(),
+            "slurm_job": booked and booked.id,
+            "expected_start": entry and entry.start,
+        }
+
+    def remark(self, job: Job) -> tuple[object, str] | None:
+        entry = self._waiting_entry(job)
+        if entry is None or entry.reason == "None":
+            return None
+        return (entry.reason, (entry.start or 0) // _ESTIMATE_STEP_S), reasons.waiting(entry)
+
+    def deliver_request(self, job: Job) -> None:
+        super().deliver_request(job)  # to a stager; a supervisor on a node looks for itself
+        self.state(job)
+
+    def relay(self, job: Job, channel: Channel, operation: str, **arguments: Any) -> Any:
+        state, booked = job.task.state(), Booking(job).booked()
+        if not (booked and state.state == "running" and job.task.supervisor.is_held()):
+            raise FerryError(f"job {job.id} is not running")
+        with self._opening:
+            if not (job.id in self._doors and self._doors[job.id].is_open):
+                self._doors[job.id] = Door(self._root, booked, state.hosts[0])
+        return self._doors[job.id].relay(channel, operation, job=job.id, **arguments)
+
+    def _reconcile(self, job: Job, patience_s: float) -> State:
+        state = job.task.state()
+        if not state.is_active or self._is_foreign(job):
+            return state
+        booking = Booking(job)
+        booked = booking.booked()
+        if not (booked and booking.is_handed_over()) and not job.task.supervisor.is_held():
+            self._launcher.start(job)
+        if not booked:
+            return state
+        snapshot = self._queue(booked).look(patience_s)
+        if not snapshot or snapshot.asked < booked.at:
+            return self._enforce_request(job, booked, None) or state
+        self._cancel_twins(job, booked, snapshot)
+        entry = snapshot.entries.get(booked.id)
+        if entry is None and snapshot.asked < booked.at + _CLOCK_SLACK_S:
+            return state
+        if entry is None or entry.has_ended or entry.folder != str(job.path):
+            return self._settle(job, booking, booked, entry)
+        if ended := self._enforce_request(job, booked, entry):
+            return ended
+        if waiting := self._waiting_entry(job):
+            return state._replace(state="queued", gpus=[], reason=reasons.waiting(waiting))
+        if entry.state in ("SUSPENDED", "STOPPED"):
+            return state._replace(reason="Slurm has suspended it")
+        return state
+
+    def _waiting_entry(self, job: Job) -> Entry | None:
+        booking = Booking(job)
+        if not (booked := booking.booked()) or not booking.is_handed_over():
+            return None
+        snapshot = self._queue(booked).look(0) if job.task.state().is_active else None
+        entry = snapshot.entries.get(booked.id) if snapshot else None
+        if not (snapshot and entry and entry.state.startswith(("PENDING", "REQUEUE"))):
+            return None
+        # An answer from before its node's last sign of life is out of date.
+        has_started = job.task.state().hosts and job.task.supervisor.last_beat() > snapshot.asked
+        return None if has_started else entry
+
+    def _enforce_request(self, job: Job, booked: Booked, entry: Entry | None) -> State | None:
+        """A supervisor on a node stops the job itself. Without one, or should it fail, scancel."""
+        request = job.firmest_request()
+        if request is None:
+            return None
+        is_waiting = not job.task.supervisor.is_held() or bool(self._waiting_entry(job))
+        is_overdue = entry and time.time() - job.requested_at(request) > 2 * GRACE_S
+        if is_waiting or (is_overdue and request in ("cancel", KILL)):
+            self._cancel(booked.id, booked.cluster)
+        if is_waiting and booked.id in self._cancelled:
+            return self._declare(job, job.cancelled_while_waiting())
+        return None
+
+    def _cancel_twins(self, job: Job, booked: Booked, snapshot: Snapshot) -> None:
+        for slurm_id, entry in snapshot.entries.items():
+            if entry.folder == str(job.path) and entry.state == "PENDING" and slurm_id != booked.id:
+                self._cancel(slurm_id, booked.cluster)
+
+    def _cancel(self, slurm_id: str, cluster: str | None) -> None:
+        if slurm_id not in self._cancelled:
+            with suppress(FerryError):
+                commands.run("scancel", slurm_id, cluster=cluster)
+                self._cancelled.add(slurm_id)
+
+    def _settle(self, job: Job, booking: Booking, booked: Booked, entry: Entry | None) -> State:
+        """Slurm is done with the job, and its supervisor has not said how it ended."""
+        os.listdir(job.task.path)  # which makes NFS look anew
+        if not (state := job.task.state()).is_active or Booking(job).number != booking.number:
+            return state
+        if entry is None or entry.folder != str(job.path):  # Slurm uses its numbers again
+            entry = self._queue(booked).account_of(booked.id, self._unsettled_ids(booked))
+        if entry and not (entry.has_ended and entry.folder == str(job.path)):
+            entry = None
+        outcome = _outcome(job, entry)
+        attempt = job.task.last_attempt()
+        is_due = attempt.start() and attempt.number <= job.plan.retries
+        if entry and outcome.may_retry and is_due and not job.firmest_request():
+            attempt.record_verdict(outcome)
+            job.task.supervisor.revoke()
+            booking.open_next()
+            job.task.write_state(state := state._replace(state="queued", gpus=[]))
+            self._launcher.start(job, again=True)
+            return state
+        return self._declare(job, outcome)
+
+    def _unsettled_ids(self, booked: Booked) -> list[str]:
+        active = (job for job in Job.every(self._root)[0] if job.task.state().is_active)
+        others = (Booking(job).booked() for job in active)
+        return [other.id for other in others if other and other.cluster == booked.cluster]
+
+    def _declare(self, job: Job, outcome: Outcome) -> State:
+        try:
+            job.task.drop_ballast()
+            files.private_folder(job.task.path)
+            if job.task.state().is_active:
+                job.finish(outcome)
+        except OSError as error:
+            if error.errno not in DISK_FULL:
+                raise
+            return job.task.state()._replace(state=outcome.state, reason=outcome.reason)
+        return job.task.state()
+
+    def _is_foreign(self, job: Job) -> bool:
+        """It went to another cluster, whose login nodes share this home."""
+        assert job.plan.batch
+        try:
+            return job.plan.batch.site != self.site.name()
+        except FerryError:
+            return True
+
+    def _queue(self, booked: Booked) -> Queue:
+        return self._queues.setdefault(booked.cluster, Queue(self.site.cache, booked.cluster))
+
+
+def _outcome(job: Job, entry: Entry | None) -> Outcome:
+    attempt, logged = job.task.last_attempt(), endings.state_in_log(job)
+    exit_code = attempt.exit_code()
+    if exit_code is None and entry and attempt.start():
+        exit_code = entry.exit_code or None
+    if attempt.has_succeeded() and not logged:
+        return Outcome("succeeded", 0)
+    if entry and entry.state not in ("COMPLETED", "FAILED"):
+        is_memory = entry.state == "CANCELLED" and logged == "OUT_OF_MEMORY"
+        return endings.outcome_of("OUT_OF_MEMORY" if is_memory else entry.state, job, exit_code)
+    if job.firmest_request():
+        return job.cancelled_while_waiting()
+    if not job.task.state().hosts:
+        return _never_began(job, entry)
+    if logged == endings.REQUEUED or (logged and not entry and attempt.number <= job.plan.retries):
+        reason = "it left Slurm's queue while it waited to start again, as by scancel"
+        return Outcome("cancelled", exit_code, reason, f"ferry resume {job.id}")
+    if logged:
+        return endings.outcome_of(logged, job, exit_code)
+    if entry:
+        return (attempt.verdict() or endings.outcome_of("FAILED", job))._replace(
+            exit_code=exit_code, may_retry=True
+        )
+    return job.lost("its node fell silent and Slurm has forgotten the job, as after a node failure")
+
+
+def _never_began(job: Job, entry: Entry | None) -> Outcome:
+    if log := endings.log_of(job):
+        last_words = "".join(f"\n    {line}" for line in log.strip().splitlines()[-6:])
+        hint = "check that the nodes have Python 3.8 or newer, and see the same files"
+        return Outcome(
+            "failed", None, f"ferry's agent did not start on the node:{last_words}", hint
+        )
+    unshared = f"the compute nodes cannot use {job.root.path}"
+    hint = "set `root` for this target in config.toml to a folder that the nodes share"
+    if entry:
+        return Outcome("failed", None, f"Slurm could not start the job: {unshared}", hint)
+    reason = f"it left Slurm's queue without running: it was cancelled there, or {unshared}"
+    return Outcome("cancelled", None, reason, f"ferry rerun {job.id}, or else {hint}")

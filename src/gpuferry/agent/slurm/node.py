@@ -1,0 +1,60 @@
+"""What a job finds on its node, which the login node has no way to know."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from typing import Callable
+
+from gpuferry.agent import facts
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.facts import HostFacts
+from gpuferry.agent.gpus.model import remedy_for
+from gpuferry.agent.jobs import Job
+from gpuferry.agent.naming import host_name
+from gpuferry.agent.records import Json
+from gpuferry.agent.slurm import hostlist, site
+
+
+def examine(job: Job, note: Callable[[str], None]) -> list[Json]:
+    """The GPUs that Slurm has given the job. Corrects the record from which jobs are planned."""
+    plan, where = job.plan, f"Slurm job {os.environ['SLURM_JOB_ID']} runs on {host_name()}"
+    found = facts.gather() if plan.gpus.number else facts.without_gpus()
+    found = found._replace(gpus=[gpu for gpu in found.gpus if not gpu.hidden])
+    if fault := found.gpu_fault or next((gpu.fault for gpu in found.gpus if gpu.fault), None):
+        raise FerryError(
+            f"the GPU that Slurm gave the job on {host_name()} cannot be used: {fault}",
+            f"--sbatch=--exclude={host_name()}, and {remedy_for(fault)}",
+        )
+    with suppress(OSError):
+        _record(job, found)
+    if plan.driver and found.driver not in (None, plan.driver) and plan.frameworks:
+        note(
+            f"warning: the job was planned for driver {plan.driver}, and {host_name()} has "
+            f"{found.driver}; the next one is planned for that"
+        )
+    gpus: list[Json] = [{"index": g.id, "uuid": g.uuid, "name": g.name} for g in found.gpus]
+    if plan.gpus.number and not gpus:
+        note(f"warning: {host_name()} shows no NVIDIA driver")
+        devices = filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))
+        gpus = [_unread_gpu(device, plan.gpus.model) for device in devices]
+    note(where + "".join(f", GPU {gpu['index']} ({gpu['name']})" for gpu in gpus))
+    return gpus
+
+
+def _record(job: Job, found: HostFacts) -> None:
+    """Under the one of the expected keys that fits this node, if that is clear."""
+    assert job.plan.batch
+    keys = {
+        key
+        for key, partition, nodes in job.plan.batch.places
+        if partition in ("", os.environ["SLURM_JOB_PARTITION"])
+        and (not nodes or host_name() in hostlist.expand(nodes))
+    }
+    if len(keys) == 1:
+        site.record_sighting(job.root, job.plan.batch.site, keys.pop(), found)
+
+
+def _unread_gpu(device: str, model: str | None) -> Json:
+    index, uuid = (int(device), None) if device.isdigit() else (None, device)
+    return {"index": index, "uuid": uuid, "name": model or "GPU"}

@@ -1,0 +1,151 @@
+"""What Slurm says of the user's jobs: one query for all of them, shared by every agent here."""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, Sequence
+
+from gpuferry.agent import files, records
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.slurm import commands
+
+ENDED = (
+    *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY"),
+    *("NODE_FAIL", "PREEMPTED", "BOOT_FAIL", "DEADLINE"),
+)
+
+_SHORTEST_INTERVAL_S, _LONGEST_INTERVAL_S = 2, 60
+_LONGEST_WAIT_S = 8
+_FIELDS = ("JobArrayID", "State", "StartTime", "exit_code", "Partition", "Reason", "WorkDir")
+
+
+class Entry(NamedTuple):
+    state: str
+    folder: str  # its working folder, which is the tag by which a job of ours is known
+    exit_code: int | None = None
+    reason: str = "None"
+    start: float | None = None  # while it waits, an estimate
+    partition: str = ""
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in ENDED
+
+
+class Snapshot(NamedTuple):
+    asked: float
+    entries: dict[str, Entry]  # by Slurm's job id
+
+
+class Queue:
+    """Asks ever more rarely for as long as it is in use, and never makes a follower wait."""
+
+    def __init__(self, cache: Path, cluster: str | None) -> None:
+        self._cluster = cluster
+        self._path = cache / f"queue{f'-{cluster}' if cluster else ''}.json"
+        self._began = time.time()
+        self._tried = 0.0
+        self._snapshot: Snapshot | None = None
+        self._asking: threading.Thread | None = None
+        self._lock = threading.Lock()
+        self._accounts: dict[str, Entry] | None = None
+        self.is_silent = False  # the last query failed, or is taking too long
+
+    def look(self, patience_s: float) -> Snapshot | None:
+        """The latest answer, after waiting up to `patience_s` for a query that is due."""
+        with self._lock:
+            now = time.time()
+            interval_s = min(
+                max((now - self._began) / 3, _SHORTEST_INTERVAL_S), _LONGEST_INTERVAL_S
+            )
+            if now - self._tried > interval_s and not (self._asking and self._asking.is_alive()):
+                self._tried = now
+                self._asking = threading.Thread(target=self._renew, args=[interval_s], daemon=True)
+                self._asking.start()
+            asking, left_s = self._asking, self._tried + patience_s - now
+        if asking and patience_s:
+            asking.join(max(left_s, 0))
+            self.is_silent |= asking.is_alive()
+        return self._snapshot
+
+    def ask(self) -> Snapshot:
+        """Now, whatever was heard before."""
+        asked = time.time()
+        options = ("--me", "--all", "--array", "--states=all")
+        rows = commands.table("squeue", _FIELDS, *options, cluster=self._cluster)
+        self._snapshot = Snapshot(asked, {row[0]: _entry(*row[1:]) for row in rows})
+        self._tried, self._accounts = asked, None
+        with suppress(OSError):
+            files.private_folder(self._path.parent)
+            records.write(self._path, self._snapshot._asdict())
+        return self._snapshot
+
+    def account_of(self, job_id: str, among: Sequence[str]) -> Entry | None:
+        """For a job that the controller has forgotten; `among` are others worth the same query."""
+        if self._accounts is None or job_id not in among:
+            self._accounts = _accounts([job_id, *among], self._cluster)
+        return self._accounts.get(job_id)
+
+    def _renew(self, interval_s: float) -> None:
+        try:
+            with self._turn():
+                shared = records.read(self._path)
+                if shared and 0 <= time.time() - shared["asked"] < interval_s:
+                    rows, self._tried = shared["entries"], shared["asked"]
+                    entries = {key: records.from_row(Entry, row) for key, row in rows.items()}
+                    self._snapshot = Snapshot(shared["asked"], entries)
+                else:
+                    self.ask()
+            self.is_silent = False
+        except FerryError:
+            self.is_silent = True
+
+    def _turn(self) -> socket.socket:
+        """One agent asks, and the others wait for its answer. A bound name is a lock on no disk."""
+        name = f"\0gpuferry-queue-{files.digest_of(os.fsencode(self._path))[:24]}"
+        lock, deadline = socket.socket(socket.AF_UNIX), time.monotonic() + _LONGEST_WAIT_S
+        while time.monotonic() < deadline:
+            with suppress(OSError):
+                lock.bind(name)
+                break
+            time.sleep(0.05)
+        return lock
+
+
+def _entry(state: str, start: str, status: str, partition: str, reason: str, folder: str) -> Entry:
+    exit_code = None
+    if status.isdigit():  # as `wait` gives it
+        raw = int(status)
+        exit_code = 128 + os.WTERMSIG(raw) if os.WIFSIGNALED(raw) else os.WEXITSTATUS(raw)
+    elif ":" in status:
+        exit_code = _exit_code(status)
+    return Entry(
+        state, folder, exit_code, reason, int(start) if start.isdigit() else None, partition
+    )
+
+
+def _accounts(job_ids: Sequence[str], cluster: str | None) -> dict[str, Entry]:
+    """Nothing where accounting is off."""
+    numbers = ",".join(sorted({job_id.partition("_")[0] for job_id in job_ids}))
+    options = ("--noheader", "--parsable2", "--allocations", f"--jobs={numbers}")
+    try:
+        output = commands.run(
+            "sacct", *options, "--format=JobID,State,ExitCode,WorkDir", cluster=cluster
+        )
+    except FerryError:
+        return {}
+    rows = (line.split("|", 3) for line in output.splitlines() if line.count("|") >= 3)
+    return {
+        job_id: Entry(state.partition(" ")[0], folder, _exit_code(code))  # "CANCELLED by 1000"
+        for job_id, state, code, folder in rows
+    }
+
+
+def _exit_code(code_and_signal: str) -> int:
+    code, signal = map(int, code_and_signal.split(":"))
+    return 128 + signal if signal else code

@@ -1,0 +1,179 @@
+"""The supervisor inside an allocation, where Slurm chooses the GPUs and can end the job."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from contextlib import suppress
+from typing import Callable
+
+from gpuferry.agent import launch, processes, steward
+from gpuferry.agent.environments import Environment
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.jobs import Attempt, Job, Outcome
+from gpuferry.agent.slurm import commands, copies, endings, hostlist, node
+from gpuferry.agent.slurm.allocation import Allocation
+from gpuferry.agent.slurm.commands import Refused, Unreachable
+from gpuferry.agent.streams import Streams
+from gpuferry.agent.supervisor import Supervisor
+from gpuferry.agent.wakeup import Wakeup
+from gpuferry.agent.watch import GRACE_S, Watch
+
+_REQUEUE_TRIES = 20
+_TAKEN_AWAY = ("PREEMPTED", "NODE_FAIL")
+
+
+def supervise(job: Job, allocation: Allocation) -> None:
+    steward.serve(job, lambda wakeup: _AllocatedSupervisor(job, wakeup, allocation))
+
+
+class _AllocatedSupervisor(Supervisor):
+    def __init__(self, job: Job, wakeup: Wakeup, allocation: Allocation) -> None:
+        super().__init__(job, wakeup)
+        assert job.plan.batch
+        self._batch = job.plan.batch
+        self._allocation = allocation
+        self._has_gpus = self._is_requeued = False
+
+    def _prepare(self) -> Environment:
+        if self._attempt.number > self._job.plan.retries > 0 and not self._batch.may_be_requeued:
+            with suppress(FerryError):  # it is the last attempt
+                commands.run("scontrol", "update", f"JobId={self._allocation.id}", "Requeue=0")
+        if not self._has_gpus:
+            hosts = hostlist.expand(os.environ["SLURM_JOB_NODELIST"])
+            self._update(hosts=hosts, gpus=node.examine(self._job, self._note))
+            self._has_gpus = True
+        return super()._prepare()
+
+    def _take_gpus(self) -> None:
+        """Slurm has, before this process began."""
+
+    def _regain_gpus(self) -> None:
+        """They are the allocation's for as long as it lasts."""
+
+    def _gpu_variables(self) -> dict[str, str]:
+        devices = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if devices is None and self._job.plan.gpus.number:  # the site hides the others its own way
+            return {}
+        return launch.confined_to([devices] if devices else [])
+
+    def _make_spare(self) -> None:
+        """The queue hides the time that it would save."""
+
+    def _new_watch(self, streams: Streams | None) -> Watch:
+        return _AllocatedWatch(
+            self._job, self._attempt, self._wakeup, streams, self._allocation, self._on_eviction
+        )
+
+    def _watch(self, streams: Streams | None) -> Outcome:
+        kills = processes.out_of_memory_kills_in_cgroup()
+        outcome = super()._watch(streams)
+        copies.deliver(self._job, self._attempt)
+        if outcome.state == "failed" and processes.out_of_memory_kills_in_cgroup() > kills:
+            return endings.outcome_of("OUT_OF_MEMORY", self._job, outcome.exit_code)
+        return outcome
+
+    def _retries_here(self, outcome: Outcome) -> bool:
+        is_over = self._allocation.is_ending or endings.state_in_log(self._job)
+        return self._deserves_retry(outcome) and outcome.state != "timeout" and not is_over
+
+    def _on_eviction(self, verdict: Outcome) -> None:
+        """At once, since Slurm may not leave the time to do it after the job has ended."""
+        if self._deserves_retry(verdict):
+            self._requeue(verdict)
+
+    def _finish(self, outcome: Outcome) -> None:
+        if not self._job.task.supervisor.is_ours():  # Slurm has given up on this node
+            return
+        state = endings.state_in_log(self._job)
+        if state and not (outcome.state == "timeout" and state == endings.REQUEUED):
+            outcome = endings.outcome_of(state, self._job, outcome.exit_code)
+        is_up_to_slurm = (
+            state == endings.REQUEUED
+            or (state in _TAKEN_AWAY and self._batch.may_be_requeued)
+            or (state is None and self._allocation.is_ending)
+        )
+        if self._job.firmest_request() or not (is_up_to_slurm or self._deserves_retry(outcome)):
+            super()._finish(outcome)
+        elif self._deserves_retry(outcome) and state != endings.REQUEUED:
+            self._attempt.record_verdict(outcome)
+            self._requeue(outcome)
+
+    def _pause(self, seconds: float) -> None:
+        super()._pause(seconds)
+        if self._allocation.is_ending:
+            raise FerryError("Slurm ended the allocation before the job could start")
+
+    def _requeue(self, outcome: Outcome) -> None:
+        if self._is_requeued:
+            return
+        self._is_requeued = True
+        self._note(f"{outcome.reason or 'it failed'}; it goes back into Slurm's queue")
+        for _ in range(_REQUEUE_TRIES):
+            try:
+                commands.run("scontrol", "requeue", self._allocation.id)
+            except Unreachable:
+                time.sleep(GRACE_S)
+                continue
+            except Refused as refusal:
+                if "pending" not in refusal.message:  # else Slurm has done it already
+                    self._submit_anew()
+            return
+
+    def _submit_anew(self) -> None:
+        """For a site that forbids requeueing. Failing here leaves it to the next contact."""
+        from gpuferry.agent.slurm.staging import book
+
+        with suppress(FerryError):
+            commands.run("sbatch", "--version")  # a node that cannot must not fence this job off
+            booking = self._allocation.booking.open_next()
+            book(self._job, booking, time.sleep, held=False)
+            booking.hand_over()
+
+
+class _AllocatedWatch(Watch):
+    def __init__(
+        self,
+        job: Job,
+        attempt: Attempt,
+        wakeup: Wakeup,
+        streams: Streams | None,
+        allocation: Allocation,
+        on_eviction: Callable[[Outcome], None],
+    ) -> None:
+        super().__init__(job, attempt, wakeup, None, streams)
+        self._allocation = allocation
+        self._on_eviction = on_eviction
+        self._is_evicted = False
+
+    def _decide(self) -> None:
+        assert self._job.plan.batch
+        if self._allocation.is_ending and not self._is_evicted:
+            self._is_evicted = True
+            self._yield_to_slurm(endings.state_in_log(self._job))
+        elif not self._job.task.supervisor.is_ours():
+            self._condemn(endings.outcome_of("NODE_FAIL", self._job))
+        elif self._allocation.is_warned and self._verdict is None and self._exit_code is None:
+            self._grace_s = max(self._job.plan.batch.warning_s - GRACE_S, GRACE_S)
+            self._condemn(endings.outcome_of("TIMEOUT", self._job))
+        super()._decide()
+
+    def _yield_to_slurm(self, state: str | None) -> None:
+        """Slurm has sent TERM to every process that it knows, and will send KILL in its time."""
+        if state is None:  # the signal was for the batch script alone
+            self._condemn(Outcome("failed", None, "it was sent TERM from outside ferry"))
+            return
+        verdict = endings.outcome_of(state, self._job)
+        if state != endings.REQUEUED:
+            self._on_eviction(verdict)
+        if _slurm_reaches_every_process():
+            self._terminated, self._grace_s, self._kill_at = True, math.inf, math.inf
+        self._condemn(verdict)
+
+
+def _slurm_reaches_every_process() -> bool:
+    try:
+        return commands.configuration().get("ProctrackType") != "proctrack/pgid"
+    except FerryError:
+        return True

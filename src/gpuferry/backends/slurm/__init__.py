@@ -1,0 +1,1 @@
+"""A Slurm cluster, reached through a login node."""

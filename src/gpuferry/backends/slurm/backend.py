@@ -1,0 +1,55 @@
+"""The backend. The agent on the login node is what runs Slurm's commands."""
+
+import json
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.facts import HostFacts
+from gpuferry.agent.records import Json
+from gpuferry.agent.slurm.model import Cluster
+from gpuferry.backends.base import Backend
+from gpuferry.backends.slurm import request
+from gpuferry.plan.planner import Placement
+from gpuferry.plan.spec import Spec
+
+_PATIENCE_S = 600
+_UNSUPPORTED = {
+    "gpu-ids": ("Slurm chooses the GPUs", "--gpus N, or --gpus MODEL:N"),
+    "image": ("Slurm runs the job without a container", "leave it out"),
+}
+
+
+class SlurmBackend(Backend):
+    facts_call = "cluster"
+
+    def refuse_unsupported(self, option_names: Iterable[str]) -> None:
+        for name in option_names:
+            if name in _UNSUPPORTED:
+                why, hint = _UNSUPPORTED[name]
+                raise FerryError(f"--{name} cannot be honoured: {why}", hint)
+
+    def place(self, spec: Spec, job_id: str, facts: HostFacts) -> Placement:
+        return request.place(spec, job_id, facts)
+
+    def gpus(self) -> list[Json]:
+        overview: list[Json] = self.storage.call("cluster_gpus")
+        return overview
+
+    def checkup(self, run_there: Callable[[Sequence[str]], str]) -> list[Any]:
+        cluster = Cluster.from_json(self.facts().cluster or {})
+        findings: list[Any] = json.loads(run_there([*cluster.agent, "checkup", cluster.root]))
+        return findings
+
+    def _ask_for_facts(self) -> Json:
+        deadline, delay_s = time.monotonic() + _PATIENCE_S, 1
+        while not (record := super()._ask_for_facts()):
+            silence = f"Slurm's controller does not answer on {self.storage.name}"
+            if time.monotonic() > deadline:
+                raise FerryError(silence, "sinfo there, and again when that works")
+            if delay_s == 1:
+                self.storage.on_trouble(f"{silence}; waiting for it")
+            time.sleep(delay_s)
+            delay_s = min(delay_s * 2, 30)
+        return record

@@ -1,0 +1,196 @@
+"""Which of a cluster's nodes could take a job, and refusing one that none could."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.gpus.model import is_model
+from gpuferry.agent.quantities import count_of, format_duration
+from gpuferry.agent.slurm import hostlist
+from gpuferry.agent.slurm.model import (
+    ANY_GPU,
+    NO_GPU,
+    Cluster,
+    Nodes,
+    gpus_in,
+    offers,
+    seconds_in,
+    sighting_key,
+)
+from gpuferry.backends.slurm.directives import GPU_NAMES, Directives
+
+_MIG_PROFILE = re.compile(r"\dg\.\d+gb")
+
+
+class Demand(NamedTuple):
+    """Of each node."""
+
+    gpus: int
+    gpu_type: str
+    cpus: int
+    memory_mib: int
+    time_s: int | None
+    nodes: int
+    directives: Directives
+
+    @classmethod
+    def of(cls, directives: Directives) -> "Demand":
+        def number(name: str) -> int:
+            return int((re.match(r"\d+", directives.get(name) or "") or [1])[0])
+
+        gres = [f"gpu:{directives[name]}" for name in GPU_NAMES if directives.get(name)]
+        gpus = gpus_in(gres[0] if gres else directives.get("gres") or "")
+        gpu_type, count = next(iter(gpus.items()), (ANY_GPU, 0))
+        is_total = directives.get("gpus") and directives.get("nodes") != "1"
+        return cls(
+            gpus=min(count, 1) if is_total else count,
+            gpu_type=gpu_type,
+            cpus=number("cpus-per-task"),
+            memory_mib=_mebibytes(directives.get("mem") or ""),
+            # A QOS can lift a partition's limit.
+            time_s=None if "qos" in directives else seconds_in(directives.get("time") or ""),
+            nodes=number("nodes"),
+            directives=directives,
+        )
+
+    def __str__(self) -> str:
+        parts = [
+            self.gpus and count_of(self.gpus, f"{self.gpu_type} GPU".strip()),
+            self.cpus > 1 and count_of(self.cpus, "CPU"),
+            self.memory_mib and f"{self.memory_mib / 1024:.3g}G of memory",
+            (feature := self.directives.get("constraint")) and f"the feature {feature}",
+        ]
+        each = ", ".join(str(part) for part in parts if part)
+        time = f" for {format_duration(self.time_s)}" if self.time_s else ""
+        return count_of(self.nodes, "node") + (f" with {each}" if each else "") + time
+
+    def gpu_types_in(self, nodes: Nodes) -> list[str]:
+        return [kind for kind in nodes.gpus if self.gpu_type in (ANY_GPU, kind)]
+
+    def fitting(self, candidates: Sequence[Nodes]) -> list[Nodes]:
+        fit = [nodes for nodes in candidates if self._fits(nodes)]
+        return [
+            nodes
+            for nodes in fit
+            if sum(n.number for n in fit if n.partition == nodes.partition) >= self.nodes
+        ]
+
+    def _fits(self, nodes: Nodes) -> bool:
+        names = set(hostlist.expand(nodes.names))
+        wanted = self.directives.get("nodelist") or ""
+        return (
+            sum(nodes.gpus[kind] for kind in self.gpu_types_in(nodes)) >= self.gpus
+            and nodes.cpus >= self.cpus
+            and nodes.memory_mib >= self.memory_mib
+            and (self.time_s or 0) <= (nodes.time_limit_s or float("inf"))
+            and _has_features(nodes, self.directives.get("constraint") or "")
+            and bool(names - set(hostlist.expand(self.directives.get("exclude") or "")))
+            and (not wanted or "/" in wanted or bool(names & set(hostlist.expand(wanted))))
+        )
+
+
+class Spot(NamedTuple):
+    """A kind of node and GPU on which the job may land. What is learned, is learned of these."""
+
+    partition: str
+    gpu_type: str
+    constraint: str = ""  # where a feature tells the models apart
+    nodes: str = ""
+    is_up: bool = True
+
+    def key(self, directives: Directives) -> str:
+        partition = ":".join(filter(None, (directives.get("clusters"), self.partition)))
+        return sighting_key(partition, self.gpu_type or self.constraint)
+
+
+def named_partitions(cluster: Cluster, directives: Directives) -> list[Nodes] | None:
+    """None where Slurm alone can judge: a hidden partition, or another cluster's."""
+    names = set(filter(None, (directives.get("partition") or "").split(",")))
+    is_elsewhere = directives.get("clusters", cluster.name) != cluster.name
+    if is_elsewhere or not cluster.nodes or names - {nodes.partition for nodes in cluster.nodes}:
+        return None
+    return [nodes for nodes in cluster.nodes if not names or nodes.partition in names]
+
+
+def spell_model(model: str, cluster: Cluster, among: Sequence[Nodes]) -> tuple[str, str]:
+    """The GPU type and the node feature by which the site knows a model. One or both are empty."""
+    types = sorted({kind for nodes in among for kind in nodes.gpus if kind})
+    features = sorted({name for nodes in among if nodes.gpus for name in nodes.features})
+    seen = {
+        kind: [
+            gpu["name"]
+            for nodes in among
+            for gpu in cluster.seen.get(sighting_key(nodes.partition, kind), {}).get("gpus", ())
+        ]
+        for kind in (*types, ANY_GPU)
+    }
+    if gpu_type := _only_match(model, {kind: [kind, *seen[kind]] for kind in types}):
+        return gpu_type, ""
+    if feature := _only_match(model, {name: [name] for name in features}):
+        return ANY_GPU, feature
+    if not types and seen[ANY_GPU] and all(is_model(name, model) for name in seen[ANY_GPU]):
+        return ANY_GPU, ""
+    raise refusal(cluster, f"Slurm knows no GPU as {model} there")
+
+
+def choose_partition(cluster: Cluster, demand: Demand, among: Sequence[Nodes]) -> list[Nodes]:
+    """The nodes that fit: of the named partitions, else the default, else the only one with any."""
+    fitting = demand.fitting(among)
+    if not fitting:
+        named = demand.directives.get("partition")
+        raise refusal(cluster, f"{f'partition {named} has no' if named else 'no partition has'} "
+                      f"room for {demand}")  # fmt: skip
+    if "partition" in demand.directives:
+        return fitting
+    if by_default := [nodes for nodes in fitting if nodes.is_default]:
+        return by_default
+    names = list(dict.fromkeys(nodes.partition for nodes in fitting))
+    if len(names) > 1:  # they differ in price and pre-emption, which ferry cannot weigh
+        choices = " or ".join(f"--partition {name}" for name in names)
+        raise refusal(cluster, f"the default partition has no room for {demand}", choices)
+    return fitting
+
+
+def spots(demand: Demand, fitting: Sequence[Nodes] | None, feature: str) -> list[Spot]:
+    if fitting is None:
+        partition = demand.directives.get("partition") or ""
+        return [Spot(partition, demand.gpu_type if demand.gpus else NO_GPU, feature)]
+    return [
+        Spot(nodes.partition, kind, feature, nodes.names, nodes.is_up)
+        for nodes in fitting
+        for kind in (demand.gpu_types_in(nodes) if demand.gpus else [NO_GPU])
+    ]
+
+
+def refusal(cluster: Cluster, why: str, hint: str | None = None) -> FerryError:
+    return FerryError(
+        f"{why}. Cluster {cluster.name} offers:{offers(cluster.nodes)}",
+        hint or "a --partition, --gpus, --cpus, --memory and --time that fit one of these",
+    )
+
+
+def _only_match(model: str, names_of: dict[str, list[str]]) -> str | None:
+    if exact := [word for word in names_of if word.lower() == model.lower()]:
+        return exact[0]
+    matches = [word for word, names in names_of.items() if any(is_model(n, model) for n in names)]
+    matches = [word for word in matches if not _MIG_PROFILE.search(word)] or matches
+    if len(matches) > 1:
+        raise FerryError(
+            f"{model} could be any of {', '.join(matches)}, and Slurm takes one",
+            f"--gpus {matches[0]}:1",
+        )
+    return next(iter(matches), None)
+
+
+def _has_features(nodes: Nodes, constraint: str) -> bool:
+    """For `a&b` and `a|b`. Anything more is left to Slurm."""
+    if re.search(r"[\[(*,]", constraint) or ("&" in constraint and "|" in constraint):
+        return True
+    having = [name in nodes.features for name in re.split("[&|]", constraint) if name]
+    return any(having) if "|" in constraint else all(having)
+
+
+def _mebibytes(size: str) -> int:
+    match = re.fullmatch(r"(\d+)([KMGT]?)B?", size.upper())
+    return int(int(match[1]) * 1024.0 ** ("KMGT".index(match[2] or "M") - 1)) if match else 0
