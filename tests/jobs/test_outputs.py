@@ -205,7 +205,7 @@ def test_outputs_outlive_the_store(lab, gpu6):
     assert len(lab.json("clean", "--force")["removed"]) == 2
 
 
-@pytest.mark.parametrize("change", [{"version": 2}, {"requires": ["slurm"]}])
+@pytest.mark.parametrize("change", [{"version": 2}, {"requires": ["telepathy"]}])
 def test_a_later_releases_job_is_left_alone(lab, gpu6, change):
     lab.ferry("run", "--", "true")
     [record] = gpu6.root.glob("jobs/*/0/job.json")

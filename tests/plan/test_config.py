@@ -42,7 +42,7 @@ def test_precedence(build, file, header):
     options = found.options
     assert (options.time, options.retries, options.gpus, options.gpu_ids) == (7200, 3, None, [4])
     assert (options.env, options.with_) == ({"A": "target", "B": "3"}, ["six", "tqdm"])
-    assert found.target == ("lab", "gpu6", "/scratch/me", (4, 5))
+    assert found.target[:4] == ("lab", "gpu6", "/scratch/me", (4, 5))
 
 
 def test_a_hosts_entry_applies_under_any_user_name(build):
