@@ -12,6 +12,7 @@ import pytest
 import gpuferry
 from gpuferry.agent import commands
 from gpuferry.agent.gpus import reading
+from gpuferry.agent.processes import Process
 from gpuferry.jobs import survey
 from gpuferry.plan.config import Target
 from tests.bed.gpus import StandInGpu
@@ -112,16 +113,20 @@ def test_a_hung_driver_costs_a_bounded_wait(lab, monkeypatch, source):
     assert "did not answer" in reading.read_gpus().fault
 
 
+def ask(backend, _):
+    return backend.gpus()
+
+
 def test_a_host_that_hangs_hides_no_other(lab, rig, monkeypatch):
     rig(1)
     frozen = lab.host("frozen", relay={})
     for name, value in lab.env.items():
         monkeypatch.setenv(name, value)
     targets = [Target(name, name) for name in ("frozen", "gpu6")]
-    survey.survey(targets[1:])  # so that the time allowed below need not cover a first contact
+    survey.survey(targets[1:], ask)  # so that the time allowed below need not cover a first contact
     monkeypatch.setattr(survey, "PATIENCE_S", 8)
     with frozen.relay.stalling_after(1):
-        answers = survey.survey(targets)
+        answers = survey.survey(targets, ask)
     assert "no answer" in answers["frozen"].message
     assert answers["gpu6"][0]["state"] == "free"
 
@@ -172,7 +177,7 @@ def test_a_waiting_job_says_for_whom_and_runs_the_code_as_submitted(lab, rig):
     me = getpass.getuser()
     assert lab.until(job, "queued")["reason"] == (
         f"waiting for 1 GPU: GPU 0 is held by {me}, GPU 1 is used by {me} outside ferry"
-        f" (process {os.getpid()})"
+        f" (process {os.getpid()}, {Process.current().name})"
     )
     lab.write("job.py", "print('edited')")
     assert lab.json("cancel", doomed)[0]["started"] is None
@@ -186,7 +191,7 @@ def test_racing_jobs_never_share_a_gpu(lab, rig):
     script = f"mkdir {seat}; sleep .4; rmdir {seat}"
     racers = [lab.start("run", "--", "sh", "-ec", script) for _ in range(8)]
     assert [racer.wait() for racer in racers] == [0] * 8
-    assert not list(lab.folder.glob("gpu6/ledger/*/*"))
+    eventually(lambda: not list(lab.folder.glob("gpu6/ledger/*/*")))
 
 
 def test_a_lease_lasts_as_long_as_the_jobs_last_process(lab, rig):

@@ -14,6 +14,7 @@ _LIBRARIES = {"nvml": "libnvidia-ml.so.1", "cuda": "libcuda.so.1"}
 class StandInGpu:
     uuid: str
     name: str = "NVIDIA A100-PCIE-40GB"
+    total_mib: int = 40960
     used_mib: int = 4
     lost: bool = False
     capability: str = "8.0"
@@ -74,7 +75,7 @@ class StandInGpus:
         devices = [(-1, gpu) for gpu in self.gpus]
         devices += [(index, part) for index, gpu in enumerate(self.gpus) for part in gpu.instances]
         for index, (parent, gpu) in enumerate(devices):
-            figures = f"40960 {gpu.used_mib} {gpu.lost:d} {gpu.capability} {parent}"
+            figures = f"{gpu.total_mib} {gpu.used_mib} {gpu.lost:d} {gpu.capability} {parent}"
             lines.append(f"gpu {gpu.uuid} {figures} {gpu.name}")
             lines += [f"process {index} {pid} {kind} {mib}" for pid, kind, mib in gpu.processes]
         return "\n".join(lines) + "\n"
@@ -103,7 +104,7 @@ def _gpu_as_xml(gpu):
 
 
 def _memory_as_xml(gpu):
-    figures = f"<total>40960 MiB</total><used>{gpu.used_mib} MiB</used>"
+    figures = f"<total>{gpu.total_mib} MiB</total><used>{gpu.used_mib} MiB</used>"
     return f"<fb_memory_usage>{figures}</fb_memory_usage>"
 
 

@@ -115,9 +115,9 @@ class Lab:
             f"while not __import__('os').path.exists('{path}'): __import__('time').sleep(.02)",
         )
 
-    def start(self, *arguments, cwd=None, env=(), stdin=subprocess.DEVNULL):
+    def start(self, *arguments, cwd=None, env=(), stdin=subprocess.DEVNULL, prefix=()):
         client = subprocess.Popen(
-            [*self.command, *arguments],
+            [*prefix, *self.command, *arguments],
             cwd=cwd or self.project,
             env={**self.env, **dict(env)},
             stdin=stdin,

@@ -170,15 +170,15 @@ class Cluster:
             f'#!/bin/sh\necho "export PATH={folder}/gpus-$SLURMD_NODENAME:$PATH"\n'
         )
         (folder / "prolog").chmod(0o755)
+        if self.run("slurmd", "-V").split()[-1] < "21":  # which began one above this
+            settings += "\nFirstJobId=0"
         common = _SETTINGS.format(folder=folder, munge=self._munge, host=_host_name())
         given = {line.split("=")[0].strip() for line in settings.splitlines()}
         lines = [*common.splitlines(), *nodes, *PARTITIONS.splitlines()]
         kept = [line for line in lines if line.split("=")[0].strip() not in given]
         (folder / "slurm.conf").write_text("\n".join([*kept, settings, ""]))
         (folder / "gres.conf").write_text("\n".join([*gres, ""]))
-        (folder / "cgroup.conf").write_text(
-            "CgroupPlugin=cgroup/v1\nConstrainRAMSpace=yes\nConstrainSwapSpace=yes\n"
-        )
+        (folder / "cgroup.conf").write_text("ConstrainRAMSpace=yes\nConstrainSwapSpace=yes\n")
         (folder / "plugstack.conf").touch()
         for program in COMMANDS:
             self.wrap(program)

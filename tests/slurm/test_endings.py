@@ -1,8 +1,11 @@
 """Each way in which Slurm can end a job reads as what it is, and `--retries` survives it."""
 
+import time
+
 import pytest
 
 from tests.bed import cgroups
+from tests.bed.slurm import PARTITIONS
 from tests.bed.waiting import eventually
 
 pytestmark = pytest.mark.heavy
@@ -181,3 +184,45 @@ def test_a_killed_supervisor_is_replaced_inside_the_allocation(lab, slurm):
     lab.kill("ferry-supervise")
     gate.touch()
     lab.ferry("wait", job, status=7)
+
+
+def running_under_srun(lab, *options):
+    lab.write("train.py", TRAIN)
+    lab.write("job.sh", "#SBATCH --nodes=1\nsrun python train.py")
+    job = lab.detach(*options, "job.sh")
+    assert lab.first_line(job) == "ready"
+    return job
+
+
+def test_tasks_under_srun_get_one_term_and_the_time_to_save(lab, slurm):
+    job = running_under_srun(lab)
+    lab.ferry("cancel", job)
+    lab.ferry("pull", job)
+    assert (lab.runs / job / "checkpoint").read_text() == "early+TERM"
+    assert "Killed" not in lab.ferry("logs", job).stderr
+
+
+def test_a_step_that_saves_and_exits_in_the_grace_time_has_not_succeeded(lab):
+    partitions = PARTITIONS.replace("Default=YES", "Default=YES GraceTime=60")
+    slurm = lab.cluster(settings=partitions)
+    job = running_under_srun(lab, "--gpus=1", "--retries=1")
+    time.sleep(2.5)  # for the supervisor to have seen the step
+    pre_empt(slurm)
+    eventually(lambda: slurm.hurry() or slurm.jobs()[0] == "COMPLETED", 90)
+    assert lab.ferry("logs", job).stdout == "ready\nresumed from early+TERM in 2\n"
+
+
+def test_a_listing_that_lacks_a_job_does_not_end_it(lab, slurm):
+    slurm.occupy()
+    jobs = [lab.detach("--", "true"), running(lab, "--partition=old")]
+    slurm.wrap("squeue", "true")
+    time.sleep(3)  # until the last answer is too old
+    assert [lab.json("show", job)["state"] for job in jobs] == ["queued", "running"]
+
+
+def test_with_retries_a_broken_gpu_costs_an_attempt_and_its_node_is_avoided(lab, slurm):
+    slurm.gpus["n1"].mismatch = True
+    slurm.gpus["n1"].publish()
+    job = lab.detach("--retries=1", "--", "hostname")
+    eventually(lambda: slurm.hurry() or slurm.jobs() == ["COMPLETED"], 90)
+    assert (lab.ferry("logs", job).stdout, lab.json("show", job)["attempt"]) == ("n2\n", 2)

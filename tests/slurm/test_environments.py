@@ -106,3 +106,15 @@ def test_the_example_trains_and_bench_runs_on_nodes_without_internet(lab):
 
     assert lab.json("bench", "--quick", "--gpus", "0", "--partition", "old")["scores"]
     assert slurm.jobs("%N")[-1] == "n3"
+
+
+def test_gpus_that_slurm_will_not_give_are_not_planned_for(lab, slurm):
+    slurm.wrap("sbatch", 'case "$*" in *=old*) echo denied >&2; exit 1;; esac; exec $real "$@"')
+    lab.write("train.py", "import tensorflow")
+    for _ in range(2):
+        assert planned(lab, "--partition", "gpu,old")["cuda"].startswith("12")
+
+
+def test_gpu_memory_is_judged_by_what_jobs_have_seen(lab, slurm):
+    lab.ferry("run", "--gpu-memory", "40G", "--", "true")
+    assert "a100: 40G" in lab.ferry("run", "--gpu-memory=48G", "--", "true", status=125).stderr

@@ -4,6 +4,7 @@ import json
 import re
 import socket
 import sys
+import time
 import urllib.request
 
 import pytest
@@ -170,25 +171,26 @@ def test_an_existing_batch_script_runs_as_it_is(lab, slurm):
     assert done.stdout == "loaded here 1024 one\nn1\nn2\n", done.stderr
     assert (lab.runs / "latest" / "logs" / "my job-001.out").read_text() == done.stdout
     assert slurm.jobs("%j|%P|%l") == ["my job|gpu|7:00"]
-    assert "takes the place of the script's 5" in done.stderr
+    assert "win over the script's --time=5 --mem-per-cpu=100" in done.stderr
     assert lab.json("show", "latest")["hosts"] == ["n1", "n2"]
 
 
-def test_a_batch_script_gets_the_signal_that_it_asks_for_and_can_requeue_itself(lab, slurm):
+@pytest.mark.parametrize("name", ["USR1", "TERM"])
+def test_a_batch_script_gets_the_signal_that_it_asks_for_and_can_requeue_itself(lab, slurm, name):
     lab.write(
         "job.sbatch",
-        """\
+        f"""\
         #!/bin/bash
-        #SBATCH --requeue --signal=B:USR1@30
+        #SBATCH --requeue --signal=B:{name}@120 --time=30
         [ -e saved ] && echo resumed && exit
-        trap 'touch saved; scontrol requeue $SLURM_JOB_ID' USR1
+        trap 'touch saved; scontrol requeue $SLURM_JOB_ID; exit 1' {name}
         echo ready; while :; do sleep 0.1; done
         """,
     )
     job = lab.detach("job.sbatch")
     lab.first_line(job)
-    slurm.run("scancel", "--batch", "--signal=USR1", 1)
-    eventually(lambda: slurm.hurry() or lab.json("show", job)["state"] == "succeeded")
+    slurm.run("scontrol", "update", "job=1", "EndTime=now+115", check=True)
+    eventually(lambda: slurm.hurry() or lab.json("show", job)["state"] == "succeeded", 90)
     assert lab.ferry("logs", job).stdout == "ready\nresumed\n"
 
 
@@ -228,3 +230,10 @@ def test_doctor_examines_a_node(lab, slurm):
     assert details["node"].startswith("n3: ") and details["driver"] == "470.82.01, with 1 GPU"
     assert "framework" in details and len(slurm.jobs()) == 2
     assert lab.json("ls", "--on", "slurm:login") == []
+
+
+def test_clean_spares_the_folder_of_a_job_that_has_submitted_another(lab, slurm):
+    lab.write("chain.sh", "sbatch -o /dev/null --wrap 'sleep 99'")
+    lab.ferry("run", "chain.sh")
+    time.sleep(2)  # until the last answer is too old
+    assert "that it submitted" in lab.json("clean", "--force")["kept"][0]["reason"]

@@ -9,13 +9,13 @@ if __name__ == "__main__":
     if role == "guard":
         from gpuferry.agent.launcher import guard
 
-        guard(*arguments)
+        guard(arguments[0], arguments[1])
     elif role == "allocation":
         from gpuferry.agent.slurm.allocation import occupy
 
         occupy(*arguments)
-    elif role == "door":
-        from gpuferry.agent.slurm.door import answer
+    elif role == "inside":
+        from gpuferry.agent.slurm.inside_agent import answer
 
         answer(*arguments)
     elif role == "checkup":

@@ -13,13 +13,13 @@ from typing import Iterator, NamedTuple
 from gpuferry.agent import files, logout
 from gpuferry.agent.commands import agent_command
 from gpuferry.agent.facts import HostFacts, gather
-from gpuferry.agent.gpus.ledger import Ledger
 from gpuferry.agent.gpus.model import remedy_for
 from gpuferry.agent.gpus.reading import TIME_LIMIT_S
 from gpuferry.agent.naming import host_name
 from gpuferry.agent.quantities import count_of, format_size
 from gpuferry.agent.records import Json
 from gpuferry.agent.root import Root
+from gpuferry.agent.sharing.ledger import Ledger
 
 _ROOM_FOR_A_STACK = 15 * 10**9
 _LEAST_ROOM = 10**9

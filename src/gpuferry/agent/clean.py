@@ -46,10 +46,13 @@ def clean(
             given_up = [job for job in named if custody_of(job).is_unheard_of(job)]
             active = [job for job in active if job not in given_up]
         needed = {job_id for pin in pinned for job_id in pin.jobs}
+        starting = [each for job in active for each in (job, *job.trials())]
         needed.update(
-            job.plan.cargo.resumed_job or "" for job in active if not job.task.work.exists()
+            job.plan.cargo.resumed_job or "" for job in starting if not job.task.work.exists()
         )
+        needed = {job_id.partition(".")[0] for job_id in needed}
         spared = [{"id": job_id, "reason": "a newer ferry made it"} for job_id in newer]
+        spared += [{"id": id, "reason": "a sweep is cleaned whole"} for id in only if "." in id]
         removed = []
         for job in jobs:
             state = states.get(job.id, State())
@@ -57,11 +60,15 @@ def clean(
                 continue
             if job in active:
                 spared.append({"id": job.id, "reason": f"it is {state.state}"})
+            elif custody_of(job).has_offspring(job):
+                spared.append(
+                    {"id": job.id, "reason": "a job that it submitted works in its folder"}
+                )
             elif reason := _reason_to_keep(job, store, needed, force):
                 spared.append({"id": job.id, "reason": reason})
             else:
                 removed.append(job)
-        doomed = [job.path for job in removed]
+        doomed = [each.path for job in removed for each in (job, *job.trials())]
         if not (only or older_than_s or newer):
             doomed += _unused(root, store, set(jobs) - set(removed), active, pinned, force)
         freed_bytes = _size(doomed)
@@ -76,8 +83,9 @@ def clean(
 def _reason_to_keep(job: Job, store: Store, needed: Container[str], force: bool) -> str | None:
     if job.id in needed:
         return "another job is starting from it"
-    if not force and (unfetched := outputs.unfetched(job, store)):
-        return f"it has {count_of(len(unfetched), 'file')} that nobody has fetched"
+    writers = () if force else job.trials() or [job]
+    if unfetched := sum(len(outputs.unfetched(writer, store)) for writer in writers):
+        return f"it has {count_of(unfetched, 'file')} that nobody has fetched"
     return None
 
 

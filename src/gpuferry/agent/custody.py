@@ -7,25 +7,29 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any
 
-from gpuferry.agent.errors import DISK_FULL, FerryError
-from gpuferry.agent.jobs import Job, Outcome, State
-from gpuferry.agent.launcher import Launcher
+from gpuferry.agent import logout
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.facts import HostFacts
+from gpuferry.agent.jobs import Job, State
+from gpuferry.agent.launcher import Starter
 from gpuferry.agent.naming import host_name
-from gpuferry.agent.processes import Process
 from gpuferry.agent.protocol import Channel
 from gpuferry.agent.records import Json
 
 _SUPERVISOR_START_S = 30
-_REVIVAL_S = 2
 
 
 class Custody(ABC):
-    def __init__(self, launcher: Launcher) -> None:
-        self._launcher = launcher
+    def __init__(self, starter: Starter) -> None:
+        self._starter = starter
+
+    def admit(self, job: Job, facts: HostFacts) -> None:
+        """Called once its folder exists, before `start`."""
+        return
 
     def start(self, job: Job) -> None:
         """See the job into a steward's hands, or take it back."""
-        self._launcher.start(job, again=True)
+        self._starter.start(job, again=True)
         began = time.monotonic()
         while not job.task.supervisor.generation():
             waited_s = time.monotonic() - began
@@ -61,54 +65,18 @@ class Custody(ABC):
         if steward := job.task.supervisor.last_holder():
             steward.signal(signal.SIGUSR1)
 
+    def warning(self, job: Job) -> str | None:
+        """For whoever has just submitted it."""
+        return logout.warning()
+
+    def has_offspring(self, job: Job) -> bool:
+        """Whether jobs that it submitted by itself still work in its folder."""
+        return False
+
+    def is_elsewhere(self) -> bool:
+        """Whether the job's processes can be reached only through `relay`."""
+        return False
+
     def relay(self, job: Job, channel: Channel, operation: str, **arguments: Any) -> Any:
-        """Make a call on the job's machine, if that is another than this."""
-        return NotImplemented
-
-
-class HostCustody(Custody):
-    def state(self, job: Job) -> State:
-        state, supervisor = job.task.state(), job.task.supervisor
-        if not state.is_active:
-            return state
-        owner = _owner(job)
-        # Only its own host can tell that a job is gone. Until it has a steward, its agent answers.
-        if not owner.is_here or owner.is_alive:
-            return state
-        attempt = job.task.last_attempt()
-        start = attempt.start()
-        if owner.predates_reboot:
-            lost = job.lost(f"{host_name()} was restarted")
-            return _declare(job, Outcome("succeeded", 0) if attempt.has_succeeded() else lost)
-        if start and not (
-            start.keeper.is_alive or attempt.processes() or attempt.exit_record.exists()
-        ):
-            return _declare(job, job.lost("all its processes are gone, leaving no exit status"))
-        if job.task.state().is_active:
-            self._launcher.start(job)
-            deadline = time.monotonic() + _REVIVAL_S
-            while time.monotonic() < deadline and job.task.state().is_active:
-                if supervisor.is_held() and not attempt.exit_record.exists():
-                    break
-                time.sleep(0.02)
-        return job.task.state()
-
-    def is_unheard_of(self, job: Job) -> bool:
-        """Its host, which is another that shares this home, has gone silent."""
-        return not _owner(job).is_here and not job.task.supervisor.is_held()
-
-
-def _owner(job: Job) -> Process:
-    return job.task.supervisor.last_holder() or job.accepted_by
-
-
-def _declare(job: Job, outcome: Outcome) -> State:
-    job.task.drop_ballast()
-    try:
-        if job.task.supervisor.take() and job.task.state().is_active:
-            job.finish(outcome)
-    except OSError as error:
-        if error.errno not in DISK_FULL:
-            raise
-        return job.task.state()._replace(state=outcome.state, reason=outcome.reason)
-    return job.task.state()
+        """Make a call on the job's machine."""
+        raise FerryError(f"job {job.id} runs on no other machine")

@@ -48,7 +48,10 @@ def provide(job: Job, pause: Callable[[float], None], note: Callable[[str], None
     if (environment := recorded(job)) and os.path.exists(environment.python):
         return environment
     stack = job.plan.stack
-    if stack.interpreter:
+    of_sweep = recorded(job.sweep) if job.sweep else None
+    if of_sweep and not any(package.build_key for package in stack.local_packages):
+        environment = of_sweep
+    elif stack.interpreter:
         environment = Environment(_find_interpreter(stack.interpreter))
     elif stack.uv:
         from gpuferry.agent import building

@@ -1,7 +1,9 @@
 """A job's folder: group, job, task, attempt. Each file in it has one writer.
 
 jobs/GROUP/N/                     a lone job is number 0 of its own group
+                                  a sweep is number 0, and its trials have no job.json of their own
     job.json  secrets.json        the agent that accepted it
+    variables.json                the supervisor that parked it: those that it was submitted with
     request-*  fetched/           any agent, a file each
     slurm/  batch.sh  slurm.log   under Slurm; see `slurm.booking`
     worker-0/
@@ -22,12 +24,13 @@ import re
 import signal
 import time
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Sequence
 
 from gpuferry.agent import files, records
 from gpuferry.agent.claims import Claim
-from gpuferry.agent.errors import DISK_FULL, NewerFormat, NoSuchJob
+from gpuferry.agent.errors import DISK_FULL, FerryError, NewerFormat, NoSuchJob
 from gpuferry.agent.naming import host_name
 from gpuferry.agent.plan import Plan
 from gpuferry.agent.processes import Process, family
@@ -38,9 +41,10 @@ ACTIVE_STATES = ("preparing", "queued", "running")
 INTERRUPT, CANCEL, KILL = REQUESTS = ("interrupt", "cancel", "kill")  # ever firmer
 ATTEMPT_MARK = "FERRY_ATTEMPT_FOLDER"  # a variable that every process of an attempt inherits
 
-_UNDERSTOOD = {"slurm"}  # of what a job can require
+_UNDERSTOOD = {"slurm", "sweep", "gpu-memory"}  # of what a job can require
 _SIGNALS = {INTERRUPT: signal.SIGINT, CANCEL: signal.SIGTERM, KILL: signal.SIGKILL}
 _JOB_ID = re.compile(r"([a-z0-9]+)(?:\.([0-9]+))?")
+_TIME_LIMIT_STATUS = 124
 _BALLAST_BYTES = 64 * 1024
 
 
@@ -53,10 +57,21 @@ class State(NamedTuple):
     reason: str | None = None  # what it waits for, or why it ended as it did
     hint: str | None = None
     hosts: Sequence[str] = ()  # where a scheduler has put it
+    allocation: str | None = None  # the scheduler's own number for that
 
     @property
     def is_active(self) -> bool:
         return self.state in ACTIVE_STATES
+
+    @property
+    def exit_status(self) -> int:
+        """Ferry's, once it has ended."""
+        if self.state == "timeout":
+            return _TIME_LIMIT_STATUS
+        # No status, or success from a job that ferry had to stop, is ferry's failure to run it.
+        if self.exit_code is None or (self.state == "failed" and not self.exit_code):
+            return FerryError.exit_status
+        return self.exit_code
 
 
 class Outcome(NamedTuple):
@@ -68,19 +83,58 @@ class Outcome(NamedTuple):
 
 
 class Job:
-    def __init__(self, root: Root, job_id: str) -> None:
+    def __init__(self, root: Root, job_id: str, sweep: Job | None = None) -> None:
+        """`sweep` spares a trial from reading it again."""
         self.root = root
         self.id = job_id
         self.path = _folder_of(root, job_id)
+        self.number = int(self.path.name)
+        self.sweep: Job | None = None  # of which this is a trial
+        self._trials: list[Job] = []
+        missing = NoSuchJob(f"{host_name()} has no job {job_id}; it may have been cleaned")
+        if self.number:
+            self.sweep = sweep or Job(root, self.path.parent.name)
+            if not (self.sweep.plan.sweep and self.number <= len(self.sweep.plan.sweep.rows)):
+                raise missing
+            self.accepted_by: Process = self.sweep.accepted_by
+            self.task: Task = Task(self.path, self.sweep.task.role, self.sweep.task.index)
+            return
         record = records.read(self.path / "job.json")
         if record is None:
-            raise NoSuchJob(f"{host_name()} has no job {job_id}; it may have been cleaned")
+            raise missing
         # A later release names here what it takes to revive, declare or clean this job.
         if not _UNDERSTOOD.issuperset(record["requires"]):
             raise NewerFormat(f"job {job_id}")
-        self.plan = Plan.from_json(record["plan"])
+        self._record = record
         self.accepted_by = records.from_row(Process, record["accepted_by"])
         self.task = Task(self.path, *record["tasks"][0])  # the first one's state is the job's
+
+    @cached_property
+    def plan(self) -> Plan:
+        if self.sweep is None:
+            return Plan.from_json(self._record["plan"])
+        return self.sweep.plan.trial(self.number)
+
+    def trials(self) -> list[Job]:
+        if self.plan.sweep and not self._trials:
+            numbers = range(1, len(self.plan.sweep.rows) + 1)
+            self._trials = [Job(self.root, f"{self.id}.{number}", self) for number in numbers]
+        return self._trials
+
+    def exists(self) -> bool:
+        return ((self.sweep or self).path / "job.json").exists()
+
+    def is_waiting_trial(self) -> bool:
+        """Such a one is only a row of its sweep's plan."""
+        return bool(self.sweep and not self.task.has_state())
+
+    def state(self) -> State:
+        if not (self.sweep and self.is_waiting_trial()):
+            return self.task.state()
+        if self.firmest_request() or not self.sweep.state().is_active:
+            state, exit_code, reason, *_ = self.cancelled_while_waiting()
+            return State(state, exit_code, reason=reason)
+        return State("queued")
 
     @classmethod
     def create(cls, root: Root, plan: Plan, secrets: dict[str, str]) -> Job:
@@ -91,7 +145,7 @@ class Job:
             record = {
                 "plan": records.to_json(plan),
                 "tasks": [["worker", 0]],
-                "requires": ["slurm"] if plan.batch else [],
+                "requires": plan.requires,
                 "accepted_by": Process.current(),
             }
             records.write(draft / "job.json", record)
@@ -106,17 +160,15 @@ class Job:
 
     @classmethod
     def every(cls, root: Root) -> tuple[list[Job], list[str]]:
-        """The jobs, and the ids of those that only a later release understands."""
+        """The jobs and sweeps, and the ids of those that only a later release understands."""
         jobs, newer = [], []
         for group in files.names_in(root.jobs):
-            for number in filter(str.isdigit, files.names_in(root.jobs / group)):
-                job_id = group if number == "0" else f"{group}.{number}"
-                try:
-                    jobs.append(cls(root, job_id))
-                except NewerFormat:
-                    newer.append(job_id)
-                except NoSuchJob:
-                    continue
+            try:
+                jobs.append(cls(root, group))
+            except NewerFormat:
+                newer.append(group)
+            except NoSuchJob:
+                continue
         return jobs, newer
 
     def discard(self) -> None:
@@ -125,8 +177,18 @@ class Job:
         files.remove(self.path.parent)
 
     def secrets(self) -> dict[str, str]:
-        record = records.read(self.path / "secrets.json")
+        record = records.read((self.sweep or self).path / "secrets.json")
         return record["values"] if record else {}
+
+    def keep_variables(self) -> None:
+        """For whichever process takes the job up after this one. They can hold secrets."""
+        if self.sweep is None:
+            records.write(self.path / "variables.json", {"values": dict(os.environ)})
+
+    def restore_variables(self) -> None:
+        if record := records.read((self.sweep or self).path / "variables.json"):
+            os.environ.clear()
+            os.environ.update(record["values"])
 
     def redact(self, text: str) -> str:
         for value in sorted(self.secrets().values(), key=len, reverse=True):
@@ -137,17 +199,19 @@ class Job:
     def request(self, what: str) -> None:
         """An empty file, so that it works from any host, and on a full disk."""
         assert what in REQUESTS
-        (self.path / f"request-{what}").touch(0o600)
+        what = CANCEL if self.plan.sweep and what == INTERRUPT else what
+        (files.private_folder(self.path) / f"request-{what}").touch(0o600)
 
     def firmest_request(self) -> str | None:
-        names = os.listdir(self.path)  # unlike a failed lookup, NFS checks a listing anew
+        # Unlike a failed lookup, NFS checks a listing anew.
+        names = files.names_in(self.path) + (files.names_in(self.sweep.path) if self.sweep else [])
         return next((what for what in reversed(REQUESTS) if f"request-{what}" in names), None)
 
     def requested_at(self, what: str) -> float:
-        try:
-            return (self.path / f"request-{what}").stat().st_mtime
-        except FileNotFoundError:
-            return time.time()
+        for job in filter(None, (self, self.sweep)):
+            with suppress(FileNotFoundError):
+                return (job.path / f"request-{what}").stat().st_mtime
+        return time.time()
 
     def take_interrupt(self, attempt: Attempt) -> None:
         """Mark the request as delivered, so that it is delivered once and another can follow."""
@@ -162,7 +226,8 @@ class Job:
         return Outcome("cancelled", exit_code, f"it was cancelled before it started{again}")
 
     def finish(self, outcome: Outcome) -> None:
-        (self.path / "secrets.json").unlink(missing_ok=True)
+        for private in ("secrets.json", "variables.json"):
+            (self.path / private).unlink(missing_ok=True)
         state, exit_code, reason, hint, _ = outcome
         self.task.write_state(
             self.task.state()._replace(
@@ -170,6 +235,10 @@ class Job:
             )
         )
         self.task.drop_ballast()
+        if self.sweep:
+            from gpuferry.agent import sweeps
+
+            sweeps.conclude(self.sweep)
 
 
 class Task:
@@ -183,6 +252,9 @@ class Task:
 
     def state(self) -> State:
         return records.from_json(State, records.read(self.path / "state.json") or {})
+
+    def has_state(self) -> bool:
+        return (self.path / "state.json").exists()
 
     def write_state(self, state: State) -> None:
         self.write_surely(self.path / "state.json", state._asdict(), durable=not state.is_active)
@@ -264,6 +336,7 @@ class Attempt:
 
     def record_verdict(self, verdict: Outcome) -> None:
         with suppress(OSError):
+            files.private_folder(self.path)
             records.write(self.verdict_record, verdict._asdict())
 
     def has_succeeded(self) -> bool:

@@ -82,6 +82,7 @@ class _Keeper:
             stdin=self._streams.stdin,
             stdout=self._streams.stdout,
             stderr=self._streams.stderr,
+            pass_fds=launch.inherited,
             start_new_session=True,
             preexec_fn=None if terminal is None else take_terminal,
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 from pathlib import Path
-from typing import NamedTuple, Sequence
+from typing import Container, NamedTuple, Sequence
 
 from gpuferry.agent import files, local_packages, site_modules
 from gpuferry.agent.environments import Environment
@@ -31,6 +31,7 @@ case "$XLA_FLAGS" in
         export XLA_FLAGS="--xla_gpu_cuda_data_dir=${ferry_nvcc%/bin/nvcc} $XLA_FLAGS"
     fi ;;
 esac"""
+_USABLE_SHARE = 0.95  # the rest is for CUDA's own context
 _NO_PIP = "echo 'ferry: jobs share this environment, so it has no pip; use --with' >&2; exit 1"
 _SETUP_FAILED = '{ s=$?; echo "ferry: a --setup or --module step failed" >&2; exit $s; }'
 
@@ -39,10 +40,21 @@ class Launch(NamedTuple):
     command: Sequence[str]
     folder: Path
     variables: dict[str, str]
+    inherited: Sequence[int] = ()
 
 
 def confined_to(devices: Sequence[str]) -> dict[str, str]:
     return dict.fromkeys(("CUDA_VISIBLE_DEVICES", "FERRY_LEASE"), ",".join(devices))
+
+
+def limited_to(fraction: float, chosen: Container[str]) -> dict[str, str]:
+    """For a job that shares its GPU. Unless told, TensorFlow takes all its memory, and JAX 75%."""
+    variables = {
+        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "XLA_PYTHON_CLIENT_MEM_FRACTION": f"{min(fraction, 1) * _USABLE_SHARE:.3f}",
+    }
+    return {name: value for name, value in variables.items() if name not in chosen}
 
 
 def prepare(

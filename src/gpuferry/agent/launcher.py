@@ -9,9 +9,10 @@ from __future__ import annotations
 import os
 import signal
 import time
+from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
-from typing import Callable, NoReturn, Sequence
+from typing import TYPE_CHECKING, Callable, List, NoReturn, Optional, Sequence, Tuple
 
 from gpuferry.agent import logout, processes, steward
 from gpuferry.agent.commands import agent_command
@@ -19,11 +20,43 @@ from gpuferry.agent.errors import NoSuchJob
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.root import Root
 
+if TYPE_CHECKING:
+    from gpuferry.agent.gpus.model import Gpu
+    from gpuferry.agent.sharing.ledger import Lease
+
+    _Granted = Optional[Tuple[Lease, List[Gpu]]]
+
 _LONGEST_DELAY_S = 60
+_REVIVAL_PAUSE_S = 10
+_DISPATCHER = "*"
 
 
-class Launcher:
-    """A child forked while the agent has no threads, which forks in turn.
+class Starter(ABC):
+    """Not again and again for one job, since the guard that was started last keeps trying."""
+
+    def __init__(self) -> None:
+        self._not_before: dict[str, float] = {}
+
+    def start(self, job: Job, *, again: bool = False) -> bool:
+        return self._start_rarely(job.id, 0 if again else _REVIVAL_PAUSE_S)
+
+    def start_dispatcher(self) -> None:
+        self._start_rarely(_DISPATCHER, _REVIVAL_PAUSE_S)
+
+    @abstractmethod
+    def _start_guard(self, charge: str) -> None:
+        """For a job's id, or for the dispatcher."""
+
+    def _start_rarely(self, charge: str, pause_s: float) -> bool:
+        if pause_s and time.monotonic() < self._not_before.get(charge, 0):
+            return False
+        self._not_before[charge] = time.monotonic() + _REVIVAL_PAUSE_S
+        self._start_guard(charge)
+        return True
+
+
+class Launcher(Starter):
+    """An agent's: a child forked while the agent has no threads, which forks in turn.
 
     That saves each job the start of an interpreter, and the imports happen while the client is
     still sending.
@@ -31,7 +64,7 @@ class Launcher:
 
     def __init__(self, root: Path, inherited: Sequence[int]) -> None:
         """`inherited` are descriptors that must close when the agent ends."""
-        self._not_before: dict[str, float] = {}
+        super().__init__()
         orders, self._orders = os.pipe()
         if os.fork() == 0:
             for descriptor in (self._orders, *inherited):
@@ -39,11 +72,28 @@ class Launcher:
             _serve(root, orders)
         os.close(orders)
 
-    def start(self, job: Job, *, again: bool = False) -> None:
-        """Not again and again, since the guard that was started last keeps trying by itself."""
-        if again or time.monotonic() >= self._not_before.get(job.id, 0):
-            self._not_before[job.id] = time.monotonic() + _LONGEST_DELAY_S
-            os.write(self._orders, f"{job.id}\n".encode())
+    def _start_guard(self, charge: str) -> None:
+        os.write(self._orders, f"{charge}\n".encode())
+
+
+class Forker(Starter):
+    """For a process that has no threads, and is already free of the login."""
+
+    def __init__(self, root: Root) -> None:
+        super().__init__()
+        self._root = str(root.path)
+
+    def start_with(self, job: Job, lease: Lease, gpus: list[Gpu]) -> None:
+        self._start_guard(job.id, (lease, gpus))
+
+    def _start_guard(self, charge: str, granted: _Granted = None) -> None:
+        if os.fork() == 0:
+            os.setsid()
+            signal.set_wakeup_fd(-1)
+            kept = granted[0].lock if granted else 2
+            os.closerange(3, kept)
+            os.closerange(kept + 1, 1024)
+            guard(self._root, charge, granted)
 
 
 def _serve(root: Path, orders: int) -> NoReturn:
@@ -62,7 +112,7 @@ def _serve(root: Path, orders: int) -> NoReturn:
 
 
 def import_ahead() -> None:
-    for module in ("ctypes", "gpuferry.agent.supervisor"):
+    for module in ("ctypes", "gpuferry.agent.sharing.supervisor"):
         __import__(module)
 
 
@@ -81,11 +131,11 @@ def _enter_scope_and_guard(root: str, job_id: str) -> NoReturn:
     guard(root, job_id)
 
 
-def guard(root: str, job_id: str) -> NoReturn:
+def guard(root: str, charge: str, granted: _Granted = None) -> NoReturn:
     try:
         processes.set_name("ferry-guard")
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # at shutdown, the job is to read `lost`
-        keep_supervising(lambda: _supervise(root, job_id))
+        keep_supervising(lambda: _take_charge(Root(Path(root)), charge, granted))
     finally:
         os._exit(0)
 
@@ -98,16 +148,21 @@ def keep_supervising(supervise: Callable[[], None]) -> None:
         delay_s = min(delay_s * 1.5, _LONGEST_DELAY_S)
 
 
-def _supervise(root: str, job_id: str) -> None:
-    job = Job(Root(Path(root)), job_id)
+def _take_charge(root: Root, charge: str, granted: _Granted) -> None:
+    if charge == _DISPATCHER:
+        from gpuferry.agent.sharing.dispatcher import dispatch
+
+        dispatch(root)
+        return
+    job = Job(root, charge)
     if job.plan.batch:
         from gpuferry.agent.slurm.staging import Stager
 
         steward.serve(job, lambda wakeup: Stager(job, wakeup))
     else:
-        from gpuferry.agent.supervisor import Supervisor
+        from gpuferry.agent.sharing.supervisor import HostSupervisor
 
-        steward.serve(job, lambda wakeup: Supervisor(job, wakeup))
+        steward.serve(job, lambda wakeup: HostSupervisor(job, wakeup, granted))
 
 
 def _returns_in_child(supervise: Callable[[], None]) -> bool:

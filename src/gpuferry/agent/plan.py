@@ -108,9 +108,20 @@ class Batch(NamedTuple):
     warning_s: int = 0  # how long before its limit it is warned
     builds_on_node: bool = False  # what the login node builds would not run there
     log_copies: Mapping[str, str] = {}  # a file name pattern, by stream
+    tasks: Sequence[int] = ()  # of a job array, by trial
     # By the user's own directives:
+    script_signal: int | None = None  # what its warning is to be, in place of ferry's TERM
+    appends_to_logs: bool = False
     is_held: bool = False
     may_be_requeued: bool = False
+
+
+class Sweep(NamedTuple):
+    names: Sequence[str]
+    rows: Sequence[Sequence[str]]  # a trial's values in each
+    max_parallel: int | None = None
+    metric: str | None = None
+    resumed: Sequence[str | None] = ()  # by trial: a job here, whose folder it goes on from
 
 
 class Plan(NamedTuple):
@@ -140,6 +151,41 @@ class Plan(NamedTuple):
     frameworks: Sequence[str] = ()  # those that have to prove themselves on the GPU
     driver: str | None = None
     batch: Batch | None = None
+    sweep: Sweep | None = None
+    parameters: Mapping[str, str] = {}  # a trial's
+
+    @property
+    def requires(self) -> list[str]:
+        """What a release has to understand before it may touch this job."""
+        needs = {"slurm": self.batch, "sweep": self.sweep, "gpu-memory": self.gpus.memory_mib}
+        return [name for name, is_needed in needs.items() if is_needed]
+
+    def trial(self, number: int) -> Plan:
+        """From 1."""
+        assert self.sweep
+        values = dict(zip(self.sweep.names, self.sweep.rows[number - 1]))
+        program, options = self.spec["program"], self.spec["options"]
+        arguments = [fill_in(word, values) for word in program["words"][1:]]
+
+        def with_arguments(words: Sequence[str]) -> list[str]:
+            return [*words[: len(words) - len(arguments)], *arguments]
+
+        variables = {name: fill_in(value, values) for name, value in self.variables.items()}
+        resumed = self.sweep.resumed[number - 1] if self.sweep.resumed else None
+        return self._replace(
+            id=f"{self.id}.{number}",
+            command=with_arguments(self.command),
+            variables=variables,
+            cargo=self.cargo._replace(resumed_job=resumed),
+            sweep=None,
+            parameters=values,
+            spec={
+                **self.spec,
+                "command": with_arguments(self.spec["command"]),
+                "program": {**program, "words": with_arguments(program["words"])},
+                "options": {**options, "env": variables},
+            },
+        )
 
     @property
     def mounts(self) -> list[str]:
@@ -160,4 +206,10 @@ class Plan(NamedTuple):
             gpus=from_json(GpuRequest, record["gpus"]),
             console=from_json(Console, record["console"]),
             batch=from_json(Batch, record["batch"]) if record.get("batch") else None,
+            sweep=from_json(Sweep, record["sweep"]) if record.get("sweep") else None,
         )
+
+
+def fill_in(text: str, values: Mapping[str, str]) -> str:
+    """Replace each `{NAME}`. Other braces are left alone."""
+    return re.sub(r"\{([^{}]*)\}", lambda match: values.get(match[1], match[0]), text)

@@ -45,6 +45,17 @@ class Process(NamedTuple):
         """False for a process on another machine, of which nothing can be known from here."""
         return Process.find(self.pid) == self
 
+    @property
+    def name(self) -> str:
+        with suppress(OSError):
+            return Path(f"/proc/{self.pid}/comm").read_text(errors="replace")[:-1]
+        return ""
+
+    def has_variable(self, name: str) -> bool:
+        with suppress(OSError):
+            return f"\0{name}=".encode() in b"\0" + Path(f"/proc/{self.pid}/environ").read_bytes()
+        return False
+
     def signal(self, number: int) -> None:
         if self.is_alive:
             with suppress(ProcessLookupError, PermissionError):

@@ -37,7 +37,7 @@ def prove(
         if record.exists():
             continue
         attempt.note(f"checking, once, that {framework} computes on this GPU")
-        command, folder, variables = launch.prepare(
+        command, folder, variables, _ = launch.prepare(
             job, attempt, environment, gpu_variables, [_SCRIPT, framework]
         )
         try:

@@ -21,6 +21,7 @@ class Root:
         self.proofs = path / "proofs"
         self.tools = path / "tools"
         self.uv_cache = path / "uv-cache"
+        self.queues = path / "queues"
         self.slurm = path / "slurm"
         self.pins = path / "pins"
         self.claims = path / "claims"

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, NoReturn, Sequence
 
-from gpuferry.agent import facts, files, intake, logout, logs, outputs, records, status, workspace
-from gpuferry.agent.custody import Custody, HostCustody
+from gpuferry.agent import facts, files, intake, logs, outputs, records, status, workspace
+from gpuferry.agent.custody import Custody
 from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob, from_host_failure
-from gpuferry.agent.jobs import Job
+from gpuferry.agent.jobs import CANCEL, Job
 from gpuferry.agent.launcher import Launcher
 from gpuferry.agent.naming import host_name
 from gpuferry.agent.pins import Pins, wait_for_cleaning
@@ -19,7 +20,9 @@ from gpuferry.agent.plan import Plan
 from gpuferry.agent.protocol import Channel, Connection
 from gpuferry.agent.records import Json
 from gpuferry.agent.root import Root
+from gpuferry.agent.sharing.custody import HostCustody
 from gpuferry.agent.store import Store
+from gpuferry.agent.sweeps import SweepCustody
 from gpuferry.agent.tree import is_under
 
 if TYPE_CHECKING:
@@ -59,11 +62,16 @@ class Operations:
         self._root = root
         self._launcher = launcher
         self._is_beside_job = is_beside_job
-        self._host = HostCustody(launcher)
+        self._host = HostCustody(root, launcher)
+        self._sweep_custodies: dict[bool, SweepCustody] = {}
+        self._held: dict[str, Job] = {}
         self._slurm_custody: SlurmCustody | None = None
         self._facts: facts.HostFacts | None = None
         self._gathering = threading.Lock()
         self.pins = Pins(root)
+        if not is_beside_job:
+            with suppress(OSError, FerryError):
+                self._host.revive_dispatcher()
 
     def answer(self, connection: Connection, channel: Channel, name: str, arguments: Json) -> None:
         try:
@@ -96,7 +104,7 @@ class Operations:
         return gpu_overview()
 
     def on_gpus(self, _: Channel) -> list[Json]:
-        from gpuferry.agent.gpus.usage import overview
+        from gpuferry.agent.sharing.usage import overview
 
         return overview()
 
@@ -122,19 +130,62 @@ class Operations:
         job = Job.create(self._root, request, secrets)
         custody = self._custody(job)
         try:
+            custody.admit(job, facts.HostFacts.from_json(planned_for))
             custody.start(job)
         except FerryError:
             if (current := read_facts(channel)) not in (planned_for, None):
                 return {"facts": current}  # the refusal has taught something
             raise
         self.pins.release()
-        warning = None if request.batch else logout.warning()
-        return {"job": status.report(job, custody), "warning": warning}
+        return {"job": status.report(job, custody), "warning": custody.warning(job)}
 
     def on_status(self, _: Channel, ids: list[str] | None) -> list[Json]:
         """Reports on those of `ids` that exist, or on every job."""
         jobs = Job.every(self._root)[0] if ids is None else filter(None, map(self._find, ids))
         return [status.report(job, self._custody(job)) for job in jobs]
+
+    def on_trials(self, _: Channel, job: str, with_metrics: bool) -> list[Json]:
+        sweep = self._job(job)
+        return status.trials(sweep, self._custody(sweep.trials()[0]), with_metrics)
+
+    def on_outlook(self, _: Channel, plan: Json) -> Json:
+        from gpuferry.agent.sharing import pooling
+
+        return pooling.outlook(self._root, Plan.from_json(plan))
+
+    def on_hold(self, _: Channel, job: str) -> bool:
+        """Keep a parked job from starting, until `let_go` or the end of this connection."""
+        from gpuferry.agent.sharing import pooling
+
+        if job not in self._held and pooling.hold(found := self._job(job)):
+            self._held[job] = found
+        return job in self._held
+
+    def on_let_go(self, _: Channel, job: str, moved: bool) -> None:
+        from gpuferry.agent.sharing import pooling
+
+        if found := self._held.pop(job, None):
+            pooling.let_go(found, self._launcher, moved=moved)
+        elif moved and self._find(job):  # it was held by a connection that has been lost
+            self.on_request(_, job, CANCEL)
+
+    def on_now(self, _: Channel) -> float:
+        return time.time()
+
+    def on_reserve(self, _: Channel, **wish: Any) -> Json:
+        from gpuferry.agent.sharing import reserving
+
+        return reserving.reserve(**wish)
+
+    def on_reservations(self, _: Channel) -> list[Json]:
+        from gpuferry.agent.sharing import reserving
+
+        return reserving.listing()
+
+    def on_release(self, _: Channel, ids: list[str]) -> None:
+        from gpuferry.agent.sharing import reserving
+
+        reserving.release(ids)
 
     def on_plan(self, _: Channel, job: str, keep: bool) -> Any:
         """With `keep`, the job is safe from cleaning while another is made from it."""
@@ -178,19 +229,21 @@ class Operations:
     def on_input(self, channel: Channel, job: str, header: list[Any]) -> bool:
         from gpuferry.agent import keyboard
 
-        try:
-            if (taken := self._relay(job, channel, "input", header=header)) is not NotImplemented:
-                return bool(taken)
-        except FerryError:
+        found = self._job(job)
+        if self._is_elsewhere(found):
+            with suppress(FerryError):
+                return bool(self._custody(found).relay(found, channel, "input", header=header))
             return False  # not yet, or not any more
         data = b"".join(item for item in channel if isinstance(item, bytes))
-        start = self._job(job).task.last_attempt().start()
+        start = found.task.last_attempt().start()
         return bool(start and keyboard.deliver(start.socket, keyboard.Input(*header), data))
 
     def on_connect(self, channel: Channel, job: str, port: int) -> None:
         from gpuferry.agent import tunnel
 
-        if self._relay(job, channel, "connect", port=port) is NotImplemented:
+        if self._is_elsewhere(found := self._job(job)):
+            self._custody(found).relay(found, channel, "connect", port=port)
+        else:
             tunnel.connect(channel, port)
 
     def on_outputs(self, _: Channel, job: str) -> Json:
@@ -227,14 +280,14 @@ class Operations:
 
         return clean(self._root, self._custody, **choices)
 
-    def _relay(self, job_id: str, channel: Channel, operation: str, **arguments: Any) -> Any:
-        if self._is_beside_job:
-            return NotImplemented
-        job = self._job(job_id)
-        return self._custody(job).relay(job, channel, operation, **arguments)
+    def _is_elsewhere(self, job: Job) -> bool:
+        return not self._is_beside_job and self._custody(job).is_elsewhere()
 
     def _custody(self, job: Job) -> Custody:
-        return self._slurm() if job.plan.batch else self._host
+        custody = self._slurm() if job.plan.batch else self._host
+        if job.plan.sweep:
+            return self._sweep_custodies.setdefault(bool(job.plan.batch), SweepCustody(custody))
+        return custody
 
     def _slurm(self) -> SlurmCustody:
         from gpuferry.agent.slurm.custody import SlurmCustody

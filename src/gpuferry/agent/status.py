@@ -25,5 +25,19 @@ def report(job: Job, custody: Custody) -> Json:
         "conda_packages": environment.conda_packages if environment else [],
         "modules": environment.modules if environment else [],
         "stale": state.is_active and custody.is_unheard_of(job),
+        "parameters": dict(plan.parameters) or None,
         **custody.details(job),
     }
+
+
+def trials(sweep: Job, custody: Custody, with_metrics: bool) -> list[Json]:
+    """A short report on each."""
+    from gpuferry.agent import metrics
+
+    rows = []
+    for trial in sweep.trials():
+        state = custody.state(trial)
+        figures = metrics.read(trial) if with_metrics and state.started else {}
+        about = {"id": trial.id, "parameters": trial.plan.parameters, "metrics": figures}
+        rows.append({**state._asdict(), **about})
+    return rows

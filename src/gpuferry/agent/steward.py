@@ -33,6 +33,11 @@ class Steward(ABC):
     def run(self) -> None:
         """Returns when the job has ended, or is in other hands."""
 
+    def leave(self) -> None:
+        """Its last act."""
+        if self._job.task.state().is_active:
+            self._job.task.supervisor.release()
+
     def _outcome_of(self, failure: Exception) -> Outcome:
         if isinstance(failure, _Cancelled):
             return self._job.cancelled_while_waiting()
@@ -40,7 +45,7 @@ class Steward(ABC):
         return Outcome("failed", None, self._job.redact(error.message), error.hint)
 
     def _finish(self, outcome: Outcome) -> None:
-        while self._job.path.exists():
+        while self._job.path.exists() and self._job.task.supervisor.is_ours():
             with suppress(OSError):  # a full disk or an absent file server may recover
                 self._job.finish(outcome)
                 return
@@ -61,7 +66,8 @@ class Steward(ABC):
 
     def _update(self, **changes: Any) -> None:
         self._state = self._state._replace(**changes)
-        self._job.task.write_state(self._state)
+        if self._job.task.supervisor.is_ours():  # else a scheduler has had the last word
+            self._job.task.write_state(self._state)
 
     def _note(self, text: str) -> None:
         if text != self._last_note:
@@ -75,6 +81,6 @@ def serve(job: Job, make: Callable[[Wakeup], Steward]) -> None:
     if job.task.supervisor.take() and job.task.state().is_active:
         processes.set_name("ferry-supervise")
         processes.adopt_orphans()
-        make(wakeup).run()
-        if job.task.state().is_active:
-            job.task.supervisor.release()
+        steward = make(wakeup)
+        steward.run()
+        steward.leave()

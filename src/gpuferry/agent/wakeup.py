@@ -26,3 +26,6 @@ class Wakeup:
         with suppress(BlockingIOError):
             os.read(self._reader, 4096)
         return ready
+
+    def is_signalled_within(self, seconds: float) -> bool:
+        return self._reader in self.sleep(seconds)

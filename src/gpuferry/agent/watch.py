@@ -10,12 +10,12 @@ from contextlib import suppress
 
 from gpuferry.agent import processes
 from gpuferry.agent.claims import HEARTBEAT_S
-from gpuferry.agent.gpus.ledger import Lease
 from gpuferry.agent.gpus.watching import GpuWatch
 from gpuferry.agent.jobs import CANCEL, INTERRUPT, KILL, Attempt, Job, Outcome
 from gpuferry.agent.naming import host_name
 from gpuferry.agent.processes import Process
 from gpuferry.agent.quantities import format_duration
+from gpuferry.agent.sharing.ledger import Lease
 from gpuferry.agent.streams import Streams
 from gpuferry.agent.wakeup import Wakeup
 
@@ -150,14 +150,17 @@ class Watch:
         elif time.monotonic() >= self._terminate_at and self._processes and not self._terminated:
             # Only once: what starts after this may be the job saving its work.
             self._terminated = True
-            for process in self._processes:
-                process.signal(signal.SIGTERM)
-                process.signal(signal.SIGCONT)
+            self._terminate(self._processes)
             if self._verdict is None:
                 self._attempt.note(
                     "warning: stopping processes that the job left behind; "
                     "to let them finish, end the script with `wait`"
                 )
+
+    def _terminate(self, targets: set[Process]) -> None:
+        for process in targets:
+            process.signal(signal.SIGTERM)
+            process.signal(signal.SIGCONT)
 
     def _ended_by_interrupt(self, code: int) -> bool:
         """A job can shrug off Ctrl-C, and a failure long after is then a failure."""

@@ -51,7 +51,7 @@ def _transport(address: str) -> Transport:
         )
     if "," in address:
         raise FerryError(
-            f"this version of ferry cannot choose among the hosts {address}",
+            f"this command takes one host, and {address} is a pool",
             f"--on {address.partition(',')[0]}",
         )
     return LocalTransport() if address == LOCAL else SshTransport(address)

@@ -49,6 +49,14 @@ class Backend(ABC):
         """Each GPU, and who is on it now."""
 
     @abstractmethod
+    def outlook(self, plan: Json) -> Json:
+        """What the job would meet there now, by which a pool's hosts are compared."""
+
+    @abstractmethod
+    def reservations(self) -> list[Json]:
+        """Everyone's."""
+
+    @abstractmethod
     def checkup(self, run_there: Callable[[Sequence[str]], str]) -> list[Any]:
         """Findings about a machine that tasks run on. `run_there` runs a command as a job."""
 

@@ -40,11 +40,23 @@ class HostBackend(Backend):
         notes = []
         if not request.number and spec.options.gpus is None:
             notes.append(f"{spec.target.address} has no NVIDIA GPU, so the job runs on the CPU")
-        return Placement(facts, facts, machine, request, notes=notes)
+        if spec.program.directives:
+            notes.append(f"{spec.target.address} is no cluster, so #SBATCH lines count for nothing")
+        return Placement(
+            facts, facts, machine, request, time_limit_s=spec.options.time, notes=notes
+        )
 
     def gpus(self) -> list[Json]:
         overview: list[Json] = self.storage.call("gpus")
         return overview
+
+    def outlook(self, plan: Json) -> Json:
+        outlook: Json = self.storage.call("outlook", plan=plan)
+        return outlook
+
+    def reservations(self) -> list[Json]:
+        reservations: list[Json] = self.storage.call("reservations")
+        return reservations
 
     def checkup(self, run_there: Callable[[Sequence[str]], str]) -> list[Any]:
         findings: list[Any] = self.storage.call("checkup")

@@ -18,7 +18,10 @@ from gpuferry.plan.spec import Spec
 from gpuferry.plan.stack.choice import names_framework, with_implied_frameworks
 
 _SCRIPTS = Path(__file__).parents[1] / "runtime"
-_OF_THE_PLACE = ("gpus", "gpu_ids", "cpus", "memory", "partition", "account", "qos", "sbatch")
+_OF_THE_PLACE = (
+    *("gpus", "gpu_ids", "gpu_memory", "cpus", "memory"),
+    *("partition", "account", "qos", "sbatch"),
+)
 _OF_THE_STACK = ("python", "with_", "module", "setup", "env")
 _TIME_LIMIT_S = 1800  # short, so that a scheduler fits it in soon
 _BEARS_ON_FRAMEWORK = re.compile(r"nvidia-|(numpy|protobuf|keras|jaxlib|tensorrt)\b", re.IGNORECASE)

@@ -10,8 +10,18 @@ from gpuferry.agent.errors import UsageError
 
 # Each is in the module of its name, which is imported only when it is needed.
 _COMMANDS = (
-    *("run", "ls", "show", "logs", "attach", "wait", "cancel", "pull"),
-    *("rerun", "resume", "clean", "gpus", "env", "doctor", "bench", "completion"),
+    *("run", "sweep", "ls", "show", "logs", "attach", "wait", "cancel", "pull", "rerun", "resume"),
+    *(
+        "clean",
+        "gpus",
+        "reserve",
+        "release",
+        "reservations",
+        "env",
+        "doctor",
+        "bench",
+        "completion",
+    ),
 )
 _SYNONYMS = {
     **dict.fromkeys(("status", "list", "ps", "jobs"), "ls"),

@@ -12,7 +12,8 @@ from gpuferry.cli.attended import attend
 
 @click.command()
 @parameters.job_argument
-@parameters.run_options("on", "to", "outputs", "no-pull", "port", "quiet", "verbose")
+@parameters.run_options("on", "to", "outputs", "no-pull", "port")
+@parameters.run_options("metric", "csv", "quiet", "verbose")
 def attach(job: str, **given: Any) -> int:
     """Return to a job, and end as `run` does.
 

@@ -19,18 +19,33 @@ from gpuferry.jobs.terminal import InputForwarder
 from gpuferry.plan.options import Options
 
 
-class _Detached(BaseException):
+class Detached(BaseException):
     def __init__(self, exit_status: int) -> None:
         self.exit_status = exit_status
 
+    @classmethod
+    def by(cls, signal_number: int) -> "Detached":
+        return cls(0 if signal_number == signal.SIGQUIT else 128 + signal_number)
 
-def attend(backend: Backend, job: KnownJob, console: Console, options: Options) -> int:
-    """Returns ferry's exit status."""
+
+def say_detached(job: KnownJob) -> None:
+    voice.warn(f"detached from job {job.id}, which goes on; ferry attach {job.id} returns to it")
+
+
+def attend(
+    backend: Backend,
+    job: KnownJob,
+    console: Console,
+    options: Options,
+    place: tuple[int, dict[str, int]] | None = None,
+) -> int:
+    """Returns ferry's exit status. `place` is how far another `Follower` has come."""
     link = backend.storage
     link.on_trouble = lambda text: voice.say(f"{text} (the job goes on; Ctrl-\\ detaches)")
     follower = Follower(
         link, job.id, {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer}, voice
     )
+    follower.place = place or follower.place
     keyboard = InputForwarder(link, job.id, console)
     try:
         with ExitStack() as stack:
@@ -47,17 +62,15 @@ def attend(backend: Backend, job: KnownJob, console: Console, options: Options) 
                     raise
                 # Ctrl-C has also ended the `tee` that we wrote to. The outputs are still wanted.
                 report = Follower(link, job.id, {}, None).run(until_the_end=True)
-    except (_Detached, BrokenPipeError) as leaving:
+    except (Detached, BrokenPipeError) as leaving:
         keyboard.say_goodbye()
         _finish_line(follower)
-        voice.warn(
-            f"detached from job {job.id}, which goes on; ferry attach {job.id} returns to it"
-        )
-        return leaving.exit_status if isinstance(leaving, _Detached) else 128 + signal.SIGPIPE
+        say_detached(job)
+        return leaving.exit_status if isinstance(leaving, Detached) else 128 + signal.SIGPIPE
     _finish_line(follower)
     from gpuferry.cli.ending import conclude
 
-    return conclude(link, index.update(job, report), options)
+    return conclude(link, index.update(job, report), options, shows_table=True)
 
 
 @contextmanager
@@ -78,7 +91,7 @@ def _signals_go_to(backend: Backend, job: KnownJob) -> Iterator[threading.Event]
             # In a thread, since the interrupted code may hold the link's locks.
             threading.Thread(target=send, args=(escalation.pop(0),), daemon=True).start()
         else:
-            raise _Detached(0 if number == signal.SIGQUIT else 128 + number)
+            raise Detached.by(number)
 
     # Under nohup, a hang-up stays ignored.
     numbers = [signal.SIGINT, signal.SIGQUIT, signal.SIGTERM]

@@ -3,11 +3,13 @@
 import click
 
 from gpuferry import backends
-from gpuferry.agent.errors import UsageError
+from gpuferry.agent.errors import LinkLost, UsageError
 from gpuferry.agent.quantities import count_of, format_size
+from gpuferry.agent.records import Json
 from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, voice
 from gpuferry.jobs import index
+from gpuferry.plan.config import UserConfig
 from gpuferry.plan.spec import chosen_target
 from gpuferry.plan.units import parse_duration
 
@@ -36,9 +38,17 @@ def clean(
     if len({job.target.place for job in named}) > 1:
         raise UsageError("these jobs are on different targets", "one command for each")
     target = named[0].target if named else chosen_target(on)
-    with backends.connect(target) as backend:
-        choices = {"older_than_s": older_than_s, "force": force, "dry_run": dry_run}
-        result = backend.storage.call("clean", only=[job.id for job in named], **choices)
+    choices = {"older_than_s": older_than_s, "force": force, "dry_run": dry_run}
+    result: Json = {"removed": [], "kept": [], "freed_bytes": 0}
+    for host in UserConfig().members(target):
+        try:
+            with backends.connect(host) as backend:
+                done = backend.storage.call("clean", only=[job.id for job in named], **choices)
+            result = {key: value + done[key] for key, value in result.items()}
+        except LinkLost as error:
+            if not target.is_pool:
+                raise
+            voice.warn(f"skipping {host.name}: {error.message}")
     for job_id in () if dry_run else result["removed"]:
         index.forget(job_id)
     if as_json:

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from gpuferry.agent.checkup import Finding
 from gpuferry.checks.doctor import examine
 from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, print_table, voice
@@ -23,11 +24,18 @@ def doctor(as_json: bool, **given: Any) -> int:
     """
     wanted = spec.without_program(parameters.typed(given))
     findings = []
-    for finding in examine(wanted, voice):
-        findings.append(finding)
-        if not as_json:
-            rows = [(finding.status.ljust(7), finding.check.ljust(_CHECK_WIDTH), finding.detail)]
-            print_table(rows + [("", "", f"try: {finding.fix}")] * bool(finding.fix))
+    for host, own in spec.for_members(wanted).items():
+        if wanted.target.is_pool and not as_json:
+            print(f"{host}:")
+        for finding in examine(own, voice):
+            findings.append({"host": host, **finding._asdict()})
+            if not as_json:
+                _print(finding)
     if as_json:
-        print_json([{"host": wanted.target.address, **finding._asdict()} for finding in findings])
-    return int(any(finding.status == "fail" for finding in findings))
+        print_json(findings)
+    return int(any(finding["status"] == "fail" for finding in findings))
+
+
+def _print(finding: Finding) -> None:
+    rows = [(finding.status.ljust(7), finding.check.ljust(_CHECK_WIDTH), finding.detail)]
+    print_table(rows + [("", "", f"try: {finding.fix}")] * bool(finding.fix))

@@ -1,24 +1,25 @@
 """How `run`, `attach` and `wait` end: fetch the outputs, say what happened, give the status."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 from gpuferry.agent.errors import FerryError
+from gpuferry.agent.jobs import State
 from gpuferry.agent.quantities import count_of, format_size
 from gpuferry.agent.records import Json
-from gpuferry.cli import views
+from gpuferry.cli import ranking, views
 from gpuferry.cli.output import voice
-from gpuferry.jobs import diagnosis, pull
+from gpuferry.jobs import diagnosis, pull, trials
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.pull import Pulled
 from gpuferry.link.link import Link
 from gpuferry.plan.options import Options
 from gpuferry.plan.textfiles import shown
 
-_TIME_LIMIT_STATUS = 124
 _MOST_NAMED = 10
 
 
-def conclude(link: Link, job: KnownJob, options: Options) -> int:
+def conclude(link: Link, job: KnownJob, options: Options, *, shows_table: bool) -> int:
     report = job.report
     assert report
     if report["stale"]:
@@ -26,7 +27,7 @@ def conclude(link: Link, job: KnownJob, options: Options) -> int:
             f"job {job.id} was last {report['state']} on {job.target.name}, now gone silent",
             f"ferry pull {job.id}, or if that host is gone for good, ferry resume {job.id}",
         )
-    status = exit_status(report)
+    status = State(report["state"], report["exit_code"]).exit_status
     if report["started"]:
         voice.say(f"job {job.id} {_outcome(report)} after {views.run_time(report)}")
     if found := diagnosis.diagnose(link, job):
@@ -34,7 +35,7 @@ def conclude(link: Link, job: KnownJob, options: Options) -> int:
     if report["started"] and not options.no_pull:
         limit_bytes = None if options.outputs else pull.AUTOMATIC_LIMIT_BYTES
         try:
-            pulled = pull.pull(
+            pulled = (trials.pull_all if job.is_sweep else pull.pull)(
                 link, job, voice, to=options.to, globs=options.outputs, limit_bytes=limit_bytes
             )
         except FerryError as error:
@@ -45,16 +46,21 @@ def conclude(link: Link, job: KnownJob, options: Options) -> int:
             voice.warn(
                 f"no output matches {' '.join(options.outputs)}; ferry pull {job.id} fetches all"
             )
+    if job.is_sweep and report["started"]:
+        _rank(link, job, options, shows_table)
     return status
 
 
-def exit_status(report: Json) -> int:
-    if report["state"] == "timeout":
-        return _TIME_LIMIT_STATUS
-    # No status, or success from a job that ferry had to stop, is ferry's failure to run it.
-    if report["exit_code"] is None or (report["state"] == "failed" and not report["exit_code"]):
-        return FerryError.exit_status
-    return int(report["exit_code"])
+def _rank(link: Link, job: KnownJob, options: Options, shows_table: bool) -> None:
+    assert job.report
+    metric = ranking.metric_of(job.report, options.metric)
+    rows = trials.fetch(link, job.id, metric)
+    if shows_table:
+        ranking.print_trials(rows, metric)
+    if options.csv:
+        ranking.export(rows, metric, Path(options.csv))
+    if not options.no_pull and (folder := pull.runs_folder(job) / job.id).exists():
+        ranking.export(rows, metric, folder / "trials.csv")
 
 
 def describe_pull(pulled: Pulled, job: KnownJob) -> None:

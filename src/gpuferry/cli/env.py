@@ -9,7 +9,7 @@ from gpuferry.agent.errors import UsageError
 from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, print_table, voice
 from gpuferry.cli.what import WhatCommand, kind_of, what_parameters
-from gpuferry.jobs import learning
+from gpuferry.jobs import learning, pools
 from gpuferry.plan import spec
 from gpuferry.plan.needs import discovery
 from gpuferry.plan.needs.model import Needs
@@ -19,7 +19,7 @@ from gpuferry.plan.units import parse_capability, parse_driver
 
 
 @click.command(cls=WhatCommand, context_settings={"allow_interspersed_args": True})
-@parameters.run_options("on", "gpus", "gpu-ids", "python", "with", "module")
+@parameters.run_options("on", "gpus", "gpu-ids", "gpu-memory", "python", "with", "module")
 @parameters.run_options(*parameters.CLUSTER_OPTIONS, "quiet", "verbose")
 @click.option("--driver", metavar="VERSION", help="Plan for this NVIDIA driver, with no host.")
 @click.option("--capability", metavar="X.Y", help="Plan for this compute capability, likewise.")
@@ -63,11 +63,14 @@ def env(
 
 
 def _real(job: spec.Spec, needs: Needs) -> Machine:
+    if job.target.is_pool:
+        job = pools.offers(job, None, voice)[0].spec
+        voice.say(f"for {job.target.name}, where the job would go now")
     with backends.connect(job.target) as backend:
         backend.refuse_unsupported(job.typed)
         placement = backend.place(job, "", backend.facts())
         if placement.probes and choice.choose(needs, job.options, placement.machine).frameworks:
-            learning.learn(backend, job.target, placement.probes, voice)
+            learning.learn(backend, job.target, placement, voice)
             placement = backend.place(job, "", backend.facts())
     return placement.machine
 

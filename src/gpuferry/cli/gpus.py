@@ -16,7 +16,7 @@ from gpuferry.plan.spec import chosen_target
 @parameters.json_option
 def gpus(on: str | None, as_json: bool, **_: bool) -> int:
     """Show who uses which GPU. --on can name several hosts: gpu4,gpu6."""
-    answers = survey(UserConfig().members(chosen_target(on)))
+    answers = survey(UserConfig().members(chosen_target(on)), lambda backend, _: backend.gpus())
     rows = []
     for host, answer in answers.items():
         if isinstance(answer, FerryError):
@@ -60,7 +60,8 @@ def _row(gpu: Json) -> list[str]:
         for key in ("memory_used_mib", "memory_total_mib")
     )
     load = "?" if gpu["load_percent"] is None else f"{gpu['load_percent']}%"
-    note = gpu["fault"] or ", ".join(gpu["users"])
+    holder = [f"reserved by {gpu['reserved_by']}"] if gpu["reserved_by"] else []
+    note = gpu["fault"] or ", ".join([*gpu["users"], *holder])
     return [
         gpu["host"],
         str(gpu["index"]),

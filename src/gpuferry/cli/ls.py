@@ -21,7 +21,11 @@ def ls(everything: bool, on: str | None, as_json: bool, **_: bool) -> None:
 
     With --on, all your jobs on that target, also those sent from another computer.
     """
-    jobs = status.discover(UserConfig().target(on)) if on else status.refresh(index.every(), voice)
+    jobs = (
+        status.discover(UserConfig().target(on), voice)
+        if on
+        else status.refresh(index.every(), voice)
+    )
     if as_json:
         print_json([views.as_json(job) for job in jobs])
         return
@@ -34,9 +38,9 @@ def ls(everything: bool, on: str | None, as_json: bool, **_: bool) -> None:
         else {job.id for job in [j for j in jobs if not j.is_active][_FINISHED_SHOWN:]}
     )
     header = ["JOB", "NAME", "STATE", "TARGET", "GPUS", "SUBMITTED", "TIME", "COMMAND"]
-    print_table(
-        [header, *(_row(job.report) for job in jobs if job.report and job.id not in hidden)]
-    )
+    rows = [_row(job.report) for job in jobs if job.report and job.id not in hidden]
+    table = [[*header, "NOTE"], *rows]
+    print_table(table if any(row[-1] for row in rows) else [row[:-1] for row in table])
     if hidden:
         voice.say(f"and {len(hidden):,} older; --all shows them")
 
@@ -52,4 +56,5 @@ def _row(report: Json) -> list[str]:
         views.local_time(report["submitted"])[5:16],
         views.run_time(report),
         command if len(command) <= _COMMAND_WIDTH else f"{command[: _COMMAND_WIDTH - 3]}...",
+        views.tally(report) or (report["state"] == "queued" and report["reason"]) or "",
     ]

@@ -56,7 +56,7 @@ def find_job(reference: str, on: str | None) -> KnownJob:
         return index.find(reference)
     from gpuferry.jobs import status
 
-    return index.find(reference, status.discover(UserConfig().target(on)))
+    return index.find(reference, status.discover(UserConfig().target(on), voice))
 
 
 def _set_voice(_: click.Context, parameter: click.Parameter, value: bool) -> bool:
@@ -94,7 +94,7 @@ optional_jobs_argument = click.argument(
     "jobs", metavar="[JOB]...", nargs=-1, shell_complete=_complete_job
 )
 stack_options = run_options(
-    "on", "gpus", "gpu-ids", "python", "with", "module", "setup", "env",
+    "on", "gpus", "gpu-ids", "gpu-memory", "python", "with", "module", "setup", "env",
     *CLUSTER_OPTIONS, "quiet", "verbose",
 )  # fmt: skip
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

@@ -12,6 +12,7 @@ from gpuferry.jobs.submit import Preview
 def show_preview(preview: Preview, *, as_json: bool) -> None:
     order, planned = preview.order, preview.planned
     spec, options = order.spec, order.spec.options
+    sweep = planned.plan.sweep if planned else spec.sweep
     stack = planned.plan.stack if planned else None
     packages = list(stack.requirements) if stack else [*order.needs.requirements, *options.with_]
     python = (stack.interpreter or stack.python) if stack else options.python or order.needs.python
@@ -28,6 +29,7 @@ def show_preview(preview: Preview, *, as_json: bool) -> None:
                 "gpus": planned.plan.gpus.number if planned else None,
                 "python": python,
                 "packages": packages,
+                "trials": sweep and [dict(zip(sweep.names, r, strict=True)) for r in sweep.rows],
                 "batch_script": planned and planned.plan.batch and planned.plan.batch.script,
                 "request": preview.request,
             }
@@ -49,6 +51,9 @@ def show_preview(preview: Preview, *, as_json: bool) -> None:
         "time": format_duration(options.time) if options.time else "",
     }
     print_table([row for row in rows.items() if row[1]])
+    if sweep:
+        print(f"\n{count_of(len(sweep.rows), 'trial')}:")
+        print_table([sweep.names, *sweep.rows])
     if planned and planned.plan.batch:
         print(f"\n{planned.plan.batch.script}", end="")
     elif preview.request:
@@ -59,4 +64,8 @@ def _gpus(request: GpuRequest) -> str:
     if not request.number:
         return "none: the CPU"
     model = f" {request.model}" if request.model else ""
+    if request.memory_mib:
+        model += (
+            f", {'sharing' if request.shares else 'of at least'} {request.memory_mib / 1024:.3g}G"
+        )
     return f"{request.number}{model}" + (f" among {list(request.ids)}" if request.ids else "")

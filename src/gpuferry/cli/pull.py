@@ -10,6 +10,7 @@ from gpuferry.cli import parameters
 from gpuferry.cli.ending import describe_pull
 from gpuferry.cli.output import print_json, voice
 from gpuferry.jobs.pull import pull as pull_outputs
+from gpuferry.jobs.trials import pull_all
 
 
 @click.command()
@@ -26,7 +27,9 @@ def pull(job: str, globs: tuple[str, ...], as_json: bool, **given: Any) -> None:
     to = parameters.options_for(found, given).to
     with backends.connect(found.target) as backend:
         backend.storage.on_trouble = voice.say
-        pulled = pull_outputs(backend.storage, found, voice, to=to, globs=globs)
+        pulled = (pull_all if found.is_sweep else pull_outputs)(
+            backend.storage, found, voice, to=to, globs=globs
+        )
     describe_pull(pulled, found)
     if not (pulled.files or pulled.set_aside or pulled.skipped):
         if globs:

@@ -11,12 +11,15 @@ from gpuferry.plan.options import BY_NAME
 
 @click.command()
 @parameters.job_argument
+@click.option("--failed", is_flag=True, help="Only what failed, timed out or was lost.")
 @parameters.run_options(*BY_NAME)
 @parameters.json_option
-def rerun(job: str, as_json: bool, **given: Any) -> int:
+def rerun(job: str, failed: bool, as_json: bool, **given: Any) -> int:
     """Run a job again from the start, with the same code and packages.
 
     It becomes a new job. Options override the earlier job's. For other arguments or code, use
     `ferry run`.
     """
-    return start_again(job, parameters.typed(given), as_json=as_json, resume=False)
+    return start_again(
+        job, parameters.typed(given), as_json=as_json, resume=False, only_failed=failed
+    )

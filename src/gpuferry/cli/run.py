@@ -8,11 +8,11 @@ from gpuferry.cli import parameters
 from gpuferry.cli.shortcut import RunLine
 from gpuferry.cli.starting import start_new
 from gpuferry.cli.what import WhatCommand, kind_of, what_parameters
-from gpuferry.plan.options import BY_NAME
+from gpuferry.plan.options import BY_NAME, OF_SWEEPS
 
 
 @click.command(cls=WhatCommand)
-@parameters.run_options(*BY_NAME)
+@parameters.run_options(*(name for name in BY_NAME if name not in OF_SWEEPS))
 @parameters.json_option
 @what_parameters
 def run(what: tuple[str, ...], as_json: bool, **given: Any) -> int:

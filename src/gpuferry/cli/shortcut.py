@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuferry.agent.records import Json
-from gpuferry.plan.options import FLAG, ONE, OPTIONS
+from gpuferry.plan.options import FLAG, OF_SWEEPS, ONE, OPTIONS
 from gpuferry.plan.program import COMMAND, MODULE
 
-_BY_SPELLING = {word: o for o in OPTIONS for word in (f"--{o.name}", o.short) if word}
+_OF_RUN = [option for option in OPTIONS if option.name not in OF_SWEEPS]
+_BY_SPELLING = {word: o for o in _OF_RUN for word in (f"--{o.name}", o.short) if word}
 
 
 class RunLine(NamedTuple):

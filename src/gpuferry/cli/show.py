@@ -1,24 +1,29 @@
 """`ferry show`"""
 
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 import click
 
 from gpuferry import backends
-from gpuferry.agent.errors import FerryError
+from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob, UsageError
 from gpuferry.agent.quantities import count_of
-from gpuferry.cli import parameters, views
+from gpuferry.agent.records import Json
+from gpuferry.cli import parameters, ranking, views
 from gpuferry.cli.output import print_json, print_table, voice
-from gpuferry.jobs import diagnosis, status
+from gpuferry.jobs import diagnosis, status, trials
+from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.trials import Metric
 
 
 @click.command()
 @parameters.job_argument
-@parameters.run_options("on", "quiet", "verbose")
+@parameters.run_options("on", "metric", "csv", "quiet", "verbose")
 @parameters.json_option
-def show(job: str, on: str | None, as_json: bool, **_: bool) -> None:
-    """Show a job's state, and why it waits or failed."""
-    found = parameters.find_job(job, on)
+def show(job: str, as_json: bool, **given: Any) -> None:
+    """Show a job's state, and why it waits or failed; for a sweep, its trials too."""
+    found = parameters.find_job(job, given["on"])
     current = next(iter(status.refresh([found], voice)), found)
     if (report := current.report) is None:
         raise FerryError(f"job {found.id} has not reached {found.target.name}")
@@ -26,14 +31,38 @@ def show(job: str, on: str | None, as_json: bool, **_: bool) -> None:
         with suppress(FerryError), backends.connect(current.target) as backend:
             if explained := diagnosis.diagnose(backend.storage, current):
                 report = {**report, **explained._asdict()}
+    metric = ranking.metric_of(report, given["metric"])
+    listed = _trials(current, metric) if current.is_sweep and not report["stale"] else []
+    if listed and given["csv"]:
+        ranking.export(listed, metric, Path(given["csv"]))
+    elif given["csv"] or (given["metric"] and not listed):
+        raise UsageError(f"there are no trials of job {found.id} to list", "the id of a sweep")
     if as_json:
-        print_json(views.as_json(current._replace(report=report)))
+        results = {"results": list(map(views.trial_as_json, listed))} if listed else {}
+        print_json({**views.as_json(current._replace(report=report)), **results})
         return
+    _print(report)
+    if listed:
+        print()
+        ranking.print_trials(listed, metric)
+
+
+def _trials(sweep: KnownJob, metric: Metric | None) -> list[Json]:
+    try:
+        with backends.connect(sweep.target) as backend:
+            return trials.fetch(backend.storage, sweep.id, metric)
+    except (LinkLost, NoSuchJob) as error:
+        voice.warn(error.message)
+        return []
+
+
+def _print(report: Json) -> None:
     packages = count_of(len(report["packages"]), "package")
     rows = {
         "job": report["id"],
         "name": report["name"],
         "state": views.state(report),
+        "trials": views.tally(report),
         "reason": report["reason"],
         "try": report["hint"],
         "command": views.command(report),

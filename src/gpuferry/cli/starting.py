@@ -1,13 +1,14 @@
-"""What `run`, `rerun` and `resume` have in common.
+"""What `run`, `sweep`, `rerun` and `resume` have in common.
 
 Most imports here come after `connect`, so that the host wakes up while they load.
 """
 
-from contextlib import ExitStack, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from gpuferry import backends
-from gpuferry.agent.errors import FerryError, UsageError
+from gpuferry.agent.errors import UsageError
 from gpuferry.agent.records import Json
 from gpuferry.cli.output import print_json, voice
 from gpuferry.cli.shortcut import RunLine
@@ -16,44 +17,62 @@ from gpuferry.plan.spec import Spec, build
 if TYPE_CHECKING:
     from gpuferry.backends.base import Backend
     from gpuferry.jobs.orders import Precedent
+    from gpuferry.jobs.pools import Offer
 
 
 def start_new(line: RunLine, *, as_json: bool) -> int:
     voice.tune(quiet="quiet" in line.typed, verbose="verbose" in line.typed)
     if "on" not in line.typed and "--on" in line.what:
         voice.warn(f"--on after {line.what[0]} is the job's argument; ferry's options come first")
-    return _start(build(*line), None, as_json)
+    return start(build(*line), None, as_json)
 
 
-def start_again(reference: str, typed: Json, *, as_json: bool, resume: bool) -> int:
+def start_again(
+    reference: str, typed: Json, *, as_json: bool, resume: bool, only_failed: bool = False
+) -> int:
     from gpuferry.jobs import index, orders
 
     with ExitStack() as links:
         earlier = orders.recall(index.find(reference), typed.get("on"), links, resume=resume)
-        return _start(orders.spec_again(earlier, typed, voice), earlier, as_json)
+        spec = orders.what_is_left(orders.spec_again(earlier, typed, voice), earlier, only_failed)
+        if spec is None:
+            voice.say(f"nothing of job {earlier.job.id} is left to run again")
+            return 0
+        return start(spec, earlier, as_json)
 
 
-def _start(spec: Spec, earlier: "Precedent | None", as_json: bool) -> int:
+def start(spec: Spec, earlier: "Precedent | None", as_json: bool) -> int:
     options = spec.options
     voice.tune(quiet=options.quiet, verbose=options.verbose)
     if as_json and not (options.detach or options.dry_run):
         raise UsageError("--json needs -d or --dry-run, since stdout is the job's")
+    offers: Sequence[Offer] = ()
+    if spec.target.is_pool:
+        from gpuferry.jobs import pools
+
+        offers = pools.offers(spec, earlier, voice)
+        spec = offers[0].spec
     with backends.connect(spec.target) as backend:
         backend.storage.on_trouble = voice.say
         if not options.dry_run:
             backend.expect_job()
-        return _submit(backend, spec, earlier, as_json)
+        return _submit(backend, spec, earlier, as_json, offers)
 
 
-def _submit(backend: "Backend", spec: Spec, earlier: "Precedent | None", as_json: bool) -> int:
-    from gpuferry.agent.jobs import KILL
+def _submit(
+    backend: "Backend",
+    spec: Spec,
+    earlier: "Precedent | None",
+    as_json: bool,
+    offers: "Sequence[Offer]",
+) -> int:
     from gpuferry.agent.plan import Console
     from gpuferry.cli.attended import attend
     from gpuferry.jobs import terminal
     from gpuferry.jobs.submit import Submission
 
     options = spec.options
-    console = Console() if options.detach else terminal.describe()
+    console = Console() if options.detach or spec.sweep else terminal.describe()
     submission = Submission(backend, spec, console, voice, earlier)
     if options.dry_run:
         from gpuferry.cli.preview import show_preview
@@ -63,18 +82,20 @@ def _submit(backend: "Backend", spec: Spec, earlier: "Precedent | None", as_json
     try:
         job = submission.submit()
     except KeyboardInterrupt:
-        if submission.sent and backend.storage.has_connected:  # the host may have taken it
-            backend.storage.on_trouble = lambda _: None
-            with suppress(FerryError):
-                backend.cancel(submission.sent.id, KILL)
+        submission.withdraw()
         raise
-    if not options.detach:
+    if offers or not options.detach:
         voice.say(f"job {job.id} on {spec.target.name}")
-        return attend(backend, job, console, options)
     if as_json:
         from gpuferry.cli import views
 
         print_json(views.as_json(job))
-    else:
+    elif options.detach:
         print(job.id)
+    elif len(offers) > 1 and not job.is_sweep:
+        from gpuferry.cli.roaming import attend_on_pool
+
+        return attend_on_pool(backend, job, console, offers)
+    else:
+        return attend(backend, job, Console() if job.is_sweep else console, options)
     return 0

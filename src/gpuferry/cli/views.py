@@ -13,25 +13,39 @@ _KEYS = (
     *("id", "name", "state", "exit_code", "target", "hosts", "gpus", "command"),
     *("submitted", "started", "ended", "attempt", "reason", "stale", "folder"),
     *("python", "packages", "conda_packages", "modules", "slurm_job", "expected_start"),
+    *("place", "trials", "parameters"),
 )
+_TRIAL_KEYS = ("id", "state", "exit_code", "reason", "parameters", "metrics")
 _TIMES = ("submitted", "started", "ended", "expected_start")
 
 
 def as_json(job: KnownJob) -> Json:
     report = job.report or {}
     view = {key: report.get(key) for key in _KEYS}
-    for key in _TIMES:
-        if moment := view[key]:
-            view[key] = datetime.fromtimestamp(moment, timezone.utc).isoformat(
-                timespec="milliseconds"
-            )
-    return view
+    return {**view, **{key: iso_time(view[key]) for key in _TIMES}}
+
+
+def trial_as_json(trial: Json) -> Json:
+    view = {key: trial[key] for key in _TRIAL_KEYS}
+    return {**view, **{key: iso_time(trial[key]) for key in ("started", "ended")}}
+
+
+def iso_time(moment: float | None) -> str | None:
+    if not moment:
+        return None
+    return datetime.fromtimestamp(moment, timezone.utc).isoformat(timespec="milliseconds")
+
+
+def tally(report: Json) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in (report.get("trials") or {}).items())
 
 
 def state(report: Json) -> str:
     code = (
         f" ({report['exit_code']})" if report["state"] == "failed" and report["exit_code"] else ""
     )
+    if report["state"] == "queued" and report.get("place"):
+        code = f" (#{report['place']})"
     return f"{report['state']}{code}{' (stale)' if report['stale'] else ''}"
 
 

@@ -14,7 +14,7 @@ from gpuferry.jobs.follow import Follower
 
 @click.command()
 @parameters.jobs_argument
-@parameters.run_options("on", "to", "outputs", "no-pull", "quiet", "verbose")
+@parameters.run_options("on", "to", "outputs", "no-pull", "metric", "csv", "quiet", "verbose")
 @parameters.json_option
 def wait(jobs: tuple[str, ...], as_json: bool, **given: Any) -> int:
     """Wait for jobs to end, and fetch their outputs.
@@ -30,7 +30,7 @@ def wait(jobs: tuple[str, ...], as_json: bool, **given: Any) -> int:
                 until_the_end=True
             )
             ended.append(index.update(job, report))
-            statuses.append(conclude(backend.storage, ended[-1], options))
+            statuses.append(conclude(backend.storage, ended[-1], options, shows_table=not as_json))
     if as_json:
         print_json([views.as_json(job) for job in ended])
     return next(filter(None, statuses), 0)

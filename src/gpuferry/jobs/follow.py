@@ -1,8 +1,9 @@
 """Following a job's logs to its end, across any number of lost connections."""
 
 import math
+import re
 from collections.abc import Mapping
-from typing import BinaryIO
+from typing import BinaryIO, Protocol
 
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.records import Json
@@ -12,11 +13,37 @@ from gpuferry.link.link import PATIENCE_S, Link
 _WARNING = "warning: "
 
 
+class Sink(Protocol):
+    def write(self, data: memoryview, /) -> int | None: ...
+    def flush(self) -> None: ...
+    def isatty(self) -> bool: ...
+
+
+class Marked:
+    """A stream on which each line begins with a mark."""
+
+    def __init__(self, stream: BinaryIO, mark: bytes) -> None:
+        self._stream = stream
+        self._mark = mark
+        self._is_mid_line = False
+        self.flush, self.isatty = stream.flush, stream.isatty
+
+    def write(self, data: memoryview, /) -> int:
+        for line in re.findall(rb"[^\n]*\n|[^\n]+", data):
+            _write_all(self._stream, line if self._is_mid_line else self._mark + line)
+            self._is_mid_line = not line.endswith(b"\n")
+        return len(data)
+
+    def end_line(self) -> None:
+        if self._is_mid_line:
+            self.write(memoryview(b"\n"))
+
+
 class Follower:
     """Counts what it has passed on, so that no byte is lost or repeated."""
 
     def __init__(
-        self, link: Link, job_id: str, sinks: Mapping[str, BinaryIO], reporter: Reporter | None
+        self, link: Link, job_id: str, sinks: Mapping[str, Sink], reporter: Reporter | None
     ) -> None:
         """`sinks` takes `stdout` and `stderr`; `reporter`, the supervisor's notes."""
         self._link = link
@@ -28,9 +55,18 @@ class Follower:
         self._half_note = b""
         self.ended_mid_line = False
 
-    def run(self, *, until_the_end: bool) -> Json:
+    @property
+    def place(self) -> tuple[int, dict[str, int]]:
+        """How far it has come, for another to go on from."""
+        return self._attempt, dict(self._offsets)
+
+    @place.setter
+    def place(self, place: tuple[int, dict[str, int]]) -> None:
+        self._attempt, self._offsets = place
+
+    def run(self, *, until_the_end: bool, is_patient: bool = False) -> Json:
         """Returns the host's report, as of the last byte."""
-        patience_s = math.inf if until_the_end else PATIENCE_S
+        patience_s = math.inf if until_the_end or is_patient else PATIENCE_S
         return self._link.persist(lambda: self._stream(until_the_end), patience_s)
 
     def _stream(self, follow: bool) -> Json:
@@ -51,9 +87,7 @@ class Follower:
 
     def _pass_on(self, name: str, data: bytes) -> None:
         if sink := self._sinks.get(name):
-            view = memoryview(data)
-            while view:  # with PYTHONUNBUFFERED the sink is raw, and may take only a part
-                view = view[sink.write(view) or 0 :]
+            _write_all(sink, data)
             sink.flush()
             if name == "stderr" or sink.isatty():
                 self.ended_mid_line = not data.endswith(b"\n")
@@ -62,3 +96,9 @@ class Follower:
             for note in (line.decode(errors="replace") for line in lines):
                 tell = self._reporter.warn if note.startswith(_WARNING) else self._reporter.say
                 tell(note.removeprefix(_WARNING))
+
+
+def _write_all(sink: Sink, data: bytes) -> None:
+    view = memoryview(data)
+    while view:  # with PYTHONUNBUFFERED the sink is raw, and may take only a part
+        view = view[sink.write(view) or 0 :]

@@ -27,6 +27,10 @@ class KnownJob(NamedTuple):
     def is_active(self) -> bool:
         return self.report is None or self.report["state"] in ACTIVE_STATES
 
+    @property
+    def is_sweep(self) -> bool:
+        return bool(self.report and self.report.get("trials"))
+
 
 def save(job: KnownJob) -> KnownJob:
     path = _path(job.id)
@@ -38,6 +42,8 @@ def save(job: KnownJob) -> KnownJob:
 def update(job: KnownJob, report: Json) -> KnownJob:
     """Keep the host's latest report. Failing to, on a full disk, is no reason to stop."""
     updated = job._replace(report=report)
+    if "." in job.id:  # a trial is found through its sweep
+        return updated
     try:
         stored = load(job.id) or job  # which keeps its target, if it was reached by another
         if stored.report != report:
@@ -49,7 +55,9 @@ def update(job: KnownJob, report: Json) -> KnownJob:
 
 def forget(job_id: str) -> None:
     _path(job_id).unlink(missing_ok=True)
-    files.remove(pull_record(job_id))
+    own = pull_record(job_id)
+    for record in (own, *own.parent.glob(f"{job_id}.*.json")):
+        files.remove(record)
 
 
 def load(job_id: str) -> KnownJob | None:
@@ -72,10 +80,17 @@ def every() -> list[KnownJob]:
 
 
 def find(reference: str, among: Sequence[KnownJob] | None = None) -> KnownJob:
-    """By id, `latest`, name (the newest that has it), or the beginning of an id."""
+    """By id, `latest`, name (the newest that has it), or the beginning of an id.
+
+    With `.N` after any of those, a sweep's trial, of which only the host knows more.
+    """
     if among is None and _is_id(reference) and (job := load(reference)):
         return job
     jobs = every() if among is None else among
+    of_sweep, _, number = reference.rpartition(".")
+    is_name = any(job.report and job.report["name"] == reference for job in jobs)
+    if of_sweep and re.fullmatch(r"[0-9]{1,9}", number) and not is_name:
+        return _trial(find(of_sweep, jobs), int(number))
     for job in jobs:
         if job.report and reference in (job.id, "latest", job.report["name"]):
             return job
@@ -89,6 +104,14 @@ def find(reference: str, among: Sequence[KnownJob] | None = None) -> KnownJob:
             "ferry ls, or ferry ls --on TARGET for jobs sent from another computer",
         )
     return matches[0]
+
+
+def _trial(sweep: KnownJob, number: int) -> KnownJob:
+    trials = sum(((sweep.report or {}).get("trials") or {}).values())
+    if not 0 < number <= trials:
+        has = f"trials 1 to {trials}" if trials else "no trials"
+        raise UsageError(f"job {sweep.id} has {has}", f"ferry show {sweep.id}")
+    return sweep._replace(id=f"{sweep.id}.{number}", report=None)
 
 
 def pull_record(job_id: str) -> Path:

@@ -1,6 +1,5 @@
 """Learning what machines behind a scheduler are like, from jobs that do nothing else."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack
 
 from gpuferry.agent.errors import FerryError, LinkLost
@@ -8,12 +7,13 @@ from gpuferry.backends.base import Backend
 from gpuferry.jobs import errands
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.plan.config import Target
-from gpuferry.plan.options import Options
+from gpuferry.plan.planner import Placement
 from gpuferry.plan.program import COMMAND, Program
 
 
-def learn(backend: Backend, target: Target, probes: Mapping[str, Options], voice: Reporter) -> None:
+def learn(backend: Backend, target: Target, placement: Placement, voice: Reporter) -> None:
     """Afterwards, the backend's facts say more."""
+    probes = placement.probes
     voice.say(
         f"learning, once, the driver of {' and '.join(probes)} from a short job; "
         "`driver` and `capability` in config.toml would spare the wait"
@@ -28,7 +28,7 @@ def learn(backend: Backend, target: Target, probes: Mapping[str, Options], voice
                 raise
             except FerryError as refusal:
                 refusals[label] = refusal
-        if not started:
+        if not (started or placement.machine.driver):
             raise next(iter(refusals.values()))
         for label in refusals:  # nor would the job itself be let onto those
             voice.warn(f"Slurm gives you none of {label}, so they are not planned for")

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from gpuferry import backends
 from gpuferry.agent import records
-from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob
+from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob, UsageError
 from gpuferry.agent.jobs import ACTIVE_STATES
 from gpuferry.agent.plan import Cargo, Console, Plan
 from gpuferry.agent.records import Json
+from gpuferry.agent.sweeps import FAILED_STATES
 from gpuferry.jobs import index
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.packing import Packer
@@ -39,6 +40,7 @@ class Precedent(NamedTuple):
     plan: Plan
     report: Json
     resume: bool
+    as_it_was: bool = False  # it never started, and is to have all that it was submitted with
 
 
 def recall(job: KnownJob, on: str | None, links: ExitStack, *, resume: bool) -> Precedent:
@@ -74,25 +76,47 @@ def spec_again(earlier: Precedent, typed: Json, reporter: Reporter) -> Spec:
     return specs.checked(Spec(project, earlier.plan.folder, program, options, target, list(typed)))
 
 
+def what_is_left(spec: Spec, earlier: Precedent, only_failed: bool) -> Spec | None:
+    """Of a sweep, the trials to run again: all, the failed, or to resume, the unfinished."""
+    sweep = earlier.plan.sweep
+    if only_failed or (sweep and earlier.resume):
+        _require_ended(earlier.report)
+    if sweep is None:
+        return None if only_failed and earlier.report["state"] not in FAILED_STATES else spec
+    trials = earlier.link.call("trials", job=earlier.job.id, with_metrics=False)
+    if only_failed:
+        trials = [trial for trial in trials if trial["state"] in FAILED_STATES]
+    elif earlier.resume:
+        trials = [trial for trial in trials if trial["state"] != "succeeded"]
+        if spec.target.place != earlier.job.target.place:
+            raise FerryError("a sweep resumes only where it ran", "ferry resume for each trial")
+    resumed = [trial["id"] if trial["started"] else None for trial in trials if earlier.resume]
+    rows = [[trial["parameters"][name] for name in sweep.names] for trial in trials]
+    return spec._replace(sweep=sweep._replace(rows=rows, resumed=resumed)) if rows else None
+
+
 def gather(
     spec: Spec, earlier: Precedent | None, console: Console, packer: Packer, links: ExitStack
 ) -> Order:
     cargo = _cargo_again(spec, earlier, packer) if earlier else _cargo(spec, packer)
-    if spec.options.from_:
+    if spec.options.from_ and not (earlier and earlier.as_it_was):
         source = index.find(spec.options.from_)
+        if source.is_sweep:
+            raise UsageError(f"--from: {source.id} is a sweep", f"one trial, such as {source.id}.1")
         backend = links.enter_context(backends.connect(source.target))
         for report in backend.status([source.id]):
             _require_ended(report)
         link = backend.storage
         packer.add_host(link)
         cargo = cargo._replace(inherited=_freeze(link, source.id, spec.options, whole=False))
-    order = Order(_new_id(), time.time(), spec, Needs(), cargo, console)
+    order = Order(new_id(), time.time(), spec, Needs(), cargo, console)
     if earlier:
         needs = Needs.from_json(earlier.plan.spec["needs"])._replace(warnings=())
-        if version := earlier.report["python"]:
+        if (version := earlier.report["python"]) and not earlier.as_it_was:
             needs = needs._replace(python=version.rpartition(".")[0])
         return order._replace(
-            needs=discovery.with_own_extras(needs, spec), preferred=earlier.report["packages"]
+            needs=discovery.with_own_extras(needs, spec),
+            preferred=earlier.report["packages"] or earlier.plan.stack.preferred,
         )
     return order._replace(needs=discovery.for_spec(spec))
 
@@ -107,12 +131,16 @@ def _cargo_again(spec: Spec, earlier: Precedent, packer: Packer) -> Cargo:
     cargo = earlier.plan.cargo
     data = {path: cargo.data.get(path) or packer.add_data(spec, path) for path in spec.options.data}
     cargo = cargo._replace(data=data, resumed_job=None, resumed_tree=None, wheels=None)
-    if not earlier.resume:
+    if earlier.as_it_was and (resumed := earlier.plan.cargo.resumed_job):
+        return cargo._replace(resumed_tree=_freeze(earlier.link, resumed, spec.options, whole=True))
+    if earlier.as_it_was:
+        return earlier.plan.cargo._replace(data=data, wheels=None)
+    if not earlier.resume or spec.sweep:
         return cargo
     _require_ended(earlier.report)
     if not earlier.report["started"]:  # it has no folder of its own: start as it would have
         return earlier.plan.cargo._replace(data=data, wheels=None)
-    if spec.target.place == earlier.job.target.place:
+    if spec.target.place == earlier.job.target.place or spec.target.is_pool:  # until one is chosen
         return cargo._replace(resumed_job=earlier.job.id)
     whole = _freeze(earlier.link, earlier.job.id, spec.options, whole=True)
     return cargo._replace(resumed_tree=whole)
@@ -132,6 +160,6 @@ def _freeze(link: Link, job_id: str, options: Options, *, whole: bool) -> str:
     return digest
 
 
-def _new_id() -> str:
+def new_id() -> str:
     first, *rest = os.urandom(8)  # a letter first, so that no spreadsheet takes it for a number
     return _ID_LETTERS[first % 23] + "".join(_ID_LETTERS[byte % len(_ID_LETTERS)] for byte in rest)

@@ -36,6 +36,18 @@ class Pulled:
     replaced: dict[str, Path] = field(default_factory=dict)  # where the older file now is
     skipped: dict[str, str] = field(default_factory=dict)  # with the reason
 
+    def absorb(self, part: "Pulled") -> None:
+        """`part` went to a folder inside this one."""
+        prefix = f"{part.folder.name}/"
+        self.unsettled += [prefix + path for path in part.unsettled]
+        for name in ("files", "too_large", "set_aside", "replaced", "skipped"):
+            getattr(self, name).update({prefix + k: v for k, v in getattr(part, name).items()})
+
+
+def runs_folder(job: KnownJob) -> Path:
+    is_here = job.project and os.path.isdir(job.project)
+    return (Path(job.project or "") if is_here else find_project(Path.cwd())) / RUNS_FOLDER
+
 
 def pull(
     link: Link,
@@ -61,10 +73,9 @@ class _Pull:
         self._link = link
         self._job = job
         self._reporter = reporter
-        is_here = job.project and os.path.isdir(job.project)
-        project = Path(job.project or "") if is_here else find_project(Path.cwd())
-        self._runs = project / RUNS_FOLDER
-        self._own = self._landing = Landing(self._runs / job.id, job.id)
+        self._runs = runs_folder(job)
+        project = self._runs.parent
+        self._own = self._landing = Landing(self._runs.joinpath(*job.id.split(".")), job.id)
         self._staging = self._runs / ".partial" / job.id
         if to and (folder := Path(to).resolve()) != self._own.folder:
             # `--to .` means "as if it had run here", also from a subfolder of the project.
@@ -187,9 +198,9 @@ class _Pull:
 
     def _open_own_folder(self) -> None:
         self._make_runs_folder()
-        self._own.folder.mkdir(exist_ok=True)
+        self._own.folder.mkdir(parents=True, exist_ok=True)
         with suppress(OSError):  # a filesystem without links, or a folder by that name
-            replace_link(self._runs / "latest", self._job.id)
+            replace_link(self._runs / "latest", self._job.id.partition(".")[0])
 
     @contextmanager
     def _skipping(self, path: str) -> Iterator[None]:
@@ -206,8 +217,13 @@ class _Pull:
     def _staging_area(self) -> Iterator[None]:
         """Unfinished files stay here, out of sight, for the next try. One pull at a time."""
         while True:
-            self._staging.mkdir(parents=True, exist_ok=True)
-            lock = os.open(self._staging, os.O_RDONLY)
+            try:
+                self._staging.mkdir(parents=True, exist_ok=True)
+                lock = os.open(self._staging, os.O_RDONLY)
+            except (FileNotFoundError, FileExistsError):
+                if not self._staging.parent.parent.is_dir() or self._staging.parent.is_file():
+                    raise
+                continue  # another pull has just tidied up
             with suppress(OSError):  # without locks, the hashes still catch a collision
                 fcntl.flock(lock, fcntl.LOCK_EX)
             if self._staging.exists():  # else the pull that we waited for has removed it

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from gpuferry import backends
 from gpuferry.agent.errors import FerryError
-from gpuferry.jobs import index
+from gpuferry.jobs import index, survey
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.reporter import Reporter
-from gpuferry.plan.config import Target
+from gpuferry.plan.config import Target, UserConfig
 
 _UNCONFIRMED_LASTS_S = 24 * 3600  # its upload may still be under way
 _STOPPING_S = 30
@@ -27,14 +27,28 @@ def refresh(jobs: Sequence[KnownJob], reporter: Reporter) -> list[KnownJob]:
     return [current for job in jobs if (current := fresh.get(job.id, job)).report]
 
 
-def discover(target: Target) -> list[KnownJob]:
+def discover(target: Target, reporter: Reporter) -> list[KnownJob]:
     """Every job of the user's on a target, newest first, now in the index too."""
-    with backends.connect(target) as backend:
-        reports = backend.status(None)
-    jobs = []
-    for report in reports:
-        known = index.load(report["id"]) or KnownJob(report["id"], report["submitted"], target)
-        jobs.append(index.update(known, report)._replace(target=target))
+    hosts = {host.address: host for host in UserConfig().members(target)}
+    if target.is_pool:
+        answers = survey.survey(list(hosts.values()), lambda backend, _: backend.status(None))
+        found = survey.answered(answers, reporter.warn)
+    else:
+        with backends.connect(target) as backend:
+            found = {target.address: backend.status(None)}
+    by_id: dict[str, KnownJob] = {}
+    for address, reports in found.items():
+        for report in reports:
+            # Hosts that share a home all see a job, and its own knows it best.
+            if report["id"] not in by_id or address in report["hosts"]:
+                new = KnownJob(report["id"], report["submitted"], hosts[address])
+                by_id[new.id] = new._replace(report=report)
+    jobs = [
+        index.update(index.load(job.id) or job._replace(report=None), job.report or {})._replace(
+            target=job.target
+        )
+        for job in by_id.values()
+    ]
     return sorted(jobs, key=lambda job: job.submitted, reverse=True)
 
 
@@ -65,6 +79,6 @@ def _ask(jobs: list[KnownJob], reporter: Reporter) -> list[KnownJob]:
         elif job.report:
             reason = f"its folder is gone from {job.target.address}"
             answered.append(job._replace(report={**job.report, "state": "lost", "reason": reason}))
-        elif time.time() - job.submitted > _UNCONFIRMED_LASTS_S:
+        elif "." not in job.id and time.time() - job.submitted > _UNCONFIRMED_LASTS_S:
             index.forget(job.id)
     return answered

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gpuferry.agent import records
 from gpuferry.agent.errors import ContentChanged, FerryError, LinkLost
 from gpuferry.agent.facts import HostFacts
+from gpuferry.agent.jobs import KILL
 from gpuferry.agent.plan import Console
 from gpuferry.agent.quantities import count_of, format_size
 from gpuferry.agent.records import Json
@@ -81,6 +82,13 @@ class Submission:
                 self._reporter.detail(f"{culprit} changed while it was being sent")
         raise FerryError(f"{culprit} keeps changing as it is sent", "name it in .ferryignore")
 
+    def withdraw(self) -> None:
+        """After `submit` was cut short: the host may have taken the job."""
+        if self.sent and self._backend.storage.has_connected:
+            self._backend.storage.on_trouble = lambda _: None
+            with suppress(FerryError):
+                self._backend.cancel(self.sent.id, KILL)
+
     def _gather(self, packer: Packer, links: ExitStack) -> Order:
         order = orders.gather(self._spec, self._earlier, self._console, packer, links)
         for warning in order.needs.warnings:
@@ -92,7 +100,7 @@ class Submission:
         if planned.is_guesswork:
             from gpuferry.jobs.learning import learn
 
-            learn(self._backend, order.spec.target, planned.placement.probes, self._reporter)
+            learn(self._backend, order.spec.target, planned.placement, self._reporter)
             planned = self._plan(order, self._backend.facts(), packer)
         spec = order.spec
         job = KnownJob(
@@ -171,20 +179,25 @@ class Submission:
         return self._plan(order, self._backend.facts(), packer)
 
     def _plan(self, order: Order, facts: HostFacts, packer: Packer) -> Planned:
-        planned = planner.plan(order, self._backend.place(order.spec, order.id, facts))
-        if not planned.plan.stack.uv:
-            return planned
-        from gpuferry.link import micromamba_binary, uv_binary
+        return plan_for(self._backend, order, facts, packer)
 
-        facts = planned.placement.facts
-        stack = planned.plan.stack._replace(uv=packer.add_file(uv_binary.for_host(facts)))
-        if stack.micromamba:
-            try:
-                stack = stack._replace(
-                    micromamba=packer.add_file(micromamba_binary.for_processor(facts.processor))
-                )
-            except FerryError:
-                if stack.conda:
-                    raise
-                stack = stack._replace(micromamba=None)  # uv has its own ways to get a Python
-        return planned._replace(plan=planned.plan._replace(stack=stack))
+
+def plan_for(backend: Backend, order: Order, facts: HostFacts, packer: Packer) -> Planned:
+    """With the programs that building its environment takes."""
+    planned = planner.plan(order, backend.place(order.spec, order.id, facts))
+    if not planned.plan.stack.uv:
+        return planned
+    from gpuferry.link import micromamba_binary, uv_binary
+
+    facts = planned.placement.facts
+    stack = planned.plan.stack._replace(uv=packer.add_file(uv_binary.for_host(facts)))
+    if stack.micromamba:
+        try:
+            stack = stack._replace(
+                micromamba=packer.add_file(micromamba_binary.for_processor(facts.processor))
+            )
+        except FerryError:
+            if stack.conda:
+                raise
+            stack = stack._replace(micromamba=None)  # uv has its own ways to get a Python
+    return planned._replace(plan=planned.plan._replace(stack=stack))

@@ -1,33 +1,69 @@
-"""Asking several hosts about their GPUs, side by side."""
+"""Asking several hosts the same thing, side by side."""
 
+import queue
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from gpuferry import backends
 from gpuferry.agent.errors import FerryError
-from gpuferry.agent.records import Json
+from gpuferry.backends.base import Backend
 from gpuferry.plan.config import Target
 
+_Answer = TypeVar("_Answer")
+
 PATIENCE_S = 30  # a little more than an agent gives a hung driver
+_STRAGGLING_S = 2
 
 
-def survey(targets: Sequence[Target]) -> dict[str, list[Json] | FerryError]:
-    """Each host's GPUs, or why it gave none. One that hangs holds up no other."""
-    silence = FerryError(f"no answer within {PATIENCE_S} s")
-    answers: dict[str, list[Json] | FerryError] = {target.address: silence for target in targets}
+def survey(
+    targets: Sequence[Target],
+    ask: Callable[[Backend, Target], _Answer],
+    is_enough: Callable[[_Answer], bool] = lambda _: False,
+) -> dict[str, _Answer | FerryError]:
+    """Each one's answer, or why it gave none, by its address. One that hangs holds up no other.
 
-    def ask(target: Target) -> None:
+    Once an answer `is_enough`, the rest get only a moment more.
+    """
+    arrivals: queue.SimpleQueue[tuple[str, _Answer | Exception]] = queue.SimpleQueue()
+
+    def visit(target: Target) -> None:
         try:
             with backends.connect(target) as backend:
-                answers[target.address] = backend.gpus()
-        except FerryError as error:
-            answers[target.address] = error
+                arrivals.put((target.address, ask(backend, target)))
+        except Exception as error:
+            arrivals.put((target.address, error))
 
-    threads = [threading.Thread(target=ask, args=(target,), daemon=True) for target in targets]
-    deadline = time.monotonic() + PATIENCE_S
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(max(deadline - time.monotonic(), 0))
-    return dict(answers)
+    for target in targets:
+        threading.Thread(target=visit, args=(target,), daemon=True).start()
+    began, patience_s = time.monotonic(), float(PATIENCE_S)
+    answers: dict[str, _Answer | FerryError] = {}
+    while len(answers) < len(targets):
+        try:
+            address, answer = arrivals.get(timeout=max(began + patience_s - time.monotonic(), 0))
+        except queue.Empty:
+            break
+        if isinstance(answer, Exception) and not isinstance(answer, FerryError):
+            raise answer
+        answers[address] = answer
+        if not isinstance(answer, FerryError) and is_enough(answer):
+            patience_s = min(patience_s, time.monotonic() - began + _STRAGGLING_S)
+    silence = FerryError(f"no answer within {patience_s:.0f} s")
+    return {target.address: answers.get(target.address, silence) for target in targets}
+
+
+def answered(
+    answers: dict[str, _Answer | FerryError], warn: Callable[[str], None]
+) -> dict[str, _Answer]:
+    """Warns of the others. With none, it is an error."""
+    failures = {host: error for host, error in answers.items() if isinstance(error, FerryError)}
+    if len(failures) == len(answers):
+        if len({error.message for error in failures.values()}) == 1:
+            raise next(iter(failures.values()))
+        lines = "".join(f"\n  {host}: {error.message}" for host, error in failures.items())
+        hint = next((error.hint for error in failures.values() if error.hint), None)
+        raise FerryError(f"no host of the pool will do:{lines}", hint)
+    for host, error in failures.items():
+        warn(f"skipping {host}: {error.message.splitlines()[0].removesuffix(' It has:')}")
+    return {host: a for host, a in answers.items() if not isinstance(a, FerryError)}

@@ -33,6 +33,10 @@ class Target(NamedTuple):
         """Equal for two targets that have the same job folders."""
         return self.address, self.root
 
+    @property
+    def is_pool(self) -> bool:
+        return "," in self.address and ":" not in self.address.partition(",")[0]
+
 
 class UserConfig:
     def __init__(self) -> None:
@@ -71,15 +75,26 @@ class UserConfig:
                 nodes[key] = parse(str(settings[key])) if key in settings else None
         return Target(name, address, root, None if allowed is None else tuple(allowed), **nodes)
 
-    def members(self, target: Target) -> list[Target]:
-        """The hosts of a comma-separated pool, each once; or just `target`."""
-        if "," not in target.address:
+    def members(self, target: Target, within: Sequence[str] = ()) -> list[Target]:
+        """The hosts of a pool, each once; or just `target`."""
+        if not target.is_pool:
             return [target]
-        hosts: Iterator[Target] = map(
-            self.target, filter(None, map(str.strip, target.address.split(",")))
-        )
+        names = [name for name in map(str.strip, target.address.split(",")) if name not in within]
+        hosts = [
+            host
+            for name in filter(None, names)
+            for host in self.members(self.target(name), [*within, name])
+        ]
+        if not hosts:
+            raise UsageError(f"{target.name} names no host")
         if target.root != DEFAULT_ROOT:
-            hosts = (host._replace(root=target.root) for host in hosts)
+            hosts = [host._replace(root=target.root) for host in hosts]
+        if target.allowed_gpu_ids is not None:
+            allowed = target.allowed_gpu_ids
+            hosts = [
+                host._replace(allowed_gpu_ids=allowed) if host.allowed_gpu_ids is None else host
+                for host in hosts
+            ]
         return list({host.address: host for host in hosts}.values())
 
     def layers(self, name: str, project: Path) -> list[Json]:

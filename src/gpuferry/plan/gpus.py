@@ -24,7 +24,7 @@ def choose(options: Options, target: Target, facts: HostFacts) -> GpuRequest:
                 f"the GPUs of {host} cannot be used: {facts.gpu_fault}",
                 f"{remedy_for(facts.gpu_fault)}; --gpus 0 uses the CPU",
             )
-        if number:
+        if number or options.gpu_memory:
             raise FerryError(
                 f"{host} has no NVIDIA GPU", "--on another host, or --gpus 0 for the CPU"
             )
@@ -35,8 +35,10 @@ def choose(options: Options, target: Target, facts: HostFacts) -> GpuRequest:
             "another GPU, or change that setting",
         )
     request = GpuRequest(number or 1, model, options.gpu_ids or allowed)
+    request = request._replace(memory_mib=options.gpu_memory, shares=options.share)
     if len(request.candidates(facts.gpus)) < request.number:
         wanted = count_of(request.number, f"{model} GPU" if model else "GPU")
+        wanted += f" of {options.gpu_memory / 1024:.3g}G" if options.gpu_memory else ""
         among = "" if request.ids is None else f" among {list(request.ids)}"
         listing = "".join(f"\n    {_describe(gpu)}" for gpu in facts.gpus)
         raise FerryError(
@@ -48,4 +50,5 @@ def choose(options: Options, target: Target, facts: HostFacts) -> GpuRequest:
 
 def _describe(gpu: Gpu) -> str:
     hidden = " (hidden by CUDA_VISIBLE_DEVICES there)" if gpu.hidden else ""
-    return f"{gpu.id}: {gpu.name}" + (f" (broken: {gpu.fault})" if gpu.fault else hidden)
+    size = f", {gpu.nominal_mib / 1024:.3g}G" if gpu.nominal_mib else ""
+    return f"{gpu.id}: {gpu.name}{size}" + (f" (broken: {gpu.fault})" if gpu.fault else hidden)

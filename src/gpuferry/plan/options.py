@@ -17,6 +17,8 @@ class Options(NamedTuple):
     on: str | None = None
     gpus: tuple[str | None, int] | None = None  # model, number
     gpu_ids: Sequence[int] | None = None
+    gpu_memory: int | None = None  # MiB
+    share: bool = False
     cpus: int | None = None
     memory: int | None = None  # MiB
     time: float | None = None
@@ -36,6 +38,8 @@ class Options(NamedTuple):
     module: Sequence[str] = ()
     setup: Sequence[str] = ()
     retries: int = 0
+    metric: str | None = None
+    csv: str | None = None
     port: Sequence[tuple[int, int]] = ()  # here, there
     partition: str | None = None
     account: str | None = None
@@ -241,9 +245,11 @@ def _port(text: str, _: Place) -> tuple[int, int]:
 
 # fmt: off
 OPTIONS = (
-    Option("on", ONE, "TARGET", "local, an ssh destination, slurm:LOGIN, or a configured name."),
+    Option("on", ONE, "TARGET", "local, HOST, HOST,HOST, slurm:HOST, or a configured name."),
     Option("gpus", ONE, "[MODEL:]N", "GPUs to take; 0 for the CPU. [default: 1 if any]", _gpus),
     Option("gpu-ids", ONE, "I,J", "Take exactly these GPUs.", _gpu_ids),
+    Option("gpu-memory", ONE, "SIZE", "A GPU with at least this much, such as 20G.", _size),
+    Option("share", FLAG, "", "Take only --gpu-memory, beside other sharing jobs."),
     Option("time", ONE, "DURATION", "Time limit, such as 90m or 1-00:00:00.", _time_limit),
     Option("retries", ONE, "N", "Start again after a failure or the time limit.", _count),
     Option("name", ONE, "NAME", "A name that other commands accept for the job.", _name),
@@ -261,6 +267,8 @@ OPTIONS = (
     Option("to", ONE, "DIR", "Where outputs land. [default: ferry-runs/JOB]", _local_path),
     Option("outputs", LIST, "GLOB", "Pull only these outputs."),
     Option("no-pull", FLAG, "", "Leave the outputs on the host."),
+    Option("metric", ONE, "NAME[:min|:max]", "Rank a sweep's trials by this figure."),
+    Option("csv", ONE, "FILE", "Write the table of a sweep's trials there.", _local_path),
     Option("port", LIST, "[HERE:]THERE", "Forward a port of the job while attached.", _port),
     Option("detach", FLAG, "", "Print the job's id and return.", short="-d"),
     Option("dry-run", FLAG, "", "Show the plan, and start nothing."),
@@ -276,3 +284,4 @@ OPTIONS = (
 )
 # fmt: on
 BY_NAME = {option.name: option for option in OPTIONS}
+OF_SWEEPS = ("metric", "csv")

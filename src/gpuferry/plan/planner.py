@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpuferry.agent import files
 from gpuferry.agent.facts import HostFacts
 from gpuferry.agent.gpus.model import GpuRequest
-from gpuferry.agent.plan import Batch, Cargo, Console, Plan
+from gpuferry.agent.plan import Batch, Cargo, Console, Plan, Sweep
 from gpuferry.agent.records import to_json
 from gpuferry.plan.needs.model import Needs
 from gpuferry.plan.options import Options
@@ -37,6 +37,8 @@ class Placement(NamedTuple):
     machine: Machine  # the least of those that might
     gpus: GpuRequest
     batch: Batch | None = None
+    time_limit_s: float | None = None  # that the supervisor is to enforce
+    sweep: Sweep | None = None  # if the job's own script makes it one
     probes: Mapping[str, Options] = {}  # jobs that would show what is not known, by its name
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
@@ -47,13 +49,13 @@ class Planned(NamedTuple):
     placement: Placement
     notes: list[str]
     warnings: list[str]
-    is_guesswork: bool  # its stack depends on a driver that is not known
+    is_guesswork: bool  # it depends on a driver or a GPU that is not known
 
 
 def plan(order: Order, placement: Placement) -> Planned:
     spec, options = order.spec, order.spec.options
     chosen = choice.choose(order.needs, options, placement.machine, order.preferred)
-    notes = list(placement.notes)
+    notes, sweep = list(placement.notes), placement.sweep or spec.sweep
     if chosen.cuda:
         notes.append(
             f"{chosen.framework} {chosen.version} with CUDA {chosen.cuda}; `ferry env` says why"
@@ -76,14 +78,15 @@ def plan(order: Order, placement: Placement) -> Planned:
         frameworks=list(chosen.frameworks) if order.proves_gpu else [],
         driver=placement.machine.driver,
         batch=placement.batch,
+        sweep=sweep,
         cuda=chosen.site_cuda,
         cudnn=chosen.site_cudnn,
         gpus=placement.gpus,
         variables=dict(options.env),
         setup=list(options.setup),
-        time_limit_s=options.time,
+        time_limit_s=placement.time_limit_s,
         retries=options.retries,
-        console=order.console,
+        console=Console() if sweep else order.console,
         spec={
             "command": spec.program.as_typed,
             "project": str(spec.project),
@@ -93,4 +96,5 @@ def plan(order: Order, placement: Placement) -> Planned:
         },
     )
     warnings = [*placement.warnings, *chosen.warnings]
-    return Planned(result, placement, notes, warnings, bool(chosen.frameworks and placement.probes))
+    is_guesswork = bool(placement.probes and (chosen.frameworks or options.gpu_memory))
+    return Planned(result, placement, notes, warnings, is_guesswork)

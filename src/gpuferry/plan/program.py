@@ -22,6 +22,7 @@ class Program(NamedTuple):
     path: str | None = None  # the file's, from the top of the project
     interpreter: Sequence[str] = ()  # a shell script's
     directives: Sequence[str] = ()  # its #SBATCH lines, without that word
+    has_late_directives: bool = False  # after a command, where sbatch has stopped reading
 
     @property
     def in_python(self) -> bool:
@@ -45,7 +46,7 @@ class Program(NamedTuple):
         if self.in_python:
             return [folder / self.words[0]] * (self.kind == SCRIPT)
         named = (folder / name for name in re.findall(r"[\w./-]+\.py\b", self.text(project)))
-        return [path for path in named if path.is_file()]
+        return [path for path in named if path.is_file() and path.resolve().is_relative_to(project)]
 
 
 def identify(words: Sequence[str], kind: str | None, project: Path, here: Path) -> Program:
@@ -75,7 +76,9 @@ def identify(words: Sequence[str], kind: str | None, project: Path, here: Path) 
     first_line = text.partition("\n")[0]
     named = first_line[2:].split(maxsplit=1) if first_line.startswith("#!") else []
     interpreter = [word.strip() for word in named] or ["bash"]
-    return Program(SHELL, words, relative, interpreter, _directives(text))
+    directives = _directives(text)
+    is_late = not directives and bool(re.search("^#SBATCH ", text, re.MULTILINE))
+    return Program(SHELL, words, relative, interpreter, directives, is_late)
 
 
 def _is_batch_script(path: Path) -> bool:

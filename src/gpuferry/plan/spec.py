@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuferry.agent.errors import UsageError
+from gpuferry.agent.plan import Sweep
 from gpuferry.agent.records import Json
 from gpuferry.agent.tree import is_under
 from gpuferry.plan import config, program, textfiles
@@ -24,6 +25,7 @@ class Spec(NamedTuple):
     options: Options
     target: Target
     typed: Sequence[str]  # the options from the command line, which no target may pass over
+    sweep: Sweep | None = None
 
 
 def find_project(here: Path) -> Path:
@@ -43,6 +45,18 @@ def build(words: Sequence[str], kind: str | None, typed: Json) -> Spec:
     folder = "" if here == project else here.relative_to(project).as_posix()
     what = program.identify(words, kind, project, here)
     return checked(Spec(project, folder, what, options, target, list(typed)))
+
+
+def for_members(spec: Spec) -> dict[str, Spec]:
+    """By address, the spec for each host of a pool, whose own entry fills in what is left open."""
+    user, unset = UserConfig(), Options()._asdict()
+    given = {name: value for name, value in spec.options._asdict().items() if value != unset[name]}
+    return {
+        host.address: checked(
+            spec._replace(target=host, options=merge(*user.layers(host.name, spec.project), given))
+        )
+        for host in user.members(spec.target)
+    }
 
 
 def without_program(typed: Json) -> Spec:
@@ -70,8 +84,7 @@ def read_typed(typed: Json, project: Path) -> Json:
 def checked(spec: Spec) -> Spec:
     """Refuse options that contradict each other."""
     options = spec.options
-    if options.gpus and options.gpu_ids and options.gpus[1] != len(options.gpu_ids):
-        raise UsageError("--gpus and --gpu-ids ask for different numbers of GPUs", "give only one")
+    check_gpus(options)
     if options.detach and "port" in spec.typed:
         raise UsageError("--port forwards only while attached", "ferry attach --port N JOB, later")
     if options.to and os.path.isfile(options.to):
@@ -84,6 +97,13 @@ def checked(spec: Spec) -> Spec:
                 f"{one} and {other} overlap", "give --data, --link and --cache separate paths"
             )
     return spec
+
+
+def check_gpus(options: Options) -> None:
+    if options.gpus and options.gpu_ids and options.gpus[1] != len(options.gpu_ids):
+        raise UsageError("--gpus and --gpu-ids ask for different numbers of GPUs", "give only one")
+    if options.share and not options.gpu_memory:
+        raise UsageError("--share needs to know how much the job takes", "--gpu-memory 8G")
 
 
 def read_secrets(options: Options) -> dict[str, str]:

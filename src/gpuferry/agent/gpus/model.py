@@ -11,6 +11,29 @@ from gpuferry.agent.records import Json, from_json
 # A desktop and the driver's own reserve stay below this.
 _UNEXPLAINED_MEMORY_MIB = 1280
 
+# Cards report up to 8% less than the size that they are sold as.
+_NOMINAL_GIB = (
+    *range(1, 7),
+    8,
+    10,
+    11,
+    12,
+    16,
+    20,
+    24,
+    32,
+    40,
+    48,
+    64,
+    72,
+    80,
+    94,
+    96,
+    141,
+    180,
+    192,
+)
+
 UNLISTED_MIG = "MIG instance"
 NO_INSTANCES = "it is in MIG mode, and no instance of it can be found"
 
@@ -38,6 +61,12 @@ class Gpu(NamedTuple):
         return [process.pid for process in self.processes if process.computes]
 
     @property
+    def nominal_mib(self) -> int:
+        """0 if its memory is not known."""
+        total = self.memory_total_mib or 0
+        return next((g * 1024 for g in _NOMINAL_GIB if 0.92 * g <= total / 1024 <= g), total)
+
+    @property
     def is_busy(self) -> bool:
         explained = sum(process.memory_mib or 0 for process in self.processes)
         unexplained = (self.memory_used_mib or 0) - explained
@@ -59,11 +88,12 @@ class GpuRequest(NamedTuple):
     number: int = 0
     model: str | None = None
     ids: Sequence[int] | None = None  # the only ones that may be taken
+    memory_mib: int | None = None  # the least that each must have
+    shares: bool = False  # it takes only that much of each
 
-    def choose(self, free: Sequence[Gpu]) -> list[Gpu]:
-        """From enough candidates. A GPU that draws somebody's desktop is left for last."""
-        chosen = sorted(free, key=lambda gpu: len(gpu.processes))[: self.number]
-        return sorted(chosen, key=lambda gpu: gpu.id)
+    @property
+    def share_mib(self) -> int | None:
+        return self.memory_mib if self.shares else None
 
     def candidates(self, gpus: Sequence[Gpu]) -> list[Gpu]:
         """The GPUs that would do, whether free or not."""
@@ -73,6 +103,7 @@ class GpuRequest(NamedTuple):
             if not (gpu.fault or gpu.hidden)
             and not (self.number > 1 and gpu.uuid.startswith("MIG-"))  # CUDA shows only one
             and (self.ids is None or gpu.id in self.ids)
+            and gpu.nominal_mib >= (self.memory_mib or 0)
             and (self.model is None or is_model(gpu.name, self.model))
         ]
 

@@ -6,6 +6,7 @@ import json
 import os
 import select
 import signal
+import sys
 import time
 from contextlib import suppress
 from functools import lru_cache
@@ -33,13 +34,19 @@ def read_gpus() -> Report:
 class Reading:
     """One reading in progress: through NVML, and where that gives no answer, nvidia-smi."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, on_cue: bool = False) -> None:
+        """`on_cue`, the child gets ready, and asks the driver only at the first `poll`."""
         self._sources = list(_sources())
+        self._on_cue = on_cue
         self._deadline = time.monotonic() + TIME_LIMIT_S
         self._start_next()
 
     def poll(self, wait_s: float = 0) -> Report | None:
         """The report, or None if it is not ready within `wait_s`."""
+        if self._on_cue and self._child and self._child.stdin:
+            self._on_cue, self._deadline = False, time.monotonic() + TIME_LIMIT_S
+            self._child.stdin.close()
+            self._child.stdin = None
         while self._child and self._child.stdout:
             if not select.select([self._child.stdout], [], [], wait_s)[0]:
                 if time.monotonic() < self._deadline:
@@ -68,7 +75,7 @@ class Reading:
 
             self._child = subprocess.Popen(
                 agent_command("read-gpus", self._sources.pop(0)),
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE if self._on_cue else subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
@@ -76,14 +83,16 @@ class Reading:
 
 
 def print_report(source: str) -> None:
-    """The child's side of a `Reading`."""
+    """The child's side of a `Reading`. Its cue is the end of its input."""
     if source == _NVML:
         from gpuferry.agent.gpus import nvml
 
+        sys.stdin.read()
         report = nvml.read()
     else:
         from gpuferry.agent.gpus import smi
 
+        sys.stdin.read()
         report = smi.read(source)
     if report:
         print(json.dumps(to_json(report)), flush=True)

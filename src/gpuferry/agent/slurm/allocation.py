@@ -14,7 +14,7 @@ from gpuferry.agent import launcher, naming, processes
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.root import Root
 from gpuferry.agent.slurm import endings
-from gpuferry.agent.slurm.booking import Booking
+from gpuferry.agent.slurm.booking import Booking, task_suffix
 
 WARNING = signal.SIGURG  # ignored until it is handled, and of use to nobody else
 
@@ -27,9 +27,13 @@ class Allocation:
     def __init__(self, booking: Booking, slurm_id: str) -> None:
         self.booking = booking
         self.id = slurm_id
+        self.is_doomed = False  # by what the supervisor has found out
         self._heard = mmap.mmap(-1, signal.NSIG)
         for number in (WARNING, signal.SIGTERM):
-            signal.signal(number, lambda number, _: self._heard.__setitem__(number, 1))
+            signal.signal(number, self.hear)
+
+    def hear(self, number: int, _: object = None) -> None:
+        self._heard[number] = 1
 
     @property
     def is_warned(self) -> bool:
@@ -44,13 +48,19 @@ def occupy(root: str, job_id: str, booking_number: str) -> NoReturn:
     naming.call_host(os.environ["SLURMD_NODENAME"])
     job = Job(Root(Path(root)), job_id)
     assert job.plan.batch
-    allocation = Allocation(Booking(job, int(booking_number)), os.environ["SLURM_JOB_ID"])
-    is_ours = allocation.booking.confirm(allocation.id, job.plan.batch.cluster)
-    if not (is_ours and Booking(job).number == int(booking_number) and job.task.state().is_active):
+    if job.plan.sweep:
+        task = int(os.environ["SLURM_ARRAY_TASK_ID"])
+        job = job.trials()[job.plan.batch.tasks.index(task)]
+    assert job.plan.batch
+    booking = Booking(job, int(booking_number))
+    number = os.environ["SLURM_ARRAY_JOB_ID" if job.sweep else "SLURM_JOB_ID"]
+    allocation = Allocation(booking, number + task_suffix(job))
+    is_ours = booking.confirm(number, job.plan.batch.cluster)
+    if not (is_ours and Booking(job).number == booking.number and job.state().is_active):
         sys.exit("ferry: the job has ended, or another Slurm job runs it")
     processes.set_name("ferry-guard")
     processes.adopt_orphans()  # some sites find a job's processes by their ancestry
-    _pass_on_signals(job)
+    _pass_on_signals(job, allocation)
     _take_over(job)
     from gpuferry.agent.slurm.supervisor import supervise
 
@@ -64,7 +74,7 @@ def _take_over(job: Job) -> None:
     """Whatever ran before is over, since Slurm says so, even if its node cannot be told."""
     job.task.supervisor.revoke()
     earlier = job.task.last_attempt()
-    if earlier.start():
+    if earlier.start() or earlier.verdict():
         ending = endings.outcome_of(endings.state_in_log(job) or "NODE_FAIL", job)
         why = (earlier.verdict() or ending).reason or "it failed"
         job.task.attempt(earlier.number + 1).note(f"{why}; starting attempt {earlier.number + 1}")
@@ -72,13 +82,17 @@ def _take_over(job: Job) -> None:
         os.write(1, f"{endings.BEGINNING} on {naming.host_name()}\n".encode())
 
 
-def _pass_on_signals(job: Job) -> None:
-    """Those that a batch script asks for with `--signal=B:`, which come to this process."""
-    guard = os.getpid()
+def _pass_on_signals(job: Job, allocation: Allocation) -> None:
+    """Those for the batch script come to this process. The one it asked for comes as `WARNING`."""
+    assert job.plan.batch
+    guard, asked_for = os.getpid(), job.plan.batch.script_signal
 
     def pass_on(number: int, _: object) -> None:
-        if os.getpid() == guard and (leader := job.task.last_attempt().leader()):
+        if number == WARNING:
+            allocation.hear(number)
+            number = asked_for or 0
+        if number and os.getpid() == guard and (leader := job.task.last_attempt().leader()):
             leader.signal(number)
 
-    for number in _FOR_THE_SCRIPT:
+    for number in (WARNING, *_FOR_THE_SCRIPT):
         signal.signal(number, pass_on)

@@ -23,10 +23,12 @@ class Booked(NamedTuple):
 
 class Booking:
     def __init__(self, job: Job, number: int | None = None) -> None:
-        """The latest, by default."""
+        """The latest, by default. A trial's first is its sweep's, which is a job array."""
         self._job = job
         self.number = number or max(map(int, files.names_in(job.path / "slurm")), default=1)
-        self._path = job.path / "slurm" / str(self.number)
+        owner = job.sweep if job.sweep and self.number == 1 else job
+        self._path = owner.path / "slurm" / str(self.number)
+        self.is_the_sweeps = owner is not job
 
     def open_next(self) -> Booking:
         following = Booking(self._job, self.number + 1)
@@ -42,17 +44,35 @@ class Booking:
 
     def booked(self) -> Booked | None:
         record = records.read(self._path / "booked.json")
-        return records.from_json(Booked, record) if record else None
+        if record is None:
+            return None
+        booked = records.from_json(Booked, record)
+        return booked._replace(id=booked.id + task_suffix(self._job))
 
     def confirm(self, slurm_id: str, cluster: str | None) -> bool:
         """False for a twin: a second Slurm job that a lost reply has brought about."""
         record = Booked(slurm_id, cluster, time.time())._asdict()
         records.create(files.private_folder(self._path) / "booked.json", record)
         booked = self.booked()
-        return bool(booked and booked.id == slurm_id)
+        return bool(booked and booked.id == slurm_id + task_suffix(self._job))
 
     def hand_over(self) -> None:
         (self._path / "handed-over").touch(0o600)
 
     def is_handed_over(self) -> bool:
         return "handed-over" in files.names_in(self._path)
+
+
+def task_suffix(job: Job) -> str:
+    """What follows the number of a job array, to name a trial."""
+    batch = job.sweep and job.sweep.plan.batch
+    return f"_{batch.tasks[job.number - 1]}" if batch else ""
+
+
+def tag_of(job: Job) -> str:
+    """The working folder by which Slurm's job is known for ours."""
+    return str((job.sweep or job).path)
+
+
+def could_be(job: Job, slurm_id: str, folder: str) -> bool:
+    return folder == tag_of(job) and slurm_id.endswith(task_suffix(job))

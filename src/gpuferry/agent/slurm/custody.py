@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from contextlib import suppress
 from typing import Any
 
 from gpuferry.agent import files
+from gpuferry.agent.claims import HEARTBEAT_S
 from gpuferry.agent.custody import Custody
 from gpuferry.agent.errors import DISK_FULL, FerryError
 from gpuferry.agent.jobs import KILL, Job, Outcome, State
@@ -18,14 +18,17 @@ from gpuferry.agent.protocol import Channel
 from gpuferry.agent.records import Json
 from gpuferry.agent.root import Root
 from gpuferry.agent.slurm import commands, endings, reasons
-from gpuferry.agent.slurm.booking import Booked, Booking
-from gpuferry.agent.slurm.door import Door
+from gpuferry.agent.slurm.booking import Booked, Booking, could_be, tag_of
+from gpuferry.agent.slurm.commands import Refused, Unreachable
+from gpuferry.agent.slurm.inside_agent import InsideAgent
 from gpuferry.agent.slurm.queue import Entry, Queue, Snapshot
 from gpuferry.agent.slurm.site import Site
 from gpuferry.agent.watch import GRACE_S
 
 _PATIENCE_S = 10  # for a command that waits for Slurm's answer
 _FOLLOWING_S = 0.5  # between a follower's looks at more than the job's state
+_NUMBERS_LAST_S = 2 * 86400
+_NOT_THE_JOBS_FAULT = ("NODE_FAIL", "BOOT_FAIL", "PREEMPTED")
 _CLOCK_SLACK_S = 2  # between login nodes
 _ESTIMATE_STEP_S = 600  # a start that moves by less is not worth a line
 
@@ -36,9 +39,10 @@ class SlurmCustody(Custody):
         self.site = Site(root)
         self._root = root
         self._queues: dict[str | None, Queue] = {}
-        self._doors: dict[str, Door] = {}
+        self._inside: dict[str, InsideAgent] = {}
         self._opening = threading.Lock()
         self._next_look: dict[str, float] = {}
+        self._confirmed_until: dict[str, float] = {}
         self._cancelled: set[str] = set()
 
     def start(self, job: Job) -> None:
@@ -60,7 +64,7 @@ class SlurmCustody(Custody):
 
     def is_going(self, job: Job) -> bool:
         if time.monotonic() < self._next_look.get(job.id, 0):
-            return job.task.state().is_active
+            return job.state().is_active
         self._next_look[job.id] = time.monotonic() + _FOLLOWING_S
         return self._reconcile(job, 0).is_active and not self._is_foreign(job)
 
@@ -86,35 +90,61 @@ class SlurmCustody(Custody):
 
     def deliver_request(self, job: Job) -> None:
         super().deliver_request(job)  # to a stager; a supervisor on a node looks for itself
+        booked = Booking(job).booked()
+        if booked and (job.plan.sweep or job.is_waiting_trial()):
+            with suppress(FerryError):  # should one start all the same, it finds the request
+                commands.run("scancel", "--state=PENDING", booked.id, cluster=booked.cluster)
         self.state(job)
+
+    def warning(self, job: Job) -> str | None:
+        return None if Booking(job).is_handed_over() else super().warning(job)
+
+    def has_offspring(self, job: Job) -> bool:
+        booked = Booking(job).booked()
+        snapshot = self._queue(booked).look(_PATIENCE_S) if booked else None
+        entries = snapshot.entries.values() if snapshot else ()
+        inside = f"{job.path.parent}/"
+        return any(
+            entry.folder.startswith(inside) and entry.folder != tag_of(job) and not entry.has_ended
+            for entry in entries
+        )
+
+    def is_elsewhere(self) -> bool:
+        return True
 
     def relay(self, job: Job, channel: Channel, operation: str, **arguments: Any) -> Any:
         state, booked = job.task.state(), Booking(job).booked()
         if not (booked and state.state == "running" and job.task.supervisor.is_held()):
             raise FerryError(f"job {job.id} is not running")
+        inside = booked._replace(id=state.allocation or booked.id)  # srun takes no array's id
         with self._opening:
-            if not (job.id in self._doors and self._doors[job.id].is_open):
-                self._doors[job.id] = Door(self._root, booked, state.hosts[0])
-        return self._doors[job.id].relay(channel, operation, job=job.id, **arguments)
+            if not (job.id in self._inside and self._inside[job.id].is_open):
+                self._inside[job.id] = InsideAgent(self._root, inside, state.hosts[0])
+        return self._inside[job.id].relay(channel, operation, job=job.id, **arguments)
 
     def _reconcile(self, job: Job, patience_s: float) -> State:
-        state = job.task.state()
+        state = job.state()
         if not state.is_active or self._is_foreign(job):
             return state
         booking = Booking(job)
         booked = booking.booked()
-        if not (booked and booking.is_handed_over()) and not job.task.supervisor.is_held():
-            self._launcher.start(job)
-        if not booked:
+        is_staged = booked and booking.is_handed_over()
+        if not (is_staged or booking.is_the_sweeps or job.task.supervisor.is_held()):
+            self._starter.start(job)
+        if not booked or job.plan.sweep:
             return state
         snapshot = self._queue(booked).look(patience_s)
         if not snapshot or snapshot.asked < booked.at:
             return self._enforce_request(job, booked, None) or state
+        if Booking(job).number != booking.number:  # it was submitted anew while Slurm was asked
+            return job.state()
         self._cancel_twins(job, booked, snapshot)
         entry = snapshot.entries.get(booked.id)
         if entry is None and snapshot.asked < booked.at + _CLOCK_SLACK_S:
             return state
-        if entry is None or entry.has_ended or entry.folder != str(job.path):
+        if entry and not _is_ours(job, booked, entry):
+            entry = None
+        if entry is None or entry.has_ended:
             return self._settle(job, booking, booked, entry)
         if ended := self._enforce_request(job, booked, entry):
             return ended
@@ -128,7 +158,9 @@ class SlurmCustody(Custody):
         booking = Booking(job)
         if not (booked := booking.booked()) or not booking.is_handed_over():
             return None
-        snapshot = self._queue(booked).look(0) if job.task.state().is_active else None
+        job = next((trial for trial in job.trials() if trial.is_waiting_trial()), job)
+        booked = Booking(job).booked() or booked
+        snapshot = self._queue(booked).look(0) if job.state().is_active else None
         entry = snapshot.entries.get(booked.id) if snapshot else None
         if not (snapshot and entry and entry.state.startswith(("PENDING", "REQUEUE"))):
             return None
@@ -150,8 +182,14 @@ class SlurmCustody(Custody):
         return None
 
     def _cancel_twins(self, job: Job, booked: Booked, snapshot: Snapshot) -> None:
+        if job.sweep:  # a twin of an array would take too long to find, and ends by itself
+            return
         for slurm_id, entry in snapshot.entries.items():
-            if entry.folder == str(job.path) and entry.state == "PENDING" and slurm_id != booked.id:
+            if (
+                could_be(job, slurm_id, entry.folder)
+                and entry.state == "PENDING"
+                and slurm_id != booked.id
+            ):
                 self._cancel(slurm_id, booked.cluster)
 
     def _cancel(self, slurm_id: str, cluster: str | None) -> None:
@@ -162,24 +200,46 @@ class SlurmCustody(Custody):
 
     def _settle(self, job: Job, booking: Booking, booked: Booked, entry: Entry | None) -> State:
         """Slurm is done with the job, and its supervisor has not said how it ended."""
-        os.listdir(job.task.path)  # which makes NFS look anew
+        files.names_in(job.task.path)  # which makes NFS look anew
         if not (state := job.task.state()).is_active or Booking(job).number != booking.number:
             return state
-        if entry is None or entry.folder != str(job.path):  # Slurm uses its numbers again
-            entry = self._queue(booked).account_of(booked.id, self._unsettled_ids(booked))
-        if entry and not (entry.has_ended and entry.folder == str(job.path)):
-            entry = None
+        if entry is None:
+            try:
+                if self._may_yet_live(job, booked):
+                    return state
+                entry = self._queue(booked).account_of(
+                    booked.id, lambda: self._unsettled_ids(booked)
+                )
+            except Unreachable:
+                return state
+            if entry and not (entry.has_ended and _is_ours(job, booked, entry)):
+                entry = None
         outcome = _outcome(job, entry)
         attempt = job.task.last_attempt()
-        is_due = attempt.start() and attempt.number <= job.plan.retries
+        is_spent = attempt.start() or (entry and entry.state in _NOT_THE_JOBS_FAULT)
+        is_due = is_spent and attempt.number <= job.plan.retries
         if entry and outcome.may_retry and is_due and not job.firmest_request():
             attempt.record_verdict(outcome)
             job.task.supervisor.revoke()
             booking.open_next()
             job.task.write_state(state := state._replace(state="queued", gpus=[]))
-            self._launcher.start(job, again=True)
+            self._starter.start(job, again=True)
             return state
         return self._declare(job, outcome)
+
+    def _may_yet_live(self, job: Job, booked: Booked) -> bool:
+        """One listing without it proves little: sites put caches before `squeue`."""
+        claim = job.task.supervisor
+        if claim.is_held() and time.time() - claim.last_beat() < 3 * HEARTBEAT_S:
+            return True
+        if time.monotonic() < self._confirmed_until.get(booked.id, 0):
+            return True
+        try:
+            described = commands.run("scontrol", "show", "job", booked.id, cluster=booked.cluster)
+        except Refused:
+            return False
+        self._confirmed_until[booked.id] = time.monotonic() + _PATIENCE_S
+        return f"WorkDir={tag_of(job)}" in described or not _may_be_reused(booked)
 
     def _unsettled_ids(self, booked: Booked) -> list[str]:
         active = (job for job in Job.every(self._root)[0] if job.task.state().is_active)
@@ -191,6 +251,7 @@ class SlurmCustody(Custody):
             job.task.drop_ballast()
             files.private_folder(job.task.path)
             if job.task.state().is_active:
+                job.task.supervisor.revoke()
                 job.finish(outcome)
         except OSError as error:
             if error.errno not in DISK_FULL:
@@ -208,6 +269,15 @@ class SlurmCustody(Custody):
 
     def _queue(self, booked: Booked) -> Queue:
         return self._queues.setdefault(booked.cluster, Queue(self.site.cache, booked.cluster))
+
+
+def _is_ours(job: Job, booked: Booked, entry: Entry) -> bool:
+    """A site's plug-in can change the tag, but Slurm also uses its numbers again in time."""
+    return entry.folder == tag_of(job) or not _may_be_reused(booked)
+
+
+def _may_be_reused(booked: Booked) -> bool:
+    return time.time() - booked.at > _NUMBERS_LAST_S
 
 
 def _outcome(job: Job, entry: Entry | None) -> Outcome:

@@ -12,8 +12,8 @@ from contextlib import suppress
 
 from gpuferry.agent.jobs import Job, Outcome
 from gpuferry.agent.quantities import format_duration
+from gpuferry.agent.slurm.booking import task_suffix
 
-LOG_NAME = "slurm.log"
 BEGINNING = "ferry: the allocation begins"
 REQUEUED = "REQUEUED"
 
@@ -31,7 +31,8 @@ _SIGNS = (
 
 def log_of(job: Job) -> str | None:
     """Since the latest allocation began."""
-    with suppress(FileNotFoundError), open(job.path / LOG_NAME, "rb") as log:
+    path = (job.sweep or job).path / f"slurm{task_suffix(job)}.log"
+    with suppress(FileNotFoundError), open(path, "rb") as log:
         log.seek(max(0, os.fstat(log.fileno()).st_size - _TAIL_BYTES))
         return log.read().decode(errors="replace").rpartition(BEGINNING)[2]
     return None

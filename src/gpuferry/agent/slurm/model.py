@@ -37,6 +37,11 @@ class Cluster(NamedTuple):
     root: str
     agent: Sequence[str]  # the command that starts it
 
+    @property
+    def has_default(self) -> bool:
+        """Without one, a plug-in of the site's is likely to choose the partition."""
+        return any(nodes.is_default for nodes in self.nodes)
+
     @classmethod
     def from_json(cls, record: Json) -> Cluster:
         return from_json(cls, record)._replace(nodes=[from_json(Nodes, n) for n in record["nodes"]])

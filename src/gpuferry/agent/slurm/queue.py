@@ -8,7 +8,7 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, Sequence
+from typing import Callable, NamedTuple, Sequence
 
 from gpuferry.agent import files, records
 from gpuferry.agent.errors import FerryError
@@ -54,6 +54,7 @@ class Queue:
         self._asking: threading.Thread | None = None
         self._lock = threading.Lock()
         self._accounts: dict[str, Entry] | None = None
+        self._accounted: set[str] = set()
         self.is_silent = False  # the last query failed, or is taking too long
 
     def look(self, patience_s: float) -> Snapshot | None:
@@ -85,10 +86,11 @@ class Queue:
             records.write(self._path, self._snapshot._asdict())
         return self._snapshot
 
-    def account_of(self, job_id: str, among: Sequence[str]) -> Entry | None:
+    def account_of(self, job_id: str, among: Callable[[], Sequence[str]]) -> Entry | None:
         """For a job that the controller has forgotten; `among` are others worth the same query."""
-        if self._accounts is None or job_id not in among:
-            self._accounts = _accounts([job_id, *among], self._cluster)
+        if self._accounts is None or job_id.partition("_")[0] not in self._accounted:
+            self._accounted = {each.partition("_")[0] for each in (job_id, *among())}
+            self._accounts = _accounts(sorted(self._accounted), self._cluster)
         return self._accounts.get(job_id)
 
     def _renew(self, interval_s: float) -> None:
@@ -131,13 +133,13 @@ def _entry(state: str, start: str, status: str, partition: str, reason: str, fol
 
 def _accounts(job_ids: Sequence[str], cluster: str | None) -> dict[str, Entry]:
     """Nothing where accounting is off."""
-    numbers = ",".join(sorted({job_id.partition("_")[0] for job_id in job_ids}))
+    numbers = ",".join(job_ids)
     options = ("--noheader", "--parsable2", "--allocations", f"--jobs={numbers}")
     try:
         output = commands.run(
             "sacct", *options, "--format=JobID,State,ExitCode,WorkDir", cluster=cluster
         )
-    except FerryError:
+    except commands.Refused:
         return {}
     rows = (line.split("|", 3) for line in output.splitlines() if line.count("|") >= 3)
     return {

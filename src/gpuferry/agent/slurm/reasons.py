@@ -28,7 +28,10 @@ _WORDS = (
     ("Partition(Down|Inactive)", "its partition is not running jobs"),
     ("PartitionTimeLimit", "its time limit is longer than the partition allows"),
     ("PartitionNodeLimit", "the partition has too few nodes in service for it"),
-    ("PartitionConfig|BadConstraints", "no node of the partition has what it asks for"),
+    (
+        "PartitionConfig|BadConstraints",
+        "the partition lacks the nodes or the time that it asks for",
+    ),
     (r"(QOS|Assoc)MaxWall", "its time limit is longer than your QOS or account allows"),
     (r"(QOS|Assoc)Max\w*Per(Job|Node)", "it asks for more than your QOS or account gives a job"),
     ("QOSMin", "it asks for less than the least that its QOS takes"),
@@ -49,6 +52,8 @@ def explain(reason: str) -> str:
 
 def waiting(entry: Entry) -> str:
     text = f"queued: {explain(entry.reason)}"
+    if is_hopeless(entry):
+        return f"{text}; it will not start unless that changes"
     if entry.start and (left_s := entry.start - time.time()) > 0:
         rounded_s = max(round(left_s / 60), 1) * 60
         text += f"; Slurm expects to start it in about {format_duration(rounded_s)}"

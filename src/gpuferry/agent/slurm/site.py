@@ -113,6 +113,7 @@ def gpu_overview() -> list[Json]:
                 "index": index,
                 "name": gpu_type or "GPU",
                 "capability": None,
+                "reserved_by": None,
                 "users": [],
                 "state": "busy" if is_busy else "broken" if fault else idle,
                 "fault": fault,

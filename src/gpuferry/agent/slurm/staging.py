@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
-from typing import Callable, TypeVar
+from typing import Callable, Sequence, TypeVar
 
 from gpuferry.agent import environments, records, workspace
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.jobs import Job, Outcome
 from gpuferry.agent.pins import wait_for_cleaning
 from gpuferry.agent.slurm import commands, reasons
-from gpuferry.agent.slurm.booking import Booked, Booking
+from gpuferry.agent.slurm.booking import Booked, Booking, could_be, task_suffix
 from gpuferry.agent.slurm.commands import Refused, Unreachable
 from gpuferry.agent.slurm.model import offers
 from gpuferry.agent.slurm.queue import Queue
@@ -93,7 +93,8 @@ class Stager(Steward):
     def _refuse_if_hopeless(self, booked: Booked) -> None:
         """Only now: a limit that changes under a waiting job may change back."""
         with suppress(Unreachable, Refused):
-            entry = Queue(self._site.cache, booked.cluster).ask().entries.get(booked.id)
+            first = booked.id + "".join(map(task_suffix, self._job.trials()[:1]))
+            entry = Queue(self._site.cache, booked.cluster).ask().entries.get(first)
             if entry and reasons.is_hopeless(entry):
                 raise self._refusal(reasons.explain(entry.reason))
 
@@ -123,7 +124,14 @@ class Stager(Steward):
                 delay_s = min(delay_s * 2, _LONGEST_DELAY_S)
 
 
-def book(job: Job, booking: Booking, pause: Callable[[float], None], *, held: bool) -> Booked:
+def book(
+    job: Job,
+    booking: Booking,
+    pause: Callable[[float], None],
+    *,
+    held: bool,
+    extra: Sequence[str] = (),
+) -> Booked:
     """Call sbatch, unless Slurm has the job from a call whose reply was lost."""
     batch = job.plan.batch
     assert batch
@@ -137,7 +145,8 @@ def book(job: Job, booking: Booking, pause: Callable[[float], None], *, held: bo
         script.write_text(batch.script, errors="surrogateescape")
         script = script.replace(job.path / "batch.sh")
         # On the command line too, or the user's SBATCH_* variables would win over them.
-        options = [*batch.options, *["--hold"] * booking.was_held()]
+        options = [*batch.options, *extra, *["--hold"] * booking.was_held()]
+        options += [f"--array={task_suffix(job)[1:]}"] * bool(job.sweep)
         slurm_id, cluster = commands.submit(
             [*options, str(script), str(booking.number)], withheld=job.secrets()
         )
@@ -152,5 +161,9 @@ def _recover(job: Job, booking: Booking) -> None:
     cluster = job.plan.batch.cluster
     earlier = {b.id for n in range(1, booking.number) if (b := Booking(job, n).booked())}
     for slurm_id, entry in Queue(Site(job.root).cache, cluster).ask().entries.items():
-        if entry.folder == str(job.path) and not entry.has_ended and slurm_id not in earlier:
-            booking.confirm(slurm_id, cluster)
+        if (
+            could_be(job, slurm_id, entry.folder)
+            and not entry.has_ended
+            and slurm_id not in earlier
+        ):
+            booking.confirm(slurm_id.partition("_")[0], cluster)

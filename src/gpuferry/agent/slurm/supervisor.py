@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import math
 import os
+import re
 import time
 from contextlib import suppress
-from typing import Callable
 
 from gpuferry.agent import launch, processes, steward
 from gpuferry.agent.environments import Environment
 from gpuferry.agent.errors import FerryError
-from gpuferry.agent.jobs import Attempt, Job, Outcome
-from gpuferry.agent.slurm import commands, copies, endings, hostlist, node
+from gpuferry.agent.jobs import Job, Outcome
+from gpuferry.agent.naming import host_name
+from gpuferry.agent.slurm import commands, endings, hostlist, log_files, node_facts
 from gpuferry.agent.slurm.allocation import Allocation
 from gpuferry.agent.slurm.commands import Refused, Unreachable
+from gpuferry.agent.slurm.watch import AllocatedWatch
 from gpuferry.agent.streams import Streams
 from gpuferry.agent.supervisor import Supervisor
 from gpuferry.agent.wakeup import Wakeup
@@ -42,15 +43,13 @@ class _AllocatedSupervisor(Supervisor):
                 commands.run("scontrol", "update", f"JobId={self._allocation.id}", "Requeue=0")
         if not self._has_gpus:
             hosts = hostlist.expand(os.environ["SLURM_JOB_NODELIST"])
-            self._update(hosts=hosts, gpus=node.examine(self._job, self._note))
+            self._update(hosts=hosts, allocation=os.environ["SLURM_JOB_ID"])
+            self._update(gpus=node_facts.examine(self._job, self._note))
             self._has_gpus = True
         return super()._prepare()
 
     def _take_gpus(self) -> None:
         """Slurm has, before this process began."""
-
-    def _regain_gpus(self) -> None:
-        """They are the allocation's for as long as it lasts."""
 
     def _gpu_variables(self) -> dict[str, str]:
         devices = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -58,24 +57,23 @@ class _AllocatedSupervisor(Supervisor):
             return {}
         return launch.confined_to([devices] if devices else [])
 
-    def _make_spare(self) -> None:
-        """The queue hides the time that it would save."""
-
     def _new_watch(self, streams: Streams | None) -> Watch:
-        return _AllocatedWatch(
+        return AllocatedWatch(
             self._job, self._attempt, self._wakeup, streams, self._allocation, self._on_eviction
         )
 
     def _watch(self, streams: Streams | None) -> Outcome:
         kills = processes.out_of_memory_kills_in_cgroup()
         outcome = super()._watch(streams)
-        copies.deliver(self._job, self._attempt)
+        log_files.deliver(self._job, self._attempt)
         if outcome.state == "failed" and processes.out_of_memory_kills_in_cgroup() > kills:
             return endings.outcome_of("OUT_OF_MEMORY", self._job, outcome.exit_code)
         return outcome
 
     def _retries_here(self, outcome: Outcome) -> bool:
-        is_over = self._allocation.is_ending or endings.state_in_log(self._job)
+        allocation = self._allocation
+        is_over = allocation.is_ending or allocation.is_warned or allocation.is_doomed
+        is_over = is_over or bool(endings.state_in_log(self._job))
         return self._deserves_retry(outcome) and outcome.state != "timeout" and not is_over
 
     def _on_eviction(self, verdict: Outcome) -> None:
@@ -99,6 +97,20 @@ class _AllocatedSupervisor(Supervisor):
         elif self._deserves_retry(outcome) and state != endings.REQUEUED:
             self._attempt.record_verdict(outcome)
             self._requeue(outcome)
+            if not self._attempt.start():
+                self._avoid_this_node()
+
+    def _avoid_this_node(self) -> None:
+        earlier = re.findall(r"^#SBATCH --exclude=(\S+)$", self._batch.script, re.MULTILINE)
+        nodes = ",".join([*earlier, host_name()])
+        with suppress(FerryError):
+            commands.run(
+                "scontrol", "update", f"JobId={self._allocation.id}", f"ExcNodeList={nodes}"
+            )
+
+    def _outcome_of(self, failure: Exception) -> Outcome:
+        is_the_nodes_fault = isinstance(failure, node_facts.BrokenGpu)
+        return super()._outcome_of(failure)._replace(may_retry=is_the_nodes_fault)
 
     def _pause(self, seconds: float) -> None:
         super()._pause(seconds)
@@ -128,52 +140,7 @@ class _AllocatedSupervisor(Supervisor):
         with suppress(FerryError):
             commands.run("sbatch", "--version")  # a node that cannot must not fence this job off
             booking = self._allocation.booking.open_next()
-            book(self._job, booking, time.sleep, held=False)
+            # This attempt may still be saving its work.
+            after = [f"--dependency=afterany:{self._allocation.id}"]
+            book(self._job, booking, time.sleep, held=False, extra=after)
             booking.hand_over()
-
-
-class _AllocatedWatch(Watch):
-    def __init__(
-        self,
-        job: Job,
-        attempt: Attempt,
-        wakeup: Wakeup,
-        streams: Streams | None,
-        allocation: Allocation,
-        on_eviction: Callable[[Outcome], None],
-    ) -> None:
-        super().__init__(job, attempt, wakeup, None, streams)
-        self._allocation = allocation
-        self._on_eviction = on_eviction
-        self._is_evicted = False
-
-    def _decide(self) -> None:
-        assert self._job.plan.batch
-        if self._allocation.is_ending and not self._is_evicted:
-            self._is_evicted = True
-            self._yield_to_slurm(endings.state_in_log(self._job))
-        elif not self._job.task.supervisor.is_ours():
-            self._condemn(endings.outcome_of("NODE_FAIL", self._job))
-        elif self._allocation.is_warned and self._verdict is None and self._exit_code is None:
-            self._grace_s = max(self._job.plan.batch.warning_s - GRACE_S, GRACE_S)
-            self._condemn(endings.outcome_of("TIMEOUT", self._job))
-        super()._decide()
-
-    def _yield_to_slurm(self, state: str | None) -> None:
-        """Slurm has sent TERM to every process that it knows, and will send KILL in its time."""
-        if state is None:  # the signal was for the batch script alone
-            self._condemn(Outcome("failed", None, "it was sent TERM from outside ferry"))
-            return
-        verdict = endings.outcome_of(state, self._job)
-        if state != endings.REQUEUED:
-            self._on_eviction(verdict)
-        if _slurm_reaches_every_process():
-            self._terminated, self._grace_s, self._kill_at = True, math.inf, math.inf
-        self._condemn(verdict)
-
-
-def _slurm_reaches_every_process() -> bool:
-    try:
-        return commands.configuration().get("ProctrackType") != "proctrack/pgid"
-    except FerryError:
-        return True

@@ -17,6 +17,7 @@ from gpuferry.plan.spec import Spec
 _PATIENCE_S = 600
 _UNSUPPORTED = {
     "gpu-ids": ("Slurm chooses the GPUs", "--gpus N, or --gpus MODEL:N"),
+    "share": ("Slurm gives a job whole GPUs", "leave it out; --gpu-memory alone picks a model"),
     "image": ("Slurm runs the job without a container", "leave it out"),
 }
 
@@ -36,6 +37,15 @@ class SlurmBackend(Backend):
     def gpus(self) -> list[Json]:
         overview: list[Json] = self.storage.call("cluster_gpus")
         return overview
+
+    def outlook(self, plan: Json) -> Json:
+        raise FerryError("a cluster cannot be part of a pool", "--on with the cluster alone")
+
+    def reservations(self) -> list[Json]:
+        raise FerryError(
+            "on Slurm, reservations are the administrators' to make",
+            "--sbatch=--reservation=NAME, to use one",
+        )
 
     def checkup(self, run_there: Callable[[Sequence[str]], str]) -> list[Any]:
         cluster = Cluster.from_json(self.facts().cluster or {})

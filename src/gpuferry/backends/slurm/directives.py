@@ -73,6 +73,8 @@ def override(
     merged = {name: value for name, value in weaker.items() if name not in beaten} | stronger
     if weaker.get("gres") and stronger.get("gres") and not is_one_source:
         merged["gres"] = f"{weaker['gres']},{stronger['gres']}"
+    if weaker.get("mail-type") and stronger.get("mail-type"):  # the one that sbatch adds up
+        merged["mail-type"] = f"{weaker['mail-type']},{stronger['mail-type']}"
     return merged
 
 

@@ -141,7 +141,7 @@ def choose_partition(cluster: Cluster, demand: Demand, among: Sequence[Nodes]) -
         named = demand.directives.get("partition")
         raise refusal(cluster, f"{f'partition {named} has no' if named else 'no partition has'} "
                       f"room for {demand}")  # fmt: skip
-    if "partition" in demand.directives:
+    if "partition" in demand.directives or not cluster.has_default:
         return fitting
     if by_default := [nodes for nodes in fitting if nodes.is_default]:
         return by_default

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from gpuferry.agent.errors import FerryError
 from gpuferry.agent.facts import HostFacts
 from gpuferry.agent.gpus.model import GpuRequest
 from gpuferry.agent.slurm.model import NO_GPU, Cluster
@@ -43,9 +44,32 @@ def about(
         processor=facts.processor,
         python=facts.python,
     )
-    unknown = [spot for spot in unseen if spot.is_up and on_gpu and not spec.target.driver]
+    is_needed = on_gpu and (spec.options.gpu_memory or not spec.target.driver)
+    unknown = [spot for spot in unseen if spot.is_up and is_needed]
     probes = {_label(spot): _probe(spot, asked, spec.options) for spot in unknown}
     return Placement(login, facts, machine, GpuRequest(), probes=probes)
+
+
+def type_with_memory(
+    least_mib: int, spots: Sequence[Spot], asked: Directives, cluster: Cluster
+) -> str | None:
+    """The smallest type of GPU that has enough, where not every one has."""
+    sizes = {}
+    for spot in spots:
+        seen = cluster.seen.get(spot.key(asked))
+        gpus = HostFacts.from_json(seen).gpus if seen else ()
+        sizes[spot.gpu_type] = min((gpu.nominal_mib for gpu in gpus), default=0)
+    enough = sorted((size, kind) for kind, size in sizes.items() if size >= least_mib)
+    if not enough:
+        listing = ", ".join(
+            f"{kind or 'its GPUs'}: {f'{size / 1024:.3g}G' if size else 'not known'}"
+            for kind, size in sizes.items()
+        )
+        raise FerryError(
+            f"no GPU that the job could get is known to have {least_mib / 1024:.3g}G ({listing})",
+            "another --partition, or --gpus MODEL:N in place of --gpu-memory",
+        )
+    return None if len(enough) == len(sizes) else enough[0][1]
 
 
 def is_unlike(node: HostFacts, login: HostFacts) -> bool:

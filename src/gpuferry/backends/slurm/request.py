@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shlex
 from collections.abc import Sequence
 
@@ -10,7 +11,7 @@ from gpuferry.agent.facts import HostFacts
 from gpuferry.agent.gpus.model import GpuRequest
 from gpuferry.agent.plan import Batch
 from gpuferry.agent.slurm.model import ANY_GPU, Cluster, Nodes, seconds_in
-from gpuferry.backends.slurm import directives, fitting, knowledge
+from gpuferry.backends.slurm import arrays, directives, fitting, knowledge
 from gpuferry.backends.slurm.directives import Directives
 from gpuferry.backends.slurm.fitting import Demand
 from gpuferry.plan.options import Options
@@ -18,8 +19,25 @@ from gpuferry.plan.planner import Placement
 from gpuferry.plan.spec import Spec
 
 _WARNING_S = 120
-_OF_NO_USE = ("wait", "test-only", "wrap", "parsable", "quiet", "verbose", "open-mode")
+_LINUX_SIGNALS = {  # this machine may number them differently
+    "HUP": 1,
+    "INT": 2,
+    "QUIT": 3,
+    "ABRT": 6,
+    "KILL": 9,
+    "USR1": 10,
+    "USR2": 12,
+    "ALRM": 14,
+    "TERM": 15,
+    "CONT": 18,
+    "STOP": 19,
+    "TSTP": 20,
+    "URG": 23,
+    "XCPU": 24,
+}
+_OF_NO_USE = ("wait", "parsable", "quiet", "verbose", "open-mode")
 _NOT_HONOURED = {
+    "wrap": "the job is what you gave ferry to run",
     "chdir": "the job starts in its copy of the project",
     "input": "the job reads ferry's input",
 }
@@ -32,6 +50,8 @@ def place(spec: Spec, job_id: str, facts: HostFacts) -> Placement:
     extra = directives.read(map(_with_hyphens, options.sbatch), "--sbatch")
     ours = directives.override(_from_options(options), extra)
     asked = directives.override(script, ours)
+    if "test-only" in asked:
+        raise UsageError("--test-only would not keep ferry from running the job", "--dry-run")
     among = fitting.named_partitions(cluster, asked)
     notes: list[str] = []
     feature = ""
@@ -42,12 +62,18 @@ def place(spec: Spec, job_id: str, facts: HostFacts) -> Placement:
         asked["nodes"] = "1"
     demand = Demand.of(asked)
     nodes = None if among is None else fitting.choose_partition(cluster, demand, among)
-    if nodes and "partition" not in asked and not nodes[0].is_default:
+    if nodes and "partition" not in asked and cluster.has_default and not nodes[0].is_default:
         asked["partition"] = nodes[0].partition
         notes.append(f"only partition {nodes[0].partition} has room for the job")
     spots = fitting.spots(demand, nodes, feature)
     known = knowledge.about(spots, asked, spec, cluster, facts)
-    batch = _batch(spec, job_id, cluster, asked, script)._replace(
+    if options.gpu_memory and demand.gpus and not known.probes:
+        smallest = knowledge.type_with_memory(options.gpu_memory, spots, asked, cluster)
+        if smallest:
+            narrowed = options._replace(gpus=(smallest, demand.gpus), gpu_memory=None)
+            return place(spec._replace(options=narrowed), job_id, facts)
+    sweep = arrays.as_sweep(spec.sweep, asked.get("array"), cluster)
+    batch = _batch(spec._replace(sweep=sweep), job_id, cluster, asked, script)._replace(
         places=[(spot.key(asked), spot.partition, spot.nodes) for spot in spots],
         gpu_option=None if directives.asks_for_gpus(extra | script) else cluster.gpu_option,
         builds_on_node=knowledge.is_unlike(known.facts, facts),
@@ -55,13 +81,24 @@ def place(spec: Spec, job_id: str, facts: HostFacts) -> Placement:
     warnings = [
         f"--{name} is passed over: {why}" for name, why in _NOT_HONOURED.items() if name in asked
     ]
-    notes += [
-        f"--{name}={asked[name]} takes the place of the script's {value}"
-        for name, value in script.items()
-        if value and asked.get(name, value) != value
-    ]
+    if spec.program.has_late_directives:
+        warnings.append("as with sbatch, #SBATCH lines after the first command count for nothing")
+    if beaten := {name: value for name, value in script.items() if asked.get(name, "") != value}:
+        notes.append(f"your options win over the script's {' '.join(directives.as_words(beaten))}")
     gpus = GpuRequest(demand.gpus, demand.gpu_type or feature or None)
-    return known._replace(gpus=gpus, batch=batch, notes=notes, warnings=warnings)
+    return known._replace(
+        gpus=gpus,
+        batch=batch,
+        sweep=sweep,
+        notes=notes,
+        warnings=warnings,
+        time_limit_s=_own_time_limit(options, extra),
+    )
+
+
+def _own_time_limit(options: Options, extra: Directives) -> float | None:
+    """Slurm's clock knows of suspensions and extensions, but only of whole minutes."""
+    return options.time if options.time and options.time % 60 and "time" not in extra else None
 
 
 def _with_hyphens(option: str) -> str:
@@ -82,7 +119,6 @@ def _from_options(options: Options) -> Directives:
 
 
 def _as_time_limit(seconds: float) -> str:
-    """Slurm counts whole minutes. The supervisor keeps to the second."""
     hours, minutes = divmod(math.ceil(seconds / 60), 60)
     days, hours = divmod(hours, 24)
     return f"{days}-" * bool(days) + f"{hours:02}:{minutes:02}:00"
@@ -91,7 +127,9 @@ def _as_time_limit(seconds: float) -> str:
 def _default_gpus(
     spec: Spec, among: Sequence[Nodes] | None, notes: list[str]
 ) -> tuple[str | None, int] | None:
-    if spec.program.directives:  # a batch script says what it wants
+    if (
+        spec.program.directives or spec.program.has_late_directives
+    ):  # a batch script says what it wants
         return None
     if among is None or any(nodes.gpus for nodes in among):
         return None, 1
@@ -125,22 +163,29 @@ def _with_gpus(
 def _batch(
     spec: Spec, job_id: str, cluster: Cluster, asked: Directives, script: Directives
 ) -> Batch:
-    if "array" in asked:
-        raise UsageError("ferry cannot run a job array", "one job for each of its tasks")
     folder, retries = f"{cluster.root}/jobs/{job_id}/0", spec.options.retries
-    may_be_requeued = "requeue" in asked
+    may_be_requeued, log = "requeue" in asked, "slurm_%a.log" if spec.sweep else "slurm.log"
     ours: Directives = {
         "job-name": asked.get("job-name") or os.path.basename(spec.program.words[0]),
         "chdir": folder,
-        **dict.fromkeys(("output", "error"), f"{folder.replace('%', '%%')}/slurm.log"),
+        **dict.fromkeys(("output", "error"), f"{folder.replace('%', '%%')}/{log}"),
         # By Slurm's defaults a job starts again unasked, and its log with it.
         "open-mode": "append",
         "requeue" if retries or may_be_requeued else "no-requeue": None,
     }
+    if spec.sweep:
+        ours["array"] = arrays.option_for(spec.sweep)
     limit_s = seconds_in(asked.get("time") or "") or math.inf
     warning_s = int(min(_WARNING_S, limit_s / 4)) if retries and "signal" not in asked else 0
     if warning_s:
         ours["signal"] = f"B:URG@{warning_s}"
+    script_signal = None
+    if asked_for := re.fullmatch(
+        r"(R?BR?:)(?:SIG)?(\w+)(@\d+)?", (asked.get("signal") or "").upper()
+    ):
+        # Its own TERM could not be told from a cancel.
+        script_signal = _signal_number(asked_for[2])
+        ours["signal"] = f"{asked_for[1]}URG{asked_for[3] or ''}"
     kept = {k: v for k, v in asked.items() if k not in (*_OF_NO_USE, *_NOT_HONOURED)}
     final = directives.override(kept, ours)
     output, error = asked.get("output"), asked.get("error")
@@ -152,9 +197,18 @@ def _batch(
         cluster=asked.get("clusters"),
         warning_s=warning_s,
         log_copies={stream: path for stream, path in copies.items() if path},
+        tasks=arrays.tasks_of(spec.sweep) if spec.sweep else (),
+        script_signal=script_signal,
+        appends_to_logs=asked.get("open-mode") == "append",
         is_held="hold" in asked,
         may_be_requeued=may_be_requeued,
     )
+
+
+def _signal_number(name: str) -> int:
+    if number := int(name) if name.isdigit() else _LINUX_SIGNALS.get(name):
+        return number
+    raise UsageError(f"--signal: {name} is not a signal", ", ".join(_LINUX_SIGNALS))
 
 
 def _script(options: Sequence[str], job_id: str, cluster: Cluster) -> str:

@@ -16,13 +16,18 @@ from gpuferry.agent.records import Json
 from gpuferry.agent.slurm import hostlist, site
 
 
+class BrokenGpu(FerryError):
+    """Another node may do better."""
+
+
 def examine(job: Job, note: Callable[[str], None]) -> list[Json]:
     """The GPUs that Slurm has given the job. Corrects the record from which jobs are planned."""
-    plan, where = job.plan, f"Slurm job {os.environ['SLURM_JOB_ID']} runs on {host_name()}"
+    plan, variables = job.plan, os.environ
+    where = f"Slurm job {variables['SLURM_JOB_ID']} runs on {variables['SLURM_JOB_NODELIST']}"
     found = facts.gather() if plan.gpus.number else facts.without_gpus()
     found = found._replace(gpus=[gpu for gpu in found.gpus if not gpu.hidden])
     if fault := found.gpu_fault or next((gpu.fault for gpu in found.gpus if gpu.fault), None):
-        raise FerryError(
+        raise BrokenGpu(
             f"the GPU that Slurm gave the job on {host_name()} cannot be used: {fault}",
             f"--sbatch=--exclude={host_name()}, and {remedy_for(fault)}",
         )

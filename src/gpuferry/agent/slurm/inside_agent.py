@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import threading
 from contextlib import suppress
 from typing import Any, NoReturn
@@ -14,7 +15,7 @@ from gpuferry.agent.root import Root
 from gpuferry.agent.slurm import commands
 from gpuferry.agent.slurm.booking import Booked
 
-_MARKER = b"gpuferry-door\n"  # parts what a site's prologue prints from the frames
+_MARKER = b"gpuferry-inside\n"  # parts what a site's prologue prints from the frames
 # A step that takes nothing from the job's own, and whose streams pass unchanged.
 _STEP = (
     *("--overlap", "--nodes=1", "--ntasks=1", "--mem=0", "--gres=none", "--job-name=ferry"),
@@ -22,10 +23,10 @@ _STEP = (
 )
 
 
-class Door:
+class InsideAgent:
     def __init__(self, root: Root, booked: Booked, node: str) -> None:
         step = [f"--jobid={booked.id}", f"--nodelist={node}", "--chdir=/", *_STEP]
-        agent = agent_command("door", str(root.path))
+        agent = agent_command("inside", str(root.path))
         self._srun = commands.start_step([*step, *agent], booked.cluster)
         assert self._srun.stdin
         self._connection = Connection(self._srun.stdin.fileno())
@@ -36,7 +37,7 @@ class Door:
         return self._connection.failure is None
 
     def relay(self, channel: Channel, operation: str, **arguments: Any) -> Any:
-        """Make the same call behind the door, and pass along what either end sends."""
+        """Make the same call there, and pass along what either end sends."""
         with self._connection.open(operation, **arguments) as inner:
 
             def pass_in() -> None:
@@ -63,6 +64,7 @@ class Door:
 def answer(root: str) -> NoReturn:
     from gpuferry.agent.server import serve
 
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # which is meant for the job's own steps
     os.write(1, _MARKER)
     serve(root, is_beside_job=True)
 

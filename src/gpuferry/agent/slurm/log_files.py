@@ -22,11 +22,13 @@ _VARIABLES = {
 def deliver(job: Job, attempt: Attempt) -> None:
     """Add an attempt's streams to them. In the working copy, they are fetched as outputs."""
     assert job.plan.batch
+    is_continued, begun = attempt.number > 1 or job.plan.batch.appends_to_logs, set()
     for stream, pattern in job.plan.batch.log_copies.items():
         path = job.task.work / job.plan.folder / _expand(pattern)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with open(path, "ab") as copy:
+            with open(path, "ab" if is_continued or path in begun else "wb") as copy:
+                begun.add(path)
                 copy.writelines(files.read_chunks(attempt.path / stream))
         except OSError as error:
             attempt.note(f"warning: could not write {path}: {error.strerror}")

@@ -1,0 +1,140 @@
+"""The scheduling rule: a pure function of the board, the GPUs and the time.
+
+Every user's dispatcher works out the same schedule, and acts on its own part of it.
+
+1. The user who holds the fewest GPUs goes first; among equals, the one who has gone longest
+   without getting or giving back a GPU.
+2. A user's jobs go in order: none takes a GPU that an earlier one of theirs is waiting for.
+3. A job gets all its GPUs or none. While it waits for leases to end, what comes free is kept for
+   it. Nothing is kept for one that waits for work outside ferry, or for a reservation.
+4. A GPU that another user has reserved, now or within the job's time limit, is not the job's.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Iterator, NamedTuple, Sequence
+
+from gpuferry.agent.sharing.board import Board, Holding, Reservation, Want
+
+
+class Card(NamedTuple):
+    """A working GPU, as the driver shows it."""
+
+    uuid: str
+    capacity_mib: int
+    used_mib: int = 0
+    is_taken_outside: bool = False  # by work that no lease accounts for
+    draws_desktop: bool = False
+
+
+class Grant(NamedTuple):
+    uid: int
+    want: Want
+    gpus: Sequence[str]
+
+
+class _Turns:
+    """Whose turn it is."""
+
+    def __init__(self, board: Board, cards: Sequence[Card]) -> None:
+        self._capacities = {card.uuid: card.capacity_mib for card in cards}
+        self._held: Counter[int] = Counter()  # in thousandths of a GPU, so that ties are exact
+        self._since: dict[int, float] = {}
+        self._lines: dict[int, list[Want]] = {}
+        for holding in board.holdings:
+            self._count(holding.uid, holding.gpus or (), holding.share_mib)
+        started = {(holding.uid, holding.job) for holding in board.holdings}
+        for waiter in board.waiters:
+            self._since[waiter.uid] = max(waiter.since, self._since.get(waiter.uid, waiter.since))
+            wants = (want for want in waiter.wants if (waiter.uid, want.job) not in started)
+            self._lines.setdefault(waiter.uid, []).extend(want for want in wants if want.copies > 0)
+        for line in self._lines.values():
+            line.sort(key=lambda want: (want.ticket, want.job), reverse=True)
+
+    def __iter__(self) -> Iterator[tuple[int, Want]]:
+        """Each must be answered with `serve` or `skip`."""
+        while waiting := [uid for uid, line in self._lines.items() if line]:
+            uid = min(waiting, key=lambda uid: (self._held[uid], self._since[uid], uid))
+            yield uid, self._lines[uid][-1]
+
+    def serve(self, uid: int, gpus: Sequence[str]) -> None:
+        want = self._lines[uid].pop()
+        if want.copies > 1:
+            self._lines[uid].append(want._replace(copies=want.copies - 1))
+        self._count(uid, gpus, want.share_mib)
+        self._since[uid] = max(self._since.values()) + 1
+
+    def skip(self, uid: int) -> None:
+        self._lines[uid].pop()
+
+    def _count(self, uid: int, gpus: Sequence[str], share_mib: int | None) -> None:
+        for uuid in gpus:
+            capacity = self._capacities.get(uuid)
+            self._held[uid] += 1000 * share_mib // capacity if share_mib and capacity else 1000
+
+
+def schedule(board: Board, cards: Sequence[Card], now: float) -> list[Grant]:
+    """The jobs that may start now."""
+    turns, holdings, grants = _Turns(board, cards), list(board.holdings), []
+    kept_from_all: set[str] = set()
+    kept_from: dict[int, set[str]] = {}
+    for uid, want in turns:
+        usable = [
+            card
+            for card in cards
+            if card.uuid in want.candidates
+            and not card.is_taken_outside
+            and not reservation_in_the_way(board, card.uuid, uid, want.limit_s, now)
+        ]
+        kept = kept_from_all | kept_from.setdefault(uid, set())
+        free = [c for c in usable if c.uuid not in kept and has_room(c, holdings, want.share_mib)]
+        if len(free) >= want.number:
+            free.sort(key=lambda card: _preference(card, board, holdings, uid, now))
+            gpus = [card.uuid for card in free[: want.number]]
+            grants.append(Grant(uid, want._replace(copies=1), gpus))
+            holdings.append(Holding("", uid, gpus, want.job, want.share_mib))
+            turns.serve(uid, gpus)
+        else:
+            uuids = {card.uuid for card in usable}
+            waits_only_for_leases = len(uuids - kept_from[uid]) >= want.number
+            (kept_from_all if waits_only_for_leases else kept_from[uid]).update(uuids)
+            turns.skip(uid)
+    return grants
+
+
+def order(board: Board, cards: Sequence[Card]) -> Iterator[tuple[int, Want]]:
+    """The waiting jobs as they would be served if no running one ended."""
+    turns = _Turns(board, cards)
+    for uid, want in turns:
+        yield uid, want
+        turns.serve(uid, want.candidates[: want.number])
+
+
+def has_room(card: Card, holdings: Sequence[Holding], share_mib: int | None) -> bool:
+    shares = [holding.share_mib for holding in holdings if holding.covers(card.uuid)]
+    if not shares:
+        return True
+    if share_mib is None or None in shares:
+        return False
+    return max(sum(filter(None, shares)), card.used_mib) + share_mib <= card.capacity_mib
+
+
+def reservation_in_the_way(
+    board: Board, uuid: str, uid: int, limit_s: float | None, now: float
+) -> Reservation | None:
+    others = (reservation for reservation in board.reservations if reservation.uid != uid)
+    return next((r for r in others if r.overlaps([uuid], now, now + (limit_s or 0))), None)
+
+
+def _preference(
+    card: Card, board: Board, holdings: Sequence[Holding], uid: int, now: float
+) -> tuple[float, ...]:
+    """The least is taken: the user's own reserved GPU; the fullest; one that nobody has booked."""
+    booked = [r for r in board.reservations if card.uuid in r.gpus and r.end > now]
+    return (
+        not any(r.uid == uid and r.start <= now for r in booked),
+        -sum(holding.share_mib or 0 for holding in holdings if holding.covers(card.uuid)),
+        -min((r.start for r in booked if r.uid != uid), default=float("inf")),
+        card.draws_desktop,
+    )

@@ -1,0 +1,148 @@
+"""The supervisor on a host without a scheduler. It takes free GPUs, or parks the job and ends."""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+
+from gpuferry.agent import launch, launcher, spares
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.gpus.model import Gpu
+from gpuferry.agent.gpus.reading import Reading
+from gpuferry.agent.jobs import Job, Outcome
+from gpuferry.agent.naming import host_name
+from gpuferry.agent.records import Json
+from gpuferry.agent.sharing import rule, turns, usage
+from gpuferry.agent.sharing.board import Want
+from gpuferry.agent.sharing.ledger import Lease, Ledger, user_name
+from gpuferry.agent.sharing.waitlist import Waitlist
+from gpuferry.agent.streams import Streams
+from gpuferry.agent.supervisor import Supervisor
+from gpuferry.agent.wakeup import Wakeup
+from gpuferry.agent.watch import Watch
+
+
+class _Parked(BaseException):
+    """The job waits, and needs no process for that."""
+
+
+class HostSupervisor(Supervisor):
+    def __init__(self, job: Job, wakeup: Wakeup, granted: tuple[Lease, list[Gpu]] | None) -> None:
+        super().__init__(job, wakeup)
+        self._waitlist = Waitlist(job.root)
+        self._waitlist.unpark(job.id)
+        self._lease: Lease | None = None
+        self._is_parked = False
+        job.restore_variables()
+        if granted and granted[0].exists():  # else an earlier supervisor has given it back
+            self._hold(*granted)
+
+    def run(self) -> None:
+        try:
+            super().run()
+        except _Parked:
+            self._is_parked = True
+
+    def leave(self) -> None:
+        super().leave()
+        if self._is_parked:
+            self._waitlist.park(self._job.id)
+        if not self._waitlist.wake_dispatcher() and self._waitlist.has_parked_jobs():
+            launcher.Forker(self._job.root).start_dispatcher()
+
+    def _take_gpus(self) -> None:
+        plan = self._job.plan
+        if self._lease and self._attempt.number > 1 and self._meets_reservation():
+            self._give_back()
+        if self._lease or not (plan.gpus.number or plan.sweep):
+            return
+        want = self._waitlist.want_of(self._job.id)
+        if plan.sweep and want:
+            self._park(None)
+        board = Ledger().board()  # before the driver, which then shows what a lease has left behind
+        report = turns.read_driver(Reading(), lambda: self._pause(0))
+        want = want or self._waitlist.enlist(self._job, report.gpus)
+        if len(want.candidates) < want.number:
+            problem = report.fault or f"only {len(want.candidates)} of them can be used"
+            raise FerryError(f"the GPUs of {host_name()} have failed: {problem}")
+        if plan.sweep:
+            self._park(None)
+        if lease := turns.take_at_once(self._job.root, self._waitlist, want, board, report.gpus):
+            self._hold(lease, [gpu for gpu in report.gpus if gpu.uuid in lease.gpus])
+        else:
+            self._park(usage.why_waiting(want, report.gpus, board))
+
+    def _hold(self, lease: Lease, gpus: list[Gpu]) -> None:
+        self._lease = lease
+        self._waitlist.remove(self._job.id)
+        if self._attempt.start():
+            return
+        self._update(gpus=list(map(_as_json, gpus)))
+        self._note("using " + ", ".join(f"GPU {gpu.id} ({gpu.name})" for gpu in gpus))
+        if self._job.plan.time_limit_s is None:
+            self._mention_reservations(lease.gpus)
+
+    def _mention_reservations(self, uuids: list[str]) -> None:
+        for booked in Ledger().board().reservations:
+            if booked.uid != os.geteuid() and set(booked.gpus) & set(uuids):
+                hours = (booked.start - time.time()) / 3600
+                self._note(
+                    f"warning: {user_name(booked.uid)} has reserved this GPU in {hours:.1f} hours, "
+                    "and the job has no --time; it will not be stopped for that"
+                )
+
+    def _meets_reservation(self) -> bool:
+        assert self._lease
+        board, limit_s = Ledger().board(), self._job.plan.time_limit_s
+        return any(
+            rule.reservation_in_the_way(board, uuid, os.geteuid(), limit_s, time.time())
+            for uuid in self._lease.gpus
+        )
+
+    def _park(self, reason: str | None) -> None:
+        self._job.keep_variables()
+        self._update(state="queued", reason=reason, gpus=[])
+        raise _Parked
+
+    def _give_back(self) -> None:
+        if self._lease:
+            self._lease.release()
+            self._lease = None
+            self._waitlist.wake_dispatcher()
+
+    def _gpu_variables(self) -> dict[str, str]:
+        # UUIDs, because CUDA and nvidia-smi number GPUs differently.
+        variables = launch.confined_to([gpu["uuid"] for gpu in self._state.gpus])
+        if share_mib := self._job.plan.gpus.share_mib:
+            nominal_mib = min(gpu["memory_mib"] for gpu in self._state.gpus) or share_mib
+            variables.update(launch.limited_to(share_mib / nominal_mib, self._job.plan.variables))
+        return variables
+
+    def _inherited(self) -> list[int]:
+        """With the lock, the job keeps its lease even if all of ferry is killed as it starts."""
+        return [self._lease.lock] if self._lease else []
+
+    def _after_start(self) -> None:
+        with suppress(OSError):
+            spares.make_in_background(self._job)
+
+    def _adopt(self) -> Outcome:
+        if self._state.gpus and self._attempt.processes() and not self._lease:
+            # Its processes are on these GPUs already, so there is nothing to contend for.
+            uuids, plan = [gpu["uuid"] for gpu in self._state.gpus], self._job.plan
+            want = Want(plan.id, plan.submitted, uuids, len(uuids), plan.gpus.share_mib)
+            self._lease = Ledger().publish(want, uuids)
+        return super()._adopt()
+
+    def _new_watch(self, streams: Streams | None) -> Watch:
+        return Watch(self._job, self._attempt, self._wakeup, self._lease, streams)
+
+    def _finish(self, outcome: Outcome) -> None:
+        self._give_back()
+        self._waitlist.remove(self._job.id)
+        super()._finish(outcome)
+
+
+def _as_json(gpu: Gpu) -> Json:
+    return {"index": gpu.id, "uuid": gpu.uuid, "name": gpu.name, "memory_mib": gpu.nominal_mib}

@@ -1,0 +1,67 @@
+"""`ferry sweep`"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gpuferry.agent.errors import UsageError
+from gpuferry.agent.plan import Sweep
+from gpuferry.cli import parameters
+from gpuferry.cli.output import voice
+from gpuferry.cli.starting import start
+from gpuferry.cli.what import WhatCommand, kind_of, what_parameters
+from gpuferry.plan import spec, sweeps
+from gpuferry.plan.options import BY_NAME
+
+_COUNT = click.IntRange(min=1)
+
+
+@click.command(cls=WhatCommand)
+@click.option("--grid", metavar="NAME=A,B,...", multiple=True, help="Values, or LOW..HIGH.")
+@click.option("--random", "draws", metavar="N", type=_COUNT, help="Draw N points of the grid.")
+@click.option("--seed", metavar="N", type=int, help="Draw the same points again.")
+@click.option("--trials", metavar="CSV", type=Path, help="A trial for each row.")
+@click.option("--max-parallel", metavar="N", type=_COUNT, help="Trials at a time, at most.")
+@parameters.run_options(*(name for name in BY_NAME if name != "port"))
+@parameters.json_option
+@what_parameters
+def sweep(
+    what: tuple[str, ...],
+    grid: tuple[str, ...],
+    draws: int | None,
+    seed: int | None,
+    trials: Path | None,
+    max_parallel: int | None,
+    as_json: bool,
+    **given: Any,
+) -> int:
+    """Run a job for each combination of values, which replace {NAME} in its arguments.
+
+    \b
+        ferry sweep --grid lr=0.1,0.01 --metric val_loss train.py --lr {lr}
+
+    The sweep is listed, awaited, cancelled and pulled as one. Its Nth trial is the job SWEEP.N.
+    """
+    job = spec.build(what, kind_of(given), parameters.typed(given))
+    planned, of_the_grid = sweeps.build(grid, draws, trials, seed)
+    _check_names(planned, of_the_grid, job)
+    if draws and len(planned.rows) < draws:
+        voice.warn(f"there are only {len(planned.rows)} different points to draw")
+    planned = planned._replace(max_parallel=max_parallel, metric=job.options.metric)
+    return start(job._replace(sweep=planned), None, as_json)
+
+
+def _check_names(planned: Sweep, of_the_grid: list[str], job: spec.Spec) -> None:
+    """Or every trial would be the same, for a whole night."""
+    unused = sweeps.unused_names(planned, job)
+    missed = unused if unused == planned.names else [n for n in unused if n in of_the_grid]
+    if missed:
+        raise UsageError(
+            f"the job's arguments have no {{{missed[0]}}}",
+            f"put it where its value belongs, as in --{missed[0]} '{{{missed[0]}}}'",
+        )
+    if unused:
+        voice.warn(f"the job's arguments do not use {', '.join(unused)}")
+    for name in sweeps.stray_placeholders(planned, job):
+        voice.warn(f"{{{name}}} is passed on as it is: the sweep has {', '.join(planned.names)}")

@@ -1,0 +1,123 @@
+"""A sweep's trials on the client: fetching them as one, and ranking them."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuferry.agent.records import Json
+from gpuferry.jobs import pull
+from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.pull import Pulled
+from gpuferry.jobs.reporter import Reporter
+from gpuferry.link.link import Link
+from gpuferry.link.transfer import Advance
+
+_PULLS_AT_ONCE = 8
+_LESS_IS_BETTER = re.compile(
+    r"loss|err|cost|entropy|perplexity|divergence|latency|time"
+    r"|(?<![a-z])(mae|mse|rmse|mape|msle|nll|ppl|wer|cer|fid|bpb|bpc|eer)(?![a-z])"
+)
+_PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?(e[-+]\d+)?")
+
+
+class Metric(NamedTuple):
+    name: str
+    less_is_better: bool
+
+    @classmethod
+    def parse(cls, text: str) -> "Metric":
+        """`NAME`, `NAME:min` or `NAME:max`."""
+        name, _, direction = text.rpartition(":")
+        if name and direction in ("min", "max"):
+            return cls(name, direction == "min")
+        return cls(text, bool(_LESS_IS_BETTER.search(text.lower())))
+
+
+def fetch(link: Link, sweep_id: str, metric: Metric | None = None) -> list[Json]:
+    """With a metric, the best first: those that succeeded, and then those with any value."""
+    trials: list[Json] = link.call("trials", job=sweep_id, with_metrics=metric is not None)
+    if metric is None:
+        return trials
+
+    def rank(trial: Json) -> tuple[bool, bool, float]:
+        value = trial["metrics"].get(metric.name)
+        signed = (value or 0) * (1 if metric.less_is_better else -1)
+        return value is None, trial["state"] != "succeeded", signed
+
+    return sorted(trials, key=rank)
+
+
+def pull_all(
+    link: Link,
+    sweep: KnownJob,
+    reporter: Reporter,
+    *,
+    to: str | None = None,
+    globs: Sequence[str] = (),
+    limit_bytes: int | None = None,
+) -> Pulled:
+    """Each trial's outputs go in a folder with its number."""
+    ids = [trial["id"] for trial in fetch(link, sweep.id) if trial["started"]]
+    share = limit_bytes and limit_bytes // max(len(ids), 1)
+
+    def pull_one(trial_id: str) -> Pulled:
+        folder = to and str(Path(to, trial_id.partition(".")[2]))
+        trial, voice = sweep._replace(id=trial_id), _WithoutBars(reporter)
+        return pull.pull(link, trial, voice, to=folder, globs=globs, limit_bytes=share)
+
+    whole = Pulled(Path(to).resolve() if to else pull.runs_folder(sweep) / sweep.id)
+    with ThreadPoolExecutor(_PULLS_AT_ONCE) as workers:
+        for part in workers.map(pull_one, ids):
+            whole.absorb(part)
+    return whole
+
+
+def as_csv(trials: Sequence[Json], metric: Metric | None) -> bytes:
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    names, figures = list(trials[0]["parameters"]), [metric.name] if metric else []
+    writer.writerow(map(_as_text, ["job", "state", *names, *figures]))
+    for trial in trials:
+        values = [_as_cell(trial["parameters"][name]) for name in names]
+        writer.writerow([trial["id"], trial["state"], *values, *map(trial["metrics"].get, figures)])
+    # Without the mark, Excel reads UTF-8 as something else.
+    return text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig", "replace")
+
+
+class _Verbatim(float):
+    """A number that is written as it was typed."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+    __str__ = __repr__
+
+
+def _as_cell(value: str) -> str | float:
+    if not _PLAIN_NUMBER.fullmatch(value):
+        return _as_text(value)
+    number = _Verbatim(value)
+    number.text = value
+    return number
+
+
+def _as_text(value: str) -> str:
+    """A spreadsheet would run what looks like a formula, quoted or not."""
+    return f"'{value}" if value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+
+
+class _WithoutBars:
+    """Several at once would garble the terminal."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self.detail, self.say, self.warn = reporter.detail, reporter.say, reporter.warn
+
+    def progress(self, verb: str, total_bytes: int) -> AbstractContextManager[Advance]:
+        return nullcontext(lambda _: None)

@@ -1,0 +1,99 @@
+"""`--on a,b,c`"""
+
+import os
+import signal
+
+import pytest
+
+from tests.bed.gpus import StandInGpus
+from tests.bed.waiting import eventually
+
+HOLD = ("--", "sleep", "300")
+
+
+@pytest.fixture
+def pool(lab):
+    """Two hosts with a GPU each, which are the default target."""
+    gpus = {name: StandInGpus(lab.folder / f"gpus-{name}", 1) for name in "ab"}
+    for name, own in gpus.items():
+        own.host = lab.host(name, gpus=own)
+    lab.configure('default = "lab"\n[targets.lab]\non = ["a", "b"]\n[targets.b]\nenv = { B = 1 }')
+    return gpus
+
+
+def hold(lab, host):
+    return lab.until(lab.detach("--on", host, *HOLD), "running")["id"]
+
+
+def went_to(lab, *words):
+    return lab.json("show", lab.detach(*words))["target"]
+
+
+def test_a_host_that_fits_is_taken_and_the_others_are_named(lab, pool):
+    pool["b"][0].name = "NVIDIA H100"
+    pool["b"].publish()
+    lab.host("down").stop()
+    lab.host("cpu1")
+    done = lab.ferry("run", "--on", "down,cpu1,lab", "--gpus", "H100:1", "--", "printenv", "B")
+    assert done.stdout == "1\n"
+    assert "skipping down: cannot reach" in done.stderr and "skipping a:" in done.stderr
+    said = lab.ferry("run", "--gpus", "2", "--", "true", status=125).stderr
+    assert "a cannot give 2" in said and "b cannot give 2" in said
+    assert went_to(lab, "--on", "cpu1,a", "--", "true") == "a"
+    lab.ferry("run", "--on", "cpu1,down", "--", "true", status=125)
+
+
+def test_the_driver_has_to_suit_the_stack(lab, pool):
+    pool["a"].driver = "470.82.01"
+    pool["a"].publish()
+    lab.write("train.py", "import tensorflow")
+    planned = lab.json("run", "--dry-run", "--with", "tensorflow==2.18.1", "train.py")
+    assert planned["target"] == "b"
+
+
+def test_a_host_with_the_data_or_the_environment_is_preferred(lab, pool):
+    lab.index.add("tiny", "1.0")
+    lab.write("data/x", "x")
+    for words in (("--data", "data"), ("--with", "tiny")):
+        lab.ferry("run", "--on", "b", *words, "--", "true")
+        lab.ferry("run", *words, "--", "true")
+        assert lab.json("show", "latest")["target"] == "b"
+
+
+def test_detached_jobs_join_the_shortest_queue(lab, pool):
+    assert [went_to(lab, *HOLD) for _ in range(6)] == ["a", "b"] * 3
+    assert len(lab.json("ls", "--on", "lab")) == 6
+
+
+def test_a_host_that_is_busy_outside_ferry_is_left_for_last(lab, pool):
+    pool["a"][0].processes = [(os.getpid(), "C", 300)]
+    pool["a"].publish()
+    assert [went_to(lab, *HOLD) for _ in range(2)] == ["b", "b"]
+
+
+def test_an_attached_job_goes_to_whichever_frees_first_as_it_was_submitted(lab, pool):
+    _, on_b = hold(lab, "a"), hold(lab, "b")
+    lab.write("train.py", "open('model', 'w').write(input())")
+    client = lab.start("run", "train.py", stdin=-1)
+    eventually(lambda: lab.json("ls")[0]["state"] == "queued")
+    lab.write("train.py", "print('edited')")
+    lab.ferry("cancel", on_b)
+
+    assert b"b has come free first" in client.communicate(b"piped\n")[1] and client.returncode == 0
+    assert (lab.runs / "latest" / "model").read_text() == "piped"
+    jobs = lab.json("ls", "--on", "lab")
+    assert [job["target"] for job in jobs] == ["b", "b", "a"] and len(lab.json("ls")) == 3
+
+
+@pytest.mark.parametrize(
+    ("key", "state"), [(signal.SIGKILL, "succeeded"), (signal.SIGINT, "cancelled")]
+)
+def test_a_waiting_job_outlives_its_client_but_not_ctrl_c(lab, pool, key, state):
+    on_a, _ = hold(lab, "a"), hold(lab, "b")
+    client = lab.start("run", "--name", "mine", "--", "true")
+    while b"waiting for 1 GPU" not in (line := client.stderr.readline()):
+        assert line
+    client.send_signal(key)
+    client.wait()
+    lab.ferry("cancel", on_a)
+    lab.until("mine", state)
