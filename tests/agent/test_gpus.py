@@ -2,16 +2,12 @@
 
 import getpass
 import os
-import shutil
 import signal
-from pathlib import Path
+import subprocess
+import sys
 
-import pynvml
 import pytest
 
-import gpuferry
-from gpuferry.agent import commands
-from gpuferry.agent.gpus import reading
 from gpuferry.agent.processes import Process
 from gpuferry.jobs import survey
 from gpuferry.plan.config import Target
@@ -98,19 +94,17 @@ def test_nvidia_smi_answers_when_the_library_crashes(lab, rig):
 
 
 @pytest.mark.parametrize("source", ["libnvidia-ml.so.1", "{}/nvidia-smi"])
-def test_a_hung_driver_costs_a_bounded_wait(lab, monkeypatch, source):
+def test_a_hung_driver_costs_a_bounded_wait(lab, source):
     gpus = lab.gpus(1, ["nvml", "smi"])
     (gpus.folder / "nvml.txt").write_text("hang\n")
     (gpus.folder / "nvidia-smi").write_text("#!/bin/sh\nexec /bin/sleep 300\n")
-    # An installed agent has pynvml beside it; here it is found through a copy of the package.
-    shutil.copytree(Path(gpuferry.__file__).parent, lab.folder / "bundle" / "gpuferry")
-    shutil.copy(pynvml.__file__, lab.folder / "bundle")
-    monkeypatch.setattr(commands, "__file__", f"{lab.folder}/bundle/gpuferry/agent/commands.py")
-    for name, value in gpus.env.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setattr(reading, "_sources", lambda: (source.format(gpus.folder),))
-    monkeypatch.setattr(reading, "TIME_LIMIT_S", 3)
-    assert "did not answer" in reading.read_gpus().fault
+    script = f"""if True:
+        from gpuferry.agent.gpus import reading
+        reading._sources, reading.TIME_LIMIT_S = lambda: [{source.format(gpus.folder)!r}], 3
+        print(reading.read_gpus().fault)
+    """
+    said = subprocess.check_output([sys.executable, "-c", script], env={**lab.env, **gpus.env})
+    assert b"did not answer" in said
 
 
 def ask(backend, _):

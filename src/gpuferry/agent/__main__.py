@@ -22,10 +22,6 @@ if __name__ == "__main__":
         from gpuferry.agent.checkup import print_node_findings
 
         print_node_findings(*arguments)
-    elif role == "read-gpus":
-        from gpuferry.agent.gpus.reading import print_report
-
-        print_report(*arguments)
     elif role == "query-devices":
         from gpuferry.agent.gpus.cuda import print_devices
 

@@ -62,8 +62,8 @@ class Launcher(Starter):
     still sending.
     """
 
-    def __init__(self, root: Path, inherited: Sequence[int]) -> None:
-        """`inherited` are descriptors that must close when the agent ends."""
+    def __init__(self, root: Path, inherited: Sequence[int] = ()) -> None:
+        """`inherited` are descriptors that it must not keep open."""
         super().__init__()
         orders, self._orders = os.pipe()
         if os.fork() == 0:
@@ -103,6 +103,7 @@ def _serve(root: Path, orders: int) -> NoReturn:
 
         with open(orders) as lines:
             for line in lines:
+                processes.reap_children()
                 if os.fork() == 0:
                     lines.close()
                     os.setsid()

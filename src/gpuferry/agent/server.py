@@ -32,9 +32,9 @@ _TAIL_BYTES = 16 * 1024
 _WIND_DOWN_S = 30
 
 
-def serve(root: str, inherited: Sequence[int] = (), *, is_beside_job: bool = False) -> NoReturn:
+def serve(root: str, launcher: Launcher | None = None, *, is_beside_job: bool = False) -> NoReturn:
     """Answer on stdin and stdout until the client goes away."""
-    operations = Operations(Root(Path(root)), Launcher(Path(root), inherited), is_beside_job)
+    operations = Operations(Root(Path(root)), launcher or Launcher(Path(root)), is_beside_job)
     connection = Connection(1)
     calls: list[threading.Thread] = []
 

@@ -6,9 +6,11 @@ import gc
 import os
 import socket
 import struct
+from pathlib import Path
 from typing import NoReturn
 
 from gpuferry.agent import launcher, processes
+from gpuferry.agent.gpus import reading
 from gpuferry.agent.server import serve
 from gpuferry.agent.sockets import is_same_user
 
@@ -36,13 +38,16 @@ def _stand_by(root: str, address: str) -> None:
     listener.listen()
     listener.settimeout(IDLE_S)
     launcher.import_ahead()
+    reading.get_ready()
+    gc.freeze()
+    shared = launcher.Launcher(Path(root), inherited=[listener.fileno()])
     while True:
         with listener.accept()[0] as boot:
             processes.reap_children()
             if is_same_user(boot) and os.fork() == 0:
                 listener.close()
                 _take_over(boot)
-                serve(root, inherited=[boot.fileno()])
+                serve(root, shared)
 
 
 def _take_over(boot: socket.socket) -> None:

@@ -9,6 +9,7 @@ from typing import TypeVar
 from gpuferry import backends
 from gpuferry.agent.errors import FerryError
 from gpuferry.backends.base import Backend
+from gpuferry.link import bundle
 from gpuferry.plan.config import Target
 
 _Answer = TypeVar("_Answer")
@@ -35,6 +36,7 @@ def survey(
         except Exception as error:
             arrivals.put((target.address, error))
 
+    bundle.digest()  # once, rather than in every thread at the same time
     for target in targets:
         threading.Thread(target=visit, args=(target,), daemon=True).start()
     began, patience_s = time.monotonic(), float(PATIENCE_S)

@@ -6,13 +6,13 @@ import json
 import os
 import select
 import signal
-import sys
 import time
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import BinaryIO, Callable, NoReturn
 
-from gpuferry.agent.commands import agent_command
+from gpuferry.agent import files
 from gpuferry.agent.gpus.model import Gpu, Report, restrict
 from gpuferry.agent.records import Json, to_json
 
@@ -34,28 +34,26 @@ def read_gpus() -> Report:
 class Reading:
     """One reading in progress: through NVML, and where that gives no answer, nvidia-smi."""
 
-    def __init__(self, *, on_cue: bool = False) -> None:
-        """`on_cue`, the child gets ready, and asks the driver only at the first `poll`."""
+    def __init__(self) -> None:
         self._sources = list(_sources())
-        self._on_cue = on_cue
         self._deadline = time.monotonic() + TIME_LIMIT_S
         self._start_next()
 
     def poll(self, wait_s: float = 0) -> Report | None:
         """The report, or None if it is not ready within `wait_s`."""
-        if self._on_cue and self._child and self._child.stdin:
-            self._on_cue, self._deadline = False, time.monotonic() + TIME_LIMIT_S
-            self._child.stdin.close()
-            self._child.stdin = None
-        while self._child and self._child.stdout:
-            if not select.select([self._child.stdout], [], [], wait_s)[0]:
+        while self._child:
+            pid, answer = self._child
+            if not select.select([answer], [], [], wait_s)[0]:
                 if time.monotonic() < self._deadline:
                     return None
                 self.abandon()
                 return Report(fault=f"the driver did not answer within {TIME_LIMIT_S} s")
-            output = self._child.communicate()[0]
-            if output.endswith(b"}\n"):
-                return _complete(json.loads(output.splitlines()[-1]))
+            with answer:
+                output = answer.read()
+            with suppress(ChildProcessError):  # a supervisor reaps whatever ends
+                os.waitpid(pid, 0)
+            if output.endswith(b"}"):
+                return _complete(json.loads(output))
             self._start_next()
         if _sources():
             return Report(fault="neither NVML nor nvidia-smi gave an answer")
@@ -63,39 +61,56 @@ class Reading:
 
     def abandon(self) -> None:
         """Kill the child, but do not wait: stuck in the driver, it may never die."""
-        if self._child and self._child.stdout and not self._child.stdout.closed:
-            with suppress(ProcessLookupError):
-                os.killpg(self._child.pid, signal.SIGKILL)
-            self._child.stdout.close()
+        if self._child and not self._child[1].closed:
+            for kill in (os.killpg, os.kill):  # it may not have its group yet
+                with suppress(ProcessLookupError):
+                    kill(self._child[0], signal.SIGKILL)
+            self._child[1].close()
 
     def _start_next(self) -> None:
-        self._child = None
+        """A fork, since starting Python and importing NVIDIA's binding take longer than reading."""
+        self._child: tuple[int, BinaryIO] | None = None
         if self._sources:
-            import subprocess  # not needed at all on a host without GPUs
-
-            self._child = subprocess.Popen(
-                agent_command("read-gpus", self._sources.pop(0)),
-                stdin=subprocess.PIPE if self._on_cue else subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
+            read = _reader(self._sources.pop(0))
+            answer, output = os.pipe()
+            if (pid := os.fork()) == 0:
+                _answer(read, output)
+            os.close(output)
+            self._child = pid, os.fdopen(answer, "rb")
 
 
-def print_report(source: str) -> None:
-    """The child's side of a `Reading`. Its cue is the end of its input."""
+def get_ready() -> None:
+    """Do the imports, for a process that will fork later."""
+    for source in _sources()[:1]:
+        _reader(source)
+
+
+def _reader(source: str) -> Callable[[], Report | None]:
     if source == _NVML:
-        from gpuferry.agent.gpus import nvml
+        with suppress(ImportError):
+            from gpuferry.agent.gpus import nvml
 
-        sys.stdin.read()
-        report = nvml.read()
-    else:
-        from gpuferry.agent.gpus import smi
+            return nvml.read
+        return lambda: None
+    from gpuferry.agent.gpus import smi
 
-        sys.stdin.read()
-        report = smi.read(source)
-    if report:
-        print(json.dumps(to_json(report)), flush=True)
+    return lambda: smi.read(source)
+
+
+def _answer(read: Callable[[], Report | None], output: int) -> NoReturn:
+    """Stuck, it must keep nothing open: no connection, and no lock on a lease."""
+    try:
+        os.setsid()
+        signal.set_wakeup_fd(-1)
+        os.dup2(output, 3)
+        nowhere = os.open(os.devnull, os.O_RDWR)
+        for standard in (0, 1, 2):
+            os.dup2(nowhere, standard)
+        os.closerange(4, 1024)
+        if report := read():
+            files.write_all(3, json.dumps(to_json(report)).encode())
+    finally:
+        os._exit(0)
 
 
 def _complete(record: Json) -> Report:

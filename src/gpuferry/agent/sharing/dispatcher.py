@@ -15,7 +15,6 @@ from typing import Sequence
 from gpuferry.agent import processes
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.gpus.model import Report
-from gpuferry.agent.gpus.reading import Reading
 from gpuferry.agent.jobs import Job, Outcome
 from gpuferry.agent.launcher import Forker
 from gpuferry.agent.naming import host_name
@@ -58,7 +57,6 @@ class _Dispatcher:
         self._shown: object = None
         self._since = time.time()
         self._report = Report()
-        self._reading: Reading | None = None
         self._driver_poll_s = _SHORTEST_DRIVER_POLL_S
         self._read_at = self._listed_at = self._beat_at = 0.0
         self._standings: dict[str, Standing] = {}
@@ -88,8 +86,6 @@ class _Dispatcher:
             is_woken = has_started or self._wakeup.is_signalled_within(_LEDGER_POLL_S)
         if self._place:
             self._place.release()
-        if self._reading:
-            self._reading.abandon()
 
     def _parked_wants(self) -> list[Want]:
         """Of GPUs. Trials that need none are started on the way."""
@@ -128,7 +124,6 @@ class _Dispatcher:
             time.sleep(os.urandom(1)[0] / 255 * _LEDGER_POLL_S)
         self._fail_those_without_gpus(ready, cards)
         self._post_standings(ready, board, cards)
-        self._reading = self._reading or Reading(on_cue=True)
         return False
 
     def _decide(
@@ -192,8 +187,7 @@ class _Dispatcher:
         return time.monotonic() - self._read_at > self._driver_poll_s
 
     def _read_driver(self) -> None:
-        reading, self._reading = self._reading or Reading(), None
-        self._report = turns.read_driver(reading, self._beat)
+        self._report = turns.read_driver(self._beat)
         self._read_at = time.monotonic()
         self._driver_poll_s = min(self._driver_poll_s * 3, _LONGEST_DRIVER_POLL_S)
 

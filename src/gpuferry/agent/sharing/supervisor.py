@@ -9,7 +9,6 @@ from contextlib import suppress
 from gpuferry.agent import launch, launcher, spares
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.gpus.model import Gpu
-from gpuferry.agent.gpus.reading import Reading
 from gpuferry.agent.jobs import Job, Outcome
 from gpuferry.agent.naming import host_name
 from gpuferry.agent.records import Json
@@ -61,7 +60,7 @@ class HostSupervisor(Supervisor):
         if plan.sweep and want:
             self._park(None)
         board = Ledger().board()  # before the driver, which then shows what a lease has left behind
-        report = turns.read_driver(Reading(), lambda: self._pause(0))
+        report = turns.read_driver(lambda: self._pause(0))
         want = want or self._waitlist.enlist(self._job, report.gpus)
         if len(want.candidates) < want.number:
             problem = report.fault or f"only {len(want.candidates)} of them can be used"

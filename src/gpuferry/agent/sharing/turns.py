@@ -19,7 +19,8 @@ from gpuferry.agent.sharing.rule import Card, Grant
 from gpuferry.agent.sharing.waitlist import PARKED, PREPARING, Waitlist
 
 
-def read_driver(reading: Reading, pause: Callable[[], None]) -> Report:
+def read_driver(pause: Callable[[], None]) -> Report:
+    reading = Reading()
     try:
         while (report := reading.poll(wait_s=0.1)) is None:
             pause()
