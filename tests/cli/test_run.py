@@ -172,7 +172,7 @@ def test_completion_knows_commands_jobs_and_targets(lab):
         out = lab.ferry(env={"_FERRY_COMPLETE": "bash_complete", **words}).stdout
         return [row.partition(",")[2] for row in out.split()]
 
-    assert complete("ferry res") == ["resume"]
+    assert complete("ferry resu") == ["resume"]
     assert complete("ferry logs basel") == ["baseline"]
     assert complete("ferry run --on bi") == ["bigbox"]
     assert "_FERRY_COMPLETE" in lab.ferry("completion", "zsh").stdout

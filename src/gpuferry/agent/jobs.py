@@ -181,9 +181,11 @@ class Job:
         return record["values"] if record else {}
 
     def keep_variables(self) -> None:
-        """For whichever process takes the job up after this one. They can hold secrets."""
+        """For whichever process takes the job up after this one."""
         if self.sweep is None:
-            records.write(self.path / "variables.json", {"values": dict(os.environ)})
+            secrets = self.secrets()
+            values = {name: value for name, value in os.environ.items() if name not in secrets}
+            records.write(self.path / "variables.json", {"values": values})
 
     def restore_variables(self) -> None:
         if record := records.read((self.sweep or self).path / "variables.json"):
