@@ -134,6 +134,7 @@ def test_random_points_lie_in_their_ranges_and_repeat_with_a_seed():
         ([], "lr;seed\n0,1;1\n", "line 2: 0,1 could be a decimal"),
         ([], "lr,seed\n1,2\n1,2,3\n", "line 3: its values do not match"),
         ([], "0.1,2\n0.2,3\n", "0.1 is no name"),
+        ([], "name,lr\na,1\nTotal,1\n", "line 3 is a total"),
         ([], "lr,seed\n", "has no trials"),
     ],
 )

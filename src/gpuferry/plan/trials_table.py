@@ -18,7 +18,7 @@ def read(path: Path) -> tuple[list[str], list[list[str]]]:
     shown = textfiles.shown(path)
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
         raise UsageError(f"{shown} is a workbook", "save its sheet as CSV")
-    text = textfiles.read_text(path)
+    text = textfiles.read_text(path).replace("\0", "")  # no argument can hold one
     try:
         delimiter, lines = max(((d, _lines(text, d)) for d in _DELIMITERS), key=_regularity)
     except csv.Error as error:
@@ -70,6 +70,8 @@ def _check_row(where: str, header: list[str], cells: list[str], delimiter: str) 
             f"{where}: its values do not match the columns {', '.join(filter(None, header))}",
             f'one for each, in "quotes" if it has a {delimiter!r} in it',
         )
+    if re.fullmatch(r"(grand )?totals?:?", cells[0], re.IGNORECASE):
+        raise UsageError(f"{where} is a total, not a trial", "delete that line")
     for cell in cells if delimiter != "," else ():
         if re.fullmatch(r"-?\d+,\d+([eE][-+]?\d+)?", cell):
             raise UsageError(

@@ -14,7 +14,7 @@ _VARIABLES = {
     "A": "SLURM_ARRAY_JOB_ID",
     "a": "SLURM_ARRAY_TASK_ID",
     "x": "SLURM_JOB_NAME",
-    "u": "SLURM_JOB_USER",
+    "u": "USER",
     "N": "SLURMD_NODENAME",
 }
 
