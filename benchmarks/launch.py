@@ -14,7 +14,7 @@ ROUNDS = 21
 _EDIT_TIMES = itertools.count(1_700_000_000)
 
 
-def measure(lab):
+def write_project(lab):
     words = random.Random(0)
     for number in range(998):
         lines = (f"value_{words.getrandbits(64):x} = {words.random()}\n" for _ in range(115))
@@ -22,6 +22,10 @@ def measure(lab):
     lab.write(".gitignore", "__pycache__/\n*.py[cod]\n/data\n*.ckpt\n")
     lab.write("train.py", "print('first line')")
     time.sleep(2)  # ferry does not trust a hash of a file younger than this
+
+
+def measure(lab):
+    write_project(lab)
     for round_trip_ms, target in ((30, 0.75), (0, None)):
         relay = {"round_trip_s": round_trip_ms / 1000} if round_trip_ms else None
         host = lab.host(f"rtt{round_trip_ms}", relay=relay)

@@ -4,6 +4,7 @@ import itertools
 import statistics
 import time
 
+from benchmarks import launch
 from benchmarks.figures import Figure
 from tests.bed.gpus import StandInGpus
 
@@ -17,6 +18,7 @@ def measure(lab):
     gpus = StandInGpus(lab.folder / "gpus", 1, ["nvml"])
     lab.host("gpu0", gpus=gpus, relay=_RELAY)
     lab.configure('default = "gpu0"')
+    launch.write_project(lab)
     stamps = lab.folder / "stamps"
     lab.write(
         "train.py",
@@ -46,8 +48,8 @@ def _gap(what, stamps, run):
     run()
     spans = [list(map(float, line.split())) for line in stamps.read_text().splitlines()]
     gaps_ms = [(later[0] - earlier[1]) * 1000 for earlier, later in itertools.pairwise(spans)]
-    detail = f"the longest of {len(gaps_ms)}: {max(gaps_ms):.0f} ms"
-    return Figure(f"GPU idle {what}", statistics.median(gaps_ms), "ms", detail, at_most=200)
+    detail = f"the longest of {len(gaps_ms)}; the median is {statistics.median(gaps_ms):.0f} ms"
+    return Figure(f"GPU idle {what}", max(gaps_ms), "ms", detail, at_most=200)
 
 
 def _submitting(lab):

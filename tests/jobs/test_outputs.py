@@ -213,3 +213,13 @@ def test_a_later_releases_job_is_left_alone(lab, gpu6, change):
     assert lab.json("ls", "--on", "gpu6") == []
     assert "newer ferry" in lab.ferry("logs", "latest", status=125).stderr
     assert lab.json("clean", "--force")["freed_bytes"] == 0
+
+
+def test_after_a_resume_on_another_host_the_code_is_no_output(lab, gpu6):
+    lab.host("gpu4")
+    lab.write("train.py", "open('checkpoint', 'a').write('x'); print('old')")
+    lab.ferry("run", "train.py")
+    lab.ferry("resume", "latest", "--on", "gpu4")
+    assert [path.name for path in (lab.runs / "latest").iterdir()] == ["checkpoint"]
+    lab.write("train.py", "print('new', open('checkpoint').read())")
+    assert lab.ferry("run", "--on", "gpu4", "--from", "latest", "train.py").stdout == "new xx\n"

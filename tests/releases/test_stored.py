@@ -1,4 +1,4 @@
-"""What earlier releases stored still opens. Each JSON file holds a finished job, as one wrote it."""
+"""What earlier releases stored still opens. Each JSON file is a finished job of one."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,7 @@ import pytest
 
 
 @pytest.mark.parametrize(
-    "release", Path(__file__).parent.glob("*.json"), ids=lambda path: path.stem
+    "release", sorted(Path(__file__).parent.glob("*.json")), ids=lambda path: path.stem
 )
 def test_a_job_is_listed_read_pulled_resumed_and_cleaned(lab, release):
     lab.host(gpus=lab.gpus(1))
@@ -21,4 +21,5 @@ def test_a_job_is_listed_read_pulled_resumed_and_cleaned(lab, release):
     assert lab.ferry("logs", "baseline").stdout == "x --lr 1\n"
     assert "count" in lab.json("pull", "baseline")["files"]
     assert lab.ferry("resume", "baseline").stdout == "xx --lr 1\n"
+    lab.ferry("pull", "latest")
     assert len(lab.json("clean", "--on", "gpu6")["removed"]) == 2

@@ -67,7 +67,7 @@ def test_a_reservation_keeps_others_off_and_stops_nothing(host):
 
 
 def test_no_user_can_forge_delete_or_break_anothers_entries(host):
-    ann, bob, _ = host.with_gpus(2)
+    ann, bob, cat = host.with_gpus(2)
     ann.ferry("reserve", "--gpu-ids", "0", "--for", "1h")
     ann.until(ann.detach("--gpu-ids", "1", *HOLD), "running")
     before = ann.json("reservations")
@@ -86,11 +86,32 @@ def test_no_user_can_forge_delete_or_break_anothers_entries(host):
         head -c 999 /dev/urandom >$mine/junk.json; chmod -R a+rX $mine
         """
     )
-    assert ann.json("reservations") == before
+    hers, his = ann.json("reservations")  # the copy counts as his own, and only as that
+    assert ([hers], his["user"]) == (before, "bob")
     ann.ferry("run", "--", "true")
-    assert "GPU 0 is reserved by ann" in bob.until(bob.detach("--", "true"), "queued")["reason"]
-    ann.ferry("release")
-    assert [each["user"] for each in ann.json("reservations")] == ["bob"]  # his copy, as his own
+    assert "GPU 0 is reserved by ann" in cat.until(cat.detach("--", "true"), "queued")["reason"]
+    assert [gpu["state"] for gpu in cat.json("gpus")] == ["reserved", "busy"]
+
+
+def test_a_user_who_cannot_write_to_their_home_ties_up_no_gpu(host):
+    ann, bob, _ = host.with_gpus(1)
+    holder = bob.until(bob.detach(*HOLD), "running")["id"]
+    stuck = ann.until(ann.detach("--", "true"), "queued")["id"]
+    claim = f"{host.lab.folder}/ann/.gpuferry/jobs/{stuck}/0/worker-0/supervisor"
+    eventually(lambda: ann.json("show", stuck)["place"])
+    os.chmod(claim, 0o500)
+    bob.ferry("cancel", holder)
+    bob.ferry("run", "--", "true")
+    os.chmod(claim, 0o700)
+    ann.ferry("wait", stuck)
+
+
+def test_a_large_job_of_a_user_who_holds_a_gpu_is_not_starved(host):
+    ann, bob, _ = host.with_gpus(4)
+    ann.until(ann.detach(*HOLD), "running")
+    bob.ferry("sweep", "-d", "--grid", "x=1..500", "--", "sh", "-c", "sleep 1.$(({x} % 3 * 3))")
+    bob.until("latest.3", "succeeded")
+    ann.ferry("run", "--gpus", "3", "--", "true")
 
 
 # The lock shows a second job on a GPU, however the first one dies.
@@ -122,6 +143,11 @@ def test_200_racing_jobs_under_random_kills(host):
                     kills += 1
         for each in submitting:
             each.result()
+
+    # With no contact, which would mend things, every waiting job gets its turn.
+    for user in users:
+        user.ferry("gpus")  # the dispatcher and its guard may both have been hit
+    eventually(lambda: not list(host.lab.folder.glob("*/.gpuferry/queues/*/jobs/*.parked")), 120)
 
     def states():
         return [job["state"] for user in users for job in user.json("ls", "--on", "local")]

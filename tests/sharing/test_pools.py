@@ -2,9 +2,12 @@
 
 import os
 import signal
+import time
 
 import pytest
 
+from gpuferry import backends
+from gpuferry.plan.config import Target
 from tests.bed.gpus import StandInGpus
 from tests.bed.waiting import eventually
 
@@ -97,3 +100,17 @@ def test_a_waiting_job_outlives_its_client_but_not_ctrl_c(lab, pool, key, state)
     client.wait()
     lab.ferry("cancel", on_a)
     lab.until("mine", state)
+
+
+def test_a_move_that_breaks_off_leaves_the_job_where_it_was(lab, pool, monkeypatch):
+    holder = hold(lab, "a")
+    job = lab.detach("--on", "a", "--", "touch", lab.folder / "ran")
+    eventually(lambda: lab.json("show", job)["place"])
+    for name, value in lab.env.items():
+        monkeypatch.setenv(name, value)
+    with backends.connect(Target("a", "a")) as backend:
+        assert backend.storage.call("hold", job=job)
+        lab.ferry("cancel", holder)
+        time.sleep(1)
+        assert not (lab.folder / "ran").exists()
+    eventually((lab.folder / "ran").exists)

@@ -1,5 +1,6 @@
 """The scheduling rule, on boards of every kind."""
 
+import math
 from collections import Counter
 
 from hypothesis import given
@@ -55,12 +56,12 @@ def waiting(*lines, holdings=(), reservations=()):
 
 
 def granted(board, cards=IDLE):
-    return [grant.want.job for grant in rule.schedule(board, cards, NOW)]
+    return [grant.want.job for grant in rule.schedule(board, cards, NOW).grants]
 
 
 @given(boards(), cards)
 def test_a_job_gets_all_its_gpus_and_none_is_overbooked(board, cards):
-    grants = rule.schedule(board, cards, NOW)
+    grants = rule.schedule(board, cards, NOW).grants
     taken = [(h.gpus, h.share_mib) for h in board.holdings]
     taken += [(grant.gpus, grant.want.share_mib) for grant in grants]
     for card in cards:
@@ -81,7 +82,7 @@ def test_every_dispatcher_comes_to_the_same_schedule(board, cards, chance):
 
 @given(boards(), cards)
 def test_no_job_takes_a_gpu_that_an_earlier_one_of_its_user_could_use(board, cards):
-    grants = rule.schedule(board, cards, NOW)
+    grants = rule.schedule(board, cards, NOW).grants
     served = Counter(grant.want.job for grant in grants)
     for waiter in board.waiters:
         for want in (want for want in waiter.wants if served[want.job] < want.copies):
@@ -102,20 +103,28 @@ def test_the_one_free_gpu_goes_to_whoever_holds_the_fewest(holders):
     assert granted(board) == [f"{min((1, 2, 3), key=holders.count)}-0"]
 
 
-@given(st.integers(1, 4), st.integers(1, 3), st.lists(st.integers(1, 9), min_size=50, max_size=50))
-def test_endless_sweeps_do_not_starve_a_large_job(size, sweeps, lengths):
-    since, running, lengths = dict.fromkeys(range(sweeps), 0), [], iter(lengths)
-    for now in range(1, 40):
+@given(st.data(), st.integers(0, 2), st.integers(1, 3))
+def test_endless_sweeps_do_not_starve_a_large_job(data, held_for_good, sweeps):
+    """As the dispatchers would play it. Its owner, user 9, may hold GPUs of their own."""
+    large = Want("large", 5, GPUS, data.draw(st.integers(2, 4 - held_for_good)))
+    running = [(math.inf, Holding("", 9, [uuid])) for uuid in GPUS[:held_for_good]]
+    since, kept_since, idle = dict.fromkeys(range(sweeps), 0), None, 0
+    for now in range(1, 60):
+        since.update({holding.uid: now for end, holding in running if end == now})
         running = [(end, holding) for end, holding in running if end > now]
         waiters = [Waiter("", u, s, [Want("t", 0, GPUS, 1, copies=999)]) for u, s in since.items()]
-        waiters += [Waiter("", 9, 5, [Want("large", 5, GPUS, size)])] * (now >= 5)
-        for uid, _, gpus in rule.schedule(Board([h for _, h in running], [], waiters), IDLE, now):
+        waiters += [Waiter("", 9, 5, [large], kept_since)] * (now >= 5)
+        grants, favoured = rule.schedule(Board([h for _, h in running], [], waiters), IDLE, now)
+        kept_since = kept_since or (now if favoured else None)
+        for uid, _, gpus in grants:
             if uid == 9:
-                assert now <= 5 + 3 * 9
                 return
-            since[uid] = now + len(running) / 10
-            running.append((now + next(lengths, 1), Holding("", uid, gpus)))
-    raise AssertionError("it never started")
+            since[uid] = now
+            running.append((now + data.draw(st.integers(1, 9)), Holding("", uid, gpus)))
+        idle += len(running) < len(GPUS)
+        assert idle <= 9  # once a GPU is kept for it, it waits only for the jobs that run
+    # It is passed over only for users who each hold no more than its owner.
+    assert held_for_good and sweeps * held_for_good >= len(GPUS) - held_for_good
 
 
 def test_free_gpus_are_dealt_out_in_turn():
@@ -131,11 +140,11 @@ def test_nothing_is_kept_for_a_job_that_waits_for_work_outside_ferry():
 def test_the_holder_takes_the_reserved_gpu_first_and_others_take_it_last():
     def gpus(uid, start):
         board = waiting([1], reservations=[Reservation("", uid, ["c", "a"][uid:][:1], start, 999)])
-        return rule.schedule(board, IDLE, NOW)[0].gpus
+        return rule.schedule(board, IDLE, NOW).grants[0].gpus
 
     assert (gpus(0, 0), gpus(1, 500)) == (["c"], ["b"])
 
 
 def test_sharing_jobs_are_packed():
     board = Board(waiters=[Waiter("", 1, 0, [Want("t", 0, GPUS, 1, 8, copies=4)])])
-    assert [grant.gpus for grant in rule.schedule(board, IDLE, NOW)] == [["a"]] * 3 + [["b"]]
+    assert [grant.gpus for grant in rule.schedule(board, IDLE, NOW).grants] == [["a"]] * 3 + [["b"]]

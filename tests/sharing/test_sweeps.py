@@ -1,10 +1,12 @@
 """`ferry sweep`"""
 
 import csv
+import signal
 
 import pytest
 
 from gpuferry.agent.errors import UsageError
+from gpuferry.jobs.trials import Metric
 from gpuferry.plan import sweeps
 from tests.bed.waiting import eventually
 
@@ -86,6 +88,7 @@ def test_resume_goes_on_with_the_unfinished_trials_in_their_folders(lab):
     lab.ferry("resume", "latest")
     assert lab.json("pull", "latest", "--to", "all")["files"] == ["1/count"]
     assert (lab.project / "all" / "1" / "count").read_text() == "2\n2\n"
+    assert (lab.project / "all" / "trials.csv").read_text().endswith(",2\n")
 
 
 def test_text_stays_text_from_a_table_to_the_job_and_into_the_export(lab):
@@ -113,6 +116,10 @@ def test_grids():
     assert sweep.rows[::2] == [["[8,8]", "1"], ["[16]", "1"], ["a,b", "1"]] and len(sweep.rows) == 6
 
 
+def test_ranges_in_a_list():
+    assert sweeps.build(["s=08..10,7"], None, None, None)[0].rows == [["08"], ["09"], ["10"], ["7"]]
+
+
 def test_random_points_lie_in_their_ranges_and_repeat_with_a_seed():
     grid = ["lr=log:1e-5..1e-1", "layers=2..4", "drop=0..0.5", "opt=adam,sgd"]
     rows = sweeps.build(grid, 200, None, 7)[0].rows
@@ -128,8 +135,9 @@ def test_random_points_lie_in_their_ranges_and_repeat_with_a_seed():
     [
         (["lr"], None, "not NAME=A,B"),
         (["lr=0.1,"], None, "empty value"),
-        (["lr=0.1..0.5"], None, "no end of values"),
+        (["lr=0.1..0.5"], None, "has no steps"),
         (["a=1..200", "b=1..200"], None, "40,000 trials"),
+        (["a=0..10..5"], None, "not a range"),
         (["a=1", "a=2"], None, "given twice"),
         ([], "lr;seed\n0,1;1\n", "line 2: 0,1 could be a decimal"),
         ([], "lr,seed\n1,2\n1,2,3\n", "line 3: its values do not match"),
@@ -142,3 +150,36 @@ def test_what_is_unclear_is_refused(project, grid, table, why):
     path = table and project({"t.csv": table}) / "t.csv"
     with pytest.raises(UsageError, match=why):
         sweeps.build(grid, None, path, None)
+
+
+def test_ctrl_c_interrupts_the_running_trials_and_cancels_the_rest(lab, rig):
+    rig(1)
+    lab.write(
+        "train.py", "import time\ntry: print('ready'); time.sleep(99)\nfinally: open('saved', 'w')"
+    )
+    client = lab.start("sweep", "--grid", "x=1..3", "--retries", "1", "train.py", "{x}")
+    eventually(lambda: lab.json("ls"))
+    lab.first_line("latest.1")
+    client.send_signal(signal.SIGINT)
+    assert client.wait() == 130
+    assert lab.json("show", "latest")["trials"] == {"cancelled": 3}
+    assert [path.parent.name for path in lab.runs.glob("latest/*/saved")] == ["1"]
+
+
+def test_a_sweep_that_could_not_be_prepared_has_failed_in_every_trial(lab):
+    lab.ferry("sweep", "--python", "/no/python", "--grid", "x=1,2", "--", "echo", "{x}", status=125)
+    assert lab.json("show", "latest")["trials"] == {"failed": 2}
+    lab.ferry("rerun", "--failed", "--python", "python3", "latest")
+    assert lab.json("show", "latest")["trials"] == {"succeeded": 2}
+
+
+def test_a_resumed_sweep_that_never_started_still_leads_to_the_checkpoints(lab):
+    lab.ferry("sweep", "--grid", "x=1", "--", "sh", "-c", "echo {x} >>n; cat n; exit 1", status=1)
+    lab.ferry("resume", "--python", "/no/python", "latest", status=125)
+    lab.ferry("resume", "--python", "python3", "latest", status=1)
+    assert lab.ferry("logs", "latest.1").stdout == "1\n1\n"
+
+
+def test_which_way_a_metric_is_ranked():
+    names = ("val_loss", "top1_err", "RMSE", "sentiment_accuracy", "terrain_iou", "loss:max")
+    assert [Metric.parse(name).less_is_better for name in names] == [True] * 3 + [False] * 3

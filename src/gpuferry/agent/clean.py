@@ -68,7 +68,7 @@ def clean(
                 spared.append({"id": job.id, "reason": reason})
             else:
                 removed.append(job)
-        doomed = [each.path for job in removed for each in (job, *job.trials())]
+        doomed = [each.path for job in removed for each in (job, *job.trials_with_folders())]
         if not (only or older_than_s or newer):
             doomed += _unused(root, store, set(jobs) - set(removed), active, pinned, force)
         freed_bytes = _size(doomed)
@@ -83,7 +83,7 @@ def clean(
 def _reason_to_keep(job: Job, store: Store, needed: Container[str], force: bool) -> str | None:
     if job.id in needed:
         return "another job is starting from it"
-    writers = () if force else job.trials() or [job]
+    writers = () if force else job.trials_with_folders() if job.plan.sweep else [job]
     if unfetched := sum(len(outputs.unfetched(writer, store)) for writer in writers):
         return f"it has {count_of(unfetched, 'file')} that nobody has fetched"
     return None
@@ -111,7 +111,8 @@ def _unused(
         yield from _all_but(root.caches, {job.plan.project_key for job in active})
 
     # What a job is still preparing has no name yet, so none of its kind can go.
-    in_use = [environments.recorded(job) for job in active]
+    begun = (t for job in active for t in job.trials_with_folders() if t.state().is_active)
+    in_use = [environments.recorded(job) for job in (*active, *begun)]
     if pinned or None in in_use:
         return
     yield from _all_but(root.partial, ())

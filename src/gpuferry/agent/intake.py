@@ -6,6 +6,7 @@ from typing import Iterator
 
 from gpuferry.agent import files, resolutions, tree, workspace
 from gpuferry.agent.errors import FerryError
+from gpuferry.agent.jobs import Job
 from gpuferry.agent.naming import host_name
 from gpuferry.agent.plan import Plan
 from gpuferry.agent.protocol import Channel
@@ -27,6 +28,8 @@ def still_missing(root: Root, store: Store, plan: Plan) -> list[Json]:
     """What the client has yet to send. Raises if the job cannot work here in any case."""
     for path, host_path in plan.links.items():
         workspace.link_target(path, host_path)
+    for earlier in filter(None, plan.sweep.resumed if plan.sweep else ()):
+        Job(root, earlier.partition(".")[0])  # which says so, if it has been cleaned
     missing = store.missing(plan.cargo.needed_trees, plan.blobs)
     offsets = store.partial_sizes() if missing else {}
     wanted = [

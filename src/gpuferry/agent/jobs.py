@@ -58,6 +58,7 @@ class State(NamedTuple):
     hint: str | None = None
     hosts: Sequence[str] = ()  # where a scheduler has put it
     allocation: str | None = None  # the scheduler's own number for that
+    trials: dict[str, int] | None = None  # of a sweep that has run: how many ended in each state
 
     @property
     def is_active(self) -> bool:
@@ -90,7 +91,7 @@ class Job:
         self.path = _folder_of(root, job_id)
         self.number = int(self.path.name)
         self.sweep: Job | None = None  # of which this is a trial
-        self._trials: list[Job] = []
+        self._trials: dict[int, Job] = {}
         missing = NoSuchJob(f"{host_name()} has no job {job_id}; it may have been cleaned")
         if self.number:
             self.sweep = sweep or Job(root, self.path.parent.name)
@@ -115,11 +116,20 @@ class Job:
             return Plan.from_json(self._record["plan"])
         return self.sweep.plan.trial(self.number)
 
+    def trial(self, number: int) -> Job:
+        if number not in self._trials:
+            self._trials[number] = Job(self.root, f"{self.id}.{number}", self)
+        return self._trials[number]
+
+    def trial_numbers(self) -> range:
+        return range(1, len(self.plan.sweep.rows if self.plan.sweep else ()) + 1)
+
     def trials(self) -> list[Job]:
-        if self.plan.sweep and not self._trials:
-            numbers = range(1, len(self.plan.sweep.rows) + 1)
-            self._trials = [Job(self.root, f"{self.id}.{number}", self) for number in numbers]
-        return self._trials
+        return list(map(self.trial, self.trial_numbers()))
+
+    def trials_with_folders(self) -> list[Job]:
+        names = files.names_in(self.path.parent) if self.plan.sweep else ()
+        return [self.trial(n) for n in sorted(map(int, filter(str.isdigit, names))) if n]
 
     def exists(self) -> bool:
         return ((self.sweep or self).path / "job.json").exists()
@@ -131,7 +141,10 @@ class Job:
     def state(self) -> State:
         if not (self.sweep and self.is_waiting_trial()):
             return self.task.state()
-        if self.firmest_request() or not self.sweep.state().is_active:
+        whole = self.sweep.state()
+        if whole.state in ("failed", "lost") and not whole.trials:  # as it was being prepared
+            return State(whole.state, reason=whole.reason, hint=whole.hint)
+        if self.firmest_request() or not whole.is_active:
             state, exit_code, reason, *_ = self.cancelled_while_waiting()
             return State(state, exit_code, reason=reason)
         return State("queued")
@@ -201,12 +214,18 @@ class Job:
     def request(self, what: str) -> None:
         """An empty file, so that it works from any host, and on a full disk."""
         assert what in REQUESTS
-        what = CANCEL if self.plan.sweep and what == INTERRUPT else what
+        if what == INTERRUPT:  # each running trial takes its own; the sweep's stays, for the rest
+            for trial in self.trials_with_folders():
+                if not trial.is_waiting_trial() and trial.state().is_active:
+                    trial.request(INTERRUPT)
         (files.private_folder(self.path) / f"request-{what}").touch(0o600)
 
     def firmest_request(self) -> str | None:
         # Unlike a failed lookup, NFS checks a listing anew.
-        names = files.names_in(self.path) + (files.names_in(self.sweep.path) if self.sweep else [])
+        names = files.names_in(self.path)
+        of_sweep = self.sweep and self.sweep.firmest_request()
+        if of_sweep and (of_sweep != INTERRUPT or not self.task.last_attempt().start()):
+            names.append(f"request-{of_sweep}")
         return next((what for what in reversed(REQUESTS) if f"request-{what}" in names), None)
 
     def requested_at(self, what: str) -> float:

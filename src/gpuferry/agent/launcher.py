@@ -136,7 +136,12 @@ def guard(root: str, charge: str, granted: _Granted = None) -> NoReturn:
     try:
         processes.set_name("ferry-guard")
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # at shutdown, the job is to read `lost`
-        keep_supervising(lambda: _take_charge(Root(Path(root)), charge, granted))
+        if granted:
+            child = _fork(lambda: _take_charge(Root(Path(root)), charge, granted))
+            os.close(granted[0].lock)  # or a supervisor that cannot start would tie up the GPU
+            if _returns(child):
+                os._exit(0)
+        keep_supervising(lambda: _take_charge(Root(Path(root)), charge, None))
     finally:
         os._exit(0)
 
@@ -144,7 +149,7 @@ def guard(root: str, charge: str, granted: _Granted = None) -> NoReturn:
 def keep_supervising(supervise: Callable[[], None]) -> None:
     """Run it in one child after another, until one ends of its own accord."""
     delay_s = 0.5
-    while not _returns_in_child(supervise):
+    while not _returns(_fork(supervise)):
         time.sleep(delay_s)
         delay_s = min(delay_s * 1.5, _LONGEST_DELAY_S)
 
@@ -166,13 +171,16 @@ def _take_charge(root: Root, charge: str, granted: _Granted) -> None:
         steward.serve(job, lambda wakeup: HostSupervisor(job, wakeup, granted))
 
 
-def _returns_in_child(supervise: Callable[[], None]) -> bool:
+def _returns(child: int | None) -> bool:
+    return child is not None and os.waitpid(child, 0)[1] == 0
+
+
+def _fork(supervise: Callable[[], None]) -> int | None:
     try:
-        child = os.fork()
+        if child := os.fork():
+            return child
     except OSError:
-        return False
-    if child:
-        return os.waitpid(child, 0)[1] == 0
+        return None
     try:
         with suppress(NoSuchJob):
             supervise()

@@ -40,7 +40,11 @@ def _from_json(path: Path) -> dict[str, float | None]:
     try:
         return _flatten(json.loads(content), "")
     except ValueError:  # one record a line, added to as it trains
-        return _flatten([json.loads(line) for line in content.splitlines() if line.strip()], "")
+        lines = []
+        for line in content.splitlines():
+            with suppress(ValueError):  # a job that is killed leaves half of one
+                lines.append(json.loads(line))
+        return _flatten([line for line in lines if isinstance(line, dict)], "")
 
 
 def _flatten(value: Any, name: str) -> dict[str, float | None]:

@@ -194,7 +194,9 @@ class Plan(NamedTuple):
 
     @property
     def blobs(self) -> list[str]:
-        return list(filter(None, (self.stack.uv, self.stack.micromamba)))
+        # With a whole folder from another host, these two tell its outputs from its code.
+        listings = (self.cargo.code, self.cargo.inherited) if self.cargo.resumed_tree else ()
+        return list(filter(None, (self.stack.uv, self.stack.micromamba, *listings)))
 
     @classmethod
     def from_json(cls, record: Json) -> Plan:

@@ -146,7 +146,7 @@ class Operations:
 
     def on_trials(self, _: Channel, job: str, with_metrics: bool) -> list[Json]:
         sweep = self._job(job)
-        return status.trials(sweep, self._custody(sweep.trials()[0]), with_metrics)
+        return status.trials(sweep, self._custody(sweep.trial(1)), with_metrics)
 
     def on_outlook(self, _: Channel, plan: Json) -> Json:
         from gpuferry.agent.sharing import pooling

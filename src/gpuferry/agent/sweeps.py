@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 from contextlib import suppress
-from typing import Sequence
+from typing import Callable, Iterator, Sequence
 
 from gpuferry.agent.custody import Custody
 from gpuferry.agent.facts import HostFacts
@@ -21,21 +21,33 @@ _SHORTEST_PAUSE_S = 0.2  # between a follower's looks at all trials
 def conclude(sweep: Job) -> None:
     """End the sweep if its last trial has ended. Whoever notices may; all would write the same."""
     states = []
-    for trial in reversed(sweep.trials()):
-        if (state := trial.state()).is_active:
+    for state in _states(sweep, Job.state):
+        if state.is_active:
             return
         states.append(state)
-    states.reverse()
     with suppress(OSError):
         if sweep.exists() and (earlier := sweep.state()).is_active:
-            sweep.task.write_state(earlier._replace(started=_first_start(states)))
-            sweep.finish(_outcome(sweep, states))
+            ended = earlier._replace(started=_first_start(states), trials=_tally(states))
+            sweep.task.write_state(ended)
+            sweep.finish(_outcome(sweep, states[::-1]))
+
+
+def _states(sweep: Job, state_of: Callable[[Job], State]) -> Iterator[State]:
+    """The last trial's first. All that have no folder are alike, so one of them answers for all."""
+    with_folders, of_the_rest = {trial.number for trial in sweep.trials_with_folders()}, None
+    for number in reversed(sweep.trial_numbers()):
+        if number in with_folders:
+            yield state_of(sweep.trial(number))
+        else:
+            of_the_rest = of_the_rest or state_of(sweep.trial(number))
+            yield of_the_rest
 
 
 class SweepCustody(Custody):
     def __init__(self, inner: Custody) -> None:
         self._inner = inner
-        self._states: dict[str, dict[str, State]] = {}
+        self._ended: dict[str, State] = {}
+        self._tallies: dict[str, dict[str, int]] = {}
         self._next_look: dict[str, float] = {}
 
     def admit(self, job: Job, facts: HostFacts) -> None:
@@ -46,13 +58,16 @@ class SweepCustody(Custody):
 
     def state(self, job: Job) -> State:
         state, began = self._inner.state(job), time.monotonic()
-        known = self._states.setdefault(job.id, {})
-        for trial in job.trials():
-            if known.get(trial.id, State()).is_active:
-                known[trial.id] = self._inner.state(trial)
+        if state.trials and not state.is_active:
+            self._tallies[job.id] = state.trials
+            return state
+        if self._inner.is_elsewhere():  # where any trial can be ended behind ferry's back
+            states = list(map(self._state_of_trial, job.trials()))
+        else:
+            states = list(_states(job, self._state_of_trial))
+        self._tallies[job.id] = _tally(states)
         took_s = time.monotonic() - began
         self._next_look[job.id] = began + max(_SHORTEST_PAUSE_S, 10 * took_s)
-        states = list(known.values())
         if state.state != "queued":
             return state
         if not any(each.is_active for each in states):
@@ -74,13 +89,14 @@ class SweepCustody(Custody):
 
     def details(self, job: Job) -> Json:
         assert job.plan.sweep
-        tally = {"trials": self._tally(job), "metric": job.plan.sweep.metric}
+        tally = {"trials": self._tallies[job.id], "metric": job.plan.sweep.metric}
         return {**self._inner.details(job), **tally}
 
     def remark(self, job: Job) -> tuple[object, str] | None:
-        tally = self._tally(job)
+        tally = dict(self._tallies.get(job.id, {}))
         if set(tally) <= {"queued"}:
-            return self._inner.remark(job)
+            has_begun = not job.trial(1).is_waiting_trial()  # since the tally was taken
+            return None if has_begun else self._inner.remark(job)
         tally["queued"] = tally.get("queued", 0) + tally.pop("preparing", 0)
         words = ", ".join(f"{count} {state}" for state, count in tally.items() if count)
         return words, f"trials: {words}"
@@ -95,9 +111,15 @@ class SweepCustody(Custody):
     def has_offspring(self, job: Job) -> bool:
         return self._inner.has_offspring(job)
 
-    def _tally(self, job: Job) -> dict[str, int]:
-        states = self._states.get(job.id, {}).values()
-        return dict(sorted(Counter(state.state for state in states).items(), reverse=True))
+    def _state_of_trial(self, trial: Job) -> State:
+        state = self._ended.get(trial.id) or self._inner.state(trial)
+        if not state.is_active:
+            self._ended[trial.id] = state
+        return state
+
+
+def _tally(states: Sequence[State]) -> dict[str, int]:
+    return dict(sorted(Counter(state.state for state in states).items(), reverse=True))
 
 
 def _first_start(states: Sequence[State]) -> float | None:

@@ -59,8 +59,9 @@ def _rank(link: Link, job: KnownJob, options: Options, shows_table: bool) -> Non
         ranking.print_trials(rows, metric)
     if options.csv:
         ranking.export(rows, metric, Path(options.csv))
-    if not options.no_pull and (folder := pull.runs_folder(job) / job.id).exists():
-        ranking.export(rows, metric, folder / "trials.csv")
+    folder = Path(options.to) if options.to else pull.runs_folder(job) / job.id
+    if not options.no_pull and folder.exists():
+        ranking.keep_beside_outputs(rows, metric, folder)
 
 
 def describe_pull(pulled: Pulled, job: KnownJob) -> None:

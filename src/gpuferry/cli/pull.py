@@ -6,11 +6,11 @@ import click
 
 from gpuferry import backends
 from gpuferry.agent.errors import FerryError
-from gpuferry.cli import parameters
+from gpuferry.cli import parameters, ranking
 from gpuferry.cli.ending import describe_pull
 from gpuferry.cli.output import print_json, voice
 from gpuferry.jobs.pull import pull as pull_outputs
-from gpuferry.jobs.trials import pull_all
+from gpuferry.jobs.trials import fetch, pull_all
 
 
 @click.command()
@@ -30,6 +30,11 @@ def pull(job: str, globs: tuple[str, ...], as_json: bool, **given: Any) -> None:
         pulled = (pull_all if found.is_sweep else pull_outputs)(
             backend.storage, found, voice, to=to, globs=globs
         )
+        if found.is_sweep and found.report and pulled.folder.exists():
+            metric = ranking.metric_of(found.report, None)
+            ranking.keep_beside_outputs(
+                fetch(backend.storage, found.id, metric), metric, pulled.folder
+            )
     describe_pull(pulled, found)
     if not (pulled.files or pulled.set_aside or pulled.skipped):
         if globs:

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from gpuferry.agent.errors import UsageError
 from gpuferry.agent.records import Json
 from gpuferry.cli import views
 from gpuferry.cli.output import print_table, voice
 from gpuferry.jobs import trials
 from gpuferry.jobs.trials import Metric
+from gpuferry.plan.textfiles import shown
 
 
 def metric_of(report: Json, typed: str | None) -> Metric | None:
@@ -35,7 +37,20 @@ def print_trials(rows: Sequence[Json], metric: Metric | None) -> None:
         )
 
 
+def keep_beside_outputs(rows: Sequence[Json], metric: Metric | None, folder: Path) -> None:
+    """Without the table, nothing says which folder had which values. One with figures is kept."""
+    table = folder / "trials.csv"
+    if metric or not table.exists() or _has_no_figures(table, rows):
+        export(rows, metric, table)
+
+
+def _has_no_figures(table: Path, rows: Sequence[Json]) -> bool:
+    return table.read_bytes().splitlines()[:1] == trials.as_csv(rows, None).splitlines()[:1]
+
+
 def export(rows: Sequence[Json], metric: Metric | None, path: Path) -> None:
+    if path.exists() and path.suffix != ".csv" and not path.is_char_device():
+        raise UsageError(f"--csv would overwrite {shown(path)}", "a name that ends in .csv")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(trials.as_csv(rows, metric))
 

@@ -34,6 +34,12 @@ def release(ids: tuple[str, ...], everything: bool, as_json: bool, **given: Any)
     if len(chosen) > 1 and not (ids or everything):
         lines = "".join(f"\n    {each['id']}: {booked.describe(each)}" for each in chosen)
         raise UsageError(f"that could be any of:{lines}", "one of these ids, or --all")
+    for each in chosen if gpu_ids else ():
+        if {gpu["index"] for gpu in each["gpus"]} - set(gpu_ids or ()):
+            raise UsageError(
+                f"reservation {each['id']} is of {booked.describe(each)}, and goes only as a whole",
+                f"ferry release {each['id']}, and reserve what you still need",
+            )
     for each in chosen:
         with backends.connect(pool[each["host"]]) as backend:
             backend.storage.call("release", ids=[each["id"]])

@@ -28,7 +28,7 @@ from gpuferry.plan.program import Program
 from gpuferry.plan.spec import Spec
 
 _ID_LETTERS = "abcdefghjkmnpqrstuvwxyz23456789"  # none that can be mistaken for another
-_OF_THE_MOMENT = ("on", "from_", "detach", "dry_run", "quiet", "verbose")
+_OF_THE_MOMENT = ("on", "from_", "detach", "dry_run", "quiet", "verbose", "csv")
 _LOCAL_ONLY = ("env_file", "secret", "to", "port")
 
 
@@ -90,9 +90,15 @@ def what_is_left(spec: Spec, earlier: Precedent, only_failed: bool) -> Spec | No
         trials = [trial for trial in trials if trial["state"] != "succeeded"]
         if spec.target.place != earlier.job.target.place:
             raise FerryError("a sweep resumes only where it ran", "ferry resume for each trial")
-    resumed = [trial["id"] if trial["started"] else None for trial in trials if earlier.resume]
+    resumed = [_folder_to_resume(trial, earlier.plan) for trial in trials if earlier.resume]
     rows = [[trial["parameters"][name] for name in sweep.names] for trial in trials]
     return spec._replace(sweep=sweep._replace(rows=rows, resumed=resumed)) if rows else None
+
+
+def _folder_to_resume(trial: Json, plan: Plan) -> str | None:
+    """One that never started has none of its own, and starts as it would have."""
+    own: str = trial["id"]
+    return own if trial["started"] else plan.trial(int(own.partition(".")[2])).cargo.resumed_job
 
 
 def gather(

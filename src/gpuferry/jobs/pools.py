@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from gpuferry import backends
@@ -102,8 +102,12 @@ def move(
                 if successor is None:
                     submission.withdraw()
     finally:
-        with suppress(FerryError):
+        try:
             source.storage.call("let_go", job=job.id, moved=successor is not None)
+        except FerryError as error:
+            if successor:
+                reporter.warn(f"{error.message}; job {job.id} may run there too: cancel it")
+        else:
             if successor:
                 index.forget(job.id)
     return successor

@@ -19,8 +19,9 @@ from gpuferry.link.transfer import Advance
 
 _PULLS_AT_ONCE = 8
 _LESS_IS_BETTER = re.compile(
-    r"loss|err|cost|entropy|perplexity|divergence|latency|time"
-    r"|(?<![a-z])(mae|mse|rmse|mape|msle|nll|ppl|wer|cer|fid|bpb|bpc|eer)(?![a-z])"
+    r"(loss(es)?|error|entropy|perplexity|divergence)(?![a-z])"
+    r"|(?<![a-z])(err|cost|time|latency"
+    r"|mae|mse|rmse|mape|msle|nll|ppl|wer|cer|fid|bpb|bpc|eer)(?![a-z])"
 )
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?(e[-+]\d+)?")
 
@@ -81,7 +82,9 @@ def as_csv(trials: Sequence[Json], metric: Metric | None) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     names, figures = list(trials[0]["parameters"]), [metric.name] if metric else []
-    writer.writerow(map(_as_text, ["job", "state", *names, *figures]))
+    taken = {"job", "state", *figures}
+    headings = [f"{{{name}}}" if name in taken else name for name in names]
+    writer.writerow(map(_as_text, ["job", "state", *headings, *figures]))
     for trial in trials:
         values = [_as_cell(trial["parameters"][name]) for name in names]
         writer.writerow([trial["id"], trial["state"], *values, *map(trial["metrics"].get, figures)])

@@ -132,9 +132,15 @@ def project_layer(project: Path, user: UserConfig) -> Json:
         raise UsageError(
             f"{textfiles.where(path, layer['on'])}: a project may name only your configured "
             f"targets, and {layer['on']} is not one",
-            f"add [targets.{layer['on']}] to {homes.config_file()}",
+            f"add {_entry_for(layer['on'])} to {homes.config_file()}",
         )
     return layer
+
+
+def _entry_for(on: str) -> str:
+    if re.fullmatch(r"[\w-]+", on):
+        return f"[targets.{on}]"
+    return f'[targets.NAME] with on = "{on}"'
 
 
 def _project_table(project: Path) -> tuple[Path, Json]:

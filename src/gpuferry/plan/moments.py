@@ -57,6 +57,8 @@ def _from_words(typed: str, text: str, now: float) -> float:
     clock = _clock(re.sub(rf"\b({days}|at|on)\b", "", typed, count=2).strip(), text)
     here = datetime.fromtimestamp(now - _LATENESS_S)
     today = datetime.fromtimestamp(now).date()
+    if named and "midnight" in typed:
+        raise UsageError(f"{text} could be that day's beginning or its end", "0:00 or 23:59")
     if named and named[1] in ("today", "tomorrow"):
         return _in_local_zone(datetime.combine(today + timedelta(named[1] == "tomorrow"), clock))
     coming = (datetime.combine(here.date() + timedelta(ahead), clock) for ahead in range(8))

@@ -24,6 +24,16 @@ class _Range(NamedTuple):
     high: float
     is_whole: bool
     is_logarithmic: bool
+    width: int  # of a whole number, as in 01..10
+
+    def each(self, name: str) -> list[str]:
+        if not self.is_whole or self.is_logarithmic:
+            raise UsageError(
+                f"--grid: the range of {name} is not of whole numbers, so it has no steps",
+                "--random N to draw from it, or a list",
+            )
+        _check_size(int(self.high - self.low) + 1)
+        return [str(n).zfill(self.width) for n in range(int(self.low), int(self.high) + 1)]
 
     def draw(self, chance: random.Random) -> str:
         if self.is_logarithmic:
@@ -32,7 +42,7 @@ class _Range(NamedTuple):
             value = chance.randint(int(self.low), int(self.high))
         else:
             value = chance.uniform(self.low, self.high)
-        return str(round(value)) if self.is_whole else f"{value:.6g}"
+        return str(round(value)).zfill(self.width) if self.is_whole else f"{value:.6g}"
 
 
 def build(
@@ -69,7 +79,10 @@ def unused_names(sweep: Sweep, spec: Spec) -> list[str]:
 
 def stray_placeholders(sweep: Sweep, spec: Spec) -> list[str]:
     """Arguments that are nothing but a `{NAME}` that the sweep does not have."""
-    found = (re.fullmatch(r"(?:[\w.+-]+=)?\{(\w+)\}", word) for word in spec.program.words[1:])
+    found = (
+        re.fullmatch(r"(?:[\w.+-]+=)?\{(\w+(?::[\w.]+)?)\}", word)
+        for word in spec.program.words[1:]
+    )
     return [match[1] for match in found if match and match[1] not in sweep.names]
 
 
@@ -77,17 +90,31 @@ def _axis(text: str) -> tuple[str, list[str] | _Range]:
     name, equals, values = (part.strip() for part in text.partition("="))
     if not (equals and values and _NAME.fullmatch(name)):
         raise UsageError(f"--grid: {text!r} is not NAME=A,B,...", "--grid lr=0.1,0.01")
-    if match := _RANGE.fullmatch(values):
-        low, high = float(match[2]), float(match[3])
-        if low > high or (match[1] and low <= 0):
-            raise UsageError(f"--grid: {values} is not a range", "LOW..HIGH; with log:, above zero")
-        return name, _Range(low, high, not re.search(r"[.eE]", match[2] + match[3]), bool(match[1]))
+    if whole := _range(values):
+        return name, whole
     items = _split(values)
     if "" in items:
         raise UsageError(
             f"--grid: {text!r} has an empty value", 'no spaces, or "" for an empty one'
         )
-    return name, [item[1:-1] if re.fullmatch(r'".*"', item) else item for item in items]
+    listed: list[str] = []
+    for item in items:
+        if part := _range(item):
+            listed += part.each(name)
+        else:
+            listed.append(item[1:-1] if re.fullmatch(r'".*"', item) else item)
+    return name, listed
+
+
+def _range(text: str) -> _Range | None:
+    match = _RANGE.fullmatch(text)
+    if not (match or re.fullmatch(r"(log:)?[-+\d.e]*\d\.\.[-+\d.e]*", text)):
+        return None
+    if not match or float(match[2]) > float(match[3]) or (match[1] and float(match[2]) <= 0):
+        raise UsageError(f"--grid: {text} is not a range", "LOW..HIGH; with log:, above zero")
+    is_whole = not re.search(r"[.eE]", match[2] + match[3])
+    width = len(match[2]) if match[2].startswith("0") else 0
+    return _Range(float(match[2]), float(match[3]), is_whole, bool(match[1]), width)
 
 
 def _split(values: str) -> list[str]:
@@ -107,14 +134,7 @@ def _split(values: str) -> list[str]:
 
 
 def _combinations(axes: dict[str, list[str] | _Range]) -> list[Sequence[str]]:
-    lists = []
-    for name, axis in axes.items():
-        if isinstance(axis, _Range):
-            if not axis.is_whole or axis.is_logarithmic:
-                raise UsageError(f"--grid: {name} has no end of values", "--random N, or a list")
-            _check_size(int(axis.high - axis.low) + 1)
-            axis = list(map(str, range(int(axis.low), int(axis.high) + 1)))
-        lists.append(axis)
+    lists = [a.each(name) if isinstance(a, _Range) else a for name, a in axes.items()]
     _check_size(math.prod(map(len, lists)))
     return list(product(*lists))
 

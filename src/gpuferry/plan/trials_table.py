@@ -35,7 +35,7 @@ def read(path: Path) -> tuple[list[str], list[list[str]]]:
     if number := next((name for name in names if re.fullmatch(r"[-+\d.,e]*\d", name)), None):
         raise UsageError(
             f"{shown}, line {header_line}: {number} is no name",
-            "a first line that names the columns",
+            "a first line with a name for each column, and points rather than commas in decimals",
         )
     rows = []
     for line, cells in body:

@@ -34,6 +34,7 @@ _NOMINAL_GIB = (
     192,
 )
 
+LEAST_SHARE_MIB = 512  # about what CUDA itself takes
 UNLISTED_MIG = "MIG instance"
 NO_INSTANCES = "it is in MIG mode, and no instance of it can be found"
 
@@ -93,7 +94,7 @@ class GpuRequest(NamedTuple):
 
     @property
     def share_mib(self) -> int | None:
-        return self.memory_mib if self.shares else None
+        return max(self.memory_mib or 0, LEAST_SHARE_MIB) if self.shares else None
 
     def candidates(self, gpus: Sequence[Gpu]) -> list[Gpu]:
         """The GPUs that would do, whether free or not."""

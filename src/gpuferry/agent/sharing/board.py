@@ -47,12 +47,16 @@ class Waiter(NamedTuple):
     uid: int
     since: float  # it began to wait, or a lease of its user's last began or ended
     wants: Sequence[Want]
+    kept_since: float | None = None  # others have been turned away from GPUs that are kept for it
 
 
 class Board(NamedTuple):
     holdings: Sequence[Holding] = ()
     reservations: Sequence[Reservation] = ()
     waiters: Sequence[Waiter] = ()
+
+    def joined_by(self, waiter: Waiter) -> Board:
+        return self._replace(waiters=[*self.waiters, waiter])
 
     def without(self, name: str) -> Board:
         return Board(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 
 from gpuferry.agent.custody import Custody
@@ -10,8 +11,10 @@ from gpuferry.agent.facts import HostFacts
 from gpuferry.agent.jobs import Job, Outcome, State
 from gpuferry.agent.launcher import Starter
 from gpuferry.agent.naming import host_name
+from gpuferry.agent.quantities import format_duration
 from gpuferry.agent.records import Json
 from gpuferry.agent.root import Root
+from gpuferry.agent.sharing.ledger import Ledger, user_name
 from gpuferry.agent.sharing.waitlist import Standing, Waitlist
 
 _REVIVAL_S = 2
@@ -66,6 +69,24 @@ class HostCustody(Custody):
             return None
         place = f"number {standing.place} in the queue, " if standing.place else ""
         return standing, place + standing.reason
+
+    def warning(self, job: Job) -> str | None:
+        ahead = self._reservation_ahead(job) if job.plan.gpus.number else None
+        return "; ".join(filter(None, (super().warning(job), ahead))) or None
+
+    def _reservation_ahead(self, job: Job) -> str | None:
+        now = time.time()
+        others = [
+            r for r in Ledger().board().reservations if r.uid != os.geteuid() and r.start > now
+        ]
+        if job.plan.time_limit_s or not others:
+            return None
+        first = min(others, key=lambda reservation: reservation.start)
+        lead = format_duration(first.start - now)
+        return (
+            f"{user_name(first.uid)} has reserved a GPU there in {lead}; "
+            "the job has no --time, so it may run into that, and will not be stopped"
+        )
 
     def deliver_request(self, job: Job) -> None:
         super().deliver_request(job)

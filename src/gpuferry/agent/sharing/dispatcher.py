@@ -19,8 +19,8 @@ from gpuferry.agent.jobs import Job, Outcome
 from gpuferry.agent.launcher import Forker
 from gpuferry.agent.naming import host_name
 from gpuferry.agent.root import Root
-from gpuferry.agent.sharing import entries, rule, turns, usage
-from gpuferry.agent.sharing.board import Board, Want
+from gpuferry.agent.sharing import entries, granting, rule, usage
+from gpuferry.agent.sharing.board import Board, Waiter, Want
 from gpuferry.agent.sharing.custody import HostCustody
 from gpuferry.agent.sharing.feeder import Feeder
 from gpuferry.agent.sharing.ledger import Ledger, PlaceInLine
@@ -56,6 +56,8 @@ class _Dispatcher:
         self._place: PlaceInLine | None = None
         self._shown: object = None
         self._since = time.time()
+        self._favoured: dict[str, float] = {}  # since when, by job
+        self._held_until: dict[str, float] = {}
         self._report = Report()
         self._driver_poll_s = _SHORTEST_DRIVER_POLL_S
         self._read_at = self._listed_at = self._beat_at = 0.0
@@ -73,8 +75,8 @@ class _Dispatcher:
                 processes.reap_children()
                 if not self._waitlist.has_parked_jobs():
                     break
-                wants, self._listed_at = self._parked_wants(), time.monotonic()
-                preparing = turns.being_prepared(self._root, self._waitlist)
+                wants, self._listed_at = self._tend_waitlist(), time.monotonic()
+                preparing = granting.being_prepared(self._root, self._waitlist)
             board = self._others()
             if ended := [h for h in last_board.holdings if h not in board.holdings]:
                 self._read_at, self._driver_poll_s = 0, _SHORTEST_DRIVER_POLL_S
@@ -87,8 +89,8 @@ class _Dispatcher:
         if self._place:
             self._place.release()
 
-    def _parked_wants(self) -> list[Want]:
-        """Of GPUs. Trials that need none are started on the way."""
+    def _tend_waitlist(self) -> list[Want]:
+        """Look after the sweeps, start trials that need no GPU, and return what waits for one."""
         wants = []
         for want in self._waitlist.wants(PARKED):
             if want.job not in self._feeders and want.job not in self._standings:
@@ -96,20 +98,22 @@ class _Dispatcher:
                 if job and job.plan.sweep:
                     self._feeders[want.job] = Feeder(job, self._custody)
             if feeder := self._feeders.get(want.job):
-                want = want._replace(copies=feeder.room())
+                feeder.tend()
+                want = want._replace(copies=feeder.room)
                 if feeder.is_done:
                     self._waitlist.remove(want.job)
                     del self._feeders[want.job]
                 elif not want.number:
                     for trial in filter(None, (feeder.next_trial() for _ in range(want.copies))):
                         self._forker.start(trial, again=True)
-            wants += [want] * bool(want.number and want.copies)
+            if want.number and want.copies and time.monotonic() > self._held_until.get(want.job, 0):
+                wants.append(want)
         return wants
 
     def _take_turn(self, ready: Sequence[Want], preparing: Sequence[Want], board: Board) -> bool:
-        """Whether a job was started."""
+        """Whether the waitlist has to be read again."""
         if not ready:
-            self._show([])
+            self._show(self._as_waiter([]))
             return False
         grants, cards = self._decide(ready, preparing, board)
         if grants or self._is_reading_due():
@@ -118,7 +122,7 @@ class _Dispatcher:
             ended = [holding for holding in board.holdings if holding not in later.holdings]
             board = later._replace(holdings=[*later.holdings, *ended])
             grants, cards = self._decide(ready, preparing, board)
-        if [grant for grant in grants if self._start(grant, cards)]:
+        if [grant for grant in grants if self._act_on(grant, cards)]:
             return True
         if grants:  # rivals that both withdrew must not meet again
             time.sleep(os.urandom(1)[0] / 255 * _LEDGER_POLL_S)
@@ -130,23 +134,32 @@ class _Dispatcher:
         self, ready: Sequence[Want], preparing: Sequence[Want], board: Board
     ) -> tuple[list[Grant], list[Card]]:
         cards = usage.cards(self._report.gpus, board)
-        wants = turns.in_turn(ready, preparing, board, cards)
-        self._show(wants)
-        return turns.own_grants(turns.with_own(board, wants, self._since), cards, wants), cards
+        wants = granting.in_turn(ready, preparing, board, cards)
+        grants, favoured = granting.own_part(board, cards, self._as_waiter(wants))
+        known = {want.job: self._favoured[want.job] for want in wants if want.job in self._favoured}
+        self._favoured = {**{job_id: time.time() for _, job_id in favoured}, **known}
+        self._show(self._as_waiter(wants))
+        return grants, cards
 
-    def _start(self, grant: Grant, cards: Sequence[Card]) -> bool:
+    def _as_waiter(self, wants: Sequence[Want]) -> Waiter:
+        return granting.as_waiter(wants, self._since, min(self._favoured.values(), default=None))
+
+    def _act_on(self, grant: Grant, cards: Sequence[Card]) -> bool:
+        """False if a rival was quicker."""
         feeder = self._feeders.get(grant.want.job)
         job = feeder.peek() if feeder else self._find(grant.want.job)
         if job and not feeder and job.task.supervisor.is_held():
-            self._waitlist.unpark(job.id)  # it is being moved to another host, or ended
+            self._held_until[job.id] = time.monotonic() + 1  # it is being moved to another host
             return True
         if not job:
             return True
         named = grant._replace(want=grant.want._replace(job=job.id))
-        if not (lease := turns.lease(self._ledger, named, cards)):
+        if not (lease := granting.lease(self._ledger, named, cards)):
             return False
         if feeder:
             feeder.next_trial()
+        self._waitlist.unpark(job.id)
+        self._favoured.pop(grant.want.job, None)
         gpus = [gpu for gpu in self._report.gpus if gpu.uuid in grant.gpus]
         self._forker.start_with(job, lease, gpus)
         os.close(lease.lock)
@@ -167,14 +180,14 @@ class _Dispatcher:
         board = self._ledger.board()
         return board.without(self._place.name) if self._place else board
 
-    def _show(self, wants: Sequence[Want]) -> None:
+    def _show(self, waiter: Waiter) -> None:
         if self._place and not self._place.exists():  # the ledger was swept
             self._place.release()
             self._place, self._shown = None, None
-        if self._shown != (self._since, wants) and (wants or self._place):
+        if self._shown != waiter and (waiter.wants or self._place):
             self._place = self._place or self._ledger.join_line()
-            self._place.show(self._since, wants)
-            self._shown = (self._since, wants)
+            self._place.show(waiter)
+            self._shown = waiter
 
     def _beat(self) -> None:
         if time.monotonic() - self._beat_at > entries.SILENCE_S / 8:
@@ -187,7 +200,7 @@ class _Dispatcher:
         return time.monotonic() - self._read_at > self._driver_poll_s
 
     def _read_driver(self) -> None:
-        self._report = turns.read_driver(self._beat)
+        self._report = granting.read_driver(self._beat)
         self._read_at = time.monotonic()
         self._driver_poll_s = min(self._driver_poll_s * 3, _LONGEST_DRIVER_POLL_S)
 
@@ -205,7 +218,7 @@ class _Dispatcher:
 
     def _post_standings(self, wants: Sequence[Want], board: Board, cards: Sequence[Card]) -> None:
         places: dict[str, int] = {}
-        line = rule.order(turns.with_own(board, wants, self._since), cards)
+        line = rule.order(board.joined_by(self._as_waiter(wants)), cards)
         for place, (uid, want) in enumerate(islice(line, entries.MAX_COPIES), 1):
             if uid == os.geteuid():
                 places.setdefault(want.job, place)

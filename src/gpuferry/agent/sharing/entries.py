@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, Iterator, Tuple, Union
 
 from gpuferry.agent import records
+from gpuferry.agent.gpus.model import LEAST_SHARE_MIB
 from gpuferry.agent.processes import Process, owner_of, this_boot
 from gpuferry.agent.sharing.board import Holding, Reservation, Waiter, Want
 
@@ -26,6 +27,7 @@ Dated = Tuple[int, Entry]  # with when it was written, which no user can set bac
 
 LEASE, RESERVATION, QUEUE = "lease", "reservation", "queue"
 MAX_ENTRY_BYTES = 64 * 1024
+HORIZON_S = 14 * 86400  # for reservations: systemd deletes what lies in /var/tmp for 30 days
 MAX_COPIES = 10_000
 SILENCE_S = 4  # after which a waiter is taken to be stopped
 
@@ -87,7 +89,7 @@ def _read(folder: int, name: str, author: int) -> Dated | None:
 def _reservation(name: str, author: int, record: Any) -> Reservation | None:
     start, end = _moment(record["from"]), _moment(record["until"])
     gpus, note = _uuids(record["gpus"]), printable(record.get("note", ""))
-    is_current = end > max(start, time.time())
+    is_current = max(start, time.time()) < end < time.time() + 2 * HORIZON_S
     return Reservation(printable(name), author, gpus, start, end, note) if is_current else None
 
 
@@ -100,7 +102,8 @@ def _waiter(name: str, author: int, record: Any) -> Waiter:
             copies_left -= copies
             want = Want(printable(job), _moment(ticket), candidates, int(number), _size(share_mib))
             wants.append(want._replace(limit_s=limit_s and _moment(limit_s), copies=copies))
-    return Waiter(name, author, _moment(record["since"]), wants)
+    kept_since = record.get("kept_since")
+    return Waiter(name, author, _moment(record["since"]), wants, kept_since and _moment(kept_since))
 
 
 def _of_a_later_release(name: str, author: int, record: Any, is_locked: bool) -> Holding | None:
@@ -127,7 +130,7 @@ def _moment(value: Any) -> float:
 
 
 def _size(value: Any) -> int | None:
-    return None if value is None else max(int(_moment(value)), 1)
+    return None if value is None else max(int(_moment(value)), LEAST_SHARE_MIB)
 
 
 def _has_live_process(record: Any, author: int) -> bool:

@@ -23,14 +23,18 @@ class Feeder:
         self._waiting = deque(trial for trial in trials if not trial.task.has_state())
         self.is_done = False
 
-    def room(self) -> int:
-        """How many trials may start now. Also revives those that have lost their supervisor."""
+    def tend(self) -> None:
+        """Revive trials that have lost their supervisor, and end the sweep when it is over."""
         self._begun = [trial for trial in self._begun if self._custody.state(trial).is_active]
         if not self._sweep.exists() or self._sweep.firmest_request():
             self._waiting.clear()
         if not (self.peek() or self._begun):
             self.is_done = True
             sweeps.conclude(self._sweep)
+
+    @property
+    def room(self) -> int:
+        """How many trials may start now."""
         if self._limit is None:
             return len(self._waiting)
         return max(min(len(self._waiting), self._limit - len(self._begun)), 0)

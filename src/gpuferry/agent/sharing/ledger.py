@@ -79,12 +79,13 @@ class Lease(_OwnEntry):
 class PlaceInLine(_OwnEntry):
     """In force while it is locked and its holder beats, so a stopped one blocks nobody."""
 
-    def show(self, since: float, wants: Sequence[Want]) -> None:
+    def show(self, waiter: Waiter) -> None:
+        wants = waiter.wants
         among = sorted({uuid for want in wants for uuid in want.candidates})
         rows = [[w.job, w.ticket, list(map(among.index, w.candidates)), *w[3:]] for w in wants]
         while len(json.dumps([among, rows])) > entries.MAX_ENTRY_BYTES - 1024:
             del rows[len(rows) // 2 :]  # the first are what matters to others
-        self._write(since=since, among=among, wants=rows)
+        self._write(since=waiter.since, kept_since=waiter.kept_since, among=among, wants=rows)
 
 
 class Ledger:
@@ -94,14 +95,9 @@ class Ledger:
     def board(self) -> Board:
         dated = [entry for folder in self._folders() for entry in entries.read_folder(folder)]
         found = [entry for _, entry in sorted(dated, key=lambda pair: (pair[0], pair[1][0]))]
-        reservations: list[Reservation] = []
-        for new in (entry for entry in found if isinstance(entry, Reservation)):
-            # One that was written over another's, by hand or by a rival about to withdraw, is void.
-            if not any(old.overlaps(new.gpus, new.start, new.end) for old in reservations):
-                reservations.append(new)
         return Board(
             sorted((e for e in found if isinstance(e, Holding)), key=lambda entry: entry.name),
-            reservations,
+            [entry for entry in found if isinstance(entry, Reservation)],  # the oldest first
             sorted((e for e in found if isinstance(e, Waiter)), key=lambda entry: entry.name),
         )
 
@@ -131,7 +127,13 @@ class Ledger:
         body.update({"from": wanted.start, "until": wanted.end})
         entry = _OwnEntry(self._own_folder(), wanted.id, body)
         time.sleep(_CLOCK_TICK_S)  # so that any rival that we do not see is dated later
-        if wanted not in self.board().reservations:  # where the one written first prevails
+        reservations = self.board().reservations
+        if (
+            next(
+                (r for r in reservations if r.overlaps(wanted.gpus, wanted.start, wanted.end)), None
+            )
+            != wanted
+        ):
             entry.release()
             return False
         os.close(entry.lock)

@@ -9,7 +9,7 @@ from gpuferry.agent.launcher import Starter
 from gpuferry.agent.plan import Plan
 from gpuferry.agent.records import Json
 from gpuferry.agent.root import Root
-from gpuferry.agent.sharing import turns
+from gpuferry.agent.sharing import granting
 from gpuferry.agent.sharing.ledger import Ledger
 from gpuferry.agent.sharing.waitlist import Waitlist, want_of_request
 from gpuferry.agent.store import Store
@@ -20,7 +20,7 @@ def outlook(root: Root, plan: Plan) -> Json:
     want = want_of_request(plan.id, plan.gpus, plan.time_limit_s, gpus)
     known = resolutions.known(root, plan.stack) if plan.stack.uv else None
     return {
-        **turns.outlook(Waitlist(root), want, board, gpus),
+        **granting.outlook(Waitlist(root), want, board, gpus),
         "has_environment": not plan.stack.uv or bool(known and resolutions.is_built(known)),
         "has_data": not Store(root).missing(list(plan.cargo.data.values()), []),
     }
@@ -44,6 +44,5 @@ def let_go(job: Job, starter: Starter, *, moved: bool) -> None:
         waitlist.wake_dispatcher()
         return
     job.task.supervisor.release()
-    waitlist.park(job.id)
     if not waitlist.wake_dispatcher():
         starter.start_dispatcher()

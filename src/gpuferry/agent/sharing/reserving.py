@@ -15,9 +15,8 @@ from gpuferry.agent.quantities import format_duration
 from gpuferry.agent.records import Json
 from gpuferry.agent.sharing import entries, usage
 from gpuferry.agent.sharing.board import Board, Reservation
+from gpuferry.agent.sharing.entries import HORIZON_S
 from gpuferry.agent.sharing.ledger import Ledger, user_name
-
-HORIZON_S = 14 * 86400  # systemd deletes what has lain in /var/tmp for 30 days
 
 _TRIES = 5
 
@@ -44,10 +43,11 @@ def reserve(name: str, request: Json, start: float | None, length_s: float, note
             return _refusal(candidates, wanted.number, board, begin, length_s, gpus)
         free.sort(key=lambda gpu: usage.others_on(gpu, board, os.geteuid()))
         uuids = [gpu.uuid for gpu in free[: wanted.number]]
-        end = begin + length_s
-        ledger.try_reserve(
-            Reservation(name, os.geteuid(), uuids, begin, end, entries.printable(note))
+        made = Reservation(
+            name, os.geteuid(), uuids, begin, begin + length_s, entries.printable(note)
         )
+        if ledger.try_reserve(made):
+            return {"made": _describe(made, gpus, board)}
     raise FerryError(f"could not record the reservation in {ledger.top} on {host_name()}")
 
 

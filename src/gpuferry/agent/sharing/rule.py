@@ -6,12 +6,14 @@ Every user's dispatcher works out the same schedule, and acts on its own part of
    without getting or giving back a GPU.
 2. A user's jobs go in order: none takes a GPU that an earlier one of theirs is waiting for.
 3. A job gets all its GPUs or none. While it waits for leases to end, what comes free is kept for
-   it. Nothing is kept for one that waits for work outside ferry, or for a reservation.
+   it, and once that has cost another user a start, it stays first until it is served. Nothing is
+   kept for a job that waits for work outside ferry, or for a reservation.
 4. A GPU that another user has reserved, now or within the job's time limit, is not the job's.
 """
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from typing import Iterator, NamedTuple, Sequence
 
@@ -34,6 +36,11 @@ class Grant(NamedTuple):
     gpus: Sequence[str]
 
 
+class Schedule(NamedTuple):
+    grants: list[Grant]  # the jobs that may start now
+    favoured: set[tuple[int, str]]  # users and jobs for whose sake another user's has to wait
+
+
 class _Turns:
     """Whose turn it is."""
 
@@ -41,12 +48,16 @@ class _Turns:
         self._capacities = {card.uuid: card.capacity_mib for card in cards}
         self._held: Counter[int] = Counter()  # in thousandths of a GPU, so that ties are exact
         self._since: dict[int, float] = {}
+        self._kept_since: dict[int, float] = {}
         self._lines: dict[int, list[Want]] = {}
         for holding in board.holdings:
             self._count(holding.uid, holding.gpus or (), holding.share_mib)
         started = {(holding.uid, holding.job) for holding in board.holdings}
         for waiter in board.waiters:
             self._since[waiter.uid] = max(waiter.since, self._since.get(waiter.uid, waiter.since))
+            if waiter.kept_since:
+                earlier = self._kept_since.get(waiter.uid, math.inf)
+                self._kept_since[waiter.uid] = min(waiter.kept_since, earlier)
             wants = (want for want in waiter.wants if (waiter.uid, want.job) not in started)
             self._lines.setdefault(waiter.uid, []).extend(want for want in wants if want.copies > 0)
         for line in self._lines.values():
@@ -55,7 +66,7 @@ class _Turns:
     def __iter__(self) -> Iterator[tuple[int, Want]]:
         """Each must be answered with `serve` or `skip`."""
         while waiting := [uid for uid, line in self._lines.items() if line]:
-            uid = min(waiting, key=lambda uid: (self._held[uid], self._since[uid], uid))
+            uid = min(waiting, key=self._rank)
             yield uid, self._lines[uid][-1]
 
     def serve(self, uid: int, gpus: Sequence[str]) -> None:
@@ -63,10 +74,14 @@ class _Turns:
         if want.copies > 1:
             self._lines[uid].append(want._replace(copies=want.copies - 1))
         self._count(uid, gpus, want.share_mib)
+        self._kept_since.pop(uid, None)
         self._since[uid] = max(self._since.values()) + 1
 
     def skip(self, uid: int) -> None:
         self._lines[uid].pop()
+
+    def _rank(self, uid: int) -> tuple[float, ...]:
+        return self._kept_since.get(uid, math.inf), self._held[uid], self._since[uid], uid
 
     def _count(self, uid: int, gpus: Sequence[str], share_mib: int | None) -> None:
         for uuid in gpus:
@@ -74,33 +89,43 @@ class _Turns:
             self._held[uid] += 1000 * share_mib // capacity if share_mib and capacity else 1000
 
 
-def schedule(board: Board, cards: Sequence[Card], now: float) -> list[Grant]:
-    """The jobs that may start now."""
-    turns, holdings, grants = _Turns(board, cards), list(board.holdings), []
-    kept_from_all: set[str] = set()
-    kept_from: dict[int, set[str]] = {}
+def schedule(board: Board, cards: Sequence[Card], now: float) -> Schedule:
+    turns, result = _Turns(board, cards), Schedule([], set())
+    tenants = {card.uuid: [h for h in board.holdings if h.covers(card.uuid)] for card in cards}
+    kept_for: dict[str, tuple[int, str]] = {}  # by GPU, from everyone
+    kept_from: dict[int, set[str]] = {}  # by user, for their own earlier jobs
     for uid, want in turns:
-        usable = [
-            card
-            for card in cards
-            if card.uuid in want.candidates
-            and not card.is_taken_outside
-            and not reservation_in_the_way(board, card.uuid, uid, want.limit_s, now)
-        ]
-        kept = kept_from_all | kept_from.setdefault(uid, set())
-        free = [c for c in usable if c.uuid not in kept and has_room(c, holdings, want.share_mib)]
+        own = kept_from.setdefault(uid, set())
+        usable = [card for card in usable_for(want, uid, board, cards, now) if card.uuid not in own]
+        roomy = [card for card in usable if has_room(card, tenants[card.uuid], want.share_mib)]
+        free = [card for card in roomy if card.uuid not in kept_for]
         if len(free) >= want.number:
-            free.sort(key=lambda card: _preference(card, board, holdings, uid, now))
+            free.sort(key=lambda card: _preference(card, board, tenants[card.uuid], uid, now))
             gpus = [card.uuid for card in free[: want.number]]
-            grants.append(Grant(uid, want._replace(copies=1), gpus))
-            holdings.append(Holding("", uid, gpus, want.job, want.share_mib))
+            result.grants.append(Grant(uid, want._replace(copies=1), gpus))
+            for uuid in gpus:
+                tenants[uuid].append(Holding("", uid, gpus, want.job, want.share_mib))
             turns.serve(uid, gpus)
-        else:
-            uuids = {card.uuid for card in usable}
-            waits_only_for_leases = len(uuids - kept_from[uid]) >= want.number
-            (kept_from_all if waits_only_for_leases else kept_from[uid]).update(uuids)
-            turns.skip(uid)
-    return grants
+            continue
+        if len(roomy) >= want.number:
+            keepers = (kept_for[card.uuid] for card in roomy if card.uuid in kept_for)
+            result.favoured.update(keeper for keeper in keepers if keeper[0] != uid)
+        own.update(card.uuid for card in usable)
+        for card in usable if len(usable) >= want.number else ():
+            kept_for.setdefault(card.uuid, (uid, want.job))
+        turns.skip(uid)
+    return result
+
+
+def usable_for(want: Want, uid: int, board: Board, cards: Sequence[Card], now: float) -> list[Card]:
+    """The GPUs that it could have, once their leases had ended."""
+    return [
+        card
+        for card in cards
+        if card.uuid in want.candidates
+        and not card.is_taken_outside
+        and not reservation_in_the_way(board, card.uuid, uid, want.limit_s, now)
+    ]
 
 
 def order(board: Board, cards: Sequence[Card]) -> Iterator[tuple[int, Want]]:
@@ -123,18 +148,22 @@ def has_room(card: Card, holdings: Sequence[Holding], share_mib: int | None) -> 
 def reservation_in_the_way(
     board: Board, uuid: str, uid: int, limit_s: float | None, now: float
 ) -> Reservation | None:
-    others = (reservation for reservation in board.reservations if reservation.uid != uid)
-    return next((r for r in others if r.overlaps([uuid], now, now + (limit_s or 0))), None)
+    """Ferry makes none that overlap. One written by hand cannot keep a holder off their own."""
+    on_it = [r for r in board.reservations if r.overlaps([uuid], now, now + (limit_s or 0))]
+    own = [reservation for reservation in on_it if reservation.uid == uid]
+    return next(
+        (r for r in on_it if not any(r.overlaps([uuid], o.start, o.end) for o in own)), None
+    )
 
 
 def _preference(
-    card: Card, board: Board, holdings: Sequence[Holding], uid: int, now: float
+    card: Card, board: Board, tenants: Sequence[Holding], uid: int, now: float
 ) -> tuple[float, ...]:
     """The least is taken: the user's own reserved GPU; the fullest; one that nobody has booked."""
     booked = [r for r in board.reservations if card.uuid in r.gpus and r.end > now]
     return (
         not any(r.uid == uid and r.start <= now for r in booked),
-        -sum(holding.share_mib or 0 for holding in holdings if holding.covers(card.uuid)),
+        -sum(tenant.share_mib or 0 for tenant in tenants),
         -min((r.start for r in booked if r.uid != uid), default=float("inf")),
         card.draws_desktop,
     )

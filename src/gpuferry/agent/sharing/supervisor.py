@@ -12,9 +12,9 @@ from gpuferry.agent.gpus.model import Gpu
 from gpuferry.agent.jobs import Job, Outcome
 from gpuferry.agent.naming import host_name
 from gpuferry.agent.records import Json
-from gpuferry.agent.sharing import rule, turns, usage
+from gpuferry.agent.sharing import granting, rule, usage
 from gpuferry.agent.sharing.board import Want
-from gpuferry.agent.sharing.ledger import Lease, Ledger, user_name
+from gpuferry.agent.sharing.ledger import Lease, Ledger
 from gpuferry.agent.sharing.waitlist import Waitlist
 from gpuferry.agent.streams import Streams
 from gpuferry.agent.supervisor import Supervisor
@@ -34,7 +34,7 @@ class HostSupervisor(Supervisor):
         self._lease: Lease | None = None
         self._is_parked = False
         job.restore_variables()
-        if granted and granted[0].exists():  # else an earlier supervisor has given it back
+        if granted:
             self._hold(*granted)
 
     def run(self) -> None:
@@ -60,14 +60,14 @@ class HostSupervisor(Supervisor):
         if plan.sweep and want:
             self._park(None)
         board = Ledger().board()  # before the driver, which then shows what a lease has left behind
-        report = turns.read_driver(lambda: self._pause(0))
+        report = granting.read_driver(lambda: self._pause(0))
         want = want or self._waitlist.enlist(self._job, report.gpus)
         if len(want.candidates) < want.number:
             problem = report.fault or f"only {len(want.candidates)} of them can be used"
             raise FerryError(f"the GPUs of {host_name()} have failed: {problem}")
         if plan.sweep:
             self._park(None)
-        if lease := turns.take_at_once(self._job.root, self._waitlist, want, board, report.gpus):
+        if lease := granting.take_at_once(self._job.root, self._waitlist, want, board, report.gpus):
             self._hold(lease, [gpu for gpu in report.gpus if gpu.uuid in lease.gpus])
         else:
             self._park(usage.why_waiting(want, report.gpus, board))
@@ -79,17 +79,6 @@ class HostSupervisor(Supervisor):
             return
         self._update(gpus=list(map(_as_json, gpus)))
         self._note("using " + ", ".join(f"GPU {gpu.id} ({gpu.name})" for gpu in gpus))
-        if self._job.plan.time_limit_s is None:
-            self._mention_reservations(lease.gpus)
-
-    def _mention_reservations(self, uuids: list[str]) -> None:
-        for booked in Ledger().board().reservations:
-            if booked.uid != os.geteuid() and set(booked.gpus) & set(uuids):
-                hours = (booked.start - time.time()) / 3600
-                self._note(
-                    f"warning: {user_name(booked.uid)} has reserved this GPU in {hours:.1f} hours, "
-                    "and the job has no --time; it will not be stopped for that"
-                )
 
     def _meets_reservation(self) -> bool:
         assert self._lease

@@ -90,7 +90,7 @@ class _AllocatedSupervisor(Supervisor):
         is_up_to_slurm = (
             state == endings.REQUEUED
             or (state in _TAKEN_AWAY and self._batch.may_be_requeued)
-            or (state is None and self._allocation.is_ending)
+            or (state is None and (self._allocation.is_ending or self._is_leaving_already()))
         )
         if self._job.firmest_request() or not (is_up_to_slurm or self._deserves_retry(outcome)):
             super()._finish(outcome)
@@ -99,6 +99,14 @@ class _AllocatedSupervisor(Supervisor):
             self._requeue(outcome)
             if not self._attempt.start():
                 self._avoid_this_node()
+
+    def _is_leaving_already(self) -> bool:
+        """A script can requeue itself and exit before Slurm has told the node."""
+        if self._batch.may_be_requeued:
+            with suppress(FerryError):
+                rows = commands.table("squeue", ["State"], f"--jobs={self._allocation.id}")
+                return ["RUNNING"] not in rows
+        return False
 
     def _avoid_this_node(self) -> None:
         earlier = re.findall(r"^#SBATCH --exclude=(\S+)$", self._batch.script, re.MULTILINE)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from collections import Counter
 from typing import Callable, Sequence
 
 from gpuferry.agent.errors import FerryError
@@ -15,7 +16,7 @@ from gpuferry.agent.root import Root
 from gpuferry.agent.sharing import rule, usage
 from gpuferry.agent.sharing.board import Board, Waiter, Want
 from gpuferry.agent.sharing.ledger import Lease, Ledger
-from gpuferry.agent.sharing.rule import Card, Grant
+from gpuferry.agent.sharing.rule import Card, Grant, Schedule
 from gpuferry.agent.sharing.waitlist import PARKED, PREPARING, Waitlist
 
 
@@ -29,14 +30,17 @@ def read_driver(pause: Callable[[], None]) -> Report:
         reading.abandon()
 
 
-def with_own(board: Board, wants: Sequence[Want], since: float) -> Board:
-    return board._replace(waiters=[*board.waiters, Waiter("", os.geteuid(), since, wants)])
+def as_waiter(wants: Sequence[Want], since: float, kept_since: float | None = None) -> Waiter:
+    return Waiter("", os.geteuid(), since, wants, kept_since)
 
 
-def own_grants(board: Board, cards: Sequence[Card], wants: Sequence[Want]) -> list[Grant]:
-    ours = {want.job for want in wants}
-    grants = rule.schedule(board, cards, time.time())
-    return [grant for grant in grants if grant.uid == os.geteuid() and grant.want.job in ours]
+def own_part(board: Board, cards: Sequence[Card], waiter: Waiter) -> Schedule:
+    """Of the schedule, with `waiter` among the others."""
+    ours = {(waiter.uid, want.job) for want in waiter.wants}
+    grants, favoured = rule.schedule(board.joined_by(waiter), cards, time.time())
+    return Schedule(
+        [grant for grant in grants if (grant.uid, grant.want.job) in ours], favoured & ours
+    )
 
 
 def in_turn(
@@ -49,9 +53,13 @@ def in_turn(
     first = min((want.ticket for want in preparing), default=float("inf"))
     if all(want.ticket < first for want in ready):
         return list(ready)
-    alone = with_own(board._replace(waiters=[]), [*ready, *preparing], 0)
-    having_room = {grant.want.job for grant in own_grants(alone, cards, ready)}
-    return [want for want in ready if want.ticket < first or want.job in having_room]
+    alone = own_part(board._replace(waiters=[]), cards, as_waiter([*ready, *preparing], 0))
+    room = Counter(grant.want.job for grant in alone.grants)
+    return [
+        want if want.ticket < first else want._replace(copies=room[want.job])
+        for want in ready
+        if want.ticket < first or room[want.job]
+    ]
 
 
 def being_prepared(root: Root, waitlist: Waitlist) -> list[Want]:
@@ -79,8 +87,9 @@ def take_at_once(
         return None
     cards = usage.cards(gpus, board)
     earlier = [other for other in being_prepared(root, waitlist) if other.ticket < want.ticket]
-    grants = own_grants(with_own(board, [*earlier, want], want.ticket), cards, [want])
-    return lease(Ledger(), grants[0], cards) if grants else None
+    grants = own_part(board, cards, as_waiter([*earlier, want], want.ticket)).grants
+    grant = next((grant for grant in grants if grant.want.job == want.job), None)
+    return lease(Ledger(), grant, cards) if grant else None
 
 
 def outlook(waitlist: Waitlist, want: Want, board: Board, gpus: Sequence[Gpu]) -> Json:
@@ -89,21 +98,15 @@ def outlook(waitlist: Waitlist, want: Want, board: Board, gpus: Sequence[Gpu]) -
     is_shown = any(waiter.uid == os.geteuid() for waiter in board.waiters)
     unshown = [*waitlist.wants(PREPARING), *([] if is_shown else waitlist.wants(PARKED))]
     recent = [other for other in unshown if other.number and now - other.ticket < 3600]
-    board = with_own(board, [*recent, want], now)
+    waiter = as_waiter([*recent, want], now)
     ahead = 0
-    for uid, other in rule.order(board, cards):
+    for uid, other in rule.order(board.joined_by(waiter), cards):
         if (uid, other.job) == (os.geteuid(), want.job):
             break
         ahead += bool(set(other.candidates) & set(want.candidates))
-    usable = [
-        card
-        for card in cards
-        if card.uuid in want.candidates
-        and not card.is_taken_outside
-        and not rule.reservation_in_the_way(board, card.uuid, os.geteuid(), want.limit_s, now)
-    ]
+    usable = rule.usable_for(want, waiter.uid, board, cards, now)
     return {
-        "starts_now": bool(own_grants(board, cards, [want])),
+        "starts_now": any(g.want.job == want.job for g in own_part(board, cards, waiter).grants),
         "ahead": ahead,
         "is_stalled": len(usable) < want.number,  # no lease's end would let it start
         "gpus": len(usable),
