@@ -56,7 +56,6 @@ class Cluster:
         self.start_controller()
         for node in NODES:
             self.start_node(node)
-        eventually(lambda: self.run("sinfo", "-hN", "-o%t").split().count("idle") >= len(NODES))
         eventually(lambda: set(self.run("sinfo", "-hN", "-o%t").split()) == {"idle"})
 
     def run(self, program, *arguments, check=False):
@@ -170,15 +169,18 @@ class Cluster:
             f'#!/bin/sh\necho "export PATH={folder}/gpus-$SLURMD_NODENAME:$PATH"\n'
         )
         (folder / "prolog").chmod(0o755)
-        if self.run("slurmd", "-V").split()[-1] < "21":  # which began one above this
-            settings += "\nFirstJobId=0"
+        limits = "ConstrainRAMSpace=yes\nConstrainSwapSpace=yes\n"
+        if self.run("slurmd", "-V").split()[-1] < "21":
+            settings += "\nFirstJobId=0"  # it begins one above this
+        elif Path("/sys/fs/cgroup/memory").exists():
+            limits += "CgroupPlugin=cgroup/v1\n"
         common = _SETTINGS.format(folder=folder, munge=self._munge, host=_host_name())
         given = {line.split("=")[0].strip() for line in settings.splitlines()}
         lines = [*common.splitlines(), *nodes, *PARTITIONS.splitlines()]
         kept = [line for line in lines if line.split("=")[0].strip() not in given]
         (folder / "slurm.conf").write_text("\n".join([*kept, settings, ""]))
         (folder / "gres.conf").write_text("\n".join([*gres, ""]))
-        (folder / "cgroup.conf").write_text("ConstrainRAMSpace=yes\nConstrainSwapSpace=yes\n")
+        (folder / "cgroup.conf").write_text(limits)
         (folder / "plugstack.conf").touch()
         for program in COMMANDS:
             self.wrap(program)

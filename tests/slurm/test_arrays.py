@@ -36,6 +36,7 @@ def test_a_trial_or_the_whole_sweep_is_cancelled(lab, slurm):
     slurm.run("scancel", "1_4", check=True)
     lab.until(f"{sweep}.4", "cancelled")
     assert lab.json("show", sweep)["trials"] == {"running": 1, "queued": 26, "cancelled": 3}
+    assert slurm.jobs().count("PENDING") == 26
     assert lab.json("cancel", sweep)[0]["state"] == "cancelled"
     eventually(lambda: not {"PENDING", "RUNNING"} & set(slurm.jobs()))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import signal
 import subprocess
 from functools import lru_cache
 from typing import Collection, Sequence
@@ -24,6 +25,7 @@ _OF_AN_OUTER_JOB = re.compile(
     r"SLURMD?_|SRUN_|PMIX?_|FERRY_(?!LEDGER|TEST)|TMPDIR$|ENVIRONMENT$"
     r"|(CUDA|ROCR)_VISIBLE_DEVICES$|GPU_DEVICE_ORDINAL$|ZE_AFFINITY_MASK$"
 )
+_DISPLAY = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}  # Unix time; nothing cut short
 # With these, people filter and reshape what the programs print.
 _OF_THE_DISPLAY = re.compile(r"(SQUEUE|SINFO|SACCT|SCANCEL|SCONTROL)_")
 
@@ -39,7 +41,7 @@ class Refused(FerryError):
 def run(program: str, *arguments: str, cluster: str | None = None) -> str:
     variables = {k: v for k, v in _variables().items() if not _OF_THE_DISPLAY.match(k)}
     where = [f"--clusters={cluster}"] if cluster else []
-    return _run([program, *where, *arguments], {**variables, "SLURM_TIME_FORMAT": "%s"})
+    return _run([program, *where, *arguments], {**variables, **_DISPLAY})
 
 
 def table(
@@ -82,6 +84,8 @@ def configuration() -> dict[str, str]:
 
 
 def _run(command: Sequence[str], variables: dict[str, str]) -> str:
+    # Inside an allocation that is ending, Slurm's TERM would reach this child too.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
         done = subprocess.run(
             command,
@@ -99,6 +103,8 @@ def _run(command: Sequence[str], variables: dict[str, str]) -> str:
         ) from None
     except subprocess.TimeoutExpired:
         raise Unreachable(f"{command[0]} gave no answer in {_TIME_LIMIT_S} s") from None
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     if done.returncode == 0:
         return done.stdout
     lines = (done.stderr.strip() or done.stdout.strip() or f"{command[0]} failed").splitlines()

@@ -93,7 +93,9 @@ class SlurmCustody(Custody):
         booked = Booking(job).booked()
         if booked and (job.plan.sweep or job.is_waiting_trial()):
             with suppress(FerryError):  # should one start all the same, it finds the request
-                commands.run("scancel", "--state=PENDING", booked.id, cluster=booked.cluster)
+                # Given a filter and one task, scancel would take every task that waits with it.
+                only_waiting = ["--state=PENDING"] * bool(job.plan.sweep)
+                commands.run("scancel", *only_waiting, booked.id, cluster=booked.cluster)
         self.state(job)
 
     def warning(self, job: Job) -> str | None:
@@ -283,7 +285,7 @@ def _may_be_reused(booked: Booked) -> bool:
 def _outcome(job: Job, entry: Entry | None) -> Outcome:
     attempt, logged = job.task.last_attempt(), endings.state_in_log(job)
     exit_code = attempt.exit_code()
-    if exit_code is None and entry and attempt.start():
+    if exit_code is None and entry and entry.state == "FAILED" and attempt.start():
         exit_code = entry.exit_code or None
     if attempt.has_succeeded() and not logged:
         return Outcome("succeeded", 0)

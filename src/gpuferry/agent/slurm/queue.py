@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import socket
 import threading
 import time
@@ -79,7 +80,9 @@ class Queue:
         asked = time.time()
         options = ("--me", "--all", "--array", "--states=all")
         rows = commands.table("squeue", _FIELDS, *options, cluster=self._cluster)
-        self._snapshot = Snapshot(asked, {row[0]: _entry(*row[1:]) for row in rows})
+        self._snapshot = Snapshot(
+            asked, {id: _entry(*row[1:]) for row in rows for id in _ids(row[0])}
+        )
         self._tried, self._accounts = asked, None
         with suppress(OSError):
             files.private_folder(self._path.parent)
@@ -144,8 +147,20 @@ def _accounts(job_ids: Sequence[str], cluster: str | None) -> dict[str, Entry]:
     rows = (line.split("|", 3) for line in output.splitlines() if line.count("|") >= 3)
     return {
         job_id: Entry(state.partition(" ")[0], folder, _exit_code(code))  # "CANCELLED by 1000"
-        for job_id, state, code, folder in rows
+        for listed, state, code, folder in rows
+        for job_id in _ids(listed)
     }
+
+
+def _ids(listed: str) -> list[str]:
+    """Tasks of an array that ended together without running stay together: `12_[3-9:2,15%4]`."""
+    array, _, tasks = listed.partition("_[")
+    ranges = re.findall(r"(\d+)(?:-(\d+))?(?::(\d+))?", tasks.partition("%")[0])
+    return [
+        f"{array}_{task}"
+        for first, last, step in ranges
+        for task in range(int(first), int(last or first) + 1, int(step or 1))
+    ] or [listed]
 
 
 def _exit_code(code_and_signal: str) -> int:
