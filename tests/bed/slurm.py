@@ -9,6 +9,7 @@ import shlex
 import signal
 import socket
 import subprocess
+from pathlib import Path
 
 from tests.bed import needs
 from tests.bed.gpus import StandInGpus
@@ -89,12 +90,6 @@ class Cluster:
         """Take every GPU there, as another user might. Returns the job's number."""
         options = ("--parsable", "-o/dev/null", f"-p{partition}", f"-N{nodes}", "--gres=gpu:2")
         return self.run("sbatch", *options, "-t9", "--wrap=sleep 500", check=True).strip()
-
-    def hurry(self):
-        """Skip the pause that Slurm makes before it starts a requeued job."""
-        for job in self.run("squeue", "-hr", "-tPD", "-o%i %r").splitlines():
-            if job.endswith(" BeginTime"):
-                self.run("scontrol", "update", f"job={job.split()[0]}", "StartTime=now")
 
     def forget_jobs(self):
         """As the controller does with ended jobs after a while. The database keeps them."""

@@ -45,7 +45,7 @@ def test_a_trial_is_requeued_alone(lab, slurm):
     script = "[ {x}$FERRY_ATTEMPT = 21 ] && sleep 99; echo {x} $FERRY_ATTEMPT"
     words = ("--time=2s", "--retries=1", "--grid", "x=1,2", "--", "sh", "-c", script)
     sweep = lab.ferry("sweep", "-d", *words).stdout.strip()
-    eventually(lambda: slurm.hurry() or slurm.jobs() == ["COMPLETED"] * 2, 90)
+    eventually(lambda: slurm.jobs() == ["COMPLETED"] * 2, 90)
     assert lab.ferry("logs", sweep).stdout == "[trial 1] 1 1\n[trial 2] 2 2\n"
 
 

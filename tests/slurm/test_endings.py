@@ -10,6 +10,7 @@ from tests.bed.waiting import eventually
 
 pytestmark = pytest.mark.heavy
 
+UNWARNED = "--sbatch=--signal=USR2@1"  # in place of ferry's, and only for steps
 # It saves on TERM, slowly enough that a second TERM or an early KILL would show.
 TRAIN = """
     import os, signal, sys, time
@@ -96,9 +97,9 @@ def test_an_ending_reads_as_what_it_is(lab, end, memory):
 )
 def test_with_retries_it_is_requeued_and_finds_its_checkpoint(lab, end, settings):
     slurm = lab.cluster(settings=settings)
-    job = running(lab, "--retries", "1")
+    job = running(lab, "--retries", "1", UNWARNED)
     end(slurm)
-    eventually(lambda: slurm.hurry() or slurm.jobs()[0] == "COMPLETED", 120)  # with no client
+    eventually(lambda: slurm.jobs()[0] == "COMPLETED", 120)  # with no client
 
     saved = "early+" if end is fail_node else "early+TERM"
     assert lab.ferry("logs", job).stdout == f"ready\nresumed from {saved} in 2\n"
@@ -108,7 +109,7 @@ def test_with_retries_it_is_requeued_and_finds_its_checkpoint(lab, end, settings
 def test_a_warning_comes_before_the_limit(lab, slurm):
     job = running(lab, "--retries", "1")
     slurm.run("scontrol", "update", "job=1", "EndTime=now+115", check=True)
-    eventually(lambda: slurm.hurry() or slurm.jobs() == ["COMPLETED"], 90)
+    eventually(lambda: slurm.jobs() == ["COMPLETED"], 90)
     assert lab.ferry("logs", job).stdout == "ready\nresumed from early+TERM in 2\n"
     [log] = slurm.login.root.glob("jobs/*/0/slurm.log")
     assert "TIME LIMIT" not in log.read_text() and log.read_text().count("allocation begins") == 2
@@ -125,7 +126,7 @@ def test_retries_run_out_and_a_site_may_forbid_requeueing(lab, slurm):
 def test_where_nodes_cannot_call_slurm_the_next_contact_submits_it_again(lab, slurm):
     for program in ("sbatch", "scontrol"):
         slurm.wrap(program, '[ "$real" = /usr/bin/${0##*/} ] && exit 127; exec $real "$@"')
-    job = running(lab, "--retries", "1")
+    job = running(lab, "--retries", "1", UNWARNED)
     time_out(slurm)
     lab.ferry("wait", job)
     assert lab.ferry("logs", job).stdout == "ready\nresumed from early+TERM in 2\n"
@@ -208,7 +209,7 @@ def test_a_step_that_saves_and_exits_in_the_grace_time_has_not_succeeded(lab):
     job = running_under_srun(lab, "--gpus=1", "--retries=1")
     time.sleep(2.5)  # for the supervisor to have seen the step
     pre_empt(slurm)
-    eventually(lambda: slurm.hurry() or slurm.jobs()[0] == "COMPLETED", 90)
+    eventually(lambda: slurm.jobs()[0] == "COMPLETED", 90)
     assert lab.ferry("logs", job).stdout == "ready\nresumed from early+TERM in 2\n"
 
 
@@ -224,5 +225,5 @@ def test_with_retries_a_broken_gpu_costs_an_attempt_and_its_node_is_avoided(lab,
     slurm.gpus["n1"].mismatch = True
     slurm.gpus["n1"].publish()
     job = lab.detach("--retries=1", "--", "hostname")
-    eventually(lambda: slurm.hurry() or slurm.jobs() == ["COMPLETED"], 90)
+    eventually(lambda: slurm.jobs() == ["COMPLETED"], 90)
     assert (lab.ferry("logs", job).stdout, lab.json("show", job)["attempt"]) == ("n2\n", 2)

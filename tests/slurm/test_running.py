@@ -190,7 +190,7 @@ def test_a_batch_script_gets_the_signal_that_it_asks_for_and_can_requeue_itself(
     job = lab.detach("job.sbatch")
     lab.first_line(job)
     slurm.run("scontrol", "update", "job=1", "EndTime=now+115", check=True)
-    eventually(lambda: slurm.hurry() or lab.json("show", job)["state"] == "succeeded", 90)
+    eventually(lambda: lab.json("show", job)["state"] == "succeeded", 90)
     assert lab.ferry("logs", job).stdout == "ready\nresumed\n"
 
 
