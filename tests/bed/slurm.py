@@ -234,7 +234,7 @@ _SETTINGS = """
     PreemptMode=REQUEUE
     DefMemPerCPU=500
     SlurmdParameters=config_overrides
-    ReturnToService=2
+    ReturnToService=0
     KillWait=5
     GresTypes=gpu
 """

@@ -137,3 +137,17 @@ def test_a_process_name_cannot_steer_the_terminal(lab, rig):
     gpus[0].processes = [(lab.first_line(lab.detach("--gpus=0", "name.py")), "C", 300)]
     gpus.publish()
     assert "a?[2J?b)" in lab.until(lab.detach("--", "true"), "queued")["reason"]
+
+
+@pytest.mark.heavy
+def test_all_of_it_works_on_the_oldest_python(lab, rig):
+    python = rig(1).host.bin / "python3"
+    python.unlink()
+    python.symlink_to(os.path.realpath(os.environ["FERRY_TEST_PYTHON38"]))
+    lab.ferry("reserve", "--for", "1h")
+    lab.write(
+        "a.py", "import json, sys; json.dump({'v': sys.version_info[1]}, open('metrics.json', 'w'))"
+    )
+    words = ("--on", "gpu6,gpu6", "--grid", "x=1,2", "--metric", "v", "a.py", "{x}")
+    assert lab.ferry("sweep", *words).stdout.endswith(" 8\n")
+    lab.ferry("release")
