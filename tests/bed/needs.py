@@ -22,3 +22,7 @@ def root():
     program("unshare", "util-linux")
     if os.geteuid() != 0 or subprocess.run(["unshare", "-mup", "--fork", "true"]).returncode:
         missing("needs root, to make namespaces and users: sudo make test-all")
+
+
+def oldest_python():
+    return os.environ.get("FERRY_TEST_PYTHON38") or missing("needs Python 3.8: make test-all")

@@ -1,6 +1,5 @@
 """Logins as they are in the field."""
 
-import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -153,9 +152,7 @@ def test_a_host_with_no_python_gets_one(lab):
 
 @pytest.mark.heavy
 def test_a_host_with_only_python_3_8(lab):
-    python = os.environ.get("FERRY_TEST_PYTHON38") or needs.missing(
-        "needs Python 3.8: make test-all"
-    )
+    python = needs.oldest_python()
     gpus = lab.gpus(1)
     (bare_host(lab, python).bin / "nvidia-smi").symlink_to(gpus.folder / "nvidia-smi")
     lab.configure('default = "gpu6"')

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from tests.bed import needs
 from tests.bed.waiting import eventually
 
 HOLD = ("--", "sleep", "300")
@@ -143,7 +144,7 @@ def test_a_process_name_cannot_steer_the_terminal(lab, rig):
 def test_all_of_it_works_on_the_oldest_python(lab, rig):
     python = rig(1).host.bin / "python3"
     python.unlink()
-    python.symlink_to(os.path.realpath(os.environ["FERRY_TEST_PYTHON38"]))
+    python.symlink_to(os.path.realpath(needs.oldest_python()))
     lab.ferry("reserve", "--for", "1h")
     lab.write(
         "a.py", "import json, sys; json.dump({'v': sys.version_info[1]}, open('metrics.json', 'w'))"

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from tests.bed import needs
 from tests.bed.waiting import eventually
 from tests.test_example import CHECKOUT, uv_cache
 
@@ -69,7 +70,7 @@ def test_a_failed_build_leaves_nothing_in_the_queue(lab, slurm):
 
 def test_nodes_with_another_python_build_from_wheels_that_came_first(lab):
     lab.index.add("tiny", "1.0")
-    old = os.path.realpath(os.environ["FERRY_TEST_PYTHON38"])
+    old = os.path.realpath(needs.oldest_python())
     bin = lab.folder / "login" / "bin"
     bin.mkdir(parents=True)
     hide = f"mount -t tmpfs none {lab.folder}/index; mount -t tmpfs none {bin}"

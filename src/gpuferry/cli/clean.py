@@ -40,11 +40,14 @@ def clean(
     target = named[0].target if named else chosen_target(on)
     choices = {"older_than_s": older_than_s, "force": force, "dry_run": dry_run}
     result: Json = {"removed": [], "kept": [], "freed_bytes": 0}
+    last = None
     for host in UserConfig().members(target):
         try:
             with backends.connect(host) as backend:
                 done = backend.storage.call("clean", only=[job.id for job in named], **choices)
-            result = {key: value + done[key] for key, value in result.items()}
+            if done != last:  # hosts that share a home give the same account of it
+                result = {key: value + done[key] for key, value in result.items()}
+            last = done
         except LinkLost as error:
             if not target.is_pool:
                 raise

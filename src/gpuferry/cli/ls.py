@@ -56,5 +56,7 @@ def _row(report: Json) -> list[str]:
         views.local_time(report["submitted"])[5:16],
         views.run_time(report),
         command if len(command) <= _COMMAND_WIDTH else f"{command[: _COMMAND_WIDTH - 3]}...",
-        views.tally(report) or (report["state"] == "queued" and report["reason"]) or "",
+        "; ".join(
+            filter(None, (views.tally(report), report["state"] == "queued" and report["reason"]))
+        ),
     ]

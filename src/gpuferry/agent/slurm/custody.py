@@ -86,7 +86,10 @@ class SlurmCustody(Custody):
         entry = self._waiting_entry(job)
         if entry is None or entry.reason == "None":
             return None
-        return (entry.reason, (entry.start or 0) // _ESTIMATE_STEP_S), reasons.waiting(entry)
+        return (
+            entry.reason,
+            (entry.start or 0) // _ESTIMATE_STEP_S,
+        ), f"queued: {reasons.waiting(entry)}"
 
     def deliver_request(self, job: Job) -> None:
         super().deliver_request(job)  # to a stager; a supervisor on a node looks for itself

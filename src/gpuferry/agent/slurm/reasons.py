@@ -51,7 +51,7 @@ def explain(reason: str) -> str:
 
 
 def waiting(entry: Entry) -> str:
-    text = f"queued: {explain(entry.reason)}"
+    text = explain(entry.reason)
     if is_hopeless(entry):
         return f"{text}; it will not start unless that changes"
     if entry.start and (left_s := entry.start - time.time()) > 0:
