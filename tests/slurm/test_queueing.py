@@ -24,7 +24,8 @@ def test_a_waiting_job_says_why_and_until_when_and_runs_the_code_as_it_was(lab, 
     lab.write("train.py", "print('as submitted')")
     client = lab.start("run", "train.py")
     said = read_until(client.stderr, "expects to start it in about")
-    assert "waits for resources to come free (Resources)" in said
+    # Which, depends on which of Slurm's two schedulers has looked last.
+    assert "to come free (Resources)" in said or "are ahead of it (Priority)" in said
     shown = lab.json("show", "latest")
     assert shown["state"] == "queued" and shown["expected_start"] > shown["submitted"]
     lab.write("train.py", "print('edited')")
