@@ -89,7 +89,7 @@ class Supervisor(Steward):
         with suppress(OSError):
             store = Store(self._job.root)
             # Not earlier, when the user would wait for it.
-            files.sync(self._job.path / "job.json")
+            files.sync((self._job.sweep or self._job).path / "job.json")
             for digest in self._job.plan.cargo.trees:
                 files.sync(store.path(digest))
         return self._new_watch(streams).until_ended()
