@@ -145,7 +145,7 @@ class Watch:
 
     def _send_signals(self) -> None:
         if time.monotonic() >= self._kill_at:
-            for process in self._processes:
+            for process in _parents_first(self._processes):
                 process.signal(signal.SIGKILL)
         elif time.monotonic() >= self._terminate_at and self._processes and not self._terminated:
             # Only once: what starts after this may be the job saving its work.
@@ -158,7 +158,7 @@ class Watch:
                 )
 
     def _terminate(self, targets: set[Process]) -> None:
-        for process in targets:
+        for process in _parents_first(targets):
             process.signal(signal.SIGTERM)
             process.signal(signal.SIGCONT)
 
@@ -189,3 +189,8 @@ class Watch:
             hint = f"ferry clean --on {self._job.plan.target}, and then ferry resume {self._job.id}"
             return Outcome("failed", code, reason, hint, may_retry=True)
         return Outcome("failed", code, may_retry=True)
+
+
+def _parents_first(family: set[Process]) -> list[Process]:
+    """A shell that saw its child die before it was signalled itself would run its next line."""
+    return sorted(family, key=lambda process: (process.start, process.pid))
