@@ -17,6 +17,7 @@ from tests.bed.index import Index
 from tests.bed.relay import Relay
 from tests.bed.slurm import Cluster
 from tests.bed.sshd import PASSED_ON, Host, make_key
+from tests.bed.switch import Switch
 from tests.bed.waiting import eventually, is_running
 
 _MARK = "FERRY_TEST_LAB"
@@ -52,7 +53,7 @@ class Lab:
         self.online = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
         self.online["UV_DEFAULT_INDEX"] = os.environ.get("UV_DEFAULT_INDEX", "")
         self._hosts, self._relays, self._clients, self._clusters = [], [], [], []
-        self._key = None
+        self._key = self.switch = None
 
     def host(self, name="gpu6", *, gpus=None, relay=None, ssh="", env=(), **options):
         """Start a host. `relay` holds the settings of a `Relay` to put in front of it."""
@@ -82,6 +83,24 @@ class Lab:
                 """
             )
         return host
+
+    def machines(self, *names, gpus=0, home=None, **options):
+        """Start hosts with a network namespace each, on one switch, as the default target."""
+        self.switch = self.switch or Switch(self._on_every_machine)
+        hosts = []
+        for name in names:
+            enter = self.switch.plug_in(name)
+            # sshd listens on the host's own loopback, which only this way leads to.
+            way_in = "bash -c 'exec 3<>/dev/tcp/127.0.0.1/%p; cat <&3 & exec cat >&3'"
+            own = StandInGpus(self.folder / f"gpus-{name}", gpus) if gpus else None
+            settings = {
+                "ssh": f"ProxyCommand {' '.join(enter)} {way_in}",
+                "isolation": ":",
+                **options,
+            }
+            hosts.append(self.host(name, gpus=own, home=home, enter=enter, **settings))
+        self.configure(f'default = "{",".join(self.switch.addresses)}"')
+        return hosts
 
     def cluster(self, *, host=(), **options):
         """Start a cluster, with `login` as its login node and `slurm:login` the default target."""
@@ -170,6 +189,21 @@ class Lab:
                     found[int(folder.name)] = (folder / "comm").read_text().strip()
         return found
 
+    def task_processes(self, task=None):
+        """The ids of those that a job has started, or its task such as `worker:1`."""
+        role, _, index = (task or "").partition(":")
+        marks = [f"\0FERRY_ROLE={role}", f"\0FERRY_INDEX={index}"]
+        found = []
+        for pid in self.processes():
+            with suppress(OSError):
+                variables = Path(f"/proc/{pid}/environ").read_text(errors="replace")
+                found += [pid] * all(mark in variables for mark in marks)
+        return found
+
+    def kill_task(self, task):
+        for pid in eventually(lambda: self.task_processes(task)):
+            os.kill(pid, signal.SIGKILL)
+
     def hang_up(self):
         """Close the shared ssh connections, which would otherwise linger."""
         for socket in self.sockets.glob("*/*"):
@@ -205,4 +239,6 @@ class Lab:
         for client in self._clients:
             with client:
                 client.kill()
+        if self.switch:
+            self.switch.close()
         shutil.rmtree(self.sockets)

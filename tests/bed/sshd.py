@@ -29,10 +29,20 @@ def free_port():
 class Host:
     """`login` is shell text that runs the client's command; `isolation`, text that runs as root in
     new mount, host-name and process namespaces before sshd starts; `init`, a command that
-    then becomes process 1 and is given sshd's as its arguments."""
+    then becomes process 1 and is given sshd's as its arguments; `enter`, words that go before all."""
 
     def __init__(
-        self, folder, key, *, home=None, env=(), login=None, isolation=None, init=None, settings=""
+        self,
+        folder,
+        key,
+        *,
+        home=None,
+        env=(),
+        login=None,
+        isolation=None,
+        init=None,
+        settings="",
+        enter=(),
     ):
         self.folder = folder
         self.name = folder.name
@@ -43,6 +53,7 @@ class Host:
         self.log = folder / "sshd.log"
         self.isolation = isolation
         self.init = init
+        self.enter = enter
         self.port = None
         self.process = None
         for path in (self.home, self.bin):
@@ -108,7 +119,7 @@ class Host:
             script = f"set -e; hostname {self.name}; {self.isolation}; {run}"
             command = ["unshare", "-mup", "--kill-child", "--mount-proc", "bash", "-c", script]
         self.log.write_text("")
-        self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+        self.process = subprocess.Popen([*self.enter, *command], stdin=subprocess.DEVNULL)
         while self.process.poll() is None:
             if "Server listening" in self.log.read_text():
                 return True

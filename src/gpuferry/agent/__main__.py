@@ -14,6 +14,14 @@ if __name__ == "__main__":
         from gpuferry.agent.slurm.allocation import occupy
 
         occupy(*arguments)
+    elif role == "coordinate":
+        from gpuferry.agent.distributed.coordinator import coordinate
+
+        coordinate(*arguments)
+    elif role == "node":
+        from gpuferry.agent.slurm.nodes import be_node
+
+        be_node(*arguments)
     elif role == "inside":
         from gpuferry.agent.slurm.inside_agent import answer
 

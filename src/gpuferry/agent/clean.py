@@ -11,6 +11,7 @@ from typing import Callable, Collection, Container, Iterator, Sequence
 
 from gpuferry.agent import environments, files, outputs, pins, tree, uv
 from gpuferry.agent.custody import Custody
+from gpuferry.agent.distributed.tasks import tasks_of
 from gpuferry.agent.errors import DISK_FULL
 from gpuferry.agent.jobs import Job, State
 from gpuferry.agent.pins import Pin
@@ -27,6 +28,7 @@ def clean(
     older_than_s: float,
     force: bool,
     dry_run: bool,
+    kept_elsewhere: Sequence[str] = (),
 ) -> Json:
     """Remove the finished jobs (or `only` these), and then whatever no remaining job uses."""
     # Reviving a supervisor waits for cleaning, so it has to come first.
@@ -50,24 +52,27 @@ def clean(
         needed.update(
             job.plan.cargo.resumed_job or "" for job in starting if not job.task.work.exists()
         )
+        needed.update(job.plan.shape.resumes or "" for job in active if job.plan.shape)
         needed = {job_id.partition(".")[0] for job_id in needed}
         spared = [{"id": job_id, "reason": "a newer ferry made it"} for job_id in newer]
         spared += [{"id": id, "reason": "a sweep is cleaned whole"} for id in only if "." in id]
         removed = []
-        for job in jobs:
-            state = states.get(job.id, State())
-            if (only and job.id not in only) or time.time() - (state.ended or 0) < older_than_s:
+        for name, parts in _by_whole(jobs).items():
+            ended = max(states.get(part.id, State()).ended or 0 for part in parts)
+            if (only and name not in only) or time.time() - ended < older_than_s:
                 continue
-            if job in active:
-                spared.append({"id": job.id, "reason": f"it is {state.state}"})
-            elif custody_of(job).has_offspring(job):
-                spared.append(
-                    {"id": job.id, "reason": "a job that it submitted works in its folder"}
-                )
-            elif reason := _reason_to_keep(job, store, needed, force):
-                spared.append({"id": job.id, "reason": reason})
+            if going := next((part for part in parts if part in active), None):
+                reason: str | None = f"it is {states.get(going.id, State()).state}"
+            elif custody_of(parts[0]).has_offspring(parts[0]):
+                reason = "a job that it submitted works in its folder"
+            elif name in needed:
+                reason = "another job is starting from it"
             else:
-                removed.append(job)
+                reason = None if force else _has_unfetched(parts, store)
+            if reason:
+                spared.append({"id": name, "reason": reason})
+            elif name not in kept_elsewhere:
+                removed += parts
         doomed = [each.path for job in removed for each in (job, *job.trials_with_folders())]
         if not (only or older_than_s or newer):
             doomed += _unused(root, store, set(jobs) - set(removed), active, pinned, force)
@@ -77,16 +82,28 @@ def clean(
             for job in removed:
                 with suppress(OSError):  # others of its group remain
                     job.path.parent.rmdir()
-    return {"removed": [job.id for job in removed], "kept": spared, "freed_bytes": freed_bytes}
+    return {"removed": list(_by_whole(removed)), "kept": spared, "freed_bytes": freed_bytes}
 
 
-def _reason_to_keep(job: Job, store: Store, needed: Container[str], force: bool) -> str | None:
-    if job.id in needed:
-        return "another job is starting from it"
-    writers = () if force else job.trials_with_folders() if job.plan.sweep else [job]
+def _by_whole(jobs: Sequence[Job]) -> dict[str, list[Job]]:
+    """A distributed job and its nodes go together."""
+    wholes: dict[str, list[Job]] = {}
+    for job in sorted(jobs, key=lambda job: job.id):
+        wholes.setdefault(job.plan.shape.job if job.plan.shape else job.id, []).append(job)
+    return wholes
+
+
+def _has_unfetched(parts: Sequence[Job], store: Store) -> str | None:
+    writers = [writer for job in parts for writer in _writers(job)]
     if unfetched := sum(len(outputs.unfetched(writer, store)) for writer in writers):
         return f"it has {count_of(unfetched, 'file')} that nobody has fetched"
     return None
+
+
+def _writers(job: Job) -> list[Job]:
+    if job.plan.is_node:
+        return [task for task in tasks_of(job) if not task.task.work.is_symlink()]
+    return job.trials_with_folders() if job.plan.sweep else [job]
 
 
 def _unused(

@@ -14,6 +14,9 @@ jobs/GROUP/N/                     a lone job is number 0 of its own group
             interrupted           the last Ctrl-C that it delivered
             start.json  leader.json  exit.json    the keeper
             stdout  stderr
+
+A distributed job is an ordinary one whose program is a coordinator. Each of its nodes is a job too,
+GROUPnK, with a folder for each task beside its own. GROUPnK:worker-1 is that task as a job.
 """
 
 from __future__ import annotations
@@ -28,7 +31,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Sequence
 
-from gpuferry.agent import files, records
+from gpuferry.agent import files, records, tree
 from gpuferry.agent.claims import Claim
 from gpuferry.agent.errors import DISK_FULL, FerryError, NewerFormat, NoSuchJob
 from gpuferry.agent.naming import host_name
@@ -36,14 +39,15 @@ from gpuferry.agent.plan import Plan
 from gpuferry.agent.processes import Process, family
 from gpuferry.agent.records import Json
 from gpuferry.agent.root import Root
+from gpuferry.agent.tree import Tree
 
 ACTIVE_STATES = ("preparing", "queued", "running")
 INTERRUPT, CANCEL, KILL = REQUESTS = ("interrupt", "cancel", "kill")  # ever firmer
 ATTEMPT_MARK = "FERRY_ATTEMPT_FOLDER"  # a variable that every process of an attempt inherits
 
-_UNDERSTOOD = {"slurm", "sweep", "gpu-memory"}  # of what a job can require
+_UNDERSTOOD = {"slurm", "sweep", "gpu-memory", "distributed"}  # of what a job can require
 _SIGNALS = {INTERRUPT: signal.SIGINT, CANCEL: signal.SIGTERM, KILL: signal.SIGKILL}
-_JOB_ID = re.compile(r"([a-z0-9]+)(?:\.([0-9]+))?")
+_JOB_ID = re.compile(r"([a-z0-9]+)(?:\.([0-9]+)|:([a-z]+)-([0-9]+))?")
 _TIME_LIMIT_STATUS = 124
 _BALLAST_BYTES = 64 * 1024
 
@@ -81,6 +85,7 @@ class Outcome(NamedTuple):
     reason: str | None = None
     hint: str | None = None
     may_retry: bool = False
+    lost_node: str | None = None
 
 
 class Job:
@@ -92,6 +97,7 @@ class Job:
         self.number = int(self.path.name)
         self.sweep: Job | None = None  # of which this is a trial
         self._trials: dict[int, Job] = {}
+        self._inbox = self.path  # for requests
         missing = NoSuchJob(f"{host_name()} has no job {job_id}; it may have been cleaned")
         if self.number:
             self.sweep = sweep or Job(root, self.path.parent.name)
@@ -109,6 +115,14 @@ class Job:
         self._record = record
         self.accepted_by = records.from_row(Process, record["accepted_by"])
         self.task = Task(self.path, *record["tasks"][0])  # the first one's state is the job's
+        role, _, index = job_id.partition(":")[2].partition("-")
+        if role:
+            self.task = Task(self.path, role, int(index))
+            self._inbox = self.task.path
+
+    @property
+    def is_task(self) -> bool:
+        return ":" in self.id
 
     @cached_property
     def plan(self) -> Plan:
@@ -157,7 +171,7 @@ class Job:
         try:
             record = {
                 "plan": records.to_json(plan),
-                "tasks": [["worker", 0]],
+                "tasks": [["node" if plan.is_node else "worker", 0]],
                 "requires": plan.requires,
                 "accepted_by": Process.current(),
             }
@@ -218,11 +232,15 @@ class Job:
             for trial in self.trials_with_folders():
                 if not trial.is_waiting_trial() and trial.state().is_active:
                     trial.request(INTERRUPT)
-        (files.private_folder(self.path) / f"request-{what}").touch(0o600)
+        (files.private_folder(self._inbox) / f"request-{what}").touch(0o600)
+
+    def forget_requests(self) -> None:
+        for what in REQUESTS:
+            (self._inbox / f"request-{what}").unlink(missing_ok=True)
 
     def firmest_request(self) -> str | None:
         # Unlike a failed lookup, NFS checks a listing anew.
-        names = files.names_in(self.path)
+        names = files.names_in(self._inbox)
         of_sweep = self.sweep and self.sweep.firmest_request()
         if of_sweep and (of_sweep != INTERRUPT or not self.task.last_attempt().start()):
             names.append(f"request-{of_sweep}")
@@ -236,7 +254,7 @@ class Job:
 
     def take_interrupt(self, attempt: Attempt) -> None:
         """Mark the request as delivered, so that it is delivered once and another can follow."""
-        os.replace(self.path / f"request-{INTERRUPT}", attempt.interruption)
+        os.replace(self._inbox / f"request-{INTERRUPT}", attempt.interruption)
 
     def lost(self, reason: str) -> Outcome:
         return Outcome("lost", None, reason, f"ferry resume {self.id} goes on from its checkpoints")
@@ -247,9 +265,9 @@ class Job:
         return Outcome("cancelled", exit_code, f"it was cancelled before it started{again}")
 
     def finish(self, outcome: Outcome) -> None:
-        for private in ("secrets.json", "variables.json"):
+        for private in () if self.is_task else ("secrets.json", "variables.json"):
             (self.path / private).unlink(missing_ok=True)
-        state, exit_code, reason, hint, _ = outcome
+        state, exit_code, reason, hint, *_ = outcome
         self.task.write_state(
             self.task.state()._replace(
                 state=state, exit_code=exit_code, ended=time.time(), reason=reason, hint=hint
@@ -285,6 +303,13 @@ class Task:
 
     def last_attempt(self) -> Attempt:
         return self.attempt(max(map(int, files.names_in(self.path / "attempts")), default=1))
+
+    def borrowed(self) -> Tree:
+        """What was copied into its working copy from the chief's."""
+        return tree.from_json((records.read(self.path / "borrowed.json") or {}).get("files", {}))
+
+    def record_borrowed(self, borrowed: Tree) -> None:
+        records.write(self.path / "borrowed.json", {"files": borrowed})
 
     def lay_ballast(self) -> None:
         """Set space aside, so that a job that fills the disk can still be recorded as ended."""
@@ -330,6 +355,7 @@ class Attempt:
         self.interruption = path / "interrupted"
         self.verdict_record = path / "verdict.json"
         self.exit_record = path / "exit.json"
+        self.cause_record = path / "cause.json"  # a coordinator's word on why it ended
 
     def begin(self, start: Start) -> bool:
         """True for one caller only, so that no attempt runs twice."""
@@ -353,6 +379,10 @@ class Attempt:
 
     def verdict(self) -> Outcome | None:
         record = records.read(self.verdict_record)
+        return records.from_json(Outcome, record) if record else None
+
+    def cause(self) -> Outcome | None:
+        record = records.read(self.cause_record)
         return records.from_json(Outcome, record) if record else None
 
     def record_verdict(self, verdict: Outcome) -> None:

@@ -10,6 +10,8 @@ from typing import Container, NamedTuple, Sequence
 from gpuferry.agent import files, local_packages, site_modules
 from gpuferry.agent.environments import Environment
 from gpuferry.agent.jobs import ATTEMPT_MARK, Attempt, Job
+from gpuferry.agent.plan import Plan
+from gpuferry.agent.records import Json
 
 _STARTUP_HOOKS = str(Path(__file__).resolve().parents[1] / "runtime" / "startup")
 
@@ -47,7 +49,16 @@ def confined_to(devices: Sequence[str]) -> dict[str, str]:
     return dict.fromkeys(("CUDA_VISIBLE_DEVICES", "FERRY_LEASE"), ",".join(devices))
 
 
-def limited_to(fraction: float, chosen: Container[str]) -> dict[str, str]:
+def for_gpus(gpus: Sequence[Json], plan: Plan) -> dict[str, str]:
+    """By UUID, because CUDA and nvidia-smi number GPUs differently; or as Slurm has named them."""
+    variables = confined_to([gpu.get("device") or gpu["uuid"] for gpu in gpus])
+    if gpus and (share_mib := plan.gpus.share_mib):
+        nominal_mib = min(gpu.get("memory_mib", 0) for gpu in gpus) or share_mib
+        variables.update(_limited_to(share_mib / nominal_mib, plan.variables))
+    return variables
+
+
+def _limited_to(fraction: float, chosen: Container[str]) -> dict[str, str]:
     """For a job that shares its GPU. Unless told, TensorFlow takes all its memory, and JAX 75%."""
     variables = {
         "TF_FORCE_GPU_ALLOW_GROWTH": "true",
@@ -67,6 +78,8 @@ def prepare(
     """With `python_arguments`, for running those in place of the job and its set-up."""
     plan = job.plan
     command = [environment.python, *plan.command] if plan.in_python else list(plan.command)
+    if plan.shape and plan.shape.starter:
+        command = [environment.python, *plan.shape.starter, *command]
     if python_arguments:
         command = [environment.python, *python_arguments]
     modules = (
@@ -74,7 +87,8 @@ def prepare(
         if environment.modules
         else []
     )
-    if plan.batch and not python_arguments and (plan.setup or not plan.in_python):
+    is_batch = plan.batch or (plan.shape and "SLURM_JOB_ID" in os.environ)
+    if is_batch and not python_arguments and (plan.setup or not plan.in_python):
         modules.insert(0, site_modules.AS_AFTER_LOGIN)
     if setup := [*modules, *(() if python_arguments else plan.setup)]:
         script = "".join(f"{{ {line}\n}} || {_SETUP_FAILED}\n" for line in setup) + _AFTER_SETUP
@@ -94,7 +108,7 @@ def prepare(
         ATTEMPT_MARK: str(attempt.path),
         **gpu_variables,
         "FERRY_STEP": os.environ.get("SLURM_STEP_ID", ""),
-        **({"SLURM_SUBMIT_DIR": str(folder)} if plan.batch else {}),
+        **({"SLURM_SUBMIT_DIR": str(folder)} if is_batch else {}),
     }
     _activate(job, environment, variables)
     return Launch(command, folder, variables)

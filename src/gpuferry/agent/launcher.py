@@ -62,14 +62,16 @@ class Launcher(Starter):
     still sending.
     """
 
-    def __init__(self, root: Path, inherited: Sequence[int] = ()) -> None:
-        """`inherited` are descriptors that it must not keep open."""
+    def __init__(
+        self, root: Path, inherited: Sequence[int] = (), *, is_sheltered: bool = False
+    ) -> None:
+        """It closes `inherited`. One that is sheltered from the logout already needs no scope."""
         super().__init__()
         orders, self._orders = os.pipe()
         if os.fork() == 0:
             for descriptor in (self._orders, *inherited):
                 os.close(descriptor)
-            _serve(root, orders)
+            _serve(root, orders, is_sheltered)
         os.close(orders)
 
     def _start_guard(self, charge: str) -> None:
@@ -96,7 +98,7 @@ class Forker(Starter):
             guard(self._root, charge, granted)
 
 
-def _serve(root: Path, orders: int) -> NoReturn:
+def _serve(root: Path, orders: int, is_sheltered: bool) -> NoReturn:
     try:
         leave_login()
         import_ahead()
@@ -107,6 +109,8 @@ def _serve(root: Path, orders: int) -> NoReturn:
                 if os.fork() == 0:
                     lines.close()
                     os.setsid()
+                    if is_sheltered:
+                        guard(str(root), line.strip())
                     _enter_scope_and_guard(str(root), line.strip())
     finally:
         os._exit(0)
@@ -161,7 +165,15 @@ def _take_charge(root: Root, charge: str, granted: _Granted) -> None:
         dispatch(root)
         return
     job = Job(root, charge)
-    if job.plan.batch:
+    if job.is_task:
+        from gpuferry.agent.distributed.task_supervisor import TaskSupervisor
+
+        steward.serve(job, lambda wakeup: TaskSupervisor(job, wakeup))
+    elif job.plan.is_node:
+        from gpuferry.agent.distributed.node import Node
+
+        steward.serve(job, lambda wakeup: Node(job, wakeup))
+    elif job.plan.batch:
         from gpuferry.agent.slurm.staging import Stager
 
         steward.serve(job, lambda wakeup: Stager(job, wakeup))

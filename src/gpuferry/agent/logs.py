@@ -31,7 +31,7 @@ def stream(
         waiting = keep_waiting()
         superseded = job.task.attempt(attempt.number + 1).path.exists()
         complete = superseded or not waiting
-        if [name for name in names if _send_news(channel, attempt, name, offsets, complete)]:
+        if [name for name in names if send_news(channel, attempt, name, offsets, complete)]:
             last_news = time.monotonic()
         if waiting and "notes" in names and (words := remark()):
             channel.send({"attempt": attempt.number, "name": "remarks", "end": 0})
@@ -54,8 +54,13 @@ def tail(attempt: Attempt, name: str, size: int) -> str:
         return ""
 
 
-def _send_news(
-    channel: Channel, attempt: Attempt, name: str, offsets: dict[str, int], all_of_it: bool
+def send_news(
+    channel: Channel,
+    attempt: Attempt,
+    name: str,
+    offsets: dict[str, int],
+    all_of_it: bool,
+    **marks: str,
 ) -> bool:
     try:
         # Opened anew each time, because that is when NFS looks for another host's writes.
@@ -65,7 +70,7 @@ def _send_news(
             stop = size if all_of_it else min(size, offset + 16 * CHUNK_BYTES)
             while offset < stop and (chunk := os.pread(log.fileno(), CHUNK_BYTES, offset)):
                 offset += len(chunk)
-                channel.send({"attempt": attempt.number, "name": name, "end": offset})
+                channel.send({"attempt": attempt.number, "name": name, "end": offset, **marks})
                 channel.send_bytes(chunk)
     except FileNotFoundError:
         return False

@@ -24,6 +24,9 @@ def find(job: Job, store: Store) -> Tree:
         for path, entry in present.items()
         if path not in on_the_way_to_mounts and _differs(job, path, entry, baseline.get(path))
     }
+    changed -= {
+        p for p, entry in job.task.borrowed().items() if p in changed and entry.is_like(present[p])
+    }
     changed.update([parent for path in changed for parent in _parents(path)])
     return {path: present[path] for path in sorted(changed)}
 

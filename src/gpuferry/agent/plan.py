@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from typing import Mapping, NamedTuple, Sequence
 
+from gpuferry.agent.distributed.shape import Shape
 from gpuferry.agent.gpus.model import GpuRequest
 from gpuferry.agent.records import Json, from_json
 
@@ -114,6 +115,7 @@ class Batch(NamedTuple):
     appends_to_logs: bool = False
     is_held: bool = False
     may_be_requeued: bool = False
+    annex: Sequence[str] = ()  # options for one more node of an elastic job
 
 
 class Sweep(NamedTuple):
@@ -153,12 +155,31 @@ class Plan(NamedTuple):
     batch: Batch | None = None
     sweep: Sweep | None = None
     parameters: Mapping[str, str] = {}  # a trial's
+    shape: Shape | None = None
+
+    @property
+    def is_node(self) -> bool:
+        """Of a distributed job, rather than the whole of one."""
+        return bool(self.shape and self.shape.job != self.id)
 
     @property
     def requires(self) -> list[str]:
         """What a release has to understand before it may touch this job."""
         needs = {"slurm": self.batch, "sweep": self.sweep, "gpu-memory": self.gpus.memory_mib}
-        return [name for name, is_needed in needs.items() if is_needed]
+        return [
+            name for name, is_needed in {**needs, "distributed": self.shape}.items() if is_needed
+        ]
+
+    def for_node(self, node_id: str) -> Plan:
+        """Only the chief goes on in an earlier job's folder. The others get its files from it."""
+        assert self.shape
+        return self._replace(
+            id=node_id,
+            name=None,
+            batch=None,
+            cargo=self.cargo._replace(resumed_job=None, resumed_tree=None),
+            shape=self.shape._replace(endpoints=()),
+        )
 
     def trial(self, number: int) -> Plan:
         """From 1."""
@@ -209,6 +230,7 @@ class Plan(NamedTuple):
             console=from_json(Console, record["console"]),
             batch=from_json(Batch, record["batch"]) if record.get("batch") else None,
             sweep=from_json(Sweep, record["sweep"]) if record.get("sweep") else None,
+            shape=Shape.from_json(record["shape"]) if record.get("shape") else None,
         )
 
 

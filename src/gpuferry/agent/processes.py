@@ -51,6 +51,14 @@ class Process(NamedTuple):
             return Path(f"/proc/{self.pid}/comm").read_text(errors="replace")[:-1]
         return ""
 
+    @property
+    def processor_s(self) -> float:
+        """What it and its ended children have used."""
+        with suppress(OSError):
+            fields = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b")")[2].split()
+            return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+        return 0
+
     def has_variable(self, name: str) -> bool:
         with suppress(OSError):
             return f"\0{name}=".encode() in b"\0" + Path(f"/proc/{self.pid}/environ").read_bytes()

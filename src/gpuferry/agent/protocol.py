@@ -49,7 +49,7 @@ class Connection:
         return channel
 
     def read_until_closed(
-        self, stream: IO[bytes], on_open: Callable[[Channel, str, Json], None] | None = None
+        self, stream: IO[bytes], on_open: Callable[[Channel, str, Json], object] | None = None
     ) -> None:
         """Hand each frame to its channel, until the stream ends or stops making sense."""
         while len(header := stream.read(HEADER.size)) == HEADER.size:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Callable
@@ -30,7 +31,8 @@ def prove(
         return
     for framework in plan.frameworks:
         # A cluster's nodes are made alike, and there are too many to prove each.
-        machine = (plan.batch.site, _driver_version()) if plan.batch else this_machine()
+        site = plan.batch.site if plan.batch else os.environ.get("SLURM_CLUSTER_NAME")
+        machine = (site, _driver_version()) if site else this_machine()
         meeting = (machine, plan.driver, gpus[0]["name"], environment, framework)
         name = f"{files.digest_of(repr(records.to_json(meeting)).encode())[:20]}.json"
         record = files.private_folder(job.root.proofs) / name

@@ -141,7 +141,10 @@ class Operations:
 
     def on_status(self, _: Channel, ids: list[str] | None) -> list[Json]:
         """Reports on those of `ids` that exist, or on every job."""
-        jobs = Job.every(self._root)[0] if ids is None else filter(None, map(self._find, ids))
+        if ids is None:
+            jobs = [job for job in Job.every(self._root)[0] if not job.plan.is_node]
+        else:
+            jobs = list(filter(None, map(self._find, ids)))
         return [status.report(job, self._custody(job)) for job in jobs]
 
     def on_trials(self, _: Channel, job: str, with_metrics: bool) -> list[Json]:
@@ -222,9 +225,21 @@ class Operations:
         logs.stream(found, channel, names, attempt, offsets, keep_waiting, new_remark)
         return status.report(found, custody)
 
-    def on_last_words(self, _: Channel, job: str) -> str:
-        attempt = self._job(job).task.last_attempt()
-        return "\n".join(logs.tail(attempt, name, _TAIL_BYTES) for name in ("stdout", "stderr"))
+    def on_last_words(self, _: Channel, job: str, task: str | None) -> str:
+        attempt, prefix = self._job(job).task.last_attempt(), f"{task}." if task else ""
+        return "\n".join(
+            logs.tail(attempt, prefix + name, _TAIL_BYTES) for name in ("stdout", "stderr")
+        )
+
+    def on_count_partitions(self, _: Channel, pattern: str) -> int:
+        from gpuferry.agent.distributed import shards
+
+        return len(shards.find(pattern)[1])
+
+    def on_profile(self, channel: Channel, job: str, seconds: float) -> Json:
+        from gpuferry.agent.distributed import profiling
+
+        return profiling.request(self._job(job), channel, seconds)
 
     def on_input(self, channel: Channel, job: str, header: list[Any]) -> bool:
         from gpuferry.agent import keyboard
@@ -287,6 +302,10 @@ class Operations:
         custody = self._slurm() if job.plan.batch else self._host
         if job.plan.sweep:
             return self._sweep_custodies.setdefault(bool(job.plan.batch), SweepCustody(custody))
+        if job.plan.shape:
+            from gpuferry.agent.distributed.custody import DistributedCustody, NodeCustody
+
+            return (NodeCustody if job.plan.is_node else DistributedCustody)(custody)
         return custody
 
     def _slurm(self) -> SlurmCustody:

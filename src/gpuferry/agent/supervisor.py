@@ -10,6 +10,7 @@ from gpuferry.agent import environments, files, keeper, launch, proving, workspa
 from gpuferry.agent.environments import Environment
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.jobs import Outcome
+from gpuferry.agent.launch import Launch
 from gpuferry.agent.naming import host_name
 from gpuferry.agent.pins import wait_for_cleaning
 from gpuferry.agent.steward import Steward
@@ -33,16 +34,13 @@ class Supervisor(Steward):
             if self._attempt.start():
                 raise  # the job may well be running: a successor will adopt it
             outcome = self._outcome_of(failure)
+        self._dismiss_nodes()
         self._finish(outcome)
 
     def _run_attempt(self) -> Outcome:
         environment = self._prepare()
         self._take_gpus()
-        gpus = self._gpu_variables()
-        with self._job.task.supervisor.beating():
-            proving.prove(self._job, self._attempt, environment, gpus, lambda: self._pause(0))
-        self._pause(0)
-        command = launch.prepare(self._job, self._attempt, environment, gpus)
+        command = self._launch(environment)
         command = command._replace(inherited=self._inherited())
         self._job.task.lay_ballast()
         streams = Streams(self._job.plan, self._attempt)
@@ -55,6 +53,28 @@ class Supervisor(Steward):
             return self._watch(streams)
         finally:
             streams.close()
+
+    def _launch(self, environment: Environment) -> Launch:
+        if self._is_distributed:
+            from gpuferry.agent.distributed import lead
+
+            return lead.coordinator(self._job, self._attempt)
+        gpus = self._gpu_variables()
+        with self._job.task.supervisor.beating():
+            proving.prove(self._job, self._attempt, environment, gpus, lambda: self._pause(0))
+        self._pause(0)
+        return launch.prepare(self._job, self._attempt, environment, gpus)
+
+    @property
+    def _is_distributed(self) -> bool:
+        return bool(self._job.plan.shape and not self._job.plan.is_node)
+
+    def _dismiss_nodes(self) -> None:
+        if self._is_distributed:
+            from gpuferry.agent.distributed import lead
+
+            with self._job.task.supervisor.beating():
+                lead.dismiss_nodes(self._job)
 
     def _prepare(self) -> Environment:
         with self._job.task.supervisor.beating():

@@ -36,6 +36,10 @@ class Entry(NamedTuple):
             return cls(LINK, content=os.readlink(path))
         return None
 
+    def is_like(self, other: Entry) -> bool:
+        """As far as shows without reading it."""
+        return self._replace(mode=0) == other._replace(mode=0)
+
 
 Tree = Dict[str, Entry]  # by relative POSIX path
 

@@ -27,6 +27,12 @@ _TICK_S = 0.25
 _CENSUS_S = 2
 
 
+def out_of_time(job: Job) -> Outcome:
+    reason = f"it reached its time limit of {format_duration(job.plan.time_limit_s or 0)}"
+    hint = f"ferry resume {job.id}, with a longer --time"
+    return Outcome("timeout", None, reason, hint, may_retry=True)
+
+
 class Watch:
     def __init__(
         self,
@@ -97,7 +103,10 @@ class Watch:
         self._census_at = time.monotonic() + _CENSUS_S
 
     def _decide(self) -> None:
-        request, limit_s = self._job.firmest_request(), self._job.plan.time_limit_s
+        request, plan = self._job.firmest_request(), self._job.plan
+        limit_s = (
+            None if plan.shape else plan.time_limit_s
+        )  # a coordinator counts from all starting
         if request == KILL:
             self._terminate_at = self._kill_at = 0
         if self._exit_code is not None:
@@ -105,9 +114,7 @@ class Watch:
         elif request in (CANCEL, KILL):
             self._condemn(Outcome("cancelled"))
         elif limit_s and time.monotonic() - self._start.monotonic_s >= limit_s:
-            reason = f"it reached its time limit of {format_duration(limit_s)}"
-            hint = f"ferry resume {self._job.id}, with a longer --time"
-            self._condemn(Outcome("timeout", None, reason, hint, may_retry=True))
+            self._condemn(out_of_time(self._job))
         elif gpu := self._gpus.trespass({process.pid for process in self._processes}):
             reason = f"it was stopped for using GPU {gpu.id}, which is outside its lease"
             hint = (
@@ -179,6 +186,8 @@ class Watch:
             return Outcome("succeeded", 0)
         if self._job.firmest_request() or self._ended_by_interrupt(code):
             return Outcome("cancelled", code)
+        if cause := self._attempt.cause():
+            return cause
         starved = processes.out_of_memory_kills() > self._start.out_of_memory_kills
         if code == 128 + signal.SIGKILL and starved:
             reason = f"it was killed for using more memory than {host_name()} could give it"

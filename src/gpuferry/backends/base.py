@@ -26,6 +26,7 @@ class Receipt(NamedTuple):
 
 class Backend(ABC):
     facts_call: ClassVar[str]  # the agent's call that describes this kind of target
+    starts_nodes: ClassVar[bool]  # of a distributed job; else each is submitted to its own host
 
     def __init__(self, storage: Link) -> None:
         self.storage = storage  # to where the job folders are, which need not be where tasks run

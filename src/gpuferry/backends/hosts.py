@@ -16,6 +16,7 @@ from gpuferry.plan.stack.builds import Machine
 
 class HostBackend(Backend):
     facts_call = "facts"
+    starts_nodes = False
 
     def refuse_unsupported(self, option_names: Iterable[str]) -> None:
         for name in option_names:
@@ -26,7 +27,7 @@ class HostBackend(Backend):
                 )
 
     def place(self, spec: Spec, job_id: str, facts: HostFacts) -> Placement:
-        request = gpus.choose(spec.options, spec.target, facts)
+        request = gpus.choose(spec.options, spec.target, facts, spec.usual_gpus)
         capabilities = {gpu.capability for gpu in request.candidates(facts.gpus)}
         machine = Machine(
             name=spec.target.address,

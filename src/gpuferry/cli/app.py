@@ -20,6 +20,8 @@ _COMMANDS = (
         "env",
         "doctor",
         "bench",
+        "tensorboard",
+        "profile",
         "completion",
     ),
 )

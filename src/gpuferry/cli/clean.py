@@ -9,7 +9,7 @@ from gpuferry.agent.records import Json
 from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, voice
 from gpuferry.jobs import index
-from gpuferry.plan.config import UserConfig
+from gpuferry.plan.config import Target, UserConfig
 from gpuferry.plan.spec import chosen_target
 from gpuferry.plan.units import parse_duration
 
@@ -35,23 +35,19 @@ def clean(
     """
     older_than_s = parse_duration(older_than, likely_units=("hours", "days")) if older_than else 0
     named = [parameters.find_job(reference, on) for reference in jobs]
-    if len({job.target.place for job in named}) > 1:
+    targets = {(job.pool or job.target).place: job.pool or job.target for job in named}
+    if len(targets) > 1:
         raise UsageError("these jobs are on different targets", "one command for each")
-    target = named[0].target if named else chosen_target(on)
-    choices = {"older_than_s": older_than_s, "force": force, "dry_run": dry_run}
-    result: Json = {"removed": [], "kept": [], "freed_bytes": 0}
-    last = None
-    for host in UserConfig().members(target):
-        try:
-            with backends.connect(host) as backend:
-                done = backend.storage.call("clean", only=[job.id for job in named], **choices)
-            if done != last:  # hosts that share a home give the same account of it
-                result = {key: value + done[key] for key, value in result.items()}
-            last = done
-        except LinkLost as error:
-            if not target.is_pool:
-                raise
-            voice.warn(f"skipping {host.name}: {error.message}")
+    target = next(iter(targets.values()), None) or chosen_target(on)
+    choices: Json = {
+        "only": [job.id for job in named],
+        "older_than_s": older_than_s,
+        "force": force,
+    }
+    if target.is_pool:  # a distributed job's outputs on one host are found through another's folder
+        kept = _clean(target, {**choices, "dry_run": True})["kept"]
+        choices["kept_elsewhere"] = [job["id"] for job in kept]
+    result = _clean(target, {**choices, "dry_run": dry_run})
     for job_id in () if dry_run else result["removed"]:
         index.forget(job_id)
     if as_json:
@@ -67,3 +63,22 @@ def clean(
         "on",
         target.name,
     )
+
+
+def _clean(target: Target, choices: Json) -> Json:
+    accounts: list[Json] = []
+    for host in UserConfig().members(target):
+        try:
+            with backends.connect(host) as backend:
+                account = backend.storage.call("clean", **choices)
+        except LinkLost as error:
+            if not target.is_pool:
+                raise
+            voice.warn(f"skipping {host.name}: {error.message}")
+        else:
+            accounts += [account] * (account not in accounts)  # hosts can share a home
+    return {
+        "removed": list(dict.fromkeys(name for each in accounts for name in each["removed"])),
+        "kept": list({job["id"]: job for each in accounts for job in each["kept"]}.values()),
+        "freed_bytes": sum(each["freed_bytes"] for each in accounts),
+    }

@@ -9,7 +9,7 @@ from gpuferry.agent.quantities import count_of, format_size
 from gpuferry.agent.records import Json
 from gpuferry.cli import ranking, views
 from gpuferry.cli.output import voice
-from gpuferry.jobs import diagnosis, pull, trials
+from gpuferry.jobs import diagnosis, fetching, pull, trials
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.pull import Pulled
 from gpuferry.link.link import Link
@@ -35,7 +35,7 @@ def conclude(link: Link, job: KnownJob, options: Options, *, shows_table: bool) 
     if report["started"] and not options.no_pull:
         limit_bytes = None if options.outputs else pull.AUTOMATIC_LIMIT_BYTES
         try:
-            pulled = (trials.pull_all if job.is_sweep else pull.pull)(
+            pulled = fetching.fetch(
                 link, job, voice, to=options.to, globs=options.outputs, limit_bytes=limit_bytes
             )
         except FerryError as error:
@@ -80,7 +80,7 @@ def describe_pull(pulled: Pulled, job: KnownJob) -> None:
 
 
 def _outcome(report: Json) -> str:
-    failed = f"failed with status {report['exit_code']}"
+    failed = f"failed with status {report['exit_code']}" if report["exit_code"] else "failed"
     words = {
         "failed": failed,
         "cancelled": "was cancelled",

@@ -52,7 +52,7 @@ def _row(report: Json) -> list[str]:
         report["name"] or "-",
         views.state(report),
         report["target"],
-        ",".join(str(gpu["index"]) for gpu in report["gpus"]) or "-",
+        ",".join(map(views.gpu, report["gpus"])) or "-",
         views.local_time(report["submitted"])[5:16],
         views.run_time(report),
         command if len(command) <= _COMMAND_WIDTH else f"{command[: _COMMAND_WIDTH - 3]}...",

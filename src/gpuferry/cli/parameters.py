@@ -53,7 +53,12 @@ def options_for(job: KnownJob, given: Json) -> Options:
 def find_job(reference: str, on: str | None) -> KnownJob:
     """With `on`, among that target's jobs, and by way of it."""
     if on is None:
-        return index.find(reference)
+        job = index.find(reference)
+        if job.pool:
+            from gpuferry.jobs.distributed import reach
+
+            return reach.by_any_host(job)
+        return job
     from gpuferry.jobs import status
 
     return index.find(reference, status.discover(UserConfig().target(on), voice))

@@ -3,6 +3,7 @@
 import json
 import shlex
 
+from gpuferry.agent.distributed.shape import Shape
 from gpuferry.agent.gpus.model import GpuRequest
 from gpuferry.agent.quantities import count_of, format_duration, format_size
 from gpuferry.cli.output import print_json, print_table, voice
@@ -13,12 +14,13 @@ def show_preview(preview: Preview, *, as_json: bool) -> None:
     order, planned = preview.order, preview.planned
     spec, options = order.spec, order.spec.options
     sweep = planned.plan.sweep if planned else spec.sweep
+    shape = planned.plan.shape if planned else spec.shape
     stack = planned.plan.stack if planned else None
     packages = list(stack.requirements) if stack else [*order.needs.requirements, *options.with_]
     python = (stack.interpreter or stack.python) if stack else options.python or order.needs.python
     for warning in planned.warnings if planned else ():
         voice.warn(warning)
-    for note in planned.placement.notes if planned else ():
+    for note in planned.notes if planned else ():
         voice.say(note)
     if as_json:
         print_json(
@@ -27,6 +29,7 @@ def show_preview(preview: Preview, *, as_json: bool) -> None:
                 "command": spec.program.as_typed,
                 "project": str(spec.project),
                 "gpus": planned.plan.gpus.number if planned else None,
+                "launcher": shape and shape.launcher,
                 "python": python,
                 "packages": packages,
                 "trials": sweep and [dict(zip(sweep.names, r, strict=True)) for r in sweep.rows],
@@ -45,6 +48,7 @@ def show_preview(preview: Preview, *, as_json: bool) -> None:
         "project": f"{spec.project}" + (f", starting in {spec.folder}" if spec.folder else ""),
         "files": "; ".join(sent),
         "gpus": _gpus(planned.plan.gpus) if planned else "not known without the host",
+        "tasks": _tasks(shape) if shape else "",
         "python": python or "the host's",
         "packages": f"{' '.join(packages)} (from {order.needs.source})" if packages else "none",
         "secrets": " ".join([*options.secret, *options.env_file]),
@@ -58,6 +62,14 @@ def show_preview(preview: Preview, *, as_json: bool) -> None:
         print(f"\n{planned.plan.batch.script}", end="")
     elif preview.request:
         print(f"\nrequest: {json.dumps(preview.request)}")
+
+
+def _tasks(shape: Shape) -> str:
+    nodes = count_of(shape.nodes, "node") + f" to {shape.most_nodes}" * shape.is_elastic
+    parts = [f"{count_of(shape.workers_per_node, 'worker')} on each of {nodes}"]
+    parts += [f"a chief and {count_of(shape.servers, 'server')}"] * bool(shape.servers)
+    parts += ["an evaluator"] * shape.has_evaluator
+    return f"{', '.join(parts)}; launcher {shape.launcher}"
 
 
 def _gpus(request: GpuRequest) -> str:

@@ -9,8 +9,8 @@ from gpuferry.agent.errors import FerryError
 from gpuferry.cli import parameters, ranking
 from gpuferry.cli.ending import describe_pull
 from gpuferry.cli.output import print_json, voice
-from gpuferry.jobs.pull import pull as pull_outputs
-from gpuferry.jobs.trials import fetch, pull_all
+from gpuferry.jobs import fetching
+from gpuferry.jobs.trials import fetch
 
 
 @click.command()
@@ -27,9 +27,7 @@ def pull(job: str, globs: tuple[str, ...], as_json: bool, **given: Any) -> None:
     to = parameters.options_for(found, given).to
     with backends.connect(found.target) as backend:
         backend.storage.on_trouble = voice.say
-        pulled = (pull_all if found.is_sweep else pull_outputs)(
-            backend.storage, found, voice, to=to, globs=globs
-        )
+        pulled = fetching.fetch(backend.storage, found, voice, to=to, globs=globs)
         if found.is_sweep and found.report and pulled.folder.exists():
             metric = ranking.metric_of(found.report, None)
             ranking.keep_beside_outputs(

@@ -27,7 +27,7 @@ def show(job: str, as_json: bool, **given: Any) -> None:
     current = next(iter(status.refresh([found], voice)), found)
     if (report := current.report) is None:
         raise FerryError(f"job {found.id} has not reached {found.target.name}")
-    if report["state"] == "failed" and not report["reason"]:
+    if report["state"] == "failed" and (not report["reason"] or report.get("culprit")):
         with suppress(FerryError), backends.connect(current.target) as backend:
             if explained := diagnosis.diagnose(backend.storage, current):
                 report = {**report, **explained._asdict()}
@@ -42,6 +42,9 @@ def show(job: str, as_json: bool, **given: Any) -> None:
         print_json({**views.as_json(current._replace(report=report)), **results})
         return
     _print(report)
+    if report.get("tasks"):
+        print()
+        print_table([("TASK", "HOST", "STATE", "GPUS"), *map(views.task_row, report["tasks"])])
     if listed:
         print()
         ranking.print_trials(listed, metric)
@@ -70,7 +73,7 @@ def _print(report: Json) -> None:
         "slurm job": report.get("slurm_job"),
         "nodes": report.get("login") and ", ".join(report["hosts"]),
         "folder": f"{views.host_of_folder(report)}:{report['folder']}",
-        "gpus": ", ".join(f"{gpu['index']} ({gpu['name']})" for gpu in report["gpus"]),
+        "gpus": ", ".join(f"{views.gpu(gpu)} ({gpu['name']})" for gpu in report["gpus"]),
         "python": report["python"] and f"{report['python']}, with {packages} (--json lists them)",
         "attempt": report["attempt"] > 1 and report["attempt"],
         **{key: views.local_time(report[key]) for key in ("submitted", "started", "ended")},

@@ -15,9 +15,9 @@ from gpuferry.cli.shortcut import RunLine
 from gpuferry.plan.spec import Spec, build
 
 if TYPE_CHECKING:
-    from gpuferry.backends.base import Backend
     from gpuferry.jobs.orders import Precedent
     from gpuferry.jobs.pools import Offer
+    from gpuferry.jobs.submit import Submission
 
 
 def start_new(line: RunLine, *, as_json: bool) -> int:
@@ -46,6 +46,12 @@ def start(spec: Spec, earlier: "Precedent | None", as_json: bool) -> int:
     voice.tune(quiet=options.quiet, verbose=options.verbose)
     if as_json and not (options.detach or options.dry_run):
         raise UsageError("--json needs -d or --dry-run, since stdout is the job's")
+    if options.is_distributed:
+        from gpuferry.jobs.distributed.submit import submission
+        from gpuferry.jobs.survey import Switchboard
+
+        with Switchboard() as board:
+            return _submit(submission(spec, earlier, voice, board), spec, as_json, ())
     offers: Sequence[Offer] = ()
     if spec.target.is_pool:
         from gpuferry.jobs import pools
@@ -56,24 +62,19 @@ def start(spec: Spec, earlier: "Precedent | None", as_json: bool) -> int:
         backend.storage.on_trouble = voice.say
         if not options.dry_run:
             backend.expect_job()
-        return _submit(backend, spec, earlier, as_json, offers)
+        from gpuferry.agent.plan import Console
+        from gpuferry.jobs import terminal
+        from gpuferry.jobs.submit import Submission
+
+        console = Console() if options.detach or spec.sweep else terminal.describe()
+        return _submit(Submission(backend, spec, console, voice, earlier), spec, as_json, offers)
 
 
-def _submit(
-    backend: "Backend",
-    spec: Spec,
-    earlier: "Precedent | None",
-    as_json: bool,
-    offers: "Sequence[Offer]",
-) -> int:
+def _submit(submission: "Submission", spec: Spec, as_json: bool, offers: "Sequence[Offer]") -> int:
     from gpuferry.agent.plan import Console
     from gpuferry.cli.attended import attend
-    from gpuferry.jobs import terminal
-    from gpuferry.jobs.submit import Submission
 
-    options = spec.options
-    console = Console() if options.detach or spec.sweep else terminal.describe()
-    submission = Submission(backend, spec, console, voice, earlier)
+    options, backend, console = spec.options, submission.backend, submission.console
     if options.dry_run:
         from gpuferry.cli.preview import show_preview
 

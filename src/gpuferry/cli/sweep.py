@@ -12,7 +12,7 @@ from gpuferry.cli.output import voice
 from gpuferry.cli.starting import start
 from gpuferry.cli.what import WhatCommand, kind_of, what_parameters
 from gpuferry.plan import spec, sweeps
-from gpuferry.plan.options import BY_NAME
+from gpuferry.plan.options import BY_NAME, OF_DISTRIBUTED_JOBS
 
 _COUNT = click.IntRange(min=1)
 
@@ -23,7 +23,7 @@ _COUNT = click.IntRange(min=1)
 @click.option("--seed", metavar="N", type=int, help="Draw the same points again.")
 @click.option("--trials", metavar="CSV", type=Path, help="A trial for each row.")
 @click.option("--max-parallel", metavar="N", type=_COUNT, help="Trials at a time, at most.")
-@parameters.run_options(*(name for name in BY_NAME if name != "port"))
+@parameters.run_options(*(name for name in BY_NAME if name not in ("port", *OF_DISTRIBUTED_JOBS)))
 @parameters.json_option
 @what_parameters
 def sweep(

@@ -16,18 +16,29 @@ _KEYS = (
     *("place", "trials", "parameters"),
 )
 _TRIAL_KEYS = ("id", "state", "exit_code", "reason", "parameters", "metrics")
+_TASK_KEYS = ("role", "index", "host", "state", "exit_code", "gpus")
 _TIMES = ("submitted", "started", "ended", "expected_start")
 
 
 def as_json(job: KnownJob) -> Json:
     report = job.report or {}
     view = {key: report.get(key) for key in _KEYS}
+    view["tasks"] = report.get("tasks") and [{k: t[k] for k in _TASK_KEYS} for t in report["tasks"]]
     return {**view, **{key: iso_time(view[key]) for key in _TIMES}}
 
 
 def trial_as_json(trial: Json) -> Json:
     view = {key: trial[key] for key in _TRIAL_KEYS}
     return {**view, **{key: iso_time(trial[key]) for key in ("started", "ended")}}
+
+
+def task_row(task: Json) -> list[str]:
+    gpus = ",".join(map(gpu, task["gpus"])) or "-"
+    return [f"{task['role']}:{task['index']}", task["host"], state({**task, "stale": False}), gpus]
+
+
+def gpu(taken: Json) -> str:
+    return f"{taken['host']}:{taken['index']}" if "host" in taken else str(taken["index"])
 
 
 def iso_time(moment: float | None) -> str | None:

@@ -54,12 +54,19 @@ _TRAPS = (
 def diagnose(link: Link, job: KnownJob) -> Diagnosis | None:
     report = job.report
     assert report
-    if report["reason"]:
-        return Diagnosis(report["reason"], report["hint"])
-    if report["state"] != "failed":
-        return None
+    if report["state"] != "failed" or (report["reason"] and not report.get("culprit")):
+        return Diagnosis(report["reason"], report["hint"]) if report["reason"] else None
+    found = _from_last_words(link, job, report.get("culprit"))
+    if not report["reason"]:
+        return found
+    reason = ": ".join([report["reason"], *(found[:1] if found else ())])
+    return Diagnosis(reason, (found and found.hint) or report["hint"])
+
+
+def _from_last_words(link: Link, job: KnownJob, task: str | None) -> Diagnosis | None:
     # The last complaint is the one that ended it; earlier ones may have been survived.
-    lines = [line for line in link.call("last_words", job=job.id).splitlines() if line.strip()]
+    words = link.call("last_words", job=job.id, task=task)
+    lines = [line for line in words.splitlines() if line.strip()]
     for line in reversed(lines[-_LINES_THAT_MATTER:]):
         if found := _from_message(line, job) or _unsent_file(line, link, job):
             return found

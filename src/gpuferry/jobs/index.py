@@ -22,6 +22,7 @@ class KnownJob(NamedTuple):
     project: str | None = None
     folder: str = ""
     options: Json | None = None
+    pool: Target | None = None  # among whose hosts a distributed job has its other nodes
 
     @property
     def is_active(self) -> bool:
@@ -30,6 +31,10 @@ class KnownJob(NamedTuple):
     @property
     def is_sweep(self) -> bool:
         return bool(self.report and self.report.get("trials"))
+
+    @property
+    def is_distributed(self) -> bool:
+        return bool(self.report and self.report.get("nodes"))
 
 
 def save(job: KnownJob) -> KnownJob:
@@ -64,10 +69,15 @@ def load(job_id: str) -> KnownJob | None:
     record = records.read(_path(job_id))
     if record is None:
         return None
-    target = records.from_json(Target, record["target"])
+    pool = _target(record["pool"]) if record.get("pool") else None
+    return records.from_json(KnownJob, record)._replace(target=_target(record["target"]), pool=pool)
+
+
+def _target(record: Json) -> Target:
+    target = records.from_json(Target, record)
     if target.allowed_gpu_ids is not None:
         target = target._replace(allowed_gpu_ids=tuple(target.allowed_gpu_ids))
-    return records.from_json(KnownJob, record)._replace(target=target)
+    return target
 
 
 def every() -> list[KnownJob]:

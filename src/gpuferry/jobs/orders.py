@@ -45,6 +45,10 @@ class Precedent(NamedTuple):
 
 def recall(job: KnownJob, on: str | None, links: ExitStack, *, resume: bool) -> Precedent:
     """From the job's host; or if that is gone, from the target `on`, which may share its home."""
+    if job.pool:
+        from gpuferry.jobs.distributed import reach
+
+        job, on = reach.by_any_host(job), None
     try:
         backend = links.enter_context(backends.connect(job.target))
         plan = Plan.from_json(backend.storage.call("plan", job=job.id, keep=True))
@@ -69,9 +73,10 @@ def spec_again(earlier: Precedent, typed: Json, reporter: Reporter) -> Spec:
     inherited = {key: value for key, value in given.items() if key not in left_out}
     overrides, user = specs.read_typed(typed, project), UserConfig()
     options = merge(inherited, overrides)
-    target = user.target(options.on or job.target.name)
-    if not options.on and target.place != job.target.place:
-        target = job.target  # the name has come to mean something else
+    before = job.pool or job.target
+    target = user.target(options.on or before.name)
+    if not options.on and target.place != before.place:
+        target = before  # the name has come to mean something else
     program = records.from_json(Program, stored["program"])
     return specs.checked(Spec(project, earlier.plan.folder, program, options, target, list(typed)))
 

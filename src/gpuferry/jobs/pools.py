@@ -1,7 +1,6 @@
 """Choosing among the hosts of a pool, and moving a waiting job to one that has come free."""
 
-import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from gpuferry.jobs.orders import Precedent
 from gpuferry.jobs.packing import Packer
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.jobs.submit import Submission, plan_for
+from gpuferry.jobs.survey import Switchboard
 from gpuferry.plan import spec as specs
 from gpuferry.plan.config import Target
 from gpuferry.plan.spec import Spec
@@ -44,22 +44,27 @@ class Offer(NamedTuple):
         )
 
 
-def offers(spec: Spec, earlier: Precedent | None, reporter: Reporter) -> list[Offer]:
+def offers(
+    spec: Spec,
+    earlier: Precedent | None,
+    reporter: Reporter,
+    among: Mapping[str, Spec] | None = None,
+    board: Switchboard | None = None,
+) -> list[Offer]:
     """From the hosts on which the job could run: the best first, and equals as they are named."""
-    members, planning = specs.for_members(spec), threading.Lock()
+    members = among or specs.for_members(spec)
     with ExitStack() as links:
         order = orders.gather(spec, earlier, Console(), Packer(reporter), links)
 
     def ask(backend: Backend, target: Target) -> Offer:
         backend.refuse_unsupported(spec.typed)
         own, facts = members[target.address], backend.facts()
-        with planning:  # finding uv is not safe in several threads
-            planned = plan_for(backend, order._replace(spec=own), facts, Packer(reporter))
+        planned = plan_for(backend, order._replace(spec=own), facts, Packer(reporter))
         plan = records.to_json(planned.plan._replace(sweep=None))
         return Offer(own, plan, backend.outlook(plan))
 
     targets = [member.target for member in members.values()]
-    answers = survey.survey(targets, ask, lambda offer: offer.starts_now)
+    answers = survey.survey(targets, ask, lambda offer: offer.starts_now and not spec.shape, board)
     found = list(survey.answered(answers, reporter.warn).values())
     on_gpu = [offer for offer in found if offer.plan["gpus"]["number"]]
     # Its GPUs being out of reach must not turn the job into a CPU run on a host that has none.

@@ -57,9 +57,11 @@ def pull(
     to: str | None = None,
     globs: Sequence[str] = (),
     limit_bytes: int | None = None,
+    task: str | None = None,
 ) -> Pulled:
+    """With the id of a `task`, its outputs in place of the chief's, in a folder with its name."""
     try:
-        return _Pull(link, job, reporter, to).run(globs, limit_bytes)
+        return _Pull(link, job, reporter, to, task).run(globs, limit_bytes)
     except OSError as error:
         problem = "the disk here is full" if error.errno in DISK_FULL else str(error)
         raise FerryError(
@@ -69,28 +71,32 @@ def pull(
 
 
 class _Pull:
-    def __init__(self, link: Link, job: KnownJob, reporter: Reporter, to: str | None) -> None:
+    def __init__(
+        self, link: Link, job: KnownJob, reporter: Reporter, to: str | None, task: str | None
+    ) -> None:
         self._link = link
+        self._source = task or job.id
+        self._part = part = tree.check_path(task.rpartition(":")[2]) if task else ""
         self._job = job
         self._reporter = reporter
         self._runs = runs_folder(job)
         project = self._runs.parent
-        self._own = self._landing = Landing(self._runs.joinpath(*job.id.split(".")), job.id)
-        self._staging = self._runs / ".partial" / job.id
-        if to and (folder := Path(to).resolve()) != self._own.folder:
+        self._own = self._landing = Landing(self._runs.joinpath(*job.id.split("."), part), job.id)
+        self._staging = self._runs / ".partial" / f"{job.id}{part}"
+        if to and (folder := Path(to).resolve()) / part != self._own.folder:
             # `--to .` means "as if it had run here", also from a subfolder of the project.
             folder = project if folder == project / job.folder else folder
-            self._landing = Landing(folder, job.id)
-            self._staging = folder / ".ferry-partial" / job.id
+            self._landing = Landing(folder / part, job.id)
+            self._staging = folder / ".ferry-partial" / f"{job.id}{part}"
         self._result = Pulled(self._landing.folder)
         self._originals: dict[str, str] = {}
 
     def run(self, globs: Sequence[str], limit_bytes: int | None) -> Pulled:
-        answer = self._link.call("outputs", job=self._job.id)
+        answer = self._link.call("outputs", job=self._source)
         self._originals = answer["originals"]
         listed = tree.from_json(answer["entries"])
-        chosen = _matching(listed, globs, self._job.folder) if globs else listed
-        if self._landing is self._own:
+        chosen = _matching(listed, globs, self._job.folder, self._part) if globs else listed
+        if self._landing is self._own and (chosen or not self._part):
             self._open_own_folder()
         wanted = {path: entry for path, entry in chosen.items() if entry.kind == tree.FILE}
         for path, entry in list(wanted.items()):
@@ -133,7 +139,7 @@ class _Pull:
         batch_bytes = 0
         with self._reporter.progress("fetching", total) as advance:
             for item in transfer.download(
-                self._link, self._job.id, list(wanted), self._staging, advance
+                self._link, self._source, list(wanted), self._staging, advance
             ):
                 batch.append(item)
                 batch_bytes += wanted[item.path].size
@@ -181,15 +187,15 @@ class _Pull:
             self._make_runs_folder()
             keep = self._runs / f"{self._job.id}-replaced"
             keep.mkdir(exist_ok=True)
-            shutil.move(target, tree.place_in(keep, path))
-            self._result.replaced[path] = keep / path
+            shutil.move(target, kept := tree.place_in(keep, str(Path(self._part, path))))
+            self._result.replaced[path] = kept
         return True
 
     def _mark_fetched(self, entries: Tree) -> None:
         if entries:
             versions = {path: [entry.size, entry.mtime_ns] for path, entry in entries.items()}
             with suppress(FerryError):  # at worst, `clean` keeps more than it needs to
-                self._link.call("fetched", job=self._job.id, versions=versions)
+                self._link.call("fetched", job=self._source, versions=versions)
 
     def _make_runs_folder(self) -> None:
         self._runs.mkdir(exist_ok=True)
@@ -238,7 +244,7 @@ class _Pull:
             os.close(lock)
 
 
-def _matching(listed: Tree, globs: Sequence[str], folder: str) -> Tree:
+def _matching(listed: Tree, globs: Sequence[str], folder: str, part: str) -> Tree:
     """Globs are read as in `.gitignore`, from the top of the project or from where the job ran."""
     from pathspec import GitIgnoreSpec
 
@@ -246,5 +252,5 @@ def _matching(listed: Tree, globs: Sequence[str], folder: str) -> Tree:
     return {
         path: entry
         for path, entry in listed.items()
-        if patterns.match_file(path) or patterns.match_file(path.removeprefix(f"{folder}/"))
+        if any(map(patterns.match_file, (path, path.removeprefix(f"{folder}/"), f"{part}/{path}")))
     }

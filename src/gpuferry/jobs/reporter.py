@@ -1,6 +1,6 @@
 """How the library tells the user things."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 from gpuferry.link.transfer import Advance
@@ -18,3 +18,13 @@ class Reporter(Protocol):
 
     def progress(self, verb: str, total_bytes: int) -> AbstractContextManager[Advance]:
         """Show a transfer while the block runs."""
+
+
+class WithoutBars:
+    """Several at once would garble the terminal."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self.detail, self.say, self.warn = reporter.detail, reporter.say, reporter.warn
+
+    def progress(self, verb: str, total_bytes: int) -> AbstractContextManager[Advance]:
+        return nullcontext(lambda _: None)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from gpuferry import backends
 from gpuferry.agent.errors import FerryError
+from gpuferry.agent.records import Json
 from gpuferry.jobs import index, survey
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.reporter import Reporter
@@ -40,8 +41,9 @@ def discover(target: Target, reporter: Reporter) -> list[KnownJob]:
     for address, reports in found.items():
         for report in reports:
             # Hosts that share a home all see a job, and its own knows it best.
-            if report["id"] not in by_id or address in report["hosts"]:
-                new = KnownJob(report["id"], report["submitted"], hosts[address])
+            if report["id"] not in by_id or address in report["hosts"][:1]:
+                pool = target if target.is_pool and report.get("nodes") else None
+                new = KnownJob(report["id"], report["submitted"], hosts[address], pool=pool)
                 by_id[new.id] = new._replace(report=report)
     jobs = [
         index.update(index.load(job.id) or job._replace(report=None), job.report or {})._replace(
@@ -71,7 +73,7 @@ def _ask(jobs: list[KnownJob], reporter: Reporter) -> list[KnownJob]:
             reports = {report["id"]: report for report in backend.status([job.id for job in jobs])}
     except FerryError as error:
         reporter.warn(f"{error.message}; showing the last known state")
-        return [job._replace(report={**job.report, "stale": True}) for job in jobs if job.report]
+        return [_without_its_host(job, job.report) for job in jobs if job.report]
     answered = []
     for job in jobs:
         if job.id in reports:
@@ -82,3 +84,12 @@ def _ask(jobs: list[KnownJob], reporter: Reporter) -> list[KnownJob]:
         elif "." not in job.id and time.time() - job.submitted > _UNCONFIRMED_LASTS_S:
             index.forget(job.id)
     return answered
+
+
+def _without_its_host(job: KnownJob, last_known: Json) -> KnownJob:
+    if job.pool:
+        from gpuferry.jobs.distributed import reach
+
+        if heard := reach.from_the_others(job):
+            return heard
+    return job._replace(report={**last_known, "stale": True})

@@ -1,6 +1,7 @@
 """Getting a job onto its target, in one flight where the guesses about the host hold."""
 
 import math
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
@@ -25,6 +26,7 @@ from gpuferry.plan.spec import Spec, read_secrets
 
 _MAX_FRUITLESS_FLIGHTS = 12
 _MAX_SNAPSHOTS = 3
+_FETCHING = threading.Lock()  # several hosts are planned for at once, and share what is downloaded
 
 
 class Preview(NamedTuple):
@@ -47,29 +49,29 @@ class Submission:
     ) -> None:
         backend.refuse_unsupported(spec.typed)
         self.sent: KnownJob | None = None  # set once the host may have the job
-        self._backend = backend
+        self.backend = backend
         self._spec = spec
-        self._console = console
+        self.console = console
         self._reporter = reporter
         self._earlier = earlier
         self._proves_gpu = proves_gpu
-        self._secrets = read_secrets(spec.options)
+        self.secrets = read_secrets(spec.options)
 
     def preview(self) -> Preview:
         with ExitStack() as links:
             packer = Packer(self._reporter)
             order = self._gather(packer, links)
         try:
-            facts: HostFacts | None = self._backend.facts()
+            facts: HostFacts | None = self.backend.facts()
         except LinkLost as error:
-            facts = self._backend.remembered_facts()
+            facts = self.backend.remembered_facts()
             basis = "what it was like last time" if facts else "what is known without it"
             self._reporter.warn(f"{error.message}; showing {basis}")
         planned = self._plan(order, facts, packer) if facts else None
         if planned and planned.is_guesswork:
             unknown = " and ".join(planned.placement.probes)
             self._reporter.warn(f"a run would first learn the driver of {unknown}, and plan for it")
-        return Preview(order, packer.summary, planned, planned and self._backend.render(planned))
+        return Preview(order, packer.summary, planned, planned and self.backend.render(planned))
 
     def submit(self) -> KnownJob:
         for _ in range(_MAX_SNAPSHOTS):
@@ -84,53 +86,62 @@ class Submission:
 
     def withdraw(self) -> None:
         """After `submit` was cut short: the host may have taken the job."""
-        if self.sent and self._backend.storage.has_connected:
-            self._backend.storage.on_trouble = lambda _: None
+        if self.sent and self.backend.storage.has_connected:
+            self.backend.storage.on_trouble = lambda _: None
             with suppress(FerryError):
-                self._backend.cancel(self.sent.id, KILL)
+                self.backend.cancel(self.sent.id, KILL)
 
     def _gather(self, packer: Packer, links: ExitStack) -> Order:
-        order = orders.gather(self._spec, self._earlier, self._console, packer, links)
+        order = orders.gather(self._spec, self._earlier, self.console, packer, links)
         for warning in order.needs.warnings:
             self._reporter.warn(warning)
-        return order._replace(proves_gpu=self._proves_gpu)
+        return self._complete(order._replace(proves_gpu=self._proves_gpu), packer)
+
+    def _complete(self, order: Order, packer: Packer) -> Order:
+        return order
+
+    def _known(self, order: Order) -> KnownJob:
+        spec = order.spec
+        return KnownJob(
+            order.id, order.submitted, spec.target, None,
+            str(spec.project), spec.folder, records.to_json(spec.options),
+        )  # fmt: skip
 
     def _send(self, order: Order, packer: Packer) -> KnownJob:
         planned = self._plan_on_a_guess(order, packer)
         if planned.is_guesswork:
             from gpuferry.jobs.learning import learn
 
-            learn(self._backend, order.spec.target, planned.placement, self._reporter)
-            planned = self._plan(order, self._backend.facts(), packer)
-        spec = order.spec
-        job = KnownJob(
-            order.id, order.submitted, spec.target, None,
-            str(spec.project), spec.folder, records.to_json(spec.options),
-        )  # fmt: skip
+            learn(self.backend, order.spec.target, planned.placement, self._reporter)
+            planned = self._plan(order, self.backend.facts(), packer)
+        job = self._known(order)
         self.sent = index.save(job)  # first, so that a job whose reply is lost can be found
         try:
-            planned, receipt = self._negotiate(order, planned, packer)
+            planned, receipt = self.deliver(order, planned, packer)
         except LinkLost as error:
-            if not self._backend.storage.has_connected:
+            if not self.backend.storage.has_connected:
                 index.forget(job.id)
                 raise
             raise FerryError(error.message, f"ferry ls shows whether job {job.id} began") from None
         except FerryError:
             index.forget(job.id)
             raise
-        for warning in filter(None, [*planned.warnings, receipt.warning]):
+        for warning in planned.warnings:
             self._reporter.warn(warning)
         for note in planned.notes:
             self._reporter.say(note)
         assert receipt.job
         return index.update(job, receipt.job)
 
-    def _negotiate(self, order: Order, planned: Planned, packer: Packer) -> tuple[Planned, Receipt]:
+    def deliver(self, order: Order, planned: Planned, packer: Packer) -> tuple[Planned, Receipt]:
+        """Send until the host has taken the job."""
         blobs, total = packer.likely_missing(), 0
         fruitless, least_missing = 0, math.inf
         while fruitless < _MAX_FRUITLESS_FLIGHTS:
-            receipt = self._fly(self._backend.render(planned), blobs, total)
+            receipt = self._fly(self.backend.render(planned), blobs, total)
             if receipt.job:
+                for warning in (receipt.warning or "").splitlines():
+                    self._reporter.warn(warning)
                 return planned, receipt
             if receipt.facts:
                 planned = self._plan(order, HostFacts.from_json(receipt.facts), packer)
@@ -146,17 +157,18 @@ class Submission:
             if had := sum(m["offset"] for m in receipt.missing):
                 self._reporter.say(f"going on with an earlier upload, {format_size(had)} in")
         raise FerryError(
-            f"the upload to {self._backend.storage.name} makes no headway", "again later"
+            f"the upload to {self.backend.storage.name} makes no headway", "again later"
         )
 
     def _with_wheels(self, order: Order, planned: Planned, packer: Packer) -> Order:
         from gpuferry.link import wheelhouse
 
-        why = f"{self._backend.storage.name} cannot reach a package index"
+        why = f"{self.backend.storage.name} cannot reach a package index"
         if planned.plan.batch and planned.plan.batch.builds_on_node:
             why = "the nodes are unlike the login node"
         self._reporter.say(f"{why}; fetching the job's packages from here")
-        wheels = packer.add_files(wheelhouse.fetch(planned.plan.stack, planned.placement.facts))
+        with _FETCHING:
+            wheels = packer.add_files(wheelhouse.fetch(planned.plan.stack, planned.placement.facts))
         return order._replace(cargo=order.cargo._replace(wheels=wheels))
 
     def _fly(self, request: Json, blobs: Sequence[Blob], total: int) -> Receipt:
@@ -167,19 +179,19 @@ class Submission:
             # After a break, send nothing: the host then says what it still lacks.
             cargo = pending.pop() if pending else []
             with self._reporter.progress("sending", total if cargo else 0) as advance:
-                return self._backend.submit(request, self._secrets, cargo, advance)
+                return self.backend.submit(request, self.secrets, cargo, advance)
 
-        return self._backend.storage.persist(once)
+        return self.backend.storage.persist(once)
 
     def _plan_on_a_guess(self, order: Order, packer: Packer) -> Planned:
-        if facts := self._backend.remembered_facts():
+        if facts := self.backend.remembered_facts():
             with suppress(FerryError):  # a refusal has to rest on what is true now
                 if not (planned := self._plan(order, facts, packer)).is_guesswork:
                     return planned
-        return self._plan(order, self._backend.facts(), packer)
+        return self._plan(order, self.backend.facts(), packer)
 
     def _plan(self, order: Order, facts: HostFacts, packer: Packer) -> Planned:
-        return plan_for(self._backend, order, facts, packer)
+        return plan_for(self.backend, order, facts, packer)
 
 
 def plan_for(backend: Backend, order: Order, facts: HostFacts, packer: Packer) -> Planned:
@@ -187,6 +199,11 @@ def plan_for(backend: Backend, order: Order, facts: HostFacts, packer: Packer) -
     planned = planner.plan(order, backend.place(order.spec, order.id, facts))
     if not planned.plan.stack.uv:
         return planned
+    with _FETCHING:
+        return _with_tools(planned, packer)
+
+
+def _with_tools(planned: Planned, packer: Packer) -> Planned:
     from gpuferry.link import micromamba_binary, uv_binary
 
     facts = planned.placement.facts

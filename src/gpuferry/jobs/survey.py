@@ -4,6 +4,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import TypeVar
 
 from gpuferry import backends
@@ -18,10 +19,30 @@ PATIENCE_S = 30  # a little more than an agent gives a hung driver
 _STRAGGLING_S = 2
 
 
+class Switchboard:
+    """Connections that are made when they are first needed, and kept until the block ends."""
+
+    def __init__(self) -> None:
+        self._backends: dict[tuple[str, str], Backend] = {}
+
+    def __getitem__(self, target: Target) -> Backend:
+        if target.place not in self._backends:
+            self._backends[target.place] = backends.connect(target)
+        return self._backends[target.place]
+
+    def __enter__(self) -> "Switchboard":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for backend in list(self._backends.values()):
+            backend.storage.close()
+
+
 def survey(
     targets: Sequence[Target],
     ask: Callable[[Backend, Target], _Answer],
     is_enough: Callable[[_Answer], bool] = lambda _: False,
+    board: Switchboard | None = None,
 ) -> dict[str, _Answer | FerryError]:
     """Each one's answer, or why it gave none, by its address. One that hangs holds up no other.
 
@@ -31,7 +52,7 @@ def survey(
 
     def visit(target: Target) -> None:
         try:
-            with backends.connect(target) as backend:
+            with nullcontext(board[target]) if board else backends.connect(target) as backend:
                 arrivals.put((target.address, ask(backend, target)))
         except Exception as error:
             arrivals.put((target.address, error))

@@ -5,7 +5,6 @@ import io
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,9 +12,8 @@ from gpuferry.agent.records import Json
 from gpuferry.jobs import pull
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.pull import Pulled
-from gpuferry.jobs.reporter import Reporter
+from gpuferry.jobs.reporter import Reporter, WithoutBars
 from gpuferry.link.link import Link
-from gpuferry.link.transfer import Advance
 
 _PULLS_AT_ONCE = 8
 _LESS_IS_BETTER = re.compile(
@@ -68,7 +66,7 @@ def pull_all(
 
     def pull_one(trial_id: str) -> Pulled:
         folder = to and str(Path(to, trial_id.partition(".")[2]))
-        trial, voice = sweep._replace(id=trial_id), _WithoutBars(reporter)
+        trial, voice = sweep._replace(id=trial_id), WithoutBars(reporter)
         return pull.pull(link, trial, voice, to=folder, globs=globs, limit_bytes=share)
 
     whole = Pulled(Path(to).resolve() if to else pull.runs_folder(sweep) / sweep.id)
@@ -114,13 +112,3 @@ def _as_cell(value: str) -> str | float:
 def _as_text(value: str) -> str:
     """A spreadsheet would run what looks like a formula, quoted or not."""
     return f"'{value}" if value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
-
-
-class _WithoutBars:
-    """Several at once would garble the terminal."""
-
-    def __init__(self, reporter: Reporter) -> None:
-        self.detail, self.say, self.warn = reporter.detail, reporter.say, reporter.warn
-
-    def progress(self, verb: str, total_bytes: int) -> AbstractContextManager[Advance]:
-        return nullcontext(lambda _: None)

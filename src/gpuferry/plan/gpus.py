@@ -8,7 +8,7 @@ from gpuferry.plan.config import Target
 from gpuferry.plan.options import Options
 
 
-def choose(options: Options, target: Target, facts: HostFacts) -> GpuRequest:
+def choose(options: Options, target: Target, facts: HostFacts, usual: int = 1) -> GpuRequest:
     host, allowed = target.address, target.allowed_gpu_ids
     model, number = options.gpus or (None, len(options.gpu_ids or ()) or None)
     if number == 0:
@@ -34,7 +34,7 @@ def choose(options: Options, target: Target, facts: HostFacts) -> GpuRequest:
             f"GPU {forbidden[0]} is not in allowed-gpu-ids of {target.name}, {list(allowed)}",
             "another GPU, or change that setting",
         )
-    request = GpuRequest(number or 1, model, options.gpu_ids or allowed)
+    request = GpuRequest(number or usual, model, options.gpu_ids or allowed)
     request = request._replace(memory_mib=options.gpu_memory, shares=options.share)
     if len(request.candidates(facts.gpus)) < request.number:
         wanted = count_of(request.number, f"{model} GPU" if model else "GPU")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gpuferry.agent.distributed.shape import LAUNCHERS, NO_LAUNCHER
 from gpuferry.agent.errors import UsageError
 from gpuferry.agent.records import Json
 from gpuferry.plan.units import parse_duration, parse_size
@@ -38,6 +39,15 @@ class Options(NamedTuple):
     module: Sequence[str] = ()
     setup: Sequence[str] = ()
     retries: int = 0
+    nodes: tuple[int, int] | None = None  # least, most
+    workers_per_node: int | None = None
+    ps: int = 0
+    ps_nodes: int = 0
+    ps_memory: int | None = None  # MiB
+    evaluator: bool = False
+    launcher: str | None = None
+    shards: str | None = None
+    profile: bool = False
     metric: str | None = None
     csv: str | None = None
     port: Sequence[tuple[int, int]] = ()  # here, there
@@ -54,6 +64,12 @@ class Options(NamedTuple):
     @property
     def has_own_interpreter(self) -> bool:
         return self.python is not None and not self.python[0].isdigit()
+
+    @property
+    def is_distributed(self) -> bool:
+        roles = (self.nodes, self.workers_per_node, self.ps, self.ps_nodes, self.ps_memory)
+        others = (self.evaluator, self.shards, self.profile)
+        return any((*roles, *others)) or self.launcher not in (None, NO_LAUNCHER)
 
 
 class Place(NamedTuple):
@@ -226,6 +242,27 @@ def _positive(text: str, place: Place) -> int:
     return number
 
 
+def _nodes(text: str, _: Place) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]{1,5})(?:\s*(?:\.\.|-|:)\s*([0-9]{1,5}))?", text.strip())
+    if not match or not 0 < int(match[1]) <= int(match[2] or match[1]):
+        raise UsageError(f"{text!r} is neither a number of nodes nor a range", "4, or 2..4")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _launcher(text: str, _: Place) -> str:
+    if text.lower() not in LAUNCHERS:
+        raise UsageError(f"there is no launcher {text}", f"one of {', '.join(LAUNCHERS)}")
+    return text.lower()
+
+
+def _shards(text: str, _: Place) -> str:
+    if text.startswith("ignite:"):
+        raise UsageError("this version of ferry cannot read from Ignite", "a GLOB of files")
+    if not re.search(r"[*?[]", text):
+        raise UsageError(f"{text!r} is not a pattern", "quotes around it, as in '/data/part-*'")
+    return text
+
+
 def _size(text: str, _: Place) -> int:
     return parse_size(text)
 
@@ -252,6 +289,14 @@ OPTIONS = (
     Option("share", FLAG, "", "Take only --gpu-memory, beside other sharing jobs."),
     Option("time", ONE, "DURATION", "Time limit, such as 90m or 1-00:00:00.", _time_limit),
     Option("retries", ONE, "N", "Start again after a failure or the time limit.", _count),
+    Option("nodes", ONE, "N[..M]", "Hosts with workers; with --ps, also a range.", _nodes),
+    Option("workers-per-node", ONE, "N", "Workers on each, who divide its GPUs.", _positive),
+    Option("ps", ONE, "N", "Parameter servers, and a chief.", _count),
+    Option("ps-nodes", ONE, "N", "Hosts of their own for the servers.", _count),
+    Option("evaluator", FLAG, "", "Add a task that reads the chief's checkpoints."),
+    Option("launcher", ONE, "NAME", "tf, torchrun, jax, horovod or none.", _launcher),
+    Option("shards", ONE, "GLOB", "A worker on each host that holds such partitions.", _shards),
+    Option("profile", FLAG, "", "Open the workers to `ferry profile`."),
     Option("name", ONE, "NAME", "A name that other commands accept for the job.", _name),
     Option("python", ONE, "VERSION|PATH", "A version to build with, or a path to use.", _python),
     Option("with", GROWING_LIST, "REQUIREMENT", "An extra package."),
@@ -276,6 +321,7 @@ OPTIONS = (
     Option("verbose", FLAG, "", "Say more, and show tracebacks.", short="-v"),
     Option("cpus", ONE, "N", "Slurm: CPUs for the job.", _positive, for_scheduler=True),
     Option("memory", ONE, "SIZE", "Slurm: memory, such as 32G.", _size, for_scheduler=True),
+    Option("ps-memory", ONE, "SIZE", "Slurm: the same for --ps-nodes.", _size, for_scheduler=True),
     Option("partition", ONE, "NAME", "Slurm: the partition.", _word, for_scheduler=True),
     Option("account", ONE, "NAME", "Slurm: the account to charge.", _word, for_scheduler=True),
     Option("qos", ONE, "NAME", "Slurm: the quality of service.", _word, for_scheduler=True),
@@ -285,3 +331,7 @@ OPTIONS = (
 # fmt: on
 BY_NAME = {option.name: option for option in OPTIONS}
 OF_SWEEPS = ("metric", "csv")
+OF_DISTRIBUTED_JOBS = (
+    *("nodes", "workers-per-node", "ps", "ps-nodes", "ps-memory"),
+    *("evaluator", "launcher", "shards", "profile"),
+)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpuferry.agent import files
+from gpuferry.agent.distributed.shape import Shape
 from gpuferry.agent.facts import HostFacts
 from gpuferry.agent.gpus.model import GpuRequest
 from gpuferry.agent.plan import Batch, Cargo, Console, Plan, Sweep
@@ -27,6 +28,7 @@ class Order(NamedTuple):
     console: Console
     preferred: Sequence[str] = ()
     proves_gpu: bool = True
+    node: str | None = None  # the id of the node that is to be planned, in place of the whole
 
 
 class Placement(NamedTuple):
@@ -39,6 +41,7 @@ class Placement(NamedTuple):
     batch: Batch | None = None
     time_limit_s: float | None = None  # that the supervisor is to enforce
     sweep: Sweep | None = None  # if the job's own script makes it one
+    shape: Shape | None = None  # if the backend names its nodes
     probes: Mapping[str, Options] = {}  # jobs that would show what is not known, by its name
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
@@ -50,12 +53,14 @@ class Planned(NamedTuple):
     notes: list[str]
     warnings: list[str]
     is_guesswork: bool  # it depends on a driver or a GPU that is not known
+    release: tuple[str, str] | None = None  # the framework, and its version
 
 
 def plan(order: Order, placement: Placement) -> Planned:
     spec, options = order.spec, order.spec.options
     chosen = choice.choose(order.needs, options, placement.machine, order.preferred)
     notes, sweep = list(placement.notes), placement.sweep or spec.sweep
+    shape = placement.shape or spec.shape
     if chosen.cuda:
         notes.append(
             f"{chosen.framework} {chosen.version} with CUDA {chosen.cuda}; `ferry env` says why"
@@ -87,14 +92,24 @@ def plan(order: Order, placement: Placement) -> Planned:
         time_limit_s=placement.time_limit_s,
         retries=options.retries,
         console=Console() if sweep else order.console,
+        shape=shape and shape._replace(job=order.id),
         spec={
             "command": spec.program.as_typed,
             "project": str(spec.project),
             "program": to_json(spec.program),
             "options": to_json(options),
             "needs": to_json(order.needs),
+            "usage": spec.usage,
         },
     )
+    if shape and shape.keras:
+        from gpuferry.plan.distributed import keras
+
+        result, changes = keras.provide(result, placement.machine)
+        notes += changes
+    if order.node:
+        result = result.for_node(order.node)
     warnings = [*placement.warnings, *chosen.warnings]
     is_guesswork = bool(placement.probes and (chosen.frameworks or options.gpu_memory))
-    return Planned(result, placement, notes, warnings, is_guesswork)
+    release = (chosen.framework, chosen.version) if chosen.framework and chosen.version else None
+    return Planned(result, placement, notes, warnings, is_guesswork, release)

@@ -6,6 +6,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
+from gpuferry.agent.distributed.shape import Shape
 from gpuferry.agent.errors import UsageError
 from gpuferry.agent.plan import Sweep
 from gpuferry.agent.records import Json
@@ -26,6 +27,13 @@ class Spec(NamedTuple):
     target: Target
     typed: Sequence[str]  # the options from the command line, which no target may pass over
     sweep: Sweep | None = None
+    shape: Shape | None = None
+    usage: Json | None = None  # what its script was seen to do, on which the shape rests
+
+    @property
+    def usual_gpus(self) -> int:
+        """On each node, unless it says otherwise."""
+        return self.shape.workers_per_node if self.shape and not self.options.share else 1
 
 
 def find_project(here: Path) -> Path:

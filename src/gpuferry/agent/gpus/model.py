@@ -73,6 +73,15 @@ class Gpu(NamedTuple):
         unexplained = (self.memory_used_mib or 0) - explained
         return bool(self.computing_pids) or unexplained > _UNEXPLAINED_MEMORY_MIB
 
+    def in_brief(self) -> Json:
+        """As a job's state has it."""
+        return {
+            "index": self.id,
+            "uuid": self.uuid,
+            "name": self.name,
+            "memory_mib": self.nominal_mib,
+        }
+
     @classmethod
     def from_json(cls, record: Json) -> Gpu:
         processes = [from_json(GpuProcess, process) for process in record["processes"]]

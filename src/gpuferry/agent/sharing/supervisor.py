@@ -11,7 +11,6 @@ from gpuferry.agent.errors import FerryError
 from gpuferry.agent.gpus.model import Gpu
 from gpuferry.agent.jobs import Job, Outcome
 from gpuferry.agent.naming import host_name
-from gpuferry.agent.records import Json
 from gpuferry.agent.sharing import granting, rule, usage
 from gpuferry.agent.sharing.board import Want
 from gpuferry.agent.sharing.ledger import Lease, Ledger
@@ -54,7 +53,7 @@ class HostSupervisor(Supervisor):
         plan = self._job.plan
         if self._lease and self._attempt.number > 1 and self._meets_reservation():
             self._give_back()
-        if self._lease or not (plan.gpus.number or plan.sweep):
+        if self._lease or self._is_distributed or not (plan.gpus.number or plan.sweep):
             return
         want = self._waitlist.want_of(self._job.id)
         if plan.sweep and want:
@@ -77,7 +76,7 @@ class HostSupervisor(Supervisor):
         self._waitlist.remove(self._job.id)
         if self._attempt.start():
             return
-        self._update(gpus=list(map(_as_json, gpus)))
+        self._update(gpus=[gpu.in_brief() for gpu in gpus])
         self._note("using " + ", ".join(f"GPU {gpu.id} ({gpu.name})" for gpu in gpus))
 
     def _meets_reservation(self) -> bool:
@@ -100,18 +99,15 @@ class HostSupervisor(Supervisor):
             self._waitlist.wake_dispatcher()
 
     def _gpu_variables(self) -> dict[str, str]:
-        # UUIDs, because CUDA and nvidia-smi number GPUs differently.
-        variables = launch.confined_to([gpu["uuid"] for gpu in self._state.gpus])
-        if share_mib := self._job.plan.gpus.share_mib:
-            nominal_mib = min(gpu["memory_mib"] for gpu in self._state.gpus) or share_mib
-            variables.update(launch.limited_to(share_mib / nominal_mib, self._job.plan.variables))
-        return variables
+        return launch.for_gpus(self._state.gpus, self._job.plan)
 
     def _inherited(self) -> list[int]:
         """With the lock, the job keeps its lease even if all of ferry is killed as it starts."""
         return [self._lease.lock] if self._lease else []
 
     def _after_start(self) -> None:
+        if self._is_distributed:  # whose nodes are making their working copies now
+            return
         with suppress(OSError):
             spares.make_in_background(self._job)
 
@@ -130,7 +126,3 @@ class HostSupervisor(Supervisor):
         self._give_back()
         self._waitlist.remove(self._job.id)
         super()._finish(outcome)
-
-
-def _as_json(gpu: Gpu) -> Json:
-    return {"index": gpu.id, "uuid": gpu.uuid, "name": gpu.name, "memory_mib": gpu.nominal_mib}

@@ -73,10 +73,14 @@ def occupy(root: str, job_id: str, booking_number: str) -> NoReturn:
 def _take_over(job: Job) -> None:
     """Whatever ran before is over, since Slurm says so, even if its node cannot be told."""
     job.task.supervisor.revoke()
+    if job.plan.shape:
+        from gpuferry.agent.slurm import nodes
+
+        nodes.forget_nodes(job)
     earlier = job.task.last_attempt()
     if earlier.start() or earlier.verdict():
         ending = endings.outcome_of(endings.state_in_log(job) or "NODE_FAIL", job)
-        why = (earlier.verdict() or ending).reason or "it failed"
+        why = (earlier.verdict() or earlier.cause() or ending).reason or "it failed"
         job.task.attempt(earlier.number + 1).note(f"{why}; starting attempt {earlier.number + 1}")
     with suppress(OSError):
         os.write(1, f"{endings.BEGINNING} on {naming.host_name()}\n".encode())

@@ -47,6 +47,14 @@ def examine(job: Job, note: Callable[[str], None]) -> list[Json]:
     return gpus
 
 
+def as_cuda_names_them(gpus: list[Json]) -> list[Json]:
+    """For dealing them out to the tasks of a node."""
+    devices = list(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
+    if len(devices) != len(gpus):
+        return gpus
+    return [{**gpu, "device": device} for gpu, device in zip(gpus, devices)]
+
+
 def _record(job: Job, found: HostFacts) -> None:
     """Under the one of the expected keys that fits this node, if that is clear."""
     assert job.plan.batch

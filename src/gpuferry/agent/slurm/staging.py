@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Callable, Sequence, TypeVar
 
 from gpuferry.agent import environments, records, workspace
+from gpuferry.agent.distributed import keras
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.jobs import Job, Outcome
 from gpuferry.agent.pins import wait_for_cleaning
@@ -72,7 +73,8 @@ class Stager(Steward):
         modesty = {name: value for name, value in _MODESTY.items() if name not in os.environ}
         os.environ.update(modesty)
         try:
-            environments.provide(self._job, self._pause, self._note)
+            environment = environments.provide(self._job, self._pause, self._note)
+            keras.variables_for(self._job, environment, lambda _: None)  # for its refusal
         finally:
             for name in modesty:
                 del os.environ[name]

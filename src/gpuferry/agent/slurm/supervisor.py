@@ -44,12 +44,24 @@ class _AllocatedSupervisor(Supervisor):
         if not self._has_gpus:
             hosts = hostlist.expand(os.environ["SLURM_JOB_NODELIST"])
             self._update(hosts=hosts, allocation=os.environ["SLURM_JOB_ID"])
-            self._update(gpus=node_facts.examine(self._job, self._note))
+            if not self._is_distributed:  # whose nodes each look for themselves
+                self._update(gpus=node_facts.examine(self._job, self._note))
             self._has_gpus = True
         return super()._prepare()
 
     def _take_gpus(self) -> None:
         """Slurm has, before this process began."""
+        if self._is_distributed:
+            from gpuferry.agent.slurm import nodes
+
+            nodes.start_nodes(self._job, self._note)
+
+    def _dismiss_nodes(self) -> None:
+        if self._is_distributed and self._job.task.supervisor.is_ours():
+            from gpuferry.agent.slurm import nodes
+
+            super()._dismiss_nodes()
+            nodes.cancel_annexes(self._job)
 
     def _gpu_variables(self) -> dict[str, str]:
         devices = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -73,7 +85,7 @@ class _AllocatedSupervisor(Supervisor):
     def _retries_here(self, outcome: Outcome) -> bool:
         allocation = self._allocation
         is_over = allocation.is_ending or allocation.is_warned or allocation.is_doomed
-        is_over = is_over or bool(endings.state_in_log(self._job))
+        is_over = is_over or bool(outcome.lost_node or endings.state_in_log(self._job))
         return self._deserves_retry(outcome) and outcome.state != "timeout" and not is_over
 
     def _on_eviction(self, verdict: Outcome) -> None:
@@ -97,8 +109,8 @@ class _AllocatedSupervisor(Supervisor):
         elif self._deserves_retry(outcome) and state != endings.REQUEUED:
             self._attempt.record_verdict(outcome)
             self._requeue(outcome)
-            if not self._attempt.start():
-                self._avoid_this_node()
+            if outcome.lost_node or not self._attempt.start():
+                self._avoid(outcome.lost_node or host_name())
 
     def _is_leaving_already(self) -> bool:
         """A script can requeue itself and exit before Slurm has told the node."""
@@ -108,9 +120,9 @@ class _AllocatedSupervisor(Supervisor):
                 return ["RUNNING"] not in rows
         return False
 
-    def _avoid_this_node(self) -> None:
+    def _avoid(self, node: str) -> None:
         earlier = re.findall(r"^#SBATCH --exclude=(\S+)$", self._batch.script, re.MULTILINE)
-        nodes = ",".join([*earlier, host_name()])
+        nodes = ",".join([*earlier, node])
         with suppress(FerryError):
             commands.run(
                 "scontrol", "update", f"JobId={self._allocation.id}", f"ExcNodeList={nodes}"

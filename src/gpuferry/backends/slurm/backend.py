@@ -24,6 +24,7 @@ _UNSUPPORTED = {
 
 class SlurmBackend(Backend):
     facts_call = "cluster"
+    starts_nodes = True
 
     def refuse_unsupported(self, option_names: Iterable[str]) -> None:
         for name in option_names:

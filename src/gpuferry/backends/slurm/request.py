@@ -11,7 +11,7 @@ from gpuferry.agent.facts import HostFacts
 from gpuferry.agent.gpus.model import GpuRequest
 from gpuferry.agent.plan import Batch
 from gpuferry.agent.slurm.model import ANY_GPU, Cluster, Nodes, seconds_in
-from gpuferry.backends.slurm import arrays, directives, fitting, knowledge
+from gpuferry.backends.slurm import arrays, directives, distributed, fitting, knowledge
 from gpuferry.backends.slurm.directives import Directives
 from gpuferry.backends.slurm.fitting import Demand
 from gpuferry.plan.options import Options
@@ -58,7 +58,10 @@ def place(spec: Spec, job_id: str, facts: HostFacts) -> Placement:
     if not directives.asks_for_gpus(extra):
         wish = options.gpus or _default_gpus(spec, among, notes)
         asked, feature = _with_gpus(asked, wish, cluster, among)
-    if not asked.keys() & {"nodes", "ntasks"} and not directives.asks_for_gpus(script):
+    shape = spec.shape and distributed.named(spec, job_id, asked)
+    if shape:
+        asked = distributed.for_workers(shape, asked)
+    elif not asked.keys() & {"nodes", "ntasks"} and not directives.asks_for_gpus(script):
         asked["nodes"] = "1"
     demand = Demand.of(asked)
     nodes = None if among is None else fitting.choose_partition(cluster, demand, among)
@@ -73,7 +76,9 @@ def place(spec: Spec, job_id: str, facts: HostFacts) -> Placement:
             narrowed = options._replace(gpus=(smallest, demand.gpus), gpu_memory=None)
             return place(spec._replace(options=narrowed), job_id, facts)
     sweep = arrays.as_sweep(spec.sweep, asked.get("array"), cluster)
-    batch = _batch(spec._replace(sweep=sweep), job_id, cluster, asked, script)._replace(
+    batch = _batch(
+        spec._replace(sweep=sweep, shape=shape), job_id, cluster, asked, script
+    )._replace(
         places=[(spot.key(asked), spot.partition, spot.nodes) for spot in spots],
         gpu_option=None if directives.asks_for_gpus(extra | script) else cluster.gpu_option,
         builds_on_node=knowledge.is_unlike(known.facts, facts),
@@ -90,6 +95,7 @@ def place(spec: Spec, job_id: str, facts: HostFacts) -> Placement:
         gpus=gpus,
         batch=batch,
         sweep=sweep,
+        shape=shape,
         notes=notes,
         warnings=warnings,
         time_limit_s=_own_time_limit(options, extra),
@@ -132,7 +138,7 @@ def _default_gpus(
     ):  # a batch script says what it wants
         return None
     if among is None or any(nodes.gpus for nodes in among):
-        return None, 1
+        return None, spec.usual_gpus
     notes.append("Slurm has no GPU there, so the job runs on the CPU")
     return None
 
@@ -190,8 +196,10 @@ def _batch(
     final = directives.override(kept, ours)
     output, error = asked.get("output"), asked.get("error")
     copies = {"stdout": output, "stderr": error or output}
+    lines = [*directives.as_words(final), *distributed.for_servers(spec, final)]
     return Batch(
-        script=_script(directives.as_words(final), job_id, cluster),
+        script=_script(lines, job_id, cluster),
+        annex=distributed.for_annex(spec, final),
         options=directives.as_words({k: v for k, v in final.items() if script.get(k, "") != v}),
         site=cluster.name,
         cluster=asked.get("clusters"),

@@ -19,14 +19,7 @@ _STANDARD = sys.stdlib_module_names | {"__main__", "distutils", "imp", "tomllib"
 def infer(
     project: Path, folder: Path, program: Program, roots: Sequence[Path], extras: Sequence[str]
 ) -> Needs:
-    reader = _Reader(project, [folder, *roots, project])
-    for script in program.python_scripts(project, folder):
-        reader.read_script(script)
-    if program.kind == MODULE:
-        reader.read_module(f"{program.words[0]}.__main__", optional=False)
-    elif not program.in_python:
-        for module in re.findall(r"\bpython[0-9.]*(?: +-\w)* +-m +([\w.]+)", program.text(project)):
-            reader.read_module(f"{module}.__main__", optional=module == "pip")
+    reader = _read(project, folder, program, roots)
     packages = reader.packages
     if "keras" in packages and not packages & {"tensorflow", "torch", "jax"}:
         packages.add(reader.keras_backend)
@@ -39,16 +32,35 @@ def infer(
     return Needs("the imports", requirements=sorted(packages), warnings=[warning] * bool(unknown))
 
 
+def own_code(project: Path, folder: Path, program: Program) -> tuple[str, set[str]]:
+    """The text of the project's modules that it imports, and the top names of the others."""
+    reader = _read(project, folder, program, [project / "src"])
+    return "\n".join(reader.texts.values()), reader.foreign
+
+
+def _read(project: Path, folder: Path, program: Program, roots: Sequence[Path]) -> "_Reader":
+    reader = _Reader(project, [folder, *roots, project])
+    for script in program.python_scripts(project, folder):
+        reader.read_script(script)
+    if program.kind == MODULE:
+        reader.read_module(f"{program.words[0]}.__main__", optional=False)
+    elif not program.in_python:
+        for module in re.findall(r"\bpython[0-9.]*(?: +-\w)* +-m +([\w.]+)", program.text(project)):
+            reader.read_module(f"{module}.__main__", optional=module == "pip")
+    return reader
+
+
 class _Reader:
     """Follows imports through the project's own modules."""
 
     def __init__(self, project: Path, search_path: list[Path]) -> None:
         self.packages: set[str] = set()
         self.unknown: set[str] = set()
+        self.foreign: set[str] = set()
+        self.texts: dict[Path, str] = {}
         self.keras_backend = "tensorflow"
         self._project = project
         self._search_path = search_path
-        self._read: set[Path] = set()
 
     def read_script(self, path: Path) -> None:
         self._search_path.insert(0, path.parent)
@@ -56,7 +68,7 @@ class _Reader:
 
     def read_module(self, module: str, *, optional: bool) -> None:
         top = module.partition(".")[0]
-        if top in _STANDARD:
+        if top in _STANDARD or top == "gpuferry":  # of which every job has what it needs
             return
         # A bare folder is only a namespace: `wandb/`, full of logs, does not hide the package.
         known = {names.for_import(top), names.for_import(module)} - {None}
@@ -65,6 +77,7 @@ class _Reader:
             if is_module or (not known and (folder / top).is_dir()):
                 self._read_local(folder, module)
                 return
+        self.foreign.add(top)
         self.packages.update(filter(None, known))
         if not known and not optional:
             # Perhaps the script extends sys.path to find it.
@@ -80,10 +93,9 @@ class _Reader:
             self._read_file(folder / "__init__.py")
 
     def _read_file(self, path: Path) -> None:
-        if path in self._read or not path.is_file():
+        if path in self.texts or not path.is_file():
             return
-        self._read.add(path)
-        text = textfiles.read_text(path)
+        text = self.texts[path] = textfiles.read_text(path)
         if backend := re.search(r"KERAS_BACKEND\W+(jax|torch)\b", text):
             self.keras_backend = backend[1]
         for node, optional in _imports_in(_parse(text)):

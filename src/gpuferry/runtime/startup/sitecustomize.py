@@ -11,6 +11,9 @@ def _install_hooks() -> None:
         __import__("_ferry_gpus").confine(os.environ["FERRY_LEASE"])
     if "FERRY_ATTEMPT_FOLDER" in os.environ:
         __import__("_ferry_logs").forgive_full_disk(os.environ["FERRY_ATTEMPT_FOLDER"])
+    sys.path.append(os.path.join(os.path.dirname(os.path.dirname(__file__)), "library"))
+    if "FERRY_CLUSTER" in os.environ:
+        __import__("_ferry_imports").install()
     if "FERRY_SITE" in os.environ:
         import site
 

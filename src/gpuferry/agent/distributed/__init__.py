@@ -1,0 +1,1 @@
+"""A job of several tasks: one coordinator, and on each machine a node that does as it is told."""

@@ -1,0 +1,48 @@
+"""Keeping an evaluator supplied with the chief's checkpoints, wherever it runs."""
+
+from __future__ import annotations
+
+import threading
+import time
+from contextlib import suppress
+
+from gpuferry.agent.distributed import mirror, peers
+from gpuferry.agent.distributed.ensemble import Ensemble
+from gpuferry.agent.distributed.shape import EVALUATOR, Seat
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.jobs import Job
+from gpuferry.agent.tree import Tree
+
+_SHORTEST_PAUSE_S = 1
+
+
+class Feed:
+    def __init__(self, job: Job, ensemble: Ensemble) -> None:
+        self.given_up: Seat | None = None  # the evaluator, once it has failed for good
+        self._job = job
+        self._ensemble = ensemble
+        self._sent: Tree = {}
+        self._ended = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def begin(self) -> None:
+        if self._ensemble.with_role(EVALUATOR):
+            self._thread = peers.in_background(self._keep_up)
+
+    def end(self) -> None:
+        """Returns once it has the last."""
+        self._ended.set()
+        if self._thread:
+            self._thread.join()
+
+    def _keep_up(self) -> None:
+        took_s, is_last = 0.0, False
+        while not is_last:
+            is_last = self._ended.wait(max(_SHORTEST_PAUSE_S, 3 * took_s))
+            began, [seat] = time.monotonic(), self._ensemble.with_role(EVALUATOR)
+            with suppress(FerryError, OSError):  # the next round makes up for it
+                if self._ensemble.state(seat).state == "running":
+                    if (listing := mirror.listing(self._job)) != self._sent:
+                        self._ensemble.mirror(seat, listing, is_idle=False)
+                    self._sent = listing
+            took_s = time.monotonic() - began

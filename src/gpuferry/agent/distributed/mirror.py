@@ -1,0 +1,119 @@
+"""Laying the chief's outputs over another task's working copy, so that both find one checkpoint.
+
+They count as borrowed, not as that task's outputs. What they displace is set aside, and is fetched.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Iterator
+
+from gpuferry.agent import files, outputs, records, scanning, tree
+from gpuferry.agent.jobs import Job
+from gpuferry.agent.protocol import Channel
+from gpuferry.agent.records import Json
+from gpuferry.agent.store import Store
+from gpuferry.agent.tree import Entry, Tree
+
+_SET_ASIDE = "before-attempt-"
+
+
+def listing(job: Job) -> Tree:
+    """What the chief has written, but for what only TensorBoard reads."""
+    found = scanning.readable(outputs.find(job, Store(job.root)))
+    return {path: entry for path, entry in found.items() if ".tfevents." not in path}
+
+
+def send(job: Job, channel: Channel) -> None:
+    """Each that is asked for: a message with its path, its bytes, and one with a time."""
+    wanted = next(iter(channel))
+    assert isinstance(wanted, dict)
+    for path in wanted["paths"]:
+        source = job.task.work / tree.check_path(path)
+        with suppress(FileNotFoundError):  # a chief that still runs deletes old checkpoints
+            mtime_ns = source.stat().st_mtime_ns
+            with open(source, "rb", buffering=0) as file:
+                channel.send({"path": path})
+                while chunk := file.read(files.CHUNK_BYTES):
+                    channel.send_bytes(chunk)
+                channel.send({"mtime_ns": mtime_ns})
+    channel.end()
+    channel.result()
+
+
+def receive(task: Job, channel: Channel, chiefs: Tree, attempt: int | None) -> None:
+    """With no `attempt` the task may be running, and its own files stay as they are."""
+    work, borrowed = task.task.work, task.task.borrowed()
+    own = {
+        path
+        for path, entry in outputs.find(task, Store(task.root)).items()
+        if entry.kind != tree.FOLDER and not path.startswith(_SET_ASIDE)
+    }
+    if attempt:
+        for path in _displaced(own, chiefs):
+            os.replace(work / path, tree.place_in(work, f"{_SET_ASIDE}{attempt}/{path}"))
+    else:
+        chiefs = {path: entry for path, entry in chiefs.items() if path not in own}
+    wanted = [path for path, entry in chiefs.items() if not _is_there(work / path, entry)]
+    # The oldest first, since the file that names the latest checkpoint is written last.
+    wanted.sort(key=lambda path: chiefs[path].mtime_ns)
+    channel.send({"paths": [path for path in wanted if chiefs[path].kind == tree.FILE]})
+    try:
+        for path in wanted:
+            _make_unless_file(work, path, chiefs[path], borrowed)
+        items = iter(channel)
+        for header in items:
+            assert isinstance(header, dict)
+            path = header["path"]
+            borrowed[path] = _take_file(tree.place_in(work, path), chiefs[path].mode, items)
+        for path in sorted(borrowed.keys() - chiefs.keys() - own, reverse=True):
+            with suppress(OSError):  # a folder with files of the task's own
+                (os.rmdir if borrowed.pop(path).kind == tree.FOLDER else os.unlink)(work / path)
+    finally:
+        task.task.record_borrowed(borrowed)
+
+
+def _displaced(own: set[str], chiefs: Tree) -> set[str]:
+    """Those of the same name, and in a numbered series that both write, those that the chief lacks.
+
+    So `epoch-7` goes if the chief got only to `epoch-6`, while `rank-1` stays beside `rank-0`.
+    """
+    shared = own & chiefs.keys()
+    series = {re.sub(r"\d+", "#", path) for path in shared}
+    return {path for path in own if re.sub(r"\d+", "#", path) in series}
+
+
+def _is_there(target: Path, entry: Entry) -> bool:
+    with suppress(OSError):
+        present = Entry.from_stat(target.lstat(), str(target))
+        return bool(present and present.is_like(entry))
+    return False
+
+
+def _make_unless_file(work: Path, path: str, entry: Entry, borrowed: Tree) -> None:
+    if entry.kind == tree.FOLDER:
+        tree.place_in(work, path).mkdir(exist_ok=True)
+    elif entry.kind == tree.LINK:
+        tree.place_in(work, path).unlink(missing_ok=True)
+        (work / path).symlink_to(entry.content)
+    else:
+        return
+    borrowed[path] = entry
+
+
+def _take_file(target: Path, mode: int, items: Iterator[Json | bytes]) -> Entry:
+    draft = records.temporary_name(target)
+    try:
+        with open(draft, "wb") as file:
+            while isinstance(item := next(items), bytes):
+                file.write(item)
+        draft.chmod(mode & 0o777)
+        os.utime(draft, ns=(item["mtime_ns"], item["mtime_ns"]))
+        info = draft.stat()
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+    return Entry(tree.FILE, mode, info.st_size, info.st_mtime_ns)

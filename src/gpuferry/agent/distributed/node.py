@@ -1,0 +1,158 @@
+"""A node: the steward of one machine's part in a distributed job.
+
+It builds the environment, and then answers the coordinator's calls. Left without one, it stops its
+tasks and gives back its GPUs.
+"""
+
+from __future__ import annotations
+
+import resource
+import socket
+import time
+from contextlib import suppress
+from typing import Callable
+
+from gpuferry.agent import environments, records, workspace
+from gpuferry.agent.distributed import keras, network, peers
+from gpuferry.agent.distributed.node_calls import NodeCalls
+from gpuferry.agent.distributed.node_gpus import LeasedGpus, NodeGpus
+from gpuferry.agent.distributed.shape import Endpoint
+from gpuferry.agent.distributed.tasks import Tasks
+from gpuferry.agent.errors import NoSuchJob
+from gpuferry.agent.jobs import Job, Outcome
+from gpuferry.agent.launcher import Launcher
+from gpuferry.agent.naming import host_name
+from gpuferry.agent.pins import wait_for_cleaning
+from gpuferry.agent.steward import Steward
+from gpuferry.agent.wakeup import Wakeup
+
+_TICK_S = 1
+_FIRST_CALL_S = 3600  # the coordinator's machine may be building an environment
+_SILENCES_TO_THE_END = 3
+
+
+class _Abandoned(Exception):
+    """No coordinator has called for too long."""
+
+
+def endpoint_of(node: Job) -> Endpoint | None:
+    record = records.read(node.path / "endpoint.json")
+    return records.from_json(Endpoint, record) if record else None
+
+
+class Node(Steward):
+    def __init__(
+        self, job: Job, wakeup: Wakeup, allocated: Callable[[Job], NodeGpus] | None = None
+    ) -> None:
+        super().__init__(job, wakeup)
+        assert job.plan.shape
+        self._shape = job.plan.shape
+        self._allocated = allocated
+        self._silence_s = peers.silence_s(job)
+        self._secret = peers.secret_of(job)
+        self._began = time.monotonic()
+        _let_rdma_pin_memory()
+        self._tasks = Tasks(job, Launcher(job.root.path, is_sheltered=True))
+        self._calls = NodeCalls(job, self._tasks, has_been_called=bool(self._state.started))
+
+    def run(self) -> None:
+        try:
+            self._open()
+            self._get_ready()
+            while True:
+                self._pause(_TICK_S)
+        except _Abandoned:
+            outcome = Outcome("lost", None, "the coordinating node fell silent")
+            self._declare_the_whole_lost()
+        except Exception as failure:
+            outcome = self._outcome_of(failure)
+        self._tasks.kill_all()
+        self._calls.gpus.give_back()
+        self._finish(outcome)
+
+    def _open(self) -> None:
+        settings = self._job.plan.variables
+        names = network.interfaces(settings, only_loopback=self._shape.is_on_one_network)
+        address = next(iter(names)) if len(names) == 1 else ""
+        if earlier := endpoint_of(self._job):
+            port = network.listen(address, earlier.port, again=True)
+        else:
+            port = network.reserve(address, settings)
+        self._calls.listens_at(address, names)
+        if self._job.plan.gpus.number and not self._allocated:
+            self._calls.gpus = LeasedGpus(
+                self._job, self._state.gpus if self._tasks.active() else ()
+            )
+        endpoint = Endpoint(self._job.id, host_name(), list(names), port.number)
+        records.write(self._job.path / "endpoint.json", endpoint._asdict())
+        peers.in_background(self._accept, port)
+
+    def _get_ready(self) -> None:
+        """A failure is for the coordinator to report, so the node stays to tell it."""
+        try:
+            if self._allocated:
+                self._calls.gpus = self._allocated(self._job)
+            wait_for_cleaning(self._job.root)
+            if any(package.build_key for package in self._job.plan.stack.local_packages):
+                with self._job.task.supervisor.beating():
+                    workspace.make(self._job, lambda: self._pause(0.2))
+            environment = environments.provide(self._job, self._pause, self._note)
+            self._calls.is_ready(keras.variables_for(self._job, environment, self._note))
+        except _Abandoned:
+            raise
+        except Exception as failure:
+            self._pause(0)
+            self._calls.has_failed(self._outcome_of(failure))
+
+    def _note(self, text: str) -> None:
+        super()._note(text)
+        self._calls.tell(text)
+
+    def _pause(self, seconds: float) -> None:
+        super()._pause(seconds)
+        gpus, alone_s = self._calls.gpus, self._calls.alone_s
+        gpus.record(self._tasks.take_census())
+        if alone_s is None:
+            if self._job.accepted_by.is_alive:  # the client may be uploading to another host
+                self._began = time.monotonic()
+            if time.monotonic() - self._began > _FIRST_CALL_S:
+                raise _Abandoned
+            return
+        if not self._state.started or gpus.gpus != self._state.gpus:
+            with suppress(OSError):
+                self._update(state="running", started=time.time(), gpus=gpus.gpus)
+        if alone_s > self._silence_s:
+            # Not TERM: a checkpoint saved now could land on one of the next attempt's.
+            self._tasks.kill_all()
+            gpus.give_back()
+        if alone_s > _SILENCES_TO_THE_END * self._silence_s:
+            raise _Abandoned
+
+    def _accept(self, port: network.Port) -> None:
+        while True:
+            try:
+                peers.in_background(self._answer, port.listener.accept()[0])
+            except (OSError, RuntimeError):  # out of descriptors or threads, for now
+                time.sleep(0.1)
+
+    def _answer(self, line: socket.socket) -> None:
+        if peers.greet(line, self._secret, self._job.id):
+            self._calls.serve(peers.Peer(line, self._silence_s))
+        else:
+            line.close()
+
+    def _declare_the_whole_lost(self) -> None:
+        """Where the home is shared, and its heartbeat there has stopped too."""
+        with suppress(NoSuchJob, OSError):
+            whole = Job(self._job.root, self._shape.job)
+            claim = whole.task.supervisor
+            is_dead = time.time() - claim.last_beat() > max(2 * self._silence_s, 10)
+            if is_dead and whole.state().is_active and not whole.plan.batch:
+                claim.revoke()
+                whole.finish(whole.lost(f"{whole.plan.host}, which coordinated it, fell silent"))
+
+
+def _let_rdma_pin_memory() -> None:
+    """Logins often get 64 KB, and Slurm hands that on to its jobs."""
+    _, most = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))

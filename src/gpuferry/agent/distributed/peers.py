@@ -1,0 +1,169 @@
+"""Connections between a job's machines. Each end proves that it knows the job's secret."""
+
+from __future__ import annotations
+
+import hmac
+import os
+import queue
+import socket
+import struct
+import threading
+from contextlib import suppress
+from typing import IO, Any, Callable, Iterable, Sequence, TypeVar, cast
+
+from gpuferry.agent.distributed.shape import SECRET, Endpoint
+from gpuferry.agent.errors import LinkLost
+from gpuferry.agent.jobs import Job
+from gpuferry.agent.protocol import CREDIT, Channel, Connection
+from gpuferry.agent.records import Json
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+DIALLING_S = 5
+
+_USUAL_SILENCE_S = 30
+_NONCE_BYTES, _PROOF_BYTES = 16, 32
+
+
+def secret_of(job: Job) -> bytes:
+    return job.secrets()[SECRET].encode()
+
+
+def silence_s(job: Job) -> float:
+    """After how long without a word either end gives the other up."""
+    return float(job.plan.variables.get("FERRY_NODE_TIMEOUT", _USUAL_SILENCE_S))
+
+
+class Peer:
+    """Calls in either direction, and a pulse by which silence means trouble."""
+
+    def __init__(self, line: socket.socket, patience_s: float) -> None:
+        line.settimeout(None)
+        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        timeval = struct.pack("ll", int(patience_s), int(patience_s % 1 * 1e6))
+        line.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
+        self.connection = Connection(line.fileno())
+        self.fell_silent = False
+        self._line = line
+        self._patience_s = patience_s
+        self._closed = threading.Event()
+
+    def serve(self, on_open: Callable[[Channel, str, Json], object] | None = None) -> None:
+        """Until the connection ends."""
+        in_background(self._pulse)
+        with suppress(OSError, ValueError, KeyError):
+            self.connection.read_until_closed(cast(IO[bytes], self), on_open)
+        self.connection.fail(LinkLost("the connection has ended"))
+        self.hang_up()
+        self.connection.close_output(self._line.close)
+
+    def call(self, operation: str, **arguments: Any) -> Any:
+        with self.connection.open(operation, **arguments) as channel:
+            return channel.result()
+
+    def hang_up(self) -> None:
+        self._closed.set()
+        with suppress(OSError):
+            self._line.shutdown(socket.SHUT_RDWR)
+
+    def read(self, size: int) -> bytes:
+        try:
+            return _receive(self._line, size)
+        except BlockingIOError:
+            self.fell_silent = True
+            raise
+
+    def _pulse(self) -> None:
+        while not self._closed.wait(self._patience_s / 10):
+            self.connection.write(CREDIT, 0, b"")  # for no call, so it is passed over
+
+
+def greet(line: socket.socket, secret: bytes, node: str) -> bool:
+    """The node's half of the handshake. It says nothing of itself to a stranger."""
+    with suppress(OSError):
+        line.settimeout(DIALLING_S)
+        line.sendall(ours := os.urandom(_NONCE_BYTES))
+        theirs, proof = _receive(line, _NONCE_BYTES), _receive(line, _PROOF_BYTES)
+        if hmac.compare_digest(proof, _proof(secret, "caller", node, ours + theirs)):
+            line.sendall(_proof(secret, "node", node, ours + theirs))
+            return True
+    return False
+
+
+def dial_at(address: str, endpoint: Endpoint, secret: bytes) -> socket.socket:
+    """An address such as docker0's leads to another machine from each, so the node is named."""
+    line = socket.create_connection((address, endpoint.port), DIALLING_S)
+    try:
+        theirs, ours = _receive(line, _NONCE_BYTES), os.urandom(_NONCE_BYTES)
+        line.sendall(ours + _proof(secret, "caller", endpoint.node, theirs + ours))
+        expected = _proof(secret, "node", endpoint.node, theirs + ours)
+        if not hmac.compare_digest(_receive(line, _PROOF_BYTES), expected):
+            raise ConnectionError(0, "something else answers there")
+    except OSError:
+        line.close()
+        raise
+    return line
+
+
+def dial(endpoint: Endpoint, secret: bytes, patience_s: float) -> Peer:
+    """By whichever of its addresses answers first."""
+    answers: queue.SimpleQueue[socket.socket | str] = queue.SimpleQueue()
+
+    def try_one(address: str) -> None:
+        try:
+            answers.put(dial_at(address, endpoint, secret))
+        except OSError as error:
+            answers.put(f"{address}: {words_for(error)}")
+
+    for address in endpoint.addresses:
+        in_background(try_one, address)
+    problems = []
+    for _ in endpoint.addresses:
+        if isinstance(answer := answers.get(), socket.socket):
+            peer = Peer(answer, patience_s)
+            in_background(peer.serve)
+            return peer
+        problems.append(answer)
+    raise LinkLost(f"port {endpoint.port} at {', '.join(sorted(problems))}")
+
+
+def words_for(error: OSError) -> str:
+    return (error.strerror or "no answer").lower()
+
+
+def in_background(action: Callable[..., object], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=action, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+def side_by_side(action: Callable[[_Item], _Result], items: Iterable[_Item]) -> Sequence[_Result]:
+    """The results in order, or the first error. Unlike a pool's, these threads bar no exit."""
+    items = list(items)
+    results: list[Any] = [None] * len(items)
+
+    def run(place: int) -> None:
+        try:
+            results[place] = action(items[place])
+        except Exception as error:
+            results[place] = error
+
+    for thread in [in_background(run, place) for place in range(len(items))]:
+        thread.join()
+    for result in results:
+        if isinstance(result, Exception):
+            raise result
+    return results
+
+
+def _proof(secret: bytes, who: str, node: str, nonces: bytes) -> bytes:
+    return hmac.digest(secret, f"{who} {node} ".encode() + nonces, "sha256")
+
+
+def _receive(line: socket.socket, size: int) -> bytes:
+    """Fewer only at the end."""
+    received = bytearray()
+    while len(received) < size and (chunk := line.recv(size - len(received))):
+        received += chunk
+    return bytes(received)

@@ -1,0 +1,35 @@
+"""What the coordinator leaves in the job's folder, for clients and for the next attempt."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import NamedTuple, Sequence
+
+from gpuferry.agent import records
+from gpuferry.agent.jobs import Job
+from gpuferry.agent.records import Json
+
+
+class Progress(NamedTuple):
+    attempt: int = 0
+    is_running: bool = False  # in that attempt
+    reason: str | None = None  # what it waits for
+    started: float | None = None
+    tasks: Sequence[
+        Json
+    ] = ()  # the chief first; those of earlier attempts, until others replace them
+    culprit: str | None = None  # the task that failed first
+
+    @classmethod
+    def of(cls, job: Job) -> Progress:
+        return records.from_json(cls, records.read(job.path / "progress.json") or {})
+
+    def with_tasks(self, current: Sequence[Json]) -> Progress:
+        names = {(task["role"], task["index"]) for task in current}
+        earlier = [task for task in self.tasks if (task["role"], task["index"]) not in names]
+        return self._replace(tasks=[*current, *earlier])
+
+    def save(self, job: Job) -> Progress:
+        with suppress(OSError):  # a full disk must not stop the training
+            records.write(job.path / "progress.json", self._asdict())
+        return self

@@ -1,0 +1,104 @@
+"""What a distributed job consists of, and which node runs which of its tasks."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Sequence
+
+from gpuferry.agent.records import Json, from_json
+
+CHIEF, WORKER, SERVER, EVALUATOR = ROLES = ("chief", "worker", "ps", "evaluator")
+TF, TORCHRUN, JAX, HOROVOD, NO_LAUNCHER = LAUNCHERS = ("tf", "torchrun", "jax", "horovod", "none")
+TF_KERAS, KERAS = "tf.keras", "keras"
+SECRET = "FERRY_NODE_SECRET"  # kept with the user's secrets, and shown to no task
+
+
+class Endpoint(NamedTuple):
+    """Where a node answers."""
+
+    node: str  # its id as a job
+    host: str = ""
+    addresses: Sequence[str] = ()  # the fastest first
+    port: int = 0  # none until it has started; Slurm's leave theirs in their folders
+    is_for_servers: bool = False
+
+
+class Shape(NamedTuple):
+    job: str = ""  # the id of the whole
+    launcher: str = NO_LAUNCHER
+    starter: Sequence[str] = ()  # arguments for Python, which then runs the job's command
+    nodes: int = 1  # with workers
+    most_nodes: int = 1
+    workers_per_node: int = 1
+    servers: int = 0
+    server_nodes: int = 0
+    has_evaluator: bool = False
+    shards: str | None = None
+    may_profile: bool = False
+    runs_servers: bool = False  # the script is only a coordinator, so ferry is the rest
+    keras: str | None = None  # what the script calls it, if it is used under a strategy
+    keras_fits: bool = False
+    is_on_one_network: bool = False  # all mean the same by `localhost`
+    resumes: str | None = None
+    endpoints: Sequence[Endpoint] = ()  # only the whole knows them, the preferred first
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.most_nodes > self.nodes and not self.shards
+
+    @classmethod
+    def from_json(cls, record: Json) -> Shape:
+        endpoints = [from_json(Endpoint, endpoint) for endpoint in record["endpoints"]]
+        return from_json(cls, record)._replace(endpoints=endpoints)
+
+
+class Seat(NamedTuple):
+    role: str
+    number: int  # within its role
+    node: str
+
+    @property
+    def name(self) -> str:
+        """Of its folder."""
+        return f"{self.role}-{self.number}"
+
+    @property
+    def title(self) -> str:
+        return title_of(self.role, self.number)
+
+
+def title_of(role: str, number: int) -> str:
+    return role if role in (CHIEF, EVALUATOR) else f"{role} {number}"
+
+
+def node_id(job_id: str, number: int) -> str:
+    return f"{job_id}n{number}"
+
+
+def cast(shape: Shape, nodes: Sequence[str], server_nodes: Sequence[str] = ()) -> list[Seat]:
+    """The first seat is the chief's, and on the first node. The other roles go round the rest."""
+    seats = [Seat(CHIEF, 0, nodes[0])] if shape.servers else []
+    for place, node in enumerate(nodes):
+        seats += workers_on(shape, node, place)
+    in_turn = [*nodes[1:], nodes[0]]
+    homes = server_nodes or in_turn
+    seats += [Seat(SERVER, n, homes[n % len(homes)]) for n in range(shape.servers)]
+    if shape.has_evaluator:
+        turn = 0 if server_nodes else shape.servers
+        seats.append(Seat(EVALUATOR, 0, in_turn[turn % len(in_turn)]))
+    return seats
+
+
+def workers_on(shape: Shape, node: str, place: int) -> list[Seat]:
+    first = place * shape.workers_per_node
+    return [Seat(WORKER, first + n, node) for n in range(shape.workers_per_node)]
+
+
+def gpus_of(seat: Seat, shape: Shape, gpus: Sequence[Json], for_workers: int) -> list[Json]:
+    """Of its node's `gpus`. Any beyond the first `for_workers` is the evaluator's."""
+    if seat.role == EVALUATOR:
+        return list(gpus[for_workers:])
+    if seat.role != WORKER:
+        return []
+    each = max(for_workers // shape.workers_per_node, 1)
+    first = seat.number % shape.workers_per_node * for_workers // shape.workers_per_node
+    return list(gpus[:for_workers][first : first + each])

@@ -1,0 +1,115 @@
+"""A distributed job's nodes under Slurm. One step starts them all; each makes its own folder.
+
+A node that an elastic job can do without at first is a Slurm job of its own, an annex.
+"""
+
+from __future__ import annotations
+
+import os
+import shlex
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+from typing import Callable
+
+from gpuferry.agent import files, launcher, naming, processes, records, steward
+from gpuferry.agent.commands import agent_command
+from gpuferry.agent.distributed.node import Node
+from gpuferry.agent.distributed.node_gpus import NodeGpus
+from gpuferry.agent.distributed.shape import node_id
+from gpuferry.agent.distributed.tasks import tasks_of
+from gpuferry.agent.errors import FerryError, NoSuchJob
+from gpuferry.agent.gpus.model import GpuRequest
+from gpuferry.agent.jobs import Job, State
+from gpuferry.agent.root import Root
+from gpuferry.agent.slurm import commands, node_facts
+
+# Ferry judges a node's end itself, and the tasks share all that their node was given.
+_STEP = (
+    *("--ntasks-per-node=1", "--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--overlap"),
+    *("--mpi=none", "--cpu-bind=none", "--job-name=ferry", "--chdir=/", "--input=none"),
+)
+
+
+def forget_nodes(job: Job) -> None:
+    """Those of an earlier allocation. Their folders are used again."""
+    assert job.plan.shape
+    cancel_annexes(job)
+    for endpoint in job.plan.shape.endpoints:
+        with suppress(NoSuchJob):
+            node = Job(job.root, endpoint.node)
+            (node.path / "endpoint.json").unlink(missing_ok=True)
+            node.forget_requests()
+            for each in (node, *tasks_of(node)):
+                each.task.supervisor.revoke()
+                each.task.write_state(State() if each is node else State("lost"))
+    (job.path / "nodes.json").unlink(missing_ok=True)
+
+
+def start_nodes(job: Job, note: Callable[[str], None]) -> None:
+    """Once in each allocation."""
+    shape, batch = job.plan.shape, job.plan.batch
+    assert shape and batch
+    token = os.urandom(8).hex()
+    if not records.create(job.path / "nodes.json", {"token": token, "annexes": []}):
+        return
+
+    def command(first: int) -> list[str]:
+        return agent_command("node", str(job.root.path), job.id, token, str(first))
+
+    groups = [(0, shape.nodes), (shape.most_nodes, shape.server_nodes)]
+    for group, (first, count) in enumerate(groups if shape.server_nodes else groups[:1]):
+        part = [f"--het-group={group}"] * bool(shape.server_nodes)
+        cpus = os.environ.get("SLURM_CPUS_PER_TASK") if group == 0 else None
+        part += [f"--cpus-per-task={cpus}"] * bool(cpus)  # which newer releases do not hand on
+        step = ["srun", *part, f"--nodes={count}", f"--ntasks={count}", *_STEP, *command(first)]
+        subprocess.Popen(step, stdin=subprocess.DEVNULL, start_new_session=True)
+    annexes = []
+    for number in range(shape.nodes, shape.most_nodes):
+        try:
+            wrap = f"--wrap=exec {shlex.join(command(number))}"
+            annexes.append(commands.submit([*batch.annex, wrap], withheld=job.secrets())[0])
+        except FerryError as error:
+            note(f"warning: Slurm takes no job for one more node: {error.message}")
+            break
+        records.write(job.path / "nodes.json", {"token": token, "annexes": annexes})
+
+
+def cancel_annexes(job: Job) -> None:
+    """One that starts all the same finds that it is not wanted."""
+    if annexes := (records.read(job.path / "nodes.json") or {}).get("annexes"):
+        with suppress(FerryError):
+            commands.run("scancel", *annexes)
+
+
+def be_node(root: str, job_id: str, token: str, first: str) -> None:
+    naming.call_host(os.environ["SLURMD_NODENAME"])
+    whole = Job(Root(Path(root)), job_id)
+    files.names_in(whole.path)  # which makes NFS look anew
+    wanted = (records.read(whole.path / "nodes.json") or {}).get("token")
+    if token != wanted or not whole.state().is_active:
+        return
+    node = _node_of(whole, int(first) + int(os.environ["SLURM_NODEID"]))
+    processes.set_name("ferry-guard")
+    processes.adopt_orphans()  # some sites find a job's processes by their ancestry
+    signal.signal(signal.SIGTERM, lambda *_: None)  # the tasks have had it too, and may be saving
+
+    def find_gpus(_: Job) -> NodeGpus:
+        if not node.plan.gpus.number:
+            return NodeGpus()
+        return NodeGpus(node_facts.as_cuda_names_them(node_facts.examine(whole, lambda _: None)))
+
+    launcher.keep_supervising(
+        lambda: steward.serve(node, lambda wakeup: Node(node, wakeup, find_gpus))
+    )
+
+
+def _node_of(whole: Job, number: int) -> Job:
+    plan = whole.plan.for_node(node_id(whole.id, number))._replace(host=naming.host_name())
+    assert whole.plan.shape
+    if number >= whole.plan.shape.most_nodes:
+        plan = plan._replace(gpus=GpuRequest())
+    node = Job.create(whole.root, plan, whole.secrets())
+    records.write(node.path / "secrets.json", {"values": whole.secrets()})  # gone, if it ran before
+    return node

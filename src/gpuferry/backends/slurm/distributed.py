@@ -1,0 +1,66 @@
+"""What a distributed job asks of Slurm: one task on each node, which is ferry's own."""
+
+from gpuferry.agent.distributed.shape import Endpoint, Shape, node_id
+from gpuferry.agent.errors import UsageError
+from gpuferry.agent.slurm import hostlist
+from gpuferry.backends.slurm import directives
+from gpuferry.backends.slurm.directives import Directives
+from gpuferry.plan.spec import Spec
+
+_OF_EVERY_PART = ("partition", "account", "qos", "time", "reservation", "requeue", "no-requeue")
+_OF_THE_WHOLE_ONLY = ("signal", "requeue", "error", "hold", "nodelist", "mail-type", "dependency")
+
+
+def named(spec: Spec, job_id: str, asked: Directives) -> Shape:
+    """With its nodes: those of the allocation, then those that may join, then the servers'."""
+    shape = spec.shape
+    assert shape
+    if "array" in asked:
+        raise UsageError("a job array cannot be a distributed job")
+    if not spec.options.nodes:
+        count = asked.get("nodes") or str(len(hostlist.expand(asked.get("nodelist") or "")) or 1)
+        if not count.isdigit():
+            raise UsageError(f"ferry has to know the number of nodes, not {count}", "--nodes N")
+        if shape.shards and not asked.keys() & {"nodes", "nodelist"}:
+            raise UsageError(
+                "only a job can see what a cluster's nodes hold",
+                "--sbatch=--nodelist=NODES for those with the partitions, or --nodes N",
+            )
+        shape = shape._replace(nodes=int(count), most_nodes=int(count))
+    everyone = range(shape.most_nodes + shape.server_nodes)
+    return shape._replace(
+        endpoints=[
+            Endpoint(node_id(job_id, n), is_for_servers=n >= shape.most_nodes) for n in everyone
+        ],
+        is_on_one_network=len(everyone) == 1,
+    )
+
+
+def for_workers(shape: Shape, asked: Directives) -> Directives:
+    kept = {name: value for name, value in asked.items() if name != "ntasks"}
+    if "gpus" in kept:  # which would be for all nodes together
+        kept["gpus-per-node"] = kept.pop("gpus")
+    return {**kept, "nodes": str(shape.nodes), "ntasks-per-node": "1"}
+
+
+def for_servers(spec: Spec, final: Directives) -> list[str]:
+    """A second component of the job, so that their nodes come with the workers' and have no GPU."""
+    if not (spec.shape and spec.shape.server_nodes):
+        return []
+    own: Directives = {name: value for name, value in final.items() if name in _OF_EVERY_PART}
+    own.update({"nodes": str(spec.shape.server_nodes), "ntasks-per-node": "1", "chdir": "/"})
+    if spec.options.cpus:
+        own["cpus-per-task"] = str(spec.options.cpus)
+    if memory := spec.options.ps_memory or spec.options.memory:
+        own["mem"] = f"{memory}M"
+    return ["hetjob", *directives.as_words(own)]
+
+
+def for_annex(spec: Spec, final: Directives) -> list[str]:
+    if not (spec.shape and spec.shape.is_elastic):
+        return []
+    own = {name: value for name, value in final.items() if name not in _OF_THE_WHOLE_ONLY}
+    log = (final["output"] or "").replace("slurm.log", "annex.log")
+    return directives.as_words(
+        {**own, "nodes": "1", "chdir": "/", "output": log, "no-requeue": None}
+    )

@@ -1,0 +1,59 @@
+"""TensorBoard on this machine: the user's own, or one that uv fetches."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gpuferry.agent.errors import FerryError
+from gpuferry.jobs.reporter import Reporter
+
+
+@contextmanager
+def serving(
+    folder: Path, port: int | None, reporter: Reporter
+) -> Iterator[tuple["subprocess.Popen[str]", str]]:
+    """Its process and its link. It listens on loopback only."""
+    # The fast loader would keep reading a file that a newer copy has replaced.
+    options = [
+        f"--logdir={folder}",
+        "--host=127.0.0.1",
+        "--load_fast=false",
+        "--detect_file_replacement=true",
+    ]
+    command = [*_program(folder, reporter), *options, *([f"--port={port}"] if port else [])]
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as server:
+        assert server.stderr
+        try:
+            said = []
+            for line in server.stderr:
+                if link := re.search(r"TensorBoard \S+ at (http\S+)", line):
+                    threading.Thread(target=server.stderr.read, daemon=True).start()
+                    yield server, link[1]
+                    return
+                said.append(line.strip())
+            raise FerryError(f"TensorBoard did not start: {' '.join(said[-3:])}", "another --port")
+        finally:
+            server.terminate()
+
+
+def _program(folder: Path, reporter: Reporter) -> list[str]:
+    beside = os.pathsep.join([os.environ.get("PATH", ""), os.path.dirname(sys.executable)])
+    if own := shutil.which("tensorboard", path=beside):
+        return [own]
+    from uv import find_uv_bin
+
+    reporter.say("there is no tensorboard here, so uv provides one")
+    viewer = ["--with=xprof"] * any(folder.glob("profile/plugins/profile/*"))
+    return [find_uv_bin(), "tool", "run", "--quiet", *viewer, "tensorboard"]

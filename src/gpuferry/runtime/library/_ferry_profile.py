@@ -1,0 +1,47 @@
+"""Taking a trace when `ferry profile` leaves a request in the attempt's folder."""
+
+import json
+import os
+import threading
+import time
+from typing import Any, Callable
+
+_POLL_S = 0.25
+
+
+def of_tensorflow(tf: Any) -> None:
+    _stand_by(tf.profiler.experimental.start, tf.profiler.experimental.stop)
+
+
+def of_jax(jax: Any) -> None:
+    _stand_by(jax.profiler.start_trace, jax.profiler.stop_trace)
+
+
+def _stand_by(start: Callable[[str], Any], stop: Callable[[], Any]) -> None:
+    attempt = os.environ["FERRY_ATTEMPT_FOLDER"]
+    for name in ("FERRY_PROFILE_TF", "FERRY_PROFILE_JAX"):  # a data loader is not to answer
+        os.environ.pop(name, None)
+
+    def answer() -> None:
+        with open(attempt + "/profile.json") as request:
+            wish = json.load(request)
+        os.unlink(request.name)
+        folder, problem = os.path.join(attempt, wish["name"]), None
+        try:
+            start(folder)
+            time.sleep(wish["seconds"])
+            stop()
+        except Exception as error:  # such as that the script is profiling itself
+            problem = str(error)
+        with open(folder + "/.done", "w") as reply:
+            json.dump({"problem": problem}, reply)
+        os.rename(reply.name, folder + "/done.json")
+
+    def keep_answering() -> None:
+        while True:
+            try:
+                answer()
+            except OSError:
+                time.sleep(_POLL_S)
+
+    threading.Thread(target=keep_answering, name="ferry-profile", daemon=True).start()

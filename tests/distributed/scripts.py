@@ -1,0 +1,48 @@
+"""Pieces of jobs that need no framework, and ways to look at what they did."""
+
+import json
+import re
+
+from tests.bed.waiting import eventually
+
+PRELUDE = """
+import json, os, pathlib, sys, time
+env = os.environ
+role, index, attempt = env["FERRY_ROLE"], int(env["FERRY_INDEX"]), int(env["FERRY_ATTEMPT"])
+me, config = f"{role}:{index}", json.loads(env.get("TF_CONFIG", "null"))
+def until(path):
+    while not os.path.exists(path): time.sleep(.02)
+def say(*values): print(json.dumps(values))
+"""
+
+
+def write_job(lab, body):
+    path = lab.write("job.py", body)
+    path.write_text(PRELUDE + path.read_text())
+
+
+def said(text):
+    """By task, what it has passed to `say`."""
+    found = {}
+    for task, values in re.findall(r"^\[([a-z0-9 ]+)\] (\[.*\])$", text, re.MULTILINE):
+        found.setdefault(task, []).append(json.loads(values))
+    return found
+
+
+def heard(lab, job, task, times=1):
+    """What a task has said, once it has spoken so often."""
+    return eventually(
+        lambda: len(words := said(lab.ferry("logs", job).stdout).get(task, ())) >= times and words,
+        90,
+    )
+
+
+def nothing_is_left(lab, within_s=15):
+    def left():
+        found = lab.processes()
+        ferrys = [name for name in found.values() if name.startswith("ferry-")]
+        return set(ferrys) - {"ferry-standby", "ferry-agent"} or lab.task_processes()
+
+    eventually(lambda: not left(), within_s)
+    assert not list(lab.folder.glob("*/ledger/*/*.json"))
+    return True
