@@ -34,3 +34,21 @@ if [ ! -x "$venv/python3.8" ]; then
     fi
     ln -sf "$python" "$venv/python3.8"
 fi
+
+# The frameworks that distributed jobs are tested with, each in VENV/NAME.
+if [ ! -e "$venv/tensorflow/ready" ]; then
+    "$venv/bin/uv" venv --quiet --clear --python "$venv/bin/python" "$venv/tensorflow"
+    install="$venv/bin/uv pip install --quiet --compile-bytecode --python $venv/tensorflow"
+    $install 'tensorflow-cpu==2.22.*' 'keras==3.16.*' 'jax==0.10.*' tensorboard
+    $install --no-deps 'tf-keras==2.22.*' # it asks for the CUDA build
+    touch "$venv/tensorflow/ready"
+fi
+from_conda() {
+    name=$1 && shift
+    if [ ! -e "$venv/$name/ready" ] && command -v micromamba >/dev/null; then
+        micromamba create --quiet --yes --prefix "$venv/$name" --channel conda-forge "$@"
+        touch "$venv/$name/ready"
+    fi
+}
+from_conda torch python=3.12 pytorch-cpu numpy
+from_conda horovod 'horovod=0.28.1=*cpu*' 'tensorflow=2.15.*=cpu*' 'pytorch=2.1.*=cpu*'

@@ -3,6 +3,8 @@
 import os
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +24,12 @@ def root():
     program("unshare", "util-linux")
     if os.geteuid() != 0 or subprocess.run(["unshare", "-mup", "--fork", "true"]).returncode:
         missing("needs root, to make namespaces and users: sudo make test-all")
+
+
+def framework(name):
+    """The Python of an environment that has it."""
+    python = Path(sys.prefix, name, "bin/python")
+    return str(python) if python.exists() else missing(f"needs {name}: make test-all")
 
 
 def oldest_python():

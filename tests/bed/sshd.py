@@ -29,7 +29,7 @@ def free_port():
 class Host:
     """`login` is shell text that runs the client's command; `isolation`, text that runs as root in
     new mount, host-name and process namespaces before sshd starts; `init`, a command that
-    then becomes process 1 and is given sshd's as its arguments; `enter`, words that go before all."""
+    then becomes process 1 and is given sshd's as its arguments; `enter`, words to go first."""
 
     def __init__(
         self,

@@ -37,6 +37,11 @@ def heard(lab, job, task, times=1):
     )
 
 
+def notes(lab, job):
+    """What ferry has said of it, once it has ended."""
+    return lab.ferry("logs", "-f", job).stderr
+
+
 def nothing_is_left(lab, within_s=15):
     def left():
         found = lab.processes()

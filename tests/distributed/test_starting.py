@@ -20,7 +20,8 @@ def test_workers_on_one_machine_divide_its_gpus_and_keep_their_outputs_apart(lab
         import socket
         host, port = config["cluster"]["worker"][index].split(":")
         socket.socket().bind((host, int(port)))
-        say(config, env["CUDA_VISIBLE_DEVICES"], env["FERRY_JOB"], [k for k in env if "SECRET" in k])
+        secrets = [name for name in env if "SECRET" in name]
+        say(config, env["CUDA_VISIBLE_DEVICES"], env["FERRY_JOB"], secrets)
         open("model", "w").write(me)
         print("half a line", end="", file=sys.stderr)
         """,
@@ -100,7 +101,8 @@ def test_jobs_that_name_the_same_hosts_in_any_order_all_run_one_at_a_time(lab, p
     write_job(
         lab,
         f"""
-        if index == 0: os.mkdir("{lab.folder}/alone"); time.sleep(.3); os.rmdir("{lab.folder}/alone")
+        mark = "{lab.folder}/alone"
+        if index == 0: os.mkdir(mark); time.sleep(.3); os.rmdir(mark)
         """,
     )
     holders = [lab.detach("--on", host, *HOLD) for host in "ab"]

@@ -32,6 +32,10 @@ def conclude(link: Link, job: KnownJob, options: Options, *, shows_table: bool) 
         voice.say(f"job {job.id} {_outcome(report)} after {views.run_time(report)}")
     if found := diagnosis.diagnose(link, job):
         voice.error(*found)
+    if job.is_distributed and not report["started"]:
+        from gpuferry.jobs.distributed import reach
+
+        reach.recall_nodes(job)
     if report["started"] and not options.no_pull:
         limit_bytes = None if options.outputs else pull.AUTOMATIC_LIMIT_BYTES
         try:

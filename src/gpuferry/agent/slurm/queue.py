@@ -153,7 +153,13 @@ def _accounts(job_ids: Sequence[str], cluster: str | None) -> dict[str, Entry]:
 
 
 def _ids(listed: str) -> list[str]:
-    """Tasks of an array that ended together without running stay together: `12_[3-9:2,15%4]`."""
+    """Tasks of an array that ended together without running stay together: `12_[3-9:2,15%4]`.
+
+    Of a heterogeneous job, `12+0` and `12+1`, the first has the batch script and stands for all.
+    """
+    whole, is_part, part = listed.partition("+")
+    if is_part:
+        return [whole] * (part == "0")
     array, _, tasks = listed.partition("_[")
     ranges = re.findall(r"(\d+)(?:-(\d+))?(?::(\d+))?", tasks.partition("%")[0])
     return [

@@ -7,7 +7,10 @@ from gpuferry.backends.slurm import directives
 from gpuferry.backends.slurm.directives import Directives
 from gpuferry.plan.spec import Spec
 
-_OF_EVERY_PART = ("partition", "account", "qos", "time", "reservation", "requeue", "no-requeue")
+_OF_EVERY_PART = (
+    *("partition", "account", "qos", "time", "reservation", "requeue", "no-requeue"),
+    *("job-name", "chdir", "output", "error", "open-mode", "clusters"),
+)
 _OF_THE_WHOLE_ONLY = ("signal", "requeue", "error", "hold", "nodelist", "mail-type", "dependency")
 
 
@@ -48,12 +51,19 @@ def for_servers(spec: Spec, final: Directives) -> list[str]:
     if not (spec.shape and spec.shape.server_nodes):
         return []
     own: Directives = {name: value for name, value in final.items() if name in _OF_EVERY_PART}
-    own.update({"nodes": str(spec.shape.server_nodes), "ntasks-per-node": "1", "chdir": "/"})
+    own.update({"nodes": str(spec.shape.server_nodes), "ntasks-per-node": "1"})
     if spec.options.cpus:
         own["cpus-per-task"] = str(spec.options.cpus)
     if memory := spec.options.ps_memory or spec.options.memory:
         own["mem"] = f"{memory}M"
     return ["hetjob", *directives.as_words(own)]
+
+
+def for_the_command_line(spec: Spec, options: Directives) -> Directives:
+    """sbatch applies those to every component."""
+    if spec.shape and spec.shape.server_nodes:
+        return {name: value for name, value in options.items() if name in _OF_EVERY_PART}
+    return options
 
 
 def for_annex(spec: Spec, final: Directives) -> list[str]:

@@ -197,10 +197,11 @@ def _batch(
     output, error = asked.get("output"), asked.get("error")
     copies = {"stdout": output, "stderr": error or output}
     lines = [*directives.as_words(final), *distributed.for_servers(spec, final)]
+    repeated = {name: value for name, value in final.items() if script.get(name, "") != value}
     return Batch(
         script=_script(lines, job_id, cluster),
         annex=distributed.for_annex(spec, final),
-        options=directives.as_words({k: v for k, v in final.items() if script.get(k, "") != v}),
+        options=directives.as_words(distributed.for_the_command_line(spec, repeated)),
         site=cluster.name,
         cluster=asked.get("clusters"),
         warning_s=warning_s,

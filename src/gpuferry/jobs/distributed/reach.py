@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from gpuferry import backends
 from gpuferry.agent.errors import FerryError, LinkLost
+from gpuferry.agent.jobs import KILL
 from gpuferry.agent.records import Json
 from gpuferry.jobs import pull, survey
 from gpuferry.jobs.index import KnownJob
@@ -39,6 +40,13 @@ def from_the_others(job: KnownJob) -> KnownJob | None:
             ended = {"state": "lost", "reason": reason, "hint": hint, "stale": False}
             return job._replace(report={**job.report, **ended})
     return None
+
+
+def recall_nodes(job: KnownJob) -> None:
+    """Of a job that has ended. One that its coordinator never reached would wait for an hour."""
+    nodes = {host: node for node, host in (job.report or {}).get("nodes", {}).items()}
+    hosts = [host for host in _hosts(job) if host.address in nodes]
+    survey.survey(hosts, lambda backend, host: backend.cancel(nodes[host.address], KILL), bool)
 
 
 def pull_all(

@@ -1,0 +1,166 @@
+"""What happens when a process fails. No client is attached to any of these jobs."""
+
+import os
+import signal
+
+import pytest
+
+from tests.bed.waiting import eventually
+from tests.distributed.scripts import heard, notes, nothing_is_left, said, write_job
+
+
+def waiting_job(lab):
+    gate, _ = lab.gate()
+    write_job(lab, f"say(attempt); until('{gate}')")
+    return gate
+
+
+def attempts(lab, job):
+    return {
+        task: [n for [n] in words] for task, words in said(lab.ferry("logs", job).stdout).items()
+    }
+
+
+def test_mirrored_workers_restart_together_and_find_one_checkpoint(lab, pool):
+    write_job(
+        lab,
+        """
+        if attempt == 1:
+            os.mkdir("saved")
+            for step in range(1, 3 + index):  # the other worker gets a step further
+                pathlib.Path(f"saved/step-{step}").write_text(f"{step} by {me}")
+            say()
+            time.sleep(300)
+        say({path.name: path.read_text() for path in pathlib.Path("saved").iterdir()})
+        """,
+    )
+    job = lab.detach("--nodes=2", "--retries=1", "job.py")
+    heard(lab, job, "worker 0"), heard(lab, job, "worker 1")
+    lab.hang_up()
+    lab.kill_task("worker:1")
+
+    done = lab.ferry("wait", job)
+
+    chiefs = {"step-1": "1 by worker:0", "step-2": "2 by worker:0"}
+    assert [heard(lab, job, f"worker {n}")[1] for n in (0, 1)] == [[chiefs]] * 2
+    assert (lab.runs / "latest/worker-1/before-attempt-2/saved/step-3").exists(), done.stderr
+    assert "worker 1 on b was killed; starting attempt 2 of 2" in notes(lab, job)
+    assert nothing_is_left(lab)
+
+
+def test_under_a_server_a_worker_restarts_alone_and_a_server_restarts_all(lab, pool):
+    gate = waiting_job(lab)
+    job = lab.detach("--nodes=2", "--ps=1", "--retries=1", "job.py")
+    heard(lab, job, "worker 1")
+    lab.kill_task("worker:1")
+    heard(lab, job, "worker 1", 2)
+    assert attempts(lab, job) == {"chief": [1], "ps 0": [1], "worker 0": [1], "worker 1": [1, 2]}
+    lab.kill_task("ps:0")
+    heard(lab, job, "ps 0", 2)
+    gate.touch()
+    lab.ferry("wait", job)
+    assert attempts(lab, job)["chief"] == [1, 2] and nothing_is_left(lab)
+
+
+def test_the_first_failure_is_the_cause(lab, pool):
+    write_job(
+        lab,
+        f"""
+        if index == 2: open("{lab.folder}/failed", "w"); os._exit(7)
+        until("{lab.folder}/failed")
+        time.sleep(.3)
+        sys.exit("a peer is gone")
+        """,
+    )
+    done = lab.ferry("run", "--nodes=3", "job.py", status=7)
+    assert "worker 2 on c exited with status 7" in done.stderr
+    assert "ferry logs --role worker:2" in done.stderr and nothing_is_left(lab)
+
+
+def test_training_outlives_a_failed_evaluator_but_is_no_success(lab, pool):
+    gate, _ = lab.gate()
+    write_job(lab, f"sys.exit(3) if role == 'evaluator' else until('{gate}'); open('model', 'w')")
+    job = lab.detach("--nodes=2", "--evaluator", "--launcher=none", "job.py")
+    eventually(lambda: "failed" in [task["state"] for task in lab.json("show", job)["tasks"]])
+    gate.touch()
+    assert "evaluator on b exited" in lab.ferry("wait", job, status=3).stderr
+    assert (lab.runs / "latest/model").exists() and "goes on without it" in notes(lab, job)
+
+
+def test_an_evaluator_on_another_host_sees_the_chiefs_checkpoints(lab, pool):
+    write_job(
+        lab,
+        """
+        if me == "worker:0": time.sleep(1); pathlib.Path("last").write_text("weights")
+        if role == "evaluator": until("last"); say(open("last").read()); open("score", "w")
+        """,
+    )
+    done = lab.ferry("run", "--nodes=2", "--evaluator", "--launcher=none", "job.py")
+    assert said(done.stdout) == {"evaluator": [["weights"]]}
+    assert [path.name for path in (lab.runs / "latest/evaluator-0").iterdir()] == ["score"]
+
+
+def test_training_outlives_every_supervisor(lab, pool):
+    gate = waiting_job(lab)
+    job = lab.detach("--nodes=2", "job.py")
+    heard(lab, job, "worker 0"), heard(lab, job, "worker 1")
+    before = sorted(name for name in lab.processes().values() if name == "ferry-supervise")
+    lab.kill("ferry-supervise")
+    eventually(lambda: list(lab.processes().values()).count("ferry-supervise") == len(before))
+    gate.touch()
+    lab.ferry("wait", job)
+    assert attempts(lab, job) == {"worker 0": [1], "worker 1": [1]} and nothing_is_left(lab)
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+def test_no_task_outlives_its_coordinator(lab, pool, retries):
+    gate = waiting_job(lab)
+    job = lab.detach("--nodes=2", f"--retries={retries}", "job.py")
+    heard(lab, job, "worker 0"), heard(lab, job, "worker 1")
+    first = set(lab.task_processes())
+    lab.kill("ferry-coordinat")
+    eventually(lambda: not first & set(lab.task_processes()), 10)
+    gate.touch()
+    lab.ferry("wait", job, status=0 if retries else 128 + signal.SIGKILL)
+    assert attempts(lab, job)["worker 1"] == [1, 2][: retries + 1] and nothing_is_left(lab)
+
+
+def test_the_time_limit_lets_every_worker_save_and_resume_goes_on(lab, pool):
+    write_job(
+        lab,
+        """
+        import signal
+        def save(*_): pathlib.Path(f"rank-{index}").write_text(me); sys.exit()
+        if os.path.exists("rank-0"): say(sorted(map(str, pathlib.Path().glob("rank-*"))))
+        else: signal.signal(signal.SIGTERM, save); time.sleep(300)
+        """,
+    )
+    lab.ferry("run", "--nodes=2", "--time=2s", "job.py", status=124)
+    assert said(lab.ferry("resume", "latest").stdout) == {
+        "worker 0": [[["rank-0"]]],
+        "worker 1": [[["rank-0", "rank-1"]]],
+    }
+    assert nothing_is_left(lab)
+
+
+def test_a_node_takes_no_call_without_the_jobs_secret(lab, pool):
+    from gpuferry.agent import records
+    from gpuferry.agent.distributed import peers
+    from gpuferry.agent.distributed.shape import SECRET, Endpoint
+
+    gate = waiting_job(lab)
+    job = lab.detach("--nodes=2", "job.py")
+    heard(lab, job, "worker 1")
+    [folder] = pool["b"].root.glob("jobs/*/0")
+    endpoint = records.from_json(Endpoint, records.read(folder / "endpoint.json"))
+    secret = records.read(folder / "secrets.json")["values"][SECRET].encode()
+
+    assert endpoint.addresses == ["127.0.0.1"]
+    peers.dial_at("127.0.0.1", endpoint, secret).close()
+    for wrong in [(endpoint, os.urandom(32)), (endpoint._replace(node=f"{job}n0"), secret)]:
+        with pytest.raises(ConnectionError):
+            peers.dial_at("127.0.0.1", *wrong)
+    gate.touch()
+    lab.ferry("wait", job)
+    files = [path for path in lab.folder.rglob("*") if path.is_file() and path.suffix != ".pyc"]
+    assert not [path for path in files if secret in path.read_bytes()]

@@ -1,0 +1,99 @@
+"""Jobs of several nodes in an allocation, with scripts that need no framework."""
+
+import pytest
+
+from tests.bed.waiting import eventually
+from tests.distributed.scripts import heard, nothing_is_left, said, write_job
+
+pytestmark = pytest.mark.heavy
+
+ALL_IN_ONE = "PartitionName=all Nodes=n[1-3] Default=YES MaxTime=60"
+
+
+def test_roles_are_spread_over_one_allocation(lab, slurm):
+    write_job(
+        lab,
+        """
+        say(os.uname().nodename, env["CUDA_VISIBLE_DEVICES"], sorted(config["cluster"]))
+        open("by", "w").write(me) if role != "ps" else time.sleep(300)
+        """,
+    )
+    done = lab.ferry("run", "--nodes=2", "--ps=1", "--gpus=2", "job.py")
+
+    roles = ["chief", "ps", "worker"]
+    assert said(done.stdout) == {
+        "chief": [["n1", "", roles]],
+        "worker 0": [["n1", "0,1", roles]],
+        "worker 1": [["n2", "0,1", roles]],
+        "ps 0": [["n2", "", roles]],
+    }
+    assert (lab.runs / "latest/worker-1/by").read_text() == "worker:1"
+    assert lab.json("show", "latest")["hosts"] == ["n1", "n2"]
+    assert [job["state"] for job in lab.json("ls", "--on=slurm:login")] == ["succeeded"]
+    eventually(lambda: slurm.jobs() == ["COMPLETED"])
+    assert nothing_is_left(lab) and len(lab.json("clean")["removed"]) == 1
+    assert not list(slurm.login.root.glob("jobs/*"))
+
+
+def test_servers_get_nodes_of_their_own_without_gpus(lab):
+    slurm = lab.cluster(settings=ALL_IN_ONE)
+    gate, _ = lab.gate()
+    write_job(lab, f"say(os.uname().nodename); until('{gate}')")
+    job = lab.detach(
+        "--nodes=2", "--gpus=a100:2", "--ps=1", "--ps-nodes=1", "--ps-memory=7G", "job.py"
+    )
+    assert heard(lab, job, "ps 0") == [["n3"]] and lab.json("show", job)["state"] == "running"
+    assert slurm.jobs("%N %m %b")[1] == "n3 7G N/A"
+    gate.touch()
+    lab.ferry("wait", job)
+    eventually(lambda: slurm.jobs() == ["COMPLETED"] * 2)
+
+
+def test_a_range_of_nodes_starts_with_the_least_and_admits_the_rest(lab, slurm):
+    holder, (gate, _) = slurm.occupy(nodes=1), lab.gate()
+    write_job(lab, f"say(os.uname().nodename); until('{gate}')")
+    job = lab.detach("--nodes=1..3", "--ps=1", "--gpus=2", "job.py")
+    assert heard(lab, job, "worker 0") == [["n2"]]
+    slurm.run("scancel", holder)
+    assert heard(lab, job, "worker 1") == [["n1"]]
+    gate.touch()
+    lab.ferry("wait", job)
+    eventually(lambda: not {"RUNNING", "PENDING", "COMPLETING"} & set(slurm.jobs()))
+
+
+def test_cancel_lets_every_worker_save_and_frees_the_nodes(lab, slurm):
+    write_job(
+        lab,
+        """
+        import signal
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+        try: say(); time.sleep(300)
+        finally: time.sleep(1); open("saved", "w")
+        """,
+    )
+    job = lab.detach("--nodes=2", "--retries=1", "job.py")
+    heard(lab, job, "worker 0"), heard(lab, job, "worker 1")
+    lab.ferry("cancel", job)
+    assert lab.json("pull", job)["files"] == ["saved", "worker-1/saved"]
+    eventually(lambda: slurm.jobs() in (["CANCELLED"], ["FAILED"]))
+    assert lab.json("show", job)["state"] == "cancelled" and nothing_is_left(lab)
+
+
+def test_a_preempted_job_comes_back_whole(lab, slurm):
+    write_job(
+        lab,
+        """
+        import signal
+        def save(*_): open(f"rank-{index}", "w"); sys.exit(1)
+        signal.signal(signal.SIGTERM, save)
+        say(attempt, sorted(map(str, pathlib.Path().glob("rank-*"))))
+        if attempt == 1: time.sleep(300)
+        """,
+    )
+    job = lab.detach("--nodes=2", "--retries=1", "job.py")
+    heard(lab, job, "worker 0"), heard(lab, job, "worker 1")
+    urgent = slurm.occupy("urgent")
+    eventually(lambda: slurm.jobs() == ["PENDING", "RUNNING"])
+    slurm.run("scancel", urgent)
+    assert heard(lab, job, "worker 1", 2)[1] == [2, ["rank-0", "rank-1"]]
+    lab.ferry("wait", job)
