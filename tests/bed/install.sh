@@ -36,13 +36,17 @@ if [ ! -x "$venv/python3.8" ]; then
 fi
 
 # The frameworks that distributed jobs are tested with, each in VENV/NAME.
-if [ ! -e "$venv/tensorflow/ready" ]; then
-    "$venv/bin/uv" venv --quiet --clear --python "$venv/bin/python" "$venv/tensorflow"
-    install="$venv/bin/uv pip install --quiet --compile-bytecode --python $venv/tensorflow"
-    $install 'tensorflow-cpu==2.22.*' 'keras==3.16.*' 'jax==0.10.*' tensorboard
-    $install --no-deps 'tf-keras==2.22.*' # it asks for the CUDA build
-    touch "$venv/tensorflow/ready"
-fi
+from_pypi() {
+    name=$1 && shift
+    if [ ! -e "$venv/$name/ready" ]; then
+        "$venv/bin/uv" venv --quiet --clear --python "$venv/bin/python" "$venv/$name"
+        # tf_keras asks for the CUDA build of TensorFlow.
+        echo 'tensorflow; sys_platform == "none"' >"$venv/$name/overrides"
+        "$venv/bin/uv" pip install --quiet --compile-bytecode --python "$venv/$name" \
+            --overrides "$venv/$name/overrides" "$@"
+        touch "$venv/$name/ready"
+    fi
+}
 from_conda() {
     name=$1 && shift
     if [ ! -e "$venv/$name/ready" ] && command -v micromamba >/dev/null; then
@@ -50,5 +54,7 @@ from_conda() {
         touch "$venv/$name/ready"
     fi
 }
+from_pypi tensorflow 'tensorflow-cpu==2.22.*' 'keras==3.16.*' 'tf-keras==2.22.*' tensorboard
+from_pypi jax 'jax==0.10.*'
 from_conda torch python=3.12 pytorch-cpu numpy
 from_conda horovod 'horovod=0.28.1=*cpu*' 'tensorflow=2.15.*=cpu*' 'pytorch=2.1.*=cpu*'

@@ -84,7 +84,7 @@ class Lab:
             )
         return host
 
-    def machines(self, *names, gpus=0, home=None, **options):
+    def machines(self, *names, gpus=0, home=None, isolation=":", **options):
         """Start hosts with a network namespace each, on one switch, as the default target."""
         self.switch = self.switch or Switch(self._on_every_machine)
         hosts = []
@@ -95,7 +95,7 @@ class Lab:
             own = StandInGpus(self.folder / f"gpus-{name}", gpus) if gpus else None
             settings = {
                 "ssh": f"ProxyCommand {' '.join(enter)} {way_in}",
-                "isolation": ":",
+                "isolation": f"mount -t sysfs sysfs /sys; {isolation}",  # with its own interfaces
                 **options,
             }
             hosts.append(self.host(name, gpus=own, home=home, enter=enter, **settings))

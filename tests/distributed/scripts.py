@@ -49,5 +49,4 @@ def nothing_is_left(lab, within_s=15):
         return set(ferrys) - {"ferry-standby", "ferry-agent"} or lab.task_processes()
 
     eventually(lambda: not left(), within_s)
-    assert not list(lab.folder.glob("*/ledger/*/*.json"))
-    return True
+    return not list(lab.folder.glob("*/ledger/*/*.json"))

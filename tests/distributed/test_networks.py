@@ -119,7 +119,8 @@ def test_without_one_resume_goes_on_once_that_node_is_back(lab):
     job = under_way(lab, "--nodes=2")
     a.stop()
     lab.until(job, "lost")
-    assert "once a is back" in lab.ferry("wait", job, status=125).stderr
+    assert "once a is back" in lab.ferry("show", job).stdout
+    assert "cannot reach a" in lab.ferry("wait", job, status=125).stderr
     assert not lab.task_processes()
     a.start()
     gate.touch()

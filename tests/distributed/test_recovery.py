@@ -109,7 +109,8 @@ def test_training_outlives_every_supervisor(lab, pool):
     eventually(lambda: list(lab.processes().values()).count("ferry-supervise") == len(before))
     gate.touch()
     lab.ferry("wait", job)
-    assert attempts(lab, job) == {"worker 0": [1], "worker 1": [1]} and nothing_is_left(lab)
+    assert attempts(lab, job) == {"worker 0": [1], "worker 1": [1]}
+    assert {gpu["state"] for gpu in lab.json("gpus")} == {"free"} and nothing_is_left(lab)
 
 
 @pytest.mark.parametrize("retries", [0, 1])

@@ -1,6 +1,7 @@
 """Real PyTorch, JAX and Horovod, across two hosts whose names lead nowhere."""
 
 import re
+from functools import partial
 
 import pytest
 
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.heavy
 def two(lab):
     """As on Debian, a host's own name resolves to loopback."""
     (hosts := lab.folder / "hosts").write_text("127.0.0.1 localhost\n127.0.1.1 a b\n")
-    return lambda **how: lab.machines("a", "b", isolation=f"mount --bind {hosts} /etc/hosts", **how)
+    return partial(lab.machines, "a", "b", isolation=f"mount --bind {hosts} /etc/hosts")
 
 
 def test_distributed_data_parallel_trains_one_model(lab, two):
@@ -55,13 +56,13 @@ def test_jax_sums_across_hosts(lab, two):
         print(add(jax.numpy.array([jax.process_index() + 1])).tolist())
         """,
     )
-    done = lab.ferry("run", python_with("tensorflow"), "--nodes=2", "total.py")
+    done = lab.ferry("run", python_with("jax"), "--nodes=2", "total.py")
     assert said(done.stdout) == {"worker 0": [[3]], "worker 1": [[3]]}
 
 
 @pytest.mark.parametrize(("name", "tensor"), [("tensorflow", "constant"), ("torch", "tensor")])
 def test_horovod_sums_across_hosts(lab, two, name, tensor):
-    two()
+    two(env={"UCX_TLS": "tcp"})  # with one kernel, MPICH would try shared memory
     lab.write(
         "total.py",
         f"""

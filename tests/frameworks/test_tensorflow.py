@@ -119,7 +119,7 @@ def test_a_script_with_its_own_cluster_spec_and_servers(lab):
         cluster, (role, index) = tf.train.ClusterSpec(config["cluster"]), config["task"].values()
         server = tf.train.Server(cluster, role, index)
         if role == "ps": server.join()
-        with tf.device(tf.train.replica_device_setter(cluster=cluster)):
+        with tf.device(tf.train.replica_device_setter(1, worker_device=f"/job:{role}")):
             count = tf.Variable(0)
         one_more = count.assign_add(1, use_locking=True)
         only_ours = tf.ConfigProto(device_filters=["/job:ps", f"/job:{role}/task:{index}"])

@@ -19,8 +19,6 @@ at_first = float(total.numpy())
 @tf.function
 def step(ones):
     strategy.run(lambda one: total.assign_add(one), [next(ones)])
-    asking = tf.strings.as_string(tf.timestamp())  # on the worker
-    return asking
 
 
 ones = iter(

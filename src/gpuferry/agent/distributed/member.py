@@ -119,7 +119,8 @@ class Member:
                 if "end" in item:
                     self._take_log(item, next(items))
                     continue
-                if item["note"] and item["note"] != self.report.get("note"):
+                is_news = self._attempt == 1 or bool(self.report)
+                if is_news and item["note"] and item["note"] != self.report.get("note"):
                     self._log.note_once(item["note"])
                 self.report, self.trouble, self._peer = item, None, peer
                 self._settled.set()

@@ -14,9 +14,10 @@ from typing import Callable, Mapping, NamedTuple, Sequence
 from gpuferry.agent import records
 from gpuferry.agent.distributed import peers
 from gpuferry.agent.distributed.member import Member, NodeLost
-from gpuferry.agent.distributed.shape import EVALUATOR, Shape, cast
+from gpuferry.agent.distributed.shape import EVALUATOR, STEP_FAILURE, Shape, cast
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.jobs import Job, Outcome
+from gpuferry.agent.naming import host_name
 from gpuferry.agent.quantities import count_of
 from gpuferry.agent.records import Json
 
@@ -139,19 +140,19 @@ class Muster:
         for member in members:
             if failure := failure_of(member):
                 raise failure
-        absent = "; ".join(
-            f"{self._job.plan.host} cannot connect to {m.host} ({m.trouble})"
+        absent = dict.fromkeys(
+            f"{host_name()} cannot connect to {m.host} ({m.trouble})"
             if m.trouble
-            else "Slurm did not start a node"
+            else f"Slurm did not start all of them (see {self._job.path}/slurm.log)"
             for m in members
             if m not in possible
         )
-        raise TooFewNodes(f"it needs {count_of(least, 'node')}, and {absent}")
+        raise TooFewNodes(f"it needs {count_of(least, 'node')}, and {'; '.join(absent)}")
 
     def _is_given_up(self, member: Member) -> bool:
         waited_s = time.monotonic() - self._began
         if not member.endpoint.port:
-            return waited_s > _SLURM_START_S
+            return waited_s > _SLURM_START_S or (self._job.path / STEP_FAILURE).exists()
         is_first_attempt = self._job.task.last_attempt().number == 1
         return bool(member.trouble) and (is_first_attempt or waited_s > peers.silence_s(self._job))
 

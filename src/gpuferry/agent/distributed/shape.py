@@ -10,6 +10,7 @@ CHIEF, WORKER, SERVER, EVALUATOR = ROLES = ("chief", "worker", "ps", "evaluator"
 TF, TORCHRUN, JAX, HOROVOD, NO_LAUNCHER = LAUNCHERS = ("tf", "torchrun", "jax", "horovod", "none")
 TF_KERAS, KERAS = "tf.keras", "keras"
 SECRET = "FERRY_NODE_SECRET"  # kept with the user's secrets, and shown to no task
+STEP_FAILURE = "step-failed"  # a file in the job's folder: Slurm will start no more of its nodes
 
 
 class Endpoint(NamedTuple):

@@ -110,12 +110,10 @@ def _for_jax(_: Shape, seat: Seat, wiring: Wiring, devices: int) -> dict[str, st
 
 
 def _for_horovod(_: Shape, seat: Seat, wiring: Wiring, processes: int) -> dict[str, str]:
-    """All but a process's own rank, which `runtime/library/_ferry_horovod.py` adds."""
+    """All but a process's rank and the choice of Gloo or MPI, which `_ferry_horovod.py` adds."""
     workers = wiring.cluster[WORKER]
     address, _colon, port = workers[0].partition(":")
     return {
-        "HOROVOD_CONTROLLER": "gloo",
-        "HOROVOD_CPU_OPERATIONS": "gloo",
         "HOROVOD_GLOO_RENDEZVOUS_ADDR": address,
         "HOROVOD_GLOO_RENDEZVOUS_PORT": port,
         "HOROVOD_GLOO_IFACE": wiring.interface,

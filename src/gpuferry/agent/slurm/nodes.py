@@ -17,7 +17,7 @@ from gpuferry.agent import files, launcher, naming, processes, records, steward
 from gpuferry.agent.commands import agent_command
 from gpuferry.agent.distributed.node import Node
 from gpuferry.agent.distributed.node_gpus import NodeGpus
-from gpuferry.agent.distributed.shape import node_id
+from gpuferry.agent.distributed.shape import STEP_FAILURE, node_id
 from gpuferry.agent.distributed.tasks import tasks_of
 from gpuferry.agent.errors import FerryError, NoSuchJob
 from gpuferry.agent.gpus.model import GpuRequest
@@ -30,6 +30,7 @@ _STEP = (
     *("--ntasks-per-node=1", "--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--overlap"),
     *("--mpi=none", "--cpu-bind=none", "--job-name=ferry", "--chdir=/", "--input=none"),
 )
+_OF_THE_FIRST_COMPONENT = ("SLURM_MEM_PER_", "SLURM_CPUS_PER_", "SLURM_GPUS", "SLURM_TRES_PER_")
 
 
 def forget_nodes(job: Job) -> None:
@@ -44,7 +45,8 @@ def forget_nodes(job: Job) -> None:
             for each in (node, *tasks_of(node)):
                 each.task.supervisor.revoke()
                 each.task.write_state(State() if each is node else State("lost"))
-    (job.path / "nodes.json").unlink(missing_ok=True)
+    for name in ("nodes.json", STEP_FAILURE):
+        (job.path / name).unlink(missing_ok=True)
 
 
 def start_nodes(job: Job, note: Callable[[str], None]) -> None:
@@ -64,7 +66,7 @@ def start_nodes(job: Job, note: Callable[[str], None]) -> None:
         cpus = os.environ.get("SLURM_CPUS_PER_TASK") if group == 0 else None
         part += [f"--cpus-per-task={cpus}"] * bool(cpus)  # which newer releases do not hand on
         step = ["srun", *part, f"--nodes={count}", f"--ntasks={count}", *_STEP, *command(first)]
-        subprocess.Popen(step, stdin=subprocess.DEVNULL, start_new_session=True)
+        _run_step(step, job.path / STEP_FAILURE, is_the_first=group == 0)
     annexes = []
     for number in range(shape.nodes, shape.most_nodes):
         try:
@@ -74,6 +76,17 @@ def start_nodes(job: Job, note: Callable[[str], None]) -> None:
             note(f"warning: Slurm takes no job for one more node: {error.message}")
             break
         records.write(job.path / "nodes.json", {"token": token, "annexes": annexes})
+
+
+def _run_step(step: list[str], mark: Path, *, is_the_first: bool) -> None:
+    """Should it fail, `mark` tells the coordinator not to wait for its nodes."""
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if is_the_first or not name.startswith(_OF_THE_FIRST_COMPONENT) or "_HET_GROUP_" in name
+    }
+    command = ["sh", "-c", '"$@" || : >"$0"', str(mark), *step]
+    subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL, start_new_session=True)
 
 
 def cancel_annexes(job: Job) -> None:

@@ -2,52 +2,72 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
+import time
 from importlib import import_module
+from typing import Any, List, Tuple
 
 
-def _serve_rendezvous() -> None:
-    http = import_module("horovod.runner.http.http_server")
-    address = os.environ["HOROVOD_GLOO_RENDEZVOUS_ADDR"]
-    port = int(os.environ["HOROVOD_GLOO_RENDEZVOUS_PORT"])
-    server = http.RendezvousHTTPServer((address, port), http.RendezvousHandler, False)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-
-
-def _await_rendezvous() -> None:
-    """A rank gives it only a second or two."""
-    import socket
-    import time
-
-    address = os.environ["HOROVOD_GLOO_RENDEZVOUS_ADDR"]
-    while True:
-        with socket.socket() as probe:
-            if probe.connect_ex((address, int(os.environ["HOROVOD_GLOO_RENDEZVOUS_PORT"]))) == 0:
-                return
-        time.sleep(0.1)
-
-
-def main(command: "list[str]") -> int:
+def main(command: List[str]) -> int:
     worker, count = int(os.environ["HOROVOD_CROSS_RANK"]), int(os.environ["HOROVOD_LOCAL_SIZE"])
+    meeting = (
+        os.environ["HOROVOD_GLOO_RENDEZVOUS_ADDR"],
+        int(os.environ["HOROVOD_GLOO_RENDEZVOUS_PORT"]),
+    )
+    has_gloo = import_module("horovod.common.util").gloo_built()
     if worker == 0:
-        _serve_rendezvous()
-    _await_rendezvous()
-    ranks = [
-        subprocess.Popen(
-            command,
-            env=dict(os.environ, HOROVOD_RANK=str(worker * count + n), HOROVOD_LOCAL_RANK=str(n)),
-        )
-        for n in range(count)
-    ]
+        threading.Thread(target=_server(meeting, has_gloo).serve_forever, daemon=True).start()
+    for local in range(count):
+        rank = str(worker * count + local)
+        variables = dict(os.environ, HOROVOD_RANK=rank, HOROVOD_LOCAL_RANK=str(local))
+        with _connect(meeting) as line:  # a rank itself would not wait for the server
+            if has_gloo:
+                variables.update(HOROVOD_CONTROLLER="gloo", HOROVOD_CPU_OPERATIONS="gloo")
+            else:
+                variables.update(
+                    PMI_FD=str(line.fileno()), PMI_RANK=rank, PMI_SIZE=os.environ["HOROVOD_SIZE"]
+                )
+            subprocess.Popen(command, env=variables, pass_fds=[line.fileno()] * (not has_gloo))
     for number in (signal.SIGINT, signal.SIGTERM):  # the ranks get them too, and may be saving
         signal.signal(number, lambda *_: None)
-    for _ in ranks:
+    for _ in range(count):
         status = os.wait()[1]
         if status:
             return 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
     return 0
+
+
+def refuse_to_train_alone(basics: Any) -> None:
+    """Open MPI, started by anything but its own launcher, makes each rank a world of its own."""
+    initialize = basics.HorovodBasics.init
+
+    def initialize_and_count(self: Any, *arguments: Any, **keywords: Any) -> None:
+        initialize(self, *arguments, **keywords)
+        if self.size() == 1 < int(os.environ["HOROVOD_SIZE"]):
+            sys.exit(
+                "ferry: this Horovod finds no other rank; it needs Gloo or MPICH, not Open MPI"
+            )
+
+    basics.HorovodBasics.init = initialize_and_count
+
+
+def _server(address: Tuple[str, int], has_gloo: bool) -> Any:
+    if has_gloo:
+        http = import_module("horovod.runner.http.http_server")
+        return http.RendezvousHTTPServer(address, http.RendezvousHandler, False)
+    nodes, on_each = int(os.environ["HOROVOD_CROSS_SIZE"]), int(os.environ["HOROVOD_LOCAL_SIZE"])
+    return import_module("_ferry_pmi").Server(address, nodes, on_each)
+
+
+def _connect(address: Tuple[str, int]) -> socket.socket:
+    while True:
+        try:
+            return socket.create_connection(address)
+        except ConnectionRefusedError:
+            time.sleep(0.1)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ _ADAPTERS = (
     ("FERRY_PROFILE_TF", "tensorflow", "_ferry_profile", "of_tensorflow"),
     ("FERRY_PROFILE_JAX", "jax", "_ferry_profile", "of_jax"),
     ("JAX_PROCESS_ID", "jax", "_ferry_jax", "fill_in_the_cluster"),
+    ("HOROVOD_RANK", "horovod.common.basics", "_ferry_horovod", "refuse_to_train_alone"),
 )
 
 
@@ -45,7 +46,10 @@ class _Finder:
             def execute_and_adapt(module: Any) -> None:
                 execute(module)
                 for ours, function in self._wanted.pop(name, ()):
-                    getattr(import_module(ours), function)(sys.modules[name])
+                    try:
+                        getattr(import_module(ours), function)(sys.modules[name])
+                    except Exception as error:  # which TensorFlow's own import would swallow
+                        sys.exit(f"ferry: cannot adapt this {name} to several tasks: {error!r}")
 
             spec.loader.exec_module = execute_and_adapt
         return spec

@@ -12,7 +12,7 @@ def mend_fit(keras: Any) -> None:
     if keras.backend.backend() != "tensorflow":
         return
     tf, trainer = import_module("tensorflow"), import_module("keras.src.backend.tensorflow.trainer")
-    build, reduce = trainer.TensorFlowTrainer._maybe_symbolic_build, trainer.reduce_per_replica
+    build, reduce = keras.Model._maybe_symbolic_build, trainer.reduce_per_replica
 
     def is_multi_worker(strategy: Any) -> bool:
         return isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
@@ -35,5 +35,5 @@ def mend_fit(keras: Any) -> None:
             lambda value: strategy.reduce("MEAN", value, axis=None), values
         )
 
-    trainer.TensorFlowTrainer._maybe_symbolic_build = build_from_one_replica
+    keras.Model._maybe_symbolic_build = build_from_one_replica
     trainer.reduce_per_replica = reduce_logs  # type: ignore[attr-defined]
