@@ -1,6 +1,9 @@
 """A measured figure and its target."""
 
+import statistics
 from typing import NamedTuple
+
+ROUNDS = 11
 
 
 class Figure(NamedTuple):
@@ -20,3 +23,9 @@ class Figure(NamedTuple):
         has_target = self.at_most or self.at_least
         verdict = f"{'met' if self.is_met else 'MISSED'} ({bound})" if has_target else ""
         return f"{self.what:<44}{self.value:>7.2f} {self.unit:<3} {verdict:<17}{self.detail}"
+
+
+def medians(*actions):
+    """Of what each returns. They take turns, after a round that warms up."""
+    rounds = [[action() for action in actions] for _ in range(ROUNDS + 1)]
+    return map(statistics.median, zip(*rounds[1:], strict=True))

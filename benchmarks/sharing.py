@@ -5,10 +5,9 @@ import statistics
 import time
 
 from benchmarks import launch
-from benchmarks.figures import Figure
+from benchmarks.figures import Figure, medians
 from tests.bed.gpus import StandInGpus
 
-ROUNDS = 11
 JOBS = 30
 HOSTS = 20
 _RELAY = {"round_trip_s": 0.03}
@@ -60,7 +59,7 @@ def _submitting(lab):
         lab.ferry("cancel", "latest")
         return seconds
 
-    large, small = _medians(lambda: submit(1000), lambda: submit(10))
+    large, small = medians(lambda: submit(1000), lambda: submit(10))
     lab.ferry("cancel", holder)
     detail = f"{large * 1000:.0f} ms; 10 trials {small * 1000:.0f} ms"
     return Figure("submitting 1,000 trials", large / small, "x", detail, at_most=5)
@@ -74,15 +73,9 @@ def _surveying(lab, gpus):
     def look(hosts):
         return _timed(lab, "gpus", "--on", ",".join(hosts))
 
-    many, one = _medians(lambda: look(names), lambda: look(names[:1]))
+    many, one = medians(lambda: look(names), lambda: look(names[:1]))
     detail = f"{many * 1000:.0f} ms; one host {one * 1000:.0f} ms"
     yield Figure(f"gpus over {HOSTS} hosts", many / one, "x", detail, at_most=3)
-
-
-def _medians(*actions):
-    """Taking turns, after a round that logs in."""
-    rounds = [[action() for action in actions] for _ in range(ROUNDS + 1)]
-    return map(statistics.median, zip(*rounds[1:], strict=True))
 
 
 def _timed(lab, *arguments):
