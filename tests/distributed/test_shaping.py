@@ -41,7 +41,7 @@ def test_the_launcher_follows_the_script(lab, script, launcher, warns):
         (f"{SERVED}import keras", "--ps=1", 125, "Keras 3 cannot"),
         ("import torch", "--ps=1", 2, "the launcher is torchrun"),
         ("", "--workers-per-node=2 --gpus=3", 2, "evenly"),
-        ("", "--workers-per-node=2 --shards=x", 2, "exactly one worker"),
+        ("", "--workers-per-node=2 --shards=x*", 2, "exactly one worker"),
         ("", "--nodes=3..2", 2, "--nodes"),
         ("", "--launcher=mpi", 2, "torchrun"),
     ],
@@ -52,7 +52,7 @@ def test_what_could_not_train_is_refused(lab, script, options, status, words):
 
 def test_a_tf_keras_script_gets_tf_keras_of_its_tensorflows_release(lab):
     for minor in (18, 19):
-        lab.index.add("tensorflow", f"2.{minor}.0", requires=["keras"])
+        lab.index.add("tensorflow", f"2.{minor}.1", requires=["keras"])
         lab.index.add("tf-keras", f"2.{minor}.0", requires=[f"tensorflow==2.{minor}.*"])
     lab.index.add("keras", "3.9.0")
     lab.write("requirements.txt", "tensorflow==2.18.*")
@@ -71,7 +71,8 @@ def test_a_tf_keras_script_gets_tf_keras_of_its_tensorflows_release(lab):
 
 def test_a_keras_3_that_is_not_known_to_fit_rightly_is_refused_before_any_gpu_is_taken(lab):
     lab.host(gpus=lab.gpus(2))
-    lab.index.add("tensorflow", "2.19.0", requires=["keras"])
+    lab.index.add("tensorflow", "2.22.0", requires=["keras"], extras=["and-cuda"])
+    lab.index.add("tensorboard", "2.22.0")
     lab.index.add("keras", "3.1.0")
     lab.write("train.py", f"{MIRRORED}import keras\nkeras.Model().fit()")
     holder = lab.detach("--on=gpu6", "--gpus=2", "--", "sleep", "300")

@@ -15,8 +15,9 @@ from gpuferry.agent.jobs import Job
 
 LEGACY = "TF_USE_LEGACY_KERAS"
 NOTE = "the script's tf.keras is tf_keras (Keras 2), since Keras 3 cannot `fit` under a strategy"
-# Those on which the tests' weights equal a single worker's, with `runtime/library/_ferry_keras.py`.
-MENDED = ((3, 13), (3, 16))
+# Those on which weights and logs equal a single worker's, with `runtime/library/_ferry_keras.py`.
+# In 3.9 the weights do, and the validation loss does not.
+MENDED = ((3, 10), (3, 16))
 
 _LISTER = (
     "import os, sys; "
