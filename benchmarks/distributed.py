@@ -1,5 +1,6 @@
 """How starting and planning grow with the number of nodes."""
 
+import json
 import random
 import time
 
@@ -46,9 +47,14 @@ def _planning():
             for node in chance.sample(names, REPLICAS):
                 holdings[node][f"part-{number:06}"] = partition
 
+        answers = map(json.loads, map(json.dumps, holdings.values()))  # as the nodes send them
+        holdings = {
+            node: {name: shards.Partition(*row) for name, row in answer.items()}
+            for node, answer in zip(names, answers, strict=True)
+        }
+
         def plan():
             began = time.perf_counter()
-            shards.require_alike(holdings)
             cast(Shape(nodes=nodes), list(shards.assign(holdings)))
             return time.perf_counter() - began
 

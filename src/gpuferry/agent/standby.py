@@ -38,6 +38,8 @@ def _stand_by(root: str, address: str) -> None:
     listener.listen()
     listener.settimeout(IDLE_S)
     launcher.import_ahead()
+    for module in ("custody", "node", "task_supervisor"):
+        __import__(f"gpuferry.agent.distributed.{module}")
     reading.get_ready()
     gc.freeze()
     shared = launcher.Launcher(Path(root), inherited=[listener.fileno()])

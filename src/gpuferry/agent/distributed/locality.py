@@ -31,8 +31,8 @@ def share_out(job: Job, members: Sequence[Member]) -> dict[str, list[str]]:
         raise FerryError(
             f"nothing on {hosts} matches {shape.shards}", "another --shards, in quotes"
         )
-    shards.require_alike(by_host)
-    assignment = shards.assign({member.id: found for member, found in holdings.items()})
+    by_node = {member.id: found for member, found in holdings.items()}
+    assignment = shards.assign(by_node, {m.id: m.host for m in holdings}.__getitem__)
     names = sorted(name for share in assignment.values() for name in share)
     records.write(job.path / "partitions.json", {"names": names}, durable=True)
     sizes = [sum(found[n].size for n in assignment[m.id]) for m, found in holdings.items()]

@@ -7,8 +7,10 @@ import heapq
 import os
 import re
 import zlib
+from itertools import chain, takewhile
+from operator import attrgetter
 from pathlib import Path
-from typing import Dict, Iterable, Mapping, NamedTuple
+from typing import Callable, Dict, Iterable, Mapping, NamedTuple
 
 from gpuferry.agent.errors import FerryError
 
@@ -39,39 +41,23 @@ def find(pattern: str) -> tuple[str, dict[str, Partition]]:
     return str(top), {name: found[name] for name in found.keys() - folders}  # as `**` lists both
 
 
-def assign(holdings: Holdings) -> Assignment:
+def assign(holdings: Holdings, host_of: Callable[[str], str] = str) -> Assignment:
     """The least choice first, and the large before the small: each to its least loaded holder."""
-    holders: dict[str, list[str]] = {}
-    sizes: dict[str, int] = {}
-    for node, partitions in holdings.items():
-        for name, partition in partitions.items():
-            holders.setdefault(name, []).append(node)
-            sizes[name] = max(partition.size, 1)
-    loads = dict.fromkeys(holdings, 0)
-    owners = {}
-    in_order = sorted(holders, key=lambda name: (len(holders[name]), -sizes[name], name))
-    for name in in_order:
-        owners[name] = min(holders[name], key=loads.__getitem__)
-        loads[owners[name]] += sizes[name]
-    while _even_out(in_order, holders, sizes, owners, loads):
+    by_choice: dict[int, list[_Item]] = {}
+    for item in _items(holdings, host_of):
+        by_choice.setdefault(len(item.holders), []).append(item)
+    loads = [0] * len(holdings)
+    for _, items in sorted(by_choice.items()):
+        items.sort(key=attrgetter("size"), reverse=True)
+        for item in items:
+            item.owner = min(item.holders, key=loads.__getitem__)
+            loads[item.owner] += item.size
+    while sum(_even_out(reversed(items), loads) for items in by_choice.values()):
         pass
-    assignment: Assignment = {node: [] for node in holdings}
-    for name in sorted(owners):
-        assignment[owners[name]].append(name)
-    return assignment
-
-
-def require_alike(holdings: Holdings) -> None:
-    """Taking two different files for copies would leave one of them out of the training."""
-    first: dict[str, tuple[str, Partition]] = {}
-    for host, partitions in holdings.items():
-        for name, partition in partitions.items():
-            other_host, other = first.setdefault(name, (host, partition))
-            if other != partition:
-                raise FerryError(
-                    f"the partition {name} on {host} is not the same as that on {other_host}",
-                    "mend the copy, or give different partitions different names",
-                )
+    shares: list[list[str]] = [[] for _ in holdings]
+    for item in chain(*by_choice.values()):
+        shares[item.owner].append(item.name)
+    return dict(zip(holdings, map(sorted, shares)))
 
 
 def require_all(names: Iterable[str], holdings: Holdings) -> None:
@@ -84,21 +70,44 @@ def require_all(names: Iterable[str], holdings: Holdings) -> None:
         )
 
 
-def _even_out(
-    names: Iterable[str],
-    holders: Mapping[str, list[str]],
-    sizes: Mapping[str, int],
-    owners: dict[str, str],
-    loads: dict[str, int],
-) -> bool:
+class _Item:
+    """A partition that is being assigned. Nodes go by their numbers."""
+
+    __slots__ = ("holders", "name", "owner", "partition", "size")
+
+    def __init__(self, name: str, partition: Partition, holder: int) -> None:
+        self.name, self.partition, self.size = name, partition, partition.size or 1
+        self.owner = holder
+        self.holders: tuple[int, ...] = (holder,)
+
+
+def _items(holdings: Holdings, host_of: Callable[[str], str]) -> Iterable[_Item]:
+    """Taking two different files for copies would leave one of them out of the training."""
+    items: dict[str, _Item] = {}
+    for number, (node, partitions) in enumerate(holdings.items()):
+        for name, partition in partitions.items():
+            if (item := items.get(name)) is None:
+                items[name] = _Item(name, partition, number)
+            elif item.partition == partition:
+                item.holders += (number,)
+            else:
+                host, other_host = host_of(node), host_of(list(holdings)[item.owner])
+                raise FerryError(
+                    f"the partition {name} on {host} is not the same as that on {other_host}",
+                    "mend the copy, or give different partitions different names",
+                )
+    return items.values()
+
+
+def _even_out(small_first: Iterable[_Item], loads: list[int]) -> bool:
     """Move each partition whose move narrows a gap. False if there was none."""
-    has_moved = False
-    for name in names:
-        owner, lightest = owners[name], min(holders[name], key=loads.__getitem__)
-        if loads[lightest] + sizes[name] < loads[owner]:
-            loads[owner] -= sizes[name]
-            loads[lightest] += sizes[name]
-            owners[name], has_moved = lightest, True
+    has_moved, widest_gap = False, max(loads, default=0) - min(loads, default=0)
+    for item in takewhile(lambda item: item.size < widest_gap, small_first):
+        lightest = min(item.holders, key=loads.__getitem__)
+        if loads[lightest] + item.size < loads[item.owner]:
+            loads[item.owner] -= item.size
+            loads[lightest] += item.size
+            item.owner, has_moved = lightest, True
     return has_moved
 
 

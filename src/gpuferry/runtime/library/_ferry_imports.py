@@ -2,9 +2,6 @@
 
 import os
 import sys
-from importlib import import_module
-from importlib.util import find_spec
-from typing import Any, Dict, List, Optional, Tuple
 
 # A variable that calls for it, the module to wait for, and the function of ours to give that to.
 _ADAPTERS = (
@@ -19,37 +16,16 @@ _ADAPTERS = (
 
 
 def install() -> None:
-    wanted: Dict[str, List[Tuple[str, str]]] = {}
-    for variable, module, *adapter in _ADAPTERS:
+    for variable, module, ours, function in _ADAPTERS:
         if variable in os.environ:
-            wanted.setdefault(module, []).append((adapter[0], adapter[1]))
-    if wanted:
-        sys.meta_path.insert(0, _Finder(wanted))
+            _adapt(module, ours, function)
 
 
-class _Finder:
-    def __init__(self, wanted: Dict[str, List[Tuple[str, str]]]) -> None:
-        self._wanted = wanted
-        self._is_looking = False
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> Optional[Any]:
-        if name not in self._wanted or self._is_looking:
-            return None
-        self._is_looking = True
+def _adapt(name: str, ours: str, function: str) -> None:
+    def adapt(module: object) -> None:
         try:
-            spec: Any = find_spec(name)
-        finally:
-            self._is_looking = False
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
+            getattr(__import__(ours), function)(module)
+        except Exception as error:  # which TensorFlow's own import would swallow
+            sys.exit(f"ferry: cannot adapt this {name} to several tasks: {error!r}")
 
-            def execute_and_adapt(module: Any) -> None:
-                execute(module)
-                for ours, function in self._wanted.pop(name, ()):
-                    try:
-                        getattr(import_module(ours), function)(sys.modules[name])
-                    except Exception as error:  # which TensorFlow's own import would swallow
-                        sys.exit(f"ferry: cannot adapt this {name} to several tasks: {error!r}")
-
-            spec.loader.exec_module = execute_and_adapt
-        return spec
+    __import__("_ferry_hooks").after_import(name, adapt)
