@@ -3,12 +3,34 @@
 The public surface is the `ferry` command, and what `__all__` names. Every module is private.
 """
 
-__all__ = ["shards"]
+TYPE_CHECKING = False  # everything is imported late, since `ferry` itself starts here
+if TYPE_CHECKING:
+    from gpuferry.agent.errors import FerryError
+    from gpuferry.api.borrowed import borrow
+    from gpuferry.api.functions import Executor, remote
+    from gpuferry.api.job import Job, run
+    from gpuferry.runtime.library.gpuferry import shards
+
+__all__ = ["Executor", "FerryError", "Job", "borrow", "remote", "run", "shards"]
 __version__ = "0.1.0"
 
+_HOMES = {
+    "Executor": "api.functions",
+    "FerryError": "agent.errors",
+    "Job": "api.job",
+    "borrow": "api.borrowed",
+    "remote": "api.functions",
+    "run": "api.job",
+    "shards": "runtime.library.gpuferry",
+}
 
-def shards() -> list[str]:
-    """The absolute paths of this worker's partitions, in a job started with `--shards`."""
-    from gpuferry.runtime.library import gpuferry as inside
+if not TYPE_CHECKING:  # or a type checker would take any misspelt name
 
-    return inside.shards()
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'gpuferry' has no attribute {name!r}")
+        return getattr(__import__(f"gpuferry.{_HOMES[name]}", fromlist=[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -54,6 +54,7 @@ class Lab:
         self.online["UV_DEFAULT_INDEX"] = os.environ.get("UV_DEFAULT_INDEX", "")
         self._hosts, self._relays, self._clients, self._clusters = [], [], [], []
         self._key = self.switch = None
+        self.on_laptop = []
 
     def host(self, name="gpu6", *, gpus=None, relay=None, ssh="", env=(), **options):
         """Start a host. `relay` holds the settings of a `Relay` to put in front of it."""
@@ -92,15 +93,33 @@ class Lab:
             enter = self.switch.plug_in(name)
             # sshd listens on the host's own loopback, which only this way leads to.
             way_in = "bash -c 'exec 3<>/dev/tcp/127.0.0.1/%p; cat <&3 & exec cat >&3'"
+            way = enter
+            if (relay := options.get("relay")) is not None:
+                options["relay"] = {**relay, "network": enter[1].partition("=")[2]}
+                way = ["nsenter", f"--net=/proc/{os.getpid()}/ns/net"]
             own = StandInGpus(self.folder / f"gpus-{name}", gpus) if gpus else None
             settings = {
-                "ssh": f"ProxyCommand {' '.join(enter)} {way_in}",
+                "ssh": f"ProxyCommand {' '.join(way)} {way_in}",
                 "isolation": f"mount -t sysfs sysfs /sys; {isolation}",  # with its own interfaces
                 **options,
             }
             hosts.append(self.host(name, gpus=own, home=home, enter=enter, **settings))
         self.configure(f'default = "{",".join(self.switch.addresses)}"')
         return hosts
+
+    def plug_in_laptop(self):
+        """Put the client in a namespace of its own, on the switch of the `machines`."""
+        self.on_laptop = self.switch.plug_in("laptop")
+        self.command = [*self.on_laptop, *self.command]
+
+    def python(self, *arguments, python=sys.executable, start=False, env=(), **how):
+        """Run a program that uses the Python API."""
+        earlier, self.command = self.command, [*self.on_laptop, python]
+        try:
+            env = {"PYTHONUNBUFFERED": "1", **dict(env)}
+            return (self.start if start else self.ferry)(*arguments, env=env, **how)
+        finally:
+            self.command = earlier
 
     def cluster(self, *, host=(), **options):
         """Start a cluster, with `login` as its login node and `slurm:login` the default target."""

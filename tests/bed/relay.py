@@ -1,5 +1,6 @@
 """A TCP relay that can delay, stall and cut a link, since not every kernel has netem."""
 
+import ctypes
 import math
 import queue
 import socket
@@ -11,7 +12,9 @@ from tests.bed.waiting import eventually
 
 
 class Relay:
-    def __init__(self, port, round_trip_s=0.0):
+    def __init__(self, port, round_trip_s=0.0, network=None):
+        """`network` is the file of the namespace in which `port` is."""
+        self._network = network
         self.round_trip_s = round_trip_s
         self._flowing = threading.Event()
         self._flowing.set()
@@ -31,6 +34,9 @@ class Relay:
         self._stall_at = math.inf
         self._flowing.set()
 
+    def freeze(self):
+        self._stall_at = 0
+
     def cut(self):
         while self._sockets:
             with suppress(OSError), self._sockets.pop() as end:
@@ -42,6 +48,9 @@ class Relay:
         self.cut()
 
     def _accept(self):
+        if self._network:
+            with open(self._network) as namespace:  # for this thread alone
+                assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
         with suppress(OSError):
             while True:
                 client = self._listener.accept()[0]

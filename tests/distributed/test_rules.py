@@ -5,6 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuferry.agent.distributed import shards
+from gpuferry.agent.distributed.mirror import displaced
+from gpuferry.agent.distributed.progress import Progress
 from gpuferry.agent.distributed.muster import in_line_at
 from gpuferry.agent.distributed.shape import Shape, cast, gpus_of
 from gpuferry.agent.distributed.shards import Partition
@@ -82,3 +84,31 @@ def test_a_job_is_in_line_only_at_hosts_up_to_the_first_that_holds_it_up(obstacl
     """So the hosts' names rise along any chain of waiting jobs, and none can be a ring."""
     busy = [host for host, obstacle in obstacles.items() if obstacle]
     assert in_line_at(obstacles) == {host for host in obstacles if host <= min(busy, default="z")}
+
+
+@pytest.mark.parametrize(
+    ("own", "chiefs", "gone"),
+    [
+        ("epoch-7", "epoch-6", "epoch-7"),
+        ("epoch-0 epoch-1", "epoch-0", "epoch-0 epoch-1"),
+        ("rank-1 notes", "rank-0 model", ""),
+        ("6-rank01 7-rank01", "6-rank00", "7-rank01"),
+        ("model", "", "model"),
+    ],
+)
+def test_a_worker_keeps_no_checkpoint_that_the_chief_lacks(own, chiefs, gone):
+    assert displaced(set(own.split()), set(chiefs.split()), range(1, 2)) == set(gone.split())
+
+
+def test_folders_of_one_size_are_not_taken_for_copies(tmp_path):
+    for node in "ab":
+        (tmp_path / node / "part-0").mkdir(parents=True)
+        (tmp_path / node / "part-0" / "rows").write_text(node)
+    with pytest.raises(FerryError, match="not the same"):
+        shards.assign({node: shards.find(f"{tmp_path}/{node}/part-*")[1] for node in "ab"})
+
+
+def test_a_task_that_has_moved_leaves_its_outputs_on_record():
+    before, after = ([{"role": "worker", "index": 1, "id": f"{n}:worker-1"}] for n in "bc")
+    assert Progress(tasks=before).with_tasks(after).former == before
+    assert Progress(tasks=before).with_tasks(after).with_tasks(before).former == after

@@ -42,6 +42,7 @@ def test_the_launcher_follows_the_script(lab, script, launcher, warns):
         ("import torch", "--ps=1", 2, "the launcher is torchrun"),
         ("", "--workers-per-node=2 --gpus=3", 2, "evenly"),
         ("", "--workers-per-node=2 --shards=x*", 2, "exactly one worker"),
+        (SERVED, "--ps=1 --shards=x*", 125, "cannot give each its own"),
         ("", "--nodes=3..2", 2, "--nodes"),
         ("", "--launcher=mpi", 2, "torchrun"),
     ],
@@ -87,3 +88,14 @@ def test_open_ports_are_pointed_out_on_a_host_with_other_users(lab, is_shared):
     lab.host(isolation=colleague)
     done = lab.ferry("run", "--on=gpu6", "--workers-per-node=2", "--launcher=tf", "--", "true")
     assert done.stderr.count(exposure.WARNING) == is_shared
+
+
+def test_a_torchrun_that_would_train_alone_on_each_node_is_refused(lab):
+    lab.write("go.sh", "torchrun --standalone train.py")
+    assert "--standalone" in lab.ferry("run", "--workers-per-node=2", "go.sh", status=2).stderr
+
+
+def test_a_trainer_class_of_ones_own_is_no_strategy(lab):
+    own, known = "import torch\nTrainer()", "import torch, lightning\nlightning.Trainer()"
+    assert "no strategy" in plan(lab, own, "--workers-per-node=2").stderr
+    assert "no strategy" not in plan(lab, known, "--workers-per-node=2").stderr

@@ -17,6 +17,9 @@ class FerryError(Exception):
         self.message = message
         self.hint = hint
 
+    def __str__(self) -> str:
+        return self.message + (f"\n  try: {self.hint}" if self.hint else "")
+
 
 class UsageError(FerryError):
     """The command line or a file that the user wrote is wrong."""

@@ -261,6 +261,12 @@ class Operations:
         else:
             tunnel.connect(channel, port)
 
+    def on_dial(self, channel: Channel, job: str, name: str) -> None:
+        self._beside(self._job(job), channel, "dial", name)
+
+    def on_visit(self, channel: Channel, job: str, name: str) -> None:
+        self._beside(self._job(job), channel, "visit", name)
+
     def on_outputs(self, _: Channel, job: str) -> Json:
         """Each output, and the hash of those that replace a file of the project."""
         found, store = self._job(job), Store(self._root)
@@ -294,6 +300,18 @@ class Operations:
         from gpuferry.agent.clean import clean
 
         return clean(self._root, self._custody, **choices)
+
+    def _beside(self, job: Job, channel: Channel, operation: str, name: str) -> None:
+        """Call a function of `services` on the job's machine, once the job has one."""
+        from gpuferry.agent import services
+
+        if not self._is_beside_job:
+            custody, waiting = self._custody(job), ("preparing", "queued")
+            services.wait_until(lambda: custody.state(job).state not in waiting, channel)
+        if self._is_elsewhere(job):
+            self._custody(job).relay(job, channel, operation, name=name)
+        else:
+            getattr(services, operation)(job, name, channel)
 
     def _is_elsewhere(self, job: Job) -> bool:
         return not self._is_beside_job and self._custody(job).is_elsewhere()

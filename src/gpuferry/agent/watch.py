@@ -21,7 +21,7 @@ from gpuferry.agent.wakeup import Wakeup
 
 GRACE_S = 10  # between TERM and KILL
 _LEFTOVER_GRACE_S = 2  # for helpers that end by themselves once the main process has
-_WINDING_DOWN_S = 300
+WINDING_DOWN_S = 300
 _IDLE_GPU_S = 600
 _TICK_S = 0.25
 _CENSUS_S = 2
@@ -174,7 +174,7 @@ class Watch:
         if not self._attempt.interruption.exists():
             return False
         since_s = time.time() - self._attempt.interruption.stat().st_mtime
-        return code == 128 + signal.SIGINT or since_s < _WINDING_DOWN_S
+        return code == 128 + signal.SIGINT or since_s < WINDING_DOWN_S
 
     def _outcome(self) -> Outcome:
         code = self._exit_code

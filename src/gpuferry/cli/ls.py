@@ -6,6 +6,7 @@ from gpuferry.agent.records import Json
 from gpuferry.cli import parameters, views
 from gpuferry.cli.output import print_json, print_table, voice
 from gpuferry.jobs import index, status
+from gpuferry.jobs.ending import run_time
 from gpuferry.plan.config import UserConfig
 
 _FINISHED_SHOWN = 20
@@ -54,7 +55,7 @@ def _row(report: Json) -> list[str]:
         report["target"],
         ",".join(map(views.gpu, report["gpus"])) or "-",
         views.local_time(report["submitted"])[5:16],
-        views.run_time(report),
+        run_time(report),
         command if len(command) <= _COMMAND_WIDTH else f"{command[: _COMMAND_WIDTH - 3]}...",
         "; ".join(
             filter(None, (views.tally(report), report["state"] == "queued" and report["reason"]))

@@ -92,6 +92,7 @@ _COMPLETIONS = {
 }
 
 job_argument = click.argument("job", shell_complete=_complete_job)
+optional_job_argument = click.argument("job", required=False, shell_complete=_complete_job)
 jobs_argument = click.argument(
     "jobs", metavar="JOB...", nargs=-1, required=True, shell_complete=_complete_job
 )

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from gpuferry import backends
-from gpuferry.agent.errors import FerryError
+from gpuferry.agent.errors import FerryError, UsageError
 from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, voice
 from gpuferry.jobs import pull
@@ -21,6 +21,8 @@ from gpuferry.plan.units import parse_duration
 def profile(job: str, length: str, as_json: bool, **given: Any) -> int:
     """Capture a trace from all workers of a job that was started with --profile."""
     seconds = parse_duration(length, likely_units=("seconds", "minutes"))
+    if not seconds:
+        raise UsageError("--for must be more than zero")
     found = parameters.find_job(job, given["on"])
     with backends.connect(found.target) as backend:
         for report in backend.status([found.id]):

@@ -7,9 +7,9 @@ import click
 from gpuferry import backends
 from gpuferry.agent.errors import FerryError
 from gpuferry.cli import parameters, ranking
-from gpuferry.cli.ending import describe_pull
 from gpuferry.cli.output import print_json, voice
 from gpuferry.jobs import fetching
+from gpuferry.jobs.ending import describe_pull
 from gpuferry.jobs.trials import fetch
 
 
@@ -33,7 +33,7 @@ def pull(job: str, globs: tuple[str, ...], as_json: bool, **given: Any) -> None:
             ranking.keep_beside_outputs(
                 fetch(backend.storage, found.id, metric), metric, pulled.folder
             )
-    describe_pull(pulled, found)
+    describe_pull(pulled, found, voice)
     if not (pulled.files or pulled.set_aside or pulled.skipped):
         if globs:
             raise FerryError(

@@ -8,6 +8,7 @@ from gpuferry.agent.records import Json
 from gpuferry.cli import views
 from gpuferry.cli.output import print_table, voice
 from gpuferry.jobs import trials
+from gpuferry.jobs.ending import run_time
 from gpuferry.jobs.trials import Metric
 from gpuferry.plan.textfiles import shown
 
@@ -23,7 +24,7 @@ def print_trials(rows: Sequence[Json], metric: Metric | None) -> None:
     for row in rows:
         values = [_figure(row["metrics"], name) for name in figures]
         state = views.state({**row, "stale": False})
-        table.append([row["id"], state, views.run_time(row), *row["parameters"].values(), *values])
+        table.append([row["id"], state, run_time(row), *row["parameters"].values(), *values])
     print_table(table)
     if not metric or not any(row["ended"] and row["started"] for row in rows):
         return

@@ -8,15 +8,15 @@ from gpuferry.cli import parameters
 from gpuferry.cli.shortcut import RunLine
 from gpuferry.cli.starting import start_new
 from gpuferry.cli.what import WhatCommand, kind_of, what_parameters
-from gpuferry.plan.options import BY_NAME, OF_SWEEPS
+from gpuferry.plan.options import OF_RUN
 
 
 @click.command(cls=WhatCommand)
-@parameters.run_options(*(name for name in BY_NAME if name not in OF_SWEEPS))
+@parameters.run_options(*OF_RUN)
 @parameters.json_option
 @what_parameters
 def run(what: tuple[str, ...], as_json: bool, **given: Any) -> int:
-    """Run a job: a .py or .sh file, -m MODULE, or -- COMMAND.
+    """Run a job: a .py, .sh or .ipynb file, -m MODULE, or -- COMMAND.
 
     Ferry's options come before WHAT; everything after it is the job's. Ctrl-C interrupts the job,
     and Ctrl-\\ leaves it running. What it writes lands in ferry-runs/latest.

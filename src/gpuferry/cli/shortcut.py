@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuferry.agent.records import Json
-from gpuferry.plan.options import FLAG, OF_SWEEPS, ONE, OPTIONS
+from gpuferry.plan.options import BY_NAME, FLAG, OF_RUN, ONE
 from gpuferry.plan.program import COMMAND, MODULE
 
-_OF_RUN = [option for option in OPTIONS if option.name not in OF_SWEEPS]
+_OF_RUN = [BY_NAME[name] for name in OF_RUN]
 _BY_SPELLING = {word: o for o in _OF_RUN for word in (f"--{o.name}", o.short) if word}
 
 

@@ -13,6 +13,7 @@ from gpuferry.agent.records import Json
 from gpuferry.cli import parameters, ranking, views
 from gpuferry.cli.output import print_json, print_table, voice
 from gpuferry.jobs import diagnosis, status, trials
+from gpuferry.jobs.ending import run_time
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.trials import Metric
 
@@ -77,6 +78,6 @@ def _print(report: Json) -> None:
         "python": report["python"] and f"{report['python']}, with {packages} (--json lists them)",
         "attempt": report["attempt"] > 1 and report["attempt"],
         **{key: views.local_time(report[key]) for key in ("submitted", "started", "ended")},
-        "time": views.run_time(report),
+        "time": run_time(report),
     }
     print_table([(key, str(value)) for key, value in rows.items() if value and value != "-"])

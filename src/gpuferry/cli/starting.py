@@ -1,17 +1,17 @@
 """What `run`, `sweep`, `rerun` and `resume` have in common.
 
-Most imports here come after `connect`, so that the host wakes up while they load.
+Most imports here are late, so that the host wakes up while they load.
 """
 
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from gpuferry import backends
 from gpuferry.agent.errors import UsageError
 from gpuferry.agent.records import Json
 from gpuferry.cli.output import print_json, voice
 from gpuferry.cli.shortcut import RunLine
+from gpuferry.jobs import launching
 from gpuferry.plan.spec import Spec, build
 
 if TYPE_CHECKING:
@@ -46,28 +46,9 @@ def start(spec: Spec, earlier: "Precedent | None", as_json: bool) -> int:
     voice.tune(quiet=options.quiet, verbose=options.verbose)
     if as_json and not (options.detach or options.dry_run):
         raise UsageError("--json needs -d or --dry-run, since stdout is the job's")
-    if options.is_distributed:
-        from gpuferry.jobs.distributed.submit import submission
-        from gpuferry.jobs.survey import Switchboard
-
-        with Switchboard() as board:
-            return _submit(submission(spec, earlier, voice, board), spec, as_json, ())
-    offers: Sequence[Offer] = ()
-    if spec.target.is_pool:
-        from gpuferry.jobs import pools
-
-        offers = pools.offers(spec, earlier, voice)
-        spec = offers[0].spec
-    with backends.connect(spec.target) as backend:
-        backend.storage.on_trouble = voice.say
-        if not options.dry_run:
-            backend.expect_job()
-        from gpuferry.agent.plan import Console
-        from gpuferry.jobs import terminal
-        from gpuferry.jobs.submit import Submission
-
-        console = Console() if options.detach or spec.sweep else terminal.describe()
-        return _submit(Submission(backend, spec, console, voice, earlier), spec, as_json, offers)
+    has_console = not (options.detach or spec.sweep)
+    with launching.prepared(spec, earlier, voice, has_console=has_console) as (submission, offers):
+        return _submit(submission, offers[0].spec if offers else spec, as_json, offers)
 
 
 def _submit(submission: "Submission", spec: Spec, as_json: bool, offers: "Sequence[Offer]") -> int:
@@ -80,11 +61,7 @@ def _submit(submission: "Submission", spec: Spec, as_json: bool, offers: "Sequen
 
         show_preview(submission.preview(), as_json=as_json)
         return 0
-    try:
-        job = submission.submit()
-    except KeyboardInterrupt:
-        submission.withdraw()
-        raise
+    job = submission.submit()
     if offers or not options.detach:
         voice.say(f"job {job.id} on {spec.target.name}")
     if as_json:

@@ -15,6 +15,7 @@ from gpuferry.plan import spec, sweeps
 from gpuferry.plan.options import BY_NAME, OF_DISTRIBUTED_JOBS
 
 _COUNT = click.IntRange(min=1)
+_LEFT_OUT = ("port", "idle", *OF_DISTRIBUTED_JOBS)
 
 
 @click.command(cls=WhatCommand)
@@ -23,7 +24,7 @@ _COUNT = click.IntRange(min=1)
 @click.option("--seed", metavar="N", type=int, help="Draw the same points again.")
 @click.option("--trials", metavar="CSV", type=Path, help="A trial for each row.")
 @click.option("--max-parallel", metavar="N", type=_COUNT, help="Trials at a time, at most.")
-@parameters.run_options(*(name for name in BY_NAME if name not in ("port", *OF_DISTRIBUTED_JOBS)))
+@parameters.run_options(*(name for name in BY_NAME if name not in _LEFT_OUT))
 @parameters.json_option
 @what_parameters
 def sweep(

@@ -4,7 +4,6 @@ import shlex
 import time
 from datetime import datetime, timezone
 
-from gpuferry.agent.quantities import format_duration
 from gpuferry.agent.records import Json
 from gpuferry.jobs.index import KnownJob
 
@@ -62,12 +61,6 @@ def state(report: Json) -> str:
 
 def host_of_folder(report: Json) -> str:
     return str(report.get("login") or report["hosts"][0])
-
-
-def run_time(report: Json) -> str:
-    if not report["started"]:
-        return "-"
-    return format_duration(max((report["ended"] or time.time()) - report["started"], 0))
 
 
 def local_time(moment: float | None) -> str:

@@ -71,6 +71,9 @@ def started(
         with suppress(FerryError):
             backend.cancel(job.id, KILL)
             status.await_stop(job)
-            choices = {"older_than_s": 0, "force": True, "dry_run": False}
-            backend.storage.call("clean", only=[job.id], **choices)
-            index.forget(job.id)
+            discard(backend, job.id)
+
+
+def discard(backend: Backend, job_id: str) -> None:
+    backend.storage.call("clean", only=[job_id], older_than_s=0, force=True, dry_run=False)
+    index.forget(job_id)

@@ -1,9 +1,10 @@
 """Following a job's logs to its end, across any number of lost connections."""
 
+import codecs
 import math
 import re
 from collections.abc import Mapping
-from typing import BinaryIO, Protocol
+from typing import BinaryIO, Protocol, TextIO
 
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.records import Json
@@ -37,6 +38,20 @@ class Marked:
     def end_line(self) -> None:
         if self._is_mid_line:
             self.write(memoryview(b"\n"))
+
+
+class TextSink:
+    """For a stream that may take only text, as a notebook's does. It keeps a copy."""
+
+    def __init__(self, stream: TextIO, copy: BinaryIO) -> None:
+        self._stream = stream
+        self._copy = copy
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self.flush, self.isatty = stream.flush, stream.isatty
+
+    def write(self, data: memoryview, /) -> int:
+        self._stream.write(self._decoder.decode(data))
+        return self._copy.write(data)
 
 
 class Follower:

@@ -24,7 +24,7 @@ from gpuferry.plan.needs import discovery
 from gpuferry.plan.needs.model import Needs
 from gpuferry.plan.options import Options, merge
 from gpuferry.plan.planner import Order
-from gpuferry.plan.program import Program
+from gpuferry.plan.program import SERVICE, Program
 from gpuferry.plan.spec import Spec
 
 _ID_LETTERS = "abcdefghjkmnpqrstuvwxyz23456789"  # none that can be mistaken for another
@@ -78,6 +78,11 @@ def spec_again(earlier: Precedent, typed: Json, reporter: Reporter) -> Spec:
     if not options.on and target.place != before.place:
         target = before  # the name has come to mean something else
     program = records.from_json(Program, stored["program"])
+    if program.kind == SERVICE:
+        raise UsageError(
+            f"job {job.id} served a client, and cannot run again without one",
+            f"--from {job.id}, to start another with its files",
+        )
     return specs.checked(Spec(project, earlier.plan.folder, program, options, target, list(typed)))
 
 

@@ -2,15 +2,16 @@
 
 import socket
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 from gpuferry.agent import tunnel
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.facts import network_identity
+from gpuferry.agent.protocol import Channel
 from gpuferry.backends.base import Backend
 from gpuferry.jobs.reporter import Reporter
-from gpuferry.link.link import Link
 
 
 @contextmanager
@@ -23,10 +24,8 @@ def forwarded(
             if same_network and here == there:
                 reporter.say(f"port {there} of the job is at http://localhost:{here}")
                 continue
-            listener = listeners.enter_context(_listen(here))
-            threading.Thread(
-                target=_accept, args=(listener, backend.storage, job_id, there), daemon=True
-            ).start()
+            dial = partial(backend.storage.open, "connect", job=job_id, port=there)
+            listener = listeners.enter_context(leading_to(dial, here))
             address = f"port {there} of the job is at http://localhost:{listener.getsockname()[1]}"
             if listener.getsockname()[1] == here:
                 reporter.say(address)
@@ -35,21 +34,24 @@ def forwarded(
         yield
 
 
-def _listen(port: int) -> socket.socket:
+def leading_to(dial: Callable[[], Channel], port: int) -> socket.socket:
+    """A listener on `port`, or if that is taken on another, until it is closed."""
     try:
-        return socket.create_server(("127.0.0.1", port))
+        listener = socket.create_server(("127.0.0.1", port))
     except OSError:
-        return socket.create_server(("127.0.0.1", 0))
+        listener = socket.create_server(("127.0.0.1", 0))
+    threading.Thread(target=_accept, args=(listener, dial), daemon=True).start()
+    return listener
 
 
-def _accept(listener: socket.socket, link: Link, job_id: str, port: int) -> None:
+def _accept(listener: socket.socket, dial: Callable[[], Channel]) -> None:
     with suppress(OSError):
         while True:
-            peer = listener.accept()[0]
-            threading.Thread(target=_relay, args=(peer, link, job_id, port), daemon=True).start()
+            threading.Thread(target=_relay, args=(listener.accept()[0], dial), daemon=True).start()
 
 
-def _relay(peer: socket.socket, link: Link, job_id: str, port: int) -> None:
-    with peer, suppress(FerryError), link.open("connect", job=job_id, port=port) as channel:
+def _relay(peer: socket.socket, dial: Callable[[], Channel]) -> None:
+    with peer, suppress(FerryError), dial() as channel:
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         tunnel.join(channel, peer)
         channel.result()

@@ -57,9 +57,9 @@ def pull(
     to: str | None = None,
     globs: Sequence[str] = (),
     limit_bytes: int | None = None,
-    task: str | None = None,
+    task: tuple[str, str] | None = None,
 ) -> Pulled:
-    """With the id of a `task`, its outputs in place of the chief's, in a folder with its name."""
+    """With the id of a `task` and a folder's name, its outputs there, in place of the chief's."""
     try:
         return _Pull(link, job, reporter, to, task).run(globs, limit_bytes)
     except OSError as error:
@@ -72,11 +72,11 @@ def pull(
 
 class _Pull:
     def __init__(
-        self, link: Link, job: KnownJob, reporter: Reporter, to: str | None, task: str | None
+        self, link: Link, job: KnownJob, reporter: Reporter, to: str | None, task: tuple[str, str] | None
     ) -> None:
         self._link = link
-        self._source = task or job.id
-        self._part = part = tree.check_path(task.rpartition(":")[2]) if task else ""
+        self._source = task[0] if task else job.id
+        self._part = part = tree.check_path(task[1].replace("/", "-")) if task else ""
         self._job = job
         self._reporter = reporter
         self._runs = runs_folder(job)

@@ -55,6 +55,7 @@ class Submission:
         self._reporter = reporter
         self._earlier = earlier
         self._proves_gpu = proves_gpu
+        self.preferred: Sequence[str] = ()  # package versions, kept wherever they fit
         self.secrets = read_secrets(spec.options)
 
     def preview(self) -> Preview:
@@ -74,6 +75,13 @@ class Submission:
         return Preview(order, packer.summary, planned, planned and self.backend.render(planned))
 
     def submit(self) -> KnownJob:
+        try:
+            return self._submit_a_snapshot()
+        except KeyboardInterrupt:
+            self.withdraw()
+            raise
+
+    def _submit_a_snapshot(self) -> KnownJob:
         for _ in range(_MAX_SNAPSHOTS):
             packer = Packer(self._reporter)
             try:
@@ -95,7 +103,9 @@ class Submission:
         order = orders.gather(self._spec, self._earlier, self.console, packer, links)
         for warning in order.needs.warnings:
             self._reporter.warn(warning)
-        return self._complete(order._replace(proves_gpu=self._proves_gpu), packer)
+        preferred = order.preferred or self.preferred
+        order = order._replace(proves_gpu=self._proves_gpu, preferred=preferred)
+        return self._complete(order, packer)
 
     def _complete(self, order: Order, packer: Packer) -> Order:
         return order

@@ -71,7 +71,10 @@ def _files() -> dict[str, bytes]:
             for name in sorted(name for name in names if name.endswith(".py")):
                 with open(f"{folder}/{name}", "rb") as file:
                     found[f"gpuferry{folder[len(str(_PACKAGE)) :]}/{name}"] = file.read()
-    # Found, not imported: it is NVIDIA's binding, and only the host has a use for it.
+    # Found, not imported: NVIDIA's binding for the agent, and cloudpickle for remote functions.
     if (nvml := find_spec("pynvml")) and nvml.origin and nvml.origin.endswith("pynvml.py"):
         found["pynvml.py"] = Path(nvml.origin).read_bytes()
+    if (pickler := find_spec("cloudpickle")) and pickler.origin:
+        for module in sorted(Path(pickler.origin).parent.glob("*.py")):
+            found[f"gpuferry/runtime/cloudpickle/{module.name}"] = module.read_bytes()
     return found

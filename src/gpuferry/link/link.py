@@ -21,7 +21,6 @@ from gpuferry.plan import homes
 _Result = TypeVar("_Result")
 
 PATIENCE_S = 120
-_LONGEST_BACKOFF_S = 10
 _PIPE_BYTES = 1024 * 1024
 
 
@@ -76,7 +75,12 @@ class Link:
 
         return self.persist(once)
 
-    def persist(self, action: Callable[[], _Result], patience_s: float = PATIENCE_S) -> _Result:
+    def persist(
+        self,
+        action: Callable[[], _Result],
+        patience_s: float = PATIENCE_S,
+        longest_backoff_s: float = 10,
+    ) -> _Result:
         """Repeat `action` when a link that has worked fails, for `patience_s` of each outage."""
         outage_began, backoff_s = None, 0.0
         while True:
@@ -98,7 +102,7 @@ class Link:
                     raise
                 if not backoff_s:
                     self.on_trouble(f"lost the connection to {self.name}; trying again")
-                backoff_s = min(max(backoff_s * 1.5, 0.25), _LONGEST_BACKOFF_S)
+                backoff_s = min(max(backoff_s * 1.5, 0.25), longest_backoff_s)
                 time.sleep(backoff_s)
 
     def close(self) -> None:

@@ -23,6 +23,7 @@ class Options(NamedTuple):
     cpus: int | None = None
     memory: int | None = None  # MiB
     time: float | None = None
+    idle: float | None = None
     name: str | None = None
     env: Mapping[str, str] = {}
     env_file: Sequence[str] = ()
@@ -245,7 +246,7 @@ def _positive(text: str, place: Place) -> int:
 def _nodes(text: str, _: Place) -> tuple[int, int]:
     match = re.fullmatch(r"([0-9]{1,5})(?:\s*(?:\.\.|-|:)\s*([0-9]{1,5}))?", text.strip())
     if not match or not 0 < int(match[1]) <= int(match[2] or match[1]):
-        raise UsageError(f"{text!r} is neither a number of nodes nor a range", "4, or 2..4")
+        raise UsageError(f"{text!r} is neither a number of nodes nor a rising range", "4, or 2..4")
     return int(match[1]), int(match[2] or match[1])
 
 
@@ -288,6 +289,7 @@ OPTIONS = (
     Option("gpu-memory", ONE, "SIZE", "A GPU with at least this much, such as 20G.", _size),
     Option("share", FLAG, "", "Take only --gpu-memory, beside other sharing jobs."),
     Option("time", ONE, "DURATION", "Time limit, such as 90m or 1-00:00:00.", _time_limit),
+    Option("idle", ONE, "DURATION", "End after so long unused. [default: 30m]", _time_limit),
     Option("retries", ONE, "N", "Start again after a failure or the time limit.", _count),
     Option("nodes", ONE, "N[..M]", "Hosts with workers; with --ps, also a range.", _nodes),
     Option("workers-per-node", ONE, "N", "Workers on each, who divide its GPUs.", _positive),
@@ -330,7 +332,7 @@ OPTIONS = (
 )
 # fmt: on
 BY_NAME = {option.name: option for option in OPTIONS}
-OF_SWEEPS = ("metric", "csv")
+OF_RUN = [name for name in BY_NAME if name not in ("metric", "csv", "idle")]
 OF_DISTRIBUTED_JOBS = (
     *("nodes", "workers-per-node", "ps", "ps-nodes", "ps-memory"),
     *("evaluator", "launcher", "shards", "profile"),

@@ -1,4 +1,4 @@
-"""What a job runs: a Python script, a module, a shell script or a command."""
+"""What a job runs: a Python script, a notebook, a module, a shell script or a command."""
 
 import os
 import re
@@ -12,6 +12,7 @@ from gpuferry.agent.errors import UsageError
 from gpuferry.plan import textfiles
 
 SCRIPT, MODULE, SHELL, COMMAND = "script", "module", "shell", "command"
+NOTEBOOK, SERVICE = "notebook", "service"  # the latter: a module of `runtime.services`
 
 _SHELL_SUFFIXES = (".sh", ".sbatch", ".slurm")
 
@@ -26,15 +27,25 @@ class Program(NamedTuple):
 
     @property
     def in_python(self) -> bool:
-        return self.kind in (SCRIPT, MODULE)
+        return self.kind in (SCRIPT, MODULE, NOTEBOOK, SERVICE)
 
     @property
     def as_typed(self) -> list[str]:
-        return ["-m", *self.words] if self.kind == MODULE else list(self.words)
+        return [*{MODULE: ["-m"], SERVICE: ["ferry"]}.get(self.kind, []), *self.words]
 
     @property
     def command(self) -> list[str]:
+        if self.kind in (NOTEBOOK, SERVICE):
+            service, *arguments = ["cells"] * (self.kind == NOTEBOOK) + list(self.words)
+            return ["-m", f"_ferry_services.{service}", *arguments]
         return [*self.interpreter, *self.as_typed]
+
+    @property
+    def runners(self) -> list[str]:
+        """The packages that it takes to run at all."""
+        if self.kind == NOTEBOOK:
+            return ["nbclient", "ipykernel"]
+        return ["jupyterlab"] * (self.kind == SERVICE and self.words[0] == "notebook")
 
     def text(self, project: Path) -> str:
         """All that a shell script or a command says."""
@@ -43,8 +54,10 @@ class Program(NamedTuple):
 
     def python_scripts(self, project: Path, folder: Path) -> list[Path]:
         """The Python files that it runs, as far as can be seen."""
+        if self.kind == SERVICE and self.words[0] in ("notebook", "shell"):
+            return sorted([*folder.glob("*.py"), *folder.glob("*.ipynb")])
         if self.in_python:
-            return [folder / self.words[0]] * (self.kind == SCRIPT)
+            return [folder / self.words[0]] * (self.kind in (SCRIPT, NOTEBOOK))
         named = (folder / name for name in re.findall(r"[\w./-]+\.py\b", self.text(project)))
         return [path for path in named if path.is_file() and path.resolve().is_relative_to(project)]
 
@@ -54,15 +67,15 @@ def identify(words: Sequence[str], kind: str | None, project: Path, here: Path) 
     if not words:
         raise UsageError("there is nothing to run", "ferry run train.py")
     first, path = words[0], Path(os.path.abspath(here / words[0]))
-    is_script = path.suffix in (".py", *_SHELL_SUFFIXES) or _is_batch_script(path)
+    is_script = path.suffix in (".py", ".ipynb", *_SHELL_SUFFIXES) or _is_batch_script(path)
     if kind == MODULE or (kind == COMMAND and not (is_script and path.is_file())):
         return Program(kind, list(words))
     if not is_script:
-        if path.suffix == ".ipynb":
-            raise UsageError("ferry cannot run notebooks", f"jupyter nbconvert --to script {first}")
         if (here / f"{first}.py").is_file():
             raise UsageError(f"there is no file {first}", f"{first}.py")
-        raise UsageError(f"{first} is not a .py or .sh file", f"ferry run -- {shlex.join(words)}")
+        raise UsageError(
+            f"{first} is not a .py, .sh or .ipynb file", f"ferry run -- {shlex.join(words)}"
+        )
     if not path.is_file():
         raise UsageError(f"there is no file {first}", _similar_file(path))
     path = path.parent.resolve() / path.name
@@ -71,6 +84,11 @@ def identify(words: Sequence[str], kind: str | None, project: Path, here: Path) 
     words = [os.path.relpath(path, here), *words[1:]]
     relative = path.relative_to(project).as_posix()
     text = textfiles.read_text(path)
+    if path.suffix == ".ipynb":
+        from gpuferry.plan import notebooks
+
+        notebooks.code_of(path)  # which refuses a broken one
+        return Program(NOTEBOOK, words, relative)
     if path.suffix == ".py":
         return Program(SCRIPT, words, relative, directives=_directives(text))
     first_line = text.partition("\n")[0]

@@ -10,9 +10,15 @@ from gpuferry.agent.distributed.member import NodeLost
 from gpuferry.agent.distributed.shape import Seat
 from gpuferry.agent.jobs import Job, Outcome
 
+_MEASURABLE_SKEW_S = 0.05  # less may be only the time that a report took
+
 
 def first_of(ensemble: Ensemble, failed: Sequence[Seat]) -> Seat:
-    return min(failed, key=lambda seat: ensemble.state(seat).ended or 0)
+    def end(seat: Seat) -> float:
+        skew_s = ensemble.member(seat).clock_ahead_s
+        return (ensemble.state(seat).ended or 0) - skew_s * (abs(skew_s) > _MEASURABLE_SKEW_S)
+
+    return min(failed, key=end)
 
 
 def of_task(job: Job, ensemble: Ensemble, seat: Seat) -> Outcome:

@@ -29,7 +29,7 @@ from gpuferry.agent.naming import host_name
 from gpuferry.agent.quantities import count_of
 from gpuferry.agent.root import Root
 from gpuferry.agent.wakeup import Wakeup
-from gpuferry.agent.watch import GRACE_S, out_of_time
+from gpuferry.agent.watch import GRACE_S, WINDING_DOWN_S, out_of_time
 
 _TICK_S = 0.5
 _IDLE_S = 10  # after which a task that outlives the chief is taken to wait for ever
@@ -71,11 +71,17 @@ class _Coordinator:
         self._feed = Feed(job, self._ensemble)
         earlier = Progress.of(job)
         self._progress = Progress(
-            self._attempt.number, started=earlier.started, tasks=earlier.tasks
+            self._attempt.number, started=earlier.started, tasks=earlier.tasks, former=earlier.former
         )
-        self._is_interrupted = self._is_stopping = False
+        self._is_stopping = False
+        self._interrupted_at = -math.inf
         self._deadline = math.inf
         self._admissions_at = 0.0
+
+    @property
+    def _is_interrupted(self) -> bool:
+        """A script can shrug off Ctrl-C, and a failure long after is then a failure."""
+        return time.monotonic() - self._interrupted_at < WINDING_DOWN_S
 
     def run(self) -> Outcome:
         try:
@@ -270,7 +276,7 @@ class _Coordinator:
             raise _Stopped
         if self._signals:
             self._signals.clear()
-            self._is_interrupted = True
+            self._interrupted_at = time.monotonic()
             roles = (CHIEF,) if self._shape.servers else (WORKER,)
             self._ensemble.ask(self._ensemble.with_role(*roles), INTERRUPT)
 

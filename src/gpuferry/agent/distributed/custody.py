@@ -65,6 +65,7 @@ class DistributedCustody(_Wrapper):
             **inner,
             "hosts": list(hosts) or inner["hosts"],
             "tasks": tasks,
+            "former_tasks": progress.former,
             "culprit": progress.culprit,
             "nodes": {endpoint.node: endpoint.host for endpoint in job.plan.shape.endpoints},
         }

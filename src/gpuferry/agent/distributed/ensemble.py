@@ -10,7 +10,7 @@ from gpuferry.agent.distributed.member import Member, NodeLost
 from gpuferry.agent.distributed.shape import SERVER, Seat, Shape, gpus_of
 from gpuferry.agent.distributed.wiring import Cluster, Wiring
 from gpuferry.agent.errors import FerryError
-from gpuferry.agent.jobs import Job, State
+from gpuferry.agent.jobs import KILL, Job, State
 from gpuferry.agent.records import Json
 from gpuferry.agent.tree import Tree
 
@@ -91,14 +91,22 @@ class Ensemble:
                     raise TaskFailed(seat)
             self._pause(1)
         borrowers = [seat for seat in seats if not self.works_with_chief(seat)]
-        if listing := borrowers and mirror.listing(self._job):
+        listing = mirror.listing(self._job) if borrowers else {}
+        if listing or self._attempt > 1:
             peers.side_by_side(lambda seat: self.mirror(seat, listing, is_idle=True), borrowers)
         self.wire(seats)
 
     def admit(self, seats: Sequence[Seat], lease: Json) -> None:
         """Workers of one more node. The chief hears of them once they have started."""
         self.connect(seats, {seats[0].node: lease})
-        self.start(seats)
+        try:
+            self.start(seats)
+        except (FerryError, TaskFailed) as failure:
+            self.ask(seats, KILL)
+            self.seats = [seat for seat in self.seats if seat not in seats]
+            if isinstance(failure, TaskFailed):
+                raise FerryError(self.state(failure.seat).reason or "its worker failed") from None
+            raise
         self.wire(self.seats[:1])
 
     def restart(self, seat: Seat) -> None:

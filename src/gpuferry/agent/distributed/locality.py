@@ -33,6 +33,9 @@ def share_out(job: Job, members: Sequence[Member]) -> dict[str, list[str]]:
         )
     by_node = {member.id: found for member, found in holdings.items()}
     assignment = shards.assign(by_node, {m.id: m.host for m in holdings}.__getitem__)
+    # A worker with nothing to read would keep the others waiting.
+    assignment = {node: share for node, share in assignment.items() if share}
+    holdings = {member: found for member, found in holdings.items() if member.id in assignment}
     names = sorted(name for share in assignment.values() for name in share)
     records.write(job.path / "partitions.json", {"names": names}, durable=True)
     sizes = [sum(found[n].size for n in assignment[m.id]) for m, found in holdings.items()]

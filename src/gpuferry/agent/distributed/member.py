@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -51,6 +52,7 @@ class Member:
         self.report: Json = {}  # its latest, while it is connected or may be about to be
         self.trouble: str | None = None  # why it counts as absent
         self.is_lost = False  # it was connected in this attempt, and whatever ran there is gone
+        self.clock_ahead_s = -math.inf  # by the report that came quickest
         self._job = job
         self._attempt = attempt
         self._log = log
@@ -92,18 +94,27 @@ class Member:
         while not self.is_lost:
             try:
                 peer = peers.dial(endpoint, secret, silence_s)
+                problem = self._until_it_breaks(peer)
             except LinkLost as error:
-                if time.monotonic() - tried_since > _RESTART_S:
-                    self._give_up(error.message)
-                time.sleep(_REDIAL_S)
-                continue
-            with suppress(FerryError):
-                self._listen_to(peer)
+                problem = error.message
+            else:
+                if self._peer:  # it has reported, so only this connection may be at fault
+                    self._settled.clear()
+                    self._peer, tried_since = None, time.monotonic()
+                if peer.fell_silent:
+                    self._give_up(f"it was silent for {format_duration(silence_s)}")
+            if time.monotonic() - tried_since > _RESTART_S:
+                self._give_up(problem)
+            time.sleep(_REDIAL_S)
+
+    def _until_it_breaks(self, peer: Peer) -> str:
+        try:
+            self._listen_to(peer)
+        except (FerryError, OSError) as error:
+            return str(error)
+        finally:
             peer.hang_up()
-            self._settled.clear()
-            self._peer, tried_since = None, time.monotonic()
-            if peer.fell_silent:
-                self._give_up(f"it was silent for {format_duration(silence_s)}")
+        return "it hung up"
 
     def _give_up(self, why: str) -> None:
         """One that has no part in this attempt so far may yet come back."""
@@ -119,6 +130,7 @@ class Member:
                 if "end" in item:
                     self._take_log(item, next(items))
                     continue
+                self.clock_ahead_s = max(self.clock_ahead_s, item["now"] - time.time())
                 is_news = self._attempt == 1 or bool(self.report)
                 if is_news and item["note"] and item["note"] != self.report.get("note"):
                     self._log.note_once(item["note"])

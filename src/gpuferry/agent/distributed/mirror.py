@@ -19,6 +19,7 @@ from gpuferry.agent.store import Store
 from gpuferry.agent.tree import Entry, Tree
 
 _SET_ASIDE = "before-attempt-"
+_NUMBER = re.compile(r"[0-9]+")
 
 
 def listing(job: Job) -> Tree:
@@ -53,7 +54,7 @@ def receive(task: Job, channel: Channel, chiefs: Tree, attempt: int | None) -> N
         if entry.kind != tree.FOLDER and not path.startswith(_SET_ASIDE)
     }
     if attempt:
-        for path in _displaced(own, chiefs):
+        for path in displaced(own, set(chiefs), _ranks_of(task)):
             os.replace(work / path, tree.place_in(work, f"{_SET_ASIDE}{attempt}/{path}"))
     else:
         chiefs = {path: entry for path, entry in chiefs.items() if path not in own}
@@ -76,14 +77,31 @@ def receive(task: Job, channel: Channel, chiefs: Tree, attempt: int | None) -> N
         task.task.record_borrowed(borrowed)
 
 
-def _displaced(own: set[str], chiefs: Tree) -> set[str]:
-    """Those of the same name, and in a numbered series that both write, those that the chief lacks.
+def displaced(own: set[str], chiefs: set[str], ranks: range) -> set[str]:
+    """All that are in a numbered series of the chief's, but for those numbered by the task's rank.
 
     So `epoch-7` goes if the chief got only to `epoch-6`, while `rank-1` stays beside `rank-0`.
+    Anything could be a checkpoint that is newer than none at all.
     """
-    shared = own & chiefs.keys()
-    series = {re.sub(r"\d+", "#", path) for path in shared}
-    return {path for path in own if re.sub(r"\d+", "#", path) in series}
+    series = {_NUMBER.sub("#", path) for path in chiefs}
+
+    def is_by_rank(path: str) -> bool:
+        twins = {
+            f"{path[: number.start()]}{0:0{width}}{path[number.end() :]}"
+            for number in _NUMBER.finditer(path)
+            for width in (1, len(number[0]))
+            if int(number[0]) in (*ranks, ranks.start // len(ranks))
+        }
+        return path not in chiefs and bool(twins & (chiefs - own))
+
+    in_series = (path for path in own if _NUMBER.sub("#", path) in series or not chiefs)
+    return {path for path in in_series if not is_by_rank(path)}
+
+
+def _ranks_of(task: Job) -> range:
+    assert task.plan.shape
+    processes = max(task.plan.gpus.number // task.plan.shape.workers_per_node, 1)
+    return range(task.task.index * processes, (task.task.index + 1) * processes)
 
 
 def _is_there(target: Path, entry: Entry) -> bool:

@@ -107,7 +107,7 @@ class NodeCalls:
                 ]:
                     last_news = time.monotonic()
             if (report := {**self._report, "tasks": reports, "sees_chief": sees_chief}) != sent:
-                channel.send(sent := report)
+                channel.send({**(sent := report), "now": time.time()})
             delay_s = (time.monotonic() - last_news) * _POLL_PER_SILENCE
             if self._stirred.wait(min(max(delay_s, _SHORTEST_POLL_S), _LONGEST_POLL_S)):
                 self._stirred.clear()
@@ -118,7 +118,11 @@ class NodeCalls:
         return shards.find(pattern)
 
     def on_obstacle(self, _: Channel, in_line: bool) -> str | None:
-        return self.gpus.obstacle(in_line=in_line)
+        try:
+            return self.gpus.obstacle(in_line=in_line)
+        except FerryError as error:  # a spare may take this node's place
+            self.has_failed(Outcome("failed", None, error.message))
+            return error.message
 
     def on_take(self, _: Channel, with_one_more: bool) -> Json | None:
         if not self.gpus.take(with_one_more=with_one_more):
@@ -175,8 +179,15 @@ class NodeCalls:
             earlier, self._coordinator, self._attempt = self._coordinator, peer, attempt
         if earlier:
             earlier.hang_up()
-        if self._tasks.active().keys() - self._tasks.of_attempt(attempt).keys():
+
+        def has_leftovers() -> bool:
+            return bool(self._tasks.active().keys() - self._tasks.of_attempt(attempt).keys())
+
+        if has_leftovers():
             self._tasks.kill_all()
+        if has_leftovers():
+            reason = f"a process on {host_name()} cannot be killed, as when a GPU's driver hangs"
+            self.has_failed(Outcome("failed", None, reason))
 
     def _change(self, **changes: object) -> None:
         self._report = {**self._report, **changes}

@@ -61,8 +61,10 @@ class LeasedGpus(NodeGpus):
 
     def obstacle(self, *, in_line: bool) -> str | None:
         with self._lock:
-            if self._lease:
+            if self._lease and self._still_work():
                 return None
+            if self._lease:
+                self.give_back()
             board = self._look(_DRIVER_POLL_S)
             want = self._want()
             if len(want.candidates) < want.number:
@@ -95,6 +97,11 @@ class LeasedGpus(NodeGpus):
             if self._lease and (found := set(processes)) != self._recorded:
                 self._lease.record(found)
                 self._recorded = found
+
+    def _still_work(self) -> bool:
+        self._look(0)
+        working = {gpu.uuid for gpu in self._report.gpus if not gpu.fault}
+        return working.issuperset(gpu["uuid"] for gpu in self.gpus)
 
     def _hold(self, grant: Grant, board: Board) -> None:
         self._lease = granting.lease(self._ledger, grant, usage.cards(self._report.gpus, board))

@@ -15,10 +15,9 @@ class Progress(NamedTuple):
     is_running: bool = False  # in that attempt
     reason: str | None = None  # what it waits for
     started: float | None = None
-    tasks: Sequence[
-        Json
-    ] = ()  # the chief first; those of earlier attempts, until others replace them
+    tasks: Sequence[Json] = ()  # the chief first; an earlier attempt's, until they are replaced
     culprit: str | None = None  # the task that failed first
+    former: Sequence[Json] = ()  # replaced by tasks on other nodes, but with outputs to fetch
 
     @classmethod
     def of(cls, job: Job) -> Progress:
@@ -27,7 +26,9 @@ class Progress(NamedTuple):
     def with_tasks(self, current: Sequence[Json]) -> Progress:
         names = {(task["role"], task["index"]) for task in current}
         earlier = [task for task in self.tasks if (task["role"], task["index"]) not in names]
-        return self._replace(tasks=[*current, *earlier])
+        ids = {task["id"] for task in (*current, *earlier)}
+        former = [task for task in (*self.former, *self.tasks) if task["id"] not in ids]
+        return self._replace(tasks=[*current, *earlier], former=former)
 
     def save(self, job: Job) -> Progress:
         with suppress(OSError):  # a full disk must not stop the training

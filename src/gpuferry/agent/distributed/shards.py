@@ -113,7 +113,9 @@ def _even_out(small_first: Iterable[_Item], loads: list[int]) -> bool:
 
 def _measure(path: str) -> Partition:
     if os.path.isdir(path):
-        inside = (f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names)
-        return Partition(sum(map(os.path.getsize, inside)))
+        inside = sorted(f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names)
+        listing = os.fsencode("\0".join(name[len(path) :] for name in inside))
+        samples = (_measure(name).checksum for name in (*inside[:1], *inside[1:][-1:]))
+        return Partition(sum(map(os.path.getsize, inside)), zlib.crc32(listing) + sum(samples))
     with open(path, "rb") as file:
         return Partition(os.fstat(file.fileno()).st_size, zlib.crc32(file.read(_SAMPLE_BYTES)))

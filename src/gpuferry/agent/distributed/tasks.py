@@ -12,6 +12,8 @@ from gpuferry.agent.distributed import task_supervisor
 from gpuferry.agent.distributed.shape import ROLES
 from gpuferry.agent.distributed.task_supervisor import Order
 from gpuferry.agent.distributed.wiring import Wiring
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.naming import host_name
 from gpuferry.agent.jobs import KILL, Job, Outcome, State
 from gpuferry.agent.launcher import Starter
 from gpuferry.agent.processes import Process
@@ -50,7 +52,10 @@ class Tasks:
     def prepare(self, name: str, order: Order) -> int:
         """Have it get ready for a new run, whose number is returned."""
         task = self._by_name.get(name) or Job(self._node.root, f"{self._node.id}:{name}")
+        deadline = time.monotonic() + _DYING_S
         while task.task.supervisor.is_held():  # the last run's, which has only to exit
+            if time.monotonic() > deadline:
+                raise FerryError(f"the last run of {name} on {host_name()} does not end")
             time.sleep(0.01)
         run = task.task.last_attempt().number + task.task.has_state()
         task.forget_requests()

@@ -39,7 +39,7 @@ class SlurmCustody(Custody):
         self.site = Site(root)
         self._root = root
         self._queues: dict[str | None, Queue] = {}
-        self._inside: dict[str, InsideAgent] = {}
+        self._inside: dict[tuple[str, bool], InsideAgent] = {}
         self._opening = threading.Lock()
         self._next_look: dict[str, float] = {}
         self._confirmed_until: dict[str, float] = {}
@@ -122,10 +122,12 @@ class SlurmCustody(Custody):
         if not (booked and state.state == "running" and job.task.supervisor.is_held()):
             raise FerryError(f"job {job.id} is not running")
         inside = booked._replace(id=state.allocation or booked.id)  # srun takes no array's id
+        key = job.id, operation == "visit"  # whose shell is to see the GPUs
         with self._opening:
-            if not (job.id in self._inside and self._inside[job.id].is_open):
-                self._inside[job.id] = InsideAgent(self._root, inside, state.hosts[0])
-        return self._inside[job.id].relay(channel, operation, job=job.id, **arguments)
+            if not (key in self._inside and self._inside[key].is_open):
+                node = state.hosts[0]
+                self._inside[key] = InsideAgent(self._root, inside, node, sees_gpus=key[1])
+        return self._inside[key].relay(channel, operation, job=job.id, **arguments)
 
     def _reconcile(self, job: Job, patience_s: float) -> State:
         state = job.state()

@@ -18,14 +18,15 @@ from gpuferry.agent.slurm.booking import Booked
 _MARKER = b"gpuferry-inside\n"  # parts what a site's prologue prints from the frames
 # A step that takes nothing from the job's own, and whose streams pass unchanged.
 _STEP = (
-    *("--overlap", "--nodes=1", "--ntasks=1", "--mem=0", "--gres=none", "--job-name=ferry"),
+    *("--overlap", "--nodes=1", "--ntasks=1", "--mem=0", "--job-name=ferry"),
     *("--mpi=none", "--cpu-bind=none", "--unbuffered", "--quiet"),
 )
 
 
 class InsideAgent:
-    def __init__(self, root: Root, booked: Booked, node: str) -> None:
+    def __init__(self, root: Root, booked: Booked, node: str, *, sees_gpus: bool) -> None:
         step = [f"--jobid={booked.id}", f"--nodelist={node}", "--chdir=/", *_STEP]
+        step += [] if sees_gpus else ["--gres=none"]
         agent = agent_command("inside", str(root.path))
         self._srun = commands.start_step([*step, *agent], booked.cluster)
         assert self._srun.stdin

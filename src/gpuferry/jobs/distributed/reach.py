@@ -63,7 +63,11 @@ def pull_all(
     # A host's word decides only which of the user's own hosts is asked.
     hosts = {host.address: host for host in _hosts(job) if host != job.target}
     tasks = [
-        t for r in link.call("status", ids=[job.id]) for t in r["tasks"] if t["has_own_outputs"]
+        {**task, "folder": task["id"].rpartition(":")[2] + f"-on-{task['host']}" * is_former}
+        for report in link.call("status", ids=[job.id])
+        for is_former, key in enumerate(("tasks", "former_tasks"))
+        for task in report.get(key, ())
+        if task["has_own_outputs"]
     ]
     with Switchboard() as board:
         for task in tasks:
@@ -73,7 +77,7 @@ def pull_all(
             for source in (*own, link):  # the last has them too, if the home is shared
                 try:
                     part = pull.pull(
-                        source, job, reporter, to=to, globs=globs, limit_bytes=left, task=task["id"]
+                        source, job, reporter, to=to, globs=globs, limit_bytes=left, task=(task["id"], task["folder"])
                     )
                 except FerryError as error:
                     problems.append(error.message)
@@ -81,7 +85,7 @@ def pull_all(
                     whole.absorb(part)
                     break
             else:
-                whole.skipped[f"the outputs of {task['role']} {task['index']}"] = problems[0]
+                whole.skipped[f"the outputs of {task['folder']}"] = problems[0]
     return whole
 
 

@@ -36,6 +36,12 @@ def shape_of(spec: Spec, usage: Usage) -> Shape:
             f"{spec.program.words[0]} starts its own tasks with srun, and would on every node",
             f"--sbatch=--nodes={nodes} in place of ferry's options for several nodes",
         )
+    is_several = most_nodes * (options.workers_per_node or 1) > 1 or options.shards
+    if launcher == TORCHRUN and usage.calls_torchrun and usage.own_rendezvous and is_several:
+        raise UsageError(
+            f"torchrun's {usage.own_rendezvous} would keep its workers from finding each other",
+            f"leave it out of {spec.program.words[0]}; ferry tells torchrun of the cluster",
+        )
     has_strategy = launcher == TF and (usage.mirrors or usage.coordinates)
     return Shape(
         launcher=launcher,
@@ -117,6 +123,11 @@ def _check_strategy(options: Options, usage: Usage) -> None:
         raise FerryError("the script mirrors its variables, and has no use for servers", "no --ps")
     if usage.coordinates and not (usage.mirrors or options.ps):
         raise FerryError("the script's ParameterServerStrategy needs a server", "--ps 1")
+    if options.shards and options.ps and usage.coordinates:
+        raise FerryError(
+            "under ParameterServerStrategy the chief names the files, and cannot give each its own",
+            "--shards with mirrored workers, or --ps with data that every node can read",
+        )
     if options.evaluator and (usage.mirrors or usage.coordinates) and not usage.evaluates:
         raise FerryError(
             "the script has no part for an evaluator, which would train as well",

@@ -19,7 +19,8 @@ _STRATEGIES = {
     TF: r"MultiWorkerMirroredStrategy|ParameterServerStrategy|ClusterSpec|TF_CONFIG"
     r"|TFConfigClusterResolver|train_and_evaluate|\bdtensor\b",
     TORCHRUN: r"init_process_group|DistributedDataParallel|init_device_mesh|\btorchrun\b"
-    r"|\b(Trainer|Accelerator|Fabric)\(|\bdeepspeed\b",
+    r"|\b(Accelerator|Fabric)\(|\bdeepspeed\b"
+    r"|\A(?=[\s\S]*\b(\w*lightning|transformers|trl)\b)[\s\S]*Trainer\(",
     JAX: r"distributed\.initialize\b|jax\.distributed import",
 }
 
@@ -35,6 +36,7 @@ class Usage(NamedTuple):
     fits: bool = False
     calls_torchrun: bool = False
     calls_srun: bool = False
+    own_rendezvous: str | None = None  # an option of torchrun's that would override ferry's
 
 
 def of(spec: Spec) -> Usage:
@@ -49,6 +51,10 @@ def of(spec: Spec) -> Usage:
     imported = [name for name, tops in _IMPORTS.items() if tops & modules]
     likeliest = [*(name for name in strategies if name in imported), *imported, *strategies]
     tf_keras = has(r"\b(tf|tensorflow)\.keras\b|from tensorflow import [\w, ]*\bkeras\b")
+    rendezvous = re.search(
+        r"--(standalone|(nnodes|node[-_]rank|master[-_]addr|rdzv[-_]endpoint)(?=[= ]+[^$\"= ]))",
+        re.sub(r"(?m)^\s*#.*", "", shell),
+    )
     return Usage(
         launcher=next(iter(likeliest), None),
         strategies=strategies,
@@ -60,4 +66,5 @@ def of(spec: Spec) -> Usage:
         fits=has(r"\.fit\("),
         calls_torchrun=has(r"\btorchrun\b|torch\.distributed\.(run|launch)", shell),
         calls_srun=has(r"(?m)^[^#]*\bsrun\b", shell),
+        own_rendezvous=rendezvous[0] if rendezvous else None,
     )

@@ -6,16 +6,16 @@ from pathlib import Path
 
 from gpuferry.plan import textfiles
 from gpuferry.plan.needs.model import Needs
-from gpuferry.plan.program import Program
+from gpuferry.plan.program import SERVICE, Program
 from gpuferry.plan.spec import Spec
 
 
 def for_spec(spec: Spec) -> Needs:
     if spec.options.has_own_interpreter:  # and with it, its packages
         return _own_package(spec.project)._replace(python=None)
-    return with_own_extras(
-        discover(spec.project, spec.folder, spec.program, spec.options.with_), spec
-    )
+    needs = discover(spec.project, spec.folder, spec.program, spec.options.with_)
+    needs = needs._replace(requirements=[*needs.requirements, *spec.program.runners])
+    return with_own_extras(needs, spec)
 
 
 def with_own_extras(needs: Needs, spec: Spec) -> Needs:
@@ -62,8 +62,8 @@ def discover(project: Path, folder: str, program: Program, extras: Sequence[str]
 
 
 def _from_script(project: Path, folder: Path, program: Program) -> Needs | None:
-    for script in program.python_scripts(project, folder):
-        if "# /// script" in (text := textfiles.read_text(script)):
+    for script in program.python_scripts(project, folder) if program.kind != SERVICE else ():
+        if script.suffix == ".py" and "# /// script" in (text := textfiles.read_text(script)):
             from gpuferry.plan.needs import pyproject
 
             return pyproject.read_script_block(project, script, text)

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from gpuferry.agent.errors import UsageError
 from gpuferry.plan import textfiles
 from gpuferry.plan.needs import names
 from gpuferry.plan.needs.model import Needs
@@ -36,6 +37,16 @@ def own_code(project: Path, folder: Path, program: Program) -> tuple[str, set[st
     """The text of the project's modules that it imports, and the top names of the others."""
     reader = _read(project, folder, program, [project / "src"])
     return "\n".join(reader.texts.values()), reader.foreign
+
+
+def reached_from(
+    project: Path, scripts: Sequence[Path], roots: Sequence[Path]
+) -> tuple[list[Path], set[str]]:
+    """These and the project's files that they import, and the top names of other modules."""
+    reader = _Reader(project, list(roots))
+    for script in scripts:
+        reader.read_script(script)
+    return list(reader.texts), reader.foreign
 
 
 def _read(project: Path, folder: Path, program: Program, roots: Sequence[Path]) -> "_Reader":
@@ -95,7 +106,7 @@ class _Reader:
     def _read_file(self, path: Path) -> None:
         if path in self.texts or not path.is_file():
             return
-        text = self.texts[path] = textfiles.read_text(path)
+        text = self.texts[path] = _code_of(path)
         if backend := re.search(r"KERAS_BACKEND\W+(jax|torch)\b", text):
             self.keras_backend = backend[1]
         for node, optional in _imports_in(_parse(text)):
@@ -110,6 +121,17 @@ class _Reader:
                     )
                 else:
                     self.read_module(module, optional=optional)
+
+
+def _code_of(path: Path) -> str:
+    if path.suffix != ".ipynb":
+        return textfiles.read_text(path)
+    from gpuferry.plan import notebooks
+
+    try:
+        return notebooks.code_of(path)
+    except UsageError:  # it only lies in the folder; the one that is to run has been checked
+        return ""
 
 
 def _parse(text: str) -> ast.AST:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import threading
 import time
 from typing import Any, Callable
@@ -14,7 +15,13 @@ def of_tensorflow(tf: Any) -> None:
 
 
 def of_jax(jax: Any) -> None:
-    _stand_by(jax.profiler.start_trace, jax.profiler.stop_trace)
+    def start(folder: str) -> None:
+        # A trace starts the backend, after which `jax.distributed.initialize()` is too late.
+        if not sys.modules["jax._src.xla_bridge"].backends_are_initialized():
+            raise RuntimeError("it has not begun to compute")
+        jax.profiler.start_trace(folder)
+
+    _stand_by(start, jax.profiler.stop_trace)
 
 
 def _stand_by(start: Callable[[str], Any], stop: Callable[[], Any]) -> None:

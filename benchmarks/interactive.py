@@ -1,0 +1,56 @@
+"""Work that crosses the link again and again: `borrow`, and remote functions."""
+
+import statistics
+
+from benchmarks.figures import Figure
+from tests.bed import needs
+
+ROUND_TRIP_S = 0.02
+FITS = 1
+
+_FIT = """
+    import time, keras, numpy as np
+    random = np.random.default_rng(0)
+    x, y = random.random((60_000, 784), "float32"), random.integers(10, size=60_000)
+    layers = [keras.layers.Dense(128, "relu"), keras.layers.Dense(10, "softmax")]
+    model = keras.Sequential([keras.Input((784,)), *layers])
+    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    began = time.perf_counter()
+    model.fit(x, y, epochs=3)
+    print(f"\\n{time.perf_counter() - began}")
+"""
+_CALLS = """
+    import statistics, time, gpuferry
+
+    @gpuferry.remote(on="gpu6")
+    def double(number):
+        return 2 * number
+
+    def seconds(number):
+        began = time.perf_counter()
+        assert double(number) == 2 * number
+        return time.perf_counter() - began
+
+    print(statistics.median([seconds(number) for number in range(102)][1:]))
+"""
+
+
+def measure(lab):
+    lab.machines("gpu6", relay={"round_trip_s": ROUND_TRIP_S})
+    lab.plug_in_laptop()
+    lab.write("calls.py", _CALLS)
+    call_s = float(lab.python("calls.py").stdout)
+    detail = f"{call_s * 1000:.1f} ms"
+    yield Figure("a warm remote call", call_s / ROUND_TRIP_S, "x", detail, at_most=2)
+
+    python = needs.framework("tensorflow")
+    lab.write("fit.py", _FIT)
+
+    def seconds(*command):
+        return float(lab.ferry(*command, f"--python={python}", "fit.py").stdout.split()[-1])
+
+    borrow = ("borrow", "--gpus=0", f"--local-python={python}")
+    rounds = [(seconds(*borrow), seconds("run")) for _ in range(FITS)]
+    borrowed, there = map(statistics.median, zip(*rounds, strict=True))
+    detail = f"{borrowed:.1f} s; on the host {there:.1f} s"
+    yield Figure("fit on arrays, borrowed", borrowed / there, "x", detail, at_most=1.5)

@@ -1,0 +1,1 @@
+"""What `import gpuferry` offers. As `cli` does, it reads the user's words and calls `jobs`."""

@@ -1,0 +1,111 @@
+"""`borrow`. A script under `ferry borrow` can call it too, so it imports little at first."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from gpuferry.agent.errors import FerryError
+from gpuferry.borrowing import inside, script
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from gpuferry.api.keywords import Resources
+
+_loans: list[Loan] = []
+
+
+class Loan:
+    """A borrowed GPU. It goes back after a `with` block, on `close()`, or when the program ends."""
+
+    def __init__(self, broker: subprocess.Popen[str] | None = None, wish: Any = None) -> None:
+        self._broker = broker
+        self._wish = wish
+
+    def __enter__(self) -> Loan:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """The tensors and variables that are there are lost with it."""
+        if broker := self._broker:
+            self._broker = None
+            inside.end()
+            _dismiss(broker)
+
+
+def borrow(
+    on: str | Sequence[str] | None = None,
+    *,
+    unless_local: bool = False,
+    **options: Unpack[Resources],
+) -> Loan:
+    """Make a GPU of the target TensorFlow's /GPU:0, and its default device, in this program.
+
+    With `unless_local`, only if this machine has none. Under `ferry run` or `ferry borrow`, which
+    have provided one, it does nothing.
+    """
+    if "FERRY_JOB" in os.environ or (inside.is_active() and not _loans):
+        return Loan()
+    from gpuferry.api import keywords
+
+    wish = keywords.typed({**options, "on": on}, {"on", *keywords.Resources.__optional_keys__})
+    if _loans and _loans[0]._wish == wish and inside.is_active() and inside.is_connected():
+        return _loans[0]  # a notebook's cell is run again
+    for earlier in _loans:
+        earlier.close()
+    if unless_local and script.has_own_gpu(sys.executable):
+        return Loan()
+    broker, ticket = _hire_broker(wish)
+    _loans[:] = [loan := Loan(broker, wish)]
+    atexit.register(loan.close)
+    try:
+        inside.begin(ticket)
+    except BaseException:
+        loan.close()
+        raise
+    return loan
+
+
+def _hire_broker(wish: Any) -> tuple[subprocess.Popen[str], Any]:
+    """Another process, since TensorFlow may hold Python's lock while it waits for the host."""
+    code = "import json, runpy, sys; sys.path[:] = json.loads(sys.argv[1]); " + (
+        "runpy.run_module('gpuferry.borrowing.broker', run_name='__main__')"
+    )
+    pipe, search_path = subprocess.PIPE, json.dumps(list(map(str, sys.path)))
+    broker = subprocess.Popen(
+        [sys.executable, "-c", code, search_path], stdin=pipe, stdout=pipe, stderr=pipe, text=True
+    )
+    assert broker.stdin and broker.stdout and broker.stderr
+
+    def repeat(lines: Any) -> None:
+        for line in lines:
+            print(line, end="", file=sys.stderr, flush=True)
+
+    threading.Thread(target=repeat, args=[broker.stderr], daemon=True).start()
+    try:
+        print(json.dumps(wish), file=broker.stdin, flush=True)
+        answer = json.loads(broker.stdout.readline() or '{"error": ["could not borrow a GPU"]}')
+        if "error" in answer:
+            raise FerryError(*answer["error"])
+    except BaseException:
+        _dismiss(broker)
+        raise
+    return broker, answer
+
+
+def _dismiss(broker: subprocess.Popen[str]) -> None:
+    assert broker.stdin
+    with suppress(OSError), broker.stdin:
+        print(file=broker.stdin)  # closing is not enough, since a fork may hold the pipe open
+    broker.wait()

@@ -1,0 +1,129 @@
+"""`remote` and `Executor`"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
+
+from gpuferry.api import keywords
+from gpuferry.jobs import sessions
+from gpuferry.jobs.functions.pool import Pool
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+_shared: dict[str, Executor] = {}
+_sharing = threading.Lock()
+
+
+class Executor(concurrent.futures.Executor):
+    """Makes calls on up to `max_workers` workers, each a job with these `options`."""
+
+    def __init__(self, max_workers: int = 1, **options: Unpack[keywords.ForFunctions]) -> None:
+        if max_workers < 1:
+            raise ValueError("max_workers must be greater than 0")
+        typed = keywords.typed(options, keywords.ForFunctions.__optional_keys__)
+        spec = sessions.spec_for("functions", typed)
+        self._pool = Pool(spec, max_workers, keywords.voice_for(spec.options))
+
+    def submit(
+        self,
+        fn: Callable[_Parameters, _Result],
+        /,
+        *args: _Parameters.args,
+        **kwargs: _Parameters.kwargs,
+    ) -> Future[_Result]:
+        return self._pool.submit(fn, args, kwargs)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._pool.close(wait=wait, cancel_futures=cancel_futures)
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is KeyboardInterrupt:
+            self._pool.abandon()
+        self.shutdown()
+
+
+class RemoteFunction(Generic[_Parameters, _Result]):
+    """A function whose calls are made on a target. `local` is the function itself."""
+
+    def __init__(
+        self, function: Callable[_Parameters, _Result], executor: Callable[[], Executor]
+    ) -> None:
+        functools.update_wrapper(self, function)
+        self.local = function
+        self._executor = executor
+
+    def __call__(self, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        future = self.submit(*args, **kwargs)
+        try:
+            return future.result()
+        except KeyboardInterrupt:
+            self._executor()._pool.abandon(future)
+            raise
+
+    def submit(self, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Future[_Result]:
+        """Start a call, and return at once."""
+        return self._executor().submit(self, *args, **kwargs)
+
+    def map(self, *iterables: Iterable[Any], timeout: float | None = None) -> Iterator[_Result]:
+        """Start a call for each item. The results come in the same order."""
+        return self._executor().map(self, *iterables, timeout=timeout)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name where a worker can import it, so that it has its module's own globals."""
+        name = self.local.__qualname__ if hasattr(self.local, "__qualname__") else ""
+        if (
+            self.__module__ != "__main__"
+            and getattr(sys.modules.get(self.__module__), name, 0) is self
+        ):
+            return name
+        return _Decorator(), (self.local,)
+
+
+class _Decorator:
+    """Unpickles as the `remote` of whichever gpuferry the worker has."""
+
+    def __call__(self) -> None: ...
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (sys.modules["gpuferry"], "remote")
+
+
+@overload
+def remote(function: Callable[_Parameters, _Result], /) -> RemoteFunction[_Parameters, _Result]: ...
+@overload
+def remote(
+    *, max_workers: int = 1, **options: Unpack[keywords.ForFunctions]
+) -> Callable[[Callable[_Parameters, _Result]], RemoteFunction[_Parameters, _Result]]: ...
+def remote(function: Any = None, /, *, max_workers: int = 1, **options: Any) -> Any:
+    """Have a function's calls made on a target. Functions with the same options share workers."""
+    if os.environ.get("FERRY_IN_WORKER"):
+        from gpuferry.runtime.library._ferry_in_place import InPlace
+
+        return InPlace(function) if function else InPlace
+    if function is not None and not callable(function):
+        raise TypeError(f"remote() takes keywords only, as in on={function!r}")
+    typed = keywords.typed(options, keywords.ForFunctions.__optional_keys__)
+    key = repr([max_workers, sorted(typed.items())])
+
+    def executor() -> Executor:
+        with _sharing:
+            if key not in _shared:
+                _shared[key] = Executor(max_workers, **options)
+            return _shared[key]
+
+    decorate = functools.partial(RemoteFunction, executor=executor)
+    return decorate(function) if function else decorate
+
+
+os.register_at_fork(after_in_child=_shared.clear)  # their threads stay behind

@@ -1,0 +1,117 @@
+"""`run` and `Job`"""
+
+from __future__ import annotations
+
+import io
+import os
+import shlex
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpuferry import backends
+from gpuferry.agent.jobs import CANCEL, KILL
+from gpuferry.api import keywords
+from gpuferry.backends.base import Backend
+from gpuferry.jobs import ending, fetching, index, launching, status
+from gpuferry.jobs.follow import Follower, TextSink
+from gpuferry.plan import program, spec
+from gpuferry.plan.options import merge
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_LONGEST_POLL_S = 2
+
+
+def run(
+    command: str | Sequence[str | os.PathLike[str] | float], **options: Unpack[keywords.ForRun]
+) -> Job:
+    """Start a job as `ferry run -d` does, and return once its target has it.
+
+    `command` is a file and its arguments, or begins with `-m` or `--`.
+    """
+    words = shlex.split(command) if isinstance(command, str) else list(map(str, command))
+    kind = {"-m": program.MODULE, "--": program.COMMAND}.get(words[0] if words else "")
+    typed = keywords.typed(options, keywords.ForRun.__optional_keys__)
+    wanted = spec.build(words[1:] if kind else words, kind, typed)
+    with launching.prepared(wanted, None, keywords.voice_for(wanted.options)) as (submission, _):
+        return Job(submission.submit().id)
+
+
+class Job:
+    """A job, which goes on whatever becomes of this object and this program."""
+
+    def __init__(self, reference: str) -> None:
+        """`reference` is an id, a unique prefix, a name or `latest`."""
+        self._known = index.find(reference)
+        self._options = merge(self._known.options or {})
+        self._voice = keywords.voice_for(self._options)
+
+    def __repr__(self) -> str:
+        return f"gpuferry.Job({self.id!r})"
+
+    @property
+    def id(self) -> str:
+        return self._known.id
+
+    @property
+    def state(self) -> str:
+        """As `ferry ls` shows it now; if the host is out of reach, as it was last known."""
+        [self._known] = status.refresh([self._known], self._voice) or [self._known]
+        return str((self._known.report or {}).get("state", "preparing"))
+
+    def wait(self, timeout: float | None = None) -> int:
+        """Wait for the end and fetch the outputs. Returns the exit status that `ferry wait` has.
+
+        After `timeout` seconds it raises `TimeoutError`, and the job goes on.
+        """
+        began = time.monotonic()
+        while timeout is not None and self.state and self._known.is_active:
+            if (waited_s := time.monotonic() - began) >= timeout:
+                raise TimeoutError(f"job {self.id} has not ended after {timeout:g} s")
+            time.sleep(min(0.05 + waited_s / 10, _LONGEST_POLL_S, timeout - waited_s))
+        with self._connect() as backend:
+            notes = self._voice if self._known.is_active else None
+            report = Follower(backend.storage, self.id, {}, notes).run(until_the_end=True)
+            self._known = index.update(self._known, report)
+            return ending.conclude(backend.storage, self._known, self._options, self._voice)
+
+    def logs(self, *, follow: bool = False) -> str:
+        """Its stdout so far, and then its stderr.
+
+        With `follow`, print both as they are written, and return once the job has ended.
+        """
+        kept = {"stdout": io.BytesIO(), "stderr": io.BytesIO()}
+        sinks = {name: TextSink(getattr(sys, name), copy) for name, copy in kept.items()}
+        with self._connect() as backend:
+            follower = Follower(backend.storage, self.id, sinks if follow else kept, None)
+            self._known = index.update(self._known, follower.run(until_the_end=follow))
+        return "".join(log.getvalue().decode(errors="replace") for log in kept.values())
+
+    def pull(self, *globs: str, to: str | os.PathLike[str] | None = None) -> Path:
+        """Fetch what it has written, also while it runs. Returns the folder."""
+        folder = os.path.expanduser(to) if to else self._options.to
+        with self._connect() as backend:
+            pulled = fetching.fetch(
+                backend.storage, self._known, self._voice, to=folder, globs=globs
+            )
+        ending.describe_pull(pulled, self._known, self._voice)
+        return pulled.folder
+
+    def cancel(self, *, kill: bool = False) -> None:
+        """Stop it as `ferry cancel` does. Its outputs stay."""
+        with self._connect() as backend:
+            backend.cancel(self.id, KILL if kill else CANCEL)
+        self._known = status.await_stop(self._known)
+
+    def _connect(self) -> Backend:
+        if self._known.pool:
+            from gpuferry.jobs.distributed import reach
+
+            self._known = reach.by_any_host(self._known)
+        backend = backends.connect(self._known.target)
+        backend.storage.on_trouble = self._voice.say
+        return backend

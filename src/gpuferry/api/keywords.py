@@ -1,0 +1,91 @@
+"""The options of `ferry run`, as keywords."""
+
+import difflib
+import os
+from collections.abc import Collection, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, TypedDict
+
+from gpuferry.agent.records import Json
+from gpuferry.jobs.voice import Voice
+from gpuferry.plan.options import BY_NAME, Options
+
+_Path = str | os.PathLike[str]
+
+
+class Resources(TypedDict, total=False):
+    gpus: int | str
+    gpu_ids: Sequence[int] | str
+    gpu_memory: str
+    share: bool
+    cpus: int
+    memory: str
+    time: str | timedelta
+    name: str
+    python: _Path
+    with_: Sequence[str]
+    module: Sequence[str]
+    setup: Sequence[str]
+    env: Mapping[str, object]
+    env_file: _Path | Sequence[_Path]
+    secret: Sequence[str]
+    partition: str
+    account: str
+    qos: str
+    sbatch: Sequence[str]
+    image: str
+    quiet: bool
+    verbose: bool
+
+
+class WithFiles(Resources, total=False):
+    on: str | Sequence[str]
+    data: _Path | Sequence[_Path]
+    link: Mapping[str, _Path]
+    cache: _Path | Sequence[_Path]
+    from_: str
+    to: _Path
+    outputs: Sequence[str]
+    no_pull: bool
+
+
+class ForFunctions(WithFiles, total=False):
+    idle: str | timedelta
+
+
+class ForRun(WithFiles, total=False):
+    retries: int
+    nodes: int | str
+    workers_per_node: int
+    ps: int
+    ps_nodes: int
+    ps_memory: str
+    evaluator: bool
+    launcher: str
+    shards: str
+    profile: bool
+
+
+def typed(keywords: Mapping[str, Any], known: Collection[str]) -> Json:
+    """As if they had been typed on the command line."""
+    for keyword in keywords.keys() - known:
+        nearest = "".join(
+            f"; did you mean {k}?" for k in difflib.get_close_matches(keyword, known, 1)
+        )
+        raise TypeError(f"unexpected keyword argument {keyword!r}{nearest}")
+    by_field = {option.field: name for name, option in BY_NAME.items()}
+    return {by_field[key]: _plain(value) for key, value in keywords.items() if value is not None}
+
+
+def voice_for(options: Options) -> Voice:
+    return Voice(quiet=options.quiet, verbose=options.verbose)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, timedelta):
+        return f"{value.total_seconds():.3f}s"
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, Collection) and not isinstance(value, str):
+        return list(map(_plain, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

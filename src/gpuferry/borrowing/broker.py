@@ -1,0 +1,202 @@
+"""Holding a loan: the job on the host, the wire to it, and the relay that the script dials.
+
+Run as a module, it reads a line of options, prints the ticket or an error,
+and holds the loan until another line, or none, follows.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from gpuferry.agent import files
+from gpuferry.agent.errors import FerryError, UsageError
+from gpuferry.agent.records import Json
+from gpuferry.borrowing.gauge import GaugedWire
+from gpuferry.jobs import sessions
+from gpuferry.jobs.functions.surroundings import pin
+from gpuferry.jobs.sessions import Session
+from gpuferry.jobs.voice import Voice
+from gpuferry.plan import homes
+from gpuferry.plan.spec import Spec
+from gpuferry.runtime.services import listening, privacy
+from gpuferry.runtime.services.relay import Relay
+
+PATIENCE_S = 12
+OPTION_NAMES = [
+    name
+    for name in sessions.OPTION_NAMES
+    if name not in ("data", "link", "cache", "from", "to", "outputs", "no-pull", "idle")
+]
+
+_SILENCE_S = 2  # after which Ctrl-C takes the link for dead
+_READ_AT_IMPORT = ("TF_ENABLE_ONEDNN_OPTS", "TF_CPP_MIN_LOG_LEVEL")
+_WHICH_TENSORFLOW = """
+import importlib.metadata as m
+for name in "tensorflow", "tensorflow-cpu":
+    try: print(name, m.version(name)); break
+    except m.PackageNotFoundError: pass
+"""
+
+
+class Loan:
+    def __init__(self, session: Session, gpus: list[Json], folder: str, voice: Voice) -> None:
+        self._session = session
+        self._voice = voice
+        self._wire = GaugedWire(PATIENCE_S, _round_trip_s(session), voice)
+        self._relay = Relay(session.connect(self._wire), folder)
+        self._is_ending = False
+        self.has_failed = False
+        self.ticket = {"relay": self._relay.url, "folder": folder, "gpus": gpus}
+        what = ", ".join(gpu.get("device_name", "GPU") for gpu in gpus) or "the CPU"
+        distance = f"{self._wire.round_trip_s * 1000:.0f} ms away"
+        voice.say(f"/GPU:0 is {what} of {session.job.target.name}, {distance}")
+        listening.in_background(self._serve)
+
+    def on_ctrl_c(self, *, is_final: bool = False) -> None:
+        """A script that waits for the host notices Ctrl-C only when that wait ends."""
+
+        def sever_if_silent() -> None:
+            time.sleep(0 if is_final else max(_SILENCE_S - self._wire.silence_s, 0))
+            if is_final or self._wire.silence_s >= _SILENCE_S:
+                self._is_ending = True
+                self._relay.sever()
+
+        listening.in_background(sever_if_silent)
+
+    def end(self) -> None:
+        self._is_ending = True
+        is_heard = not self._wire.is_dead and self._wire.silence_s < _SILENCE_S
+        if is_heard:
+            self._relay.say_goodbye()
+            self._session.has_ended.wait(5)
+        self._session.stop(1)
+        self._session.is_let_go = True
+        if is_heard and self._session.has_ended.is_set():
+            with suppress(FerryError):
+                self._session.discard()
+
+    def _serve(self) -> None:
+        self._relay.run()
+        if self._is_ending:
+            return
+        self.has_failed = True
+        host = self._session.job.target.name
+        if self._wire.silence_s < PATIENCE_S and self._session.has_ended.wait(5):
+            error = self._session.failure()
+        else:
+            error = FerryError(
+                f"nothing has come from {host} for {PATIENCE_S} s, so its GPU is given up",
+                "ferry run, which outlives any lost connection",
+            )
+        self._voice.error(error.message, error.hint)
+
+
+@contextmanager
+def borrowed(typed: Json, python: str, voice: Voice) -> Iterator[Loan]:
+    """`python` is the script's interpreter."""
+    try:
+        privacy.prove_possible()
+    except privacy.Exposed as obstacle:
+        raise _exposure("this machine", str(obstacle)) from None
+    package, version = _tensorflow_of(python)
+    with (
+        TemporaryDirectory(dir=files.private_folder(homes.cache_folder().resolve())) as project,
+        listening.socket_folder() as sockets,
+        sessions.started(spec := _spec(typed, Path(project), package, version), voice) as session,
+    ):
+        details, host = session.details() or {}, session.job.target.name
+        if "exposed" in details:
+            raise _exposure(host, details["exposed"])
+        if details["version"].split(".")[:2] != version.split(".")[:2]:
+            raise FerryError(
+                f"{spec.options.python} has TensorFlow {details['version']}, and not {version}",
+                "leave out --python, and ferry brings the same version",
+            )
+        if not details["gpus"] and spec.options.gpus != (None, 0):
+            hint = f"ferry doctor --on {host}; or --gpus 0 to borrow its CPU"
+            raise FerryError(f"TensorFlow finds no GPU on {host}", hint)
+        loan = Loan(session, details["gpus"], sockets, voice)
+        try:
+            yield loan
+        finally:
+            loan.end()
+
+
+def _spec(typed: Json, project: Path, package: str, version: str) -> Spec:
+    """Nothing of the user's project is sent."""
+    spec = sessions.spec_for("borrow", typed)
+    options = spec.options._replace(data=(), link={}, cache=(), from_=None)
+    if not (options.gpus or options.gpu_ids):
+        options = options._replace(gpus=(None, 1))
+    variables = {name: os.environ[name] for name in _READ_AT_IMPORT if name in os.environ}
+    requirement = pin(package, version, on_cpu=options.gpus == (None, 0))
+    (project / "requirements.txt").write_text(requirement)
+    extras = options.with_ if "with" in typed else ()
+    options = options._replace(env={**variables, **options.env}, with_=extras)
+    return spec._replace(project=project, folder="", options=options)
+
+
+def _tensorflow_of(python: str) -> tuple[str, str]:
+    try:
+        done = subprocess.run([python, "-c", _WHICH_TENSORFLOW], capture_output=True, text=True)
+    except OSError as error:
+        raise UsageError(
+            f"cannot run {python}: {error.strerror}", "another --local-python"
+        ) from None
+    package, _, version = done.stdout.strip().rpartition("\n")[2].partition(" ")
+    if not version:
+        raise FerryError(
+            f"{python} has no TensorFlow, and a borrowing script runs here",
+            "pip install tensorflow-cpu, or --local-python with an environment that has it",
+        )
+    return package, version
+
+
+def _exposure(where: str, why: str) -> FerryError:
+    return FerryError(
+        f"TensorFlow's port cannot be kept private on {where}: {why}",
+        "ferry run, ferry notebook or gpuferry.remote",
+    )
+
+
+def _round_trip_s(session: Session) -> float:
+    def once() -> float:
+        began = time.monotonic()
+        session.backend.storage.call("now")
+        return time.monotonic() - began
+
+    return min(once(), once())
+
+
+def _serve_a_parent(typed: Json) -> None:
+    voice = Voice(quiet=typed.get("quiet", False), verbose=typed.get("verbose", False))
+    is_lent = threading.Event()
+
+    def await_parent() -> None:
+        sys.stdin.readline()
+        if not is_lent.is_set():
+            os.kill(os.getpid(), signal.SIGINT)
+
+    parent = listening.in_background(await_parent)
+    try:
+        with borrowed(typed, sys.executable, voice) as loan:
+            signal.signal(signal.SIGINT, lambda *_: loan.on_ctrl_c())
+            is_lent.set()
+            print(json.dumps(loan.ticket), flush=True)
+            parent.join()
+    except FerryError as error:
+        print(json.dumps({"error": [error.message, error.hint]}), flush=True)
+
+
+if __name__ == "__main__":
+    with suppress(KeyboardInterrupt, BrokenPipeError):
+        _serve_a_parent(json.loads(sys.stdin.readline()))
+    os._exit(0)

@@ -1,0 +1,70 @@
+"""All that patches TensorFlow and Keras for a loan. It runs in the script's own Python, 3.9 or newer,
+and imports nothing of ferry's but `runtime`.
+"""
+
+from __future__ import annotations
+
+import sys
+from importlib import import_module
+from typing import Any
+
+from gpuferry.borrowing.inside.lender import Lender
+from gpuferry.borrowing.inside.patches import Patches
+from gpuferry.runtime.library._ferry_hooks import after_import
+
+# The oldest and newest releases on which the tests pass.
+TESTED = {"tensorflow": ((2, 19), (2, 22)), "keras": ((3, 16), (3, 16))}
+
+_current: list[tuple[Lender, Patches]] = []
+
+
+def begin(ticket: dict[str, Any]) -> None:
+    """Each is patched once it has been imported, so that the script can set variables first."""
+    lender, patches = loan = Lender(ticket), Patches()
+    _current[:] = [loan]
+
+    def patch_tensorflow(tf: Any) -> None:
+        if loan in _current:
+            _say_if_untested("tensorflow")
+            import_module(f"{__name__}.connecting").install(tf, lender, patches)
+
+    def patch_keras(_: Any) -> None:
+        if loan in _current and sys.modules["keras"].backend.backend() == "tensorflow":
+            keras = import_module(f"{__name__}.keras")
+            keras.mind_the_stand_in(lender, patches)
+            if _is_tested("tensorflow") and not _say_if_untested("keras"):
+                keras.stop_waiting_for_each_step(lender, patches)
+
+    after_import("tensorflow", patch_tensorflow)
+    after_import("keras", patch_keras)
+
+
+def end() -> None:
+    while _current:
+        lender, patches = _current.pop()
+        patches.undo()
+        lender.hang_up()
+
+
+def is_active() -> bool:
+    return bool(_current)
+
+
+def is_connected() -> bool:
+    return any(lender.answers() for lender, _ in _current)
+
+
+def _is_tested(name: str) -> bool:
+    oldest, newest = TESTED[name]
+    return oldest <= tuple(map(int, sys.modules[name].__version__.split(".")[:2])) <= newest
+
+
+def _say_if_untested(name: str) -> bool:
+    if _is_tested(name):
+        return False
+    print(
+        f"ferry: {name} {sys.modules[name].__version__} is not a tested release, so the patches "
+        "that speed up `fit` are off, and each step waits for the link",
+        file=sys.stderr,
+    )
+    return True

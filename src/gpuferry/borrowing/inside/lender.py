@@ -1,0 +1,50 @@
+"""The host's TensorFlow as the script sees it: its devices, and the requests that it takes."""
+
+from __future__ import annotations
+
+import json
+import socket
+import threading
+from typing import Any
+
+from gpuferry.runtime.services import relay
+
+HERE = "/job:localhost/replica:0/task:0/device:CPU:0"
+THERE = "/job:worker/replica:0/task:0"
+
+
+class Lender:
+    def __init__(self, ticket: dict[str, Any]) -> None:
+        self.relay_url: str = ticket["relay"]
+        self.socket_folder: str = ticket["folder"]
+        self.lends_cpu = not ticket["gpus"]  # which then stands in for one GPU
+        self.gpus: list[dict[str, Any]] = ticket["gpus"] or [{"device_name": "a remote CPU"}]
+        self.default_device = ""  # until it is connected, and if the script hides every GPU
+        self._control: socket.socket | None = None
+        self._asking = threading.Lock()
+
+    def device(self, gpu: int) -> str:
+        return f"{THERE}/device:{'CPU' if self.lends_cpu else 'GPU'}:{gpu}"
+
+    def ask(self, *request: Any) -> Any:
+        """See `runtime.services.device`."""
+        with self._asking:
+            self._control = self._control or relay.dial(self.relay_url, relay.CONTROL)
+            self._control.sendall(json.dumps(request).encode() + b"\n")
+            line = self._control.makefile("rb").readline()
+        if not line:
+            raise ConnectionError("the borrowed GPU is gone")
+        answer, problem = json.loads(line)
+        if problem:
+            raise ValueError(problem)
+        return answer
+
+    def answers(self) -> bool:
+        try:
+            return bool(self.ask("describe"))
+        except OSError:
+            return False
+
+    def hang_up(self) -> None:
+        if self._control:
+            self._control.close()

@@ -1,0 +1,112 @@
+"""`ferry notebook`"""
+
+import html
+import signal
+import webbrowser
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import click
+
+from gpuferry import backends
+from gpuferry.agent import files
+from gpuferry.agent.errors import FerryError, UsageError
+from gpuferry.cli import parameters
+from gpuferry.cli.attended import Detached
+from gpuferry.cli.output import voice
+from gpuferry.jobs import ending, fetching, ports, pull, sessions
+from gpuferry.jobs.reporter import WithoutBars
+from gpuferry.jobs.sessions import Session
+from gpuferry.plan import homes
+from gpuferry.plan.options import Options
+from gpuferry.runtime.services.listening import in_background
+
+_EDITS = ("*.ipynb", "*.py", "*.md", "*.toml", "*.yaml", "*.yml")
+_PAUSE_S = 5
+_USUAL_PORT = 8888
+
+
+@click.command()
+@parameters.optional_job_argument
+@click.option("--port", "here", type=click.IntRange(1, 65535), help="[default: 8888, or any]")
+@click.option("--no-browser", is_flag=True, help="Only print the link.")
+@parameters.run_options(*sessions.OPTION_NAMES)
+def notebook(job: str | None, here: int | None, no_browser: bool, **given: Any) -> int:
+    """Open JupyterLab on a leased GPU, in the project's environment; or return to one.
+
+    The first line is its link. What you save comes back into the project. Ctrl-C ends it, and
+    Ctrl-\\ leaves it running.
+    """
+    with ExitStack() as stack:
+        session, options = _rejoin(job, given, stack) if job else _start(given, stack)
+        token = (session.details() or {})["token"]
+        session.is_let_go = True  # from here on there may be work in it, which only Ctrl-C ends
+        listener = ports.leading_to(lambda: session.dial()[1], here or _USUAL_PORT)
+        link = (
+            f"http://127.0.0.1:{stack.enter_context(listener).getsockname()[1]}/lab?token={token}"
+        )
+        print(link, flush=True)
+        if not no_browser:
+            _open_in_browser(link, session.job.id, stack)
+        try:
+            _keep_in_step(session, options)
+        except Detached as leaving:
+            voice.warn(
+                f"JupyterLab goes on until it is idle; ferry notebook {session.job.id} returns"
+            )
+            return leaving.exit_status
+        except KeyboardInterrupt:
+            voice.say("ending JupyterLab")
+            session.stop()
+        if not session.has_ended.is_set():
+            host, again = session.job.target.name, f"ferry notebook {session.job.id}, later"
+            raise FerryError(
+                f"{host} does not answer, so JupyterLab goes on until it is idle", again
+            )
+        status = ending.conclude(session.backend.storage, session.job, options, voice)
+        return 0 if status == 128 + signal.SIGTERM else status
+
+
+def _start(given: dict[str, Any], stack: ExitStack) -> tuple[Session, Options]:
+    spec = sessions.with_idle_limit(sessions.spec_for("notebook", parameters.typed(given)))
+    options = spec.options._replace(to=spec.options.to if given["to"] else str(spec.project))
+    return stack.enter_context(sessions.started(spec._replace(options=options), voice)), options
+
+
+def _rejoin(reference: str, given: dict[str, Any], stack: ExitStack) -> tuple[Session, Options]:
+    if reference.endswith(".ipynb"):
+        raise UsageError("it takes no file", f"ferry notebook, or ferry run {reference} to run it")
+    job = parameters.find_job(reference, given["on"])
+    if list((job.report or {}).get("command", ()))[:2] != ["ferry", "notebook"]:
+        raise UsageError(f"job {job.id} is no notebook", f"ferry shell {job.id}")
+    session = Session(stack.enter_context(backends.connect(job.target)), job, voice)
+    return session, parameters.options_for(job, given)
+
+
+def _keep_in_step(session: Session, options: Options) -> None:
+    """Until the job has ended."""
+
+    def detach(number: int, _: object) -> None:
+        raise Detached.by(number)
+
+    for number in (signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM):
+        signal.signal(number, detach)
+    while not session.has_ended.wait(_PAUSE_S):
+        with suppress(FerryError):  # the link may be down; the last pull reports what lasts
+            if not options.no_pull:
+                pulled = fetching.fetch(
+                    session.backend.storage, session.job, WithoutBars(voice),
+                    to=options.to, globs=_EDITS, limit_bytes=pull.AUTOMATIC_LIMIT_BYTES,
+                )  # fmt: skip
+                ending.describe_pull(
+                    pull.Pulled(pulled.folder, set_aside=pulled.set_aside), session.job, voice
+                )
+
+
+def _open_in_browser(link: str, job_id: str, stack: ExitStack) -> None:
+    """By way of a private file, since anyone can read a command line."""
+    page = files.private_folder(homes.cache_folder()) / f"notebook-{job_id}.html"
+    page.touch(0o600)
+    page.write_text(f'<meta http-equiv="refresh" content="0;url={html.escape(link)}">')
+    stack.callback(page.unlink, missing_ok=True)
+    in_background(webbrowser.open, page.absolute().as_uri())

@@ -1,0 +1,105 @@
+"""How following a job to its end concludes: fetch the outputs, and say what happened."""
+
+import time
+from collections.abc import Iterable
+
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.jobs import State
+from gpuferry.agent.quantities import count_of, format_duration, format_size
+from gpuferry.agent.records import Json
+from gpuferry.jobs import diagnosis, fetching, pull
+from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.pull import Pulled
+from gpuferry.jobs.voice import Voice
+from gpuferry.link.link import Link
+from gpuferry.plan.options import Options
+from gpuferry.plan.textfiles import shown
+
+_MOST_NAMED = 10
+
+
+def conclude(link: Link, job: KnownJob, options: Options, voice: Voice) -> int:
+    """Returns the exit status."""
+    report = job.report
+    assert report
+    if report["stale"]:
+        raise FerryError(
+            f"job {job.id} was last {report['state']} on {job.target.name}, now gone silent",
+            f"ferry pull {job.id}, or if that host is gone for good, ferry resume {job.id}",
+        )
+    status = State(report["state"], report["exit_code"]).exit_status
+    if report["started"]:
+        voice.say(f"job {job.id} {_outcome(report)} after {run_time(report)}")
+    if found := diagnosis.diagnose(link, job):
+        voice.error(*found)
+    if job.is_distributed and not report["started"]:
+        from gpuferry.jobs.distributed import reach
+
+        reach.recall_nodes(job)
+    if report["started"] and not options.no_pull:
+        try:
+            fetch_outputs(link, job, options, voice)
+        except FerryError as error:
+            voice.error(error.message, error.hint)
+            return status or error.exit_status
+    return status
+
+
+def fetch_outputs(link: Link, job: KnownJob, options: Options, voice: Voice) -> None:
+    limit_bytes = None if options.outputs else pull.AUTOMATIC_LIMIT_BYTES
+    pulled = fetching.fetch(
+        link, job, voice, to=options.to, globs=options.outputs, limit_bytes=limit_bytes
+    )
+    describe_pull(pulled, job, voice)
+    if options.outputs and not (pulled.files or pulled.set_aside):
+        voice.warn(
+            f"no output matches {' '.join(options.outputs)}; ferry pull {job.id} fetches all"
+        )
+
+
+def describe_pull(pulled: Pulled, job: KnownJob, voice: Voice) -> None:
+    if pulled.files:
+        size = format_size(sum(pulled.files.values()))
+        voice.say(f"{count_of(len(pulled.files), 'file')} ({size}) in {shown(pulled.folder)}")
+    _warn_of(
+        voice,
+        (f"kept your {path}; the job's is {shown(p)}" for path, p in pulled.set_aside.items()),
+    )
+    _warn_of(
+        voice,
+        (f"replaced {path}; the old one is {shown(p)}" for path, p in pulled.replaced.items()),
+    )
+    _warn_of(voice, (f"did not fetch {path}: {reason}" for path, reason in pulled.skipped.items()))
+    _warn_of(voice, (f"the job is still writing {path}" for path in pulled.unsettled))
+    if pulled.too_large:
+        largest = sorted(pulled.too_large.items(), key=lambda item: -item[1])
+        _warn_of(
+            voice, (f"left on the host: {path} ({format_size(size)})" for path, size in largest)
+        )
+        limit = format_size(pull.AUTOMATIC_LIMIT_BYTES)
+        voice.warn(f"only {limit} is fetched unasked; ferry pull {job.id} fetches the rest")
+
+
+def run_time(report: Json) -> str:
+    if not report["started"]:
+        return "-"
+    return format_duration(max((report["ended"] or time.time()) - report["started"], 0))
+
+
+def _outcome(report: Json) -> str:
+    failed = f"failed with status {report['exit_code']}" if report["exit_code"] else "failed"
+    words = {
+        "failed": failed,
+        "cancelled": "was cancelled",
+        "timeout": "timed out",
+        "lost": "was lost",
+    }
+    return words.get(report["state"], str(report["state"]))
+
+
+def _warn_of(voice: Voice, warnings: Iterable[str]) -> None:
+    lines = list(warnings)
+    for line in lines[:_MOST_NAMED]:
+        voice.warn(line)
+    if len(lines) > _MOST_NAMED:
+        voice.warn(f"and {len(lines) - _MOST_NAMED:,} more like that")

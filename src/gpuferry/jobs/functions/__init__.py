@@ -1,0 +1,1 @@
+"""Remote functions: calls that are pickled here, and made by workers that are ordinary jobs."""

@@ -1,0 +1,47 @@
+"""From a spec to the submission that suits it. The command line and the Python API both start here.
+
+Most imports come after `connect`, so that the host wakes up while they load.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from gpuferry import backends
+from gpuferry.plan.spec import Spec
+
+if TYPE_CHECKING:
+    from gpuferry.jobs.orders import Precedent
+    from gpuferry.jobs.pools import Offer
+    from gpuferry.jobs.reporter import Reporter
+    from gpuferry.jobs.submit import Submission
+
+
+@contextmanager
+def prepared(
+    spec: Spec, earlier: "Precedent | None", reporter: "Reporter", *, has_console: bool = False
+) -> Iterator[tuple["Submission", Sequence["Offer"]]]:
+    """With a pool's offers, of which the submission takes the first. Its links last the block."""
+    if spec.options.is_distributed:
+        from gpuferry.jobs.distributed.submit import submission
+        from gpuferry.jobs.survey import Switchboard
+
+        with Switchboard() as board:
+            yield submission(spec, earlier, reporter, board), ()
+        return
+    offers: Sequence[Offer] = ()
+    if spec.target.is_pool:
+        from gpuferry.jobs import pools
+
+        offers = pools.offers(spec, earlier, reporter)
+        spec = offers[0].spec
+    with backends.connect(spec.target) as backend:
+        backend.storage.on_trouble = reporter.say
+        if not spec.options.dry_run:
+            backend.expect_job()
+        from gpuferry.agent.plan import Console
+        from gpuferry.jobs import terminal
+        from gpuferry.jobs.submit import Submission
+
+        console = terminal.describe() if has_console else Console()
+        yield Submission(backend, spec, console, reporter, earlier), offers

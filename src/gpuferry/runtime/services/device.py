@@ -1,0 +1,79 @@
+"""TensorFlow's server for a borrower, started once the script has had its say on the GPUs.
+
+Usage: FOLDER DESCRIPTOR. It tells its GPUs to the descriptor, and then reads the relay's URL.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from functools import reduce
+from importlib import import_module
+from typing import Any
+
+from . import listening, privacy
+from .relay import CONTROL, WORKER
+
+
+class _Server:
+    """Each public method is a request that the borrower can make."""
+
+    def __init__(self, folder: str) -> None:
+        self._tf: Any = import_module("tensorflow")
+        self._folder = folder
+        self._gpus = self._tf.config.list_physical_devices("GPU")
+
+    def describe(self) -> dict[str, Any]:
+        gpus = list(map(self._tf.config.experimental.get_device_details, self._gpus))
+        return {"version": self._tf.__version__, "gpus": gpus}
+
+    def start(self, gpus: list[Any], variables: dict[str, str]) -> str:
+        """`gpus` has (visible, grows, limits) for each. Returns the server's address."""
+        tf, config = self._tf, self._tf.config
+        os.environ.update(variables)
+        config.set_visible_devices([g for g, (shown, *_) in zip(self._gpus, gpus) if shown], "GPU")
+        for gpu, (is_visible, grows, limits) in zip(self._gpus, gpus):
+            if is_visible and grows is not None:
+                config.experimental.set_memory_growth(gpu, grows)
+            if is_visible and limits:
+                parts = [config.LogicalDeviceConfiguration(*limit) for limit in limits]
+                config.set_logical_device_configuration(gpu, parts)
+        settings = import_module("tensorflow.python.eager.context").context().config
+        with privacy.private_port(os.path.join(self._folder, WORKER)) as port:
+            address = f"{WORKER}:{port}"
+            self._server = tf.distribute.Server({"worker": [address]}, config=settings)
+        return address
+
+    def switch(self, is_deterministic: bool, uses_tensor_float: bool) -> None:
+        import_module("tensorflow.python.util._pywrap_determinism").enable(is_deterministic)
+        self._tf.config.experimental.enable_tensor_float_32_execution(uses_tensor_float)
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        """A function of TensorFlow's whose effect or answer belongs to the GPU's process."""
+        return reduce(getattr, name.split("."), self._tf)(*arguments)
+
+
+def main(folder: str, greeting: int) -> None:
+    server, control = _Server(folder), listening.listen(os.path.join(folder, CONTROL))
+    details = server.describe()
+    try:
+        privacy.prove_possible()
+    except privacy.Exposed as obstacle:
+        details["exposed"] = str(obstacle)
+    os.write(greeting, json.dumps(details).encode() + b"\n")
+    privacy.use_relay(input())
+    listening.in_background(lambda: (sys.stdin.read(), os._exit(1)))
+    while True:
+        with control.accept()[0] as borrower:
+            for line in borrower.makefile("rb"):
+                name, *arguments = json.loads(line)
+                try:
+                    reply = [getattr(server, name)(*arguments), None]
+                except Exception as error:
+                    reply = [None, str(error)]
+                borrower.sendall(json.dumps(reply).encode() + b"\n")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))
