@@ -6,17 +6,17 @@ from benchmarks.figures import Figure
 from tests.bed import needs
 
 ROUND_TRIP_S = 0.02
-FITS = 1
+FITS = 3
 
 _FIT = """
-    import time, keras, numpy as np
+    import sys, time, keras, numpy as np
     random = np.random.default_rng(0)
     x, y = random.random((60_000, 784), "float32"), random.integers(10, size=60_000)
     layers = [keras.layers.Dense(128, "relu"), keras.layers.Dense(10, "softmax")]
     model = keras.Sequential([keras.Input((784,)), *layers])
     model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
     began = time.perf_counter()
-    model.fit(x, y, epochs=3)
+    model.fit(x, y, epochs=3, verbose=int(sys.argv[1]))
     print(f"\\n{time.perf_counter() - began}")
 """
 _CALLS = """
@@ -46,11 +46,13 @@ def measure(lab):
     python = needs.framework("tensorflow")
     lab.write("fit.py", _FIT)
 
-    def seconds(*command):
-        return float(lab.ferry(*command, f"--python={python}", "fit.py").stdout.split()[-1])
+    def seconds(verbose, *command):
+        done = lab.ferry(*command, f"--python={python}", "fit.py", verbose)
+        return float(done.stdout.split()[-1])
 
     borrow = ("borrow", "--gpus=0", f"--local-python={python}")
-    rounds = [(seconds(*borrow), seconds("run")) for _ in range(FITS)]
-    borrowed, there = map(statistics.median, zip(*rounds, strict=True))
-    detail = f"{borrowed:.1f} s; on the host {there:.1f} s"
-    yield Figure("fit on arrays, borrowed", borrowed / there, "x", detail, at_most=1.5)
+    for verbose, how in (("1", "with its progress bar"), ("0", "silent")):
+        rounds = [(seconds(verbose, *borrow), seconds(verbose, "run")) for _ in range(FITS)]
+        borrowed, there = map(statistics.median, zip(*rounds, strict=True))
+        detail = f"{borrowed:.1f} s; on the host {there:.1f} s"
+        yield Figure(f"borrowed fit, {how}", borrowed / there, "x", detail, at_most=1.5)

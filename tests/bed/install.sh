@@ -7,7 +7,7 @@ venv=$(cd "$1" && pwd)
 
 missing=
 for package in openssh-client openssh-server rsync tcsh fish zsh gcc libc6-dev util-linux git \
-    libpam-systemd dbus lmod iproute2 munge slurmctld slurmd slurm-client slurmdbd mariadb-server; do
+    chromium libpam-systemd dbus lmod iproute2 munge slurmctld slurmd slurm-client slurmdbd mariadb-server; do
     dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' ||
         missing="$missing $package"
 done
@@ -35,7 +35,7 @@ if [ ! -x "$venv/python3.8" ]; then
     ln -sf "$python" "$venv/python3.8"
 fi
 
-# The frameworks that distributed jobs are tested with, each in VENV/NAME.
+# What jobs are tested with, each in VENV/NAME.
 from_pypi() {
     name=$1 && shift
     if [ ! -e "$venv/$name/ready" ]; then
@@ -56,5 +56,6 @@ from_conda() {
 }
 from_pypi tensorflow 'tensorflow-cpu==2.22.*' 'keras==3.16.*' 'tf-keras==2.22.*' tensorboard
 from_pypi jax 'jax==0.10.*'
+from_pypi jupyter 'jupyterlab==4.*'
 from_conda torch python=3.12 pytorch-cpu numpy
 from_conda horovod 'horovod=0.28.1=*cpu*' 'tensorflow=2.15.*=cpu*' 'pytorch=2.1.*=cpu*'

@@ -93,13 +93,13 @@ class Lab:
             enter = self.switch.plug_in(name)
             # sshd listens on the host's own loopback, which only this way leads to.
             way_in = "bash -c 'exec 3<>/dev/tcp/127.0.0.1/%p; cat <&3 & exec cat >&3'"
-            way = enter
+            way = f"ProxyCommand {' '.join(enter)} {way_in}"
             if (relay := options.get("relay")) is not None:
                 options["relay"] = {**relay, "network": enter[1].partition("=")[2]}
-                way = ["nsenter", f"--net=/proc/{os.getpid()}/ns/net"]
+                way = ""
             own = StandInGpus(self.folder / f"gpus-{name}", gpus) if gpus else None
             settings = {
-                "ssh": f"ProxyCommand {' '.join(way)} {way_in}",
+                "ssh": way,
                 "isolation": f"mount -t sysfs sysfs /sys; {isolation}",  # with its own interfaces
                 **options,
             }
@@ -108,7 +108,9 @@ class Lab:
         return hosts
 
     def plug_in_laptop(self):
-        """Put the client in a namespace of its own, on the switch of the `machines`."""
+        """Give the client a namespace on the `machines`' switch. Its ssh stays outside."""
+        self.switch = self.switch or Switch(self._on_every_machine)
+        self.env["FERRY_SSH"] = f"nsenter --net=/proc/{os.getpid()}/ns/net {self.env['FERRY_SSH']}"
         self.on_laptop = self.switch.plug_in("laptop")
         self.command = [*self.on_laptop, *self.command]
 

@@ -31,11 +31,14 @@ class Relay:
         """Yields a function that waits for the stall. The link flows again after the block."""
         self._stall_at = self.sent + self.received + more_bytes
         yield lambda: eventually(lambda: not self._flowing.is_set())
-        self._stall_at = math.inf
-        self._flowing.set()
+        self.thaw()
 
     def freeze(self):
         self._stall_at = 0
+
+    def thaw(self):
+        self._stall_at = math.inf
+        self._flowing.set()
 
     def cut(self):
         while self._sockets:

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from gpuferry.agent.distributed import shards
 from gpuferry.agent.distributed.mirror import displaced
-from gpuferry.agent.distributed.progress import Progress
 from gpuferry.agent.distributed.muster import in_line_at
+from gpuferry.agent.distributed.progress import Progress
 from gpuferry.agent.distributed.shape import Shape, cast, gpus_of
 from gpuferry.agent.distributed.shards import Partition
 from gpuferry.agent.errors import FerryError

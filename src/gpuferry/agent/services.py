@@ -15,7 +15,7 @@ from typing import Callable
 from gpuferry.agent import tunnel
 from gpuferry.agent.commands import PYTHON_FLAGS
 from gpuferry.agent.errors import FerryError
-from gpuferry.agent.jobs import Job
+from gpuferry.agent.jobs import ATTEMPT_MARK, Job
 from gpuferry.agent.protocol import Channel
 from gpuferry.agent.sockets import is_same_user
 
@@ -55,17 +55,18 @@ def visit(job: Job, name: str, channel: Channel) -> None:
     if not (leader and leader.is_alive):
         raise FerryError(f"job {job.id} is not running", f"ferry show {job.id}")
     environ = os.fsdecode(Path(f"/proc/{leader.pid}/environ").read_bytes())
+    variables = dict(entry.partition("=")[::2] for entry in environ.split("\0") if "=" in entry)
+    # The shell is to count as one of the job's processes, but not the service that ends it.
+    variables.pop(ATTEMPT_MARK, None)
     code = (
-        f"import sys; sys.path.append({str(_LIBRARY)!r}); "
+        f"import os, sys; sys.path.append({str(_LIBRARY)!r}); "
+        f"os.environ[{ATTEMPT_MARK!r}] = {str(attempt.path)!r}; "
         "from _ferry_services import shell; shell.main(sys.argv[1:])"
     )
     visitor = subprocess.Popen(
         [sys.executable, *PYTHON_FLAGS, "-c", code, "--beside", str(leader.pid), name],
         cwd=worker.task.work / worker.plan.folder,
-        env={
-            **dict(entry.partition("=")[::2] for entry in environ.split("\0") if "=" in entry),
-            "FERRY_ATTEMPT_FOLDER": str(attempt.path),
-        },
+        env=variables,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

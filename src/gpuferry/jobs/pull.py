@@ -72,7 +72,12 @@ def pull(
 
 class _Pull:
     def __init__(
-        self, link: Link, job: KnownJob, reporter: Reporter, to: str | None, task: tuple[str, str] | None
+        self,
+        link: Link,
+        job: KnownJob,
+        reporter: Reporter,
+        to: str | None,
+        task: tuple[str, str] | None,
     ) -> None:
         self._link = link
         self._source = task[0] if task else job.id

@@ -71,7 +71,10 @@ class _Coordinator:
         self._feed = Feed(job, self._ensemble)
         earlier = Progress.of(job)
         self._progress = Progress(
-            self._attempt.number, started=earlier.started, tasks=earlier.tasks, former=earlier.former
+            self._attempt.number,
+            started=earlier.started,
+            tasks=earlier.tasks,
+            former=earlier.former,
         )
         self._is_stopping = False
         self._interrupted_at = -math.inf

@@ -13,9 +13,9 @@ from gpuferry.agent.distributed.shape import ROLES
 from gpuferry.agent.distributed.task_supervisor import Order
 from gpuferry.agent.distributed.wiring import Wiring
 from gpuferry.agent.errors import FerryError
-from gpuferry.agent.naming import host_name
 from gpuferry.agent.jobs import KILL, Job, Outcome, State
 from gpuferry.agent.launcher import Starter
+from gpuferry.agent.naming import host_name
 from gpuferry.agent.processes import Process
 from gpuferry.agent.records import Json
 

@@ -1,5 +1,6 @@
-"""All that patches TensorFlow and Keras for a loan. It runs in the script's own Python, 3.9 or newer,
-and imports nothing of ferry's but `runtime`.
+"""All that patches TensorFlow and Keras for a loan.
+
+It runs in the script's own Python, 3.9 or newer, and imports nothing of ferry's but `runtime`.
 """
 
 from __future__ import annotations
@@ -23,20 +24,24 @@ def begin(ticket: dict[str, Any]) -> None:
     lender, patches = loan = Lender(ticket), Patches()
     _current[:] = [loan]
 
-    def patch_tensorflow(tf: Any) -> None:
-        if loan in _current:
-            _say_if_untested("tensorflow")
-            import_module(f"{__name__}.connecting").install(tf, lender, patches)
+    imported = set()
 
-    def patch_keras(_: Any) -> None:
-        if loan in _current and sys.modules["keras"].backend.backend() == "tensorflow":
+    def patch(module: Any) -> None:
+        if loan not in _current:
+            return
+        imported.add(module.__name__)
+        if module.__name__ == "tensorflow":
+            _say_if_untested("tensorflow")
+            import_module(f"{__name__}.connecting").install(module, lender, patches)
+        # Each imports the other, so either may be the last to be whole.
+        if imported == set(TESTED) and sys.modules["keras"].backend.backend() == "tensorflow":
             keras = import_module(f"{__name__}.keras")
             keras.mind_the_stand_in(lender, patches)
             if _is_tested("tensorflow") and not _say_if_untested("keras"):
                 keras.stop_waiting_for_each_step(lender, patches)
 
-    after_import("tensorflow", patch_tensorflow)
-    after_import("keras", patch_keras)
+    for name in TESTED:
+        after_import(name, patch)
 
 
 def end() -> None:

@@ -25,21 +25,24 @@ def install(tf: Any, lender: Lender, patches: Patches) -> None:
     if context._initialized:
         _connect(tf, lender)
         return
-    connecting, has_begun = threading.RLock(), []
+    connecting, has_begun, is_done = threading.RLock(), threading.Event(), threading.Event()
 
-    @patches.around(type(context), "ensure_initialized")
-    def ensure_initialized(original: Any, self: Any) -> None:
-        if has_begun == ["done"] or self is not context:
-            return original(self)
-        with connecting:
-            if has_begun:
-                return original(self)
-            has_begun.append("under way")
-            try:
-                _connect(tf, lender)
-            except Exception as error:  # going on without the GPU is not what was asked for
-                raise SystemExit(f"error: could not use the borrowed GPU: {error}") from None
-            has_begun[:] = ["done"]
+    @patches.around(context, "ensure_initialized")
+    def ensure_initialized(original: Any) -> None:
+        if not is_done.is_set():
+            with connecting:  # connecting comes by here itself, and other threads are to wait
+                if not has_begun.is_set():
+                    has_begun.set()
+                    _connect_or_exit(tf, lender)
+                    is_done.set()
+        original()
+
+
+def _connect_or_exit(tf: Any, lender: Lender) -> None:
+    try:
+        _connect(tf, lender)
+    except Exception as error:  # which a script could catch, and go on without the GPU
+        raise SystemExit(f"error: could not use the borrowed GPU: {error}") from None
 
 
 def _connect(tf: Any, lender: Lender) -> None:
@@ -47,9 +50,12 @@ def _connect(tf: Any, lender: Lender) -> None:
     variables = {name: os.environ[name] for name in _FOR_THE_HOST if name in os.environ}
     worker = lender.ask("start", gpus.settings(tf), variables)
     gpus.pass_on_switches(tf, lender)
+    os.environ["TF_REMOTE_HANDLE_SKIP_WAIT_FOR_READY"] = "true"  # see `Functions.way_to_call`
     privacy.use_relay(lender.relay_url)
     with privacy.private_port(os.path.join(lender.socket_folder, relay.CLIENT)) as port:
-        cluster = tf.train.ClusterSpec({"worker": [worker], "localhost": [f"{relay.CLIENT}:{port}"]})
+        cluster = tf.train.ClusterSpec(
+            {"worker": [worker], "localhost": [f"{relay.CLIENT}:{port}"]}
+        )
         server = tf.train.ServerDef(
             cluster=cluster.as_cluster_def(),
             job_name="localhost",

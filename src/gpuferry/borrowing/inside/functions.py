@@ -29,7 +29,17 @@ class Functions:
         return name.startswith(("__inference", "__forward", "__backward"))
 
     def way_to_call(self, name: str, device: str, inputs: Any) -> tuple[str, str]:
-        """The device that is to start it, and the function to start."""
+        """The device that is to start it, and the function to start.
+
+        One that the host starts takes its turn there. Parts of one that starts here could overtake
+        the ops that make their inputs, so only then are those waited for.
+        """
+        device, name = self._way_to_call(name, device, inputs)
+        for tensor in () if device.startswith(THERE) else inputs:
+            tensor._shape_tuple()
+        return device, name
+
+    def _way_to_call(self, name: str, device: str, inputs: Any) -> tuple[str, str]:
         if not device.startswith(THERE):
             return device, name
         if name not in self._callers:  # it was traced before the loan
@@ -70,7 +80,7 @@ class Functions:
             original(context, each)
 
     def _device_for(self, node: Any) -> str:
-        """A GPU, or an op's colocation with a variable, needs no machine's name; nor has an export."""
+        """Without the host's name, which would end up in an export."""
         if node.op in self._host_ops:
             return HERE
         _, gpu, number = node.device.rpartition("/device:GPU:")
@@ -83,7 +93,10 @@ class Functions:
             self._compiled.add(name)
         for node in definition.node_def:
             values = node.attr.values()
-            called = [node.op, *(f.name for value in values for f in (value.func, *value.list.func))]
+            called = [
+                node.op,
+                *(f.name for value in values for f in (value.func, *value.list.func)),
+            ]
             if "localhost" in node.device or self._partly_here.intersection(called):
                 self._partly_here.add(name)
                 return

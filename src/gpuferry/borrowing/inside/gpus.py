@@ -79,7 +79,9 @@ def settings(tf: Any) -> list[Any]:
 def pass_on_switches(tf: Any, lender: Lender) -> None:
     """Those that TensorFlow keeps for a whole process."""
     is_deterministic = internal("util._pywrap_determinism").is_enabled()
-    lender.ask("switch", is_deterministic, tf.config.experimental.tensor_float_32_execution_enabled())
+    lender.ask(
+        "switch", is_deterministic, tf.config.experimental.tensor_float_32_execution_enabled()
+    )
 
 
 def name_logical_devices(tf: Any, lender: Lender) -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from contextlib import ExitStack
 from importlib import import_module
-from typing import Any, Callable
+from typing import Any
 
 
+@functools.lru_cache(None)
 def internal(name: str) -> Any:
     return import_module(f"tensorflow.python.{name}")
 

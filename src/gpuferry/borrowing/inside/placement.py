@@ -24,6 +24,7 @@ def install(tf: Any, lender: Lender, patches: Patches) -> None:
     _place_ops(tf, lender, patches)
     _rename_devices(tf, lender, patches)
     _keep_callbacks_here(patches)
+    _read_batches_without_waiting(patches)
 
     @patches.around(internal("training.saving.saveable_object_util"), "set_cpu0")
     def set_cpu0(original: Any, device: str) -> Any:
@@ -36,7 +37,8 @@ def _place_ops(tf: Any, lender: Lender, patches: Patches) -> None:
     host_ops, tensor = _host_ops(), internal("framework.ops").EagerTensor
     functions = Functions(tf, host_ops, patches)
     spec_of = functools.lru_cache(None)(tf.DeviceSpec.from_string)
-    execute_fast, failures = runtime.TFE_Py_FastPathExecute, []
+    execute_fast = runtime.TFE_Py_FastPathExecute
+    failures: list[Any] = []
 
     def place(op: str, scope: str, inputs: Any) -> str:
         if op in host_ops:
@@ -115,6 +117,19 @@ def _keep_callbacks_here(patches: Patches) -> None:
         unqueued = internal("eager.executor").new_executor(False, enable_streaming_enqueue=False)
         with eager.executor_scope(unqueued), eager.device(HERE):
             return original(*arguments)
+
+
+def _read_batches_without_waiting(patches: Patches) -> None:
+    """An iterator switches to the mode that is already on, and for that waits for the host."""
+    eager, runtime = internal("eager.context"), internal("pywrap_tfe")
+
+    @patches.around(eager, "execution_mode")
+    def execution_mode(original: Any, mode: Any) -> Any:
+        eager.ensure_initialized()
+        executor = runtime.TFE_ContextGetExecutorForThread(eager.context()._handle)
+        is_async = runtime.TFE_ExecutorIsAsync(executor)
+        runtime.TFE_DeleteExecutor(executor)
+        return original(None if mode == eager.SYNC and not is_async else mode)
 
 
 @functools.lru_cache(None)

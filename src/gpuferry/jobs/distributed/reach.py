@@ -77,7 +77,13 @@ def pull_all(
             for source in (*own, link):  # the last has them too, if the home is shared
                 try:
                     part = pull.pull(
-                        source, job, reporter, to=to, globs=globs, limit_bytes=left, task=(task["id"], task["folder"])
+                        source,
+                        job,
+                        reporter,
+                        to=to,
+                        globs=globs,
+                        limit_bytes=left,
+                        task=(task["id"], task["folder"]),
                     )
                 except FerryError as error:
                     problems.append(error.message)

@@ -74,7 +74,7 @@ def _serve(wire: Wire, is_over: Callable[[], bool], touch: Callable[[], None]) -
             passer.join(0.5)
     with suppress(WireDead):
         wire.send(EXIT + bytes([status]))
-    wire.drain(5)
+    wire.drain(1)
     return status
 
 

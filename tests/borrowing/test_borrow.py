@@ -1,0 +1,215 @@
+"""`ferry borrow` with the real TensorFlow, between two network namespaces. A CPU is lent."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import gpuferry
+from tests.bed import needs
+from tests.bed.waiting import eventually
+
+pytestmark = pytest.mark.heavy
+
+SCRIPTS = Path(__file__).with_name("scripts")
+COUNTING = """
+    import sys, tensorflow as tf
+    count = tf.Variable(0)
+    print(int(count))
+    for line in sys.stdin:
+        print("asking")
+        print(int(count.assign_add(1)))
+"""
+
+
+@pytest.fixture
+def python():
+    return os.environ.get("FERRY_TEST_TENSORFLOW") or needs.framework("tensorflow")
+
+
+@pytest.fixture
+def host(lab):
+    """It cannot see the project."""
+    [host] = lab.machines("gpu6", relay={}, isolation=f"mount -t tmpfs none {lab.project}")
+    lab.plug_in_laptop()
+    return host
+
+
+def borrowing(python, *words):
+    return "borrow", "--gpus=0", f"--python={python}", f"--local-python={python}", *words
+
+
+def start_counting(lab, python):
+    lab.write("count.py", COUNTING)
+    arguments = borrowing(python, "count.py")
+    client = lab.start(*arguments, stdin=subprocess.PIPE, env={"PYTHONUNBUFFERED": "1"})
+    assert client.stdout.readline() == b"0\n", client.stderr.read().decode()
+    return client
+
+
+def ask(client):
+    os.write(client.stdin.fileno(), b"\n")
+    assert client.stdout.readline() == b"asking\n"
+
+
+def files_in(folder):
+    names = (str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+    return sorted(re.sub(r"tfevents\..*", "", name) for name in names)
+
+
+def test_scripts_give_the_same_weights_and_files_as_without_it(lab, host, python):
+    plain = lab.folder / "plain"
+    shutil.copy(SCRIPTS / "training.py", lab.project)
+    shutil.copytree(lab.project, plain)
+    alone = lab.python("training.py", python=python, cwd=plain, start=True)
+    assert lab.ferry(*borrowing(python, "training.py")).stdout.startswith("/job:worker")
+    assert alone.communicate()[0].startswith(b"/job:localhost")
+
+    expected, found = (json.loads((f / "results.json").read_text()) for f in (plain, lab.project))
+    assert [name for name in expected if found[name] != expected[name]] == []
+    assert files_in(lab.project) == files_in(plain)
+    assert b"job:worker" not in (lab.project / "exported/saved_model.pb").read_bytes()
+    assert lab.json("ls", "--on=gpu6") == [] and not lab.task_processes()
+
+
+@pytest.mark.parametrize("place", ["ssh", "slurm"])
+def test_devices_behave_as_with_a_local_gpu(lab, python, place):
+    lab.cluster() if place == "slurm" else lab.machines("gpu6")
+    lab.plug_in_laptop()
+    shutil.copy(SCRIPTS / "devices.py", lab.project)
+    dead_proxy = {"https_proxy": "http://127.0.0.1:9"}
+    places = json.loads(lab.ferry(*borrowing(python, "devices.py"), env=dead_proxy).stdout)
+    assert places.pop("names") == ["/device:GPU:0"] * 2 and places.pop("growth")
+    assert places.pop("cpu") == ["job:localhost", 6]
+    assert list(places.values()) == [["job:worker", 6]] * 6
+
+
+def test_the_work_is_done_by_the_hosts_process_and_fit_does_not_wait_for_each_step(
+    lab, host, python
+):
+    lab.write(
+        "work.py",
+        """
+        import sys, time, keras, numpy as np, tensorflow as tf
+        a = tf.ones((1500, 1500)); float(a[0, 0]); print(time.process_time()); input()
+        for _ in range(100): b = a @ a
+        print(time.process_time() + 0 * float(b[0, 0])); input()
+        model = keras.Sequential([keras.Input((1000,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        model.fit(np.random.rand(1000, 1000), np.ones(1000), batch_size=1, epochs=4, verbose=0)
+        """,
+    )
+    client = lab.start(
+        *borrowing(python, "work.py"), stdin=subprocess.PIPE, env={"PYTHONUNBUFFERED": "1"}
+    )
+
+    def processor_s():
+        here = float(client.stdout.readline())
+        stats = (Path(f"/proc/{pid}/stat").read_text().split() for pid in lab.task_processes())
+        there = sum(int(fields[13]) for fields in stats) / os.sysconf("SC_CLK_TCK")
+        os.write(client.stdin.fileno(), b"\n")
+        return here, there
+
+    here, there = (
+        after - before for before, after in zip(processor_s(), processor_s(), strict=True)
+    )
+    assert there > 5 * here
+    before = host.relay.received
+    assert client.wait() == 0
+    # The data once rather than four times, and far less than an answer for each of 4,000 steps.
+    assert host.relay.sent < 8_000_000 and host.relay.received - before < 400_000
+
+
+def test_another_user_finds_no_way_to_either_server(lab, host, python):
+    snoop = ["setpriv", "--reuid=1234", "--regid=1234", "--clear-groups", "/usr/bin/python3", "-c"]
+    snoop.append((SCRIPTS / "neighbour.py").read_text())
+    networks = [lab.on_laptop, host.enter]
+    neighbours = [
+        subprocess.Popen([*enter, *snoop], stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd="/")
+        for enter in networks
+    ]
+    client = start_counting(lab, python)
+    for findings in [json.loads(neighbour.communicate(b"\n")[0]) for neighbour in neighbours]:
+        assert findings["answered"] == [] and findings["open_to_the_network"] == []
+        assert {"407", "PermissionError"} <= set(findings["refusals"])
+    ask(client)
+    assert client.stdout.readline() == b"1\n"
+
+
+def test_a_short_drop_keeps_the_variables_and_a_frozen_link_is_an_error(lab, host, python):
+    client = start_counting(lab, python)
+    host.relay.freeze()
+    ask(client)
+    host.relay.cut()
+    host.relay.thaw()
+    assert client.stdout.readline() == b"1\n"
+    host.relay.freeze()
+    ask(client)
+    assert client.wait() == 125
+    assert b"nothing has come from gpu6 for 12 s" in client.stderr.read()
+    eventually(lambda: not lab.task_processes(), timeout_s=60)
+
+
+def test_ctrl_c_works_on_a_frozen_link(lab, host, python):
+    client = start_counting(lab, python)
+    host.relay.freeze()
+    ask(client)
+    os.killpg(client.pid, signal.SIGINT)
+    assert client.wait() == 130 and b"nothing has come" not in client.stderr.read()
+
+
+def test_the_end_of_the_worker_is_an_error_that_says_why(lab, host, python):
+    client = start_counting(lab, python)
+    lab.ferry("cancel", "latest")
+    ask(client)
+    assert client.wait() == 125 and b"it is cancelled" in client.stderr.read()
+
+
+def test_a_gpu_that_tensorflow_cannot_use_never_turns_into_the_cpu(lab, python):
+    lab.machines("gpu6", gpus=1)
+    lab.host("plain")
+    lab.plug_in_laptop()
+    lab.write("count.py", COUNTING)
+    words = [word for word in borrowing(python, "count.py") if word != "--gpus=0"]
+    assert "TensorFlow finds no GPU on gpu6" in lab.ferry(*words, status=125).stderr
+    assert "no NVIDIA GPU" in lab.ferry("borrow", "--on=plain", *words[1:], status=125).stderr
+    assert lab.json("gpus")[0]["state"] == "free"
+
+
+def test_loans_come_and_go_within_a_program(lab, host, python):
+    text = f"""
+        import gpuferry, tensorflow as tf
+        def where():
+            print(tf.add(1, 1).device.split("/")[1], len(tf.config.list_physical_devices("GPU")))
+        own = tf.Variable(5)
+        for _ in range(2):
+            with gpuferry.borrow("gpu6", unless_local=True, gpus=0, python="{python}") as loan:
+                assert gpuferry.borrow("gpu6", gpus=0, python="{python}") is loan
+                where()
+                lent = tf.Variable(own + 1)
+                own.assign(lent)
+            where()
+        print(int(own))
+    """
+    lab.write("main.py", textwrap.dedent(text))
+    ours = [str(Path(gpuferry.__file__).parents[1]), *(p for p in sys.path if "site-packages" in p)]
+    done = lab.python("main.py", python=python, env={"PYTHONPATH": os.pathsep.join(ours)})
+    assert done.stdout == "job:worker 1\njob:localhost 0\n" * 2 + "7\n"
+    assert not lab.task_processes()
+
+
+def test_an_unknown_keras_gets_a_note_and_the_plain_path(lab, host, python):
+    lab.write(
+        "keras/__init__.py",
+        "class backend: backend = lambda: 'tensorflow'\nclass Model: pass\n__version__ = '9.0'",
+    )
+    lab.write("main.py", "import keras, tensorflow as tf; print(tf.add(1, 1).device)")
+    done = lab.ferry(*borrowing(python, "main.py"))
+    assert "keras 9.0 is not a tested release" in done.stderr and "job:worker" in done.stdout
