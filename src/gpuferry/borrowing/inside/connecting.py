@@ -50,7 +50,7 @@ def _connect(tf: Any, lender: Lender) -> None:
     variables = {name: os.environ[name] for name in _FOR_THE_HOST if name in os.environ}
     worker = lender.ask("start", gpus.settings(tf), variables)
     gpus.pass_on_switches(tf, lender)
-    os.environ["TF_REMOTE_HANDLE_SKIP_WAIT_FOR_READY"] = "true"  # see `Functions.way_to_call`
+    os.environ["TF_REMOTE_HANDLE_SKIP_WAIT_FOR_READY"] = "true"  # `placement` waits instead
     privacy.use_relay(lender.relay_url)
     with privacy.private_port(os.path.join(lender.socket_folder, relay.CLIENT)) as port:
         cluster = tf.train.ClusterSpec(

@@ -29,17 +29,7 @@ class Functions:
         return name.startswith(("__inference", "__forward", "__backward"))
 
     def way_to_call(self, name: str, device: str, inputs: Any) -> tuple[str, str]:
-        """The device that is to start it, and the function to start.
-
-        One that the host starts takes its turn there. Parts of one that starts here could overtake
-        the ops that make their inputs, so only then are those waited for.
-        """
-        device, name = self._way_to_call(name, device, inputs)
-        for tensor in () if device.startswith(THERE) else inputs:
-            tensor._shape_tuple()
-        return device, name
-
-    def _way_to_call(self, name: str, device: str, inputs: Any) -> tuple[str, str]:
+        """The device that is to start it, and the function to start."""
         if not device.startswith(THERE):
             return device, name
         if name not in self._callers:  # it was traced before the loan

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from gpuferry.borrowing.inside.functions import Functions
-from gpuferry.borrowing.inside.lender import HERE, Lender
+from gpuferry.borrowing.inside.lender import HERE, THERE, Lender
 from gpuferry.borrowing.inside.patches import Patches, internal
 
 # Files, input pipelines and the tables that those use, Python callbacks, prints and summaries.
@@ -21,7 +21,7 @@ _MODULES_OF_HOST_OPS = (
 
 
 def install(tf: Any, lender: Lender, patches: Patches) -> None:
-    _place_ops(tf, lender, patches)
+    _Placer(tf, lender, patches)
     _rename_devices(tf, lender, patches)
     _keep_callbacks_here(patches)
     _read_batches_without_waiting(patches)
@@ -32,54 +32,81 @@ def install(tf: Any, lender: Lender, patches: Patches) -> None:
         return original(device.replace("/job:worker", "/job:localhost"))
 
 
-def _place_ops(tf: Any, lender: Lender, patches: Patches) -> None:
-    runtime, context = internal("pywrap_tfe"), internal("eager.context").context()
-    host_ops, tensor = _host_ops(), internal("framework.ops").EagerTensor
-    functions = Functions(tf, host_ops, patches)
-    spec_of = functools.lru_cache(None)(tf.DeviceSpec.from_string)
-    execute_fast = runtime.TFE_Py_FastPathExecute
-    failures: list[Any] = []
+class _Placer:
+    """Every eager op and function call passes one of two functions on its way to the runtime."""
 
-    def place(op: str, scope: str, inputs: Any) -> str:
-        if op in host_ops:
+    def __init__(self, tf: Any, lender: Lender, patches: Patches) -> None:
+        self._tf = tf
+        self._lender = lender
+        self._context = internal("eager.context").context()
+        self._tensor = internal("framework.ops").EagerTensor
+        self._functions = Functions(tf, _host_ops(), patches)
+        self._spec_of = functools.lru_cache(None)(tf.DeviceSpec.from_string)
+        self._has_failed = False
+        runtime = internal("pywrap_tfe")
+        patches.around(runtime, "TFE_Py_FastPathExecute")(self._execute_fast)
+        patches.around(runtime, "TFE_Py_Execute")(self._execute)
+        patches.around(runtime, "TFE_Py_ExecuteCancelable")(self._execute)
+        patches.around(internal("eager.core"), "_status_to_exception")(self._note_failure)
+
+    def _place(self, op: str, scope: str, inputs: Any) -> str:
+        if op in _host_ops():
             return HERE
-        if not lender.default_device:
-            context.ensure_initialized()
-        if failures:
-            failures.clear()
-            _wait_for_a_new_stream(tf)
-            failures.clear()
-        if scope or op in functions:
-            return scope or lender.default_device
-        for x in inputs:
-            if type(x) is tensor and x.dtype in (tf.string, tf.variant) and x.device == HERE:
+        if not self._lender.default_device:
+            self._context.ensure_initialized()
+        if self._has_failed:
+            self._has_failed = False
+            _wait_for_a_new_stream(self._tf)
+            self._has_failed = False
+        for x in () if op in self._functions else inputs:
+            if type(x) is self._tensor and x.dtype is self._tf.resource:
+                return str(x.device)  # as TensorFlow would decide anyway
+            is_opaque = type(x) is self._tensor and x.dtype in (self._tf.string, self._tf.variant)
+            if is_opaque and not scope and x.device == HERE:
                 return HERE
-        return lender.default_device
+        return scope or self._lender.default_device
 
-    def execute_fast_in_place(*arguments: Any) -> Any:
-        state = context._thread_local_data
+    def _execute_fast(self, original: Any, *arguments: Any) -> Any:
+        """Its arguments are inputs and attributes, in any form that converts to them."""
+        state = self._context._thread_local_data
         scope = state.device_name, state.device_spec
-        device = place(arguments[1], scope[0], arguments)
-        state.device_name, state.device_spec = device, spec_of(device)
+        device = self._place(arguments[1], scope[0], arguments)
+        if not device.startswith(THERE) and self._may_be_there(arguments):
+            raise internal("eager.core")._FallbackException  # to `_execute`, with plain tensors
+        state.device_name, state.device_spec = device, self._spec_of(device)
         try:
-            return execute_fast(*arguments)
+            return original(*arguments)
         finally:
             state.device_name, state.device_spec = scope
 
-    def execute(original: Any, handle: Any, scope: str, op: Any, inputs: Any, *rest: Any) -> Any:
-        op = tf.compat.as_str(op)
-        device = place(op, scope, inputs)
-        if op in functions:
-            device, op = functions.way_to_call(op, device, inputs)
+    def _execute(
+        self, original: Any, handle: Any, scope: str, op: Any, inputs: Any, *rest: Any
+    ) -> Any:
+        op = self._tf.compat.as_str(op)
+        device = self._place(op, scope, inputs)
+        if op in self._functions:
+            device, op = self._functions.way_to_call(op, device, inputs)
+        if not device.startswith(THERE) and self._may_be_there(inputs):
+            # What the host starts takes its turn there. What starts here could overtake that.
+            self._context.executor.wait()
+            for tensor in inputs:
+                tensor._shape_tuple()  # which another thread may have asked for
         return original(handle, device, op, inputs, *rest)
 
-    patches.set(runtime, "TFE_Py_FastPathExecute", execute_fast_in_place)
-    for name in ("TFE_Py_Execute", "TFE_Py_ExecuteCancelable"):
-        patches.around(runtime, name)(execute)
+    def _may_be_there(self, values: Any) -> bool:
+        for value in values:
+            if type(value) is self._tensor:
+                is_there = value.device.startswith(THERE)
+            elif isinstance(value, (list, tuple)):
+                is_there = self._may_be_there(value)
+            else:
+                is_there = hasattr(value, "__tf_tensor__")  # such as a variable
+            if is_there:
+                return True
+        return False
 
-    @patches.around(internal("eager.core"), "_status_to_exception")
-    def note_failure(original: Any, status: Any) -> Any:
-        failures.extend([status] * (status.code != tf.errors.OUT_OF_RANGE))
+    def _note_failure(self, original: Any, status: Any) -> Any:
+        self._has_failed |= status.code != self._tf.errors.OUT_OF_RANGE
         return original(status)
 
 

@@ -3,6 +3,7 @@
 import dis
 import io
 import linecache
+from operator import methodcaller
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
@@ -29,10 +30,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.sources: dict[str, list[str]] = {}
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, CodeType):
+        if isinstance(value, CodeType) and value.co_filename:
             self.modules.update(_imports_in(value))
             self.sources[value.co_filename] = linecache.getlines(value.co_filename)
-        elif isinstance(value, ModuleType):
+            # cloudpickle may leave the file's name out, and tracebacks need it.
+            naming = methodcaller("replace", co_filename=value.co_filename)
+            return naming, (value.replace(co_filename=""),)
+        if isinstance(value, ModuleType):
             self.modules.add(value.__name__)
         else:
             owner = value if callable(value) else type(value)
