@@ -188,11 +188,18 @@ def test_loans_come_and_go_within_a_program(lab, host, python):
         import gpuferry, tensorflow as tf
         def where():
             print(tf.add(1, 1).device.split("/")[1], len(tf.config.list_physical_devices("GPU")))
-        own = tf.Variable(5)
+        own = tf.Variable(0)
+        try:
+            gpuferry.borrow("gpu6")
+        except gpuferry.FerryError as error:
+            assert "variables already" in error.message
+            own = None
         for _ in range(2):
             with gpuferry.borrow("gpu6", unless_local=True, gpus=0, python="{python}") as loan:
                 assert gpuferry.borrow("gpu6", gpus=0, python="{python}") is loan
                 where()
+                with tf.device("/CPU:0"):
+                    own = tf.Variable(5) if own is None else own
                 lent = tf.Variable(own + 1)
                 own.assign(lent)
             where()

@@ -66,6 +66,11 @@ def borrow(
         earlier.close()
     if unless_local and script.has_own_gpu(sys.executable):
         return Loan()
+    if inside.would_spoil_variables():
+        raise FerryError(
+            "this program has TensorFlow variables already, and borrowing would make them unusable",
+            "borrow before making any model; in a notebook, restart the kernel first",
+        )
     broker, ticket = _hire_broker(wish)
     _loans[:] = [loan := Loan(broker, wish)]
     atexit.register(loan.close)

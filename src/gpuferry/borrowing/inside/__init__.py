@@ -9,6 +9,7 @@ import sys
 from importlib import import_module
 from typing import Any
 
+from gpuferry.borrowing.inside import connecting
 from gpuferry.borrowing.inside.lender import Lender
 from gpuferry.borrowing.inside.patches import Patches
 from gpuferry.runtime.library._ferry_hooks import after_import
@@ -32,11 +33,11 @@ def begin(ticket: dict[str, Any]) -> None:
         imported.add(module.__name__)
         if module.__name__ == "tensorflow":
             _say_if_untested("tensorflow")
-            import_module(f"{__name__}.connecting").install(module, lender, patches)
+            connecting.install(module, lender, patches)
         # Each imports the other, so either may be the last to be whole.
         if imported == set(TESTED) and sys.modules["keras"].backend.backend() == "tensorflow":
             keras = import_module(f"{__name__}.keras")
-            keras.mind_the_stand_in(lender, patches)
+            keras.adapt(lender, patches)
             if _is_tested("tensorflow") and not _say_if_untested("keras"):
                 keras.stop_waiting_for_each_step(lender, patches)
 
@@ -49,6 +50,10 @@ def end() -> None:
         lender, patches = _current.pop()
         patches.undo()
         lender.hang_up()
+
+
+def would_spoil_variables() -> bool:
+    return "tensorflow" in sys.modules and connecting.would_spoil_variables()
 
 
 def is_active() -> bool:

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import functools
+import gc
 import os
 import tempfile
 import threading
+from contextlib import suppress
 from typing import Any
 
 from gpuferry.borrowing.inside import gpus, placement
 from gpuferry.borrowing.inside.lender import HERE, Lender
 from gpuferry.borrowing.inside.patches import Patches, internal
-from gpuferry.runtime.services import privacy, relay
+from gpuferry.runtime.services import listening, privacy, relay
 
 _FOR_THE_HOST = (
     *("TF_DETERMINISTIC_OPS", "TF_CUDNN_DETERMINISTIC", "TF_CUDNN_USE_AUTOTUNE", "TF_XLA_FLAGS"),
     *("TF_FORCE_GPU_ALLOW_GROWTH", "TF_GPU_ALLOCATOR", "TF_GPU_THREAD_MODE"),
 )
+
+# This process's own server, which cannot be stopped, and so serves every loan.
+_own_address: list[str] = []
+_own_folder = functools.lru_cache(None)(listening.socket_folder)
 
 
 def install(tf: Any, lender: Lender, patches: Patches) -> None:
@@ -23,7 +30,7 @@ def install(tf: Any, lender: Lender, patches: Patches) -> None:
     gpus.install(tf, lender, patches)
     placement.install(tf, lender, patches)
     if context._initialized:
-        _connect(tf, lender)
+        _connect(tf, lender, patches)
         return
     connecting, has_begun, is_done = threading.RLock(), threading.Event(), threading.Event()
 
@@ -33,39 +40,67 @@ def install(tf: Any, lender: Lender, patches: Patches) -> None:
             with connecting:  # connecting comes by here itself, and other threads are to wait
                 if not has_begun.is_set():
                     has_begun.set()
-                    _connect_or_exit(tf, lender)
+                    _connect_or_exit(tf, lender, patches)
                     is_done.set()
         original()
 
 
-def _connect_or_exit(tf: Any, lender: Lender) -> None:
+def _connect_or_exit(tf: Any, lender: Lender, patches: Patches) -> None:
     try:
-        _connect(tf, lender)
+        _connect(tf, lender, patches)
     except Exception as error:  # which a script could catch, and go on without the GPU
         raise SystemExit(f"error: could not use the borrowed GPU: {error}") from None
 
 
-def _connect(tf: Any, lender: Lender) -> None:
+def _connect(tf: Any, lender: Lender, patches: Patches) -> None:
     context = internal("eager.context").context()
     variables = {name: os.environ[name] for name in _FOR_THE_HOST if name in os.environ}
     worker = lender.ask("start", gpus.settings(tf), variables)
     gpus.pass_on_switches(tf, lender)
     os.environ["TF_REMOTE_HANDLE_SKIP_WAIT_FOR_READY"] = "true"  # `placement` waits instead
     privacy.use_relay(lender.relay_url)
-    with privacy.private_port(os.path.join(lender.socket_folder, relay.CLIENT)) as port:
-        cluster = tf.train.ClusterSpec(
-            {"worker": [worker], "localhost": [f"{relay.CLIENT}:{port}"]}
-        )
-        server = tf.train.ServerDef(
-            cluster=cluster.as_cluster_def(),
-            job_name="localhost",
-            protocol="grpc",
-            default_session_config=context.config,
-        )
-        context.set_server_def(server)
-        context.ensure_initialized()
+    patches.on_undo(os.environ.pop, "grpc_proxy", None)
+    own_socket = os.path.join(_own_folder().name, relay.CLIENT)
+    os.symlink(own_socket, os.path.join(lender.socket_folder, relay.CLIENT))
+    if _own_address:  # from an earlier loan
+        context.update_server_def(_cluster(tf, worker))
+    else:
+        with privacy.private_port(own_socket) as port:
+            _own_address.append(f"{relay.CLIENT}:{port}")
+            context.set_server_def(_cluster(tf, worker))
+            context.ensure_initialized()
+    patches.on_undo(_leave, tf)
     gpus.name_logical_devices(tf, lender)
     _prove_that_files_stay(tf)
+
+
+def _leave(tf: Any) -> None:
+    context = internal("eager.context").context()
+    with suppress(tf.errors.OpError):
+        context.update_server_def(_cluster(tf, None))
+    context._clear_caches()
+    internal("eager.context")._device_parsing_cache.clear()
+
+
+def _cluster(tf: Any, worker: str | None) -> Any:
+    jobs = {"localhost": _own_address, **({"worker": [worker]} if worker else {})}
+    return tf.train.ServerDef(
+        cluster=tf.train.ClusterSpec(jobs).as_cluster_def(),
+        job_name="localhost",
+        protocol="grpc",
+        default_session_config=internal("eager.context").context().config,
+    )
+
+
+def would_spoil_variables() -> bool:
+    """The first loan replaces the local devices, and TensorFlow then ignores, without a word,
+    whatever is assigned to a variable that was made on them.
+    """
+    if _own_address or not internal("eager.context").context()._initialized:
+        return False
+    gc.collect()
+    variable = internal("ops.resource_variable_ops").BaseResourceVariable
+    return any(issubclass(type(each), variable) for each in gc.get_objects())
 
 
 def _prove_that_files_stay(tf: Any) -> None:

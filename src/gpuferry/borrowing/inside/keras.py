@@ -16,9 +16,10 @@ from gpuferry.borrowing.inside.patches import Patches
 _REPORTING_S = 1
 
 
-def mind_the_stand_in(lender: Lender, patches: Patches) -> None:
-    """A CPU that is listed as a GPU has no cuDNN, and Keras would not compile for it."""
-    if lender.lends_cpu:
+def adapt(lender: Lender, patches: Patches) -> None:
+    if state := sys.modules.get("keras.src.backend.common.global_state"):
+        patches.on_undo(state.set_global_attribute, "global_seed_generator", None)  # a variable
+    if lender.lends_cpu:  # listed as a GPU, but with no cuDNN, and not one that Keras compiles for
         rnn = sys.modules.get("keras.src.backend.tensorflow.rnn")
         trainer = sys.modules["keras"].Model
         for owner, name in ((rnn, "_is_gpu_available"), (trainer, "_resolve_auto_jit_compile")):

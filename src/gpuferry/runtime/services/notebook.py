@@ -1,4 +1,4 @@
-"""JupyterLab for `ferry notebook`, with no TCP port: neither its own, nor its kernels'.
+"""JupyterLab for `ferry notebook`, on private unix sockets: its own, and its kernels'.
 
 Usage: IDLE_S
 """
