@@ -6,18 +6,30 @@ The public surface is the `ferry` command, and what `__all__` names. Every modul
 TYPE_CHECKING = False  # everything is imported late, since `ferry` itself starts here
 if TYPE_CHECKING:
     from gpuferry.agent.errors import FerryError
-    from gpuferry.api.borrowed import borrow
-    from gpuferry.api.functions import Executor, remote
+    from gpuferry.api.borrowed import Loan, borrow
+    from gpuferry.api.functions import Executor, RemoteFunction, remote
     from gpuferry.api.job import Job, run
     from gpuferry.runtime.library.gpuferry import shards
 
-__all__ = ["Executor", "FerryError", "Job", "borrow", "remote", "run", "shards"]
+__all__ = [
+    "Executor",
+    "FerryError",
+    "Job",
+    "Loan",
+    "RemoteFunction",
+    "borrow",
+    "remote",
+    "run",
+    "shards",
+]
 __version__ = "0.1.0"
 
 _HOMES = {
     "Executor": "api.functions",
     "FerryError": "agent.errors",
     "Job": "api.job",
+    "Loan": "api.borrowed",
+    "RemoteFunction": "api.functions",
     "borrow": "api.borrowed",
     "remote": "api.functions",
     "run": "api.job",

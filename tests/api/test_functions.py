@@ -212,8 +212,8 @@ def test_a_script_that_uses_the_api_also_runs_as_a_job(lab, gpu6):
         "main.py",
         """
         import gpuferry
-        with gpuferry.borrow("elsewhere"):
-            print(list(gpuferry.remote(on="elsewhere")(abs).map([-1])))
+        with gpuferry.borrow("elsewhere"), gpuferry.Executor(on="elsewhere") as pool:
+            print(list(gpuferry.remote(on="elsewhere")(abs).map(pool.map(int, ["-1"]))))
         """,
     )
     assert lab.ferry("run", "main.py").stdout == "[1]\n"
@@ -228,3 +228,16 @@ def test_functions_run_in_a_slurm_allocation(lab):
         """
     assert program(lab, text).stdout == "n1 0\n"
     eventually(lambda: slurm.jobs() == ["COMPLETED"])
+
+
+def test_what_is_bound_to_a_function_is_fresh_and_so_are_the_files_that_it_reads(lab, gpu6):
+    lab.write("rate", "1")
+    text = """
+        from functools import partial
+        def train(model, _): model.append(0); return len(model), open("rate").read()
+        with gpuferry.Executor(2) as pool:
+            print([pool.submit(partial(train, []), n).result() for n in range(2)])
+            open("rate", "w").write("2")
+            print(pool.submit(train, [], 0).result())
+        """
+    assert program(lab, text).stdout == "[(1, '1'), (1, '1')]\n(1, '2')\n"

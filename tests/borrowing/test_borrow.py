@@ -195,8 +195,9 @@ def test_loans_come_and_go_within_a_program(lab, host, python):
             assert "variables already" in error.message
             own = None
         for _ in range(2):
-            with gpuferry.borrow("gpu6", unless_local=True, gpus=0, python="{python}") as loan:
-                assert gpuferry.borrow("gpu6", gpus=0, python="{python}") is loan
+            with gpuferry.borrow("gpu6", unless_local=True, gpus=0, python="{python}"):
+                with gpuferry.borrow("gpu6", gpus=0, python="{python}"):
+                    pass
                 where()
                 with tf.device("/CPU:0"):
                     own = tf.Variable(5) if own is None else own

@@ -223,3 +223,16 @@ def test_after_a_resume_on_another_host_the_code_is_no_output(lab, gpu6):
     assert [path.name for path in (lab.runs / "latest").iterdir()] == ["checkpoint"]
     lab.write("train.py", "print('new', open('checkpoint').read())")
     assert lab.ferry("run", "--on", "gpu4", "--from", "latest", "train.py").stdout == "new xx\n"
+
+
+def test_an_edit_that_was_fetched_and_then_undone_is_undone_here_too(lab):
+    gate, waiting = lab.gate()
+    model = lab.write("model", "first")
+    write = "open('model', 'w').write({!r}); print()\n".format
+    lab.write("train.py", f"{write('second')}{waiting}\n{write('first')}")
+    lab.first_line(job := lab.detach("--to=.", "train.py"))
+    lab.ferry("pull", job)
+    assert model.read_text() == "second"
+    gate.touch()
+    lab.ferry("wait", job)
+    assert model.read_text() == "first"

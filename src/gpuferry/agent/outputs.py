@@ -24,6 +24,12 @@ def find(job: Job, store: Store) -> Tree:
         for path, entry in present.items()
         if path not in on_the_way_to_mounts and _differs(job, path, entry, baseline.get(path))
     }
+    # One that is back as it was has to replace the edit that was fetched.
+    changed |= {
+        path
+        for path, *_ in _fetched(job)
+        if path in present and path in baseline and not present[path].is_like(baseline[path])
+    }
     changed -= {
         p for p, entry in job.task.borrowed().items() if p in changed and entry.is_like(present[p])
     }
@@ -31,13 +37,18 @@ def find(job: Job, store: Store) -> Tree:
     return {path: present[path] for path in sorted(changed)}
 
 
-def unfetched(job: Job, store: Store) -> Tree:
+def _fetched(job: Job) -> set[tuple[str, int, int]]:
     fetched: set[tuple[str, int, int]] = set()
     for name in files.names_in(job.path / "fetched"):
         if record := records.read(job.path / "fetched" / name):
             fetched.update(
                 (path, size, mtime_ns) for path, (size, mtime_ns) in record["files"].items()
             )
+    return fetched
+
+
+def unfetched(job: Job, store: Store) -> Tree:
+    fetched = _fetched(job)
     return {
         path: entry
         for path, entry in find(job, store).items()

@@ -20,28 +20,28 @@ if TYPE_CHECKING:
 
     from gpuferry.api.keywords import Resources
 
-_loans: list[Loan] = []
+_holdings: list[tuple[Any, subprocess.Popen[str]]] = []  # what was asked for, and its broker
 
 
 class Loan:
-    """A borrowed GPU. It goes back after a `with` block, on `close()`, or when the program ends."""
+    """What `borrow` returns. The GPU goes back on `close()`, when the program ends, or after the
+    `with` block of the call that took it.
+    """
 
-    def __init__(self, broker: subprocess.Popen[str] | None = None, wish: Any = None) -> None:
-        self._broker = broker
-        self._wish = wish
+    _holding: object = None
+    _has_taken_it = False
 
     def __enter__(self) -> Loan:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        if self._has_taken_it:
+            self.close()
 
     def close(self) -> None:
         """The tensors and variables that are there are lost with it."""
-        if broker := self._broker:
-            self._broker = None
-            inside.end()
-            _dismiss(broker)
+        if self._holding in _holdings:
+            _give_back()
 
 
 def borrow(
@@ -55,15 +55,18 @@ def borrow(
     With `unless_local`, only if this machine has none. Under `ferry run` or `ferry borrow`, which
     have provided one, it does nothing.
     """
-    if "FERRY_JOB" in os.environ or (inside.is_active() and not _loans):
+    if "FERRY_JOB" in os.environ or (inside.is_active() and not _holdings):
         return Loan()
     from gpuferry.api import keywords
 
     wish = keywords.typed({**options, "on": on}, {"on", *keywords.Resources.__optional_keys__})
-    if _loans and _loans[0]._wish == wish and inside.is_active() and inside.is_connected():
-        return _loans[0]  # a notebook's cell is run again
-    for earlier in _loans:
-        earlier.close()
+    loan, place = Loan(), {key: wish[key] for key in wish.keys() - {"quiet", "verbose"}}
+    if _holdings and inside.is_connected():  # as when a notebook's cell is run again
+        if place != _holdings[0][0]:
+            raise FerryError("this program has borrowed a GPU already", "close() that loan first")
+        loan._holding = _holdings[0]
+        return loan
+    _give_back()
     if unless_local and script.has_own_gpu(sys.executable):
         return Loan()
     if inside.would_spoil_variables():
@@ -72,7 +75,8 @@ def borrow(
             "borrow before making any model; in a notebook, restart the kernel first",
         )
     broker, ticket = _hire_broker(wish)
-    _loans[:] = [loan := Loan(broker, wish)]
+    _holdings.append((place, broker))
+    loan._holding, loan._has_taken_it = _holdings[0], True
     atexit.register(loan.close)
     try:
         inside.begin(ticket)
@@ -80,6 +84,15 @@ def borrow(
         loan.close()
         raise
     return loan
+
+
+def _give_back() -> None:
+    while _holdings:
+        broker = _holdings.pop()[1]
+        try:
+            inside.end()
+        finally:
+            _dismiss(broker)
 
 
 def _hire_broker(wish: Any) -> tuple[subprocess.Popen[str], Any]:
@@ -114,3 +127,6 @@ def _dismiss(broker: subprocess.Popen[str]) -> None:
     with suppress(OSError), broker.stdin:
         print(file=broker.stdin)  # closing is not enough, since a fork may hold the pipe open
     broker.wait()
+
+
+os.register_at_fork(after_in_child=_holdings.clear)  # so that its exit ends no loan

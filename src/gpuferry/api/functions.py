@@ -7,6 +7,8 @@ import functools
 import os
 import sys
 import threading
+import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
@@ -14,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 from gpuferry.api import keywords
 from gpuferry.jobs import sessions
 from gpuferry.jobs.functions.pool import Pool
+from gpuferry.runtime.library import _ferry_in_place as in_place
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -27,6 +30,9 @@ _sharing = threading.Lock()
 
 class Executor(concurrent.futures.Executor):
     """Makes calls on up to `max_workers` workers, each a job with these `options`."""
+
+    def __new__(cls, *_: Any, **__: Any) -> Any:
+        return in_place.Executor() if "FERRY_JOB" in os.environ else super().__new__(cls)
 
     def __init__(self, max_workers: int = 1, **options: Unpack[keywords.ForFunctions]) -> None:
         if max_workers < 1:
@@ -43,6 +49,32 @@ class Executor(concurrent.futures.Executor):
         **kwargs: _Parameters.kwargs,
     ) -> Future[_Result]:
         return self._pool.submit(fn, args, kwargs)
+
+    def map(
+        self,
+        fn: Callable[..., _Result],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        **_: Any,
+    ) -> Iterator[_Result]:
+        """As any executor's, except that Ctrl-C also interrupts the calls that have begun."""
+        futures = deque(self.submit(fn, *arguments) for arguments in zip(*iterables, strict=False))
+        began = time.monotonic()
+
+        def results() -> Iterator[_Result]:
+            try:
+                while futures:
+                    futures[0].exception(timeout and began + timeout - time.monotonic())
+                    yield futures.popleft().result()
+            except KeyboardInterrupt:
+                for future in reversed(futures):
+                    self._pool.abandon(future)
+                raise
+            finally:
+                for future in futures:
+                    future.cancel()
+
+        return results()
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._pool.close(wait=wait, cancel_futures=cancel_futures)
@@ -70,6 +102,9 @@ class RemoteFunction(Generic[_Parameters, _Result]):
         except KeyboardInterrupt:
             self._executor()._pool.abandon(future)
             raise
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        raise TypeError(f"{name} is a method; pass it to an Executor, or make it a function")
 
     def submit(self, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Future[_Result]:
         """Start a call, and return at once."""
@@ -107,10 +142,8 @@ def remote(
 ) -> Callable[[Callable[_Parameters, _Result]], RemoteFunction[_Parameters, _Result]]: ...
 def remote(function: Any = None, /, *, max_workers: int = 1, **options: Any) -> Any:
     """Have a function's calls made on a target. Functions with the same options share workers."""
-    if os.environ.get("FERRY_IN_WORKER"):
-        from gpuferry.runtime.library._ferry_in_place import InPlace
-
-        return InPlace(function) if function else InPlace
+    if "FERRY_JOB" in os.environ:
+        return in_place.remote(function)
     if function is not None and not callable(function):
         raise TypeError(f"remote() takes keywords only, as in on={function!r}")
     typed = keywords.typed(options, keywords.ForFunctions.__optional_keys__)

@@ -46,7 +46,7 @@ for name in "tensorflow", "tensorflow-cpu":
 """
 
 
-class Loan:
+class Broker:
     def __init__(self, session: Session, gpus: list[Json], folder: str, voice: Voice) -> None:
         self._session = session
         self._voice = voice
@@ -100,7 +100,7 @@ class Loan:
 
 
 @contextmanager
-def borrowed(typed: Json, python: str, voice: Voice) -> Iterator[Loan]:
+def borrowed(typed: Json, python: str, voice: Voice) -> Iterator[Broker]:
     """`python` is the script's interpreter."""
     try:
         privacy.prove_possible()
@@ -123,7 +123,7 @@ def borrowed(typed: Json, python: str, voice: Voice) -> Iterator[Loan]:
         if not details["gpus"] and spec.options.gpus != (None, 0):
             hint = f"ferry doctor --on {host}; or --gpus 0 to borrow its CPU"
             raise FerryError(f"TensorFlow finds no GPU on {host}", hint)
-        loan = Loan(session, details["gpus"], sockets, voice)
+        loan = Broker(session, details["gpus"], sockets, voice)
         try:
             yield loan
         finally:

@@ -77,7 +77,7 @@ def _active_python() -> str:
     return shutil.which("python3") or sys.executable
 
 
-def _pass_signals(loan: broker.Loan, child: "subprocess.Popen[bytes]") -> None:
+def _pass_signals(loan: broker.Broker, child: "subprocess.Popen[bytes]") -> None:
     """The terminal sends its own to the script too."""
     presses = [-float("inf")]
 

@@ -11,6 +11,7 @@ import click
 from gpuferry import backends
 from gpuferry.agent import files
 from gpuferry.agent.errors import FerryError, UsageError
+from gpuferry.agent.records import Json
 from gpuferry.cli import parameters
 from gpuferry.cli.attended import Detached
 from gpuferry.cli.output import voice
@@ -39,7 +40,12 @@ def notebook(job: str | None, here: int | None, no_browser: bool, **given: Any) 
     """
     with ExitStack() as stack:
         session, options = _rejoin(job, given, stack) if job else _start(given, stack)
-        token = (session.details() or {})["token"]
+        try:
+            token = (session.details() or {})["token"]
+        except FerryError:
+            if job and session.has_ended.is_set():
+                return ending.conclude(session.backend.storage, session.job, options, voice)
+            raise
         session.is_let_go = True  # from here on there may be work in it, which only Ctrl-C ends
         listener = ports.leading_to(lambda: session.dial()[1], here or _USUAL_PORT)
         link = (
@@ -69,7 +75,9 @@ def notebook(job: str | None, here: int | None, no_browser: bool, **given: Any) 
 
 def _start(given: dict[str, Any], stack: ExitStack) -> tuple[Session, Options]:
     spec = sessions.with_idle_limit(sessions.spec_for("notebook", parameters.typed(given)))
-    options = spec.options._replace(to=spec.options.to if given["to"] else str(spec.project))
+    # What the configuration says of a training's outputs is not meant for edits.
+    own: Json = {"to": str(spec.project), "outputs": (), "no_pull": False}
+    options = spec.options._replace(**{k: v for k, v in own.items() if not given[k]})
     return stack.enter_context(sessions.started(spec._replace(options=options), voice)), options
 
 

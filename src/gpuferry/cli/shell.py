@@ -31,9 +31,10 @@ def shell(job: str | None, **given: Any) -> int:
     with sessions.started(spec, voice) as session:
         session.details()
         if converse(session) is None and not session.has_ended.wait(3):
+            session.is_let_go = True
             raise FerryError(
-                f"lost the shell on {session.job.target.name}",
-                f"ferry pull {session.job.id} fetches what you wrote there",
+                f"lost the shell on {session.job.target.name}, which goes on until it is idle",
+                f"ferry shell {session.job.id}, ferry logs or ferry pull, when the link is back",
             )
         session.has_ended.wait()
         return ending.conclude(session.backend.storage, session.job, spec.options, voice)

@@ -13,16 +13,16 @@ y = (x.sum(axis=1) > 0).astype("int64")
 results = {}
 
 
-def new_model(kind=keras.Sequential):
+def new_model(kind=keras.Sequential, jit_compile="auto"):
     keras.utils.set_random_seed(1)
     layers = [keras.layers.Dense(8, "tanh"), keras.layers.Dropout(0.2), keras.layers.Dense(1)]
     model = kind([keras.Input((4,)), keras.layers.BatchNormalization(), *layers])
-    model.compile("adam", "mse", metrics=["mae"])
+    model.compile("adam", "mse", metrics=["mae"], jit_compile=jit_compile)
     return model
 
 
-def fit(name, *data, kind=keras.Sequential, **options):
-    model = new_model(kind)
+def fit(name, *data, kind=keras.Sequential, jit_compile="auto", **options):
+    model = new_model(kind, jit_compile)
     history = model.fit(*data, epochs=2, verbose=0, **options).history
     results[name] = [history, [weight.tolist() for weight in model.get_weights()]]
     return model
@@ -57,6 +57,7 @@ fit(
     tf.data.TFRecordDataset(tf.data.Dataset.list_files("*.tfrecord")).map(parse).batch(16),
 )
 fit("generator", batches(), steps_per_epoch=10)
+fit("compiled, as on a GPU", x[:320], y[:320], jit_compile=True)
 fit("random step", x[:320], y[:320], kind=Noisy)
 losses = results["each batch"] = []
 watcher = keras.callbacks.LambdaCallback(

@@ -40,16 +40,14 @@ def install(tf: Any, lender: Lender, patches: Patches) -> None:
             with connecting:  # connecting comes by here itself, and other threads are to wait
                 if not has_begun.is_set():
                     has_begun.set()
-                    _connect_or_exit(tf, lender, patches)
-                    is_done.set()
+                    try:
+                        _connect(tf, lender, patches)
+                        is_done.set()
+                    except BaseException as error:
+                        lender.default_device, lender.failure = "", repr(error)
+                if lender.failure:  # not an Exception, which a script might shrug off
+                    raise SystemExit(f"error: could not use the borrowed GPU: {lender.failure}")
         original()
-
-
-def _connect_or_exit(tf: Any, lender: Lender, patches: Patches) -> None:
-    try:
-        _connect(tf, lender, patches)
-    except Exception as error:  # which a script could catch, and go on without the GPU
-        raise SystemExit(f"error: could not use the borrowed GPU: {error}") from None
 
 
 def _connect(tf: Any, lender: Lender, patches: Patches) -> None:

@@ -20,6 +20,7 @@ class Lender:
         self.lends_cpu = not ticket["gpus"]  # which then stands in for one GPU
         self.gpus: list[dict[str, Any]] = ticket["gpus"] or [{"device_name": "a remote CPU"}]
         self.default_device = ""  # until it is connected, and if the script hides every GPU
+        self.failure: str | None = None  # to connect, which every op is then to raise
         self._control: socket.socket | None = None
         self._asking = threading.Lock()
 
@@ -41,7 +42,7 @@ class Lender:
 
     def answers(self) -> bool:
         try:
-            return bool(self.ask("describe"))
+            return not self.failure and bool(self.ask("describe"))
         except OSError:
             return False
 

@@ -50,10 +50,10 @@ class _Placer:
         patches.around(internal("eager.core"), "_status_to_exception")(self._note_failure)
 
     def _place(self, op: str, scope: str, inputs: Any) -> str:
-        if op in _host_ops():
-            return HERE
         if not self._lender.default_device:
             self._context.ensure_initialized()
+        if op in _host_ops():
+            return HERE
         if self._has_failed:
             self._has_failed = False
             _wait_for_a_new_stream(self._tf)

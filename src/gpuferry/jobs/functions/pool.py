@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from types import FunctionType
 from typing import Any
 
 from gpuferry.agent.errors import FerryError
@@ -49,9 +50,12 @@ class Pool:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             self._surroundings = self._surveyor.survey(code.modules | values.modules)
             path = [os.path.relpath(folder, start) for folder in self._surveyor.search_path()]
-            self._queue.append(call := Call(code, values, path, self._surroundings, Future()))
+            self._queue.append(
+                call := Call(code, _slot_for(function), values, path, self._surroundings, Future())
+            )
             self._changed.notify_all()
-            if self._seats < min(self._most_workers, len(self._queue) + len(self._running)):
+            calls = len(self._queue) + sum(not future.done() for future in self._running)
+            if self._seats < min(self._most_workers, calls):
                 self._add_thread()
         return call.future
 
@@ -114,7 +118,8 @@ class Pool:
             with self._changed:
                 if self._has_work():
                     needs = (self._queue[0].needs, self._surroundings)
-                    if not any(map(ready.surroundings.suffice_for, needs)):
+                    is_fit = any(map(ready.surroundings.suffice_for, needs))
+                    if not is_fit or ready.has_read_an_edited_file():
                         self._voice.say("starting a new worker, for other packages or edited files")
                         return None
                     if (call := self._queue.popleft()).future.set_running_or_notify_cancel():
@@ -143,6 +148,14 @@ class Pool:
         for call in waiting:
             if call.future.set_running_or_notify_cancel():
                 call.future.set_exception(error)
+
+
+def _slot_for(function: Any) -> str | None:
+    """As in a process pool, globals last from call to call, and what is bound to a function not."""
+    plain = getattr(function, "local", function)
+    if type(plain) is not FunctionType or plain.__closure__:
+        return None
+    return f"{plain.__module__}.{plain.__qualname__}"
 
 
 def _is_ending() -> bool:

@@ -1,6 +1,7 @@
 """One worker, from the client's side: a job that makes one call at a time."""
 
 import codecs
+import os
 import pickle
 import signal
 import sys
@@ -30,6 +31,7 @@ class RemoteTraceback(Exception):
 
 class Call(NamedTuple):
     function: Pickled
+    slot: str | None  # under which a worker may keep the function, with its globals
     arguments: Pickled
     search_path: list[str]
     needs: Surroundings
@@ -71,7 +73,8 @@ class Worker:
         self.surroundings = surroundings
         self._session = session
         self._wire = session.connect(Wire(service.PATIENCE_S))
-        self._known: set[str] = set()
+        self._kept: dict[str, str] = {}  # the hash of what is in each slot
+        self._read_there: list[str] = []
         self._has_died = False
         decoder = codecs.getincrementaldecoder("utf-8")
         self._streams = {
@@ -85,6 +88,14 @@ class Worker:
             self._next_result(0)
         return not self._has_died
 
+    def has_read_an_edited_file(self) -> bool:
+        job = self._session.job
+        for path in self._read_there:
+            with suppress(OSError):
+                if os.stat(os.path.join(job.project or "", path)).st_ctime > job.submitted:
+                    return True
+        return False
+
     def make(self, call: Call, is_abandoned: Callable[[], bool]) -> None:
         try:
             self._send(call)
@@ -93,10 +104,12 @@ class Worker:
                 if is_abandoned() and not was_interrupted:
                     was_interrupted = True
                     self._wire.send(service.INTERRUPT)
-            has_returned, content, traceback = pickle.loads(reply)
+            has_returned, content, traceback, opened = pickle.loads(reply)
+            self._read_there += opened
             if not has_returned:
                 raise self._exception(content, traceback)
-            self._known.add(files.digest_of(call.function.content))
+            if call.slot:
+                self._kept[call.slot] = files.digest_of(call.function.content)
             value = pickle.loads(content)
         except WireDead:
             call.future.set_exception(self._loss())
@@ -121,10 +134,10 @@ class Worker:
             ending.fetch_outputs(session.backend.storage, session.job, options, voice)
 
     def _send(self, call: Call) -> None:
-        key = files.digest_of(call.function.content)
-        is_new = key not in self._known
+        kept = self._kept.pop(call.slot or "", None)  # until this call shows that it has arrived
+        is_new = not kept or kept != files.digest_of(call.function.content)
         request = {
-            "key": key,
+            "slot": call.slot,
             "function": call.function.content * is_new,
             "arguments": call.arguments.content,
             "sources": {**(call.function.sources if is_new else {}), **call.arguments.sources},

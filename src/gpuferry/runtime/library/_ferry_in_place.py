@@ -1,11 +1,14 @@
-"""What `remote` and `borrow` give inside a job."""
+"""The Python API inside a job, which is already where the GPU is."""
 
 import functools
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Callable, Iterable, Iterator
 
 
-class InPlace:
+class RemoteFunction:
+    def __class_getitem__(cls, _: object) -> type:
+        return cls
+
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function)
         self.local = function
@@ -25,8 +28,28 @@ class InPlace:
         return iter(list(map(self, *iterables)))
 
 
-class NoLoan:
-    def __enter__(self) -> "NoLoan":
+def remote(function: Any = None, **_: object) -> Any:
+    return RemoteFunction(function) if function else RemoteFunction
+
+
+class Executor(ThreadPoolExecutor):
+    def __init__(self, max_workers: int = 1, **_: object) -> None:
+        super().__init__(1)
+
+
+def run(*_: object, **__: object) -> None:
+    raise RuntimeError("to start or find jobs from a job, add gpuferry to its requirements")
+
+
+Job = run
+
+
+def borrow(*_: object, **__: object) -> "Loan":
+    return Loan()
+
+
+class Loan:
+    def __enter__(self) -> "Loan":
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -20,11 +20,7 @@ class FerryError(Exception):
     pass
 
 
-def remote(function: "Any" = None, **_: object) -> "Any":
-    """A job is already where the GPU is, so the function is called in place."""
-    return __import__("_ferry_in_place").InPlace(function) if function else remote
-
-
-def borrow(*_: object, **__: object) -> "Any":
-    """A job has its own GPU."""
-    return __import__("_ferry_in_place").NoLoan()
+def __getattr__(name: str) -> "Any":
+    if name not in ("remote", "RemoteFunction", "Executor", "borrow", "Loan", "run", "Job"):
+        raise AttributeError("module 'gpuferry' has no attribute " + repr(name))
+    return getattr(__import__("_ferry_in_place"), name)

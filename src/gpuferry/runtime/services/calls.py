@@ -13,13 +13,14 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 _BUNDLED = os.path.join(os.path.dirname(os.path.dirname(__file__)), "cloudpickle", "__init__.py")
+_MOST_WATCHED = 1000
 
 
 def answer(connection: Connection) -> None:
-    """Each request gets a pickle of (whether it returned, the value's pickle, any traceback)."""
+    """A reply has whether it returned, the value's pickle, any traceback, and the files read."""
     cloudpickle = _clients_cloudpickle()
     functions: dict[str, Any] = {}  # kept, so that their globals last from call to call
-    os.environ["FERRY_IN_WORKER"] = "1"
+    opened = _watch_reads()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     for request in iter(connection.recv_bytes, b""):
         try:
@@ -31,7 +32,8 @@ def answer(connection: Connection) -> None:
             reply = False, _pickle_if_possible(cloudpickle, error), _traceback_of(error)
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
-        connection.send_bytes(pickle.dumps(reply))
+        connection.send_bytes(pickle.dumps((*reply, opened)))
+        opened.clear()
 
 
 def _call(request: dict[str, Any], functions: dict[str, Any]) -> Any:
@@ -40,10 +42,31 @@ def _call(request: dict[str, Any], functions: dict[str, Any]) -> Any:
     ]
     for name, lines in request["sources"].items():
         linecache.cache[name] = (0, None, lines, name)
-    if request["function"]:
-        functions[request["key"]] = pickle.loads(request["function"])
+    slot = request["slot"]
+    function = pickle.loads(request["function"]) if request["function"] else functions[slot]
+    if slot:
+        functions[slot] = function
     arguments, keywords = pickle.loads(request["arguments"])
-    return functions[request["key"]](*arguments, **keywords)
+    return function(*arguments, **keywords)
+
+
+def _watch_reads() -> list[str]:
+    """Gathers the project's files that Python opens, so that the client can tell of an edit."""
+    top = os.path.join(
+        os.path.dirname(os.path.dirname(os.environ["FERRY_ATTEMPT_FOLDER"])), "work/"
+    )
+    opened: list[str] = []
+    seen: set[str] = set()
+
+    def on_event(event: str, details: tuple[Any, ...]) -> None:
+        if event == "open" and isinstance(details[0], (str, os.PathLike)):
+            path = os.path.abspath(os.fsdecode(details[0]))
+            if path.startswith(top) and path not in seen and len(seen) < _MOST_WATCHED:
+                seen.add(path)
+                opened.append(path[len(top) :])
+
+    sys.addaudithook(on_event)
+    return opened
 
 
 def _in_project(folder: str, start: str = os.getcwd()) -> str:

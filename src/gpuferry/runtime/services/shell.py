@@ -37,7 +37,8 @@ def main(arguments: list[str]) -> int:
     wire = Wire(PATIENCE_S, _WINDOW_BYTES)
     if arguments[0] == "--beside":
         listening.offer(wire, {}, arguments[2])
-        return _serve(wire, lambda: not os.path.exists(f"/proc/{arguments[1]}"), lambda: None)
+        job = f"/proc/{arguments[1]}"
+        return _serve(wire, lambda: wire.is_dead or not os.path.exists(job), lambda: None)
     idleness = Idleness(float(arguments[0]))
     return _serve(listening.offer(wire, {}), idleness.has_lasted, idleness.touch)
 
@@ -49,10 +50,13 @@ def _serve(wire: Wire, is_over: Callable[[], bool], touch: Callable[[], None]) -
         return 1
 
     def pass_out(kind: bytes, output: int) -> None:
-        with suppress(OSError, WireDead):
+        with suppress(OSError):
             for data in iter(lambda: os.read(output, 65536), b""):
                 touch()
-                wire.send(kind + data)
+                with suppress(WireDead):
+                    wire.send(kind + data)
+                if wire.is_dead:  # what it runs goes on, into the job's log
+                    os.write(1, data)
 
     def pass_in() -> None:
         with suppress(OSError, WireDead):
@@ -62,7 +66,7 @@ def _serve(wire: Wire, is_over: Callable[[], bool], touch: Callable[[], None]) -
 
     passers = [listening.in_background(pass_out, *output) for output in outputs.items()]
     listening.in_background(pass_in)
-    while shell.poll() is None and not (wire.is_dead or is_over()):
+    while shell.poll() is None and not is_over():
         with suppress(subprocess.TimeoutExpired):
             shell.wait(0.25)
     if shell.poll() is None:
