@@ -1,5 +1,6 @@
 """`@remote` and `Executor`, through a real sshd."""
 
+import os
 import signal
 import sys
 import textwrap
@@ -137,7 +138,10 @@ def test_the_worker_gets_the_versions_that_are_installed_here(lab, gpu6):
 
 @pytest.mark.heavy
 def test_a_host_with_another_python_gets_the_clients(lab):
-    lab.host(python=needs.oldest_python(), env=lab.online)
+    python = lab.host(env=lab.online).bin / "python3"
+    python.unlink()
+    python.symlink_to(os.path.realpath(needs.oldest_python()))
+    (lab.folder / "gpu6/pyvenv.cfg").unlink()
     text = "print(gpuferry.remote(on='gpu6')(lambda: sys.version_info[:2])())"
     assert program(lab, text, env=lab.online).stdout == f"{sys.version_info[:2]}\n"
     text = f"gpuferry.remote(on='gpu6', python='{needs.oldest_python()}')(int)()"

@@ -88,7 +88,7 @@ def test_devices_behave_as_with_a_local_gpu(lab, python, place):
     places = json.loads(lab.ferry(*borrowing(python, "devices.py"), env=dead_proxy).stdout)
     assert places.pop("names") == ["/device:GPU:0"] * 2 and places.pop("growth")
     assert places.pop("cpu") == ["job:localhost", 6]
-    assert list(places.values()) == [["job:worker", 6]] * 6
+    assert list(places.values()) == [["job:worker", 6]] * 9
 
 
 def test_the_work_is_done_by_the_hosts_process_and_fit_does_not_wait_for_each_step(

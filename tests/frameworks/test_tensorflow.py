@@ -164,6 +164,10 @@ def test_tensorboard_follows_a_job_and_profile_traces_every_worker(lab):
 
     at_first = eventually(epochs)
     eventually(lambda: epochs() > at_first, 60)
-    traces = lab.json("profile", "--for=1s", job)["files"]
-    assert link.startswith("http://127.0.0.1:") and len(traces) == 2
-    assert all(b"Collective" in (lab.runs / job / trace).read_bytes() for trace in traces)
+    assert link.startswith("http://127.0.0.1:")
+
+    def traced_all_reduces():
+        traces = lab.json("profile", "--for=1s", job)["files"]
+        return [b"Collective" in (lab.runs / job / trace).read_bytes() for trace in traces]
+
+    eventually(lambda: traced_all_reduces() == [True, True], 120)  # a busy second may hold no step

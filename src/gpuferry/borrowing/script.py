@@ -25,7 +25,8 @@ def has_own_gpu(python: str) -> bool:
 def _main(words: list[str]) -> None:
     sys.path[0] = os.getcwd() if words[0] == "-m" else os.path.dirname(os.path.realpath(words[0]))
     _import_gpuferry()
-    importlib.import_module("gpuferry.borrowing.inside").begin(json.loads(os.environ.pop(TICKET)))
+    inside = importlib.import_module("gpuferry.borrowing.inside")
+    inside.begin(json.loads(os.environ.pop(TICKET)))
     report = sys.excepthook
     sys.excepthook = lambda kind, error, frames: report(
         kind, error.with_traceback(_the_scripts(frames)), _the_scripts(frames)
@@ -36,6 +37,7 @@ def _main(words: list[str]) -> None:
     else:
         sys.argv = words
         runpy.run_path(os.path.abspath(words[0]), run_name="__main__")
+    inside.settle()
 
 
 def _import_gpuferry() -> None:

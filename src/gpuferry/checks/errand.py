@@ -47,7 +47,7 @@ def run(
     needs = _framework_needs(spec)
     lines = [*needs.index_options, *needs.requirements]
     if with_keras and not any("tensorflow" in line.lower() for line in (*lines, *options.with_)):
-        lines.append("keras")  # which TensorFlow brings in the version that it needs
+        lines += ["keras", "scipy"]  # TensorFlow brings its own Keras; on JAX, Keras needs SciPy
     if needs.python and needs.python[0].isdigit():
         options = options._replace(python=options.python or needs.python)
     contents = {script.name: script.read_bytes() for script in _SCRIPTS.glob("[a-z]*.py")}

@@ -106,7 +106,7 @@ class Link:
                 time.sleep(backoff_s)
 
     def close(self) -> None:
-        self._closed = True
+        self._closed, self.on_trouble = True, lambda _: None
         self._session.close()
         self._transport.close()
 

@@ -31,7 +31,9 @@ class Program(NamedTuple):
 
     @property
     def as_typed(self) -> list[str]:
-        return [*{MODULE: ["-m"], SERVICE: ["ferry"]}.get(self.kind, []), *self.words]
+        if self.kind == SERVICE:
+            return ["ferry", self.words[0]]
+        return ["-m", *self.words] if self.kind == MODULE else list(self.words)
 
     @property
     def command(self) -> list[str]:

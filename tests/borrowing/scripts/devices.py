@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+import time
 
 import tensorflow as tf
 
@@ -33,6 +34,30 @@ try:
     tf.function(lambda at: tf.gather([1.0], at) * weight, autograph=False)(tf.constant(7)).numpy()
 except tf.errors.InvalidArgumentError:
     note("after an error", weight * 2)
+
+
+@tf.function
+def checked_step(loss):
+    weight.assign_add(0 * tf.debugging.check_numerics(loss, "diverged"))
+
+
+def fit_with_a_bad_label():
+    model = tf.keras.Sequential([tf.keras.Input((1,)), tf.keras.layers.Dense(2)])
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    model.fit(((tf.ones((1, 1)), tf.constant([label])) for label in (0, 0, 7, 0, 0)), verbose=0)
+
+
+for fail_unread in (
+    lambda: checked_step(tf.constant(float("nan"))),
+    lambda: tf.debugging.check_numerics(weight / 0, "diverged"),
+    fit_with_a_bad_label,
+):
+    try:
+        fail_unread()
+        time.sleep(0.2)
+        (weight + 1).numpy()
+    except tf.errors.InvalidArgumentError:
+        note(f"after unread error {len(places)}", weight * 2)
 
 
 @tf.function

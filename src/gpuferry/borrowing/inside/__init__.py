@@ -48,8 +48,16 @@ def begin(ticket: dict[str, Any]) -> None:
 def end() -> None:
     while _current:
         lender, patches = _current.pop()
-        patches.undo()
-        lender.hang_up()
+        try:
+            lender.settle()
+        finally:
+            patches.undo()
+            lender.hang_up()
+
+
+def settle() -> None:
+    for lender, _ in _current:
+        lender.settle()
 
 
 def would_spoil_variables() -> bool:

@@ -178,7 +178,7 @@ class _Pace:
         while sum(steps for _, steps, _ in self._on_their_way) > self.most:
             sent_at, steps, result = self._on_their_way.popleft()
             asked_at = time.monotonic()
-            result._shape_tuple()  # which comes with the host's word that the steps are done
+            _ = result.shape  # which comes with the host's word that the steps are done
             has_waited = time.monotonic() - asked_at > 0.001
             if has_waited and time.monotonic() - sent_at > _LONGEST_LEAD_S:
                 self.most = max(self.most - steps, 2)

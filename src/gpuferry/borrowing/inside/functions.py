@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpuferry.borrowing.inside.lender import HERE, THERE
+from gpuferry.borrowing.inside.lender import HERE, THERE, is_there
 from gpuferry.borrowing.inside.patches import Patches, internal
 
 _COMPILE = "_XlaMustCompile"
@@ -36,7 +36,7 @@ class Functions:
             self._examine(self._context.get_function_def(name))
         handles = (self._tf.resource, self._tf.variant)
         is_partly_here = name in self._partly_here or any(
-            x.dtype in handles and x.device == HERE for x in inputs
+            x.dtype in handles and not is_there(x) for x in inputs
         )
         if not (is_partly_here or name in self._compiled):
             return device, name

@@ -5,12 +5,20 @@ from __future__ import annotations
 import json
 import socket
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from gpuferry.runtime.services import relay
 
 HERE = "/job:localhost/replica:0/task:0/device:CPU:0"
 THERE = "/job:worker/replica:0/task:0"
+
+
+def is_there(tensor: Any) -> bool:
+    try:
+        return bool(tensor.device.startswith(THERE))
+    except ValueError:  # the op that was to make it has failed there
+        return True
 
 
 class Lender:
@@ -21,6 +29,7 @@ class Lender:
         self.gpus: list[dict[str, Any]] = ticket["gpus"] or [{"device_name": "a remote CPU"}]
         self.default_device = ""  # until it is connected, and if the script hides every GPU
         self.failure: str | None = None  # to connect, which every op is then to raise
+        self.settle: Callable[[], None] = lambda: None  # raises if an op has failed unseen
         self._control: socket.socket | None = None
         self._asking = threading.Lock()
 

@@ -6,11 +6,11 @@ No device scope is entered, so constants stay here until they are used, and ever
 from __future__ import annotations
 
 import functools
-from contextlib import suppress
 from typing import Any
 
 from gpuferry.borrowing.inside.functions import Functions
-from gpuferry.borrowing.inside.lender import HERE, THERE, Lender
+from gpuferry.borrowing.inside.lender import HERE, THERE, Lender, is_there
+from gpuferry.borrowing.inside.outcomes import Outcomes
 from gpuferry.borrowing.inside.patches import Patches, internal
 
 # Files, input pipelines and the tables that those use, Python callbacks, prints and summaries.
@@ -42,27 +42,24 @@ class _Placer:
         self._tensor = internal("framework.ops").EagerTensor
         self._functions = Functions(tf, _host_ops(), patches)
         self._spec_of = functools.lru_cache(None)(tf.DeviceSpec.from_string)
-        self._has_failed = False
+        self._outcomes = Outcomes(tf, patches)
+        lender.settle = self._outcomes.look
         runtime = internal("pywrap_tfe")
         patches.around(runtime, "TFE_Py_FastPathExecute")(self._execute_fast)
         patches.around(runtime, "TFE_Py_Execute")(self._execute)
         patches.around(runtime, "TFE_Py_ExecuteCancelable")(self._execute)
-        patches.around(internal("eager.core"), "_status_to_exception")(self._note_failure)
 
     def _place(self, op: str, scope: str, inputs: Any) -> str:
         if not self._lender.default_device:
             self._context.ensure_initialized()
+        self._outcomes.before_op()
         if op in _host_ops():
             return HERE
-        if self._has_failed:
-            self._has_failed = False
-            _wait_for_a_new_stream(self._tf)
-            self._has_failed = False
         for x in () if op in self._functions else inputs:
             if type(x) is self._tensor and x.dtype is self._tf.resource:
                 return str(x.device)  # as TensorFlow would decide anyway
             is_opaque = type(x) is self._tensor and x.dtype in (self._tf.string, self._tf.variant)
-            if is_opaque and not scope and x.device == HERE:
+            if is_opaque and not scope and not is_there(x):
                 return HERE
         return scope or self._lender.default_device
 
@@ -75,9 +72,12 @@ class _Placer:
             raise internal("eager.core")._FallbackException  # to `_execute`, with plain tensors
         state.device_name, state.device_spec = device, self._spec_of(device)
         try:
-            return original(*arguments)
+            results = original(*arguments)
         finally:
             state.device_name, state.device_spec = scope
+        if device.startswith(THERE):
+            self._outcomes.after_op(arguments[1], results)
+        return results
 
     def _execute(
         self, original: Any, handle: Any, scope: str, op: Any, inputs: Any, *rest: Any
@@ -88,34 +88,23 @@ class _Placer:
             device, op = self._functions.way_to_call(op, device, inputs)
         if not device.startswith(THERE) and self._may_be_there(inputs):
             # What the host starts takes its turn there. What starts here could overtake that.
-            self._context.executor.wait()
-            for tensor in inputs:
-                tensor._shape_tuple()  # which another thread may have asked for
-        return original(handle, device, op, inputs, *rest)
+            self._outcomes.wait()
+        results = original(handle, device, op, inputs, *rest)
+        if device.startswith(THERE):
+            self._outcomes.after_op(op, results)
+        return results
 
     def _may_be_there(self, values: Any) -> bool:
         for value in values:
             if type(value) is self._tensor:
-                is_there = value.device.startswith(THERE)
+                may_be = is_there(value)
             elif isinstance(value, (list, tuple)):
-                is_there = self._may_be_there(value)
+                may_be = self._may_be_there(value)
             else:
-                is_there = hasattr(value, "__tf_tensor__")  # such as a variable
-            if is_there:
+                may_be = hasattr(value, "__tf_tensor__")  # such as a variable
+            if may_be:
                 return True
         return False
-
-    def _note_failure(self, original: Any, status: Any) -> Any:
-        self._has_failed |= status.code != self._tf.errors.OUT_OF_RANGE
-        return original(status)
-
-
-def _wait_for_a_new_stream(tf: Any) -> None:
-    """After an op fails there, so does what follows it, until gRPC has begun anew."""
-    for _ in range(3):
-        with suppress(tf.errors.OpError):
-            tf.raw_ops.Neg(x=1.0).numpy()
-            return
 
 
 def _rename_devices(tf: Any, lender: Lender, patches: Patches) -> None:

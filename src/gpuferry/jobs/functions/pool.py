@@ -1,5 +1,6 @@
 """Calls in a queue, and the workers that come and go for them. Each worker has a thread here."""
 
+import inspect
 import os
 import sys
 import threading
@@ -43,6 +44,9 @@ class Pool:
     def submit(
         self, function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]
     ) -> Future[Any]:
+        plain = getattr(function, "local", function)
+        if inspect.isgeneratorfunction(plain) or inspect.iscoroutinefunction(plain):
+            raise TypeError("a remote function must return its result, not yield it or be async")
         code, values = pickled(function), pickled((arguments, keywords))
         start = self._spec.project / self._spec.folder
         with self._changed:

@@ -69,9 +69,10 @@ def _serve(wire: Wire, is_over: Callable[[], bool], touch: Callable[[], None]) -
     while shell.poll() is None and not is_over():
         with suppress(subprocess.TimeoutExpired):
             shell.wait(0.25)
-    if shell.poll() is None:
+    status = 0 if shell.returncode is None else shell.returncode
+    status = 128 - status if status < 0 else status
+    if shell.returncode is None:
         os.killpg(shell.pid, signal.SIGHUP)
-    status = 128 - shell.wait() if shell.wait() < 0 else shell.wait()
     for passer in passers:  # not for ever: what it has left running may hold them open
         passer.join(0.5)
         while passer.is_alive() and wire.backlog_bytes >= _WINDOW_BYTES and not wire.is_dead:

@@ -1,0 +1,86 @@
+"""Seeing to it that an op's failure is raised.
+
+An op is sent without waiting, and TensorFlow tells of its failure only to whoever reads its result.
+So each result is looked at: some ops later, or before anything else comes back from the host.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from gpuferry.borrowing.inside.lender import is_there
+from gpuferry.borrowing.inside.patches import Patches, internal
+
+_MOST_UNSEEN = 16  # each holds on to memory there
+_ONLY_STORES = re.compile(r"Assign.*|Destroy.*|Resource(Sparse)?Apply.*|DisableCopyOnRead")
+
+
+class Outcomes:
+    def __init__(self, tf: Any, patches: Patches) -> None:
+        self._tf = tf
+        self._unseen: deque[Any] = deque()
+        self._raised: str | None = None  # since the last op
+        patches.around(internal("eager.core"), "_status_to_exception")(self._note)
+        patches.around(internal("framework.ops")._EagerTensorBase, "_numpy")(self._read)
+
+    def before_op(self) -> None:
+        """After a failure there, all that follows it fails alike, until gRPC has begun anew."""
+        if (raised := self._raised) is None:
+            return
+        self._raised = None
+        try:
+            self.look()
+        except self._tf.errors.OpError as error:
+            if error.message not in raised:
+                raise
+        for _ in range(3):
+            self._raised = None
+            with suppress(self._tf.errors.OpError):
+                self._tf.raw_ops.Neg(x=1.0).numpy()
+                break
+        self._raised = None
+
+    def after_op(self, op: str, results: Any) -> None:
+        first = next(iter(results), None) if isinstance(results, (list, tuple)) else results
+        if first is not None:
+            self._unseen.append(first)
+            self.look(_MOST_UNSEEN)
+        elif not _ONLY_STORES.fullmatch(op):
+            self.wait()
+
+    def look(self, but_for: int = 0) -> None:
+        try:
+            with suppress(IndexError):  # another thread was quicker
+                while len(self._unseen) > but_for:
+                    _ = self._unseen.popleft().shape
+        except self._tf.errors.OpError:
+            self._unseen.clear()
+            raise
+
+    def wait(self) -> None:
+        """For all that this thread has sent."""
+        self.look()
+        runtime = internal("pywrap_tfe")
+        executor = runtime.TFE_ContextGetExecutorForThread(
+            internal("eager.context").context()._handle
+        )
+        try:
+            runtime.TFE_ExecutorWaitForAllPendingNodes(executor)
+        except self._tf.errors.OpError as error:
+            self._raised = error.message
+            raise
+        finally:
+            runtime.TFE_DeleteExecutor(executor)
+
+    def _note(self, original: Any, status: Any) -> Any:
+        if status.code != self._tf.errors.OUT_OF_RANGE:
+            self._raised = status.message
+        return original(status)
+
+    def _read(self, original: Any, tensor: Any) -> Any:
+        if self._unseen and is_there(tensor):
+            self.look()
+        return original(tensor)
