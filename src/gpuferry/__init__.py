@@ -1,10 +1,11 @@
 """Run a training script on a remote GPU host with one command.
 
-The public surface is the `ferry` command, and what `__all__` names. Every module is private.
+The public surface is the `ferry` command, and what `__all__` names. Every other module is private.
 """
 
 TYPE_CHECKING = False  # everything is imported late, since `ferry` itself starts here
 if TYPE_CHECKING:
+    from gpuferry import ignite
     from gpuferry.agent.errors import FerryError
     from gpuferry.api.borrowed import Loan, borrow
     from gpuferry.api.functions import Executor, RemoteFunction, remote
@@ -18,6 +19,7 @@ __all__ = [
     "Loan",
     "RemoteFunction",
     "borrow",
+    "ignite",
     "remote",
     "run",
     "shards",
@@ -39,6 +41,8 @@ _HOMES = {
 if not TYPE_CHECKING:  # or a type checker would take any misspelt name
 
     def __getattr__(name: str) -> object:
+        if name == "ignite":
+            return __import__("gpuferry.ignite", fromlist=["dataset"])
         if name not in _HOMES:
             raise AttributeError(f"module 'gpuferry' has no attribute {name!r}")
         return getattr(__import__(f"gpuferry.{_HOMES[name]}", fromlist=[name]), name)

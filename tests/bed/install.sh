@@ -7,7 +7,8 @@ venv=$(cd "$1" && pwd)
 
 missing=
 for package in openssh-client openssh-server rsync tcsh fish zsh gcc libc6-dev util-linux git \
-    chromium libpam-systemd dbus lmod iproute2 munge slurmctld slurmd slurm-client slurmdbd mariadb-server; do
+    chromium libpam-systemd dbus lmod iproute2 munge slurmctld slurmd slurm-client slurmdbd mariadb-server \
+    openjdk-17-jdk-headless maven openssl; do
     dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' ||
         missing="$missing $package"
 done
@@ -54,8 +55,15 @@ from_conda() {
         touch "$venv/$name/ready"
     fi
 }
-from_pypi tensorflow 'tensorflow-cpu==2.22.*' 'keras==3.16.*' 'tf-keras==2.22.*' tensorboard
+from_pypi tensorflow 'tensorflow-cpu==2.22.*' 'keras==3.16.*' 'tf-keras==2.22.*' tensorboard \
+    'pyignite==0.6.*'
 from_pypi jax 'jax==0.10.*'
 from_pypi jupyter 'jupyterlab==4.*'
 from_conda torch python=3.12 pytorch-cpu numpy
 from_conda horovod 'horovod=0.28.1=*cpu*' 'tensorflow=2.15.*=cpu*' 'pytorch=2.1.*=cpu*'
+
+if [ ! -e "$venv/ignite/ready" ]; then
+    mvn --quiet --batch-mode --file "$(dirname "$0")/ignite/pom.xml" \
+        dependency:copy-dependencies -DoutputDirectory="$venv/ignite"
+    touch "$venv/ignite/ready"
+fi

@@ -165,8 +165,12 @@ class Lab:
             stderr=subprocess.PIPE,
             start_new_session=True,
         )
-        self._clients.append(client)
-        return client
+        return self.adopt(client)
+
+    def adopt(self, process):
+        """It is ended with the lab."""
+        self._clients.append(process)
+        return process
 
     def ferry(self, *arguments, status=0, input=None, **how):
         stdin = subprocess.DEVNULL if input is None else subprocess.PIPE

@@ -17,13 +17,12 @@ class Switch:
         self.ip("switch", "link add bridge0 type bridge", "link set bridge0 up")
 
     def plug_in(self, name):
-        """Returns the words that run a command on its network."""
         self.addresses[name] = f"10.78.0.{len(self.addresses) + 1}"
         pid = self._make(name)
         cable = f"link add to-{name} type veth peer name eth0 netns {pid}"
         self.ip("switch", cable, f"link set to-{name} master bridge0 up")
         self.ip(name, f"addr add {self.addresses[name]}/24 dev eth0", "link set eth0 up")
-        return self._enter(name)
+        return self.enter(name)
 
     def unplug(self, name):
         self.ip("switch", f"link set to-{name} nomaster")
@@ -32,18 +31,19 @@ class Switch:
         self.ip("switch", f"link set to-{name} master bridge0")
 
     def ip(self, name, *commands):
-        batch = [*self._enter(name), self._ip, "-batch", "-"]
+        batch = [*self.enter(name), self._ip, "-batch", "-"]
         subprocess.run(batch, input="\n".join([*commands, ""]), text=True, check=True)
 
     def run(self, name, *command, **how):
-        return subprocess.run([*self._enter(name), *command], capture_output=True, text=True, **how)
+        return subprocess.run([*self.enter(name), *command], capture_output=True, text=True, **how)
 
     def close(self):
         for holder in self._holders.values():
             with holder:
                 holder.kill()
 
-    def _enter(self, name):
+    def enter(self, name):
+        """The words that run a command on its network."""
         return ["nsenter", f"--net=/proc/{self._holders[name].pid}/ns/net"]
 
     def _make(self, name):

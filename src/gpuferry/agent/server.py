@@ -236,6 +236,13 @@ class Operations:
 
         return len(shards.find(pattern)[1])
 
+    def on_ignite(self, _: Channel, cache: Json, settings: dict[str, str]) -> Json | None:
+        from gpuferry.agent.ignite import beside
+        from gpuferry.agent.ignite.cache import Cache
+
+        view = beside.look(Cache(**cache), settings)
+        return view._asdict() if view else None
+
     def on_profile(self, channel: Channel, job: str, seconds: float) -> Json:
         from gpuferry.agent.distributed import profiling
 

@@ -258,8 +258,10 @@ def _launcher(text: str, _: Place) -> str:
 
 def _shards(text: str, _: Place) -> str:
     if text.startswith("ignite:"):
-        raise UsageError("this version of ferry cannot read from Ignite", "a GLOB of files")
-    if not re.search(r"[*?[]", text):
+        from gpuferry.agent.ignite.cache import Cache
+
+        Cache.named_by(text)
+    elif not re.search(r"[*?[]", text):
         raise UsageError(f"{text!r} is not a pattern", "quotes around it, as in '/data/part-*'")
     return text
 
@@ -297,7 +299,7 @@ OPTIONS = (
     Option("ps-nodes", ONE, "N", "Hosts of their own for the servers.", _count),
     Option("evaluator", FLAG, "", "Add a task that reads the chief's checkpoints."),
     Option("launcher", ONE, "NAME", "tf, torchrun, jax, horovod or none.", _launcher),
-    Option("shards", ONE, "GLOB", "A worker on each host that holds such partitions.", _shards),
+    Option("shards", ONE, "GLOB", "A worker on each host with these, or ignite:CACHE.", _shards),
     Option("profile", FLAG, "", "Open the workers to `ferry profile`."),
     Option("name", ONE, "NAME", "A name that other commands accept for the job.", _name),
     Option("python", ONE, "VERSION|PATH", "A version to build with, or a path to use.", _python),

@@ -120,8 +120,8 @@ class _Coordinator:
         if shape.shards:
             is_first = self._attempt.number == 1
             present = self._muster.attendance(candidates, needs_all=is_first)
-            ensemble.shards = locality.share_out(self._job, present)
-            candidates = [member for member in present if member.id in ensemble.shards]
+            ensemble.shares = locality.share_out(self._job, present, self._pause)
+            candidates = [member for member in present if member.id in ensemble.shares]
             least = most = len(candidates)
         elif shape.servers and self._attempt.number > 1:  # any number of workers trains alike
             least = max(min(least, self._muster.survivors(candidates)), 1)

@@ -6,6 +6,7 @@ from typing import Callable, Mapping, Sequence
 
 from gpuferry.agent import records
 from gpuferry.agent.distributed import mirror, peers, probing
+from gpuferry.agent.distributed.locality import Share
 from gpuferry.agent.distributed.member import Member, NodeLost
 from gpuferry.agent.distributed.shape import SERVER, Seat, Shape, gpus_of
 from gpuferry.agent.distributed.wiring import Cluster, Wiring
@@ -30,7 +31,7 @@ class Ensemble:
         assert job.plan.shape
         self.seats: list[Seat] = []  # the chief's first
         self.restarts: dict[Seat, int] = {}
-        self.shards: dict[str, list[str]] = {}  # by node
+        self.shares: dict[str, Share] = {}  # by node
         self._job = job
         self._shape: Shape = job.plan.shape
         self._attempt = attempt
@@ -123,8 +124,9 @@ class Ensemble:
 
         def wire_node(member: Member) -> None:
             interface = member.report["interfaces"][self._addresses[member.id]]
-            shards = self.shards.get(member.id)
-            wiring = Wiring(cluster, interface, mixes_fabrics, servers_see_chief, shards)
+            wiring = Wiring(cluster, interface, mixes_fabrics, servers_see_chief)
+            if share := self.shares.get(member.id):
+                wiring = wiring._replace(shards=share.partitions, ignite=share.ignite)
             names = [seat.name for seat in seats if seat.node == member.id]
             member.call("wire", tasks=names, wiring=wiring._asdict())
 

@@ -2,19 +2,47 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+import time
+from typing import Callable, NamedTuple, Sequence
 
 from gpuferry.agent import records
 from gpuferry.agent.distributed import peers, shards
-from gpuferry.agent.distributed.member import Member
+from gpuferry.agent.distributed.member import Member, NodeLost
 from gpuferry.agent.distributed.shards import Partition
 from gpuferry.agent.errors import FerryError
+from gpuferry.agent.ignite import shares
+from gpuferry.agent.ignite.beside import View
+from gpuferry.agent.ignite.cache import Cache
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.quantities import count_of, format_size
+from gpuferry.agent.records import Json
+
+_RECORD = "partitions.json"
+_SETTLING_POLL_S = 1
 
 
-def share_out(job: Job, members: Sequence[Member]) -> dict[str, list[str]]:
-    """Paths by node, for those that hold any partition."""
+class Share(NamedTuple):
+    partitions: Sequence[str] | Sequence[int]  # paths, or Ignite's numbers
+    ignite: Json | None = None  # how to reach the node that has them
+
+
+def share_out(
+    job: Job, members: Sequence[Member], pause: Callable[[float], None]
+) -> dict[str, Share]:
+    """By node, for those that hold any partition."""
+    assert job.plan.shape
+    cache = Cache.named_by(job.plan.shape.shards)
+    found = _once_settled(job, cache, members, pause) if cache else _of_files(job, members)
+    chief = next(member for member in members if member.id in found)
+    if not chief.report["sees_chief"]:
+        raise FerryError(
+            f"{job.plan.host} has the job's checkpoints, but no partitions any more",
+            "ferry resume once it has, or a root folder that the hosts share",
+        )
+    return found
+
+
+def _of_files(job: Job, members: Sequence[Member]) -> dict[str, Share]:
     shape = job.plan.shape
     assert shape
     answers = peers.side_by_side(lambda m: m.call("partitions", pattern=shape.shards), members)
@@ -25,7 +53,7 @@ def share_out(job: Job, members: Sequence[Member]) -> dict[str, list[str]]:
         if found
     }
     by_host = {member.host: found for member, found in holdings.items()}
-    shards.require_all(_known_partitions(job), by_host)
+    shards.require_all(_known(job).get("names", ()), by_host)
     if not holdings:
         hosts = ", ".join(member.host for member in members)
         raise FerryError(
@@ -37,19 +65,55 @@ def share_out(job: Job, members: Sequence[Member]) -> dict[str, list[str]]:
     assignment = {node: share for node, share in assignment.items() if share}
     holdings = {member: found for member, found in holdings.items() if member.id in assignment}
     names = sorted(name for share in assignment.values() for name in share)
-    records.write(job.path / "partitions.json", {"names": names}, durable=True)
+    records.write(job.path / _RECORD, {"names": names}, durable=True)
     sizes = [sum(found[n].size for n in assignment[m.id]) for m, found in holdings.items()]
     job.task.last_attempt().note(
         f"{count_of(len(names), 'partition')} on {count_of(len(holdings), 'node')}, "
         f"from {format_size(min(sizes))} to {format_size(max(sizes))} for each"
     )
-    return {node: [f"{tops[node]}/{name}" for name in share] for node, share in assignment.items()}
+    return {
+        node: Share([f"{tops[node]}/{name}" for name in own]) for node, own in assignment.items()
+    }
 
 
-def _known_partitions(job: Job) -> list[str]:
-    """Those of an earlier attempt, or of the job that this one resumes."""
+def _once_settled(
+    job: Job, cache: Cache, members: Sequence[Member], pause: Callable[[float], None]
+) -> dict[str, Share]:
+    """A retry can come before Ignite has noticed what made the last attempt fail."""
+    is_retry = job.task.last_attempt().number > 1
+    deadline = time.monotonic() + peers.silence_s(job)
+    while True:
+        try:
+            return _of_cache(job, cache, members)
+        except NodeLost:
+            raise
+        except FerryError as error:
+            may_pass = is_retry or isinstance(error, shares.Disagreement)
+            if not may_pass or time.monotonic() > deadline:
+                raise
+        pause(_SETTLING_POLL_S)
+
+
+def _of_cache(job: Job, cache: Cache, members: Sequence[Member]) -> dict[str, Share]:
+    answers = peers.side_by_side(lambda member: member.call("ignite"), members)
+    views = [answer and records.from_json(View, answer) for answer in answers]
+    places = shares.readers(cache, [(member.host, view) for member, view in zip(members, views)])
+    census = shares.census_of(views[places[0]])
+    if earlier := _known(job).get("census"):
+        shares.require_whole(cache, records.from_json(shares.Census, earlier), census)
+    records.write(job.path / _RECORD, {"census": census._asdict()}, durable=True)
+    job.task.last_attempt().note(
+        f"{count_of(census.rows, 'row')} of {cache.name}, in "
+        f"{count_of(sum(len(views[place].partitions) for place in places), 'partition')} "
+        f"on {count_of(len(places), 'node')}"
+    )
+    return {members[p].id: Share(views[p].partitions, views[p].access) for p in places}
+
+
+def _known(job: Job) -> Json:
+    """What an earlier attempt found, or the job that this one resumes."""
     assert job.plan.shape
     for whole in filter(None, (job.id, job.plan.shape.resumes)):
-        if record := records.read(job.root.jobs / whole / "0" / "partitions.json"):
-            return list(record["names"])
-    return []
+        if record := records.read(job.root.jobs / whole / "0" / _RECORD):
+            return record
+    return {}

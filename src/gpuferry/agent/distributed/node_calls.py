@@ -18,6 +18,8 @@ from gpuferry.agent.distributed.task_supervisor import Order
 from gpuferry.agent.distributed.tasks import Tasks
 from gpuferry.agent.distributed.wiring import Wiring
 from gpuferry.agent.errors import FerryError, from_host_failure
+from gpuferry.agent.ignite import beside
+from gpuferry.agent.ignite.cache import Cache
 from gpuferry.agent.jobs import KILL, Job, Outcome
 from gpuferry.agent.naming import host_name
 from gpuferry.agent.processes import this_machine
@@ -116,6 +118,13 @@ class NodeCalls:
 
     def on_partitions(self, _: Channel, pattern: str) -> Any:
         return shards.find(pattern)
+
+    def on_ignite(self, _: Channel) -> Json | None:
+        plan = self._job.plan
+        cache = Cache.named_by(plan.shape and plan.shape.shards)
+        assert cache
+        view = beside.look(cache, {**plan.variables, **self._job.secrets()})
+        return view._asdict() if view else None
 
     def on_obstacle(self, _: Channel, in_line: bool) -> str | None:
         try:

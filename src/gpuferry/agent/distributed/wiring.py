@@ -16,6 +16,7 @@ from gpuferry.agent.distributed.shape import (
     Seat,
     Shape,
 )
+from gpuferry.agent.records import Json
 
 Cluster = Dict[str, List[str]]  # by role, each task's `address:port`
 
@@ -29,7 +30,8 @@ class Wiring(NamedTuple):
     interface: str
     mixes_fabrics: bool = False  # some nodes have RDMA, and some do not
     servers_see_chief: bool = True
-    shards: Sequence[str] | None = None
+    shards: Sequence[str] | Sequence[int] | None = None
+    ignite: Json | None = None
 
 
 def variables_for(
@@ -46,6 +48,7 @@ def variables_for(
     return {
         **{name: value for name, value in defaults.items() if name not in given},
         **_past_the_proxy(wiring.cluster, given),
+        **({"FERRY_IGNITE": json.dumps(wiring.ignite)} if wiring.ignite else {}),
         **(make(shape, seat, wiring, max(gpu_count, 1)) if make else {}),
     }
 

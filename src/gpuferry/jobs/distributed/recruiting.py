@@ -7,9 +7,11 @@ from gpuferry.agent import records
 from gpuferry.agent.distributed.shape import Shape
 from gpuferry.agent.errors import FerryError, UsageError
 from gpuferry.agent.facts import HostFacts
+from gpuferry.agent.ignite.cache import Cache
 from gpuferry.agent.quantities import count_of
 from gpuferry.backends.base import Backend
 from gpuferry.jobs import pools, survey
+from gpuferry.jobs.distributed import ignite
 from gpuferry.jobs.orders import Precedent
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.jobs.survey import Switchboard
@@ -31,6 +33,8 @@ def shaped(spec: Spec, earlier: Precedent | None, reporter: Reporter) -> Spec:
     stored = earlier and earlier.plan.spec.get("usage")
     used = records.from_json(Usage, stored) if stored else usage.of(spec)
     shape = shaping.shape_of(spec, used)
+    if Cache.named_by(shape.shards):
+        ignite.settings_of(spec.options)  # also a target that cannot be asked yet needs them right
     if earlier and earlier.resume:
         shape = shape._replace(resumes=earlier.job.id)
     for warning in shaping.warnings_about(shape, used, spec.options):
@@ -56,7 +60,12 @@ def recruit(
         Recruit(members[a], board[members[a].target], facts) for a, (facts, _) in found.items()
     ]
     _require(spec, len(hosts), "reaches")
-    holding = [host for host in hosts if found[host.spec.target.address][1]]
+    if cache := Cache.named_by(shape.shards):
+        asked = {host.spec.target.address: (host.backend, host.spec.options) for host in hosts}
+        addresses = ignite.holders(cache, asked)
+    else:
+        addresses = [address for address, (_, has_files) in found.items() if has_files]
+    holding = [host for host in hosts if host.spec.target.address in addresses]
     # The servers get the hosts that workers have least use for, and of equals the last.
     servers = sorted(hosts, key=lambda h: (h not in holding, -len(h.facts.gpus)))[::-1][
         : shape.server_nodes
@@ -64,6 +73,9 @@ def recruit(
     others = [host for host in hosts if host not in servers]
     if shape.shards:
         workers = _holders(spec, [host for host in others if host in holding])
+        if cache and spec.options.retries:  # by then its partitions may have moved to them
+            alike = [h for h in others if bool(h.facts.gpus) == bool(workers[0].facts.gpus)]
+            workers += [host for host in alike if host not in holding]
     else:
         workers = _workers(spec, others, earlier, reporter, board)
     if earlier and earlier.resume:  # where its checkpoints are
@@ -77,7 +89,8 @@ def _greet(backend: Backend, spec: Spec) -> tuple[HostFacts, bool]:
     if not spec.options.dry_run:
         backend.expect_job()
     facts, pattern = backend.facts(), spec.shape.shards
-    return facts, bool(pattern and backend.storage.call("count_partitions", pattern=pattern))
+    is_of_files = pattern and not Cache.named_by(pattern)
+    return facts, bool(is_of_files and backend.storage.call("count_partitions", pattern=pattern))
 
 
 def _require(spec: Spec, count: int, verb: str) -> None:

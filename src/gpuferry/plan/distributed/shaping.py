@@ -4,6 +4,7 @@ import re
 
 from gpuferry.agent.distributed.shape import HOROVOD, JAX, NO_LAUNCHER, TF, TORCHRUN, Shape
 from gpuferry.agent.errors import FerryError, UsageError
+from gpuferry.agent.ignite.cache import Cache
 from gpuferry.agent.quantities import count_of
 from gpuferry.agent.tree import is_under
 from gpuferry.plan.distributed.usage import Usage
@@ -137,6 +138,8 @@ def _check_strategy(options: Options, usage: Usage) -> None:
 
 def _on_the_host(pattern: str, spec: Spec) -> str:
     """One that begins in a `--link` is looked for where that leads."""
+    if Cache.named_by(pattern):
+        return pattern
     inside = re.sub(r"^(\./|/)+", "", f"{spec.folder}/{pattern}")
     for path, host_path in spec.options.link.items():
         if not pattern.startswith(("/", "~")) and is_under(inside, [path]):

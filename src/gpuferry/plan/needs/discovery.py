@@ -9,12 +9,15 @@ from gpuferry.plan.needs.model import Needs
 from gpuferry.plan.program import SERVICE, Program
 from gpuferry.plan.spec import Spec
 
+_IGNITE_CLIENT = "pyignite>=0.5"
+
 
 def for_spec(spec: Spec) -> Needs:
     if spec.options.has_own_interpreter:  # and with it, its packages
         return _own_package(spec.project)._replace(python=None)
     needs = discover(spec.project, spec.folder, spec.program, spec.options.with_)
-    needs = needs._replace(requirements=[*needs.requirements, *spec.program.runners])
+    readers = [_IGNITE_CLIENT] * (spec.options.shards or "").startswith("ignite:")
+    needs = needs._replace(requirements=[*needs.requirements, *spec.program.runners, *readers])
     return with_own_extras(needs, spec)
 
 

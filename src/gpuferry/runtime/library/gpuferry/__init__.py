@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def shards() -> "list[str]":
-    """The absolute paths of this worker's partitions, in a job started with `--shards`."""
+def shards() -> "list[Any]":
+    """This worker's partitions under `--shards`: absolute paths, or Ignite's numbers."""
     if "FERRY_SHARDS" not in os.environ:
         raise RuntimeError("this is no worker of a job started with `ferry run --shards GLOB`")
     with open(os.environ["FERRY_SHARDS"], encoding="utf-8") as listing:
@@ -21,6 +21,8 @@ class FerryError(Exception):
 
 
 def __getattr__(name: str) -> "Any":
+    if name == "ignite":
+        return __import__(__name__ + ".ignite", fromlist=["dataset"])
     if name not in ("remote", "RemoteFunction", "Executor", "borrow", "Loan", "run", "Job"):
         raise AttributeError("module 'gpuferry' has no attribute " + repr(name))
     return getattr(__import__("_ferry_in_place"), name)

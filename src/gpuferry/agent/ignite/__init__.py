@@ -1,0 +1,1 @@
+"""Asking Apache Ignite where the partitions of a cache are."""

@@ -1,0 +1,132 @@
+"""What the Ignite node on this machine says of itself and of a cache."""
+
+from __future__ import annotations
+
+import os
+import socket
+from contextlib import ExitStack
+from typing import Mapping, NamedTuple, Sequence
+
+from gpuferry.agent.distributed import network
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.ignite import thin
+from gpuferry.agent.ignite.cache import (
+    CA_FILE,
+    CERT_FILE,
+    KEY_FILE,
+    PASSWORD,
+    TLS_FILES,
+    USER,
+    Cache,
+)
+from gpuferry.agent.naming import host_name
+from gpuferry.agent.records import Json
+
+_PATIENCE_S = 10
+
+
+class View(NamedTuple):
+    node: str  # its id in the cluster
+    access: Json  # for `gpuferry.ignite`
+    topology: Sequence[int]
+    primaries: Mapping[str, Sequence[int]]  # of every node
+    addresses: Mapping[str, Sequence[str]]  # likewise
+    rows: int  # in the whole cache
+
+    @property
+    def partitions(self) -> Sequence[int]:
+        return self.primaries.get(self.node, ())
+
+
+def look(cache: Cache, settings: Mapping[str, str]) -> View | None:
+    """None if no node listens here. `settings` are the job's variables and secrets."""
+    if not (line := _connect(cache.port)):
+        return None
+    where, files = f"Ignite on {host_name()}", _tls_files(settings)
+    try:
+        with ExitStack() as stack:
+            address = stack.enter_context(line).getpeername()[0]
+            access = {**cache._asdict(), "address": address, "tls_files": files}
+            if files:
+                line = stack.enter_context(_secured(line, files))
+            login = [settings[name] for name in (USER, PASSWORD) if settings.get(name)]
+            return _ask(thin.Client(line, login), cache, access)
+    except thin.NotAuthenticated as refusal:
+        hint = f"--secret {USER} --secret {PASSWORD}, with a login that it knows"
+        raise FerryError(f"{where} refused the login: {refusal}", hint) from None
+    except thin.Refused as refusal:
+        raise FerryError(f"{where} says: {refusal}") from None
+    except (thin.Garbled, OSError) as error:
+        tls = f"a {CERT_FILE} that it trusts" if files else f"--env {CA_FILE}=PATH if it uses TLS"
+        raise FerryError(
+            f"port {cache.port} of {host_name()} does not answer as Ignite does"
+            + f" ({error})" * bool(str(error)),
+            f"{tls}, or ignite:{cache.name}:PORT with its port for thin clients",
+        ) from None
+
+
+def _tls_files(settings: Mapping[str, str]) -> dict[str, str]:
+    """By variable, absolute paths. One that is relative begins in the home."""
+    return {
+        name: os.path.join(os.path.expanduser("~"), os.path.expanduser(settings[name]))
+        for name in TLS_FILES
+        if settings.get(name)
+    }
+
+
+def _connect(port: int) -> socket.socket | None:
+    """A node may be bound to only one of the machine's addresses."""
+    for address in dict.fromkeys([network.LOOPBACK, *network.interfaces({}, only_loopback=False)]):
+        try:
+            return socket.create_connection((address, port), _PATIENCE_S)
+        except OSError:
+            continue
+    return None
+
+
+def _secured(line: socket.socket, files: Mapping[str, str]) -> socket.socket:
+    import ssl
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False  # no certificate is made out to the loopback address
+    loading = files[CA_FILE]
+    try:
+        context.load_verify_locations(loading)
+        if CERT_FILE in files:
+            loading = " and ".join(files[name] for name in (CERT_FILE, KEY_FILE) if name in files)
+            context.load_cert_chain(files[CERT_FILE], files.get(KEY_FILE), password="")
+    except OSError as error:
+        raise FerryError(
+            f"cannot load {loading} on {host_name()}: {error.strerror}",
+            "PEM files that are on every host, the key without a passphrase",
+        ) from None
+    try:
+        return context.wrap_socket(line)
+    except ssl.SSLCertVerificationError as error:
+        raise FerryError(
+            f"the certificate of Ignite on {host_name()} is not trusted: {error.verify_message}",
+            f"{CA_FILE} with the certificate that signed it",
+        ) from None
+    except OSError as error:
+        raise FerryError(
+            f"Ignite on {host_name()} did not agree on TLS ({error})",
+            f"a {CERT_FILE} that it trusts, or no {CA_FILE} if it does not use TLS",
+        ) from None
+
+
+def _ask(client: thin.Client, cache: Cache, access: Json) -> View:
+    placement = client.placement(cache.name)
+    if not placement:
+        raise FerryError(
+            f"Ignite on {host_name()} has no cache {cache.name}",
+            "its exact name; that of a table is like SQL_PUBLIC_TABLE",
+        )
+    if placement.primaries is None:
+        raise FerryError(
+            f"Ignite does not tell where the partitions of {cache.name} are",
+            "a PARTITIONED cache with the default affinity function and no node filter",
+        )
+    rows = client.rows(cache.name)
+    return View(
+        client.node, access, placement.topology, placement.primaries, client.addresses(), rows
+    )
