@@ -8,7 +8,7 @@ venv=$(cd "$1" && pwd)
 missing=
 for package in openssh-client openssh-server rsync tcsh fish zsh gcc libc6-dev util-linux git \
     chromium libpam-systemd dbus lmod iproute2 munge slurmctld slurmd slurm-client slurmdbd mariadb-server \
-    openjdk-17-jdk-headless maven openssl; do
+    default-jdk-headless maven openssl; do
     dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' ||
         missing="$missing $package"
 done

@@ -12,7 +12,8 @@ pytestmark = pytest.mark.heavy
 READING = """
 import gpuferry
 rows = gpuferry.ignite.dataset(fields=["part", "x", "label", "image"])
-say(gpuferry.shards(), {name: [spec.dtype.name, spec.shape.as_list()]
+own, listing = gpuferry.shards(), env["FERRY_SHARDS"]
+say(own, {name: [spec.dtype.name, spec.shape.as_list()]
                         for name, spec in rows.element_spec[1].items()})
 for key, row in rows.as_numpy_iterator():
     assert row["x"].tolist() == [key, 0.5] and row["image"] == bytes([0, 255])
@@ -35,7 +36,11 @@ def test_each_row_is_read_once_and_from_its_own_node(lab):
         lab,
         READING
         + """
-print("of one:", len(list(gpuferry.ignite.dataset(fields=["x"]).take(3))))
+env["FERRY_SHARDS"] = "others.json"  # as if they had moved away
+json.dump(sorted(set(range(64)) - set(own)), open("others.json", "w"))
+try: print("others:", len(list(gpuferry.ignite.dataset(fields=["x"]))))
+except Exception as error: print("others:", "No queryable nodes" in str(error))
+env["FERRY_SHARDS"] = listing
 for fields in (None, ["y"]):
     try: gpuferry.ignite.dataset(fields=fields)
     except ValueError as error: print(error)
@@ -47,14 +52,16 @@ for fields in (None, ["y"]):
     workers = said(done.stdout)
     assert sorted(workers) == ["worker 0", "worker 1"]
     assert "1,000 rows of rows, in 64 partitions on 2 nodes" in done.stderr
-    for node, ((partitions, types), *rows) in zip((a, b), map(workers.get, sorted(workers))):
+    for node, worker in ((a, "worker 0"), (b, "worker 1")):
+        (partitions, types), *rows = workers[worker]
         assert partitions == node.primaries("rows") == sorted({part for _, part in rows})
         assert types["x"] == ["float64", [None]] and types["part"] == ["int64", []]
     assert sorted(key for _, *rows in workers.values() for key, _ in rows) == list(range(1000))
     assert "seen is (datetime" in done.stdout and "has no field y, only " in done.stdout
 
-    sparse = said(lab.ferry("run", python_with("tensorflow"), "--shards=ignite:one", "job.py").stdout)
-    assert sorted(map(len, sparse.values())) == [1, 2]
+    sparse = lab.ferry("run", python_with("tensorflow"), "--shards=ignite:one", "job.py").stdout
+    assert sorted(map(len, said(sparse).values())) == [1, 2]
+    assert sparse.count("others: True") == 2
 
     outside = refusal(lab, "--on=a,idle", "--shards=ignite:rows")
     assert f"{len(b.primaries('rows'))} partitions ({b.primaries('rows')[0]}, " in outside
@@ -79,7 +86,9 @@ def test_a_retry_follows_the_partitions_and_never_goes_on_without_rows(lab):
         """,
     )
     options = ("--python=python3", "--retries=1", "--env=FERRY_NODE_TIMEOUT=15")
-    safe, frail = (lab.detach(*options, f"--shards=ignite:{n}", "job.py") for n in ("safe", "frail"))
+    safe, frail = (
+        lab.detach(*options, f"--shards=ignite:{n}", "job.py") for n in ("safe", "frail")
+    )
     for job in (safe, frail):
         heard(lab, job, "worker 0"), heard(lab, job, "worker 1")
 
@@ -114,4 +123,6 @@ def test_a_login_and_tls(lab):
     assert "IGNITE_CA_FILE=PATH if it uses TLS" in refusal(lab, *login, env=secrets)
     assert "IGNITE_CERT_FILE that it trusts" in refusal(lab, *login, trust, env=secrets)
     for authority, words in ((stranger, "is not trusted"), ("absent", "cannot load")):
-        assert words in refusal(lab, *login, f"--env=IGNITE_CA_FILE={authority}", proof, env=secrets)
+        assert words in refusal(
+            lab, *login, f"--env=IGNITE_CA_FILE={authority}", proof, env=secrets
+        )

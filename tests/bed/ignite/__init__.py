@@ -33,7 +33,12 @@ class Node:
                 subprocess.Popen(
                     [
                         *(*lab.switch.enter(host), needs.program("java", "default-jdk-headless")),
-                        *(*_JAVA_OPTIONS, "-cp", f"{jars}/*", Path(__file__).with_name("Node.java")),
+                        *(
+                            *_JAVA_OPTIONS,
+                            "-cp",
+                            f"{jars}/*",
+                            Path(__file__).with_name("Node.java"),
+                        ),
                         *(lab.folder / f"ignite-{host}", addresses[host], min(addresses.values())),
                         *([identity.with_suffix(".p12")] if identity else []),
                     ],

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Mapping, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
 
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.ignite.beside import View

@@ -1,0 +1,67 @@
+import socket
+import threading
+
+import pytest
+
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.ignite import beside, shares
+from gpuferry.agent.ignite.beside import View
+from gpuferry.agent.ignite.cache import Cache
+from gpuferry.agent.ignite.shares import Census
+
+CACHE = Cache("rows", 10800)
+
+
+def view(node, topology=(2, 1)):
+    addresses = {"y": ["127.0.0.1:10800", "10.0.0.2:10800"]}
+    return View(node, {}, topology, {"x": [0, 2], "y": [1]}, addresses, 3)
+
+
+def test_a_node_gets_one_worker_and_a_host_without_partitions_none():
+    views = [("a", None), ("b", view("y")), ("c", view("client")), ("d", view("x"))]
+    assert shares.readers(CACHE, [*views, ("d again", view("x"))]) == [1, 3]
+
+
+def test_a_node_outside_is_named_by_an_address_that_tells_which():
+    with pytest.raises(FerryError, match=r"1 partition \(1\) on 10.0.0.2:10800$"):
+        shares.readers(CACHE, [("a", view("x"))])
+
+
+def test_nothing_is_planned_from_two_topologies():
+    with pytest.raises(shares.Disagreement):
+        shares.readers(CACHE, [("a", view("x")), ("b", view("y", (2, 0)))])
+
+
+def test_fewer_rows_are_a_loss_only_if_a_node_has_left():
+    before = Census(["x", "y"], 10)
+    shares.require_whole(CACHE, before, Census(["x", "y", "z"], 9))
+    shares.require_whole(CACHE, before, Census(["x"], 10))
+    with pytest.raises(FerryError, match="9 of its 10 rows"):
+        shares.require_whole(CACHE, before, Census(["x", "z"], 9))
+
+
+@pytest.mark.parametrize("reply", [b"", b"HTTP/1.1 400 Bad Request\r\n", b"\x02\0\0\0\x01\x0c"])
+def test_another_program_on_the_port_is_said_to_be_that(reply):
+    def answer():
+        with server.accept()[0] as line:
+            line.recv(1024)
+            line.sendall(reply)
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        threading.Thread(target=answer).start()
+        with pytest.raises(FerryError, match="does not answer as Ignite does"):
+            beside.look(Cache("rows", server.getsockname()[1]), {})
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--shards=ignite:", "names no cache"),
+        ("--shards=ignite:rows:70000", "not a port"),
+        ("--shards=ignite:rows --env=IGNITE_PASSWORD=x", "--secret IGNITE_PASSWORD"),
+        ("--shards=ignite:rows --env=IGNITE_USER=me", "without IGNITE_PASSWORD"),
+        ("--shards=ignite:rows --env=IGNITE_CERT_FILE=me.pem", "without IGNITE_CA_FILE"),
+    ],
+)
+def test_what_could_not_connect_is_refused(lab, options, words):
+    assert words in lab.ferry("run", *options.split(), "--", "true", status=2).stderr
