@@ -40,7 +40,12 @@ env["FERRY_SHARDS"] = "others.json"  # as if they had moved away
 json.dump(sorted(set(range(64)) - set(own)), open("others.json", "w"))
 try: print("others:", len(list(gpuferry.ignite.dataset(fields=["x"]))))
 except Exception as error: print("others:", "No queryable nodes" in str(error))
-env["FERRY_SHARDS"] = listing
+env.update(FERRY_SHARDS=listing, LOCAL_WORLD_SIZE="2")  # as torchrun has it with two GPUs
+halves = []
+for env["LOCAL_RANK"] in "01":
+    values = gpuferry.ignite.dataset(fields=["part"], keys=False).as_numpy_iterator()
+    halves.append([value["part"] for value in values])
+print("halves:", not set(halves[0]) & set(halves[1]), len(sum(halves, [])) == len(list(rows)))
 for fields in (None, ["y"]):
     try: gpuferry.ignite.dataset(fields=fields)
     except ValueError as error: print(error)
@@ -57,6 +62,7 @@ for fields in (None, ["y"]):
         assert partitions == node.primaries("rows") == sorted({part for _, part in rows})
         assert types["x"] == ["float64", [None]] and types["part"] == ["int64", []]
     assert sorted(key for _, *rows in workers.values() for key, _ in rows) == list(range(1000))
+    assert done.stdout.count("halves: True True") == 2
     assert "seen is (datetime" in done.stdout and "has no field y, only " in done.stdout
 
     sparse = lab.ferry("run", python_with("tensorflow"), "--shards=ignite:one", "job.py").stdout
@@ -82,14 +88,16 @@ def test_a_retry_follows_the_partitions_and_never_goes_on_without_rows(lab):
         f"""
         import gpuferry
         say(gpuferry.shards())
-        if attempt == 1: until("{gate}"); sys.exit(1)
+        if not os.path.exists("{gate}"): open("checkpoint", "w"); until("{gate}"); sys.exit(1)
+        assert index > 0 or os.path.exists("checkpoint")
         """,
     )
     options = ("--python=python3", "--retries=1", "--env=FERRY_NODE_TIMEOUT=15")
     safe, frail = (
         lab.detach(*options, f"--shards=ignite:{n}", "job.py") for n in ("safe", "frail")
     )
-    for job in (safe, frail):
+    led_by_b = lab.detach(*options, "--on=b,a,c", "--shards=ignite:safe", "job.py")
+    for job in (safe, frail, led_by_b):
         heard(lab, job, "worker 0"), heard(lab, job, "worker 1")
 
     b.kill()
@@ -103,6 +111,26 @@ def test_a_retry_follows_the_partitions_and_never_goes_on_without_rows(lab):
     assert last == [a.primaries("safe"), c.primaries("safe")]
     assert "of its 200 rows" in lab.ferry("wait", frail, status=125).stderr
     assert len(heard(lab, frail, "worker 0")) == 1
+    for order in ("c,a", "a,c"):  # neither another first host nor another resume forgets them
+        resumed = lab.ferry("resume", "--retries=0", "--on", order, frail, status=125)
+        assert "of its 200 rows" in resumed.stderr
+        frail = "latest"
+    assert "no partitions any more" in lab.ferry("wait", led_by_b, status=125).stderr
+    assert "worker 0 on a; worker 1 on c" in lab.ferry("resume", led_by_b).stderr
+
+
+def test_a_node_that_has_restarted_is_not_taken_to_have_no_rows(lab):
+    lab.machines("a")
+    (node := Node(lab, "a")).fill("rows", 1)
+    gate, _ = lab.gate()
+    write_job(lab, f"{READING}until('{gate}'); list(rows)")
+    job = lab.detach(python_with("tensorflow"), "--shards=ignite:rows", "job.py")
+    eventually(lambda: lab.ferry("logs", job).stdout.count("\n") == 2, 90)
+    node.kill()
+    Node(lab, "a").fill("rows", 0)
+    gate.touch()
+    lab.ferry("wait", job, status=1)
+    assert "has restarted" in notes(lab, job)
 
 
 def test_a_login_and_tls(lab):

@@ -23,7 +23,7 @@ def test_a_node_gets_one_worker_and_a_host_without_partitions_none():
 
 
 def test_a_node_outside_is_named_by_an_address_that_tells_which():
-    with pytest.raises(FerryError, match=r"1 partition \(1\) on 10.0.0.2:10800$"):
+    with pytest.raises(FerryError, match=r"1 partition \(1\) on 10.0.0.2:10800\n"):
         shares.readers(CACHE, [("a", view("x"))])
 
 
@@ -32,12 +32,13 @@ def test_nothing_is_planned_from_two_topologies():
         shares.readers(CACHE, [("a", view("x")), ("b", view("y", (2, 0)))])
 
 
-def test_fewer_rows_are_a_loss_only_if_a_node_has_left():
-    before = Census(["x", "y"], 10)
-    shares.require_whole(CACHE, before, Census(["x", "y", "z"], 9))
-    shares.require_whole(CACHE, before, Census(["x"], 10))
-    with pytest.raises(FerryError, match="9 of its 10 rows"):
-        shares.require_whole(CACHE, before, Census(["x", "z"], 9))
+def test_fewer_rows_are_a_loss_only_if_the_nodes_have_changed():
+    before = Census(["x", "y"], 2, 10)
+    shares.require_whole(CACHE, before, Census(["x", "y"], 2, 9))
+    shares.require_whole(CACHE, before, Census(["x"], 3, 10))
+    for now in (Census(["v", "w"], 2, 9), Census(["x", "y"], 4, 9)):
+        with pytest.raises(FerryError, match="9 of its 10 rows"):
+            shares.require_whole(CACHE, before, now)
 
 
 @pytest.mark.parametrize("reply", [b"", b"HTTP/1.1 400 Bad Request\r\n", b"\x02\0\0\0\x01\x0c"])
@@ -57,6 +58,7 @@ def test_another_program_on_the_port_is_said_to_be_that(reply):
     ("options", "words"),
     [
         ("--shards=ignite:", "names no cache"),
+        ("--shards=ignite:rows --ps=1", "mirrored workers"),
         ("--shards=ignite:rows:70000", "not a port"),
         ("--shards=ignite:rows --env=IGNITE_PASSWORD=x", "--secret IGNITE_PASSWORD"),
         ("--shards=ignite:rows --env=IGNITE_USER=me", "without IGNITE_PASSWORD"),

@@ -131,7 +131,7 @@ def gather(
         if (version := earlier.report["python"]) and not earlier.as_it_was:
             needs = needs._replace(python=version.rpartition(".")[0])
         return order._replace(
-            needs=discovery.with_own_extras(needs, spec),
+            needs=discovery.with_what_options_add(needs, spec),
             preferred=earlier.report["packages"] or earlier.plan.stack.preferred,
         )
     return order._replace(needs=discovery.for_spec(spec))

@@ -60,6 +60,7 @@ class Node:
 
     def kill(self):
         self._process.kill()
+        self._process.wait()
 
     def _ask(self, order):
         print(order, file=self._process.stdin, flush=True)

@@ -37,7 +37,7 @@ def share_out(
     if not chief.report["sees_chief"]:
         raise FerryError(
             f"{job.plan.host} has the job's checkpoints, but no partitions any more",
-            "ferry resume once it has, or a root folder that the hosts share",
+            f"ferry resume {job.id}, which takes them to another host",
         )
     return found
 
@@ -99,7 +99,7 @@ def _of_cache(job: Job, cache: Cache, members: Sequence[Member]) -> dict[str, Sh
     views = [answer and records.from_json(View, answer) for answer in answers]
     places = shares.readers(cache, [(member.host, view) for member, view in zip(members, views)])
     census = shares.census_of(views[places[0]])
-    if earlier := _known(job).get("census"):
+    if earlier := _known(job).get("census") or (job.plan.shape and job.plan.shape.census):
         shares.require_whole(cache, records.from_json(shares.Census, earlier), census)
     records.write(job.path / _RECORD, {"census": census._asdict()}, durable=True)
     job.task.last_attempt().note(
@@ -113,7 +113,7 @@ def _of_cache(job: Job, cache: Cache, members: Sequence[Member]) -> dict[str, Sh
 def _known(job: Job) -> Json:
     """What an earlier attempt found, or the job that this one resumes."""
     assert job.plan.shape
-    for whole in filter(None, (job.id, job.plan.shape.resumes)):
-        if record := records.read(job.root.jobs / whole / "0" / _RECORD):
-            return record
-    return {}
+    own, resumed = records.read(job.path / _RECORD), job.plan.shape.resumes
+    if not own and resumed and (own := records.read(job.root.jobs / resumed / "0" / _RECORD)):
+        records.write(job.path / _RECORD, own, durable=True)  # for a job that resumes this one
+    return own or {}

@@ -40,6 +40,7 @@ class Shape(NamedTuple):
     keras_fits: bool = False
     is_on_one_network: bool = False  # all mean the same by `localhost`
     resumes: str | None = None
+    census: Json | None = None  # of its Ignite cache, when the first of its line was submitted
     endpoints: Sequence[Endpoint] = ()  # only the whole knows them, the preferred first
 
     @property

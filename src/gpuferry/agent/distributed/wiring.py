@@ -44,11 +44,12 @@ def variables_for(
         **({"NCCL_IB_DISABLE": "1"} if wiring.mixes_fabrics else {}),
     }
     by_launcher = {TF: _for_tf, TORCHRUN: _for_torchrun, JAX: _for_jax, HOROVOD: _for_horovod}
+    if wiring.ignite and seat.role == WORKER:
+        defaults["FERRY_IGNITE"] = json.dumps(wiring.ignite)
     make = by_launcher.get(shape.launcher)
     return {
         **{name: value for name, value in defaults.items() if name not in given},
         **_past_the_proxy(wiring.cluster, given),
-        **({"FERRY_IGNITE": json.dumps(wiring.ignite)} if wiring.ignite else {}),
         **(make(shape, seat, wiring, max(gpu_count, 1)) if make else {}),
     }
 

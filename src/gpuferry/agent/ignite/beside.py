@@ -45,8 +45,7 @@ def look(cache: Cache, settings: Mapping[str, str]) -> View | None:
     where, files = f"Ignite on {host_name()}", _tls_files(settings)
     try:
         with ExitStack() as stack:
-            address = stack.enter_context(line).getpeername()[0]
-            access = {**cache._asdict(), "address": address, "tls_files": files}
+            access = {"address": stack.enter_context(line).getpeername()[0], "tls_files": files}
             if files:
                 line = stack.enter_context(_secured(line, files))
             login = [settings[name] for name in (USER, PASSWORD) if settings.get(name)]
@@ -126,7 +125,7 @@ def _ask(client: thin.Client, cache: Cache, access: Json) -> View:
             f"Ignite does not tell where the partitions of {cache.name} are",
             "a PARTITIONED cache with the default affinity function and no node filter",
         )
-    rows = client.rows(cache.name)
+    access, rows = {**access, **cache._asdict(), "node": client.node}, client.rows(cache.name)
     return View(
         client.node, access, placement.topology, placement.primaries, client.addresses(), rows
     )

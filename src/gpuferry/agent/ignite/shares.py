@@ -17,9 +17,10 @@ class Disagreement(FerryError):
 
 
 class Census(NamedTuple):
-    """The cache as an attempt found it."""
+    """The cache as it was found at one time."""
 
     nodes: Sequence[str]
+    generation: int  # goes up whenever a node joins or leaves
     rows: int
 
 
@@ -56,14 +57,14 @@ def readers(cache: Cache, views: Sequence[tuple[str, View | None]]) -> list[int]
 
 
 def census_of(view: View) -> Census:
-    return Census(sorted(view.primaries), view.rows)
+    return Census(sorted(view.primaries), view.topology[0], view.rows)
 
 
 def require_whole(cache: Cache, earlier: Census, now: Census) -> None:
     """Without backups or persistence, Ignite replaces a lost partition with an empty one."""
-    if now.rows < earlier.rows and not set(earlier.nodes) <= set(now.nodes):
+    if now.rows < earlier.rows and now._replace(rows=earlier.rows) != earlier:
         raise FerryError(
-            f"an Ignite node has left, and {cache.name} has {now.rows:,} of its "
+            f"Ignite's nodes have changed, and {cache.name} has {now.rows:,} of its "
             f"{earlier.rows:,} rows",
             "ferry resume once they are back, or ferry run --from this job to do without them",
         )

@@ -16,6 +16,7 @@ from gpuferry.agent.ignite.cache import (
     USER,
     Cache,
 )
+from gpuferry.agent.ignite.shares import Census
 from gpuferry.backends.base import Backend
 from gpuferry.plan.options import Options
 from gpuferry.plan.spec import read_secrets
@@ -25,8 +26,10 @@ _COMPANIONS = {USER: PASSWORD, PASSWORD: USER, CERT_FILE: CA_FILE, KEY_FILE: CER
 
 def settings_of(options: Options) -> dict[str, str]:
     """Those variables and secrets that say how to connect."""
-    if PASSWORD in options.env and PASSWORD not in options.secret:
-        raise UsageError(f"--env would keep {PASSWORD} in the job's record", f"--secret {PASSWORD}")
+    if PASSWORD in options.env:
+        raise UsageError(
+            f"--env would keep {PASSWORD} in the job's record", f"--secret {PASSWORD} in its place"
+        )
     given = {**options.env, **read_secrets(options)}
     settings = {name: given[name] for name in (USER, PASSWORD, *TLS_FILES) if given.get(name)}
     for name, companion in _COMPANIONS.items():
@@ -39,7 +42,7 @@ def settings_of(options: Options) -> dict[str, str]:
     return settings
 
 
-def holders(cache: Cache, hosts: Mapping[str, tuple[Backend, Options]]) -> list[str]:
+def holders(cache: Cache, hosts: Mapping[str, tuple[Backend, Options]]) -> tuple[list[str], Census]:
     """By address. The coordinator asks again when the job starts, and has the last word."""
 
     def look(address: str) -> View | None:
@@ -48,4 +51,5 @@ def holders(cache: Cache, hosts: Mapping[str, tuple[Backend, Options]]) -> list[
         return records.from_json(View, view) if view else None
 
     views = list(zip(hosts, side_by_side(look, hosts), strict=True))
-    return [views[place][0] for place in shares.readers(cache, views)]
+    addresses = [views[place][0] for place in shares.readers(cache, views)]
+    return addresses, next(shares.census_of(view) for _, view in views if view)

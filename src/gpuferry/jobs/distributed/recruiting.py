@@ -37,6 +37,8 @@ def shaped(spec: Spec, earlier: Precedent | None, reporter: Reporter) -> Spec:
         ignite.settings_of(spec.options)  # also a target that cannot be asked yet needs them right
     if earlier and earlier.resume:
         shape = shape._replace(resumes=earlier.job.id)
+        if earlier.plan.shape and earlier.plan.shape.shards == shape.shards:
+            shape = shape._replace(census=earlier.plan.shape.census)
     for warning in shaping.warnings_about(shape, used, spec.options):
         reporter.warn(warning)
     return spec._replace(shape=shape, usage=used._asdict())
@@ -62,7 +64,9 @@ def recruit(
     _require(spec, len(hosts), "reaches")
     if cache := Cache.named_by(shape.shards):
         asked = {host.spec.target.address: (host.backend, host.spec.options) for host in hosts}
-        addresses = ignite.holders(cache, asked)
+        addresses, census = ignite.holders(cache, asked)
+        shape = shape._replace(census=shape.census or census._asdict())
+        hosts = [host._replace(spec=host.spec._replace(shape=shape)) for host in hosts]
     else:
         addresses = [address for address, (_, has_files) in found.items() if has_files]
     holding = [host for host in hosts if host.spec.target.address in addresses]
@@ -73,13 +77,13 @@ def recruit(
     others = [host for host in hosts if host not in servers]
     if shape.shards:
         workers = _holders(spec, [host for host in others if host in holding])
-        if cache and spec.options.retries:  # by then its partitions may have moved to them
-            alike = [h for h in others if bool(h.facts.gpus) == bool(workers[0].facts.gpus)]
-            workers += [host for host in alike if host not in holding]
     else:
         workers = _workers(spec, others, earlier, reporter, board)
     if earlier and earlier.resume:  # where its checkpoints are
         workers.sort(key=lambda host: host.spec.target.place != earlier.job.target.place)
+    if cache and spec.options.retries:  # by then partitions may have moved to them
+        alike = [host for host in others if bool(host.facts.gpus) == bool(workers[0].facts.gpus)]
+        workers += [host for host in alike if host not in holding]
     return [*workers, *map(_for_servers, servers)]
 
 

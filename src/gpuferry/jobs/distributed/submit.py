@@ -43,12 +43,13 @@ class _OnHosts(Submission):
     def __init__(
         self, spec: Spec, hosts: Sequence[Recruit], reporter: Reporter, earlier: Precedent | None
     ) -> None:
-        assert spec.shape
+        shape = hosts[0].spec.shape
+        assert shape
         workers = sum(not host.is_for_servers for host in hosts)
         networks = {host.facts.network for host in hosts}
-        shape = spec.shape._replace(
-            nodes=workers if spec.shape.shards else spec.shape.nodes,
-            most_nodes=workers if spec.shape.shards else min(spec.shape.most_nodes, workers),
+        shape = shape._replace(
+            nodes=workers if shape.shards else shape.nodes,
+            most_nodes=workers if shape.shards else min(shape.most_nodes, workers),
             is_on_one_network=len(networks) == 1 and None not in networks,
         )
         self._hosts = [host._replace(spec=host.spec._replace(shape=shape)) for host in hosts]

@@ -101,6 +101,11 @@ def _check_options(spec: Spec, launcher: str) -> None:
             "--shards starts exactly one worker on each node that holds partitions",
             "no --workers-per-node, and no range in --nodes",
         )
+    if options.ps and Cache.named_by(options.shards):
+        raise UsageError(
+            "with --ps a worker restarts alone, and could not follow Ignite's partitions",
+            "mirrored workers",
+        )
     if options.profile and launcher not in (TF, JAX):
         raise UsageError("--profile is for TensorFlow and JAX", "the framework's own profiler")
     if not re.fullmatch(r"[1-9]\d{0,4}", options.env.get("FERRY_NODE_TIMEOUT", "1")):

@@ -16,12 +16,20 @@ def for_spec(spec: Spec) -> Needs:
     if spec.options.has_own_interpreter:  # and with it, its packages
         return _own_package(spec.project)._replace(python=None)
     needs = discover(spec.project, spec.folder, spec.program, spec.options.with_)
-    readers = [_IGNITE_CLIENT] * (spec.options.shards or "").startswith("ignite:")
-    needs = needs._replace(requirements=[*needs.requirements, *spec.program.runners, *readers])
-    return with_own_extras(needs, spec)
+    needs = needs._replace(requirements=[*needs.requirements, *spec.program.runners])
+    return with_what_options_add(needs, spec)
 
 
-def with_own_extras(needs: Needs, spec: Spec) -> Needs:
+def with_what_options_add(needs: Needs, spec: Spec) -> Needs:
+    if spec.options.shards and not spec.options.has_own_interpreter:
+        from gpuferry.agent.ignite.cache import Cache
+
+        if Cache.named_by(spec.options.shards) and _IGNITE_CLIENT not in needs.requirements:
+            needs = needs._replace(requirements=[*needs.requirements, _IGNITE_CLIENT])
+    return _with_own_extras(needs, spec)
+
+
+def _with_own_extras(needs: Needs, spec: Spec) -> Needs:
     """Add what `--with` asks of the project itself, as `.[train]` or by its name."""
     own = [extra for extra in spec.options.with_ if needs.is_local(extra)]
     if not own:

@@ -14,11 +14,12 @@ if TYPE_CHECKING:
 
 _PAGE_ROWS = 1024
 _PATIENCE_S = 60.0
+_LOCAL_RANKS = (("HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"), ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
 _DTYPES = {bool: "bool", int: "int64", float: "float64", str: "string", bytes: "string"}
 
 
-def dataset(*, fields: "Sequence[str] | None" = None) -> "Any":
-    """This worker's rows, as a `tf.data.Dataset` of `(key, value)`.
+def dataset(*, fields: "Sequence[str] | None" = None, keys: bool = True) -> "Any":
+    """This worker's rows, as a `tf.data.Dataset` of `(key, value)`, or of values without `keys`.
 
     A binary object or a table's row becomes a dictionary: of all its fields, or of `fields`.
     """
@@ -28,18 +29,35 @@ def dataset(*, fields: "Sequence[str] | None" = None) -> "Any":
         raise TypeError("fields is a list of names, such as [{!r}]".format(fields))
     import tensorflow as tf
 
-    partitions = shards()
+    def elements(
+        partitions: "Sequence[int | None]", page_rows: int = _PAGE_ROWS
+    ) -> "Generator[Any, None, None]":
+        for key, value in _scan(partitions, page_rows):
+            try:
+                plain = _plain(value, "the value", fields)
+                element = (_plain(key, "the key"), plain) if keys else plain
+            except ValueError as error:
+                raise ValueError("in the row {!r}, {}".format(key, error)) from None
+            yield element
+
+    own = _own_partitions()
     # A worker whose partitions are empty needs the types too, so any node may give that row.
-    first = _first_row(partitions, fields) or _first_row([None], fields)
-    if not first:
+    with closing(elements([*own, None], page_rows=1)) as samples:
+        first = next(samples, None)
+    if first is None:
         raise RuntimeError("the cache {} is empty".format(_source()["name"]))
-    rows = tf.data.Dataset.from_generator(
-        lambda: _rows(partitions, fields),
-        output_signature=(_spec(first[0], "the key"), _spec(first[1], "the value")),
-    )
+    rows = tf.data.Dataset.from_generator(lambda: elements(own), output_signature=_spec(first))
     options = tf.data.Options()  # or a strategy would divide this share again
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     return rows.with_options(options)
+
+
+def _own_partitions() -> "list[int]":
+    """Horovod and torchrun make a worker of several processes."""
+    for rank, size in _LOCAL_RANKS:
+        if rank in os.environ and size in os.environ:
+            return shards()[int(os.environ[rank]) :: int(os.environ[size])]
+    return shards()
 
 
 def _source() -> "Any":
@@ -74,26 +92,16 @@ def _cache() -> "Iterator[Any]":
         yield client.get_cache(source["name"])
 
 
-def _rows(
-    partitions: "Sequence[int | None]", fields: "Sequence[str] | None", page_rows: int = _PAGE_ROWS
-) -> "Generator[tuple[Any, Any], None, None]":
-    """None stands for the whole cache. A partition that has left this node is an error."""
+def _scan(partitions: "Sequence[int | None]", page_rows: int) -> "Iterator[tuple[Any, Any]]":
+    """None stands for the whole cache. Ignite refuses a partition that has left this node."""
+    planned = uuid.UUID(_source()["node"])
     with _cache() as cache:
         for partition in partitions:
+            if cache.client.random_node.uuid != planned:
+                raise RuntimeError("this host's Ignite node has restarted, and may have lost rows")
             where = {} if partition is None else {"partitions": partition, "local": True}
             with cache.scan(page_size=page_rows, **where) as cursor:
-                for key, value in cursor:
-                    try:
-                        yield _plain(key, "the key"), _plain(value, "the value", fields)
-                    except ValueError as error:
-                        raise ValueError("in the row {!r}, {}".format(key, error)) from None
-
-
-def _first_row(
-    partitions: "Sequence[int | None]", fields: "Sequence[str] | None"
-) -> "tuple[Any, Any] | None":
-    with closing(_rows(partitions, fields, page_rows=1)) as rows:
-        return next(rows, None)
+                yield from cursor
 
 
 def _plain(value: "Any", name: str, fields: "Sequence[str] | None" = None) -> "Any":
@@ -111,15 +119,18 @@ def _plain(value: "Any", name: str, fields: "Sequence[str] | None" = None) -> "A
         return str(value) if isinstance(value, uuid.UUID) else float(value)
     if type(value) not in _DTYPES:
         what = "null" if value is None else repr(value)
-        raise ValueError("{} is {}, which no tensor can hold; see `fields`".format(name, what))
+        way_out = "leave it out with fields=[...] or keys=False"
+        raise ValueError("{} is {}, which no tensor can hold; {}".format(name, what, way_out))
     return value
 
 
-def _spec(value: "Any", name: str) -> "Any":
+def _spec(value: "Any") -> "Any":
     import tensorflow as tf
 
     if isinstance(value, dict):
-        return {field: _spec(inner, field) for field, inner in value.items()}
+        return {field: _spec(inner) for field, inner in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(_spec, value))
     if not isinstance(value, list):
         return tf.TensorSpec([], _DTYPES[type(value)])
     # An empty array does not tell its type, and float64 takes numbers of both kinds.
