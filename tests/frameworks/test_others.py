@@ -66,6 +66,8 @@ def test_horovod_sums_across_hosts(lab, two, name, tensor):
     lab.write(
         "total.py",
         f"""
+        import atexit, os, time
+        atexit.register(time.sleep, 3 * int(os.environ["HOROVOD_RANK"]))  # well after the first
         import {name}
         import horovod.{name} as hvd
         hvd.init()

@@ -18,8 +18,9 @@ def main(command: List[str]) -> int:
         int(os.environ["HOROVOD_GLOO_RENDEZVOUS_PORT"]),
     )
     has_gloo = import_module("horovod.common.util").gloo_built()
-    if worker == 0:
-        threading.Thread(target=_server(meeting, has_gloo).serve_forever, daemon=True).start()
+    server = _server(meeting, has_gloo) if worker == 0 else None
+    if server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
     for local in range(count):
         rank = str(worker * count + local)
         variables = dict(os.environ, HOROVOD_RANK=rank, HOROVOD_LOCAL_RANK=str(local))
@@ -37,6 +38,8 @@ def main(command: List[str]) -> int:
         status = os.wait()[1]
         if status:
             return 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+    if server and not has_gloo:
+        server.outlast_ranks()
     return 0
 
 

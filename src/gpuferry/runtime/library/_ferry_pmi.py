@@ -24,6 +24,12 @@ class Server(socketserver.ThreadingTCPServer):
         super().__init__(address, _Rank)
         self._values = {"PMI_process_mapping": f"(vector,(0,{nodes},{ranks_on_each}))"}
         self._barrier = threading.Barrier(nodes * ranks_on_each)
+        self.departures = threading.Semaphore(0)
+
+    def outlast_ranks(self) -> None:
+        """MPICH says goodbye as its process exits, and crashes if nobody answers."""
+        for _ in range(self._barrier.parties):
+            self.departures.acquire()
 
     def reply_to(self, request: Dict[str, str]) -> str:
         command = request["cmd"]
@@ -50,3 +56,9 @@ class _Rank(socketserver.StreamRequestHandler):
             if request["cmd"] == "abort":
                 return
             self.wfile.write(f"cmd={self.server.reply_to(request)}\n".encode())
+            if request["cmd"] == "finalize":  # a child of the rank may keep the line open
+                return
+
+    def finish(self) -> None:
+        self.server.departures.release()
+        super().finish()
