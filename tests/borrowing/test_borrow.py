@@ -159,6 +159,10 @@ def test_a_short_drop_keeps_the_variables_and_a_frozen_link_is_an_error(lab, hos
 
 def test_ctrl_c_works_on_a_frozen_link(lab, host, python):
     client = start_counting(lab, python)
+    host.relay.round_trip_s = 1.8  # so that a heartbeat still arrives after the key is pressed
+    for _ in range(3):
+        before = host.relay.received
+        eventually(lambda before=before: host.relay.received > before)
     host.relay.freeze()
     ask(client)
     os.killpg(client.pid, signal.SIGINT)

@@ -28,6 +28,7 @@ from gpuferry.plan import homes
 from gpuferry.plan.spec import Spec
 from gpuferry.runtime.services import listening, privacy
 from gpuferry.runtime.services.relay import Relay
+from gpuferry.runtime.services.wire import Wire
 
 PATIENCE_S = 12
 OPTION_NAMES = [
@@ -64,8 +65,7 @@ class Broker:
         """A script that waits for the host notices Ctrl-C only when that wait ends."""
 
         def sever_if_silent() -> None:
-            time.sleep(0 if is_final else max(_SILENCE_S - self._wire.silence_s, 0))
-            if is_final or self._wire.silence_s >= _SILENCE_S:
+            if is_final or _falls_silent(self._wire):
                 self._is_ending = True
                 self._relay.sever()
 
@@ -128,6 +128,16 @@ def borrowed(typed: Json, python: str, voice: Voice) -> Iterator[Broker]:
             yield loan
         finally:
             loan.end()
+
+
+def _falls_silent(wire: Wire) -> bool:
+    """What comes in the first moments may have been under way when the link froze."""
+    proof_after = time.monotonic() + _SILENCE_S
+    while (silence_s := wire.silence_s) < _SILENCE_S:
+        if time.monotonic() - silence_s > proof_after:
+            return False
+        time.sleep(_SILENCE_S - silence_s)
+    return True
 
 
 def _spec(typed: Json, project: Path, package: str, version: str) -> Spec:
