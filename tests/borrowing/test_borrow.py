@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
@@ -165,6 +166,7 @@ def test_ctrl_c_works_on_a_frozen_link(lab, host, python):
         eventually(lambda before=before: host.relay.received > before)
     host.relay.freeze()
     ask(client)
+    time.sleep(0.3)  # for the script to be waiting inside TensorFlow
     os.killpg(client.pid, signal.SIGINT)
     assert client.wait() == 130 and b"nothing has come" not in client.stderr.read()
 
