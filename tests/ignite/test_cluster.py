@@ -74,6 +74,9 @@ for fields in (None, ["y"]):
     assert "has no cache Rows" in refusal(lab, "--shards=ignite:Rows")
     assert "PARTITIONED" in refusal(lab, "--shards=ignite:copied")
     assert "no Ignite node listens on port 10801" in refusal(lab, "--shards=ignite:rows:10801")
+    lab.write("own.py", "import pyignite")
+    planned = lab.ferry("run", "--dry-run", "--shards=ignite:rows", "own.py")
+    assert "pyignite>=" in planned.stdout and "not installing" not in planned.stderr
     assert len(lab.json("ls")) == 2 and nothing_is_left(lab)
 
 

@@ -8,6 +8,7 @@ from gpuferry.agent.ignite import beside, shares
 from gpuferry.agent.ignite.beside import View
 from gpuferry.agent.ignite.cache import Cache
 from gpuferry.agent.ignite.shares import Census
+from gpuferry.runtime.library.gpuferry.ignite import _fits
 
 CACHE = Cache("rows", 10800)
 
@@ -39,6 +40,12 @@ def test_fewer_rows_are_a_loss_only_if_the_nodes_have_changed():
     for now in (Census(["v", "w"], 2, 9), Census(["x", "y"], 4, 9)):
         with pytest.raises(FerryError, match="9 of its 10 rows"):
             shares.require_whole(CACHE, before, now)
+
+
+def test_a_row_fits_only_types_that_keep_its_values():
+    assert _fits((1, {"x": [1], "y": 2}), (0, {"x": [0.5], "y": 0.5})) and _fits([], ["a"])
+    for value, like in ((0.5, 1), ([0.5], [1]), ((1, {"y": 0.5}), (0, {"y": 1})), (2, True)):
+        assert not _fits(value, like)
 
 
 @pytest.mark.parametrize("reply", [b"", b"HTTP/1.1 400 Bad Request\r\n", b"\x02\0\0\0\x01\x0c"])

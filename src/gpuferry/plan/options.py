@@ -262,7 +262,8 @@ def _shards(text: str, _: Place) -> str:
 
         Cache.named_by(text)
     elif not re.search(r"[*?[]", text):
-        raise UsageError(f"{text!r} is not a pattern", "quotes around it, as in '/data/part-*'")
+        hint = "quotes around it, as in '/data/part-*'; or ignite:CACHE"
+        raise UsageError(f"{text!r} is not a pattern", hint)
     return text
 
 

@@ -49,9 +49,11 @@ def readers(cache: Cache, views: Sequence[tuple[str, View | None]]) -> list[int]
         if partitions and node not in places
     ]
     if outside:
+        if silent := [host for host, view in views if not view]:
+            outside.append(f"nothing listens on port {cache.port} of {', '.join(silent)}")
         raise FerryError(
             f"{cache.name} has partitions where the job has no worker: {'; '.join(outside)}",
-            f"--on with those hosts too; each may have one Ignite node, on port {cache.port}",
+            "--on with every host of the cache, each with one Ignite node that is running",
         )
     return list(places.values())
 
@@ -77,6 +79,6 @@ def _listed(partitions: Sequence[int]) -> str:
 
 
 def _name(view: View, node: str) -> str:
-    addresses = sorted(view.addresses.get(node, ()))
+    addresses = sorted(set(view.addresses.get(node, ())))
     telling = [a for a in addresses if not a.startswith(("127.", "0:0:0:0:0:0:0:1"))]
     return " or ".join(telling or addresses) or f"the node {node}"

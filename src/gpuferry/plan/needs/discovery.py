@@ -15,18 +15,24 @@ _IGNITE_CLIENT = "pyignite>=0.5"
 def for_spec(spec: Spec) -> Needs:
     if spec.options.has_own_interpreter:  # and with it, its packages
         return _own_package(spec.project)._replace(python=None)
-    needs = discover(spec.project, spec.folder, spec.program, spec.options.with_)
+    extras = [*spec.options.with_, *_readers(spec)]
+    needs = discover(spec.project, spec.folder, spec.program, extras)
     needs = needs._replace(requirements=[*needs.requirements, *spec.program.runners])
     return with_what_options_add(needs, spec)
 
 
 def with_what_options_add(needs: Needs, spec: Spec) -> Needs:
-    if spec.options.shards and not spec.options.has_own_interpreter:
-        from gpuferry.agent.ignite.cache import Cache
+    readers = [reader for reader in _readers(spec) if reader not in needs.requirements]
+    return _with_own_extras(needs._replace(requirements=[*needs.requirements, *readers]), spec)
 
-        if Cache.named_by(spec.options.shards) and _IGNITE_CLIENT not in needs.requirements:
-            needs = needs._replace(requirements=[*needs.requirements, _IGNITE_CLIENT])
-    return _with_own_extras(needs, spec)
+
+def _readers(spec: Spec) -> list[str]:
+    """What `--shards` needs."""
+    if not spec.options.shards or spec.options.has_own_interpreter:
+        return []
+    from gpuferry.agent.ignite.cache import Cache
+
+    return [_IGNITE_CLIENT] if Cache.named_by(spec.options.shards) else []
 
 
 def _with_own_extras(needs: Needs, spec: Spec) -> Needs:

@@ -25,28 +25,32 @@ def dataset(*, fields: "Sequence[str] | None" = None, keys: bool = True) -> "Any
     """
     if "FERRY_IGNITE" not in os.environ:
         raise RuntimeError("this is no worker of a job started with `--shards ignite:CACHE`")
-    if isinstance(fields, str):
-        raise TypeError("fields is a list of names, such as [{!r}]".format(fields))
+    if fields is not None and (isinstance(fields, str) or not fields):
+        raise TypeError("fields is a list of at least one name, not {!r}".format(fields))
     import tensorflow as tf
 
     def elements(
-        partitions: "Sequence[int | None]", page_rows: int = _PAGE_ROWS
+        partitions: "Sequence[int | None]", like: "Any", page_rows: int = _PAGE_ROWS
     ) -> "Generator[Any, None, None]":
         for key, value in _scan(partitions, page_rows):
             try:
                 plain = _plain(value, "the value", fields)
                 element = (_plain(key, "the key"), plain) if keys else plain
+                if like is not None and not _fits(element, like):
+                    raise ValueError("the types are not those of the first row read")
             except ValueError as error:
                 raise ValueError("in the row {!r}, {}".format(key, error)) from None
             yield element
 
     own = _own_partitions()
     # A worker whose partitions are empty needs the types too, so any node may give that row.
-    with closing(elements([*own, None], page_rows=1)) as samples:
+    with closing(elements([*own, None], None, page_rows=1)) as samples:
         first = next(samples, None)
     if first is None:
         raise RuntimeError("the cache {} is empty".format(_source()["name"]))
-    rows = tf.data.Dataset.from_generator(lambda: elements(own), output_signature=_spec(first))
+    rows = tf.data.Dataset.from_generator(
+        lambda: elements(own, first), output_signature=_spec(first)
+    )
     options = tf.data.Options()  # or a strategy would divide this share again
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     return rows.with_options(options)
@@ -119,9 +123,22 @@ def _plain(value: "Any", name: str, fields: "Sequence[str] | None" = None) -> "A
         return str(value) if isinstance(value, uuid.UUID) else float(value)
     if type(value) not in _DTYPES:
         what = "null" if value is None else repr(value)
-        way_out = "leave it out with fields=[...] or keys=False"
+        way_out = "fields=[...] leaves out the value's other fields, and keys=False the key"
         raise ValueError("{} is {}, which no tensor can hold; {}".format(name, what, way_out))
     return value
+
+
+def _fits(value: "Any", like: "Any") -> bool:
+    """TensorFlow would cut a float down to an integer without a word."""
+    if type(value) is not type(like):
+        return type(value) is int and type(like) is float
+    if isinstance(like, dict):
+        return value.keys() == like.keys() and all(_fits(value[f], like[f]) for f in like)
+    if isinstance(like, tuple):
+        return all(map(_fits, value, like))
+    if isinstance(like, list):  # an array of Ignite's has items of one type
+        return not value or _fits(value[0], like[0] if like else 0.0)
+    return True
 
 
 def _spec(value: "Any") -> "Any":
