@@ -8,7 +8,7 @@ import time
 from contextlib import contextmanager
 from typing import Any, Callable, Iterator
 
-from gpuferry.agent import records
+from gpuferry.agent import logs, records
 from gpuferry.agent.distributed import peers
 from gpuferry.agent.distributed.merged_log import MergedLog
 from gpuferry.agent.distributed.peers import Peer
@@ -21,6 +21,7 @@ from gpuferry.agent.records import Json
 
 _RESTART_S = 5  # for a node's supervisor that was killed
 _REDIAL_S = 0.25
+_NOTES_BYTES = 64 * 1024
 
 
 class NodeLost(FerryError):
@@ -131,12 +132,17 @@ class Member:
                     self._take_log(item, next(items))
                     continue
                 self.clock_ahead_s = max(self.clock_ahead_s, item["now"] - time.time())
-                is_news = self._attempt == 1 or bool(self.report)
-                if is_news and item["note"] and item["note"] != self.report.get("note"):
-                    self._log.note_once(item["note"])
+                if item["note"] and item["note"] != self.report.get("note"):
+                    self._pass_on(item["note"])
                 self.report, self.trouble, self._peer = item, None, peer
                 self._settled.set()
                 self._on_news()
+
+    def _pass_on(self, note: str) -> None:
+        """Unless an earlier attempt has: a node that starts again says the same."""
+        earlier = map(self._job.task.attempt, range(1, self._attempt))
+        if not any(note in logs.tail(attempt, "notes", _NOTES_BYTES) for attempt in earlier):
+            self._log.note_once(note)
 
     def _take_log(self, origin: Json, data: Json | bytes) -> None:
         assert isinstance(data, bytes)
