@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 
 from tests.bed.waiting import eventually
 
@@ -31,10 +32,11 @@ def said(text):
 
 def heard(lab, job, task, times=1):
     """What a task has said, once it has spoken so often."""
-    return eventually(
-        lambda: len(words := said(lab.ferry("logs", job).stdout).get(task, ())) >= times and words,
-        90,
-    )
+    deadline = time.monotonic() + 300  # a restart of TensorFlow takes over a minute on busy cores
+    while len(words := said((logs := lab.ferry("logs", job)).stdout).get(task, ())) < times:
+        assert time.monotonic() < deadline, f"{logs.stderr}\n{lab.ferry('show', job).stdout}"
+        time.sleep(0.2)
+    return words
 
 
 def notes(lab, job):
