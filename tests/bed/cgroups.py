@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tests.bed import needs
@@ -10,17 +10,17 @@ from tests.bed.waiting import eventually
 
 
 @contextmanager
-def own_group(controller=""):
+def own_group(controller="", purpose="test"):
     """In the controller's own hierarchy where it has one, and otherwise in the unified one."""
     needs.root()
     lines = Path("/proc/self/cgroup").read_text().splitlines()
     ours = dict(line.split(":", 2)[1:] for line in lines)
     if controller and controller in ours:
-        parent = f"/sys/fs/cgroup/{controller}{ours[controller]}"
+        parent = f"/sys/fs/cgroup/{controller.removeprefix('name=')}{ours[controller]}"
     else:
         is_hybrid = os.path.isdir("/sys/fs/cgroup/unified")
         parent = f"/sys/fs/cgroup{'/unified' * is_hybrid}{ours.get('', '/none')}"
-    group = Path(parent, f"ferry-test-{os.getpid()}")
+    group = Path(parent, f"ferry-{purpose}-{os.getpid()}")
     try:
         group.mkdir()
     except OSError:
@@ -30,6 +30,19 @@ def own_group(controller=""):
     finally:
         remove = ["find", group, "-depth", "-type", "d", "-delete"]
         eventually(lambda: subprocess.run(remove, capture_output=True).returncode == 0)
+
+
+@contextmanager
+def in_all():
+    """One in every hierarchy."""
+    controllers = [line.split(":")[1] for line in Path("/proc/self/cgroup").read_text().split()]
+    with ExitStack() as stack:
+        groups = [stack.enter_context(own_group(name, "node")) for name in controllers]
+        for group in groups:
+            for name in ("cpuset.cpus", "cpuset.mems"):  # version 1 starts with none of either
+                if (group / "tasks").exists() and (group / name).exists():
+                    (group / name).write_text((group.parent / name).read_text())
+        yield groups
 
 
 def as_only_hierarchy(group):

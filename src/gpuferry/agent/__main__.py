@@ -22,6 +22,10 @@ if __name__ == "__main__":
         from gpuferry.agent.slurm.nodes import be_node
 
         be_node(*arguments)
+    elif role == "reception":
+        from gpuferry.agent.kubernetes.reception import receive
+
+        receive(*arguments)
     elif role == "inside":
         from gpuferry.agent.slurm.inside_agent import answer
 

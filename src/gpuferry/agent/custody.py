@@ -20,6 +20,8 @@ _SUPERVISOR_START_S = 30
 
 
 class Custody(ABC):
+    keeps_secrets = True  # in the job's folder, rather than with its scheduler
+
     def __init__(self, starter: Starter) -> None:
         self._starter = starter
 
@@ -72,6 +74,10 @@ class Custody(ABC):
     def has_offspring(self, job: Job) -> bool:
         """Whether jobs that it submitted by itself still work in its folder."""
         return False
+
+    def gather_outputs(self, job: Job) -> None:
+        """Bring its folder up to date, where that is only a copy."""
+        return
 
     def is_elsewhere(self) -> bool:
         """Whether the job's processes can be reached only through `relay`."""

@@ -9,7 +9,7 @@ from typing import NamedTuple, Sequence
 from gpuferry.agent.gpus.model import Gpu
 from gpuferry.agent.gpus.reading import read_gpus
 from gpuferry.agent.processes import this_boot
-from gpuferry.agent.records import Json, from_json
+from gpuferry.agent.records import Json, from_json, to_json
 
 _SLURM_CONFIGURATIONS = (
     "/etc/slurm/slurm.conf",
@@ -52,6 +52,12 @@ def gather() -> HostFacts:
 
 def without_gpus() -> HostFacts:
     return HostFacts(os.uname().machine, glibc_version(), "{}.{}.{}".format(*sys.version_info))
+
+
+def of_cluster(cluster: Json) -> Json:
+    """Of a machine whose jobs run on others."""
+    record: Json = to_json(without_gpus()._replace(cluster=cluster))
+    return record
 
 
 def glibc_version() -> str | None:

@@ -26,7 +26,7 @@ def receive_blobs(channel: Channel, store: Store) -> None:
 
 def still_missing(root: Root, store: Store, plan: Plan) -> list[Json]:
     """What the client has yet to send. Raises if the job cannot work here in any case."""
-    for path, host_path in plan.links.items():
+    for path, host_path in () if plan.engine else plan.links.items():  # its machines are others
         workspace.link_target(path, host_path)
     for earlier in filter(None, plan.sweep.resumed if plan.sweep else ()):
         Job(root, earlier.partition(".")[0])  # which says so, if it has been cleaned

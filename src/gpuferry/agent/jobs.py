@@ -6,6 +6,8 @@ jobs/GROUP/N/                     a lone job is number 0 of its own group
     variables.json                the supervisor that parked it: those that it was submitted with
     request-*  fetched/           any agent, a file each
     slurm/  batch.sh  slurm.log   under Slurm; see `slurm.booking`
+    pods/                         on Kubernetes; see `kubernetes.ticket`
+    spark.log  driver.json        on Spark
     worker-0/
         supervisor/               a claim
         state.json  environment.json  work/
@@ -35,7 +37,7 @@ from gpuferry.agent import files, records, tree
 from gpuferry.agent.claims import Claim
 from gpuferry.agent.errors import DISK_FULL, FerryError, NewerFormat, NoSuchJob
 from gpuferry.agent.naming import host_name
-from gpuferry.agent.plan import Plan
+from gpuferry.agent.plan import SCHEDULERS, Plan
 from gpuferry.agent.processes import Process, family
 from gpuferry.agent.records import Json
 from gpuferry.agent.root import Root
@@ -45,7 +47,7 @@ ACTIVE_STATES = ("preparing", "queued", "running")
 INTERRUPT, CANCEL, KILL = REQUESTS = ("interrupt", "cancel", "kill")  # ever firmer
 ATTEMPT_MARK = "FERRY_ATTEMPT_FOLDER"  # a variable that every process of an attempt inherits
 
-_UNDERSTOOD = {"slurm", "sweep", "gpu-memory", "distributed"}  # of what a job can require
+_UNDERSTOOD = {*SCHEDULERS, "sweep", "gpu-memory", "distributed"}  # of what a job can require
 _SIGNALS = {INTERRUPT: signal.SIGINT, CANCEL: signal.SIGTERM, KILL: signal.SIGKILL}
 _JOB_ID = re.compile(r"([a-z0-9]+)(?:\.([0-9]+)|:([a-z]+)-([0-9]+))?")
 _TIME_LIMIT_STATUS = 124
@@ -206,6 +208,9 @@ class Job:
     def secrets(self) -> dict[str, str]:
         record = records.read((self.sweep or self).path / "secrets.json")
         return record["values"] if record else {}
+
+    def keep_secrets(self, secrets: dict[str, str]) -> None:
+        records.write(self.path / "secrets.json", {"values": secrets})
 
     def keep_variables(self) -> None:
         """For whichever process takes the job up after this one."""

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Callable, List, NoReturn, Optional, Sequence, Tuple
 
-from gpuferry.agent import logout, processes, steward
+from gpuferry.agent import logout, processes, schedulers, steward
 from gpuferry.agent.commands import agent_command
 from gpuferry.agent.errors import NoSuchJob
 from gpuferry.agent.jobs import Job
@@ -169,14 +169,12 @@ def _take_charge(root: Root, charge: str, granted: _Granted) -> None:
         from gpuferry.agent.distributed.task_supervisor import TaskSupervisor
 
         steward.serve(job, lambda wakeup: TaskSupervisor(job, wakeup))
+    elif scheduler := job.plan.scheduler:
+        steward.serve(job, lambda wakeup: schedulers.named(scheduler).steward(job, wakeup))
     elif job.plan.is_node:
         from gpuferry.agent.distributed.node import Node
 
         steward.serve(job, lambda wakeup: Node(job, wakeup))
-    elif job.plan.batch:
-        from gpuferry.agent.slurm.staging import Stager
-
-        steward.serve(job, lambda wakeup: Stager(job, wakeup))
     else:
         from gpuferry.agent.sharing.supervisor import HostSupervisor
 

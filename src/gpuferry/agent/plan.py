@@ -13,6 +13,7 @@ from gpuferry.agent.gpus.model import GpuRequest
 from gpuferry.agent.records import Json, from_json
 
 NO_INPUT, PIPE, TERMINAL = "none", "pipe", "terminal"
+SLURM, KUBERNETES, SPARK = SCHEDULERS = ("slurm", "kubernetes", "spark")
 
 
 class Console(NamedTuple):
@@ -118,6 +119,14 @@ class Batch(NamedTuple):
     annex: Sequence[str] = ()  # options for one more node of an elastic job
 
 
+class Engine(NamedTuple):
+    """The scheduler of a job that Kubernetes or Spark places."""
+
+    name: str
+    machines: str  # the kind that it asks for; see `sightings`
+    arguments: Sequence[str] = ()  # for spark-submit; none if the user's own session is the driver
+
+
 class Sweep(NamedTuple):
     names: Sequence[str]
     rows: Sequence[Sequence[str]]  # a trial's values in each
@@ -156,6 +165,11 @@ class Plan(NamedTuple):
     sweep: Sweep | None = None
     parameters: Mapping[str, str] = {}  # a trial's
     shape: Shape | None = None
+    engine: Engine | None = None
+
+    @property
+    def scheduler(self) -> str | None:
+        return self.engine.name if self.engine else SLURM if self.batch else None
 
     @property
     def is_node(self) -> bool:
@@ -165,10 +179,8 @@ class Plan(NamedTuple):
     @property
     def requires(self) -> list[str]:
         """What a release has to understand before it may touch this job."""
-        needs = {"slurm": self.batch, "sweep": self.sweep, "gpu-memory": self.gpus.memory_mib}
-        return [
-            name for name, is_needed in {**needs, "distributed": self.shape}.items() if is_needed
-        ]
+        needs = {"sweep": self.sweep, "gpu-memory": self.gpus.memory_mib, "distributed": self.shape}
+        return [*filter(None, [self.scheduler]), *(name for name in needs if needs[name])]
 
     def for_node(self, node_id: str) -> Plan:
         """Only the chief goes on in an earlier job's folder. The others get its files from it."""
@@ -230,6 +242,7 @@ class Plan(NamedTuple):
             console=from_json(Console, record["console"]),
             batch=from_json(Batch, record["batch"]) if record.get("batch") else None,
             sweep=from_json(Sweep, record["sweep"]) if record.get("sweep") else None,
+            engine=from_json(Engine, record["engine"]) if record.get("engine") else None,
             shape=Shape.from_json(record["shape"]) if record.get("shape") else None,
         )
 

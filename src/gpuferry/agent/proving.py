@@ -32,6 +32,7 @@ def prove(
     for framework in plan.frameworks:
         # A cluster's nodes are made alike, and there are too many to prove each.
         site = plan.batch.site if plan.batch else os.environ.get("SLURM_CLUSTER_NAME")
+        site = plan.engine.machines if plan.engine else site
         machine = (site, _driver_version()) if site else this_machine()
         meeting = (machine, plan.driver, gpus[0]["name"], environment, framework)
         name = f"{files.digest_of(repr(records.to_json(meeting)).encode())[:20]}.json"

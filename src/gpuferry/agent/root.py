@@ -23,5 +23,7 @@ class Root:
         self.uv_cache = path / "uv-cache"
         self.queues = path / "queues"
         self.slurm = path / "slurm"
+        self.kubernetes = path / "kubernetes"
+        self.sightings = path / "sightings"
         self.pins = path / "pins"
         self.claims = path / "claims"

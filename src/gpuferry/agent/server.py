@@ -7,9 +7,19 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, NoReturn, Sequence
+from typing import Any, Callable, NoReturn, Sequence
 
-from gpuferry.agent import facts, files, intake, logs, outputs, records, status, workspace
+from gpuferry.agent import (
+    facts,
+    files,
+    intake,
+    logs,
+    outputs,
+    records,
+    schedulers,
+    status,
+    workspace,
+)
 from gpuferry.agent.custody import Custody
 from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob, from_host_failure
 from gpuferry.agent.jobs import CANCEL, Job
@@ -20,13 +30,11 @@ from gpuferry.agent.plan import Plan
 from gpuferry.agent.protocol import Channel, Connection
 from gpuferry.agent.records import Json
 from gpuferry.agent.root import Root
+from gpuferry.agent.schedulers import Scheduler
 from gpuferry.agent.sharing.custody import HostCustody
 from gpuferry.agent.store import Store
 from gpuferry.agent.sweeps import SweepCustody
 from gpuferry.agent.tree import is_under
-
-if TYPE_CHECKING:
-    from gpuferry.agent.slurm.custody import SlurmCustody
 
 _TAIL_BYTES = 16 * 1024
 _WIND_DOWN_S = 30
@@ -63,9 +71,9 @@ class Operations:
         self._launcher = launcher
         self._is_beside_job = is_beside_job
         self._host = HostCustody(root, launcher)
-        self._sweep_custodies: dict[bool, SweepCustody] = {}
+        self._sweep_custodies: dict[str | None, SweepCustody] = {}
         self._held: dict[str, Job] = {}
-        self._slurm_custody: SlurmCustody | None = None
+        self._schedulers: dict[str, Scheduler] = {}
         self._facts: facts.HostFacts | None = None
         self._gathering = threading.Lock()
         self.pins = Pins(root)
@@ -75,7 +83,9 @@ class Operations:
 
     def answer(self, connection: Connection, channel: Channel, name: str, arguments: Json) -> None:
         try:
-            operation: Callable[..., Any] = getattr(self, f"on_{name}")
+            scheduler, _, name = name.rpartition(".")
+            callee = self._scheduler(scheduler) if scheduler else self
+            operation: Callable[..., Any] = getattr(callee, f"on_{name}")
             channel.end(operation(channel, **arguments))
         except Exception as error:
             channel.abort(from_host_failure(error, host_name()))
@@ -86,22 +96,6 @@ class Operations:
         with self._gathering:
             self._facts = self._facts or facts.gather()
         return records.to_json(self._facts)
-
-    def on_cluster(self, _: Channel) -> Any:
-        """The facts of a login node, or with no answer from Slurm, None."""
-        from gpuferry.agent.slurm.commands import Unreachable
-
-        try:
-            with self._gathering:
-                cluster = records.to_json(self._slurm().site.describe())
-        except Unreachable:
-            return None
-        return records.to_json(facts.without_gpus()._replace(cluster=cluster))
-
-    def on_cluster_gpus(self, _: Channel) -> list[Json]:
-        from gpuferry.agent.slurm.site import gpu_overview
-
-        return gpu_overview()
 
     def on_gpus(self, _: Channel) -> list[Json]:
         from gpuferry.agent.sharing.usage import overview
@@ -118,7 +112,7 @@ class Operations:
         request, store = Plan.from_json(plan), Store(self._root)
         self.pins.add(trees=request.cargo.trees, blobs=request.blobs)
         intake.receive_blobs(channel, store)
-        read_facts = self.on_cluster if request.batch else self.on_facts
+        read_facts = (self._scheduler(request.scheduler) if request.scheduler else self).on_facts
         if (current := read_facts(channel)) not in (planned_for, None):
             return {"facts": current}
         # Again: a cleaner that began before the trees came could not see what they pin.
@@ -127,8 +121,8 @@ class Operations:
             return {"missing": missing}
         if intake.needs_wheels(self._root, request, secrets):
             return {"needs_wheels": True}
-        job = Job.create(self._root, request, secrets)
-        custody = self._custody(job)
+        custody = self._custody_for(request)
+        job = Job.create(self._root, request, secrets if custody.keeps_secrets else {})
         try:
             custody.admit(job, facts.HostFacts.from_json(planned_for))
             custody.start(job)
@@ -277,6 +271,7 @@ class Operations:
     def on_outputs(self, _: Channel, job: str) -> Json:
         """Each output, and the hash of those that replace a file of the project."""
         found, store = self._job(job), Store(self._root)
+        self._custody(found).gather_outputs(found)
         listing, code = outputs.find(found, store), store.tree_if_intact(found.plan.cargo.code)
         originals = {path: code[path].content for path in listing.keys() & code.keys()}
         return {"entries": listing, "originals": originals}
@@ -324,20 +319,22 @@ class Operations:
         return not self._is_beside_job and self._custody(job).is_elsewhere()
 
     def _custody(self, job: Job) -> Custody:
-        custody = self._slurm() if job.plan.batch else self._host
-        if job.plan.sweep:
-            return self._sweep_custodies.setdefault(bool(job.plan.batch), SweepCustody(custody))
-        if job.plan.shape:
+        return self._custody_for(job.plan)
+
+    def _custody_for(self, plan: Plan) -> Custody:
+        custody = self._scheduler(plan.scheduler).custody if plan.scheduler else self._host
+        if plan.sweep:
+            return self._sweep_custodies.setdefault(plan.scheduler, SweepCustody(custody))
+        if plan.shape:
             from gpuferry.agent.distributed.custody import DistributedCustody, NodeCustody
 
-            return (NodeCustody if job.plan.is_node else DistributedCustody)(custody)
+            return (NodeCustody if plan.is_node else DistributedCustody)(custody)
         return custody
 
-    def _slurm(self) -> SlurmCustody:
-        from gpuferry.agent.slurm.custody import SlurmCustody
-
-        self._slurm_custody = self._slurm_custody or SlurmCustody(self._root, self._launcher)
-        return self._slurm_custody
+    def _scheduler(self, name: str) -> Scheduler:
+        return self._schedulers.get(name) or self._schedulers.setdefault(
+            name, schedulers.named(name)(self._root, self._launcher)
+        )
 
     def _job(self, job_id: str) -> Job:
         return Job(self._root, job_id)

@@ -34,6 +34,9 @@ class Supervisor(Steward):
             if self._attempt.start():
                 raise  # the job may well be running: a successor will adopt it
             outcome = self._outcome_of(failure)
+        self._conclude(outcome)
+
+    def _conclude(self, outcome: Outcome) -> None:
         self._dismiss_nodes()
         self._finish(outcome)
 

@@ -46,6 +46,7 @@ def _states(sweep: Job, state_of: Callable[[Job], State]) -> Iterator[State]:
 class SweepCustody(Custody):
     def __init__(self, inner: Custody) -> None:
         self._inner = inner
+        self.keeps_secrets = inner.keeps_secrets
         self._ended: dict[str, State] = {}
         self._tallies: dict[str, dict[str, int]] = {}
         self._next_look: dict[str, float] = {}

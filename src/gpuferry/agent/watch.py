@@ -192,6 +192,7 @@ class Watch:
         if code == 128 + signal.SIGKILL and starved:
             reason = f"it was killed for using more memory than {host_name()} could give it"
             hint = "a smaller batch, fewer data-loading workers, or less data held in memory"
+            hint = "more --memory, " * bool(self._job.plan.scheduler) + hint
             return Outcome("failed", code, reason, hint, may_retry=True)
         if self._job.task.disk_is_full():  # so the job's own complaint may not be in its log
             reason = f"the disk on {host_name()} is full, or your quota is"

@@ -62,17 +62,22 @@ def make(job: Job, wait: Callable[[], None]) -> None:
         checkout.lay_out(
             content, draft, checkout.copying_from(store), spares.take(job, store, draft)
         )
-    for path, digest in plan.cargo.data.items():
-        tree.place_in(draft, path).symlink_to(shared_view(job.root, store, digest, wait))
-    for path, host_path in plan.links.items():
-        tree.place_in(draft, path).symlink_to(link_target(path, host_path))
-    for path in plan.caches:
-        cache = job.root.caches / tree.check_path(f"{plan.project_key}/{path}")
-        tree.place_in(draft, path).symlink_to(files.private_folder(cache))
+    add_mounts(job, draft, wait)
     if plan.folder:
         tree.place_in(draft, plan.folder).mkdir(exist_ok=True)
     checkout.set_folder_modes(content, draft)
     draft.rename(work)
+
+
+def add_mounts(job: Job, folder: Path, wait: Callable[[], None]) -> None:
+    plan, store = job.plan, Store(job.root)
+    for path, digest in plan.cargo.data.items():
+        tree.place_in(folder, path).symlink_to(shared_view(job.root, store, digest, wait))
+    for path, host_path in plan.links.items():
+        tree.place_in(folder, path).symlink_to(link_target(path, host_path))
+    for path in plan.caches:
+        cache = job.root.caches / tree.check_path(f"{plan.project_key}/{path}")
+        tree.place_in(folder, path).symlink_to(files.private_folder(cache))
 
 
 def shared_view(root: Root, store: Store, digest: str, wait: Callable[[], None]) -> Path:

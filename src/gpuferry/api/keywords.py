@@ -34,6 +34,9 @@ class Resources(TypedDict, total=False):
     qos: str
     sbatch: Sequence[str]
     image: str
+    queue: str
+    via: str
+    spark_conf: Mapping[str, object]
     quiet: bool
     verbose: bool
 

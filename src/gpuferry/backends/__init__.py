@@ -11,8 +11,7 @@ from gpuferry.plan.config import LOCAL, Target
 if TYPE_CHECKING:
     from gpuferry.backends.base import Backend
 
-_SLURM = "slurm:"
-_NOT_BUILT = {"k8s": "Kubernetes", "spark": "Spark"}
+_SLURM, _KUBERNETES, _SPARK = "slurm:", "k8s:", "spark:"
 
 
 def connect(target: Target) -> "Backend":
@@ -25,6 +24,14 @@ def connect(target: Target) -> "Backend":
         from gpuferry.backends.slurm.backend import SlurmBackend
 
         return SlurmBackend(link)
+    if target.address.startswith(_KUBERNETES):
+        from gpuferry.backends.kubernetes.holder import HolderTransport
+
+        holder = HolderTransport(target, target.address.removeprefix(_KUBERNETES))
+        link = Link(holder, holder.site.root)
+        from gpuferry.backends.kubernetes.backend import KubernetesBackend
+
+        return KubernetesBackend(link, holder)
     link = Link(_transport(target.address), target.root)
     from gpuferry.backends.hosts import HostBackend
 
@@ -43,12 +50,6 @@ def _login_transport(target: Target) -> Transport:
 
 
 def _transport(address: str) -> Transport:
-    scheme, colon, _ = address.partition(":")
-    if colon and scheme in _NOT_BUILT:
-        raise FerryError(
-            f"this version of ferry cannot run on {_NOT_BUILT[scheme]}",
-            "--on local, an ssh destination, or slurm:DESTINATION",
-        )
     if "," in address:
         raise FerryError(
             f"this command takes one host, and {address} is a pool",

@@ -1,15 +1,18 @@
 """What a backend does: place and start tasks. Files and logs are the agent's, through `storage`."""
 
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from gpuferry.agent import records
+from gpuferry.agent.errors import FerryError
 from gpuferry.agent.facts import HostFacts
 from gpuferry.agent.records import Json
 from gpuferry.link import transfer
 from gpuferry.link.link import Link
 from gpuferry.link.transfer import Advance, Blob
+from gpuferry.plan.options import BY_NAME, OPTIONS, Options
 from gpuferry.plan.planner import Placement, Planned
 from gpuferry.plan.spec import Spec
 
@@ -25,21 +28,33 @@ class Receipt(NamedTuple):
 
 
 class Backend(ABC):
-    facts_call: ClassVar[str]  # the agent's call that describes this kind of target
-    starts_nodes: ClassVar[bool]  # of a distributed job; else each is submitted to its own host
+    scheduler: ClassVar[str | None] = None  # which also starts a distributed job's nodes
+    has_console: ClassVar[bool] = True  # a job can have the user's terminal and input
+    unsupported: Mapping[str, tuple[str, str]] = {}  # by option: why, and the way out
 
     def __init__(self, storage: Link) -> None:
         self.storage = storage  # to where the job folders are, which need not be where tasks run
+        self.facts_call = f"{self.scheduler}.facts" if self.scheduler else "facts"
 
     def __enter__(self) -> "Backend":
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self.storage.close()
 
-    @abstractmethod
     def refuse_unsupported(self, option_names: Iterable[str]) -> None:
         """Raise if one of these options cannot be honoured."""
+        for name in option_names:
+            if objection := self._objection_to(name):
+                raise objection
+
+    def passing_over_unsupported(self, options: Options) -> Options:
+        """For those that come from a file."""
+        fields = [option.field for option in OPTIONS if self._objection_to(option.name)]
+        return options._replace(**{field: Options._field_defaults[field] for field in fields})
 
     @abstractmethod
     def place(self, spec: Spec, job_id: str, facts: HostFacts) -> Placement:
@@ -49,9 +64,9 @@ class Backend(ABC):
     def gpus(self) -> list[Json]:
         """Each GPU, and who is on it now."""
 
-    @abstractmethod
     def outlook(self, plan: Json) -> Json:
         """What the job would meet there now, by which a pool's hosts are compared."""
+        raise FerryError("a cluster cannot be part of a pool", "--on with the cluster alone")
 
     @abstractmethod
     def reservations(self) -> list[Json]:
@@ -61,9 +76,9 @@ class Backend(ABC):
     def checkup(self, run_there: Callable[[Sequence[str]], str]) -> list[Any]:
         """Findings about a machine that tasks run on. `run_there` runs a command as a job."""
 
-    def expect_job(self) -> None:
+    def expect_job(self, options: Options) -> None:
         """Let the target begin whatever a submission would otherwise wait for."""
-        self.storage.may_install_python = True
+        self.storage.expects_job = True
         self.storage.tell(self.facts_call)  # it takes a while, and the agent keeps the answer
 
     def facts(self) -> HostFacts:
@@ -82,6 +97,10 @@ class Backend(ABC):
             "plan": records.to_json(planned.plan),
             "planned_for": records.to_json(planned.placement.basis),
         }
+
+    def shown(self, request: Json) -> str:
+        """The same as a dry run prints it."""
+        return f"request: {json.dumps(request)}\n"
 
     def submit(
         self, request: Json, secrets: dict[str, str], blobs: Iterable[Blob], advance: Advance
@@ -102,6 +121,23 @@ class Backend(ABC):
     def cancel(self, job_id: str, how: str) -> None:
         """`how` is one of `agent.jobs.REQUESTS`."""
         self.storage.call("request", job=job_id, what=how)
+
+    def clean(self, **choices: Any) -> Json:
+        """See `agent.clean`."""
+        account: Json = self.storage.call("clean", **choices)
+        return account
+
+    def _objection_to(self, name: str) -> FerryError | None:
+        if name in self.unsupported:
+            why, hint = self.unsupported[name]
+            return FerryError(f"--{name} cannot be honoured: {why}", hint)
+        takers = BY_NAME[name].schedulers
+        if not takers or self.scheduler in takers:
+            return None
+        names = " and ".join(map(str.title, takers))
+        return FerryError(
+            f"--{name} is for {names}, not {str(self.scheduler).title()}", "leave it out"
+        )
 
     def _ask_for_facts(self) -> Json:
         record: Json = self.storage.call(self.facts_call)

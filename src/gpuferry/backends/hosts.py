@@ -1,10 +1,11 @@
 """A machine with no scheduler: this one, or one reached by ssh."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.facts import HostFacts
+from gpuferry.agent.plan import SLURM
 from gpuferry.agent.records import Json
 from gpuferry.backends.base import Backend
 from gpuferry.plan import gpus
@@ -15,17 +16,6 @@ from gpuferry.plan.stack.builds import Machine
 
 
 class HostBackend(Backend):
-    facts_call = "facts"
-    starts_nodes = False
-
-    def refuse_unsupported(self, option_names: Iterable[str]) -> None:
-        for name in option_names:
-            if BY_NAME[name].for_scheduler:
-                raise FerryError(
-                    f"--{name} is for a scheduler, and {self.storage.name} has none",
-                    f"leave it out, or --on slurm:{self.storage.name} if that is a login node",
-                )
-
     def place(self, spec: Spec, job_id: str, facts: HostFacts) -> Placement:
         request = gpus.choose(spec.options, spec.target, facts, spec.usual_gpus)
         capabilities = {gpu.capability for gpu in request.candidates(facts.gpus)}
@@ -62,3 +52,11 @@ class HostBackend(Backend):
     def checkup(self, run_there: Callable[[Sequence[str]], str]) -> list[Any]:
         findings: list[Any] = self.storage.call("checkup")
         return findings
+
+    def _objection_to(self, name: str) -> FerryError | None:
+        if not (takers := BY_NAME[name].schedulers):
+            return None
+        hint = f", or --on slurm:{self.storage.name} if that is a login node" * (SLURM in takers)
+        return FerryError(
+            f"--{name} is for a scheduler, and {self.storage.name} has none", f"leave it out{hint}"
+        )

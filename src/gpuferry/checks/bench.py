@@ -21,7 +21,7 @@ def measure(spec: Spec, reporter: Reporter, *, quick: bool, baseline: Json | Non
     with backends.connect(spec.target) as backend:
         backend.storage.on_trouble = reporter.say
         backend.refuse_unsupported(spec.typed)
-        backend.expect_job()
+        backend.expect_job(spec.options)
         reporter.say(
             "measuring takes " + ("under a minute" if quick else "about 3 minutes on a GPU")
         )

@@ -16,7 +16,7 @@ def examine(spec: Spec, reporter: Reporter) -> Iterator[Finding]:
     with backends.connect(spec.target) as backend:
         backend.storage.on_trouble = reporter.say
         backend.refuse_unsupported(spec.typed)
-        backend.expect_job()
+        backend.expect_job(spec.options)
         try:
             facts = backend.facts()
         except FerryError as error:

@@ -20,7 +20,7 @@ from gpuferry.plan.stack.choice import names_framework, with_implied_frameworks
 _SCRIPTS = Path(__file__).parents[1] / "runtime"
 _OF_THE_PLACE = (
     *("gpus", "gpu_ids", "gpu_memory", "cpus", "memory"),
-    *("partition", "account", "qos", "sbatch"),
+    *("partition", "account", "qos", "sbatch", "image", "queue", "spark_conf"),
 )
 _OF_THE_STACK = ("python", "with_", "module", "setup", "env")
 _TIME_LIMIT_S = 1800  # short, so that a scheduler fits it in soon

@@ -70,7 +70,7 @@ def _clean(target: Target, choices: Json) -> Json:
     for host in UserConfig().members(target):
         try:
             with backends.connect(host) as backend:
-                account = backend.storage.call("clean", **choices)
+                account = backend.clean(**choices)
         except LinkLost as error:
             if not target.is_pool:
                 raise

@@ -4,10 +4,11 @@ import click
 
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.records import Json
+from gpuferry.backends.base import Backend
 from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, print_table, voice
 from gpuferry.jobs.survey import survey
-from gpuferry.plan.config import UserConfig
+from gpuferry.plan.config import Target, UserConfig
 from gpuferry.plan.spec import chosen_target
 
 
@@ -16,12 +17,22 @@ from gpuferry.plan.spec import chosen_target
 @parameters.json_option
 def gpus(on: str | None, as_json: bool, **_: bool) -> int:
     """Show who uses which GPU. --on can name several hosts: gpu4,gpu6."""
-    answers = survey(UserConfig().members(chosen_target(on)), lambda backend, _: backend.gpus())
+    qualified: list[str] = []  # those that could not show all
+
+    def ask(backend: Backend, target: Target) -> list[Json]:
+        def qualify(words: str) -> None:
+            qualified.append(target.address)
+            voice.say(words)
+
+        backend.storage.on_trouble = qualify
+        return backend.gpus()
+
+    answers = survey(UserConfig().members(chosen_target(on)), ask)
     rows = []
     for host, answer in answers.items():
         if isinstance(answer, FerryError):
             voice.warn(f"{host}: {answer.message}")
-        elif not answer:
+        elif not answer and host not in qualified:
             voice.say(f"{host} has no NVIDIA GPU")
         else:
             rows += [{"host": host, **gpu} for gpu in answer]

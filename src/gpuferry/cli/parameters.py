@@ -16,7 +16,19 @@ from gpuferry.plan.config import UserConfig
 from gpuferry.plan.options import BY_NAME, FLAG, ONE, Options, merge
 from gpuferry.plan.spec import read_typed
 
-CLUSTER_OPTIONS = ("cpus", "memory", "time", "partition", "account", "qos", "sbatch")
+CLUSTER_OPTIONS = (
+    "cpus",
+    "memory",
+    "time",
+    "partition",
+    "account",
+    "qos",
+    "sbatch",
+    "image",
+    "queue",
+    "via",
+    "spark-conf",
+)
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 

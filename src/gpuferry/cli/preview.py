@@ -1,6 +1,5 @@
 """What `--dry-run` prints."""
 
-import json
 import shlex
 
 from gpuferry.agent.distributed.shape import Shape
@@ -58,10 +57,8 @@ def show_preview(preview: Preview, *, as_json: bool) -> None:
     if sweep:
         print(f"\n{count_of(len(sweep.rows), 'trial')}:")
         print_table([sweep.names, *sweep.rows])
-    if planned and planned.plan.batch:
-        print(f"\n{planned.plan.batch.script}", end="")
-    elif preview.request:
-        print(f"\nrequest: {json.dumps(preview.request)}")
+    if preview.shown:
+        print(f"\n{preview.shown}", end="")
 
 
 def _tasks(shape: Shape) -> str:

@@ -75,5 +75,5 @@ def started(
 
 
 def discard(backend: Backend, job_id: str) -> None:
-    backend.storage.call("clean", only=[job_id], older_than_s=0, force=True, dry_run=False)
+    backend.clean(only=[job_id], older_than_s=0, force=True, dry_run=False)
     index.forget(job_id)

@@ -11,6 +11,7 @@ from gpuferry.agent.jobs import ACTIVE_STATES
 from gpuferry.agent.records import Json
 from gpuferry.plan import homes
 from gpuferry.plan.config import Target
+from gpuferry.plan.pods import PodSettings
 
 
 class KnownJob(NamedTuple):
@@ -77,7 +78,8 @@ def _target(record: Json) -> Target:
     target = records.from_json(Target, record)
     if target.allowed_gpu_ids is not None:
         target = target._replace(allowed_gpu_ids=tuple(target.allowed_gpu_ids))
-    return target
+    pods = records.from_json(PodSettings, record.get("pods", {}))
+    return target._replace(pods=pods._replace(tolerations=tuple(pods.tolerations)))
 
 
 def every() -> list[KnownJob]:

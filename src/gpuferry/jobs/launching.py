@@ -38,10 +38,10 @@ def prepared(
     with backends.connect(spec.target) as backend:
         backend.storage.on_trouble = reporter.say
         if not spec.options.dry_run:
-            backend.expect_job()
+            backend.expect_job(spec.options)
         from gpuferry.agent.plan import Console
         from gpuferry.jobs import terminal
         from gpuferry.jobs.submit import Submission
 
-        console = terminal.describe() if has_console else Console()
+        console = terminal.describe() if has_console and backend.has_console else Console()
         yield Submission(backend, spec, console, reporter, earlier), offers

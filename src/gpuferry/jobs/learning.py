@@ -31,7 +31,7 @@ def learn(backend: Backend, target: Target, placement: Placement, voice: Reporte
         if not (started or placement.machine.driver):
             raise next(iter(refusals.values()))
         for label in refusals:  # nor would the job itself be let onto those
-            voice.warn(f"Slurm gives you none of {label}, so they are not planned for")
+            voice.warn(f"the scheduler gives you none of {label}, so they are not planned for")
         for each in started:
             if failure := each.result().failure:
                 raise failure

@@ -74,8 +74,8 @@ def spec_again(earlier: Precedent, typed: Json, reporter: Reporter) -> Spec:
     overrides, user = specs.read_typed(typed, project), UserConfig()
     options = merge(inherited, overrides)
     before = job.pool or job.target
-    target = user.target(options.on or before.name)
-    if not options.on and target.place != before.place:
+    target = user.target(options.on or before.name, options.via)
+    if not (options.on or "via" in typed) and target.place != before.place:
         target = before  # the name has come to mean something else
     program = records.from_json(Program, stored["program"])
     if program.kind == SERVICE:

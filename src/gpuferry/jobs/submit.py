@@ -34,6 +34,7 @@ class Preview(NamedTuple):
     sizes: dict[str, tuple[int, int]]
     planned: Planned | None  # None if the target is out of reach and was never seen
     request: Json | None
+    shown: str  # the same as text
 
 
 class Submission:
@@ -50,7 +51,7 @@ class Submission:
         backend.refuse_unsupported(spec.typed)
         self.sent: KnownJob | None = None  # set once the host may have the job
         self.backend = backend
-        self._spec = spec
+        self._spec = spec._replace(options=backend.passing_over_unsupported(spec.options))
         self.console = console
         self._reporter = reporter
         self._earlier = earlier
@@ -72,7 +73,9 @@ class Submission:
         if planned and planned.is_guesswork:
             unknown = " and ".join(planned.placement.probes)
             self._reporter.warn(f"a run would first learn the driver of {unknown}, and plan for it")
-        return Preview(order, packer.summary, planned, planned and self.backend.render(planned))
+        request = self.backend.render(planned) if planned else None
+        shown = self.backend.shown(request) if request else ""
+        return Preview(order, packer.summary, planned, request, shown)
 
     def submit(self) -> KnownJob:
         try:

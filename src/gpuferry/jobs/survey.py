@@ -35,7 +35,7 @@ class Switchboard:
 
     def __exit__(self, *exception: object) -> None:
         for backend in list(self._backends.values()):
-            backend.storage.close()
+            backend.close()
 
 
 def survey(

@@ -15,7 +15,7 @@ from gpuferry.agent.errors import FerryError, LinkLost
 from gpuferry.agent.protocol import Channel, Connection
 from gpuferry.agent.records import Json
 from gpuferry.link import bundle
-from gpuferry.link.transport import NoPython, Transport
+from gpuferry.link.transport import Transport, Unprepared
 from gpuferry.plan import homes
 
 _Result = TypeVar("_Result")
@@ -41,8 +41,12 @@ class Link:
         self.memory: Json = records.read(self._memory_path) or {}
         self._connecting = threading.Lock()
         self._closed = False
-        self.has_connected = self.may_install_python = False
+        self.has_connected = self.expects_job = False
         self._session = self._connect()
+
+    @property
+    def is_up(self) -> bool:
+        return self._session.was_ready and not self._session.failure
 
     def remember(self, **facts: Any) -> None:
         """Keep what saves a round trip next time. It is a guess then, which the host checks."""
@@ -88,13 +92,9 @@ class Link:
                 return action()
             except _AgentUnknown:
                 continue
-            except NoPython:
-                if not self.may_install_python:
+            except Unprepared:
+                if not self._prepare():
                     raise
-                self.may_install_python = False
-                self.on_trouble(f"{self.name} has no Python 3.8 or newer; installing one there")
-                self._transport.install_python()
-                self._session = self._connect()
             except LinkLost:
                 if outage_began is None or self._session.was_ready:
                     outage_began, backoff_s = time.monotonic(), 0.0
@@ -109,6 +109,16 @@ class Link:
         self._closed, self.on_trouble = True, lambda _: None
         self._session.close()
         self._transport.close()
+
+    def _prepare(self) -> bool:
+        with self._connecting:
+            if isinstance(self._session.failure, Unprepared):  # else another thread has
+                for_job, self.expects_job = self.expects_job, False
+                if not self._transport.prepare(self.on_trouble, for_job=for_job):
+                    return False
+                self._session.close()
+                self._session = self._connect()
+        return True
 
     def _connect(self) -> "_Session":
         def on_answer(ready: bool) -> None:

@@ -7,12 +7,13 @@ import re
 import shlex
 import stat
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
 
 from gpuferry.agent import files
 from gpuferry.agent.errors import FerryError, LinkLost, UsageError
 from gpuferry.link import bundle
-from gpuferry.link.transport import NoPython, last_line
+from gpuferry.link.transport import Unprepared, last_line
 
 # sshd allows ten sessions on a connection, and a session that has just ended may still count.
 _SESSIONS_PER_LOGIN = 8
@@ -46,7 +47,9 @@ class SshTransport:
     def command(self) -> list[str]:
         return self._running(bundle.shell_line())
 
-    def install_python(self) -> None:
+    def prepare(self, say: Callable[[str], None], *, for_job: bool) -> bool:
+        if not for_job:
+            return False
         from gpuferry.link import first_python
 
         def run(script: str, stdin: bytes) -> "subprocess.CompletedProcess[bytes]":
@@ -57,7 +60,9 @@ class SshTransport:
             finally:
                 self.settled()
 
+        say(f"{self.name} has no Python 3.8 or newer; installing one there")
         first_python.install(self.name, run)
+        return True
 
     def _running(self, line: str) -> list[str]:
         settings = ["RemoteCommand=none", *self._sharing()]
@@ -93,7 +98,7 @@ class SshTransport:
                 f"check the user name and key with `ssh {host}`; ssh-copy-id installs a key",
             )
         if exit_status == bundle.NO_PYTHON:
-            return NoPython(
+            return Unprepared(
                 f"{host} has no Python 3.8 or newer on its PATH",
                 "ferry run or ferry doctor, which install one",
             )

@@ -1,14 +1,15 @@
 """The ways to start an agent. A transport is a command, and words for how it can fail."""
 
 import sys
+from collections.abc import Callable
 from typing import Protocol
 
 from gpuferry.agent.errors import FerryError, LinkLost
 from gpuferry.link import bundle
 
 
-class NoPython(FerryError):
-    pass
+class Unprepared(FerryError):
+    """The target lacks what an agent needs, and the transport may be able to provide it."""
 
 
 class Transport(Protocol):
@@ -21,8 +22,8 @@ class Transport(Protocol):
     def settled(self) -> None:
         """Called when the agent has answered, or cannot any more."""
 
-    def install_python(self) -> None:
-        """After `NoPython`."""
+    def prepare(self, say: Callable[[str], None], *, for_job: bool) -> bool:
+        """After `Unprepared`. False if there is nothing that it may do."""
 
     def close(self) -> None:
         """Called when no further command will be asked for."""
@@ -43,8 +44,8 @@ class LocalTransport:
     def settled(self) -> None:
         pass
 
-    def install_python(self) -> None:
-        pass
+    def prepare(self, say: Callable[[str], None], *, for_job: bool) -> bool:
+        return False
 
     def close(self) -> None:
         pass

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 
 from gpuferry.agent.errors import UsageError
 from gpuferry.agent.records import Json
-from gpuferry.plan import homes, textfiles
+from gpuferry.plan import homes, pods, textfiles
 from gpuferry.plan.options import BY_NAME, Place
+from gpuferry.plan.pods import PodSettings
 from gpuferry.plan.units import parse_capability, parse_driver
 
 LOCAL = "local"
 DEFAULT_ROOT = "~/.gpuferry"
 
-_TARGET_KEYS = ("root", "allowed-gpu-ids", "driver", "capability")
+_TARGET_KEYS = ("root", "allowed-gpu-ids", "driver", "capability", "via", *pods.KEYS)
 _NOWHERE = Place(Path(), Path())  # for values that are not paths
 
 
@@ -27,11 +28,13 @@ class Target(NamedTuple):
     # Of a cluster's nodes, until a job has seen them:
     driver: str | None = None
     capability: str | None = None
+    via: str | None = None  # the address of Spark's edge host
+    pods: PodSettings = PodSettings()
 
     @property
     def place(self) -> tuple[str, str]:
         """Equal for two targets that have the same job folders."""
-        return self.address, self.root
+        return " ".join(filter(None, (self.address, self.via, self.pods.volume))), self.root
 
     @property
     def is_pool(self) -> bool:
@@ -59,7 +62,7 @@ class UserConfig:
     def names(self) -> list[str]:
         return list(dict.fromkeys([LOCAL, *self._targets]))
 
-    def target(self, name: str) -> Target:
+    def target(self, name: str, via: str | None = None) -> Target:
         address, entries = self._follow(name)
         settings = {key: value for entry in entries for key, value in entry.items()}
         root, allowed = settings.get("root", DEFAULT_ROOT), settings.get("allowed-gpu-ids")
@@ -69,11 +72,25 @@ class UserConfig:
         with _blaming(self._path, "allowed-gpu-ids"):
             if allowed is not None and allowed != []:
                 allowed = BY_NAME["gpu-ids"].read(allowed, _NOWHERE)
-        nodes = {}
+        nodes: Json = {}
         for key, parse in (("driver", parse_driver), ("capability", parse_capability)):
             with _blaming(self._path, key):
                 nodes[key] = parse(str(settings[key])) if key in settings else None
-        return Target(name, address, root, None if allowed is None else tuple(allowed), **nodes)
+        for_pods = {}
+        for key in settings.keys() & {*pods.KEYS, "image"}:
+            with _blaming(self._path, key):
+                for_pods[key.replace("-", "_")] = pods.read(key, settings[key], self._path.parent)
+        target = Target(name, address, root, None if allowed is None else tuple(allowed))
+        target = target._replace(pods=PodSettings(**for_pods), **nodes)
+        with _blaming(self._path, "via"):
+            via = via or (
+                BY_NAME["via"].read(settings["via"], _NOWHERE) if "via" in settings else None
+            )
+        if via and address.startswith("spark:"):  # the job's folder is that host's
+            edge, entries = self._follow(via)
+            roots = [entry["root"] for entry in (*entries, settings) if "root" in entry]
+            target = target._replace(via=edge, root=str(roots[-1]) if roots else root)
+        return target
 
     def members(self, target: Target, within: Sequence[str] = ()) -> list[Target]:
         """The hosts of a pool, each once; or just `target`."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from gpuferry.agent.distributed.shape import LAUNCHERS, NO_LAUNCHER
 from gpuferry.agent.errors import UsageError
+from gpuferry.agent.plan import KUBERNETES, SCHEDULERS, SLURM, SPARK
 from gpuferry.agent.records import Json
 from gpuferry.plan.units import parse_duration, parse_size
 
@@ -57,6 +58,9 @@ class Options(NamedTuple):
     qos: str | None = None
     sbatch: Sequence[str] = ()
     image: str | None = None
+    queue: str | None = None
+    via: str | None = None
+    spark_conf: Mapping[str, str] = {}
     detach: bool = False
     dry_run: bool = False
     quiet: bool = False
@@ -91,7 +95,7 @@ class Option(NamedTuple):
     help: str
     parse: Callable[[str, Place], Any] = lambda text, _: text
     short: str | None = None
-    for_scheduler: bool = False
+    schedulers: Sequence[str] = ()  # the only ones that take it
 
     @property
     def field(self) -> str:
@@ -186,6 +190,13 @@ def _variable(text: str, _: Place) -> tuple[str, str]:
     if name == "CUDA_VISIBLE_DEVICES":
         raise UsageError(f"ferry sets {name} itself", "--gpu-ids to choose, --gpus 0 for the CPU")
     return _variable_name(name), value
+
+
+def _setting(text: str, _: Place) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (equals and re.fullmatch(r"spark\.\S+", name)):
+        raise UsageError(f"{name!r} is not spark.NAME=VALUE", "spark.executor.memory=4g")
+    return name, value
 
 
 def _local_path(text: str, place: Place) -> str:
@@ -284,9 +295,13 @@ def _port(text: str, _: Place) -> tuple[int, int]:
     return int(match[1] or match[2]), int(match[2])
 
 
+def _for(takers: Sequence[str], *row: Any) -> Option:
+    return Option(*row)._replace(schedulers=takers)
+
+
 # fmt: off
 OPTIONS = (
-    Option("on", ONE, "TARGET", "local, HOST, HOST,HOST, slurm:HOST, or a configured name."),
+    Option("on", ONE, "TARGET", "local, HOST[,HOST], slurm:HOST, k8s:CONTEXT or spark:MASTER."),
     Option("gpus", ONE, "[MODEL:]N", "GPUs to take; 0 for the CPU. [default: 1 if any]", _gpus),
     Option("gpu-ids", ONE, "I,J", "Take exactly these GPUs.", _gpu_ids),
     Option("gpu-memory", ONE, "SIZE", "A GPU with at least this much, such as 20G.", _size),
@@ -324,14 +339,17 @@ OPTIONS = (
     Option("dry-run", FLAG, "", "Show the plan, and start nothing."),
     Option("quiet", FLAG, "", "Say only what goes wrong.", short="-q"),
     Option("verbose", FLAG, "", "Say more, and show tracebacks.", short="-v"),
-    Option("cpus", ONE, "N", "Slurm: CPUs for the job.", _positive, for_scheduler=True),
-    Option("memory", ONE, "SIZE", "Slurm: memory, such as 32G.", _size, for_scheduler=True),
-    Option("ps-memory", ONE, "SIZE", "Slurm: the same for --ps-nodes.", _size, for_scheduler=True),
-    Option("partition", ONE, "NAME", "Slurm: the partition.", _word, for_scheduler=True),
-    Option("account", ONE, "NAME", "Slurm: the account to charge.", _word, for_scheduler=True),
-    Option("qos", ONE, "NAME", "Slurm: the quality of service.", _word, for_scheduler=True),
-    Option("sbatch", GROWING_LIST, "OPTION", "Slurm: any option of sbatch.", for_scheduler=True),
-    Option("image", ONE, "NAME", "", for_scheduler=True),
+    _for(SCHEDULERS, "cpus", ONE, "N", "On a cluster: CPUs for each node.", _positive),
+    _for(SCHEDULERS, "memory", ONE, "SIZE", "On a cluster: memory, such as 32G.", _size),
+    _for([SLURM, KUBERNETES], "ps-memory", ONE, "SIZE", "The same for --ps-nodes.", _size),
+    _for([SLURM], "partition", ONE, "NAME", "Slurm: the partition.", _word),
+    _for([SLURM], "account", ONE, "NAME", "Slurm: the account to charge.", _word),
+    _for([SLURM], "qos", ONE, "NAME", "Slurm: the quality of service.", _word),
+    _for([SLURM], "sbatch", GROWING_LIST, "OPTION", "Slurm: any option of sbatch."),
+    _for([KUBERNETES], "image", ONE, "NAME", "Kubernetes: an image with Python 3.8+.", _word),
+    _for([KUBERNETES], "queue", ONE, "NAME", "Kubernetes: the Kueue queue.", _word),
+    _for([SPARK], "via", ONE, "HOST", "Spark: the edge host that runs the driver.", _word),
+    _for([SPARK], "spark-conf", TABLE, "NAME=VALUE", "Spark: any of its settings.", _setting),
 )
 # fmt: on
 BY_NAME = {option.name: option for option in OPTIONS}

@@ -8,8 +8,8 @@ from gpuferry.agent import files
 from gpuferry.agent.distributed.shape import Shape
 from gpuferry.agent.facts import HostFacts
 from gpuferry.agent.gpus.model import GpuRequest
-from gpuferry.agent.plan import Batch, Cargo, Console, Plan, Sweep
-from gpuferry.agent.records import to_json
+from gpuferry.agent.plan import Batch, Cargo, Console, Engine, Plan, Sweep
+from gpuferry.agent.records import Json, to_json
 from gpuferry.plan.needs.model import Needs
 from gpuferry.plan.options import Options
 from gpuferry.plan.spec import Spec
@@ -42,7 +42,10 @@ class Placement(NamedTuple):
     time_limit_s: float | None = None  # that the supervisor is to enforce
     sweep: Sweep | None = None  # if the job's own script makes it one
     shape: Shape | None = None  # if the backend names its nodes
+    engine: Engine | None = None
+    objects: Sequence[Json] = ()  # that the client itself asks the scheduler for
     probes: Mapping[str, Options] = {}  # jobs that would show what is not known, by its name
+    is_vague: bool = False  # without the probes, even for a job that has no framework
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
 
@@ -83,6 +86,7 @@ def plan(order: Order, placement: Placement) -> Planned:
         frameworks=list(chosen.frameworks) if order.proves_gpu else [],
         driver=placement.machine.driver,
         batch=placement.batch,
+        engine=placement.engine,
         sweep=sweep,
         cuda=chosen.site_cuda,
         cudnn=chosen.site_cudnn,
@@ -110,6 +114,6 @@ def plan(order: Order, placement: Placement) -> Planned:
     if order.node:
         result = result.for_node(order.node)
     warnings = [*placement.warnings, *chosen.warnings]
-    is_guesswork = bool(placement.probes and (chosen.frameworks or options.gpu_memory))
+    is_guesswork = bool(placement.probes and (chosen.frameworks or placement.is_vague))
     release = (chosen.framework, chosen.version) if chosen.framework and chosen.version else None
     return Planned(result, placement, notes, warnings, is_guesswork, release)

@@ -48,7 +48,7 @@ def build(words: Sequence[str], kind: str | None, typed: Json) -> Spec:
     here = Path.cwd()
     project, user = find_project(here), UserConfig()
     layers = [config.project_layer(project, user), read_typed(typed, project)]
-    target = user.target(merge(*layers).on or user.default)
+    target = user.target(merge(*layers).on or user.default, merge(*layers).via)
     options = merge(*user.layers(target.name, project), *layers)
     folder = "" if here == project else here.relative_to(project).as_posix()
     what = program.identify(words, kind, project, here)

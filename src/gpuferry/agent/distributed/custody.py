@@ -21,6 +21,7 @@ from gpuferry.agent.records import Json
 class _Wrapper(Custody):
     def __init__(self, inner: Custody) -> None:
         self._inner = inner
+        self.keeps_secrets = inner.keeps_secrets
 
     def admit(self, job: Job, facts: HostFacts) -> None:
         """Neither waits in a host's own queue."""
@@ -33,6 +34,9 @@ class _Wrapper(Custody):
 
     def deliver_request(self, job: Job) -> None:
         self._inner.deliver_request(job)
+
+    def gather_outputs(self, job: Job) -> None:
+        self._inner.gather_outputs(job)
 
 
 class DistributedCustody(_Wrapper):
@@ -76,7 +80,7 @@ class DistributedCustody(_Wrapper):
     def warning(self, job: Job) -> str | None:
         shape = job.plan.shape
         assert shape
-        if job.plan.batch:
+        if job.plan.scheduler:
             is_exposed = shape.launcher != NO_LAUNCHER
             lines = [self._inner.warning(job), exposure.WARNING if is_exposed else None]
             return "\n".join(filter(None, lines)) or None
@@ -114,8 +118,8 @@ class NodeCustody(_Wrapper):
             whole, holder = Job(job.root, job.plan.shape.job), job.task.supervisor.last_holder()
             is_alive = holder and holder.is_alive
             if job.state().is_active and not (is_alive or whole.state().is_active):
-                job.finish(Outcome("cancelled"))  # its machine went down, or Slurm took it away
-            if whole.plan.batch:
+                job.finish(Outcome("cancelled"))  # its machine went down, or was taken away
+            if whole.plan.scheduler:
                 return job.state()
         return self._inner.state(job)
 

@@ -3,20 +3,49 @@
 from __future__ import annotations
 
 import os
+import time
 from contextlib import suppress
+from typing import Callable
 
 from gpuferry.agent.commands import agent_command
 from gpuferry.agent.distributed import peers
 from gpuferry.agent.distributed.member import locate
+from gpuferry.agent.distributed.node import renew
 from gpuferry.agent.distributed.shape import Endpoint
-from gpuferry.agent.errors import FerryError
+from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob
 from gpuferry.agent.jobs import ATTEMPT_MARK, Attempt, Job
 from gpuferry.agent.launch import Launch
+
+_LONGEST_POLL_S = 2
 
 
 def coordinator(job: Job, attempt: Attempt) -> Launch:
     command = agent_command("coordinate", str(job.root.path), job.id)
     return Launch(command, job.path, {**os.environ, ATTEMPT_MARK: str(attempt.path)})
+
+
+def await_nodes(job: Job, pause: Callable[[float], None]) -> None:
+    """Until all answer. `pause` raises if the scheduler has given up on them."""
+    assert job.plan.shape
+
+    def answers(endpoint: Endpoint) -> bool:
+        with suppress(LinkLost):
+            if located := locate(job, endpoint):
+                peers.dial(located, peers.secret_of(job), peers.silence_s(job)).hang_up()
+                return True
+        return False
+
+    began = time.monotonic()
+    while not all(peers.side_by_side(answers, job.plan.shape.endpoints)):
+        pause(min(0.05 + (time.monotonic() - began) / 100, _LONGEST_POLL_S))
+
+
+def forget_nodes(job: Job) -> None:
+    """Those that a scheduler gave it earlier."""
+    assert job.plan.shape
+    for endpoint in job.plan.shape.endpoints:
+        with suppress(NoSuchJob):
+            renew(Job(job.root, endpoint.node))
 
 
 def dismiss_nodes(job: Job) -> None:

@@ -31,7 +31,7 @@ class NodeLost(FerryError):
 
 
 def locate(job: Job, endpoint: Endpoint) -> Endpoint | None:
-    """None while Slurm has yet to start it."""
+    """None while its scheduler has yet to start it."""
     if endpoint.port:
         return endpoint
     record = records.read(job.root.jobs / endpoint.node / "0" / "endpoint.json")
@@ -65,7 +65,7 @@ class Member:
 
     @property
     def host(self) -> str:
-        return self.endpoint.host or "a node of Slurm's"
+        return self.endpoint.host or "a node that has not started"
 
     @property
     def is_ready(self) -> bool:

@@ -22,7 +22,7 @@ from gpuferry.agent.quantities import count_of
 from gpuferry.agent.records import Json
 
 _PATIENCE_S = 600  # before it gets in line
-_SLURM_START_S = 300
+_SCHEDULER_START_S = 300
 _LONGEST_POLL_S = 1
 
 
@@ -86,8 +86,8 @@ class Muster:
         return [member for member in candidates if member.is_ready]
 
     def survivors(self, candidates: Sequence[Member]) -> int:
-        """How many answer, of those that Slurm is not still to start."""
-        expected = candidates[: self._shape.nodes] if self._job.plan.batch else candidates
+        """How many answer, of those that a scheduler is not still to start."""
+        expected = candidates[: self._shape.nodes] if self._job.plan.scheduler else candidates
         while not all(m.report or m.trouble or self._is_given_up(m) for m in expected):
             self._pause(_LONGEST_POLL_S)
         return sum(bool(m.report) and not (m.trouble or failure_of(m)) for m in expected)
@@ -143,7 +143,7 @@ class Muster:
         absent = dict.fromkeys(
             f"{host_name()} cannot connect to {m.host} ({m.trouble})"
             if m.trouble
-            else f"Slurm did not start all of them (see {self._job.path}/slurm.log)"
+            else f"its scheduler did not start all of them (see the log in {self._job.path})"
             for m in members
             if m not in possible
         )
@@ -152,7 +152,7 @@ class Muster:
     def _is_given_up(self, member: Member) -> bool:
         waited_s = time.monotonic() - self._began
         if not member.endpoint.port:
-            return waited_s > _SLURM_START_S or (self._job.path / STEP_FAILURE).exists()
+            return waited_s > _SCHEDULER_START_S or (self._job.path / STEP_FAILURE).exists()
         is_first_attempt = self._job.task.last_attempt().number == 1
         return bool(member.trouble) and (is_first_attempt or waited_s > peers.silence_s(self._job))
 

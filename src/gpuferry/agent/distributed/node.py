@@ -16,10 +16,11 @@ from gpuferry.agent import environments, records, workspace
 from gpuferry.agent.distributed import keras, network, peers
 from gpuferry.agent.distributed.node_calls import NodeCalls
 from gpuferry.agent.distributed.node_gpus import LeasedGpus, NodeGpus
-from gpuferry.agent.distributed.shape import Endpoint
-from gpuferry.agent.distributed.tasks import Tasks
+from gpuferry.agent.distributed.shape import Endpoint, node_id
+from gpuferry.agent.distributed.tasks import Tasks, tasks_of
 from gpuferry.agent.errors import NoSuchJob
-from gpuferry.agent.jobs import Job, Outcome
+from gpuferry.agent.gpus.model import GpuRequest
+from gpuferry.agent.jobs import Job, Outcome, State
 from gpuferry.agent.launcher import Launcher
 from gpuferry.agent.naming import host_name
 from gpuferry.agent.pins import wait_for_cleaning
@@ -38,6 +39,24 @@ class _Abandoned(Exception):
 def endpoint_of(node: Job) -> Endpoint | None:
     record = records.read(node.path / "endpoint.json")
     return records.from_json(Endpoint, record) if record else None
+
+
+def make_node(whole: Job, number: int) -> Job:
+    """For a job whose scheduler starts its nodes. Those of the servers have no GPU."""
+    assert whole.plan.shape
+    plan = whole.plan.for_node(node_id(whole.id, number))._replace(host=host_name())
+    if number >= whole.plan.shape.most_nodes:
+        plan = plan._replace(gpus=GpuRequest())
+    return Job.create(whole.root, plan, {})
+
+
+def renew(node: Job) -> None:
+    """Whatever ran in its folder is over, and the folder is to be used again."""
+    (node.path / "endpoint.json").unlink(missing_ok=True)
+    node.forget_requests()
+    for each in (node, *tasks_of(node)):
+        each.task.supervisor.revoke()
+        each.task.write_state(State() if each is node else State("lost"))
 
 
 class Node(Steward):
@@ -85,7 +104,8 @@ class Node(Steward):
             )
         endpoint = Endpoint(self._job.id, host_name(), list(names), port.number)
         records.write(self._job.path / "endpoint.json", endpoint._asdict())
-        peers.in_background(self._accept, port)
+        self._port = port  # whose mark lasts as long as it is kept
+        peers.in_background(peers.keep_accepting, port.listener, self._answer)
 
     def _get_ready(self) -> None:
         """A failure is for the coordinator to report, so the node stays to tell it."""
@@ -128,13 +148,6 @@ class Node(Steward):
         if alone_s > _SILENCES_TO_THE_END * self._silence_s:
             raise _Abandoned
 
-    def _accept(self, port: network.Port) -> None:
-        while True:
-            try:
-                peers.in_background(self._answer, port.listener.accept()[0])
-            except (OSError, RuntimeError):  # out of descriptors or threads, for now
-                time.sleep(0.1)
-
     def _answer(self, line: socket.socket) -> None:
         if peers.greet(line, self._secret, self._job.id):
             self._calls.serve(peers.Peer(line, self._silence_s))
@@ -147,7 +160,7 @@ class Node(Steward):
             whole = Job(self._job.root, self._shape.job)
             claim = whole.task.supervisor
             is_dead = time.time() - claim.last_beat() > max(2 * self._silence_s, 10)
-            if is_dead and whole.state().is_active and not whole.plan.batch:
+            if is_dead and whole.state().is_active and not whole.plan.scheduler:
                 claim.revoke()
                 whole.finish(whole.lost(f"{whole.plan.host}, which coordinated it, fell silent"))
 

@@ -8,6 +8,7 @@ import queue
 import socket
 import struct
 import threading
+import time
 from contextlib import suppress
 from typing import IO, Any, Callable, Iterable, Sequence, TypeVar, cast
 
@@ -79,6 +80,14 @@ class Peer:
             self.connection.write(CREDIT, 0, b"")  # for no call, so it is passed over
 
 
+def keep_accepting(listener: socket.socket, answer: Callable[[socket.socket], object]) -> None:
+    while True:
+        try:
+            in_background(answer, listener.accept()[0])
+        except (OSError, RuntimeError):  # out of descriptors or threads, for now
+            time.sleep(0.1)
+
+
 def greet(line: socket.socket, secret: bytes, node: str) -> bool:
     """The node's half of the handshake. It says nothing of itself to a stranger."""
     with suppress(OSError):
@@ -91,10 +100,11 @@ def greet(line: socket.socket, secret: bytes, node: str) -> bool:
     return False
 
 
-def dial_at(address: str, endpoint: Endpoint, secret: bytes) -> socket.socket:
+def dial_at(address: str, endpoint: Endpoint, secret: bytes, opening: bytes = b"") -> socket.socket:
     """An address such as docker0's leads to another machine from each, so the node is named."""
     line = socket.create_connection((address, endpoint.port), DIALLING_S)
     try:
+        line.sendall(opening)
         theirs, ours = _receive(line, _NONCE_BYTES), os.urandom(_NONCE_BYTES)
         line.sendall(ours + _proof(secret, "caller", endpoint.node, theirs + ours))
         expected = _proof(secret, "node", endpoint.node, theirs + ours)
@@ -106,13 +116,13 @@ def dial_at(address: str, endpoint: Endpoint, secret: bytes) -> socket.socket:
     return line
 
 
-def dial(endpoint: Endpoint, secret: bytes, patience_s: float) -> Peer:
-    """By whichever of its addresses answers first."""
+def dial(endpoint: Endpoint, secret: bytes, patience_s: float, opening: bytes = b"") -> Peer:
+    """By whichever of its addresses answers first. `opening` is said before the handshake."""
     answers: queue.SimpleQueue[socket.socket | str] = queue.SimpleQueue()
 
     def try_one(address: str) -> None:
         try:
-            answers.put(dial_at(address, endpoint, secret))
+            answers.put(dial_at(address, endpoint, secret, opening))
         except OSError as error:
             answers.put(f"{address}: {words_for(error)}")
 

@@ -19,7 +19,7 @@ class Endpoint(NamedTuple):
     node: str  # its id as a job
     host: str = ""
     addresses: Sequence[str] = ()  # the fastest first
-    port: int = 0  # none until it has started; Slurm's leave theirs in their folders
+    port: int = 0  # none until it has started; a scheduler's leave theirs in their folders
     is_for_servers: bool = False
 
 
@@ -46,6 +46,16 @@ class Shape(NamedTuple):
     @property
     def is_elastic(self) -> bool:
         return self.most_nodes > self.nodes and not self.shards
+
+    def with_unplaced_nodes(self, job_id: str) -> Shape:
+        """For a scheduler to start: the workers', those that may join, and then the servers'."""
+        everyone = range(self.most_nodes + self.server_nodes)
+        return self._replace(
+            endpoints=[
+                Endpoint(node_id(job_id, n), is_for_servers=n >= self.most_nodes) for n in everyone
+            ],
+            is_on_one_network=len(everyone) == 1,
+        )
 
     @classmethod
     def from_json(cls, record: Json) -> Shape:

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from gpuferry.agent import files
+from gpuferry.agent import files, relaying
 from gpuferry.agent.claims import HEARTBEAT_S
 from gpuferry.agent.custody import Custody
 from gpuferry.agent.errors import DISK_FULL, FerryError
@@ -127,7 +127,9 @@ class SlurmCustody(Custody):
             if not (key in self._inside and self._inside[key].is_open):
                 node = state.hosts[0]
                 self._inside[key] = InsideAgent(self._root, inside, node, sees_gpus=key[1])
-        return self._inside[key].relay(channel, operation, job=job.id, **arguments)
+        return relaying.relay(
+            channel, self._inside[key].connection, operation, job=job.id, **arguments
+        )
 
     def _reconcile(self, job: Job, patience_s: float) -> State:
         state = job.state()

@@ -15,13 +15,12 @@ from typing import Callable
 
 from gpuferry.agent import files, launcher, naming, processes, records, steward
 from gpuferry.agent.commands import agent_command
-from gpuferry.agent.distributed.node import Node
+from gpuferry.agent.distributed import lead
+from gpuferry.agent.distributed.node import Node, make_node
 from gpuferry.agent.distributed.node_gpus import NodeGpus
-from gpuferry.agent.distributed.shape import STEP_FAILURE, node_id
-from gpuferry.agent.distributed.tasks import tasks_of
-from gpuferry.agent.errors import FerryError, NoSuchJob
-from gpuferry.agent.gpus.model import GpuRequest
-from gpuferry.agent.jobs import Job, State
+from gpuferry.agent.distributed.shape import STEP_FAILURE
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.jobs import Job
 from gpuferry.agent.root import Root
 from gpuferry.agent.slurm import commands, node_facts
 
@@ -35,16 +34,8 @@ _OF_THE_FIRST_COMPONENT = ("SLURM_MEM_PER_", "SLURM_CPUS_PER_", "SLURM_GPUS", "S
 
 def forget_nodes(job: Job) -> None:
     """Those of an earlier allocation. Their folders are used again."""
-    assert job.plan.shape
     cancel_annexes(job)
-    for endpoint in job.plan.shape.endpoints:
-        with suppress(NoSuchJob):
-            node = Job(job.root, endpoint.node)
-            (node.path / "endpoint.json").unlink(missing_ok=True)
-            node.forget_requests()
-            for each in (node, *tasks_of(node)):
-                each.task.supervisor.revoke()
-                each.task.write_state(State() if each is node else State("lost"))
+    lead.forget_nodes(job)
     for name in ("nodes.json", STEP_FAILURE):
         (job.path / name).unlink(missing_ok=True)
 
@@ -103,7 +94,8 @@ def be_node(root: str, job_id: str, token: str, first: str) -> None:
     wanted = (records.read(whole.path / "nodes.json") or {}).get("token")
     if token != wanted or not whole.state().is_active:
         return
-    node = _node_of(whole, int(first) + int(os.environ["SLURM_NODEID"]))
+    node = make_node(whole, int(first) + int(os.environ["SLURM_NODEID"]))
+    node.keep_secrets(whole.secrets())
     processes.set_name("ferry-guard")
     processes.adopt_orphans()  # some sites find a job's processes by their ancestry
     signal.signal(signal.SIGTERM, lambda *_: None)  # the tasks have had it too, and may be saving
@@ -116,13 +108,3 @@ def be_node(root: str, job_id: str, token: str, first: str) -> None:
     launcher.keep_supervising(
         lambda: steward.serve(node, lambda wakeup: Node(node, wakeup, find_gpus))
     )
-
-
-def _node_of(whole: Job, number: int) -> Job:
-    plan = whole.plan.for_node(node_id(whole.id, number))._replace(host=naming.host_name())
-    assert whole.plan.shape
-    if number >= whole.plan.shape.most_nodes:
-        plan = plan._replace(gpus=GpuRequest())
-    node = Job.create(whole.root, plan, whole.secrets())
-    records.write(node.path / "secrets.json", {"values": whole.secrets()})  # gone, if it ran before
-    return node

@@ -2,11 +2,12 @@
 
 import json
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.facts import HostFacts
+from gpuferry.agent.plan import SLURM
 from gpuferry.agent.records import Json
 from gpuferry.agent.slurm.model import Cluster
 from gpuferry.backends.base import Backend
@@ -23,24 +24,18 @@ _UNSUPPORTED = {
 
 
 class SlurmBackend(Backend):
-    facts_call = "cluster"
-    starts_nodes = True
-
-    def refuse_unsupported(self, option_names: Iterable[str]) -> None:
-        for name in option_names:
-            if name in _UNSUPPORTED:
-                why, hint = _UNSUPPORTED[name]
-                raise FerryError(f"--{name} cannot be honoured: {why}", hint)
+    scheduler = SLURM
+    unsupported = _UNSUPPORTED
 
     def place(self, spec: Spec, job_id: str, facts: HostFacts) -> Placement:
         return request.place(spec, job_id, facts)
 
     def gpus(self) -> list[Json]:
-        overview: list[Json] = self.storage.call("cluster_gpus")
+        overview: list[Json] = self.storage.call("slurm.gpus")
         return overview
 
-    def outlook(self, plan: Json) -> Json:
-        raise FerryError("a cluster cannot be part of a pool", "--on with the cluster alone")
+    def shown(self, request: Json) -> str:
+        return str(request["plan"]["batch"]["script"])
 
     def reservations(self) -> list[Json]:
         raise FerryError(

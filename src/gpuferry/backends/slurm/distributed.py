@@ -1,6 +1,6 @@
 """What a distributed job asks of Slurm: one task on each node, which is ferry's own."""
 
-from gpuferry.agent.distributed.shape import Endpoint, Shape, node_id
+from gpuferry.agent.distributed.shape import Shape
 from gpuferry.agent.errors import UsageError
 from gpuferry.agent.slurm import hostlist
 from gpuferry.backends.slurm import directives
@@ -15,7 +15,7 @@ _OF_THE_WHOLE_ONLY = ("signal", "requeue", "error", "hold", "nodelist", "mail-ty
 
 
 def named(spec: Spec, job_id: str, asked: Directives) -> Shape:
-    """With its nodes: those of the allocation, then those that may join, then the servers'."""
+    """With its nodes, whose number a batch script may give."""
     shape = spec.shape
     assert shape
     if "array" in asked:
@@ -30,13 +30,7 @@ def named(spec: Spec, job_id: str, asked: Directives) -> Shape:
                 "--sbatch=--nodelist=NODES for those with the partitions, or --nodes N",
             )
         shape = shape._replace(nodes=int(count), most_nodes=int(count))
-    everyone = range(shape.most_nodes + shape.server_nodes)
-    return shape._replace(
-        endpoints=[
-            Endpoint(node_id(job_id, n), is_for_servers=n >= shape.most_nodes) for n in everyone
-        ],
-        is_on_one_network=len(everyone) == 1,
-    )
+    return shape.with_unplaced_nodes(job_id)
 
 
 def for_workers(shape: Shape, asked: Directives) -> Directives:

@@ -47,7 +47,9 @@ def about(
     is_needed = on_gpu and (spec.options.gpu_memory or not spec.target.driver)
     unknown = [spot for spot in unseen if spot.is_up and is_needed]
     probes = {_label(spot): _probe(spot, asked, spec.options) for spot in unknown}
-    return Placement(login, facts, machine, GpuRequest(), probes=probes)
+    return Placement(
+        login, facts, machine, GpuRequest(), probes=probes, is_vague=bool(spec.options.gpu_memory)
+    )
 
 
 def type_with_memory(

@@ -91,7 +91,7 @@ def _greet(backend: Backend, spec: Spec) -> tuple[HostFacts, bool]:
     assert spec.shape
     backend.refuse_unsupported(spec.typed)
     if not spec.options.dry_run:
-        backend.expect_job()
+        backend.expect_job(spec.options)
     facts, pattern = backend.facts(), spec.shape.shards
     is_of_files = pattern and not Cache.named_by(pattern)
     return facts, bool(is_of_files and backend.storage.call("count_partitions", pattern=pattern))

@@ -28,11 +28,15 @@ def submission(
     spec: Spec, earlier: Precedent | None, reporter: Reporter, board: Switchboard
 ) -> Submission:
     spec = recruiting.shaped(spec, earlier, reporter)
-    if spec.target.is_pool or not board[spec.target].starts_nodes:
+    if spec.target.is_pool or not board[spec.target].scheduler:
         hosts = recruiting.recruit(spec, earlier, reporter, board)
         started: Submission = _OnHosts(spec, hosts, reporter, earlier)
     else:
-        started = Submission(board[spec.target], spec, Console(), reporter, earlier)
+        backend = board[spec.target]
+        backend.storage.on_trouble = reporter.say
+        if not spec.options.dry_run:
+            backend.expect_job(spec.options)
+        started = Submission(backend, spec, Console(), reporter, earlier)
     started.secrets[SECRET] = os.urandom(32).hex()
     return started
 

@@ -1,0 +1,152 @@
+"""Keeping a copy of part of a root folder in another pod, round by round.
+
+A round takes effect only once it has arrived whole. A file that is being rewritten waits for a
+later round, so the copy of a checkpoint is never replaced by half of the next.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Callable, Container, Iterator, Mapping, NamedTuple, Sequence
+
+from gpuferry.agent import files, records, tree
+from gpuferry.agent.protocol import Channel
+from gpuferry.agent.records import Json
+from gpuferry.agent.tree import Entry, Tree
+
+_TICK_NS = 20 * 10**6  # within which two writes can leave the same time
+
+
+class Round(NamedTuple):
+    copied: Tree  # with the hashes of all but logs
+    is_whole: bool  # nothing had to wait
+
+
+def differs(entry: Entry, copy: Entry | None) -> bool:
+    if copy is None or entry.kind != tree.FILE:
+        return copy is None or not entry.is_like(copy)
+    return (entry.kind, entry.size, entry.mtime_ns) != (copy.kind, copy.size, copy.mtime_ns)
+
+
+def send(
+    channel: Channel,
+    top: Path,
+    changed: Tree,
+    copies: Mapping[str, Entry],
+    *,
+    is_log: Callable[[str], bool] = lambda _: False,
+    being_written: Container[str] = (),
+) -> Round:
+    """For each file: a message with its offset, its bytes, and one with its entry if it holds."""
+    copied, is_whole = {}, True
+    # The oldest first, since the file that names the latest checkpoint is written last.
+    for path in sorted(changed, key=lambda path: (changed[path].mtime_ns, path)):
+        entry: Entry | None = changed[path]
+        if changed[path].kind == tree.FILE:
+            source = _Source(top / path, changed[path], copies.get(path), is_log(path))
+            entry = source.send(channel, path, is_open=str(top / path) in being_written)
+        else:
+            channel.send({"path": path, "entry": entry})
+        if entry:
+            is_fresh = entry.kind == tree.FILE and abs(time.time_ns() - entry.mtime_ns) < _TICK_NS
+            copied[path] = entry._replace(mtime_ns=-1) if is_fresh else entry
+        else:
+            is_whole = False
+    return Round(copied, is_whole)
+
+
+def conclude(channel: Channel, removed: Sequence[str] = ()) -> None:
+    channel.send({"removed": removed})
+
+
+class _Source(NamedTuple):
+    file: Path
+    listed: Entry
+    copy: Entry | None
+    is_log: bool  # which only grows, so that its beginning need not be read again
+
+    def send(self, channel: Channel, path: str, *, is_open: bool) -> Entry | None:
+        try:
+            had = self.copy.size if self.copy and self.copy.size <= self.listed.size else 0
+            hasher = files.hash_of(self.file, 0 if self.is_log else had)
+        except OSError:
+            return None
+        is_extension = not self.copy or self.is_log or hasher.hexdigest() == self.copy.content
+        if not is_extension:
+            if is_open:
+                return None
+            had, hasher = 0, files.hash_of(os.devnull)
+        channel.send({"path": path, "offset": had})
+        entry = None
+        with suppress(OSError):
+            size = had
+            for chunk in files.read_chunks(self.file, had, self.listed.size):
+                hasher.update(chunk)
+                channel.send_bytes(chunk)
+                size += len(chunk)
+            now = self.file.stat()
+            is_same = (now.st_size, now.st_mtime_ns) == (size, self.listed.mtime_ns)
+            has_grown = is_extension and (is_open or self.is_log) and now.st_size > size
+            if size == self.listed.size and (is_same or has_grown):
+                entry = self.listed._replace(content="" if self.is_log else hasher.hexdigest())
+        channel.send({"entry": entry})
+        return entry
+
+
+def receive(channel: Channel, top: Path, check: Callable[[Sequence[str]], None]) -> Tree:
+    """`check` is given the paths just before anything changes, and may raise."""
+    drafts = files.private_folder(records.temporary_name(top / "partial" / "round"))
+    try:
+        arrived: dict[str, tuple[Entry, Path, int]] = {}
+        items = iter(channel)
+        while "removed" not in (header := _message(next(items))):
+            draft, row = drafts / str(len(arrived)), header.get("entry")
+            if "offset" in header:
+                row = _take_bytes(draft, items)["entry"]
+            if row:
+                entry = records.from_row(Entry, row)
+                arrived[tree.check_path(header["path"])] = entry, draft, header.get("offset", 0)
+        check([*arrived, *header["removed"]])
+        for path, (entry, draft, offset) in arrived.items():
+            _put(tree.place_in(top, path), entry, draft, offset)
+        for path in sorted(header["removed"], reverse=True):
+            if (top / tree.check_path(path)).parent.resolve() == (top / path).parent:
+                files.remove(top / path)
+    finally:
+        files.remove(drafts)
+    return {path: entry for path, (entry, _, _) in arrived.items()}
+
+
+def _take_bytes(draft: Path, items: Iterator[Json | bytes]) -> Json:
+    with open(draft, "wb") as file:
+        while isinstance(item := next(items), bytes):
+            file.write(item)
+    return item
+
+
+def _message(item: Json | bytes) -> Json:
+    assert isinstance(item, dict)
+    return item
+
+
+def _put(target: Path, entry: Entry, draft: Path, offset: int) -> None:
+    is_folder = target.is_dir() and not target.is_symlink()
+    if is_folder != (entry.kind == tree.FOLDER) or entry.kind == tree.LINK:
+        files.remove(target)
+    if entry.kind == tree.FOLDER:
+        target.mkdir(exist_ok=True)
+    elif entry.kind == tree.LINK:
+        target.symlink_to(entry.content)
+    else:
+        if offset:
+            with open(draft, "rb") as rest, open(target, "r+b") as file:
+                file.seek(offset)
+                shutil.copyfileobj(rest, file)
+            draft = target
+        draft.chmod(entry.mode & 0o777 | 0o600)
+        os.utime(draft, ns=(entry.mtime_ns, entry.mtime_ns))
+        draft.replace(target)

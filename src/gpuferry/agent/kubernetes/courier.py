@@ -1,0 +1,237 @@
+"""In a pod that has no volume: fetching the job's folder from the holder, and sending it back.
+
+States and logs go at once, and the working copies every few seconds. The job never waits for
+either, and goes on while the holder is out of reach.
+"""
+
+from __future__ import annotations
+
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Callable, Sequence, TypeVar
+
+from gpuferry.agent import files, intake, records, scanning, tree, workspace
+from gpuferry.agent.distributed import peers
+from gpuferry.agent.distributed.shape import Endpoint
+from gpuferry.agent.errors import FerryError, LinkLost
+from gpuferry.agent.jobs import Job
+from gpuferry.agent.kubernetes import contents, copying
+from gpuferry.agent.kubernetes.home import Home
+from gpuferry.agent.kubernetes.tenancy import OVER, WANTED
+from gpuferry.agent.kubernetes.ticket import HOLDER_PORT, Ticket
+from gpuferry.agent.protocol import Channel
+from gpuferry.agent.records import Json
+from gpuferry.agent.root import Root
+from gpuferry.agent.store import Store
+from gpuferry.agent.tree import Tree
+
+_Result = TypeVar("_Result")
+
+_SILENCE_S = 30
+_ARRIVING_S, _LEAVING_S = 120, 3600  # for how long it tries to reach the holder
+_SHORTEST_POLL_S, _LONGEST_POLL_S = 0.01, 0.2
+_WORK_EVERY_S = 5
+_RESTS_PER_ROUND = 4  # so that copying takes at most a fifth of the time
+_MOST_ROUNDS_WITHOUT_REMOVALS = 5
+
+
+class Courier(Home):
+    def __init__(self, root: Root, job_id: str, index: int, ticket: Ticket, bundle: str) -> None:
+        self._root = root
+        self._index = index
+        self._holder = Endpoint(job_id, "holder", [ticket.holder or ""], HOLDER_PORT)
+        self._key = ticket.key.encode()
+        self._opening = f"{bundle} {job_id}".ljust(64).encode()  # see `holder`
+        self._peer: peers.Peer | None = None
+        self._standing = WANTED
+        self._jobs: list[Job] = []
+        self._copies: Tree = {}  # what the holder has
+        self._rounds_without_removals = 0
+        self._is_leaving = False
+        self._connecting, self._recording, self._working = (threading.Lock() for _ in range(3))
+
+    def enter(self, pod: str, door: Sequence[object]) -> list[Job]:
+        self._introduction = {"index": self._index, "pod": pod, "door": door}
+        self._persist(self._inherit, _ARRIVING_S)
+        self._jobs = [Job(self._root, name) for name in self._job_ids]
+        peers.in_background(self._keep_watching)
+        peers.in_background(self._keep_sending_records)
+        return self._jobs
+
+    def unpack(self) -> None:
+        self._persist(self._fetch_blobs, _ARRIVING_S)
+        for task in contents.tasks_in(self._jobs):
+            if task.task.work.is_dir() and not task.task.work.is_symlink():
+                workspace.add_mounts(task, task.task.work, lambda: None)
+        peers.in_background(self._keep_sending_work)
+
+    def standing(self) -> str:
+        return self._standing
+
+    def flush(self) -> None:
+        self._send_work()
+
+    def leave(self, *, is_cut_short: bool) -> None:
+        def send_the_rest() -> None:
+            if self._standing != OVER or self._jobs[-1].plan.is_node:
+                self._send_work(is_last=True)
+                self._send_records(is_last=True)
+            self._connected().call("leave", is_cut_short=is_cut_short)
+
+        self._is_leaving = True
+        try:
+            self._persist(send_the_rest, _LEAVING_S)
+        except FerryError as error:
+            self._report_loss(error)
+            self._connected().call("leave", is_cut_short=is_cut_short)
+
+    def _report_loss(self, error: FerryError) -> None:
+        """A job whose outputs did not arrive has not succeeded."""
+        print(f"ferry: {error.message}", file=sys.stderr)
+        served = self._jobs[-1]
+        if not (isinstance(error, LinkLost) or served.plan.is_node or served.state().is_active):
+            reason = f"its outputs could not be kept: {error.message}"
+            hint = "ferry clean, or a `volume` for this target"
+            served.task.write_state(
+                served.state()._replace(state="failed", reason=reason, hint=hint)
+            )
+        with suppress(FerryError):
+            self._send_records(is_last=True)
+
+    def _inherit(self) -> None:
+        with self._open("inherit") as channel:
+            self._copies.update(copying.receive(channel, self._root.path, lambda _: None))
+
+    def _fetch_blobs(self) -> None:
+        store, plans = Store(self._root), [job.plan for job in self._jobs]
+        trees = [digest for plan in plans for digest in plan.cargo.needed_trees]
+        blobs = [digest for plan in plans for digest in (*plan.blobs, *plan.cargo.trees)]
+        while missing := store.missing(trees, blobs):
+            with self._open("blobs", digests=list(missing)) as channel:
+                intake.receive_blobs(channel, store)
+
+    def _keep_watching(self) -> None:
+        while True:
+            with suppress(FerryError, OSError), self._open("watch") as channel:
+                for news in channel:
+                    assert isinstance(news, dict)
+                    self._take(news)
+            time.sleep(1)
+
+    def _take(self, news: Json) -> None:
+        self._standing, served = news["standing"], self._jobs[-1]
+        if news["request"]:
+            served.request(news["request"])
+            if steward := served.task.supervisor.last_holder():
+                steward.signal(signal.SIGUSR1)
+        for node, endpoint in news["endpoints"].items():
+            path = files.private_folder(self._root.jobs / tree.check_path(node) / "0")
+            if endpoint:
+                records.write(path / "endpoint.json", endpoint)
+            else:
+                (path / "endpoint.json").unlink(missing_ok=True)
+
+    def _keep_sending_records(self) -> None:
+        last_news = time.monotonic()
+        while not self._is_leaving:
+            try:
+                if self._send_records():
+                    last_news = time.monotonic()
+            except (FerryError, OSError):
+                time.sleep(1)
+            time.sleep(min(_SHORTEST_POLL_S + (time.monotonic() - last_news) / 30, _LONGEST_POLL_S))
+
+    def _keep_sending_work(self) -> None:
+        took_s, has_complained = 0.0, False
+        while not self._is_leaving:
+            time.sleep(max(_WORK_EVERY_S, _RESTS_PER_ROUND * took_s))
+            began = time.monotonic()
+            try:
+                self._send_work()
+            except (FerryError, OSError) as error:
+                if not (has_complained or self._is_leaving or isinstance(error, LinkLost)):
+                    has_complained, attempt = True, self._jobs[-1].task.last_attempt()
+                    attempt.note(f"warning: its outputs are not being kept: {error}")
+            else:
+                took_s = time.monotonic() - began
+
+    def _send_records(self, *, is_last: bool = False) -> bool:
+        with self._recording:
+            present, served = contents.records_of(self._jobs), self._jobs[-1]
+            if not (is_last or served.state().is_active):  # its end follows its outputs
+                present.pop(contents.name_of(served, served.task.path / "state.json"), None)
+            endpoint = contents.name_of(self._jobs[0], self._jobs[0].path / "endpoint.json")
+            gone = [endpoint] if endpoint in self._copies and endpoint not in present else []
+            if not (changed := self._changed(present)) and not gone:
+                return False
+            with self._open("put") as channel:
+                sent = copying.send(
+                    channel, self._root.path, changed, self._copies, is_log=contents.is_log
+                )
+                self._commit(channel, sent.copied, gone)
+            return True
+
+    def _send_work(self, *, is_last: bool = False) -> None:
+        with self._working:
+            self._connected()
+            present, tasks = contents.work_of(self._jobs), contents.tasks_in(self._jobs)
+            tops = [contents.name_of(task, task.task.work) for task in tasks]
+            gone = [
+                path
+                for path in list(self._copies)
+                if path not in present and tree.is_under(path, tops)
+            ]
+            if not (changed := self._changed(present)) and not gone:
+                return
+            in_use = set() if is_last else set().union(*map(scanning.open_for_writing, tasks))
+            with self._open("put") as channel:
+                sent = copying.send(
+                    channel, self._root.path, changed, self._copies, being_written=in_use
+                )
+                # An old checkpoint stays until all that replaces it has arrived.
+                self._rounds_without_removals += 1
+                is_overdue = self._rounds_without_removals > _MOST_ROUNDS_WITHOUT_REMOVALS
+                if sent.is_whole or is_overdue or is_last:
+                    self._rounds_without_removals = 0
+                self._commit(channel, sent.copied, [] if self._rounds_without_removals else gone)
+
+    def _changed(self, present: Tree) -> Tree:
+        return {
+            p: entry for p, entry in present.items() if copying.differs(entry, self._copies.get(p))
+        }
+
+    def _commit(self, channel: Channel, copied: Tree, removed: Sequence[str]) -> None:
+        copying.conclude(channel, removed)
+        channel.result()
+        self._copies.update(copied)
+        for path in removed:
+            self._copies.pop(path, None)
+
+    def _open(self, operation: str, **arguments: object) -> Channel:
+        return self._connected().connection.open(operation, **arguments)
+
+    def _connected(self) -> peers.Peer:
+        with self._connecting:
+            if self._peer is None or self._peer.connection.failure:
+                peer = peers.dial(self._holder, self._key, _SILENCE_S, self._opening)
+                welcome = peer.call("enter", **self._introduction)
+                self._job_ids, self._standing = welcome["jobs"], welcome["standing"]
+                # A round may have taken effect without its answer arriving.
+                for path, entry in tree.from_json(peer.call("copies")).items():
+                    if copying.differs(entry, self._copies.get(path)):
+                        self._copies[path] = entry
+                self._peer = peer
+            return self._peer
+
+    def _persist(self, action: Callable[[], _Result], patience_s: float) -> _Result:
+        deadline = time.monotonic() + patience_s
+        while True:
+            try:
+                return action()
+            except LinkLost as error:
+                if time.monotonic() > deadline:
+                    raise LinkLost(f"it cannot reach the holder pod: {error.message}") from None
+                time.sleep(1)

@@ -1,0 +1,122 @@
+"""Kubernetes, to the agent in the holder pod."""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+
+from gpuferry.agent import files, pins, sightings, sweeps
+from gpuferry.agent.errors import NoSuchJob
+from gpuferry.agent.jobs import Job
+from gpuferry.agent.kubernetes import ticket
+from gpuferry.agent.kubernetes.custody import KubernetesCustody
+from gpuferry.agent.kubernetes.sight import Sight
+from gpuferry.agent.kubernetes.supervisor import PodSupervisor
+from gpuferry.agent.launcher import Launcher
+from gpuferry.agent.protocol import Channel
+from gpuferry.agent.records import Json
+from gpuferry.agent.root import Root
+from gpuferry.agent.schedulers import Scheduler
+from gpuferry.agent.steward import Steward
+from gpuferry.agent.wakeup import Wakeup
+
+_HANDING_OVER_S = 60
+_TICK_S = 0.2
+
+
+class Kubernetes(Scheduler):
+    custody: KubernetesCustody
+
+    def __init__(self, root: Root, launcher: Launcher) -> None:
+        super().__init__(root, launcher)
+        self.custody = KubernetesCustody(launcher)
+
+    @staticmethod
+    def steward(job: Job, wakeup: Wakeup) -> Steward:
+        if not job.plan.is_node:
+            return PodSupervisor(job, wakeup)
+        from gpuferry.agent.distributed.node import Node
+        from gpuferry.agent.distributed.node_gpus import NodeGpus
+
+        return Node(job, wakeup, lambda node: NodeGpus(sightings.given_gpus(node)))
+
+    def on_facts(self, _: Channel) -> Json:
+        return sightings.facts_with(self._root)
+
+    def on_ticket(self, _: Channel, job: str) -> Json:
+        """What the client puts into the job's objects."""
+        holder = {"holder": os.environ[ticket.POD_ADDRESS], "uid": os.environ[ticket.JOB_UID]}
+        return {"key": ticket.key_of(Job(self._root, job)), **holder}
+
+    def on_handed_over(self, _: Channel, job: str) -> None:
+        (ticket.folder_of(Job(self._root, job)) / "handed-over").touch()
+
+    def on_withdraw(self, _: Channel, job: str) -> None:
+        """Kubernetes has refused it."""
+        with suppress(NoSuchJob):
+            group = Job(self._root, job)
+            for endpoint in group.plan.shape.endpoints if group.plan.shape else ():
+                Job(self._root, endpoint.node).discard()
+            group.discard()
+        self.on_cleared(_, [job])
+
+    def on_unsettled(self, channel: Channel, patience_s: float) -> list[str]:
+        """The jobs that may have objects; at once if a pod of theirs comes or goes."""
+        deadline, before = time.monotonic() + patience_s, self._comings_and_goings()
+        while time.monotonic() < deadline and self._comings_and_goings() == before:
+            channel.sleep(_TICK_S)
+        return [job for job in files.names_in(self._root.kubernetes) if self._may_be_judged(job)]
+
+    def on_seen(self, _: Channel, sights: dict[str, Json]) -> dict[str, str]:
+        """Returns the states of those whose objects are to be deleted."""
+        ended = {}
+        for job_id, record in sights.items():
+            try:
+                group = Job(self._root, job_id)
+            except NoSuchJob:
+                ended[job_id] = "lost"
+                continue
+            self.custody.settle(group, Sight.from_json(record).save(group))
+            if group.plan.sweep:
+                sweeps.conclude(group)
+            parts = [group, *group.trials_with_folders()]
+            if not any(self.custody.state(part).is_active for part in parts):
+                ended[job_id] = group.state().state
+        return ended
+
+    def on_ended(self, _: Channel) -> list[str]:
+        """Those of the unsettled that need no pod any more."""
+        jobs = files.names_in(self._root.kubernetes)
+        return [job for job in jobs if not self._is_active(job)]
+
+    def on_cleared(self, _: Channel, jobs: list[str]) -> None:
+        for job in set(jobs) & set(files.names_in(self._root.kubernetes)):
+            (self._root.kubernetes / job).unlink(missing_ok=True)
+
+    def on_needs(self, _: Channel) -> Json:
+        """The jobs that may still have objects, and whether the holder itself is needed."""
+        is_in_use = files.names_in(self._root.jobs) or files.names_in(self._root.caches)
+        return {
+            "jobs": files.names_in(self._root.kubernetes),
+            "holds": bool(is_in_use),
+            "is_receiving": bool(pins.live_pins(self._root)),
+        }
+
+    def _is_active(self, job_id: str) -> bool:
+        with suppress(NoSuchJob):
+            return Job(self._root, job_id).state().is_active
+        return False
+
+    def _may_be_judged(self, job_id: str) -> bool:
+        """Not while a client is still creating its objects."""
+        with suppress(NoSuchJob):
+            job = Job(self._root, job_id)
+            if not (ticket.folder_of(job) / "handed-over").exists() and job.state().is_active:
+                age_s = time.time() - (job.path / "job.json").stat().st_mtime
+                return age_s > _HANDING_OVER_S and not job.accepted_by.is_alive
+        return True
+
+    def _comings_and_goings(self) -> list[object]:
+        jobs = sorted(files.names_in(self._root.kubernetes))
+        return [sorted((self._root.jobs / job / "0" / "pods").glob("*/*.left")) for job in jobs]

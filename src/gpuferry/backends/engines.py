@@ -1,0 +1,70 @@
+"""What Kubernetes and Spark have in common: machines that only a job can see."""
+
+import json
+from abc import ABC
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gpuferry.agent.distributed.shape import Shape
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.facts import HostFacts
+from gpuferry.agent.gpus.model import GpuRequest
+from gpuferry.agent.plan import Engine
+from gpuferry.agent.records import Json
+from gpuferry.backends.base import Backend
+from gpuferry.plan.options import Options
+from gpuferry.plan.planner import Placement
+from gpuferry.plan.spec import Spec
+from gpuferry.plan.stack.builds import Machine, numbers
+
+_PROBE_S = 120
+_OF_THE_PLACE = ("gpu_memory", "cpus", "memory", "image", "queue", "spark_conf")
+
+
+class EngineBackend(Backend, ABC):
+    def reservations(self) -> list[Json]:
+        raise FerryError(f"{str(self.scheduler).title()} deals out its GPUs, and takes no bookings")
+
+    def checkup(self, run_there: Callable[[Sequence[str]], str]) -> list[Any]:
+        command = (self.facts().cluster or {})["checkup"]
+        findings: list[Any] = json.loads(run_there(command))
+        return findings
+
+
+def placement(spec: Spec, facts: HostFacts, engine: Engine, gpus: GpuRequest) -> Placement:
+    """For the least of the machines of that kind. Until one is seen, they are like the agent's."""
+    records = (facts.cluster or {}).get("seen", {}).get(engine.machines, ())
+    seen = [HostFacts.from_json(record) for record in records]
+    drivers = [each.driver for each in seen] or [spec.target.driver]
+    capabilities = {gpu.capability for each in seen for gpu in each.gpus} or {
+        spec.target.capability
+    }
+    oldest = min(seen or [facts], key=lambda each: numbers(each.glibc or ""))
+    machine = Machine(
+        name=spec.target.name,
+        on_gpu=gpus.number > 0,
+        driver=min(filter(None, drivers), key=numbers, default=None),
+        capabilities=sorted(filter(None, capabilities)) if gpus.number else [],
+        glibc=oldest.glibc,
+        processor=oldest.processor,
+        python=oldest.python,
+    )
+    probes = {}
+    if gpus.number and not machine.driver:
+        place = {name: getattr(spec.options, name) for name in _OF_THE_PLACE}
+        probe = Options(name="ferry-probe", gpus=(gpus.model, 1), time=_PROBE_S, **place)
+        probes[f"the {gpus.model or ''} GPUs of {spec.target.name}".replace("  ", " ")] = probe
+    notes = ["#SBATCH lines count for nothing there"] * bool(spec.program.directives)
+    return Placement(
+        facts, oldest, machine, gpus, engine=engine, probes=probes, notes=notes,
+        time_limit_s=spec.options.time,
+    )  # fmt: skip
+
+
+def fixed(shape: Shape, job_id: str, engine: str) -> Shape:
+    if shape.is_elastic:
+        raise FerryError(
+            f"--nodes cannot be a range: {engine.title()} starts all of a job's nodes together",
+            f"--nodes {shape.most_nodes}",
+        )
+    return shape.with_unplaced_nodes(job_id)

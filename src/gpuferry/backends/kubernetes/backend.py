@@ -1,0 +1,175 @@
+"""The backend. The holder pod has the job folders; the client creates and watches the Jobs."""
+
+import json
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from gpuferry.agent import records
+from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob
+from gpuferry.agent.facts import HostFacts
+from gpuferry.agent.gpus.model import GpuRequest
+from gpuferry.agent.kubernetes.ticket import Ticket
+from gpuferry.agent.plan import KUBERNETES, Engine
+from gpuferry.agent.records import Json
+from gpuferry.backends import engines
+from gpuferry.backends.base import Receipt
+from gpuferry.backends.kubernetes import gpus, holder, manifests, patching
+from gpuferry.backends.kubernetes.holder import HolderTransport, NoHolder
+from gpuferry.backends.kubernetes.lookout import Lookout
+from gpuferry.link.link import Link
+from gpuferry.link.transfer import Advance, Blob
+from gpuferry.plan.options import Options
+from gpuferry.plan.planner import Placement, Planned
+from gpuferry.plan.spec import Spec
+
+_LIKE_THE_STOCK_IMAGE = HostFacts("x86_64", "2.36", "3.12.0")
+_UNSUPPORTED = {
+    "gpu-ids": ("Kubernetes chooses the GPUs", "--gpus N, or --gpus MODEL:N"),
+    "share": (
+        "Kubernetes gives a pod whole GPUs",
+        "leave it out; --gpu-memory alone picks a model",
+    ),
+    "module": ("a pod has no site modules", "--image with one that has the software"),
+    "shards": ("pods hold no data of their own", "--data, or a volume by `patch` and --link"),
+    "profile": ("its requests do not reach a pod", "the framework's own profiler"),
+}
+_WITHOUT_A_VOLUME = {"cache": ("pods share no disk", "a `volume` for this target in config.toml")}
+
+
+class KubernetesBackend(engines.EngineBackend):
+    scheduler = KUBERNETES
+
+    def __init__(self, storage: Link, transport: HolderTransport) -> None:
+        super().__init__(storage)
+        self._transport = transport
+        self._kubectl = transport.kubectl
+        self._site = transport.site
+        self._settings = transport.site.settings
+        self._lookout = Lookout(storage, transport)
+        self.unsupported = _UNSUPPORTED | ({} if self._settings.volume else _WITHOUT_A_VOLUME)
+
+    def close(self) -> None:
+        self._lookout.stop()
+        super().close()
+
+    def expect_job(self, options: Options) -> None:
+        self._transport.image = self._settings.image or options.image or self._transport.image
+        super().expect_job(options)
+
+    def place(self, spec: Spec, job_id: str, facts: HostFacts) -> Placement:
+        options, notes = spec.options, []
+        shape = spec.shape and engines.fixed(spec.shape, job_id, KUBERNETES)
+        if shape and shape.shards:
+            self.refuse_unsupported(["shards"])
+        model, number = options.gpus or (None, spec.usual_gpus)
+        if options.gpus is None and not options.gpu_memory and self._gpu_nodes == []:
+            number, notes = 0, [f"no node of {spec.target.name} has a GPU, so it runs on the CPU"]
+        request = (
+            GpuRequest(number, model, memory_mib=options.gpu_memory) if number else GpuRequest()
+        )
+        nodes = self._gpu_nodes if request.model else None
+        affinity = gpus.affinity(request, self._settings.gpu_label, nodes)
+        if request.model and nodes is None:
+            notes.append(f"the nodes cannot be seen, so {model} has to be their label exactly")
+        kind = json.dumps([options.image, number > 0, request.model, request.memory_mib])
+        placed = engines.placement(spec, facts, Engine(KUBERNETES, kind), request)
+        objects = manifests.jobs(self._site, spec, job_id, shape, number, affinity)
+        return placed._replace(shape=shape, objects=objects, notes=[*placed.notes, *notes])
+
+    def render(self, planned: Planned) -> Json:
+        patch = self._settings.patch
+        objects = [patching.patched(self._kubectl, job, patch) for job in planned.placement.objects]
+        return {**super().render(planned), "objects": objects}
+
+    def shown(self, request: Json) -> str:
+        import yaml
+
+        return yaml.safe_dump_all(json.loads(json.dumps(request["objects"])), sort_keys=False)
+
+    def submit(
+        self, request: Json, secrets: dict[str, str], blobs: Iterable[Blob], advance: Advance
+    ) -> Receipt:
+        for_holder = {key: value for key, value in request.items() if key != "objects"}
+        receipt = super().submit(for_holder, secrets, blobs, advance)
+        if receipt.job:
+            job_id = receipt.job["id"]
+            try:
+                self._create(job_id, request["objects"], secrets)
+            except LinkLost:
+                raise
+            except FerryError:
+                with suppress(FerryError):
+                    self._lookout.delete([job_id], waits=False)
+                self.storage.call("kubernetes.withdraw", job=job_id)
+                raise
+            self.storage.call("kubernetes.handed_over", job=job_id)
+            self._lookout.hurry()
+        return receipt
+
+    def status(self, job_ids: Sequence[str] | None) -> list[Json]:
+        try:
+            self._lookout.look()
+            return super().status(job_ids)
+        except NoHolder:
+            return []
+
+    def cancel(self, job_id: str, how: str) -> None:
+        try:
+            super().cancel(job_id, how)
+        except NoSuchJob:  # but its pods can outlive the holder's memory of it
+            if job_id not in self._lookout.present():
+                raise
+            self._lookout.delete([job_id], waits=True)
+
+    def clean(self, **choices: Any) -> Json:
+        try:
+            self._lookout.look()
+            account = super().clean(**choices)
+            needs = self.storage.call("kubernetes.needs")
+        except NoHolder:
+            account, needs = {"removed": [], "kept": [], "freed_bytes": 0}, None
+        if choices["dry_run"] or choices["only"] or (needs and needs["is_receiving"]):
+            return account
+        present = self._lookout.present()  # first, so that none is newer than the holder's word
+        known = self.storage.call("kubernetes.needs")["jobs"] if needs else ()
+        if strays := sorted(present.difference(known)):
+            self._lookout.delete(strays, waits=True)
+        if not (known or (needs and needs["holds"] and not self._settings.volume)):
+            self.close()
+            self._transport.remove()
+        return account
+
+    def gpus(self) -> list[Json]:
+        return gpus.overview(self._kubectl, self._settings.gpu_label, self.storage.on_trouble)
+
+    @cached_property
+    def _gpu_nodes(self) -> list[Json] | None:
+        with suppress(LinkLost):  # a dry run does without
+            return gpus.nodes_with_gpus(self._kubectl)
+        return None
+
+    def _ask_for_facts(self) -> Json:
+        """A question alone, as a dry run's, makes no holder."""
+        may_create, self._transport.may_create = self._transport.may_create, False
+        try:
+            return super()._ask_for_facts()
+        except NoHolder:
+            record: Json = records.to_json(_LIKE_THE_STOCK_IMAGE)
+            return record
+        finally:
+            self._transport.may_create = may_create
+
+    def _create(self, job_id: str, jobs: Sequence[Json], secrets: dict[str, str]) -> None:
+        given, name = self.storage.call("kubernetes.ticket", job=job_id), manifests.name_of(job_id)
+        ticket = Ticket(given["key"], None if self._settings.volume else given["holder"])
+        objects = [manifests.secret(self._site, job_id, ticket, secrets), *jobs]
+        if not self._settings.volume:  # without the holder they would be of no use
+            owner = manifests.owned_by(self._site.holder, given["uid"])
+            objects = [{**item, "metadata": {**item["metadata"], **owner}} for item in objects]
+        holder.create(self._kubectl, list(objects), is_patched=bool(self._settings.patch))
+        # The Secret had to come first, or the pod would wait for it.
+        uid = self._kubectl.json("get", f"job/{name}")["metadata"]["uid"]
+        adoption = json.dumps({"metadata": manifests.owned_by(name, uid)})
+        self._kubectl.run("patch", f"secret/{name}", "--type=merge", f"--patch={adoption}")

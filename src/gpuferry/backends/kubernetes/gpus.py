@@ -1,0 +1,104 @@
+"""A cluster's GPUs, as far as the user may see them."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.gpus.model import GpuRequest, is_model
+from gpuferry.agent.records import Json
+from gpuferry.backends.kubernetes.kubectl import Forbidden, Kubectl
+from gpuferry.backends.kubernetes.manifests import GPU
+
+_MEMORY_LABEL = "nvidia.com/gpu.memory"
+_REPORTED_SHARE = 0.92  # of the size that a card is sold as
+_ACTIVE = "--field-selector=status.phase!=Succeeded,status.phase!=Failed"
+
+
+def nodes_with_gpus(kubectl: Kubectl) -> list[Json] | None:
+    """None where that takes rights that the user lacks."""
+    with suppress(Forbidden):
+        return [node for node in kubectl.items("nodes") if _count(node["status"].get("capacity"))]
+    return None
+
+
+def affinity(request: GpuRequest, label: str, nodes: Sequence[Json] | None) -> list[Json]:
+    """The model as the nodes spell it, where they can be seen; else as it was typed."""
+    terms: list[Json] = []
+    if request.model:
+        known = sorted({node["metadata"]["labels"].get(label) for node in nodes or ()} - {None})
+        values = [value for value in known if is_model(value, request.model)]
+        if known and not values:
+            raise FerryError(
+                f"no node has a {request.model} by its label {label}", f"one of {', '.join(known)}"
+            )
+        terms.append({"key": label, "operator": "In", "values": values or [request.model]})
+    if request.memory_mib:
+        least = str(int(request.memory_mib * _REPORTED_SHARE))
+        terms.append({"key": _MEMORY_LABEL, "operator": "Gt", "values": [least]})
+    return terms
+
+
+def overview(kubectl: Kubectl, label: str, say: Callable[[str], None]) -> list[Json]:
+    """Kubernetes counts them, and knows neither which is whose nor their load."""
+    nodes = nodes_with_gpus(kubectl)
+    try:
+        pods = kubectl.items("pods", "--all-namespaces", _ACTIVE)
+    except Forbidden:
+        pods = kubectl.items("pods", _ACTIVE)
+        seen = "GPUs" if nodes is None else "pods"
+        say(f"you may see only the {seen} of your own namespace; others may use more")
+    users: dict[str, list[str]] = {}
+    for pod in pods:
+        if node_name := pod["spec"].get("nodeName"):
+            taken = sum(_count(c["resources"].get("limits")) for c in pod["spec"]["containers"])
+            users.setdefault(node_name, []).extend([pod["metadata"]["name"]] * taken)
+    if nodes is None:
+        rows = [_row(name, n, user) for name, on in users.items() for n, user in enumerate(on)]
+        return rows + [_row("quota", n, None) for n in range(_left_of_quota(kubectl))]
+    return [row for node in nodes for row in _rows(node, label, users)]
+
+
+def _rows(node: Json, label: str, users: dict[str, list[str]]) -> list[Json]:
+    name, labels = node["metadata"]["name"], node["metadata"]["labels"]
+    conditions = {c["type"]: c["status"] for c in node["status"].get("conditions", ())}
+    fault = "the node is cordoned" if node["spec"].get("unschedulable") else None
+    fault = fault if conditions.get("Ready") == "True" else "the node is not ready"
+    on, rows = users.get(name, []), []
+    for index in range(_count(node["status"]["capacity"])):
+        is_sound = index < _count(node["status"].get("allocatable"))
+        row = _row(name, index, on[index] if index < len(on) else None)
+        row["name"] = labels.get(label, "GPU")
+        if labels.get(_MEMORY_LABEL, "").isdigit():
+            row["memory_total_mib"] = int(labels[_MEMORY_LABEL])
+        if not row["users"] and (fault or not is_sound):
+            row.update(state="broken", fault=fault or "its device plugin calls it unhealthy")
+        rows.append(row)
+    return rows
+
+
+def _row(host: str, index: int, user: str | None) -> Json:
+    unknown = ("uuid", "memory_total_mib", "memory_used_mib", "load_percent", "capability")
+    return {
+        **dict.fromkeys((*unknown, "reserved_by", "fault")),
+        "host": host,
+        "index": index,
+        "name": "GPU",
+        "users": [user] if user else [],
+        "state": "busy" if user else "free",
+    }
+
+
+def _left_of_quota(kubectl: Kubectl) -> int:
+    key = f"requests.{GPU}"
+    with suppress(Forbidden):
+        statuses = [quota.get("status", {}) for quota in kubectl.items("resourcequotas")]
+        limited = [status for status in statuses if key in status.get("hard", {})]
+        return min(
+            (_count(s["hard"], key) - _count(s.get("used"), key) for s in limited), default=0
+        )
+    return 0
+
+
+def _count(amounts: Json | None, key: str = GPU) -> int:
+    amount = (amounts or {}).get(key, "")
+    return int(amount) if amount.isdigit() else 0

@@ -1,0 +1,115 @@
+"""The way to the holder pod, which is made when it is first needed."""
+
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob
+from gpuferry.backends.kubernetes.kubectl import Kubectl
+from gpuferry.link import bundle
+from gpuferry.link.transport import Unprepared, last_line
+from gpuferry.plan.config import Target
+
+_NOT_RUNNING = re.compile(
+    r"NotFound|not found|does not have a host|completed pod|timed out waiting|not running"
+    r"|not created|stopped (container|state)|CONTAINER_EXITED"
+)
+_LONGEST_POLL_S = 3
+
+
+class NoHolder(Unprepared, NoSuchJob):
+    pass
+
+
+class HolderTransport:
+    agent_may_linger = False  # or the holder would count as in use
+
+    def __init__(self, target: Target, place: str) -> None:
+        from gpuferry.backends.kubernetes.manifests import STOCK_IMAGE, Site
+
+        self.kubectl = Kubectl(place)
+        self.name = target.address
+        self.image = target.pods.image or STOCK_IMAGE
+        self.may_create = bool(target.pods.volume)  # with which a new one has the old one's jobs
+        self._unreachable: LinkLost | None = None
+        try:
+            user = self.kubectl.identify()
+        except LinkLost as error:  # for the first call to raise, since a dry run does without
+            user, self._unreachable = "user", error
+        self.site = Site.of(target, user)
+
+    def command(self) -> list[str]:
+        import shlex
+
+        if self._unreachable:
+            return ["false"]
+        holder = (f"job/{self.site.holder}", "--container=ferry", "--pod-running-timeout=1s")
+        return self.kubectl.command("exec", "-i", *holder, "--", *shlex.split(bundle.shell_line()))
+
+    def settled(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def explain(self, exit_status: int, complaints: str) -> FerryError:
+        if known := self._unreachable or self.kubectl.explain(complaints):
+            return known
+        if _NOT_RUNNING.search(complaints):
+            return NoHolder(
+                f"{self.name} holds no jobs of yours: the holder pod has expired or was removed",
+                "a `volume` for this target keeps them without it",
+            )
+        return LinkLost(f"lost the holder pod on {self.name}: {last_line(complaints)}")
+
+    def prepare(self, say: Callable[[str], None], *, for_job: bool) -> bool:
+        from gpuferry.backends.kubernetes import looking, manifests, patching
+
+        began, told = time.monotonic(), None
+        selector = f"{manifests.HOLDER_LABEL}={self.site.holder},!{manifests.JOB_LABEL}"
+        while True:
+            view = looking.View.take(self.kubectl, selector)
+            if not view.jobs:
+                if not (for_job or self.may_create):
+                    return False
+                say(f"starting a small pod on {self.name} that holds your code and outputs")
+                job = manifests.holder(self.site, self.image)
+                job = patching.patched(self.kubectl, job, self.site.settings.patch)
+                container = patching.own_container(job["spec"]["template"])
+                container["resources"] = manifests.HOLDER_RESOURCES  # the patch's are for work
+                create(self.kubectl, [job], is_patched=bool(self.site.settings.patch))
+            elif any(map(looking.is_running, view.pods)):
+                return True
+            else:
+                sight = view.sight()
+                ending = next(iter(sight.endings.values()), None) if sight.is_finished else None
+                if failure := sight.obstacle or ending:
+                    self.remove()
+                    raise FerryError(f"the holder pod cannot start: {failure.reason}", failure.hint)
+                if sight.waiting and sight.waiting != told:
+                    say(f"waiting for the holder pod: {(told := sight.waiting)}")
+            time.sleep(min(0.15 + (time.monotonic() - began) / 20, _LONGEST_POLL_S))
+
+    def remove(self) -> None:
+        with suppress(LinkLost):
+            delete(self.kubectl, [f"job/{self.site.holder}"], waits=True)
+
+
+def create(kubectl: Kubectl, objects: list[object], *, is_patched: bool) -> None:
+    """Twice does no harm. Looking for misspelt fields takes time, and only a patch has any."""
+    listing = {"apiVersion": "v1", "kind": "List", "items": objects}
+    try:
+        kubectl.run("create", "-f-", f"--validate={str(is_patched).lower()}", given=listing)
+    except FerryError as error:
+        if "already exists" not in error.message:
+            raise
+
+
+def delete(kubectl: Kubectl, names: list[str], *, waits: bool) -> None:
+    how = ("--cascade=foreground", "--timeout=30s") if waits else ("--wait=false",)
+    try:
+        kubectl.run("delete", *names, "--ignore-not-found", *how)
+    except FerryError as error:
+        if "timed out waiting" not in error.message:  # a node that is gone keeps its pods for long
+            raise

@@ -1,0 +1,118 @@
+"""The user's kubectl, aimed at one namespace, and words for how it fails."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from contextlib import suppress
+from typing import Any
+
+from gpuferry.agent import files, records
+from gpuferry.agent.errors import FerryError, LinkLost, UsageError
+from gpuferry.agent.records import Json
+from gpuferry.link.transport import last_line
+from gpuferry.plan import homes
+
+_TIME_LIMIT = "--request-timeout=30s"
+_UNREACHABLE = re.compile(
+    r"Unable to connect|connection (to the server .* was )?refused|i/o timeout|Timeout exceeded"
+    r"|deadline exceeded|no such host|TLS handshake|ServiceUnavailable|etcdserver|\bEOF\b"
+)
+
+
+class Forbidden(FerryError):
+    pass
+
+
+class Kubectl:
+    def __init__(self, place: str) -> None:
+        """`place` is CONTEXT or CONTEXT/NAMESPACE."""
+        if not re.fullmatch(r"[^\s,/](\S*[^\s,/])?", place) or "," in place:
+            raise UsageError(f"k8s:{place} names no single context", "k8s:CONTEXT[/NAMESPACE]")
+        if not shutil.which("kubectl"):
+            raise FerryError("there is no kubectl on the PATH", "install it, with its kubeconfig")
+        self.name = f"k8s:{place}"
+        self._place = place
+        self._context, self._namespace = place, ""
+
+    def identify(self) -> str:
+        """The cluster's name for the user, which is the same from any computer. Asked once."""
+        key = files.digest_of(os.fsencode(repr((self._place, os.environ.get("KUBECONFIG")))))
+        path = homes.cache_folder() / "hosts" / f"k8s-{key[:24]}.json"
+        if known := records.read(path):
+            self._context, self._namespace = known["context"], known["namespace"]
+            return str(known["user"])
+        self._find_context()
+        try:
+            user = self.json("auth", "whoami")["status"]["userInfo"]["username"]
+        except LinkLost:
+            raise
+        except FerryError as error:
+            if "selfsubjectreview" not in error.message.lower():
+                raise
+            user = os.environ.get("USER", "user")
+        with suppress(OSError):
+            files.private_folder(path.parent)
+            known = {"context": self._context, "namespace": self._namespace, "user": user}
+            records.write(path, known)
+        return str(user)
+
+    def command(self, *arguments: str) -> list[str]:
+        namespace = [f"--namespace={self._namespace}"] * bool(self._namespace)
+        return ["kubectl", f"--context={self._context}", *namespace, *arguments]
+
+    def run(self, *arguments: str, given: object = None) -> str:
+        """`given` is its input, as JSON."""
+        done = subprocess.run(
+            self.command(_TIME_LIMIT, *arguments),
+            input=json.dumps(given) if given else "",
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+        )
+        if done.returncode:
+            raise self.explain(done.stderr) or FerryError(f"{self.name}: {_said(done.stderr)}")
+        return done.stdout
+
+    def json(self, *arguments: str, given: object = None) -> Any:
+        return json.loads(self.run(*arguments, "--output=json", given=given))
+
+    def items(self, kinds: str, *options: str) -> list[Json]:
+        return list(self.json("get", kinds, *options)["items"])
+
+    def explain(self, complaints: str) -> FerryError | None:
+        """For what can befall any command."""
+        said = _said(complaints)
+        if re.search(r"context .*(does not exist|not found)|context was not found", complaints):
+            return UsageError(
+                f"kubectl has no context {self._context}", "kubectl config get-contexts"
+            )
+        if re.search(r"must be logged in|Unauthorized|provide credentials", complaints):
+            return FerryError(f"{self.name} refused your login: {said}", "log in again for kubectl")
+        if re.search(r"\bUser \S+ cannot ", complaints):
+            hint = "ask an administrator for the Role in ferry's docs/kubernetes.md"
+            return Forbidden(f"{self.name} forbids it: {said}", hint)
+        if re.search(r'namespaces "\S+" not found', complaints):
+            return UsageError(f"{self.name}: {said}", "k8s:CONTEXT/NAMESPACE")
+        if "forbidden" in complaints.lower():
+            return Forbidden(f"{self.name} forbids it: {said}")
+        if _UNREACHABLE.search(complaints):
+            hint = f"check that `kubectl --context {self._context} get pods` works"
+            return LinkLost(f"cannot reach {self.name}: {said}", hint)
+        return None
+
+    def _find_context(self) -> None:
+        """A context's own name can have slashes, as on EKS and OpenShift."""
+        contexts = self.run("config", "get-contexts", "--output=name").splitlines()
+        if self._place not in contexts:
+            self._context, _, self._namespace = self._place.rpartition("/")
+        if self._context not in contexts:
+            hint = f"one of {', '.join(contexts)}" if contexts else "set KUBECONFIG"
+            raise UsageError(f"kubectl has no context {self._context or self._place}", hint)
+
+
+def _said(complaints: str) -> str:
+    return re.sub(
+        r'^(Error from server[^:]*|error): (error when \w+ "STDIN": )?', "", last_line(complaints)
+    )

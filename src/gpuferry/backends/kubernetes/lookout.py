@@ -1,0 +1,75 @@
+"""Telling the holder what Kubernetes says of its jobs, and deleting the objects of ended ones."""
+
+import threading
+from contextlib import suppress
+from typing import Any
+
+from gpuferry.agent import records
+from gpuferry.agent.errors import FerryError
+from gpuferry.backends.kubernetes import holder, manifests
+from gpuferry.backends.kubernetes.holder import HolderTransport
+from gpuferry.backends.kubernetes.looking import View
+from gpuferry.link.link import Link
+
+_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 2.0, 15.0
+
+
+class Lookout:
+    """Looks for as long as the link is open, since a follower's words come from the holder."""
+
+    def __init__(self, link: Link, transport: HolderTransport) -> None:
+        self._link = link
+        self._kubectl = transport.kubectl
+        self._selector = f"{manifests.HOLDER_LABEL}={transport.site.holder},{manifests.JOB_LABEL}"
+        self._looking = threading.Lock()
+        self._is_stopped = threading.Event()
+        self._pause_s = _SHORTEST_PAUSE_S
+        threading.Thread(target=self._keep_looking, daemon=True).start()
+
+    def look(self, job_ids: list[str] | None = None) -> None:
+        with self._looking:
+            if job_ids is None:
+                job_ids = self._link.call("kubernetes.unsettled", patience_s=0)
+            if not job_ids:
+                return
+            view = View.take(self._kubectl, self._selector)
+            sights = {job: records.to_json(view.of_job(job).sight()) for job in job_ids}
+            if ended := self._link.call("kubernetes.seen", sights=sights):
+                self.delete(list(ended), waits="cancelled" in ended.values())
+                self._link.call("kubernetes.cleared", jobs=list(ended))
+
+    def hurry(self) -> None:
+        """After a submission."""
+        self._pause_s = _SHORTEST_PAUSE_S
+
+    def stop(self) -> None:
+        """With a last look at those that have ended, so that they leave nothing behind."""
+        self._is_stopped.set()
+        with suppress(FerryError):
+            if self._link.has_connected and (ended := self._once("kubernetes.ended")):
+                self.look(ended)
+
+    def delete(self, job_ids: list[str], *, waits: bool) -> None:
+        kinds = ("secret/{}", "job/{}", "job/{}-ps")
+        names = [kind.format(manifests.name_of(job)) for job in job_ids for kind in kinds]
+        holder.delete(self._kubectl, names, waits=waits)
+
+    def present(self) -> set[str]:
+        """The ids of all that have objects, known to the holder or not."""
+        jobs = self._kubectl.items("jobs", f"--selector={self._selector}")
+        return {job["metadata"]["labels"][manifests.JOB_LABEL] for job in jobs}
+
+    def _keep_looking(self) -> None:
+        while not self._is_stopped.wait(0.2):
+            with suppress(FerryError, OSError):
+                if self._link.is_up:
+                    unsettled = self._once("kubernetes.unsettled", patience_s=self._pause_s)
+                    self._pause_s = min(self._pause_s * 1.2, _LONGEST_PAUSE_S)
+                    self.look(unsettled)
+
+    def _once(self, operation: str, **arguments: object) -> Any:
+        """Reconnecting is for whoever needs the link."""
+        if not self._link.is_up:
+            return []
+        with self._link.open(operation, **arguments) as channel:
+            return channel.result()

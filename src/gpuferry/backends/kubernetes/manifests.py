@@ -1,0 +1,225 @@
+"""The objects that ferry asks Kubernetes for. Pure."""
+
+import base64
+import json
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuferry.agent import files, records
+from gpuferry.agent.commands import PYTHON_FLAGS
+from gpuferry.agent.distributed.shape import Shape
+from gpuferry.agent.kubernetes import ticket
+from gpuferry.agent.kubernetes.ticket import Ticket
+from gpuferry.agent.records import Json
+from gpuferry.link import bundle
+from gpuferry.plan.config import DEFAULT_ROOT, Target
+from gpuferry.plan.pods import TOLERATION, PodSettings
+from gpuferry.plan.spec import Spec
+
+STOCK_IMAGE = "python:3.12-slim"
+CONTAINER = "ferry"
+GPU = "nvidia.com/gpu"
+HOLDER_LABEL, JOB_LABEL, QUEUE_LABEL = (
+    "gpuferry/holder",
+    "gpuferry/job",
+    "kueue.x-k8s.io/queue-name",
+)
+HOLDER_RESOURCES = {
+    "requests": {"cpu": "50m", "memory": "128Mi"},
+    "limits": {"cpu": "1", "memory": "2Gi"},
+}
+
+_MOUNT = "/ferry"
+_SPARE_PODS = 3  # for those that are lost before their attempt starts
+_IDLE_WITH_A_VOLUME_S = 600
+_SECRETS_LINGER_S = 60
+_SCRIPTS = Path(ticket.__file__).parent
+# Where GKE puts the driver, which only NVIDIA's own images look for.
+_FIND_DRIVER = (
+    '[ -d /usr/local/nvidia ] && export PATH="$PATH:/usr/local/nvidia/bin" '
+    'LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64"; '
+)
+_NOT_TO_BE_MOVED = {
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+    "karpenter.sh/do-not-disrupt": "true",
+}
+
+
+class Site(NamedTuple):
+    """One user's corner of a namespace."""
+
+    holder: str  # the name of its Job
+    root: str
+    settings: PodSettings
+
+    @classmethod
+    def of(cls, target: Target, user: str) -> "Site":
+        digest = files.digest_of(repr((user, target.pods.volume, target.root)).encode())[:10]
+        own = re.sub(r"[^\w.-]+", "-", user) if target.root == DEFAULT_ROOT else target.root
+        root = f"{_MOUNT}/{'/'.join(re.findall(r'[^/~.][^/]*', own)) or 'root'}"
+        return cls(f"ferry-holder-{digest}", root, target.pods)
+
+
+def holder(site: Site, image: str) -> Json:
+    port = 0 if site.settings.volume else ticket.HOLDER_PORT
+    idle_s = _IDLE_WITH_A_VOLUME_S if site.settings.volume else site.settings.hold
+    code = f"{(_SCRIPTS / 'holder.py').read_text()}hold({site.root!r}, {port}, {idle_s})\n"
+    pod = _pod(site, image, ["-c", code], HOLDER_RESOURCES)
+    pod["spec"].update(restartPolicy="OnFailure", terminationGracePeriodSeconds=1)
+    return _job(site.holder, {HOLDER_LABEL: site.holder}, pod, ttlSecondsAfterFinished=0)
+
+
+def jobs(
+    site: Site, spec: Spec, job_id: str, shape: Shape | None, gpus: int, affinity: Sequence[Json]
+) -> list[Json]:
+    """One, and a second for parameter servers that have nodes of their own."""
+    options = spec.options
+    count = shape.nodes if shape else len(spec.sweep.rows) if spec.sweep else 1
+    at_once = min(spec.sweep.max_parallel or count, count) if spec.sweep else count
+    parts = [("", 0, count, at_once, gpus, options.memory)]
+    if shape and (servers := shape.server_nodes):
+        parts.append(("-ps", count, servers, servers, 0, options.ps_memory or options.memory))
+    labels = {HOLDER_LABEL: site.holder, JOB_LABEL: job_id}
+    has_secrets = options.secret or options.env_file
+    made = []
+    for suffix, first, completions, parallelism, number, memory_mib in parts:
+        amounts = {GPU: number, "cpu": options.cpus, "memory": memory_mib and f"{memory_mib}Mi"}
+        limits = {name: str(amount) for name, amount in amounts.items() if amount}
+        start = [f"{ticket.SECRET_FOLDER}/start.py", site.root, bundle.digest(), job_id, str(first)]
+        pod = _pod(site, options.image or STOCK_IMAGE, start, {"limits": limits})
+        _equip_for_work(pod["spec"], name_of(job_id), affinity if number else ())
+        job = _job(
+            name_of(job_id) + suffix,
+            labels,
+            pod,
+            completionMode="Indexed",
+            completions=completions,
+            parallelism=parallelism,
+            backoffLimitPerIndex=options.retries * (completions if shape else 1) + _SPARE_PODS,
+            podReplacementPolicy="Failed",
+            # A Secret goes only with its Job, and with that goes the record of how its pods ended.
+            ttlSecondsAfterFinished=_SECRETS_LINGER_S if has_secrets else int(site.settings.hold),
+            **({"maxFailedIndexes": 0} if shape else {}),
+        )
+        if options.queue:
+            job["metadata"]["labels"][QUEUE_LABEL] = options.queue
+        made.append(job)
+    return made
+
+
+def secret(site: Site, job_id: str, given: Ticket, secrets: Mapping[str, str]) -> Json:
+    def record(content: Json) -> bytes:
+        return json.dumps({"version": records.VERSION, **content}).encode()
+
+    contents = {
+        "start.py": (_SCRIPTS / "start.py").read_bytes(),
+        "ticket.json": record(given._asdict()),
+        "secrets.json": record({"values": secrets}),
+        **({} if site.settings.volume else {"agent": bundle.packed()}),
+    }
+    return {
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": {"name": name_of(job_id), "labels": {HOLDER_LABEL: site.holder}},
+        "immutable": True,
+        "data": {name: base64.b64encode(content).decode() for name, content in contents.items()},
+    }
+
+
+def name_of(job_id: str) -> str:
+    return f"ferry-{job_id}"
+
+
+def owned_by(job_name: str, uid: str) -> Json:
+    """Metadata, by which an object goes when that Job does."""
+    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": job_name, "uid": uid}
+    return {"ownerReferences": [owner]}
+
+
+def _job(name: str, labels: Mapping[str, str], pod: Json, **settings: object) -> Json:
+    pod["metadata"]["labels"] = dict(labels)
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {"name": name, "labels": dict(labels)},
+        "spec": {**settings, "template": pod},
+    }
+
+
+def _pod(site: Site, image: str, python_arguments: Sequence[str], resources: Json) -> Json:
+    fields = {
+        ticket.POD_NAME: "metadata.name",
+        ticket.POD_ADDRESS: "status.podIP",
+        ticket.NODE_NAME: "spec.nodeName",
+        ticket.JOB_UID: "metadata.labels['batch.kubernetes.io/controller-uid']",
+    }
+    variables: list[Json] = [
+        {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
+        for name, path in fields.items()
+    ]
+    if GPU in resources["limits"]:
+        variables.append({"name": "NVIDIA_DRIVER_CAPABILITIES", "value": "compute,utility"})
+    else:  # or one of NVIDIA's images would show it all of the node's
+        variables.append({"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"})
+    line = (
+        f"{_FIND_DRIVER}for p in python3 python; do "
+        "$p -ISc 'import sys; sys.exit(sys.version_info < (3, 8))' 2>/dev/null && "
+        f'exec $p {shlex.join(PYTHON_FLAGS)} "$@"; done; exit {bundle.NO_PYTHON}'
+    )
+    claim = {"persistentVolumeClaim": {"claimName": site.settings.volume}}
+    container = {
+        "name": CONTAINER,
+        "image": image,
+        "command": ["sh", "-c", line, "sh", *python_arguments],
+        "env": variables,
+        "resources": resources,
+        "volumeMounts": [{"name": "ferry", "mountPath": _MOUNT}],
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    return {
+        "metadata": {"annotations": dict(_NOT_TO_BE_MOVED)},
+        "spec": {
+            "restartPolicy": "Never",
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,
+            "tolerations": list(map(_toleration, site.settings.tolerations)),
+            "containers": [container],
+            "volumes": [{"name": "ferry", **(claim if site.settings.volume else {"emptyDir": {}})}],
+        },
+    }
+
+
+def _equip_for_work(pod: Json, secret_name: str, affinity: Sequence[Json]) -> None:
+    [container] = pod["containers"]
+    pod["terminationGracePeriodSeconds"] = ticket.GRACE_S
+    pod["volumes"] += [
+        {"name": "ferry-secret", "secret": {"secretName": secret_name}},
+        {"name": "ferry-shm", "emptyDir": {"medium": "Memory"}},  # the usual 64 MB starve PyTorch
+    ]
+    container["volumeMounts"] += [
+        {"name": "ferry-secret", "mountPath": ticket.SECRET_FOLDER, "readOnly": True},
+        {"name": "ferry-shm", "mountPath": "/dev/shm"},
+    ]
+    if GPU in container["resources"]["limits"]:
+        pod["tolerations"].append(_toleration(f"{GPU}:NoSchedule"))
+    if affinity:
+        terms = {"nodeSelectorTerms": [{"matchExpressions": list(affinity)}]}
+        pod["affinity"] = {
+            "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}
+        }
+
+
+def _toleration(text: str) -> Json:
+    match = TOLERATION.fullmatch(text)
+    assert match
+    key, value, effect = match.groups()
+    fields = {
+        "key": key,
+        "operator": "Equal" if value else "Exists",
+        "value": value,
+        "effect": effect,
+    }
+    return {name: field for name, field in fields.items() if field}

@@ -1,0 +1,51 @@
+"""The user's patch, which kubectl lays over a Job's pod as it would over any."""
+
+from pathlib import Path
+
+from gpuferry.agent.errors import FerryError, UsageError
+from gpuferry.agent.records import Json
+from gpuferry.backends.kubernetes.kubectl import Kubectl
+from gpuferry.backends.kubernetes.manifests import CONTAINER
+from gpuferry.plan import textfiles
+
+_EXAMPLE = "spec: {runtimeClassName: nvidia}"
+
+
+def patched(kubectl: Kubectl, job: Json, path: str | None) -> Json:
+    if path is None:
+        return job
+    import json
+
+    patch, where = _read(Path(path)), textfiles.shown(Path(path))
+    pod = {"apiVersion": "v1", "kind": "Pod", **job["spec"]["template"]}
+    pod["metadata"] = {**pod["metadata"], "name": CONTAINER}
+    try:
+        pod = kubectl.json("patch", "--local", "-f-", f"--patch={json.dumps(patch)}", given=pod)
+    except FerryError as error:
+        raise UsageError(f"{where}: {error.message.partition(': ')[2]}", _EXAMPLE) from None
+    for container in pod["spec"]["containers"]:
+        if "image" not in container:
+            raise UsageError(f"{where}: there is no container {container['name']}", CONTAINER)
+    del pod["metadata"]["name"]
+    template = {"metadata": pod["metadata"], "spec": pod["spec"]}
+    return {**job, "spec": {**job["spec"], "template": template}}
+
+
+def own_container(pod: Json) -> Json:
+    container: Json = next(c for c in pod["spec"]["containers"] if c["name"] == CONTAINER)
+    return container
+
+
+def _read(path: Path) -> Json:
+    import yaml
+
+    where = textfiles.shown(path)
+    try:
+        patch = yaml.safe_load(textfiles.read_text(path)) or {}
+    except yaml.YAMLError as error:
+        raise UsageError(f"{where} is not YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(patch, dict) or patch.keys() - {"apiVersion", "kind", "metadata", "spec"}:
+        raise UsageError(f"{where} must be part of a pod, with `metadata` or `spec`", _EXAMPLE)
+    if patch.get("kind", "Pod") != "Pod" or "template" in (patch.get("spec") or {}):
+        raise UsageError(f"{where} must be part of a pod, not of a Job", _EXAMPLE)
+    return patch
