@@ -2,7 +2,7 @@ PYTHON ?= python3
 GPU_PYTHON ?= $(shell command -v $(PYTHON))
 BIN := $(CURDIR)/.venv/bin
 READY := .venv/ready
-PYTEST := $(BIN)/pytest --numprocesses 3
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadgroup
 
 .PHONY: demo test test-heavy test-all test-stacks test-gpu lint bench servers pins
 

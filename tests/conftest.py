@@ -44,3 +44,20 @@ def project(tmp_path, monkeypatch):
         return folder
 
     return write
+
+
+@pytest.fixture(scope="session")
+def kubernetes(tmp_path_factory):
+    """Its tests carry `ON_KUBERNETES`, which keeps them to one process, and so to one cluster."""
+    from tests.bed.kubernetes import running
+
+    folder = tmp_path_factory.mktemp("kubernetes")
+    with running(folder) as cluster:
+        yield cluster
+    files.remove(folder)
+
+
+@pytest.fixture
+def k8s(kubernetes, lab):
+    with kubernetes.namespace_for(lab) as namespace:
+        yield namespace

@@ -5,7 +5,7 @@ The public surface is the `ferry` command, and what `__all__` names. Every other
 
 TYPE_CHECKING = False  # everything is imported late, since `ferry` itself starts here
 if TYPE_CHECKING:
-    from gpuferry import ignite
+    from gpuferry import ignite, spark
     from gpuferry.agent.errors import FerryError
     from gpuferry.api.borrowed import Loan, borrow
     from gpuferry.api.functions import Executor, RemoteFunction, remote
@@ -23,6 +23,7 @@ __all__ = [
     "remote",
     "run",
     "shards",
+    "spark",
 ]
 __version__ = "0.1.0"
 
@@ -41,8 +42,8 @@ _HOMES = {
 if not TYPE_CHECKING:  # or a type checker would take any misspelt name
 
     def __getattr__(name: str) -> object:
-        if name == "ignite":
-            return __import__("gpuferry.ignite", fromlist=["dataset"])
+        if name in ("ignite", "spark"):
+            return __import__(f"gpuferry.{name}", fromlist=["__all__"])
         if name not in _HOMES:
             raise AttributeError(f"module 'gpuferry' has no attribute {name!r}")
         return getattr(__import__(f"gpuferry.{_HOMES[name]}", fromlist=[name]), name)

@@ -5,11 +5,13 @@ import json
 import os
 import re
 import secrets
+import signal
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import pytest
 import yaml
 
 from gpuferry.backends.kubernetes.manifests import STOCK_IMAGE
@@ -18,6 +20,7 @@ from tests.bed.waiting import eventually
 
 WITHOUT_PYTHON = "bed/shell:1"
 GPUS = 4
+ON_KUBERNETES = [pytest.mark.heavy, pytest.mark.xdist_group("kubernetes")]
 
 _MANUAL = Path(__file__).parents[2] / "docs" / "kubernetes.md"
 
@@ -206,6 +209,14 @@ class Namespace:
         """Their names, by index."""
         found = self.get("pods", f"--selector=gpuferry/job={job}")
         return sorted(p["metadata"]["name"] for p in found if p["status"]["phase"] == phase)
+
+    def kill_pod(self, job):
+        """As the kernel does one that runs out of memory."""
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                is_first = re.search(r"NSpid:.*\t1\n", (process / "status").read_text())
+                if is_first and job.encode() in (process / "cmdline").read_bytes():
+                    os.kill(int(process.name), signal.SIGKILL)
 
     def configure(self, **settings):
         self._settings.update(settings)

@@ -199,8 +199,10 @@ class Lab:
     def until(self, job, state):
         return eventually(lambda: (shown := self.json("show", job))["state"] == state and shown)
 
-    def first_line(self, job):
-        log = eventually(lambda: "\n" in (text := self.ferry("logs", job).stdout) and text)
+    def first_line(self, job, timeout_s=40):
+        log = eventually(
+            lambda: "\n" in (text := self.ferry("logs", job).stdout) and text, timeout_s
+        )
         return log.partition("\n")[0]
 
     def processes(self):

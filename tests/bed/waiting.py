@@ -5,10 +5,11 @@ from pathlib import Path
 
 
 def eventually(condition, timeout_s=40):
-    deadline = time.monotonic() + timeout_s
+    """Asking can take a processor from what is waited for, so a long wait asks less often."""
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.05)
+        assert (waited_s := time.monotonic() - began) < timeout_s, "the condition never came true"
+        time.sleep(min(0.05 + waited_s / 5, 2))
     return result
 
 

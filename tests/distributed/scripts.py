@@ -32,10 +32,11 @@ def said(text):
 
 def heard(lab, job, task, times=1):
     """What a task has said, once it has spoken so often."""
-    deadline = time.monotonic() + 300  # a restart of TensorFlow takes over a minute on busy cores
+    began = time.monotonic()
     while len(words := said((logs := lab.ferry("logs", job)).stdout).get(task, ())) < times:
-        assert time.monotonic() < deadline, f"{logs.stderr}\n{lab.ferry('show', job).stdout}"
-        time.sleep(0.2)
+        waited_s = time.monotonic() - began  # TensorFlow can take over a minute on busy cores
+        assert waited_s < 300, f"{logs.stderr}\n{lab.ferry('show', job).stdout}"
+        time.sleep(min(0.2 + waited_s / 5, 2))
     return words
 
 

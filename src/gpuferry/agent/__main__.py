@@ -26,6 +26,10 @@ if __name__ == "__main__":
         from gpuferry.agent.kubernetes.reception import receive
 
         receive(*arguments)
+    elif role == "executor":
+        from gpuferry.agent.spark import executor
+
+        executor.be_node(*arguments)
     elif role == "inside":
         from gpuferry.agent.slurm.inside_agent import answer
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from gpuferry import backends
 from gpuferry.agent.jobs import CANCEL, KILL
+from gpuferry.agent.records import Json
 from gpuferry.api import keywords
 from gpuferry.backends.base import Backend
 from gpuferry.jobs import ending, fetching, index, launching, status
@@ -33,12 +34,15 @@ def run(
 
     `command` is a file and its arguments, or begins with `-m` or `--`.
     """
-    words = shlex.split(command) if isinstance(command, str) else list(map(str, command))
-    kind = {"-m": program.MODULE, "--": program.COMMAND}.get(words[0] if words else "")
-    typed = keywords.typed(options, keywords.ForRun.__optional_keys__)
-    wanted = spec.build(words[1:] if kind else words, kind, typed)
+    wanted = spec_of(command, keywords.typed(options, keywords.ForRun.__optional_keys__))
     with launching.prepared(wanted, None, keywords.voice_for(wanted.options)) as (submission, _):
         return Job(submission.submit().id)
+
+
+def spec_of(command: str | Sequence[object], typed: Json) -> spec.Spec:
+    words = shlex.split(command) if isinstance(command, str) else list(map(str, command))
+    kind = {"-m": program.MODULE, "--": program.COMMAND}.get(words[0] if words else "")
+    return spec.build(words[1:] if kind else words, kind, typed)
 
 
 class Job:

@@ -69,6 +69,32 @@ class ForRun(WithFiles, total=False):
     profile: bool
 
 
+class ForDataFrames(TypedDict, total=False):
+    """The session has settled where the job runs, and with which resources."""
+
+    gpus: int
+    nodes: int
+    launcher: str
+    time: str | timedelta
+    retries: int
+    name: str
+    python: _Path
+    with_: Sequence[str]
+    setup: Sequence[str]
+    env: Mapping[str, object]
+    env_file: _Path | Sequence[_Path]
+    secret: Sequence[str]
+    data: _Path | Sequence[_Path]
+    link: Mapping[str, _Path]
+    cache: _Path | Sequence[_Path]
+    from_: str
+    to: _Path
+    outputs: Sequence[str]
+    no_pull: bool
+    quiet: bool
+    verbose: bool
+
+
 def typed(keywords: Mapping[str, Any], known: Collection[str]) -> Json:
     """As if they had been typed on the command line."""
     for keyword in keywords.keys() - known:

@@ -32,6 +32,13 @@ def connect(target: Target) -> "Backend":
         from gpuferry.backends.kubernetes.backend import KubernetesBackend
 
         return KubernetesBackend(link, holder)
+    if target.address.startswith(_SPARK):
+        if not (master := target.address.removeprefix(_SPARK)):
+            raise UsageError("spark: names no master", "spark:yarn, or spark:spark://HOST:7077")
+        link = Link(_transport(target.via or LOCAL), target.root)
+        from gpuferry.backends.spark import SparkBackend
+
+        return SparkBackend(link, f"spark:{master}" if master.startswith("//") else master)
     link = Link(_transport(target.address), target.root)
     from gpuferry.backends.hosts import HostBackend
 

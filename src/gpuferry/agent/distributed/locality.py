@@ -52,14 +52,13 @@ def _of_files(job: Job, members: Sequence[Member]) -> dict[str, Share]:
         for member, (_, found) in zip(members, answers)
         if found
     }
-    by_host = {member.host: found for member, found in holdings.items()}
-    shards.require_all(_known(job).get("names", ()), by_host)
+    by_node = {member.id: found for member, found in holdings.items()}
+    shards.require_all(_known(job).get("names", ()), by_node)
     if not holdings:
         hosts = ", ".join(member.host for member in members)
         raise FerryError(
             f"nothing on {hosts} matches {shape.shards}", "another --shards, in quotes"
         )
-    by_node = {member.id: found for member, found in holdings.items()}
     assignment = shards.assign(by_node, {m.id: m.host for m in holdings}.__getitem__)
     # A worker with nothing to read would keep the others waiting.
     assignment = {node: share for node, share in assignment.items() if share}

@@ -1,0 +1,56 @@
+"""A node in a task of the barrier stage."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+from pathlib import Path
+from typing import NoReturn
+
+from gpuferry.agent import files, launcher, naming, processes, sightings, steward
+from gpuferry.agent.distributed.node import Node, make_node
+from gpuferry.agent.distributed.node_gpus import NodeGpus
+from gpuferry.agent.jobs import KILL, Job
+from gpuferry.agent.root import Root
+from gpuferry.agent.spark import stage
+from gpuferry.agent.spark.driver import Driver
+
+_TICK_S = 0.1
+
+
+def be_node(root: str, job_id: str, token: str, number: str) -> None:
+    naming.call_host(os.uname().nodename)
+    whole = Job(Root(Path(root)), job_id)
+    files.names_in(whole.path)  # which makes NFS look anew
+    if not (Driver(whole).has_token(token) and whole.state().is_active):
+        return
+    node = make_node(whole, int(number))
+    node.keep_secrets(whole.secrets())
+    guard = os.fork() or _guard(node)
+    while guard not in processes.reap_children()[0]:
+        if select.select([0], [], [], _TICK_S)[0]:  # the task is gone, and its GPUs with it
+            _stop(node)
+            os.waitpid(guard, 0)
+            return
+
+
+def _guard(node: Job) -> NoReturn:
+    devices = list(filter(None, os.environ.pop(stage.DEVICES).split(",")))
+
+    def find_gpus(_: Job) -> NodeGpus:
+        return NodeGpus(sightings.given_gpus(node, devices))
+
+    try:
+        processes.set_name("ferry-guard")
+        launcher.keep_supervising(
+            lambda: steward.serve(node, lambda wakeup: Node(node, wakeup, find_gpus))
+        )
+    finally:
+        os._exit(0)
+
+
+def _stop(node: Job) -> None:
+    if (holder := node.task.supervisor.last_holder()) and holder.is_alive:
+        node.request(KILL)
+        holder.signal(signal.SIGUSR1)

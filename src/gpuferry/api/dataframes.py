@@ -1,0 +1,145 @@
+"""`gpuferry.spark.run`"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Literal
+
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.spark import stage
+from gpuferry.api import keywords
+from gpuferry.api.job import Job, spec_of
+from gpuferry.backends import spark
+from gpuferry.jobs import launching
+from gpuferry.plan.spec import Spec
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_STAGED = "dataframe:*"  # stands for the pattern, which is another on each executor
+_STAGE_ENDING_S = 30
+
+
+def run(
+    dataframe: Any,
+    command: str | Sequence[str | os.PathLike[str] | float],
+    *,
+    format: Literal["parquet", "arrow"] = "parquet",
+    **options: Unpack[keywords.ForDataFrames],
+) -> Job:
+    """Run one worker on each executor that has partitions of `dataframe`, until they end.
+
+    `gpuferry.shards()` gives a worker the paths of its executor's partitions. The job's output is
+    printed and its files are fetched. If it does not succeed, this raises `FerryError`.
+    """
+    if format not in ("parquet", "arrow"):
+        raise ValueError(f"format is 'parquet' or 'arrow', not {format!r}")
+    typed = keywords.typed(options, keywords.ForDataFrames.__optional_keys__)
+    context = _context_of(dataframe)
+    wanted = spec_of(command, {"gpus": _gpus(context), **typed, "on": f"spark:{context.master}"})
+    _check(context, wanted)
+    folder = f"ferry-{os.urandom(6).hex()}"
+    holdings = _stage(dataframe, folder, format)
+    if not holdings:
+        raise FerryError("the DataFrame has no rows")
+    if wanted.options.nodes and wanted.options.nodes[0] != len(holdings):
+        raise FerryError(
+            f"the DataFrame's rows are on {len(holdings)} of the executors, and each gets a worker",
+            "leave out `nodes`, or repartition it",
+        )
+    shaped = wanted.options._replace(nodes=(len(holdings), len(holdings)), shards=_STAGED)
+    voice = keywords.voice_for(shaped)
+    with launching.prepared(wanted._replace(options=shaped), None, voice) as (submission, _):
+        assert isinstance(submission.backend, spark.SparkBackend)
+        submission.backend.is_in_session = True
+        job = Job(submission.submit().id)
+        node = submission.backend.storage.call("spark.node", job=job.id)
+        failures = _attend(job, lambda: stage.run(context, node, len(holdings), (folder, holdings)))
+    status = job.wait()
+    if status:
+        why = f": Spark says {stage.gist(failures[0])}" if failures else ""
+        raise FerryError(f"job {job.id} ended with status {status}{why}", f"ferry show {job.id}")
+    return job
+
+
+def _context_of(dataframe: Any) -> Any:
+    if not hasattr(dataframe, "mapInArrow"):
+        raise TypeError(f"expected a Spark DataFrame, not {type(dataframe).__name__}")
+    if type(dataframe).__module__.startswith("pyspark.sql.connect"):
+        raise FerryError("Spark Connect has no barrier stages of this kind", "a classic session")
+    return dataframe.sparkSession.sparkContext
+
+
+def _gpus(context: Any) -> int:
+    return int(context.getConf().get(spark.GPUS, "0"))
+
+
+def _check(context: Any, wanted: Spec) -> None:
+    """Before any row is computed."""
+    settings, options = context.getConf(), wanted.options
+    spark.refuse_dynamic_allocation(
+        settings.get(spark.DYNAMIC), f"a session with {spark.DYNAMIC} off"
+    )
+    if options.gpus and options.gpus[1] > _gpus(context):
+        raise FerryError(
+            f"too few GPUs: the session's executors have {_gpus(context)} each",
+            f"a higher {spark.GPUS}",
+        )
+    expected = int(settings.get("spark.executor.instances", "0"))
+    cores = int(settings.get("spark.executor.cores", "1"))
+    present = stage.executors(context, expected or spark.most_executors(context.master, cores) or 1)
+    spark.refuse_too_few(present, options.nodes[0] if options.nodes else 1, context.master)
+
+
+def _stage(dataframe: Any, name: str, kind: str) -> dict[str, list[str]]:
+    """Write each partition to its executor's disk. Returns the files' names by executor."""
+    locate = stage.locator()
+
+    def write(batches: Iterator[Any]) -> Iterator[Any]:
+        import pyarrow.parquet
+        from pyspark import TaskContext
+
+        (executor, folder), task, writer = locate(), TaskContext.get(), None
+        file = f"part-{task.partitionId():05}-{task.taskAttemptId()}.{kind}"
+        for batch in batches:
+            if batch.num_rows and not writer:
+                os.makedirs(f"{folder}/{name}", 0o700, exist_ok=True)
+                make = pyarrow.parquet.ParquetWriter if kind == "parquet" else pyarrow.ipc.new_file
+                writer = make(f"{folder}/{name}/{file}", batch.schema)
+            if writer:
+                writer.write_batch(batch)
+        if writer:
+            writer.close()
+            yield pyarrow.record_batch([[executor], [file]], names=["executor", "file"])
+
+    holdings: dict[str, list[str]] = {}
+    for executor, file in dataframe.mapInArrow(write, "executor string, file string").collect():
+        holdings.setdefault(executor, []).append(file)
+    return holdings
+
+
+def _attend(job: Job, run_stage: Callable[[], None]) -> list[Exception]:
+    """Follow the job while its stage runs. Returns how the stage has failed, if it has."""
+    failures: list[Exception] = []
+
+    def drive() -> None:
+        try:
+            run_stage()
+        except Exception as error:
+            failures.append(error)
+            with suppress(FerryError):
+                if job.state != "running":  # else the coordinator says which node was lost
+                    job.cancel(kill=True)
+
+    driver = threading.Thread(target=drive, daemon=True)
+    driver.start()
+    try:
+        job.logs(follow=True)
+    except KeyboardInterrupt:
+        job.cancel()
+        raise
+    driver.join(_STAGE_ENDING_S)
+    return failures

@@ -1,0 +1,143 @@
+"""Spark. Every job is a distributed one, whose nodes are the tasks of one barrier stage."""
+
+import json
+import os
+import re
+import shlex
+from collections.abc import Iterable, Mapping
+
+from gpuferry.agent.distributed.shape import SECRET, Shape
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.facts import HostFacts
+from gpuferry.agent.gpus.model import GpuRequest
+from gpuferry.agent.plan import SPARK, Engine
+from gpuferry.agent.quantities import count_of
+from gpuferry.agent.records import Json
+from gpuferry.backends import engines
+from gpuferry.backends.base import Receipt
+from gpuferry.link.link import Link
+from gpuferry.link.transfer import Advance, Blob
+from gpuferry.plan.planner import Placement
+from gpuferry.plan.program import SERVICE
+from gpuferry.plan.spec import Spec
+
+DYNAMIC, GPUS = "spark.dynamicAllocation.enabled", "spark.executor.resource.gpu.amount"
+
+_ALIKE = "all executors of an application are alike"
+_UNSUPPORTED = {
+    "gpu-ids": ("Spark chooses the GPUs", "--gpus N"),
+    "gpu-memory": ("Spark knows nothing of a GPU but its number", "leave it out"),
+    "share": ("Spark gives a task whole GPUs", "leave it out"),
+    "port": ("nothing leads into an executor", "ferry tensorboard JOB, for TensorBoard"),
+    "shards": ("Spark chooses the hosts", "gpuferry.spark.run(dataframe, ...)"),
+    "ps-nodes": (_ALIKE, "--ps alone, which puts the servers beside the workers"),
+}
+
+
+class SparkBackend(engines.EngineBackend):
+    scheduler = SPARK
+    has_console = False
+    unsupported = _UNSUPPORTED
+
+    def __init__(self, storage: Link, master: str) -> None:
+        super().__init__(storage)
+        self.is_in_session = False  # the caller's own, which will run the stage
+        self._master = master
+
+    def place(self, spec: Spec, job_id: str, facts: HostFacts) -> Placement:
+        options, edge = spec.options, facts.cluster or {}
+        shape = engines.fixed(self._shape_of(spec), job_id, SPARK)
+        # The coordinator is on the edge host, so a lone node, too, has to listen beyond its own.
+        shape = shape._replace(is_on_one_network=self._master.startswith("local"))
+        settings = {**edge["defaults"], **options.spark_conf}
+        has_gpus = any(".resource.gpu." in name for name in settings)
+        model, number = options.gpus or (None, spec.usual_gpus * has_gpus)
+        if model:
+            raise FerryError("Spark cannot choose a model of GPU", f"--gpus {number}")
+        engine = Engine(SPARK, json.dumps([self._master, number > 0]))
+        if not self.is_in_session:
+            self._check(edge["program"], settings, shape, spec)
+            engine = engine._replace(arguments=self._arguments(spec, shape, number, settings))
+        placed = engines.placement(spec, facts, engine, GpuRequest(number))
+        if self.is_in_session:  # which has all the executors that a probe would need
+            placed = placed._replace(probes={})
+        notes = ["Spark is set up for no GPU, so the job runs on the CPU"]
+        notes *= not (number or options.gpus)
+        return placed._replace(shape=shape, notes=[*placed.notes, *notes])
+
+    def shown(self, request: Json) -> str:
+        return f"spark-submit {shlex.join(request['plan']['engine']['arguments'])}\n"
+
+    def submit(
+        self, request: Json, secrets: dict[str, str], blobs: Iterable[Blob], advance: Advance
+    ) -> Receipt:
+        return super().submit(request, {SECRET: os.urandom(32).hex(), **secrets}, blobs, advance)
+
+    def gpus(self) -> list[Json]:
+        raise FerryError("Spark does not list its GPUs", "ferry gpus --on HOST,HOST, by ssh")
+
+    def _shape_of(self, spec: Spec) -> Shape:
+        if spec.sweep:
+            raise FerryError("a sweep cannot run on Spark", "ferry run -d for each trial")
+        if spec.program.kind == SERVICE:
+            raise FerryError("interactive jobs cannot run on Spark", "--on with another target")
+        shape = spec.shape or Shape()
+        self.refuse_unsupported(["ps-nodes"] * bool(shape.server_nodes))
+        self.refuse_unsupported(["shards"] * bool(shape.shards and not self.is_in_session))
+        return shape
+
+    def _check(
+        self, program: str | None, settings: Mapping[str, str], shape: Shape, spec: Spec
+    ) -> None:
+        if not program:
+            raise FerryError(
+                f"{self.storage.name} has no spark-submit on its PATH, nor SPARK_HOME",
+                "--via with an edge host that has, or pip install 'gpuferry[spark]'",
+            )
+        refuse_dynamic_allocation(settings.get(DYNAMIC), f"--spark-conf {DYNAMIC}=false")
+        if (most := most_executors(self._master, spec.options.cpus or 1)) is not None:
+            refuse_too_few(most, shape.nodes, self._master)
+
+    def _arguments(
+        self, spec: Spec, shape: Shape, gpus: int, settings: Mapping[str, str]
+    ) -> list[str]:
+        """Executors of one slot each."""
+        options = spec.options
+        cores = str(settings.get("spark.executor.cores", ""))
+        cpus = options.cpus or (int(cores) if cores.isdigit() else 1)
+        ours: dict[str, object] = {
+            "spark.executor.instances": shape.nodes,
+            "spark.cores.max": shape.nodes * cpus,
+            "spark.executor.cores": cpus,
+            "spark.task.cpus": cpus,
+        }
+        if gpus or GPUS in settings:
+            ours.update({GPUS: gpus, "spark.task.resource.gpu.amount": gpus})
+        if options.memory:  # the job's is outside the JVM
+            ours["spark.executor.memoryOverhead"] = f"{options.memory}m"
+        words = ["--master", self._master, "--deploy-mode", "client"]
+        words += ["--name", options.name or os.path.basename(spec.program.words[0])]
+        for name, value in {**options.spark_conf, **ours}.items():
+            words += ["--conf", f"{name}={value}"]
+        return words
+
+
+def most_executors(master: str, cpus: int) -> int | None:
+    """Where the master's name says so."""
+    if sizes := re.fullmatch(r"local-cluster\[\s*(\d+)\s*,\s*(\d+)\s*,.*", master):
+        return int(sizes[1]) * (int(sizes[2]) // cpus)
+    return 1 if re.fullmatch(r"local(\[.*\])?", master) else None
+
+
+def refuse_too_few(executors: int, needed: int, master: str) -> None:
+    if executors < needed:
+        raise FerryError(
+            f"too few slots: the job needs {count_of(needed, 'executor')} at once, "
+            f"and {master} has {executors}",
+            "fewer nodes, or more executors",
+        )
+
+
+def refuse_dynamic_allocation(setting: str | None, way_out: str) -> None:
+    if (setting or "").strip().lower() == "true":
+        raise FerryError("Spark runs no barrier stage under dynamic allocation", way_out)

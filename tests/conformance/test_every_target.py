@@ -1,0 +1,135 @@
+"""What a job can count on wherever it runs."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.bed.kubernetes import ON_KUBERNETES
+from tests.bed.spark import Spark
+from tests.bed.waiting import eventually
+from tests.distributed.scripts import said, write_job
+
+SECRET = "correct horse 'battery' $staple"
+ARGUMENTS = ["", "two words", "$HOME", "$(FERRY_POD)", 'it\'s "q"', "--gpus", "*", "é\n", "\udcff"]
+
+
+@pytest.fixture(
+    params=[
+        "local",
+        "ssh",
+        pytest.param("slurm", marks=pytest.mark.heavy),
+        pytest.param("kubernetes", marks=ON_KUBERNETES),
+        pytest.param("kubernetes-volume", marks=ON_KUBERNETES),
+        pytest.param("spark", marks=pytest.mark.heavy),
+    ]
+)
+def target(request, lab):
+    """It becomes the default. Gives the options for two workers."""
+    (lab.project / "ferry.toml").write_text("gpus = 0")
+    if request.param == "local":
+        return ["--workers-per-node=2"]
+    if request.param == "ssh":
+        lab.host("a"), lab.host("b")
+        lab.configure('default = "a"')
+        return ["--on=a,b", "--nodes=2"]
+    if request.param == "slurm":
+        lab.cluster()
+    elif request.param == "spark":
+        Spark(lab)
+    elif (namespace := request.getfixturevalue("k8s")) and request.param.endswith("volume"):
+        namespace.add_volume()
+    return ["--nodes=2"]
+
+
+def test_arguments_streams_status_outputs_and_secrets(lab, target):
+    lab.write("data/input.txt", "read")
+    lab.write("old.txt", "old")
+    lab.write(".gitignore", "data")
+    lab.write(
+        "job.py",
+        r"""
+        import hashlib, json, os, pathlib, sys
+        secret = hashlib.sha256(os.environ["TOKEN"].encode()).hexdigest()
+        print(json.dumps([sys.argv[1:], secret, os.environ["PLAIN"], open("data/input.txt").read()]))
+        os.write(1, b"\xff\x00 no newline")
+        print("complaint", file=sys.stderr)
+        pathlib.Path("new/deep").mkdir(parents=True)
+        pathlib.Path("new/deep/model.bin").write_bytes(bytes(range(256)) * 5000)
+        os.symlink("deep/model.bin", "new/best")
+        open("old.txt", "a").write("er")
+        sys.exit(7)
+        """,
+    )
+    options = ("--secret=TOKEN", "--env=PLAIN=a b", "--data=data")
+    done = lab.ferry("run", *options, "job.py", *ARGUMENTS, env={"TOKEN": SECRET}, status=7)
+    first, rest = done.stdout.split("\n")
+    digest = hashlib.sha256(SECRET.encode()).hexdigest()
+    assert json.loads(first) == [ARGUMENTS, digest, "a b", "read"]
+    assert rest == "\udcff\0 no newline" and "\ncomplaint\n" in done.stderr
+    outputs = lab.runs / "latest"
+    assert sorted(os.listdir(outputs)) == ["new", "old.txt"]
+    assert (outputs / "new/best").read_bytes() == bytes(range(256)) * 5000
+    assert (outputs / "old.txt").read_text() == "older"
+    shown = lab.json("show", "latest")
+    assert (shown["state"], shown["exit_code"]) == ("failed", 7) and shown["hosts"]
+    eventually(lambda: not files_with(b"horse", lab.folder))
+
+
+def test_cancel_lets_the_job_save(lab, target):
+    lab.write(
+        "job.py",
+        """
+        import signal, sys, time
+        signal.signal(signal.SIGTERM, lambda *_: (open("saved", "w").close(), sys.exit(143)))
+        print("up")
+        time.sleep(600)
+        """,
+    )
+    job = lab.detach("job.py")
+    assert lab.first_line(job, 200) == "up"
+    assert lab.json("cancel", job)[0]["state"] == "cancelled"
+    lab.ferry("wait", job, status=143)
+    assert (lab.runs / "latest/saved").exists()
+
+
+def test_a_retry_follows_a_failure_and_the_time_limit_in_the_same_folder(lab, target):
+    lab.write(
+        "job.py",
+        """
+        import os, sys, time
+        with open("attempts", "a") as attempts: attempts.write(os.environ["FERRY_ATTEMPT"])
+        sys.exit(1) if os.environ["FERRY_ATTEMPT"] == "1" else time.sleep(600)
+        """,
+    )
+    done = lab.ferry("run", "--retries=1", "--time=4s", "job.py", status=124)
+    assert (lab.runs / "latest/attempts").read_text() == "12" and "time limit" in done.stderr
+    assert lab.json("show", "latest")["state"] == "timeout"
+
+
+def test_two_workers_find_each_other(lab, target):
+    write_job(
+        lab,
+        """
+        import socket
+        host, port = config["cluster"]["worker"][0].split(":")
+        if index == 0:
+            say(socket.create_server((host, int(port))).accept()[0].recv(9).decode())
+        while index == 1 and (line := socket.socket()).connect_ex((host, int(port))): time.sleep(.05)
+        if index == 1: line.send(b"hello"), say(config["task"])
+        open(f"from-{index}", "w").close()
+        """,
+    )
+    done = lab.ferry("run", *target, "--launcher=tf", "job.py")
+    assert said(done.stdout) == {
+        "worker 0": [["hello"]],
+        "worker 1": [[{"type": "worker", "index": 1}]],
+    }
+    assert (lab.runs / "latest/from-0").exists() and (lab.runs / "latest/worker-1/from-1").exists()
+
+
+def files_with(word, top):
+    paths = (Path(folder, name) for folder, _, names in os.walk(top) for name in names)
+    return [path for path in paths if path.is_file() and word in path.read_bytes()]

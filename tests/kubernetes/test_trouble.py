@@ -1,0 +1,159 @@
+"""Pods that cannot start, or are taken away."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.bed import needs
+from tests.bed.kubernetes import ON_KUBERNETES, WITHOUT_PYTHON
+from tests.bed.waiting import eventually
+from tests.distributed.scripts import heard, said
+from tests.frameworks.projects import add_job
+
+pytestmark = ON_KUBERNETES
+
+SAVES_ON_TERM = """
+import os, signal, sys, time
+def save(*_):
+    time.sleep(2)
+    open("saved", "a").write(f"{time.time()}")
+    sys.exit(143)
+signal.signal(signal.SIGTERM, save)
+if os.path.exists("saved"): sys.exit(float(open("saved").read()) > time.time())
+print("up")
+time.sleep(600)
+"""
+
+
+def evict(k8s, pod):
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+    path = f"/api/v1/namespaces/{k8s.name}/pods/{pod}/eviction"
+    k8s.kubectl("create", f"--raw={path}", "-f-", given=eviction)
+
+
+def test_each_trouble_reads_as_what_it_is(lab, k8s):
+    lab.write("job.py", SAVES_ON_TERM)
+    lab.write("greedy.py", "held = [bytearray(b'x') * 10**7 for _ in range(100)]")
+
+    def complaint(*words, status=125):
+        return lab.ferry("run", *words, status=status).stderr
+
+    assert "cannot pull the image Not/A/Name" in complaint("--image=Not/A/Name", "job.py")
+    assert k8s.objects() == []  # the holder had that image too
+    assert "0 of the job's 1 GPUs" in complaint("job.py")
+    lacking = complaint("--gpus=0", f"--image={WITHOUT_PYTHON}", "job.py")
+    assert "it has no Python 3.8 or newer" in lacking
+    starved = complaint("--gpus=0", "--memory=200M", "greedy.py", status=137)
+    assert re.search(r"more memory than .*\n.*more --memory", starved)
+
+    job = lab.detach("--gpus=0", "--image=absent:1", "job.py")
+    assert "cannot pull the image absent:1" in eventually(lambda: lab.json("show", job)["reason"])
+    lab.ferry("cancel", job)
+
+    client = lab.start("run", "--gpus=0", "--name=victim", "job.py")
+    assert client.stdout.readline() == b"up\n"
+    evict(k8s, *k8s.pods(lab.json("show", "victim")["id"]))
+    assert b"was evicted, as when its node is drained" in client.communicate()[1]
+    assert client.returncode == 143 and (lab.runs / "latest/saved").exists()
+
+    k8s.kubectl("create", "quota", "few", "--hard=requests.nvidia.com/gpu=2")
+    eventually(lambda: [gpu["state"] for gpu in lab.json("gpus")] == ["free"] * 2)
+    assert "forbids its pod: exceeded quota" in complaint("--gpus=3", "job.py")
+    k8s.kubectl("label", "namespace", k8s.name, "pod-security.kubernetes.io/enforce=restricted")
+    assert "forbids its pod: violates PodSecurity" in complaint("--gpus=0", "job.py")
+    k8s.kubectl("create", "quota", "none", "--hard=count/jobs.batch=1")
+    assert "forbids it: " in complaint("--gpus=0", "job.py")
+    eventually(lambda: all("holder" in name for name in k8s.objects()))
+
+
+@pytest.mark.parametrize("has_volume", [False, True])
+def test_a_pod_that_is_deleted_by_force_has_saved_before_the_next_starts(lab, k8s, has_volume):
+    if has_volume:
+        k8s.add_volume()
+    lab.write("job.py", SAVES_ON_TERM)
+    job = lab.detach("--gpus=0", "--retries=1", "job.py")
+    lab.first_line(job)
+    # A twin, as Kubernetes starts one when it has given up on a node that still works.
+    [pod] = k8s.get("pods", f"--selector=gpuferry/job={job}")
+    index = {key: value for key, value in pod["metadata"]["labels"].items() if "index" in key}
+    twin = {"name": "twin", "labels": index, "annotations": pod["metadata"]["annotations"]}
+    k8s.create({**pod, "metadata": twin, "status": {}})
+    eventually(lambda: k8s.get("pods", "--field-selector=status.phase=Succeeded"))
+    done = lab.ferry("wait", job)
+    assert lab.json("show", job)["attempt"] == 2, done.stderr
+
+
+def test_a_pod_that_dies_without_a_word_leaves_its_last_whole_checkpoint(lab, k8s):
+    lab.write(
+        "job.py",
+        """
+        import os, time
+        if os.path.exists("checkpoint"):
+            exit(print(open("checkpoint").read(), open("log.csv").read()))
+        open("checkpoint", "w").write("whole")
+        log = open("log.csv", "w", buffering=1)
+        print(1, file=log)
+        print("saved")
+        while not os.path.exists("/tmp/go"): time.sleep(.02)
+        print(2, file=log)
+        rewritten = open("checkpoint", "w")
+        print("ha", end="", file=rewritten, flush=True)
+        print("rewriting")
+        time.sleep(600)
+        """,
+    )
+    job = lab.detach("--gpus=0", "--retries=1", "job.py")
+    lab.first_line(job)
+    lab.ferry("pull", job)
+    k8s.kubectl("exec", *k8s.pods(job), "--", "touch", "/tmp/go")
+    eventually(lambda: "rewriting" in lab.ferry("logs", job).stdout)
+    lab.ferry("pull", job)
+    k8s.kill_pod(job)
+    done = lab.ferry("logs", "-f", job)
+    assert done.stdout.endswith("rewriting\nwhole 1\n2\n\n"), done.stderr
+
+
+def test_a_chief_two_workers_and_a_server_recover_from_deleted_pods(lab, k8s):
+    python, (gate, _) = needs.framework("tensorflow"), lab.gate()
+    libraries = next(Path("/usr/lib").glob("*-linux-gnu"))
+    shown = (Path(python).parents[1], sys.prefix, sys.base_prefix, libraries, lab.folder)
+    k8s.patch({path: path for path in shown})
+    add_job(lab, "coordinate.py")
+    shape = ("--nodes=2", "--ps=1", "--retries=2", "--gpus=0", "--env=TF_CPP_MIN_LOG_LEVEL=2")
+    job = lab.detach(f"--python={python}", *shape, "coordinate.py", gate)
+
+    def progress_once_both_work(beyond):
+        rounds = said(lab.ferry("logs", job).stdout).get("chief", [])
+        return [total for total, working in rounds if working == [0, 1] and total > beyond]
+
+    heard(lab, job, "chief")
+    eventually(lambda: progress_once_both_work(-1), 120)
+    tasks = [(task["role"], task["state"]) for task in lab.json("show", job)["tasks"]]
+    assert tasks == [(role, "running") for role in ("chief", "worker", "worker", "ps")]
+    total = 0
+    for index in (1, 0):  # a worker's and the server's, and then the chief's
+        k8s.kubectl("delete", "pod", k8s.pods(job)[index], "--wait=false")
+        [total, *_] = eventually(lambda total=total: progress_once_both_work(total), 300)
+    gate.touch()
+    lab.ferry("wait", job)
+    assert (
+        list(lab.runs.glob("latest/saved/ckpt-*.index")) and lab.json("show", job)["attempt"] == 3
+    )
+    eventually(lambda: all("holder" in name for name in k8s.objects()))
+
+
+def test_servers_get_pods_of_their_own_and_a_deleted_one_is_named(lab, k8s):
+    k8s.show_gpus(1)
+    lab.write("job.py", "import time; print('[]'); time.sleep(600)")
+    shape = ("--ps=1", "--ps-nodes=1", "--ps-memory=300M", "--launcher=none")
+    job = lab.detach(*shape, "job.py")
+    heard(lab, job, "ps 0")
+    pods = {p["metadata"]["name"]: p for p in k8s.get("pods", f"--selector=gpuferry/job={job}")}
+    limits = [pods[name]["spec"]["containers"][0]["resources"]["limits"] for name in sorted(pods)]
+    assert limits == [{"nvidia.com/gpu": "1"}, {"memory": "300Mi"}]
+    client = lab.start("attach", job)
+    client.stdout.readline()
+    k8s.kubectl("delete", "pod", max(pods), "--wait=false")
+    assert f"its pod {max(pods)} was deleted" in client.communicate()[1].decode()
