@@ -8,13 +8,22 @@ import tempfile
 from pathlib import Path
 
 import gpuferry
-from benchmarks import distributed, interactive, launch, memory, sharing, slurm, transfer
+from benchmarks import (
+    distributed,
+    interactive,
+    kubernetes,
+    launch,
+    memory,
+    sharing,
+    slurm,
+    transfer,
+)
 from gpuferry.agent import files
 from tests.bed.lab import Lab
 
 BENCHMARKS = {
     m.__name__.rpartition(".")[2]: m.measure
-    for m in (launch, transfer, memory, sharing, slurm, distributed, interactive)
+    for m in (launch, transfer, memory, sharing, slurm, distributed, interactive, kubernetes)
 }
 
 

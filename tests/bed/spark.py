@@ -6,6 +6,8 @@ from tests.bed import needs
 
 MASTER = "local-cluster[2,1,1024]"
 
+_QUICK_TO_START = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData -Xverify:none"
+
 
 class Spark:
     """It becomes the lab's default target, `spark`."""
@@ -31,7 +33,7 @@ class Spark:
             "SPARK_LOCAL_IP": "127.0.0.1",
             "SPARK_LOCAL_HOSTNAME": "localhost",
             "PYSPARK_PYTHON": self.python,
-            "JAVA_TOOL_OPTIONS": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData",
+            "JAVA_TOOL_OPTIONS": _QUICK_TO_START,
         }
         [self.edge] = lab.machines("edge", gpus=gpus, env=self.env)
         lab.configure(f'default = "spark"\n[targets.spark]\non = "spark:{MASTER}"\nvia = "edge"')

@@ -8,7 +8,8 @@ def eventually(condition, timeout_s=40):
     """Asking can take a processor from what is waited for, so a long wait asks less often."""
     began = time.monotonic()
     while not (result := condition()):
-        assert (waited_s := time.monotonic() - began) < timeout_s, "the condition never came true"
+        waited_s = time.monotonic() - began
+        assert waited_s < timeout_s, "the condition never came true"
         time.sleep(min(0.05 + waited_s / 5, 2))
     return result
 

@@ -53,7 +53,8 @@ def test_arguments_streams_status_outputs_and_secrets(lab, target):
         r"""
         import hashlib, json, os, pathlib, sys
         secret = hashlib.sha256(os.environ["TOKEN"].encode()).hexdigest()
-        print(json.dumps([sys.argv[1:], secret, os.environ["PLAIN"], open("data/input.txt").read()]))
+        data = open("data/input.txt").read()
+        print(json.dumps([sys.argv[1:], secret, os.environ["PLAIN"], data]))
         os.write(1, b"\xff\x00 no newline")
         print("complaint", file=sys.stderr)
         pathlib.Path("new/deep").mkdir(parents=True)
@@ -117,8 +118,9 @@ def test_two_workers_find_each_other(lab, target):
         host, port = config["cluster"]["worker"][0].split(":")
         if index == 0:
             say(socket.create_server((host, int(port))).accept()[0].recv(9).decode())
-        while index == 1 and (line := socket.socket()).connect_ex((host, int(port))): time.sleep(.05)
-        if index == 1: line.send(b"hello"), say(config["task"])
+        else:
+            while (line := socket.socket()).connect_ex((host, int(port))): time.sleep(.05)
+            line.send(b"hello"), say(config["task"])
         open(f"from-{index}", "w").close()
         """,
     )

@@ -112,6 +112,7 @@ def test_a_volume_keeps_environments_and_outputs_without_any_pod(lab, k8s):
     lab.ferry("clean", "--older-than=1d")
     assert k8s.objects() == [] and list(volume.glob("ada/jobs/*/0/*/work/count"))
     assert "building" not in lab.ferry("resume", "latest").stderr
+    lab.ferry("pull", "latest")
     assert (lab.runs / "latest/count").read_text() == "1.01.0"
 
 
@@ -155,7 +156,7 @@ def test_a_dry_run_shows_the_job_that_would_be_created_and_creates_nothing(lab, 
     pod = job["spec"]["template"]["spec"]
     assert job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "team"
     assert (pod["runtimeClassName"], pod["containers"][0]["image"]) == ("nvidia", "own:1")
-    limits = {"nvidia.com/gpu": "2", "cpu": "4", "memory": "8Gi", "rdma/hca": "1"}
+    limits = {"nvidia.com/gpu": "2", "cpu": "4", "memory": "8192Mi", "rdma/hca": "1"}
     assert pod["containers"][0]["resources"]["limits"] == limits
     assert [t["key"] for t in pod["tolerations"]] == ["dedicated", "nvidia.com/gpu"]
     assert '["NVIDIA-A100-PCIE-40GB"]' in json.dumps(pod["affinity"]) and k8s.objects() == []
@@ -163,10 +164,7 @@ def test_a_dry_run_shows_the_job_that_would_be_created_and_creates_nothing(lab, 
         "one of NVIDIA-A100"
         in lab.ferry("run", "--dry-run", "--gpus=H100:1", "job.py", status=125).stderr
     )
-    assert [(g["host"], g["state"], g["memory_total_mib"]) for g in lab.json("gpus")][0][::2] == (
-        "node1",
-        40960,
-    )
+    assert {(g["host"], g["memory_total_mib"]) for g in lab.json("gpus")} == {("node1", 40960)}
 
 
 @pytest.mark.parametrize(

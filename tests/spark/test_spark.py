@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -22,9 +23,10 @@ rows = spark.range(6400, numPartitions=64).withColumn("made_in", executor())
 for wish in ({"nodes": 3}, {"gpus": 1}):
     try: gpuferry.spark.run(rows, "job.py", **wish)
     except gpuferry.FerryError as error: print("refused:", error.message)
-job = gpuferry.spark.run(rows, ["job.py"], python=os.environ["PYSPARK_PYTHON"], launcher="tf")
+python = os.environ["PYSPARK_PYTHON"]
+job = gpuferry.spark.run(rows, ["job.py"], python=python, launcher="tf")
 print("state:", job.state)
-try: gpuferry.spark.run(rows.limit(5), "job.py fail", format="arrow", python=os.environ["PYSPARK_PYTHON"])
+try: gpuferry.spark.run(rows.limit(5), "job.py fail", format="arrow", python=python)
 except gpuferry.FerryError as error: print("failed:", error.message)
 """
 
@@ -40,7 +42,8 @@ def test_each_executors_worker_reads_every_row_of_that_executor_once(lab):
         lab,
         """
         import gpuferry, pyarrow.dataset
-        table = pyarrow.dataset.dataset(gpuferry.shards(), format="ipc" if sys.argv[1:] else "parquet").to_table()
+        kind = "ipc" if sys.argv[1:] else "parquet"
+        table = pyarrow.dataset.dataset(gpuferry.shards(), format=kind).to_table()
         if sys.argv[1:]: sys.exit(table.num_rows)
         here = env["SPARK_LOCAL_DIRS"]
         assert set(table["made_in"].to_pylist()) == {here}
@@ -71,8 +74,8 @@ def test_workers_get_sparks_gpus_and_a_new_stage_follows_a_lost_executor(lab):
     [[_, devices]] = heard(lab, job, "worker 1")
     assert sorted(device[:5] for device in devices.split(",")) == ["GPU-1", "GPU-3"]
     assert "cannot be entered" in lab.ferry("shell", job, status=125).stderr
-    is_executor = lambda pid: b"ExecutorBackend" in open(f"/proc/{pid}/cmdline", "rb").read()  # noqa: E731
-    os.kill(next(filter(is_executor, java_processes(lab))), signal.SIGKILL)
+    commands = {pid: Path(f"/proc/{pid}/cmdline").read_text() for pid in java_processes(lab)}
+    os.kill(next(pid for pid in commands if "ExecutorBackend" in commands[pid]), signal.SIGKILL)
     assert heard(lab, job, "worker 1", 2)[1][0] == 2
     gate.touch()
     lab.ferry("wait", job)

@@ -50,9 +50,12 @@ class Lookout:
                 self.look(ended)
 
     def delete(self, job_ids: list[str], *, waits: bool) -> None:
-        kinds = ("secret/{}", "job/{}", "job/{}-ps")
-        names = [kind.format(manifests.name_of(job)) for job in job_ids for kind in kinds]
-        holder.delete(self._kubectl, names, waits=waits)
+        names = list(map(manifests.name_of, job_ids))
+        jobs = [f"job/{name}{suffix}" for name in names for suffix in ("", "-ps")]
+        secrets = [f"secret/{name}" for name in names]
+        if waits:  # which takes the right to list, and nobody need grant that for Secrets
+            holder.delete(self._kubectl, jobs, waits=True)
+        holder.delete(self._kubectl, secrets if waits else [*jobs, *secrets], waits=False)
 
     def present(self) -> set[str]:
         """The ids of all that have objects, known to the holder or not."""
