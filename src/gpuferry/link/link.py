@@ -117,6 +117,7 @@ class Link:
                 if not self._transport.prepare(self.on_trouble, for_job=for_job):
                     return False
                 self._session.close()
+                self.remember(bundle=None)
                 self._session = self._connect()
         return True
 

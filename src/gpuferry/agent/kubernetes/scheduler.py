@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from gpuferry.agent import files, pins, sightings, sweeps
 from gpuferry.agent.errors import NoSuchJob
@@ -61,11 +62,14 @@ class Kubernetes(Scheduler):
             group.discard()
         self.on_cleared(_, [job])
 
-    def on_unsettled(self, channel: Channel, patience_s: float) -> list[str]:
-        """The jobs that may have objects; at once if a pod of theirs comes or goes."""
-        deadline, before = time.monotonic() + patience_s, self._comings_and_goings()
-        while time.monotonic() < deadline and self._comings_and_goings() == before:
+    def on_stir(self, channel: Channel, patience_s: float) -> None:
+        """Returns early if a pod leaves its job."""
+        deadline, before = time.monotonic() + patience_s, self._departures()
+        while time.monotonic() < deadline and self._departures() <= before:
             channel.sleep(_TICK_S)
+
+    def on_unsettled(self, _: Channel) -> list[str]:
+        """The jobs that may have objects."""
         return [job for job in files.names_in(self._root.kubernetes) if self._may_be_judged(job)]
 
     def on_seen(self, _: Channel, sights: dict[str, Json]) -> dict[str, str]:
@@ -117,6 +121,6 @@ class Kubernetes(Scheduler):
                 return age_s > _HANDING_OVER_S and not job.accepted_by.is_alive
         return True
 
-    def _comings_and_goings(self) -> list[object]:
-        jobs = sorted(files.names_in(self._root.kubernetes))
-        return [sorted((self._root.jobs / job / "0" / "pods").glob("*/*.left")) for job in jobs]
+    def _departures(self) -> set[Path]:
+        jobs = files.names_in(self._root.kubernetes)
+        return {left for job in jobs for left in self._root.jobs.glob(f"{job}/0/pods/*/*.left")}

@@ -15,7 +15,7 @@ from gpuferry.agent.plan import KUBERNETES, Engine
 from gpuferry.agent.records import Json
 from gpuferry.backends import engines
 from gpuferry.backends.base import Receipt
-from gpuferry.backends.kubernetes import gpus, holder, manifests, patching
+from gpuferry.backends.kubernetes import gpus, manifests, patching
 from gpuferry.backends.kubernetes.holder import HolderTransport, NoHolder
 from gpuferry.backends.kubernetes.lookout import Lookout
 from gpuferry.link.link import Link
@@ -162,14 +162,14 @@ class KubernetesBackend(engines.EngineBackend):
             self._transport.may_create = may_create
 
     def _create(self, job_id: str, jobs: Sequence[Json], secrets: dict[str, str]) -> None:
-        given, name = self.storage.call("kubernetes.ticket", job=job_id), manifests.name_of(job_id)
+        given = self.storage.call("kubernetes.ticket", job=job_id)
         ticket = Ticket(given["key"], None if self._settings.volume else given["holder"])
         objects = [manifests.secret(self._site, job_id, ticket, secrets), *jobs]
         if not self._settings.volume:  # without the holder they would be of no use
             owner = manifests.owned_by(self._site.holder, given["uid"])
             objects = [{**item, "metadata": {**item["metadata"], **owner}} for item in objects]
-        holder.create(self._kubectl, list(objects), is_patched=bool(self._settings.patch))
+        uid = self._kubectl.create(objects, is_patched=bool(self._settings.patch))
         # The Secret had to come first, or the pod would wait for it.
-        uid = self._kubectl.json("get", f"job/{name}")["metadata"]["uid"]
-        adoption = json.dumps({"metadata": manifests.owned_by(name, uid)})
-        self._kubectl.run("patch", f"secret/{name}", "--type=merge", f"--patch={adoption}")
+        adoption = json.dumps({"metadata": manifests.owned_by(jobs[-1]["metadata"]["name"], uid)})
+        secret = f"secret/{manifests.name_of(job_id)}"
+        self._kubectl.run("patch", secret, "--type=merge", f"--patch={adoption}")

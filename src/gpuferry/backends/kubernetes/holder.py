@@ -78,7 +78,7 @@ class HolderTransport:
                 job = patching.patched(self.kubectl, job, self.site.settings.patch)
                 container = patching.own_container(job["spec"]["template"])
                 container["resources"] = manifests.HOLDER_RESOURCES  # the patch's are for work
-                create(self.kubectl, [job], is_patched=bool(self.site.settings.patch))
+                self.kubectl.create([job], is_patched=bool(self.site.settings.patch))
             elif any(map(looking.is_running, view.pods)):
                 return True
             else:
@@ -93,23 +93,4 @@ class HolderTransport:
 
     def remove(self) -> None:
         with suppress(LinkLost):
-            delete(self.kubectl, [f"job/{self.site.holder}"], waits=True)
-
-
-def create(kubectl: Kubectl, objects: list[object], *, is_patched: bool) -> None:
-    """Twice does no harm. Looking for misspelt fields takes time, and only a patch has any."""
-    listing = {"apiVersion": "v1", "kind": "List", "items": objects}
-    try:
-        kubectl.run("create", "-f-", f"--validate={str(is_patched).lower()}", given=listing)
-    except FerryError as error:
-        if "already exists" not in error.message:
-            raise
-
-
-def delete(kubectl: Kubectl, names: list[str], *, waits: bool) -> None:
-    how = ("--cascade=foreground", "--timeout=30s") if waits else ("--wait=false",)
-    try:
-        kubectl.run("delete", *names, "--ignore-not-found", *how)
-    except FerryError as error:
-        if "timed out waiting" not in error.message:  # a node that is gone keeps its pods for long
-            raise
+            self.kubectl.delete([f"job/{self.site.holder}"], waits=True)

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +16,7 @@ from gpuferry.link.transport import last_line
 from gpuferry.plan import homes
 
 _TIME_LIMIT = "--request-timeout=30s"
+_UIDS = '--output=jsonpath={.metadata.uid}{"\\n"}'
 _UNREACHABLE = re.compile(
     r"Unable to connect|connection (to the server .* was )?refused|i/o timeout|Timeout exceeded"
     r"|deadline exceeded|no such host|TLS handshake|ServiceUnavailable|etcdserver|\bEOF\b"
@@ -80,6 +82,26 @@ class Kubectl:
 
     def items(self, kinds: str, *options: str) -> list[Json]:
         return list(self.json("get", kinds, *options)["items"])
+
+    def create(self, objects: Sequence[Json], *, is_patched: bool) -> str:
+        """Returns the last one's uid. Twice does no harm."""
+        listing = {"apiVersion": "v1", "kind": "List", "items": objects}
+        # Looking for misspelt fields takes time, and only a patch can have any.
+        strictness = f"--validate={str(is_patched).lower()}"
+        try:
+            return self.run("create", "-f-", strictness, _UIDS, given=listing).split()[-1]
+        except FerryError as error:
+            if "already exists" not in error.message:
+                raise
+        return self.run("get", "-f-", _UIDS, given=objects[-1]).strip()
+
+    def delete(self, names: Sequence[str], *, waits: bool) -> None:
+        how = ("--cascade=foreground", "--timeout=30s") if waits else ("--wait=false",)
+        try:
+            self.run("delete", *names, "--ignore-not-found", *how)
+        except FerryError as error:
+            if "timed out waiting" not in error.message:  # a lost node keeps its pods for long
+                raise
 
     def explain(self, complaints: str) -> FerryError | None:
         """For what can befall any command."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpuferry.agent import records
 from gpuferry.agent.errors import FerryError
-from gpuferry.backends.kubernetes import holder, manifests
+from gpuferry.backends.kubernetes import manifests
 from gpuferry.backends.kubernetes.holder import HolderTransport
 from gpuferry.backends.kubernetes.looking import View
 from gpuferry.link.link import Link
@@ -26,17 +26,9 @@ class Lookout:
         self._pause_s = _SHORTEST_PAUSE_S
         threading.Thread(target=self._keep_looking, daemon=True).start()
 
-    def look(self, job_ids: list[str] | None = None) -> None:
+    def look(self) -> None:
         with self._looking:
-            if job_ids is None:
-                job_ids = self._link.call("kubernetes.unsettled", patience_s=0)
-            if not job_ids:
-                return
-            view = View.take(self._kubectl, self._selector)
-            sights = {job: records.to_json(view.of_job(job).sight()) for job in job_ids}
-            if ended := self._link.call("kubernetes.seen", sights=sights):
-                self.delete(list(ended), waits="cancelled" in ended.values())
-                self._link.call("kubernetes.cleared", jobs=list(ended))
+            self._look_at(self._link.call("kubernetes.unsettled"))
 
     def hurry(self) -> None:
         """After a submission."""
@@ -45,17 +37,16 @@ class Lookout:
     def stop(self) -> None:
         """With a last look at those that have ended, so that they leave nothing behind."""
         self._is_stopped.set()
-        with suppress(FerryError):
-            if self._link.has_connected and (ended := self._once("kubernetes.ended")):
-                self.look(ended)
+        with self._looking, suppress(FerryError):
+            self._look_at(self._once("kubernetes.ended"))
 
     def delete(self, job_ids: list[str], *, waits: bool) -> None:
         names = list(map(manifests.name_of, job_ids))
         jobs = [f"job/{name}{suffix}" for name in names for suffix in ("", "-ps")]
         secrets = [f"secret/{name}" for name in names]
         if waits:  # which takes the right to list, and nobody need grant that for Secrets
-            holder.delete(self._kubectl, jobs, waits=True)
-        holder.delete(self._kubectl, secrets if waits else [*jobs, *secrets], waits=False)
+            self._kubectl.delete(jobs, waits=True)
+        self._kubectl.delete(secrets if waits else [*jobs, *secrets], waits=False)
 
     def present(self) -> set[str]:
         """The ids of all that have objects, known to the holder or not."""
@@ -65,10 +56,21 @@ class Lookout:
     def _keep_looking(self) -> None:
         while not self._is_stopped.wait(0.2):
             with suppress(FerryError, OSError):
-                if self._link.is_up:
-                    unsettled = self._once("kubernetes.unsettled", patience_s=self._pause_s)
-                    self._pause_s = min(self._pause_s * 1.2, _LONGEST_PAUSE_S)
-                    self.look(unsettled)
+                self._once("kubernetes.stir", patience_s=self._pause_s)
+                with self._looking:
+                    if self._link.is_up and not self._is_stopped.is_set():
+                        self._pause_s = min(self._pause_s * 1.2, _LONGEST_PAUSE_S)
+                        self._look_at(self._once("kubernetes.unsettled"))
+
+    def _look_at(self, job_ids: list[str]) -> None:
+        """They are asked for first, so that none is judged by a listing from before its Job."""
+        if not job_ids:
+            return
+        view = View.take(self._kubectl, self._selector)
+        sights = {job: records.to_json(view.of_job(job).sight()) for job in job_ids}
+        if ended := self._once("kubernetes.seen", sights=sights):
+            self.delete(list(ended), waits="cancelled" in ended.values())
+            self._once("kubernetes.cleared", jobs=list(ended))
 
     def _once(self, operation: str, **arguments: object) -> Any:
         """Reconnecting is for whoever needs the link."""

@@ -1,5 +1,7 @@
 """The user's patch, which kubectl lays over a Job's pod as it would over any."""
 
+import json
+from functools import lru_cache
 from pathlib import Path
 
 from gpuferry.agent.errors import FerryError, UsageError
@@ -14,13 +16,11 @@ _EXAMPLE = "spec: {runtimeClassName: nvidia}"
 def patched(kubectl: Kubectl, job: Json, path: str | None) -> Json:
     if path is None:
         return job
-    import json
-
-    patch, where = _read(Path(path)), textfiles.shown(Path(path))
     pod = {"apiVersion": "v1", "kind": "Pod", **job["spec"]["template"]}
     pod["metadata"] = {**pod["metadata"], "name": CONTAINER}
+    patch, where = json.dumps(_read(Path(path)), default=str), textfiles.shown(Path(path))
     try:
-        pod = kubectl.json("patch", "--local", "-f-", f"--patch={json.dumps(patch)}", given=pod)
+        pod = json.loads(_merged(kubectl, json.dumps(pod), patch))
     except FerryError as error:
         raise UsageError(f"{where}: {error.message.partition(': ')[2]}", _EXAMPLE) from None
     for container in pod["spec"]["containers"]:
@@ -34,6 +34,12 @@ def patched(kubectl: Kubectl, job: Json, path: str | None) -> Json:
 def own_container(pod: Json) -> Json:
     container: Json = next(c for c in pod["spec"]["containers"] if c["name"] == CONTAINER)
     return container
+
+
+@lru_cache(maxsize=4)  # a job is rendered for each flight
+def _merged(kubectl: Kubectl, pod: str, patch: str) -> str:
+    options = ("--local", "-f-", f"--patch={patch}", "--output=json")
+    return kubectl.run("patch", *options, given=json.loads(pod))
 
 
 def _read(path: Path) -> Json:
