@@ -124,7 +124,8 @@ class Engine(NamedTuple):
 
     name: str
     machines: str  # the kind that it asks for; see `sightings`
-    arguments: Sequence[str] = ()  # for spark-submit; none if the user's own session is the driver
+    arguments: Sequence[str] = ()  # for spark-submit
+    is_in_session: bool = False  # the user's own, which is then the driver
 
 
 class Sweep(NamedTuple):

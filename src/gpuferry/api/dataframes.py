@@ -14,6 +14,7 @@ from gpuferry.api import keywords
 from gpuferry.api.job import Job, spec_of
 from gpuferry.backends import spark
 from gpuferry.jobs import launching
+from gpuferry.plan.config import UserConfig
 from gpuferry.plan.spec import Spec
 
 if TYPE_CHECKING:
@@ -39,10 +40,19 @@ def run(
         raise ValueError(f"format is 'parquet' or 'arrow', not {format!r}")
     typed = keywords.typed(options, keywords.ForDataFrames.__optional_keys__)
     context = _context_of(dataframe)
-    wanted = spec_of(command, {"gpus": _gpus(context), **typed, "on": f"spark:{context.master}"})
+    typed = {"gpus": _gpus(context), "on": _target_for(context.master), **typed}
+    wanted = spec_of(command, typed)
+    wanted = wanted._replace(target=wanted.target._replace(via=None))  # the driver is here
     _check(context, wanted)
     folder = f"ferry-{os.urandom(6).hex()}"
-    holdings = _stage(dataframe, folder, format)
+    try:
+        return _train(context, wanted, folder, _stage(dataframe, folder, format))
+    finally:
+        with suppress(Exception):  # the session may be gone, and then so are the files
+            stage.remove_everywhere(context, folder)
+
+
+def _train(context: Any, wanted: Spec, folder: str, holdings: dict[str, list[str]]) -> Job:
     if not holdings:
         raise FerryError("the DataFrame has no rows")
     if wanted.options.nodes and wanted.options.nodes[0] != len(holdings):
@@ -71,6 +81,12 @@ def _context_of(dataframe: Any) -> Any:
     if type(dataframe).__module__.startswith("pyspark.sql.connect"):
         raise FerryError("Spark Connect has no barrier stages of this kind", "a classic session")
     return dataframe.sparkSession.sparkContext
+
+
+def _target_for(master: str) -> str:
+    """One that is configured for that master, for the sake of its `root`."""
+    user, address = UserConfig(), f"spark:{master}"
+    return next((name for name in user.names if user.target(name).address == address), address)
 
 
 def _gpus(context: Any) -> int:

@@ -51,10 +51,15 @@ class Backend(ABC):
             if objection := self._objection_to(name):
                 raise objection
 
-    def passing_over_unsupported(self, options: Options) -> Options:
-        """For those that come from a file."""
-        fields = [option.field for option in OPTIONS if self._objection_to(option.name)]
-        return options._replace(**{field: Options._field_defaults[field] for field in fields})
+    def passing_over_unsupported(self, options: Options, say: Callable[[str], None]) -> Options:
+        """For those that come from a file, or an earlier job. Another scheduler's go unsaid."""
+        for option in OPTIONS:
+            unset = Options._field_defaults[option.field]
+            if getattr(options, option.field) and self._objection_to(option.name):
+                options = options._replace(**{option.field: unset})
+                if option.name in self.unsupported:
+                    say(f"passing over `{option.name}`: {self.unsupported[option.name][0]}")
+        return options
 
     @abstractmethod
     def place(self, spec: Spec, job_id: str, facts: HostFacts) -> Placement:

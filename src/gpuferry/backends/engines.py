@@ -12,13 +12,12 @@ from gpuferry.agent.gpus.model import GpuRequest
 from gpuferry.agent.plan import Engine
 from gpuferry.agent.records import Json
 from gpuferry.backends.base import Backend
-from gpuferry.plan.options import Options
+from gpuferry.plan.options import OF_THE_PLACE, Options
 from gpuferry.plan.planner import Placement
 from gpuferry.plan.spec import Spec
 from gpuferry.plan.stack.builds import Machine, numbers
 
 _PROBE_S = 120
-_OF_THE_PLACE = ("gpu_memory", "cpus", "memory", "image", "queue", "spark_conf")
 
 
 class EngineBackend(Backend, ABC):
@@ -51,8 +50,10 @@ def placement(spec: Spec, facts: HostFacts, engine: Engine, gpus: GpuRequest) ->
     )
     probes = {}
     if gpus.number and not machine.driver:
-        place = {name: getattr(spec.options, name) for name in _OF_THE_PLACE}
-        probe = Options(name="ferry-probe", gpus=(gpus.model, 1), time=_PROBE_S, **place)
+        place = {name: getattr(spec.options, name) for name in OF_THE_PLACE} | {
+            "gpus": (gpus.model, 1)
+        }
+        probe = Options(name="ferry-probe", time=_PROBE_S, **place)
         probes[f"the {gpus.model or ''} GPUs of {spec.target.name}".replace("  ", " ")] = probe
     notes = ["#SBATCH lines count for nothing there"] * bool(spec.program.directives)
     return Placement(

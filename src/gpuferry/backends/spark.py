@@ -29,7 +29,6 @@ _UNSUPPORTED = {
     "gpu-memory": ("Spark knows nothing of a GPU but its number", "leave it out"),
     "share": ("Spark gives a task whole GPUs", "leave it out"),
     "port": ("nothing leads into an executor", "ferry tensorboard JOB, for TensorBoard"),
-    "shards": ("Spark chooses the hosts", "gpuferry.spark.run(dataframe, ...)"),
     "ps-nodes": (_ALIKE, "--ps alone, which puts the servers beside the workers"),
 }
 
@@ -51,10 +50,10 @@ class SparkBackend(engines.EngineBackend):
         shape = shape._replace(is_on_one_network=self._master.startswith("local"))
         settings = {**edge["defaults"], **options.spark_conf}
         has_gpus = any(".resource.gpu." in name for name in settings)
-        model, number = options.gpus or (None, spec.usual_gpus * has_gpus)
+        model, number = options.gpus or (None, _count(settings, GPUS) or spec.usual_gpus * has_gpus)
         if model:
             raise FerryError("Spark cannot choose a model of GPU", f"--gpus {number}")
-        engine = Engine(SPARK, json.dumps([self._master, number > 0]))
+        engine = Engine(SPARK, json.dumps([self._master, number > 0]), (), self.is_in_session)
         if not self.is_in_session:
             self._check(edge["program"], settings, shape, spec)
             engine = engine._replace(arguments=self._arguments(spec, shape, number, settings))
@@ -83,7 +82,11 @@ class SparkBackend(engines.EngineBackend):
             raise FerryError("interactive jobs cannot run on Spark", "--on with another target")
         shape = spec.shape or Shape()
         self.refuse_unsupported(["ps-nodes"] * bool(shape.server_nodes))
-        self.refuse_unsupported(["shards"] * bool(shape.shards and not self.is_in_session))
+        if shape.shards and not self.is_in_session:
+            raise FerryError(
+                "--shards cannot be honoured: Spark chooses the hosts",
+                "gpuferry.spark.run(dataframe, ...)",
+            )
         return shape
 
     def _check(
@@ -103,8 +106,7 @@ class SparkBackend(engines.EngineBackend):
     ) -> list[str]:
         """Executors of one slot each."""
         options = spec.options
-        cores = str(settings.get("spark.executor.cores", ""))
-        cpus = options.cpus or (int(cores) if cores.isdigit() else 1)
+        cpus = options.cpus or _count(settings, "spark.executor.cores") or 1
         ours: dict[str, object] = {
             "spark.executor.instances": shape.nodes,
             "spark.cores.max": shape.nodes * cpus,
@@ -115,11 +117,21 @@ class SparkBackend(engines.EngineBackend):
             ours.update({GPUS: gpus, "spark.task.resource.gpu.amount": gpus})
         if options.memory:  # the job's is outside the JVM
             ours["spark.executor.memoryOverhead"] = f"{options.memory}m"
+        for name in ours.keys() & options.spark_conf.keys():
+            if options.spark_conf[name] != str(ours[name]):
+                raise FerryError(
+                    f"--spark-conf: this job needs {name}={ours[name]}",
+                    "--nodes, --cpus, --gpus or --memory in its place",
+                )
         words = ["--master", self._master, "--deploy-mode", "client"]
         words += ["--name", options.name or os.path.basename(spec.program.words[0])]
         for name, value in {**options.spark_conf, **ours}.items():
             words += ["--conf", f"{name}={value}"]
         return words
+
+
+def _count(settings: Mapping[str, str], name: str) -> int:
+    return int(settings[name]) if settings.get(name, "").isdigit() else 0
 
 
 def most_executors(master: str, cpus: int) -> int | None:

@@ -12,16 +12,12 @@ from gpuferry.jobs import errands
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.plan.needs import discovery
 from gpuferry.plan.needs.model import Needs
-from gpuferry.plan.options import Options
+from gpuferry.plan.options import OF_THE_PLACE, Options
 from gpuferry.plan.program import COMMAND, SCRIPT, Program
 from gpuferry.plan.spec import Spec
 from gpuferry.plan.stack.choice import names_framework, with_implied_frameworks
 
 _SCRIPTS = Path(__file__).parents[1] / "runtime"
-_OF_THE_PLACE = (
-    *("gpus", "gpu_ids", "gpu_memory", "cpus", "memory"),
-    *("partition", "account", "qos", "sbatch", "image", "queue", "spark_conf"),
-)
 _OF_THE_STACK = ("python", "with_", "module", "setup", "env")
 _TIME_LIMIT_S = 1800  # short, so that a scheduler fits it in soon
 _BEARS_ON_FRAMEWORK = re.compile(r"nvidia-|(numpy|protobuf|keras|jaxlib|tensorrt)\b", re.IGNORECASE)
@@ -43,7 +39,7 @@ def run(
     with_keras: bool = False,
 ) -> Answer:
     """`spec` gives the target and the options; `words`, the script and its arguments."""
-    options = _kept(spec, (*_OF_THE_PLACE, *_OF_THE_STACK))
+    options = _kept(spec, (*OF_THE_PLACE, *_OF_THE_STACK))
     needs = _framework_needs(spec)
     lines = [*needs.index_options, *needs.requirements]
     if with_keras and not any("tensorflow" in line.lower() for line in (*lines, *options.with_)):
@@ -64,7 +60,7 @@ def run(
 
 def output_of(backend: Backend, spec: Spec, command: Sequence[str], reporter: Reporter) -> str:
     """Of a command that needs no environment."""
-    options, program = _kept(spec, _OF_THE_PLACE), Program(COMMAND, command)
+    options, program = _kept(spec, OF_THE_PLACE), Program(COMMAND, command)
     with errands.started(backend, spec.target, options, program, reporter) as errand:
         result = errand.result()
     if result.failure:

@@ -51,7 +51,9 @@ class Submission:
         backend.refuse_unsupported(spec.typed)
         self.sent: KnownJob | None = None  # set once the host may have the job
         self.backend = backend
-        self._spec = spec._replace(options=backend.passing_over_unsupported(spec.options))
+        self._spec = spec._replace(
+            options=backend.passing_over_unsupported(spec.options, reporter.say)
+        )
         self.console = console
         self._reporter = reporter
         self._earlier = earlier

@@ -16,7 +16,7 @@ from gpuferry.plan.units import parse_capability, parse_driver
 LOCAL = "local"
 DEFAULT_ROOT = "~/.gpuferry"
 
-_TARGET_KEYS = ("root", "allowed-gpu-ids", "driver", "capability", "via", *pods.KEYS)
+_TARGET_KEYS = ("root", "allowed-gpu-ids", "driver", "capability", "via", "spark-conf", *pods.KEYS)
 _NOWHERE = Place(Path(), Path())  # for values that are not paths
 
 

@@ -354,6 +354,10 @@ OPTIONS = (
 # fmt: on
 BY_NAME = {option.name: option for option in OPTIONS}
 OF_RUN = [name for name in BY_NAME if name not in ("metric", "csv", "idle")]
+OF_THE_PLACE = [  # fields that bear on which machine a job gets
+    *("gpus", "gpu_ids", "gpu_memory"),
+    *(option.field for option in OPTIONS if option.schedulers and option.name != "ps-memory"),
+]
 OF_DISTRIBUTED_JOBS = (
     *("nodes", "workers-per-node", "ps", "ps-nodes", "ps-memory"),
     *("evaluator", "launcher", "shards", "profile"),

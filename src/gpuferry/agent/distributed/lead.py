@@ -15,8 +15,10 @@ from gpuferry.agent.distributed.shape import Endpoint
 from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob
 from gpuferry.agent.jobs import ATTEMPT_MARK, Attempt, Job
 from gpuferry.agent.launch import Launch
+from gpuferry.agent.naming import host_name
 
 _LONGEST_POLL_S = 2
+_SILENCES = 3  # by when a node that has died counts as gone
 
 
 def coordinator(job: Job, attempt: Attempt) -> Launch:
@@ -28,15 +30,25 @@ def await_nodes(job: Job, pause: Callable[[float], None]) -> None:
     """Until all answer. `pause` raises if the scheduler has given up on them."""
     assert job.plan.shape
 
-    def answers(endpoint: Endpoint) -> bool:
-        with suppress(LinkLost):
-            if located := locate(job, endpoint):
-                peers.dial(located, peers.secret_of(job), peers.silence_s(job)).hang_up()
-                return True
-        return False
+    def trouble_with(endpoint: Endpoint) -> str:
+        try:
+            peers.dial(endpoint, peers.secret_of(job), peers.silence_s(job)).hang_up()
+        except LinkLost as error:
+            return f"{endpoint.host} ({error.message})"
+        return ""
 
-    began = time.monotonic()
-    while not all(peers.side_by_side(answers, job.plan.shape.endpoints)):
+    began = all_there_since = time.monotonic()
+    while True:
+        located = [locate(job, endpoint) for endpoint in job.plan.shape.endpoints]
+        if not all(located):
+            all_there_since = time.monotonic()
+        elif not any(troubles := peers.side_by_side(trouble_with, filter(None, located))):
+            return
+        elif time.monotonic() - all_there_since > _SILENCES * peers.silence_s(job):
+            raise FerryError(
+                f"{host_name()} cannot connect to {', '.join(filter(None, troubles))}",
+                "ask for a firewall or a NetworkPolicy to allow that; FERRY_PORTS picks the ports",
+            )
         pause(min(0.05 + (time.monotonic() - began) / 100, _LONGEST_POLL_S))
 
 

@@ -117,8 +117,7 @@ class NodeCalls:
             channel.sleep(0)
 
     def on_partitions(self, _: Channel, pattern: str) -> Any:
-        """Whatever started this node may have put its partitions in a place of its own."""
-        return shards.find(os.environ.get("_FERRY_PARTITIONS", pattern))
+        return shards.find(os.environ.get(shards.STAGED, pattern))
 
     def on_ignite(self, _: Channel) -> Json | None:
         plan = self._job.plan

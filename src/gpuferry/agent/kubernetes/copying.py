@@ -1,17 +1,19 @@
 """Keeping a copy of part of a root folder in another pod, round by round.
 
-A round takes effect only once it has arrived whole. A file that is being rewritten waits for a
-later round, so the copy of a checkpoint is never replaced by half of the next.
+A round takes effect only once it has arrived whole. A file that is being written waits for a
+later round, unless it is a log, so half a checkpoint is never copied.
 """
 
 from __future__ import annotations
 
+import hashlib
 import os
+import re
 import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Callable, Container, Iterator, Mapping, NamedTuple, Sequence
+from typing import BinaryIO, Callable, Container, Iterator, Mapping, NamedTuple, Sequence
 
 from gpuferry.agent import files, records, tree
 from gpuferry.agent.protocol import Channel
@@ -19,6 +21,7 @@ from gpuferry.agent.records import Json
 from gpuferry.agent.tree import Entry, Tree
 
 _TICK_NS = 20 * 10**6  # within which two writes can leave the same time
+_ADDED_TO = re.compile(r"\.(csv|tsv|log|out|txt|jsonl)$|\.tfevents\.")  # open for the whole run
 
 
 class Round(NamedTuple):
@@ -47,8 +50,10 @@ def send(
     for path in sorted(changed, key=lambda path: (changed[path].mtime_ns, path)):
         entry: Entry | None = changed[path]
         if changed[path].kind == tree.FILE:
-            source = _Source(top / path, changed[path], copies.get(path), is_log(path))
-            entry = source.send(channel, path, is_open=str(top / path) in being_written)
+            entry = None
+            with suppress(FileNotFoundError, PermissionError), open(top / path, "rb", 0) as file:
+                source = _Source(file, changed[path], copies.get(path), is_log(path))
+                entry = source.send(channel, path, is_open=str(top / path) in being_written)
         else:
             channel.send({"path": path, "entry": entry})
         if entry:
@@ -64,37 +69,40 @@ def conclude(channel: Channel, removed: Sequence[str] = ()) -> None:
 
 
 class _Source(NamedTuple):
-    file: Path
+    file: BinaryIO  # kept open, so that a rename over it does no harm
     listed: Entry
     copy: Entry | None
-    is_log: bool  # which only grows, so that its beginning need not be read again
+    is_log: bool  # ferry's own, which only grows, so that its beginning need not be read again
 
     def send(self, channel: Channel, path: str, *, is_open: bool) -> Entry | None:
-        try:
-            had = self.copy.size if self.copy and self.copy.size <= self.listed.size else 0
-            hasher = files.hash_of(self.file, 0 if self.is_log else had)
-        except OSError:
+        may_grow = self.is_log or (is_open and bool(_ADDED_TO.search(path)))
+        if (is_open and not may_grow) or not self._is_as_listed(may_grow):
             return None
+        had, hasher = self.copy.size if self.copy else 0, hashlib.sha256()
+        for chunk in self._chunks(0, 0 if self.is_log else had):
+            hasher.update(chunk)
         is_extension = not self.copy or self.is_log or hasher.hexdigest() == self.copy.content
-        if not is_extension:
-            if is_open:
-                return None
-            had, hasher = 0, files.hash_of(os.devnull)
+        if not is_extension or had > self.listed.size:
+            had, hasher = 0, hashlib.sha256()
         channel.send({"path": path, "offset": had})
-        entry = None
-        with suppress(OSError):
-            size = had
-            for chunk in files.read_chunks(self.file, had, self.listed.size):
-                hasher.update(chunk)
-                channel.send_bytes(chunk)
-                size += len(chunk)
-            now = self.file.stat()
-            is_same = (now.st_size, now.st_mtime_ns) == (size, self.listed.mtime_ns)
-            has_grown = is_extension and (is_open or self.is_log) and now.st_size > size
-            if size == self.listed.size and (is_same or has_grown):
-                entry = self.listed._replace(content="" if self.is_log else hasher.hexdigest())
-        channel.send({"entry": entry})
-        return entry
+        for chunk in self._chunks(had, self.listed.size):
+            hasher.update(chunk)
+            channel.send_bytes(chunk)
+            had += len(chunk)
+        entry = self.listed._replace(content="" if self.is_log else hasher.hexdigest())
+        holds = had == entry.size and self._is_as_listed(may_grow)
+        channel.send({"entry": entry if holds else None})
+        return entry if holds else None
+
+    def _is_as_listed(self, may_grow: bool) -> bool:
+        now = os.fstat(self.file.fileno())
+        is_same = (now.st_size, now.st_mtime_ns) == (self.listed.size, self.listed.mtime_ns)
+        return is_same or (may_grow and now.st_size > self.listed.size)
+
+    def _chunks(self, start: int, stop: int) -> Iterator[bytes]:
+        self.file.seek(start)
+        while chunk := self.file.read(min(files.CHUNK_BYTES, stop - self.file.tell())):
+            yield chunk
 
 
 def receive(channel: Channel, top: Path, check: Callable[[Sequence[str]], None]) -> Tree:

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from typing import Callable, Sequence, TypeVar
+from typing import Callable, Sequence
 
 from gpuferry.agent import files, intake, records, scanning, tree, workspace
 from gpuferry.agent.distributed import peers
@@ -20,7 +20,7 @@ from gpuferry.agent.errors import FerryError, LinkLost
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.kubernetes import contents, copying
 from gpuferry.agent.kubernetes.home import Home
-from gpuferry.agent.kubernetes.tenancy import OVER, WANTED
+from gpuferry.agent.kubernetes.tenancy import WANTED
 from gpuferry.agent.kubernetes.ticket import HOLDER_PORT, Ticket
 from gpuferry.agent.protocol import Channel
 from gpuferry.agent.records import Json
@@ -28,14 +28,13 @@ from gpuferry.agent.root import Root
 from gpuferry.agent.store import Store
 from gpuferry.agent.tree import Tree
 
-_Result = TypeVar("_Result")
-
 _SILENCE_S = 30
 _ARRIVING_S, _LEAVING_S = 120, 3600  # for how long it tries to reach the holder
 _SHORTEST_POLL_S, _LONGEST_POLL_S = 0.01, 0.2
 _WORK_EVERY_S = 5
 _RESTS_PER_ROUND = 4  # so that copying takes at most a fifth of the time
-_MOST_ROUNDS_WITHOUT_REMOVALS = 5
+_LONGEST_ROUND_S = 150
+_REMOVALS_WAIT_S = 600
 
 
 class Courier(Home):
@@ -49,20 +48,21 @@ class Courier(Home):
         self._standing = WANTED
         self._jobs: list[Job] = []
         self._copies: Tree = {}  # what the holder has
-        self._rounds_without_removals = 0
-        self._is_leaving = False
+        self._removed_at = time.monotonic()
+        self._is_ending = False
+        self._complaint = ""
         self._connecting, self._recording, self._working = (threading.Lock() for _ in range(3))
 
     def enter(self, pod: str, door: Sequence[object]) -> list[Job]:
         self._introduction = {"index": self._index, "pod": pod, "door": door}
-        self._persist(self._inherit, _ARRIVING_S)
+        self._persist(self._inherit)
         self._jobs = [Job(self._root, name) for name in self._job_ids]
         peers.in_background(self._keep_watching)
         peers.in_background(self._keep_sending_records)
         return self._jobs
 
     def unpack(self) -> None:
-        self._persist(self._fetch_blobs, _ARRIVING_S)
+        self._persist(self._fetch_blobs)
         for task in contents.tasks_in(self._jobs):
             if task.task.work.is_dir() and not task.task.work.is_symlink():
                 workspace.add_mounts(task, task.task.work, lambda: None)
@@ -74,32 +74,34 @@ class Courier(Home):
     def flush(self) -> None:
         self._send_work()
 
+    def expect_end(self) -> None:
+        self._is_ending = True
+
     def leave(self, *, is_cut_short: bool) -> None:
-        def send_the_rest() -> None:
-            if self._standing != OVER or self._jobs[-1].plan.is_node:
-                self._send_work(is_last=True)
-                self._send_records(is_last=True)
-            self._connected().call("leave", is_cut_short=is_cut_short)
+        """The pod has the only copy, so it waits for a holder that is away or full."""
+        self._is_ending, deadline = True, time.monotonic() + _LEAVING_S
+        while time.monotonic() < deadline:
+            try:
+                if self._connected().call("may_put"):
+                    self._send_work(is_last=True)
+                    self._send_records(is_last=True)
+                self._connected().call("leave", is_cut_short=is_cut_short)
+                return
+            except FerryError as error:
+                self._complain(error)
+                time.sleep(2)
+        raise FerryError(f"its outputs could not be delivered: {self._complaint}")
 
-        self._is_leaving = True
-        try:
-            self._persist(send_the_rest, _LEAVING_S)
-        except FerryError as error:
-            self._report_loss(error)
-            self._connected().call("leave", is_cut_short=is_cut_short)
-
-    def _report_loss(self, error: FerryError) -> None:
-        """A job whose outputs did not arrive has not succeeded."""
-        print(f"ferry: {error.message}", file=sys.stderr)
-        served = self._jobs[-1]
-        if not (isinstance(error, LinkLost) or served.plan.is_node or served.state().is_active):
-            reason = f"its outputs could not be kept: {error.message}"
-            hint = "ferry clean, or a `volume` for this target"
-            served.task.write_state(
-                served.state()._replace(state="failed", reason=reason, hint=hint)
+    def _complain(self, error: FerryError | OSError) -> None:
+        words = error.message if isinstance(error, FerryError) else str(error)
+        if not self._complaint:
+            self._complaint, served = words, self._jobs[-1]
+            warning = (
+                f"warning: its outputs do not reach the holder ({words}); at its end the pod waits "
+                f"an hour, for that or for kubectl cp {self._introduction['pod']}:{served.task.work} ."
             )
-        with suppress(FerryError):
-            self._send_records(is_last=True)
+            print(warning, file=sys.stderr, flush=True)
+            served.task.last_attempt().note(warning)
 
     def _inherit(self) -> None:
         with self._open("inherit") as channel:
@@ -136,7 +138,7 @@ class Courier(Home):
 
     def _keep_sending_records(self) -> None:
         last_news = time.monotonic()
-        while not self._is_leaving:
+        while True:
             try:
                 if self._send_records():
                     last_news = time.monotonic()
@@ -145,24 +147,24 @@ class Courier(Home):
             time.sleep(min(_SHORTEST_POLL_S + (time.monotonic() - last_news) / 30, _LONGEST_POLL_S))
 
     def _keep_sending_work(self) -> None:
-        took_s, has_complained = 0.0, False
-        while not self._is_leaving:
-            time.sleep(max(_WORK_EVERY_S, _RESTS_PER_ROUND * took_s))
+        time.sleep(_WORK_EVERY_S)
+        while not self._is_ending:
             began = time.monotonic()
             try:
                 self._send_work()
             except (FerryError, OSError) as error:
-                if not (has_complained or self._is_leaving or isinstance(error, LinkLost)):
-                    has_complained, attempt = True, self._jobs[-1].task.last_attempt()
-                    attempt.note(f"warning: its outputs are not being kept: {error}")
-            else:
-                took_s = time.monotonic() - began
+                self._complain(error)
+            took_s = min(time.monotonic() - began, _LONGEST_ROUND_S)
+            time.sleep(max(_WORK_EVERY_S, _RESTS_PER_ROUND * took_s))
 
     def _send_records(self, *, is_last: bool = False) -> bool:
         with self._recording:
             present, served = contents.records_of(self._jobs), self._jobs[-1]
-            if not (is_last or served.state().is_active):  # its end follows its outputs
-                present.pop(contents.name_of(served, served.task.path / "state.json"), None)
+            if not is_last:  # its end follows its outputs
+                ends = [served.task.last_attempt().exit_record]
+                ends += [] if served.state().is_active else [served.task.path / "state.json"]
+                for end in ends:
+                    present.pop(contents.name_of(served, end), None)
             endpoint = contents.name_of(self._jobs[0], self._jobs[0].path / "endpoint.json")
             gone = [endpoint] if endpoint in self._copies and endpoint not in present else []
             if not (changed := self._changed(present)) and not gone:
@@ -185,6 +187,7 @@ class Courier(Home):
                 if path not in present and tree.is_under(path, tops)
             ]
             if not (changed := self._changed(present)) and not gone:
+                self._removed_at = time.monotonic()
                 return
             in_use = set() if is_last else set().union(*map(scanning.open_for_writing, tasks))
             with self._open("put") as channel:
@@ -192,11 +195,15 @@ class Courier(Home):
                     channel, self._root.path, changed, self._copies, being_written=in_use
                 )
                 # An old checkpoint stays until all that replaces it has arrived.
-                self._rounds_without_removals += 1
-                is_overdue = self._rounds_without_removals > _MOST_ROUNDS_WITHOUT_REMOVALS
-                if sent.is_whole or is_overdue or is_last:
-                    self._rounds_without_removals = 0
-                self._commit(channel, sent.copied, [] if self._rounds_without_removals else gone)
+                if (
+                    sent.is_whole
+                    or is_last
+                    or time.monotonic() - self._removed_at > _REMOVALS_WAIT_S
+                ):
+                    self._removed_at = time.monotonic()
+                else:
+                    gone = []
+                self._commit(channel, sent.copied, gone)
 
     def _changed(self, present: Tree) -> Tree:
         return {
@@ -226,8 +233,8 @@ class Courier(Home):
                 self._peer = peer
             return self._peer
 
-    def _persist(self, action: Callable[[], _Result], patience_s: float) -> _Result:
-        deadline = time.monotonic() + patience_s
+    def _persist(self, action: Callable[[], None]) -> None:
+        deadline = time.monotonic() + _ARRIVING_S
         while True:
             try:
                 return action()

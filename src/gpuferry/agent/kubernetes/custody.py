@@ -66,6 +66,8 @@ class KubernetesCustody(Custody):
                 for tenant in tenancy.tenants():
                     if tenant.pod in sight.stopped and not tenant.left:
                         tenancy.give_up(tenant.number)
+        if group.trials_with_folders():  # its pods can start, so this one's trouble may pass
+            sight = sight._replace(obstacle=None)
         is_over = sight.is_gone or sight.is_finished or sight.obstacle
         begun = group.trials() if is_over else group.trials_with_folders()
         for job in begun if group.plan.sweep else [group]:
@@ -174,6 +176,8 @@ def _verdict(job: Job, sight: Sight) -> Outcome | None:
 
 
 def _declare(job: Job, outcome: Outcome) -> State:
+    for tenant in _tenancies(job)[0].tenants():  # one that was only silent must not undo this
+        _tenancies(job)[0].give_up(tenant.number)
     files.private_folder(job.task.path)
     if job.task.state().is_active:
         job.task.supervisor.revoke()

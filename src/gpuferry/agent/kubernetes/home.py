@@ -6,10 +6,13 @@ import time
 from abc import ABC, abstractmethod
 from typing import Sequence
 
+from gpuferry.agent.distributed.shape import node_id
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.kubernetes import ticket
 from gpuferry.agent.kubernetes.tenancy import Tenancy
 from gpuferry.agent.root import Root
+
+_TIDYING_S = 5
 
 
 class Home(ABC):
@@ -29,6 +32,10 @@ class Home(ABC):
         """Returns when what the job has written so far is safe from the pod's end."""
         return
 
+    def expect_end(self) -> None:
+        """Time is short, and is to be kept for what the job saves now."""
+        return
+
     @abstractmethod
     def leave(self, *, is_cut_short: bool) -> None:
         """Once the job's processes have ended."""
@@ -38,6 +45,7 @@ class Volume(Home):
     def __init__(self, root: Root, job_id: str, index: int) -> None:
         self._group = Job(root, job_id)
         self._index = index
+        self._tidy_at = 0.0
         self._tenancy = Tenancy(self._group, index)
 
     def enter(self, pod: str, door: Sequence[object]) -> list[Job]:
@@ -45,7 +53,17 @@ class Volume(Home):
         return [Job(self._group.root, name) for name in ticket.charges_of(self._group, self._index)]
 
     def standing(self) -> str:
+        if self._index == 0 and self._group.plan.shape and time.monotonic() > self._tidy_at:
+            self._tidy_at = time.monotonic() + _TIDYING_S
+            self._forget_absent_nodes()
         return self._tenancy.standing()
 
     def leave(self, *, is_cut_short: bool) -> None:
         self._tenancy.leave(is_cut_short=is_cut_short)
+
+    def _forget_absent_nodes(self) -> None:
+        """A pod that died without warning has left its address behind."""
+        for index in ticket.indexes_of(self._group)[1:]:
+            node = Job(self._group.root, node_id(self._group.id, index))
+            if not Tenancy(self._group, index).present():
+                (node.path / "endpoint.json").unlink(missing_ok=True)

@@ -116,6 +116,7 @@ class _Pod:
 
     def _evict(self) -> None:
         """Give the job its time to save. The coordinator's tasks get their TERM through it."""
+        self._home.expect_end()
         deadline = time.monotonic() + ticket.SAVING_S + _DYING_S
         if self._node:
             (self._node.path / "endpoint.json").unlink(missing_ok=True)

@@ -80,6 +80,9 @@ class _Reception:
     def on_copies(self, _: Channel) -> Tree:
         return {**contents.records_of(self._jobs), **contents.work_of(self._jobs)}
 
+    def on_may_put(self, _: Channel) -> bool:
+        return not self._tenancy.has_left()
+
     def on_put(self, channel: Channel) -> None:
         copying.receive(channel, self._root.path, self._check)
 
@@ -102,5 +105,7 @@ class _Reception:
         others = self._group.plan.shape.endpoints[1:] if self._group.plan.shape else ()
         return {
             other.node: records.read(self._root.jobs / other.node / "0" / "endpoint.json")
-            for other in others
+            if Tenancy(self._group, index).present()
+            else None
+            for index, other in enumerate(others, 1)
         }

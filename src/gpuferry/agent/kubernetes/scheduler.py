@@ -14,6 +14,7 @@ from gpuferry.agent.kubernetes import ticket
 from gpuferry.agent.kubernetes.custody import KubernetesCustody
 from gpuferry.agent.kubernetes.sight import Sight
 from gpuferry.agent.kubernetes.supervisor import PodSupervisor
+from gpuferry.agent.kubernetes.ticket import Ticket
 from gpuferry.agent.launcher import Launcher
 from gpuferry.agent.protocol import Channel
 from gpuferry.agent.records import Json
@@ -47,8 +48,7 @@ class Kubernetes(Scheduler):
 
     def on_ticket(self, _: Channel, job: str) -> Json:
         """What the client puts into the job's objects."""
-        holder = {"holder": os.environ[ticket.POD_ADDRESS], "uid": os.environ[ticket.JOB_UID]}
-        return {"key": ticket.key_of(Job(self._root, job)), **holder}
+        return Ticket(ticket.key_of(Job(self._root, job)), os.environ[ticket.POD_ADDRESS])._asdict()
 
     def on_handed_over(self, _: Channel, job: str) -> None:
         (ticket.folder_of(Job(self._root, job)) / "handed-over").touch()

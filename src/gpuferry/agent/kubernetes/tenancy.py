@@ -45,7 +45,7 @@ class Tenancy:
 
     def present(self) -> Tenant | None:
         """The one that may be running the job."""
-        return next(filter(self._is_present, self.tenants()), None)
+        return next((each for each in self.tenants() if self._is_present(each, time.time())), None)
 
     def enter(self, pod: str, door: Sequence[object], sleep: Callable[[float], None]) -> None:
         """Returns once every earlier one has left or fallen silent. Twice does no harm."""
@@ -55,7 +55,8 @@ class Tenancy:
             records.create(self._folder / str(number), {"pod": pod, "door": door})
         self._own = own.number
         for earlier in range(1, own.number):
-            while self._is_present(self._tenant(earlier)):
+            # By the time of its own heartbeat, since a file server has a clock of its own.
+            while self._is_present(self._tenant(earlier), (self._tenant(own.number) or own).heard):
                 self._beat()
                 sleep(0.2)
             self.give_up(earlier)
@@ -84,8 +85,8 @@ class Tenancy:
             with suppress(OSError):
                 os.utime(self._folder / str(self._own))
 
-    def _is_present(self, tenant: Tenant | None) -> bool:
-        return bool(tenant and not tenant.left and time.time() - tenant.heard < self._silence_s)
+    def _is_present(self, tenant: Tenant | None, now: float) -> bool:
+        return bool(tenant and not tenant.left and now - tenant.heard < self._silence_s)
 
     def _tenant(self, number: int) -> Tenant | None:
         path, farewell = self._folder / str(number), self._folder / f"{number}.left"

@@ -24,7 +24,7 @@ GRACE_S = 60  # between a pod's TERM and its KILL
 SAVING_S = 30  # of which the job has this much; the rest is for its files to reach the holder
 
 # Variables, which Kubernetes fills in.
-POD_NAME, POD_ADDRESS, NODE_NAME, JOB_UID = ("FERRY_POD", "_FERRY_IP", "_FERRY_NODE", "_FERRY_UID")
+POD_NAME, POD_ADDRESS, NODE_NAME = "_FERRY_POD", "_FERRY_IP", "_FERRY_NODE"
 
 
 class Ticket(NamedTuple):

@@ -9,17 +9,21 @@ from pathlib import Path
 from typing import NoReturn
 
 from gpuferry.agent import files, launcher, naming, processes, sightings, steward
+from gpuferry.agent.distributed import shards
 from gpuferry.agent.distributed.node import Node, make_node
 from gpuferry.agent.distributed.node_gpus import NodeGpus
 from gpuferry.agent.jobs import KILL, Job
 from gpuferry.agent.root import Root
-from gpuferry.agent.spark import stage
 from gpuferry.agent.spark.driver import Driver
 
 _TICK_S = 0.1
 
 
-def be_node(root: str, job_id: str, token: str, number: str) -> None:
+def be_node(
+    root: str, job_id: str, token: str, number: str, devices: str, staged: str = ""
+) -> None:
+    if staged:
+        os.environ[shards.STAGED] = staged
     naming.call_host(os.uname().nodename)
     whole = Job(Root(Path(root)), job_id)
     files.names_in(whole.path)  # which makes NFS look anew
@@ -27,7 +31,7 @@ def be_node(root: str, job_id: str, token: str, number: str) -> None:
         return
     node = make_node(whole, int(number))
     node.keep_secrets(whole.secrets())
-    guard = os.fork() or _guard(node)
+    guard = os.fork() or _guard(node, devices.split(","))
     while guard not in processes.reap_children()[0]:
         if select.select([0], [], [], _TICK_S)[0]:  # the task is gone, and its GPUs with it
             _stop(node)
@@ -35,9 +39,7 @@ def be_node(root: str, job_id: str, token: str, number: str) -> None:
             return
 
 
-def _guard(node: Job) -> NoReturn:
-    devices = list(filter(None, os.environ.pop(stage.DEVICES).split(",")))
-
+def _guard(node: Job, devices: list[str]) -> NoReturn:
     def find_gpus(_: Job) -> NodeGpus:
         return NodeGpus(sightings.given_gpus(node, devices))
 

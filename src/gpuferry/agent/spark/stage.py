@@ -15,7 +15,6 @@ import threading
 import time
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
-DEVICES, STAGED = "_FERRY_DEVICES", "_FERRY_PARTITIONS"  # variables for a node
 PATIENCE = "spark.scheduler.maxRegisteredResourcesWaitingTime"
 
 
@@ -58,8 +57,6 @@ def run(
     locate, (name, holdings) = locator(), staged or ("", {})
 
     def task(_: object) -> Iterator[None]:
-        import shutil
-
         from pyspark import BarrierTaskContext
 
         barrier, (own, folder) = BarrierTaskContext.get(), locate()
@@ -71,16 +68,26 @@ def run(
             raise RuntimeError("ferry: an executor that the job needs has no slot, or is gone")
         if own in chosen and names.index(own) == barrier.partitionId():
             root, job = node[-3:-1]
-            if not os.path.exists(f"{root}/jobs/{job}"):
-                raise RuntimeError(f"ferry: {socket.gethostname()} does not share {root}")
+            try:
+                os.stat(f"{root}/jobs/{job}")
+            except PermissionError:
+                raise RuntimeError(
+                    f"ferry: its executors run as uid {os.getuid()}, not as you"
+                ) from None
+            except OSError:
+                raise RuntimeError(f"ferry: {socket.gethostname()} does not share {root}") from None
             variables = {k: v for k, v in os.environ.items() if not k.startswith("PYTHON")}
             devices = [gpu for executor, some in present if executor == own for gpu in some]
-            variables[DEVICES] = ",".join(dict.fromkeys(devices))
             if staged:
-                variables[STAGED] = f"{folder}/{name}/*"
                 for file in set(os.listdir(f"{folder}/{name}")) - set(holdings[own]):
                     os.unlink(f"{folder}/{name}/{file}")  # of a try that Spark did not count
-            command = [sys.executable, *node, str(chosen.index(own))]
+            command = [
+                sys.executable,
+                *node,
+                str(chosen.index(own)),
+                ",".join(dict.fromkeys(devices)),
+            ]
+            command += [f"{folder}/{name}/*"] * bool(staged)
             # Spark kills a task without warning. The node hears of it by the end of its input.
             child = subprocess.Popen(
                 command, env=variables, stdin=subprocess.PIPE, stdout=2, start_new_session=True
@@ -88,12 +95,23 @@ def run(
             if child.wait():
                 raise RuntimeError(f"ferry: its node ended with status {child.returncode}")
         barrier.barrier()
-        if staged:
-            shutil.rmtree(f"{folder}/{name}", ignore_errors=True)
         return iter(())
 
     slots = _slots(context)
     context.parallelize(range(slots), slots).barrier().mapPartitions(task).collect()
+
+
+def remove_everywhere(context: Any, name: str) -> None:
+    """Spark deals tasks to its free executors in turn, so one for each slot reaches all."""
+    locate, slots = locator(), _slots(context)
+
+    def remove(_: object) -> None:
+        import shutil
+
+        shutil.rmtree(f"{locate()[1]}/{name}", ignore_errors=True)
+
+    if slots:
+        context.parallelize(range(slots), slots).foreach(remove)
 
 
 def gist(error: BaseException) -> str:

@@ -17,7 +17,7 @@ class DrivingSupervisor(Supervisor):
     def __init__(self, job: Job, wakeup: Wakeup) -> None:
         super().__init__(job, wakeup)
         assert job.plan.engine
-        self._driver = Driver(job) if job.plan.engine.arguments else None
+        self._driver = None if job.plan.engine.is_in_session else Driver(job)
         self._has_lost_a_node = False
 
     def _take_gpus(self) -> None:

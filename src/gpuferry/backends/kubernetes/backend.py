@@ -134,7 +134,12 @@ class KubernetesBackend(engines.EngineBackend):
             return account
         present = self._lookout.present()  # first, so that none is newer than the holder's word
         known = self.storage.call("kubernetes.needs")["jobs"] if needs else ()
-        if strays := sorted(present.difference(known)):
+        strays = sorted(present.keys() - known)
+        for job_id in [job_id for job_id in strays if present[job_id] and not choices["force"]]:
+            strays.remove(job_id)
+            reason = "its holder is gone, and its pod has the only copy of its outputs"
+            account["kept"].append({"id": job_id, "reason": reason})
+        if strays:
             self._lookout.delete(strays, waits=True)
         if not (known or (needs and needs["holds"] and not self._settings.volume)):
             self.close()
@@ -165,9 +170,6 @@ class KubernetesBackend(engines.EngineBackend):
         given = self.storage.call("kubernetes.ticket", job=job_id)
         ticket = Ticket(given["key"], None if self._settings.volume else given["holder"])
         objects = [manifests.secret(self._site, job_id, ticket, secrets), *jobs]
-        if not self._settings.volume:  # without the holder they would be of no use
-            owner = manifests.owned_by(self._site.holder, given["uid"])
-            objects = [{**item, "metadata": {**item["metadata"], **owner}} for item in objects]
         uid = self._kubectl.create(objects, is_patched=bool(self._settings.patch))
         # The Secret had to come first, or the pod would wait for it.
         adoption = json.dumps({"metadata": manifests.owned_by(jobs[-1]["metadata"]["name"], uid)})

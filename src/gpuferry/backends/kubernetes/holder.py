@@ -16,6 +16,7 @@ _NOT_RUNNING = re.compile(
     r"|not created|stopped (container|state)|CONTAINER_EXITED"
 )
 _LONGEST_POLL_S = 3
+_PATIENCE_S = 60
 
 
 class NoHolder(Unprepared, NoSuchJob):
@@ -59,7 +60,7 @@ class HolderTransport:
         if _NOT_RUNNING.search(complaints):
             return NoHolder(
                 f"{self.name} holds no jobs of yours: the holder pod has expired or was removed",
-                "a `volume` for this target keeps them without it",
+                "a `volume` for this target; `kubectl get pods -l gpuferry/job` shows any that run on",
             )
         return LinkLost(f"lost the holder pod on {self.name}: {last_line(complaints)}")
 
@@ -76,9 +77,10 @@ class HolderTransport:
                 say(f"starting a small pod on {self.name} that holds your code and outputs")
                 job = manifests.holder(self.site, self.image)
                 job = patching.patched(self.kubectl, job, self.site.settings.patch)
-                container = patching.own_container(job["spec"]["template"])
-                container["resources"] = manifests.HOLDER_RESOURCES  # the patch's are for work
-                self.kubectl.create([job], is_patched=bool(self.site.settings.patch))
+                is_patched = bool(self.site.settings.patch)
+                self.kubectl.create([manifests.as_holder(job)], is_patched=is_patched)
+            elif any(map(looking.has_exited, view.pods)):  # a sidecar can keep its pod alive
+                self.remove()
             elif any(map(looking.is_running, view.pods)):
                 return True
             else:
@@ -87,6 +89,10 @@ class HolderTransport:
                 if failure := sight.obstacle or ending:
                     self.remove()
                     raise FerryError(f"the holder pod cannot start: {failure.reason}", failure.hint)
+                if not for_job and time.monotonic() - began > _PATIENCE_S:
+                    raise LinkLost(
+                        f"the holder pod is not running: {sight.waiting or 'it is slow'}"
+                    )
                 if sight.waiting and sight.waiting != told:
                     say(f"waiting for the holder pod: {(told := sight.waiting)}")
             time.sleep(min(0.15 + (time.monotonic() - began) / 20, _LONGEST_POLL_S))

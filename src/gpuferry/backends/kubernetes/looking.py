@@ -15,7 +15,8 @@ from gpuferry.backends.kubernetes.manifests import CONTAINER, JOB_LABEL, QUEUE_L
 from gpuferry.link import bundle
 
 _SLOW_START_S = 8
-_PULLING_S = 40  # by when the kubelet has tried three times
+_PULLS = 3
+_THROTTLED = re.compile(r"toomanyrequests|QPS exceeded|429")
 _NO_SUCH_IMAGE = re.compile(r"not found|denied|unauthorized|manifest unknown|does not exist", re.I)
 _PULL_TROUBLE = ("ErrImagePull", "ImagePullBackOff")
 _NEVER_PULLED = ("InvalidImageName", "ErrImageNeverPull")
@@ -94,7 +95,7 @@ class View(NamedTuple):
         reason, message = waiting.get("reason"), waiting.get("message", "")
         if reason in (*_PULL_TROUBLE, *_NEVER_PULLED):
             words = f"cannot pull the image {image}: {message.rpartition(': ')[2]}"
-            is_lasting = _age_s(pod) > _PULLING_S and "toomanyrequests" not in message
+            is_lasting = self._failed_pulls(pod) >= _PULLS and not _THROTTLED.search(message)
             if reason in _NEVER_PULLED or _NO_SUCH_IMAGE.search(message) or is_lasting:
                 return Outcome("failed", None, words, _ANOTHER_IMAGE)
             return _wait(words)
@@ -102,6 +103,10 @@ class View(NamedTuple):
             return Outcome("failed", None, f"its pod cannot start: {message}", "another `patch`")
         latest = self._last_event(pod) if _is_slow_to_start(pod) else ""
         return _wait(f"its pod is starting: {latest}") if latest else None
+
+    def _failed_pulls(self, pod: Json) -> int:
+        own = (e for e in self.events if e["involvedObject"].get("uid") == pod["metadata"]["uid"])
+        return sum(e.get("count") or 1 for e in own if "Failed to pull" in e.get("message", ""))
 
     def _last_event(self, item: Json, reason: str | None = None) -> str:
         own = [
@@ -116,6 +121,10 @@ class View(NamedTuple):
 
 def is_running(pod: Json) -> bool:
     return "running" in _status(pod).get("state", {}) and "deletionTimestamp" not in pod["metadata"]
+
+
+def has_exited(pod: Json) -> bool:
+    return bool(_status(pod).get("state", {}).get("terminated", {}).get("exitCode") == 0)
 
 
 def _wait(reason: str) -> Outcome:

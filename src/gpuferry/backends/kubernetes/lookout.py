@@ -8,7 +8,7 @@ from gpuferry.agent import records
 from gpuferry.agent.errors import FerryError
 from gpuferry.backends.kubernetes import manifests
 from gpuferry.backends.kubernetes.holder import HolderTransport
-from gpuferry.backends.kubernetes.looking import View
+from gpuferry.backends.kubernetes.looking import View, is_running
 from gpuferry.link.link import Link
 
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 2.0, 15.0
@@ -48,10 +48,11 @@ class Lookout:
             self._kubectl.delete(jobs, waits=True)
         self._kubectl.delete(secrets if waits else [*jobs, *secrets], waits=False)
 
-    def present(self) -> set[str]:
-        """The ids of all that have objects, known to the holder or not."""
-        jobs = self._kubectl.items("jobs", f"--selector={self._selector}")
-        return {job["metadata"]["labels"][manifests.JOB_LABEL] for job in jobs}
+    def present(self) -> dict[str, bool]:
+        """By id, all that have a Job, known to the holder or not; and whether a pod of it runs."""
+        view = View.take(self._kubectl, self._selector)
+        ids = {job["metadata"]["labels"][manifests.JOB_LABEL] for job in view.jobs}
+        return {job: any(map(is_running, view.of_job(job).pods)) for job in ids}
 
     def _keep_looking(self) -> None:
         while not self._is_stopped.wait(0.2):

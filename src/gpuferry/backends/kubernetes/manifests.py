@@ -27,8 +27,8 @@ HOLDER_LABEL, JOB_LABEL, QUEUE_LABEL = (
     "gpuferry/job",
     "kueue.x-k8s.io/queue-name",
 )
-HOLDER_RESOURCES = {
-    "requests": {"cpu": "50m", "memory": "128Mi"},
+_HOLDER_RESOURCES = {
+    "requests": {"cpu": "50m", "memory": "128Mi", "ephemeral-storage": "1Gi"},
     "limits": {"cpu": "1", "memory": "2Gi"},
 }
 
@@ -57,19 +57,35 @@ class Site(NamedTuple):
 
     @classmethod
     def of(cls, target: Target, user: str) -> "Site":
-        digest = files.digest_of(repr((user, target.pods.volume, target.root)).encode())[:10]
         own = re.sub(r"[^\w.-]+", "-", user) if target.root == DEFAULT_ROOT else target.root
         root = f"{_MOUNT}/{'/'.join(re.findall(r'[^/~.][^/]*', own)) or 'root'}"
-        return cls(f"ferry-holder-{digest}", root, target.pods)
+        # Those who share a folder on a volume have to share its holder, and so its labels.
+        place = json.dumps([target.pods.volume or f"of {user}", root])
+        return cls(f"ferry-holder-{files.digest_of(place.encode())[:10]}", root, target.pods)
 
 
 def holder(site: Site, image: str) -> Json:
     port = 0 if site.settings.volume else ticket.HOLDER_PORT
     idle_s = _IDLE_WITH_A_VOLUME_S if site.settings.volume else site.settings.hold
     code = f"{(_SCRIPTS / 'holder.py').read_text()}hold({site.root!r}, {port}, {idle_s})\n"
-    pod = _pod(site, image, ["-c", code], HOLDER_RESOURCES)
+    pod = _pod(site, image, ["-c", code], _HOLDER_RESOURCES)
     pod["spec"].update(restartPolicy="OnFailure", terminationGracePeriodSeconds=1)
-    return _job(site.holder, {HOLDER_LABEL: site.holder}, pod, ttlSecondsAfterFinished=0)
+    return _job(
+        site.holder, {HOLDER_LABEL: site.holder}, pod, ttlSecondsAfterFinished=0, backoffLimit=10**6
+    )
+
+
+def as_holder(job: Json) -> Json:
+    """After the patch, whose resources, placement and sidecars are meant for work."""
+    pod = job["spec"]["template"]["spec"]
+    for field in ("nodeSelector", "nodeName", "resourceClaims"):
+        pod.pop(field, None)
+    own = next(container for container in pod["containers"] if container["name"] == CONTAINER)
+    elsewhere = {"matchExpressions": [{"key": f"{GPU}.present", "operator": "DoesNotExist"}]}
+    wishes = [{"weight": 100, "preference": elsewhere}]
+    pod["containers"] = [{**own, "resources": _HOLDER_RESOURCES}]
+    pod["affinity"] = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": wishes}}
+    return job
 
 
 def jobs(
@@ -154,7 +170,6 @@ def _pod(site: Site, image: str, python_arguments: Sequence[str], resources: Jso
         ticket.POD_NAME: "metadata.name",
         ticket.POD_ADDRESS: "status.podIP",
         ticket.NODE_NAME: "spec.nodeName",
-        ticket.JOB_UID: "metadata.labels['batch.kubernetes.io/controller-uid']",
     }
     variables: list[Json] = [
         {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}

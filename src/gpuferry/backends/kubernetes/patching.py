@@ -31,11 +31,6 @@ def patched(kubectl: Kubectl, job: Json, path: str | None) -> Json:
     return {**job, "spec": {**job["spec"], "template": template}}
 
 
-def own_container(pod: Json) -> Json:
-    container: Json = next(c for c in pod["spec"]["containers"] if c["name"] == CONTAINER)
-    return container
-
-
 @lru_cache(maxsize=4)  # a job is rendered for each flight
 def _merged(kubectl: Kubectl, pod: str, patch: str) -> str:
     options = ("--local", "-f-", f"--patch={patch}", "--output=json")

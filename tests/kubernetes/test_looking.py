@@ -1,0 +1,58 @@
+"""What Kubernetes reports of troubles that one healthy node without a registry cannot have."""
+
+import pytest
+
+from gpuferry.backends.kubernetes.looking import View
+
+
+def sight(phase, state, job_spec=(), events=(), **status):
+    about = {"name": "p", "uid": "u", "labels": {}, "creationTimestamp": "2020-01-01T00:00:00Z"}
+    statuses = [{"name": "ferry", "state": state}]
+    pod = {
+        "metadata": about,
+        "spec": {"containers": [{"name": "ferry", "image": "own:1"}]},
+        "status": {"phase": phase, "containerStatuses": statuses, **status},
+    }
+    job = {"metadata": about, "spec": dict(job_spec), "status": {"active": 1}}
+    return View([job], [pod], [{"involvedObject": {"uid": "u"}, **e} for e in events]).sight()
+
+
+def disrupted(reason):
+    return {"conditions": [{"type": "DisruptionTarget", "status": "True", "reason": reason}]}
+
+
+@pytest.mark.parametrize(
+    ("ended", "status", "words"),
+    [
+        ("OOMKilled", {}, "more memory than it may"),
+        ("Error", {"reason": "Evicted", "message": "Low on disk. "}, "was evicted: Low on disk"),
+        ("Error", disrupted("PreemptionByScheduler"), "for one of higher priority"),
+    ],
+)
+def test_endings(ended, status, words):
+    seen = sight("Failed", {"terminated": {"exitCode": 137, "reason": ended}}, **status)
+    assert seen.endings["p"].reason.endswith(words) and seen.stopped == ["p"]
+
+
+def test_a_pod_that_is_only_marked_failed_may_still_run():
+    seen = sight("Failed", {"running": {}}, **disrupted("DeletionByPodGC"))
+    assert "lost with its node" in seen.endings["p"].reason and not seen.stopped
+
+
+@pytest.mark.parametrize(
+    ("message", "tries", "is_final"),
+    [
+        ("own:1: not found", 1, True),
+        ("dial tcp: i/o timeout", 2, False),
+        ("dial tcp: i/o timeout", 3, True),
+        ("toomanyrequests: slow down", 9, False),
+    ],
+)
+def test_a_pull_is_given_up_only_when_that_is_certain(message, tries, is_final):
+    events = [{"message": "Failed to pull image", "count": tries}]
+    seen = sight("Pending", {"waiting": {"reason": "ErrImagePull", "message": message}}, (), events)
+    assert "cannot pull the image own:1" in seen.waiting and bool(seen.obstacle) == is_final
+
+
+def test_a_suspended_job_waits():
+    assert sight("Pending", {}, {"suspend": True}).waiting == "it is suspended"
