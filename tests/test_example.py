@@ -49,12 +49,21 @@ def git_url(folder):
     return f"git+{folder.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_the_example_trains(lab, source):
+def install(lab, source):
     installed = lab.folder / "installed"
     uv("venv", "--python", sys.executable, installed)
     uv("pip", "install", "--python", installed, source(lab.folder / "source"))
     lab.command = [str(installed / "bin" / "ferry")]
+
+
+def test_it_installs_from_a_git_url(lab):
+    install(lab, git_url)
+    lab.host()
+    assert lab.ferry("run", "--on", "gpu6", "--", "echo", "here").stdout == "here\n"
+
+
+def test_the_example_trains(lab):
+    install(lab, wheel)
     real_index = {
         "UV_DEFAULT_INDEX": os.environ.get("UV_DEFAULT_INDEX"),
         "UV_CACHE_DIR": uv_cache(),

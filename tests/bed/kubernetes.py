@@ -5,7 +5,6 @@ import json
 import os
 import re
 import secrets
-import signal
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, suppress
@@ -210,13 +209,16 @@ class Namespace:
         found = self.get("pods", f"--selector=gpuferry/job={job}")
         return sorted(p["metadata"]["name"] for p in found if p["status"]["phase"] == phase)
 
-    def kill_pod(self, job):
-        """As the kernel does one that runs out of memory."""
+    def signal_pods(self, job, number):
+        """Their first processes, from outside, as the kernel does. Returns the ids."""
+        found = []
         for process in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
                 is_first = re.search(r"NSpid:.*\t1\n", (process / "status").read_text())
                 if is_first and job.encode() in (process / "cmdline").read_bytes():
-                    os.kill(int(process.name), signal.SIGKILL)
+                    os.kill(int(process.name), number)
+                    found.append(int(process.name))
+        return found
 
     def configure(self, **settings):
         self._settings.update(settings)

@@ -1,19 +1,26 @@
 """Real Spark on an edge host that has a network of its own: a driver, and two executors' JVMs."""
 
+import subprocess
 from pathlib import Path
 
 from tests.bed import needs
+from tests.bed.gpus import StandInGpus
 
 MASTER = "local-cluster[2,1,1024]"
 
 _QUICK_TO_START = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData -Xverify:none"
 
 
+def _known_as(address):
+    return {"SPARK_LOCAL_IP": address, "SPARK_LOCAL_HOSTNAME": address}
+
+
 class Spark:
     """It becomes the lab's default target, `spark`."""
 
-    def __init__(self, lab, gpus=0):
+    def __init__(self, lab):
         needs.program("java", "default-jdk-headless")
+        self._lab = lab
         self.python = needs.framework("spark")
         [package] = Path(self.python).parents[1].glob("lib/*/site-packages/pyspark")
         self.home = lab.folder / "spark"  # since Spark writes there
@@ -30,10 +37,37 @@ class Spark:
         self.env = {
             "SPARK_HOME": str(self.home),
             "SPARK_SCALA_VERSION": "2.13",
-            "SPARK_LOCAL_IP": "127.0.0.1",
-            "SPARK_LOCAL_HOSTNAME": "localhost",
+            **_known_as("10.78.0.1"),
             "PYSPARK_PYTHON": self.python,
             "JAVA_TOOL_OPTIONS": _QUICK_TO_START,
         }
-        [self.edge] = lab.machines("edge", gpus=gpus, env=self.env)
+        [self.edge] = lab.machines("edge", env=self.env)
         lab.configure(f'default = "spark"\n[targets.spark]\non = "spark:{MASTER}"\nvia = "edge"')
+
+    def env_on(self, machine):
+        return {**self.env, **_known_as(self._lab.switch.addresses[machine])}
+
+    def start_standalone(self):
+        """A master on the edge host, and two workers on hosts of their own, with two GPUs each."""
+        lab, master = self._lab, "spark://10.78.0.1:7077"
+        finder = lab.folder / "find-gpus"
+        finder.write_text("""#!/bin/sh\necho '{"name": "gpu", "addresses": ["3", "1"]}'\n""")
+        finder.chmod(0o755)
+        with open(self.defaults, "a") as defaults:
+            defaults.write(f"spark.worker.resource.gpu.discoveryScript {finder}\n")
+            defaults.write("spark.worker.resource.gpu.amount 2\nspark.master.rest.enabled false\n")
+        self._start("edge", "master.Master", "--host", "10.78.0.1")
+        for name in ("w1", "w2"):
+            lab.switch.plug_in(name)
+            gpus = StandInGpus(lab.folder / f"gpus-{name}", 4)
+            own = ("--cores", "1", "--memory", "1g", "--work-dir", gpus.folder / "work", master)
+            self._start(name, "worker.Worker", *own, PATH=f"{gpus.folder}:{lab.env['PATH']}")
+        lab.configure(f'default = "spark"\n[targets.spark]\non = "spark:{master}"\nvia = "edge"')
+
+    def _start(self, machine, role, *arguments, **env):
+        lab, program = self._lab, [self.home / "bin/spark-class", f"org.apache.spark.deploy.{role}"]
+        named = ["unshare", "--uts", "sh", "-c", 'hostname $0; exec "$@"', machine]
+        with open(lab.folder / f"{machine}.log", "w") as log:
+            command = [*lab.switch.enter(machine), *named, *program, *arguments]
+            env = {**lab.env, **self.env_on(machine), **env}
+            lab.adopt(subprocess.Popen(command, env=env, stdout=log, stderr=log))

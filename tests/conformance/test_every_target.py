@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -44,7 +45,7 @@ def target(request, lab):
     return ["--nodes=2"]
 
 
-def test_arguments_streams_status_outputs_and_secrets(lab, target):
+def test_arguments_streams_status_outputs_and_secrets(lab, target, request):
     lab.write("data/input.txt", "read")
     lab.write("old.txt", "old")
     lab.write(".gitignore", "data")
@@ -76,7 +77,11 @@ def test_arguments_streams_status_outputs_and_secrets(lab, target):
     assert (outputs / "old.txt").read_text() == "older"
     shown = lab.json("show", "latest")
     assert (shown["state"], shown["exit_code"]) == ("failed", 7) and shown["hosts"]
-    eventually(lambda: not files_with(b"horse", lab.folder))
+    places = [lab.folder]
+    if "kubernetes" in request.node.name:  # the holder's disk
+        places += request.getfixturevalue("kubernetes").folder.glob("lib/kubelet/pods/*/volumes")
+    assert any(is_stored(b"\xff\0 no newline", place) for place in places)
+    eventually(lambda: not any(is_stored(b"horse 'battery", place) for place in places))
 
 
 def test_cancel_lets_the_job_save(lab, target):
@@ -132,6 +137,10 @@ def test_two_workers_find_each_other(lab, target):
     assert (lab.runs / "latest/from-0").exists() and (lab.runs / "latest/worker-1/from-1").exists()
 
 
-def files_with(word, top):
+def is_stored(word, top):
     paths = (Path(folder, name) for folder, _, names in os.walk(top) for name in names)
-    return [path for path in paths if path.is_file() and word in path.read_bytes()]
+    for path in paths:
+        with suppress(OSError):  # a pod's files go with it
+            if path.is_file() and word in path.read_bytes():
+                return True
+    return False

@@ -1,6 +1,8 @@
 """Pods that cannot start, or are taken away."""
 
+import os
 import re
+import signal
 import sys
 from pathlib import Path
 
@@ -18,10 +20,10 @@ SAVES_ON_TERM = """
 import os, signal, sys, time
 def save(*_):
     time.sleep(2)
-    open("saved", "a").write(f"{time.time()}")
+    open("saved", "w").close()
     sys.exit(143)
 signal.signal(signal.SIGTERM, save)
-if os.path.exists("saved"): sys.exit(float(open("saved").read()) > time.time())
+if os.environ["FERRY_ATTEMPT"] == "2": sys.exit(not os.path.exists("saved"))
 print("up")
 time.sleep(600)
 """
@@ -31,6 +33,14 @@ def evict(k8s, pod):
     eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
     path = f"/api/v1/namespaces/{k8s.name}/pods/{pod}/eviction"
     k8s.kubectl("create", f"--raw={path}", "-f-", given=eviction)
+
+
+def start_twin(k8s, job):
+    """As Kubernetes does when it has given up on a node that still works."""
+    [pod] = k8s.get("pods", f"--selector=gpuferry/job={job}")
+    index = {key: value for key, value in pod["metadata"]["labels"].items() if "index" in key}
+    twin = {"name": "twin", "labels": index, "annotations": pod["metadata"]["annotations"]}
+    k8s.create({**pod, "metadata": twin, "status": {}})
 
 
 def test_each_trouble_reads_as_what_it_is(lab, k8s):
@@ -69,20 +79,52 @@ def test_each_trouble_reads_as_what_it_is(lab, k8s):
 
 
 @pytest.mark.parametrize("has_volume", [False, True])
-def test_a_pod_that_is_deleted_by_force_has_saved_before_the_next_starts(lab, k8s, has_volume):
+def test_a_twin_starts_only_when_the_first_pod_has_saved_and_stopped(lab, k8s, has_volume):
     if has_volume:
         k8s.add_volume()
     lab.write("job.py", SAVES_ON_TERM)
     job = lab.detach("--gpus=0", "--retries=1", "job.py")
     lab.first_line(job)
-    # A twin, as Kubernetes starts one when it has given up on a node that still works.
-    [pod] = k8s.get("pods", f"--selector=gpuferry/job={job}")
-    index = {key: value for key, value in pod["metadata"]["labels"].items() if "index" in key}
-    twin = {"name": "twin", "labels": index, "annotations": pod["metadata"]["annotations"]}
-    k8s.create({**pod, "metadata": twin, "status": {}})
+    start_twin(k8s, job)
     eventually(lambda: k8s.get("pods", "--field-selector=status.phase=Succeeded"))
     done = lab.ferry("wait", job)
     assert lab.json("show", job)["attempt"] == 2, done.stderr
+
+
+def test_a_pod_that_was_given_up_as_silent_cannot_undo_its_successors_work(lab, k8s):
+    lab.write(
+        "job.py",
+        """
+        import os, time
+        open("by", "w").write(attempt := os.environ["FERRY_ATTEMPT"])
+        print("up")
+        while attempt == "1": open("by", "w").write("the first, still"), time.sleep(.1)
+        """,
+    )
+    job = lab.detach("--gpus=0", "--retries=1", "--env=FERRY_NODE_TIMEOUT=4", "job.py")
+    lab.first_line(job)
+    [first], [process] = k8s.pods(job), k8s.signal_pods(job, signal.SIGSTOP)
+    start_twin(k8s, job)
+    eventually(lambda: k8s.get("pods", "--field-selector=status.phase=Succeeded"))
+    os.kill(process, signal.SIGCONT)
+    eventually(lambda: first not in k8s.pods(job))
+    lab.ferry("wait", job)
+    assert (lab.runs / "latest/by").read_text() == "2"
+
+
+def test_a_job_outlives_its_holder_and_only_force_ends_it_then(lab, k8s):
+    lab.write("job.py", SAVES_ON_TERM)
+    job = lab.detach("--gpus=0", "job.py")
+    lab.first_line(job)
+    k8s.kubectl("delete", "jobs", "--selector=!gpuferry/job", "--cascade=foreground")
+    assert lab.json("show", job)["state"] == "lost"
+    assert "its pod has the only copy" in lab.ferry("clean").stderr
+    [pod] = k8s.pods(job)
+    eventually(lambda: f"kubectl cp {pod}:/ferry/ada/jobs/" in k8s.kubectl("logs", pod))
+    client = lab.start("clean", "--force")
+    eventually(lambda: "deletionTimestamp" in k8s.get("pods")[0]["metadata"])
+    k8s.signal_pods(job, signal.SIGKILL)  # rather than wait out its minute of grace
+    assert client.wait() == 0 and k8s.objects() == []
 
 
 def test_a_pod_that_dies_without_a_word_leaves_its_last_whole_checkpoint(lab, k8s):
@@ -110,7 +152,7 @@ def test_a_pod_that_dies_without_a_word_leaves_its_last_whole_checkpoint(lab, k8
     k8s.kubectl("exec", *k8s.pods(job), "--", "touch", "/tmp/go")
     eventually(lambda: "rewriting" in lab.ferry("logs", job).stdout)
     lab.ferry("pull", job)
-    k8s.kill_pod(job)
+    k8s.signal_pods(job, signal.SIGKILL)
     done = lab.ferry("logs", "-f", job)
     assert done.stdout.endswith("rewriting\nwhole 1\n2\n\n"), done.stderr
 

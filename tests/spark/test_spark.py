@@ -14,7 +14,7 @@ from tests.distributed.scripts import heard, nothing_is_left, said, write_job
 pytestmark = pytest.mark.heavy
 
 WITH_A_DATAFRAME = """
-import json, os, gpuferry
+import glob, os, gpuferry
 from pyspark.sql import SparkSession, functions
 
 spark = SparkSession.builder.master("%s").config("spark.locality.wait", "0").getOrCreate()
@@ -25,7 +25,7 @@ for wish in ({"nodes": 3}, {"gpus": 1}):
     except gpuferry.FerryError as error: print("refused:", error.message)
 python = os.environ["PYSPARK_PYTHON"]
 job = gpuferry.spark.run(rows, ["job.py"], python=python, launcher="tf")
-print("state:", job.state)
+print("state:", job.state, "left:", glob.glob("../scratch/**/part-*", recursive=True))
 try: gpuferry.spark.run(rows.limit(5), "job.py fail", format="arrow", python=python)
 except gpuferry.FerryError as error: print("failed:", error.message)
 """
@@ -52,34 +52,34 @@ def test_each_executors_worker_reads_every_row_of_that_executor_once(lab):
         """,
     )
     lab.write("session.py", WITH_A_DATAFRAME % MASTER)
-    done = lab.python("session.py", python=spark.python, env=spark.env)
+    done = lab.python("session.py", python=spark.python, env=spark.env_on("laptop"))
     [[first]], [[second]] = ([words] for words in said(done.stdout).values())
     assert first[0] != second[0] and first[1] == second[1] == 2
     assert sorted(first[2] + second[2]) == list(range(6400))
     assert "refused: too few slots: the job needs 3 executors" in done.stdout
+    assert "left: []" in done.stdout
     assert "refused: too few GPUs" in done.stdout and "state: succeeded" in done.stdout
     assert re.search(r"failed: job \w+ ended with status 5\n", done.stdout)
 
 
 def test_workers_get_sparks_gpus_and_a_new_stage_follows_a_lost_executor(lab):
-    spark, (gate, _) = Spark(lab, gpus=4), lab.gate()
-    finder = lab.folder / "find-gpus"
-    finder.write_text("""#!/bin/sh\necho '{"name": "gpu", "addresses": ["3", "1"]}'\n""")
-    finder.chmod(0o755)
-    with open(spark.defaults, "a") as defaults:
-        defaults.write(f"spark.worker.resource.gpu.discoveryScript {finder}\n")
-        defaults.write("spark.worker.resource.gpu.amount 2\n")
+    gate, _ = lab.gate()
+    Spark(lab).start_standalone()
     write_job(lab, "say(attempt, env['CUDA_VISIBLE_DEVICES']); until(sys.argv[1])")
     job = lab.detach("--nodes=2", "--gpus=2", "--retries=1", "--launcher=none", "job.py", gate)
     [[_, devices]] = heard(lab, job, "worker 1")
     assert sorted(device[:5] for device in devices.split(",")) == ["GPU-1", "GPU-3"]
+    assert sorted(lab.json("show", job)["hosts"]) == ["w1", "w2"]
     assert "cannot be entered" in lab.ferry("shell", job, status=125).stderr
     commands = {pid: Path(f"/proc/{pid}/cmdline").read_text() for pid in java_processes(lab)}
     os.kill(next(pid for pid in commands if "ExecutorBackend" in commands[pid]), signal.SIGKILL)
     assert heard(lab, job, "worker 1", 2)[1][0] == 2
     gate.touch()
     lab.ferry("wait", job)
-    assert nothing_is_left(lab) and eventually(lambda: not java_processes(lab))
+    assert nothing_is_left(lab) and eventually(lambda: len(java_processes(lab)) == 3)
+    impatient = "--spark-conf=spark.scheduler.maxRegisteredResourcesWaitingTime=1s"
+    refused = lab.ferry("run", "--nodes=3", "--gpus=0", impatient, "job.py", status=125)
+    assert re.search(r"too few slots: it gave \d of the 3 executors", refused.stderr)
 
 
 def test_what_spark_cannot_do_is_refused_before_it_starts(lab):

@@ -50,10 +50,8 @@ def placement(spec: Spec, facts: HostFacts, engine: Engine, gpus: GpuRequest) ->
     )
     probes = {}
     if gpus.number and not machine.driver:
-        place = {name: getattr(spec.options, name) for name in OF_THE_PLACE} | {
-            "gpus": (gpus.model, 1)
-        }
-        probe = Options(name="ferry-probe", time=_PROBE_S, **place)
+        place = {name: getattr(spec.options, name) for name in OF_THE_PLACE}
+        probe = Options(name="ferry-probe", time=_PROBE_S, **place)._replace(gpus=(gpus.model, 1))
         probes[f"the {gpus.model or ''} GPUs of {spec.target.name}".replace("  ", " ")] = probe
     notes = ["#SBATCH lines count for nothing there"] * bool(spec.program.directives)
     return Placement(

@@ -96,9 +96,10 @@ class Courier(Home):
         words = error.message if isinstance(error, FerryError) else str(error)
         if not self._complaint:
             self._complaint, served = words, self._jobs[-1]
+            source = f"{self._introduction['pod']}:{served.task.work}"
             warning = (
                 f"warning: its outputs do not reach the holder ({words}); at its end the pod waits "
-                f"an hour, for that or for kubectl cp {self._introduction['pod']}:{served.task.work} ."
+                f"an hour, for that or for kubectl cp {source} DIR"
             )
             print(warning, file=sys.stderr, flush=True)
             served.task.last_attempt().note(warning)

@@ -60,7 +60,7 @@ class HolderTransport:
         if _NOT_RUNNING.search(complaints):
             return NoHolder(
                 f"{self.name} holds no jobs of yours: the holder pod has expired or was removed",
-                "a `volume` for this target; `kubectl get pods -l gpuferry/job` shows any that run on",
+                "a `volume` for this target; kubectl get pods, for any that run on",
             )
         return LinkLost(f"lost the holder pod on {self.name}: {last_line(complaints)}")
 
