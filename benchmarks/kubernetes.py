@@ -9,7 +9,7 @@ from benchmarks.figures import Figure
 from gpuferry.backends.kubernetes.manifests import STOCK_IMAGE
 from tests.bed import kubernetes
 
-ROUNDS = 11
+ROUNDS = 7
 
 
 def measure(lab):

@@ -222,7 +222,7 @@ class Namespace:
 
     def configure(self, **settings):
         self._settings.update(settings)
-        lines = [f"{key} = {json.dumps(value)}" for key, value in self._settings.items()]
+        lines = [f"{key} = {json.dumps(value)}" for key, value in self._settings.items() if value]
         head = f'default = "k8s"\n[targets.k8s]\non = "k8s:bed/{self.name}"\n'
         self._lab.configure(head + "\n".join(lines))
 

@@ -50,6 +50,13 @@ def test_each_trouble_reads_as_what_it_is(lab, k8s):
     def complaint(*words, status=125):
         return lab.ferry("run", *words, status=status).stderr
 
+    k8s.patch(nodeSelecter={})
+    assert 'patch.yaml: unknown field "nodeSelecter"' in complaint("job.py", status=2).replace(
+        "spec.template.spec.", ""
+    )
+    k8s.configure(patch=None, volume="misspelt")
+    assert "the namespace has no volume claim misspelt" in complaint("job.py")
+    k8s.configure(volume=None)
     assert "cannot pull the image Not/A/Name" in complaint("--image=Not/A/Name", "job.py")
     assert k8s.objects() == []  # the holder had that image too
     assert "0 of the job's 1 GPUs" in complaint("job.py")
@@ -110,6 +117,17 @@ def test_a_pod_that_was_given_up_as_silent_cannot_undo_its_successors_work(lab, 
     eventually(lambda: first not in k8s.pods(job))
     lab.ferry("wait", job)
     assert (lab.runs / "latest/by").read_text() == "2"
+
+
+def test_a_holder_that_was_left_unschedulable_blocks_nothing(lab, k8s):
+    k8s.patch(schedulingGates=[{"name": "never"}])
+    lab.write("job.py")
+    client = lab.start("run", "--gpus=0", "job.py")
+    assert any(b"waiting for the holder pod" in line for line in client.stderr)
+    client.kill()
+    k8s.configure(patch=None)
+    assert lab.json("ls", "--on=k8s") == []
+    lab.ferry("run", "--gpus=0", "job.py")
 
 
 def test_a_job_outlives_its_holder_and_only_force_ends_it_then(lab, k8s):

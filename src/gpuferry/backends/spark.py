@@ -146,7 +146,7 @@ def refuse_too_few(executors: int, needed: int, master: str) -> None:
         raise FerryError(
             f"too few slots: the job needs {count_of(needed, 'executor')} at once, "
             f"and {master} has {executors}",
-            "fewer nodes, or more executors",
+            "fewer nodes or CPUs for each, or more executors",
         )
 
 

@@ -70,6 +70,7 @@ def _clean(target: Target, choices: Json) -> Json:
     for host in UserConfig().members(target):
         try:
             with backends.connect(host) as backend:
+                backend.storage.on_trouble = voice.say
                 account = backend.clean(**choices)
         except LinkLost as error:
             if not target.is_pool:

@@ -91,6 +91,7 @@ class Driver:
             why = stage.gist(Exception(_tail(self._log)))
         hint = f"its log, {host_name()}:{self._log}"
         if "too few slots" in why:
+            why += "; no worker has all that one needs" * ("more resource than" in _tail(self._log))
             hint = f"fewer --nodes, --cpus or --gpus; or to wait, --spark-conf {stage.PATIENCE}=1h"
         elif "does not share" in why:
             hint = "set `root` for this target in config.toml to a folder that the executors share"

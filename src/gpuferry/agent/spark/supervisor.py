@@ -27,6 +27,7 @@ class DrivingSupervisor(Supervisor):
             lead.forget_nodes(self._job)
             self._driver.start()
         self._update(state="queued", reason="it waits for Spark's executors")
+        self._note("waiting for Spark's executors")
         lead.await_nodes(self._job, self._pause_while_driven)
 
     def _pause_while_driven(self, seconds: float) -> None:

@@ -106,6 +106,7 @@ class KubernetesBackend(engines.EngineBackend):
                 raise
             self.storage.call("kubernetes.handed_over", job=job_id)
             self._lookout.hurry()
+            self.storage.expects_job = False  # a holder made later would not know it
         return receipt
 
     def status(self, job_ids: Sequence[str] | None) -> list[Json]:
@@ -140,6 +141,7 @@ class KubernetesBackend(engines.EngineBackend):
             reason = "its holder is gone, and its pod has the only copy of its outputs"
             account["kept"].append({"id": job_id, "reason": reason})
         if strays:
+            self.storage.on_trouble(f"waiting for the pods of {', '.join(strays)} to end")
             self._lookout.delete(strays, waits=True)
         if not (known or (needs and needs["holds"] and not self._settings.volume)):
             self.close()
@@ -170,7 +172,7 @@ class KubernetesBackend(engines.EngineBackend):
         given = self.storage.call("kubernetes.ticket", job=job_id)
         ticket = Ticket(given["key"], None if self._settings.volume else given["holder"])
         objects = [manifests.secret(self._site, job_id, ticket, secrets), *jobs]
-        uid = self._kubectl.create(objects, is_patched=bool(self._settings.patch))
+        uid = self._kubectl.create(objects, self._settings.patch)
         # The Secret had to come first, or the pod would wait for it.
         adoption = json.dumps({"metadata": manifests.owned_by(jobs[-1]["metadata"]["name"], uid)})
         secret = f"secret/{manifests.name_of(job_id)}"

@@ -45,8 +45,8 @@ def overview(kubectl: Kubectl, label: str, say: Callable[[str], None]) -> list[J
         pods = kubectl.items("pods", "--all-namespaces", _ACTIVE)
     except Forbidden:
         pods = kubectl.items("pods", _ACTIVE)
-        seen = "GPUs" if nodes is None else "pods"
-        say(f"you may see only the {seen} of your own namespace; others may use more")
+        if nodes is not None:
+            say("you may see only your own namespace's pods, so others may use the free ones")
     users: dict[str, list[str]] = {}
     for pod in pods:
         if node_name := pod["spec"].get("nodeName"):
@@ -54,7 +54,10 @@ def overview(kubectl: Kubectl, label: str, say: Callable[[str], None]) -> list[J
             users.setdefault(node_name, []).extend([pod["metadata"]["name"]] * taken)
     if nodes is None:
         rows = [_row(name, n, user) for name, on in users.items() for n, user in enumerate(on)]
-        return rows + [_row("quota", n, None) for n in range(_left_of_quota(kubectl))]
+        left = _left_of_quota(kubectl)
+        quota = "it has no quota" if left is None else f"its quota leaves {left}"
+        say(f"you may not see the nodes; your namespace uses {len(rows)} GPUs, and {quota}")
+        return rows + [_row("quota", n, None) for n in range(left or 0)]
     return [row for node in nodes for row in _rows(node, label, users)]
 
 
@@ -88,15 +91,15 @@ def _row(host: str, index: int, user: str | None) -> Json:
     }
 
 
-def _left_of_quota(kubectl: Kubectl) -> int:
+def _left_of_quota(kubectl: Kubectl) -> int | None:
     key = f"requests.{GPU}"
     with suppress(Forbidden):
         statuses = [quota.get("status", {}) for quota in kubectl.items("resourcequotas")]
         limited = [status for status in statuses if key in status.get("hard", {})]
         return min(
-            (_count(s["hard"], key) - _count(s.get("used"), key) for s in limited), default=0
+            (_count(s["hard"], key) - _count(s.get("used"), key) for s in limited), default=None
         )
-    return 0
+    return None
 
 
 def _count(amounts: Json | None, key: str = GPU) -> int:

@@ -60,42 +60,46 @@ class HolderTransport:
         if _NOT_RUNNING.search(complaints):
             return NoHolder(
                 f"{self.name} holds no jobs of yours: the holder pod has expired or was removed",
-                "a `volume` for this target; kubectl get pods, for any that run on",
+                "a `volume` for this target; a running pod logs how to copy its outputs",
             )
         return LinkLost(f"lost the holder pod on {self.name}: {last_line(complaints)}")
 
     def prepare(self, say: Callable[[str], None], *, for_job: bool) -> bool:
-        from gpuferry.backends.kubernetes import looking, manifests, patching
+        from gpuferry.backends.kubernetes import looking, manifests
 
-        began, told = time.monotonic(), None
+        began, told, is_ours = time.monotonic(), None, False
         selector = f"{manifests.HOLDER_LABEL}={self.site.holder},!{manifests.JOB_LABEL}"
         while True:
             view = looking.View.take(self.kubectl, selector)
+            if any(map(looking.is_running, view.pods)):
+                return True
+            sight, may_be_restarting = view.sight(), any(map(looking.has_run, view.pods))
+            if not (for_job or self.may_create or may_be_restarting):
+                return False  # one that has yet to start holds nothing
             if not view.jobs:
-                if not (for_job or self.may_create):
-                    return False
                 say(f"starting a small pod on {self.name} that holds your code and outputs")
-                job = manifests.holder(self.site, self.image)
-                job = patching.patched(self.kubectl, job, self.site.settings.patch)
-                is_patched = bool(self.site.settings.patch)
-                self.kubectl.create([manifests.as_holder(job)], is_patched=is_patched)
+                self._create()
+                is_ours = True
             elif any(map(looking.has_exited, view.pods)):  # a sidecar can keep its pod alive
                 self.remove()
-            elif any(map(looking.is_running, view.pods)):
-                return True
-            else:
-                sight = view.sight()
-                ending = next(iter(sight.endings.values()), None) if sight.is_finished else None
-                if failure := sight.obstacle or ending:
-                    self.remove()
-                    raise FerryError(f"the holder pod cannot start: {failure.reason}", failure.hint)
-                if not for_job and time.monotonic() - began > _PATIENCE_S:
-                    raise LinkLost(
-                        f"the holder pod is not running: {sight.waiting or 'it is slow'}"
-                    )
-                if sight.waiting and sight.waiting != told:
-                    say(f"waiting for the holder pod: {(told := sight.waiting)}")
+            elif looking.is_stuck(sight) and not (is_ours or may_be_restarting):
+                self.remove()  # the settings that it was made with may have been mended since
+            elif sight.obstacle:
+                self.remove()
+                _, _, reason, hint, *_ = sight.obstacle
+                raise FerryError(f"the holder pod cannot start: {reason}", hint)
+            elif not for_job and time.monotonic() - began > _PATIENCE_S:
+                raise LinkLost(f"the holder pod is not running: {sight.waiting or 'it is slow'}")
+            elif sight.waiting and sight.waiting != told:
+                say(f"waiting for the holder pod: {(told := sight.waiting)}")
             time.sleep(min(0.15 + (time.monotonic() - began) / 20, _LONGEST_POLL_S))
+
+    def _create(self) -> None:
+        from gpuferry.backends.kubernetes import manifests, patching
+
+        patch = self.site.settings.patch
+        job = patching.patched(self.kubectl, manifests.holder(self.site, self.image), patch)
+        self.kubectl.create([manifests.as_holder(job)], patch)
 
     def remove(self) -> None:
         with suppress(LinkLost):

@@ -83,14 +83,18 @@ class Kubectl:
     def items(self, kinds: str, *options: str) -> list[Json]:
         return list(self.json("get", kinds, *options)["items"])
 
-    def create(self, objects: Sequence[Json], *, is_patched: bool) -> str:
+    def create(self, objects: Sequence[Json], patch: str | None) -> str:
         """Returns the last one's uid. Twice does no harm."""
         listing = {"apiVersion": "v1", "kind": "List", "items": objects}
         # Looking for misspelt fields takes time, and only a patch can have any.
-        strictness = f"--validate={str(is_patched).lower()}"
+        strictness = f"--validate={str(bool(patch)).lower()}"
         try:
             return self.run("create", "-f-", strictness, _UIDS, given=listing).split()[-1]
         except FerryError as error:
+            if patch and (fields := re.findall(r'unknown field "?[\w.\[\]]+"?', error.message)):
+                raise UsageError(
+                    f"{patch}: {', '.join(fields)}", "kubectl explain pod.spec"
+                ) from None
             if "already exists" not in error.message:
                 raise
         return self.run("get", "-f-", _UIDS, given=objects[-1]).strip()
@@ -113,7 +117,7 @@ class Kubectl:
         if re.search(r"must be logged in|Unauthorized|provide credentials", complaints):
             return FerryError(f"{self.name} refused your login: {said}", "log in again for kubectl")
         if re.search(r"\bUser \S+ cannot ", complaints):
-            hint = "ask an administrator for the Role in ferry's docs/kubernetes.md"
+            hint = "k8s:CONTEXT/NAMESPACE with your own, or ask for the Role in docs/kubernetes.md"
             return Forbidden(f"{self.name} forbids it: {said}", hint)
         if re.search(r'namespaces "\S+" not found', complaints):
             return UsageError(f"{self.name}: {said}", "k8s:CONTEXT/NAMESPACE")

@@ -15,6 +15,7 @@ from gpuferry.backends.kubernetes.manifests import CONTAINER, JOB_LABEL, QUEUE_L
 from gpuferry.link import bundle
 
 _SLOW_START_S = 8
+_STARTING = "its pod is starting"
 _PULLS = 3
 _THROTTLED = re.compile(r"toomanyrequests|QPS exceeded|429")
 _NO_SUCH_IMAGE = re.compile(r"not found|denied|unauthorized|manifest unknown|does not exist", re.I)
@@ -90,6 +91,11 @@ class View(NamedTuple):
             return None
         if unplaced := _condition(pod, "PodScheduled", "False"):
             why = re.split(r"\.? (?:no new claims|preemption:)", unplaced.get("message", ""))[0]
+            if claim := re.search(r'persistentvolumeclaim "(\S+)" not found', why):
+                hint = "correct `volume`, or the `patch`, in config.toml"
+                return Outcome(
+                    "failed", None, f"the namespace has no volume claim {claim[1]}", hint
+                )
             return _wait(f"it is unschedulable: {why.rstrip('. ') or unplaced.get('reason')}")
         waiting = status.get("state", {}).get("waiting", {})
         reason, message = waiting.get("reason"), waiting.get("message", "")
@@ -102,7 +108,7 @@ class View(NamedTuple):
         if reason == "CreateContainerConfigError":
             return Outcome("failed", None, f"its pod cannot start: {message}", "another `patch`")
         latest = self._last_event(pod) if _is_slow_to_start(pod) else ""
-        return _wait(f"its pod is starting: {latest}") if latest else None
+        return _wait(f"{_STARTING}: {latest}") if latest else None
 
     def _failed_pulls(self, pod: Json) -> int:
         own = (e for e in self.events if e["involvedObject"].get("uid") == pod["metadata"]["uid"])
@@ -121,6 +127,16 @@ class View(NamedTuple):
 
 def is_running(pod: Json) -> bool:
     return "running" in _status(pod).get("state", {}) and "deletionTimestamp" not in pod["metadata"]
+
+
+def is_stuck(sight: Sight) -> bool:
+    return bool(sight.waiting and not sight.waiting.startswith(_STARTING))
+
+
+def has_run(pod: Json) -> bool:
+    status = _status(pod)
+    is_new = "terminated" not in {**status.get("state", {}), **status.get("lastState", {})}
+    return not is_new and "deletionTimestamp" not in pod["metadata"]
 
 
 def has_exited(pod: Json) -> bool:
