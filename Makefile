@@ -41,7 +41,7 @@ servers: $(READY)
 
 pins: $(READY)
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate \
-		--upgrade pyproject.toml --group dev --output-file requirements-dev.txt
+		--upgrade pyproject.toml --extra ui --group dev --output-file requirements-dev.txt
 
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv

@@ -10,7 +10,7 @@ jobs/GROUP/N/                     a lone job is number 0 of its own group
     spark.log  driver.json        on Spark
     worker-0/
         supervisor/               a claim
-        state.json  environment.json  work/
+        state.json  environment.json  usage.json  work/
         attempts/1/
             notes  verdict.json   the supervisor: its words to the user; why it stopped the job
             interrupted           the last Ctrl-C that it delivered

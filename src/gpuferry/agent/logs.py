@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import os
 import time
+from binascii import b2a_base64
+from contextlib import suppress
 from typing import Callable, Sequence
 
 from gpuferry.agent.files import CHUNK_BYTES
 from gpuferry.agent.jobs import Attempt, Job
 from gpuferry.agent.protocol import Channel
+from gpuferry.agent.records import Json
 
 # Polling works on every filesystem. It is quick while there is news, and slows down in silence.
 _SHORTEST_POLL_S, _LONGEST_POLL_S = 0.002, 0.2
 _POLL_PER_SILENCE = 0.03
+_PEEK_BYTES = 256 * 1024
 
 
 def stream(
@@ -43,6 +47,23 @@ def stream(
         else:
             delay_s = (time.monotonic() - last_news) * _POLL_PER_SILENCE
             channel.sleep(min(max(delay_s, _SHORTEST_POLL_S), _LONGEST_POLL_S))
+
+
+def peek(job: Job, attempt_number: int, offsets: dict[str, int]) -> Json:
+    """What is new in each log of the last attempt; of too much, only the last lines."""
+    attempt, pieces = job.task.last_attempt(), {}
+    for name in ("notes", "stdout", "stderr"):
+        with suppress(FileNotFoundError), open(attempt.path / name, "rb") as log:
+            size, seen = os.fstat(log.fileno()).st_size, offsets.get(name, 0)
+            seen = seen if attempt.number == attempt_number and seen <= size else 0
+            start = max(seen, size - _PEEK_BYTES)
+            data = os.pread(log.fileno(), size - start, start)
+            if start > seen:
+                cut = data.find(b"\n", 0, 4096) + 1
+                start, data = start + cut, data[cut:]
+            text = b2a_base64(data, newline=False).decode()
+            pieces[name] = {"start": start, "end": start + len(data), "base64": text}
+    return {"attempt": attempt.number, "pieces": pieces}
 
 
 def tail(attempt: Attempt, name: str, size: int) -> str:

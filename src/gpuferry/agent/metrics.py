@@ -7,7 +7,7 @@ import json
 import math
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Iterator
 
 from gpuferry.agent import outputs, tree
 from gpuferry.agent.jobs import Job
@@ -31,7 +31,8 @@ def read(job: Job) -> dict[str, float | None]:
             if path.name == "metrics.json":
                 found.update(_from_json(path))
             elif path.suffix in _LOG_SUFFIXES:
-                found.update(_from_log(path))
+                for row in rows_of_log(path):
+                    found.update(row)
     return found
 
 
@@ -57,15 +58,18 @@ def _flatten(value: Any, name: str) -> dict[str, float | None]:
     return {key: figure for part in parts for key, figure in part.items()}
 
 
-def _from_log(path: Path) -> dict[str, float | None]:
+def may_be_log(path: str, size: int) -> bool:
+    return path.endswith(_LOG_SUFFIXES) and size <= _MAX_BYTES
+
+
+def rows_of_log(path: Path) -> Iterator[dict[str, float | None]]:
     with open(path, newline="", encoding="utf-8-sig", errors="replace") as file:
         header = file.readline(64 * 1024)
         if not header.startswith("epoch"):
-            return {}
+            return
         file.seek(0)
         rows = csv.DictReader(file, delimiter=max(",;\t", key=header.count))
-        whole_rows = (row for row in rows if None not in (*row, *row.values()))
-        return _flatten(list(whole_rows), "")
+        yield from (_flatten(row, "") for row in rows if None not in (*row, *row.values()))
 
 
 def _number(name: str, value: Any) -> dict[str, float | None]:

@@ -59,6 +59,13 @@ class Process(NamedTuple):
             return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
         return 0
 
+    @property
+    def resident_mib(self) -> float:
+        with suppress(OSError):
+            pages = int(Path(f"/proc/{self.pid}/statm").read_bytes().split()[1])
+            return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+        return 0
+
     def has_variable(self, name: str) -> bool:
         with suppress(OSError):
             return f"\0{name}=".encode() in b"\0" + Path(f"/proc/{self.pid}/environ").read_bytes()

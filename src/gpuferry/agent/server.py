@@ -16,6 +16,7 @@ from gpuferry.agent import (
     logs,
     outputs,
     records,
+    samples,
     schedulers,
     status,
     workspace,
@@ -101,6 +102,11 @@ class Operations:
         from gpuferry.agent.sharing.usage import overview
 
         return overview()
+
+    def on_queue(self, _: Channel) -> list[Json]:
+        from gpuferry.agent.sharing.usage import queue
+
+        return queue()
 
     def on_checkup(self, channel: Channel) -> Sequence[Any]:
         from gpuferry.agent.checkup import examine
@@ -218,6 +224,17 @@ class Operations:
 
         logs.stream(found, channel, names, attempt, offsets, keep_waiting, new_remark)
         return status.report(found, custody)
+
+    def on_peek(self, _: Channel, job: str, attempt: int, offsets: dict[str, int]) -> Json:
+        return logs.peek(self._job(job), attempt, offsets)
+
+    def on_usage(self, _: Channel, job: str) -> Json | None:
+        return samples.Series(self._job(job).task).summary(samples.MOST_SPANS)
+
+    def on_curves(self, _: Channel, job: str) -> list[Json]:
+        from gpuferry.agent import curves
+
+        return curves.read(self._job(job))
 
     def on_last_words(self, _: Channel, job: str, task: str | None) -> str:
         attempt, prefix = self._job(job).task.last_attempt(), f"{task}." if task else ""

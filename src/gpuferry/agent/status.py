@@ -6,6 +6,7 @@ from gpuferry.agent import environments
 from gpuferry.agent.custody import Custody
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.records import Json
+from gpuferry.agent.samples import Series
 
 
 def report(job: Job, custody: Custody) -> Json:
@@ -26,6 +27,8 @@ def report(job: Job, custody: Custody) -> Json:
         "modules": environment.modules if environment else [],
         "stale": state.is_active and custody.is_unheard_of(job),
         "parameters": dict(plan.parameters) or None,
+        "usage": Series(job.task).summary(),
+        "shares": plan.gpus.shares,
         **custody.details(job),
     }
 

@@ -15,6 +15,7 @@ from gpuferry.agent.jobs import CANCEL, INTERRUPT, KILL, Attempt, Job, Outcome
 from gpuferry.agent.naming import host_name
 from gpuferry.agent.processes import Process
 from gpuferry.agent.quantities import format_duration
+from gpuferry.agent.sampling import Meter, Sampler
 from gpuferry.agent.sharing.ledger import Lease
 from gpuferry.agent.streams import Streams
 from gpuferry.agent.wakeup import Wakeup
@@ -51,6 +52,9 @@ class Watch:
         self._lease = lease
         self._streams = streams
         self._gpus = GpuWatch([gpu["uuid"] for gpu in job.task.state().gpus if gpu["uuid"]])
+        self._meter = Meter(start.monotonic_s)
+        # A coordinator records the sum of its tasks' samples.
+        self._sampler = Sampler(job.task) if job.is_task or not job.plan.shape else None
         self._leader = attempt.leader()
         self._verdict = attempt.verdict()
         self._grace_s: float = GRACE_S
@@ -74,6 +78,10 @@ class Watch:
                 return self._outcome()
             self._decide()
             self._send_signals()
+            if self._sampler and self._exit_code is None:
+                self._sampler.take_if_due(
+                    lambda: self._meter.read(self._processes, self._gpus.latest)
+                )
             if time.monotonic() - self._start.monotonic_s > _IDLE_GPU_S:
                 self._mention_idle_gpu()
             # With the keeper gone, its copying falls to us, or the job would block on a full pipe.

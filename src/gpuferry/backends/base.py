@@ -69,6 +69,10 @@ class Backend(ABC):
     def gpus(self) -> list[Json]:
         """Each GPU, and who is on it now."""
 
+    def queue(self) -> list[Json]:
+        """Everyone's jobs that wait in ferry's own queue, the oldest first."""
+        return []
+
     def outlook(self, plan: Json) -> Json:
         """What the job would meet there now, by which a pool's hosts are compared."""
         raise FerryError("a cluster cannot be part of a pool", "--on with the cluster alone")

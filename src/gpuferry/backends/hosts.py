@@ -41,6 +41,10 @@ class HostBackend(Backend):
         overview: list[Json] = self.storage.call("gpus")
         return overview
 
+    def queue(self) -> list[Json]:
+        waiting: list[Json] = self.storage.call("queue")
+        return waiting
+
     def outlook(self, plan: Json) -> Json:
         outlook: Json = self.storage.call("outlook", plan=plan)
         return outlook

@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from datetime import datetime, timezone
 
 from gpuferry import backends
-from gpuferry.agent import files, records
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.records import Json
-from gpuferry.checks import errand, verdicts
+from gpuferry.checks import errand, history, verdicts
 from gpuferry.jobs.reporter import Reporter
-from gpuferry.plan import homes
 from gpuferry.plan.spec import Spec
 
 _POINTS = ("low", "median", "high")  # the quartiles
@@ -34,11 +32,9 @@ def measure(spec: Spec, reporter: Reporter, *, quick: bool, baseline: Json | Non
     result = _summarise(answer.items, answer.report["gpus"])
     now = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
     result = {"host": spec.target.address, "measured": now, "scale": scale, **result}
-    history = files.private_folder(homes.state_folder() / "bench")
-    earlier = [records.read(history / name) for name in files.names_in(history)]
-    ours = [run for run in earlier if run and run["host"] == result["host"]]
+    ours = [run for run in history.every(history.BENCH) if run["host"] == result["host"]]
     result["verdicts"] = verdicts.judge(result, ours, baseline)
-    records.write(history / f"{answer.report['id']}.json", result)
+    history.keep(history.BENCH, answer.report["id"], result)
     return result
 
 

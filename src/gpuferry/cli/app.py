@@ -14,6 +14,8 @@ _COMMANDS = (
     *(
         "clean",
         "gpus",
+        "top",
+        "ui",
         "reserve",
         "release",
         "reservations",

@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 
 from gpuferry.agent.records import Json
-from gpuferry.cli import views
 from gpuferry.cli.output import voice
-from gpuferry.jobs import survey
+from gpuferry.jobs import survey, views
 from gpuferry.plan.config import Target
-from gpuferry.plan.moments import format_moment
 
 
 def on_hosts(targets: Sequence[Target]) -> list[Json]:
@@ -18,16 +16,6 @@ def on_hosts(targets: Sequence[Target]) -> list[Json]:
 
 def as_json(reservation: Json) -> Json:
     return {**reservation, **{key: views.iso_time(reservation[key]) for key in ("from", "until")}}
-
-
-def gpu_ids(reservation: Json) -> str:
-    return ",".join(str(gpu["index"]) for gpu in reservation["gpus"]) or "?"
-
-
-def describe(reservation: Json) -> str:
-    window = f"from {format_moment(reservation['from'])} to {format_moment(reservation['until'])}"
-    note = f" ({reservation['note']})" if reservation["note"] else ""
-    return f"GPU {gpu_ids(reservation)} on {reservation['host']} {window}{note}"
 
 
 def warn_of_those_in_the_way(reservation: Json) -> None:

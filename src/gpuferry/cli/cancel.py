@@ -5,9 +5,9 @@ import click
 from gpuferry import backends
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.jobs import CANCEL, KILL
-from gpuferry.cli import parameters, views
+from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, voice
-from gpuferry.jobs import status
+from gpuferry.jobs import status, views
 
 
 @click.command()

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from gpuferry.agent.checkup import Finding
+from gpuferry.checks import history
 from gpuferry.checks.doctor import examine
 from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, print_table, voice
@@ -31,6 +32,7 @@ def doctor(as_json: bool, **given: Any) -> int:
             findings.append({"host": host, **finding._asdict()})
             if not as_json:
                 _print(finding)
+        history.keep_findings(host, [each for each in findings if each["host"] == host])
     if as_json:
         print_json(findings)
     return int(any(finding["status"] == "fail" for finding in findings))

@@ -19,7 +19,7 @@ def conclude(link: Link, job: KnownJob, options: Options, *, shows_table: bool) 
 
 def _rank(link: Link, job: KnownJob, options: Options, shows_table: bool) -> None:
     assert job.report
-    metric = ranking.metric_of(job.report, options.metric)
+    metric = trials.metric_of(job.report, options.metric)
     rows = trials.fetch(link, job.id, metric)
     if shows_table:
         ranking.print_trials(rows, metric)

@@ -7,6 +7,7 @@ from gpuferry.agent.records import Json
 from gpuferry.backends.base import Backend
 from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, print_table, voice
+from gpuferry.jobs import monitor, views
 from gpuferry.jobs.survey import survey
 from gpuferry.plan.config import Target, UserConfig
 from gpuferry.plan.spec import chosen_target
@@ -53,32 +54,13 @@ def _print_hosts(gpus: list[Json]) -> None:
 
 
 def _print_partitions(gpus: list[Json]) -> None:
-    states: dict[tuple[str, str], list[str]] = {}
-    for gpu in gpus:
-        for partition in gpu["partitions"]:
-            states.setdefault((partition, gpu["name"]), []).append(gpu["state"])
-    rows = [
-        [*kind, *map(str, (each.count("free"), len(each), each.count("broken")))]
-        for kind, each in sorted(states.items())
-    ]
+    columns = ("partition", "name", "free", "total", "broken")
+    rows = [[str(kind[column]) for column in columns] for kind in monitor.by_model(gpus)]
     if rows:
         print_table([["PARTITION", "MODEL", "FREE", "TOTAL", "DOWN"], *rows])
 
 
 def _row(gpu: Json) -> list[str]:
-    used, total = (
-        "?" if gpu[key] is None else f"{gpu[key] / 1024:.1f}"
-        for key in ("memory_used_mib", "memory_total_mib")
-    )
     load = "?" if gpu["load_percent"] is None else f"{gpu['load_percent']}%"
-    holder = [f"reserved by {gpu['reserved_by']}"] if gpu["reserved_by"] else []
-    note = gpu["fault"] or ", ".join([*gpu["users"], *holder])
-    return [
-        gpu["host"],
-        str(gpu["index"]),
-        gpu["name"],
-        f"{used}/{total} GiB",
-        load,
-        gpu["state"],
-        note,
-    ]
+    figures = (gpu["index"], gpu["name"], views.gpu_memory(gpu), load, gpu["state"])
+    return [gpu["host"], *map(str, figures), views.occupants(gpu)]

@@ -3,9 +3,9 @@
 import click
 
 from gpuferry.agent.records import Json
-from gpuferry.cli import parameters, views
+from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, print_table, voice
-from gpuferry.jobs import index, status
+from gpuferry.jobs import index, status, views
 from gpuferry.jobs.ending import run_time
 from gpuferry.plan.config import UserConfig
 

@@ -1,26 +1,21 @@
 """`ferry notebook`"""
 
-import html
 import signal
-import webbrowser
 from contextlib import ExitStack, suppress
 from typing import Any
 
 import click
 
 from gpuferry import backends
-from gpuferry.agent import files
 from gpuferry.agent.errors import FerryError, UsageError
 from gpuferry.agent.records import Json
-from gpuferry.cli import parameters
+from gpuferry.cli import browser, parameters
 from gpuferry.cli.attended import Detached
 from gpuferry.cli.output import voice
 from gpuferry.jobs import ending, fetching, ports, pull, sessions
 from gpuferry.jobs.reporter import WithoutBars
 from gpuferry.jobs.sessions import Session
-from gpuferry.plan import homes
 from gpuferry.plan.options import Options
-from gpuferry.runtime.services.listening import in_background
 
 _EDITS = ("*.ipynb", "*.py", "*.md", "*.toml", "*.yaml", "*.yml")
 _PAUSE_S = 5
@@ -53,7 +48,7 @@ def notebook(job: str | None, here: int | None, no_browser: bool, **given: Any) 
         )
         print(link, flush=True)
         if not no_browser:
-            _open_in_browser(link, session.job.id, stack)
+            browser.open_privately(link, stack)
         try:
             _keep_in_step(session, options)
         except Detached as leaving:
@@ -109,12 +104,3 @@ def _keep_in_step(session: Session, options: Options) -> None:
                 ending.describe_pull(
                     pull.Pulled(pulled.folder, set_aside=pulled.set_aside), session.job, voice
                 )
-
-
-def _open_in_browser(link: str, job_id: str, stack: ExitStack) -> None:
-    """By way of a private file, since anyone can read a command line."""
-    page = files.private_folder(homes.cache_folder()) / f"notebook-{job_id}.html"
-    page.touch(0o600)
-    page.write_text(f'<meta http-equiv="refresh" content="0;url={html.escape(link)}">')
-    stack.callback(page.unlink, missing_ok=True)
-    in_background(webbrowser.open, page.absolute().as_uri())

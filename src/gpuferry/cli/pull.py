@@ -8,7 +8,7 @@ from gpuferry import backends
 from gpuferry.agent.errors import FerryError
 from gpuferry.cli import parameters, ranking
 from gpuferry.cli.output import print_json, voice
-from gpuferry.jobs import fetching
+from gpuferry.jobs import fetching, trials
 from gpuferry.jobs.ending import describe_pull
 from gpuferry.jobs.trials import fetch
 
@@ -29,7 +29,7 @@ def pull(job: str, globs: tuple[str, ...], as_json: bool, **given: Any) -> None:
         backend.storage.on_trouble = voice.say
         pulled = fetching.fetch(backend.storage, found, voice, to=to, globs=globs)
         if found.is_sweep and found.report and pulled.folder.exists():
-            metric = ranking.metric_of(found.report, None)
+            metric = trials.metric_of(found.report, None)
             ranking.keep_beside_outputs(
                 fetch(backend.storage, found.id, metric), metric, pulled.folder
             )

@@ -5,24 +5,18 @@ from pathlib import Path
 
 from gpuferry.agent.errors import UsageError
 from gpuferry.agent.records import Json
-from gpuferry.cli import views
 from gpuferry.cli.output import print_table, voice
-from gpuferry.jobs import trials
+from gpuferry.jobs import trials, views
 from gpuferry.jobs.ending import run_time
 from gpuferry.jobs.trials import Metric
 from gpuferry.plan.textfiles import shown
-
-
-def metric_of(report: Json, typed: str | None) -> Metric | None:
-    text = typed or report.get("metric")
-    return Metric.parse(text) if text else None
 
 
 def print_trials(rows: Sequence[Json], metric: Metric | None) -> None:
     figures = [metric.name] if metric else []
     table = [["JOB", "STATE", "TIME", *rows[0]["parameters"], *figures]]
     for row in rows:
-        values = [_figure(row["metrics"], name) for name in figures]
+        values = [trials.figure(row["metrics"], name) for name in figures]
         state = views.state({**row, "stale": False})
         table.append([row["id"], state, run_time(row), *row["parameters"].values(), *values])
     print_table(table)
@@ -54,9 +48,3 @@ def export(rows: Sequence[Json], metric: Metric | None, path: Path) -> None:
         raise UsageError(f"--csv would overwrite {shown(path)}", "a name that ends in .csv")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(trials.as_csv(rows, metric))
-
-
-def _figure(metrics: Json, name: str) -> str:
-    if name not in metrics:
-        return "-"
-    return "nan" if metrics[name] is None else f"{metrics[name]:.6g}"

@@ -11,6 +11,7 @@ from gpuferry.agent.errors import FerryError, UsageError
 from gpuferry.agent.records import Json
 from gpuferry.cli import booked, parameters
 from gpuferry.cli.output import print_json, voice
+from gpuferry.jobs import reserving
 from gpuferry.plan import spec
 from gpuferry.plan.config import UserConfig
 
@@ -32,18 +33,18 @@ def release(ids: tuple[str, ...], everything: bool, as_json: bool, **given: Any)
     if not chosen and not everything:
         raise FerryError(f"you have no such reservation on {target.name}", "ferry reservations")
     if len(chosen) > 1 and not (ids or everything):
-        lines = "".join(f"\n    {each['id']}: {booked.describe(each)}" for each in chosen)
+        lines = "".join(f"\n    {each['id']}: {reserving.describe(each)}" for each in chosen)
         raise UsageError(f"that could be any of:{lines}", "one of these ids, or --all")
     for each in chosen if gpu_ids else ():
         if {gpu["index"] for gpu in each["gpus"]} - set(gpu_ids or ()):
             raise UsageError(
-                f"reservation {each['id']} is of {booked.describe(each)}, and goes only as a whole",
+                f"reservation {each['id']} is of {reserving.describe(each)}, and goes only as a whole",
                 f"ferry release {each['id']}, and reserve what you still need",
             )
     for each in chosen:
         with backends.connect(pool[each["host"]]) as backend:
             backend.storage.call("release", ids=[each["id"]])
-        voice.say(f"released {booked.describe(each)}")
+        voice.say(f"released {reserving.describe(each)}")
     if as_json:
         print_json(list(map(booked.as_json, chosen)))
 

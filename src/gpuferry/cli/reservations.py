@@ -4,6 +4,7 @@ import click
 
 from gpuferry.cli import booked, parameters
 from gpuferry.cli.output import print_json, print_table, voice
+from gpuferry.jobs import reserving
 from gpuferry.plan.config import UserConfig
 from gpuferry.plan.moments import format_moment
 from gpuferry.plan.spec import chosen_target
@@ -28,7 +29,7 @@ def reservations(on: str | None, as_json: bool, **_: bool) -> None:
                 [
                     each["id"],
                     each["host"],
-                    booked.gpu_ids(each),
+                    reserving.gpu_ids(each),
                     each["user"],
                     *window,
                     each["note"],

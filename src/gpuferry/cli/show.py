@@ -10,9 +10,9 @@ from gpuferry import backends
 from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob, UsageError
 from gpuferry.agent.quantities import count_of
 from gpuferry.agent.records import Json
-from gpuferry.cli import parameters, ranking, views
+from gpuferry.cli import parameters, ranking
 from gpuferry.cli.output import print_json, print_table, voice
-from gpuferry.jobs import diagnosis, status, trials
+from gpuferry.jobs import diagnosis, status, trials, usage, views
 from gpuferry.jobs.ending import run_time
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.trials import Metric
@@ -32,7 +32,7 @@ def show(job: str, as_json: bool, **given: Any) -> None:
         with suppress(FerryError), backends.connect(current.target) as backend:
             if explained := diagnosis.diagnose(backend.storage, current):
                 report = {**report, **explained._asdict()}
-    metric = ranking.metric_of(report, given["metric"])
+    metric = trials.metric_of(report, given["metric"])
     listed = _trials(current, metric) if current.is_sweep and not report["stale"] else []
     if listed and given["csv"]:
         ranking.export(listed, metric, Path(given["csv"]))
@@ -43,6 +43,9 @@ def show(job: str, as_json: bool, **given: Any) -> None:
         print_json({**views.as_json(current._replace(report=report)), **results})
         return
     _print(report)
+    if report.get("usage"):
+        print()
+        _print_usage(report)
     if report.get("tasks"):
         print()
         print_table([("TASK", "HOST", "STATE", "GPUS"), *map(views.task_row, report["tasks"])])
@@ -58,6 +61,17 @@ def _trials(sweep: KnownJob, metric: Metric | None) -> list[Json]:
     except (LinkLost, NoSuchJob) as error:
         voice.warn(error.message)
         return []
+
+
+def _print_usage(report: Json) -> None:
+    rows = [("", "PEAK", "MEAN", "OVER ITS RUN")]
+    for figure in usage.FIGURES:
+        if used := report["usage"][figure.key]:
+            line = usage.sparkline(used["course"], max(used["peak"], figure.least_top))
+            rows.append((figure.title, figure.text(used["peak"]), figure.text(used["mean"]), line))
+    print_table(rows)
+    for remark in usage.waste(report):
+        print(remark)
 
 
 def _print(report: Json) -> None:

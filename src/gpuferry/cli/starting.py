@@ -65,7 +65,7 @@ def _submit(submission: "Submission", spec: Spec, as_json: bool, offers: "Sequen
     if offers or not options.detach:
         voice.say(f"job {job.id} on {spec.target.name}")
     if as_json:
-        from gpuferry.cli import views
+        from gpuferry.jobs import views
 
         print_json(views.as_json(job))
     elif options.detach:

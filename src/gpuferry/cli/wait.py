@@ -5,10 +5,10 @@ from typing import Any
 import click
 
 from gpuferry import backends
-from gpuferry.cli import parameters, views
+from gpuferry.cli import parameters
 from gpuferry.cli.ending import conclude
 from gpuferry.cli.output import print_json, voice
-from gpuferry.jobs import index
+from gpuferry.jobs import index, views
 from gpuferry.jobs.follow import Follower
 
 

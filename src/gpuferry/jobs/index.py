@@ -84,7 +84,7 @@ def _target(record: Json) -> Target:
 
 def every() -> list[KnownJob]:
     """The newest first."""
-    names = files.names_in(homes.state_folder() / "jobs")
+    names = files.names_in(folder())
     jobs = filter(
         None, (load(name.removesuffix(".json")) for name in names if name.endswith(".json"))
     )
@@ -126,6 +126,10 @@ def _trial(sweep: KnownJob, number: int) -> KnownJob:
     return sweep._replace(id=f"{sweep.id}.{number}", report=None)
 
 
+def folder() -> Path:
+    return homes.state_folder() / "jobs"
+
+
 def pull_record(job_id: str) -> Path:
     return homes.state_folder() / "pulled" / _path(job_id).name
 
@@ -133,7 +137,7 @@ def pull_record(job_id: str) -> Path:
 def _path(job_id: str) -> Path:
     if not _is_id(job_id):
         raise FerryError(f"refused the malformed job id {job_id!r}")
-    return homes.state_folder() / "jobs" / f"{job_id}.json"
+    return folder() / f"{job_id}.json"
 
 
 def _is_id(text: str) -> bool:

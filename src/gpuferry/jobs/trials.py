@@ -37,6 +37,17 @@ class Metric(NamedTuple):
         return cls(text, bool(_LESS_IS_BETTER.search(text.lower())))
 
 
+def metric_of(report: Json, typed: str | None) -> Metric | None:
+    text = typed or report.get("metric")
+    return Metric.parse(text) if text else None
+
+
+def figure(metrics: Json, name: str) -> str:
+    if name not in metrics:
+        return "-"
+    return "nan" if metrics[name] is None else f"{metrics[name]:.6g}"
+
+
 def fetch(link: Link, sweep_id: str, metric: Metric | None = None) -> list[Json]:
     """With a metric, the best first: those that succeeded, and then those with any value."""
     trials: list[Json] = link.call("trials", job=sweep_id, with_metrics=metric is not None)

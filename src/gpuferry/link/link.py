@@ -34,6 +34,7 @@ class Link:
     def __init__(self, transport: Transport, root: str) -> None:
         self.name = transport.name
         self.on_trouble: Callable[[str], None] = lambda _: None
+        self.patience_s: float = PATIENCE_S  # of a call, when the link fails
         self._transport = transport
         self._root = root
         key = files.digest_of(os.fsencode(f"{transport.name}\0{root}"))[:24]
@@ -77,7 +78,7 @@ class Link:
             with self.open(operation, **arguments) as channel:
                 return channel.result()
 
-        return self.persist(once)
+        return self.persist(once, self.patience_s)
 
     def persist(
         self,

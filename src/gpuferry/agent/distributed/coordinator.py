@@ -28,6 +28,7 @@ from gpuferry.agent.jobs import CANCEL, INTERRUPT, KILL, Job, Outcome
 from gpuferry.agent.naming import host_name
 from gpuferry.agent.quantities import count_of
 from gpuferry.agent.root import Root
+from gpuferry.agent.sampling import Sampler
 from gpuferry.agent.wakeup import Wakeup
 from gpuferry.agent.watch import GRACE_S, WINDING_DOWN_S, out_of_time
 
@@ -155,6 +156,7 @@ class _Coordinator:
 
     def _supervise(self) -> Outcome:
         ensemble, chief = self._ensemble, self._ensemble.seats[0]
+        sampler = Sampler(self._job.task)
         while True:
             for member in ensemble.nodes:
                 if member.is_lost:
@@ -170,6 +172,7 @@ class _Coordinator:
             if time.monotonic() > self._deadline:
                 return out_of_time(self._job)
             self._admit_workers()
+            sampler.take_if_due(ensemble.sample)
             self._pause(_TICK_S)
 
     def _failed(self) -> list[Seat]:

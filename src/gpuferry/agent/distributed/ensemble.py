@@ -13,6 +13,7 @@ from gpuferry.agent.distributed.wiring import Cluster, Wiring
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.jobs import KILL, Job, State
 from gpuferry.agent.records import Json
+from gpuferry.agent.samples import Sample
 from gpuferry.agent.tree import Tree
 
 _MOST_NAMED = 16
@@ -61,6 +62,10 @@ class Ensemble:
         state = records.from_json(State, self.report(seat))
         is_gone = self.member(seat).is_lost or seat not in self._runs
         return State("lost") if state.is_active and is_gone else state
+
+    def sample(self) -> Sample:
+        running = (self.report(seat) for seat in self.seats if self.state(seat).is_active)
+        return Sample.of_all([Sample(*report.get("sample", ())) for report in running])
 
     def gpus(self, seat: Seat) -> list[Json]:
         return gpus_of(seat, self._shape, **self._leases.get(seat.node, _NO_GPUS))

@@ -18,6 +18,7 @@ from gpuferry.agent.launcher import Starter
 from gpuferry.agent.naming import host_name
 from gpuferry.agent.processes import Process
 from gpuferry.agent.records import Json
+from gpuferry.agent.samples import Sample, Series
 
 _UNSUPERVISED_S = 30
 _DYING_S = 30  # a process can be stuck in the driver
@@ -35,6 +36,7 @@ class Tasks:
         self._by_name = {task.task.path.name: task for task in tasks_of(node)}
         self._supervised_at: dict[str, float] = {}
         self._processor_s: dict[str, float] = {}
+        self._samples: dict[str, Sample] = {}
 
     def __getitem__(self, name: str) -> Job:
         return self._by_name[name]
@@ -90,6 +92,7 @@ class Tasks:
         for name, task in self.active().items():
             processes, now = task.task.last_attempt().processes(), time.monotonic()
             self._processor_s[name] = sum(process.processor_s for process in processes)
+            self._samples[name] = Series(task.task).latest
             found |= processes
             if task.task.supervisor.is_held():
                 self._supervised_at[name] = now
@@ -111,6 +114,7 @@ class Tasks:
             **state._replace(ended=exited or state.ended)._asdict(),
             "run": attempt.number,
             "processor_s": self._processor_s.get(name, 0),
+            "sample": self._samples.get(name, ()),
         }
 
 

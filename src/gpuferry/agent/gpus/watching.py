@@ -16,6 +16,7 @@ _READINGS_THAT_COUNT = 2
 
 class GpuWatch:
     def __init__(self, leased: Sequence[str]) -> None:
+        self.latest: list[Gpu] = []  # the leased ones, as they were last read
         self._leased = leased
         self._reading: Reading | None = None
         self._interval_s = _FIRST_INTERVAL_S
@@ -42,10 +43,10 @@ class GpuWatch:
         others = [gpu for gpu in report.gpus if gpu.uuid not in self._leased]
         if not {gpu.uuid for gpu in report.gpus if gpu.name != UNLISTED_MIG} >= set(self._leased):
             others = []  # work on an instance that was never listed shows under its GPU
-        ours = [gpu for gpu in report.gpus if gpu.uuid in self._leased]
+        ours = self.latest = [gpu for gpu in report.gpus if gpu.uuid in self._leased]
         self._readings += any(gpu.memory_used_mib is not None for gpu in ours)
         self._was_busy |= any(gpu.is_busy or gpu.load_percent for gpu in ours)
-        self._needed = bool(others or report.fault or (ours and not self._was_busy))
+        self._needed = bool(others or report.fault or ours)
         return next((gpu for gpu in others if any(pid in pids for pid in gpu.computing_pids)), None)
 
     def close(self) -> None:

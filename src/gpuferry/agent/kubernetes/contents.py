@@ -15,7 +15,7 @@ from gpuferry.agent.root import Root
 from gpuferry.agent.tree import Entry, Tree
 
 _OF_A_JOB = ("endpoint.json", "progress.json", "partitions.json")
-_OF_A_TASK = ("environment.json", "borrowed.json", "state.json")
+_OF_A_TASK = ("environment.json", "borrowed.json", "usage.json", "state.json")
 _LOG = re.compile(r"jobs/[^/]+/\d+/[^/]+/attempts/\d+/([^/]+\.)?(stdout|stderr|notes)")
 _OF_ONE_POD = ("/endpoint.json", "/environment.json", "stdout", "stderr")
 

@@ -99,6 +99,22 @@ def overview() -> list[Json]:
     return rows
 
 
+def queue() -> list[Json]:
+    rows: list[Json] = [
+        {
+            "user": user_name(waiter.uid),
+            "mine": waiter.uid == os.geteuid(),
+            "job": entries.printable(want.job),
+            "gpus": want.number,
+            "trials": want.copies,
+            "since": want.ticket,
+        }
+        for waiter in Ledger().board().waiters
+        for want in waiter.wants
+    ]
+    return sorted(rows, key=lambda row: row["since"])
+
+
 def others_on(gpu: Gpu, board: Board, uid: int) -> bool:
     """Whether anyone but `uid` is using it."""
     holders = {holding.uid for holding in board.holdings if holding.covers(gpu.uuid)}

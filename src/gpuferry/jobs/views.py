@@ -5,6 +5,7 @@ import time
 from datetime import datetime, timezone
 
 from gpuferry.agent.records import Json
+from gpuferry.jobs import usage
 from gpuferry.jobs.index import KnownJob
 
 # The keys of `--json`. Users' scripts depend on them: add, but never rename or remove.
@@ -12,7 +13,7 @@ _KEYS = (
     *("id", "name", "state", "exit_code", "target", "hosts", "gpus", "command"),
     *("submitted", "started", "ended", "attempt", "reason", "stale", "folder"),
     *("python", "packages", "conda_packages", "modules", "slurm_job", "expected_start"),
-    *("place", "trials", "parameters"),
+    *("place", "trials", "parameters", "usage"),
 )
 _TRIAL_KEYS = ("id", "state", "exit_code", "reason", "parameters", "metrics")
 _TASK_KEYS = ("role", "index", "host", "state", "exit_code", "gpus")
@@ -23,6 +24,7 @@ def as_json(job: KnownJob) -> Json:
     report = job.report or {}
     view = {key: report.get(key) for key in _KEYS}
     view["tasks"] = report.get("tasks") and [{k: t[k] for k in _TASK_KEYS} for t in report["tasks"]]
+    view["waste"] = usage.waste(report) if report else []
     return {**view, **{key: iso_time(view[key]) for key in _TIMES}}
 
 
@@ -38,6 +40,24 @@ def task_row(task: Json) -> list[str]:
 
 def gpu(taken: Json) -> str:
     return f"{taken['host']}:{taken['index']}" if "host" in taken else str(taken["index"])
+
+
+def gpu_memory(gpu: Json) -> str:
+    used, total = (
+        "?" if gpu[key] is None else f"{gpu[key] / 1024:.1f}"
+        for key in ("memory_used_mib", "memory_total_mib")
+    )
+    return f"{used}/{total} GiB"
+
+
+def occupants(gpu: Json) -> str:
+    holder = [f"reserved by {gpu['reserved_by']}"] if gpu["reserved_by"] else []
+    return str(gpu["fault"] or ", ".join([*gpu["users"], *holder]))
+
+
+def wanted(waiting: Json) -> str:
+    """Of a row of a host's queue."""
+    return str(waiting["gpus"]) + (f" x {waiting['trials']}" if waiting["trials"] > 1 else "")
 
 
 def iso_time(moment: float | None) -> str | None:

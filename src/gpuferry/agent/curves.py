@@ -1,0 +1,102 @@
+"""A job's learning curves, from its Keras CSV logs and its TensorBoard scalars."""
+
+from __future__ import annotations
+
+import csv
+import math
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Iterator
+
+from gpuferry.agent import event_files, metrics, outputs, tree
+from gpuferry.agent.jobs import Job
+from gpuferry.agent.records import Json
+from gpuferry.agent.store import Store
+
+MOST_POINTS = 400
+_MOST_CURVES = 60
+_MOST_FILES = 200
+_READING_S = 1  # for each call; a long file is finished in later ones
+
+
+class _Points:
+    """An even choice among however many, and always the last."""
+
+    def __init__(self) -> None:
+        self._kept: list[tuple[float, float | None]] = []
+        self._last: tuple[float, float | None] = (0, None)
+        self._count, self._stride = 0, 1
+
+    def add(self, step: float, value: float | None) -> None:
+        while self._kept and self._kept[-1][0] >= step:  # it went on from an earlier checkpoint
+            self._kept.pop()
+        self._last = step, value if value is not None and math.isfinite(value) else None
+        if self._count % self._stride == 0:
+            self._kept.append(self._last)
+        self._count += 1
+        if len(self._kept) >= MOST_POINTS:
+            self._kept, self._stride = self._kept[::2], self._stride * 2
+
+    def listed(self) -> list[tuple[float, float | None]]:
+        return self._kept + [self._last] * (self._kept[-1:] != [self._last])
+
+
+class _Run:
+    """A folder of event files, which is read on from where the last call left it."""
+
+    def __init__(self) -> None:
+        self.curves: dict[str, _Points] = {}
+        self._offsets: dict[Path, int] = {}
+
+    def catch_up(self, paths: list[Path], deadline: float) -> None:
+        for path in sorted(paths):  # their names have the time at which each was begun
+            with suppress(OSError), open(path, "rb") as file:
+                file.seek(self._offsets.get(path, 0))
+                for record in event_files.records_in(file):
+                    self._offsets[path] = file.tell()
+                    for tag, step, value in event_files.scalars_in(record):
+                        if tag in self.curves or len(self.curves) < _MOST_CURVES:
+                            self.curves.setdefault(tag, _Points()).add(step, value)
+                    if time.monotonic() > deadline:
+                        return
+
+
+_runs: dict[Path, _Run] = {}
+_reading = threading.Lock()
+
+
+def read(job: Job) -> list[Json]:
+    """Each has a `name`, the `run` that it is of, its `axis`, and `points`."""
+    work, found = job.task.work, outputs.find(job, Store(job.root))
+    written = {path: entry for path, entry in found.items() if entry.kind == tree.FILE}
+    logs = [path for path, entry in written.items() if metrics.may_be_log(path, entry.size)]
+    curves = [curve for path in logs[:_MOST_FILES] for curve in _of_log(work, path)]
+    folders: dict[Path, list[Path]] = {}
+    for path in [path for path in written if ".tfevents." in path][:_MOST_FILES]:
+        folders.setdefault((work / path).parent, []).append(work / path)
+    with _reading:
+        deadline = time.monotonic() + _READING_S
+        for folder, paths in folders.items():
+            run, name = _runs.setdefault(folder, _Run()), str(folder.relative_to(work))
+            run.catch_up(paths, deadline)
+            curves += [_curve(tag, name, "step", points) for tag, points in run.curves.items()]
+    return curves[:_MOST_CURVES]
+
+
+def _of_log(work: Path, path: str) -> Iterator[Json]:
+    columns: dict[str, _Points] = {}
+    with suppress(OSError, csv.Error):
+        for row in metrics.rows_of_log(work / path):
+            if (epoch := row.pop("epoch", None)) is not None:
+                for name, value in row.items():
+                    columns.setdefault(name, _Points()).add(epoch, value)
+    for name, points in columns.items():
+        is_validation = name.startswith("val_")
+        run = f"{path}, {'validation' if is_validation else 'training'}"
+        yield _curve(name[4:] if is_validation else name, run, "epoch", points)
+
+
+def _curve(name: str, run: str, axis: str, points: _Points) -> Json:
+    return {"name": name, "run": run, "axis": axis, "points": points.listed()}

@@ -1,0 +1,49 @@
+"""Measuring a running attempt, every few seconds."""
+
+from __future__ import annotations
+
+import time
+from typing import Callable, Collection, Sequence
+
+from gpuferry.agent.gpus.model import Gpu
+from gpuferry.agent.jobs import Task
+from gpuferry.agent.processes import Process
+from gpuferry.agent.samples import Sample, Series
+
+_FIRST_AFTER_S = 1
+_LONGEST_INTERVAL_S = 10
+
+
+class Sampler:
+    def __init__(self, task: Task) -> None:
+        self._series = Series(task)
+        self._taken_at = time.monotonic()
+        self._due = self._taken_at + _FIRST_AFTER_S
+
+    def take_if_due(self, measure: Callable[[], Sample]) -> None:
+        if (now := time.monotonic()) >= self._due:
+            self._series.add(measure(), now - self._taken_at)
+            self._taken_at = now
+            self._due = now + min(self._series.step_s, _LONGEST_INTERVAL_S)
+
+
+class Meter:
+    """For the processes of one machine. `since` is when they began, by the monotonic clock."""
+
+    def __init__(self, since: float) -> None:
+        self._read_at, self._processor_s = since, 0.0
+
+    def read(self, processes: Collection[Process], gpus: Sequence[Gpu]) -> Sample:
+        now, used_s = time.monotonic(), sum(process.processor_s for process in processes)
+        share = max(used_s - self._processor_s, 0) / (now - self._read_at)
+        self._read_at, self._processor_s = now, used_s
+        pids = {process.pid for process in processes}
+        own = Sample(cpu_percent=100 * share, ram_mib=sum(p.resident_mib for p in processes))
+        return Sample.of_all([own, *(_of_gpu(gpu, pids) for gpu in gpus)])
+
+
+def _of_gpu(gpu: Gpu, pids: Collection[int]) -> Sample:
+    """In a container the driver names no process of ours, and the card's memory has to do."""
+    own_mib = sum(process.memory_mib or 0 for process in gpu.processes if process.pid in pids)
+    busy = None if gpu.load_percent is None else int(gpu.load_percent > 0)
+    return Sample(gpu.load_percent, own_mib or gpu.memory_used_mib, busy_gpus=busy)

@@ -1,0 +1,32 @@
+"""`ferry ui`"""
+
+from contextlib import ExitStack, suppress
+
+import click
+
+from gpuferry.agent.errors import FerryError
+from gpuferry.cli import browser, parameters
+from gpuferry.cli.output import voice
+from gpuferry.jobs.monitor import Monitor
+
+
+@click.command()
+@click.option("--port", type=click.IntRange(1, 65535), help="On loopback. [default: any free one]")
+@click.option("--no-browser", is_flag=True, help="Only print the link.")
+@parameters.run_options("on", "quiet", "verbose")
+def ui(on: str | None, port: int | None, no_browser: bool, **_: bool) -> None:
+    """Show your GPUs, jobs and reservations on a local web page.
+
+    Its link is the first line. Whoever has that link can act as you, until Ctrl-C.
+    """
+    try:
+        from gpuferry.web.server import Server
+    except ModuleNotFoundError as missing:
+        raise FerryError(f"the page needs {missing.name}", "pip install 'gpuferry[ui]'") from None
+    with ExitStack() as stack, suppress(KeyboardInterrupt):
+        server = Server(stack.enter_context(Monitor(on)), port)
+        print(server.link, flush=True)
+        voice.say("Ctrl-C ends the page; jobs go on")
+        if not no_browser:
+            browser.open_privately(server.link, stack)
+        server.serve()

@@ -1,0 +1,71 @@
+"""Booking GPUs on one host, and words for bookings."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from gpuferry.agent import records
+from gpuferry.agent.errors import FerryError, UsageError
+from gpuferry.agent.gpus.model import GpuRequest
+from gpuferry.agent.records import Json
+from gpuferry.backends.base import Backend
+from gpuferry.jobs import orders
+from gpuferry.plan import gpus, spec
+from gpuferry.plan.config import Target
+from gpuferry.plan.moments import as_typed, format_moment, parse_moment
+from gpuferry.plan.options import Options
+from gpuferry.plan.units import parse_duration
+
+
+class Wish(NamedTuple):
+    options: Options
+    at: str | None
+    length_s: float
+    note: str
+
+    @classmethod
+    def read(cls, options: Options, at: str | None, length: str, note: str) -> "Wish":
+        length_s = parse_duration(length, likely_units=("minutes", "hours"))
+        spec.check_gpus(options)
+        if not length_s or options.gpus == (None, 0):
+            raise UsageError("that would reserve nothing")
+        if not (options.gpus or options.gpu_ids):
+            options = options._replace(gpus=(None, 1))
+        return cls(options, at, length_s, note)
+
+    def request_on(self, backend: Backend, target: Target) -> GpuRequest:
+        """Raises if that host could never grant it."""
+        backend.reservations()  # which a scheduler refuses
+        return gpus.choose(self.options, target, backend.facts())
+
+    def submit(self, backend: Backend, request: GpuRequest) -> Json:
+        """The answer has the reservation under `made`, or else is a refusal."""
+        start = parse_moment(self.at, backend.storage.call("now")) if self.at else None
+        wish = {"name": orders.new_id(), "request": records.to_json(request), "note": self.note}
+        answer: Json = backend.storage.call("reserve", start=start, length_s=self.length_s, **wish)
+        return answer
+
+
+def refusal(by_host: Mapping[str, Json]) -> FerryError:
+    lines = "".join(
+        f"\n    {rival['user']} has {describe({**rival, 'host': host})}"
+        for host, answer in by_host.items()
+        for rival in answer["rivals"]
+    )
+    slots = [(answer["next_slot"], host) for host, answer in by_host.items() if answer["next_slot"]]
+    if not slots:
+        return FerryError(f"that time is taken:{lines}", "a shorter --for, or other GPUs")
+    slot, host = min(slots)
+    return FerryError(
+        f"that time is taken:{lines}",
+        f"--at {as_typed(slot)}; the next free slot is {format_moment(slot)}, on {host}",
+    )
+
+
+def gpu_ids(reservation: Json) -> str:
+    return ",".join(str(gpu["index"]) for gpu in reservation["gpus"]) or "?"
+
+
+def describe(reservation: Json) -> str:
+    window = f"from {format_moment(reservation['from'])} to {format_moment(reservation['until'])}"
+    note = f" ({reservation['note']})" if reservation["note"] else ""
+    return f"GPU {gpu_ids(reservation)} on {reservation['host']} {window}{note}"

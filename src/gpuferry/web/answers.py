@@ -1,0 +1,80 @@
+"""What every page has in common: its templates, its monitor, and how it fails."""
+
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+import jinja2
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, JSONResponse, Response
+
+from gpuferry.agent import quantities
+from gpuferry.agent.errors import FerryError, NoSuchJob, UsageError
+from gpuferry.agent.records import Json
+from gpuferry.jobs import ending, index, monitor, usage, views
+from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.monitor import Monitor
+from gpuferry.link.link import Link
+
+_templates = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.globals.update(views=views, usage=usage, by_model=monitor.by_model)
+_templates.filters.update(
+    size=quantities.format_size,
+    count_of=quantities.count_of,
+    run_time=ending.run_time,
+    ago=lambda moment: quantities.format_duration(max(time.time() - moment, 0)),
+)
+
+
+def html(request: Request, template: str, status: int = 200, /, **context: object) -> Response:
+    text = _templates.get_template(template).render(
+        base=request.app.state.base, is_part="part" in request.query_params, **context
+    )
+    # A file's name need not be UTF-8.
+    return HTMLResponse(text.encode(errors="replace"), status)
+
+
+def action(act: Callable[[Request, Json], Json]) -> Callable[[Request], Awaitable[Response]]:
+    """`act` is given the form's fields, and returns a `message` or where to `go`."""
+
+    async def endpoint(request: Request) -> Response:
+        try:
+            fields = {name: str(value).strip() for name, value in (await request.json()).items()}
+        except (ValueError, AttributeError):
+            raise UsageError("the request is not a form of this page") from None
+        return JSONResponse(await run_in_threadpool(act, request, fields))
+
+    return endpoint
+
+
+def failure(request: Request, error: Exception) -> Response:
+    if not isinstance(error, FerryError):
+        error = NoSuchJob("there is no such page")
+    status = 404 if isinstance(error, NoSuchJob) else 400 if isinstance(error, UsageError) else 503
+    if request.method == "POST" or "application/json" in request.headers.get("accept", ""):
+        return JSONResponse({"error": error.message, "hint": error.hint}, status)
+    return html(request, "failure.html", status, error=error)
+
+
+def monitor_of(request: Request) -> Monitor:
+    found: Monitor = request.app.state.monitor
+    return found
+
+
+def job_of(request: Request) -> KnownJob:
+    """By its id alone. Of a trial, only the host has a report."""
+    job_id = request.path_params["job"]
+    if not (whole := index.load(job_id.partition(".")[0])) or not whole.report:
+        raise NoSuchJob(f"there is no job {job_id} here; it may have been cleaned")
+    return monitor_of(request).marked(index.find(job_id, [whole]))
+
+
+def link_to(request: Request, job: KnownJob) -> Link:
+    return monitor_of(request).backend(job.target).storage

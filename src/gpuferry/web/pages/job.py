@@ -1,0 +1,131 @@
+"""One job or sweep. Its page comes from the index at once; each part asks the host for itself."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import BaseRoute, Route
+
+from gpuferry.agent.errors import FerryError, NoSuchJob
+from gpuferry.agent.jobs import CANCEL
+from gpuferry.agent.quantities import format_duration
+from gpuferry.agent.records import Json
+from gpuferry.jobs import launching, orders, trials, usage
+from gpuferry.jobs.voice import Voice
+from gpuferry.web import answers, charts
+from gpuferry.web.charts import Chart, Line
+
+_MOST_CHARTS = 12
+_MOST_OVERLAID = 24
+_MOST_TRIALS_LISTED = 500
+
+
+def page(request: Request) -> Response:
+    job = answers.job_of(request)
+    if not job.report:
+        if not (reports := answers.monitor_of(request).backend(job.target).status([job.id])):
+            raise NoSuchJob(f"{job.target.name} no longer has job {job.id}")
+        job = job._replace(report=reports[0])
+    return answers.html(request, "job.html", job=job, report=job.report)
+
+
+def log(request: Request) -> Response:
+    job, asked = answers.job_of(request), request.query_params
+    numbers = {name: int(value) for name, value in asked.items() if value.isdecimal()}
+    place = {"attempt": numbers.pop("attempt", 0), "offsets": numbers}
+    return JSONResponse(answers.link_to(request, job).call("peek", job=job.id, **place))
+
+
+def resources(request: Request) -> Response:
+    job = answers.job_of(request)
+    used = answers.link_to(request, job).call("usage", job=job.id) or {}
+    drawn = [_resource_chart(figure, used) for figure in usage.FIGURES if used.get(figure.key)]
+    empty = "Samples begin a second after the job does."
+    return answers.html(request, "charts.html", charts=drawn, empty=empty)
+
+
+def curves(request: Request) -> Response:
+    job = answers.job_of(request)
+    by_name: dict[tuple[str, str], list[Line]] = {}
+    for curve in answers.link_to(request, job).call("curves", job=job.id):
+        lines = by_name.setdefault((curve["name"], curve["axis"]), [])
+        lines.append(Line(curve["run"], curve["points"], len(lines)))
+    empty = "None yet. They come from Keras's CSVLogger, or from TensorBoard scalars."
+    return answers.html(request, "charts.html", charts=_curve_charts(by_name), empty=empty)
+
+
+def ranking(request: Request) -> Response:
+    sweep = answers.job_of(request)
+    link, typed = answers.link_to(request, sweep), request.query_params.get("metric")
+    metric = trials.metric_of(sweep.report or {}, typed) or trials.Metric.parse("val_loss")
+    rows = trials.fetch(link, sweep.id, metric)
+    by_name: dict[tuple[str, str], list[Line]] = {}
+    begun = [row for row in rows if row["started"]][:_MOST_OVERLAID]
+    for rank, row in enumerate(begun):
+        label = " ".join(f"{name}={value}" for name, value in row["parameters"].items())
+        for curve in link.call("curves", job=row["id"]):
+            title = f"{curve['name']} ({curve['run']})"
+            by_name.setdefault((title, curve["axis"]), []).append(
+                Line(label, curve["points"], rank)
+            )
+    return answers.html(
+        request,
+        "trials.html",
+        rows=rows[:_MOST_TRIALS_LISTED],
+        total=len(rows),
+        metric=metric,
+        figure=trials.figure,
+        names=sorted({name for row in rows for name in row["metrics"]}),
+        colours={row["id"]: rank for rank, row in enumerate(begun[: charts.COLOURS])},
+        charts=_curve_charts(by_name),
+    )
+
+
+def cancel(request: Request, _: Json) -> Json:
+    job, monitor = answers.job_of(request), answers.monitor_of(request)
+    monitor.backend(job.target).cancel(job.id, CANCEL)
+    monitor.refresh(job.target)
+    return {"message": f"Job {job.id} has been told to stop. Its outputs stay."}
+
+
+def rerun(request: Request, _: Json) -> Json:
+    job, voice = answers.job_of(request), Voice(quiet=True)
+    answers.link_to(request, job)  # which fails at once, if the host is out of reach
+    with ExitStack() as links:
+        earlier = orders.recall(job, None, links, resume=False)
+        spec = orders.what_is_left(orders.spec_again(earlier, {}, voice), earlier, False)
+        if spec is None:
+            raise FerryError(f"nothing of job {job.id} is left to run again")
+        with launching.prepared(spec, earlier, voice) as (submission, _offers):
+            return {"go": f"/jobs/{submission.submit().id}"}
+
+
+def _resource_chart(figure: usage.Figure, used: Json) -> Chart:
+    course, caption = used[figure.key]["course"], "peak {}, mean {}"
+    step_s = used["seconds"] / max(len(course) - 1, 1)
+    points = [(n * step_s, value and value * figure.scale) for n, value in enumerate(course)]
+    return charts.chart(
+        f"{figure.title}, {figure.unit}",
+        caption.format(*(figure.text(used[figure.key][key]) for key in ("peak", "mean"))),
+        [Line("", points)],
+        least_top=figure.least_top,
+        x_label=format_duration,
+    )
+
+
+def _curve_charts(by_name: dict[tuple[str, str], list[Line]]) -> Sequence[Chart]:
+    """Losses first."""
+    names = sorted(by_name, key=lambda key: "loss" not in key[0].rpartition("/")[2])[:_MOST_CHARTS]
+    return [charts.chart(name, f"by {axis}", by_name[name, axis]) for name, axis in names]
+
+
+ROUTES: list[BaseRoute] = [
+    Route("/jobs/{job}", page),
+    Route("/jobs/{job}/log", log),
+    Route("/jobs/{job}/resources", resources),
+    Route("/jobs/{job}/curves", curves),
+    Route("/jobs/{job}/ranking", ranking),
+    Route("/jobs/{job}/cancel", answers.action(cancel), methods=["POST"]),
+    Route("/jobs/{job}/rerun", answers.action(rerun), methods=["POST"]),
+]

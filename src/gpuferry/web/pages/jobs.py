@@ -1,0 +1,50 @@
+"""The list of jobs."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route
+
+from gpuferry.agent.jobs import ACTIVE_STATES
+from gpuferry.agent.records import Json
+from gpuferry.agent.sweeps import FAILED_STATES
+from gpuferry.web import answers
+
+_PAGE = 50
+_STATES = {
+    "active": ACTIVE_STATES,
+    "succeeded": ("succeeded",),
+    "failed": FAILED_STATES,
+    "cancelled": ("cancelled",),
+}
+
+
+def listing(request: Request) -> Response:
+    monitor, asked = answers.monitor_of(request), request.query_params
+    text, state, number = asked.get("q", ""), asked.get("state", ""), asked.get("page", "")
+    page = max(int(number), 1) if number.isdecimal() and len(number) < 9 else 1
+    is_narrowed = bool(text.strip() or state in _STATES)
+    jobs = monitor.jobs(all_of_them=is_narrowed or page > 1)
+    reports = [job.report for job in jobs if job.report]
+    if is_narrowed:
+        reports = [r for r in reports if _matches(r, text.lower().split(), _STATES.get(state))]
+    return answers.html(
+        request,
+        "jobs.html",
+        reports=reports[(page - 1) * _PAGE : page * _PAGE],
+        total=len(reports) if is_narrowed else max(monitor.count_of_jobs, len(reports)),
+        first=(page - 1) * _PAGE,
+        page=page,
+        text=text,
+        state=state,
+        states=_STATES,
+        is_narrowed=is_narrowed,
+    )
+
+
+def _matches(report: Json, words: list[str], states: tuple[str, ...] | None) -> bool:
+    fields = (report["id"], report["name"] or "", report["target"], report["state"])
+    text = " ".join([*fields, *report["command"]]).lower()
+    return (states is None or report["state"] in states) and all(word in text for word in words)
+
+
+ROUTES: list[BaseRoute] = [Route("/jobs", listing)]

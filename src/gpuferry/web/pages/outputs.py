@@ -1,0 +1,79 @@
+"""A job's output files. Each is a picture, plain text or a download, and none can run."""
+
+import os
+from collections.abc import Iterator
+from itertools import chain
+from urllib.parse import quote, unquote_to_bytes
+
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import BaseRoute, Route
+
+from gpuferry.agent import files, tree
+from gpuferry.agent.errors import NoSuchJob
+from gpuferry.link.link import Link
+from gpuferry.web import answers
+
+_PICTURES = {
+    ".png": "image/png",
+    ".jpg": "image/jpeg",
+    ".jpeg": "image/jpeg",
+    ".gif": "image/gif",
+    ".webp": "image/webp",
+    ".svg": "image/svg+xml",
+}
+_TEXTS = (".txt", ".log", ".csv", ".tsv", ".json", ".jsonl", ".yaml", ".md", ".html", ".py")
+_SANDBOX = "sandbox; default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+_MOST_LISTED, _MOST_PREVIEWS, _PREVIEW_BYTES = 200, 12, 5 * 10**6
+
+
+def listing(request: Request) -> Response:
+    job = answers.job_of(request)
+    found = tree.from_json(answers.link_to(request, job).call("outputs", job=job.id)["entries"])
+    rows = [
+        {
+            "path": path,
+            "size": entry.size,
+            # With its time, so that a picture is loaded again when it has changed.
+            "address": f"{quote(os.fsencode(path), safe='')}&v={entry.mtime_ns}",
+            "is_picture": _suffix(path) in _PICTURES and entry.size <= _PREVIEW_BYTES,
+        }
+        for path, entry in sorted(found.items(), key=lambda item: (item[0].count("/"), item[0]))
+        if entry.kind == tree.FILE
+    ]
+    pictures = [row for row in rows if row["is_picture"]][:_MOST_PREVIEWS]
+    context = {"rows": rows[:_MOST_LISTED], "total": len(rows), "pictures": pictures}
+    return answers.html(request, "outputs.html", job=job, **context)
+
+
+def file(request: Request) -> Response:
+    job, asked = answers.job_of(request), request.scope["query_string"].partition(b"&")[0]
+    path = os.fsdecode(unquote_to_bytes(asked.removeprefix(b"path=")))
+    chunks = _content(answers.link_to(request, job), job.id, tree.check_path(path))
+    first = next(chunks, b"")  # before the answer begins, since it may be a refusal
+    kind = _PICTURES.get(_suffix(path), "text/plain" if _suffix(path) in _TEXTS else None)
+    name = quote(os.fsencode(os.path.basename(path)), safe="")
+    headers = {
+        "Content-Security-Policy": _SANDBOX,
+        "Content-Disposition": f"{'inline' if kind else 'attachment'}; filename*=UTF-8''{name}",
+    }
+    return StreamingResponse(
+        chain([first], chunks), 200, headers, kind or "application/octet-stream"
+    )
+
+
+def _content(link: Link, job_id: str, path: str) -> Iterator[bytes]:
+    wanted = [{"path": path, "offset": 0, "prefix_digest": files.digest_of(b"")}]
+    with link.open("download", job=job_id, wanted=wanted) as channel:
+        for item in channel:
+            if isinstance(item, bytes):
+                yield item
+            elif "problem" in item:
+                raise NoSuchJob(f"cannot read {path}: {item['problem']}")
+
+
+def _suffix(path: str) -> str:
+    return os.path.splitext(path)[1].lower()
+
+
+ROUTES: list[BaseRoute] = [Route("/jobs/{job}/outputs", listing), Route("/jobs/{job}/file", file)]
