@@ -16,6 +16,7 @@ class StandInGpu:
     name: str = "NVIDIA A100-PCIE-40GB"
     total_mib: int = 40960
     used_mib: int = 4
+    load_percent: int | None = None
     lost: bool = False
     capability: str = "8.0"
     instances: list = field(default_factory=list)  # of StandInGpu, in MIG mode
@@ -98,6 +99,7 @@ def _gpu_as_xml(gpu):
     )
     return (
         f"<gpu><product_name>{gpu.name}</product_name><uuid>{gpu.uuid}</uuid>{_memory_as_xml(gpu)}"
+        f"<utilization><gpu_util>{gpu.load_percent} %</gpu_util></utilization>"
         f"<mig_mode><current_mig>{'Enabled' if instances else 'N/A'}</current_mig></mig_mode>"
         f"<mig_devices>{instances}</mig_devices><processes>{processes}</processes></gpu>"
     )

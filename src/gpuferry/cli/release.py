@@ -38,7 +38,8 @@ def release(ids: tuple[str, ...], everything: bool, as_json: bool, **given: Any)
     for each in chosen if gpu_ids else ():
         if {gpu["index"] for gpu in each["gpus"]} - set(gpu_ids or ()):
             raise UsageError(
-                f"reservation {each['id']} is of {reserving.describe(each)}, and goes only as a whole",
+                f"reservation {each['id']} is of {reserving.describe(each)}, "
+                "and goes only as a whole",
                 f"ferry release {each['id']}, and reserve what you still need",
             )
     for each in chosen:

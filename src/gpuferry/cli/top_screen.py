@@ -65,8 +65,8 @@ def lines(
         *lower[1],
     ]
     for line in result:
-        line.truncate(width, overflow="ellipsis")
         line.rstrip()
+        line.truncate(width, overflow="ellipsis")
     return result
 
 
