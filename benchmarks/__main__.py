@@ -17,13 +17,14 @@ from benchmarks import (
     sharing,
     slurm,
     transfer,
+    views,
 )
 from gpuferry.agent import files
 from tests.bed.lab import Lab
 
 BENCHMARKS = {
     m.__name__.rpartition(".")[2]: m.measure
-    for m in (launch, transfer, memory, sharing, slurm, distributed, interactive, kubernetes)
+    for m in (launch, transfer, memory, sharing, slurm, distributed, interactive, kubernetes, views)
 }
 
 

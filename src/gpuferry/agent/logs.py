@@ -16,7 +16,7 @@ from gpuferry.agent.records import Json
 # Polling works on every filesystem. It is quick while there is news, and slows down in silence.
 _SHORTEST_POLL_S, _LONGEST_POLL_S = 0.002, 0.2
 _POLL_PER_SILENCE = 0.03
-_PEEK_BYTES = 256 * 1024
+_PEEK_BYTES = 64 * 1024
 
 
 def stream(

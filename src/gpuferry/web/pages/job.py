@@ -9,13 +9,13 @@ from starlette.routing import BaseRoute, Route
 
 from gpuferry.agent.errors import FerryError, NoSuchJob
 from gpuferry.agent.jobs import CANCEL
-from gpuferry.agent.quantities import format_duration
 from gpuferry.agent.records import Json
 from gpuferry.jobs import launching, orders, trials, usage
 from gpuferry.jobs.voice import Voice
 from gpuferry.web import answers, charts
 from gpuferry.web.charts import Chart, Line
 
+_TIME_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 _MOST_CHARTS = 12
 _MOST_OVERLAID = 24
 _MOST_TRIALS_LISTED = 500
@@ -41,8 +41,8 @@ def resources(request: Request) -> Response:
     job = answers.job_of(request)
     used = answers.link_to(request, job).call("usage", job=job.id) or {}
     drawn = [_resource_chart(figure, used) for figure in usage.FIGURES if used.get(figure.key)]
-    empty = "Samples begin a second after the job does."
-    return answers.html(request, "charts.html", charts=drawn, empty=empty)
+    empty = "None. Samples begin a second after the job does."
+    return answers.html(request, "charts.html", charts=drawn, kind="", empty=empty)
 
 
 def curves(request: Request) -> Response:
@@ -51,8 +51,9 @@ def curves(request: Request) -> Response:
     for curve in answers.link_to(request, job).call("curves", job=job.id):
         lines = by_name.setdefault((curve["name"], curve["axis"]), [])
         lines.append(Line(curve["run"], curve["points"], len(lines)))
-    empty = "None yet. They come from Keras's CSVLogger, or from TensorBoard scalars."
-    return answers.html(request, "charts.html", charts=_curve_charts(by_name), empty=empty)
+    drawn = _curve_charts(by_name)
+    empty = "None. They come from Keras's CSVLogger, or from TensorBoard scalars."
+    return answers.html(request, "charts.html", charts=drawn, kind="curves", empty=empty)
 
 
 def ranking(request: Request) -> Response:
@@ -65,10 +66,8 @@ def ranking(request: Request) -> Response:
     for rank, row in enumerate(begun):
         label = " ".join(f"{name}={value}" for name, value in row["parameters"].items())
         for curve in link.call("curves", job=row["id"]):
-            title = f"{curve['name']} ({curve['run']})"
-            by_name.setdefault((title, curve["axis"]), []).append(
-                Line(label, curve["points"], rank)
-            )
+            key = curve["name"], f"{curve['axis']}, in {curve['run']}"
+            by_name.setdefault(key, []).append(Line(label, curve["points"], rank))
     return answers.html(
         request,
         "trials.html",
@@ -103,14 +102,17 @@ def rerun(request: Request, _: Json) -> Json:
 
 def _resource_chart(figure: usage.Figure, used: Json) -> Chart:
     course, caption = used[figure.key]["course"], "peak {}, mean {}"
-    step_s = used["seconds"] / max(len(course) - 1, 1)
-    points = [(n * step_s, value and value * figure.scale) for n, value in enumerate(course)]
+    unit, unit_s = next(
+        pair for pair in _TIME_UNITS if used["seconds"] >= 3 * pair[1] or pair[1] == 1
+    )
+    step = used["seconds"] / unit_s / max(len(course) - 1, 1)
+    points = [(n * step, value and value * figure.scale) for n, value in enumerate(course)]
     return charts.chart(
         f"{figure.title}, {figure.unit}",
         caption.format(*(figure.text(used[figure.key][key]) for key in ("peak", "mean"))),
         [Line("", points)],
         least_top=figure.least_top,
-        x_label=format_duration,
+        x_label=lambda x: f"{x:g} {unit}",
     )
 
 
