@@ -10,11 +10,11 @@ from tests.bed.browser import chromium, start_ui
 
 ROUNDS = 7
 
-_PRINTING = """
+_PRINTING = r"""
 import sys
-lines = "".join(f"step {n:4}: loss 0.123456, accuracy 0.98765, 21 ms\\n".ljust(49) for n in range(2000))
+lines = "".join(f"step {n:4}: loss 0.123456, accuracy 0.98765, 21 ms\n" for n in range(2000))
 for _ in range(int(sys.argv[1]) // len(lines)): sys.stdout.write(lines)
-print("\\nthe last line")
+print("the last line")
 """
 
 

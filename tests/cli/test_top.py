@@ -6,8 +6,9 @@ import time
 import pexpect
 import pyte
 
+from gpuferry.agent import files
 from gpuferry.cli import top_screen
-from gpuferry.jobs.monitor import Host
+from gpuferry.jobs.station import Host
 from gpuferry.plan.config import Target
 from tests.bed.waiting import eventually
 
@@ -33,6 +34,7 @@ def test_top_is_live_fits_80_columns_and_is_not_held_up_by_a_dead_host(lab):
     gpus[0].load_percent = 73
     gpus.publish()
     eventually(lambda: shows("73%"))
+    assert shows(rf"{waiting} .*waiting for.*…\n{running} ")  # cut, not wrapped
     eventually(lambda: shows("gpu4 .*(does not answer|cannot reach)"))
     top.send("q")
     top.expect(pexpect.EOF)
@@ -41,6 +43,8 @@ def test_top_is_live_fits_80_columns_and_is_not_held_up_by_a_dead_host(lab):
     assert not re.search(r"\x1b\[(\d+;)*[349]\d(;\d+)*m", "".join(written))
     once = lab.json("top", "--on=gpu6")
     assert [row["job"] for row in once["queue"]] == [waiting] and len(once["jobs"]) == 2
+    files.remove(gpu6.root / "jobs" / waiting)
+    assert [job["id"] for job in lab.json("top", "--on=gpu6")["jobs"]] == [running]
 
 
 def test_more_gpus_than_lines_become_a_line_for_each_host():

@@ -41,10 +41,12 @@ def test_only_its_own_page_with_the_token_gets_an_answer(lab):
         ask(link, rerun, "POST", {"a": 1}),
         ask(link, rerun, "POST", {"a": 1}, Origin="null"),
     ):
-        assert refused[0] == 403 and link not in refused[1]
+        assert refused[0] == 403 and link.split("/")[3] not in refused[1]
     assert len(lab.json("ls")) == 1
     assert ask(link, rerun, "POST", {"a": 1}, Origin=origin)[0] == 200 and len(lab.json("ls")) == 2
-    assert "attachment" in ask(link, f"jobs/{job}/file?path=a.bin")[2]["Content-Disposition"]
+    headers = ask(link, f"jobs/{job}/file?path=a.bin")[2]
+    assert "attachment" in headers["Content-Disposition"]
+    assert headers["Content-Security-Policy"].startswith("sandbox;")
     for path in ("out.txt", "../job.json", "/etc/passwd"):
         status, content, _ = ask(link, f"jobs/{job}/file?path={path}")
         assert status >= 400 and "root:" not in content

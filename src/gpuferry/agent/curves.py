@@ -67,8 +67,8 @@ _runs: dict[Path, _Run] = {}
 _reading = threading.Lock()
 
 
-def read(job: Job) -> list[Json]:
-    """Each has a `name`, the `run` that it is of, its `axis`, and `points`."""
+def read(job: Job) -> Json:
+    """Each of `curves` has a `name`, `run`, `axis` and `points`. Until `is_whole`, ask again."""
     work, found = job.task.work, outputs.find(job, Store(job.root))
     written = {path: entry for path, entry in found.items() if entry.kind == tree.FILE}
     logs = [path for path, entry in written.items() if metrics.may_be_log(path, entry.size)]
@@ -82,7 +82,7 @@ def read(job: Job) -> list[Json]:
             run, name = _runs.setdefault(folder, _Run()), str(folder.relative_to(work))
             run.catch_up(paths, deadline)
             curves += [_curve(tag, name, "step", points) for tag, points in run.curves.items()]
-    return curves[:_MOST_CURVES]
+    return {"curves": curves[:_MOST_CURVES], "is_whole": time.monotonic() < deadline}
 
 
 def _of_log(work: Path, path: str) -> Iterator[Json]:

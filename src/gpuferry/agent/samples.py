@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, Callable, NamedTuple, Optional, Sequence
 
 from gpuferry.agent import records
+from gpuferry.agent.errors import FerryError
 from gpuferry.agent.jobs import Task
 from gpuferry.agent.records import Json
 
@@ -39,7 +40,9 @@ class Series:
 
     def __init__(self, task: Task) -> None:
         self._path = task.path / "usage.json"
-        record = records.read(self._path) or {}
+        record: Json = {}
+        with suppress(OSError, FerryError):  # no figure is worth a job, or its report
+            record = records.read(self._path) or {}
         self.step_s: float = record.get("step_s", _FIRST_STEP_S)
         self.spans: list[Span] = record.get("spans", [])
         self.peaks = records.from_row(Sample, record.get("peaks", ()))

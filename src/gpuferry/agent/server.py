@@ -231,7 +231,7 @@ class Operations:
     def on_usage(self, _: Channel, job: str) -> Json | None:
         return samples.Series(self._job(job).task).summary(samples.MOST_SPANS)
 
-    def on_curves(self, _: Channel, job: str) -> list[Json]:
+    def on_curves(self, _: Channel, job: str) -> Json:
         from gpuferry.agent import curves
 
         return curves.read(self._job(job))

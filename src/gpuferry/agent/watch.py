@@ -52,7 +52,7 @@ class Watch:
         self._lease = lease
         self._streams = streams
         self._gpus = GpuWatch([gpu["uuid"] for gpu in job.task.state().gpus if gpu["uuid"]])
-        self._meter = Meter(start.monotonic_s)
+        self._meter = Meter(start.monotonic_s, shares_gpus=job.plan.gpus.shares)
         # A coordinator records the sum of its tasks' samples.
         self._sampler = Sampler(job.task) if job.is_task or not job.plan.shape else None
         self._leader = attempt.leader()

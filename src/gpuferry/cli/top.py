@@ -17,6 +17,7 @@ from gpuferry.cli import parameters, top_screen
 from gpuferry.cli.output import print_json
 from gpuferry.jobs import views
 from gpuferry.jobs.monitor import Monitor
+from gpuferry.link.ssh import SshTransport
 
 _REDRAW_S = 0.5
 _FIRST_ANSWERS_S, _ALL_ANSWERS_S = 1, 10
@@ -31,8 +32,10 @@ def top(on: str | None, as_json: bool, **_: bool) -> None:
     Without a terminal, it prints them once.
     """
     console = Console(highlight=False)
-    with Monitor(on) as monitor:
-        if as_json or not console.is_terminal or console.is_dumb_terminal:
+    is_live = console.is_terminal and not (as_json or console.is_dumb_terminal)
+    SshTransport.may_prompt = not is_live  # or a password would be taken for keys
+    with Monitor(on, reads_all_first=not is_live) as monitor:
+        if not is_live:
             monitor.await_first_answers(_ALL_ANSWERS_S)
             _print_once(monitor, console, as_json)
             return
@@ -53,7 +56,11 @@ def _print_once(monitor: Monitor, console: Console, as_json: bool) -> None:
         return
     print_json(
         {
-            "gpus": [{"host": host.target.address, **gpu} for host in hosts for gpu in host.gpus],
+            "gpus": [
+                {"target": host.name, "host": host.target.address, **gpu}
+                for host in hosts
+                for gpu in host.gpus
+            ],
             "queue": [
                 {"host": host.target.address, **row, "since": views.iso_time(row["since"])}
                 for host in hosts
@@ -61,6 +68,7 @@ def _print_once(monitor: Monitor, console: Console, as_json: bool) -> None:
             ],
             "jobs": [views.as_json(job) for job in jobs if job.is_active],
             "unreachable": {h.target.address: h.trouble.message for h in hosts if h.trouble},
+            "remarks": {h.target.address: h.remark for h in hosts if h.remark},
         }
     )
 

@@ -10,7 +10,7 @@ from gpuferry.agent.records import Json
 from gpuferry.jobs import monitor, usage, views
 from gpuferry.jobs.ending import run_time
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.monitor import Host
+from gpuferry.jobs.station import Host
 from gpuferry.jobs.voice import printable
 
 _STYLES = {

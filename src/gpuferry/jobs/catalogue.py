@@ -13,6 +13,7 @@ class Catalogue:
     def __init__(self) -> None:
         self.total = 0  # also those that have not been read yet
         self._loaded: dict[str, tuple[int, KnownJob | None]] = {}  # by file, with its time
+        self.unconfirmed: list[KnownJob] = []  # by their hosts
         self._jobs: list[KnownJob] = []
         self._reading = threading.Lock()
 
@@ -31,6 +32,7 @@ class Catalogue:
             self._loaded[name] = present[name], _load(name)
         self._loaded = {name: each for name, each in self._loaded.items() if name in present}
         confirmed = [job for _, job in self._loaded.values() if job and job.report]
+        self.unconfirmed = [job for _, job in self._loaded.values() if job and not job.report]
         self._jobs = sorted(confirmed, key=lambda job: (job.is_active, job.submitted), reverse=True)
         self.total = len(present) - len(self._loaded) + len(confirmed)
 
@@ -42,6 +44,6 @@ def _time_of(entry: "os.DirEntry[str]") -> int:
 
 
 def _load(name: str) -> KnownJob | None:
-    with suppress(FerryError):  # a later release's
+    with suppress(FerryError, OSError, KeyError, TypeError):  # a later release's, or damaged
         return index.load(name.removesuffix(".json"))
     return None

@@ -8,121 +8,29 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
-from gpuferry import backends
-from gpuferry.agent.errors import FerryError, LinkLost
+from gpuferry.agent.distributed.peers import in_background
+from gpuferry.agent.errors import FerryError
 from gpuferry.agent.records import Json
 from gpuferry.backends.base import Backend
-from gpuferry.jobs import index
 from gpuferry.jobs.catalogue import Catalogue
 from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.station import Host, Station
 from gpuferry.plan.config import LOCAL, Target, UserConfig
 
-_JOBS_EVERY_S = 2
-_CLUSTER_EVERY_S = 20  # a scheduler is everybody's
-_LONGEST_PAUSE_S = 60
-_SILENT_AFTER_S = 8
+_READING_EVERY_S = _CLOSING_S = 2
 _FIRST_JOBS, _JOBS_A_TURN = 60, 500
 _RECENT_JOBS = 20  # whose targets count as the user's, configured or not
 
 
-class Host(NamedTuple):
-    """As it was last heard."""
-
-    target: Target
-    gpus: Sequence[Json] = ()
-    queue: Sequence[Json] = ()
-    reservations: Sequence[Json] | None = None  # None where there can be none
-    is_cluster: bool = False
-    heard: float | None = None
-    trouble: FerryError | None = None  # why all this may be out of date
-    remark: str | None = None
-
-    @property
-    def name(self) -> str:
-        return self.target.name
-
-
-class _Station:
-    def __init__(self, target: Target, monitor: "Monitor") -> None:
-        self._host = Host(target)
-        self._monitor = monitor
-        self._backend: Backend | None = None
-        self._asked_at: float | None = None  # of a question that is still open
-        self._surveyed_at = -float(_CLUSTER_EVERY_S)
-        self.has_tried = threading.Event()
-        threading.Thread(target=self._keep_asking, daemon=True).start()
-
-    @property
-    def host(self) -> Host:
-        asked_at = self._asked_at
-        if self._host.trouble or not asked_at or time.monotonic() - asked_at < _SILENT_AFTER_S:
-            return self._host
-        return self._host._replace(trouble=LinkLost(f"{self._host.name} does not answer"))
-
-    def backend(self) -> Backend:
-        self.has_tried.wait(_SILENT_AFTER_S)
-        if (trouble := self.host.trouble) or not self._backend:
-            raise trouble or LinkLost(f"{self._host.name} does not answer")
-        return self._backend
-
-    def ask(self) -> None:
-        if self._backend is None:
-            self._backend = backends.connect(self._host.target)
-            self._backend.storage.patience_s = 0
-        backend, place = self._backend, self._host.target.place
-        own = {j.id: j for j in self._monitor.known_jobs if j.is_active and j.target.place == place}
-        for report in backend.status(list(own)) if own else ():
-            index.update(own[report["id"]], report)
-        if not backend.scheduler or time.monotonic() - self._surveyed_at > _CLUSTER_EVERY_S:
-            self._host, self._surveyed_at = self._survey(backend), time.monotonic()
-        self._host = self._host._replace(heard=time.time(), trouble=None)
-
-    def close(self) -> None:
-        if self._backend:
-            self._backend.close()
-
-    def _survey(self, backend: Backend) -> Host:
-        host, remarks = Host(self._host.target, is_cluster=bool(backend.scheduler)), list[str]()
-        backend.storage.on_trouble = remarks.append
-        if not host.is_cluster:
-            host = host._replace(queue=backend.queue(), reservations=backend.reservations())
-        try:
-            host = host._replace(gpus=backend.gpus())
-        except LinkLost:
-            raise
-        except FerryError as error:  # its jobs can be reached all the same
-            remarks.append(error.message)
-        return host._replace(heard=self._host.heard, remark=next(iter(remarks), None))
-
-    def _keep_asking(self) -> None:
-        pause_s = _JOBS_EVERY_S
-        while True:
-            self._asked_at = time.monotonic()
-            try:
-                self.ask()
-                pause_s = _JOBS_EVERY_S
-            except (FerryError, OSError) as error:
-                trouble = error if isinstance(error, FerryError) else FerryError(str(error))
-                self._host, pause_s = (
-                    self._host._replace(trouble=trouble),
-                    min(pause_s * 2, _LONGEST_PAUSE_S),
-                )
-            self._asked_at = None
-            self.has_tried.set()
-            if self._monitor.is_closed.wait(pause_s):
-                return
-
-
 class Monitor:
-    def __init__(self, on: str | None) -> None:
+    def __init__(self, on: str | None, *, reads_all_first: bool = False) -> None:
         """Of the target `on`; else of those that are configured, or have had a job of late."""
         user = UserConfig()
         self._catalogue = Catalogue()
-        self.is_closed = threading.Event()
-        self.known_jobs = self._catalogue.jobs(_FIRST_JOBS)
-        self._stations: dict[tuple[str, str], _Station] = {}
+        self._is_closed = threading.Event()
+        self._known_jobs = self._catalogue.jobs(None if reads_all_first else _FIRST_JOBS)
+        self._stations: dict[tuple[str, str], Station] = {}
         self._adding = threading.Lock()
         names = [on] if on else [user.default, *user.names[1:]]
         names = [name for name in names if on or name != LOCAL or sys.platform == "linux"]
@@ -137,10 +45,10 @@ class Monitor:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.is_closed.set()
-        for station in list(self._stations.values()):
-            with suppress(FerryError):
-                station.close()
+        self._is_closed.set()
+        deadline = time.monotonic() + _CLOSING_S
+        for closing in [in_background(station.close) for station in list(self._stations.values())]:
+            closing.join(max(deadline - time.monotonic(), 0))
 
     def hosts(self) -> list[Host]:
         by_address: dict[str, Host] = {}
@@ -150,11 +58,12 @@ class Monitor:
 
     def jobs(self, *, all_of_them: bool = False) -> list[KnownJob]:
         """The active ones first. Without `all_of_them`, old ones appear as they are read."""
-        self.known_jobs = self._catalogue.jobs(None if all_of_them else _FIRST_JOBS)
-        jobs = self.known_jobs
+        self._known_jobs = self._catalogue.jobs(None if all_of_them else _FIRST_JOBS)
+        jobs = self._known_jobs
         if self._only is not None:
             jobs = [job for job in jobs if job.target.place in self._only]
-        return [self.marked(job) if job.is_active else job for job in jobs]
+        marked = [self.marked(job) if job.is_active else job for job in jobs]
+        return sorted(marked, key=lambda job: not job.is_active)
 
     @property
     def count_of_jobs(self) -> int:
@@ -162,8 +71,10 @@ class Monitor:
         return self._catalogue.total if self._only is None else 0
 
     def marked(self, job: KnownJob) -> KnownJob:
-        """As stale, if its host is out of reach."""
+        """As lost if its folder is gone, and as stale if its host is out of reach."""
         station = self._stations.get(job.target.place)
+        if job.is_active and station and job.id in station.lost:
+            return station.lost[job.id]
         if job.is_active and job.report and station and station.host.trouble:
             return job._replace(report={**job.report, "stale": True})
         return job
@@ -175,7 +86,7 @@ class Monitor:
     def refresh(self, target: Target) -> None:
         """After a change that the user is waiting to see."""
         self.jobs()
-        with suppress(FerryError):
+        with suppress(FerryError, OSError):
             self._station(target).ask()
 
     def await_first_answers(self, patience_s: float) -> None:
@@ -183,21 +94,25 @@ class Monitor:
         for station in list(self._stations.values()):
             station.has_tried.wait(max(deadline - time.monotonic(), 0))
 
-    def _station(self, target: Target) -> _Station:
+    def _unsettled_jobs(self) -> list[KnownJob]:
+        return [*(job for job in self._known_jobs if job.is_active), *self._catalogue.unconfirmed]
+
+    def _station(self, target: Target) -> Station:
         with self._adding:
             if target.place not in self._stations:
-                self._stations[target.place] = _Station(target, self)
+                self._stations[target.place] = Station(target, self._unsettled_jobs)
             return self._stations[target.place]
 
     def _add_targets_of_jobs(self) -> None:
-        for number, job in enumerate(self.known_jobs if self._only is None else ()):
+        for number, job in enumerate(self._known_jobs if self._only is None else ()):
             if not job.is_active and number >= _RECENT_JOBS:
                 return
             self._station(job.target)
 
     def _keep_reading(self) -> None:
-        while not self.is_closed.wait(_JOBS_EVERY_S):
-            self.known_jobs = self._catalogue.jobs(_JOBS_A_TURN)
+        while not self._is_closed.wait(_READING_EVERY_S):
+            with suppress(OSError):
+                self._known_jobs = self._catalogue.jobs(_JOBS_A_TURN)
             self._add_targets_of_jobs()
 
 

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from gpuferry import backends
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.records import Json
+from gpuferry.backends.base import Backend
 from gpuferry.jobs import index, survey
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.reporter import Reporter
@@ -70,10 +71,15 @@ def await_stop(job: KnownJob) -> KnownJob:
 def _ask(jobs: list[KnownJob], reporter: Reporter) -> list[KnownJob]:
     try:
         with backends.connect(jobs[0].target) as backend:
-            reports = {report["id"]: report for report in backend.status([job.id for job in jobs])}
+            return ask(backend, jobs)
     except FerryError as error:
         reporter.warn(f"{error.message}; showing the last known state")
         return [_without_its_host(job, job.report) for job in jobs if job.report]
+
+
+def ask(backend: Backend, jobs: Sequence[KnownJob]) -> list[KnownJob]:
+    """Of one host. One whose folder is gone reads as lost."""
+    reports = {report["id"]: report for report in backend.status([job.id for job in jobs])}
     answered = []
     for job in jobs:
         if job.id in reports:

@@ -29,6 +29,7 @@ _DEFAULTS = {
 
 class SshTransport:
     agent_may_linger = True
+    may_prompt = True  # unless the whole program has the terminal for something else
 
     def __init__(self, destination: str) -> None:
         if not re.fullmatch(r"[^\s-]\S*", destination):
@@ -66,6 +67,7 @@ class SshTransport:
 
     def _running(self, line: str) -> list[str]:
         settings = ["RemoteCommand=none", *self._sharing()]
+        settings += [] if self.may_prompt else ["BatchMode=yes"]
         options = [word for setting in settings for word in ("-o", setting)]
         return [*self._ssh, "-T", *options, "--", self.name, line]
 

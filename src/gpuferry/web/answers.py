@@ -35,7 +35,10 @@ _templates.filters.update(
 
 def html(request: Request, template: str, status: int = 200, /, **context: object) -> Response:
     text = _templates.get_template(template).render(
-        base=request.app.state.base, is_part="part" in request.query_params, **context
+        base=request.app.state.base,
+        run_mark=request.app.state.run_mark,
+        is_part="part" in request.query_params,
+        **context,
     )
     # A file's name need not be UTF-8.
     return HTMLResponse(text.encode(errors="replace"), status)

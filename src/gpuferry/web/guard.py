@@ -22,9 +22,10 @@ _HEADERS = {
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, token: str, port: int) -> None:
+    def __init__(self, app: ASGIApp, token: str, port: int, run_mark: str) -> None:
         self._app = app
         self._token = token.encode()
+        self._run_mark = run_mark  # by which the page knows this server; no request has it
         self._hosts = [f"{name}:{port}" for name in ("127.0.0.1", "localhost")]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -33,6 +34,8 @@ class Guard:
                 headers = MutableHeaders(scope=message)
                 for name, value in _HEADERS.items():
                     headers.setdefault(name, value)
+                if not objection:
+                    headers["Ferry-Run"] = self._run_mark
             await send(message)
 
         objection = self._objection(scope)

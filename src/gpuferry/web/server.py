@@ -34,13 +34,14 @@ class Server:
             exception_handlers={FerryError: answers.failure, 404: answers.failure},
         )
         app.state.monitor, app.state.base = monitor, f"/{token}"
-        self._app = Guard(app, token, port)
+        app.state.run_mark = secrets.token_urlsafe(12)
+        self._app = Guard(app, token, port, app.state.run_mark)
         self.link = f"http://127.0.0.1:{port}/{token}/"
 
     def serve(self) -> None:
         settings = uvicorn.Config(
             self._app,
-            log_level="critical",
+            log_level="error",
             access_log=False,
             lifespan="off",
             ws="none",

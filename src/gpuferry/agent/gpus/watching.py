@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import Collection, Sequence
 
-from gpuferry.agent.gpus.model import UNLISTED_MIG, Gpu
+from gpuferry.agent.gpus.model import UNLISTED_MIG, Gpu, Report
 from gpuferry.agent.gpus.reading import Reading
 
 # Jobs pick their GPUs as they start, so the checks are frequent at first and then thin out.
@@ -33,12 +33,18 @@ class GpuWatch:
         """A GPU outside the lease on which one of `pids` computes. Never waits for the driver."""
         if not self._needed or time.monotonic() < self._due:
             return None
-        self._reading = self._reading or Reading()
-        report = self._reading.poll()
+        try:
+            self._reading = self._reading or Reading()
+            report = self._reading.poll()
+        except OSError as error:  # the job may have taken every process that it is allowed
+            report = Report(fault=str(error))
         if report is None:
             return None
         self._reading = None
-        self._interval_s = min(self._interval_s * 1.2, _LONGEST_INTERVAL_S)
+        if report.fault:  # each reading of a hung driver leaves a process that cannot be killed
+            self._interval_s *= 2
+        else:
+            self._interval_s = min(self._interval_s * 1.2, _LONGEST_INTERVAL_S)
         self._due = time.monotonic() + self._interval_s
         others = [gpu for gpu in report.gpus if gpu.uuid not in self._leased]
         if not {gpu.uuid for gpu in report.gpus if gpu.name != UNLISTED_MIG} >= set(self._leased):

@@ -14,7 +14,7 @@ from starlette.routing import BaseRoute, Route
 from gpuferry.agent.errors import FerryError, UsageError
 from gpuferry.agent.records import Json
 from gpuferry.jobs import reserving
-from gpuferry.jobs.monitor import Host
+from gpuferry.jobs.station import Host
 from gpuferry.plan import spec
 from gpuferry.plan.moments import format_moment
 from gpuferry.plan.options import merge

@@ -48,12 +48,15 @@ def resources(request: Request) -> Response:
 def curves(request: Request) -> Response:
     job = answers.job_of(request)
     by_name: dict[tuple[str, str], list[Line]] = {}
-    for curve in answers.link_to(request, job).call("curves", job=job.id):
+    found = answers.link_to(request, job).call("curves", job=job.id)
+    for curve in found["curves"]:
         lines = by_name.setdefault((curve["name"], curve["axis"]), [])
         lines.append(Line(curve["run"], curve["points"], len(lines)))
     drawn = _curve_charts(by_name)
     empty = "None. They come from Keras's CSVLogger, or from TensorBoard scalars."
-    return answers.html(request, "charts.html", charts=drawn, kind="curves", empty=empty)
+    return answers.html(
+        request, "charts.html", _status([found]), charts=drawn, kind="curves", empty=empty
+    )
 
 
 def ranking(request: Request) -> Response:
@@ -63,14 +66,16 @@ def ranking(request: Request) -> Response:
     rows = trials.fetch(link, sweep.id, metric)
     by_name: dict[tuple[str, str], list[Line]] = {}
     begun = [row for row in rows if row["started"]][:_MOST_OVERLAID]
+    found = [link.call("curves", job=row["id"]) for row in begun]
     for rank, row in enumerate(begun):
         label = " ".join(f"{name}={value}" for name, value in row["parameters"].items())
-        for curve in link.call("curves", job=row["id"]):
+        for curve in found[rank]["curves"]:
             key = curve["name"], f"{curve['axis']}, in {curve['run']}"
             by_name.setdefault(key, []).append(Line(label, curve["points"], rank))
     return answers.html(
         request,
         "trials.html",
+        _status(found),
         rows=rows[:_MOST_TRIALS_LISTED],
         total=len(rows),
         metric=metric,
@@ -98,6 +103,11 @@ def rerun(request: Request, _: Json) -> Json:
             raise FerryError(f"nothing of job {job.id} is left to run again")
         with launching.prepared(spec, earlier, voice) as (submission, _offers):
             return {"go": f"/jobs/{submission.submit().id}"}
+
+
+def _status(readings: Sequence[Json]) -> int:
+    """Anything but 200 has the page ask again, also for a job that has ended."""
+    return 200 if all(reading["is_whole"] for reading in readings) else 202
 
 
 def _resource_chart(figure: usage.Figure, used: Json) -> Chart:

@@ -1,6 +1,6 @@
 // Following a job's logs.
 
-import { isOver, repeat } from "./polling.js";
+import { ask, isOver, repeat } from "./polling.js";
 import { Terminal } from "./terminal.js";
 
 export function followLog(box) {
@@ -27,7 +27,7 @@ export function followLog(box) {
     const wasOver = isOver();
     const offsets = Object.entries(streams).map(([name, { end }]) => [name, end]);
     const query = new URLSearchParams([["attempt", attempt], ...offsets]);
-    const answer = await fetch(`${box.dataset.log}?${query}`, { headers: { Accept: "application/json" } });
+    const answer = await ask(`${box.dataset.log}?${query}`, { headers: { Accept: "application/json" } });
     const news = await answer.json();
     problem.hidden = answer.ok;
     problem.textContent = news.error ?? "";

@@ -1,7 +1,7 @@
 // Keeps the parts of a page fresh, and sends its forms. The server has escaped all that it renders.
 
 import { followLog } from "./log.js";
-import { isOver, repeat } from "./polling.js";
+import { ask, isOver, repeat } from "./polling.js";
 
 const base = document.body.dataset.base;
 const status = document.getElementById("status");
@@ -17,11 +17,10 @@ function keepFresh(part) {
     address.searchParams.set("part", "");
     const turn = ++asked;
     const wasOver = isOver();
-    const answer = await fetch(address);
-    if (answer.status === 403) throw new Error("another ferry has this port now");
+    const answer = await ask(address);
     const html = await answer.text();
     if (turn === asked && html !== shown && !hasSelection(part)) replace(part, (shown = html));
-    return wasOver && answer.ok;
+    return wasOver && answer.status === 200;
   }
 
   repeat(refresh, Number(part.dataset.every));
@@ -59,7 +58,7 @@ document.addEventListener("submit", async (event) => {
   tell("Working on it");
   try {
     const body = JSON.stringify(Object.fromEntries(new FormData(form)));
-    const answer = await (await fetch(form.action, { method: "POST", body })).json();
+    const answer = await (await ask(form.action, { method: "POST", body })).json();
     if (answer.go) return location.assign(base + answer.go);
     tell(answer.message ?? answer.error + (answer.hint ? `\nTry: ${answer.hint}` : ""), answer.error);
     await refreshers[0]();
