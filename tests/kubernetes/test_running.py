@@ -128,6 +128,20 @@ def test_without_a_volume_a_resumed_job_gets_its_folder_and_the_holder_ends_in_t
     assert "holds no jobs of yours" in lab.ferry("logs", "latest", status=125).stderr
 
 
+def test_a_probe_learns_the_driver_and_a_pod_without_an_index_gets_its_packages(lab, k8s):
+    k8s.show_gpus(1)
+    lab.write("train.py", "import tensorflow")
+    for is_first in (True, False):
+        done = lab.ferry("env", "--json", "train.py")
+        assert ("learning, once" in done.stderr) == is_first
+        assert json.loads(done.stdout)["cuda"].startswith("12.")
+    (lab.project / "train.py").unlink()
+    lab.index.add("greeting", "1.0")
+    lab.write("job.py", "import greeting; print(greeting.__version__)")
+    assert lab.ferry("run", "--with=greeting", "job.py").stdout == "1.0\n"
+    assert lab.json("top")["unreachable"] == {}
+
+
 def test_doctor_examines_a_pod(lab, k8s):
     k8s.show_gpus(1)
     findings = {f["check"]: f for f in lab.json("doctor", "--python=python3", status=1)}

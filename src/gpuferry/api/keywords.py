@@ -13,13 +13,8 @@ from gpuferry.plan.options import BY_NAME, Options
 _Path = str | os.PathLike[str]
 
 
-class Resources(TypedDict, total=False):
+class _Surroundings(TypedDict, total=False):
     gpus: int | str
-    gpu_ids: Sequence[int] | str
-    gpu_memory: str
-    share: bool
-    cpus: int
-    memory: str
     time: str | timedelta
     name: str
     python: _Path
@@ -29,6 +24,26 @@ class Resources(TypedDict, total=False):
     env: Mapping[str, object]
     env_file: _Path | Sequence[_Path]
     secret: Sequence[str]
+    quiet: bool
+    verbose: bool
+
+
+class _Files(TypedDict, total=False):
+    data: _Path | Sequence[_Path]
+    link: Mapping[str, _Path]
+    cache: _Path | Sequence[_Path]
+    from_: str
+    to: _Path
+    outputs: Sequence[str]
+    no_pull: bool
+
+
+class Resources(_Surroundings, total=False):
+    gpu_ids: Sequence[int] | str
+    gpu_memory: str
+    share: bool
+    cpus: int
+    memory: str
     partition: str
     account: str
     qos: str
@@ -37,19 +52,10 @@ class Resources(TypedDict, total=False):
     queue: str
     via: str
     spark_conf: Mapping[str, object]
-    quiet: bool
-    verbose: bool
 
 
-class WithFiles(Resources, total=False):
+class WithFiles(Resources, _Files, total=False):
     on: str | Sequence[str]
-    data: _Path | Sequence[_Path]
-    link: Mapping[str, _Path]
-    cache: _Path | Sequence[_Path]
-    from_: str
-    to: _Path
-    outputs: Sequence[str]
-    no_pull: bool
 
 
 class ForFunctions(WithFiles, total=False):
@@ -69,30 +75,12 @@ class ForRun(WithFiles, total=False):
     profile: bool
 
 
-class ForDataFrames(TypedDict, total=False):
+class ForDataFrames(_Surroundings, _Files, total=False):
     """The session has settled where the job runs, and with which resources."""
 
-    gpus: int
     nodes: int
     launcher: str
-    time: str | timedelta
     retries: int
-    name: str
-    python: _Path
-    with_: Sequence[str]
-    setup: Sequence[str]
-    env: Mapping[str, object]
-    env_file: _Path | Sequence[_Path]
-    secret: Sequence[str]
-    data: _Path | Sequence[_Path]
-    link: Mapping[str, _Path]
-    cache: _Path | Sequence[_Path]
-    from_: str
-    to: _Path
-    outputs: Sequence[str]
-    no_pull: bool
-    quiet: bool
-    verbose: bool
 
 
 def typed(keywords: Mapping[str, Any], known: Collection[str]) -> Json:

@@ -60,6 +60,7 @@ def started(
     contents: dict[str, bytes] | None = None,
 ) -> Iterator[Errand]:
     """`contents` are the files of its project."""
+    backend.expect_job(options)
     with TemporaryDirectory(dir=files.private_folder(homes.cache_folder().resolve())) as project:
         for name, content in (contents or {}).items():
             Path(project, name).write_bytes(content)
