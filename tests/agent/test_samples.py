@@ -48,13 +48,14 @@ def test_waste(tmp_path, sample, seconds, gpus, remark):
     assert [line[: len(remark or "")] for line in found] == [remark] * bool(remark)
 
 
-def test_a_curve_is_thinned_evenly_and_goes_back_with_a_restart():
+def test_a_curve_is_thinned_but_keeps_its_spikes_and_goes_back_with_a_restart():
     points = curves._Points()
     for step in (*range(10_000), *range(6000, 7001)):
-        points.add(step, step / 2)
+        points.add(step, {1234: 10**6, 2345: float("nan")}.get(step, step / 2))
     steps = [step for step, _ in points.listed()]
-    assert 100 < len(steps) <= curves.MOST_POINTS and steps == sorted(set(steps))
+    assert 100 < len(steps) <= 3 * curves.MOST_STRETCHES and steps == sorted(set(steps))
     assert points.listed()[-1] == (7000, 3500) and steps[0] == 0
+    assert {(1234, 10**6), (2345, None)} < set(points.listed())
 
 
 @pytest.mark.heavy

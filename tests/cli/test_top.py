@@ -34,7 +34,7 @@ def test_top_is_live_fits_80_columns_and_is_not_held_up_by_a_dead_host(lab):
     gpus[0].load_percent = 73
     gpus.publish()
     eventually(lambda: shows("73%"))
-    assert shows(rf"{waiting} .*waiting for.*…\n{running} ")  # cut, not wrapped
+    assert shows(rf"{waiting} .*GPU 0 is held.*…\n{running} ")  # cut, not wrapped
     eventually(lambda: shows("gpu4 .*(does not answer|cannot reach)"))
     top.send("q")
     top.expect(pexpect.EOF)
@@ -74,4 +74,5 @@ def test_show_has_what_a_job_and_all_its_workers_have_used(lab):
         eventually(lambda n=workers: peak("busy_gpus") == n and peak("ram_mib") > 128 * n)
         assert peak("ram_mib") < 200 * workers
         assert re.search(r"GPU load +12% +12% +▁", lab.ferry("show", job).stdout)
+        assert "12%" in lab.ferry("show", job, env={"PYTHONIOENCODING": "ascii"}).stdout
         lab.ferry("cancel", job)

@@ -7,40 +7,55 @@ import math
 import threading
 import time
 from contextlib import suppress
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
-from typing import Iterator
+from typing import Iterator, Optional, Tuple
 
 from gpuferry.agent import event_files, metrics, outputs, tree
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.records import Json
 from gpuferry.agent.store import Store
 
-MOST_POINTS = 400
+MOST_STRETCHES = 200
 _MOST_CURVES = 60
 _MOST_FILES = 200
 _READING_S = 1  # for each call; a long file is finished in later ones
 
 
+_Point = Tuple[float, Optional[float]]  # None for what is not finite
+
+
 class _Points:
-    """An even choice among however many, and always the last."""
+    """However many there are: the extremes of each stretch, so that no spike is lost."""
 
     def __init__(self) -> None:
-        self._kept: list[tuple[float, float | None]] = []
-        self._last: tuple[float, float | None] = (0, None)
-        self._count, self._stride = 0, 1
+        self._stretches: list[list[_Point]] = []
+        self._last: list[_Point] = []
+        self._count, self._length = 0, 1
 
     def add(self, step: float, value: float | None) -> None:
-        while self._kept and self._kept[-1][0] >= step:  # it went on from an earlier checkpoint
-            self._kept.pop()
-        self._last = step, value if value is not None and math.isfinite(value) else None
-        if self._count % self._stride == 0:
-            self._kept.append(self._last)
+        while self._stretches and self._stretches[-1][-1][0] >= step:
+            self._stretches.pop()  # it went on from an earlier checkpoint
+        self._last = [(step, value if value is not None and math.isfinite(value) else None)]
+        is_open = self._stretches and self._count % self._length
+        self._stretches.append(
+            _extremes(self._stretches.pop() + self._last) if is_open else self._last
+        )
         self._count += 1
-        if len(self._kept) >= MOST_POINTS:
-            self._kept, self._stride = self._kept[::2], self._stride * 2
+        if len(self._stretches) > MOST_STRETCHES:
+            pairs = (self._stretches[n : n + 2] for n in range(0, len(self._stretches), 2))
+            self._stretches = [_extremes(list(chain(*pair))) for pair in pairs]
+            self._length *= 2
 
-    def listed(self) -> list[tuple[float, float | None]]:
-        return self._kept + [self._last] * (self._kept[-1:] != [self._last])
+    def listed(self) -> list[_Point]:
+        return list(dict.fromkeys(chain(*self._stretches, self._last)))
+
+
+def _extremes(points: list[_Point]) -> list[_Point]:
+    finite = sorted((point for point in points if point[1] is not None), key=itemgetter(1))
+    diverged = [point for point in points if point[1] is None]
+    return sorted({*finite[:1], *finite[-1:], *diverged[:1]}, key=itemgetter(0))
 
 
 class _Run:

@@ -1,5 +1,7 @@
 """The group of commands."""
 
+import io
+import sys
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -72,6 +74,8 @@ def ferry() -> None:
 
 
 def run_command(arguments: Sequence[str]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="replace")  # not every encoding has a sparkline's letters
     try:
         return int(ferry.main(list(arguments), "ferry", standalone_mode=False) or 0)
     except click.ClickException as error:

@@ -52,7 +52,8 @@ def top(on: str | None, as_json: bool, **_: bool) -> None:
 def _print_once(monitor: Monitor, console: Console, as_json: bool) -> None:
     hosts, jobs = monitor.hosts(), monitor.jobs(all_of_them=True)
     if not as_json:
-        console.print(Group(*top_screen.lines(hosts, jobs, console.width, None)))
+        for line in top_screen.lines(hosts, jobs, console.width, None):
+            console.print(line, soft_wrap=True)
         return
     print_json(
         {

@@ -45,7 +45,7 @@ def lines(
                 ("STATE", 15),
                 ("TARGET", 10),
                 ("TIME", -7),
-                ("GPU LOAD", 0),
+                ("GPU", 0),
             ],
             [_job(job.report or {}) for job in shown],
         ),
@@ -56,7 +56,7 @@ def lines(
         upper = _cut([_host_in_brief(host) for host in hosts], room)
     if height is not None:
         left = height - 1 - len(upper)
-        lower[0] = _cut(lower[0], max(left - len(lower[1]), left // 2))
+        lower[0] = _cut(lower[0], max(left - len(lower[1]), left // 3))
         lower[1] = _cut(lower[1], left - len(lower[0]))
     result = [
         _title(hosts, len(active), width, is_live=height is not None),
@@ -66,7 +66,8 @@ def lines(
     ]
     for line in result:
         line.rstrip()
-        line.truncate(width, overflow="ellipsis")
+        if height is not None:
+            line.truncate(width, overflow="ellipsis")
     return result
 
 
@@ -125,7 +126,7 @@ def _gpu(gpu: Json, dim: str) -> Text:
         ("?" if load is None else f"{load}%", -4, dim),
         (views.gpu_memory(gpu), -14, dim),
         (gpu["state"], 8, style),
-        (views.occupants(gpu), 0, dim),
+        (views.occupants(gpu).removeprefix("reserved "), 0, dim),
     )
 
 
@@ -144,7 +145,7 @@ def _queue(host: Host) -> Iterator[Text]:
 def _job(report: Json) -> Text:
     load, last = (report.get("usage") or {}).get("gpu_percent"), views.tally(report)
     if report["state"] == "queued":
-        last = last or report["reason"] or ""
+        last = last or (report["reason"] or "").rpartition("GPU: ")[2]
     elif load:
         last = f"{usage.sparkline(load['course'][-12:], 100)} {load['mean']:.0f}%"
     return _row(
@@ -164,7 +165,7 @@ def _section(headings: Sequence[tuple[str, int]], rows: list[Text]) -> list[Text
 def _cut(rows: list[Text], most: int) -> list[Text]:
     if len(rows) <= most:
         return rows
-    return [*rows[: most - 1], Text(f"and {len(rows) - most + 1} more", "dim")] if most > 2 else []
+    return [*rows[: most - 1], Text(f"and {len(rows) - most + 1} more", "dim")] if most > 3 else []
 
 
 def _model(name: str) -> str:

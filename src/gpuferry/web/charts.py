@@ -7,6 +7,7 @@ from typing import NamedTuple
 WIDTH, HEIGHT = 360, 170
 LEFT, RIGHT, TOP, BOTTOM = 44, 348, 10, 146
 COLOURS = 8
+_MOST_DOTS = 12
 
 _Point = Sequence[float | None]
 
@@ -21,6 +22,7 @@ class Chart(NamedTuple):
     title: str
     caption: str
     paths: list[tuple[Line, str]]
+    dots: list[tuple[Line, float, float]]  # of lines with few points
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
 
@@ -58,6 +60,12 @@ def chart(
         title,
         caption,
         [(line, path(line)) for line in lines],
+        [
+            (line, across(x), up(y))
+            for line in lines
+            for x, y in (line.points if len(line.points) <= _MOST_DOTS else ())
+            if x is not None and y is not None
+        ],
         [(across(x), x_label(x)) for x in x_ticks],
         [(up(y), f"{y:.4g}") for y in y_ticks],
     )

@@ -21,7 +21,7 @@ from gpuferry.plan.options import merge
 from gpuferry.web import answers
 
 _DAYS = 7
-_AS_ON_THE_FORM = {"--for": "length", "--at": "start", "--gpu-ids": "GPUs"}
+_AS_ON_THE_FORM = {"--for": "length", "--at": "start", "--gpu-ids": "GPUs", "--gpus": "GPUs"}
 
 
 class Week(NamedTuple):
@@ -68,7 +68,8 @@ def calendar(request: Request) -> Response:
 def book(request: Request, fields: Json) -> Json:
     monitor, target = answers.monitor_of(request), _host(request, fields).target
     try:
-        typed = {"gpu-ids": fields["gpus"]} if fields.get("gpus") else {}
+        which = fields.get("gpus", "").lower() or "any 1"
+        typed = {"gpus": which[3:]} if which.startswith("any") else {"gpu-ids": which}
         options = merge(spec.read_typed(typed, Path.cwd()))
         wish = reserving.Wish.read(options, *(fields.get(key, "") for key in ("at", "for", "note")))
         backend = monitor.backend(target)
@@ -76,7 +77,8 @@ def book(request: Request, fields: Json) -> Json:
         if "made" not in answer:
             raise reserving.refusal({target.address: answer})
     except FerryError as error:
-        raise type(error)(_in_its_words(error.message), _in_its_words(error.hint or "")) from None
+        hint = "" if "--gpus" in (error.hint or "") else error.hint or ""  # that is for a job
+        raise type(error)(_in_its_words(error.message), _in_its_words(hint)) from None
     monitor.refresh(target)
     made = {"host": target.address, **answer["made"]}
     warnings = "".join(f" Just now, {obstacle}." for obstacle in made["in_the_way"])

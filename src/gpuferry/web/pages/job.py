@@ -16,7 +16,7 @@ from gpuferry.web import answers, charts
 from gpuferry.web.charts import Chart, Line
 
 _TIME_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
-_MOST_CHARTS = 12
+_MOST_OVERLAYS = 12
 _MOST_OVERLAID = 24
 _MOST_TRIALS_LISTED = 500
 
@@ -70,7 +70,7 @@ def ranking(request: Request) -> Response:
     for rank, row in enumerate(begun):
         label = " ".join(f"{name}={value}" for name, value in row["parameters"].items())
         for curve in found[rank]["curves"]:
-            key = curve["name"], f"{curve['axis']}, in {curve['run']}"
+            key = f"{curve['name']}: {curve['run']}", curve["axis"]
             by_name.setdefault(key, []).append(Line(label, curve["points"], rank))
     return answers.html(
         request,
@@ -82,7 +82,7 @@ def ranking(request: Request) -> Response:
         figure=trials.figure,
         names=sorted({name for row in rows for name in row["metrics"]}),
         colours={row["id"]: rank for rank, row in enumerate(begun[: charts.COLOURS])},
-        charts=_curve_charts(by_name),
+        charts=_curve_charts(by_name)[:_MOST_OVERLAYS],
     )
 
 
@@ -128,8 +128,12 @@ def _resource_chart(figure: usage.Figure, used: Json) -> Chart:
 
 def _curve_charts(by_name: dict[tuple[str, str], list[Line]]) -> Sequence[Chart]:
     """Losses first."""
-    names = sorted(by_name, key=lambda key: "loss" not in key[0].rpartition("/")[2])[:_MOST_CHARTS]
-    return [charts.chart(name, f"by {axis}", by_name[name, axis]) for name, axis in names]
+    drawn = []
+    for (name, axis), lines in sorted(by_name.items(), key=lambda item: "loss" not in item[0][0]):
+        gaps = [x for line in lines for x, y in line.points if x is not None and y is None]
+        divergence = f"; not finite at {min(gaps):,.10g}" if gaps else ""
+        drawn.append(charts.chart(name, f"by {axis}{divergence}", lines))
+    return drawn
 
 
 ROUTES: list[BaseRoute] = [

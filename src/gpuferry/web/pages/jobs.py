@@ -44,6 +44,7 @@ def listing(request: Request) -> Response:
 def _matches(report: Json, words: list[str], states: tuple[str, ...] | None) -> bool:
     fields = (report["id"], report["name"] or "", report["target"], report["state"])
     text = " ".join([*fields, *report["command"]]).lower()
+    words = [word.partition(".")[0] if word.startswith(report["id"]) else word for word in words]
     return (states is None or report["state"] in states) and all(word in text for word in words)
 
 
