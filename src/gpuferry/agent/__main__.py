@@ -10,6 +10,10 @@ if __name__ == "__main__":
         from gpuferry.agent.launcher import guard
 
         guard(arguments[0], arguments[1])
+    elif role == "keep-warm":
+        from gpuferry.agent.warm.handover import keep
+
+        keep(*arguments)
     elif role == "allocation":
         from gpuferry.agent.slurm.allocation import occupy
 

@@ -13,6 +13,7 @@ import subprocess
 import termios
 import time
 from contextlib import suppress
+from typing import Callable
 
 from gpuferry.agent import files, processes
 from gpuferry.agent.jobs import Attempt, Job, Start
@@ -30,7 +31,7 @@ def start(job: Job, attempt: Attempt, launch: Launch, streams: Streams) -> None:
     started, announce = os.pipe()
     if os.fork() == 0:
         try:
-            _Keeper(job, attempt, streams).keep(launch, announce)
+            Keeper(job, attempt, streams).keep(lambda: _spawn(launch, streams), announce)
         finally:
             os._exit(0)
     os.close(announce)
@@ -39,7 +40,27 @@ def start(job: Job, attempt: Attempt, launch: Launch, streams: Streams) -> None:
     streams.close_piped_input()
 
 
-class _Keeper:
+def _spawn(launch: Launch, streams: Streams) -> int:
+    def take_terminal() -> None:
+        assert streams.terminal is not None
+        fcntl.ioctl(streams.terminal, termios.TIOCSCTTY, 0)
+
+    leader = subprocess.Popen(
+        launch.command,
+        cwd=launch.folder,
+        env=launch.variables,
+        stdin=streams.stdin,
+        stdout=streams.stdout,
+        stderr=streams.stderr,
+        pass_fds=launch.inherited,
+        start_new_session=True,
+        preexec_fn=None if streams.terminal is None else take_terminal,
+    )
+    leader.returncode = 0  # or dropping it would reap a quick job, whose status is the keeper's
+    return leader.pid
+
+
+class Keeper:
     def __init__(self, job: Job, attempt: Attempt, streams: Streams) -> None:
         os.setsid()
         processes.set_name("ferry-keeper")
@@ -50,42 +71,24 @@ class _Keeper:
         self._wakeup = Wakeup(signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
         self._keyboard = Keyboard(streams)
 
-    def keep(self, launch: Launch, announce: int) -> None:
+    def keep(self, spawn: Callable[[], int], announce: int) -> None:
+        """`spawn` lets the job run as a child of this process, and gives its id."""
         kills = processes.out_of_memory_kills()
         start = Start(Process.current(), self._keyboard.address, time.monotonic(), kills)
         if not self._attempt.begin(start):
             return
         try:
-            leader = self._spawn(launch)
+            leader = spawn()
         except OSError as error:
-            os.write(self._streams.stderr, f"{launch.command[0]}: {error.strerror}\n".encode())
+            os.write(self._streams.stderr, f"{error.filename}: {error.strerror}\n".encode())
             self._streams.copy_to_logs()
             self._record_exit(127 if isinstance(error, FileNotFoundError) else 126)
             return
         with suppress(OSError):
-            if process := Process.find(leader.pid):
+            if process := Process.find(leader):
                 self._job.task.write_surely(self._attempt.leader_record, {"process": process})
         os.close(announce)
-        self._serve(leader.pid)
-
-    def _spawn(self, launch: Launch) -> subprocess.Popen[bytes]:
-        terminal = self._streams.terminal
-
-        def take_terminal() -> None:
-            assert terminal is not None
-            fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
-
-        return subprocess.Popen(
-            launch.command,
-            cwd=launch.folder,
-            env=launch.variables,
-            stdin=self._streams.stdin,
-            stdout=self._streams.stdout,
-            stderr=self._streams.stderr,
-            pass_fds=launch.inherited,
-            start_new_session=True,
-            preexec_fn=None if terminal is None else take_terminal,
-        )
+        self._serve(leader)
 
     def _serve(self, leader: int) -> None:
         listener = self._keyboard.listener.fileno()

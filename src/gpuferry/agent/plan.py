@@ -167,6 +167,7 @@ class Plan(NamedTuple):
     parameters: Mapping[str, str] = {}  # a trial's
     shape: Shape | None = None
     engine: Engine | None = None
+    warm: bool = False
 
     @property
     def scheduler(self) -> str | None:
@@ -190,6 +191,7 @@ class Plan(NamedTuple):
             id=node_id,
             name=None,
             batch=None,
+            warm=False,
             cargo=self.cargo._replace(resumed_job=None, resumed_tree=None),
             shape=self.shape._replace(endpoints=()),
         )

@@ -44,6 +44,10 @@ class Streams:
     def sources(self) -> list[int]:
         return list(self._logs)
 
+    @property
+    def descriptors(self) -> list[int]:
+        return list(self._open)
+
     def copy_to_logs(self) -> None:
         """Copy what is waiting. What a full disk will not take is dropped: the job matters more."""
         for source, log in self._logs.items():

@@ -5,11 +5,13 @@ from __future__ import annotations
 import time
 from abc import abstractmethod
 from contextlib import suppress
+from functools import partial
+from typing import Callable
 
 from gpuferry.agent import environments, files, keeper, launch, proving, workspace
 from gpuferry.agent.environments import Environment
 from gpuferry.agent.errors import FerryError
-from gpuferry.agent.jobs import Outcome
+from gpuferry.agent.jobs import Attempt, Job, Outcome
 from gpuferry.agent.launch import Launch
 from gpuferry.agent.naming import host_name
 from gpuferry.agent.pins import wait_for_cleaning
@@ -45,17 +47,29 @@ class Supervisor(Steward):
         self._take_gpus()
         command = self._launch(environment)
         command = command._replace(inherited=self._inherited())
+        start = self._warm_start(command) if self._job.plan.warm else keeper.start
         self._job.task.lay_ballast()
         streams = Streams(self._job.plan, self._attempt)
         try:
             self._update(state="running", started=self._state.started or time.time(), reason=None)
-            keeper.start(self._job, self._attempt, command, streams)
+            start(self._job, self._attempt, command, streams)
             if not self._attempt.start():
                 raise FerryError(f"could not start the job on {host_name()}", "ferry clean")
             self._after_start()
             return self._watch(streams)
         finally:
             streams.close()
+
+    def _warm_start(self, command: Launch) -> Callable[[Job, Attempt, Launch, Streams], None]:
+        from gpuferry.agent.warm import Cold, handover, warmers
+
+        try:
+            return partial(
+                handover.start, warmers.connect(self._job, command, self._pause, self._note)
+            )
+        except Cold as why:
+            self._note(f"starting cold: {why}")
+            return keeper.start
 
     def _launch(self, environment: Environment) -> Launch:
         if self._is_distributed:

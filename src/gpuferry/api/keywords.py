@@ -64,6 +64,7 @@ class ForFunctions(WithFiles, total=False):
 
 class ForRun(WithFiles, total=False):
     retries: int
+    warm: bool
     nodes: int | str
     workers_per_node: int
     ps: int

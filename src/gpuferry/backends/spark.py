@@ -29,6 +29,7 @@ _UNSUPPORTED = {
     "gpu-memory": ("Spark knows nothing of a GPU but its number", "leave it out"),
     "share": ("Spark gives a task whole GPUs", "leave it out"),
     "port": ("nothing leads into an executor", "ferry tensorboard JOB, for TensorBoard"),
+    "warm": ("no process outlasts an executor", "leave it out"),
     "ps-nodes": (_ALIKE, "--ps alone, which puts the servers beside the workers"),
 }
 

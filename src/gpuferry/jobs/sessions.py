@@ -23,7 +23,10 @@ from gpuferry.plan.spec import Spec
 from gpuferry.runtime.services.listening import MAIN, in_background
 from gpuferry.runtime.services.wire import Wire
 
-_NOT_FOR_SERVICES = (*OF_DISTRIBUTED_JOBS, "retries", "port", "metric", "csv", "detach", "dry-run")
+_NOT_FOR_SERVICES = (
+    *OF_DISTRIBUTED_JOBS,
+    *("retries", "warm", "port", "metric", "csv", "detach", "dry-run"),
+)
 OPTION_NAMES = [name for name in BY_NAME if name not in _NOT_FOR_SERVICES]
 _USUAL_IDLE_S = 1800
 _WAKING_S = 0.2

@@ -41,6 +41,7 @@ class Options(NamedTuple):
     module: Sequence[str] = ()
     setup: Sequence[str] = ()
     retries: int = 0
+    warm: bool = False
     nodes: tuple[int, int] | None = None  # least, most
     workers_per_node: int | None = None
     ps: int = 0
@@ -309,6 +310,7 @@ OPTIONS = (
     Option("time", ONE, "DURATION", "Time limit, such as 90m or 1-00:00:00.", _time_limit),
     Option("idle", ONE, "DURATION", "End after so long unused. [default: 30m]", _time_limit),
     Option("retries", ONE, "N", "Start again after a failure or the time limit.", _count),
+    Option("warm", FLAG, "", "Start from a process that has imported the framework."),
     Option("nodes", ONE, "N[..M]", "Hosts with workers; with --ps, also a range.", _nodes),
     Option("workers-per-node", ONE, "N", "Workers on each, who divide its GPUs.", _positive),
     Option("ps", ONE, "N", "Parameter servers, and a chief.", _count),

@@ -95,6 +95,7 @@ def plan(order: Order, placement: Placement) -> Planned:
         setup=list(options.setup),
         time_limit_s=placement.time_limit_s,
         retries=options.retries,
+        warm=options.warm,
         console=Console() if sweep else order.console,
         shape=shape and shape._replace(job=order.id),
         spec={

@@ -31,6 +31,7 @@ _UNSUPPORTED = {
         "Kubernetes gives a pod whole GPUs",
         "leave it out; --gpu-memory alone picks a model",
     ),
+    "warm": ("no process outlasts a pod", "leave it out"),
     "module": ("a pod has no site modules", "--image with one that has the software"),
     "shards": ("pods hold no data of their own", "--data, or a volume by `patch` and --link"),
     "profile": ("its requests do not reach a pod", "the framework's own profiler"),

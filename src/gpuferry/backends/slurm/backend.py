@@ -19,6 +19,7 @@ _PATIENCE_S = 600
 _UNSUPPORTED = {
     "gpu-ids": ("Slurm chooses the GPUs", "--gpus N, or --gpus MODEL:N"),
     "share": ("Slurm gives a job whole GPUs", "leave it out; --gpu-memory alone picks a model"),
+    "warm": ("no process outlasts an allocation", "leave it out"),
     "image": ("Slurm runs the job without a container", "leave it out"),
 }
 

@@ -1,0 +1,5 @@
+"""`--warm`: a job forked from a process that has already imported its framework."""
+
+
+class Cold(Exception):
+    """Why a forked job could behave differently from a new interpreter."""

@@ -1,0 +1,99 @@
+"""Makes a fork of the warmer into what a new interpreter would be, and runs the job in it."""
+
+import fcntl
+import importlib
+import os
+import runpy
+import sys
+import termios
+from contextlib import suppress
+from importlib.machinery import SourceFileLoader
+from typing import Any, Dict, List, Sequence
+
+
+def become_job(request: Dict[str, Any], earlier: Dict[str, str], said: Sequence[bytes]) -> None:
+    """`earlier` are the variables that the warmer began with; `said` is its import's output."""
+    _take_streams(request)
+    os.chdir(request["folder"])
+    _take_variables(earlier, request["variables"])
+    python, *arguments = request["command"]
+    set_name(os.path.basename(python))
+    _take_arguments(python, arguments)
+    sys.modules["_ferry_job"].enter()
+    _part_from_siblings()
+    for standard, output in enumerate(said, 1):
+        with suppress(OSError):
+            os.write(standard, output)
+    _run(arguments)
+
+
+def set_name(name: str) -> None:
+    with suppress(OSError), open("/proc/self/comm", "w") as file:
+        file.write(name)
+
+
+def _take_streams(request: Dict[str, Any]) -> None:
+    """Returns once the keeper has claimed the attempt."""
+    os.setsid()
+    if request["terminal"] is not None:
+        fcntl.ioctl(request["terminal"], termios.TIOCSCTTY, 0)
+    for standard, descriptor in enumerate(request["standard"]):
+        os.dup2(descriptor, standard)
+    for descriptor in set(request["descriptors"]) - {request["gate"], *request["inherited"]}:
+        os.close(descriptor)
+    if not os.read(request["gate"], 1):
+        os._exit(1)
+    os.close(request["gate"])
+
+
+def _take_variables(earlier: Dict[str, str], wanted: Dict[str, str]) -> None:
+    """Only the differences, since the import has set some of its own."""
+    for name in earlier.keys() - wanted.keys() - {"LC_CTYPE"}:  # which Python sets by itself
+        os.environ.pop(name, None)
+    os.environ.update(wanted.items() - earlier.items())
+
+
+def _take_arguments(python: str, arguments: List[str]) -> None:
+    is_module = arguments[0] == "-m"
+    sys.argv[:] = ["-m", *arguments[2:]] if is_module else arguments
+    getattr(sys, "orig_argv", [])[:] = [python, *arguments]
+    first = os.getcwd() if is_module else os.path.dirname(os.path.realpath(arguments[0]))
+    # The first entry is ferry's, which takes itself off the path.
+    given = [os.path.abspath(entry) for entry in os.environ["PYTHONPATH"].split(os.pathsep)[1:]]
+    sys.path[:] = [first, *dict.fromkeys([*given, *sys.path])]
+    importlib.invalidate_caches()
+
+
+def _part_from_siblings() -> None:
+    """Draw anew whatever the import drew at random."""
+    modules = sys.modules
+    if "random" in modules:
+        modules["random"].seed()
+    if "numpy.random" in modules:
+        modules["numpy.random"].seed()
+    if hasattr(modules.get("torch"), "default_generator"):
+        modules["torch"].default_generator.seed()
+    if "multiprocessing.process" in modules:
+        process: Any = modules["multiprocessing.process"]
+        process.current_process().authkey = os.urandom(32)
+        process.ORIGINAL_DIR = os.getcwd()
+
+
+def _run(arguments: List[str]) -> None:
+    try:
+        if arguments[0] == "-m":
+            vars(runpy)["_run_module_as_main"](arguments[1])  # what `python -m` calls
+        else:
+            path = arguments[0]
+            path = os.path.join(os.getcwd(), path) if sys.version_info >= (3, 9) else path
+            loader, space = SourceFileLoader("__main__", path), vars(sys.modules["__main__"])
+            space.update(__file__=path, __cached__=None, __loader__=loader)
+            exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), space)
+    except SystemExit:
+        raise
+    except BaseException as error:
+        failure = error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+    else:
+        return
+    sys.excepthook(type(failure), failure, failure.__traceback__)
+    sys.exit(130 if isinstance(failure, KeyboardInterrupt) else 1)
