@@ -149,7 +149,9 @@ def _variable_set_by(statement: ast.stmt) -> tuple[str, str] | None:
     target = statement.targets[0]
     if not (isinstance(target, ast.Subscript) and _last_name(target.value) == "environ"):
         return None
-    key = target.slice if sys.version_info >= (3, 9) else target.slice.value
+    key = target.slice
+    if sys.version_info < (3, 9):
+        key = key.value  # of an `ast.Index`
     name, value = (getattr(node, "value", None) for node in (key, statement.value))
     return (name, value) if isinstance(name, str) and isinstance(value, str) else None
 
