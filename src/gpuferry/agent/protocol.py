@@ -30,6 +30,11 @@ HEADER = struct.Struct("!BII")  # kind, channel, payload length
 _ERRORS = {kind.__name__: kind for kind in (ContentChanged, NoSuchJob)}
 
 
+class _Garbled(FerryError):
+    def __init__(self) -> None:
+        super().__init__("what came over the connection is garbled", "the same command again")
+
+
 class Connection:
     def __init__(self, output: int) -> None:
         self._output = output
@@ -59,12 +64,17 @@ class Connection:
             payload = stream.read(length)
             if len(payload) < length:
                 return
-            if kind == OPEN and on_open:
-                channel = self._channels[number] = Channel(self, number)
-                call = json.loads(payload)
-                on_open(channel, call["operation"], call["arguments"])
-            elif receiver := self._channels.get(number):
-                receiver.deliver(kind, payload)
+            try:
+                if kind == OPEN and on_open:
+                    if number in self._channels:  # the call that has it would wait for ever
+                        return
+                    call = _object(payload, operation=str, arguments=dict)
+                    channel = self._channels[number] = Channel(self, number)
+                    on_open(channel, call["operation"], call["arguments"])
+                elif receiver := self._channels.get(number):
+                    receiver.deliver(kind, payload)
+            except _Garbled:
+                return
 
     def fail(self, error: FerryError) -> None:
         """End every call, present and future, with `error`."""
@@ -142,9 +152,9 @@ class Channel:
         while frame := self._take():
             kind, payload = frame
             if kind == MESSAGE:
-                yield json.loads(payload)
+                yield _object(payload)
             elif kind == DEFLATED:
-                yield zlib.decompressobj().decompress(payload, CHUNK_BYTES)
+                yield _inflate(payload)
             else:
                 yield payload
 
@@ -165,11 +175,11 @@ class Channel:
             if kind == CREDIT:
                 self._credit += int.from_bytes(payload, "big")
             elif kind == END:
-                self._result, self._ended = json.loads(payload), True
+                self._result, self._ended = _decode(payload), True
             elif kind == ERROR:
-                report = json.loads(payload)
+                report = _object(payload, kind=str, message=str, hint=(str, type(None)))
                 error_type = _ERRORS.get(report["kind"], FerryError)
-                self._failure = error_type(report["message"], report["hint"])
+                self._failure = error_type(report["message"], report.get("hint"))
             else:
                 self._inbox.append((kind, payload))
             self._changed.notify_all()
@@ -230,3 +240,27 @@ class _Compressor:
 
 def _encode(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
+
+
+def _decode(payload: bytes) -> Any:
+    try:
+        return json.loads(payload)
+    except (ValueError, RecursionError):
+        raise _Garbled from None
+
+
+def _object(payload: bytes, **types: type | tuple[type, ...]) -> Json:
+    """`types` are those of the fields that it must have."""
+    value = _decode(payload)
+    if isinstance(value, dict) and all(isinstance(value.get(k), t) for k, t in types.items()):
+        return value
+    raise _Garbled
+
+
+def _inflate(payload: bytes) -> bytes:
+    inflater = zlib.decompressobj()
+    with suppress(zlib.error):
+        chunk = inflater.decompress(payload, CHUNK_BYTES)
+        if inflater.eof:  # else it was cut short, or holds more than any sender puts in one
+            return chunk
+    raise _Garbled

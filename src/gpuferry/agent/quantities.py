@@ -4,7 +4,7 @@ from __future__ import annotations
 
 
 def format_size(size: float) -> str:
-    if size < 1000:
+    if size < 999.5:
         return f"{size:.0f} B"
     for unit in ("kB", "MB", "GB"):
         size /= 1000
@@ -14,8 +14,8 @@ def format_size(size: float) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    """The two largest units: `45s`, `1h30m`, `2d4h`."""
-    minutes, whole_seconds = divmod(round(seconds), 60)
+    """The two largest units: `45s`, `1h30m`, `2d4h`. Clocks that disagree can give less than 0."""
+    minutes, whole_seconds = divmod(max(round(seconds), 0), 60)
     hours, minutes = divmod(minutes, 60)
     days, hours = divmod(hours, 24)
     parts = [(days, "d"), (hours, "h"), (minutes, "m"), (whole_seconds, "s")]

@@ -5,7 +5,7 @@ from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 
 from gpuferry.agent.errors import UsageError
-from gpuferry.plan.units import parse_duration
+from gpuferry.plan.units import LONGEST_S, parse_duration
 
 _WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _CLOCK = r"(noon|midnight)|(\d{1,2})(?:[:.h](\d\d))?(?::(\d\d))?\s*(?:([ap])\.?m\.?)?"
@@ -25,6 +25,8 @@ def parse_moment(text: str, now: float) -> float:
     )
     if moment < now - _LATENESS_S:
         raise UsageError(f"{text} is past: on the host it is {format_moment(now)}", "a later time")
+    if moment > now + LONGEST_S:
+        raise UsageError(f"{text} is more than 100 years away", "an earlier time")
     return moment
 
 
@@ -39,7 +41,7 @@ def as_typed(moment: float) -> str:
 
 def _from_iso(typed: str, text: str) -> float:
     day, clock = typed[:10], typed[11:].removeprefix("at ")
-    with suppress(ValueError):
+    with suppress(ValueError, OverflowError):
         if re.fullmatch(_CLOCK, clock):
             return _in_local_zone(datetime.combine(date.fromisoformat(day), _clock(clock, text)))
         if clock:

@@ -15,7 +15,8 @@ from gpuferry.plan.spec import Spec
 MAX_TRIALS = 10_000
 
 _NAME = re.compile(r"[^\W\d][\w.-]*")
-_NUMBER = r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
+_LARGEST = 1e300
+_NUMBER = r"[-+]?(?:\d{1,300}(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
 _RANGE = re.compile(rf"(log:)?({_NUMBER})\.\.({_NUMBER})")
 
 
@@ -101,6 +102,7 @@ def _axis(text: str) -> tuple[str, list[str] | _Range]:
     for item in items:
         if part := _range(item):
             listed += part.each(name)
+            _check_size(len(listed))
         else:
             listed.append(item[1:-1] if re.fullmatch(r'".*"', item) else item)
     return name, listed
@@ -110,11 +112,19 @@ def _range(text: str) -> _Range | None:
     match = _RANGE.fullmatch(text)
     if not (match or re.fullmatch(r"(log:)?[-+\d.e]*\d\.\.[-+\d.e]*", text)):
         return None
-    if not match or float(match[2]) > float(match[3]) or (match[1] and float(match[2]) <= 0):
+    if not match or _number(match[2]) > _number(match[3]) or (match[1] and float(match[2]) <= 0):
         raise UsageError(f"--grid: {text} is not a range", "LOW..HIGH; with log:, above zero")
-    is_whole = not re.search(r"[.eE]", match[2] + match[3])
+    low, high = _number(match[2]), _number(match[3])
+    if max(-low, high) > _LARGEST:
+        raise UsageError(f"--grid: {text} goes beyond {_LARGEST:g}", "a narrower range")
+    is_whole = isinstance(low, int) and isinstance(high, int)
     width = len(match[2]) if match[2].startswith("0") else 0
-    return _Range(float(match[2]), float(match[3]), is_whole, bool(match[1]), width)
+    return _Range(low, high, is_whole, bool(match[1]), width)
+
+
+def _number(text: str) -> float:
+    """An int where it can be one, since a float would round a long seed."""
+    return float(text) if re.search(r"[.eE]", text) else int(text)
 
 
 def _split(values: str) -> list[str]:

@@ -8,6 +8,9 @@ from xml.etree import ElementTree
 
 from gpuferry.agent.gpus.model import NO_INSTANCES, Gpu, GpuProcess, Report
 
+# Other people's text, which is not always escaped and can have several lines.
+_PROCESS_NAME = re.compile(r"<process_name>.*?</process_name>(?![^\n]*</process_name>)", re.DOTALL)
+
 
 def read(program: str) -> Report:
     def ask(*arguments: str) -> str:
@@ -34,8 +37,7 @@ def parse(output: str, listing: str = "") -> Report:
             return Report()
         return Report(fault=output.strip().partition("\n")[0] or "nvidia-smi printed nothing")
     try:
-        # Process names are other people's text, and not always escaped.
-        log = ElementTree.fromstring(re.sub(r"<process_name>.*</process_name>", "", document[0]))
+        log = ElementTree.fromstring(_PROCESS_NAME.sub("", document[0]))
     except ElementTree.ParseError as error:
         return Report(fault=f"nvidia-smi printed malformed XML ({error})")
     gpus = [
@@ -71,12 +73,12 @@ def _devices(gpu: Gpu, element: ElementTree.Element, listing: str) -> list[Gpu]:
     own_lines = listing.partition(gpu.uuid)[2].partition("\nGPU ")[0]
     listed = re.findall(r"MIG (\S+)\s+Device\s+(\d+): \(UUID: (\S+)\)", own_lines)
     profiles_and_uuids = {number: (profile, uuid) for profile, number, uuid in listed}
-    instances = []
+    processes, instances = element.findall("processes/process_info"), []
     for device in element.findall("mig_devices/mig_device"):
         part, unit = device.findtext("gpu_instance_id"), device.findtext("compute_instance_id")
         by_position = ("", f"MIG-{gpu.uuid}/{part}/{unit}")  # how CUDA named them before driver 470
         profile, uuid = profiles_and_uuids.get(device.findtext("index"), by_position)
-        on_it = element.findall(f"processes/process_info[gpu_instance_id='{part}']")
+        on_it = [each for each in processes if each.findtext("gpu_instance_id") == part]
         instance = gpu._replace(
             uuid=uuid,
             name=f"{gpu.name} MIG {profile}".strip(),
@@ -100,5 +102,5 @@ def _processes(elements: list[ElementTree.Element]) -> list[GpuProcess]:
 
 
 def _number(text: str | None) -> int | None:
-    match = re.match(r"\s*(\d+)", text or "")
+    match = re.match(r"\s*([0-9]{1,18})(?![0-9])", text or "")
     return int(match[1]) if match else None

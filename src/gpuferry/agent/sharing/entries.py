@@ -97,13 +97,14 @@ def _waiter(name: str, author: int, record: Any) -> Waiter:
     uuids = _uuids(record["among"])
     wants, copies_left = [], MAX_COPIES
     for job, ticket, places, number, share_mib, limit_s, copies in record["wants"]:
-        candidates, copies = [uuids[place] for place in places], min(int(copies), copies_left)
+        candidates = list(dict.fromkeys(uuids[place] for place in places))
+        copies = min(int(copies), copies_left)
         if 0 < int(number) <= len(candidates) and copies > 0:
             copies_left -= copies
             want = Want(printable(job), _moment(ticket), candidates, int(number), _size(share_mib))
-            wants.append(want._replace(limit_s=limit_s and _moment(limit_s), copies=copies))
-    kept_since = record.get("kept_since")
-    return Waiter(name, author, _moment(record["since"]), wants, kept_since and _moment(kept_since))
+            wants.append(want._replace(limit_s=_moment_if_any(limit_s), copies=copies))
+    kept_since = _moment_if_any(record.get("kept_since"))
+    return Waiter(name, author, _moment(record["since"]), wants, kept_since)
 
 
 def _of_a_later_release(name: str, author: int, record: Any, is_locked: bool) -> Holding | None:
@@ -127,6 +128,10 @@ def _moment(value: Any) -> float:
     if not math.isfinite(value):
         raise ValueError
     return float(min(max(value, 0), 2**36))
+
+
+def _moment_if_any(value: Any) -> float | None:
+    return None if value is None else _moment(value)
 
 
 def _size(value: Any) -> int | None:

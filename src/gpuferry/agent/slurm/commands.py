@@ -50,7 +50,7 @@ def table(
     """Rows of `squeue` or `sinfo`. Only the last field may hold a `|`."""
     layout = ",".join(f"{field}:0|" for field in fields)
     output = run(program, "--noheader", f"--Format={layout}", *options, cluster=cluster)
-    rows = (line.rstrip()[:-1].split("|", len(fields) - 1) for line in output.splitlines())
+    rows = (line.rstrip()[:-1].split("|", len(fields) - 1) for line in output.split("\n"))
     return [row for row in rows if len(row) == len(fields)]
 
 
@@ -62,7 +62,7 @@ def submit(arguments: Sequence[str], withheld: Collection[str]) -> tuple[str, st
     output = _run(["sbatch", "--parsable", *arguments], variables)
     # Plug-ins chatter, and some sites' wrappers ignore --parsable.
     answers = re.findall(
-        r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(\S+))?\s*$", output, re.MULTILINE
+        r"^(?:Submitted batch job )?([0-9]+)(?:(?:;| on cluster )(\S+))?\s*$", output, re.MULTILINE
     )
     if not answers:
         raise Unreachable(f"sbatch named no job: {output.strip()[-300:]}")

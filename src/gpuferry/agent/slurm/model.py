@@ -51,13 +51,18 @@ def sighting_key(partition: str, gpu_type: str) -> str:
     return f"{partition}/{gpu_type}"
 
 
+def is_number(text: str) -> bool:
+    """Unlike with `str.isdigit`, `int` takes all that passes."""
+    return bool(re.fullmatch(r"[0-9]{1,18}", text))
+
+
 def gpus_in(gres: str) -> dict[str, int]:
     """From `gpu:a100:4(S:0-1),gpu:2,shard:8`, by type."""
     found: Counter[str] = Counter()
     for item in re.sub(r"\([^)]*\)", "", gres).split(","):
         name, *rest = item.strip().split(":")
         if name in ("gpu", "gres/gpu"):
-            number = int(rest.pop()) if rest and rest[-1].isdigit() else 1
+            number = int(rest.pop()) if rest and is_number(rest[-1]) else 1
             found[next((w for w in rest if w and w != "no_consume"), ANY_GPU)] += number
     return dict(found)
 
@@ -65,7 +70,7 @@ def gpus_in(gres: str) -> dict[str, int]:
 def seconds_in(limit: str) -> int | None:
     """None for no limit. In Slurm, `30` is minutes, `1:30` minutes and seconds, `1-2` has hours."""
     match = re.fullmatch(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", limit.strip())
-    if not match:
+    if not (match and all(map(is_number, filter(None, match.groups())))):
         return None
     days, first, second, third = (int(part or 0) for part in match.groups())
     if match[1] or match[4]:

@@ -8,12 +8,14 @@ import socket
 import threading
 import time
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Callable, NamedTuple, Sequence
 
 from gpuferry.agent import files, records
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.slurm import commands
+from gpuferry.agent.slurm.model import is_number
 
 ENDED = (
     *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY"),
@@ -22,6 +24,7 @@ ENDED = (
 
 _SHORTEST_INTERVAL_S, _LONGEST_INTERVAL_S = 2, 60
 _LONGEST_WAIT_S = 8
+_MOST_TASKS = 100_000  # far more than a sweep has, so such an array is not ferry's
 _FIELDS = ("JobArrayID", "State", "StartTime", "exit_code", "Partition", "Reason", "WorkDir")
 
 
@@ -123,15 +126,8 @@ class Queue:
 
 
 def _entry(state: str, start: str, status: str, partition: str, reason: str, folder: str) -> Entry:
-    exit_code = None
-    if status.isdigit():  # as `wait` gives it
-        raw = int(status)
-        exit_code = 128 + os.WTERMSIG(raw) if os.WIFSIGNALED(raw) else os.WEXITSTATUS(raw)
-    elif ":" in status:
-        exit_code = _exit_code(status)
-    return Entry(
-        state, folder, exit_code, reason, int(start) if start.isdigit() else None, partition
-    )
+    moment = int(start) if is_number(start) else None
+    return Entry(state, folder, _exit_code(status), reason, moment, partition)
 
 
 def _accounts(job_ids: Sequence[str], cluster: str | None) -> dict[str, Entry]:
@@ -144,7 +140,7 @@ def _accounts(job_ids: Sequence[str], cluster: str | None) -> dict[str, Entry]:
         )
     except commands.Refused:
         return {}
-    rows = (line.split("|", 3) for line in output.splitlines() if line.count("|") >= 3)
+    rows = (line.split("|", 3) for line in output.split("\n") if line.count("|") >= 3)
     return {
         job_id: Entry(state.partition(" ")[0], folder, _exit_code(code))  # "CANCELLED by 1000"
         for listed, state, code, folder in rows
@@ -161,14 +157,21 @@ def _ids(listed: str) -> list[str]:
     if is_part:
         return [whole] * (part == "0")
     array, _, tasks = listed.partition("_[")
-    ranges = re.findall(r"(\d+)(?:-(\d+))?(?::(\d+))?", tasks.partition("%")[0])
-    return [
+    ranges = re.findall(r"(\d{1,9})(?:-(\d{1,9}))?(?::(\d{1,9}))?", tasks.partition("%")[0])
+    ids = (
         f"{array}_{task}"
         for first, last, step in ranges
-        for task in range(int(first), int(last or first) + 1, int(step or 1))
-    ] or [listed]
+        for task in range(int(first), int(last or first) + 1, int(step or 1) or 1)
+    )
+    return list(islice(ids, _MOST_TASKS)) or [listed]
 
 
-def _exit_code(code_and_signal: str) -> int:
-    code, signal = map(int, code_and_signal.split(":"))
-    return 128 + signal if signal else code
+def _exit_code(status: str) -> int | None:
+    """From `CODE:SIGNAL`, or from one number as `wait` gives it."""
+    if is_number(status):
+        raw = int(status) & 0xFFFF
+        return 128 + os.WTERMSIG(raw) if os.WIFSIGNALED(raw) else os.WEXITSTATUS(raw)
+    code, _, signal = status.partition(":")
+    if not (is_number(code) and is_number(signal)):
+        return None
+    return 128 + int(signal) if int(signal) else int(code)

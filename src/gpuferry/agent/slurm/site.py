@@ -15,9 +15,10 @@ from gpuferry.agent.records import Json
 from gpuferry.agent.root import Root
 from gpuferry.agent.slurm import commands, hostlist
 from gpuferry.agent.slurm.commands import Unreachable
-from gpuferry.agent.slurm.model import ANY_GPU, Cluster, Nodes, gpus_in, seconds_in
+from gpuferry.agent.slurm.model import ANY_GPU, Cluster, Nodes, gpus_in, is_number, seconds_in
 
 _SETTINGS_LAST_S = 24 * 3600
+_MOST_GPUS = 1024  # of a node
 _NODE_FIELDS = ("Partition", "NodeList", "NodeAIOT", "CPUs", "Memory", "Gres", "Time", "Features")
 _OUT_OF_SERVICE = re.compile(r"down|drain|fail|inval|unknown|future|.*\*")
 _SET_ASIDE = re.compile(r"reserved|maint")
@@ -57,13 +58,11 @@ class Site:
         if known and time.time() - known["read"] < _SETTINGS_LAST_S:
             return known
         try:
-            found = commands.configuration()
+            settings = _read_settings()
         except Unreachable:
             if known:
                 return known
             raise
-        largest_array = int(found.get("MaxArraySize", 0))
-        settings = {"name": found["ClusterName"], "largest_array": largest_array}
         self._keep("settings.json", {**settings, "read": time.time()})
         return settings
 
@@ -123,7 +122,17 @@ def gpu_overview() -> list[Json]:
     return list(gpus.values())
 
 
+def _read_settings() -> Json:
+    found = commands.configuration()
+    largest_array = found.get("MaxArraySize", "0").strip()
+    if "ClusterName" not in found or not is_number(largest_array):
+        raise Unreachable("scontrol show config gave no ClusterName and MaxArraySize")
+    return {"name": found["ClusterName"], "largest_array": int(largest_array)}
+
+
 def _each_gpu(gres: str, used: str) -> list[tuple[str, bool]]:
+    if sum(gpus_in(gres).values()) > _MOST_GPUS:
+        raise Unreachable(f"sinfo shows a node with more than {_MOST_GPUS:,} GPUs: {gres}")
     types = [gpu_type for gpu_type, number in gpus_in(gres).items() for _ in range(number)]
     listed = ",".join(re.findall(r"\bgpu:[^,(]*(?:\(null\)[^,(]*)?\(IDX:([^)]*)\)", used))
     busy = set(map(int, hostlist.numbers(listed)))
@@ -136,13 +145,16 @@ def _each_gpu(gres: str, used: str) -> list[tuple[str, bool]]:
 def _nodes(
     partition: str, names: str, counts: str, cpus: str, mib: str, gres: str, limit: str, tags: str
 ) -> Nodes:
-    *_, out_of_service, number = map(int, counts.split("/"))
+    figures = [*counts.split("/")[2:], cpus.rstrip("+"), mib.rstrip("+")]
+    if len(figures) != 4 or not all(map(is_number, figures)):
+        raise Unreachable(f"sinfo gave no numbers for {names}, but {counts}, {cpus} and {mib}")
+    out_of_service, number, cpus_each, memory_mib = map(int, figures)
     return Nodes(
         partition=partition.rstrip("*"),
         names=names,
         number=number,
-        cpus=int(cpus.rstrip("+")),
-        memory_mib=int(mib.rstrip("+")),
+        cpus=cpus_each,
+        memory_mib=memory_mib,
         gpus=gpus_in(gres),
         features=[] if tags == "(null)" else tags.split(","),
         time_limit_s=seconds_in(limit),

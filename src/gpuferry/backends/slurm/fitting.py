@@ -37,7 +37,7 @@ class Demand(NamedTuple):
     @classmethod
     def of(cls, directives: Directives) -> "Demand":
         def number(name: str) -> int:
-            return int((re.match(r"\d+", directives.get(name) or "") or [1])[0])
+            return int((re.match(r"\d{1,18}", directives.get(name) or "") or [1])[0])
 
         gres = [f"gpu:{directives[name]}" for name in GPU_NAMES if directives.get(name)]
         gpus = gpus_in(gres[0] if gres else directives.get("gres") or "")
@@ -192,5 +192,5 @@ def _has_features(nodes: Nodes, constraint: str) -> bool:
 
 
 def _mebibytes(size: str) -> int:
-    match = re.fullmatch(r"(\d+)([KMGT]?)B?", size.upper())
+    match = re.fullmatch(r"(\d{1,18})([KMGT]?)B?", size.upper())
     return int(int(match[1]) * 1024.0 ** ("KMGT".index(match[2] or "M") - 1)) if match else 0
