@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from gpuferry.agent import files, records
+from gpuferry.agent.errors import NewerFormat
 from gpuferry.agent.records import Json
 from gpuferry.plan import homes
 
@@ -13,8 +14,12 @@ DOCTOR, BENCH = "doctor", "bench"
 
 
 def every(kind: str) -> list[Json]:
-    folder = homes.state_folder() / kind
-    return list(filter(None, (records.read(folder / name) for name in files.names_in(folder))))
+    """A later release's are passed over: they would cost `bench` a result that it has just made."""
+    folder, found = homes.state_folder() / kind, []
+    for name in files.names_in(folder):
+        with suppress(NewerFormat):
+            found.append(records.read(folder / name))
+    return list(filter(None, found))
 
 
 def keep(kind: str, name: str, result: Json) -> None:

@@ -1,12 +1,16 @@
 """`ferry ls`"""
 
+import json
+from collections.abc import Container, Iterable, Iterator, Sequence
+
 import click
 
 from gpuferry.agent.records import Json
 from gpuferry.cli import parameters
-from gpuferry.cli.output import print_json, print_table, voice
+from gpuferry.cli.output import print_table, voice
 from gpuferry.jobs import index, status, views
 from gpuferry.jobs.ending import run_time
+from gpuferry.jobs.index import KnownJob, Stub
 from gpuferry.plan.config import UserConfig
 
 _FINISHED_SHOWN = 20
@@ -22,28 +26,52 @@ def ls(everything: bool, on: str | None, as_json: bool, **_: bool) -> None:
 
     With --on, all your jobs on that target, also those sent from another computer.
     """
-    jobs = (
-        status.discover(UserConfig().target(on), voice)
-        if on
-        else status.refresh(index.every(), voice)
-    )
+    if on:
+        fresh = status.discover(UserConfig().target(on), voice)
+        stubs = [Stub(job.submitted, job.id, job.is_active) for job in fresh]
+    else:
+        stubs = index.stubs(voice.warn)
+        fresh = status.refresh(list(index.each(s.id for s in stubs if s.is_active)), voice)
+    listing = _Listing(stubs, fresh)
     if as_json:
-        print_json([views.as_json(job) for job in jobs])
+        _print_json_list(map(views.as_json, listing.jobs()))
         return
-    if not jobs:
+    if not listing.stubs:
         voice.say("no jobs yet; ferry run train.py starts one")
         return
-    hidden = (
-        set()
-        if everything
-        else {job.id for job in [j for j in jobs if not j.is_active][_FINISHED_SHOWN:]}
-    )
+    finished = [stub.id for stub in listing.stubs if not stub.is_active]
+    hidden = set() if everything else set(finished[_FINISHED_SHOWN:])
     header = ["JOB", "NAME", "STATE", "TARGET", "GPUS", "SUBMITTED", "TIME", "COMMAND"]
-    rows = [_row(job.report) for job in jobs if job.report and job.id not in hidden]
+    rows = [_row(job.report) for job in listing.jobs(but=hidden) if job.report]
     table = [[*header, "NOTE"], *rows]
     print_table(table if any(row[-1] for row in rows) else [row[:-1] for row in table])
     if hidden:
         voice.say(f"and {len(hidden):,} older; --all shows them")
+
+
+class _Listing:
+    """Holds the jobs that a host has just reported. The others are read as they are printed."""
+
+    def __init__(self, stubs: Sequence[Stub], fresh: Sequence[KnownJob]) -> None:
+        self._fresh = {job.id: job for job in fresh}
+        self.stubs = [
+            stub._replace(is_active=job.is_active) if (job := self._fresh.get(stub.id)) else stub
+            for stub in stubs
+            if stub.id in self._fresh or not stub.is_active  # or no host has confirmed it
+        ]
+
+    def jobs(self, but: Container[str] = ()) -> Iterator[KnownJob]:
+        ids = (stub.id for stub in self.stubs if stub.id not in but)
+        return filter(None, (self._fresh.get(job_id) or index.load(job_id) for job_id in ids))
+
+
+def _print_json_list(items: Iterable[Json]) -> None:
+    """As `print_json` would, without holding them all."""
+    before = "["
+    for item in items:
+        print(before, json.dumps([item], indent=2)[1:-2], sep="", end="")
+        before = ","
+    print("[]" if before == "[" else "\n]")
 
 
 def _row(report: Json) -> list[str]:

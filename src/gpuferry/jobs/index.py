@@ -1,17 +1,20 @@
 """The client's list of jobs. The hosts hold the truth, and `ls --on` rebuilds this from them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from gpuferry.agent import files, records
-from gpuferry.agent.errors import FerryError, UsageError
+from gpuferry.agent.errors import FerryError, NewerFormat, UsageError
 from gpuferry.agent.jobs import ACTIVE_STATES
+from gpuferry.agent.quantities import count_of
 from gpuferry.agent.records import Json
 from gpuferry.plan import homes
 from gpuferry.plan.config import Target
 from gpuferry.plan.pods import PodSettings
+
+_MOST_NAMED = 8
 
 
 class KnownJob(NamedTuple):
@@ -36,6 +39,14 @@ class KnownJob(NamedTuple):
     @property
     def is_distributed(self) -> bool:
         return bool(self.report and self.report.get("nodes"))
+
+
+class Stub(NamedTuple):
+    """Enough of a job to choose by. Ten thousand whole ones would take hundreds of megabytes."""
+
+    submitted: float
+    id: str
+    is_active: bool
 
 
 def save(job: KnownJob) -> KnownJob:
@@ -84,11 +95,25 @@ def _target(record: Json) -> Target:
 
 def every() -> list[KnownJob]:
     """The newest first."""
-    names = files.names_in(folder())
-    jobs = filter(
-        None, (load(name.removesuffix(".json")) for name in names if name.endswith(".json"))
-    )
-    return sorted(jobs, key=lambda job: job.submitted, reverse=True)
+    return sorted(each(_ids()), key=lambda job: job.submitted, reverse=True)
+
+
+def each(job_ids: Iterable[str]) -> Iterator[KnownJob]:
+    """Read one at a time."""
+    return filter(None, map(load, job_ids))
+
+
+def stubs(warn: Callable[[str], None]) -> list[Stub]:
+    """The newest first, without those that only a later release can read."""
+    found, newer = [], 0
+    for job_id in _ids():
+        try:
+            found += (Stub(job.submitted, job.id, job.is_active) for job in each([job_id]))
+        except NewerFormat:
+            newer += 1
+    if newer:
+        warn(f"a newer ferry recorded {count_of(newer, 'more job')}; upgrade gpuferry to see all")
+    return sorted(found, reverse=True)
 
 
 def find(reference: str, among: Sequence[KnownJob] | None = None) -> KnownJob:
@@ -98,17 +123,20 @@ def find(reference: str, among: Sequence[KnownJob] | None = None) -> KnownJob:
     """
     if among is None and _is_id(reference) and (job := load(reference)):
         return job
-    jobs = every() if among is None else among
+    newest, matches = None, []
+    for job in each(_ids()) if among is None else among:
+        is_meant = job.report and reference in (job.id, "latest", job.report["name"])
+        if is_meant and (newest is None or job.submitted > newest.submitted):
+            newest = job
+        if reference and job.id.startswith(reference) and len(matches) < _MOST_NAMED:
+            matches.append(job)
+    if newest:
+        return newest
     of_sweep, _, number = reference.rpartition(".")
-    is_name = any(job.report and job.report["name"] == reference for job in jobs)
-    if of_sweep and re.fullmatch(r"[0-9]{1,9}", number) and not is_name:
-        return _trial(find(of_sweep, jobs), int(number))
-    for job in jobs:
-        if job.report and reference in (job.id, "latest", job.report["name"]):
-            return job
-    matches = [job for job in jobs if reference and job.id.startswith(reference)]
+    if of_sweep and re.fullmatch(r"[0-9]{1,9}", number):
+        return _trial(find(of_sweep, among), int(number))
     if len(matches) > 1:
-        ids = ", ".join(job.id for job in matches[:8])
+        ids = ", ".join(job.id for job in matches)
         raise UsageError(f"{reference} could be any of {ids}", "more of the id")
     if not matches:
         raise UsageError(
@@ -132,6 +160,11 @@ def folder() -> Path:
 
 def pull_record(job_id: str) -> Path:
     return homes.state_folder() / "pulled" / _path(job_id).name
+
+
+def _ids() -> list[str]:
+    names = files.names_in(folder())
+    return [name.removesuffix(".json") for name in names if name.endswith(".json")]
 
 
 def _path(job_id: str) -> Path:
