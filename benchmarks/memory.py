@@ -3,14 +3,18 @@
 import re
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.figures import Figure
+from tests.bed.lab import Lab
 
+_CLIENT = "ferry"
+_AGENT = ("python3", "ferry-agent", "ferry-standby")
 _WITH_A_JOB = ("ferry-guard", "ferry-supervise", "ferry-keeper")
 
 
-def measure(lab):
+def measure(lab: Lab) -> Iterator[Figure]:
     lab.host("gpu6", gpus=lab.gpus(2))
     for number in range(1000):
         lab.write(f"package/module{number}.py", f"number = {number}")
@@ -26,35 +30,50 @@ def measure(lab):
 
 
 class PeakMemory:
-    """The sum of the peak resident sizes of the client and the agent, while a block runs."""
+    """The peak resident sizes of ferry's processes, while a block runs."""
 
-    def __init__(self, lab):
+    def __init__(self, lab: Lab, interval_s: float = 0.5) -> None:
         self._lab = lab
-        self._peaks = {}
+        self._interval_s = interval_s
+        self._peaks: dict[int, float] = {}
+        self._names: dict[int, str] = {}
         self._done = threading.Event()
         self._sampler = threading.Thread(target=self._sample)
 
     @property
-    def megabytes(self):
-        return sum(self._peaks.values())
+    def megabytes(self) -> float:
+        """Of the client and the agent together."""
+        return sum(self._peaks_of(_CLIENT, *_AGENT))
 
-    def __enter__(self):
+    @property
+    def client_megabytes(self) -> float:
+        return max(self._peaks_of(_CLIENT), default=0)
+
+    @property
+    def host_megabytes(self) -> float:
+        """Of the largest process there."""
+        return max(self._peaks_of(*_AGENT, *_WITH_A_JOB), default=0)
+
+    def __enter__(self) -> "PeakMemory":
         self._sampler.start()
         return self
 
-    def __exit__(self, *exception):
+    def __exit__(self, *exception: object) -> None:
         self._done.set()
         self._sampler.join()
 
-    def _sample(self):
-        while not self._done.wait(0.5):
+    def _peaks_of(self, *names: str) -> list[float]:
+        return [peak for pid, peak in self._peaks.items() if self._names[pid] in names]
+
+    def _sample(self) -> None:
+        while not self._done.wait(self._interval_s):
             for pid, name in self._lab.processes().items():
-                if name in ("ferry", "python3", "ferry-agent", "ferry-standby"):
+                if name in (_CLIENT, *_AGENT, *_WITH_A_JOB):
                     peak = _megabytes(pid, "status", "VmHWM")
-                    self._peaks[pid] = max(peak, self._peaks.get(pid, 0))
+                    self._names[pid], self._peaks[pid] = name, max(peak, self._peaks.get(pid, 0))
 
 
-def _megabytes(pid, file, key):
+def _megabytes(pid: int, file: str, key: str) -> float:
     try:
         match = re.search(rf"^{key}:\s+(\d+) kB", Path(f"/proc/{pid}/{file}").read_text(), re.M)
     except OSError:
