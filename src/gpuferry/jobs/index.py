@@ -105,7 +105,8 @@ def each(job_ids: Iterable[str]) -> Iterator[KnownJob]:
 
 def stubs(warn: Callable[[str], None]) -> list[Stub]:
     """The newest first, without those that only a later release can read."""
-    found, newer = [], 0
+    found: list[Stub] = []
+    newer = 0
     for job_id in _ids():
         try:
             found += (Stub(job.submitted, job.id, job.is_active) for job in each([job_id]))
@@ -123,7 +124,8 @@ def find(reference: str, among: Sequence[KnownJob] | None = None) -> KnownJob:
     """
     if among is None and _is_id(reference) and (job := load(reference)):
         return job
-    newest, matches = None, []
+    newest: KnownJob | None = None
+    matches: list[KnownJob] = []
     for job in each(_ids()) if among is None else among:
         is_meant = job.report and reference in (job.id, "latest", job.report["name"])
         if is_meant and (newest is None or job.submitted > newest.submitted):
