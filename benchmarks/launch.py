@@ -26,21 +26,13 @@ def write_project(lab):
 
 def measure(lab):
     write_project(lab)
-    for round_trip_ms, target in ((30, 0.75), (0, None)):
+    lab.index.add("labkit", "1.0")
+    lab.write("requirements.txt", "labkit==1.0\n")
+    gpus = lab.gpus(4, readers=("nvml",))
+    for round_trip_ms, target in ((30, 0.5), (0, None)):
         relay = {"round_trip_s": round_trip_ms / 1000} if round_trip_ms else None
-        host = lab.host(f"rtt{round_trip_ms}", relay=relay)
-        copy = by_hand.rsync(lab, host, "--exclude ferry-runs ./", f"{host.name}:project/")
-        run = f"{by_hand.ssh(lab, host)} {host.name} 'cd project && python3 train.py'"
-        commands = {
-            "ferry": f"{lab.command[0]} run --on {host.name} train.py",
-            "by hand": f"{copy} && {run}",
-        }
-        times = {name: [] for name in commands}
-        for number in range(-2, ROUNDS):  # the first rounds log in and send everything
-            for name, command in commands.items():
-                seconds = _time_to_first_line(lab, command, f"{name} {number}")
-                times[name] += [seconds] * (number >= 0)
-        ours, theirs = (statistics.median(times[name]) * 1000 for name in commands)
+        host = lab.host(f"rtt{round_trip_ms}", relay=relay, gpus=gpus)
+        ours, theirs = (seconds * 1000 for seconds in _compare(lab, host))
         yield Figure(
             f"first line, {round_trip_ms} ms round trip",
             ours / theirs,
@@ -50,10 +42,32 @@ def measure(lab):
         )
 
 
+def _compare(lab, host):
+    ferry = f"{lab.command[0]} run --on {host.name}"
+    # By hand, the very environment that ferry has built, and a GPU that nobody is asked about.
+    lab.write("train.py", "import sys; print(sys.executable)")
+    python = lab.ferry("run", "--on", host.name, "train.py").stdout.strip()
+    copy = by_hand.rsync(lab, host, "--exclude ferry-runs ./", f"{host.name}:project/")
+    there = f"cd project && CUDA_VISIBLE_DEVICES=0 {python} train.py"
+    commands = [f"{ferry} train.py", f"{copy} && {by_hand.ssh(lab, host)} {host.name} '{there}'"]
+    rounds = [
+        [_time_to_first_line(lab, command, f"{number} {command[:9]}") for command in commands]
+        for number in range(ROUNDS + 2)
+    ]
+    return map(statistics.median, zip(*rounds[2:], strict=True))  # after logging in and sending all
+
+
 def _time_to_first_line(lab, command, line):
-    script = lab.write("train.py", f"print({line!r})")
+    script = lab.write("train.py", f"import labkit\nprint({line!r})")
     os.utime(script, (next(_EDIT_TIMES),) * 2)  # rsync compares whole seconds
     time.sleep(0.5)  # for the last run's processes to end
+    seconds, first = first_line(lab, command)
+    assert first == line
+    return seconds
+
+
+def first_line(lab, command):
+    """Of a shell command's output, and the time that it took."""
     began = time.perf_counter()
     with subprocess.Popen(
         ["sh", "-c", command],
@@ -67,5 +81,5 @@ def _time_to_first_line(lab, command, line):
         first = process.stdout.readline()
         seconds = time.perf_counter() - began
         complaints = process.communicate()[1]
-    assert first == f"{line}\n", complaints
-    return seconds
+    assert process.returncode == 0, complaints
+    return seconds, first.rstrip("\n")
