@@ -26,6 +26,7 @@ def write_project(lab):
 
 def measure(lab):
     write_project(lab)
+    del lab.env["FERRY_HOME"]  # which few users set, and which saves an import
     lab.index.add("labkit", "1.0")
     lab.write("requirements.txt", "labkit==1.0\n")
     gpus = lab.gpus(4, readers=("nvml",))

@@ -117,7 +117,7 @@ def _serve(root: Path, orders: int, is_sheltered: bool) -> NoReturn:
 
 
 def import_ahead() -> None:
-    for module in ("ctypes", "gpuferry.agent.sharing.supervisor"):
+    for module in ("ctypes", "gpuferry.agent.building", "gpuferry.agent.sharing.supervisor"):
         __import__(module)
 
 

@@ -6,6 +6,8 @@ import signal
 import sys
 from contextlib import suppress
 
+from gpuferry.link.head_start import head_start
+
 # Imports make many objects and no garbage; the usual 700 would spend a launch's time looking.
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
@@ -21,6 +23,7 @@ def main() -> None:
         from gpuferry.cli.output import voice
 
         status = voice.failure(error)
+    head_start.abandon()
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with suppress(OSError):
             stream.flush()
@@ -34,6 +37,8 @@ def _end_as_on_ctrl_c(*_: object) -> None:
 
 
 def _dispatch(arguments: list[str]) -> int:
+    if arguments[:1] == ["run"]:
+        head_start.begin(arguments)
     from gpuferry.cli import shortcut
 
     if line := shortcut.read(arguments):

@@ -219,11 +219,13 @@ def plan_for(backend: Backend, order: Order, facts: HostFacts, packer: Packer) -
 
 
 def _with_tools(planned: Planned, packer: Packer) -> Planned:
-    from gpuferry.link import micromamba_binary, uv_binary
+    from gpuferry.link import uv_binary
 
     facts = planned.placement.facts
     stack = planned.plan.stack._replace(uv=packer.add_file(uv_binary.for_host(facts)))
     if stack.micromamba:
+        from gpuferry.link import micromamba_binary
+
         try:
             stack = stack._replace(
                 micromamba=packer.add_file(micromamba_binary.for_processor(facts.processor))

@@ -1,27 +1,26 @@
 """A link to one host's agent, which connects again when it has to."""
 
-import fcntl
 import os
-import signal
 import subprocess
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 from gpuferry.agent import files, records
 from gpuferry.agent.errors import FerryError, LinkLost
 from gpuferry.agent.protocol import Channel, Connection
 from gpuferry.agent.records import Json
 from gpuferry.link import bundle
+from gpuferry.link.carrier import Carrier
+from gpuferry.link.head_start import head_start
 from gpuferry.link.transport import Transport, Unprepared
 from gpuferry.plan import homes
 
 _Result = TypeVar("_Result")
 
 PATIENCE_S = 120
-_PIPE_BYTES = 1024 * 1024
 
 
 class _AgentUnknown(LinkLost):
@@ -141,11 +140,9 @@ class _Session:
         self._transport = transport
         self._on_answer = on_answer
         self._marker = f"gpuferry-{os.urandom(8).hex()}"
-        # A file, not a pipe: the process behind a shared connection outlives us and keeps it open.
-        self._complaints = _nameless_file()
-        self._process = _start(transport.command(), self._complaints)
-        assert self._process.stdin and self._process.stdout
-        self._input, self._output = self._process.stdin, self._process.stdout
+        carrier = _start(transport)
+        self._process, self._complaints = carrier.process, carrier.complaints
+        self._input, self._output = carrier.input, carrier.output
         self.connection = Connection(self._input.fileno())
 
     @property
@@ -212,28 +209,14 @@ class _Session:
         return self._transport.explain(exit_status, complaints)
 
 
-def _start(command: list[str], complaints: IO[bytes]) -> "subprocess.Popen[bytes]":
-    # ssh needs the terminal for prompts, but Ctrl-C and Ctrl-\ are meant for the job. Blocked
-    # signals stay blocked in a child, whatever handlers it installs.
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGQUIT})
+def _start(transport: Transport) -> Carrier:
+    early, command = head_start.hand_over(), transport.command()
+    if early and early.command == command:
+        return early
+    if early:
+        early.discard()
     try:
-        process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=complaints
-        )
+        return Carrier(command)
     except OSError as error:
         hint = "install OpenSSH, or correct FERRY_SSH"
         raise FerryError(f"cannot run {command[0]}: {error.strerror}", hint) from None
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
-    for pipe in filter(None, (process.stdin, process.stdout)):
-        with suppress(OSError, AttributeError):  # only Linux can, and only within a user's limit
-            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-    return process
-
-
-def _nameless_file() -> IO[bytes]:
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("complaints"), "r+b")
-    import tempfile
-
-    return tempfile.TemporaryFile()

@@ -5,20 +5,18 @@ import itertools
 import os
 import re
 import shlex
-import stat
 import subprocess
 from collections.abc import Callable
-from pathlib import Path
 
 from gpuferry.agent import files
 from gpuferry.agent.errors import FerryError, LinkLost, UsageError
 from gpuferry.link import bundle
+from gpuferry.link.head_start import head_start
+from gpuferry.link.socket_files import has_socket, open_lock, private_folder
 from gpuferry.link.transport import Unprepared, last_line
 
 # sshd allows ten sessions on a connection, and a session that has just ended may still count.
 _SESSIONS_PER_LOGIN = 8
-# A socket's path has at most 103 bytes on macOS. Ours adds 52 to the folder's, and ssh 17 more.
-_MAX_FOLDER_BYTES = 34
 
 # What ferry sets where the user's configuration has left ssh's default, as `ssh -G` prints it.
 _DEFAULTS = {
@@ -46,7 +44,10 @@ class SshTransport:
         self._login_lock: int | None = None
 
     def command(self) -> list[str]:
-        return self._running(bundle.shell_line())
+        command = self._running(bundle.shell_line())
+        if self._seat and self._seat[0] == 0 and self._login_lock is None:
+            head_start.note(f"{private_folder()}/{self._stem}.seat0", f"{self._stem}-0", command)
+        return command
 
     def prepare(self, say: Callable[[str], None], *, for_job: bool) -> bool:
         if not for_job:
@@ -107,19 +108,21 @@ class SshTransport:
         return LinkLost(f"cannot reach {host}: {said}", f"check that `ssh {host}` works")
 
     def _sharing(self) -> list[str]:
-        folder = socket_folder()
+        if not (folder := private_folder()):
+            hint = "set XDG_RUNTIME_DIR to a short one"
+            raise FerryError("found no private folder for ssh's sockets", hint)
         if self._seat is None:
             self._seat = self._take_seat(folder)
         login = f"{self._stem}-{self._seat[0] // _SESSIONS_PER_LOGIN}"
         shared = ["ControlMaster=auto", f"ControlPath={folder}/{login}-%C", "ControlPersist=10m"]
-        if not _has_socket(folder, login):
+        if not has_socket(folder, login):
             # One process logs in and the others wait for it, or each would prompt.
-            self._login_lock = _open_lock(folder / f"{self._stem}.login")
+            self._login_lock = open_lock(f"{folder}/{self._stem}.login")
             fcntl.flock(self._login_lock, fcntl.LOCK_EX)
         chosen = self._users_settings() if self._login_lock is not None else None
         if chosen is None:
             return [*shared, *(setting for group in _DEFAULTS.values() for setting in group)]
-        if _has_socket(folder, login):
+        if has_socket(folder, login):
             self.settled()
         defaults = [s for line, group in _DEFAULTS.items() if line in chosen for s in group]
         shares_already = any(re.fullmatch(r"controlpath (?!none$).*", line) for line in chosen)
@@ -135,10 +138,10 @@ class SshTransport:
             return []  # starting the connection will say why
         return done.stdout.decode(errors="replace").splitlines()
 
-    def _take_seat(self, folder: Path) -> tuple[int, int]:
+    def _take_seat(self, folder: str) -> tuple[int, int]:
         """Count this link among the sessions of a shared connection, until it is closed."""
         for number in itertools.count():
-            lock = _open_lock(folder / f"{self._stem}.seat{number}")
+            lock = open_lock(f"{folder}/{self._stem}.seat{number}")
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -146,29 +149,3 @@ class SshTransport:
             else:
                 return number, lock
         raise AssertionError
-
-
-def socket_folder() -> Path:
-    """Private, on local disk, and short whatever the user's name and home are."""
-    for parent in filter(None, (os.environ.get("XDG_RUNTIME_DIR"), "/tmp", "/var/tmp")):
-        folder = Path(parent, f"ferry-{os.geteuid()}")
-        if len(bytes(folder)) > _MAX_FOLDER_BYTES or not re.fullmatch(r"[\w/.-]+", str(folder)):
-            continue
-        try:
-            folder.mkdir(0o700, exist_ok=True)
-            info = folder.lstat()
-        except OSError:
-            continue
-        if (info.st_uid, info.st_mode) == (os.geteuid(), stat.S_IFDIR | 0o700):
-            return folder
-    raise FerryError(
-        "found no private folder for ssh's sockets", "set XDG_RUNTIME_DIR to a short one"
-    )
-
-
-def _has_socket(folder: Path, login: str) -> bool:
-    return any(name.startswith(f"{login}-") for name in os.listdir(folder))
-
-
-def _open_lock(path: Path) -> int:
-    return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuferry.plan import textfiles
+from gpuferry.plan.memos import remembered
 
 IGNORE_FILES = (".gitignore", ".ferryignore")  # the later one can bring back what git ignores
 _NEVER = "(?!)"
@@ -71,6 +72,11 @@ def _parse(line: str, base: str) -> _Rule | None:
 
 @cache
 def _compile(glob: str) -> re.Pattern[str]:
+    return re.compile(_as_regex(glob), re.DOTALL)
+
+
+@remembered("pathspec")
+def _as_regex(glob: str) -> str:
     from pathspec import GitIgnoreSpec
 
     try:
@@ -79,5 +85,4 @@ def _compile(glob: str) -> re.Pattern[str]:
         patterns = []  # as in git, a malformed pattern matches nothing
     regex = getattr(patterns[0], "regex", None) if patterns else None
     # pathspec also matches whatever is below a match, which would let `!data` undo `*.csv` there.
-    exact = regex.pattern.replace("(?P<ps_d>/)", _NEVER) if regex else _NEVER
-    return re.compile(exact, re.DOTALL)
+    return str(regex.pattern.replace("(?P<ps_d>/)", _NEVER)) if regex else _NEVER

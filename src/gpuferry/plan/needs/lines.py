@@ -4,15 +4,17 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
-
-from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name
 
 from gpuferry.agent.errors import UsageError
 from gpuferry.agent.plan import LocalPackage
 from gpuferry.plan import textfiles
-from gpuferry.plan.needs.model import Needs
+from gpuferry.plan.memos import remembered
+from gpuferry.plan.needs.model import Needs, canonical
+
+if TYPE_CHECKING:
+    from packaging.requirements import Requirement
 
 _RENAMED = {
     "tensorflow-macos": "tensorflow",
@@ -35,10 +37,12 @@ _ARCHIVES = (".whl", ".tar.gz", ".zip")
 
 def name_of(line: str) -> str | None:
     match = None if _URL.match(line) else re.match(r"[A-Za-z0-9._-]+", line)
-    return canonicalize_name(match[0]) if match else None
+    return canonical(match[0]) if match else None
 
 
-def parse_requirement(text: str, where: str) -> Requirement:
+def parse_requirement(text: str, where: str) -> "Requirement":
+    from packaging.requirements import InvalidRequirement, Requirement
+
     try:
         return Requirement(text)
     except InvalidRequirement:
@@ -140,22 +144,37 @@ class Collector:
 
     def _add_named(self, line: str, where: str, base: Path, as_constraint: bool) -> None:
         text, *hashes = re.split(r"\s+(?=--hash)", line)
-        requirement = parse_requirement(text, where)
-        name = canonicalize_name(requirement.name)
+        name = name_of(text) or ""
+        if "@" in text or name in _RENAMED or not (spelled := _spelled_as_usual(text)):
+            requirement = parse_requirement(text, where)
+            if requirement.url and not _URL.match(requirement.url):
+                if not _is_conda_build(requirement.url) and not _NOT_FOR_LINUX.fullmatch(name):
+                    self._add_path(requirement.url, where, base)
+                    return
+                requirement.url = None
+            if name in _RENAMED:
+                requirement.name, requirement.marker, hashes = _RENAMED[name], None, []
+            # sklearn is a placeholder, with version numbers of its own.
+            spelled = requirement.name if name == "sklearn" else str(requirement)
         if _NOT_FOR_LINUX.fullmatch(name):
             return
-        if requirement.url and not _URL.match(requirement.url):
-            if not re.search(r"conda|croot|feedstock|/work(/|$)|/ci[/_]", requirement.url):
-                self._add_path(requirement.url, where, base)
-                return
-            requirement.url = None  # where conda once built it, which `pip freeze` still shows
-        if name in _RENAMED:
-            requirement.name, requirement.marker, hashes = _RENAMED[name], None, []
-            if name == "sklearn":  # a placeholder, with version numbers of its own
-                requirement = Requirement(requirement.name)
         if hashes:
-            self.constraints.append(" ".join([str(requirement), *hashes]))
-        (self.constraints if as_constraint else self.requirements).append(str(requirement))
+            self.constraints.append(" ".join([spelled, *hashes]))
+        (self.constraints if as_constraint else self.requirements).append(spelled)
+
+
+@remembered("packaging")
+def _spelled_as_usual(requirement: str) -> str:
+    """Empty if it is malformed. Not for one with an address, which may hold a password."""
+    try:
+        return str(parse_requirement(requirement, ""))
+    except UsageError:
+        return ""
+
+
+def _is_conda_build(url: str) -> bool:
+    """Where conda once built a package, which `pip freeze` still shows."""
+    return bool(re.search(r"conda|croot|feedstock|/work(/|$)|/ci[/_]", url))
 
 
 def _is_archive_name(line: str) -> bool:

@@ -8,6 +8,10 @@ from gpuferry.agent.plan import LocalPackage
 from gpuferry.agent.records import Json, from_json
 
 
+def canonical(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
 class Needs(NamedTuple):
     source: str = "none"
     python: str | None = None  # a version or a specifier
@@ -18,8 +22,8 @@ class Needs(NamedTuple):
     warnings: Sequence[str] = ()
 
     def local_path_of(self, name: str) -> str | None:
-        wanted = re.sub(r"[-_.]+", "-", name.strip()).lower()
-        by_name = {re.sub(r"[-_.]+", "-", p.name or "").lower(): p for p in self.local_packages}
+        wanted = canonical(name.strip())
+        by_name = {canonical(p.name or ""): p for p in self.local_packages}
         return by_name[wanted].path if wanted and wanted in by_name else None
 
     def is_local(self, requirement: str) -> bool:

@@ -1,0 +1,43 @@
+"""The local process that carries a link, such as `ssh`. This is imported before all else."""
+
+import fcntl
+import io
+import os
+import signal
+import subprocess
+from contextlib import suppress
+
+_PIPE_BYTES = 1024 * 1024
+
+
+class Carrier:
+    def __init__(self, command: list[str]) -> None:
+        self.command = command
+        # A file, not a pipe: the process behind a shared connection outlives us and keeps it open.
+        self.complaints = _nameless_file()
+        # ssh needs the terminal for prompts, but Ctrl-C and Ctrl-\ are meant for the job. Blocked
+        # signals stay blocked in a child, whatever handlers it installs.
+        previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGQUIT})
+        try:
+            self.process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self.complaints
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+        assert self.process.stdin and self.process.stdout
+        self.input, self.output = self.process.stdin, self.process.stdout
+        for pipe in (self.input, self.output):
+            with suppress(OSError, AttributeError):  # only Linux can, and within a user's limit
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+    def discard(self) -> None:
+        with self.complaints, self.process:
+            self.process.kill()
+
+
+def _nameless_file() -> io.BufferedRandom:
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("complaints"), "r+b")
+    import tempfile
+
+    return tempfile.TemporaryFile()

@@ -1,0 +1,34 @@
+"""The folder of ssh's shared connections, and the locks beside them."""
+
+import os
+import stat
+from contextlib import suppress
+
+# A socket's path has at most 103 bytes on macOS. Ours adds 52 to the folder's, and ssh 17 more.
+_MAX_FOLDER_BYTES = 34
+
+
+def private_folder() -> str | None:
+    """On local disk, and short whatever the user's name and home are."""
+    for parent in filter(None, (os.environ.get("XDG_RUNTIME_DIR"), "/tmp", "/var/tmp")):
+        folder = os.path.join(parent, f"ferry-{os.geteuid()}")
+        is_plain = all(letter.isalnum() or letter in "_/.-" for letter in folder)
+        if len(os.fsencode(folder)) > _MAX_FOLDER_BYTES or not is_plain:
+            continue
+        try:
+            with suppress(FileExistsError):
+                os.mkdir(folder, 0o700)
+            info = os.lstat(folder)
+        except OSError:
+            continue
+        if (info.st_uid, info.st_mode) == (os.geteuid(), stat.S_IFDIR | 0o700):
+            return folder
+    return None
+
+
+def has_socket(folder: str, login: str) -> bool:
+    return any(name.startswith(f"{login}-") for name in os.listdir(folder))
+
+
+def open_lock(path: str) -> int:
+    return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
