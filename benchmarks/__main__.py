@@ -16,15 +16,20 @@ from benchmarks import (
     memory,
     sharing,
     slurm,
+    training,
     transfer,
     views,
+    warm,
 )
 from gpuferry.agent import files
 from tests.bed.lab import Lab
 
 BENCHMARKS = {
     m.__name__.rpartition(".")[2]: m.measure
-    for m in (launch, transfer, memory, sharing, slurm, distributed, interactive, kubernetes, views)
+    for m in (
+        *(launch, warm, training, transfer, memory, sharing),
+        *(slurm, distributed, interactive, kubernetes, views),
+    )
 }
 
 

@@ -32,16 +32,16 @@ def copying_between(source_top: Path, top: Path) -> MakeFile:
 def lay_out(content: Tree, top: Path, make_file: MakeFile, present: Tree) -> None:
     """Turn `top`, in which `present` was laid out, into `content`. Folders stay writable."""
     top.mkdir(0o700, exist_ok=True)
-    for path in sorted(present, reverse=True):
-        if not _is_same(present[path], content.get(path)):
-            files.remove(top / path)
+    kept = {path for path, entry in present.items() if _is_same(entry, content.get(path))}
+    for path in sorted(present.keys() - kept, reverse=True):
+        files.remove(top / path)
     folders = {""}
     for path, entry in sorted(content.items()):
         if path.rpartition("/")[0] not in folders:
             raise FerryError(f"refused {path!r}, which is not inside a folder of the project")
         if entry.kind == tree.FOLDER:
             folders.add(path)
-        if _is_same(entry, present.get(path)):
+        if path in kept:
             continue
         if entry.kind == tree.FOLDER:
             os.mkdir(f"{top}/{path}", 0o700)

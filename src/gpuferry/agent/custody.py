@@ -41,7 +41,7 @@ class Custody(ABC):
                     f"could not start the job's supervisor on {host_name()}",
                     "check your disk quota and your limit on processes there",
                 )
-            time.sleep(max(0.002, waited_s / 10))
+            time.sleep(max(0.001, waited_s / 10))
 
     @abstractmethod
     def state(self, job: Job) -> State:

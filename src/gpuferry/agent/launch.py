@@ -135,8 +135,9 @@ def _activate(job: Job, environment: Environment, variables: dict[str, str]) -> 
 
 def _expose_cuda(prefix: Path, environment: Environment, variables: dict[str, str]) -> list[str]:
     """Returns the folders that belong on PATH, for XLA's `ptxas`."""
-    packages = [*prefix.glob("lib/python*/site-packages")]
-    nvidia = sorted(folder for site in packages for folder in site.glob("nvidia/*"))
+    packages = [prefix / "lib" / name / "site-packages" for name in files.names_in(prefix / "lib")]
+    vendors = [site / "nvidia" for site in packages]
+    nvidia = sorted(vendor / name for vendor in vendors for name in files.names_in(vendor))
     conda = [Path(environment.cuda_prefix)] if environment.cuda_prefix else []
     tensorrt = _existing(packages, "tensorrt") + _existing(packages, "tensorrt_libs")
     # Some wheels' own search paths miss these, and a site's CUDA must not come before them.

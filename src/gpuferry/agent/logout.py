@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pwd
 import re
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -35,6 +36,13 @@ def surviving_scope() -> tuple[str, ...]:
     return _SCOPE if lingers and _succeeds(*_SCOPE, "true") else ()
 
 
+def get_ready() -> None:
+    """Read the settings, for a process that will fork later."""
+    with suppress(OSError):
+        _kills_at_logout()
+
+
+@lru_cache(maxsize=None)
 def _kills_at_logout() -> bool:
     settings = _settings()
     if not settings:

@@ -9,7 +9,7 @@ import struct
 from pathlib import Path
 from typing import NoReturn
 
-from gpuferry.agent import launcher, processes
+from gpuferry.agent import launcher, logout, processes
 from gpuferry.agent.gpus import reading
 from gpuferry.agent.server import serve
 from gpuferry.agent.sockets import is_same_user
@@ -41,6 +41,7 @@ def _stand_by(root: str, address: str) -> None:
     for module in ("custody", "node", "task_supervisor"):
         __import__(f"gpuferry.agent.distributed.{module}")
     reading.get_ready()
+    logout.get_ready()
     gc.freeze()
     shared = launcher.Launcher(Path(root), inherited=[listener.fileno()])
     while True:

@@ -56,7 +56,14 @@ def decode(content: bytes) -> Tree:
 
 
 def from_json(entries: records.Json) -> Tree:
-    return {check_path(path): records.from_row(Entry, row) for path, row in entries.items()}
+    """In bulk, since every launch waits for it. A later release may have longer rows."""
+    if entries and _is_unsafe("/".join(entries)):
+        check_path(next(filter(_is_unsafe, entries)))
+    width = len(Entry._fields)
+    return {
+        path: tuple.__new__(Entry, row) if len(row) == width else records.from_row(Entry, row)
+        for path, row in entries.items()
+    }
 
 
 def overlay(base: Tree, top: Tree) -> Tree:
@@ -82,10 +89,14 @@ def total_size(tree: Tree) -> int:
 
 def check_path(path: str) -> str:
     """Refuse a path from the other side that could name something outside its folder."""
-    padded = f"/{path}/"
-    if "//" in padded or "/../" in padded or "/./" in padded or "\0" in path:
+    if _is_unsafe(path):
         raise FerryError(f"refused the unsafe path {path!r}")
     return path
+
+
+def _is_unsafe(path: str) -> bool:
+    padded = f"/{path}/"
+    return "//" in padded or "/../" in padded or "/./" in padded or "\0" in path
 
 
 def check_digest(digest: str) -> str:

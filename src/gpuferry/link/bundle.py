@@ -5,9 +5,11 @@ import json
 import os
 import zlib
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 from gpuferry.agent.commands import PYTHON_FLAGS
+from gpuferry.plan.memos import remembered
 
 _PACKAGE = Path(__file__).parents[1]
 OWN_PYTHON = ".gpuferry/python"  # in the home: the shell line cannot know of a `root`
@@ -24,6 +26,12 @@ NO_PYTHON = 97
 
 @cache
 def digest() -> str:
+    stamps = [(path, os.stat(path).st_ctime_ns) for path in _sources().values()]
+    return _digest_as_of(hashlib.sha256(ascii(stamps).encode()).hexdigest())
+
+
+@remembered("gpuferry")
+def _digest_as_of(_stamps: str) -> str:
     hasher = hashlib.sha256()
     for name, content in _files().items():
         hasher.update(f"{name}\0{len(content)}\0".encode())
@@ -62,19 +70,23 @@ def shell_line() -> str:
 
 @cache
 def _files() -> dict[str, bytes]:
-    from importlib.util import find_spec
+    contents = {name: Path(path).read_bytes() for name, path in _sources().items()}
+    return {"gpuferry/__init__.py": b"", **contents}
 
-    found = {"gpuferry/__init__.py": b""}
+
+@cache
+def _sources() -> dict[str, str]:
+    found = {}
     for part in ("agent", "runtime"):
         for folder, subfolders, names in os.walk(_PACKAGE / part):
             subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
             for name in sorted(name for name in names if name.endswith(".py")):
-                with open(f"{folder}/{name}", "rb") as file:
-                    found[f"gpuferry{folder[len(str(_PACKAGE)) :]}/{name}"] = file.read()
+                found[f"gpuferry{folder[len(str(_PACKAGE)) :]}/{name}"] = f"{folder}/{name}"
     # Found, not imported: NVIDIA's binding for the agent, and cloudpickle for remote functions.
     if (nvml := find_spec("pynvml")) and nvml.origin and nvml.origin.endswith("pynvml.py"):
-        found["pynvml.py"] = Path(nvml.origin).read_bytes()
+        found["pynvml.py"] = nvml.origin
     if (pickler := find_spec("cloudpickle")) and pickler.origin:
-        for module in sorted(Path(pickler.origin).parent.glob("*.py")):
-            found[f"gpuferry/runtime/cloudpickle/{module.name}"] = module.read_bytes()
+        folder = os.path.dirname(pickler.origin)
+        for name in sorted(name for name in os.listdir(folder) if name.endswith(".py")):
+            found[f"gpuferry/runtime/cloudpickle/{name}"] = f"{folder}/{name}"
     return found

@@ -9,20 +9,26 @@ from gpuferry.agent import files, records
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.facts import HostFacts, glibc_version
 from gpuferry.plan import homes
+from gpuferry.plan.memos import remembered
 
 _OLDEST_GLIBC = {"x86_64": (2, 17), "aarch64": (2, 28)}  # that uv's usual wheels accept
 
 
 def for_host(facts: HostFacts) -> Path:
-    from uv import find_uv_bin
-
-    own = Path(find_uv_bin())
+    own = Path(_program_of(sys.executable))
     oldest = _OLDEST_GLIBC.get(facts.processor)
     if sys.platform == "linux" and os.uname().machine == facts.processor:
         glibc = tuple(map(int, facts.glibc.split(".")[:2])) if facts.glibc else ()
         if facts.glibc == glibc_version() or (oldest and glibc >= oldest):
             return own
     return _static_build(own, facts.processor)
+
+
+@remembered("uv")
+def _program_of(_python: str) -> str:
+    from uv import find_uv_bin
+
+    return find_uv_bin()
 
 
 def _static_build(own: Path, processor: str) -> Path:

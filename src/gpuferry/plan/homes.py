@@ -1,7 +1,14 @@
 """Where the client keeps its configuration and state."""
 
 import os
+import sys
 from pathlib import Path
+
+_XDG = {
+    "config": ("XDG_CONFIG_HOME", "~/.config"),
+    "state": ("XDG_STATE_HOME", "~/.local/state"),
+    "cache": ("XDG_CACHE_HOME", "~/.cache"),
+}
 
 
 def config_file() -> Path:
@@ -22,6 +29,10 @@ def _folder(kind: str) -> Path:
     if home := os.environ.get("FERRY_HOME"):
         top = Path(home).expanduser().absolute()
         return top if kind == "config" else top / kind
+    if sys.platform == "linux":  # as platformdirs has it, whose import would slow every launch
+        variable, usual = _XDG[kind]
+        chosen = os.environ.get(variable, "").strip()
+        return Path(chosen if os.path.isabs(chosen) else os.path.expanduser(usual), "gpuferry")
     import platformdirs
 
     folder: Path = getattr(platformdirs, f"user_{kind}_path")("gpuferry")

@@ -1,4 +1,4 @@
-"""A library's answers, kept on disk, because importing it takes a tenth of a launch."""
+"""Answers kept on disk, because the library that gives them is slow to import or to read."""
 
 import json
 import os

@@ -15,6 +15,7 @@ from typing import Sequence
 from gpuferry.agent import processes
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.gpus.model import Report
+from gpuferry.agent.gpus.reading import Reading
 from gpuferry.agent.jobs import Job, Outcome
 from gpuferry.agent.launcher import Forker
 from gpuferry.agent.naming import host_name
@@ -200,7 +201,7 @@ class _Dispatcher:
         return time.monotonic() - self._read_at > self._driver_poll_s
 
     def _read_driver(self) -> None:
-        self._report = granting.read_driver(self._beat)
+        self._report = granting.await_report(Reading(), self._beat)
         self._read_at = time.monotonic()
         self._driver_poll_s = min(self._driver_poll_s * 3, _LONGEST_DRIVER_POLL_S)
 

@@ -19,9 +19,26 @@ from gpuferry.agent.sharing.ledger import Lease, Ledger
 from gpuferry.agent.sharing.rule import Card, Grant, Schedule
 from gpuferry.agent.sharing.waitlist import PARKED, PREPARING, Waitlist
 
+_FRESH_S = 0.1
 
-def read_driver(pause: Callable[[], None]) -> Report:
-    reading = Reading()
+
+class Look:
+    """At the ledger and then at the driver, which so shows what a lease has left behind."""
+
+    def __init__(self) -> None:
+        self._began = time.monotonic()
+        self.board = Ledger().board()
+        self.reading = Reading()
+
+    def renewed(self) -> Look:
+        """Itself, while it is fresh."""
+        if time.monotonic() - self._began < _FRESH_S:
+            return self
+        self.reading.abandon()
+        return Look()
+
+
+def await_report(reading: Reading, pause: Callable[[], None]) -> Report:
     try:
         while (report := reading.poll(wait_s=0.1)) is None:
             pause()

@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 
 from gpuferry.agent import launch, launcher, spares
+from gpuferry.agent.environments import Environment
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.gpus.model import Gpu
 from gpuferry.agent.jobs import Job, Outcome
@@ -31,6 +32,7 @@ class HostSupervisor(Supervisor):
         self._waitlist = Waitlist(job.root)
         self._waitlist.unpark(job.id)
         self._lease: Lease | None = None
+        self._look: granting.Look | None = None
         self._is_parked = False
         job.restore_variables()
         if granted:
@@ -49,6 +51,13 @@ class HostSupervisor(Supervisor):
         if not self._waitlist.wake_dispatcher() and self._waitlist.has_parked_jobs():
             launcher.Forker(self._job.root).start_dispatcher()
 
+    def _prepare(self) -> Environment:
+        """Meanwhile the driver can be answering."""
+        plan = self._job.plan
+        if plan.gpus.number and not (self._lease or self._is_distributed or plan.sweep):
+            self._look = granting.Look()
+        return super()._prepare()
+
     def _take_gpus(self) -> None:
         plan = self._job.plan
         if self._lease and self._attempt.number > 1 and self._meets_reservation():
@@ -58,8 +67,8 @@ class HostSupervisor(Supervisor):
         want = self._waitlist.want_of(self._job.id)
         if plan.sweep and want:
             self._park(None)
-        board = Ledger().board()  # before the driver, which then shows what a lease has left behind
-        report = granting.read_driver(lambda: self._pause(0))
+        look, self._look = self._look.renewed() if self._look else granting.Look(), None
+        board, report = look.board, granting.await_report(look.reading, lambda: self._pause(0))
         want = want or self._waitlist.enlist(self._job, report.gpus)
         if len(want.candidates) < want.number:
             problem = report.fault or f"only {len(want.candidates)} of them can be used"
@@ -123,6 +132,8 @@ class HostSupervisor(Supervisor):
         return Watch(self._job, self._attempt, self._wakeup, self._lease, streams)
 
     def _finish(self, outcome: Outcome) -> None:
+        if self._look:
+            self._look.reading.abandon()
         self._give_back()
         self._waitlist.remove(self._job.id)
         super()._finish(outcome)
