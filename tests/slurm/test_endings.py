@@ -227,3 +227,13 @@ def test_with_retries_a_broken_gpu_costs_an_attempt_and_its_node_is_avoided(lab,
     job = lab.detach("--retries=1", "--", "hostname")
     eventually(lambda: slurm.jobs() == ["COMPLETED"], 90)
     assert (lab.ferry("logs", job).stdout, lab.json("show", job)["attempt"]) == ("n2\n", 2)
+
+
+def test_a_job_that_slurm_starts_without_its_gpu_goes_back_into_the_queue(lab, slurm):
+    """Slurm 22.05 does this now and then, just after its controller has been restarted."""
+    with open(slurm.folder / "prolog", "a") as prolog:
+        prolog.write("[ $SLURM_JOB_ID != 1 ] || echo unset CUDA_VISIBLE_DEVICES\n")
+    slurm.wrap("scontrol", '$real "$@" | sed "/JOB_GRES/s/1$/0/"')
+    done = lab.ferry("run", "--gpus", "1", "--", "sh", "-c", "echo $FERRY_ATTEMPT $SLURM_JOB_GPUS")
+    assert done.stdout in ("1 0\n", "1 1\n") and "without the GPU" in done.stderr
+    assert lab.json("show", "latest")["slurm_job"] == "2"

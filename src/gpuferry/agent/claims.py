@@ -20,6 +20,8 @@ from gpuferry.agent.processes import Process
 HEARTBEAT_S = 5
 SILENCE_S = 120  # longer than NFS caches a file's attributes
 
+_GENERATIONS_KEPT = 200
+
 
 class Claim:
     def __init__(self, folder: Path) -> None:
@@ -44,6 +46,9 @@ class Claim:
         if not records.create(path, {"holder": Process.current()}):
             return False
         self._held = path
+        # No contender is so far behind, and a claim that is taken for ever must not grow for ever.
+        if generation > _GENERATIONS_KEPT:
+            (self._folder / str(generation - _GENERATIONS_KEPT)).unlink(missing_ok=True)
         return True
 
     def is_ours(self) -> bool:

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import time
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Callable, Collection, Container, Iterator, Sequence
 
-from gpuferry.agent import environments, files, outputs, pins, tree, uv
+from gpuferry.agent import debris, environments, files, outputs, pins, tree, uv
 from gpuferry.agent.custody import Custody
 from gpuferry.agent.distributed.tasks import tasks_of
-from gpuferry.agent.errors import DISK_FULL
 from gpuferry.agent.jobs import Job, State
 from gpuferry.agent.pins import Pin
 from gpuferry.agent.quantities import count_of
 from gpuferry.agent.records import Json
 from gpuferry.agent.root import Root
 from gpuferry.agent.store import Store
+
+_RESENT_WITHIN_S = 24 * 3600
 
 
 def clean(
@@ -33,20 +35,14 @@ def clean(
     """Remove the finished jobs (or `only` these), and then whatever no remaining job uses."""
     # Reviving a supervisor waits for cleaning, so it has to come first.
     states = {job.id: custody_of(job).state(job) for job in Job.every(root)[0]}
-    with ExitStack() as claim:
-        try:
-            claim.enter_context(pins.cleaning(root).holding(lambda: time.sleep(0.1)))
-        except OSError as error:
-            # With no room even for a claim, cleaning is what is needed, and no upload is landing.
-            if error.errno not in DISK_FULL:
-                raise
+    chosen, held_back = set(only), set(kept_elsewhere)
+    with pins.keeping_senders_waiting(root):
         store, pinned = Store(root), pins.live_pins(root)  # pins first: a pin turns into a job
         jobs, newer = Job.every(root)
-        active = [job for job in jobs if states.get(job.id, State()).is_active]
+        active = {job for job in jobs if states.get(job.id, State()).is_active}
         if force:  # a job that is named, and whose host has gone silent, is given up
-            named = [job for job in active if job.id in only]
-            given_up = [job for job in named if custody_of(job).is_unheard_of(job)]
-            active = [job for job in active if job not in given_up]
+            named = [job for job in active if job.id in chosen]
+            active -= {job for job in named if custody_of(job).is_unheard_of(job)}
         needed = {job_id for pin in pinned for job_id in pin.jobs}
         starting = [each for job in active for each in (job, *job.trials())]
         needed.update(
@@ -59,7 +55,7 @@ def clean(
         removed = []
         for name, parts in _by_whole(jobs).items():
             ended = max(states.get(part.id, State()).ended or 0 for part in parts)
-            if (only and name not in only) or time.time() - ended < older_than_s:
+            if (only and name not in chosen) or time.time() - ended < older_than_s:
                 continue
             if going := next((part for part in parts if part in active), None):
                 reason: str | None = f"it is {states.get(going.id, State()).state}"
@@ -67,17 +63,21 @@ def clean(
                 reason = "a job that it submitted works in its folder"
             elif name in needed:
                 reason = "another job is starting from it"
+            elif not force and any(pins.is_followed(part.path) for part in parts):
+                reason = "its logs are being read"
             else:
                 reason = None if force else _has_unfetched(parts, store)
             if reason:
                 spared.append({"id": name, "reason": reason})
-            elif name not in kept_elsewhere:
+            elif name not in held_back:
                 removed += parts
         doomed = [each.path for job in removed for each in (job, *job.trials_with_folders())]
         if not (only or older_than_s or newer):
             doomed += _unused(root, store, set(jobs) - set(removed), active, pinned, force)
-        freed_bytes = _size(doomed)
+            doomed += _debris(root, jobs, active, is_receiving=bool(pinned))
+        freed_bytes = _size(list(dict.fromkeys(doomed)))
         if not dry_run:
+            _remember(root, removed)
             _remove(doomed)
             for job in removed:
                 with suppress(OSError):  # others of its group remain
@@ -110,7 +110,7 @@ def _unused(
     root: Root,
     store: Store,
     kept: Collection[Job],
-    active: Sequence[Job],
+    active: Collection[Job],
     pinned: Sequence[Pin],
     force: bool,
 ) -> Iterator[Path]:
@@ -142,6 +142,16 @@ def _unused(
     yield uv.cache_folder(root)
 
 
+def _debris(
+    root: Root, jobs: Sequence[Job], active: Collection[Job], *, is_receiving: bool
+) -> Iterator[Path]:
+    yield from debris.abandoned_drafts(root)
+    yield from debris.in_ledger()
+    yield from debris.stale_tickets(root, {job.id for job in jobs if job not in active})
+    if not is_receiving:
+        yield from debris.ruins(root, {job.id for job in jobs}, tuple(job.id for job in active))
+
+
 def _all_but(folder: Path, keep: Container[str]) -> list[Path]:
     return [path for path in folder.glob("*") if path.name not in keep]
 
@@ -161,10 +171,26 @@ def _size(paths: Sequence[Path]) -> int:
     return total
 
 
+def _remember(root: Root, removed: Sequence[Job]) -> None:
+    """A client that lost the host's reply sends its job again, which must not run again."""
+    since = time.time() - _RESENT_WITHIN_S
+    with suppress(OSError):
+        for name in files.names_in(root.cleaned):
+            if (root.cleaned / name).stat().st_mtime < since:
+                (root.cleaned / name).unlink()
+        for job in removed:
+            if (job.path / "job.json").stat().st_mtime > since:
+                (files.private_folder(root.cleaned) / job.id).touch(0o600)
+
+
 def _remove(paths: Sequence[Path]) -> None:
     for path in paths:
         # The record that makes a folder count goes first, so that half of one is never used.
         for marker in ("job.json", "ready.json"):
             with suppress(OSError):
                 (path / marker).unlink()
-        files.remove(path)
+        try:
+            files.remove(path)
+        except OSError as error:  # a latecomer has put a file in it, which the next `clean` finds
+            if error.errno != errno.ENOTEMPTY:
+                raise

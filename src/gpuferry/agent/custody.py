@@ -25,6 +25,15 @@ class Custody(ABC):
     def __init__(self, starter: Starter) -> None:
         self._starter = starter
 
+    def accept(self, job: Job, facts: HostFacts) -> None:
+        """Whoever is told that this failed must not find later that the job has run."""
+        try:
+            self.admit(job, facts)
+            self.start(job)
+        except OSError:
+            if not job.exists() or job.take_back():
+                raise
+
     def admit(self, job: Job, facts: HostFacts) -> None:
         """Called once its folder exists, before `start`."""
         return
@@ -34,9 +43,10 @@ class Custody(ABC):
         self._starter.start(job, again=True)
         began = time.monotonic()
         while not job.task.supervisor.generation():
+            job.require()
+            self._starter.start(job)  # now and then, in case what was to start it has been killed
             waited_s = time.monotonic() - began
-            if waited_s > _SUPERVISOR_START_S:
-                job.discard()
+            if waited_s > _SUPERVISOR_START_S and job.take_back():
                 raise FerryError(
                     f"could not start the job's supervisor on {host_name()}",
                     "check your disk quota and your limit on processes there",

@@ -4,7 +4,7 @@ jobs/GROUP/N/                     a lone job is number 0 of its own group
                                   a sweep is number 0, and its trials have no job.json of their own
     job.json  secrets.json        the agent that accepted it
     variables.json                the supervisor that parked it: those that it was submitted with
-    request-*  fetched/           any agent, a file each
+    request-*  fetched*           any agent, a file each
     slurm/  batch.sh  slurm.log   under Slurm; see `slurm.booking`
     pods/                         on Kubernetes; see `kubernetes.ticket`
     spark.log  driver.json        on Spark
@@ -14,8 +14,8 @@ jobs/GROUP/N/                     a lone job is number 0 of its own group
         attempts/1/
             notes  verdict.json   the supervisor: its words to the user; why it stopped the job
             interrupted           the last Ctrl-C that it delivered
-            start.json  leader.json  exit.json    the keeper
-            stdout  stderr
+            start.json  leader.json  exit.json    the keeper; on a full disk, exited-STATUS
+            stdout  stderr  gap   the last if they lack what a full disk would not take
 
 A distributed job is an ordinary one whose program is a coordinator. Each of its nodes is a job too,
 GROUPnK, with a folder for each task beside its own. GROUPnK:worker-1 is that task as a job.
@@ -100,17 +100,16 @@ class Job:
         self.sweep: Job | None = None  # of which this is a trial
         self._trials: dict[int, Job] = {}
         self._inbox = self.path  # for requests
-        missing = NoSuchJob(f"{host_name()} has no job {job_id}; it may have been cleaned")
         if self.number:
             self.sweep = sweep or Job(root, self.path.parent.name)
             if not (self.sweep.plan.sweep and self.number <= len(self.sweep.plan.sweep.rows)):
-                raise missing
+                raise self._missing()
             self.accepted_by: Process = self.sweep.accepted_by
             self.task: Task = Task(self.path, self.sweep.task.role, self.sweep.task.index)
             return
         record = records.read(self.path / "job.json")
         if record is None:
-            raise missing
+            raise self._missing()
         # A later release names here what it takes to revive, declare or clean this job.
         if not _UNDERSTOOD.issuperset(record["requires"]):
             raise NewerFormat(f"job {job_id}")
@@ -150,6 +149,14 @@ class Job:
     def exists(self) -> bool:
         return ((self.sweep or self).path / "job.json").exists()
 
+    def require(self) -> None:
+        """Whatever was read from its folder before this returns was not half cleaned."""
+        if not self.exists():
+            raise self._missing()
+
+    def _missing(self) -> NoSuchJob:
+        return NoSuchJob(f"{host_name()} has no job {self.id}; it may have been cleaned")
+
     def is_waiting_trial(self) -> bool:
         """Such a one is only a row of its sweep's plan."""
         return bool(self.sweep and not self.task.has_state())
@@ -169,6 +176,8 @@ class Job:
     def create(cls, root: Root, plan: Plan, secrets: dict[str, str]) -> Job:
         """Make the job's folder, unless an earlier try whose reply was lost did."""
         path = _folder_of(root, plan.id)
+        if (root.cleaned / plan.id).exists():
+            raise FerryError(f"job {plan.id} has ended already, and has been cleaned")
         draft = files.private_folder(records.temporary_name(path))
         try:
             record = {
@@ -204,6 +213,16 @@ class Job:
         """Undo `create`."""
         (self.path / "job.json").unlink()
         files.remove(self.path.parent)
+
+    def take_back(self) -> bool:
+        """`discard`, unless a steward has come. One that comes later sees that it is gone."""
+        record, aside = self.path / "job.json", records.temporary_name(self.path / "job.json")
+        record.rename(aside)
+        if self.task.supervisor.generation():
+            aside.rename(record)
+            return False
+        files.remove(self.path.parent)
+        return True
 
     def secrets(self) -> dict[str, str]:
         record = records.read((self.sweep or self).path / "secrets.json")
@@ -269,15 +288,16 @@ class Job:
         again = " again" if self.task.state().started else ""
         return Outcome("cancelled", exit_code, f"it was cancelled before it started{again}")
 
+    def state_after(self, outcome: Outcome) -> State:
+        state, exit_code, reason, hint, *_ = outcome
+        return self.task.state()._replace(
+            state=state, exit_code=exit_code, ended=time.time(), reason=reason, hint=hint
+        )
+
     def finish(self, outcome: Outcome) -> None:
         for private in () if self.is_task else ("secrets.json", "variables.json"):
             (self.path / private).unlink(missing_ok=True)
-        state, exit_code, reason, hint, *_ = outcome
-        self.task.write_state(
-            self.task.state()._replace(
-                state=state, exit_code=exit_code, ended=time.time(), reason=reason, hint=hint
-            )
-        )
+        self.task.write_state(self.state_after(outcome))
         self.task.drop_ballast()
         if self.sweep:
             from gpuferry.agent import sweeps
@@ -308,6 +328,10 @@ class Task:
 
     def last_attempt(self) -> Attempt:
         return self.attempt(max(map(int, files.names_in(self.path / "attempts")), default=1))
+
+    def has_gap_in_logs(self) -> bool:
+        numbers = files.names_in(self.path / "attempts")
+        return any(self.attempt(int(number)).gap_mark.exists() for number in numbers)
 
     def borrowed(self) -> Tree:
         """What was copied into its working copy from the chief's."""
@@ -360,6 +384,7 @@ class Attempt:
         self.interruption = path / "interrupted"
         self.verdict_record = path / "verdict.json"
         self.exit_record = path / "exit.json"
+        self.gap_mark = path / "gap"  # also made by the job's own Python
         self.cause_record = path / "cause.json"  # a coordinator's word on why it ended
 
     def begin(self, start: Start) -> bool:
@@ -379,8 +404,16 @@ class Attempt:
         return records.from_row(Process, record["process"]) if record else None
 
     def exit_code(self) -> int | None:
-        record = records.read(self.exit_record)
-        return record["exit_code"] if record else None
+        if record := records.read(self.exit_record):
+            return int(record["exit_code"])
+        names = [name for name in files.names_in(self.path) if name.startswith("exited-")]
+        return int(names[0].partition("-")[2]) if names else None
+
+    def record_exit(self, exit_code: int) -> None:
+        try:
+            records.write(self.exit_record, {"exit_code": exit_code}, durable=True)
+        except OSError:  # in a name, which needs no room
+            (self.path / f"exited-{exit_code}").touch(0o600)
 
     def verdict(self) -> Outcome | None:
         record = records.read(self.verdict_record)

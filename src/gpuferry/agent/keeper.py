@@ -15,7 +15,7 @@ import time
 from contextlib import suppress
 from typing import Callable
 
-from gpuferry.agent import files, processes
+from gpuferry.agent import processes
 from gpuferry.agent.jobs import Attempt, Job, Start
 from gpuferry.agent.keyboard import Keyboard
 from gpuferry.agent.launch import Launch
@@ -106,5 +106,4 @@ class Keeper:
 
     def _record_exit(self, exit_code: int) -> None:
         with suppress(OSError):
-            self._job.task.write_surely(self._attempt.exit_record, {"exit_code": exit_code})
-            files.sync(self._attempt.exit_record)
+            self._attempt.record_exit(exit_code)

@@ -12,7 +12,7 @@ import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Callable, List, NoReturn, Optional, Sequence, Tuple
+from typing import TYPE_CHECKING, Any, Callable, List, NoReturn, Optional, Sequence, Tuple
 
 from gpuferry.agent import logout, processes, schedulers, steward
 from gpuferry.agent.commands import agent_command
@@ -67,6 +67,7 @@ class Launcher(Starter):
     ) -> None:
         """It closes `inherited`. One that is sheltered from the logout already needs no scope."""
         super().__init__()
+        self._root, self._is_sheltered = str(root), is_sheltered
         orders, self._orders = os.pipe()
         if os.fork() == 0:
             for descriptor in (self._orders, *inherited):
@@ -75,7 +76,15 @@ class Launcher(Starter):
         os.close(orders)
 
     def _start_guard(self, charge: str) -> None:
-        os.write(self._orders, f"{charge}\n".encode())
+        try:
+            os.write(self._orders, f"{charge}\n".encode())
+        except BrokenPipeError:  # it has been killed, and this process has threads by now
+            from subprocess import DEVNULL, Popen
+
+            scope = () if self._is_sheltered else logout.surviving_scope()
+            command = [*scope, *agent_command("guard", self._root, charge)]
+            streams: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), DEVNULL)
+            Popen(command, cwd="/", start_new_session=True, **streams)
 
 
 class Forker(Starter):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Iterator, Sequence
 
 from gpuferry.agent import files, records, scanning, tree, workspace
+from gpuferry.agent.errors import DISK_FULL
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.pins import Pins, wait_for_cleaning
 from gpuferry.agent.protocol import Channel
@@ -49,18 +50,40 @@ def _fetched(job: Job) -> set[tuple[str, int, int]]:
 
 def unfetched(job: Job, store: Store) -> Tree:
     fetched = _fetched(job)
-    return {
+    rest = {
         path: entry
         for path, entry in find(job, store).items()
         if entry.kind in (tree.FILE, tree.UNREADABLE)
         and (path, entry.size, entry.mtime_ns) not in fetched
     }
+    return {} if rest and _receipt_for(job, rest).exists() else rest
 
 
 def mark_fetched(job: Job, versions: Json) -> None:
     """Record the size and time of files that a client has verified and synced."""
-    name = files.digest_of(repr(sorted(versions.items())).encode())[:16]
-    records.write(files.private_folder(job.path / "fetched") / name, {"files": versions})
+    try:
+        (job.path / "fetched").mkdir(0o700, exist_ok=True)
+        records.write(job.path / "fetched" / _name_of(versions), {"files": versions})
+    except OSError as error:
+        if error.errno not in DISK_FULL:
+            raise
+        # Just when `clean` is needed. An empty file can at least say that the rest has all come.
+        rest = unfetched(job, Store(job.root))
+        if not _versions_of(rest).items() <= versions.items():
+            raise
+        _receipt_for(job, rest).touch(0o600)
+
+
+def _receipt_for(job: Job, outputs: Tree) -> Path:
+    return job.path / f"fetched-{_name_of(_versions_of(outputs))}"
+
+
+def _versions_of(outputs: Tree) -> Json:
+    return {path: [entry.size, entry.mtime_ns] for path, entry in outputs.items()}
+
+
+def _name_of(versions: Json) -> str:
+    return files.digest_of(repr(sorted(versions.items())).encode())[:16]
 
 
 def send(job: Job, channel: Channel, wanted: Sequence[Json]) -> None:

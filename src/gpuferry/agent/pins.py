@@ -8,15 +8,19 @@ from __future__ import annotations
 
 import os
 import time
-from typing import Iterable, NamedTuple
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import ContextManager, Iterable, Iterator, NamedTuple
 
-from gpuferry.agent import records
-from gpuferry.agent.claims import Claim
+from gpuferry.agent import drafts, records
+from gpuferry.agent.claims import SILENCE_S, Claim
+from gpuferry.agent.errors import DISK_FULL
 from gpuferry.agent.files import names_in, private_folder
 from gpuferry.agent.processes import Process
 from gpuferry.agent.root import Root
 
 _OTHER_HOSTS_PINS_LAST_S = 2 * 24 * 3600
+_CLEANING, _FOLLOWED = "cleaning", "followed"
 
 
 class Pin(NamedTuple):
@@ -29,9 +33,31 @@ def cleaning(root: Root) -> Claim:
     return Claim(root.claims / "clean")
 
 
+@contextmanager
+def keeping_senders_waiting(root: Root) -> Iterator[None]:
+    with ExitStack() as held:
+        try:
+            held.enter_context(cleaning(root).holding(lambda: time.sleep(0.1)))
+        except OSError as error:
+            if error.errno not in DISK_FULL:
+                raise
+            # There is no room even for a claim, and yet uploads will land once some is freed.
+            held.enter_context(drafts.mark(root.path, _CLEANING))
+        yield
+
+
 def wait_for_cleaning(root: Root) -> None:
-    while cleaning(root).is_held():
+    while cleaning(root).is_held() or drafts.is_marked(root.path, _CLEANING, SILENCE_S):
         time.sleep(0.05)
+
+
+def following(job_folder: Path) -> ContextManager[None]:
+    """Keeps a job that ends while its logs are being sent."""
+    return drafts.mark(job_folder, _FOLLOWED)
+
+
+def is_followed(job_folder: Path) -> bool:
+    return drafts.is_marked(job_folder, _FOLLOWED)
 
 
 class Pins:

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Dict, Iterator, NamedTuple, Sequence, TypeVar
 
+from gpuferry.agent import drafts
 from gpuferry.agent.errors import NewerFormat
 
 Json = Dict[str, Any]
@@ -61,7 +62,7 @@ def _draft(path: Path, record: Json, mode: int, durable: bool) -> Iterator[Path]
 
 
 def temporary_name(path: Path) -> Path:
-    return path.with_name(f".{path.name[:64]}.{os.urandom(6).hex()}.tmp")
+    return drafts.name_for(path)
 
 
 def to_json(value: Any) -> Any:

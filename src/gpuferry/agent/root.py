@@ -26,4 +26,5 @@ class Root:
         self.kubernetes = path / "kubernetes"
         self.sightings = path / "sightings"
         self.pins = path / "pins"
+        self.cleaned = path / "cleaned"
         self.claims = path / "claims"

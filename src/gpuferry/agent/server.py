@@ -26,7 +26,7 @@ from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob, from_host_fai
 from gpuferry.agent.jobs import CANCEL, Job
 from gpuferry.agent.launcher import Launcher
 from gpuferry.agent.naming import host_name
-from gpuferry.agent.pins import Pins, wait_for_cleaning
+from gpuferry.agent.pins import Pins, following, wait_for_cleaning
 from gpuferry.agent.plan import Plan
 from gpuferry.agent.protocol import Channel, Connection
 from gpuferry.agent.records import Json
@@ -130,8 +130,7 @@ class Operations:
         custody = self._custody_for(request)
         job = Job.create(self._root, request, secrets if custody.keeps_secrets else {})
         try:
-            custody.admit(job, facts.HostFacts.from_json(planned_for))
-            custody.start(job)
+            custody.accept(job, facts.HostFacts.from_json(planned_for))
         except FerryError:
             if (current := read_facts(channel)) not in (planned_for, None):
                 return {"facts": current}  # the refusal has taught something
@@ -145,7 +144,7 @@ class Operations:
             jobs = [job for job in Job.every(self._root)[0] if not job.plan.is_node]
         else:
             jobs = list(filter(None, map(self._find, ids)))
-        return [status.report(job, self._custody(job)) for job in jobs]
+        return status.reports(jobs, self._custody)
 
     def on_trials(self, _: Channel, job: str, with_metrics: bool) -> list[Json]:
         sweep = self._job(job)
@@ -215,15 +214,16 @@ class Operations:
         custody, gists = self._custody(found), [object()]
 
         def keep_waiting() -> bool:
-            return follow and custody.is_going(found)
+            return follow and custody.is_going(found) and found.exists()
 
         def new_remark() -> str | None:
             gist, words = custody.remark(found) or (gists[-1], None)
             is_new, gists[-1] = gist != gists[-1], gist
             return words if is_new else None
 
-        logs.stream(found, channel, names, attempt, offsets, keep_waiting, new_remark)
-        return status.report(found, custody)
+        with following(found.path):
+            logs.stream(found, channel, names, attempt, offsets, keep_waiting, new_remark)
+            return status.report(found, custody)
 
     def on_peek(self, _: Channel, job: str, attempt: int, offsets: dict[str, int]) -> Json:
         return logs.peek(self._job(job), attempt, offsets)

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from typing import Callable, Sequence
+
 from gpuferry.agent import environments
 from gpuferry.agent.custody import Custody
+from gpuferry.agent.errors import NoSuchJob
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.records import Json
 from gpuferry.agent.samples import Series
@@ -12,7 +16,7 @@ from gpuferry.agent.samples import Series
 def report(job: Job, custody: Custody) -> Json:
     plan, state = job.plan, custody.state(job)
     environment = environments.recorded(job)
-    return {
+    found = {
         **state._asdict(),
         "id": job.id,
         "name": plan.name,
@@ -29,8 +33,20 @@ def report(job: Job, custody: Custody) -> Json:
         "parameters": dict(plan.parameters) or None,
         "usage": Series(job.task).summary(),
         "shares": plan.gpus.shares,
+        "log_gap": job.task.has_gap_in_logs(),
         **custody.details(job),
     }
+    job.require()
+    return found
+
+
+def reports(jobs: Sequence[Job], custody_of: Callable[[Job], Custody]) -> list[Json]:
+    """Without those that are cleaned meanwhile."""
+    found = []
+    for job in jobs:
+        with suppress(NoSuchJob):
+            found.append(report(job, custody_of(job)))
+    return found
 
 
 def trials(sweep: Job, custody: Custody, with_metrics: bool) -> list[Json]:

@@ -25,6 +25,7 @@ class Streams:
         self._logs: dict[int, int] = {}  # by the descriptor that is copied into each
         self._ptys: dict[int, int] = {}  # the job's end, by ours
         self._open: list[int] = []
+        self._gap_mark = attempt.gap_mark
         self.stdout = self._open_output("stdout", plan, attempt)
         self.stderr = self._open_output("stderr", plan, attempt)
         self.terminal = next(iter(self._ptys.values()), None)
@@ -56,8 +57,11 @@ class Streams:
                     chunk = os.read(source, files.CHUNK_BYTES)
                 except BlockingIOError:
                     break
-                with suppress(OSError):
+                try:
                     files.write_all(log, chunk)
+                except OSError:
+                    with suppress(OSError):
+                        self._gap_mark.touch(0o600)
 
     def resize(self, size: Sequence[int]) -> None:
         for pty in self._ptys:

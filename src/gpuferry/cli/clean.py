@@ -8,7 +8,7 @@ from gpuferry.agent.quantities import count_of, format_size
 from gpuferry.agent.records import Json
 from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, voice
-from gpuferry.jobs import index
+from gpuferry.jobs import forgetting
 from gpuferry.plan.config import Target, UserConfig
 from gpuferry.plan.spec import chosen_target
 from gpuferry.plan.units import parse_duration
@@ -48,8 +48,8 @@ def clean(
         kept = _clean(target, {**choices, "dry_run": True})["kept"]
         choices["kept_elsewhere"] = [job["id"] for job in kept]
     result = _clean(target, {**choices, "dry_run": dry_run})
-    for job_id in () if dry_run else result["removed"]:
-        index.forget(job_id)
+    if not dry_run:
+        forgetting.forget(result["removed"])
     if as_json:
         print_json({"target": target.name, **result})
         return

@@ -12,6 +12,7 @@ from gpuferry.agent.plan import Plan
 from gpuferry.cli import parameters
 from gpuferry.cli.output import voice
 from gpuferry.jobs import index, trials
+from gpuferry.jobs.ending import warn_of_gap
 from gpuferry.jobs.follow import Follower, Marked, Sink
 from gpuferry.link.link import Link
 
@@ -40,6 +41,7 @@ def logs(job: str, follow: bool, role: str | None, on: str | None, **_: bool) ->
         follower = Follower(backend.storage, found.id, sinks, voice if follow else None)
         report = follower.run(until_the_end=follow)
     index.update(found, report)
+    warn_of_gap(report, voice)
     if not report["started"]:
         why = f": {report['reason']}" if report["reason"] else ""
         voice.say(f"job {found.id} has not run ({report['state']}){why}")

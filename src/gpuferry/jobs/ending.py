@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 
-from gpuferry.agent.errors import FerryError
+from gpuferry.agent.errors import FerryError, NoSuchJob
 from gpuferry.agent.jobs import State
 from gpuferry.agent.quantities import count_of, format_duration, format_size
 from gpuferry.agent.records import Json
@@ -30,8 +31,10 @@ def conclude(link: Link, job: KnownJob, options: Options, voice: Voice) -> int:
     status = State(report["state"], report["exit_code"]).exit_status
     if report["started"]:
         voice.say(f"job {job.id} {_outcome(report)} after {run_time(report)}")
-    if found := diagnosis.diagnose(link, job):
-        voice.error(*found)
+    warn_of_gap(report, voice)
+    with suppress(NoSuchJob):
+        if found := diagnosis.diagnose(link, job):
+            voice.error(*found)
     if job.is_distributed and not report["started"]:
         from gpuferry.jobs.distributed import reach
 
@@ -39,10 +42,17 @@ def conclude(link: Link, job: KnownJob, options: Options, voice: Voice) -> int:
     if report["started"] and not options.no_pull:
         try:
             fetch_outputs(link, job, options, voice)
+        except NoSuchJob:  # which takes --force, unless there was nothing left to fetch
+            voice.warn(f"job {job.id} was cleaned as it ended")
         except FerryError as error:
             voice.error(error.message, error.hint)
             return status or error.exit_status
     return status
+
+
+def warn_of_gap(report: Json, voice: Voice) -> None:
+    if report.get("log_gap"):
+        voice.warn(f"a disk was full, so lines of job {report['id']} are missing from its log")
 
 
 def fetch_outputs(link: Link, job: KnownJob, options: Options, voice: Voice) -> None:

@@ -70,11 +70,13 @@ def update(job: KnownJob, report: Json) -> KnownJob:
     return updated
 
 
-def forget(job_id: str) -> None:
-    _path(job_id).unlink(missing_ok=True)
-    own = pull_record(job_id)
-    for record in (own, *own.parent.glob(f"{job_id}.*.json")):
-        files.remove(record)
+def forget(*job_ids: str) -> None:
+    for job_id in job_ids:
+        _path(job_id).unlink(missing_ok=True)
+    pulled, gone = homes.state_folder() / "pulled", set(job_ids)
+    for name in files.names_in(pulled):
+        if name.partition(".")[0] in gone:  # a sweep's trials have a record each
+            files.remove(pulled / name)
 
 
 def load(job_id: str) -> KnownJob | None:

@@ -95,6 +95,7 @@ class _Pull:
             self._staging = folder / ".ferry-partial" / f"{job.id}{part}"
         self._result = Pulled(self._landing.folder)
         self._originals: dict[str, str] = {}
+        self._unmarked: dict[str, list[int]] = {}  # a full disk there takes only all at once
 
     def run(self, globs: Sequence[str], limit_bytes: int | None) -> Pulled:
         answer = self._link.call("outputs", job=self._source)
@@ -113,6 +114,9 @@ class _Pull:
         if wanted:
             with self._staging_area():
                 self._link.persist(lambda: self._fetch(wanted))
+        elif self._staging.exists():  # from a pull that was killed as it ended
+            with self._staging_area():
+                pass
         for path, entry in chosen.items():
             with self._skipping(path):
                 if entry.kind == tree.FOLDER:
@@ -197,15 +201,17 @@ class _Pull:
         return True
 
     def _mark_fetched(self, entries: Tree) -> None:
+        self._unmarked.update({path: [e.size, e.mtime_ns] for path, e in entries.items()})
         if entries:
-            versions = {path: [entry.size, entry.mtime_ns] for path, entry in entries.items()}
             with suppress(FerryError):  # at worst, `clean` keeps more than it needs to
-                self._link.call("fetched", job=self._source, versions=versions)
+                self._link.call("fetched", job=self._source, versions=self._unmarked)
+                self._unmarked = {}
 
     def _make_runs_folder(self) -> None:
         self._runs.mkdir(exist_ok=True)
-        if not (self._runs / ".gitignore").exists():
-            (self._runs / ".gitignore").write_text("*\n")
+        ignores = self._runs / ".gitignore"
+        if not (ignores.exists() and ignores.stat().st_size):  # a full disk leaves it empty
+            ignores.write_text("*\n")
 
     def _open_own_folder(self) -> None:
         self._make_runs_folder()

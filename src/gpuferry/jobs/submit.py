@@ -51,6 +51,7 @@ class Submission:
         backend.refuse_unsupported(spec.typed)
         self.sent: KnownJob | None = None  # set once the host may have the job
         self.backend = backend
+        self._has_lost_a_reply = False
         self._spec = spec._replace(
             options=backend.passing_over_unsupported(spec.options, reporter.say)
         )
@@ -138,7 +139,10 @@ class Submission:
                 index.forget(job.id)
                 raise
             raise FerryError(error.message, f"ferry ls shows whether job {job.id} began") from None
-        except FerryError:
+        except FerryError as error:
+            if self._has_lost_a_reply:
+                hint = f"ferry ls shows whether job {job.id} began"
+                raise FerryError(error.message, hint) from None
             index.forget(job.id)
             raise
         for warning in planned.warnings:
@@ -194,7 +198,11 @@ class Submission:
             # After a break, send nothing: the host then says what it still lacks.
             cargo = pending.pop() if pending else []
             with self._reporter.progress("sending", total if cargo else 0) as advance:
-                return self.backend.submit(request, self.secrets, cargo, advance)
+                try:
+                    return self.backend.submit(request, self.secrets, cargo, advance)
+                except LinkLost:
+                    self._has_lost_a_reply |= self.backend.storage.has_connected
+                    raise
 
         return self.backend.storage.persist(once)
 

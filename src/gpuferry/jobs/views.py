@@ -24,6 +24,7 @@ def as_json(job: KnownJob) -> Json:
     report = job.report or {}
     view = {key: report.get(key) for key in _KEYS}
     view["tasks"] = report.get("tasks") and [{k: t[k] for k in _TASK_KEYS} for t in report["tasks"]]
+    view["log_gap"] = bool(report.get("log_gap"))
     view["waste"] = usage.waste(report) if report else []
     return {**view, **{key: iso_time(view[key]) for key in _TIMES}}
 

@@ -103,7 +103,7 @@ class HostCustody(Custody):
         except OSError as error:
             if error.errno not in DISK_FULL:
                 raise
-            return job.task.state()._replace(state=outcome.state, reason=outcome.reason)
+            return job.state_after(outcome)
         return job.task.state()
 
     def _standing(self, job: Job) -> Standing | None:
@@ -122,15 +122,14 @@ class HostCustody(Custody):
         if holder and holder.predates_reboot and job.task.state().started:
             lost = job.lost(f"{host_name()} was restarted")
             return self.declare(job, Outcome("succeeded", 0) if attempt.has_succeeded() else lost)
-        if start and not (
-            start.keeper.is_alive or attempt.processes() or attempt.exit_record.exists()
-        ):
+        is_gone = start and not (start.keeper.is_alive or attempt.processes())
+        if is_gone and attempt.exit_code() is None:
             return self.declare(job, job.lost("all its processes are gone, leaving no exit status"))
         generation = supervisor.generation()
         if job.state().is_active and self._starter.start(job):
             deadline = time.monotonic() + _REVIVAL_S
             while time.monotonic() < deadline and job.state().is_active:
-                if supervisor.generation() > generation and not attempt.exit_record.exists():
+                if supervisor.generation() > generation and attempt.exit_code() is None:
                     break
                 time.sleep(0.02)
         return job.state()

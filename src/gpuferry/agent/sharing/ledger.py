@@ -140,9 +140,12 @@ class Ledger:
         return True
 
     def unreserve(self, reservation_id: str) -> None:
-        for folder in filter(_is_ours, self._folders()):
+        for folder in self.own_folders():
             for suffix in (".json", ".lock"):
                 (folder / f"{reservation_id}{suffix}").unlink(missing_ok=True)
+
+    def own_folders(self) -> list[Path]:
+        return list(filter(_is_ours, self._folders()))
 
     def _folders(self) -> list[Path]:
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import re
 import signal
 import sys
 from contextlib import suppress
@@ -13,7 +14,7 @@ from typing import NoReturn
 from gpuferry.agent import launcher, naming, processes
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.root import Root
-from gpuferry.agent.slurm import endings
+from gpuferry.agent.slurm import commands, endings
 from gpuferry.agent.slurm.booking import Booking, task_suffix
 
 WARNING = signal.SIGURG  # ignored until it is handled, and of use to nobody else
@@ -31,6 +32,16 @@ class Allocation:
         self._heard = mmap.mmap(-1, signal.NSIG)
         for number in (WARNING, signal.SIGTERM):
             signal.signal(number, self.hear)
+
+    def lacks_gpus(self) -> bool:
+        """A controller that has just been restarted can grant none to a job that asked for some."""
+        if "CUDA_VISIBLE_DEVICES" in os.environ:
+            return False
+        try:
+            described = commands.run("scontrol", "--details", "show", "job", self.id)
+        except commands.Refused:
+            return False
+        return bool(re.search(r"^ *JOB_GRES=gpu(:[^:,\s]+)?:0$", described, re.MULTILINE))
 
     def hear(self, number: int, _: object = None) -> None:
         self._heard[number] = 1

@@ -51,8 +51,9 @@ class Booking:
 
     def confirm(self, slurm_id: str, cluster: str | None) -> bool:
         """False for a twin: a second Slurm job that a lost reply has brought about."""
-        record = Booked(slurm_id, cluster, time.time())._asdict()
-        records.create(files.private_folder(self._path) / "booked.json", record)
+        if not self.booked():  # else no room is needed, which there may not be
+            record = Booked(slurm_id, cluster, time.time())._asdict()
+            records.create(files.private_folder(self._path) / "booked.json", record)
         booked = self.booked()
         return bool(booked and booked.id == slurm_id + task_suffix(self._job))
 

@@ -265,7 +265,7 @@ class SlurmCustody(Custody):
         except OSError as error:
             if error.errno not in DISK_FULL:
                 raise
-            return job.task.state()._replace(state=outcome.state, reason=outcome.reason)
+            return job.state_after(outcome)
         return job.task.state()
 
     def _is_foreign(self, job: Job) -> bool:

@@ -14,6 +14,7 @@ from gpuferry.agent.jobs import Job, Outcome
 from gpuferry.agent.naming import host_name
 from gpuferry.agent.slurm import commands, endings, hostlist, log_files, node_facts
 from gpuferry.agent.slurm.allocation import Allocation
+from gpuferry.agent.slurm.booking import Booking
 from gpuferry.agent.slurm.commands import Refused, Unreachable
 from gpuferry.agent.slurm.watch import AllocatedWatch
 from gpuferry.agent.streams import Streams
@@ -22,6 +23,7 @@ from gpuferry.agent.wakeup import Wakeup
 from gpuferry.agent.watch import GRACE_S, Watch
 
 _REQUEUE_TRIES = 20
+_MOST_EMPTY_ALLOCATIONS = 5
 _TAKEN_AWAY = ("PREEMPTED", "NODE_FAIL")
 
 
@@ -36,6 +38,27 @@ class _AllocatedSupervisor(Supervisor):
         self._batch = job.plan.batch
         self._allocation = allocation
         self._has_gpus = self._is_requeued = False
+
+    def run(self) -> None:
+        if self._attempt.start() or not self._was_given_no_gpu():
+            super().run()
+            return
+        # Here it would see every GPU of the node, and take those of other jobs.
+        reason = "Slurm started it without the GPU that it asked for"
+        booking = self._allocation.booking
+        if booking.number <= self._job.plan.retries + _MOST_EMPTY_ALLOCATIONS:
+            self._note(f"{reason}; it goes back into Slurm's queue")
+            self._submit_anew()
+        if Booking(self._job).number == booking.number:
+            self._finish(Outcome("failed", None, reason, f"ferry rerun {self._job.id}"))
+
+    def _was_given_no_gpu(self) -> bool:
+        while self._job.plan.gpus.number and not self._allocation.is_ending:
+            with suppress(Unreachable):
+                return self._allocation.lacks_gpus()
+            self._job.task.supervisor.beat()
+            time.sleep(1)
+        return False
 
     def _prepare(self) -> Environment:
         if self._attempt.number > self._job.plan.retries > 0 and not self._batch.may_be_requeued:

@@ -1,0 +1,103 @@
+"""What a kill at the wrong moment leaves, and what must not come of it."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from gpuferry.agent import drafts
+from gpuferry.agent.claims import Claim
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.jobs import Job
+from gpuferry.agent.root import Root
+from tests.bed.waiting import eventually
+
+LEAVE_DRAFTS = """
+import pathlib, sys
+from gpuferry.agent import drafts
+for path in map(pathlib.Path, sys.argv[1:]):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    drafts.name_for(path).touch()
+"""
+
+
+def test_clean_removes_what_the_dead_left_and_spares_the_living(lab):
+    host = lab.host(gpus=lab.gpus(1))
+    lab.configure('default = "gpu6"')
+    lab.ferry("run", "--", "touch", "output")
+    [job], [ledger] = host.root.glob("jobs/*"), host.ledger.iterdir()
+    places = [host.root / "pins", host.root / "claims/clean", host.root / "jobs/halfmade", ledger]
+    places += [lab.home / "ferry/state/jobs", lab.runs]
+    subprocess.run([sys.executable, "-c", LEAVE_DRAFTS, *(p / "0" for p in places)], check=True)
+    halves = [host.root / "jobs/halfgone/0/worker-0/state.json", ledger / "half.lock"]
+    halves += [lab.runs / ".partial" / job.name / "piece"]
+    halves += [next(host.root.glob("queues/*/jobs")) / "halfgone.preparing"]
+    living = [drafts.name_for(host.root / "pins/0"), drafts.name_for(host.root / "jobs/coming/0")]
+    for path in halves + living:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+
+    lab.ferry("clean")
+    assert sorted(lab.folder.rglob("*.tmp")) == sorted(living)
+    assert not any(map(Path.exists, halves))
+    assert os.listdir(host.root / "jobs") == ["coming"]
+
+
+def test_another_machines_draft_lasts_for_a_day(tmp_path):
+    (draft := tmp_path / ".state.json.00000000-1-0123456789ab.tmp").touch()
+    (tmp_path / "notes.tmp").touch()
+    assert not list(drafts.abandoned_in(tmp_path))
+    for path in tmp_path.iterdir():
+        os.utime(path, (time.time() - drafts.DAY_S - 1,) * 2)
+    assert list(drafts.abandoned_in(tmp_path)) == [draft]
+
+
+def test_jobs_start_when_the_process_that_forks_them_has_been_killed(lab, gpu6):
+    lab.ferry("run", "--", "true")
+
+    def launchers():
+        standing = [pid for pid, name in lab.processes().items() if name == "ferry-standby"]
+        parents = {pid: Path(f"/proc/{pid}/stat").read_text().split()[3] for pid in standing}
+        return [pid for pid in standing if int(parents[pid]) in standing]
+
+    os.kill(eventually(launchers)[0], signal.SIGKILL)
+    assert lab.ferry("run", "--", "echo", "ran").stdout == "ran\n"
+
+
+def test_a_job_that_was_refused_is_not_left_to_run_later(lab):
+    host = lab.host(gpus=lab.gpus(1))
+    lab.ferry("run", "--on", "gpu6", "--", "true")
+    [waitlist] = host.root.glob("queues/*/jobs")
+    waitlist.rmdir()
+    waitlist.touch()  # so that it fails after the job's folder is made
+    lab.ferry("run", "--on", "gpu6", "--", "true", status=125)
+    assert len(os.listdir(host.root / "jobs")) == 1
+
+
+def test_a_job_that_is_sent_again_after_it_was_cleaned_does_not_run_again(lab, gpu6):
+    lab.ferry("run", "--", "true")
+    [job], _ = Job.every(Root(gpu6.root))
+    lab.ferry("clean")
+    with pytest.raises(FerryError, match="has ended already"):
+        Job.create(job.root, job.plan, {})
+
+
+def test_clean_keeps_a_job_while_its_logs_are_read(lab, gpu6):
+    job = lab.detach("--", "head", "-c", "60M", "/dev/zero")
+    lab.ferry("wait", job)
+    reader = lab.start("logs", job)
+    reader.stdout.peek(1)
+    assert lab.json("clean")["kept"] == [{"id": job, "reason": "its logs are being read"}]
+    assert len(reader.stdout.read()) == 60 * 2**20 and reader.wait() == 0
+    assert lab.json("clean")["removed"] == [job]
+
+
+def test_a_claim_does_not_grow_for_ever(tmp_path):
+    for _ in range(300):
+        with Claim(tmp_path).holding(pytest.fail):
+            pass
+    assert len(os.listdir(tmp_path)) < 250 and Claim(tmp_path).generation() == 300

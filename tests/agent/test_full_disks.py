@@ -1,0 +1,51 @@
+"""A disk that fills at a bad moment."""
+
+import pytest
+
+from tests.bed.disks import SmallDisk
+from tests.bed.waiting import eventually
+
+pytestmark = pytest.mark.heavy
+
+
+@pytest.fixture
+def disk(lab):
+    with SmallDisk(lab.folder / "gpu6" / "home", 16) as disk:
+        lab.host(gpus=lab.gpus(1))
+        lab.configure('default = "gpu6"')
+        yield disk
+
+
+@pytest.mark.parametrize("what", [["job.py"], ["--", "python3", "job.py"]])
+def test_a_gap_in_a_log_is_named_and_the_exit_status_survives(lab, disk, what):
+    gate, wait = lab.gate()
+    lab.write("job.py", f"print('up')\n{wait}\nprint('x' * 10_000)\nraise SystemExit(7)")
+    job = lab.detach(*what)
+    lab.first_line(job)
+    assert "missing" not in lab.ferry("logs", job).stderr
+    next(disk.path.rglob("ballast")).unlink()  # another program has taken that room too
+    with disk.full():
+        gate.touch()
+        eventually(lambda: list(disk.path.rglob("exited-7")))
+    assert "missing from its log" in lab.ferry("wait", job, status=7).stderr
+    assert "missing from its log" in lab.ferry("logs", job).stderr
+    assert lab.json("show", job)["log_gap"]
+
+
+def test_outputs_fetched_from_a_full_disk_can_be_cleaned(lab, disk):
+    lab.ferry("run", "--no-pull", "--", "sh", "-c", "echo a > a; echo b > b")
+    with disk.full():
+        lab.ferry("pull", "latest", "a")
+        assert not lab.json("clean")["removed"]
+        disk.fill()
+        lab.ferry("pull", "latest")
+        assert lab.json("clean")["removed"]
+
+
+def test_a_pull_onto_a_full_disk_goes_on_later(lab, gpu6):
+    lab.ferry("run", "--no-pull", "--", "sh", "-c", "echo a > a")
+    with SmallDisk(lab.runs, 1) as disk:
+        with disk.full():
+            assert "disk here is full" in lab.ferry("pull", "latest", status=125).stderr
+        lab.ferry("pull", "latest")
+        assert (lab.runs / ".gitignore").read_text() == "*\n"
