@@ -1,10 +1,12 @@
 PYTHON ?= python3
 GPU_PYTHON ?= $(shell command -v $(PYTHON))
+SEED ?= 1
+JOBS ?= 500
 BIN := $(CURDIR)/.venv/bin
 READY := .venv/ready
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadgroup
 
-.PHONY: demo test test-heavy test-all test-stacks test-gpu lint bench servers pins
+.PHONY: demo test test-heavy test-all test-stacks test-gpu drill lint bench servers pins
 
 demo: $(READY)
 	cd examples/mnist && $(BIN)/ferry run --on local train.py
@@ -26,6 +28,9 @@ test-gpu:
 	$(PYTHON) -c 'import gpuferry, hypothesis, pytest_timeout' 2>/dev/null && runner=$(PYTHON) || \
 		{ $(MAKE) $(READY) && runner=$(BIN)/python; }; \
 	FERRY_TEST_GPU_PYTHON=$(GPU_PYTHON) $$runner -m pytest -m gpu
+
+drill: servers
+	$(BIN)/python -m tests.drill --seed $(SEED) --jobs $(JOBS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,0 +1,57 @@
+"""Which of the lab's processes is what."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+_BY_NAME = {
+    "ferry-agent": "agent",
+    "ferry-standby": "standby",
+    "ferry-supervise": "supervisor",
+    "ferry-dispatch": "dispatcher",
+    "ferry-guard": "guard",
+    "ferry-keeper": "keeper",
+    "ferry": "client",
+}
+
+
+def roles(lab):
+    """By process id: ferry's own and the jobs', without the servers."""
+    found = {}
+    for pid, name in lab.processes().items():
+        variables, role = _read(pid, "environ"), _BY_NAME.get(name)
+        if "\0FERRY_JOB=" in variables:
+            role = "job"
+        elif "\0SLURM_JOB_ID=" in variables:
+            role = "batch script" if role in (None, "guard") else role
+        elif name.startswith("python"):
+            role = "standby" if _read(_parent(pid), "comm") == "ferry-standby\n" else "agent"
+        if role:
+            found[pid] = role
+    return found
+
+
+def jobs_of(keeper):
+    """By the logs that it has open."""
+    jobs = set()
+    with suppress(OSError):
+        for descriptor in Path(f"/proc/{keeper}/fd").iterdir():
+            with suppress(OSError):
+                jobs.update(re.findall(r"/jobs/(\w+)/0/", os.readlink(descriptor)))
+    return jobs
+
+
+def sessions_of(sshd):
+    servers = [int(p.name) for p in Path("/proc").glob("[0-9]*") if "sshd" in _read(p.name, "comm")]
+    return [pid for pid in servers if sshd in (_parent(pid), _parent(_parent(pid)))]
+
+
+def _parent(pid):
+    return int([*_read(pid, "stat").rpartition(")")[2].split(), 0, 0][1])
+
+
+def _read(pid, name):
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
+    return ""

@@ -1,0 +1,78 @@
+"""What the checks go by: what ferry said, what the jobs told the witness, and what is left."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Order:
+    name: str
+    target: str = "gpu6"
+    seconds: float = 0.1
+    size: int = 1000  # of its largest output
+    statuses: tuple = (0,)  # for each attempt that it is allowed
+    in_shell: bool = False  # its logs then go through the keeper
+    is_attached: bool = False
+    cancel_after_s: float | None = None
+
+
+@dataclass
+class Run:
+    """One start of a job's program, by its own account."""
+
+    attempt: int
+    job: str
+    printed: int = 0
+    saved: bool | None = None  # None if it never came to that
+    status: int | None = None
+    shared: str | None = None
+    misread: bool = False
+
+
+@dataclass
+class Case:
+    order: Order
+    project: object = None
+    job: str | None = None  # its id, once ferry has named it
+    was_refused: bool = False  # ferry said that it would not run, and not that it might
+    report: dict | None = None  # as `wait --json` gave it
+    exit_status: int | None = None  # of the command that followed it to its end
+    stdout: str | None = None
+    stderr: str | None = None  # with ferry's own words
+    is_gone: bool = False  # ferry no longer knew it, before all had been asked
+    runs: list = field(default_factory=list)
+    outputs: dict = field(default_factory=dict)
+
+
+@dataclass
+class Evidence:
+    cases: list = field(default_factory=list)
+    complaints: list = field(default_factory=list)  # every command, with what it wrote to stderr
+    cleaned: set = field(default_factory=set)  # the jobs that `clean` removed
+    bereaved: set = field(default_factory=set)  # those whose keeper was killed
+    leftovers: list = field(default_factory=list)
+
+
+def runs_in(diary):
+    runs = []
+    for line in diary.read_text().splitlines() if diary.exists() else ():
+        attempt, event, detail = line.split()
+        if event == "began":
+            runs.append(Run(int(attempt), detail))
+            continue
+        run = next(run for run in reversed(runs) if run.attempt == int(attempt))
+        if event == "printed":
+            run.printed = int(detail)
+        elif event == "saved":
+            run.saved = detail != "nothing"
+        elif event == "ended":
+            run.status = int(detail)
+        elif event == "shared":
+            run.shared = detail
+        else:
+            run.misread = True
+    return runs
+
+
+def outputs_in(folder):
+    found = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in found}

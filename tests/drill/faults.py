@@ -1,0 +1,166 @@
+"""What goes wrong, at moments and in an order that the seed decides."""
+
+import os
+import random
+import signal
+import threading
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+from tests.drill import census
+from tests.drill.ground import TARGETS
+
+_MEAN_GAP_S = 0.6
+_LONGER_THAN_SSH_WAITS_S = 22
+
+
+class Faults:
+    def __init__(self, ground, evidence):
+        self.history = []
+        self._ground = ground
+        self._evidence = evidence
+        self._busy = defaultdict(threading.Lock)
+        self._is_over = threading.Event()
+        self._weights = {
+            self.kill_client: 6,
+            self.kill_agent: 6,
+            self.kill_supervisor: 8,
+            self.kill_dispatcher: 2,
+            self.kill_guard: 2,
+            self.kill_keeper: 2,
+            self.cut_link: 3,
+            self.freeze_link: 2,
+            self.restart_sshd: 1.5,
+            self.restart_slurmctld: 1,
+            self.fill_host_disk: 3,
+            self.fill_client_disk: 1.5,
+            self.clean: 5,
+        }
+
+    @contextmanager
+    def striking(self, chance):
+        """On leaving, all that they broke has been put right."""
+        with ThreadPoolExecutor(16) as threads:
+            schedule = threads.submit(self._follow_schedule, chance, threads)
+            try:
+                yield
+            finally:
+                self._is_over.set()
+                for strike in schedule.result():
+                    strike.result()
+
+    def kill_client(self, chance):
+        if clients := self._ground.clients():
+            chance.choice(clients).kill()
+        return bool(clients)
+
+    def kill_agent(self, chance):
+        return self._kill(chance, "agent", "standby")
+
+    def kill_supervisor(self, chance):
+        return self._kill(chance, "supervisor")
+
+    def kill_dispatcher(self, chance):
+        return self._kill(chance, "dispatcher")
+
+    def kill_guard(self, chance):
+        return self._kill(chance, "guard")
+
+    def kill_keeper(self, chance):
+        for keeper in self._victim(chance, "keeper"):
+            self._evidence.bereaved.update(census.jobs_of(keeper))
+            return _kill(keeper)
+        return False
+
+    def cut_link(self, chance):
+        self._host(chance).relay.cut()
+        return True
+
+    def freeze_link(self, chance):
+        host = self._host(chance)
+        with self._alone("link", host.name):
+            host.relay.freeze()
+            is_long = chance.random() < 0.05
+            self._is_over.wait(_LONGER_THAN_SSH_WAITS_S if is_long else chance.uniform(0.2, 3))
+            host.relay.thaw()
+        return True
+
+    def restart_sshd(self, chance):
+        host = self._host(chance)
+        with self._alone("sshd", host.name):
+            sessions = census.sessions_of(host.process.pid)
+            host.stop()
+            for session in sessions:
+                _kill(session)
+            time.sleep(chance.uniform(0, 1))
+            host.start()
+        return True
+
+    def restart_slurmctld(self, chance):
+        with self._alone("slurmctld"):
+            self._ground.cluster.signal_controller(signal.SIGTERM)
+            time.sleep(chance.uniform(0, 2))
+            self._ground.cluster.start_controller()
+        return True
+
+    def fill_host_disk(self, chance):
+        return self._fill(self._host(chance).name, chance)
+
+    def fill_client_disk(self, chance):
+        return self._fill("laptop", chance)
+
+    def clean(self, chance):
+        target = chance.choice(TARGETS)
+        status, _, stderr = self._ground.ferry("clean", "--on", target)
+        self._evidence.complaints.append((f"clean: {status}", stderr))
+        return True
+
+    def _follow_schedule(self, chance, threads):
+        strikes, first = [], chance.sample(list(self._weights), len(self._weights))
+        while not self._is_over.wait(chance.expovariate(1 / _MEAN_GAP_S)):
+            [fault] = chance.choices(list(self._weights), self._weights.values())
+            fault = first.pop() if first else fault  # so that a short run meets every kind
+            strikes.append(threads.submit(self._strike, fault, random.Random(chance.random())))
+        return strikes
+
+    def _strike(self, fault, chance):
+        began = time.time()
+        if fault(chance):
+            self.history.append((began, time.time(), fault.__name__))
+
+    def _fill(self, name, chance):
+        disk, is_greedy = self._ground.disks[name], chance.random() < 0.5
+        with self._alone("disk", name), disk.full():
+            for _ in range(chance.randint(4, 40)):
+                time.sleep(0.05)
+                if is_greedy:  # like another program that goes on writing
+                    disk.fill()
+        return True
+
+    def _kill(self, chance, *roles):
+        return any(map(_kill, self._victim(chance, *roles)))
+
+    def _victim(self, chance, *roles):
+        """Many of them are brief, so it lies in wait for a while."""
+        for _ in range(20):
+            found = census.roles(self._ground.lab)
+            if pids := sorted(pid for pid, role in found.items() if role in roles):
+                return [chance.choice(pids)]
+            if self._is_over.wait(0.1):
+                break
+        return []
+
+    def _host(self, chance):
+        return chance.choice(list(self._ground.hosts.values()))
+
+    def _alone(self, *what):
+        return self._busy[what]
+
+
+def _kill(pid):
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
+        return True
+    return False

@@ -1,0 +1,38 @@
+"""What should be gone once the jobs have ended, and once `clean` has run."""
+
+import re
+
+from tests.drill import census
+
+# What stays for the next job.
+_ON_A_HOST = re.compile(
+    r"agents/[\w-]+/.*|(claims/clean|queues/\w+/dispatcher)/\d+|queues/\w+/standings\.json"
+    r"|(slurm|sightings)/([\w-]+/)*\w[^/]*\.json|cleaned/\w+"
+)
+_UNFINISHED = re.compile(r"(.*/)?(.*\.tmp|\.partial|\.ferry-partial)")
+
+
+def still_going(ground):
+    """A standby ends by itself after some minutes, and holds nothing."""
+    found = [
+        f"process {pid} ({role})"
+        for pid, role in census.roles(ground.lab).items()
+        if role != "standby"
+    ]
+    waiting = ground.cluster.run("squeue", "-h", "-o", "%i %T").splitlines()
+    return found + [f"Slurm job {job}" for job in waiting]
+
+
+def in_ledger(ledger):
+    return [f"ledger entry {path.name}" for path in ledger.glob("*/*")]
+
+
+def on_host(root):
+    jobs = list(root.glob("jobs/*"))
+    others = (path for path in root.rglob("*") if not path.is_relative_to(root / "jobs"))
+    names = (str(path.relative_to(root)) for path in others if not path.is_dir())
+    return [*map(str, jobs), *(f"{root}/{n}" for n in names if not _ON_A_HOST.fullmatch(n))]
+
+
+def on_laptop(home):
+    return [str(path) for path in home.rglob("*") if _UNFINISHED.fullmatch(str(path))]

@@ -1,0 +1,59 @@
+"""One drill: send the jobs while the faults strike, let things settle, and gather the evidence."""
+
+import itertools
+import random
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.drill import leftovers, workload
+from tests.drill.evidence import Case, Evidence, outputs_in, runs_in
+from tests.drill.faults import Faults
+from tests.drill.ground import TARGETS
+
+_SETTLING_S = 60
+
+
+def drill(ground, seed, jobs):
+    """Goes on until `jobs` have been accepted. Returns the evidence, and the faults that struck."""
+    evidence, began = Evidence(), time.monotonic()
+    user, faults = workload.User(ground, evidence), Faults(ground, evidence)
+    orders = iter(workload.orders(random.Random(seed), jobs * 5))
+    places, done = threading.Semaphore(jobs), itertools.count(1)
+
+    def work_in(project):
+        while places.acquire(blocking=False) and (order := next(orders, None)):
+            evidence.cases.append(case := Case(order, project))
+            user.see_through(case)
+            if not case.job:
+                places.release()
+            elif (count := next(done)) % 50 == 0:
+                print(f"{count} jobs in {time.monotonic() - began:.0f} s", file=sys.stderr)
+
+    with faults.striking(random.Random(seed)), ThreadPoolExecutor() as terminals:
+        list(terminals.map(work_in, ground.projects))
+
+    if unnamed := [case for case in evidence.cases if not case.job]:
+        for case in user.find(unnamed):
+            user.collect(case)
+    for host in ground.hosts.values():  # a `clean` that was killed has not named them
+        evidence.cleaned.update(path.name for path in host.root.glob("cleaned/*"))
+    evidence.leftovers = _leftovers(ground)
+    for case in evidence.cases:
+        case.runs = runs_in(ground.witness / case.order.name)
+        case.outputs = outputs_in(case.project / "ferry-runs" / case.job) if case.job else {}
+    return evidence, faults.history
+
+
+def _leftovers(ground):
+    deadline = time.monotonic() + _SETTLING_S
+    while (found := leftovers.still_going(ground)) and time.monotonic() < deadline:
+        time.sleep(0.5)
+    gpus = ground.lab.json("gpus", "--on", "gpu6")
+    found += [f"GPU {gpu['index']} is {gpu['state']}" for gpu in gpus if gpu["state"] != "free"]
+    for target in TARGETS:
+        kept = ground.lab.json("clean", "--on", target)["kept"]
+        found += [f"job {job['id']}: {job['reason']}" for job in kept]
+    found += leftovers.in_ledger(ground.ledger) + leftovers.on_laptop(ground.lab.home)
+    return found + [path for host in ground.hosts.values() for path in leftovers.on_host(host.root)]

@@ -1,0 +1,107 @@
+"""Each check passes a true story, and fails one in which its own promise is broken."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from tests.bed.waiting import eventually
+from tests.drill import checks, leftovers
+from tests.drill import job as program
+from tests.drill.evidence import Case, Evidence, Order, Run, outputs_in, runs_in
+
+RUN = Run(1, "abc", printed=2, saved=True, status=0)
+REPORT = {"state": "succeeded", "exit_code": 0, "reason": None, "attempt": 1}
+LOGS = {s: "".join(program.line("job1", 1, s, n) for n in (0, 1)) for s in ("stdout", "stderr")}
+OUTPUTS = {p: program.content("job1", p, n) for p, n in (("results/metrics", 100), ("model", 1000))}
+TRUE = Case(Order("job1"), job="abc", report=REPORT, exit_status=0, runs=[RUN], outputs=OUTPUTS)
+TRUE = replace(TRUE, **LOGS)
+
+
+def problems(*, evidence=(), **changes):
+    return "\n".join(checks.violations(Evidence([replace(TRUE, **changes)], **dict(evidence))))
+
+
+def test_a_true_story_passes():
+    assert not problems()
+    gap = "warning: a disk was full, so lines of job abc are missing from its log\n"
+    assert not problems(stdout="", stderr=gap)
+
+
+@pytest.mark.parametrize(
+    ("changes", "problem"),
+    [
+        ({"runs": [RUN, RUN]}, "ran twice"),
+        ({"runs": [RUN, replace(RUN, attempt=2)]}, "more than it was allowed"),
+        ({"runs": [RUN, replace(RUN, attempt=2)]}, "after it had succeeded"),
+        ({"runs": [replace(RUN, misread=True)]}, "not given the files"),
+        ({"was_refused": True}, "ran all the same"),
+        ({"job": None}, "`ls` does not know"),
+        ({"report": None}, "never said how it ended"),
+        ({"report": None, "is_gone": True}, "has vanished"),
+        ({"runs": [], "report": {**REPORT, "state": "failed"}}, "does not say why"),
+        ({"runs": [replace(RUN, status=None)]}, "it was stopped"),
+        ({"runs": [replace(RUN, status=3)]}, "reads succeeded"),
+        ({"runs": [replace(RUN, status=3)], "report": None}, "exited with 0, and the job with 3"),
+        ({"exit_status": 125}, "exited with 125, and reports"),
+        ({"report": {**REPORT, "state": "running"}}, "still running"),
+        ({"report": {**REPORT, "state": "cancelled"}}, "reads cancelled"),
+        ({"report": {**REPORT, "state": "lost", "reason": "killed"}}, "reads lost"),
+        ({"report": {**REPORT, "state": "failed", "exit_code": None}}, "as never started"),
+        (
+            {
+                "order": Order("job1", statuses=(3, 0)),
+                "runs": [replace(RUN, status=3)],
+                "report": {**REPORT, "state": "failed", "exit_code": 3},
+            },
+            "was not retried",
+        ),
+        ({"stdout": LOGS["stdout"][:-1]}, "stdout lacks"),
+        ({"stderr": LOGS["stderr"] * 2}, "stderr has more"),
+        ({"outputs": {}}, "model is missing"),
+        ({"outputs": {**OUTPUTS, "model": OUTPUTS["model"][:-1]}}, "model is damaged"),
+        ({"runs": [replace(RUN, shared="n1-0")]}, "shared GPU n1-0"),
+        ({"evidence": {"complaints": [("ls", "error: a bug in ferry: KeyError")]}}, "KeyError"),
+        ({"evidence": {"leftovers": ["process 7"]}}, "left behind"),
+    ],
+)
+def test_a_broken_promise_is_found(changes, problem):
+    assert problem in problems(**changes)
+
+
+def test_the_witness_sees_a_shared_gpu_and_a_wrong_input(tmp_path):
+    (tmp_path / "input").write_bytes(program.content("job1", "input", 4096))
+    env = {"FERRY_JOB": "abc", "FERRY_ATTEMPT": "1", "CUDA_VISIBLE_DEVICES": "0"}
+
+    def start(name, seconds):
+        command = [sys.executable, program.__file__, tmp_path, name, seconds, "10", "3"]
+        return subprocess.Popen(command, cwd=tmp_path, env=env, stderr=subprocess.DEVNULL)
+
+    with start("job1", "600") as holder:
+        eventually(lambda: any(run.printed for run in runs_in(tmp_path / "job1")))
+        status = start("job2", "0").wait()
+        holder.kill()
+    [first], [second] = runs_in(tmp_path / "job1"), runs_in(tmp_path / "job2")
+    assert (first.shared, first.misread, first.status) == (None, False, None)
+    assert (second.shared, second.misread, second.status, status) == ("host-0", True, 3, 3)
+    assert outputs_in(tmp_path)["model"] == program.content("job2", "model", 10)
+
+
+def test_leftovers_are_seen(lab):
+    host = lab.host(gpus=lab.gpus(1))
+    job = lab.until(lab.detach("--on", "gpu6", "--", "sleep", "300"), "running")["id"]
+    ground = SimpleNamespace(lab=lab, cluster=SimpleNamespace(run=lambda *_: "7 PENDING"))
+    for what in ("(job)", "(keeper)", "(supervisor)", "(guard)", "Slurm job 7"):
+        eventually(lambda what=what: what in " ".join(leftovers.still_going(ground)))
+    assert leftovers.in_ledger(host.ledger)
+    assert str(host.root / "jobs" / job) in leftovers.on_host(host.root)
+
+    lab.ferry("cancel", job)
+    lab.ferry("clean", "--on", "gpu6")
+    assert not leftovers.on_host(host.root) + leftovers.in_ledger(host.ledger)
+    for folder in (host.root / "claims", lab.home):
+        (folder / f".x.{os.urandom(6).hex()}.tmp").touch()
+    assert len(leftovers.on_host(host.root)) == len(leftovers.on_laptop(lab.home)) == 1

@@ -1,0 +1,112 @@
+"""The jobs, and a patient user who sends each and asks again until there is an answer."""
+
+import json
+import re
+import shlex
+import time
+
+from tests.drill import job as program
+from tests.drill.evidence import Order
+from tests.drill.ground import TARGETS
+
+_PATIENCE_S = 300
+_UNKNOWN = re.compile(r"has no job|there is no job")
+
+
+def orders(chance, number):
+    return [
+        Order(
+            name=f"job{index}",
+            target=chance.choice(TARGETS),
+            seconds=chance.choice((0, 0.2, 0.5, 1.5)),
+            size=chance.choice((1000, 1000, 50_000, 600_000)),
+            statuses=chance.choices([(0,), (3,), (3, 0)], [8, 1, 1])[0],
+            in_shell=chance.random() < 0.4,
+            is_attached=(is_attached := chance.random() < 0.6),
+            cancel_after_s=None if is_attached or chance.random() < 0.75 else chance.random(),
+        )
+        for index in range(number)
+    ]
+
+
+class User:
+    def __init__(self, ground, evidence):
+        self._ground = ground
+        self._evidence = evidence
+
+    def see_through(self, case):
+        self._submit(case)
+        if case.job and case.order.cancel_after_s is not None:
+            time.sleep(case.order.cancel_after_s)
+            self._insist(case, lambda status, *_: status == 0, "cancel", case.job)
+        if case.job:
+            self.collect(case)
+
+    def collect(self, case):
+        if case.stdout is None:
+            self._note_ending(case, self._insist(case, _has_followed, "attach", case.job))
+        if answer := self._insist(case, _has_fetched, "wait", "--json", case.job):
+            [case.report] = json.loads(answer[1])
+
+    def find(self, cases):
+        """Those whose client died before naming them. `ls` has to know, with no --on."""
+        answer = self._insist(cases[0], lambda status, *_: status == 0, "ls", "--json")
+        ids = {job["name"]: job["id"] for job in json.loads(answer[1])} if answer else {}
+        for case in cases:
+            case.job = ids.get(case.order.name)
+        return [case for case in cases if case.job]
+
+    def _submit(self, case):
+        order = case.order
+        with open(case.project / "input", "r+b") as edited:  # in place, which needs no room
+            edited.write(program.content(order.name, "input", 4096))
+        words = (self._ground.witness, order.name, order.seconds, order.size, *order.statuses)
+        what = ["job.py", *map(str, words)]
+        if order.in_shell:
+            what = ["--", "sh", "-c", f"python {shlex.join(what)}; exit $?"]
+        options = ["--on", order.target, "--name", order.name, "--gpus", "1"]
+        options += ["--retries", str(len(order.statuses) - 1), *["-d"] * (not order.is_attached)]
+        status, stdout, stderr = answer = self._ferry(case, "run", *options, *what)
+        named = re.search(r"^ferry: job (\w+) on ", stderr, re.M) or re.match(r"(\w{8})\n", stdout)
+        if named:
+            case.job = named[1]
+            self._note_ending(case, order.is_attached and _has_followed(*answer) and answer)
+        elif status > 0 and "ferry ls shows whether" not in stderr:
+            case.was_refused = True
+            time.sleep(1)  # or one full disk would swallow the whole list
+        else:
+            self.find([case])
+
+    def _note_ending(self, case, answer):
+        if answer:
+            case.exit_status, case.stdout, case.stderr = answer
+
+    def _insist(self, case, is_answer, *arguments):
+        deadline = time.monotonic() + _PATIENCE_S
+        while time.monotonic() < deadline and not case.is_gone:
+            answer = self._ferry(case, *arguments)
+            if is_answer(*answer):
+                return answer
+            case.is_gone = bool(_UNKNOWN.search(answer[2]))
+            time.sleep(0.5)
+        return None
+
+    def _ferry(self, case, *arguments):
+        answer = self._ground.ferry(*arguments, cwd=case.project)
+        words = re.sub(r"(?m)^job\d+ \d stderr .*\n", "", answer[2])
+        self._evidence.complaints.append((f"{case.order.name}: {arguments[0]}: {answer[0]}", words))
+        return answer
+
+
+def _has_followed(status, _, stderr):
+    """To the job's end, and with no trouble of the client's own that would change its status."""
+    return status >= 0 and not _has_own_trouble(stderr)
+
+
+def _has_fetched(status, stdout, stderr):
+    return status >= 0 and stdout and not _has_own_trouble(stderr)
+
+
+def _has_own_trouble(stderr):
+    trouble = r"cannot reach|could not fetch|the outputs need|gone silent|a bug in|agent crashed"
+    return bool(re.search(f"error: .*({trouble})", stderr) or _UNKNOWN.search(stderr))
