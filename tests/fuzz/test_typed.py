@@ -112,7 +112,7 @@ def test_a_range_of_seeds_is_exact(low, more):
 def read_table(content):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "trials.csv").write_bytes(content)
-        return trials_table.read(Path(folder, "trials.csv"))
+        return trials_table.read(Path(folder, "trials.csv"), sweeps.MAX_TRIALS)
 
 
 TABLES = ('lr,net\n0.1,"a,b"\n0.2,c\n', "Trials\n;lr;net\n0;0.1;a\n")

@@ -144,6 +144,7 @@ def test_random_points_lie_in_their_ranges_and_repeat_with_a_seed():
         ([], "0.1,2\n0.2,3\n", "0.1 is no name"),
         ([], "name,lr\na,1\nTotal,1\n", "line 3 is a total"),
         ([], "lr,seed\n", "has no trials"),
+        pytest.param([], "lr\n" + "1\n" * 30_000, "more than the 10,000 trials", id="long"),
     ],
 )
 def test_what_is_unclear_is_refused(project, grid, table, why):

@@ -56,7 +56,7 @@ def build(
     if table:
         from gpuferry.plan import trials_table
 
-        names, rows = trials_table.read(table)
+        names, rows = trials_table.read(table, MAX_TRIALS)
     elif not grid:
         raise UsageError(
             "a sweep needs --grid or --trials", "--grid lr=0.1,0.01 train.py --lr {lr}"
@@ -168,5 +168,6 @@ def _drawn(
 def _check_size(trials: int) -> None:
     if trials > MAX_TRIALS:
         raise UsageError(
-            f"that is {trials:,} trials, and a sweep can have {MAX_TRIALS:,}", "--random N"
+            f"that is {trials:,} trials, and a sweep can have {MAX_TRIALS:,}",
+            "fewer values, or --random N with N up to that",
         )

@@ -3,6 +3,8 @@
 import csv
 import io
 import re
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from gpuferry.agent.errors import UsageError
@@ -13,16 +15,23 @@ _Line = tuple[int, list[str]]
 _DELIMITERS = ",;\t|"
 
 
-def read(path: Path) -> tuple[list[str], list[list[str]]]:
-    """The names of its columns, and its rows."""
+def read(path: Path, most_rows: int) -> tuple[list[str], list[list[str]]]:
+    """The names of its columns, and its rows. Far more than `most_rows` are not even read."""
     shown = textfiles.shown(path)
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
         raise UsageError(f"{shown} is a workbook", "save its sheet as CSV")
     text = textfiles.read_text(path).replace("\0", "")  # no argument can hold one
+    most_lines = 2 * most_rows  # titles and repeated headers are no trials
     try:
-        delimiter, lines = max(((d, _lines(text, d)) for d in _DELIMITERS), key=_regularity)
+        readings = ((d, list(islice(_lines(text, d), most_lines))) for d in _DELIMITERS)
+        delimiter, lines = max(readings, key=_regularity)
     except csv.Error as error:
         raise UsageError(f"{shown} is not CSV: {error}") from None
+    if len(lines) == most_lines:
+        raise UsageError(
+            f"{shown} has more than the {most_rows:,} trials that a sweep can have",
+            "a sweep for each part of it",
+        )
     if len(lines) < 2:
         raise UsageError(
             f"{shown} has no trials", "a line of names, and then a line for each trial"
@@ -44,14 +53,14 @@ def read(path: Path) -> tuple[list[str], list[list[str]]]:
     return names, [row for row in rows if row != names]
 
 
-def _lines(text: str, delimiter: str) -> list[_Line]:
+def _lines(text: str, delimiter: str) -> Iterator[_Line]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     lines = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
-    return [
+    return (
         (line, cells)
         for line, cells in lines
         if any(cells) and not re.match(r"# |#$|sep=.?$", cells[0])
-    ]
+    )
 
 
 def _regularity(reading: tuple[str, list[_Line]]) -> tuple[int, int]:
