@@ -75,6 +75,7 @@ def _print_each_trial(link: Link, sweep_id: str, follow: bool) -> None:
             mark = f"[trial {trial['id'].partition('.')[2]}] ".encode()
             streams = {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer}
             sinks = {name: Marked(stream, mark) for name, stream in streams.items()}
-            Follower(link, trial["id"], sinks, None).run(until_the_end=follow)
+            report = Follower(link, trial["id"], sinks, None).run(until_the_end=follow)
             for sink in sinks.values():
                 sink.end_line()
+            warn_of_gap(report, voice)
