@@ -12,7 +12,7 @@ from gpuferry.link import transfer
 from gpuferry.link.link import Link
 from gpuferry.link.transfer import Blob, Source
 from gpuferry.plan import listing
-from gpuferry.plan.hashes import Hashes
+from gpuferry.plan.hashes import Hashes, version_of
 from gpuferry.plan.listing import Listing
 from gpuferry.plan.program import SHELL
 from gpuferry.plan.spec import Spec
@@ -48,7 +48,7 @@ class Packer:
 
     def add_file(self, path: Path) -> str:
         info, hashes = os.stat(path), Hashes(path)
-        digest = hashes.of(str(path), info, lambda _: None)
+        digest = hashes.of(str(path), version_of(info), lambda _: None)
         hashes.save()
         self._files[digest] = (str(path), info.st_size)
         return digest
@@ -95,12 +95,16 @@ class Packer:
         for warning in listed.warnings:
             self._reporter.warn(warning)
         hashes, entries = Hashes(top), listed.entries
-        unread = sum(info.st_size for _, info in listed.sources.values() if not hashes.knows(info))
+        unread = sum(
+            entries[path].size
+            for path, (_, version) in listed.sources.items()
+            if not hashes.knows(version)
+        )
         with self._reporter.progress("reading", unread) as advance:
-            for path, (local, info) in listed.sources.items():
-                digest = hashes.of(local, info, advance)
+            for path, (local, version) in listed.sources.items():
+                digest = hashes.of(local, version, advance)
                 entries[path] = tree.Entry(*entries[path][:-1], digest)
-                self._files[digest] = (local, info.st_size)
+                self._files[digest] = (local, entries[path].size)
         hashes.save()
         self._hashes.append(hashes)
         return entries

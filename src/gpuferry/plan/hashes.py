@@ -23,16 +23,16 @@ class Hashes:
         self._settled_ns = time.time_ns() - _CLOCK_TICK_NS
         self.new: set[str] = set()  # hashes that no earlier scan saw, so no host is likely to have
 
-    def knows(self, info: os.stat_result) -> bool:
-        return _version(info) in self._known
+    def knows(self, version: str) -> bool:
+        return version in self._known
 
-    def of(self, path: str, info: os.stat_result, advance: Callable[[int], None]) -> str:
-        version = _version(info)
+    def of(self, path: str, version: str, advance: Callable[[int], None]) -> str:
+        _, size, _, ctime_ns = version.split()
         digest = self._known.get(version)
         if digest is None:
             try:
                 hasher = hashlib.sha256()
-                for chunk in files.read_chunks(path, stop=info.st_size):
+                for chunk in files.read_chunks(path, stop=int(size)):
                     hasher.update(chunk)
                     advance(len(chunk))
             except OSError as error:
@@ -41,7 +41,7 @@ class Hashes:
                 ) from None
             digest = hasher.hexdigest()
             self.new.add(digest)
-        if info.st_ctime_ns < self._settled_ns:
+        if int(ctime_ns) < self._settled_ns:
             self._current[version] = digest
         return digest
 
@@ -50,10 +50,12 @@ class Hashes:
             with suppress(OSError):
                 files.private_folder(self._path.parent)
                 records.write(self._path, {"files": self._current})
+        self._known, self._current = {}, {}  # the client may stay for days
 
     def forget(self) -> None:
         self._path.unlink(missing_ok=True)
 
 
-def _version(info: os.stat_result) -> str:
+def version_of(info: os.stat_result) -> str:
+    """What changes with a file's content, in a fifth of the memory that `info` takes."""
     return f"{info.st_ino} {info.st_size} {info.st_mtime_ns} {info.st_ctime_ns}"

@@ -12,6 +12,7 @@ from gpuferry.agent.errors import FerryError, UsageError
 from gpuferry.agent.quantities import format_size
 from gpuferry.agent.tree import Entry, Tree
 from gpuferry.plan import homes
+from gpuferry.plan.hashes import version_of
 from gpuferry.plan.ignores import Ignores
 from gpuferry.plan.program import Program
 
@@ -29,7 +30,7 @@ _MARKS_OF_ENVIRONMENTS_AND_CACHES = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
 
 class Listing(NamedTuple):
     entries: Tree  # with no hashes yet
-    sources: dict[str, tuple[str, os.stat_result]]  # where each file is on this machine
+    sources: dict[str, tuple[str, str]]  # where each file is on this machine, and its version
     warnings: list[str]
 
 
@@ -117,7 +118,7 @@ def _add(listing: Listing, path: str, local: str, *, follow: bool) -> None:
     if entry := Entry.from_stat(info, local):
         listing.entries[path] = entry
         if stat.S_ISREG(info.st_mode):
-            listing.sources[path] = (local, info)
+            listing.sources[path] = (local, version_of(info))
 
 
 def _confine_links(project: Path, listing: Listing, mounts: Collection[str]) -> None:
