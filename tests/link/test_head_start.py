@@ -39,7 +39,7 @@ def test_a_right_guess_is_used_and_a_wrong_one_is_dropped(lab, gpu6, ssh_calls):
 def test_no_guess_is_made_that_would_log_in(lab, gpu6, ssh_calls):
     for _ in range(3):
         lab.ferry("run", "train.py")
-    lab.hang_up()
+    lab.kill("ssh")  # which leaves its socket
     ssh_calls()
 
     lab.ferry("run", "missing.py", status=2)

@@ -76,7 +76,8 @@ def test_a_warm_job_sees_what_a_cold_one_sees(lab, site, what):
         seen = [
             sys.argv, sys.orig_argv, sys.path, os.getcwd(), __name__, __file__, __package__,
             sorted(globals()), sorted(os.environ.items()), sorted(os.listdir("/proc/self/fd")),
-            sys.stdin.read(), os.getsid(0) == os.getpid(), open("/proc/self/comm").read(),
+            sys.stdin.read(), sys.stdin.seekable(), sys.stdin.name,
+            os.getsid(0) == os.getpid(), open("/proc/self/comm").read(),
             [signal.getsignal(number) for number in range(1, 32)], sys.meta_path.__len__(),
         ]
         print(*map(plain, seen), sep="\\n")
@@ -135,8 +136,13 @@ def test_a_change_that_the_import_could_have_seen_makes_it_anew(lab, site):
     ("option", "why"),
     [
         ("--setup=true", "--setup has to run before the import"),
+        ("--env=KERAS_HOME=train.py", "the variable KERAS_HOME names a path in the project"),
+        ("--env=MISCHIEF=os.environ['PATH'] += ':/opt'", "the import changes PATH"),
+        (
+            "--env=MISCHIEF=import tempfile; kept = tempfile.TemporaryDirectory()",
+            "the import makes a temporary folder",
+        ),
         ("--secret=HOME", "its secrets would outlive it"),
-        ("--env=MISCHIEF=device = open('/dev/zero')", "the import leaves /dev/zero open"),
         (
             "--env=MISCHIEF=import _thread, time; _thread.start_new_thread(time.sleep, (99,))",
             "the import starts threads",
@@ -147,7 +153,26 @@ def test_it_starts_cold_and_says_why(lab, site, option, why):
     _, said = run(lab, option)
 
     assert f"starting cold: {why}" in said
-    eventually(lambda: not warmers(lab))
+
+
+def test_an_import_that_opens_a_device_is_let_go_and_not_tried_again(lab, site):
+    option = "--env=MISCHIEF=os.set_inheritable(os.open('/dev/zero', os.O_RDONLY), True)"
+    run(lab, option)
+
+    _, said = run(lab, option)
+
+    assert "starting cold: the import leaves /dev/zero open" in said and "importing" not in said
+    [warmer] = eventually(lambda: len(warmers(lab)) == 1 and warmers(lab))
+    assert "/dev/zero" not in map(os.readlink, Path(f"/proc/{warmer}/fd").iterdir())
+
+
+def test_a_file_that_the_script_never_closes_is_written(lab, site):
+    script = "import keras\ndef train(): pass\nlog = open('log', 'w')\nlog.write('kept')"
+    lab.write("train.py", script)
+
+    lab.ferry("run", "--warm", "train.py")
+
+    assert warmers(lab) and (lab.runs / "latest" / "log").read_text() == "kept"
 
 
 def test_a_script_that_sets_a_variable_first_starts_cold(lab, site):

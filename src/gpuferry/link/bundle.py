@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from gpuferry.agent.commands import PYTHON_FLAGS
+from gpuferry.agent.errors import FerryError
 from gpuferry.plan.memos import remembered
 
 _PACKAGE = Path(__file__).parents[1]
@@ -32,6 +33,10 @@ def digest() -> str:
 
 @remembered("gpuferry")
 def _digest_as_of(_stamps: str) -> str:
+    return _digest_of_files()
+
+
+def _digest_of_files() -> str:
     hasher = hashlib.sha256()
     for name, content in _files().items():
         hasher.update(f"{name}\0{len(content)}\0".encode())
@@ -40,6 +45,8 @@ def _digest_as_of(_stamps: str) -> str:
 
 
 def packed() -> bytes:
+    if _digest_of_files() != digest():  # a host would keep these files under the others' name
+        raise FerryError("ferry was upgraded while this program ran", "start it again")
     texts = {name: content.decode() for name, content in _files().items()}
     return zlib.compress(json.dumps(texts).encode())
 

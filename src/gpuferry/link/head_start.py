@@ -29,8 +29,8 @@ class _HeadStart:
             with open(self._note, "rb") as note:
                 self._noted = os.fsdecode(note.read()).split("\0")
             seat, login, *command = self._noted
-            if socket_files.has_socket(folder, login):
-                lock = socket_files.open_lock(seat)
+            if socket_files.is_connected(folder, login):
+                lock = socket_files.open_lock(f"{folder}/{seat}")
                 try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     self._begun.append((lock, Carrier(command)))

@@ -1,8 +1,9 @@
 """The folder of ssh's shared connections, and the locks beside them."""
 
+import _socket  # `socket` takes 2 ms longer
 import os
 import stat
-from contextlib import suppress
+from contextlib import closing, suppress
 
 # A socket's path has at most 103 bytes on macOS. Ours adds 52 to the folder's, and ssh 17 more.
 _MAX_FOLDER_BYTES = 34
@@ -28,6 +29,17 @@ def private_folder() -> str | None:
 
 def has_socket(folder: str, login: str) -> bool:
     return any(name.startswith(f"{login}-") for name in os.listdir(folder))
+
+
+def is_connected(folder: str, login: str) -> bool:
+    """A socket outlasts an ssh that was killed."""
+    for name in os.listdir(folder):
+        if name.startswith(f"{login}-"):
+            with closing(_socket.socket(_socket.AF_UNIX)) as probe:
+                probe.setblocking(False)
+                if probe.connect_ex(f"{folder}/{name}") == 0:
+                    return True
+    return False
 
 
 def open_lock(path: str) -> int:

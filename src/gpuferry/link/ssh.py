@@ -46,7 +46,7 @@ class SshTransport:
     def command(self) -> list[str]:
         command = self._running(bundle.shell_line())
         if self._seat and self._seat[0] == 0 and self._login_lock is None:
-            head_start.note(f"{private_folder()}/{self._stem}.seat0", f"{self._stem}-0", command)
+            head_start.note(self._seat_name(0), self._login_name(0), command)
         return command
 
     def prepare(self, say: Callable[[str], None], *, for_job: bool) -> bool:
@@ -113,7 +113,7 @@ class SshTransport:
             raise FerryError("found no private folder for ssh's sockets", hint)
         if self._seat is None:
             self._seat = self._take_seat(folder)
-        login = f"{self._stem}-{self._seat[0] // _SESSIONS_PER_LOGIN}"
+        login = self._login_name(self._seat[0])
         shared = ["ControlMaster=auto", f"ControlPath={folder}/{login}-%C", "ControlPersist=10m"]
         if not has_socket(folder, login):
             # One process logs in and the others wait for it, or each would prompt.
@@ -129,6 +129,12 @@ class SshTransport:
         is_first = self._seat[0] < _SESSIONS_PER_LOGIN
         return defaults if shares_already and is_first else [*shared, *defaults]
 
+    def _seat_name(self, seat: int) -> str:
+        return f"{self._stem}.seat{seat}"
+
+    def _login_name(self, seat: int) -> str:
+        return f"{self._stem}-{seat // _SESSIONS_PER_LOGIN}"
+
     def _users_settings(self) -> list[str]:
         try:
             done = subprocess.run(
@@ -141,7 +147,7 @@ class SshTransport:
     def _take_seat(self, folder: str) -> tuple[int, int]:
         """Count this link among the sessions of a shared connection, until it is closed."""
         for number in itertools.count():
-            lock = open_lock(f"{folder}/{self._stem}.seat{number}")
+            lock = open_lock(f"{folder}/{self._seat_name(number)}")
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

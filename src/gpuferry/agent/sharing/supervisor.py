@@ -67,7 +67,8 @@ class HostSupervisor(Supervisor):
         want = self._waitlist.want_of(self._job.id)
         if plan.sweep and want:
             self._park(None)
-        look, self._look = self._look.renewed() if self._look else granting.Look(), None
+        look = self._look.renewed() if self._look else granting.Look()
+        self._look = None
         board, report = look.board, granting.await_report(look.reading, lambda: self._pause(0))
         want = want or self._waitlist.enlist(self._job, report.gpus)
         if len(want.candidates) < want.number:

@@ -15,6 +15,7 @@ _OF_ONE_JOB = re.compile(
     r"FERRY_(JOB|ATTEMPT|ATTEMPT_FOLDER|ROLE|INDEX|LEASE|SITE)|(OLD)?PWD"
     r"|SSH_\w+|XDG_SESSION_ID|KRB5CCNAME"
 )
+_READ_AT_IMPORT = re.compile(r"LD_|KERAS|TF_|(PY)?TORCH|JAX|XLA|MPL|MATPLOTLIB|XDG_|TMPDIR|HOME")
 _GPUS = "CUDA_VISIBLE_DEVICES"
 _SETTINGS_OF_A_PROCESS = ("Umask", "Groups", "Cpus_allowed")
 
@@ -39,10 +40,12 @@ def shared_variables(launch: Launch, job_folder: Path) -> dict[str, str]:
 def of(variables: Mapping[str, str]) -> dict[str, str]:
     """A hash of each condition, by what to call it."""
     values = {f"the variable {name}": value for name, value in variables.items() if name != _GPUS}
-    values["the use of a GPU"] = str(bool(variables.get(_GPUS)))  # which one is read only later
+    # Which they are is read only at the first op.
+    values["the number of GPUs"] = str(len(re.findall("[^,]+", variables.get(_GPUS, ""))))
     status = Path("/proc/self/status").read_text().splitlines()
     settings = "".join(line for line in status if line.startswith(_SETTINGS_OF_A_PROCESS))
-    values["a setting of your login"] = settings + Path("/proc/self/limits").read_text()
+    limits = Path("/proc/self/limits").read_text()
+    values["a setting of your login"] = f"{settings}{limits}{os.nice(0)}"
     return {what: files.digest_of(os.fsencode(value))[:16] for what, value in values.items()}
 
 
@@ -63,6 +66,15 @@ def shadowing_file(looked_up: Sequence[str], folders: Sequence[Path], cwd: Path)
         for name in sorted(name for name in os.listdir(folder) if name.split(".")[0] in wanted):
             if name.endswith((".py", ".pyc", ".so")) or (folder / name / "__init__.py").exists():
                 return folder / name
+    return None
+
+
+def relative_variable(variables: Mapping[str, str], cwd: Path) -> str | None:
+    """One that leads the import to a path in the job."""
+    for name in filter(_READ_AT_IMPORT.match, variables):
+        paths = filter(None, variables[name].split(os.pathsep))
+        if any(not os.path.isabs(path) and os.path.exists(cwd / path) for path in paths):
+            return name
     return None
 
 

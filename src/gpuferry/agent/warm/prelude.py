@@ -115,12 +115,12 @@ class _Reader:
         return bool(files)
 
     def _check_setting(self, name: str, value: str, place: str) -> None:
-        if self._variables.get(name) != value:
-            way_out = f"; with --env {shlex.quote(f'{name}={value}')} it can start warm"
-            raise Cold(
-                f"{place} sets {name} before the framework is imported"
-                + way_out * (name != "CUDA_VISIBLE_DEVICES")
-            )
+        if self._variables.get(name) == value:
+            return
+        why = f"{place} sets {name} before the framework is imported"
+        if name != "CUDA_VISIBLE_DEVICES":
+            why += f"; with --env {shlex.quote(f'{name}={value}')} it can start warm"
+        raise Cold(why)
 
 
 def _parse(file: Path) -> tuple[list[ast.stmt], int | None]:

@@ -34,7 +34,8 @@ class _Need(NamedTuple):
     @property
     def address(self) -> str:
         """Not by the variables: a warmer with others is replaced, so that they do not pile up."""
-        key = json.dumps([os.geteuid(), __file__, self.root, self.python, self.modules])
+        spaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("mnt", "pid")]
+        key = json.dumps([os.geteuid(), spaces, __file__, self.root, self.python, self.modules])
         return f"\0gpuferry-warm-{files.digest_of(key.encode())[:24]}"
 
     @property
@@ -51,27 +52,30 @@ def connect(
     command, folders = _import_context(job, launch)
     modules = prelude.imports_ahead(command, folders, job.task.work.resolve(), launch.variables)
     variables = conditions.shared_variables(launch, job.path)
+    if name := conditions.relative_variable(variables, launch.folder):
+        raise Cold(f"the variable {name} names a path in the project")
     need = _Need(launch.command[0], modules, variables, str(job.root.path))
     present = conditions.of(variables)
-    why_new = "later jobs with --warm skip this"
-    for _ in range(_TRIES):
+    change = None
+    for tries_left in reversed(range(_TRIES)):
         with ExitStack() as unless_suitable:
             line = unless_suitable.enter_context(socket.socket(socket.AF_UNIX))
             if _reach(line, need, present):
-                note(f"importing {need.framework}: {why_new}")
+                why = f"{change} has changed" if change else "later jobs with --warm can skip this"
+                note(f"importing {need.framework}: {why}")
             if not (greeting := _await_greeting(line, pause)):
                 continue
-            if objection := greeting.get("objection"):
-                raise Cold(objection)
             if file := conditions.shadowing_file(greeting["looked_up"], folders, launch.folder):
                 raise Cold(f"the project's {file.name} would be used in importing {need.framework}")
             change = conditions.first_change(greeting["conditions"], present, greeting["stamps"])
+            if not change and greeting["objection"]:
+                raise Cold(greeting["objection"])
             if not change:
                 unless_suitable.pop_all()
                 return line
-            why_new = f"{change} has changed since the last warm start"
-            _retire(greeting["pid"], pause)
-    raise Cold(f"no process with {need.framework} imported could be kept for it")
+            if tries_left:
+                _retire(greeting["pid"], pause)
+    raise Cold(f"{change} keeps changing" if change else "the warm process keeps ending")
 
 
 def _check_kind(job: Job) -> None:
@@ -82,6 +86,10 @@ def _check_kind(job: Job) -> None:
         raise Cold("it is not a Python script or module")
     if plan.setup or plan.modules:
         raise Cold(f"{'--setup' if plan.setup else '--module'} has to run before the import")
+    if any(package.build_key for package in plan.stack.local_packages):
+        raise Cold("a package of the project is installed for each job")
+    if job.sweep and plan.variables != job.sweep.plan.variables:
+        raise Cold("each trial has its own variables")
     if job.secrets():
         raise Cold("its secrets would outlive it in the process that is kept")
 

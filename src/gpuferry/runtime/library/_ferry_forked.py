@@ -2,6 +2,7 @@
 
 import fcntl
 import importlib
+import io
 import os
 import runpy
 import sys
@@ -39,6 +40,11 @@ def _take_streams(request: Dict[str, Any]) -> None:
         fcntl.ioctl(request["terminal"], termios.TIOCSCTTY, 0)
     for standard, descriptor in enumerate(request["standard"]):
         os.dup2(descriptor, standard)
+    # Anew, since the old one remembers that it could seek.
+    raw = io.FileIO(0, closefd=False)
+    raw.name = "<stdin>"
+    stdin = io.TextIOWrapper(io.BufferedReader(raw), sys.stdin.encoding, sys.stdin.errors, "\n")
+    vars(sys).update(stdin=stdin, __stdin__=stdin)
     for descriptor in set(request["descriptors"]) - {request["gate"], *request["inherited"]}:
         os.close(descriptor)
     if not os.read(request["gate"], 1):

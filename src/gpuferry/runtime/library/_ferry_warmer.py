@@ -6,51 +6,56 @@ import gc
 import json
 import os
 import select
-import signal
 import socket
 import struct
 import sys
 import time
-from typing import Any, Dict, List, Optional, Sequence, Set
+from typing import Any, Dict, List, Sequence, Tuple
 
-_ferry_forked = __import__("_ferry_forked")
+_ferry_ahead, _ferry_forked = __import__("_ferry_ahead"), __import__("_ferry_forked")
 
-_LONGEST_IMPORT_S = 900
+_Message = Dict[str, Any]
+
 _TICK_S = 2
 _MOST_DESCRIPTORS = 64
 
 
-class _Spy:
-    """An importer that finds nothing, and remembers what was looked for."""
-
-    def __init__(self) -> None:
-        self.names: Set[str] = set()
-
-    def find_spec(self, name: str, *_: Any) -> None:
-        self.names.add(name)
-
-
 def main() -> None:
+    variables = dict(os.environ)
     order = json.loads(os.environ.pop("FERRY_WARMER"))
-    listener = socket.socket(socket.AF_UNIX, fileno=order["listener"])
-    listener.set_inheritable(False)
     if sys.path[0] == "":
         del sys.path[0]
     _ferry_forked.set_name("ferry-warm")
-    variables, spy = dict(os.environ), _Spy()
-    objection = _import(order["modules"], spy)
-    if objection:
-        _say(listener.accept()[0], {"objection": objection})
-        os._exit(0)
+    greeting = {"pid": os.getpid(), "conditions": order["conditions"]}
+    greeting.update(_ferry_ahead.import_ahead(order["modules"]))
+    if greeting["objection"]:
+        _start_afresh_to_object(greeting, order["listener"], variables)
     said = [_take_output(standard) for standard in (1, 2)]
-    greeting = {
-        "pid": os.getpid(),
-        "conditions": order["conditions"],
-        "looked_up": sorted({name.partition(".")[0] for name in (*spy.names, *sys.modules)}),
-        "stamps": {path: _stamp(path) for path in _files_read()},
-    }
-    getattr(gc, "freeze", gc.collect)()  # or collecting would copy the pages that forks share
-    with _fork_for_each(listener, order["root"], order["idle_s"]) as line:
+    gc.collect()  # not `freeze`: a job's unclosed files would never be flushed
+    _serve_job(_fork_for_each(order), greeting, variables, said)
+
+
+def keep_objecting() -> None:
+    greeting = json.loads(_take_output(1))
+    _ferry_forked.set_name("ferry-warm")
+    _say(_fork_for_each(json.loads(os.environ["FERRY_WARMER"])), greeting)
+
+
+def _start_afresh_to_object(greeting: _Message, listener: int, variables: Dict[str, str]) -> None:
+    """That lets go of all that the import holds, and spares later jobs the attempt."""
+    os.ftruncate(1, 0)
+    os.pwrite(1, json.dumps(greeting).encode(), 0)
+    os.closerange(3, listener)
+    os.closerange(listener + 1, 1024)
+    code = "__import__('_ferry_warmer').keep_objecting()"
+    os.execve(sys.executable, [sys.executable, "-c", code], variables)
+
+
+def _serve_job(
+    line: socket.socket, greeting: _Message, variables: Dict[str, str], said: List[bytes]
+) -> None:
+    """This fork becomes the keeper, and its child the job."""
+    with line:
         _say(line, greeting)
         request, received = _receive(line)
     _renumber(received, request["descriptors"])
@@ -61,35 +66,8 @@ def main() -> None:
     _ferry_forked.become_job(request, variables, said)
 
 
-def _import(modules: Sequence[str], spy: Any) -> Optional[str]:
-    """Returns what speaks against forking afterwards."""
-    before = _open_files()
-    signal.alarm(_LONGEST_IMPORT_S)
-    sys.meta_path.insert(0, spy)
-    for module in modules:
-        try:
-            __import__(module)
-        except BaseException as error:
-            return f"importing {module} failed with {type(error).__name__}"
-    sys.meta_path.remove(spy)
-    signal.alarm(0)
-    # A pool that knows of forks, such as OpenBLAS's, ends its threads at the first.
-    os.waitpid(os.fork() or os._exit(0), 0)
-    opened = sorted(_open_files() - before)
-    if opened:  # which is also how the use of a GPU shows
-        return f"the import leaves {opened[0]} open, which jobs would share"
-    if len(os.listdir("/proc/self/task")) > 1:
-        return "the import starts threads, which a fork would lack"
-    return None
-
-
-def _open_files() -> Set[str]:
-    links = (f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd"))
-    return {os.readlink(link) for link in links if os.path.lexists(link)}
-
-
 def _take_output(standard: int) -> bytes:
-    """What the import printed, for each job to print again."""
+    """What is in the file behind a standard stream, which then leads nowhere."""
     sys.stdout.flush()
     said = os.pread(standard, os.fstat(standard).st_size, 0)
     with open(os.devnull, "wb") as nowhere:
@@ -97,32 +75,10 @@ def _take_output(standard: int) -> bytes:
     return said
 
 
-def _files_read() -> Set[str]:
-    # Past `getattr`, which would make a lazy module load.
-    spaces = (
-        object.__getattribute__(module, "__dict__")
-        for module in list(sys.modules.values())
-        if issubclass(type(module), type(sys))
-    )
-    settings = [
-        os.path.join(os.environ.get("KERAS_HOME", "~/.keras"), "keras.json"),
-        os.path.join(os.environ.get("MPLCONFIGDIR", "~/.config/matplotlib"), "matplotlibrc"),
-    ]
-    paths = [*(space.get("__file__") for space in spaces), *sys.path, *settings]
-    return {os.path.expanduser(path) for path in paths if isinstance(path, str) and path}
-
-
-def _stamp(path: str) -> Optional[int]:
-    try:
-        # A folder's changes with each `__pycache__` made in it; that costs one needless import.
-        return os.stat(path).st_ctime_ns
-    except OSError:
-        return None
-
-
-def _fork_for_each(listener: socket.socket, root: str, idle_s: float) -> socket.socket:
+def _fork_for_each(order: _Message) -> socket.socket:
     """Returns only in a fork, with the line to its job's supervisor."""
-    busy_at = time.monotonic()
+    listener = socket.socket(socket.AF_UNIX, fileno=order["listener"])
+    root, idle_s, busy_at = order["root"], order["idle_s"], time.monotonic()
     while time.monotonic() < busy_at + idle_s and all(map(os.path.exists, (root, sys.executable))):
         if select.select([listener], [], [], min(_TICK_S, idle_s))[0]:
             line = listener.accept()[0]
@@ -149,14 +105,14 @@ def _is_same_user(line: socket.socket) -> bool:
     return bool(struct.unpack("3i", credentials)[1] == os.geteuid())
 
 
-def _say(line: socket.socket, message: Dict[str, Any]) -> None:
+def _say(line: socket.socket, message: _Message) -> None:
     try:
         line.sendall(json.dumps(message).encode() + b"\n")
     except OSError:
         os._exit(0)
 
 
-def _receive(line: socket.socket) -> "tuple[Dict[str, Any], Sequence[int]]":
+def _receive(line: socket.socket) -> Tuple[_Message, Sequence[int]]:
     received = array.array("i")
     try:
         [(_, _, rights)] = line.recvmsg(1, socket.CMSG_LEN(_MOST_DESCRIPTORS * 4))[1]
