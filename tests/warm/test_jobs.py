@@ -1,6 +1,7 @@
 """With a small package named `keras`, whose import leaves a trace that forks have in common."""
 
 import json
+import os
 import signal
 import socket
 import subprocess

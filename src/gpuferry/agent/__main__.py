@@ -7,7 +7,7 @@ if __name__ == "__main__":
     sys.path.insert(0, os.path.normpath(os.path.join(__file__, "..", "..", "..")))
     role, *arguments = sys.argv[1:]
     if role == "guard":
-        from gpuferry.agent.launcher import guard
+        from gpuferry.agent.guard import guard
 
         guard(arguments[0], arguments[1])
     elif role == "keep-warm":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 import time
 from abc import ABC, abstractmethod
 from typing import Any
@@ -74,8 +73,7 @@ class Custody(ABC):
         return None
 
     def deliver_request(self, job: Job) -> None:
-        if steward := job.task.supervisor.last_holder():
-            steward.signal(signal.SIGUSR1)
+        job.wake_steward()
 
     def warning(self, job: Job) -> str | None:
         """For whoever has just submitted it."""

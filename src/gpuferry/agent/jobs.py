@@ -45,6 +45,7 @@ from gpuferry.agent.tree import Tree
 
 ACTIVE_STATES = ("preparing", "queued", "running")
 INTERRUPT, CANCEL, KILL = REQUESTS = ("interrupt", "cancel", "kill")  # ever firmer
+WARNING = "warning: "  # begins a note that even --quiet shows
 ATTEMPT_MARK = "FERRY_ATTEMPT_FOLDER"  # a variable that every process of an attempt inherits
 
 _UNDERSTOOD = {*SCHEDULERS, "sweep", "gpu-memory", "distributed"}  # of what a job can require
@@ -223,6 +224,11 @@ class Job:
             return False
         files.remove(self.path.parent)
         return True
+
+    def wake_steward(self) -> None:
+        """So that it sees a request at once."""
+        if steward := self.task.supervisor.last_holder():
+            steward.signal(signal.SIGUSR1)
 
     def secrets(self) -> dict[str, str]:
         record = records.read((self.sweep or self).path / "secrets.json")

@@ -1,8 +1,4 @@
-"""Starting supervisors, free of the login that asked for them.
-
-Each one has a parent that only waits for it and, should it be killed or crash, starts another. So
-the time limit and the retries hold with no client around.
-"""
+"""Starting supervisors, each under its guard, free of the login that asked for them."""
 
 from __future__ import annotations
 
@@ -10,25 +6,21 @@ import os
 import signal
 import time
 from abc import ABC, abstractmethod
-from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, List, NoReturn, Optional, Sequence, Tuple
+from typing import TYPE_CHECKING, Any, NoReturn, Sequence
 
-from gpuferry.agent import logout, processes, schedulers, steward
+from gpuferry.agent import logout, processes
 from gpuferry.agent.commands import agent_command
-from gpuferry.agent.errors import NoSuchJob
+from gpuferry.agent.guard import DISPATCHER, guard
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.root import Root
 
 if TYPE_CHECKING:
     from gpuferry.agent.gpus.model import Gpu
+    from gpuferry.agent.guard import Granted
     from gpuferry.agent.sharing.ledger import Lease
 
-    _Granted = Optional[Tuple[Lease, List[Gpu]]]
-
-_LONGEST_DELAY_S = 60
 _REVIVAL_PAUSE_S = 10
-_DISPATCHER = "*"
 
 
 class Starter(ABC):
@@ -41,7 +33,7 @@ class Starter(ABC):
         return self._start_rarely(job.id, 0 if again else _REVIVAL_PAUSE_S)
 
     def start_dispatcher(self) -> None:
-        self._start_rarely(_DISPATCHER, _REVIVAL_PAUSE_S)
+        self._start_rarely(DISPATCHER, _REVIVAL_PAUSE_S)
 
     @abstractmethod
     def _start_guard(self, charge: str) -> None:
@@ -97,7 +89,7 @@ class Forker(Starter):
     def start_with(self, job: Job, lease: Lease, gpus: list[Gpu]) -> None:
         self._start_guard(job.id, (lease, gpus))
 
-    def _start_guard(self, charge: str, granted: _Granted = None) -> None:
+    def _start_guard(self, charge: str, granted: Granted = None) -> None:
         if os.fork() == 0:
             os.setsid()
             signal.set_wakeup_fd(-1)
@@ -143,70 +135,3 @@ def _enter_scope_and_guard(root: str, job_id: str) -> NoReturn:
     if prefix := logout.surviving_scope():
         os.execvp(prefix[0], [*prefix, *agent_command("guard", root, job_id)])
     guard(root, job_id)
-
-
-def guard(root: str, charge: str, granted: _Granted = None) -> NoReturn:
-    try:
-        processes.set_name("ferry-guard")
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # at shutdown, the job is to read `lost`
-        if granted:
-            child = _fork(lambda: _take_charge(Root(Path(root)), charge, granted))
-            os.close(granted[0].lock)  # or a supervisor that cannot start would tie up the GPU
-            if _returns(child):
-                os._exit(0)
-        keep_supervising(lambda: _take_charge(Root(Path(root)), charge, None))
-    finally:
-        os._exit(0)
-
-
-def keep_supervising(supervise: Callable[[], None]) -> None:
-    """Run it in one child after another, until one ends of its own accord."""
-    delay_s = 0.5
-    while not _returns(_fork(supervise)):
-        time.sleep(delay_s)
-        delay_s = min(delay_s * 1.5, _LONGEST_DELAY_S)
-
-
-def _take_charge(root: Root, charge: str, granted: _Granted) -> None:
-    if charge == _DISPATCHER:
-        from gpuferry.agent.sharing.dispatcher import dispatch
-
-        dispatch(root)
-        return
-    job = Job(root, charge)
-    if job.is_task:
-        from gpuferry.agent.distributed.task_supervisor import TaskSupervisor
-
-        steward.serve(job, lambda wakeup: TaskSupervisor(job, wakeup))
-    elif scheduler := job.plan.scheduler:
-        steward.serve(job, lambda wakeup: schedulers.named(scheduler).steward(job, wakeup))
-    elif job.plan.is_node:
-        from gpuferry.agent.distributed.node import Node
-
-        steward.serve(job, lambda wakeup: Node(job, wakeup))
-    else:
-        from gpuferry.agent.sharing.supervisor import HostSupervisor
-
-        steward.serve(job, lambda wakeup: HostSupervisor(job, wakeup, granted))
-
-
-def _returns(child: int | None) -> bool:
-    return child is not None and os.waitpid(child, 0)[1] == 0
-
-
-def _fork(supervise: Callable[[], None]) -> int | None:
-    try:
-        if child := os.fork():
-            return child
-    except OSError:
-        return None
-    try:
-        with suppress(NoSuchJob):
-            supervise()
-        os._exit(0)
-    except BaseException:
-        import traceback
-
-        traceback.print_exc()  # under Slurm, there is a log for it
-    finally:
-        os._exit(1)

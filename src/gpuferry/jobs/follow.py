@@ -7,11 +7,10 @@ from collections.abc import Mapping
 from typing import BinaryIO, Protocol, TextIO
 
 from gpuferry.agent.errors import FerryError
+from gpuferry.agent.jobs import WARNING
 from gpuferry.agent.records import Json
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.link.link import PATIENCE_S, Link
-
-_WARNING = "warning: "
 
 
 class Sink(Protocol):
@@ -109,8 +108,8 @@ class Follower:
         elif self._reporter:
             *lines, self._half_note = (self._half_note + data).split(b"\n")
             for note in (line.decode(errors="replace") for line in lines):
-                tell = self._reporter.warn if note.startswith(_WARNING) else self._reporter.say
-                tell(note.removeprefix(_WARNING))
+                tell = self._reporter.warn if note.startswith(WARNING) else self._reporter.say
+                tell(note.removeprefix(WARNING))
 
 
 def _write_all(sink: Sink, data: bytes) -> None:

@@ -9,9 +9,9 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from gpuferry.agent.distributed.peers import in_background
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.records import Json
+from gpuferry.agent.threads import in_background
 from gpuferry.backends.base import Backend
 from gpuferry.jobs.catalogue import Catalogue
 from gpuferry.jobs.index import KnownJob

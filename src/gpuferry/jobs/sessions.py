@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from gpuferry.agent.errors import FerryError
-from gpuferry.agent.jobs import CANCEL, KILL
+from gpuferry.agent.jobs import CANCEL
 from gpuferry.agent.protocol import Channel
 from gpuferry.agent.records import Json
 from gpuferry.backends.base import Backend
@@ -137,12 +137,12 @@ class Session:
         hint = report["hint"] or f"ferry logs {self.job.id}"
         return FerryError(f"job {self.job.id} on {self.job.target.name} has ended: {why}", hint)
 
-    def stop(self, patience_s: float = 15, *, at_once: bool = False) -> None:
+    def stop(self, patience_s: float = 15) -> None:
         """A host that does not answer in time is left to notice that nobody is there."""
 
         def ask() -> None:
             with suppress(FerryError):
-                self.backend.cancel(self.job.id, KILL if at_once else CANCEL)
+                self.backend.cancel(self.job.id, CANCEL)
 
         if not self.has_ended.is_set():
             self.backend.storage.on_trouble = lambda _: None

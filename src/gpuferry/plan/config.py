@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from gpuferry.agent.errors import UsageError
 from gpuferry.agent.records import Json
 from gpuferry.plan import homes, pods, textfiles
-from gpuferry.plan.options import BY_NAME, Place
+from gpuferry.plan.options import BY_NAME
 from gpuferry.plan.pods import PodSettings
 from gpuferry.plan.units import parse_capability, parse_driver
+from gpuferry.plan.values import Place
 
 LOCAL = "local"
 DEFAULT_ROOT = "~/.gpuferry"

@@ -13,8 +13,9 @@ from gpuferry.agent.records import Json
 from gpuferry.agent.tree import is_under
 from gpuferry.plan import config, program, textfiles
 from gpuferry.plan.config import Target, UserConfig
-from gpuferry.plan.options import BY_NAME, Options, Place, merge
+from gpuferry.plan.options import BY_NAME, Options, merge
 from gpuferry.plan.program import Program
+from gpuferry.plan.values import Place
 
 _PROJECT_MARKERS = ("ferry.toml", "pyproject.toml", ".git")
 

@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-WIDTH, HEIGHT = 360, 170
-LEFT, RIGHT, TOP, BOTTOM = 44, 348, 10, 146
+LEFT, RIGHT, TOP, BOTTOM = 44, 348, 10, 146  # within the template's viewBox
 COLOURS = 8
 _MOST_DOTS = 12
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Callable, Mapping, Sequence
 
-from gpuferry.agent import records
-from gpuferry.agent.distributed import mirror, peers, probing
+from gpuferry.agent import records, threads
+from gpuferry.agent.distributed import mirror, probing
 from gpuferry.agent.distributed.locality import Share
 from gpuferry.agent.distributed.member import Member, NodeLost
 from gpuferry.agent.distributed.shape import SERVER, Seat, Shape, gpus_of
@@ -78,7 +78,7 @@ class Ensemble:
             own = [seat for seat in seats if seat.node == member.id]
             self._ports.update(zip(own, member.call("open_ports", count=len(own))))
 
-        peers.side_by_side(open_ports, newcomers)
+        threads.side_by_side(open_ports, newcomers)
         try:
             self._addresses.update(self._find_addresses(newcomers, seats, is_patient=False))
         except NodeLost:
@@ -90,7 +90,7 @@ class Ensemble:
 
     def start(self, seats: Sequence[Seat]) -> None:
         """None runs the script before all are ready to."""
-        peers.side_by_side(self._prepare, seats)
+        threads.side_by_side(self._prepare, seats)
         while unready := [seat for seat in seats if self.state(seat).state != "queued"]:
             for seat in unready:
                 if not self.state(seat).is_active:
@@ -99,7 +99,7 @@ class Ensemble:
         borrowers = [seat for seat in seats if not self.works_with_chief(seat)]
         listing = mirror.listing(self._job) if borrowers else {}
         if listing or self._attempt > 1:
-            peers.side_by_side(lambda seat: self.mirror(seat, listing, is_idle=True), borrowers)
+            threads.side_by_side(lambda seat: self.mirror(seat, listing, is_idle=True), borrowers)
         self.wire(seats)
 
     def admit(self, seats: Sequence[Seat], lease: Json) -> None:
@@ -135,7 +135,7 @@ class Ensemble:
             names = [seat.name for seat in seats if seat.node == member.id]
             member.call("wire", tasks=names, wiring=wiring._asdict())
 
-        peers.side_by_side(wire_node, self._nodes_of(seats))
+        threads.side_by_side(wire_node, self._nodes_of(seats))
 
     def mirror(self, seat: Seat, listing: Tree, *, is_idle: bool) -> None:
         attempt = self._attempt + self.restarts.get(seat, 0) if is_idle else None
@@ -155,7 +155,7 @@ class Ensemble:
                 return
 
         for member in self._nodes_of(active):
-            peers.in_background(ask_node, member)
+            threads.in_background(ask_node, member)
 
     def works_with_chief(self, seat: Seat) -> bool:
         """A server writes its part of each checkpoint, which belongs with the rest."""
@@ -209,7 +209,9 @@ class Ensemble:
             return found
 
         everyone = [*self.nodes, *newcomers]
-        seen_from = list(zip((m.host for m in everyone), peers.side_by_side(probe_from, everyone)))
+        seen_from = list(
+            zip((m.host for m in everyone), threads.side_by_side(probe_from, everyone))
+        )
         endpoints = [*settled, *(member.endpoint for member in newcomers)]
         return {
             endpoint.node: probing.common_address(endpoint, seen_from) for endpoint in endpoints

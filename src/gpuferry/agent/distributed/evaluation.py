@@ -6,7 +6,8 @@ import threading
 import time
 from contextlib import suppress
 
-from gpuferry.agent.distributed import mirror, peers
+from gpuferry.agent import threads
+from gpuferry.agent.distributed import mirror
 from gpuferry.agent.distributed.ensemble import Ensemble
 from gpuferry.agent.distributed.shape import EVALUATOR, Seat
 from gpuferry.agent.errors import FerryError
@@ -27,7 +28,7 @@ class Feed:
 
     def begin(self) -> None:
         if self._ensemble.with_role(EVALUATOR):
-            self._thread = peers.in_background(self._keep_up)
+            self._thread = threads.in_background(self._keep_up)
 
     def end(self) -> None:
         """Returns once it has the last."""

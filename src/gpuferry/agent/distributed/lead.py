@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from typing import Callable
 
+from gpuferry.agent import threads
 from gpuferry.agent.commands import agent_command
 from gpuferry.agent.distributed import peers
 from gpuferry.agent.distributed.member import locate
@@ -42,7 +43,7 @@ def await_nodes(job: Job, pause: Callable[[float], None]) -> None:
         located = [locate(job, endpoint) for endpoint in job.plan.shape.endpoints]
         if not all(located):
             all_there_since = time.monotonic()
-        elif not any(troubles := peers.side_by_side(trouble_with, filter(None, located))):
+        elif not any(troubles := threads.side_by_side(trouble_with, filter(None, located))):
             return
         elif time.monotonic() - all_there_since > _SILENCES * peers.silence_s(job):
             raise FerryError(
@@ -69,4 +70,4 @@ def dismiss_nodes(job: Job) -> None:
                 peers.dial(located, peers.secret_of(job), peers.silence_s(job)).call("dismiss")
 
     if job.plan.shape and job.secrets():
-        peers.side_by_side(dismiss, job.plan.shape.endpoints)
+        threads.side_by_side(dismiss, job.plan.shape.endpoints)

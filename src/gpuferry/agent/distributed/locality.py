@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import Callable, NamedTuple, Sequence
 
-from gpuferry.agent import records
+from gpuferry.agent import records, threads
 from gpuferry.agent.distributed import peers, shards
 from gpuferry.agent.distributed.member import Member, NodeLost
 from gpuferry.agent.distributed.shards import Partition
@@ -45,7 +45,7 @@ def share_out(
 def _of_files(job: Job, members: Sequence[Member]) -> dict[str, Share]:
     shape = job.plan.shape
     assert shape
-    answers = peers.side_by_side(lambda m: m.call("partitions", pattern=shape.shards), members)
+    answers = threads.side_by_side(lambda m: m.call("partitions", pattern=shape.shards), members)
     tops = {member.id: top for member, (top, _) in zip(members, answers)}
     holdings = {
         member: {name: Partition(*row) for name, row in found.items()}
@@ -94,7 +94,7 @@ def _once_settled(
 
 
 def _of_cache(job: Job, cache: Cache, members: Sequence[Member]) -> dict[str, Share]:
-    answers = peers.side_by_side(lambda member: member.call("ignite"), members)
+    answers = threads.side_by_side(lambda member: member.call("ignite"), members)
     views = [answer and records.from_json(View, answer) for answer in answers]
     places = shares.readers(cache, [(member.host, view) for member, view in zip(members, views)])
     census = shares.census_of(views[places[0]])

@@ -8,7 +8,7 @@ import time
 from contextlib import contextmanager
 from typing import Any, Callable, Iterator
 
-from gpuferry.agent import logs, records
+from gpuferry.agent import logs, records, threads
 from gpuferry.agent.distributed import peers
 from gpuferry.agent.distributed.merged_log import MergedLog
 from gpuferry.agent.distributed.peers import Peer
@@ -61,7 +61,7 @@ class Member:
         self._offsets: dict[str, dict[str, int]] = {}
         self._peer: Peer | None = None
         self._settled = threading.Event()  # connected, or absent
-        peers.in_background(self._keep_in_touch)
+        threads.in_background(self._keep_in_touch)
 
     @property
     def host(self) -> str:

@@ -9,11 +9,10 @@ from contextlib import suppress
 
 from gpuferry.agent import files
 from gpuferry.agent.distributed.shape import title_of
-from gpuferry.agent.jobs import Attempt
+from gpuferry.agent.jobs import WARNING, Attempt
 
 _REST_OF_LINE_S = 1
 _LONGEST_HELD_BYTES = 64 * 1024
-_WARNING = "warning: "
 
 
 class MergedLog:
@@ -29,7 +28,7 @@ class MergedLog:
         title = title_of(role, int(number))
         if stream == "notes":
             for line in data.decode(errors="replace").splitlines():
-                warning = _WARNING * line.startswith(_WARNING)
+                warning = WARNING * line.startswith(WARNING)
                 self.note_once(f"{warning}{title}: {line[len(warning) :]}")
             return
         with self._lock, suppress(OSError):  # a full disk must not stop the training

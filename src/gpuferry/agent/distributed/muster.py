@@ -11,7 +11,7 @@ import os
 import time
 from typing import Callable, Mapping, NamedTuple, Sequence
 
-from gpuferry.agent import records
+from gpuferry.agent import records, threads
 from gpuferry.agent.distributed import peers
 from gpuferry.agent.distributed.member import Member, NodeLost
 from gpuferry.agent.distributed.shape import EVALUATOR, STEP_FAILURE, Shape, cast
@@ -108,7 +108,7 @@ class Muster:
         """The preferred first. The job cannot do without the very first, which has its folder."""
         while True:
             if crew := self._try(candidates, least, most):
-                peers.side_by_side(_let_go, set(self._members) - set(crew.everyone))
+                threads.side_by_side(_let_go, set(self._members) - set(crew.everyone))
                 return crew
             # At random, or two jobs that got in each other's way would do so again.
             self._pause(_LONGEST_POLL_S * (0.5 + os.urandom(1)[0] / 512))
@@ -120,7 +120,7 @@ class Muster:
         present = self._require(candidates, least)
         servers = [member for member in servers if member.is_ready][: self._shape.server_nodes]
         ready = [member for member in present if member.is_ready]
-        obstacles = dict(zip(ready, peers.side_by_side(self._obstacle, ready)))
+        obstacles = dict(zip(ready, threads.side_by_side(self._obstacle, ready)))
         hopeful = [member for member in present if not obstacles.get(member)]
         if candidates[0] in obstacles and obstacles[candidates[0]]:
             hopeful = []
@@ -166,19 +166,19 @@ class Muster:
     def _wait_for(self, needed: Sequence[Member], obstacles: Mapping[Member, str | None]) -> None:
         if time.monotonic() - self._began > _PATIENCE_S:
             self._in_line = in_line_at({_key(m): obstacles.get(m, "not ready") for m in needed})
-        peers.side_by_side(_let_go, [m for m in obstacles if _key(m) not in self._in_line])
+        threads.side_by_side(_let_go, [m for m in obstacles if _key(m) not in self._in_line])
         if reasons := [f"on {m.host}, {reason}" for m, reason in obstacles.items() if reason]:
             self._on_waiting("; ".join(reasons))
 
     def _take(self, workers: list[Member], servers: list[Member]) -> Crew | None:
         seats = cast(self._shape, [m.id for m in workers], [m.id for m in servers])
         with_evaluator = {seat.node for seat in seats if seat.role == EVALUATOR}
-        leases = peers.side_by_side(lambda m: _take(m, m.id in with_evaluator), workers)
+        leases = threads.side_by_side(lambda m: _take(m, m.id in with_evaluator), workers)
         if all(leases):
             return Crew(
                 workers, servers, {m.id: lease for m, lease in zip(workers, leases) if lease}
             )
-        peers.side_by_side(_let_go, workers)
+        threads.side_by_side(_let_go, workers)
         return None
 
 

@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 from typing import Callable
 
-from gpuferry.agent import environments, records, workspace
+from gpuferry.agent import environments, records, threads, workspace
 from gpuferry.agent.distributed import keras, network, peers
 from gpuferry.agent.distributed.node_calls import NodeCalls
 from gpuferry.agent.distributed.node_gpus import LeasedGpus, NodeGpus
@@ -105,7 +105,7 @@ class Node(Steward):
         endpoint = Endpoint(self._job.id, host_name(), list(names), port.number)
         records.write(self._job.path / "endpoint.json", endpoint._asdict())
         self._port = port  # whose mark lasts as long as it is kept
-        peers.in_background(peers.keep_accepting, port.listener, self._answer)
+        threads.in_background(peers.keep_accepting, port.listener, self._answer)
 
     def _get_ready(self) -> None:
         """A failure is for the coordinator to report, so the node stays to tell it."""

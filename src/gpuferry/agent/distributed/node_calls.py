@@ -9,7 +9,7 @@ import time
 from functools import partial
 from typing import Any, Callable, Mapping
 
-from gpuferry.agent import logs, records, tree
+from gpuferry.agent import logs, records, threads, tree
 from gpuferry.agent.distributed import mirror, network, peers, probing, profiling, shards
 from gpuferry.agent.distributed.node_gpus import NodeGpus
 from gpuferry.agent.distributed.peers import Peer
@@ -84,7 +84,7 @@ class NodeCalls:
                 peer.connection.forget(channel)
                 self._stirred.set()
 
-        peer.serve(partial(peers.in_background, answer))
+        peer.serve(partial(threads.in_background, answer))
         with self._fencing:
             if peer is self._coordinator:
                 unheard_s = peers.silence_s(self._job) if peer.fell_silent else 0

@@ -7,11 +7,9 @@ import time
 from contextlib import suppress
 from typing import Iterable, Sequence
 
-from gpuferry.agent.errors import FerryError
 from gpuferry.agent.gpus.model import Report
 from gpuferry.agent.gpus.reading import read_gpus
 from gpuferry.agent.jobs import Job
-from gpuferry.agent.naming import host_name
 from gpuferry.agent.processes import Process
 from gpuferry.agent.records import Json
 from gpuferry.agent.sharing import granting, usage
@@ -67,9 +65,7 @@ class LeasedGpus(NodeGpus):
                 self.give_back()
             board = self._look(_DRIVER_POLL_S)
             want = self._want()
-            if len(want.candidates) < want.number:
-                problem = self._report.fault or f"only {len(want.candidates)} of them can be used"
-                raise FerryError(f"the GPUs of {host_name()} have failed: {problem}")
+            granting.require_enough(want, self._report)
             self._stand_in_line(want if in_line else None)
             if self._grant(want, board):
                 return None

@@ -10,16 +10,14 @@ import struct
 import threading
 import time
 from contextlib import suppress
-from typing import IO, Any, Callable, Iterable, Sequence, TypeVar, cast
+from typing import IO, Any, Callable, cast
 
 from gpuferry.agent.distributed.shape import SECRET, Endpoint
 from gpuferry.agent.errors import LinkLost
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.protocol import CREDIT, Channel, Connection
 from gpuferry.agent.records import Json
-
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
+from gpuferry.agent.threads import in_background
 
 DIALLING_S = 5
 
@@ -140,31 +138,6 @@ def dial(endpoint: Endpoint, secret: bytes, patience_s: float, opening: bytes = 
 
 def words_for(error: OSError) -> str:
     return (error.strerror or "no answer").lower()
-
-
-def in_background(action: Callable[..., object], *arguments: object) -> threading.Thread:
-    thread = threading.Thread(target=action, args=arguments, daemon=True)
-    thread.start()
-    return thread
-
-
-def side_by_side(action: Callable[[_Item], _Result], items: Iterable[_Item]) -> Sequence[_Result]:
-    """The results in order, or the first error. Unlike a pool's, these threads bar no exit."""
-    items = list(items)
-    results: list[Any] = [None] * len(items)
-
-    def run(place: int) -> None:
-        try:
-            results[place] = action(items[place])
-        except Exception as error:
-            results[place] = error
-
-    for thread in [in_background(run, place) for place in range(len(items))]:
-        thread.join()
-    for result in results:
-        if isinstance(result, Exception):
-            raise result
-    return results
 
 
 def _proof(secret: bytes, who: str, node: str, nonces: bytes) -> bytes:

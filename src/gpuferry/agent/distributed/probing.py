@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from typing import Dict, Optional, Sequence
 
+from gpuferry.agent import threads
 from gpuferry.agent.distributed import peers
 from gpuferry.agent.distributed.shape import Endpoint
 from gpuferry.agent.errors import FerryError
@@ -34,7 +35,7 @@ def probe(
             answers.put((node.node, address, _problem(node, ports, address, secret)))
 
     for _ in trials[:_AT_ONCE]:
-        peers.in_background(work)
+        threads.in_background(work)
     findings: Findings = {node.node: {} for node, _ in targets}
     unreached, deadline = set(findings), None
     with suppress(queue.Empty):

@@ -11,8 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Callable
 
-from gpuferry.agent import files, records, tree
-from gpuferry.agent.distributed import peers
+from gpuferry.agent import files, records, threads, tree
 from gpuferry.agent.distributed.shape import SERVER, WORKER, Seat
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.jobs import Job
@@ -46,7 +45,7 @@ def serve_requests(job: Job, ensemble: Ensemble) -> None:
     def answer(wish: Json) -> None:
         folder = f"profile/plugins/profile/{time.strftime('%Y_%m_%d_%H_%M_%S')}"  # TensorBoard's
         seats = ensemble.with_role(WORKER, SERVER)
-        problems = peers.side_by_side(lambda seat: fetch(seat, folder, wish["seconds"]), seats)
+        problems = threads.side_by_side(lambda seat: fetch(seat, folder, wish["seconds"]), seats)
         record = {"folder": folder, "problems": list(filter(None, problems))}
         records.write(attempt.path / wish["name"] / "done.json", record)
 
@@ -60,7 +59,7 @@ def serve_requests(job: Job, ensemble: Ensemble) -> None:
 
     attempt = job.task.last_attempt()
     if job.plan.shape and job.plan.shape.may_profile:
-        peers.in_background(keep_answering)
+        threads.in_background(keep_answering)
 
 
 def capture(task: Job, channel: Channel, seconds: float) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 import time
 from contextlib import suppress
-from typing import Callable, Iterable
+from typing import Iterable
 
 from gpuferry.agent import files
 from gpuferry.agent.distributed import task_supervisor
@@ -71,20 +71,20 @@ class Tasks:
 
     def wire(self, name: str, wiring: Wiring) -> None:
         task_supervisor.wire(self[name].task.last_attempt(), wiring)
-        _wake(self[name])
+        self[name].wake_steward()
 
     def ask(self, names: Iterable[str], request: str) -> None:
         for task in map(self._by_name.__getitem__, names):
             if task.state().is_active:
                 task.request(request)
-                _wake(task)
+                task.wake_steward()
 
-    def kill_all(self, pause: Callable[[float], object] = time.sleep) -> None:
+    def kill_all(self) -> None:
         self.ask(self.active(), KILL)
         deadline = time.monotonic() + _DYING_S
         while self.active() and time.monotonic() < deadline:
             self.take_census()
-            pause(0.05)
+            time.sleep(0.05)
 
     def take_census(self) -> set[Process]:
         """All that may be on the GPUs. Ends a task that has had no supervisor for long."""
@@ -116,8 +116,3 @@ class Tasks:
             "processor_s": self._processor_s.get(name, 0),
             "sample": self._samples.get(name, ()),
         }
-
-
-def _wake(task: Job) -> None:
-    if supervisor := task.task.supervisor.last_holder():
-        supervisor.signal(signal.SIGUSR1)

@@ -13,7 +13,7 @@ import time
 from contextlib import suppress
 from typing import Callable, Sequence
 
-from gpuferry.agent import files, intake, records, scanning, tree, workspace
+from gpuferry.agent import files, intake, records, scanning, threads, tree, workspace
 from gpuferry.agent.distributed import peers
 from gpuferry.agent.distributed.shape import Endpoint
 from gpuferry.agent.errors import FerryError, LinkLost
@@ -57,8 +57,8 @@ class Courier(Home):
         self._introduction = {"index": self._index, "pod": pod, "door": door}
         self._persist(self._inherit)
         self._jobs = [Job(self._root, name) for name in self._job_ids]
-        peers.in_background(self._keep_watching)
-        peers.in_background(self._keep_sending_records)
+        threads.in_background(self._keep_watching)
+        threads.in_background(self._keep_sending_records)
         return self._jobs
 
     def unpack(self) -> None:
@@ -66,7 +66,7 @@ class Courier(Home):
         for task in contents.tasks_in(self._jobs):
             if task.task.work.is_dir() and not task.task.work.is_symlink():
                 workspace.add_mounts(task, task.task.work, lambda: None)
-        peers.in_background(self._keep_sending_work)
+        threads.in_background(self._keep_sending_work)
 
     def standing(self) -> str:
         return self._standing

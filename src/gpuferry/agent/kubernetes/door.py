@@ -7,6 +7,7 @@ import socket
 from functools import partial
 from typing import Callable
 
+from gpuferry.agent import threads
 from gpuferry.agent.distributed import network, peers
 from gpuferry.agent.distributed.shape import Endpoint
 from gpuferry.agent.jobs import Job
@@ -27,7 +28,7 @@ class Door:
         self.address = self._port.listener.getsockname()
 
     def open(self, root: Root, launcher: Launcher, flush: Callable[[], None]) -> None:
-        peers.in_background(
+        threads.in_background(
             peers.keep_accepting, self._port.listener, partial(self._admit, root, launcher, flush)
         )
 
@@ -46,7 +47,7 @@ class Door:
         peer, operations = peers.Peer(line, _SILENCE_S), InPod(root, launcher, is_beside_job=True)
 
         def answer(channel: Channel, name: str, arguments: Json) -> None:
-            peers.in_background(operations.answer, peer.connection, channel, name, arguments)
+            threads.in_background(operations.answer, peer.connection, channel, name, arguments)
 
         peer.serve(answer)
 

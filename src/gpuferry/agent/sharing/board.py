@@ -55,6 +55,9 @@ class Board(NamedTuple):
     reservations: Sequence[Reservation] = ()
     waiters: Sequence[Waiter] = ()
 
+    def holders_of(self, uuid: str) -> set[int]:
+        return {holding.uid for holding in self.holdings if holding.covers(uuid)}
+
     def joined_by(self, waiter: Waiter) -> Board:
         return self._replace(waiters=[*self.waiters, waiter])
 

@@ -11,6 +11,7 @@ from gpuferry.agent.errors import FerryError
 from gpuferry.agent.gpus.model import Gpu, Report
 from gpuferry.agent.gpus.reading import Reading
 from gpuferry.agent.jobs import Job
+from gpuferry.agent.naming import host_name
 from gpuferry.agent.records import Json
 from gpuferry.agent.root import Root
 from gpuferry.agent.sharing import rule, usage
@@ -45,6 +46,12 @@ def await_report(reading: Reading, pause: Callable[[], None]) -> Report:
         return report
     finally:
         reading.abandon()
+
+
+def require_enough(want: Want, report: Report) -> None:
+    if len(want.candidates) < want.number:
+        problem = report.fault or f"only {len(want.candidates)} of them can be used"
+        raise FerryError(f"the GPUs of {host_name()} have failed: {problem}")
 
 
 def as_waiter(wants: Sequence[Want], since: float, kept_since: float | None = None) -> Waiter:

@@ -8,10 +8,8 @@ from contextlib import suppress
 
 from gpuferry.agent import launch, launcher, spares
 from gpuferry.agent.environments import Environment
-from gpuferry.agent.errors import FerryError
 from gpuferry.agent.gpus.model import Gpu
 from gpuferry.agent.jobs import Job, Outcome
-from gpuferry.agent.naming import host_name
 from gpuferry.agent.sharing import granting, rule, usage
 from gpuferry.agent.sharing.board import Want
 from gpuferry.agent.sharing.ledger import Lease, Ledger
@@ -71,9 +69,7 @@ class HostSupervisor(Supervisor):
         self._look = None
         board, report = look.board, granting.await_report(look.reading, lambda: self._pause(0))
         want = want or self._waitlist.enlist(self._job, report.gpus)
-        if len(want.candidates) < want.number:
-            problem = report.fault or f"only {len(want.candidates)} of them can be used"
-            raise FerryError(f"the GPUs of {host_name()} have failed: {problem}")
+        granting.require_enough(want, report)
         if plan.sweep:
             self._park(None)
         if lease := granting.take_at_once(self._job.root, self._waitlist, want, board, report.gpus):

@@ -117,14 +117,14 @@ def queue() -> list[Json]:
 
 def others_on(gpu: Gpu, board: Board, uid: int) -> bool:
     """Whether anyone but `uid` is using it."""
-    holders = {holding.uid for holding in board.holdings if holding.covers(gpu.uuid)}
+    holders = board.holders_of(gpu.uuid)
     users = holders | set(map(owner_of, gpu.computing_pids))
     return bool(users - {uid}) or (gpu.is_busy and not users)
 
 
 def _is_taken_outside(gpu: Gpu, board: Board) -> bool:
     """A leased GPU is, only if a user with no lease on it is seen there."""
-    holders = {holding.uid for holding in board.holdings if holding.covers(gpu.uuid)}
+    holders = board.holders_of(gpu.uuid)
     if not holders:
         return gpu.is_busy
     return bool(set(map(owner_of, gpu.computing_pids)) - {None, *holders})

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from gpuferry.agent import launcher, naming, processes
+from gpuferry.agent import guard, naming, processes
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.root import Root
 from gpuferry.agent.slurm import commands, endings
@@ -75,7 +75,7 @@ def occupy(root: str, job_id: str, booking_number: str) -> NoReturn:
     _take_over(job)
     from gpuferry.agent.slurm.supervisor import supervise
 
-    launcher.keep_supervising(lambda: supervise(job, allocation))
+    guard.keep_supervising(lambda: supervise(job, allocation))
     state = job.task.state()
     # Slurm's record, its mail and dependent jobs go by this.
     sys.exit(0 if state.state == "succeeded" else state.exit_code or 1)

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Callable
 
-from gpuferry.agent import files, launcher, naming, processes, records, steward
+from gpuferry.agent import files, guard, naming, processes, records, steward
 from gpuferry.agent.commands import agent_command
 from gpuferry.agent.distributed import lead
 from gpuferry.agent.distributed.node import Node, make_node
@@ -105,6 +105,6 @@ def be_node(root: str, job_id: str, token: str, first: str) -> None:
             return NodeGpus()
         return NodeGpus(node_facts.as_cuda_names_them(node_facts.examine(whole, lambda _: None)))
 
-    launcher.keep_supervising(
+    guard.keep_supervising(
         lambda: steward.serve(node, lambda wakeup: Node(node, wakeup, find_gpus))
     )

@@ -8,7 +8,7 @@ import signal
 from pathlib import Path
 from typing import NoReturn
 
-from gpuferry.agent import files, launcher, naming, processes, sightings, steward
+from gpuferry.agent import files, guard, naming, processes, sightings, steward
 from gpuferry.agent.distributed import shards
 from gpuferry.agent.distributed.node import Node, make_node
 from gpuferry.agent.distributed.node_gpus import NodeGpus
@@ -45,7 +45,7 @@ def _guard(node: Job, devices: list[str]) -> NoReturn:
 
     try:
         processes.set_name("ferry-guard")
-        launcher.keep_supervising(
+        guard.keep_supervising(
             lambda: steward.serve(node, lambda wakeup: Node(node, wakeup, find_gpus))
         )
     finally:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 from gpuferry.agent import records
-from gpuferry.agent.distributed.peers import side_by_side
 from gpuferry.agent.errors import UsageError
 from gpuferry.agent.ignite import shares
 from gpuferry.agent.ignite.beside import View
@@ -17,6 +16,7 @@ from gpuferry.agent.ignite.cache import (
     Cache,
 )
 from gpuferry.agent.ignite.shares import Census
+from gpuferry.agent.threads import side_by_side
 from gpuferry.backends.base import Backend
 from gpuferry.plan.options import Options
 from gpuferry.plan.spec import read_secrets

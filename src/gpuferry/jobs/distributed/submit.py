@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from gpuferry.agent import records
-from gpuferry.agent.distributed.peers import side_by_side
 from gpuferry.agent.distributed.shape import SECRET, Endpoint, node_id
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.jobs import KILL
 from gpuferry.agent.plan import Console
+from gpuferry.agent.threads import side_by_side
 from gpuferry.jobs import index
 from gpuferry.jobs.distributed import recruiting
 from gpuferry.jobs.distributed.recruiting import Recruit
