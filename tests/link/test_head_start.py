@@ -1,6 +1,11 @@
 """From the third `ferry run` on, ssh is started before the configuration has been read."""
 
+import socket
+from pathlib import Path
+
 import pytest
+
+from tests.bed.waiting import eventually
 
 
 @pytest.fixture
@@ -39,7 +44,11 @@ def test_a_right_guess_is_used_and_a_wrong_one_is_dropped(lab, gpu6, ssh_calls):
 def test_no_guess_is_made_that_would_log_in(lab, gpu6, ssh_calls):
     for _ in range(3):
         lab.ferry("run", "train.py")
-    lab.kill("ssh")  # which leaves its socket
+    [address] = filter(Path.is_socket, lab.sockets.glob("*/*"))
+    lab.hang_up()
+    eventually(lambda: not address.exists())
+    with socket.socket(socket.AF_UNIX) as dead:  # as an ssh that was killed leaves it
+        dead.bind(str(address))
     ssh_calls()
 
     lab.ferry("run", "missing.py", status=2)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from gpuferry.agent.errors import FerryError
+from gpuferry.agent.errors import DISK_FULL, FerryError
 from gpuferry.agent.quantities import format_size
 
 _PROGRESS_FROM_BYTES = 4 * 10**6
@@ -45,7 +45,10 @@ class Voice:
             import traceback
 
             traceback.print_exception(error)
-        if isinstance(error, OSError):
+        if isinstance(error, OSError) and error.errno in DISK_FULL:
+            hint = "free some space, or set FERRY_HOME to another disk"
+            error = FerryError("the disk here is full, or your quota is", hint)
+        elif isinstance(error, OSError):
             error = FerryError(str(error))
         elif not isinstance(error, FerryError):
             hint = "-v for a traceback to report"
