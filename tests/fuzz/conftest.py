@@ -1,6 +1,6 @@
 """Every parser gives a value or its own error: no other exception, no hang, no huge memory.
 
-A hang meets pytest's time limit. To search further: `pytest tests/fuzz --hypothesis-profile deep`.
+To search further: `pytest tests/fuzz --hypothesis-profile deep --timeout 0`.
 """
 
 import resource

@@ -69,8 +69,10 @@ def test_nvidia_smi_gives_gpus_or_a_fault(output, listing):
 
 @given(damage.texts("python </process_name> <gpu>"))
 @example("a\n<b")
+@example("a</process_name> \n<b")
+@example("a</process_name></process_info><b")
 def test_the_name_of_a_process_hides_no_gpu(name):
-    [gpu] = smi.parse(SMI.replace("python", name.replace(">\n", "")), LISTING).gpus
+    [gpu] = smi.parse(SMI.replace("python", name), LISTING).gpus
     assert (gpu.uuid, gpu.computing_pids) == ("MIG-b", [77])
 
 

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import math
 import tempfile
 import time
 from contextlib import suppress
@@ -92,14 +91,19 @@ def test_a_time_that_is_suggested_can_be_typed(moment):
     damage.texts("lr=log:1e-5..1e-2", "seed=01..10", "x=0.5..2", 'units=[64,64],"a,b",1..3'),
     st.sampled_from([None, 3]),
 )
-@example("x=-1e308..1e308", 3)
 @example("x=" + "1..9999," * 9999 + "1", None)
 def test_a_grid(text, draws):
     with suppress(UsageError):
         sweep, _ = sweeps.build([text], draws, None, 0)
         assert 0 < len(sweep.rows) <= sweeps.MAX_TRIALS
-        if draws and text.startswith("x=-"):
-            assert all(math.isfinite(float(value)) for [value] in sweep.rows)
+
+
+@given(st.floats(allow_nan=False, allow_infinity=False).map(abs))
+@example(1e308)
+def test_what_is_drawn_from_a_range_lies_in_it(reach):
+    with suppress(UsageError):
+        sweep, _ = sweeps.build([f"x={-reach}..{reach}"], 3, None, 0)
+        assert all(abs(float(value)) / 1.00001 <= reach for [value] in sweep.rows)
 
 
 @given(st.integers(-(10**20), 10**20), st.integers(0, 3))

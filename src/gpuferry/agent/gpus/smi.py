@@ -9,7 +9,10 @@ from xml.etree import ElementTree
 from gpuferry.agent.gpus.model import NO_INSTANCES, Gpu, GpuProcess, Report
 
 # Other people's text, which is not always escaped and can have several lines.
-_PROCESS_NAME = re.compile(r"<process_name>.*?</process_name>(?![^\n]*</process_name>)", re.DOTALL)
+_PROCESS_NAME = re.compile(
+    r"<process_name>(?:(?!</process_info>)[\s\S])*</process_name>(?!.*</process_name>)"
+    r"|<process_name>.*</process_name>"
+)
 
 
 def read(program: str) -> Report:
