@@ -34,7 +34,8 @@ def ran_once_or_says_why(case, evidence):
 def state_is_true(case, evidence):
     last = case.runs[-1] if case.runs else None
     status = last and last.status
-    may_be_cut_short = case.order.cancel_after_s is not None or case.job in evidence.bereaved
+    is_bereaved = (last.job if last else case.job) in evidence.bereaved
+    may_be_cut_short = case.order.cancel_after_s is not None or is_bereaved
     if last and status is None and not may_be_cut_short:
         yield "it was stopped, and nobody had asked for that"
     if case.exit_status not in (None, status, *[125] * (status != 0), *_STOPPED * may_be_cut_short):
@@ -46,7 +47,7 @@ def state_is_true(case, evidence):
         if case.order.cancel_after_s is None:
             yield "it reads cancelled, and nobody had asked for that"
     elif state == "lost":
-        if case.job not in evidence.bereaved or not report["reason"]:
+        if not is_bereaved or not report["reason"]:
             yield f"it reads lost ({report['reason']}), with status {status} and its keeper alive"
     elif state not in ("succeeded", "failed"):
         yield f"it is still {state}"

@@ -12,6 +12,7 @@ class Order:
     statuses: tuple = (0,)  # for each attempt that it is allowed
     in_shell: bool = False  # its logs then go through the keeper
     is_attached: bool = False
+    pulls_at_once: bool = False  # after which `clean` may take it before its state is asked for
     cancel_after_s: float | None = None
 
 

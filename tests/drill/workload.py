@@ -23,6 +23,7 @@ def orders(chance, number):
             statuses=chance.choices([(0,), (3,), (3, 0)], [8, 1, 1])[0],
             in_shell=chance.random() < 0.4,
             is_attached=(is_attached := chance.random() < 0.6),
+            pulls_at_once=chance.random() < 0.2,
             cancel_after_s=None if is_attached or chance.random() < 0.75 else chance.random(),
         )
         for index in range(number)
@@ -47,6 +48,8 @@ class User:
             self._note_ending(case, self._insist(case, _has_followed, "attach", case.job))
         if answer := self._insist(case, _has_fetched, "wait", "--json", case.job):
             [case.report] = json.loads(answer[1])
+        if not case.order.pulls_at_once:
+            self._insist(case, lambda status, *_: status == 0, "pull", case.job)
 
     def find(self, cases):
         """Those whose client died before naming them. `ls` has to know, with no --on."""
@@ -65,6 +68,7 @@ class User:
         if order.in_shell:
             what = ["--", "sh", "-c", f"python {shlex.join(what)}; exit $?"]
         options = ["--on", order.target, "--name", order.name, "--gpus", "1"]
+        options += ["--no-pull"] * (not order.pulls_at_once)
         options += ["--retries", str(len(order.statuses) - 1), *["-d"] * (not order.is_attached)]
         status, stdout, stderr = answer = self._ferry(case, "run", *options, *what)
         named = re.search(r"^ferry: job (\w+) on ", stderr, re.M) or re.match(r"(\w{8})\n", stdout)
