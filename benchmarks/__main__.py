@@ -14,6 +14,7 @@ from benchmarks import (
     kubernetes,
     launch,
     memory,
+    scale,
     sharing,
     slurm,
     training,
@@ -28,7 +29,7 @@ BENCHMARKS = {
     m.__name__.rpartition(".")[2]: m.measure
     for m in (
         *(launch, warm, training, transfer, memory, sharing),
-        *(slurm, distributed, interactive, kubernetes, views),
+        *(slurm, distributed, interactive, kubernetes, views, scale),
     )
 }
 

@@ -42,7 +42,22 @@ def measure(lab: Lab) -> Iterator[Figure]:
     lab.ferry("run", "--", "true")
     yield from _log(lab, root)
     yield from _data(lab)
+    yield from _many_files(lab)
     yield from _past_jobs(lab, root)
+
+
+def _many_files(lab: Lab) -> Iterator[Figure]:
+    first, again = [], []
+    for count in (10**4, 10**5):
+        for number in range(count):
+            lab.write(f"code/{number // 100}/{number}.py", f"number = {number} / {count}")
+        time.sleep(2)  # ferry does not trust a hash of a file younger than this
+        first.append(_cost(lab, ["run", "--", "true"], rounds=1))
+        again.append(_cost(lab, ["run", "--", "true"]))
+        lab.ferry("clean", "--force")
+    files.remove(lab.project / "code")
+    yield from _figures("100,000 files: first run", *first)
+    yield from _figures("100,000 files: next run", *again)
 
 
 def _log(lab: Lab, root: Path) -> Iterator[Figure]:
