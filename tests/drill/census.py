@@ -21,7 +21,10 @@ def roles(lab):
     found = {}
     for pid, name in lab.processes().items():
         variables, role = _read(pid, "environ"), _BY_NAME.get(name)
-        if "\0FERRY_JOB=" in variables:
+        if not variables:  # it is ending, or starting another program
+            continue
+        is_about_to_be_job = role == "keeper" and _read(_parent(pid), "comm") == "ferry-keeper\n"
+        if is_about_to_be_job or "\0FERRY_JOB=" in variables:
             role = "job"
         elif "\0SLURM_JOB_ID=" in variables:
             role = "batch script" if role in (None, "guard") else role

@@ -63,9 +63,9 @@ def state_is_true(case, evidence):
 
 
 def logs_are_whole(case, evidence):
-    is_lost = case.report and case.report["state"] == "lost"  # and with it what was in the pipe
-    if case.stdout is None or has_admitted_gap(case) or (is_lost and case.order.in_shell):
+    if case.stdout is None or has_admitted_gap(case):
         return
+    has_lost_its_pipe = case.order.in_shell and is_lost(case)
     for stream in ("stdout", "stderr"):
         text = getattr(case, stream)
         if stream == "stderr":
@@ -76,7 +76,8 @@ def logs_are_whole(case, evidence):
                 for number in range(run.printed + 1)
             ]
             if not text.startswith(certain := "".join(lines[:-1])):
-                yield f"its {stream} lacks some of attempt {run.attempt}, and nothing says so"
+                if not (has_lost_its_pipe and certain.startswith(text)):
+                    yield f"its {stream} lacks some of attempt {run.attempt}, and nothing says so"
                 return
             text = text.removeprefix(certain)
             if run.status is None:  # it may have been stopped between printing and testifying
@@ -95,6 +96,10 @@ def outputs_are_whole(case, evidence):
 
 def gpu_was_its_own(case, evidence):
     return (f"it shared GPU {run.shared}" for run in case.runs if run.shared)
+
+
+def is_lost(case):
+    return bool(re.search(r"(?m)^ferry: job \w+ was lost", case.stderr or ""))
 
 
 def has_admitted_gap(case):

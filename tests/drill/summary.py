@@ -45,4 +45,6 @@ def _ending(case):
 def _log(case):
     if case.stdout is None:
         return "cleaned before it was read"
+    if checks.is_lost(case):
+        return "of a lost job"
     return "with a gap that ferry named" if checks.has_admitted_gap(case) else "whole"
