@@ -80,7 +80,7 @@ def test_a_job_that_was_refused_is_not_left_to_run_later(lab):
 
 def test_a_job_that_is_sent_again_after_it_was_cleaned_does_not_run_again(lab, gpu6):
     lab.ferry("run", "--", "true")
-    [job], _ = Job.every(Root(gpu6.root))
+    [job] = Job.each(Root(gpu6.root))
     lab.ferry("clean")
     with pytest.raises(FerryError, match="has ended already"):
         Job.create(job.root, job.plan, {})

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from gpuferry.agent.jobs import PAGE_OF_JOBS
 from gpuferry.agent.processes import Process
 from gpuferry.agent.sharing import entries
 from gpuferry.agent.sharing.board import Reservation, Waiter, Want
@@ -166,3 +167,17 @@ def test_every_record_carries_a_version(snapshot):
     records = [name for name, text in texts.items() if text.startswith("{")]
     ours = [name for name in records if "/work/" not in name and "/cluster.json" not in name]
     assert ours and all("version" in json.loads(texts[name]) for name in ours)
+
+
+def test_more_jobs_than_fit_in_one_answer_are_found_and_cleaned(lab):
+    jobs = lab.host(gpus=lab.gpus(2)).root / "jobs"
+    snapshots.restore(lab, snapshots.releases("laptop")[-1])
+    [model] = os.listdir(jobs)
+    copies = [f"copy{number:04}" for number in range(2 * PAGE_OF_JOBS - 1)]
+    for job in copies:
+        for name in ("0/job.json", "0/worker-0/state.json"):
+            text = (jobs / model / name).read_text().replace(model, job)
+            lab.write(jobs / job / name, text)
+
+    assert sorted(job["id"] for job in lab.json("ls", "--on", "big")) == sorted([model, *copies])
+    assert len(lab.json("ls")) == len(lab.json("clean", "--force")["removed"]) == len(copies) + 1

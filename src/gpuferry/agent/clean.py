@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from typing import Callable, Collection, Container, Iterator, Sequence
+from typing import Callable, Collection, Container, Iterable, Iterator, Sequence
 
 from gpuferry.agent import debris, environments, files, outputs, pins, tree, uv
 from gpuferry.agent.custody import Custody
@@ -34,12 +34,11 @@ def clean(
 ) -> Json:
     """Remove the finished jobs (or `only` these), and then whatever no remaining job uses."""
     # Reviving a supervisor waits for cleaning, so it has to come first.
-    states = {job.id: custody_of(job).state(job) for job in Job.every(root)[0]}
+    states = {job.id: custody_of(job).state(job) for job in Job.each(root)}
     chosen, held_back = set(only), set(kept_elsewhere)
     with pins.keeping_senders_waiting(root):
-        store, pinned = Store(root), pins.live_pins(root)  # pins first: a pin turns into a job
-        jobs, newer = Job.every(root)
-        active = {job for job in jobs if states.get(job.id, State()).is_active}
+        pinned = pins.live_pins(root)  # first: a pin turns into a job
+        wholes, active, newer = _take_stock(root, states)
         if force:  # a job that is named, and whose host has gone silent, is given up
             named = [job for job in active if job.id in chosen]
             active -= {job for job in named if custody_of(job).is_unheard_of(job)}
@@ -52,45 +51,59 @@ def clean(
         needed = {job_id.partition(".")[0] for job_id in needed}
         spared = [{"id": job_id, "reason": "a newer ferry made it"} for job_id in newer]
         spared += [{"id": id, "reason": "a sweep is cleaned whole"} for id in only if "." in id]
-        removed = []
-        for name, parts in _by_whole(jobs).items():
-            ended = max(states.get(part.id, State()).ended or 0 for part in parts)
+        removed: list[str] = []
+        doomed: list[Path] = []
+        active_ids = {job.id for job in active}
+        for name, ids in wholes.items():
+            ended = max(states.get(job_id, State()).ended or 0 for job_id in ids)
             if (only and name not in chosen) or time.time() - ended < older_than_s:
                 continue
-            if going := next((part for part in parts if part in active), None):
-                reason: str | None = f"it is {states.get(going.id, State()).state}"
-            elif custody_of(parts[0]).has_offspring(parts[0]):
+            if going := next((job_id for job_id in ids if job_id in active_ids), None):
+                spared.append({"id": name, "reason": f"it is {states.get(going, State()).state}"})
+                continue
+            parts = [Job(root, job_id) for job_id in ids]
+            reason: str | None
+            if custody_of(parts[0]).has_offspring(parts[0]):
                 reason = "a job that it submitted works in its folder"
             elif name in needed:
                 reason = "another job is starting from it"
             elif not force and any(pins.is_followed(part.path) for part in parts):
                 reason = "its logs are being read"
             else:
-                reason = None if force else _has_unfetched(parts, store)
+                reason = None if force else _has_unfetched(parts, Store(root))
             if reason:
                 spared.append({"id": name, "reason": reason})
             elif name not in held_back:
-                removed += parts
-        doomed = [each.path for job in removed for each in (job, *job.trials_with_folders())]
+                removed.append(name)
+                doomed += (each.path for job in parts for each in (job, *job.trials_with_folders()))
+        gone = {job_id for name in removed for job_id in wholes[name]}
         if not (only or older_than_s or newer):
-            doomed += _unused(root, store, set(jobs) - set(removed), active, pinned, force)
-            doomed += _debris(root, jobs, active, is_receiving=bool(pinned))
-        freed_bytes = _size(list(dict.fromkeys(doomed)))
+            kept = (job for job in Job.each(root) if job.id not in gone)
+            doomed += _unused(root, kept, active, pinned, force)
+            all_ids = {job_id for ids in wholes.values() for job_id in ids}
+            doomed += _debris(root, all_ids, active_ids, is_receiving=bool(pinned))
+        freed_bytes = _size(set(doomed))
         if not dry_run:
-            _remember(root, removed)
+            _remember(root, gone)
             _remove(doomed)
-            for job in removed:
+            for job_id in gone:
                 with suppress(OSError):  # others of its group remain
-                    job.path.parent.rmdir()
-    return {"removed": list(_by_whole(removed)), "kept": spared, "freed_bytes": freed_bytes}
+                    (root.jobs / job_id).rmdir()
+    return {"removed": removed, "kept": spared, "freed_bytes": freed_bytes}
 
 
-def _by_whole(jobs: Sequence[Job]) -> dict[str, list[Job]]:
-    """A distributed job and its nodes go together."""
-    wholes: dict[str, list[Job]] = {}
-    for job in sorted(jobs, key=lambda job: job.id):
-        wholes.setdefault(job.plan.shape.job if job.plan.shape else job.id, []).append(job)
-    return wholes
+def _take_stock(
+    root: Root, states: dict[str, State]
+) -> tuple[dict[str, list[str]], set[Job], list[str]]:
+    """The ids, a distributed job's with its nodes'; the active jobs; and a later release's."""
+    wholes: dict[str, list[str]] = {}
+    newer: list[str] = []
+    active = set()
+    for job in Job.each(root, on_newer=newer.append):
+        wholes.setdefault(job.plan.shape.job if job.plan.shape else job.id, []).append(job.id)
+        if states.get(job.id, State()).is_active:
+            active.add(job)
+    return wholes, active, newer
 
 
 def _has_unfetched(parts: Sequence[Job], store: Store) -> str | None:
@@ -108,8 +121,7 @@ def _writers(job: Job) -> list[Job]:
 
 def _unused(
     root: Root,
-    store: Store,
-    kept: Collection[Job],
+    kept: Iterable[Job],
     active: Collection[Job],
     pinned: Sequence[Pin],
     force: bool,
@@ -119,9 +131,8 @@ def _unused(
     blobs = {*trees, *(digest for pin in pinned for digest in pin.blobs)}
     blobs.update(digest for job in active for digest in job.plan.blobs)
     for digest in trees:
-        blobs.update(
-            e.content for e in store.tree_if_intact(digest).values() if e.kind == tree.FILE
-        )
+        entries = Store(root).tree_if_intact(digest).values()  # one store would remember them all
+        blobs.update(entry.content for entry in entries if entry.kind == tree.FILE)
     for shard in _all_but(root.store, ()):
         yield from _all_but(shard, blobs)
     if force and not pinned:
@@ -143,24 +154,24 @@ def _unused(
 
 
 def _debris(
-    root: Root, jobs: Sequence[Job], active: Collection[Job], *, is_receiving: bool
+    root: Root, ids: set[str], active_ids: set[str], *, is_receiving: bool
 ) -> Iterator[Path]:
     yield from debris.abandoned_drafts(root)
     yield from debris.in_ledger()
-    yield from debris.stale_tickets(root, {job.id for job in jobs if job not in active})
+    yield from debris.stale_tickets(root, ids - active_ids)
     if not is_receiving:
-        yield from debris.ruins(root, {job.id for job in jobs}, tuple(job.id for job in active))
+        yield from debris.ruins(root, ids, tuple(active_ids))
 
 
 def _all_but(folder: Path, keep: Container[str]) -> list[Path]:
     return [path for path in folder.glob("*") if path.name not in keep]
 
 
-def _size(paths: Sequence[Path]) -> int:
+def _size(paths: set[Path]) -> int:
     """The bytes that removing `paths` frees. A file counts only if all its links go."""
     links_seen: Counter[int] = Counter()
     total = 0
-    for top in paths:
+    for top in (path for path in paths if paths.isdisjoint(path.parents)):
         inside = (f"{folder}/{name}" for folder, _, names in os.walk(top) for name in names)
         for path in inside if top.is_dir() else [str(top)]:
             with suppress(FileNotFoundError):
@@ -168,19 +179,20 @@ def _size(paths: Sequence[Path]) -> int:
                 links_seen[info.st_ino] += 1
                 if links_seen[info.st_ino] == info.st_nlink:
                     total += info.st_blocks * 512
+                    del links_seen[info.st_ino]
     return total
 
 
-def _remember(root: Root, removed: Sequence[Job]) -> None:
+def _remember(root: Root, job_ids: Iterable[str]) -> None:
     """A client that lost the host's reply sends its job again, which must not run again."""
     since = time.time() - _RESENT_WITHIN_S
     with suppress(OSError):
         for name in files.names_in(root.cleaned):
             if (root.cleaned / name).stat().st_mtime < since:
                 (root.cleaned / name).unlink()
-        for job in removed:
-            if (job.path / "job.json").stat().st_mtime > since:
-                (files.private_folder(root.cleaned) / job.id).touch(0o600)
+        for job_id in job_ids:
+            if (root.jobs / job_id / "0" / "job.json").stat().st_mtime > since:
+                (files.private_folder(root.cleaned) / job_id).touch(0o600)
 
 
 def _remove(paths: Sequence[Path]) -> None:

@@ -31,7 +31,7 @@ import time
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Sequence
+from typing import Callable, Iterator, NamedTuple, Sequence
 
 from gpuferry.agent import files, records, tree
 from gpuferry.agent.claims import Claim
@@ -47,6 +47,7 @@ ACTIVE_STATES = ("preparing", "queued", "running")
 INTERRUPT, CANCEL, KILL = REQUESTS = ("interrupt", "cancel", "kill")  # ever firmer
 WARNING = "warning: "  # begins a note that even --quiet shows
 ATTEMPT_MARK = "FERRY_ATTEMPT_FOLDER"  # a variable that every process of an attempt inherits
+PAGE_OF_JOBS = 200  # in one answer, so that neither side holds the reports on all
 
 _UNDERSTOOD = {*SCHEDULERS, "sweep", "gpu-memory", "distributed"}  # of what a job can require
 _SIGNALS = {INTERRUPT: signal.SIGINT, CANCEL: signal.SIGTERM, KILL: signal.SIGKILL}
@@ -198,17 +199,17 @@ class Job:
         return cls(root, plan.id)
 
     @classmethod
-    def every(cls, root: Root) -> tuple[list[Job], list[str]]:
-        """The jobs and sweeps, and the ids of those that only a later release understands."""
-        jobs, newer = [], []
-        for group in files.names_in(root.jobs):
+    def each(
+        cls, root: Root, after: str = "", on_newer: Callable[[str], None] = lambda _: None
+    ) -> Iterator[Job]:
+        """The jobs and sweeps by id, read one at a time. A later release's go to `on_newer`."""
+        for group in sorted(name for name in files.names_in(root.jobs) if name > after):
             try:
-                jobs.append(cls(root, group))
+                yield cls(root, group)
             except NewerFormat:
-                newer.append(group)
+                on_newer(group)
             except NoSuchJob:
                 continue
-        return jobs, newer
 
     def discard(self) -> None:
         """Undo `create`."""

@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, Callable, NoReturn, Sequence
 
@@ -23,7 +24,7 @@ from gpuferry.agent import (
 )
 from gpuferry.agent.custody import Custody
 from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob, from_host_failure
-from gpuferry.agent.jobs import CANCEL, Job
+from gpuferry.agent.jobs import CANCEL, PAGE_OF_JOBS, Job
 from gpuferry.agent.launcher import Launcher
 from gpuferry.agent.naming import host_name
 from gpuferry.agent.pins import Pins, following, wait_for_cleaning
@@ -138,10 +139,11 @@ class Operations:
         self.pins.release()
         return {"job": status.report(job, custody), "warning": custody.warning(job)}
 
-    def on_status(self, _: Channel, ids: list[str] | None) -> list[Json]:
-        """Reports on those of `ids` that exist, or on every job."""
+    def on_status(self, _: Channel, ids: list[str] | None, after: str = "") -> list[Json]:
+        """Reports on those of `ids` that exist, or on a page of all jobs: those `after` an id."""
         if ids is None:
-            jobs = [job for job in Job.every(self._root)[0] if not job.plan.is_node]
+            later = (job for job in Job.each(self._root, after) if not job.plan.is_node)
+            jobs = list(islice(later, PAGE_OF_JOBS))
         else:
             jobs = list(filter(None, map(self._find, ids)))
         return status.reports(jobs, self._custody)

@@ -2,12 +2,13 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from gpuferry.agent import records
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.facts import HostFacts
+from gpuferry.agent.jobs import PAGE_OF_JOBS
 from gpuferry.agent.records import Json
 from gpuferry.link import transfer
 from gpuferry.link.link import Link
@@ -123,9 +124,16 @@ class Backend(ABC):
         return receipt
 
     def status(self, job_ids: Sequence[str] | None) -> list[Json]:
-        """Reports on those of the jobs that exist; with None, on all of the user's."""
+        """Reports on those of the jobs that exist; with None, the first page of all."""
         reports: list[Json] = self.storage.call("status", ids=job_ids)
         return reports
+
+    def every_status(self) -> Iterator[Json]:
+        page = self.status(None)
+        yield from page
+        while len(page) == PAGE_OF_JOBS:
+            page = self.storage.call("status", ids=None, after=page[-1]["id"])
+            yield from page
 
     def cancel(self, job_id: str, how: str) -> None:
         """`how` is one of `agent.jobs.REQUESTS`."""

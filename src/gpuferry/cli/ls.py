@@ -27,8 +27,7 @@ def ls(everything: bool, on: str | None, as_json: bool, **_: bool) -> None:
     With --on, all your jobs on that target, also those sent from another computer.
     """
     if on:
-        fresh = status.discover(UserConfig().target(on), voice)
-        stubs = [Stub(job.submitted, job.id, job.is_active) for job in fresh]
+        stubs, fresh = _discover(on)
     else:
         stubs = index.stubs(voice.warn)
         fresh = status.refresh(list(index.each(s.id for s in stubs if s.is_active)), voice)
@@ -47,6 +46,16 @@ def ls(everything: bool, on: str | None, as_json: bool, **_: bool) -> None:
     print_table(table if any(row[-1] for row in rows) else [row[:-1] for row in table])
     if hidden:
         voice.say(f"and {len(hidden):,} older; --all shows them")
+
+
+def _discover(on: str) -> tuple[list[Stub], list[KnownJob]]:
+    """Also gives the jobs that are active, or that a full disk has kept out of the index."""
+    stubs, fresh = [], []
+    for job in status.discover(UserConfig().target(on), voice):
+        stubs.append(Stub(job.submitted, job.id, job.is_active))
+        if job.is_active or not (stored := index.load(job.id)) or stored.report != job.report:
+            fresh.append(job)
+    return sorted(stubs, reverse=True), fresh
 
 
 class _Listing:

@@ -73,7 +73,7 @@ def find_job(reference: str, on: str | None) -> KnownJob:
         return job
     from gpuferry.jobs import status
 
-    return index.find(reference, status.discover(UserConfig().target(on), voice))
+    return index.find(reference, list(status.discover(UserConfig().target(on), voice)))
 
 
 def _set_voice(_: click.Context, parameter: click.Parameter, value: bool) -> bool:

@@ -1,7 +1,7 @@
 """Bringing the index up to date with the hosts."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from gpuferry import backends
@@ -29,30 +29,28 @@ def refresh(jobs: Sequence[KnownJob], reporter: Reporter) -> list[KnownJob]:
     return [current for job in jobs if (current := fresh.get(job.id, job)).report]
 
 
-def discover(target: Target, reporter: Reporter) -> list[KnownJob]:
-    """Every job of the user's on a target, newest first, now in the index too."""
+def discover(target: Target, reporter: Reporter) -> Iterator[KnownJob]:
+    """Every job of the user's on a target, in no order, now in the index too."""
     hosts = {host.address: host for host in UserConfig().members(target)}
-    if target.is_pool:
-        answers = survey.survey(list(hosts.values()), lambda backend, _: backend.status(None))
-        found = survey.answered(answers, reporter.warn)
-    else:
+    if not target.is_pool:
         with backends.connect(target) as backend:
-            found = {target.address: backend.status(None)}
-    by_id: dict[str, KnownJob] = {}
-    for address, reports in found.items():
+            for report in backend.every_status():
+                yield _adopt(report, hosts[target.address], None)
+        return
+    answers = survey.survey(list(hosts.values()), lambda backend, _: list(backend.every_status()))
+    by_id: dict[str, tuple[Json, Target]] = {}
+    for address, reports in survey.answered(answers, reporter.warn).items():
         for report in reports:
             # Hosts that share a home all see a job, and its own knows it best.
             if report["id"] not in by_id or address in report["hosts"][:1]:
-                pool = target if target.is_pool and report.get("nodes") else None
-                new = KnownJob(report["id"], report["submitted"], hosts[address], pool=pool)
-                by_id[new.id] = new._replace(report=report)
-    jobs = [
-        index.update(index.load(job.id) or job._replace(report=None), job.report or {})._replace(
-            target=job.target
-        )
-        for job in by_id.values()
-    ]
-    return sorted(jobs, key=lambda job: job.submitted, reverse=True)
+                by_id[report["id"]] = report, hosts[address]
+    for report, host in by_id.values():
+        yield _adopt(report, host, target if report.get("nodes") else None)
+
+
+def _adopt(report: Json, host: Target, pool: Target | None) -> KnownJob:
+    new = KnownJob(report["id"], report["submitted"], host, pool=pool)
+    return index.update(index.load(new.id) or new, report)._replace(target=host)
 
 
 def await_stop(job: KnownJob) -> KnownJob:

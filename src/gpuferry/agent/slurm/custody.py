@@ -251,7 +251,7 @@ class SlurmCustody(Custody):
         return f"WorkDir={tag_of(job)}" in described or not _may_be_reused(booked)
 
     def _unsettled_ids(self, booked: Booked) -> list[str]:
-        active = (job for job in Job.every(self._root)[0] if job.task.state().is_active)
+        active = (job for job in Job.each(self._root) if job.task.state().is_active)
         others = (Booking(job).booked() for job in active)
         return [other.id for other in others if other and other.cluster == booked.cluster]
 
