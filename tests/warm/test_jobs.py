@@ -59,6 +59,7 @@ def warmers(lab):
 def test_jobs_share_an_import_and_nothing_else(lab, gpu6, site):
     first, said_first = run(lab)
     lab.hang_up()
+    os.link(site / "keras.py", lab.folder / "link")  # as uv does for another environment
     second, said_second = run(lab)
 
     assert first["import"] == second["import"]
@@ -241,6 +242,21 @@ def test_the_trials_of_a_sweep_share_one_import(lab, site):
 
     imports = [file.read_text() for file in (lab.runs / "latest").rglob("import")]
     assert len(imports) == 3 and len(set(imports)) == 1
+
+
+def test_a_sweep_says_why_its_trials_start_cold(lab, site):
+    result = lab.ferry("sweep", "--warm", "--grid=n=1,2", "--env=BACKEND={n}", "train.py")
+
+    assert result.stderr.count("starting cold: each trial has its own variables") == 1
+
+
+def test_the_projects_default_can_be_turned_off(lab, site):
+    lab.write("ferry.toml", (lab.project / "ferry.toml").read_text() + "\nwarm = true")
+
+    lab.ferry("run", "--no-warm", "train.py")
+    assert not warmers(lab)
+    lab.ferry("run", "train.py")
+    assert warmers(lab)
 
 
 def test_an_idle_warmer_ends(tmp_path):

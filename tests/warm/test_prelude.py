@@ -20,6 +20,7 @@ def ahead(project):
         ("import numpy\nfrom torch import nn\nimport torchvision", "numpy torch torchvision"),
         ("RATE: float = 0.1\ndef f(x=RATE): print(x)\nimport jax.numpy as jnp", ["jax.numpy"]),
         ("@dataclass\nclass C:\n x: int = 1\n def f(self): g()\nimport keras", ["keras"]),
+        ("ROOT = Path(__file__).resolve().parent\nimport keras", ["keras"]),
         ("if TYPE_CHECKING:\n import wandb\nimport keras", ["keras"]),
         ("import tensorflow\nimport wandb\nimport keras", ["tensorflow"]),
         ("import tensorflow, os\nos.environ['KERAS_BACKEND'] = 'jax'\nimport keras", "tensorflow"),

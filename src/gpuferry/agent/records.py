@@ -31,6 +31,13 @@ def read(path: Path) -> Json | None:
     return record
 
 
+def read_cache(path: Path) -> Json:
+    """Empty where a record that only saves time is missing, or a later release's."""
+    with suppress(NewerFormat):
+        return read(path) or {}
+    return {}
+
+
 def write(path: Path, record: Json, *, mode: int = 0o600, durable: bool = False) -> None:
     with _draft(path, record, mode, durable) as draft:
         os.replace(draft, path)

@@ -69,6 +69,8 @@ class Supervisor(Steward):
             )
         except Cold as why:
             self._note(f"starting cold: {why}")
+            if (sweep := self._job.sweep) and self._job.id == f"{sweep.id}.1":  # for them all
+                sweep.task.attempt(1).note(f"starting cold: {why}")
             return keeper.start
 
     def _launch(self, environment: Environment) -> Launch:

@@ -49,6 +49,7 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in _COMMANDS:
             command: click.Command = getattr(import_module(f"gpuferry.cli.{cmd_name}"), cmd_name)
+            command.short_help = command.get_short_help_str(limit=200)  # wrapped, not cut
             return command
         if ctx.resilient_parsing or cmd_name.startswith("-"):
             return None

@@ -18,7 +18,9 @@ from gpuferry.plan.units import parse_duration
 @parameters.optional_jobs_argument
 @click.option("--older-than", metavar="DURATION", help="Only jobs that ended this long ago.")
 @click.option("--force", is_flag=True, help="Also outputs never fetched, and --cache folders.")
-@parameters.run_options("on", "dry-run", "quiet", "verbose")
+@parameters.run_options(
+    "on", "dry-run", "quiet", "verbose", dry_run="Say what would go, and remove nothing."
+)
 @parameters.json_option
 def clean(
     jobs: tuple[str, ...],

@@ -30,18 +30,25 @@ CLUSTER_OPTIONS = (
     "spark-conf",
 )
 
+_SWITCHES = ("warm",)  # flags that the command line can also turn off
+
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
 
-def run_options(*names: str) -> Callable[[_Command], _Command]:
-    """Options of `run`, with its spelling. They reach the command as keywords, for `typed`."""
+def run_options(*names: str, **helps: str) -> Callable[[_Command], _Command]:
+    """Options of `run`, with its spelling. They reach the command as keywords, for `typed`.
+
+    `helps` replaces an option's help, by its field.
+    """
 
     def decorate(command: _Command) -> _Command:
         for option in (BY_NAME[name] for name in reversed(names)):
-            spellings = filter(None, (option.short, f"--{option.name}", option.field))
-            settings: Json = {"help": option.help, "hidden": not option.help}
+            spelling = f"--{option.name}"
+            spelling += f"/--no-{option.name}" if option.name in _SWITCHES else ""
+            spellings = filter(None, (option.short, spelling, option.field))
+            settings: Json = {"help": helps.get(option.field, option.help)}
             if option.shape == FLAG:
-                settings.update(is_flag=True, callback=_set_voice)
+                settings.update(is_flag=True, default=None, callback=_set_voice)
             else:
                 settings.update(metavar=option.metavar, multiple=option.shape != ONE)
                 settings.update(shell_complete=_COMPLETIONS.get(option.metavar))
@@ -54,7 +61,7 @@ def run_options(*names: str) -> Callable[[_Command], _Command]:
 def typed(given: Json) -> Json:
     """The options that were on the command line, by name."""
     values = {option.name: given.get(option.field) for option in BY_NAME.values()}
-    return {name: value for name, value in values.items() if value not in (None, False, ())}
+    return {name: value for name, value in values.items() if value not in (None, ())}
 
 
 def options_for(job: KnownJob, given: Json) -> Options:
@@ -76,10 +83,9 @@ def find_job(reference: str, on: str | None) -> KnownJob:
     return index.find(reference, list(status.discover(UserConfig().target(on), voice)))
 
 
-def _set_voice(_: click.Context, parameter: click.Parameter, value: bool) -> bool:
-    voice.tune(
-        quiet=value and parameter.name == "quiet", verbose=value and parameter.name == "verbose"
-    )
+def _set_voice(_: click.Context, parameter: click.Parameter, value: bool | None) -> bool | None:
+    if value:
+        voice.tune(quiet=parameter.name == "quiet", verbose=parameter.name == "verbose")
     return value
 
 

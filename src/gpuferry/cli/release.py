@@ -19,7 +19,7 @@ from gpuferry.plan.config import UserConfig
 @click.command()
 @click.argument("ids", metavar="[ID]...", nargs=-1)
 @click.option("--all", "everything", is_flag=True, help="All of yours.")
-@parameters.run_options("on", "gpu-ids", "quiet", "verbose")
+@parameters.run_options("on", "gpu-ids", "quiet", "verbose", gpu_ids="Those for these GPUs.")
 @parameters.json_option
 def release(ids: tuple[str, ...], everything: bool, as_json: bool, **given: Any) -> None:
     """Give up reservations: by id, by --gpu-ids, or your only one. Running jobs go on."""

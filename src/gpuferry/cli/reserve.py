@@ -19,7 +19,16 @@ from gpuferry.plan.options import merge
 @click.option("--for", "length", metavar="DURATION", required=True, help="Such as 4h.")
 @click.option("--at", metavar="TIME", help="14:00, 'tomorrow 9:00' or ISO. [default: now]")
 @click.option("--note", metavar="TEXT", default="", help="For your colleagues.")
-@parameters.run_options("on", "gpu-ids", "gpus", "gpu-memory", "quiet", "verbose")
+@parameters.run_options(
+    "on",
+    "gpu-ids",
+    "gpus",
+    "gpu-memory",
+    "quiet",
+    "verbose",
+    gpus="Book any N. [default: 1]",
+    gpu_ids="Book exactly these GPUs.",
+)
 @parameters.json_option
 def reserve(length: str, at: str | None, note: str, as_json: bool, **given: Any) -> None:
     """Book GPUs on a shared host, now or ahead.

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gpuferry.jobs.index import KnownJob
 from gpuferry.link.link import Link
+from gpuferry.plan.options import Options
 
 _GPU_MEMORY = re.compile(
     r"CUDA out of memory|CUDA error: out of memory|CUDA_ERROR_OUT_OF_MEMORY"
@@ -107,6 +108,9 @@ def _missing_module(module: str, job: KnownJob) -> Diagnosis:
             f"the module {module} is in your project, but the job cannot import it",
             "check that no ignore file excludes it, and that it is beside the script",
         )
+    if Options(python=(job.options or {}).get("python")).has_own_interpreter:
+        hint = "install it in that environment, or leave out --python so that ferry builds one"
+        return Diagnosis(f"the module {module} is not installed", hint)
     package = names.for_import(module)
     return Diagnosis(
         f"the module {module} is not installed",

@@ -83,7 +83,9 @@ def spec_again(earlier: Precedent, typed: Json, reporter: Reporter) -> Spec:
             f"job {job.id} served a client, and cannot run again without one",
             f"--from {job.id}, to start another with its files",
         )
-    return specs.checked(Spec(project, earlier.plan.folder, program, options, target, list(typed)))
+    return specs.checked(
+        Spec(project, earlier.plan.folder, program, options, target, specs.asked_for(typed))
+    )
 
 
 def what_is_left(spec: Spec, earlier: Precedent, only_failed: bool) -> Spec | None:

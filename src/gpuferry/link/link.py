@@ -38,7 +38,7 @@ class Link:
         self._root = root
         key = files.digest_of(os.fsencode(f"{transport.name}\0{root}"))[:24]
         self._memory_path = homes.cache_folder() / "hosts" / f"{key}.json"
-        self.memory: Json = records.read(self._memory_path) or {}
+        self.memory: Json = records.read_cache(self._memory_path)
         self._connecting = threading.Lock()
         self._closed = False
         self.has_connected = self.expects_job = False

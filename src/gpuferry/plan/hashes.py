@@ -18,7 +18,7 @@ _CLOCK_TICK_NS = 2 * 10**9
 class Hashes:
     def __init__(self, top: Path) -> None:
         self._path = homes.cache_folder() / "hashes" / f"{files.digest_of(bytes(top))[:24]}.json"
-        self._known: dict[str, str] = (records.read(self._path) or {}).get("files", {})
+        self._known: dict[str, str] = records.read_cache(self._path).get("files", {})
         self._current: dict[str, str] = {}
         self._settled_ns = time.time_ns() - _CLOCK_TICK_NS
         self.new: set[str] = set()  # hashes that no earlier scan saw, so no host is likely to have

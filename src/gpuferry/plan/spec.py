@@ -53,7 +53,7 @@ def build(words: Sequence[str], kind: str | None, typed: Json) -> Spec:
     options = merge(*user.layers(target.name, project), *layers)
     folder = "" if here == project else here.relative_to(project).as_posix()
     what = program.identify(words, kind, project, here)
-    return checked(Spec(project, folder, what, options, target, list(typed)))
+    return checked(Spec(project, folder, what, options, target, asked_for(typed)))
 
 
 def for_members(spec: Spec) -> dict[str, Spec]:
@@ -78,6 +78,11 @@ def chosen_target(on: str | None) -> Target:
     user = UserConfig()
     name = on or config.project_layer(find_project(Path.cwd()), user).get("on")
     return user.target(name or user.default)
+
+
+def asked_for(typed: Json) -> list[str]:
+    """Any target can honour a flag that is turned off."""
+    return [name for name, value in typed.items() if value is not False]
 
 
 def read_typed(typed: Json, project: Path) -> Json:

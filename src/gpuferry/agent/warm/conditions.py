@@ -50,7 +50,7 @@ def of(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def first_change(
-    then: Mapping[str, str], now: Mapping[str, str], stamps: Mapping[str, int | None]
+    then: Mapping[str, str], now: Mapping[str, str], stamps: Mapping[str, str | None]
 ) -> str | None:
     changed = sorted(what for what in {*then, *now} if then.get(what) != now.get(what))
     touched = (path for path, stamp in stamps.items() if _stamp(path) != stamp)
@@ -82,8 +82,10 @@ def _is_own(entry: str, job_folder: Path) -> bool:
     return not os.path.isabs(entry) or f"{entry}/".startswith(f"{job_folder}/")
 
 
-def _stamp(path: str) -> int | None:
+def _stamp(path: str) -> str | None:
+    """As the warmer takes it. Not by ctime, which changes when uv links a file elsewhere."""
     try:
-        return os.stat(path).st_ctime_ns
+        info = os.stat(path)
     except OSError:
         return None
+    return f"{info.st_ino} {info.st_size} {info.st_mtime_ns}"

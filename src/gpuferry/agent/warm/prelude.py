@@ -26,6 +26,7 @@ _COMPANIONS = frozenset(
 _PLAIN_DECORATORS = frozenset(
     {"abstractmethod", "classmethod", "dataclass", "property", "staticmethod"}
 )
+_PLAIN_CALLS = frozenset({"Path", "resolve", "abspath", "dirname", "join", "getenv", "getLogger"})
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -92,7 +93,7 @@ class _Reader:
             elif setting := _variable_set_by(statement):
                 self._check_setting(*setting, place)
             elif not _is_inert(statement):
-                raise Cold(f"{place} runs before the framework is imported")
+                raise Cold(f"{place} runs before any framework is imported; import that first")
         if unreadable_line:
             raise Cold(f"{shown}:{unreadable_line} is not Python that ferry can read on this host")
 
@@ -101,7 +102,7 @@ class _Reader:
         if self._read_local(name, self._folders, members) or _is_standard(package):
             return
         if package not in FRAMEWORKS | _COMPANIONS:
-            raise Cold(f"{place} imports {package} before the framework")
+            raise Cold(f"{place} imports {package} before any framework; import that first")
         if name not in self.modules:
             self.modules.append(name)
 
@@ -118,9 +119,9 @@ class _Reader:
         if self._variables.get(name) == value:
             return
         why = f"{place} sets {name} before the framework is imported"
-        if name != "CUDA_VISIBLE_DEVICES":
-            why += f"; with --env {shlex.quote(f'{name}={value}')} it can start warm"
-        raise Cold(why)
+        if name == "CUDA_VISIBLE_DEVICES":
+            raise Cold(f"{why}; that line can go, since ferry sets it")
+        raise Cold(f"{why}; with --env {shlex.quote(f'{name}={value}')} it can start warm")
 
 
 def _parse(file: Path) -> tuple[list[ast.stmt], int | None]:
@@ -180,7 +181,7 @@ def _signature_of(function: ast.FunctionDef | ast.AsyncFunctionDef) -> Iterator[
 def _acts(tree: ast.AST) -> bool:
     """Whether it calls something, or stores into something."""
     return any(
-        isinstance(node, ast.Call)
+        (isinstance(node, ast.Call) and _last_name(node.func) not in _PLAIN_CALLS)
         or (isinstance(node, (ast.Attribute, ast.Subscript)) and isinstance(node.ctx, ast.Store))
         for node in ast.walk(tree)
     )

@@ -42,7 +42,7 @@ class Kubectl:
         """The cluster's name for the user, which is the same from any computer. Asked once."""
         key = files.digest_of(os.fsencode(repr((self._place, os.environ.get("KUBECONFIG")))))
         path = homes.cache_folder() / "hosts" / f"k8s-{key[:24]}.json"
-        if known := records.read(path):
+        if known := records.read_cache(path):
             self._context, self._namespace = known["context"], known["namespace"]
             return str(known["user"])
         self._find_context()

@@ -9,6 +9,11 @@ from typing import Any, Dict, List, Optional, Sequence, Set
 
 _LONGEST_IMPORT_S = 900
 _SEARCH_PATHS = ("PATH", "PYTHONPATH")  # each job has its own
+_SETTINGS = (
+    ("keras", "KERAS_HOME", "~/.keras", "keras.json"),
+    ("tensorflow", "KERAS_HOME", "~/.keras", "keras.json"),
+    ("matplotlib", "MPLCONFIGDIR", "~/.config/matplotlib", "matplotlibrc"),
+)
 
 
 class _Spy:
@@ -89,15 +94,17 @@ def _files_read() -> Set[str]:
         if issubclass(type(module), type(sys))
     )
     settings = [
-        os.path.join(os.environ.get("KERAS_HOME", "~/.keras"), "keras.json"),
-        os.path.join(os.environ.get("MPLCONFIGDIR", "~/.config/matplotlib"), "matplotlibrc"),
+        os.path.join(os.environ.get(variable, usual), name)
+        for package, variable, usual, name in _SETTINGS
+        if package in sys.modules
     ]
     paths = [*(space.get("__file__") for space in spaces), *sys.path, *settings]
     return {os.path.expanduser(path) for path in paths if isinstance(path, str) and path}
 
 
-def _stamp(path: str) -> Optional[int]:
+def _stamp(path: str) -> Optional[str]:
     try:
-        return os.stat(path).st_ctime_ns
+        info = os.stat(path)
     except OSError:
         return None
+    return f"{info.st_ino} {info.st_size} {info.st_mtime_ns}"

@@ -7,6 +7,7 @@ import os
 import runpy
 import sys
 import termios
+import time
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from typing import Any, Dict, List, Sequence
@@ -22,6 +23,7 @@ def become_job(request: Dict[str, Any], earlier: Dict[str, str], said: Sequence[
     _take_arguments(python, arguments)
     sys.modules["_ferry_job"].enter()
     _part_from_siblings()
+    _begin_now()
     for standard, output in enumerate(said, 1):
         with suppress(OSError):
             os.write(standard, output)
@@ -83,6 +85,16 @@ def _part_from_siblings() -> None:
         process: Any = modules["multiprocessing.process"]
         process.current_process().authkey = os.urandom(32)
         process.ORIGINAL_DIR = os.getcwd()
+
+
+def _begin_now() -> None:
+    """What the standard library noted of the process when it was imported."""
+    if "logging" in sys.modules:
+        space = vars(sys.modules["logging"])
+        is_in_ns = isinstance(space["_startTime"], int)  # from Python 3.13
+        space["_startTime"] = int(time.time() * 1e9) if is_in_ns else time.time()
+    if "threading" in sys.modules:
+        sys.modules["threading"].main_thread()._native_id = os.getpid()
 
 
 def _run(arguments: List[str]) -> None:
