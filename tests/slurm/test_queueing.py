@@ -54,6 +54,20 @@ def test_an_impossible_request_fails_at_once(lab, slurm, words, why):
     assert "PENDING" not in slurm.jobs()
 
 
+def test_a_refusal_that_nobody_heard_is_kept_with_the_job(lab, slurm):
+    gate = lab.folder / "gate"
+    slurm.wrap("sbatch", f'touch {gate}; while [ -e {gate} ]; do sleep .02; done; exec $real "$@"')
+    client = lab.start("run", "-d", "--sbatch=--nonsense", "--", "true")
+    eventually(gate.exists)
+    client.kill()
+    [job] = lab.json("ls")
+
+    gate.unlink()
+
+    assert "unrecognized option" in lab.until(job["id"], "failed")["reason"]
+    assert lab.json("show", job["id"])["state"] == "failed"
+
+
 def test_accounts_qos_and_a_named_cluster(lab):
     slurm = lab.cluster(accounting=True, settings="AccountingStorageEnforce=limits,qos")
     slurm.run("sacctmgr", "-i", "add", "qos", "short", "MaxWall=5", check=True)

@@ -74,6 +74,7 @@ class Operations:
         self._is_beside_job = is_beside_job
         self._host = HostCustody(root, launcher)
         self._sweep_custodies: dict[str | None, SweepCustody] = {}
+        self._refused: list[Job] = []
         self._held: dict[str, Job] = {}
         self._schedulers: dict[str, Scheduler] = {}
         self._facts: facts.HostFacts | None = None
@@ -133,11 +134,19 @@ class Operations:
         try:
             custody.accept(job, facts.HostFacts.from_json(planned_for))
         except FerryError:
+            self._refused.append(job)
             if (current := read_facts(channel)) not in (planned_for, None):
+                self.on_heard_refusal(channel)
                 return {"facts": current}  # the refusal has taught something
             raise
         self.pins.release()
         return {"job": status.report(job, custody), "warning": custody.warning(job)}
+
+    def on_heard_refusal(self, _: Channel) -> None:
+        """Until then a refused job stays, as failed, since its client may have been killed."""
+        while self._refused:
+            if (job := self._refused.pop()).exists() and not job.state().is_active:
+                job.discard()
 
     def on_status(self, _: Channel, ids: list[str] | None, after: str = "") -> list[Json]:
         """Reports on those of `ids` that exist, or on a page of all jobs: those `after` an id."""

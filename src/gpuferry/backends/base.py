@@ -3,10 +3,11 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple
 
 from gpuferry.agent import records
-from gpuferry.agent.errors import FerryError
+from gpuferry.agent.errors import FerryError, LinkLost
 from gpuferry.agent.facts import HostFacts
 from gpuferry.agent.jobs import PAGE_OF_JOBS
 from gpuferry.agent.records import Json
@@ -118,7 +119,13 @@ class Backend(ABC):
         """Send the blobs and start the job. The same request twice starts it once."""
         with self.storage.open("submit", **request, secrets=secrets) as channel:
             transfer.upload(channel, blobs, advance)
-            receipt = records.from_json(Receipt, channel.result())
+            try:
+                receipt = records.from_json(Receipt, channel.result())
+            except FerryError as error:
+                if not isinstance(error, LinkLost):
+                    with suppress(FerryError), self.storage.open("heard_refusal") as reply:
+                        reply.result()
+                raise
         if receipt.facts:
             self.storage.remember(**{self.facts_call: receipt.facts})
         return receipt

@@ -46,7 +46,7 @@ class SlurmCustody(Custody):
         self._cancelled: set[str] = set()
 
     def start(self, job: Job) -> None:
-        """Wait for Slurm's answer, if it comes soon, and take back a job that it refuses."""
+        """Wait for Slurm's answer, if it comes soon, and raise if that is a refusal."""
         super().start(job)
         began = time.monotonic()
         while (state := job.task.state()).is_active:
@@ -56,7 +56,6 @@ class SlurmCustody(Custody):
                 return
             time.sleep(max(0.005, waited_s / 10))
         if state.state == "failed" and not (state.hosts or Booking(job).is_handed_over()):
-            job.discard()
             raise FerryError(state.reason or "the job could not be submitted", state.hint)
 
     def state(self, job: Job) -> State:
