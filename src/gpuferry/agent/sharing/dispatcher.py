@@ -77,7 +77,7 @@ class _Dispatcher:
                 if not self._waitlist.has_parked_jobs():
                     break
                 wants, self._listed_at = self._tend_waitlist(), time.monotonic()
-                preparing = granting.being_prepared(self._root, self._waitlist)
+                preparing = self._being_prepared()
             board = self._others()
             if ended := [h for h in last_board.holdings if h not in board.holdings]:
                 self._read_at, self._driver_poll_s = 0, _SHORTEST_DRIVER_POLL_S
@@ -110,6 +110,12 @@ class _Dispatcher:
             if want.number and want.copies and time.monotonic() > self._held_until.get(want.job, 0):
                 wants.append(want)
         return wants
+
+    def _being_prepared(self) -> list[Want]:
+        """Not one that has just been given its GPUs: it would hide the jobs behind it."""
+        leased = {h.job for h in self._others().holdings if h.uid == os.geteuid()}
+        wants = granting.being_prepared(self._root, self._waitlist)
+        return [want for want in wants if want.job not in leased]
 
     def _take_turn(self, ready: Sequence[Want], preparing: Sequence[Want], board: Board) -> bool:
         """Whether the waitlist has to be read again."""
