@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import os
-import time
 from binascii import b2a_base64
 from contextlib import suppress
 from typing import Callable, Sequence
 
 from gpuferry.agent.files import CHUNK_BYTES
 from gpuferry.agent.jobs import Attempt, Job
+from gpuferry.agent.pace import Pace
 from gpuferry.agent.protocol import Channel
 from gpuferry.agent.records import Json
 
-# Polling works on every filesystem. It is quick while there is news, and slows down in silence.
-_SHORTEST_POLL_S, _LONGEST_POLL_S = 0.002, 0.2
-_POLL_PER_SILENCE = 0.03
 _PEEK_BYTES = 64 * 1024
 
 
@@ -27,16 +24,16 @@ def stream(
     offsets: dict[str, int],
     keep_waiting: Callable[[], bool],
     remark: Callable[[], str | None],
+    pace: Pace,
 ) -> None:
     """Send each piece as a message that says where it is from, and then its bytes."""
-    attempt, last_news = job.task.attempt(attempt_number), time.monotonic()
+    attempt = job.task.attempt(attempt_number)
     while True:
         # Asked before reading, so that what was written just before the end is not missed.
         waiting = keep_waiting()
         superseded = job.task.attempt(attempt.number + 1).path.exists()
         complete = superseded or not waiting
-        if [name for name in names if send_news(channel, attempt, name, offsets, complete)]:
-            last_news = time.monotonic()
+        news = [send_news(channel, attempt, name, offsets, complete) for name in names]
         if waiting and "notes" in names and (words := remark()):
             channel.send({"attempt": attempt.number, "name": "remarks", "end": 0})
             channel.send_bytes(f"{words}\n".encode())
@@ -45,8 +42,7 @@ def stream(
         elif complete:
             return
         else:
-            delay_s = (time.monotonic() - last_news) * _POLL_PER_SILENCE
-            channel.sleep(min(max(delay_s, _SHORTEST_POLL_S), _LONGEST_POLL_S))
+            channel.sleep(pace.delay_s(any(news)))
 
 
 def peek(job: Job, attempt_number: int, offsets: dict[str, int]) -> Json:

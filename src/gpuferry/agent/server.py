@@ -27,6 +27,7 @@ from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob, from_host_fai
 from gpuferry.agent.jobs import CANCEL, PAGE_OF_JOBS, Job
 from gpuferry.agent.launcher import Launcher
 from gpuferry.agent.naming import host_name
+from gpuferry.agent.pace import Pace
 from gpuferry.agent.pins import Pins, following, wait_for_cleaning
 from gpuferry.agent.plan import Plan
 from gpuferry.agent.protocol import Channel, Connection
@@ -40,6 +41,7 @@ from gpuferry.agent.tree import is_under
 
 _TAIL_BYTES = 16 * 1024
 _WIND_DOWN_S = 30
+_SHORTEST_POLL_S = 0.002
 
 
 def serve(root: str, launcher: Launcher | None = None, *, is_beside_job: bool = False) -> NoReturn:
@@ -76,6 +78,7 @@ class Operations:
         self._sweep_custodies: dict[str | None, SweepCustody] = {}
         self._refused: list[Job] = []
         self._held: dict[str, Job] = {}
+        self._paces: dict[str, Pace] = {}  # at which each job's logs are followed
         self._schedulers: dict[str, Scheduler] = {}
         self._facts: facts.HostFacts | None = None
         self._gathering = threading.Lock()
@@ -232,8 +235,9 @@ class Operations:
             is_new, gists[-1] = gist != gists[-1], gist
             return words if is_new else None
 
+        pace = self._paces[job] = Pace(_SHORTEST_POLL_S)
         with following(found.path):
-            logs.stream(found, channel, names, attempt, offsets, keep_waiting, new_remark)
+            logs.stream(found, channel, names, attempt, offsets, keep_waiting, new_remark, pace)
             return status.report(found, custody)
 
     def on_peek(self, _: Channel, job: str, attempt: int, offsets: dict[str, int]) -> Json:
@@ -273,6 +277,8 @@ class Operations:
     def on_input(self, channel: Channel, job: str, header: list[Any]) -> bool:
         from gpuferry.agent import keyboard
 
+        if pace := self._paces.get(job):
+            pace.hurry()
         found = self._job(job)
         if self._is_elsewhere(found):
             with suppress(FerryError):

@@ -22,14 +22,14 @@ from gpuferry.agent.ignite import beside
 from gpuferry.agent.ignite.cache import Cache
 from gpuferry.agent.jobs import KILL, Job, Outcome
 from gpuferry.agent.naming import host_name
+from gpuferry.agent.pace import Pace
 from gpuferry.agent.processes import this_machine
 from gpuferry.agent.protocol import Channel
 from gpuferry.agent.records import Json
 
 STREAMS = ("notes", "stdout", "stderr")
 
-_SHORTEST_POLL_S, _LONGEST_POLL_S = 0.01, 0.25
-_POLL_PER_SILENCE = 0.05
+_SHORTEST_POLL_S = 0.01
 
 
 class NodeCalls:
@@ -94,26 +94,21 @@ class NodeCalls:
         """Pieces of logs, and a report after each change. `offsets` are by task and run."""
         assert self._job.plan.shape
         sees_chief = (self._job.root.jobs / self._job.plan.shape.job).exists()
-        sent, last_news = None, time.monotonic()
+        sent, pace = None, Pace(_SHORTEST_POLL_S)
         while True:
-            tasks = self._tasks.of_attempt(attempt)
+            tasks, had_news = self._tasks.of_attempt(attempt), False
             # Before the logs are read, so that a task's last words come before its end.
             reports = {name: self._tasks.report(name, task) for name, task in tasks.items()}
             for name, task in tasks.items():
                 run, has_ended = task.task.attempt(reports[name]["run"]), reports[name]["ended"]
                 place = offsets.setdefault(f"{name}/{run.number}", {})
-                if [
-                    s
-                    for s in STREAMS
-                    if logs.send_news(channel, run, s, place, has_ended, task=name)
-                ]:
-                    last_news = time.monotonic()
+                for stream in STREAMS:
+                    had_news |= logs.send_news(channel, run, stream, place, has_ended, task=name)
             if (report := {**self._report, "tasks": reports, "sees_chief": sees_chief}) != sent:
                 channel.send({**(sent := report), "now": time.time()})
-            delay_s = (time.monotonic() - last_news) * _POLL_PER_SILENCE
-            if self._stirred.wait(min(max(delay_s, _SHORTEST_POLL_S), _LONGEST_POLL_S)):
+            if self._stirred.wait(pace.delay_s(had_news)):
                 self._stirred.clear()
-                last_news = time.monotonic()
+                pace.hurry()
             channel.sleep(0)
 
     def on_partitions(self, _: Channel, pattern: str) -> Any:

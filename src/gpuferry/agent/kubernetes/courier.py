@@ -22,6 +22,7 @@ from gpuferry.agent.kubernetes import contents, copying
 from gpuferry.agent.kubernetes.home import Home
 from gpuferry.agent.kubernetes.tenancy import WANTED
 from gpuferry.agent.kubernetes.ticket import HOLDER_PORT, Ticket
+from gpuferry.agent.pace import Pace
 from gpuferry.agent.protocol import Channel
 from gpuferry.agent.records import Json
 from gpuferry.agent.root import Root
@@ -30,7 +31,7 @@ from gpuferry.agent.tree import Tree
 
 _SILENCE_S = 30
 _ARRIVING_S, _LEAVING_S = 120, 3600  # for how long it tries to reach the holder
-_SHORTEST_POLL_S, _LONGEST_POLL_S = 0.01, 0.2
+_SHORTEST_POLL_S = 0.01
 _WORK_EVERY_S = 5
 _RESTS_PER_ROUND = 4  # so that copying takes at most a fifth of the time
 _LONGEST_ROUND_S = 150
@@ -138,14 +139,12 @@ class Courier(Home):
                 (path / "endpoint.json").unlink(missing_ok=True)
 
     def _keep_sending_records(self) -> None:
-        last_news = time.monotonic()
+        pace = Pace(_SHORTEST_POLL_S)
         while True:
             try:
-                if self._send_records():
-                    last_news = time.monotonic()
+                time.sleep(pace.delay_s(had_news=self._send_records()))
             except (FerryError, OSError):
                 time.sleep(1)
-            time.sleep(min(_SHORTEST_POLL_S + (time.monotonic() - last_news) / 30, _LONGEST_POLL_S))
 
     def _keep_sending_work(self) -> None:
         time.sleep(_WORK_EVERY_S)
