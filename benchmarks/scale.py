@@ -4,7 +4,7 @@ import os
 import statistics
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from benchmarks.figures import Figure
 from benchmarks.memory import PeakMemory
 from gpuferry.agent import files
 from tests.bed.lab import Lab
+from tests.bed.waiting import eventually
 
 ROUNDS = 3
 MOST_TIME = 12  # ten times the work, and a fifth for noise
@@ -42,18 +43,23 @@ def measure(lab: Lab) -> Iterator[Figure]:
     lab.ferry("run", "--", "true")
     yield from _log(lab, root)
     yield from _data(lab)
-    yield from _many_files(lab)
+    yield from _many_files(lab, root)
     yield from _past_jobs(lab, root)
 
 
-def _many_files(lab: Lab) -> Iterator[Figure]:
+def _many_files(lab: Lab, root: Path) -> Iterator[Figure]:
+    def wait_for_spare() -> None:
+        """Or the small project would have its working copy made ahead, and the large one not."""
+        eventually(lambda: any(root.glob("spares/[!.]*")), timeout_s=300)
+
     first, again = [], []
     for count in (10**4, 10**5):
         for number in range(count):
             lab.write(f"code/{number // 100}/{number}.py", f"number = {number} / {count}")
         time.sleep(2)  # ferry does not trust a hash of a file younger than this
         first.append(_cost(lab, ["run", "--", "true"], rounds=1))
-        again.append(_cost(lab, ["run", "--", "true"]))
+        again.append(_cost(lab, ["run", "--", "true"], before_each=wait_for_spare))
+        wait_for_spare()
         lab.ferry("clean", "--force")
     files.remove(lab.project / "code")
     yield from _figures("100,000 files: first run", *first)
@@ -113,12 +119,18 @@ def _copy_job(model: str, numbers: range, folder: Path, record: Path) -> None:
             copy.write_bytes(content.replace(model.encode(), job.encode()))
 
 
-def _cost(lab: Lab, arguments: Sequence[str], rounds: int = ROUNDS) -> Cost:
+def _cost(
+    lab: Lab,
+    arguments: Sequence[str],
+    rounds: int = ROUNDS,
+    before_each: Callable[[], None] = lambda: None,
+) -> Cost:
     """The median time, and the highest peaks."""
     times = []
     os.sync()  # so that it does not pay for the writes before it
     with PeakMemory(lab, interval_s=0.05) as peaks:
         for _ in range(rounds):
+            before_each()
             began = time.perf_counter()
             done = subprocess.run(
                 [*lab.command, *arguments],

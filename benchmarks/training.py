@@ -8,8 +8,8 @@ from benchmarks import by_hand
 from benchmarks.figures import Figure
 from tests.bed import needs
 
-ROUNDS = 7
-STEPS = 2000
+ROUNDS = 16
+STEPS = 500
 SCRIPT = """\
 import json, sys, time
 import tensorflow as tf
@@ -40,12 +40,17 @@ def measure(lab):
     ssh = f"{by_hand.ssh(lab, host)} {host.name} {python} {script}"
     for what, printed_bytes in (("training", 0), ("training that prints 100 MB", 10**8)):
         commands = [f"{how} {STEPS} {printed_bytes}" for how in (f"{ferry} train.py", ssh)]
-        pairs = [[_steps_per_s(lab, command) for command in commands] for _ in range(ROUNDS)]
+        pairs = [_pair(lab, commands, order=(-1) ** number) for number in range(ROUNDS)]
         ratios = sorted(ours / theirs for ours, theirs in pairs)
         ours, theirs = map(statistics.median, zip(*pairs, strict=True))
         spread = f"pairs from {ratios[0]:.2f} to {ratios[-1]:.2f}"
         detail = f"{ours:.0f} steps/s; by ssh {theirs:.0f}; {spread}"
         yield Figure(what, statistics.median(ratios), "x", detail, at_least=0.99)
+
+
+def _pair(lab, commands, order):
+    """Each goes first half of the time, so that a machine that drifts favours neither."""
+    return [_steps_per_s(lab, command) for command in commands[::order]][::order]
 
 
 def _steps_per_s(lab, command):
