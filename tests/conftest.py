@@ -15,8 +15,10 @@ signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
 
 @pytest.fixture
-def lab(tmp_path):
+def lab(request, tmp_path):
     lab = Lab(tmp_path)
+    if not request.node.get_closest_marker("first_contact"):
+        lab.skip_first_contact()
     yield lab
     lab.close()
     files.remove(tmp_path)  # environments add up, and pytest cannot delete read-only data

@@ -14,7 +14,7 @@ from tests.bed import needs
 
 CHECKOUT = Path(__file__).parents[1]
 
-pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.heavy, pytest.mark.first_contact, pytest.mark.timeout(900)]
 
 
 def uv(*arguments):

@@ -12,6 +12,7 @@ import textwrap
 from contextlib import suppress
 from pathlib import Path
 
+from tests.bed import agent_copy
 from tests.bed.gpus import StandInGpus
 from tests.bed.index import Index
 from tests.bed.relay import Relay
@@ -55,6 +56,12 @@ class Lab:
         self._hosts, self._relays, self._clients, self._clusters = [], [], [], []
         self._key = self.switch = None
         self.on_laptop = []
+        self._has_agents = False
+
+    def skip_first_contact(self):
+        """The laptop, and each host that gets a home of its own, has the agent already."""
+        self._has_agents = True
+        agent_copy.leave_in(self.home / ".gpuferry")
 
     def host(self, name="gpu6", *, gpus=None, relay=None, ssh="", env=(), **options):
         """Start a host. `relay` holds the settings of a `Relay` to put in front of it."""
@@ -62,6 +69,8 @@ class Lab:
         env = {**self._on_every_machine, **(gpus.env if gpus else {}), **dict(env)}
         env = {name: value for name, value in env.items() if value}
         host = Host(self.folder / name, self._key, env=env, **options)
+        if self._has_agents and not options.get("home"):
+            agent_copy.leave_in(host.root)
         if gpus and (gpus.folder / "nvidia-smi").exists():
             (host.bin / "nvidia-smi").symlink_to(gpus.folder / "nvidia-smi")
         self._hosts.append(host.start())

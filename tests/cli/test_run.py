@@ -111,6 +111,7 @@ def test_bad_requests_are_refused_in_words(lab, arguments, status, words):
     assert done.stdout == ""
 
 
+@pytest.mark.first_contact
 def test_a_dry_run_shows_the_request_and_starts_nothing(lab, gpu6):
     lab.write("train.py", "import sklearn")
     arguments = ("--dry-run", "--secret", "TOKEN", "--time", "90m", "train.py")
@@ -155,6 +156,7 @@ def test_secrets_are_in_no_record_and_no_process_list(lab, gpu6):
     assert leaks() == []
 
 
+@pytest.mark.first_contact
 def test_job_folders_are_private_even_under_an_open_root(lab):
     host = lab.host(login='umask 0 && eval "$SSH_ORIGINAL_COMMAND"')
     host.root.mkdir(0o755)

@@ -45,6 +45,7 @@ def target(request, lab):
     return ["--nodes=2"]
 
 
+@pytest.mark.first_contact
 def test_arguments_streams_status_outputs_and_secrets(lab, target, request):
     lab.write("data/input.txt", "read")
     lab.write("old.txt", "old")

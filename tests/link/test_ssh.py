@@ -9,6 +9,8 @@ import pytest
 from tests.bed import needs
 from tests.bed.sshd import make_key
 
+pytestmark = pytest.mark.first_contact
+
 HELLO = ("run", "--on", "gpu6", "--", "echo", "{'a': $b!}")
 
 
