@@ -61,7 +61,7 @@ document.addEventListener("submit", async (event) => {
     const answer = await (await ask(form.action, { method: "POST", body })).json();
     if (answer.go) return location.assign(base + answer.go);
     tell(answer.message ?? answer.error + (answer.hint ? `\nTry: ${answer.hint}` : ""), answer.error);
-    await refreshers[0]();
+    refreshers[0]().catch(() => {}); // not awaited: a slow host must not hold up the next form
   } catch {
     tell("That got no answer. See the terminal in which ferry ui runs.", true);
   } finally {
@@ -69,9 +69,16 @@ document.addEventListener("submit", async (event) => {
   }
 });
 
-document.querySelector("[data-narrows]")?.addEventListener("input", ({ currentTarget: form }) => {
-  history.replaceState(null, "", `?${new URLSearchParams(new FormData(form))}`);
-  refreshers[0]();
+document.querySelectorAll("[data-narrows]").forEach((form) => {
+  function narrow() {
+    history.replaceState(null, "", `?${new URLSearchParams(new FormData(form))}`);
+    refreshers[0]();
+  }
+
+  form.addEventListener("input", narrow);
+  const inAddress = new URLSearchParams(location.search);
+  const wasTypedEarly = [...new FormData(form)].some(([name, value]) => value !== (inAddress.get(name) ?? ""));
+  if (wasTypedEarly) narrow();
 });
 
 document.addEventListener("click", (event) => {
