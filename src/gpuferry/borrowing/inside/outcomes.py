@@ -7,6 +7,7 @@ So each result is looked at: some ops later, or before anything else comes back 
 from __future__ import annotations
 
 import re
+import time
 from collections import deque
 from contextlib import suppress
 from typing import Any
@@ -15,6 +16,7 @@ from gpuferry.borrowing.inside.lender import is_there
 from gpuferry.borrowing.inside.patches import Patches, internal
 
 _MOST_UNSEEN = 16  # each holds on to memory there
+_PAUSES_BEFORE_TRIALS_S = (0, 0, 0, 0.05, 0.2, 1)  # on a busy machine, gRPC is slow to begin anew
 _ONLY_STORES = re.compile(r"Assign.*|Destroy.*|Resource(Sparse)?Apply.*|DisableCopyOnRead")
 
 
@@ -36,7 +38,8 @@ class Outcomes:
         except self._tf.errors.OpError as error:
             if error.message not in raised:
                 raise
-        for _ in range(3):
+        for pause_s in _PAUSES_BEFORE_TRIALS_S:
+            time.sleep(pause_s)
             self._raised = None
             with suppress(self._tf.errors.OpError):
                 self._tf.raw_ops.Neg(x=1.0).numpy()
