@@ -110,7 +110,8 @@ def test_a_volume_keeps_environments_and_outputs_without_any_pod(lab, k8s):
     options = ("--gpus=0", f"--env=UV_DEFAULT_INDEX={lab.index.url}", "--with=greeting")
     assert "building an environment" in lab.ferry("run", *options, "--no-pull", "job.py").stderr
     lab.ferry("clean", "--older-than=1d")
-    assert k8s.objects() == [] and list(volume.glob("ada/jobs/*/0/*/work/count"))
+    eventually(lambda: k8s.objects() == [])  # a pod goes a moment after its job
+    assert list(volume.glob("ada/jobs/*/0/*/work/count"))
     assert "building" not in lab.ferry("resume", "latest").stderr
     lab.ferry("pull", "latest")
     assert (lab.runs / "latest/count").read_text() == "1.01.0"
