@@ -104,3 +104,13 @@ def test_a_gpu_is_booked_and_released_while_another_host_hangs(lab, page):
     client.terminate()
     eventually(lambda: client.poll() is not None)
     expect(page.get_by_role("alert")).to_contain_text("This page has lost ferry")
+
+
+def test_a_filter_typed_before_the_script_has_loaded_counts(lab, page):
+    job, held = lab.detach("--", "true"), []
+    page.route("**/page.js", lambda route: held.append(route))
+    page.goto(f"{start_ui(lab)[1]}jobs", wait_until="commit")
+    expect(page.get_by_role("link", name=job)).to_be_visible()
+    page.get_by_label("Filter").fill("no such job")
+    held[0].continue_()
+    expect(page.get_by_role("link", name=job)).to_be_hidden()
