@@ -39,7 +39,7 @@ def test_torchrun_starts_a_rank_for_each_gpu_and_a_cancel_leaves_none(lab, two):
         time.sleep(600)
         """,
     )
-    job = lab.detach(python_with("torch"), "--nodes=2", "--gpus=2", "ranks.py")
+    job = lab.detach(python_with("torch"), "--nodes=2", "--gpus=2", "--grace=2s", "ranks.py")
     assert [heard(lab, job, f"worker {n}", 2) for n in (0, 1)] == [[[10], [10]]] * 2
     lab.ferry("cancel", job)
     assert nothing_is_left(lab) and {gpu["state"] for gpu in lab.json("gpus")} == {"free"}

@@ -14,6 +14,8 @@ from gpuferry.agent.records import Json, from_json
 
 NO_INPUT, PIPE, TERMINAL = "none", "pipe", "terminal"
 SLURM, KUBERNETES, SPARK = SCHEDULERS = ("slurm", "kubernetes", "spark")
+DEFAULT_GRACE_S = 60
+REQUEUEING_S = 10  # the end of a Slurm allocation that is kept free for requeueing the job
 
 
 class Console(NamedTuple):
@@ -168,6 +170,7 @@ class Plan(NamedTuple):
     shape: Shape | None = None
     engine: Engine | None = None
     warm: bool = False
+    grace_s: float = DEFAULT_GRACE_S  # from TERM to KILL
 
     @property
     def scheduler(self) -> str | None:

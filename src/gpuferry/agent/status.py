@@ -33,6 +33,7 @@ def report(job: Job, custody: Custody) -> Json:
         "parameters": dict(plan.parameters) or None,
         "usage": Series(job.task).summary(),
         "shares": plan.gpus.shares,
+        "grace_s": plan.grace_s,
         "log_gap": job.task.has_gap_in_logs(),
         **custody.details(job),
     }

@@ -20,7 +20,6 @@ from gpuferry.agent.sharing.ledger import Lease
 from gpuferry.agent.streams import Streams
 from gpuferry.agent.wakeup import Wakeup
 
-GRACE_S = 10  # between TERM and KILL
 _LEFTOVER_GRACE_S = 2  # for helpers that end by themselves once the main process has
 WINDING_DOWN_S = 300
 _IDLE_GPU_S = 600
@@ -57,7 +56,7 @@ class Watch:
         self._sampler = Sampler(job.task) if job.is_task or not job.plan.shape else None
         self._leader = attempt.leader()
         self._verdict = attempt.verdict()
-        self._grace_s: float = GRACE_S
+        self._grace_s: float = job.plan.grace_s
         self._exit_code: int | None = None
         self._processes: set[Process] = set()
         self._terminated = self._mentioned_idle_gpu = False

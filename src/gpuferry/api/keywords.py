@@ -16,6 +16,7 @@ _Path = str | os.PathLike[str]
 class _Surroundings(TypedDict, total=False):
     gpus: int | str
     time: str | timedelta
+    grace: str | timedelta
     name: str
     python: _Path
     with_: Sequence[str]

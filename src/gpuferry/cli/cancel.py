@@ -16,7 +16,7 @@ from gpuferry.jobs import status, views
 @parameters.run_options("on", "quiet", "verbose")
 @parameters.json_option
 def cancel(jobs: tuple[str, ...], kill: bool, on: str | None, as_json: bool, **_: bool) -> int:
-    """Stop jobs: TERM to all their processes, and KILL 10 s later.
+    """Stop jobs: TERM to all their processes, and KILL after their --grace.
 
     Their outputs stay, for `pull` and `resume`.
     """

@@ -55,7 +55,8 @@ def _adopt(report: Json, host: Target, pool: Target | None) -> KnownJob:
 
 def await_stop(job: KnownJob) -> KnownJob:
     """The job once it has ended, or as it is when that takes longer than stopping should."""
-    deadline, delay_s = time.monotonic() + _STOPPING_S, 0.02
+    grace_s = (job.report or {}).get("grace_s", 0)
+    deadline, delay_s = time.monotonic() + grace_s + _STOPPING_S, 0.02
     with backends.connect(job.target) as backend:
         while reports := backend.status([job.id]):
             job = index.update(job, reports[0])

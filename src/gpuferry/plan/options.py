@@ -22,6 +22,7 @@ class Options(NamedTuple):
     cpus: int | None = None
     memory: int | None = None  # MiB
     time: float | None = None
+    grace: float | None = None
     idle: float | None = None
     name: str | None = None
     env: Mapping[str, str] = {}
@@ -143,6 +144,8 @@ OPTIONS = (
            values.mebibytes),
     Option("share", FLAG, "", "Take only --gpu-memory, beside other sharing jobs."),
     Option("time", ONE, "DURATION", "Time limit, such as 90m or 1-00:00:00.", values.time_limit),
+    Option("grace", ONE, "DURATION", "Time to save between TERM and KILL. [default: 60s]",
+           values.duration),
     Option("idle", ONE, "DURATION", "End after so long unused. [default: 30m]", values.time_limit),
     Option("retries", ONE, "N", "Start again after a failure or the time limit.", values.count),
     Option("warm", FLAG, "", "Start from a process that has imported the framework."),

@@ -8,7 +8,7 @@ from gpuferry.agent import files
 from gpuferry.agent.distributed.shape import Shape
 from gpuferry.agent.facts import HostFacts
 from gpuferry.agent.gpus.model import GpuRequest
-from gpuferry.agent.plan import Batch, Cargo, Console, Engine, Plan, Sweep
+from gpuferry.agent.plan import DEFAULT_GRACE_S, Batch, Cargo, Console, Engine, Plan, Sweep
 from gpuferry.agent.records import Json, to_json
 from gpuferry.plan.needs.model import Needs
 from gpuferry.plan.options import Options
@@ -94,6 +94,7 @@ def plan(order: Order, placement: Placement) -> Planned:
         variables=dict(options.env),
         setup=list(options.setup),
         time_limit_s=placement.time_limit_s,
+        grace_s=DEFAULT_GRACE_S if options.grace is None else options.grace,
         retries=options.retries,
         warm=options.warm,
         console=Console() if sweep else order.console,

@@ -51,6 +51,10 @@ def gpus(text: str, _: Place) -> tuple[str | None, int]:
     return match[1], int(match[2])
 
 
+def duration(text: str, _: Place) -> float:
+    return parse_duration(text)
+
+
 def time_limit(text: str, _: Place) -> float:
     if not (seconds := parse_duration(text)):
         raise UsageError("a time limit must be more than zero")

@@ -30,7 +30,7 @@ from gpuferry.agent.quantities import count_of
 from gpuferry.agent.root import Root
 from gpuferry.agent.sampling import Sampler
 from gpuferry.agent.wakeup import Wakeup
-from gpuferry.agent.watch import GRACE_S, WINDING_DOWN_S, out_of_time
+from gpuferry.agent.watch import WINDING_DOWN_S, out_of_time
 
 _TICK_S = 0.5
 _IDLE_S = 10  # after which a task that outlives the chief is taken to wait for ever
@@ -103,7 +103,9 @@ class _Coordinator:
             error = from_host_failure(failure, host_name())
             outcome = Outcome("failed", None, self._job.redact(error.message), error.hint)
         # A lost node shows first as an error in the tasks that depended on it.
-        self._stop_all()
+        # Once the training has succeeded, the tasks that remain have nothing to save.
+        grace_s = self._job.plan.grace_s
+        self._stop_all(min(grace_s, _IDLE_S) if outcome.state == "succeeded" else grace_s)
         lost = next((member for member in self._ensemble.nodes if member.is_lost), None)
         if lost and outcome.state == "failed" and outcome.may_retry:
             self._save(culprit=None)
@@ -247,11 +249,11 @@ class _Coordinator:
                 return self._blame(seat)._replace(may_retry=False)
         return Outcome("succeeded", 0)
 
-    def _stop_all(self) -> None:
+    def _stop_all(self, grace_s: float) -> None:
         """The chief first, since it needs the servers to save its work."""
         ensemble, self._is_stopping = self._ensemble, True
-        # After TERM, the job's supervisor sees to the time.
-        grace_s = math.inf if signal.SIGTERM in self._signals else GRACE_S
+        if signal.SIGTERM in self._signals:
+            grace_s = math.inf  # the job's supervisor sees to the time
         for seats in (ensemble.with_role(CHIEF), ensemble.seats):
             for request, patience_s in ((CANCEL, grace_s), (KILL, 2 * peers.silence_s(self._job))):
                 ensemble.ask(seats, request)

@@ -24,7 +24,7 @@ from gpuferry.agent.records import Json
 from gpuferry.agent.streams import Streams
 from gpuferry.agent.supervisor import Supervisor
 from gpuferry.agent.wakeup import Wakeup
-from gpuferry.agent.watch import GRACE_S, Watch
+from gpuferry.agent.watch import Watch
 
 _SERVER = ("-m", "_ferry_tf_server")
 
@@ -152,7 +152,7 @@ class _TaskWatch(Watch):
     def _decide(self) -> None:
         # Only the coordinator knows how long the task has to save its work.
         is_saving = self._exit_code is None and self._job.firmest_request() == CANCEL
-        self._grace_s = math.inf if is_saving else GRACE_S
+        self._grace_s = math.inf if is_saving else self._job.plan.grace_s
         if self._node.is_gone():
             self._condemn(Outcome("lost", None, "its node's supervisor is gone"))
             self._kill_at = 0

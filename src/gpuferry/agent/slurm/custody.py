@@ -23,10 +23,10 @@ from gpuferry.agent.slurm.commands import Refused, Unreachable
 from gpuferry.agent.slurm.inside_agent import InsideAgent
 from gpuferry.agent.slurm.queue import Entry, Queue, Snapshot
 from gpuferry.agent.slurm.site import Site
-from gpuferry.agent.watch import GRACE_S
 
 _PATIENCE_S = 10  # for a command that waits for Slurm's answer
 _FOLLOWING_S = 0.5  # between a follower's looks at more than the job's state
+_STOPPING_S = 20  # what a supervisor may need, beyond the job's grace, to stop it
 _NUMBERS_LAST_S = 2 * 86400
 _NOT_THE_JOBS_FAULT = ("NODE_FAIL", "BOOT_FAIL", "PREEMPTED")
 _CLOCK_SLACK_S = 2  # between login nodes
@@ -182,7 +182,8 @@ class SlurmCustody(Custody):
         if request is None:
             return None
         is_waiting = not job.task.supervisor.is_held() or bool(self._waiting_entry(job))
-        is_overdue = entry and time.time() - job.requested_at(request) > 2 * GRACE_S
+        allowed_s = _STOPPING_S + (0 if request == KILL else job.plan.grace_s)
+        is_overdue = entry and time.time() - job.requested_at(request) > allowed_s
         if is_waiting or (is_overdue and request in ("cancel", KILL)):
             self._cancel(booked.id, booked.cluster)
         if is_waiting and booked.id in self._cancelled:

@@ -20,8 +20,9 @@ from gpuferry.agent.slurm.watch import AllocatedWatch
 from gpuferry.agent.streams import Streams
 from gpuferry.agent.supervisor import Supervisor
 from gpuferry.agent.wakeup import Wakeup
-from gpuferry.agent.watch import GRACE_S, Watch
+from gpuferry.agent.watch import Watch
 
+_REQUEUE_PAUSE_S = 10
 _REQUEUE_TRIES = 20
 _MOST_EMPTY_ALLOCATIONS = 5
 _TAKEN_AWAY = ("PREEMPTED", "NODE_FAIL")
@@ -169,7 +170,7 @@ class _AllocatedSupervisor(Supervisor):
             try:
                 commands.run("scontrol", "requeue", self._allocation.id)
             except Unreachable:
-                time.sleep(GRACE_S)
+                time.sleep(_REQUEUE_PAUSE_S)
                 continue
             except Refused as refusal:
                 if "pending" not in refusal.message:  # else Slurm has done it already

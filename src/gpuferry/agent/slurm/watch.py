@@ -8,12 +8,13 @@ from typing import Callable
 
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.jobs import Attempt, Job, Outcome
+from gpuferry.agent.plan import REQUEUEING_S
 from gpuferry.agent.processes import Process
 from gpuferry.agent.slurm import commands, endings
 from gpuferry.agent.slurm.allocation import Allocation
 from gpuferry.agent.streams import Streams
 from gpuferry.agent.wakeup import Wakeup
-from gpuferry.agent.watch import GRACE_S, Watch
+from gpuferry.agent.watch import Watch
 
 
 class AllocatedWatch(Watch):
@@ -40,7 +41,7 @@ class AllocatedWatch(Watch):
         elif not self._job.task.supervisor.is_ours():
             self._condemn(endings.outcome_of("NODE_FAIL", self._job))
         elif is_warned and self._verdict is None and self._exit_code is None:
-            self._grace_s = max(self._job.plan.batch.warning_s - GRACE_S, GRACE_S)
+            self._grace_s = max(self._job.plan.batch.warning_s - REQUEUEING_S, REQUEUEING_S)
             self._condemn(endings.outcome_of("TIMEOUT", self._job))
         super()._decide()
 

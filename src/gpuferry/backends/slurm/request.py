@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from gpuferry.agent.errors import UsageError
 from gpuferry.agent.facts import HostFacts
 from gpuferry.agent.gpus.model import GpuRequest
-from gpuferry.agent.plan import Batch
+from gpuferry.agent.plan import REQUEUEING_S, Batch
 from gpuferry.agent.slurm.model import ANY_GPU, Cluster, Nodes, seconds_in
 from gpuferry.backends.slurm import arrays, directives, distributed, fitting, knowledge
 from gpuferry.backends.slurm.directives import Directives
@@ -19,6 +19,7 @@ from gpuferry.plan.planner import Placement
 from gpuferry.plan.spec import Spec
 
 _WARNING_S = 120
+_LONGEST_WARNING_S = 65535  # sbatch's limit
 _LINUX_SIGNALS = {  # this machine may number them differently
     "HUP": 1,
     "INT": 2,
@@ -182,7 +183,7 @@ def _batch(
     if spec.sweep:
         ours["array"] = arrays.option_for(spec.sweep)
     limit_s = seconds_in(asked.get("time") or "") or math.inf
-    warning_s = int(min(_WARNING_S, limit_s / 4)) if retries and "signal" not in asked else 0
+    warning_s = 0 if "signal" in asked else _warning_s(spec.options, limit_s)
     if warning_s:
         ours["signal"] = f"B:URG@{warning_s}"
     script_signal = None
@@ -212,6 +213,16 @@ def _batch(
         is_held="hold" in asked,
         may_be_requeued=may_be_requeued,
     )
+
+
+def _warning_s(options: Options, limit_s: float) -> int:
+    """Return how long before its time limit the job gets TERM, so that it has time to save.
+
+    With 0, TERM comes at the limit, and KILL after the site's KillWait.
+    """
+    for_retry = min(_WARNING_S, limit_s / 4) if options.retries else 0
+    for_grace = min(options.grace + REQUEUEING_S, limit_s / 2) if options.grace else 0
+    return int(min(max(for_retry, for_grace), _LONGEST_WARNING_S))
 
 
 def _signal_number(name: str) -> int:
