@@ -186,7 +186,7 @@ def test_a_package_with_a_build_backend_is_installed_from_the_jobs_copy(lab):
     for edition in ("first", "second"):
         lab.write("code/odd/__init__.py", f"import six\ndef main(): print({edition!r})")
         assert lab.ferry("run", "--on", "gpu6", "--", "train").stdout == f"{edition}\n"
-        assert os.listdir(lab.runs / "latest") == []
+        assert lab.outputs() == []
 
 
 @pytest.mark.heavy

@@ -111,7 +111,7 @@ def test_a_passing_error_on_the_host_does_not_end_the_job(lab, gpu6):
 
 def test_cancel_sends_term_and_then_kill_to_every_descendant(lab, gpu6):
     lab.write("job.py", STUBBORN)
-    job = lab.detach("--retries", "3", "job.py")
+    job = lab.detach("--retries", "3", "--grace", "2s", "job.py")
     escapee = lab.first_line(job)
     [cancelled] = lab.json("cancel", job)
     assert (cancelled["state"], cancelled["attempt"]) == ("cancelled", 1)

@@ -205,6 +205,10 @@ class Lab:
     def json(self, command, *arguments, **how):
         return json.loads(self.ferry(command, "--json", *arguments, **how).stdout)
 
+    def outputs(self, job="latest"):
+        """The names at the top of a job's folder in `ferry-runs`, without its record."""
+        return sorted(set(os.listdir(self.runs / job)) - {".ferry"})
+
     def until(self, job, state):
         return eventually(lambda: (shown := self.json("show", job))["state"] == state and shown)
 

@@ -29,7 +29,7 @@ def test_streams_status_and_outputs(lab, target):
     assert done.stdout == "out\r\udcff\n"
     assert "\nerr\n" in done.stderr
     assert done.stderr.count("runs on the CPU") == 1
-    assert os.listdir(lab.runs / "latest") == ["model.bin"]
+    assert lab.outputs() == ["model.bin"]
     assert (lab.runs / "latest" / "model.bin").read_text() == "weights"
     assert (lab.runs / ".gitignore").read_text() == "*\n"
     job = lab.json("show", "latest")
@@ -63,7 +63,7 @@ def test_the_job_starts_in_the_users_folder(lab, gpu6):
 def test_a_shell_script_saved_on_windows_runs(lab, gpu6):
     lab.write("go.sh", b'\xef\xbb\xbf#!/bin/sh -e\r\nx=1\r\necho "[$x]"\r\nfalse\r\necho no\r\n')
     assert lab.ferry("run", "go.sh", status=1).stdout == "[1]\n"
-    assert os.listdir(lab.runs / "latest") == []
+    assert lab.outputs() == []
 
 
 def test_writing_to_dev_stderr_does_not_truncate_the_log(lab, gpu6):

@@ -73,7 +73,7 @@ def test_arguments_streams_status_outputs_and_secrets(lab, target, request):
     assert json.loads(first) == [ARGUMENTS, digest, "a b", "read"]
     assert rest == "\udcff\0 no newline" and "\ncomplaint\n" in done.stderr
     outputs = lab.runs / "latest"
-    assert sorted(os.listdir(outputs)) == ["new", "old.txt"]
+    assert sorted(os.listdir(outputs)) == [".ferry", "new", "old.txt"]
     assert (outputs / "new/best").read_bytes() == bytes(range(256)) * 5000
     assert (outputs / "old.txt").read_text() == "older"
     shown = lab.json("show", "latest")

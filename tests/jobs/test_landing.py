@@ -39,12 +39,12 @@ def strays(top, inside):
 @example([("a", LINK, "."), ("b", LINK, "a/..")])
 def test_the_client(tmp_path, project, listed):
     top, inside = sandbox(tmp_path)
-    landing = Landing(inside, "job")
+    landing = Landing(inside, top / "record.json")
     for path, kind, leads_to in listed:
         (staged := tmp_path / "staged").touch()
         with suppress(FerryError):
             if kind == FILE:
-                landing.put_file(path, Entry(FILE), staged)
+                landing.put_file(path, Entry(FILE), 0, staged)
             elif kind == FOLDER:
                 landing.put_folder(path)
             else:

@@ -10,7 +10,8 @@ from tests.bed.waiting import eventually
 
 
 def names(folder):
-    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+    files = (path for path in folder.rglob("*") if path.is_file() and ".ferry" not in path.parts)
+    return sorted(str(path.relative_to(folder)) for path in files)
 
 
 def sh(script):
@@ -220,7 +221,7 @@ def test_after_a_resume_on_another_host_the_code_is_no_output(lab, gpu6):
     lab.write("train.py", "open('checkpoint', 'a').write('x'); print('old')")
     lab.ferry("run", "train.py")
     lab.ferry("resume", "latest", "--on", "gpu4")
-    assert [path.name for path in (lab.runs / "latest").iterdir()] == ["checkpoint"]
+    assert lab.outputs() == ["checkpoint"]
     lab.write("train.py", "print('new', open('checkpoint').read())")
     assert lab.ferry("run", "--on", "gpu4", "--from", "latest", "train.py").stdout == "new xx\n"
 

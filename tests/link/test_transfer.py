@@ -25,7 +25,7 @@ def test_modes_links_and_empty_folders_survive_both_ways(lab, gpu6):
         mkdir -p made/hollow && echo x > made/run && chmod 755 made/run && ln -s made/run best"""
     assert lab.ferry("run", "--", "sh", "-c", script).stdout == "went\n750\ntools/go\nodd"
     out = lab.runs / "latest"
-    assert sorted(os.listdir(out)) == ["best", "made"]
+    assert lab.outputs() == ["best", "made"]
     assert stat.S_IMODE((out / "made" / "run").stat().st_mode) == 0o755
     assert os.readlink(out / "best") == "made/run"
     assert (out / "made" / "hollow").is_dir()
@@ -59,7 +59,7 @@ def test_each_job_has_its_own_copy_also_from_a_spare(lab, gpu6):
     lab.write("lib/4.txt", "X")
     script = "cd lib; cat 1.txt 3.txt/inner 4.txt; test ! -e 2.txt"
     assert lab.ferry("run", "--", "sh", "-c", script).stdout == "1folderX"
-    assert os.listdir(lab.runs / "latest") == []
+    assert lab.outputs() == []
 
 
 def test_an_oversized_project_is_refused_at_once(lab, gpu6):
@@ -129,7 +129,7 @@ def test_a_killed_pull_leaves_no_half_file_and_the_next_goes_on(lab):
         eventually(lambda: any(p.stat().st_size > 14 * MB for p in lab.runs.glob(".partial/*/*")))
         client.kill()
         lab.hang_up()
-    assert os.listdir(lab.runs / "latest") == []
+    assert lab.outputs() == []
     assert lab.json("clean", "--on", "gpu6")["removed"] == []
     before = host.relay.received
     lab.ferry("pull", "latest")
@@ -153,7 +153,7 @@ def test_data_is_shared_read_only_and_mended_if_written_to(lab, gpu6):
         assert lab.ferry("run", "--data", "data", "--", "sh", "-c", "cat data/*").stdout == "1,2"
     gate.touch()
     lab.ferry("wait", spoiler)
-    assert os.listdir(lab.runs / "latest") == []
+    assert lab.outputs() == []
     assert len(list(gpu6.root.glob("data/*"))) == 2
 
 
@@ -169,7 +169,7 @@ def test_links_and_caches_lead_out_of_the_job_and_are_not_pulled(lab, gpu6):
     options = ("--link", "in/set=~/imagenet", "--cache", "cache", "--", "sh", "-c")
     lab.ferry("run", *options, "cp in/set cache/kept")
     assert lab.ferry("run", *options, "cat cache/kept").stdout == "pictures"
-    assert os.listdir(lab.runs / "latest") == []
+    assert lab.outputs() == []
 
 
 def test_a_link_that_leaves_the_project_is_said_and_not_followed(lab, gpu6):

@@ -36,7 +36,7 @@ def test_a_grid_is_run_pulled_ranked_and_rerun_where_it_failed(lab, rig):
 
     assert last_column(done.stdout) == ["val.loss", "1", "2", "nan", "-"]
     assert "1 of 4 trials failed" in done.stderr and done.stderr.count("building an env") == 1
-    assert sorted(p.name for p in (lab.runs / "latest").iterdir()) == [*"1234", "trials.csv"]
+    assert lab.outputs() == [*"1234", "trials.csv"]
     [sweep] = lab.json("ls")
     assert (sweep["state"], sweep["trials"]) == ("failed", {"succeeded": 3, "failed": 1})
     by_accuracy = lab.json("show", "latest", "--metric", "accuracy")["results"]

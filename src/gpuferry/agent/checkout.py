@@ -21,9 +21,9 @@ def copying_from(store: Store) -> MakeFile:
     return copy
 
 
-def copying_between(source_top: Path, top: Path) -> MakeFile:
+def copying_between(locate_source: Callable[[str], Path], top: Path) -> MakeFile:
     def copy(entry: Entry, target: str) -> None:
-        source = source_top / os.path.relpath(target, top)
+        source = locate_source(os.path.relpath(target, top))
         files.copy_file(source, target, entry.size, entry.mode, entry.mtime_ns)
 
     return copy

@@ -84,26 +84,26 @@ _reading = threading.Lock()
 
 def read(job: Job) -> Json:
     """Each of `curves` has a `name`, `run`, `axis` and `points`. Until `is_whole`, ask again."""
-    work, found = job.task.work, outputs.find(job, Store(job.root))
+    locate, found = job.task.locate, outputs.find(job, Store(job.root))
     written = {path: entry for path, entry in found.items() if entry.kind == tree.FILE}
     logs = [path for path, entry in written.items() if metrics.may_be_log(path, entry.size)]
-    curves = [curve for path in logs[:_MOST_FILES] for curve in _of_log(work, path)]
-    folders: dict[Path, list[Path]] = {}
+    curves = [curve for path in logs[:_MOST_FILES] for curve in _of_log(locate(path), path)]
+    folders: dict[str, list[Path]] = {}
     for path in [path for path in written if ".tfevents." in path][:_MOST_FILES]:
-        folders.setdefault((work / path).parent, []).append(work / path)
+        folders.setdefault(str(Path(path).parent), []).append(locate(path))
     with _reading:
         deadline = time.monotonic() + _READING_S
-        for folder, paths in folders.items():
-            run, name = _runs.setdefault(folder, _Run()), str(folder.relative_to(work))
+        for name, paths in folders.items():
+            run = _runs.setdefault(paths[0].parent, _Run())
             run.catch_up(paths, deadline)
             curves += [_curve(tag, name, "step", points) for tag, points in run.curves.items()]
     return {"curves": curves[:_MOST_CURVES], "is_whole": time.monotonic() < deadline}
 
 
-def _of_log(work: Path, path: str) -> Iterator[Json]:
+def _of_log(file: Path, path: str) -> Iterator[Json]:
     columns: dict[str, _Points] = {}
     with suppress(OSError, csv.Error):
-        for row in metrics.rows_of_log(work / path):
+        for row in metrics.rows_of_log(file):
             if (epoch := row.pop("epoch", None)) is not None:
                 for name, value in row.items():
                     columns.setdefault(name, _Points()).add(epoch, value)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterator
-
-from gpuferry.agent import files, resolutions, tree, workspace
+from gpuferry.agent import files, resolutions, tree, uploads, workspace
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.naming import host_name
@@ -14,32 +12,43 @@ from gpuferry.agent.quantities import format_size
 from gpuferry.agent.records import Json
 from gpuferry.agent.root import Root
 from gpuferry.agent.store import Store
+from gpuferry.agent.uploads import Upload
 
 
-def receive_blobs(channel: Channel, store: Store) -> None:
-    """Each blob is a message with its hash and offset, its bytes, and an empty message."""
-    items = iter(channel)
-    for header in items:
-        assert isinstance(header, dict)
-        store.receive(header["digest"], _bytes_until_message(items), header["offset"])
+class NoRoom(FerryError):
+    """The job does not fit on the host's disk."""
 
 
-def still_missing(root: Root, store: Store, plan: Plan) -> list[Json]:
-    """What the client has yet to send. Raises if the job cannot work here in any case."""
+def check_references(root: Root, plan: Plan) -> None:
+    """Raise if a path or an earlier job that the plan names is not here."""
     for path, host_path in () if plan.engine else plan.links.items():  # its machines are others
         workspace.link_target(path, host_path)
     for earlier in filter(None, plan.sweep.resumed if plan.sweep else ()):
         Job(root, earlier.partition(".")[0])  # which says so, if it has been cleaned
+
+
+def ask_for_blobs(
+    root: Root, store: Store, plan: Plan, upload: Upload, channel: Channel
+) -> list[Json] | None:
+    """Return what the client has yet to send; an empty list while other launches bring the rest.
+
+    Return None once everything is here.
+    """
     missing = store.missing(plan.cargo.needed_trees, plan.blobs)
-    offsets = store.partial_sizes() if missing else {}
-    wanted = [
-        {"digest": digest, "size": size, "offset": offsets.get(digest, 0)}
-        for digest, size in missing.items()
-    ]
-    if not missing.keys() & set(plan.cargo.needed_trees):
-        upload = sum(max(size - offsets.get(digest, 0), 0) for digest, size in missing.items())
-        _check_space(root, upload + tree.total_size(workspace.starting_tree(root, store, plan)))
-    return wanted
+    if not missing:
+        upload.end()
+        if upload.received:
+            uploads.drop_leftovers(root, store)
+        _check_space(root, store, plan, {})
+        return None
+    own = upload.announce(missing)
+    if missing.keys().isdisjoint(plan.cargo.needed_trees):  # else its size is not known yet
+        expected = upload.expected_from_others().items()
+        _check_space(root, store, plan, {**{d: n for d, n in expected if not store.has(d)}, **own})
+    if not own:
+        upload.wait_for_others(channel, missing)
+    offsets = store.partial_sizes()
+    return [{"digest": d, "size": size, "offset": offsets.get(d, 0)} for d, size in own.items()]
 
 
 def needs_wheels(root: Root, plan: Plan, secrets: dict[str, str]) -> bool:
@@ -55,18 +64,16 @@ def needs_wheels(root: Root, plan: Plan, secrets: dict[str, str]) -> bool:
     return not uv.reaches_index(root, plan.stack, {**plan.variables, **secrets})
 
 
-def _check_space(root: Root, needed: int) -> None:
-    free = files.free_bytes(root.path)
-    if needed > free:
-        raise FerryError(
+def _check_space(root: Root, store: Store, plan: Plan, coming: dict[str, int]) -> None:
+    """Raise unless there is room for the working copy and for all blobs that are on their way."""
+    begun = store.partial_sizes() if coming else {}
+    needed = sum(max(size - begun.get(digest, 0), 0) for digest, size in coming.items())
+    needed += tree.total_size(workspace.starting_tree(root, store, plan))
+    if needed > files.free_bytes(root.path):
+        store.drop_partials(store.partial_sizes().keys() - coming.keys())
+    if needed > (free := files.free_bytes(root.path)):
+        raise NoRoom(
             f"the job needs {format_size(needed)} in {root.path} on {host_name()}, "
             f"where {format_size(free)} is free",
             "ferry clean, --link for data that is already there, or set `root` to a larger disk",
         )
-
-
-def _bytes_until_message(items: Iterator[Json | bytes]) -> Iterator[bytes]:
-    for item in items:
-        if not isinstance(item, bytes):
-            return
-        yield item

@@ -5,12 +5,15 @@ jobs/GROUP/N/                     a lone job is number 0 of its own group
     job.json  secrets.json        the agent that accepted it
     variables.json                the supervisor that parked it: those that it was submitted with
     request-*  fetched*           any agent, a file each
+    hold-*  release-*             likewise, when the job is to move to another host
     slurm/  batch.sh  slurm.log   under Slurm; see `slurm.booking`
     pods/                         on Kubernetes; see `kubernetes.ticket`
     spark.log  driver.json        on Spark
     worker-0/
         supervisor/               a claim
-        state.json  environment.json  usage.json  work/
+        state.json  environment.json  usage.json  writes.json
+        work/                     the sandbox: the project's copy, at its path on the user's machine
+        checked-out               empty; its time is when that copy was made
         attempts/1/
             notes  verdict.json   the supervisor: its words to the user; why it stopped the job
             interrupted           the last Ctrl-C that it delivered
@@ -49,7 +52,8 @@ WARNING = "warning: "  # begins a note that even --quiet shows
 ATTEMPT_MARK = "FERRY_ATTEMPT_FOLDER"  # a variable that every process of an attempt inherits
 PAGE_OF_JOBS = 200  # in one answer, so that neither side holds the reports on all
 
-_UNDERSTOOD = {*SCHEDULERS, "sweep", "gpu-memory", "distributed"}  # of what a job can require
+# What a job can require:
+_UNDERSTOOD = {*SCHEDULERS, "sweep", "gpu-memory", "distributed", "sandbox"}
 _SIGNALS = {INTERRUPT: signal.SIGINT, CANCEL: signal.SIGTERM, KILL: signal.SIGKILL}
 _JOB_ID = re.compile(r"([a-z0-9]+)(?:\.([0-9]+)|:([a-z]+)-([0-9]+))?")
 _TIME_LIMIT_STATUS = 124
@@ -107,7 +111,8 @@ class Job:
             if not (self.sweep.plan.sweep and self.number <= len(self.sweep.plan.sweep.rows)):
                 raise self._missing()
             self.accepted_by: Process = self.sweep.accepted_by
-            self.task: Task = Task(self.path, self.sweep.task.role, self.sweep.task.index)
+            first = self.sweep.task
+            self.task: Task = Task(self.path, first.role, first.index, first.project_path)
             return
         record = records.read(self.path / "job.json")
         if record is None:
@@ -117,10 +122,10 @@ class Job:
             raise NewerFormat(f"job {job_id}")
         self._record = record
         self.accepted_by = records.from_row(Process, record["accepted_by"])
-        self.task = Task(self.path, *record["tasks"][0])  # the first one's state is the job's
-        role, _, index = job_id.partition(":")[2].partition("-")
-        if role:
-            self.task = Task(self.path, role, int(index))
+        # Unless the id names a task, the first one's state is the job's.
+        role, index = job_id.partition(":")[2].split("-") if self.is_task else record["tasks"][0]
+        self.task = Task(self.path, role, int(index), record["plan"].get("project_path", ""))
+        if self.is_task:
             self._inbox = self.task.path
 
     @property
@@ -226,6 +231,35 @@ class Job:
         files.remove(self.path.parent)
         return True
 
+    @classmethod
+    def forbid(cls, root: Root, job_id: str) -> bool:
+        """Take the job's place, so that no `create` can succeed. Return False if one has."""
+        path = _folder_of(root, job_id)
+        draft = files.private_folder(records.temporary_name(path))
+        try:
+            (draft / "forbidden").touch(0o600)
+            os.rename(draft, path)
+        except OSError as error:
+            files.remove(draft)
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+        return (path / "forbidden").exists()
+
+    def hold(self, move: str) -> None:
+        """Keep a waiting job from starting until `release`, whatever becomes of this process."""
+        (self.path / f"hold-{move}").touch(0o600)
+        files.sync(self.path)
+
+    def release(self, move: str) -> None:
+        """End a hold. This is a file of its own, so it also undoes a `hold` that arrives late."""
+        (self.path / f"release-{move}").touch(0o600)
+
+    def holds(self) -> list[str]:
+        """Return the moves to another host that keep the job from starting."""
+        names = files.names_in(self.path)
+        moves = (name.partition("-")[2] for name in names if name.startswith("hold-"))
+        return [move for move in moves if f"release-{move}" not in names]
+
     def wake_steward(self) -> None:
         """So that it sees a request at once."""
         if steward := self.task.supervisor.last_holder():
@@ -313,13 +347,51 @@ class Job:
 
 
 class Task:
-    def __init__(self, job_folder: Path, role: str, index: int) -> None:
+    def __init__(self, job_folder: Path, role: str, index: int, project_path: str = "") -> None:
         self.role = role
         self.index = index
         self.path = job_folder / f"{role}-{index}"
-        self.work = self.path / "work"
+        self.project_path = project_path
+        self.sandbox = self.path / "work"
+        self.work = self.sandbox / project_path  # the project's copy
+        self.checkout_mark = self.path / "checked-out"
         self.environment_record = self.path / "environment.json"
         self.supervisor = Claim(self.path / "supervisor")
+
+    @property
+    def shares_sandbox(self) -> bool:
+        """Say whether the task works in the chief's copy, and has none of its own."""
+        return self.sandbox.is_symlink()
+
+    def folders_outward(self) -> list[Path]:
+        """Return the project's copy and each folder above it in which the job's files count."""
+        depth = len(Path(self.project_path).parts)
+        # A job stored with no `project_path` has the task's folder right above its copy.
+        return [self.work, *list(self.work.parents)[: depth or 1]]
+
+    def locate(self, path: str) -> Path:
+        """Return where a path of the job's tree is, which may begin with `tree.PARENT`."""
+        folder, rest = self._split(path)
+        return folder / rest
+
+    def make_place(self, path: str) -> Path:
+        """Return the same as `locate`, after making its parents, none of which may be a link."""
+        folder, rest = self._split(path)
+        return tree.place_in(folder, rest) if rest else folder
+
+    def path_of(self, file: Path) -> str | None:
+        """Undo `locate` for a path without links. Return None for one outside the sandbox."""
+        for steps, folder in enumerate(self.folders_outward()):
+            with suppress(ValueError):
+                return f"{tree.PARENT}/" * steps + str(file.relative_to(folder.resolve()))
+        return None
+
+    def _split(self, path: str) -> tuple[Path, str]:
+        parts, steps = tree.check_path(path).split("/"), 0
+        while parts[steps : steps + 1] == [tree.PARENT]:
+            steps += 1
+        folder = self.folders_outward()[: steps + 1][-1] if steps else self.work
+        return folder, "/".join(parts[steps:])
 
     def state(self) -> State:
         return records.from_json(State, records.read(self.path / "state.json") or {})

@@ -20,7 +20,7 @@ _LOG_SUFFIXES = (".csv", ".tsv", ".log")
 def read(job: Job) -> dict[str, float | None]:
     """By name, the last value of each. Only from files that the job made or changed."""
     written = [
-        job.task.work / path
+        job.task.locate(path)
         for path, entry in outputs.find(job, Store(job.root)).items()
         if entry.kind == tree.FILE and entry.size <= _MAX_BYTES
     ]

@@ -1,88 +1,133 @@
-"""What a job created or changed in its working copy, and what of that has been fetched."""
+"""What a job created or changed in its sandbox, and what of that has been fetched."""
 
 from __future__ import annotations
 
 import time
+from contextlib import suppress
 from pathlib import Path
-from typing import Iterator, Sequence
+from typing import Dict, List, NamedTuple, Sequence
 
-from gpuferry.agent import files, records, scanning, tree, workspace
+from gpuferry.agent import files, records, scanning, tree, workspace, writes
 from gpuferry.agent.errors import DISK_FULL
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.pins import Pins, wait_for_cleaning
 from gpuferry.agent.protocol import Channel
 from gpuferry.agent.records import Json
+from gpuferry.agent.scanning import Scan
 from gpuferry.agent.store import Store
 from gpuferry.agent.tree import Entry, Tree
 
+Versions = Dict[str, List[int]]  # by path: a file's size, mtime and ctime
+
+
+class Outputs(NamedTuple):
+    entries: Tree  # with the folders that lead to them; files are not hashed
+    ctimes_ns: dict[str, int]
+
+    def version(self, path: str) -> list[int]:
+        entry = self.entries[path]
+        return [entry.size, entry.mtime_ns, self.ctimes_ns.get(path, 0)]
+
 
 def find(job: Job, store: Store) -> Tree:
-    """The outputs, with the folders that lead to them. Files are not hashed."""
-    baseline, present = workspace.baseline(store, job.plan), scanning.scan(job)
-    on_the_way_to_mounts = {parent for path in job.plan.mounts for parent in _parents(path)}
-    changed = {
-        path
-        for path, entry in present.items()
-        if path not in on_the_way_to_mounts and _differs(job, path, entry, baseline.get(path))
+    return _outputs(job, store).entries
+
+
+def describe(job: Job, store: Store) -> Json:
+    """Return the outputs, with what a client needs to tell which of its files they may replace."""
+    found, state = _outputs(job, store), job.state()
+    code = store.tree_if_intact(job.plan.cargo.code)
+    is_first_run = state.state == "running" and job.task.last_attempt().number == 1
+    return {
+        **found._asdict(),
+        "originals": {path: code[path].content for path in found.entries.keys() & code.keys()},
+        "cut_short": writes.cut_short(job.task),
+        "is_healthy": is_first_run or state.state == "succeeded",
     }
+
+
+def _outputs(job: Job, store: Store) -> Outputs:
+    baseline, scan = workspace.baseline(store, job.plan), Scan(job)
+    present, checked_out_ns = scan.entries, 0
+    with suppress(FileNotFoundError):
+        checked_out_ns = job.task.checkout_mark.stat().st_ctime_ns
+
+    def differs(path: str) -> bool:
+        entry, original = present[path], baseline.get(path)
+        if original is None or (entry.kind, entry.size) != (original.kind, original.size):
+            return True
+        if entry.kind != tree.FILE:
+            return entry.content != original.content
+        if entry.mtime_ns == original.mtime_ns and scan.ctimes_ns[path] < checked_out_ns:
+            return False
+        try:
+            return files.hash_of(job.task.locate(path)).hexdigest() != original.content
+        except OSError:
+            return True
+
+    on_the_way_to_mounts = {parent for path in job.plan.mounts for parent in tree.parents(path)}
+    # No client accepts a `.git`, since git would run what is in it.
+    candidates = (path for path in present if not tree.is_in_git_folder(path))
+    changed = {path for path in candidates if path not in on_the_way_to_mounts and differs(path)}
     # One that is back as it was has to replace the edit that was fetched.
-    changed |= {
-        path
-        for path, *_ in _fetched(job)
-        if path in present and path in baseline and not present[path].is_like(baseline[path])
-    }
+    changed |= {path for path, *_ in _fetched(job) if path in present and path in baseline}
     changed -= {
         p for p, entry in job.task.borrowed().items() if p in changed and entry.is_like(present[p])
     }
-    changed.update([parent for path in changed for parent in _parents(path)])
-    return {path: present[path] for path in sorted(changed)}
+    changed.update([parent for path in changed for parent in tree.parents(path)])
+    return Outputs(
+        {path: present[path] for path in sorted(changed)},
+        {path: scan.ctimes_ns[path] for path in changed if present[path].kind == tree.FILE},
+    )
 
 
-def _fetched(job: Job) -> set[tuple[str, int, int]]:
-    fetched: set[tuple[str, int, int]] = set()
+def _fetched(job: Job) -> set[tuple[str, int, int, int | None]]:
+    """Return each fetched path with its version. The ctime is None where none was recorded."""
+    fetched: set[tuple[str, int, int, int | None]] = set()
     for name in files.names_in(job.path / "fetched"):
         if record := records.read(job.path / "fetched" / name):
-            fetched.update(
-                (path, size, mtime_ns) for path, (size, mtime_ns) in record["files"].items()
-            )
+            for path, (size, mtime_ns) in record["files"].items():
+                fetched.add((path, size, mtime_ns, record.get("ctimes", {}).get(path)))
     return fetched
 
 
-def unfetched(job: Job, store: Store) -> Tree:
-    fetched = _fetched(job)
-    rest = {
-        path: entry
-        for path, entry in find(job, store).items()
-        if entry.kind in (tree.FILE, tree.UNREADABLE)
-        and (path, entry.size, entry.mtime_ns) not in fetched
-    }
+def unfetched(job: Job, store: Store) -> Versions:
+    fetched, found = _fetched(job), _outputs(job, store)
+    rest = {}
+    for path, entry in found.entries.items():
+        size, mtime_ns, ctime_ns = version = found.version(path)
+        is_new = fetched.isdisjoint(
+            [(path, size, mtime_ns, ctime_ns), (path, size, mtime_ns, None)]
+        )
+        if is_new and entry.kind in (tree.FILE, tree.UNREADABLE):
+            rest[path] = version
     return {} if rest and _receipt_for(job, rest).exists() else rest
 
 
-def mark_fetched(job: Job, versions: Json) -> None:
-    """Record the size and time of files that a client has verified and synced."""
+def mark_fetched(job: Job, versions: Versions) -> None:
+    """Record the versions of files that a client has verified and synced."""
+    record = {
+        "files": {path: version[:2] for path, version in versions.items()},
+        "ctimes": {path: version[2] for path, version in versions.items()},
+    }
     try:
         (job.path / "fetched").mkdir(0o700, exist_ok=True)
-        records.write(job.path / "fetched" / _name_of(versions), {"files": versions})
+        records.write(job.path / "fetched" / _name_of(versions), record)
     except OSError as error:
         if error.errno not in DISK_FULL:
             raise
         # Just when `clean` is needed. An empty file can at least say that the rest has all come.
         rest = unfetched(job, Store(job.root))
-        if not _versions_of(rest).items() <= versions.items():
+        if not rest.items() <= versions.items():
             raise
         _receipt_for(job, rest).touch(0o600)
 
 
-def _receipt_for(job: Job, outputs: Tree) -> Path:
-    return job.path / f"fetched-{_name_of(_versions_of(outputs))}"
+def _receipt_for(job: Job, versions: Versions) -> Path:
+    return job.path / f"fetched-{_name_of(versions)}"
 
 
-def _versions_of(outputs: Tree) -> Json:
-    return {path: [entry.size, entry.mtime_ns] for path, entry in outputs.items()}
-
-
-def _name_of(versions: Json) -> str:
+def _name_of(versions: Versions) -> str:
     return files.digest_of(repr(sorted(versions.items())).encode())[:16]
 
 
@@ -90,18 +135,21 @@ def send(job: Job, channel: Channel, wanted: Sequence[Json]) -> None:
     """Send each file, and then its hash and whether the job may be in the middle of writing it."""
     is_active, began_ns = job.task.state().is_active, time.time_ns()
     being_written = scanning.open_for_writing(job) if is_active else set()
+    sandbox = job.task.sandbox
     for request in wanted:
-        source = job.task.work / tree.check_path(request["path"])
+        source = job.task.locate(request["path"])
         try:
-            if job.task.work.resolve() / request["path"] != source.resolve():
+            real = source.resolve()
+            if real != sandbox.resolve().parent / source.relative_to(sandbox.parent):
                 raise PermissionError(0, "it is behind a link")
+            ctime_ns = source.stat().st_ctime_ns
             entry = _send_file(channel, source, request["offset"], request["prefix_digest"])
-            touched = source.stat().st_mtime_ns != entry.mtime_ns or entry.mtime_ns >= began_ns
+            touched = source.stat().st_ctime_ns != ctime_ns or entry.mtime_ns >= began_ns
         except (FileNotFoundError, PermissionError) as error:
             channel.send({"problem": error.strerror})
         else:
-            unsettled = is_active and (touched or str(source) in being_written)
-            channel.send({"entry": entry, "unsettled": unsettled})
+            unsettled = is_active and (touched or str(real) in being_written)
+            channel.send({"entry": entry, "ctime_ns": ctime_ns, "unsettled": unsettled})
 
 
 def _send_file(channel: Channel, source: Path, offset: int, prefix_digest: str) -> Entry:
@@ -116,42 +164,43 @@ def _send_file(channel: Channel, source: Path, offset: int, prefix_digest: str) 
     return Entry(tree.FILE, info.st_mode, info.st_size, info.st_mtime_ns, hasher.hexdigest())
 
 
-def freeze(job: Job, store: Store, pins: Pins, *, whole: bool) -> str:
-    """Store a tree for a later job: the whole working copy, or outputs and inheritance."""
+def freeze_sandbox(job: Job, store: Store, pins: Pins) -> str:
+    """Store all of the job's files as a tree, so that it can be resumed on another host."""
     pins.add(jobs=[job.id])
+    return _freeze(job, scanning.readable(scanning.scan(job)), store, pins)[0]
+
+
+def freeze_outputs(job: Job, store: Store, pins: Pins) -> Json:
+    """Store the outputs, and those that the job inherited, for a job that starts `--from` it."""
+    pins.add(jobs=[job.id])
+    code, inherited = map(store.tree_if_intact, (job.plan.cargo.code, job.plan.cargo.inherited))
+    wanted = {*find(job, store), *inherited}
+
+    def is_of_a_clone(path: str) -> bool:
+        folder, git, _ = f"/{path}/".partition("/.git/")
+        return bool(git) and folder[1:] in wanted and f"{folder[1:]}/.git" not in code
+
     present = scanning.readable(scanning.scan(job))
-    if not whole:
-        wanted = {*find(job, store), *store.tree_if_intact(job.plan.cargo.inherited)}
-        present = {path: entry for path, entry in present.items() if path in wanted}
+    chosen = {path: e for path, e in present.items() if path in wanted or is_of_a_clone(path)}
+    return {
+        "entries": _freeze(job, chosen, store, pins)[1],
+        "originals": {path: code[path] for path in chosen.keys() & code.keys()},
+        "cut_short": writes.cut_short(job.task),
+    }
+
+
+def _freeze(job: Job, content: Tree, store: Store, pins: Pins) -> tuple[str, Tree]:
     frozen = {
-        path: entry._replace(content=files.hash_of(job.task.work / path).hexdigest())
+        path: entry._replace(content=files.hash_of(job.task.locate(path)).hexdigest())
         if entry.kind == tree.FILE
         else entry
-        for path, entry in present.items()
+        for path, entry in content.items()
     }
-    content = tree.encode(frozen)
-    pins.add(trees=[files.digest_of(content)])
-    digest = store.add(content)
+    encoded = tree.encode(frozen)
+    pins.add(trees=[files.digest_of(encoded)])
+    digest = store.add(encoded)
     wait_for_cleaning(job.root)
     for path, entry in frozen.items():
         if entry.kind == tree.FILE:
-            store.add_copy(job.task.work / path, entry)
-    return digest
-
-
-def _differs(job: Job, path: str, entry: Entry, original: Entry | None) -> bool:
-    if original is None or (entry.kind, entry.size) != (original.kind, original.size):
-        return True
-    if entry.kind != tree.FILE:
-        return entry.content != original.content
-    if entry.mtime_ns == original.mtime_ns:
-        return False
-    try:
-        return files.hash_of(job.task.work / path).hexdigest() != original.content
-    except OSError:
-        return True
-
-
-def _parents(path: str) -> Iterator[str]:
-    while path := path.rpartition("/")[0]:
-        yield path
+            store.add_copy(job.task.locate(path), entry)
+    return digest, frozen

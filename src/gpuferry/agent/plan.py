@@ -14,6 +14,7 @@ from gpuferry.agent.records import Json, from_json
 
 NO_INPUT, PIPE, TERMINAL = "none", "pipe", "terminal"
 SLURM, KUBERNETES, SPARK = SCHEDULERS = ("slurm", "kubernetes", "spark")
+PLACEHOLDER = r"(?<!\$)\{([^{}]*)\}"  # in a sweep; `${NAME}` is a shell's, or Hydra's
 DEFAULT_GRACE_S = 60
 REQUEUEING_S = 10  # the end of a Slurm allocation that is kept free for requeueing the job
 
@@ -171,6 +172,7 @@ class Plan(NamedTuple):
     engine: Engine | None = None
     warm: bool = False
     grace_s: float = DEFAULT_GRACE_S  # from TERM to KILL
+    project_path: str = ""  # where the project's copy lies in each task's sandbox
 
     @property
     def scheduler(self) -> str | None:
@@ -184,7 +186,12 @@ class Plan(NamedTuple):
     @property
     def requires(self) -> list[str]:
         """What a release has to understand before it may touch this job."""
-        needs = {"sweep": self.sweep, "gpu-memory": self.gpus.memory_mib, "distributed": self.shape}
+        needs = {
+            "sweep": self.sweep,
+            "gpu-memory": self.gpus.memory_mib,
+            "distributed": self.shape,
+            "sandbox": self.project_path,
+        }
         return [*filter(None, [self.scheduler]), *(name for name in needs if needs[name])]
 
     def for_node(self, node_id: str) -> Plan:
@@ -254,5 +261,5 @@ class Plan(NamedTuple):
 
 
 def fill_in(text: str, values: Mapping[str, str]) -> str:
-    """Replace each `{NAME}`. Other braces are left alone."""
-    return re.sub(r"\{([^{}]*)\}", lambda match: values.get(match[1], match[0]), text)
+    """Replace each `{NAME}`. Other braces are left alone, and so is `${NAME}`."""
+    return re.sub(PLACEHOLDER, lambda match: values.get(match[1], match[0]), text)

@@ -71,6 +71,14 @@ class Process(NamedTuple):
             return f"\0{name}=".encode() in b"\0" + Path(f"/proc/{self.pid}/environ").read_bytes()
         return False
 
+    def survives(self, number: int) -> bool:
+        """Say whether the process handles or ignores the signal."""
+        with suppress(OSError):
+            lines = Path(f"/proc/{self.pid}/status").read_bytes().splitlines()
+            masks = (line[7:] for line in lines if line.startswith((b"SigCgt:", b"SigIgn:")))
+            return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+        return False
+
     def signal(self, number: int) -> None:
         if self.is_alive:
             with suppress(ProcessLookupError, PermissionError):

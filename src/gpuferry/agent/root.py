@@ -13,6 +13,7 @@ class Root:
         self.jobs = path / "jobs"
         self.store = path / "store"
         self.partial = path / "partial"
+        self.uploads = path / "uploads"
         self.data = path / "data"
         self.spares = path / "spares"
         self.caches = path / "caches"

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any, Callable, NoReturn, Sequence
+from typing import Any, Callable, Iterator, NoReturn, Sequence
 
 from gpuferry.agent import (
     facts,
@@ -23,8 +23,8 @@ from gpuferry.agent import (
     workspace,
 )
 from gpuferry.agent.custody import Custody
-from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob, from_host_failure
-from gpuferry.agent.jobs import CANCEL, PAGE_OF_JOBS, Job
+from gpuferry.agent.errors import DISK_FULL, FerryError, LinkLost, NoSuchJob, from_host_failure
+from gpuferry.agent.jobs import PAGE_OF_JOBS, Job
 from gpuferry.agent.launcher import Launcher
 from gpuferry.agent.naming import host_name
 from gpuferry.agent.pace import Pace
@@ -38,6 +38,7 @@ from gpuferry.agent.sharing.custody import HostCustody
 from gpuferry.agent.store import Store
 from gpuferry.agent.sweeps import SweepCustody
 from gpuferry.agent.tree import is_under
+from gpuferry.agent.uploads import Upload
 
 _TAIL_BYTES = 16 * 1024
 _WIND_DOWN_S = 30
@@ -77,7 +78,7 @@ class Operations:
         self._host = HostCustody(root, launcher)
         self._sweep_custodies: dict[str | None, SweepCustody] = {}
         self._refused: list[Job] = []
-        self._held: dict[str, Job] = {}
+        self._uploads: dict[str, Upload] = {}  # by job
         self._paces: dict[str, Pace] = {}  # at which each job's logs are followed
         self._schedulers: dict[str, Scheduler] = {}
         self._facts: facts.HostFacts | None = None
@@ -118,20 +119,37 @@ class Operations:
 
         return examine(self._root, facts.HostFacts.from_json(self.on_facts(channel)))
 
-    def on_submit(self, channel: Channel, plan: Json, secrets: Json, planned_for: Json) -> Json:
-        """Take the blobs that follow. Answer with the job, or with what has to change first."""
+    def on_submit(
+        self,
+        channel: Channel,
+        plan: Json,
+        secrets: Json,
+        planned_for: Json,
+        only_files: bool = False,
+    ) -> Json:
+        """Take the blobs that follow. Answer with the job, or with what has to change first.
+
+        With `only_files`, answer that all is ready in place of accepting the job.
+        """
         request, store = Plan.from_json(plan), Store(self._root)
-        self.pins.add(trees=request.cargo.trees, blobs=request.blobs)
-        intake.receive_blobs(channel, store)
+        upload = self._uploads.setdefault(request.id, Upload(self._root, request.id))
         read_facts = (self._scheduler(request.scheduler) if request.scheduler else self).on_facts
-        if (current := read_facts(channel)) not in (planned_for, None):
-            return {"facts": current}
-        # Again: a cleaner that began before the trees came could not see what they pin.
-        wait_for_cleaning(self._root)
-        if missing := intake.still_missing(self._root, store, request):
-            return {"missing": missing}
+        with self._freeing_room_on_failure(upload):
+            self.pins.add(trees=request.cargo.trees, blobs=request.blobs)
+            upload.receive(channel, store)
+            if (current := read_facts(channel)) not in (planned_for, None):
+                return {"facts": current}
+            # Again: a cleaner that began before the trees came could not see what they pin.
+            wait_for_cleaning(self._root)
+            intake.check_references(self._root, request)
+            missing = intake.ask_for_blobs(self._root, store, request, upload, channel)
+        if missing is not None:
+            return {"missing": missing, "is_waiting": not missing}
         if intake.needs_wheels(self._root, request, secrets):
             return {"needs_wheels": True}
+        if only_files:
+            return {"is_ready": True}
+        del self._uploads[request.id]
         custody = self._custody_for(request)
         job = Job.create(self._root, request, secrets if custody.keeps_secrets else {})
         try:
@@ -144,6 +162,20 @@ class Operations:
             raise
         self.pins.release()
         return {"job": status.report(job, custody), "warning": custody.warning(job)}
+
+    @contextmanager
+    def _freeing_room_on_failure(self, upload: Upload) -> Iterator[None]:
+        """An upload that does not fit must not leave the disk full for the jobs that run."""
+        try:
+            yield
+        except (intake.NoRoom, OSError) as error:
+            upload.end()
+            if not isinstance(error, OSError) or error.errno in DISK_FULL:
+                from gpuferry.agent.clean import remove_blobs
+
+                self.pins.release()
+                remove_blobs(self._root, upload.received)
+            raise
 
     def on_heard_refusal(self, _: Channel) -> None:
         """Until then a refused job stays, as failed, since its client may have been killed."""
@@ -169,21 +201,21 @@ class Operations:
 
         return pooling.outlook(self._root, Plan.from_json(plan))
 
-    def on_hold(self, _: Channel, job: str) -> bool:
-        """Keep a parked job from starting, until `let_go` or the end of this connection."""
+    def on_hold(self, _: Channel, job: str, move: str) -> bool:
         from gpuferry.agent.sharing import pooling
 
-        if job not in self._held and pooling.hold(found := self._job(job)):
-            self._held[job] = found
-        return job in self._held
+        return pooling.hold(self._job(job), move)
 
-    def on_let_go(self, _: Channel, job: str, moved: bool) -> None:
+    def on_has_arrived(self, _: Channel, job: str) -> bool:
         from gpuferry.agent.sharing import pooling
 
-        if found := self._held.pop(job, None):
-            pooling.let_go(found, self._launcher, moved=moved)
-        elif moved and self._find(job):  # it was held by a connection that has been lost
-            self.on_request(_, job, CANCEL)
+        return pooling.has_arrived(self._root, job, self._host)
+
+    def on_end_move(self, _: Channel, job: str, move: str, has_moved: bool) -> None:
+        from gpuferry.agent.sharing import pooling
+
+        if found := self._find(job):
+            pooling.end_move(found, move, self._host, has_moved=has_moved)
 
     def on_now(self, _: Channel) -> float:
         return time.time()
@@ -303,12 +335,9 @@ class Operations:
         self._beside(self._job(job), channel, "visit", name)
 
     def on_outputs(self, _: Channel, job: str) -> Json:
-        """Each output, and the hash of those that replace a file of the project."""
-        found, store = self._job(job), Store(self._root)
+        found = self._job(job)
         self._custody(found).gather_outputs(found)
-        listing, code = outputs.find(found, store), store.tree_if_intact(found.plan.cargo.code)
-        originals = {path: code[path].content for path in listing.keys() & code.keys()}
-        return {"entries": listing, "originals": originals}
+        return outputs.describe(found, Store(self._root))
 
     def on_download(self, channel: Channel, job: str, wanted: list[Json]) -> None:
         outputs.send(self._job(job), channel, wanted)
@@ -321,8 +350,11 @@ class Operations:
         in_mount = is_under(path, found.plan.mounts)
         return in_mount or path in workspace.baseline(Store(self._root), found.plan)
 
-    def on_freeze(self, _: Channel, job: str, whole: bool) -> str:
-        return outputs.freeze(self._job(job), Store(self._root), self.pins, whole=whole)
+    def on_freeze_sandbox(self, _: Channel, job: str) -> str:
+        return outputs.freeze_sandbox(self._job(job), Store(self._root), self.pins)
+
+    def on_freeze_outputs(self, _: Channel, job: str) -> Json:
+        return outputs.freeze_outputs(self._job(job), Store(self._root), self.pins)
 
     def on_blob(self, channel: Channel, digest: str, offset: int) -> bool:
         store = Store(self._root)

@@ -36,6 +36,11 @@ def take(job: Job, store: Store, target: Path) -> Tree:
     return {}
 
 
+def tree_of(spare: Path) -> str | None:
+    """Return the hash of the code that a spare is a copy of."""
+    return records.read_cache(spare / "spare.json").get("tree")
+
+
 def make_in_background(job: Job) -> None:
     if os.fork() == 0:
         try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Callable, Sequence
 
-from gpuferry.agent import environments
+from gpuferry.agent import environments, writes
 from gpuferry.agent.custody import Custody
 from gpuferry.agent.errors import NoSuchJob
 from gpuferry.agent.jobs import Job
@@ -34,6 +34,9 @@ def report(job: Job, custody: Custody) -> Json:
         "usage": Series(job.task).summary(),
         "shares": plan.gpus.shares,
         "grace_s": plan.grace_s,
+        **{key: plan.spec.get(key) for key in ("project", "commit", "dirty")},
+        "cut_short": [] if state.is_active else writes.cut_short(job.task),
+        "wrote_elsewhere": [] if state.is_active else writes.elsewhere(job.task),
         "log_gap": job.task.has_gap_in_logs(),
         **custody.details(job),
     }

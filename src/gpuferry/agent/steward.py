@@ -78,7 +78,8 @@ class Steward(ABC):
 def serve(job: Job, make: Callable[[Wakeup], Steward]) -> None:
     """Become the job's steward, unless it has one or has ended."""
     wakeup = Wakeup(signal.SIGCHLD, signal.SIGUSR1, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
-    if job.task.supervisor.take() and job.exists() and job.task.state().is_active:
+    is_ours = job.task.supervisor.take() and job.exists() and not job.holds()
+    if is_ours and job.task.state().is_active:
         processes.set_name("ferry-supervise")
         processes.adopt_orphans()
         steward = make(wakeup)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import hashlib
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
-from typing import Iterable
+from typing import Container, Iterable
 
 from gpuferry.agent import files, records, tree
 from gpuferry.agent.errors import ContentChanged, FerryError
@@ -18,6 +19,7 @@ from gpuferry.agent.tree import Entry, Tree
 # `--data` shows blobs through hard links, where root or a chmod can write to them. A blob's time
 # is a multiple of this, so any write shows, and the blob then counts as missing.
 _SEAL_NS = 1024 * 10**9
+_SILENCE_S = 120  # after which the writer of a partial blob is taken to have lost its client
 
 
 class _Damaged(FerryError):
@@ -79,6 +81,16 @@ class Store:
             sizes[digest] = max(sizes.get(digest, 0), _size_of(self._partial / name))
         return sizes
 
+    def drop_partials(self, digests: Container[str]) -> None:
+        """Remove what has arrived of these blobs, unless another process is still adding to it."""
+        for name in files.names_in(self._partial):
+            digest, pid, host = name.split(".", 2)
+            is_ours = (int(pid), host) == (os.getpid(), os.uname().nodename)
+            with suppress(FileNotFoundError):
+                is_silent = time.time() - (self._partial / name).stat().st_mtime > _SILENCE_S
+                if digest in digests and (is_ours or is_silent or _has_ended(int(pid), host)):
+                    (self._partial / name).unlink()
+
     def receive(self, digest: str, chunks: Iterable[bytes], offset: int = 0) -> None:
         """Store a blob from `offset` on. If the chunks break off, what came is kept for later."""
         files.private_folder(self._partial)
@@ -118,7 +130,7 @@ class Store:
             raise ContentChanged(digest)
         _, pid, host = donor.name.split(".", 2)
         try:
-            if donor == draft or (host == os.uname().nodename and owner_of(int(pid)) is None):
+            if donor == draft or _has_ended(int(pid), host):
                 os.replace(donor, draft)
             else:  # its writer may still be at work
                 draft.unlink(missing_ok=True)
@@ -127,6 +139,10 @@ class Store:
             raise ContentChanged(digest) from None
         os.truncate(draft, offset)
         return files.hash_of(draft)
+
+
+def _has_ended(pid: int, host: str) -> bool:
+    return host == os.uname().nodename and owner_of(pid) is None
 
 
 def _size_of(path: Path) -> int:

@@ -7,13 +7,15 @@ import os
 import re
 import stat
 from pathlib import Path
-from typing import Collection, Dict, Iterable, NamedTuple
+from typing import Collection, Dict, Iterable, Iterator, NamedTuple
 
 from gpuferry.agent import records
 from gpuferry.agent.errors import FerryError, NewerFormat
 
 FILE, FOLDER, LINK = "file", "folder", "link"
 UNREADABLE = "unreadable"  # a folder in a working copy that cannot be listed
+# In a path, this stands for `..`. So what lies beside a project can travel, and land in a folder.
+PARENT = "ferry-parent"
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 
@@ -81,6 +83,15 @@ def without(tree: Tree, tops: Collection[str]) -> Tree:
 def is_under(path: str, tops: Iterable[str]) -> bool:
     """Whether `path` is one of `tops`, or inside one."""
     return any(path == top or path.startswith(f"{top}/") for top in tops)
+
+
+def parents(path: str) -> Iterator[str]:
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+def is_in_git_folder(path: str) -> bool:
+    return "/.git/" in f"/{path.lower()}/"
 
 
 def total_size(tree: Tree) -> int:

@@ -19,6 +19,7 @@ from gpuferry.agent.sampling import Meter, Sampler
 from gpuferry.agent.sharing.ledger import Lease
 from gpuferry.agent.streams import Streams
 from gpuferry.agent.wakeup import Wakeup
+from gpuferry.agent.writes import WriteMonitor
 
 _LEFTOVER_GRACE_S = 2  # for helpers that end by themselves once the main process has
 WINDING_DOWN_S = 300
@@ -54,6 +55,7 @@ class Watch:
         self._meter = Meter(start.monotonic_s, shares_gpus=job.plan.gpus.shares)
         # A coordinator records the sum of its tasks' samples.
         self._sampler = Sampler(job.task) if job.is_task or not job.plan.shape else None
+        self._writes = WriteMonitor(job, attempt)
         self._leader = attempt.leader()
         self._verdict = attempt.verdict()
         self._grace_s: float = job.plan.grace_s
@@ -74,9 +76,11 @@ class Watch:
                 self._collect()
                 self._gpus.close()
                 self._mention_idle_gpu()
+                self._writes.record()
                 return self._outcome()
             self._decide()
             self._send_signals()
+            self._writes.look_if_due(self._processes)
             if self._sampler and self._exit_code is None:
                 self._sampler.take_if_due(
                     lambda: self._meter.read(self._processes, self._gpus.latest)
@@ -159,11 +163,15 @@ class Watch:
 
     def _send_signals(self) -> None:
         if time.monotonic() >= self._kill_at:
+            self._writes.before_killing(self._processes)
             for process in _parents_first(self._processes):
                 process.signal(signal.SIGKILL)
         elif time.monotonic() >= self._terminate_at and self._processes and not self._terminated:
             # Only once: what starts after this may be the job saving its work.
             self._terminated = True
+            self._writes.before_killing(
+                p for p in self._processes if not p.survives(signal.SIGTERM)
+            )
             self._terminate(self._processes)
             if self._verdict is None:
                 self._attempt.note(

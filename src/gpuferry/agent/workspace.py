@@ -47,26 +47,47 @@ def link_target(path: str, host_path: str) -> Path:
 
 
 def make(job: Job, wait: Callable[[], None]) -> None:
-    """Make the working copy, unless it is there. It appears whole or not at all."""
-    plan, work = job.plan, job.task.work
-    if work.exists():
+    """Make the sandbox and the copy in it, unless it exists. It appears whole or not at all."""
+    task = job.task
+    if task.sandbox.exists():
         return
-    store = Store(job.root)
-    draft = work.with_name("work.draft")
+    draft = task.sandbox.with_name("work.draft")
     files.remove(draft)
+    try:
+        _fill(job, draft, wait)
+        _hide_repositories_above(task.path)
+        if not job.plan.cargo.resumed_job and not job.plan.cargo.resumed_tree:
+            task.checkout_mark.touch(0o600)  # all files older than this are as they were sent
+        draft.rename(task.sandbox)
+    finally:
+        files.remove(draft)  # half a copy must not keep a full disk full
+
+
+def _fill(job: Job, sandbox: Path, wait: Callable[[], None]) -> None:
+    plan, store, work = job.plan, Store(job.root), sandbox / job.task.project_path
     content = starting_tree(job.root, store, plan)
+    files.private_folder(work.parent)
     if plan.cargo.resumed_job:
-        earlier = Job(job.root, plan.cargo.resumed_job).task.work
-        checkout.lay_out(content, draft, checkout.copying_between(earlier, draft), {})
+        earlier = Job(job.root, plan.cargo.resumed_job).task
+        checkout.lay_out(content, work, checkout.copying_between(earlier.locate, work), {})
     else:
-        checkout.lay_out(
-            content, draft, checkout.copying_from(store), spares.take(job, store, draft)
-        )
-    add_mounts(job, draft, wait)
+        checkout.lay_out(content, work, checkout.copying_from(store), spares.take(job, store, work))
+    add_mounts(job, work, wait)
     if plan.folder:
-        tree.place_in(draft, plan.folder).mkdir(exist_ok=True)
-    checkout.set_folder_modes(content, draft)
-    draft.rename(work)
+        tree.place_in(work, plan.folder).mkdir(exist_ok=True)
+    checkout.set_folder_modes(content, work)
+    # What the tree has under `PARENT` belongs in the folder above.
+    while work != sandbox and (beside := work / tree.PARENT).is_dir() and not beside.is_symlink():
+        for name in os.listdir(beside):
+            os.rename(beside / name, work.parent / name)
+        beside.rmdir()
+        work = work.parent
+
+
+def _hide_repositories_above(folder: Path) -> None:
+    """Keep git from taking, say, the dotfiles in the user's home for the job's repository."""
+    if any(os.path.lexists(parent / ".git") for parent in folder.resolve().parents):
+        (folder / ".git").write_text("gitdir: /the-project-is-in-no-repository\n")
 
 
 def add_mounts(job: Job, folder: Path, wait: Callable[[], None]) -> None:

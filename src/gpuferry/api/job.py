@@ -16,8 +16,9 @@ from gpuferry.agent.jobs import CANCEL, KILL
 from gpuferry.agent.records import Json
 from gpuferry.api import keywords
 from gpuferry.backends.base import Backend
-from gpuferry.jobs import ending, fetching, index, launching, status
+from gpuferry.jobs import ending, index, launching, moves, record, status
 from gpuferry.jobs.follow import Follower, TextSink
+from gpuferry.jobs.voice import Voice
 from gpuferry.plan import program, spec
 from gpuferry.plan.options import merge
 
@@ -49,8 +50,8 @@ class Job:
     """A job, which goes on whatever becomes of this object and this program."""
 
     def __init__(self, reference: str) -> None:
-        """`reference` is an id, a unique prefix, a name or `latest`."""
-        self._known = index.find(reference)
+        """`reference` is an id, a unique prefix, or a name or `latest` in the current project."""
+        self._known = moves.try_to_settle(index.find(reference, say=Voice().say), Voice())
         self._options = merge(self._known.options or {})
         self._voice = keywords.voice_for(self._options)
 
@@ -90,20 +91,22 @@ class Job:
         """
         kept = {"stdout": io.BytesIO(), "stderr": io.BytesIO()}
         sinks = {name: TextSink(getattr(sys, name), copy) for name, copy in kept.items()}
-        with self._connect() as backend:
-            follower = Follower(backend.storage, self.id, sinks if follow else kept, None)
-            self._known = index.update(self._known, follower.run(until_the_end=follow))
+        if saved := record.with_logs(self._known):
+            saved.replay(sinks if follow else kept)
+        else:
+            with self._connect() as backend:
+                follower = Follower(backend.storage, self.id, sinks if follow else kept, None)
+                self._known = index.update(self._known, follower.run(until_the_end=follow))
+                if not self._known.is_active:
+                    record.try_to_fetch(backend.storage, self._known, self._voice)
         return "".join(log.getvalue().decode(errors="replace") for log in kept.values())
 
     def pull(self, *globs: str, to: str | os.PathLike[str] | None = None) -> Path:
         """Fetch what it has written, also while it runs. Returns the folder."""
         folder = os.path.expanduser(to) if to else self._options.to
         with self._connect() as backend:
-            pulled = fetching.fetch(
-                backend.storage, self._known, self._voice, to=folder, globs=globs
-            )
-        ending.describe_pull(pulled, self._known, self._voice)
-        return pulled.folder
+            link = backend.storage
+            return ending.pull_on_request(link, self._known, folder, globs, self._voice).folder
 
     def cancel(self, *, kill: bool = False) -> None:
         """Stop it as `ferry cancel` does. Its outputs stay."""

@@ -1,6 +1,5 @@
 """What a backend does: place and start tasks. Files and logs are the agent's, through `storage`."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -27,6 +26,8 @@ class Receipt(NamedTuple):
     missing: Sequence[Json] = ()
     needs_wheels: bool = False  # the host cannot reach a package index
     warning: str | None = None
+    is_waiting: bool = False  # for files that another launch is sending
+    is_ready: bool = False  # the host has all that the job needs, and was asked for no more
 
 
 class Backend(ABC):
@@ -110,8 +111,8 @@ class Backend(ABC):
         }
 
     def shown(self, request: Json) -> str:
-        """The same as a dry run prints it."""
-        return f"request: {json.dumps(request)}\n"
+        """Return what a scheduler would be given, such as a batch script, for a dry run."""
+        return ""
 
     def submit(
         self, request: Json, secrets: dict[str, str], blobs: Iterable[Blob], advance: Advance

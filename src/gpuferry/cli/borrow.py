@@ -19,7 +19,7 @@ from gpuferry.cli.output import voice
 from gpuferry.cli.what import WhatCommand, what_parameters
 from gpuferry.plan.needs import imports
 from gpuferry.plan.program import MODULE, SCRIPT, Program
-from gpuferry.plan.spec import find_project
+from gpuferry.plan.projects import find_project
 
 _DOUBLE_PRESS_S = 3
 

@@ -7,7 +7,7 @@ from gpuferry.agent.errors import FerryError
 from gpuferry.agent.jobs import CANCEL, KILL
 from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, voice
-from gpuferry.jobs import status, views
+from gpuferry.jobs import ending, status, views
 
 
 @click.command()
@@ -39,6 +39,7 @@ def cancel(jobs: tuple[str, ...], kill: bool, on: str | None, as_json: bool, **_
                 f"job {job.id} "
                 + ("is cancelled" if state == "cancelled" else f"had already ended: {state}")
             )
+        ending.warn_of_cut_files((job.report or {}).get("cut_short", ()), voice)
     if as_json:
         print_json([views.as_json(job) for job in ended])
     return exit_status

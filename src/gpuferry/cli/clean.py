@@ -1,23 +1,34 @@
 """`ferry clean`"""
 
+from collections.abc import Sequence
+
 import click
 
-from gpuferry import backends
-from gpuferry.agent.errors import LinkLost, UsageError
+from gpuferry.agent.errors import UsageError
 from gpuferry.agent.quantities import count_of, format_size
 from gpuferry.agent.records import Json
 from gpuferry.cli import parameters
-from gpuferry.cli.output import print_json, voice
-from gpuferry.jobs import forgetting
-from gpuferry.plan.config import Target, UserConfig
+from gpuferry.cli.output import print_json, print_table, voice
+from gpuferry.jobs import cleaning
 from gpuferry.plan.spec import chosen_target
 from gpuferry.plan.units import parse_duration
+
+_WORDS = {
+    "jobs": "the folders of {}",
+    "data": "the data set {}, which a later job has to send again",
+    "code": "code that only those jobs used",
+    "uploads": "other files that were sent, and that no job uses",
+    "cache": "the --cache folders {}",
+    "downloads": "downloaded packages, Pythons and tools",
+    "environment": "an environment ({}), which a later job has to build again",
+    "leftovers": "leftovers, such as unfinished uploads",
+}
 
 
 @click.command()
 @parameters.optional_jobs_argument
 @click.option("--older-than", metavar="DURATION", help="Only jobs that ended this long ago.")
-@click.option("--force", is_flag=True, help="Also outputs never fetched, and --cache folders.")
+@click.option("--force", is_flag=True, help="Also outputs that you lack, and --cache folders.")
 @parameters.run_options(
     "on", "dry-run", "quiet", "verbose", dry_run="Say what would go, and remove nothing."
 )
@@ -33,7 +44,8 @@ def clean(
 ) -> None:
     """Free disk on a target: finished jobs, and what only they used.
 
-    Running jobs are kept, and so are outputs that were never fetched.
+    Each job's logs are fetched first. Running jobs are kept, and so are outputs of which you have
+    no whole copy. Without JOB or --older-than, environments that no running job uses go too.
     """
     older_than_s = parse_duration(older_than, likely_units=("hours", "days")) if older_than else 0
     named = [parameters.find_job(reference, on) for reference in jobs]
@@ -41,47 +53,19 @@ def clean(
     if len(targets) > 1:
         raise UsageError("these jobs are on different targets", "one command for each")
     target = next(iter(targets.values()), None) or chosen_target(on)
-    choices: Json = {
-        "only": [job.id for job in named],
-        "older_than_s": older_than_s,
-        "force": force,
-    }
-    if target.is_pool:  # a distributed job's outputs on one host are found through another's folder
-        kept = _clean(target, {**choices, "dry_run": True})["kept"]
-        choices["kept_elsewhere"] = [job["id"] for job in kept]
-    result = _clean(target, {**choices, "dry_run": dry_run})
-    if not dry_run:
-        forgetting.forget(result["removed"])
+    choices = cleaning.Choices([job.id for job in named], older_than_s, force, dry_run)
+    result = cleaning.clean(target, choices, voice)
     if as_json:
         print_json({"target": target.name, **result})
         return
     for kept in result["kept"]:
         voice.say(f"keeping job {kept['id']}: {kept['reason']}")
     removed, freed = count_of(len(result["removed"]), "job"), format_size(result["freed_bytes"])
-    print(
-        f"would remove {removed} and free {freed}"
-        if dry_run
-        else f"removed {removed} and freed {freed}",
-        "on",
-        target.name,
-    )
+    outcome = f"would remove {removed} and free" if dry_run else f"removed {removed} and freed"
+    print(f"{outcome} {freed} on {target.name}")
+    print_table([_row(part, result["removed"]) for part in result["freed"]])
 
 
-def _clean(target: Target, choices: Json) -> Json:
-    accounts: list[Json] = []
-    for host in UserConfig().members(target):
-        try:
-            with backends.connect(host) as backend:
-                backend.storage.on_trouble = voice.say
-                account = backend.clean(**choices)
-        except LinkLost as error:
-            if not target.is_pool:
-                raise
-            voice.warn(f"skipping {host.name}: {error.message}")
-        else:
-            accounts += [account] * (account not in accounts)  # hosts can share a home
-    return {
-        "removed": list(dict.fromkeys(name for each in accounts for name in each["removed"])),
-        "kept": list({job["id"]: job for each in accounts for job in each["kept"]}.values()),
-        "freed_bytes": sum(each["freed_bytes"] for each in accounts),
-    }
+def _row(part: Json, job_ids: Sequence[str]) -> tuple[str, str]:
+    name = " ".join(job_ids) if part["kind"] == "jobs" else part["name"]
+    return f"{format_size(part['bytes']):>10}", _WORDS[part["kind"]].format(name)

@@ -2,18 +2,23 @@
 
 import re
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import click
 
 from gpuferry import backends
-from gpuferry.agent.distributed.shape import CHIEF, Shape, cast
+from gpuferry.agent.distributed.shape import CHIEF, Seat, Shape, cast
 from gpuferry.agent.errors import UsageError
 from gpuferry.agent.plan import Plan
+from gpuferry.agent.records import Json
 from gpuferry.cli import parameters
 from gpuferry.cli.output import voice
-from gpuferry.jobs import index, trials
+from gpuferry.jobs import index, record, trials
 from gpuferry.jobs.ending import warn_of_gap
 from gpuferry.jobs.follow import Follower, Marked, Sink
+from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.record import Record
 from gpuferry.link.link import Link
 
 
@@ -28,54 +33,84 @@ def logs(job: str, follow: bool, role: str | None, on: str | None, **_: bool) ->
     For a sweep, those of one trial after another, each line marked with its number.
     """
     found = parameters.find_job(job, on)
-    sinks: dict[str, Sink] = {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer}
+    if saved := record.with_logs(found):
+        _print_record(found, saved, role)
+        return
     with backends.connect(found.target) as backend:
-        backend.storage.on_trouble = voice.say
+        link = backend.storage
+        link.on_trouble = voice.say
+        sinks = _streams()
         if role:
-            sinks = _of_role(
-                role, Plan.from_json(backend.storage.call("plan", job=found.id, keep=False))
-            )
+            shape = Plan.from_json(link.call("plan", job=found.id, keep=False)).shape
+            sinks = _of_role(role, found.id, shape and cast(shape, [""] * shape.most_nodes))
         if found.is_sweep:
-            _print_each_trial(backend.storage, found.id, follow)
-            return
-        follower = Follower(backend.storage, found.id, sinks, voice if follow else None)
-        report = follower.run(until_the_end=follow)
-    index.update(found, report)
+            _print_each_trial(link, found.id, follow)
+        else:
+            report = Follower(link, found.id, sinks, voice if follow else None).run(
+                until_the_end=follow
+            )
+            found = index.update(found, report)
+            _explain(report)
+        if found.is_sweep or not found.is_active:
+            record.try_to_fetch(link, found, voice)
+
+
+def _streams() -> dict[str, Sink]:
+    return {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer}
+
+
+def _marked_streams(mark: str) -> dict[str, Marked]:
+    streams = {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer}
+    return {name: Marked(stream, f"[{mark}] ".encode()) for name, stream in streams.items()}
+
+
+def _explain(report: Json) -> None:
     warn_of_gap(report, voice)
     if not report["started"]:
         why = f": {report['reason']}" if report["reason"] else ""
-        voice.say(f"job {found.id} has not run ({report['state']}){why}")
+        voice.say(f"job {report['id']} has not run ({report['state']}){why}")
 
 
-def _of_role(role: str, plan: Plan) -> dict[str, Sink]:
+def _of_role(role: str, job_id: str, seats: Sequence[Seat] | None) -> dict[str, Sink]:
     """One task's logs are as it wrote them. The lines of several are marked."""
-    shape, streams = (
-        plan.shape or Shape(),
-        {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer},
-    )
-    seats = cast(shape, [""] * shape.most_nodes)
+    known = seats or cast(Shape(), [""])
     wanted = re.sub(r"[-: ]+", "-", role.strip().lower())
-    chosen = seats[:1] if wanted == CHIEF else [s for s in seats if wanted in (s.role, s.name)]
+    chosen = known[:1] if wanted == CHIEF else [s for s in known if wanted in (s.role, s.name)]
     if not chosen:
-        last = {seat.role: seat.number for seat in seats}
-        has = ", ".join(f"{name}:0" + f" to {name}:{n}" * bool(n) for name, n in last.items())
-        raise UsageError(f"job {plan.id} has no task {role}", f"--role with {has}")
-    if not plan.shape:
-        return dict(streams)
-    return {
-        f"{seat.name}.{name}": Marked(stream, f"[{seat.title}] ".encode()) if chosen[1:] else stream
-        for seat in chosen
-        for name, stream in streams.items()
-    }
+        last = {seat.role: seat.number for seat in known}
+        has = ", ".join(f"{name}:0 to {name}:{n}" if n else f"{name}:0" for name, n in last.items())
+        raise UsageError(f"job {job_id} has no task {role}", f"--role with {has}")
+    if not seats:
+        return _streams()
+    sinks: dict[str, Sink] = {}
+    for seat in chosen:
+        streams = _marked_streams(seat.title) if chosen[1:] else _streams()
+        sinks.update({f"{seat.name}.{name}": stream for name, stream in streams.items()})
+    return sinks
+
+
+def _print_record(job: KnownJob, saved: Record, role: str | None) -> None:
+    seats = [Seat(task["role"], task["index"], "") for task in saved.report.get("tasks") or ()]
+    saved.replay(_of_role(role, job.id, seats) if role else _streams())
+    _explain(saved.report)
+    for trial in saved.trials:
+        if of_trial := record.load(trial["id"]):
+            with _lines_of_trial(trial["id"]) as sinks:
+                of_trial.replay(sinks)
+            warn_of_gap(of_trial.report, voice)
 
 
 def _print_each_trial(link: Link, sweep_id: str, follow: bool) -> None:
     for trial in trials.fetch(link, sweep_id):
         if follow or trial["started"]:
-            mark = f"[trial {trial['id'].partition('.')[2]}] ".encode()
-            streams = {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer}
-            sinks = {name: Marked(stream, mark) for name, stream in streams.items()}
-            report = Follower(link, trial["id"], sinks, None).run(until_the_end=follow)
-            for sink in sinks.values():
-                sink.end_line()
+            with _lines_of_trial(trial["id"]) as sinks:
+                report = Follower(link, trial["id"], sinks, None).run(until_the_end=follow)
             warn_of_gap(report, voice)
+
+
+@contextmanager
+def _lines_of_trial(trial_id: str) -> Iterator[dict[str, Marked]]:
+    sinks = _marked_streams(f"trial {trial_id.partition('.')[2]}")
+    yield sinks
+    for sink in sinks.values():
+        sink.end_line()

@@ -18,7 +18,9 @@ _COMMAND_WIDTH = 60
 
 
 @click.command()
-@click.option("-a", "--all", "everything", is_flag=True, help="Show every finished job.")
+@click.option(
+    "-a", "--all", "everything", is_flag=True, help="Show every finished job, cleaned ones too."
+)
 @parameters.run_options("on", "quiet", "verbose")
 @parameters.json_option
 def ls(everything: bool, on: str | None, as_json: bool, **_: bool) -> None:
@@ -31,6 +33,12 @@ def ls(everything: bool, on: str | None, as_json: bool, **_: bool) -> None:
     else:
         stubs = index.stubs(voice.warn)
         fresh = status.refresh(list(index.each(s.id for s in stubs if s.is_active)), voice)
+        if everything:
+            cleaned = list(index.each_cleaned())
+            stubs = sorted(
+                [*stubs, *(Stub(j.submitted, j.id, False) for j in cleaned)], reverse=True
+            )
+            fresh += cleaned
     listing = _Listing(stubs, fresh)
     if as_json:
         _print_json_list(map(views.as_json, listing.jobs()))
@@ -41,7 +49,7 @@ def ls(everything: bool, on: str | None, as_json: bool, **_: bool) -> None:
     finished = [stub.id for stub in listing.stubs if not stub.is_active]
     hidden = set() if everything else set(finished[_FINISHED_SHOWN:])
     header = ["JOB", "NAME", "STATE", "TARGET", "GPUS", "SUBMITTED", "TIME", "COMMAND"]
-    rows = [_row(job.report) for job in listing.jobs(but=hidden) if job.report]
+    rows = [_row(job.report, job.is_cleaned) for job in listing.jobs(but=hidden) if job.report]
     table = [[*header, "NOTE"], *rows]
     print_table(table if any(row[-1] for row in rows) else [row[:-1] for row in table])
     if hidden:
@@ -83,7 +91,8 @@ def _print_json_list(items: Iterable[Json]) -> None:
     print("[]" if before == "[" else "\n]")
 
 
-def _row(report: Json) -> list[str]:
+def _row(report: Json, is_cleaned: bool) -> list[str]:
+    notes = (views.tally(report), report["state"] == "queued" and report["reason"])
     command = views.command(report)
     return [
         report["id"],
@@ -94,7 +103,5 @@ def _row(report: Json) -> list[str]:
         views.local_time(report["submitted"])[5:16],
         run_time(report),
         command if len(command) <= _COMMAND_WIDTH else f"{command[: _COMMAND_WIDTH - 3]}...",
-        "; ".join(
-            filter(None, (views.tally(report), report["state"] == "queued" and report["reason"]))
-        ),
+        "; ".join(filter(None, (*notes, "cleaned" if is_cleaned else None))),
     ]

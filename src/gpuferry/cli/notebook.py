@@ -97,10 +97,9 @@ def _keep_in_step(session: Session, options: Options) -> None:
     while not session.has_ended.wait(_PAUSE_S):
         with suppress(FerryError):  # the link may be down; the last pull reports what lasts
             if not options.no_pull:
-                pulled = fetching.fetch(
-                    session.backend.storage, session.job, WithoutBars(voice),
-                    to=options.to, globs=_EDITS, limit_bytes=pull.AUTOMATIC_LIMIT_BYTES,
-                )  # fmt: skip
+                edits = pull.Selection(options.to, _EDITS, pull.AUTOMATIC_LIMIT_BYTES)
+                link = session.backend.storage
+                pulled = fetching.fetch(link, session.job, WithoutBars(voice), edits)
                 ending.describe_pull(
                     pull.Pulled(pulled.folder, set_aside=pulled.set_aside), session.job, voice
                 )

@@ -72,15 +72,23 @@ def options_for(job: KnownJob, given: Json) -> Options:
 def find_job(reference: str, on: str | None) -> KnownJob:
     """With `on`, among that target's jobs, and by way of it."""
     if on is None:
-        job = index.find(reference)
-        if job.pool:
+        job = index.find(reference, say=voice.say)
+        if job.successor:
+            from gpuferry.jobs import moves
+
+            return moves.try_to_settle(job, voice)
+        if job.pool and not job.is_cleaned:
             from gpuferry.jobs.distributed import reach
 
             return reach.by_any_host(job)
         return job
     from gpuferry.jobs import status
 
-    return index.find(reference, list(status.discover(UserConfig().target(on), voice)))
+    target = UserConfig().target(on)
+    cleaned = (
+        job for job in index.each_cleaned() if (job.pool or job.target).place == target.place
+    )
+    return index.find(reference, [*status.discover(target, voice), *cleaned], voice.say)
 
 
 def _set_voice(_: click.Context, parameter: click.Parameter, value: bool | None) -> bool | None:

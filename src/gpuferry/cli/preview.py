@@ -1,12 +1,16 @@
 """What `--dry-run` prints."""
 
+import json
 import shlex
+from collections.abc import Sequence
 
 from gpuferry.agent.distributed.shape import Shape
 from gpuferry.agent.gpus.model import GpuRequest
 from gpuferry.agent.quantities import count_of, format_duration, format_size
 from gpuferry.cli.output import print_json, print_table, voice
 from gpuferry.jobs.submit import Preview
+
+_MOST_LISTED = 60
 
 
 def show_preview(preview: Preview, *, as_json: bool) -> None:
@@ -33,6 +37,8 @@ def show_preview(preview: Preview, *, as_json: bool) -> None:
                 "packages": packages,
                 "trials": sweep and [dict(zip(sweep.names, r, strict=True)) for r in sweep.rows],
                 "batch_script": planned and planned.plan.batch and planned.plan.batch.script,
+                "files": sorted(preview.files),
+                "left_out": dict(sorted(preview.left_out.items())),
                 "request": preview.request,
             }
         )
@@ -54,11 +60,40 @@ def show_preview(preview: Preview, *, as_json: bool) -> None:
         "time": format_duration(options.time) if options.time else "",
     }
     print_table([row for row in rows.items() if row[1]])
+    _print_paths("sent", _summarised(preview.files))
+    _print_paths("not sent", sorted(preview.left_out.items()))
     if sweep:
         print(f"\n{count_of(len(sweep.rows), 'trial')}:")
         print_table([sweep.names, *sweep.rows])
     if preview.shown:
         print(f"\n{preview.shown}", end="")
+    if options.verbose and preview.request:
+        print(f"\nrequest: {json.dumps(preview.request)}")
+
+
+def _summarised(sizes: dict[str, int]) -> list[tuple[str, str]]:
+    """Return a row for each file, or without -v, for each top folder of a large project."""
+    is_large = len(sizes) > _MOST_LISTED and not voice.verbose
+    groups: dict[str, list[int]] = {}
+    for path, size in sorted(sizes.items()):
+        groups.setdefault("".join(path.partition("/")[:2]) if is_large else path, []).append(size)
+    return [
+        (
+            f"{name} ({count_of(len(group), 'file')})" if name[-1] == "/" else name,
+            format_size(sum(group)),
+        )
+        for name, group in groups.items()
+    ]
+
+
+def _print_paths(title: str, rows: Sequence[tuple[str, str]]) -> None:
+    if not rows:
+        return
+    listed = rows if voice.verbose else rows[:_MOST_LISTED]
+    print(f"\n{title}:")
+    print_table([(f"  {path}", remark) for path, remark in listed])
+    if rest := len(rows) - len(listed):
+        print(f"  and {rest:,} more; -v lists all")
 
 
 def _tasks(shape: Shape) -> str:

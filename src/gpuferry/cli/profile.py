@@ -29,7 +29,8 @@ def profile(job: str, length: str, as_json: bool, **given: Any) -> int:
             if report["state"] != "running":
                 raise FerryError(f"job {found.id} is not running, but {report['state']}")
         answer = backend.storage.call("profile", job=found.id, seconds=seconds)
-        pulled = pull.pull(backend.storage, found, voice, globs=[f"/{answer['folder']}/"])
+        traces = pull.Selection(globs=[f"/{answer['folder']}/"])
+        pulled = pull.pull(backend.storage, found, voice, traces)
     for problem in answer["problems"]:
         voice.error(f"no trace of {problem}")
     folder = pulled.folder / answer["folder"]

@@ -8,8 +8,7 @@ from gpuferry import backends
 from gpuferry.agent.errors import FerryError
 from gpuferry.cli import parameters, ranking
 from gpuferry.cli.output import print_json, voice
-from gpuferry.jobs import fetching, trials
-from gpuferry.jobs.ending import describe_pull
+from gpuferry.jobs import ending, record, trials
 from gpuferry.jobs.trials import fetch
 
 
@@ -24,23 +23,25 @@ def pull(job: str, globs: tuple[str, ...], as_json: bool, **given: Any) -> None:
     A GLOB is read as in .gitignore: '*.keras' matches at any depth.
     """
     found = parameters.find_job(job, given["on"])
+    record.require_on_host(found)
     to = parameters.options_for(found, given).to
     with backends.connect(found.target) as backend:
         backend.storage.on_trouble = voice.say
-        pulled = fetching.fetch(backend.storage, found, voice, to=to, globs=globs)
+        pulled = ending.pull_on_request(backend.storage, found, to, globs, voice)
         if found.is_sweep and found.report and pulled.folder.exists():
             metric = trials.metric_of(found.report, None)
             ranking.keep_beside_outputs(
                 fetch(backend.storage, found.id, metric), metric, pulled.folder
             )
-    describe_pull(pulled, found, voice)
-    if not (pulled.files or pulled.set_aside or pulled.skipped):
+    if pulled.is_empty:
         if globs:
             raise FerryError(
                 f"no output of job {found.id} matches {' '.join(globs)}",
                 f"ferry pull {found.id} fetches all",
             )
-        voice.say(f"job {found.id} has written no files")
+        saved = record.load(found.id)
+        remark = ending.remark_on_no_outputs(saved.report) if saved else None
+        voice.say(remark or f"job {found.id} has written no files")
     if as_json:
         print_json(
             {

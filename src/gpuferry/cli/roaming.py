@@ -14,12 +14,13 @@ from gpuferry.agent.plan import Console
 from gpuferry.backends.base import Backend
 from gpuferry.cli.attended import Detached, attend, say_detached
 from gpuferry.cli.output import voice
-from gpuferry.jobs import pools
+from gpuferry.jobs import index, moves, pools
 from gpuferry.jobs.follow import Follower
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.pools import Offer
 
 _LONGEST_POLL_S = 0.5
+_SETTLING_PAUSE_S = 2
 _LONGEST_SURVEY_PAUSE_S = 10
 
 
@@ -33,11 +34,12 @@ def attend_on_pool(
         try:
             roamer.until_started()
         except Detached as leaving:
-            say_detached(roamer.job)
+            say_detached(roamer.job_after_any_move())
             return leaving.exit_status
         except KeyboardInterrupt:
-            with suppress(FerryError):
-                roamer.backend.cancel(roamer.job.id, KILL)
+            job = roamer.job_after_any_move()
+            with suppress(FerryError), backends.connect(job.target) as its_host:
+                its_host.cancel(job.id, KILL)
             raise
         finally:
             for number, handler in previous.items():
@@ -80,6 +82,10 @@ class _Roamer:
                 search = None
             time.sleep(min(0.02 + waited_s / 10, _LONGEST_POLL_S))
 
+    def job_after_any_move(self) -> KnownJob:
+        """Return the job that is to run, when a key has interrupted what may have been a move."""
+        return moves.try_to_settle(index.load(self.job.id) or self.job, voice)
+
     def _search(self, pause_s: float) -> "Future[Offer | None]":
         """In the background, since a host that hangs must not hide that the job has started."""
         found: Future[Offer | None] = Future()
@@ -94,17 +100,32 @@ class _Roamer:
 
     def _move_to(self, offer: Offer) -> None:
         name = offer.spec.target.name
-        try:
-            successor = pools.move(self.job, self.backend, offer, self._console, voice)
-        except FerryError as error:
-            voice.warn(f"could not move the job to {name}, so it stays: {error.message}")
-            self._offers = [each for each in self._offers if each.spec.target.name != name]
-            return
-        if successor:
-            voice.say(f"{name} has come free first; the job is now {successor.id} there")
-            self.backend = self._links.enter_context(backends.connect(successor.target))
-            self.job = successor
-            self.notes = Follower(self.backend.storage, successor.id, {}, voice)
+        with moves.in_progress(self.job):
+            try:
+                pools.move(self.job, self.backend.storage, offer, self._console, voice)
+            except moves.AlreadyStarted:
+                pass
+            except FerryError as error:
+                voice.warn(f"moving the job to {name} failed: {error.message}")
+                self._offers = [each for each in self._offers if each.spec.target.name != name]
+            self._settle_move()
+
+    def _settle_move(self) -> None:
+        """Go on with whichever job is to run, however long the hosts take to say which."""
+        while True:
+            try:
+                settled = moves.settle(index.load(self.job.id) or self.job)
+                break
+            except FerryError as error:
+                voice.warn(f"the job is held until its move can be settled: {error.message}")
+                time.sleep(_SETTLING_PAUSE_S)
+        if settled.id != self.job.id:
+            voice.say(
+                f"{settled.target.name} has come free first; the job is now {settled.id} there"
+            )
+            self.backend = self._links.enter_context(backends.connect(settled.target))
+            self.notes = Follower(self.backend.storage, settled.id, {}, voice)
+        self.job = settled
 
 
 def _detach(number: int, _: object) -> None:

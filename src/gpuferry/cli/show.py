@@ -12,10 +12,12 @@ from gpuferry.agent.quantities import count_of
 from gpuferry.agent.records import Json
 from gpuferry.cli import parameters, ranking
 from gpuferry.cli.output import print_json, print_table, voice
-from gpuferry.jobs import diagnosis, status, trials, usage, views
+from gpuferry.jobs import diagnosis, record, status, trials, usage, views
 from gpuferry.jobs.ending import run_time
 from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.record import Record
 from gpuferry.jobs.trials import Metric
+from gpuferry.plan.textfiles import shown
 
 
 @click.command()
@@ -25,24 +27,21 @@ from gpuferry.jobs.trials import Metric
 def show(job: str, as_json: bool, **given: Any) -> None:
     """Show a job's state, and why it waits or failed; for a sweep, its trials too."""
     found = parameters.find_job(job, given["on"])
-    current = next(iter(status.refresh([found], voice)), found)
-    if (report := current.report) is None:
-        raise FerryError(f"job {found.id} has not reached {found.target.name}")
-    if report["state"] == "failed" and (not report["reason"] or report.get("culprit")):
-        with suppress(FerryError), backends.connect(current.target) as backend:
-            if explained := diagnosis.diagnose(backend.storage, current):
-                report = {**report, **explained._asdict()}
+    saved = record.load(found.id)
+    current = found._replace(report=saved.report) if saved else _from_its_host(found)
+    report = current.report
+    assert report
     metric = trials.metric_of(report, given["metric"])
-    listed = _trials(current, metric) if current.is_sweep and not report["stale"] else []
+    listed = trials.ranked(saved.trials, metric) if saved else _trials(current, metric)
     if listed and given["csv"]:
         ranking.export(listed, metric, Path(given["csv"]))
     elif given["csv"] or (given["metric"] and not listed):
         raise UsageError(f"there are no trials of job {found.id} to list", "the id of a sweep")
     if as_json:
         results = {"results": list(map(views.trial_as_json, listed))} if listed else {}
-        print_json({**views.as_json(current._replace(report=report)), **results})
+        print_json({**views.as_json(current), **results})
         return
-    _print(report)
+    _print(current, saved)
     if report.get("usage"):
         print()
         _print_usage(report)
@@ -54,7 +53,23 @@ def show(job: str, as_json: bool, **given: Any) -> None:
         ranking.print_trials(listed, metric)
 
 
+def _from_its_host(job: KnownJob) -> KnownJob:
+    """Return the job with its present report, which names the cause of a failure if it can."""
+    if job.report is None:
+        record.require_on_host(job)
+    current = next(iter(status.refresh([job], voice)), job)
+    if (report := current.report) is None:
+        raise FerryError(f"job {job.id} has not reached {job.target.name}")
+    if report["state"] == "failed" and (not report["reason"] or report.get("culprit")):
+        with suppress(FerryError), backends.connect(current.target) as backend:
+            if explained := diagnosis.diagnose(backend.storage, current):
+                return current._replace(report={**report, **explained._asdict()})
+    return current
+
+
 def _trials(sweep: KnownJob, metric: Metric | None) -> list[Json]:
+    if not sweep.is_sweep or (sweep.report or {})["stale"]:
+        return []
     try:
         with backends.connect(sweep.target) as backend:
             return trials.fetch(backend.storage, sweep.id, metric)
@@ -74,7 +89,10 @@ def _print_usage(report: Json) -> None:
         print(remark)
 
 
-def _print(report: Json) -> None:
+def _print(job: KnownJob, saved: Record | None) -> None:
+    report = job.report or {}
+    folder = f"{views.host_of_folder(report)}:{report['folder']}"
+    commit = report.get("commit")
     packages = count_of(len(report["packages"]), "package")
     rows = {
         "job": report["id"],
@@ -87,7 +105,11 @@ def _print(report: Json) -> None:
         "target": report["target"],
         "slurm job": report.get("slurm_job"),
         "nodes": report.get("login") and ", ".join(report["hosts"]),
-        "folder": f"{views.host_of_folder(report)}:{report['folder']}",
+        "commit": commit and (f"{commit}, with edits" if report["dirty"] else commit),
+        "folder": "cleaned" if job.is_cleaned else folder,
+        "record": saved and saved.has_logs and shown(Path(saved.folder)),
+        "cut short": ", ".join(report.get("cut_short", ())),
+        "also wrote": ", ".join(report.get("wrote_elsewhere", ())),
         "gpus": ", ".join(f"{views.gpu(gpu)} ({gpu['name']})" for gpu in report["gpus"]),
         "python": report["python"] and f"{report['python']}, with {packages} (--json lists them)",
         "attempt": report["attempt"] > 1 and report["attempt"],

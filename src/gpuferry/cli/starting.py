@@ -32,8 +32,11 @@ def start_again(
 ) -> int:
     from gpuferry.jobs import index, orders
 
+    voice.tune(quiet="quiet" in typed, verbose="verbose" in typed)
     with ExitStack() as links:
-        earlier = orders.recall(index.find(reference), typed.get("on"), links, resume=resume)
+        earlier = orders.recall(
+            index.find(reference, say=voice.say), typed.get("on"), links, resume=resume
+        )
         spec = orders.what_is_left(orders.spec_again(earlier, typed, voice), earlier, only_failed)
         if spec is None:
             voice.say(f"nothing of job {earlier.job.id} is left to run again")

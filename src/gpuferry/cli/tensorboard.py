@@ -14,7 +14,7 @@ from gpuferry.cli.output import voice
 from gpuferry.jobs import fetching, index
 from gpuferry.jobs import tensorboard as board
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.pull import Pulled
+from gpuferry.jobs.pull import Pulled, Selection
 from gpuferry.jobs.reporter import WithoutBars
 
 _EVENTS = ("*.tfevents.*", "*.xplane.pb")
@@ -49,4 +49,4 @@ def _catch_up(backend: Backend, job: KnownJob) -> tuple[KnownJob, Pulled]:
     """The state first, so that the last events of a job that has ended are here."""
     for report in backend.status([job.id]):
         job = index.update(job, report)
-    return job, fetching.fetch(backend.storage, job, WithoutBars(voice), globs=_EVENTS)
+    return job, fetching.fetch(backend.storage, job, WithoutBars(voice), Selection(globs=_EVENTS))

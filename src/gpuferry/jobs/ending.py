@@ -1,22 +1,25 @@
 """How following a job to its end concludes: fetch the outputs, and say what happened."""
 
+import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
+from gpuferry.agent import tree
 from gpuferry.agent.errors import FerryError, NoSuchJob
 from gpuferry.agent.jobs import State
 from gpuferry.agent.quantities import count_of, format_duration, format_size
 from gpuferry.agent.records import Json
-from gpuferry.jobs import diagnosis, fetching, pull
+from gpuferry.jobs import diagnosis, fetching, pull, record
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.pull import Pulled
+from gpuferry.jobs.pull import Pulled, Selection
 from gpuferry.jobs.voice import Voice
 from gpuferry.link.link import Link
 from gpuferry.plan.options import Options
 from gpuferry.plan.textfiles import shown
 
 _MOST_NAMED = 10
+_LONG_RUN_S = 30
 
 
 def conclude(link: Link, job: KnownJob, options: Options, voice: Voice) -> int:
@@ -39,14 +42,17 @@ def conclude(link: Link, job: KnownJob, options: Options, voice: Voice) -> int:
         from gpuferry.jobs.distributed import reach
 
         reach.recall_nodes(job)
-    if report["started"] and not options.no_pull:
-        try:
+    warn_of_cut_files(report.get("cut_short", ()), voice)
+    try:
+        if report["started"] and not options.no_pull:
             fetch_outputs(link, job, options, voice)
-        except NoSuchJob:  # which takes --force, unless there was nothing left to fetch
-            voice.warn(f"job {job.id} was cleaned as it ended")
-        except FerryError as error:
-            voice.error(error.message, error.hint)
-            return status or error.exit_status
+    except NoSuchJob:  # which takes --force, unless there was nothing left to fetch
+        voice.warn(f"job {job.id} was cleaned as it ended")
+        return status
+    except FerryError as error:
+        voice.error(error.message, error.hint)
+        status = status or error.exit_status
+    record.try_to_fetch(link, job, voice)
     return status
 
 
@@ -55,22 +61,55 @@ def warn_of_gap(report: Json, voice: Voice) -> None:
         voice.warn(f"a disk was full, so lines of job {report['id']} are missing from its log")
 
 
+def warn_of_cut_files(paths: Iterable[str], voice: Voice) -> None:
+    words = "the job was killed with {} open for writing, so that file may be incomplete"
+    _warn_of(voice, map(words.format, paths))
+
+
 def fetch_outputs(link: Link, job: KnownJob, options: Options, voice: Voice) -> None:
     limit_bytes = None if options.outputs else pull.AUTOMATIC_LIMIT_BYTES
-    pulled = fetching.fetch(
-        link, job, voice, to=options.to, globs=options.outputs, limit_bytes=limit_bytes
-    )
+    pulled = fetching.fetch(link, job, voice, Selection(options.to, options.outputs, limit_bytes))
     describe_pull(pulled, job, voice)
     if options.outputs and not (pulled.files or pulled.set_aside):
         voice.warn(
             f"no output matches {' '.join(options.outputs)}; ferry pull {job.id} fetches all"
         )
+    elif pulled.is_empty and job.report and (remark := remark_on_no_outputs(job.report)):
+        voice.warn(remark)
+
+
+def remark_on_no_outputs(report: Json) -> str | None:
+    """Return what to say of a job without outputs, unless it was too short to have trained."""
+    words = f"job {report['id']} left no files in its copy of the project"
+    if elsewhere := report.get("wrote_elsewhere"):
+        return (
+            f"{words}, but wrote {', '.join(elsewhere[:_MOST_NAMED])} on {report['hosts'][0]}; "
+            "only what it writes by a relative path comes back"
+        )
+    is_service = report["command"][0] == "ferry"
+    run_s = (report["ended"] or 0) - (report["started"] or math.inf)
+    return words if run_s >= _LONG_RUN_S and not is_service else None
+
+
+def pull_on_request(
+    link: Link, job: KnownJob, to: str | None, globs: Sequence[str], voice: Voice
+) -> Pulled:
+    """Fetch outputs without a limit, replacing damaged copies, and the record of an ended job."""
+    pulled = fetching.fetch(link, job, voice, Selection(to, globs, verifies=True))
+    describe_pull(pulled, job, voice)
+    record.try_to_fetch(link, job, voice)
+    return pulled
 
 
 def describe_pull(pulled: Pulled, job: KnownJob, voice: Voice) -> None:
     if pulled.files:
         size = format_size(sum(pulled.files.values()))
         voice.say(f"{count_of(len(pulled.files), 'file')} ({size}) in {shown(pulled.folder)}")
+    if any(tree.PARENT in path.split("/") for path in pulled.files):
+        voice.say(
+            f"what the job wrote beside the project is under {tree.PARENT}, which stands for .."
+        )
+    warn_of_cut_files(pulled.cut_short, voice)
     _warn_of(
         voice,
         (f"kept your {path}; the job's is {shown(p)}" for path, p in pulled.set_aside.items()),

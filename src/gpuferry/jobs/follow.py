@@ -30,7 +30,7 @@ class Marked:
 
     def write(self, data: memoryview, /) -> int:
         for line in re.findall(rb"[^\n]*\n|[^\n]+", data):
-            _write_all(self._stream, line if self._is_mid_line else self._mark + line)
+            write_all(self._stream, line if self._is_mid_line else self._mark + line)
             self._is_mid_line = not line.endswith(b"\n")
         return len(data)
 
@@ -101,7 +101,7 @@ class Follower:
 
     def _pass_on(self, name: str, data: bytes) -> None:
         if sink := self._sinks.get(name):
-            _write_all(sink, data)
+            write_all(sink, data)
             sink.flush()
             if name == "stderr" or sink.isatty():
                 self.ended_mid_line = not data.endswith(b"\n")
@@ -112,7 +112,7 @@ class Follower:
                 tell(note.removeprefix(WARNING))
 
 
-def _write_all(sink: Sink, data: bytes) -> None:
+def write_all(sink: Sink, data: bytes) -> None:
     view = memoryview(data)
     while view:  # with PYTHONUNBUFFERED the sink is raw, and may take only a part
         view = view[sink.write(view) or 0 :]

@@ -1,5 +1,6 @@
 """The client's list of jobs. The hosts hold the truth, and `ls --on` rebuilds this from them."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -10,11 +11,12 @@ from gpuferry.agent.errors import FerryError, NewerFormat, UsageError
 from gpuferry.agent.jobs import ACTIVE_STATES
 from gpuferry.agent.quantities import count_of
 from gpuferry.agent.records import Json
-from gpuferry.plan import homes
+from gpuferry.plan import homes, projects
 from gpuferry.plan.config import Target
 from gpuferry.plan.pods import PodSettings
 
 _MOST_NAMED = 8
+_COMMAND_WIDTH = 50
 
 
 class KnownJob(NamedTuple):
@@ -27,6 +29,8 @@ class KnownJob(NamedTuple):
     folder: str = ""
     options: Json | None = None
     pool: Target | None = None  # among whose hosts a distributed job has its other nodes
+    successor: str | None = None  # the job that it is to become on another host, if that has it
+    is_cleaned: bool = False  # its host no longer has it
 
     @property
     def is_active(self) -> bool:
@@ -50,7 +54,7 @@ class Stub(NamedTuple):
 
 
 def save(job: KnownJob) -> KnownJob:
-    path = _path(job.id)
+    path = _path(job.id, job.is_cleaned)
     files.private_folder(path.parent)
     records.write(path, records.to_json(job))
     return job
@@ -59,7 +63,7 @@ def save(job: KnownJob) -> KnownJob:
 def update(job: KnownJob, report: Json) -> KnownJob:
     """Keep the host's latest report. Failing to, on a full disk, is no reason to stop."""
     updated = job._replace(report=report)
-    if "." in job.id:  # a trial is found through its sweep
+    if "." in job.id or job.is_cleaned:  # a trial is found through its sweep
         return updated
     try:
         stored = load(job.id) or job  # which keeps its target, if it was reached by another
@@ -71,16 +75,25 @@ def update(job: KnownJob, report: Json) -> KnownJob:
 
 
 def forget(*job_ids: str) -> None:
+    """Take jobs off the list, with what is known of the files fetched from them."""
     for job_id in job_ids:
         _path(job_id).unlink(missing_ok=True)
-    pulled, gone = homes.state_folder() / "pulled", set(job_ids)
+    pulled, gone = pull_records(), set(job_ids)
     for name in files.names_in(pulled):
         if name.partition(".")[0] in gone:  # a sweep's trials have a record each
             files.remove(pulled / name)
 
 
-def load(job_id: str) -> KnownJob | None:
-    record = records.read(_path(job_id))
+def retire(job_ids: Sequence[str]) -> None:
+    """Take cleaned jobs off the list, but keep them for `find`."""
+    for job in each(job_ids):
+        if job.report:
+            save(job._replace(is_cleaned=True))
+    forget(*job_ids)
+
+
+def load(job_id: str, *, cleaned: bool = False) -> KnownJob | None:
+    record = records.read(_path(job_id, cleaned))
     if record is None:
         return None
     pool = _target(record["pool"]) if record.get("pool") else None
@@ -105,6 +118,10 @@ def each(job_ids: Iterable[str]) -> Iterator[KnownJob]:
     return filter(None, map(load, job_ids))
 
 
+def each_cleaned() -> Iterator[KnownJob]:
+    return filter(None, (load(job_id, cleaned=True) for job_id in _ids(cleaned=True)))
+
+
 def stubs(warn: Callable[[str], None]) -> list[Stub]:
     """The newest first, without those that only a later release can read."""
     found: list[Stub] = []
@@ -119,26 +136,43 @@ def stubs(warn: Callable[[str], None]) -> list[Stub]:
     return sorted(found, reverse=True)
 
 
-def find(reference: str, among: Sequence[KnownJob] | None = None) -> KnownJob:
-    """By id, `latest`, name (the newest that has it), or the beginning of an id.
+def find(
+    reference: str,
+    among: Sequence[KnownJob] | None = None,
+    say: Callable[[str], None] = lambda _: None,
+) -> KnownJob:
+    """Return the job that an id, the beginning of one, a name or `latest` stands for.
 
-    With `.N` after any of those, a sweep's trial, of which only the host knows more.
+    A name and `latest` mean the newest such job of the current project, and `say` is told which.
+    With `.N` after any of those, the result is a sweep's trial, of which only the host knows more.
     """
-    if among is None and _is_id(reference) and (job := load(reference)):
-        return job
-    newest: KnownJob | None = None
+    may_be_known = among is None and _is_id(reference)
+    if may_be_known and (known := load(reference) or load(reference, cleaned=True)):
+        return known
+    project = _current_project()
+    newest: dict[bool, KnownJob] = {}  # by whether it is that project's
     matches: list[KnownJob] = []
-    for job in each(_ids()) if among is None else among:
-        is_meant = job.report and reference in (job.id, "latest", job.report["name"])
-        if is_meant and (newest is None or job.submitted > newest.submitted):
-            newest = job
+    for job in _all() if among is None else among:
+        if job.report and reference == job.id:
+            return job
+        if job.report and reference in ("latest", job.report["name"]):
+            is_ours = project is None or _belongs_to(project, job)
+            if is_ours not in newest or job.submitted > newest[is_ours].submitted:
+                newest[is_ours] = job
         if reference and job.id.startswith(reference) and len(matches) < _MOST_NAMED:
             matches.append(job)
-    if newest:
-        return newest
+    if found := newest.get(True):
+        say(f"{reference} is job {found.id} ({_command_of(found)})")
+        return found
     of_sweep, _, number = reference.rpartition(".")
     if of_sweep and re.fullmatch(r"[0-9]{1,9}", number):
-        return _trial(find(of_sweep, among), int(number))
+        return _trial(find(of_sweep, among, say), int(number))
+    if other := newest.get(False):
+        which = "no jobs yet" if reference == "latest" else f"no job {reference}"
+        raise UsageError(
+            f"the project {project} has {which}",
+            f"{other.id}, if you mean that job of another project ({_command_of(other)})",
+        )
     if len(matches) > 1:
         ids = ", ".join(job.id for job in matches)
         raise UsageError(f"{reference} could be any of {ids}", "more of the id")
@@ -150,6 +184,33 @@ def find(reference: str, among: Sequence[KnownJob] | None = None) -> KnownJob:
     return matches[0]
 
 
+def _all() -> Iterator[KnownJob]:
+    yield from each(_ids())
+    yield from each_cleaned()
+
+
+def _current_project() -> Path | None:
+    """Return the project that the user is in: one with a marker, or one that has sent a job."""
+    here = projects.find_project(Path.cwd())
+    if projects.has_marker(here):
+        return here
+    senders = {job.project for job in _all()}
+    upward = (each for each in projects.folders_up_to_home(here) if not projects.holds_home(each))
+    return next((each for each in upward if str(each) in senders), None)
+
+
+def _belongs_to(project: Path, job: KnownJob) -> bool:
+    """A job from another computer has another path, so there the folder's name decides."""
+    if job.project:
+        return job.project == str(project)
+    return os.path.basename((job.report or {}).get("project") or "") == project.name
+
+
+def _command_of(job: KnownJob) -> str:
+    command = " ".join(" ".join((job.report or {})["command"]).split())
+    return command if len(command) <= _COMMAND_WIDTH else f"{command[: _COMMAND_WIDTH - 3]}..."
+
+
 def _trial(sweep: KnownJob, number: int) -> KnownJob:
     trials = sum(((sweep.report or {}).get("trials") or {}).values())
     if not 0 < number <= trials:
@@ -158,23 +219,27 @@ def _trial(sweep: KnownJob, number: int) -> KnownJob:
     return sweep._replace(id=f"{sweep.id}.{number}", report=None)
 
 
-def folder() -> Path:
-    return homes.state_folder() / "jobs"
+def folder(cleaned: bool = False) -> Path:
+    return homes.state_folder() / ("cleaned" if cleaned else "jobs")
 
 
-def pull_record(job_id: str) -> Path:
-    return homes.state_folder() / "pulled" / _path(job_id).name
+def pull_records() -> Path:
+    return homes.state_folder() / "pulled"
 
 
-def _ids() -> list[str]:
-    names = files.names_in(folder())
+def file_name(job_id: str) -> str:
+    if not _is_id(job_id):
+        raise FerryError(f"refused the malformed job id {job_id!r}")
+    return f"{job_id}.json"
+
+
+def _ids(cleaned: bool = False) -> list[str]:
+    names = files.names_in(folder(cleaned))
     return [name.removesuffix(".json") for name in names if name.endswith(".json")]
 
 
-def _path(job_id: str) -> Path:
-    if not _is_id(job_id):
-        raise FerryError(f"refused the malformed job id {job_id!r}")
-    return folder() / f"{job_id}.json"
+def _path(job_id: str, cleaned: bool = False) -> Path:
+    return folder(cleaned) / file_name(job_id)
 
 
 def _is_id(text: str) -> bool:

@@ -22,6 +22,11 @@ def prepared(
     spec: Spec, earlier: "Precedent | None", reporter: "Reporter", *, has_console: bool = False
 ) -> Iterator[tuple["Submission", Sequence["Offer"]]]:
     """With a pool's offers, of which the submission takes the first. Its links last the block."""
+    if spec.options.from_:  # once, so that every later step means the same job
+        from gpuferry.jobs import index
+
+        source = index.find(spec.options.from_, say=reporter.say)
+        spec = spec._replace(options=spec.options._replace(from_=source.id))
     if spec.options.is_distributed:
         from gpuferry.jobs.distributed.submit import submission
         from gpuferry.jobs.survey import Switchboard

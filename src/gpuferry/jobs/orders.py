@@ -25,6 +25,7 @@ from gpuferry.plan.needs.model import Needs
 from gpuferry.plan.options import Options, merge
 from gpuferry.plan.planner import Order
 from gpuferry.plan.program import SERVICE, Program
+from gpuferry.plan.projects import find_project
 from gpuferry.plan.spec import Spec
 
 _ID_LETTERS = "abcdefghjkmnpqrstuvwxyz23456789"  # none that can be mistaken for another
@@ -45,6 +46,9 @@ class Precedent(NamedTuple):
 
 def recall(job: KnownJob, on: str | None, links: ExitStack, *, resume: bool) -> Precedent:
     """From the job's host; or if that is gone, from the target `on`, which may share its home."""
+    from gpuferry.jobs import record
+
+    record.require_on_host(job)
     if job.pool:
         from gpuferry.jobs.distributed import reach
 
@@ -65,12 +69,12 @@ def recall(job: KnownJob, on: str | None, links: ExitStack, *, resume: bool) -> 
 def spec_again(earlier: Precedent, typed: Json, reporter: Reporter) -> Spec:
     """The earlier job's spec, with `typed` options over it."""
     job, stored = earlier.job, earlier.plan.spec
-    project = Path(job.project) if job.project else specs.find_project(Path.cwd())
-    given = job.options or stored["options"]
+    project = Path(job.project) if job.project else find_project(Path.cwd())
+    earlier_options = job.options or stored["options"]
     left_out = _OF_THE_MOMENT if job.options else _OF_THE_MOMENT + _LOCAL_ONLY
-    if not job.options and (given["secret"] or given["env_file"]):
+    if not job.options and (earlier_options["secret"] or earlier_options["env_file"]):
         reporter.warn(f"job {job.id} came from another computer; give its secrets again")
-    inherited = {key: value for key, value in given.items() if key not in left_out}
+    inherited = {key: value for key, value in earlier_options.items() if key not in left_out}
     overrides, user = specs.read_typed(typed, project), UserConfig()
     options = merge(inherited, overrides)
     before = job.pool or job.target
@@ -83,8 +87,9 @@ def spec_again(earlier: Precedent, typed: Json, reporter: Reporter) -> Spec:
             f"job {job.id} served a client, and cannot run again without one",
             f"--from {job.id}, to start another with its files",
         )
+    typed_names, given = specs.asked_for(typed), {*inherited, *overrides}
     return specs.checked(
-        Spec(project, earlier.plan.folder, program, options, target, specs.asked_for(typed))
+        Spec(project, earlier.plan.folder, program, options, target, typed_names, given)
     )
 
 
@@ -118,25 +123,43 @@ def gather(
 ) -> Order:
     cargo = _cargo_again(spec, earlier, packer) if earlier else _cargo(spec, packer)
     if spec.options.from_ and not (earlier and earlier.as_it_was):
-        source = index.find(spec.options.from_)
-        if source.is_sweep:
-            raise UsageError(f"--from: {source.id} is a sweep", f"one trial, such as {source.id}.1")
-        backend = links.enter_context(backends.connect(source.target))
-        for report in backend.status([source.id]):
-            _require_ended(report)
-        link = backend.storage
-        packer.add_host(link)
-        cargo = cargo._replace(inherited=_freeze(link, source.id, spec.options, whole=False))
+        cargo = cargo._replace(inherited=_inherited(spec, cargo.code, packer, links))
     order = Order(new_id(), time.time(), spec, Needs(), cargo, console)
     if earlier:
-        needs = Needs.from_json(earlier.plan.spec["needs"])._replace(warnings=())
+        stored = earlier.plan.spec
+        needs = Needs.from_json(stored["needs"])._replace(warnings=())
         if (version := earlier.report["python"]) and not earlier.as_it_was:
             needs = needs._replace(python=version.rpartition(".")[0])
         return order._replace(
             needs=discovery.with_what_options_add(needs, spec),
             preferred=earlier.report["packages"] or earlier.plan.stack.preferred,
+            commit=stored.get("commit"),
+            is_dirty=stored.get("dirty"),
         )
+    if repository := packer.repository:
+        order = order._replace(commit=repository.commit, is_dirty=bool(repository.changes))
     return order._replace(needs=discovery.for_spec(spec))
+
+
+def _inherited(spec: Spec, code: str, packer: Packer, links: ExitStack) -> str:
+    """Return the tree of the outputs that `--from` lays over the code."""
+    from gpuferry.jobs import inheritance, record
+
+    source = index.find(str(spec.options.from_))
+    record.require_on_host(source)
+    if source.is_sweep:
+        raise UsageError(f"--from: {source.id} is a sweep", f"one trial, such as {source.id}.1")
+    backend = links.enter_context(backends.connect(source.target))
+    for report in backend.status([source.id]):
+        _require_ended(report)
+    packer.add_host(backend.storage)
+    if spec.options.dry_run:
+        return f"the outputs of job {source.id}"
+    frozen = backend.storage.call("freeze_outputs", job=source.id)
+    current = packer.read_tree(code)
+    return packer.add_tree(
+        inheritance.choose(source.id, frozen, current, spec.project, packer.reporter)
+    )
 
 
 def _cargo(spec: Spec, packer: Packer) -> Cargo:
@@ -150,7 +173,7 @@ def _cargo_again(spec: Spec, earlier: Precedent, packer: Packer) -> Cargo:
     data = {path: cargo.data.get(path) or packer.add_data(spec, path) for path in spec.options.data}
     cargo = cargo._replace(data=data, resumed_job=None, resumed_tree=None, wheels=None)
     if earlier.as_it_was and (resumed := earlier.plan.cargo.resumed_job):
-        return cargo._replace(resumed_tree=_freeze(earlier.link, resumed, spec.options, whole=True))
+        return cargo._replace(resumed_tree=_freeze(earlier.link, resumed, spec.options))
     if earlier.as_it_was:
         return earlier.plan.cargo._replace(data=data, wheels=None)
     if not earlier.resume or spec.sweep:
@@ -160,7 +183,7 @@ def _cargo_again(spec: Spec, earlier: Precedent, packer: Packer) -> Cargo:
         return earlier.plan.cargo._replace(data=data, wheels=None)
     if spec.target.place == earlier.job.target.place or spec.target.is_pool:  # until one is chosen
         return cargo._replace(resumed_job=earlier.job.id)
-    whole = _freeze(earlier.link, earlier.job.id, spec.options, whole=True)
+    whole = _freeze(earlier.link, earlier.job.id, spec.options)
     return cargo._replace(resumed_tree=whole)
 
 
@@ -171,10 +194,10 @@ def _require_ended(report: Json) -> None:
         )
 
 
-def _freeze(link: Link, job_id: str, options: Options, *, whole: bool) -> str:
+def _freeze(link: Link, job_id: str, options: Options) -> str:
     if options.dry_run:
-        return f"the {'folder' if whole else 'outputs'} of job {job_id}"
-    digest: str = link.call("freeze", job=job_id, whole=whole)
+        return f"the folder of job {job_id}"
+    digest: str = link.call("freeze_sandbox", job=job_id)
     return digest
 
 

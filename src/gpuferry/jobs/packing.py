@@ -1,20 +1,23 @@
 """Turning local files into trees, and knowing where each blob's bytes can be had."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from gpuferry.agent import files, tree
 from gpuferry.agent.errors import ContentChanged
 from gpuferry.agent.workspace import DATA_NAME
+from gpuferry.jobs import left_out
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.link import transfer
 from gpuferry.link.link import Link
 from gpuferry.link.transfer import Blob, Source
 from gpuferry.plan import listing
+from gpuferry.plan.git_cache import GitCache
 from gpuferry.plan.hashes import Hashes, version_of
-from gpuferry.plan.listing import Listing
+from gpuferry.plan.listing import CREDENTIAL, Listing
 from gpuferry.plan.program import SHELL
+from gpuferry.plan.repository import Repository
 from gpuferry.plan.spec import Spec
 
 _UNASKED_BYTES = 2 * 1024 * 1024  # what is cheaper to send than to ask about
@@ -23,9 +26,13 @@ _UNASKED_BYTES = 2 * 1024 * 1024  # what is cheaper to send than to ask about
 class Packer:
     def __init__(self, reporter: Reporter) -> None:
         self.summary: dict[str, tuple[int, int]] = {}  # files and bytes, by what was packed
-        self._reporter = reporter
+        self.project_files: dict[str, int] = {}  # those that go, with their sizes
+        self.left_out: dict[str, str] = {}  # why each path of the project stays behind
+        self.repository: Repository | None = None  # the one that the project is in
+        self.reporter = reporter
         self._files: dict[str, tuple[str, int]] = {}
         self._contents: dict[str, bytes] = {}
+        self._new: set[str] = set()  # the hashes of files that no host is likely to have
         self._hashes: list[Hashes] = []
         self._hosts: list[Link] = []
 
@@ -33,18 +40,39 @@ class Packer:
         options = spec.options
         mounts = {*options.data, *options.link, *options.cache}
         listed = listing.list_project(spec.project, mounts, options.env_file)
-        listing.require_program(listed, spec.program, mounts)
+        listing.require_program(spec.project, listed, spec.program, mounts)
         entries = self._hash(listed, spec.project)
+        self._leave_out(listed.left_out, spec)
+        left_out.name_ignored(listed.left_out, spec, self.reporter)
         if spec.program.kind == SHELL and (path := spec.program.path) in listed.sources:
             entries[path] = self._as_unix_text(spec.project / path, entries[path])
-        return self._add_tree("code", entries)
+        self._count("code", entries)
+        if options.dry_run:
+            self.project_files = {p: e.size for p, e in entries.items() if e.kind != tree.FOLDER}
+        for repository in listed.repositories:
+            entries.update(self._git_folder(spec.project, repository, entries, mounts))
+            if spec.project.is_relative_to(repository.top):
+                self.repository = repository
+        return self.add_tree(entries)
 
     def add_data(self, spec: Spec, path: str) -> str:
-        source = spec.project / path
-        entries = self._hash(listing.list_data(source, DATA_NAME, spec.options.env_file), source)
+        listed = listing.list_data(spec.project, path, DATA_NAME, spec.options.env_file)
+        entries = self._hash(listed, spec.project / path)
+        staying = {
+            path + name.removeprefix(DATA_NAME): why for name, why in listed.left_out.items()
+        }
+        self._leave_out(staying, spec)
         # Content alone decides whether a host has it already.
         plain = {name: e._replace(mode=e.mode & 0o100, mtime_ns=0) for name, e in entries.items()}
-        return self._add_tree(path, plain)
+        self._count(path, plain)
+        return self.add_tree(plain)
+
+    def add_tree(self, entries: tree.Tree) -> str:
+        return self._add_content(tree.encode(entries))
+
+    def read_tree(self, digest: str) -> tree.Tree:
+        """Return a tree that was added here, or that an earlier job's host has."""
+        return tree.decode(b"".join(self.source(digest)(0)))
 
     def add_file(self, path: Path) -> str:
         info, hashes = os.stat(path), Hashes(path)
@@ -59,7 +87,8 @@ class Packer:
         for path in paths:
             entry = tree.Entry(tree.FILE, 0, path.stat().st_size, 0, self.add_file(path))
             entries[f"{DATA_NAME}/{path.name}"] = entry
-        return self._add_tree("wheels", entries)
+        self._count("wheels", entries)
+        return self.add_tree(entries)
 
     def add_host(self, link: Link) -> None:
         """Blobs that are not here are to be had from an earlier job's host."""
@@ -68,7 +97,7 @@ class Packer:
     def likely_missing(self) -> list[Blob]:
         """What has changed since the last job, if that is little."""
         sizes = {digest: len(content) for digest, content in self._contents.items()}
-        sizes.update((d, self._files[d][1]) for hashes in self._hashes for d in hashes.new)
+        sizes.update((digest, self._files[digest][1]) for digest in self._new)
         budget, blobs = _UNASKED_BYTES, []
         for digest, size in sizes.items():
             if size <= budget:
@@ -91,20 +120,41 @@ class Packer:
             hashes.forget()
         return self._files.get(digest, ("a file", 0))[0]
 
+    def _leave_out(self, paths: dict[str, str], spec: Spec) -> None:
+        self.left_out.update(paths)
+        left_out.name_credentials(paths, spec, self.reporter)
+
+    def _git_folder(
+        self, project: Path, repository: Repository, code: tree.Tree, mounts: Collection[str]
+    ) -> tree.Tree:
+        cache = GitCache(project, repository)
+        entries = cache.entries(code, mounts)
+        for entry in entries.values():
+            if entry.kind == tree.FILE:
+                self._files[entry.content] = (f"{cache.folder}/{entry.content}", entry.size)
+        self._new |= cache.new
+        return entries
+
     def _hash(self, listed: Listing, top: Path) -> tree.Tree:
+        """Return the listing's entries with their hashes. Private keys move to its `left_out`."""
         for warning in listed.warnings:
-            self._reporter.warn(warning)
+            self.reporter.warn(warning)
         hashes, entries = Hashes(top), listed.entries
         unread = sum(
             entries[path].size
             for path, (_, version) in listed.sources.items()
             if not hashes.knows(version)
         )
-        with self._reporter.progress("reading", unread) as advance:
+        with self.reporter.progress("reading", unread) as advance:
             for path, (local, version) in listed.sources.items():
                 digest = hashes.of(local, version, advance)
-                entries[path] = tree.Entry(*entries[path][:-1], digest)
-                self._files[digest] = (local, entries[path].size)
+                if digest in hashes.private_keys and path not in listed.asked_for:
+                    del entries[path]
+                    listed.left_out[path] = CREDENTIAL
+                else:
+                    entries[path] = tree.Entry(*entries[path][:-1], digest)
+                    self._files[digest] = (local, entries[path].size)
+        self._new |= hashes.new - hashes.private_keys
         hashes.save()
         self._hashes.append(hashes)
         return entries
@@ -121,10 +171,9 @@ class Packer:
             content = content.replace(b"\r", b"\n")
         return entry._replace(size=len(content), content=self._add_content(content))
 
-    def _add_tree(self, label: str, entries: tree.Tree) -> str:
+    def _count(self, label: str, entries: tree.Tree) -> None:
         count = sum(entry.kind == tree.FILE for entry in entries.values())
         self.summary[label] = (count, tree.total_size(entries))
-        return self._add_content(tree.encode(entries))
 
     def _add_content(self, content: bytes) -> str:
         digest = files.digest_of(content)

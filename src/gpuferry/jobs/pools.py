@@ -10,13 +10,14 @@ from gpuferry.agent.errors import FerryError
 from gpuferry.agent.plan import Console
 from gpuferry.agent.records import Json
 from gpuferry.backends.base import Backend
-from gpuferry.jobs import index, orders, survey
+from gpuferry.jobs import moves, orders, survey
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.orders import Precedent
 from gpuferry.jobs.packing import Packer
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.jobs.submit import Submission, plan_for
 from gpuferry.jobs.survey import Switchboard
+from gpuferry.link.link import Link
 from gpuferry.plan import spec as specs
 from gpuferry.plan.config import Target
 from gpuferry.plan.spec import Spec
@@ -87,32 +88,13 @@ def free_among(others: Sequence[Offer]) -> Offer | None:
     return min(free, key=lambda offer: offer.rank, default=None)
 
 
-def move(
-    job: KnownJob, source: Backend, offer: Offer, console: Console, reporter: Reporter
-) -> KnownJob | None:
-    """The job that takes its place, with the code as it was submitted; None if it has started.
+def move(job: KnownJob, source: Link, offer: Offer, console: Console, reporter: Reporter) -> None:
+    """Submit a successor with the code as it was submitted. `moves.settle` tells what came of it.
 
-    It is given up only once the other host has it, so a failure in between loses nothing.
+    The job is held only once the other host has all its files, so it can start until then.
     """
-    if not source.storage.call("hold", job=job.id):
-        return None
-    successor = None
-    try:
-        with ExitStack() as links, backends.connect(offer.spec.target) as destination:
-            earlier = orders.recall(job, None, links, resume=False)._replace(as_it_was=True)
-            submission = Submission(destination, offer.spec, console, reporter, earlier)
-            try:
-                successor = submission.submit()
-            finally:
-                if successor is None:
-                    submission.withdraw()
-    finally:
-        try:
-            source.storage.call("let_go", job=job.id, moved=successor is not None)
-        except FerryError as error:
-            if successor:
-                reporter.warn(f"{error.message}; job {job.id} may run there too: cancel it")
-        else:
-            if successor:
-                index.forget(job.id)
-    return successor
+    with ExitStack() as links, backends.connect(offer.spec.target) as destination:
+        earlier = orders.recall(job, None, links, resume=False)._replace(as_it_was=True)
+        submission = Submission(destination, offer.spec, console, reporter, earlier)
+        submission.before_accepting = lambda successor_id: moves.hold(job, source, successor_id)
+        submission.submit()

@@ -8,7 +8,7 @@ from gpuferry import backends
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.records import Json
 from gpuferry.backends.base import Backend
-from gpuferry.jobs import index, survey
+from gpuferry.jobs import index, moves, survey
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.plan.config import Target, UserConfig
@@ -19,6 +19,8 @@ _STOPPING_S = 30
 
 def refresh(jobs: Sequence[KnownJob], reporter: Reporter) -> list[KnownJob]:
     """Ask all hosts side by side. One that does not answer leaves its jobs as they were, stale."""
+    settled = (moves.try_to_settle(job, reporter) for job in jobs)
+    jobs = list({job.id: job for job in settled}.values())
     by_host: dict[tuple[str, str], list[KnownJob]] = {}
     for job in jobs:
         if job.is_active:
@@ -35,7 +37,7 @@ def discover(target: Target, reporter: Reporter) -> Iterator[KnownJob]:
     if not target.is_pool:
         with backends.connect(target) as backend:
             for report in backend.every_status():
-                yield _adopt(report, hosts[target.address], None)
+                yield adopt(report, hosts[target.address], None)
         return
     answers = survey.survey(list(hosts.values()), lambda backend, _: list(backend.every_status()))
     by_id: dict[str, tuple[Json, Target]] = {}
@@ -45,11 +47,14 @@ def discover(target: Target, reporter: Reporter) -> Iterator[KnownJob]:
             if report["id"] not in by_id or address in report["hosts"][:1]:
                 by_id[report["id"]] = report, hosts[address]
     for report, host in by_id.values():
-        yield _adopt(report, host, target if report.get("nodes") else None)
+        yield adopt(report, host, target)
 
 
-def _adopt(report: Json, host: Target, pool: Target | None) -> KnownJob:
-    new = KnownJob(report["id"], report["submitted"], host, pool=pool)
+def adopt(report: Json, host: Target, pool: Target | None) -> KnownJob:
+    """Put a host's report in the index, also if the job was sent from another computer."""
+    new = KnownJob(
+        report["id"], report["submitted"], host, pool=pool if report.get("nodes") else None
+    )
     return index.update(index.load(new.id) or new, report)._replace(target=host)
 
 

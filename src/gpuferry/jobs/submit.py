@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
@@ -32,9 +32,11 @@ _FETCHING = threading.Lock()  # several hosts are planned for at once, and share
 class Preview(NamedTuple):
     order: Order
     sizes: dict[str, tuple[int, int]]
+    files: dict[str, int]  # those of the project that go, with their sizes
+    left_out: dict[str, str]  # why each other path stays
     planned: Planned | None  # None if the target is out of reach and was never seen
     request: Json | None
-    shown: str  # the same as text
+    shown: str  # what a scheduler would be given
 
 
 class Submission:
@@ -60,6 +62,8 @@ class Submission:
         self._earlier = earlier
         self._proves_gpu = proves_gpu
         self.preferred: Sequence[str] = ()  # package versions, kept wherever they fit
+        # Called with the job's id once the host has all that it needs. It may raise to stop there.
+        self.before_accepting: Callable[[str], None] | None = None
         self.secrets = read_secrets(spec.options)
 
     def preview(self) -> Preview:
@@ -78,7 +82,9 @@ class Submission:
             self._reporter.warn(f"a run would first learn the driver of {unknown}, and plan for it")
         request = self.backend.render(planned) if planned else None
         shown = self.backend.shown(request) if request else ""
-        return Preview(order, packer.summary, planned, request, shown)
+        return Preview(
+            order, packer.summary, packer.project_files, packer.left_out, planned, request, shown
+        )
 
     def submit(self) -> KnownJob:
         try:
@@ -92,10 +98,16 @@ class Submission:
             packer = Packer(self._reporter)
             try:
                 with ExitStack() as links:
-                    return self._send(self._gather(packer, links), packer)
+                    order = self._gather(packer, links)
+                    # Under one id, the host starts only one snapshot, should two reach it.
+                    return self._send(
+                        order._replace(id=self.sent.id) if self.sent else order, packer
+                    )
             except ContentChanged as change:
                 culprit = packer.distrust(change.message)
                 self._reporter.detail(f"{culprit} changed while it was being sent")
+        if self.sent and not self._has_lost_a_reply:
+            index.forget(self.sent.id)
         raise FerryError(f"{culprit} keeps changing as it is sent", "name it in .ferryignore")
 
     def withdraw(self) -> None:
@@ -134,6 +146,8 @@ class Submission:
         self.sent = index.save(job)  # first, so that a job whose reply is lost can be found
         try:
             planned, receipt = self.deliver(order, planned, packer)
+        except ContentChanged:
+            raise
         except LinkLost as error:
             if not self.backend.storage.has_connected:
                 index.forget(job.id)
@@ -156,8 +170,18 @@ class Submission:
         """Send until the host has taken the job."""
         blobs, total = packer.likely_missing(), 0
         fruitless, least_missing = 0, math.inf
+        gate, has_waited = self.before_accepting, False
         while fruitless < _MAX_FRUITLESS_FLIGHTS:
-            receipt = self._fly(self.backend.render(planned), blobs, total)
+            request = self.backend.render(planned)
+            receipt = self._fly({**request, "only_files": True} if gate else request, blobs, total)
+            if receipt.is_ready and gate:
+                gate(order.id)
+                gate = None
+            if receipt.is_waiting:
+                if not has_waited:
+                    self._reporter.say("waiting for files that another launch is sending")
+                blobs, total, least_missing, has_waited = [], 0, math.inf, True
+                continue
             if receipt.job:
                 for warning in (receipt.warning or "").splitlines():
                     self._reporter.warn(warning)

@@ -11,11 +11,11 @@ from typing import NamedTuple
 from gpuferry.agent.records import Json
 from gpuferry.jobs import pull
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.pull import Pulled
+from gpuferry.jobs.pull import Pull, Pulled, Selection
 from gpuferry.jobs.reporter import Reporter, WithoutBars
 from gpuferry.link.link import Link
 
-_PULLS_AT_ONCE = 8
+CALLS_AT_ONCE = 8
 _LESS_IS_BETTER = re.compile(
     r"(loss(es)?|error|entropy|perplexity|divergence)(?![a-z])"
     r"|(?<![a-z])(err|cost|time|latency"
@@ -49,8 +49,11 @@ def figure(metrics: Json, name: str) -> str:
 
 
 def fetch(link: Link, sweep_id: str, metric: Metric | None = None) -> list[Json]:
+    return ranked(link.call("trials", job=sweep_id, with_metrics=metric is not None), metric)
+
+
+def ranked(trials: list[Json], metric: Metric | None) -> list[Json]:
     """With a metric, the best first: those that succeeded, and then those with any value."""
-    trials: list[Json] = link.call("trials", job=sweep_id, with_metrics=metric is not None)
     if metric is None:
         return trials
 
@@ -62,27 +65,19 @@ def fetch(link: Link, sweep_id: str, metric: Metric | None = None) -> list[Json]
     return sorted(trials, key=rank)
 
 
-def pull_all(
-    link: Link,
-    sweep: KnownJob,
-    reporter: Reporter,
-    *,
-    to: str | None = None,
-    globs: Sequence[str] = (),
-    limit_bytes: int | None = None,
-) -> Pulled:
-    """Each trial's outputs go in a folder with its number."""
-    ids = [trial["id"] for trial in fetch(link, sweep.id) if trial["started"]]
-    share = limit_bytes and limit_bytes // max(len(ids), 1)
+def pull_all(link: Link, sweep: KnownJob, reporter: Reporter, selection: Selection) -> Pulled:
+    """Fetch each trial's outputs to a folder with its number. The limit is for all together."""
+    ids, to = [trial["id"] for trial in fetch(link, sweep.id) if trial["started"]], selection.to
 
-    def pull_one(trial_id: str) -> Pulled:
-        folder = to and str(Path(to, trial_id.partition(".")[2]))
-        trial, voice = sweep._replace(id=trial_id), WithoutBars(reporter)
-        return pull.pull(link, trial, voice, to=folder, globs=globs, limit_bytes=share)
+    def list_outputs(trial_id: str) -> Pull:
+        own = selection._replace(to=to and str(Path(to, trial_id.partition(".")[2])))
+        return Pull(link, sweep._replace(id=trial_id), WithoutBars(reporter), own)
 
     whole = Pulled(Path(to).resolve() if to else pull.runs_folder(sweep) / sweep.id)
-    with ThreadPoolExecutor(_PULLS_AT_ONCE) as workers:
-        for part in workers.map(pull_one, ids):
+    with ThreadPoolExecutor(CALLS_AT_ONCE) as workers:
+        pulls = list(workers.map(list_outputs, ids))
+        pull.leave_the_largest(pulls, selection.limit_bytes)
+        for part in workers.map(Pull.run, pulls):
             whole.absorb(part)
     return whole
 

@@ -13,7 +13,7 @@ _KEYS = (
     *("id", "name", "state", "exit_code", "target", "hosts", "gpus", "command"),
     *("submitted", "started", "ended", "attempt", "reason", "stale", "folder"),
     *("python", "packages", "conda_packages", "modules", "slurm_job", "expected_start"),
-    *("place", "trials", "parameters", "usage"),
+    *("place", "trials", "parameters", "usage", "commit", "dirty"),
 )
 _TRIAL_KEYS = ("id", "state", "exit_code", "reason", "parameters", "metrics")
 _TASK_KEYS = ("role", "index", "host", "state", "exit_code", "gpus")
@@ -25,6 +25,8 @@ def as_json(job: KnownJob) -> Json:
     view = {key: report.get(key) for key in _KEYS}
     view["tasks"] = report.get("tasks") and [{k: t[k] for k in _TASK_KEYS} for t in report["tasks"]]
     view["log_gap"] = bool(report.get("log_gap"))
+    view.update({key: report.get(key, []) for key in ("cut_short", "wrote_elsewhere")})
+    view["cleaned"] = job.is_cleaned
     view["waste"] = usage.waste(report) if report else []
     return {**view, **{key: iso_time(view[key]) for key in _TIMES}}
 

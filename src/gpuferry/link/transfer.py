@@ -28,6 +28,7 @@ class Download(NamedTuple):
     path: str
     staged: Path
     entry: Entry | None  # with its hash; None if it could not be fetched
+    ctime_ns: int = 0  # on the host
     problem: str | None = None
     unsettled: bool = False  # the job may be in the middle of writing it
 
@@ -98,10 +99,14 @@ def download(
                 message = _expect_message(item)
             entry = from_row(Entry, message["entry"]) if "entry" in message else None
             if entry and entry.content == hasher.hexdigest():
-                yield Download(path, staged, entry, unsettled=message["unsettled"])
+                yield Download(
+                    path, staged, entry, message["ctime_ns"], unsettled=message["unsettled"]
+                )
             else:
                 staged.unlink(missing_ok=True)
-                yield Download(path, staged, None, message.get("problem", "it arrived damaged"))
+                yield Download(
+                    path, staged, None, problem=message.get("problem", "it arrived damaged")
+                )
 
 
 def _expect_message(item: Json | bytes | None) -> Json:

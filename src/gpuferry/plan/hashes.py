@@ -1,4 +1,4 @@
-"""Files' hashes, remembered so that only what has changed is read."""
+"""Files' hashes and which are private keys, remembered so that only changed files are read."""
 
 import hashlib
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gpuferry.agent import files, records
 from gpuferry.agent.errors import FerryError
-from gpuferry.plan import homes
+from gpuferry.plan import credentials, homes
 
 # Within one tick of a filesystem's clock, a file can change again without its time showing it.
 _CLOCK_TICK_NS = 2 * 10**9
@@ -18,7 +18,9 @@ _CLOCK_TICK_NS = 2 * 10**9
 class Hashes:
     def __init__(self, top: Path) -> None:
         self._path = homes.cache_folder() / "hashes" / f"{files.digest_of(bytes(top))[:24]}.json"
-        self._known: dict[str, str] = records.read_cache(self._path).get("files", {})
+        record = records.read_cache(self._path)
+        self._known: dict[str, str] = record.get("hashes", {})
+        self.private_keys: set[str] = set(record.get("private_keys", ()))  # their hashes
         self._current: dict[str, str] = {}
         self._settled_ns = time.time_ns() - _CLOCK_TICK_NS
         self.new: set[str] = set()  # hashes that no earlier scan saw, so no host is likely to have
@@ -31,7 +33,7 @@ class Hashes:
         digest = self._known.get(version)
         if digest is None:
             try:
-                hasher = hashlib.sha256()
+                hasher, chunk = hashlib.sha256(), b""
                 for chunk in files.read_chunks(path, stop=int(size)):
                     hasher.update(chunk)
                     advance(len(chunk))
@@ -41,6 +43,8 @@ class Hashes:
                 ) from None
             digest = hasher.hexdigest()
             self.new.add(digest)
+            if int(size) <= credentials.MAX_KEY_BYTES and credentials.is_private_key(path, chunk):
+                self.private_keys.add(digest)
         if int(ctime_ns) < self._settled_ns:
             self._current[version] = digest
         return digest
@@ -49,7 +53,8 @@ class Hashes:
         if self._current != self._known:
             with suppress(OSError):
                 files.private_folder(self._path.parent)
-                records.write(self._path, {"files": self._current})
+                record = {"hashes": self._current, "private_keys": list(self.private_keys)}
+                records.write(self._path, record)
         self._known, self._current = {}, {}  # the client may stay for days
 
     def forget(self) -> None:

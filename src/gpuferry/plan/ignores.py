@@ -1,7 +1,7 @@
-"""Git's ignore rules, with or without a repository."""
+"""The rules of `.ferryignore`, and of `.gitignore` where there is no repository to ask."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -9,57 +9,63 @@ from typing import NamedTuple
 from gpuferry.plan import textfiles
 from gpuferry.plan.memos import remembered
 
-IGNORE_FILES = (".gitignore", ".ferryignore")  # the later one can bring back what git ignores
 _NEVER = "(?!)"
 
 
-class _Rule(NamedTuple):
+class Rule(NamedTuple):
     literal: str  # in every path that matches, so that most rules are never even compiled
     glob: str
     base: str  # the folder of its file, with a closing slash
     folders_only: bool
 
+    @property
+    def excludes(self) -> bool:
+        return not self.glob.startswith("!")
 
-class Ignores:
-    """The rules in force in one folder. Ask only about entries of a folder that is not ignored."""
+    @property
+    def asks_by_name(self) -> bool:
+        """True for `!.env.test`, and false for `!*.json`, which is not meant for credentials."""
+        return not (self.excludes or self.glob[1:].rpartition("/")[2].startswith("*"))
 
-    def __init__(self, rules: tuple[_Rule, ...] = ()) -> None:
-        self._rules = rules
 
-    @classmethod
-    def above(cls, project: Path) -> "Ignores":
-        """The rules of the repository that the project is a part of, unless they ignore it all."""
-        top = next((p for p in (project, *project.parents) if (p / ".git").exists()), project)
-        ignores, folder = cls(), top
-        for name in project.relative_to(top).parts:
-            present = [file for file in IGNORE_FILES if (folder / file).is_file()]
-            ignores, folder = ignores.within(str(folder), present), folder / name
-            if ignores.match(str(folder), is_folder=True):
-                return cls()
-        return ignores
+class IgnoreFiles(NamedTuple):
+    """The rules in force in one folder, from the ignore files of one name. Paths are absolute."""
 
-    def within(self, folder: str, names: Iterable[str]) -> "Ignores":
-        """Add the ignore files among the `names` in `folder`."""
-        present = set(names)
-        rules = [
-            rule
-            for name in IGNORE_FILES
-            if name in present
-            for line in textfiles.read_text(Path(folder, name)).split("\n")
-            if (rule := _parse(line, f"{folder.rstrip('/')}/"))
-        ]
-        return Ignores((*reversed(rules), *self._rules)) if rules else self
+    name: str
+    rules: tuple[Rule, ...] = ()  # the strongest first
 
-    def match(self, path: str, *, is_folder: bool) -> bool:
-        for literal, glob, base, folders_only in self._rules:
+    def within(self, folder: str, names: Container[str]) -> "IgnoreFiles":
+        """Add the rules of the folder's own file, if it is among the folder's `names`."""
+        if self.name not in names:
+            return self
+        lines = textfiles.read_text(Path(folder, self.name)).split("\n")
+        rules = [rule for line in lines if (rule := _parse(line, f"{folder.rstrip('/')}/"))]
+        return self._replace(rules=(*reversed(rules), *self.rules))
+
+    def rule_for(self, path: str, *, is_folder: bool) -> Rule | None:
+        """Return the rule that decides about the path itself, whatever holds for its folder."""
+        for rule in self.rules:
+            literal, glob, base, folders_only = rule
             if literal in path and (is_folder or not folders_only):
                 subject = path[len(base) :] if "/" in glob else path.rpartition("/")[2]
                 if _compile(glob).search(subject):
-                    return not glob.startswith("!")
-        return False
+                    return rule
+        return None
+
+    def ignores(self, path: str, *, is_folder: bool) -> bool:
+        rule = self.rule_for(path, is_folder=is_folder)
+        return rule is not None and rule.excludes
+
+    def asks_inside(self, folder: str) -> bool:
+        """Say whether a line such as `!FOLDER/file` names something inside the folder."""
+        return any(
+            f"{rule.base}{rule.glob[1:].lstrip('/')}".startswith(f"{folder}/")
+            for rule in self.rules
+            if not rule.excludes
+        )
 
 
-def _parse(line: str, base: str) -> _Rule | None:
+def _parse(line: str, base: str) -> Rule | None:
     glob = line if line.endswith("\\ ") else line.rstrip(" ")
     if not glob or glob.startswith("#"):
         return None
@@ -67,7 +73,7 @@ def _parse(line: str, base: str) -> _Rule | None:
     if glob.endswith("/**"):
         glob += "/*"
     literal = max(re.split(r"^!|\[.*|[*?/\\]", glob), key=len)
-    return _Rule(literal, glob, base, folders_only)
+    return Rule(literal, glob, base, folders_only)
 
 
 @cache

@@ -1,9 +1,9 @@
-"""Which files of a project, or of a `--data` path, are sent. Nothing is read but ignore files."""
+"""Which files of a project, or of a `--data` path, are sent, and which stay behind."""
 
 import os
 import stat
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,56 +11,57 @@ from gpuferry.agent import tree
 from gpuferry.agent.errors import FerryError, UsageError
 from gpuferry.agent.quantities import format_size
 from gpuferry.agent.tree import Entry, Tree
-from gpuferry.plan import homes
+from gpuferry.plan import credentials, homes, projects, repository
 from gpuferry.plan.hashes import version_of
-from gpuferry.plan.ignores import Ignores
+from gpuferry.plan.ignores import IgnoreFiles
 from gpuferry.plan.program import Program
+from gpuferry.plan.repository import Repository
 
 MAX_PROJECT_BYTES = 2 * 10**9
 MAX_PROJECT_ENTRIES = 200_000
 RUNS_FOLDER = "ferry-runs"
 
-_NEVER_SENT = {
-    *(".git", ".gpuferry", ".ferry-partial", RUNS_FOLDER, ".venv", ".DS_Store"),
-    *("__pycache__", ".cache", ".ipynb_checkpoints", ".nox", ".tox"),
+# Why a path stays behind:
+IGNORED, CREDENTIAL, ENV_FILE = "ignored", "credential", "passed as variables"
+ENVIRONMENT, LEAVES_PROJECT = "environment or cache", "link out of the project"
+
+_BY_PRODUCTS = {
+    *(".git", ".gpuferry", ".ferry-partial", RUNS_FOLDER, ".DS_Store"),
+    *("__pycache__", ".ipynb_checkpoints"),
     *(".hypothesis", ".mypy_cache", ".pytest_cache", ".ruff_cache"),
 }
-_MARKS_OF_ENVIRONMENTS_AND_CACHES = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
+_ENVIRONMENTS = {".venv", ".cache", ".nox", ".tox"}
+_MARKS_OF_ENVIRONMENTS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
 
 
 class Listing(NamedTuple):
     entries: Tree  # with no hashes yet
     sources: dict[str, tuple[str, str]]  # where each file is on this machine, and its version
+    left_out: dict[str, str]  # why each path stays behind; a folder's ends in a slash
+    asked_for: set[str]  # the paths that `.ferryignore` names, which go even if they hold a key
+    repositories: list[Repository]  # the project's own first, if it is in one
     warnings: list[str]
+
+    @classmethod
+    def empty(cls) -> "Listing":
+        return cls({}, {}, {}, set(), [], [])
+
+
+class _Rules(NamedTuple):
+    """What decides about the entries of one folder."""
+
+    own: IgnoreFiles
+    git: Repository | IgnoreFiles | None  # None in an ignored folder that `own` brings back
+    is_ignored: bool = False  # the folder is listed only because `own` asks for something in it
+    holds_wanted_credentials: bool = False
 
 
 def list_project(project: Path, mounts: Collection[str], env_files: Collection[str]) -> Listing:
-    listing = Listing({}, {}, [])
-    secret_files = {os.path.realpath(path) for path in env_files}
-    withheld = {*secret_files, str(homes.state_folder()), str(homes.cache_folder())}
-    pending = [(str(project), "", Ignores.above(project))]
-    while pending:
-        folder, prefix, ignores = pending.pop()
-        items = _items_in(folder)
-        if prefix and not _MARKS_OF_ENVIRONMENTS_AND_CACHES.isdisjoint(items):
-            del listing.entries[prefix[:-1]]
-            continue
-        ignores = ignores.within(folder, items)
-        for name, item in items.items():
-            path, is_folder = prefix + name, item.is_dir(follow_symlinks=False)
-            if name in _NEVER_SENT or path in mounts or item.path in withheld:
-                continue
-            if name == ".env" and not is_folder:
-                if os.path.realpath(item.path) not in secret_files:
-                    listing.warnings.append(f"{path} is not sent; --env-file {path} passes it on")
-            elif not ignores.match(item.path, is_folder=is_folder):
-                _add(listing, path, item.path, follow=False)
-                if is_folder and path in listing.entries:
-                    pending.append((item.path, f"{path}/", ignores))
-        if len(listing.entries) > MAX_PROJECT_ENTRIES:
-            raise _too_large(
-                project, listing.entries, f"over {MAX_PROJECT_ENTRIES:,} files", count=True
-            )
+    listing = Listing.empty()
+    if projects.holds_home(project) and not projects.has_marker(project):
+        listing.warnings.append(f"{project} is not a project, so the job starts in an empty folder")
+        return listing
+    _ProjectWalk(project, listing, mounts, env_files).run()
     if (size := tree.total_size(listing.entries)) > MAX_PROJECT_BYTES:
         excess = f"{format_size(size)}, and the limit is {format_size(MAX_PROJECT_BYTES)}"
         raise _too_large(project, listing.entries, excess, count=False)
@@ -68,29 +69,147 @@ def list_project(project: Path, mounts: Collection[str], env_files: Collection[s
     return listing
 
 
-def require_program(listing: Listing, program: Program, mounts: Collection[str]) -> None:
-    path = program.path
-    if path and path not in listing.entries and not tree.is_under(path, mounts):
-        raise UsageError(
-            f"{path} would not be sent: it is ignored, or a link that leaves the project",
-            f"add the line !{path} to .ferryignore, or --data {path}",
+class _ProjectWalk:
+    """Fills a listing. `.ferryignore` has the last word, and git the one before it."""
+
+    def __init__(
+        self, project: Path, listing: Listing, mounts: Container[str], env_files: Collection[str]
+    ) -> None:
+        self._project = project
+        self._listing = listing
+        self._mounts = mounts
+        self._env_files = {os.path.realpath(path) for path in env_files}
+        self._ferrys_folders = {str(homes.state_folder()), str(homes.cache_folder())}
+        self._pending = [(str(project), "", self._rules_from_above())]
+
+    def run(self) -> None:
+        while self._pending:
+            self._visit(*self._pending.pop())
+            if len(self._listing.entries) > MAX_PROJECT_ENTRIES:
+                excess = f"over {MAX_PROJECT_ENTRIES:,} files"
+                raise _too_large(self._project, self._listing.entries, excess, count=True)
+
+    def _rules_from_above(self) -> _Rules:
+        """Take in the repository that the project is a part of, unless that ignores all of it."""
+        alone = rules = _Rules(IgnoreFiles(".ferryignore"), IgnoreFiles(".gitignore"))
+        upward = projects.folders_up_to_home(self._project)
+        folder = next((each for each in upward if (each / ".git").exists()), self._project)
+        for name in self._project.relative_to(folder).parts:
+            rules = self._rules_in(str(folder), _items_in(str(folder)), rules)
+            folder /= name
+            deciders = filter(None, (rules.own, rules.git))
+            if any(each.ignores(str(folder), is_folder=True) for each in deciders):
+                self._listing.repositories.clear()
+                return alone
+        return rules
+
+    def _rules_in(self, folder: str, names: Container[str], outer: _Rules) -> _Rules:
+        git = outer.git
+        if ".git" in names and not outer.is_ignored and (found := repository.read(Path(folder))):
+            self._listing.repositories.append(git := found)
+        return outer._replace(
+            own=outer.own.within(folder, names), git=git and git.within(folder, names)
         )
 
+    def _visit(self, folder: str, prefix: str, outer: _Rules) -> None:
+        items = _items_in(folder)
+        if prefix and any(mark in items for mark in _MARKS_OF_ENVIRONMENTS):
+            del self._listing.entries[prefix[:-1]]
+            self._listing.left_out[prefix] = ENVIRONMENT
+            return
+        rules = self._rules_in(folder, items, outer)
+        for name, item in items.items():
+            path = prefix + name
+            if not (
+                name in _BY_PRODUCTS or path in self._mounts or item.path in self._ferrys_folders
+            ):
+                self._decide(path, item, rules)
 
-def list_data(source: Path, top: str, env_files: Collection[str]) -> Listing:
-    """All of `source`, as the entry `top`. It was asked for by name, so its links are followed."""
+    def _decide(self, path: str, item: os.DirEntry[str], rules: _Rules) -> None:
+        listing, is_folder = self._listing, item.is_dir(follow_symlinks=False)
+        own = rules.own.rule_for(item.path, is_folder=is_folder)
+        by_git = rules.git is not None and rules.git.ignores(item.path, is_folder=is_folder)
+        is_ignored = own.excludes if own else rules.is_ignored or by_git
+        is_asked_for = own.asks_by_name if own else rules.holds_wanted_credentials
+        is_credential = credentials.is_named_as_one(item.path, item.name, is_folder=is_folder)
+        shown = f"{path}/" if is_folder else path
+        if is_asked_for:
+            listing.asked_for.add(path)
+        if item.path in self._env_files:
+            listing.left_out[shown] = ENV_FILE
+        elif item.name in _ENVIRONMENTS and not is_asked_for:
+            listing.left_out[shown] = ENVIRONMENT
+        elif is_folder and (is_ignored or is_credential) and rules.own.asks_inside(item.path):
+            _add(listing, path, item.path, follow=False)
+            self._pending.append((item.path, shown, rules._replace(git=None, is_ignored=True)))
+        elif is_credential and not is_asked_for:
+            listing.left_out[shown] = CREDENTIAL
+        elif is_ignored:
+            self._leave_ignored(path, item)
+        else:
+            _add(listing, path, item.path, follow=False)
+            if is_folder and path in listing.entries:
+                is_wanted = is_credential or rules.holds_wanted_credentials
+                inner = _Rules(rules.own, None if by_git else rules.git, False, is_wanted)
+                self._pending.append((item.path, shown, inner))
+
+    def _leave_ignored(self, path: str, item: os.DirEntry[str]) -> None:
+        """An ignored folder is sent empty, since scripts count on writing into it."""
+        if not item.is_dir():
+            self._listing.left_out[path] = IGNORED
+        elif path.endswith(".egg-info") or any(
+            os.path.exists(f"{item.path}/{mark}") for mark in _MARKS_OF_ENVIRONMENTS
+        ):
+            self._listing.left_out[f"{path}/"] = ENVIRONMENT  # an empty one would look broken
+        else:
+            self._listing.entries[path] = Entry(tree.FOLDER)
+            self._listing.left_out[f"{path}/"] = IGNORED
+
+
+def require_program(
+    project: Path, listing: Listing, program: Program, mounts: Collection[str]
+) -> None:
+    path = program.path
+    if not path or path in listing.entries or tree.is_under(path, mounts):
+        return
+    if projects.holds_home(project) and not projects.has_marker(project):
+        raise UsageError(
+            f"{project} is not a project, and ferry does not send your home folder",
+            f"move {path} and the files that it needs to a folder of their own, and run it there",
+        )
+    raise UsageError(
+        f"{path} would not be sent: it is ignored, or a link that leaves the project",
+        f"add the line !{path} to .ferryignore, or --data {path}",
+    )
+
+
+def list_data(project: Path, path: str, top: str, env_files: Collection[str]) -> Listing:
+    """List all of `path` as the entry `top`. It was asked for by name, so links are followed.
+
+    Ignore files do not apply, but credentials inside it stay unless `.ferryignore` asks for them.
+    """
+    source = project / path
+    own = IgnoreFiles(".ferryignore").within(str(project), _items_in(str(project)))
     if not source.exists():
         raise UsageError(f"--data: there is no {source}", "--link, if it is only on the host")
-    listing = Listing({}, {}, [])
+    listing = Listing.empty()
     secret_files = {os.path.realpath(path) for path in env_files}
     pending: list[tuple[str, str, frozenset[str]]] = [(str(source), top, frozenset())]
     while pending:
         local, path, ancestors = pending.pop()
+        is_folder = os.path.isdir(local)
+        if path == top or (
+            (rule := own.rule_for(local, is_folder=is_folder)) and rule.asks_by_name
+        ):
+            listing.asked_for.add(path)
+        elif credentials.is_named_as_one(local, path.rpartition("/")[2], is_folder=is_folder):
+            listing.left_out[f"{path}/" if is_folder else path] = CREDENTIAL
+            continue
         if secret_files and os.path.realpath(local) in secret_files:
             listing.warnings.append(f"{local} holds secrets, and is not sent as data")
-        elif not os.path.exists(local):
+        elif not (is_folder or os.path.exists(local)):
             listing.warnings.append(f"the link {local} leads nowhere, and is not sent")
-        elif not os.path.isdir(local):
+        elif not is_folder:
             _add(listing, path, local, follow=True)
         elif (real := os.path.realpath(local)) in ancestors:
             listing.warnings.append(f"the link {local} leads in a circle, and is not sent")
@@ -134,13 +253,15 @@ def _confine_links(project: Path, listing: Listing, mounts: Collection[str]) -> 
         way_out = f"--data {path} sends what it leads to, --link {path}=HOSTPATH uses the host's"
         if inside is None:
             del listing.entries[path]
+            listing.left_out[path] = LEAVES_PROJECT
             listing.warnings.append(
                 f"the link {path} leaves the project and is not sent; {way_out}"
             )
             continue
         listing.entries[path] = entry._replace(content=os.path.relpath(target, folder))
         real = os.path.relpath(os.path.realpath(target), project)
-        if not (tree.is_under(inside, mounts) or real == "." or real in listing.entries):
+        is_sent = real in listing.entries and f"{real}/" not in listing.left_out
+        if not (tree.is_under(inside, mounts) or real == "." or is_sent):
             listing.warnings.append(
                 f"the link {path} leads to {inside}, which is not sent; {way_out}"
             )

@@ -29,6 +29,8 @@ class Order(NamedTuple):
     preferred: Sequence[str] = ()
     proves_gpu: bool = True
     node: str | None = None  # the id of the node that is to be planned, in place of the whole
+    commit: str | None = None  # of the repository that the code is from
+    is_dirty: bool | None = None  # whether a tracked file differed from that commit
 
 
 class Placement(NamedTuple):
@@ -81,6 +83,8 @@ def plan(order: Order, placement: Placement) -> Planned:
         links=dict(options.link),
         caches=list(options.cache),
         project_key=files.digest_of(os.fsencode(spec.project))[:16],
+        # The same path as here, so that `..` means the same. A colon would split PYTHONPATH.
+        project_path="/".join(spec.project.parts[1:]).replace(":", "_") or "project",
         stack=chosen.stack,
         modules=list(options.module),
         frameworks=list(chosen.frameworks) if order.proves_gpu else [],
@@ -106,6 +110,8 @@ def plan(order: Order, placement: Placement) -> Planned:
             "options": to_json(options),
             "needs": to_json(order.needs),
             "usage": spec.usage,
+            "commit": order.commit,
+            "dirty": order.is_dirty,
         },
     )
     if shape and shape.keras:

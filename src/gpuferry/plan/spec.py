@@ -1,7 +1,7 @@
 """The spec: what the user asked for, with the configuration files folded in."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
@@ -15,9 +15,8 @@ from gpuferry.plan import config, program, textfiles
 from gpuferry.plan.config import Target, UserConfig
 from gpuferry.plan.options import BY_NAME, Options, merge
 from gpuferry.plan.program import Program
+from gpuferry.plan.projects import find_project
 from gpuferry.plan.values import Place
-
-_PROJECT_MARKERS = ("ferry.toml", "pyproject.toml", ".git")
 
 
 class Spec(NamedTuple):
@@ -27,6 +26,7 @@ class Spec(NamedTuple):
     options: Options
     target: Target
     typed: Sequence[str]  # the options from the command line, which no target may pass over
+    given: Collection[str] = ()  # the fields of `options` that were set, even if to their default
     sweep: Sweep | None = None
     shape: Shape | None = None
     usage: Json | None = None  # what its script was seen to do, on which the shape rests
@@ -37,29 +37,26 @@ class Spec(NamedTuple):
         return self.shape.workers_per_node if self.shape and not self.options.share else 1
 
 
-def find_project(here: Path) -> Path:
-    for folder in (here, *here.parents):
-        if any((folder / marker).exists() for marker in _PROJECT_MARKERS):
-            return folder
-    return here
-
-
 def build(words: Sequence[str], kind: str | None, typed: Json) -> Spec:
     """`typed` holds the command line's options by name, as text."""
     here = Path.cwd()
     project, user = find_project(here), UserConfig()
     layers = [config.project_layer(project, user), read_typed(typed, project)]
     target = user.target(merge(*layers).on or user.default, merge(*layers).via)
-    options = merge(*user.layers(target.name, project), *layers)
+    layers = [*user.layers(target.name, project), *layers]
+    options, given = merge(*layers), set().union(*layers)
     folder = "" if here == project else here.relative_to(project).as_posix()
     what = program.identify(words, kind, project, here)
-    return checked(Spec(project, folder, what, options, target, asked_for(typed)))
+    return checked(Spec(project, folder, what, options, target, asked_for(typed), given))
 
 
 def for_members(spec: Spec) -> dict[str, Spec]:
     """By address, the spec for each host of a pool, whose own entry fills in what is left open."""
-    user, unset = UserConfig(), Options()._asdict()
-    given = {name: value for name, value in spec.options._asdict().items() if value != unset[name]}
+    user = UserConfig()
+    values, unset = spec.options._asdict(), Options()._asdict()
+    given = {
+        name: value for name, value in values.items() if name in spec.given or value != unset[name]
+    }
     return {
         host.address: checked(
             spec._replace(target=host, options=merge(*user.layers(host.name, spec.project), given))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuferry.agent.errors import UsageError
-from gpuferry.agent.plan import Sweep
+from gpuferry.agent.plan import PLACEHOLDER, Sweep
 from gpuferry.plan.spec import Spec
 
 MAX_TRIALS = 10_000
@@ -75,7 +75,7 @@ def build(
 
 def unused_names(sweep: Sweep, spec: Spec) -> list[str]:
     text = "\0".join([*spec.program.words[1:], *spec.options.env.values()])
-    return [name for name in sweep.names if f"{{{name}}}" not in text]
+    return [name for name in sweep.names if name not in re.findall(PLACEHOLDER, text)]
 
 
 def stray_placeholders(sweep: Sweep, spec: Spec) -> list[str]:

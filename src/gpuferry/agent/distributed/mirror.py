@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Iterator
 
 from gpuferry.agent import files, outputs, records, scanning, tree
-from gpuferry.agent.jobs import Job
+from gpuferry.agent.jobs import Job, Task
 from gpuferry.agent.protocol import Channel
 from gpuferry.agent.records import Json
 from gpuferry.agent.store import Store
@@ -33,7 +33,7 @@ def send(job: Job, channel: Channel) -> None:
     wanted = next(iter(channel))
     assert isinstance(wanted, dict)
     for path in wanted["paths"]:
-        source = job.task.work / tree.check_path(path)
+        source = job.task.locate(path)
         with suppress(FileNotFoundError):  # a chief that still runs deletes old checkpoints
             mtime_ns = source.stat().st_mtime_ns
             with open(source, "rb", buffering=0) as file:
@@ -47,7 +47,7 @@ def send(job: Job, channel: Channel) -> None:
 
 def receive(task: Job, channel: Channel, chiefs: Tree, attempt: int | None) -> None:
     """With no `attempt` the task may be running, and its own files stay as they are."""
-    work, borrowed = task.task.work, task.task.borrowed()
+    locate, make_place, borrowed = task.task.locate, task.task.make_place, task.task.borrowed()
     own = {
         path
         for path, entry in outputs.find(task, Store(task.root)).items()
@@ -55,24 +55,24 @@ def receive(task: Job, channel: Channel, chiefs: Tree, attempt: int | None) -> N
     }
     if attempt:
         for path in displaced(own, set(chiefs), _ranks_of(task)):
-            os.replace(work / path, tree.place_in(work, f"{_SET_ASIDE}{attempt}/{path}"))
+            os.replace(locate(path), make_place(f"{_SET_ASIDE}{attempt}/{path}"))
     else:
         chiefs = {path: entry for path, entry in chiefs.items() if path not in own}
-    wanted = [path for path, entry in chiefs.items() if not _is_there(work / path, entry)]
+    wanted = [path for path, entry in chiefs.items() if not _is_there(locate(path), entry)]
     # The oldest first, since the file that names the latest checkpoint is written last.
     wanted.sort(key=lambda path: chiefs[path].mtime_ns)
     channel.send({"paths": [path for path in wanted if chiefs[path].kind == tree.FILE]})
     try:
         for path in wanted:
-            _make_unless_file(work, path, chiefs[path], borrowed)
+            _make_unless_file(task.task, path, chiefs[path], borrowed)
         items = iter(channel)
         for header in items:
             assert isinstance(header, dict)
             path = header["path"]
-            borrowed[path] = _take_file(tree.place_in(work, path), chiefs[path].mode, items)
+            borrowed[path] = _take_file(make_place(path), chiefs[path].mode, items)
         for path in sorted(borrowed.keys() - chiefs.keys() - own, reverse=True):
             with suppress(OSError):  # a folder with files of the task's own
-                (os.rmdir if borrowed.pop(path).kind == tree.FOLDER else os.unlink)(work / path)
+                (os.rmdir if borrowed.pop(path).kind == tree.FOLDER else os.unlink)(locate(path))
     finally:
         task.task.record_borrowed(borrowed)
 
@@ -111,12 +111,12 @@ def _is_there(target: Path, entry: Entry) -> bool:
     return False
 
 
-def _make_unless_file(work: Path, path: str, entry: Entry, borrowed: Tree) -> None:
+def _make_unless_file(task: Task, path: str, entry: Entry, borrowed: Tree) -> None:
     if entry.kind == tree.FOLDER:
-        tree.place_in(work, path).mkdir(exist_ok=True)
+        task.make_place(path).mkdir(exist_ok=True)
     elif entry.kind == tree.LINK:
-        tree.place_in(work, path).unlink(missing_ok=True)
-        (work / path).symlink_to(entry.content)
+        task.make_place(path).unlink(missing_ok=True)
+        task.locate(path).symlink_to(entry.content)
     else:
         return
     borrowed[path] = entry

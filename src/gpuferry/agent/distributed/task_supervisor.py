@@ -69,10 +69,10 @@ class TaskSupervisor(Supervisor):
 
     def _prepare(self) -> Environment:
         task = self._job.task
-        if self._order.works_with_chief and not task.work.is_symlink():
-            if task.work.exists():  # it was another's in an earlier attempt
-                task.work.rename(task.work.with_name(f"work.{self._attempt.number}"))
-            task.work.symlink_to(Job(self._job.root, self._shape.job).task.work)
+        if self._order.works_with_chief and not task.shares_sandbox:
+            if task.sandbox.exists():  # it was another's in an earlier attempt
+                task.sandbox.rename(task.sandbox.with_name(f"work.{self._attempt.number}"))
+            task.sandbox.symlink_to(Job(self._job.root, self._shape.job).task.sandbox)
         elif not task.work.exists() and (earlier := self._predecessor()):
             cargo = self._job.plan.cargo._replace(resumed_job=earlier.id)
             self._job.plan = self._job.plan._replace(cargo=cargo)

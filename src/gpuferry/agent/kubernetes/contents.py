@@ -15,7 +15,7 @@ from gpuferry.agent.root import Root
 from gpuferry.agent.tree import Entry, Tree
 
 _OF_A_JOB = ("endpoint.json", "progress.json", "partitions.json")
-_OF_A_TASK = ("environment.json", "borrowed.json", "usage.json", "state.json")
+_OF_A_TASK = ("environment.json", "borrowed.json", "usage.json", "writes.json", "state.json")
 _LOG = re.compile(r"jobs/[^/]+/\d+/[^/]+/attempts/\d+/([^/]+\.)?(stdout|stderr|notes)")
 _OF_ONE_POD = ("/endpoint.json", "/environment.json", "stdout", "stderr")
 
@@ -49,10 +49,11 @@ def records_of(jobs: list[Job]) -> Tree:
 def work_of(jobs: Iterable[Job]) -> Tree:
     found: Tree = {}
     for job in tasks_in(jobs):
-        found.update(_entries(job.root, [job.task.work]))
-        if not job.task.work.is_symlink():
-            top, inside = name_of(job, job.task.work), scanning.readable(scanning.scan(job))
-            found.update({f"{top}/{path}": entry for path, entry in inside.items()})
+        found.update(_entries(job.root, [job.task.sandbox]))
+        if not job.task.shares_sandbox:
+            found.update(_entries(job.root, [job.task.work]))
+            for path, entry in scanning.readable(scanning.scan(job)).items():
+                found[name_of(job, job.task.locate(path))] = entry
     return found
 
 

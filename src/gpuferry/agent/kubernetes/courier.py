@@ -13,7 +13,7 @@ import time
 from contextlib import suppress
 from typing import Callable, Sequence
 
-from gpuferry.agent import files, intake, records, scanning, threads, tree, workspace
+from gpuferry.agent import files, records, scanning, threads, tree, workspace
 from gpuferry.agent.distributed import peers
 from gpuferry.agent.distributed.shape import Endpoint
 from gpuferry.agent.errors import FerryError, LinkLost
@@ -28,6 +28,7 @@ from gpuferry.agent.records import Json
 from gpuferry.agent.root import Root
 from gpuferry.agent.store import Store
 from gpuferry.agent.tree import Tree
+from gpuferry.agent.uploads import Upload
 
 _SILENCE_S = 30
 _ARRIVING_S, _LEAVING_S = 120, 3600  # for how long it tries to reach the holder
@@ -65,7 +66,7 @@ class Courier(Home):
     def unpack(self) -> None:
         self._persist(self._fetch_blobs)
         for task in contents.tasks_in(self._jobs):
-            if task.task.work.is_dir() and not task.task.work.is_symlink():
+            if task.task.work.is_dir() and not task.task.shares_sandbox:
                 workspace.add_mounts(task, task.task.work, lambda: None)
         threads.in_background(self._keep_sending_work)
 
@@ -115,7 +116,7 @@ class Courier(Home):
         blobs = [digest for plan in plans for digest in (*plan.blobs, *plan.cargo.trees)]
         while missing := store.missing(trees, blobs):
             with self._open("blobs", digests=list(missing)) as channel:
-                intake.receive_blobs(channel, store)
+                Upload(self._root, self._job_ids[0]).receive(channel, store)
 
     def _keep_watching(self) -> None:
         while True:
@@ -180,7 +181,7 @@ class Courier(Home):
         with self._working:
             self._connected()
             present, tasks = contents.work_of(self._jobs), contents.tasks_in(self._jobs)
-            tops = [contents.name_of(task, task.task.work) for task in tasks]
+            tops = [contents.name_of(task, task.task.sandbox) for task in tasks]
             gone = [
                 path
                 for path in list(self._copies)

@@ -42,10 +42,13 @@ class HostCustody(Custody):
         if not state.is_active or job.is_waiting_trial():
             return state
         waitlist = _waitlist_of(job)
-        if not waitlist.is_parked(job.id):
+        moves = job.holds() if state.state == "queued" else []
+        if not (moves or waitlist.is_parked(job.id)):
             return self._mend(job)
         if job.firmest_request() and not job.plan.sweep:
             return self.declare(job, job.cancelled_while_waiting())
+        if moves:
+            return state._replace(reason=f"it is held while it moves to another host as {moves[0]}")
         if job.accepted_by.is_here and not waitlist.dispatcher.is_held():
             self._starter.start_dispatcher()
         standing = waitlist.standing(job.id)

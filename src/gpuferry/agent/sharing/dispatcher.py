@@ -155,7 +155,7 @@ class _Dispatcher:
         """False if a rival was quicker."""
         feeder = self._feeders.get(grant.want.job)
         job = feeder.peek() if feeder else self._find(grant.want.job)
-        if job and not feeder and job.task.supervisor.is_held():
+        if job and not feeder and (job.task.supervisor.is_held() or job.holds()):
             self._held_until[job.id] = time.monotonic() + 1  # it is being moved to another host
             return True
         if not job:

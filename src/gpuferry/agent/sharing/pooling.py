@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import time
+from contextlib import suppress
+
 from gpuferry.agent import resolutions
+from gpuferry.agent.custody import Custody
+from gpuferry.agent.errors import NoSuchJob
 from gpuferry.agent.gpus.reading import read_gpus
 from gpuferry.agent.jobs import Job
-from gpuferry.agent.launcher import Starter
 from gpuferry.agent.plan import Plan
 from gpuferry.agent.records import Json
 from gpuferry.agent.root import Root
@@ -26,23 +30,41 @@ def outlook(root: Root, plan: Plan) -> Json:
     }
 
 
-def hold(job: Job) -> bool:
-    """By becoming its steward. Should this process end, the job goes on as it was."""
+def hold(job: Job, move: str) -> bool:
+    """Keep a queued job from starting while it moves. Return False if it is too late for that."""
+    if move in job.holds():
+        return True
     if not (Waitlist(job.root).is_parked(job.id) and job.task.supervisor.take()):
         return False
-    if job.task.state().state == "queued" and not job.task.state().started:
-        return True
-    job.task.supervisor.release()
-    return False
+    try:
+        if job.task.state().state == "queued" and not job.task.state().started:
+            job.hold(move)
+    finally:
+        job.task.supervisor.release()
+    return move in job.holds()
 
 
-def let_go(job: Job, starter: Starter, *, moved: bool) -> None:
+def end_move(job: Job, move: str, custody: Custody, *, has_moved: bool) -> None:
+    """Discard a held job that another host now has, or else let it wait here again."""
     waitlist = Waitlist(job.root)
-    if moved:
+    if has_moved:
         waitlist.remove(job.id)
         job.discard()
-        waitlist.wake_dispatcher()
-        return
-    job.task.supervisor.release()
-    if not waitlist.wake_dispatcher():
-        starter.start_dispatcher()
+    else:
+        job.release(move)
+        custody.state(job)  # which starts whatever it lacks of dispatcher and supervisor
+    waitlist.wake_dispatcher()
+
+
+def has_arrived(root: Root, job_id: str, custody: Custody) -> bool:
+    """Say whether a job that was moved here has been accepted. If not, it never will be."""
+    while not (root.cleaned / job_id).exists():
+        if Job.forbid(root, job_id):
+            return False
+        with suppress(NoSuchJob):
+            job = Job(root, job_id)
+            if job.task.supervisor.generation():  # until then, its agent may still take it back
+                return True
+            custody.state(job)
+        time.sleep(0.05)
+    return True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from contextlib import suppress
 from typing import Callable
 
@@ -15,6 +14,9 @@ from gpuferry.agent.slurm.allocation import Allocation
 from gpuferry.agent.streams import Streams
 from gpuferry.agent.wakeup import Wakeup
 from gpuferry.agent.watch import Watch
+
+_USUAL_KILL_WAIT = "30 sec"
+_RECORDING_S = 2
 
 
 class AllocatedWatch(Watch):
@@ -91,13 +93,16 @@ class AllocatedWatch(Watch):
         verdict = endings.outcome_of(state, self._job)
         if state != endings.REQUEUED:
             self._on_eviction(verdict)
-        if _slurm_reaches_every_process():
-            self._terminated, self._grace_s, self._kill_at = True, math.inf, math.inf
+        settings = _slurm_settings()
+        self._terminated |= settings.get("ProctrackType") != "proctrack/pgid"  # which misses some
+        # Just ahead of Slurm's KILL, which would also end this process before it records anything.
+        kill_wait_s = int(settings.get("KillWait", _USUAL_KILL_WAIT).split()[0])
+        self._grace_s = min(self._grace_s, max(kill_wait_s - _RECORDING_S, kill_wait_s / 2))
         self._condemn(verdict)
 
 
-def _slurm_reaches_every_process() -> bool:
+def _slurm_settings() -> dict[str, str]:
     try:
-        return commands.configuration().get("ProctrackType") != "proctrack/pgid"
+        return commands.configuration()
     except FerryError:
-        return True
+        return {}

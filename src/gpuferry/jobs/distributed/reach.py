@@ -1,6 +1,5 @@
 """Reaching a distributed job on a pool: by another host when its own is gone, and task by task."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 
 from gpuferry import backends
@@ -9,7 +8,7 @@ from gpuferry.agent.jobs import KILL
 from gpuferry.agent.records import Json
 from gpuferry.jobs import pull, survey
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.pull import Pulled
+from gpuferry.jobs.pull import Pulled, Selection
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.jobs.survey import Switchboard
 from gpuferry.link.link import Link
@@ -49,17 +48,9 @@ def recall_nodes(job: KnownJob) -> None:
     survey.survey(hosts, lambda backend, host: backend.cancel(nodes[host.address], KILL), bool)
 
 
-def pull_all(
-    link: Link,
-    job: KnownJob,
-    reporter: Reporter,
-    *,
-    to: str | None = None,
-    globs: Sequence[str] = (),
-    limit_bytes: int | None = None,
-) -> Pulled:
+def pull_all(link: Link, job: KnownJob, reporter: Reporter, selection: Selection) -> Pulled:
     """The chief's outputs, and each other task's in a folder with its name."""
-    whole = pull.pull(link, job, reporter, to=to, globs=globs, limit_bytes=limit_bytes)
+    whole, limit_bytes = pull.pull(link, job, reporter, selection), selection.limit_bytes
     # A host's word decides only which of the user's own hosts is asked.
     hosts = {host.address: host for host in _hosts(job) if host != job.target}
     tasks = [
@@ -72,19 +63,12 @@ def pull_all(
     with Switchboard() as board:
         for task in tasks:
             left = limit_bytes and max(limit_bytes - sum(whole.files.values()), 1)
+            rest = selection._replace(limit_bytes=left)
             own = [board[hosts[task["host"]]].storage] if task["host"] in hosts else []
             problems = []
             for source in (*own, link):  # the last has them too, if the home is shared
                 try:
-                    part = pull.pull(
-                        source,
-                        job,
-                        reporter,
-                        to=to,
-                        globs=globs,
-                        limit_bytes=left,
-                        task=(task["id"], task["folder"]),
-                    )
+                    part = pull.pull(source, job, reporter, rest, (task["id"], task["folder"]))
                 except FerryError as error:
                     problems.append(error.message)
                 else:

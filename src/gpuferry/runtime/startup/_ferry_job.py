@@ -4,6 +4,7 @@ import os
 
 # Now, while their folder is on the path: a warm job enters long after that.
 _ferry_gpus, _ferry_logs = __import__("_ferry_gpus"), __import__("_ferry_logs")
+_ferry_writes = __import__("_ferry_writes")
 
 
 def enter() -> None:
@@ -13,6 +14,7 @@ def enter() -> None:
         _ferry_gpus.confine(os.environ["FERRY_LEASE"])
     if "FERRY_ATTEMPT_FOLDER" in os.environ:
         _ferry_logs.forgive_full_disk(os.environ["FERRY_ATTEMPT_FOLDER"])
+        _ferry_writes.watch(os.environ["FERRY_ATTEMPT_FOLDER"])
     if "FERRY_CLUSTER" in os.environ:
         __import__("_ferry_imports").install()
     if "FERRY_SITE" in os.environ:

@@ -1,0 +1,145 @@
+"""The client's part of `clean`: a job goes only once its record and outputs are safe here."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuferry.agent import drafts, files
+from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob
+from gpuferry.agent.records import Json
+from gpuferry.backends.base import Backend
+from gpuferry.jobs import index, landing, pull, record, status, trials
+from gpuferry.jobs.landing import Landed
+from gpuferry.jobs.reporter import Reporter
+from gpuferry.jobs.survey import Switchboard
+from gpuferry.plan import homes
+from gpuferry.plan.config import Target, UserConfig
+from gpuferry.plan.listing import RUNS_FOLDER
+
+
+class Choices(NamedTuple):
+    only: Sequence[str]
+    older_than_s: float
+    force: bool
+    dry_run: bool
+
+
+def clean(target: Target, choices: Choices, reporter: Reporter) -> Json:
+    """Clean each host of the target, and return what went and what stayed."""
+    with Switchboard() as board:
+        hosts = {host: board[host] for host in UserConfig().members(target)}
+        # A distributed job has parts on several hosts, and goes only if all of them can.
+        surveys = _ask_each(
+            hosts, reporter, {**choices._asdict(), "dry_run": True, "only_jobs": True}
+        )
+        kept = {job["id"]: job["reason"] for each in surveys.values() for job in each["kept"]}
+        approved = []
+        for host, survey in surveys.items():
+            candidates = [job_id for job_id in survey["removed"] if job_id not in kept]
+            kept.update(_secure(candidates, hosts[host], host, target, choices))
+            approved += candidates
+        arguments = {**choices._asdict(), "approved": [job for job in approved if job not in kept]}
+        answers = _ask_each({host: hosts[host] for host in surveys}, reporter, arguments)
+    accounts: list[Json] = []
+    for answer in answers.values():
+        kept.update({job["id"]: job["reason"] for job in answer["kept"]})
+        if answer not in accounts:  # hosts can share a home
+            accounts.append(answer)
+    removed = list(dict.fromkeys(job_id for each in accounts for job_id in each["removed"]))
+    if not choices.dry_run:
+        _tidy_here(removed)
+    return {
+        "removed": removed,
+        "kept": [{"id": id, "reason": why} for id, why in kept.items() if id not in removed],
+        "freed": [row for each in accounts for row in each.get("freed", ())],
+        "freed_bytes": sum(each["freed_bytes"] for each in accounts),
+    }
+
+
+def _ask_each(
+    hosts: dict[Target, Backend], reporter: Reporter, arguments: Json
+) -> dict[Target, Json]:
+    answers = {}
+    for host, backend in hosts.items():
+        backend.storage.on_trouble = reporter.say
+        try:
+            answers[host] = backend.clean(**arguments)
+        except LinkLost as error:
+            if len(hosts) == 1:
+                raise
+            reporter.warn(f"skipping {host.name}: {error.message}")
+    return answers
+
+
+def _secure(
+    job_ids: Sequence[str], backend: Backend, host: Target, target: Target, choices: Choices
+) -> dict[str, str]:
+    """Fetch the jobs' records and check their outputs here. Return why any of them has to stay."""
+    pull_records: dict[str, list[Path]] = {}
+    for name in files.names_in(index.pull_records()):  # a sweep's trials have one each
+        pull_records.setdefault(name.partition(".")[0], []).append(index.pull_records() / name)
+
+    def objection_to(job_id: str) -> str | None:
+        paths = (path for each in pull_records.get(job_id, ()) for path in _spoilt(each, job_id))
+        if not choices.force and (path := next(paths, None)):
+            return f"your copy of {path} has changed or gone; ferry pull {job_id} fetches it again"
+        try:
+            if not choices.dry_run:
+                _fetch_record(job_id, backend, host, target)
+        except FerryError as error:
+            return None if choices.force else error.message
+        return None
+
+    with ThreadPoolExecutor(trials.CALLS_AT_ONCE) as workers:
+        objections = dict(zip(job_ids, workers.map(objection_to, job_ids), strict=True))
+    return {job_id: why for job_id, why in objections.items() if why}
+
+
+def _fetch_record(job_id: str, backend: Backend, host: Target, target: Target) -> None:
+    job = index.load(job_id)
+    if job is None or job.is_active:
+        for report in backend.status([job_id]):
+            job = status.adopt(report, host, target if target.is_pool else None)
+    if job:
+        with suppress(NoSuchJob):  # this host has only a node of it
+            record.fetch(backend.storage, job)
+
+
+def _spoilt(pull_record: Path, job_id: str) -> list[str]:
+    """Return the outputs that were fetched to this machine, and of which no whole copy is left."""
+    copies: dict[tuple[str, int, int], list[tuple[Path, Landed]]] = {}
+    for folder, path, landed in landing.landed_by(pull_record):
+        if landed.mtime_ns:  # else it is a link
+            copies.setdefault((path, landed.size, landed.mtime_ns), []).append((folder, landed))
+    job = index.load(job_id)
+    replaced = list(pull.runs_folder(job).glob(f"*{pull.REPLACED}*")) if job and copies else []
+
+    def has_whole_copy(path: str, known: list[tuple[Path, Landed]]) -> bool:
+        places = [*known, *((folder, known[0][1]) for folder in replaced)]
+        return any(landed.is_whole_at(folder / path, verifies=True) for folder, landed in places)
+
+    return [path for (path, *_), known in copies.items() if not has_whole_copy(path, known)]
+
+
+def _tidy_here(job_ids: Sequence[str]) -> None:
+    """Take the jobs off the list, and remove what killed commands have left on this machine."""
+    for project in {job.project for job in index.each(job_ids) if job.project}:
+        with suppress(OSError):
+            _tidy_runs(Path(project, RUNS_FOLDER), set(job_ids))
+    index.retire(job_ids)
+    for folder in (homes.state_folder(), homes.cache_folder()):
+        for draft in drafts.abandoned_in(folder, depth=3):
+            files.remove(draft)
+
+
+def _tidy_runs(runs: Path, job_ids: set[str]) -> None:
+    for folder in (runs, *(runs / job_id / record.FOLDER for job_id in job_ids)):
+        for draft in drafts.abandoned_in(folder):
+            files.remove(draft)
+    unfinished = runs / ".partial"
+    for name in files.names_in(unfinished):
+        if name.partition(".")[0] in job_ids:
+            files.remove(unfinished / name)
+    unfinished.rmdir()

@@ -1,0 +1,47 @@
+"""Choosing which of an earlier job's outputs `--from` lays over the project as it is now."""
+
+from pathlib import Path
+
+from gpuferry.agent import files, tree
+from gpuferry.agent.records import Json
+from gpuferry.agent.tree import Entry, Tree
+from gpuferry.jobs import index, landing
+from gpuferry.jobs.reporter import Reporter
+
+_MOST_NAMED = 10
+
+
+def choose(job_id: str, frozen: Json, code: Tree, project: Path, reporter: Reporter) -> Tree:
+    """Return the outputs, but for those whose place in `code` the user has changed since.
+
+    `frozen` is the host's answer: the outputs, and what the job was sent in their places.
+    """
+    outputs, originals = tree.from_json(frozen["entries"]), tree.from_json(frozen["originals"])
+    rivals = [path for path in outputs.keys() & code.keys() if _differ(code[path], outputs[path])]
+    changed = {path for path in rivals if _differ(code[path], originals.get(path))}
+    edited = sorted(changed - _pulled_into(project, {path: code[path] for path in changed}))
+    if edited:
+        more = f" and {len(edited) - _MOST_NAMED:,} more" if edited[_MOST_NAMED:] else ""
+        reporter.warn(
+            f"using your {', '.join(edited[:_MOST_NAMED])}{more}, changed since job {job_id}, "
+            "and not what that job saved there"
+        )
+    for path in frozen["cut_short"][:_MOST_NAMED]:
+        outcome = "the project's is used" if path in rivals else "it may be incomplete"
+        reporter.warn(f"job {job_id} was killed with {path} open for writing, so {outcome}")
+    return tree.without(outputs, [*edited, *set(rivals).intersection(frozen["cut_short"])])
+
+
+def _differ(one: Entry, other: Entry | None) -> bool:
+    return other is None or (one.kind, one.content) != (other.kind, other.content)
+
+
+def _pulled_into(project: Path, candidates: Tree) -> set[str]:
+    """Return those of the files that are no edits, since `--to .` has put them there."""
+    names = files.names_in(index.pull_records()) if candidates else []
+    return {
+        path
+        for name in names
+        for folder, path, landed in landing.landed_by(index.pull_records() / name)
+        if folder == project and path in candidates and landed.digest == candidates[path].content
+    }
