@@ -1,5 +1,8 @@
 """A disk that fills at a bad moment."""
 
+import os
+import shutil
+
 import pytest
 
 from tests.bed.disks import SmallDisk
@@ -49,3 +52,23 @@ def test_a_pull_onto_a_full_disk_goes_on_later(lab, gpu6):
             assert "disk here is full" in lab.ferry("pull", "latest", status=125).stderr
         lab.ferry("pull", "latest")
         assert (lab.runs / ".gitignore").read_text() == "*\n"
+
+
+def test_an_upload_that_runs_out_of_room_frees_it_for_the_job_that_runs(lab):
+    with SmallDisk(lab.folder / "gpu6" / "home", 32) as disk:
+        relay = lab.host(relay={}).relay
+        lab.configure('default = "gpu6"')
+        gate, wait = lab.gate()
+        lab.write("job.py", f"print()\n{wait}\nopen('model', 'wb').write(bytes(6 * 10**6))")
+        lab.first_line(job := lab.detach("job.py"))
+        for number in range(3):
+            lab.write(f"part{number}", os.urandom(4 * 10**6))
+        with relay.stalling_after(3 * 10**6) as stall:
+            client = lab.start("run", "--", "true")
+            stall()
+            eventually(lambda: list(disk.path.glob(".gpuferry/partial/*")))
+            free = shutil.disk_usage(disk.path).free
+            (disk.path / "a colleague's").write_bytes(bytes(free - 7 * 10**6))
+        assert b"is full" in client.communicate()[1]
+        gate.touch()
+        lab.ferry("wait", job)

@@ -75,5 +75,5 @@ def runs_in(diary):
 
 
 def outputs_in(folder):
-    found = (path for path in folder.rglob("*") if path.is_file())
+    found = (path for path in folder.rglob("*") if path.is_file() and ".ferry" not in path.parts)
     return {str(path.relative_to(folder)): path.read_bytes() for path in found}

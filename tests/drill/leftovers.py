@@ -6,7 +6,7 @@ from tests.drill import census
 
 # What stays for the next job.
 _ON_A_HOST = re.compile(
-    r"agents/[\w-]+/.*|(claims/clean|queues/\w+/dispatcher)/\d+|queues/\w+/standings\.json"
+    r"agents/[\w-]+/.*|(claims/(clean|uploads)|queues/\w+/dispatcher)/\d+|queues/\w+/standings\.json"
     r"|(slurm|sightings)/([\w-]+/)*\w[^/]*\.json|cleaned/\w+"
 )
 _UNFINISHED = re.compile(r"(.*/)?(.*\.tmp|\.partial|\.ferry-partial)")

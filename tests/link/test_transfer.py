@@ -118,6 +118,31 @@ def test_a_file_that_changes_as_it_is_sent_arrives_whole(lab):
     assert client.wait() == 0
 
 
+def test_a_file_that_is_edited_while_the_link_is_down_arrives_whole(lab):
+    host = lab.host(relay={})
+    big = lab.write("big", noise(30 * MB))
+    with host.relay.stalling_after(5 * MB) as stall, open(big, "r+b") as file:
+        client = lab.start("run", "--on", "gpu6", "--", "cmp", "big", big)
+        stall()
+        os.pwrite(file.fileno(), b"edit", 30 * MB - 4)
+        host.relay.cut()
+    assert client.wait() == 0 and len(lab.json("ls")) == 1
+    assert not list(host.root.glob("partial/*"))
+
+
+def test_launches_side_by_side_send_shared_content_once(lab):
+    host = lab.host(relay={})
+    relay, beside = host.relay, lab.host("beside", relay={}, home=host.home).relay
+    big = lab.write("big", noise(20 * MB))
+    with relay.stalling_after(2 * MB) as stall:
+        first = lab.start("run", "--on", "gpu6", "--", "cmp", "big", big)
+        stall()
+        second = lab.start("run", "--on", "beside", "--", "cmp", "big", big)
+        assert any(b"another launch is sending" in line for line in second.stderr)
+    assert (first.wait(), second.wait()) == (0, 0)
+    assert relay.sent + beside.sent < 23 * MB
+
+
 def test_a_killed_pull_leaves_no_half_file_and_the_next_goes_on(lab):
     host = lab.host(relay={})
     original = lab.folder / "model"

@@ -2,11 +2,11 @@
 
 import os
 import signal
-import time
 
 import pytest
 
 from gpuferry import backends
+from gpuferry.agent.errors import NoSuchJob
 from gpuferry.plan.config import Target
 from tests.bed.gpus import StandInGpus
 from tests.bed.waiting import eventually
@@ -102,15 +102,60 @@ def test_a_waiting_job_outlives_its_client_but_not_ctrl_c(lab, pool, key, state)
     lab.until("mine", state)
 
 
-def test_a_move_that_breaks_off_leaves_the_job_where_it_was(lab, pool, monkeypatch):
-    holder = hold(lab, "a")
-    job = lab.detach("--on", "a", "--", "touch", lab.folder / "ran")
-    eventually(lambda: lab.json("show", job)["place"])
+# The command line, killed just before or after one of the steps of a move.
+CUT_OFF = """
+import os, sys
+from gpuferry import cli
+from gpuferry.jobs import index, moves, pools
+owner, step, when = globals()[sys.argv.pop(1)], sys.argv.pop(1), sys.argv.pop(1)
+whole, move = getattr(owner, step), pools.move
+def fatal_move(*given):
+    setattr(owner, step, lambda *given: (when == "after" and whole(*given), os._exit(9)))
+    move(*given)
+pools.move = fatal_move
+cli.main()
+"""
+CUTS = {
+    "moves hold before": "a",
+    "moves hold after": "a",
+    "index update before": "b",  # the second host has the job, and the client never hears of it
+    "moves settle before": "b",
+}
+
+
+@pytest.mark.parametrize(("cut", "runs_on"), CUTS.items())
+def test_a_move_that_is_cut_off_runs_the_job_exactly_once(lab, pool, cut, runs_on):
+    on_a, on_b = hold(lab, "a"), hold(lab, "b")
+    witness = lab.folder / "witness"
+    job = ("run", "--name", "mine", "--", "sh", "-c", f"echo ran >> {witness}")
+    client = lab.python("-c", CUT_OFF, *cut.split(), *job, start=True)
+    assert any(b"waiting for 1 GPU" in line for line in client.stderr)
+    lab.ferry("cancel", on_b)
+    assert client.wait() == 9
+    lab.hang_up()
+    lab.ferry("cancel", on_a)
+    lab.ferry("run", "--on", "a", "--", "true")  # so the first host has had its chance to start it
+
+    assert lab.json("wait", "mine")[0]["target"] == runs_on
+    assert [job["name"] for job in lab.json("ls", "--on", "lab")].count("mine") == 1
+    assert witness.read_text() == "ran\n"
+
+
+def test_a_host_that_has_denied_a_move_refuses_the_job_when_it_comes_late(lab, pool, monkeypatch):
+    request = lab.json("run", "--on", "b", "--dry-run", "--", "true")["request"]
+    lab.ferry("run", "--on", "b", "--", "true")  # which brings its files
     for name, value in lab.env.items():
         monkeypatch.setenv(name, value)
-    with backends.connect(Target("a", "a")) as backend:
-        assert backend.storage.call("hold", job=job)
-        lab.ferry("cancel", holder)
-        time.sleep(1)
-        assert not (lab.folder / "ran").exists()
-    eventually((lab.folder / "ran").exists)
+    with backends.connect(Target("b", "b")) as backend:
+        assert backend.storage.call("has_arrived", job=lab.json("show", "latest")["id"])
+        assert not backend.storage.call("has_arrived", job=request["plan"]["id"])
+        with pytest.raises(NoSuchJob):
+            backend.submit(request, {}, [], lambda _: None)
+
+
+def test_an_option_typed_at_its_default_wins_over_a_hosts_entry(lab, pool):
+    hosts = "".join(f"[targets.{name}]\nretries = 2\nwarm = true\n" for name in "ab")
+    lab.configure(f'default = "a,b"\n{hosts}')
+    for typed, expected in [((), (2, True)), (("--retries", "0", "--no-warm"), (0, False))]:
+        plan = lab.json("run", "--dry-run", *typed, "--", "true")["request"]["plan"]
+        assert (plan["retries"], plan["warm"]) == expected

@@ -12,7 +12,7 @@ from gpuferry.jobs.reporter import Reporter
 from gpuferry.link import transfer
 from gpuferry.link.link import Link
 from gpuferry.link.transfer import Blob, Source
-from gpuferry.plan import listing
+from gpuferry.plan import credentials, listing
 from gpuferry.plan.git_cache import GitCache
 from gpuferry.plan.hashes import Hashes, version_of
 from gpuferry.plan.listing import CREDENTIAL, Listing
@@ -148,7 +148,8 @@ class Packer:
         with self.reporter.progress("reading", unread) as advance:
             for path, (local, version) in listed.sources.items():
                 digest = hashes.of(local, version, advance)
-                if digest in hashes.private_keys and path not in listed.asked_for:
+                is_key = digest in hashes.private_keys and not credentials.may_quote_a_key(path)
+                if is_key and path not in listed.asked_for:
                     del entries[path]
                     listed.left_out[path] = CREDENTIAL
                 else:

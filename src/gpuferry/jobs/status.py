@@ -33,6 +33,12 @@ def refresh(jobs: Sequence[KnownJob], reporter: Reporter) -> list[KnownJob]:
 
 def discover(target: Target, reporter: Reporter) -> Iterator[KnownJob]:
     """Every job of the user's on a target, in no order, now in the index too."""
+    for job in _discover(target, reporter):
+        if moves.try_to_settle(job, reporter).id == job.id:  # else its successor stands for it
+            yield job
+
+
+def _discover(target: Target, reporter: Reporter) -> Iterator[KnownJob]:
     hosts = {host.address: host for host in UserConfig().members(target)}
     if not target.is_pool:
         with backends.connect(target) as backend:

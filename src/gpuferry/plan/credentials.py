@@ -19,7 +19,7 @@ _IN_FOLDERS = (  # names that are too common to count wherever they are
     *("/.huggingface/token", "/huggingface/token", "/huggingface/stored_tokens"),
 )
 _EXAMPLES = {"example", "examples", "sample", "template", "tmpl", "dist", "default", "defaults"}
-# At the start of a line, or as Google's key files have it. Source code that quotes a key does not.
+# At the start of a line, or as Google's key files have it.
 _PRIVATE_KEY = rb'(?m)(?:^(?:\xef\xbb\xbf)?|"private_key": *")-----BEGIN [A-Z0-9 ]*PRIVATE KEY'
 
 
@@ -39,11 +39,10 @@ def is_env_file(name: str) -> bool:
     return is_one and _EXAMPLES.isdisjoint(re.split(r"[-._]", name.lower()))
 
 
-def is_private_key(path: str, content: bytes) -> bool:
-    """Say whether the file holds a private key, whatever it is called."""
-    is_text_about_one = path.endswith((".py", ".md", ".rst", ".sh", ".ipynb"))
-    return (
-        b"PRIVATE KEY" in content
-        and not is_text_about_one
-        and bool(re.search(_PRIVATE_KEY, content))
-    )
+def has_private_key(content: bytes) -> bool:
+    return b"PRIVATE KEY" in content and bool(re.search(_PRIVATE_KEY, content))
+
+
+def may_quote_a_key(path: str) -> bool:
+    """Say whether the file is code or prose, which a job needs even if it has a key for a test."""
+    return path.endswith((".py", ".sh", ".ipynb", ".md", ".rst"))

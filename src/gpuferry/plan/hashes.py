@@ -43,7 +43,7 @@ class Hashes:
                 ) from None
             digest = hasher.hexdigest()
             self.new.add(digest)
-            if int(size) <= credentials.MAX_KEY_BYTES and credentials.is_private_key(path, chunk):
+            if int(size) <= credentials.MAX_KEY_BYTES and credentials.has_private_key(chunk):
                 self.private_keys.add(digest)
         if int(ctime_ns) < self._settled_ns:
             self._current[version] = digest

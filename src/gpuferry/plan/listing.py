@@ -105,8 +105,15 @@ class _ProjectWalk:
 
     def _rules_in(self, folder: str, names: Container[str], outer: _Rules) -> _Rules:
         git = outer.git
-        if ".git" in names and not outer.is_ignored and (found := repository.read(Path(folder))):
-            self._listing.repositories.append(git := found)
+        if ".git" in names and not outer.is_ignored:
+            try:
+                if found := repository.read(Path(folder)):
+                    self._listing.repositories.append(git := found)
+            except FileNotFoundError:
+                self._listing.warnings.append(
+                    "git is not installed here, so only .gitignore files say what is ignored, "
+                    "and the job cannot ask for the commit"
+                )
         return outer._replace(
             own=outer.own.within(folder, names), git=git and git.within(folder, names)
         )

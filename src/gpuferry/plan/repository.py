@@ -69,11 +69,8 @@ class Git:
 
 
 def read(top: Path) -> Repository | None:
-    """Return the state of the repository at `top`; None without git, or if `.git` is a remnant."""
-    try:
-        status, tags = Git(top, *_STATUS), Git(top, "show-ref", "--tags", "--dereference")
-    except FileNotFoundError:
-        return None
+    """Return the state of the repository at `top`, or None if its `.git` is only a remnant."""
+    status, tags = Git(top, *_STATUS), Git(top, "show-ref", "--tags", "--dereference")
     found = Repository(top, None, None, tags.output(may_fail=True), {}, set(), set())
     try:
         lines = os.fsdecode(status.output()).split("\0")

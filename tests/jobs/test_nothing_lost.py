@@ -1,0 +1,213 @@
+"""Whatever a job made can be had afterwards, and no command destroys the last whole copy."""
+
+import json
+import os
+import shutil
+
+import pytest
+
+from gpuferry.jobs import ending
+from tests.bed.waiting import eventually
+
+SLOW_SAVE = """
+import os, signal, time
+def save(*_):
+    with open("model", "wb", 0) as file:
+        file.write(b"ha")
+        print("saving")
+        {wait}
+        file.write(b"lf and half")
+    raise SystemExit(143)
+signal.signal(signal.SIGTERM, save)
+print("training")
+time.sleep(300)
+"""
+
+
+def sh(script):
+    return ("--", "sh", "-c", script)
+
+
+def damage(file):
+    """As a failing disk would: the size and the time stay."""
+    before = file.stat()
+    file.write_bytes(b"?" * before.st_size)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize("second_host", ["gpu6", "gpu4"])
+def test_what_is_written_beside_the_project_is_an_output(lab, gpu6, second_host):
+    lab.host("gpu4")
+    lab.write(
+        "job.sh", "mkdir -p ../runs ../build; echo x | tee -a ../runs/model ../build/b ../../up"
+    )
+    job = lab.detach("job.sh")
+    lab.ferry("wait", "--no-pull", job)
+    assert lab.json("clean")["removed"] == []
+    beside = ["build/b", "ferry-parent/up", "runs/model"]
+    assert lab.json("pull", job)["files"] == [f"ferry-parent/{path}" for path in beside]
+    read = sh("cat ../runs/model ../../up")
+    assert lab.ferry("run", "--on", second_host, "--from", job, *read).stdout == "x\nx\n"
+    lab.ferry("resume", job, "--on", second_host)
+    assert (lab.runs / "latest/ferry-parent/runs/model").read_text() == "x\nx\n"
+
+
+def test_a_job_without_outputs_names_what_it_wrote_elsewhere(lab, gpu6):
+    lab.write("job.py", "import os; open(os.path.expanduser('~/model.pt'), 'w').close()")
+    assert f"but wrote {gpu6.home}/model.pt on gpu6" in lab.ferry("run", "job.py").stderr
+    assert lab.json("show", "latest")["wrote_elsewhere"] == [f"{gpu6.home}/model.pt"]
+
+
+@pytest.mark.parametrize(("run_s", "is_said"), [(2, False), (3600, True)])
+def test_having_no_outputs_is_said_after_a_long_run(run_s, is_said):
+    report = {"id": "j", "command": ["train.py"], "started": 10, "ended": 10 + run_s}
+    assert bool(ending.remark_on_no_outputs(report)) == is_said
+
+
+def test_a_job_has_its_grace_to_save(lab, gpu6):
+    gate, wait = lab.gate()
+    lab.write("job.py", SLOW_SAVE.format(wait=wait))
+    assert lab.json("run", "--dry-run", "job.py")["request"]["plan"]["grace_s"] == 60
+    client = lab.start("run", "--time", "2s", "job.py")
+    assert [client.stdout.readline() for _ in range(2)] == [b"training\n", b"saving\n"]
+    gate.touch()
+    assert b"open for writing" not in client.communicate()[1]
+    assert (lab.runs / "latest/model").read_text() == "half and half"
+
+
+def test_a_save_that_is_cut_off_never_replaces_a_whole_one(lab, gpu6):
+    lab.write("job.py", SLOW_SAVE.format(wait="time.sleep(300)"))
+    model = lab.write("model", "good")
+    lab.first_line(job := lab.detach("--grace", "0.5s", "--to", ".", "job.py"))
+    assert "killed with model open for writing" in lab.ferry("cancel", job).stderr
+    assert "kept your model" in lab.ferry("wait", job, status=137).stderr
+    assert (model.read_text(), (lab.runs / f"{job}-unfinished/model").read_text()) == ("good", "ha")
+    assert lab.ferry("run", "--from", job, "--", "cat", "model").stdout == "good"
+
+
+def test_a_job_that_term_kills_outright_has_its_open_files_named(lab):
+    lab.first_line(job := lab.detach(*sh("exec 3> ../model; touch closed; echo up; sleep 300")))
+    assert lab.json("cancel", job)[0]["cut_short"] == ["ferry-parent/model"]
+
+
+def test_a_pull_keeps_each_file_that_it_replaces(lab):
+    model = lab.write("model", "the user's")
+    first = lab.detach("--to", ".", *sh("printf first > model"))
+    lab.ferry("wait", first)
+    second = lab.detach("--to", ".", *sh("printf second > model"))
+    assert "replaced model; the old one is" in lab.ferry("wait", second).stderr
+    kept = [(lab.runs / f"{job}-replaced/model").read_text() for job in (first, second)]
+    assert [*kept, model.read_text()] == ["the user's", "first", "second"]
+    assert len(lab.json("clean")["removed"]) == 2
+
+
+def test_a_failed_jobs_last_save_does_not_destroy_the_one_before(lab):
+    gate, _ = lab.gate()
+    script = (
+        f"printf whole > m; echo; until test -e {gate}; do sleep .05; done; printf wh > m; exit 1"
+    )
+    lab.first_line(job := lab.detach(*sh(script)))
+    lab.ferry("pull", job)
+    gate.touch()
+    lab.ferry("wait", job, status=1)
+    assert (lab.runs / f"{job}-replaced/m").read_text() == "whole"
+
+
+@pytest.mark.parametrize("mishap", [damage, os.unlink])
+def test_pull_repairs_a_copy_and_clean_waits_for_that(lab, gpu6, mishap):
+    lab.ferry("run", *sh("printf weights > model"))
+    mishap(model := lab.runs / "latest/model")
+    [kept] = lab.json("clean")["kept"]
+    assert f"your copy of model has changed or gone; ferry pull {kept['id']}" in kept["reason"]
+    lab.ferry("pull", kept["id"])
+    assert model.read_text() == "weights" and lab.json("clean")["removed"] == [kept["id"]]
+
+
+def test_a_rewrite_with_the_same_size_and_time_is_an_output(lab):
+    gate, _ = lab.gate()
+    lab.write("weights", "1111")
+    rewrite = "touch -r weights time; printf {} > weights; touch -r time weights; rm time".format
+    wait = f"echo; until test -e {gate}; do sleep .05; done"
+    lab.first_line(job := lab.detach(*sh(f"{rewrite(2222)}; {wait}; {rewrite(3333)}")))
+    assert lab.json("pull", job)["files"] == ["weights"]
+    gate.touch()
+    lab.ferry("wait", "--no-pull", job)
+    assert lab.json("clean")["removed"] == []
+    lab.ferry("pull", job)
+    assert (lab.runs / job / "weights").read_text() == "3333"
+
+
+def test_a_job_that_cloned_a_repository_passes_it_on_and_can_be_cleaned(lab):
+    assert "warning" not in lab.ferry("run", *sh("git init -q lib; touch lib/code")).stderr
+    lab.ferry("run", "--from", "latest", "--", "test", "-e", "lib/.git/HEAD")
+    assert len(lab.json("clean")["removed"]) == 2
+
+
+def test_the_limit_on_a_sweeps_pull_is_one_budget(lab):
+    limit = (
+        "import gpuferry.jobs.pull as p, gpuferry.cli as c; p.AUTOMATIC_LIMIT_BYTES = 100; c.main()"
+    )
+    lab.python("-c", limit, "sweep", "--grid", "n=70,1,2,90", *sh("head -c {n} /dev/zero > out"))
+    assert [lab.outputs(f"latest/{trial}") for trial in "1234"] == [["out"], ["out"], ["out"], []]
+
+
+def test_the_record_outlives_the_job_and_its_host(lab, gpu6):
+    lab.index.add("tiny", "1.0")
+    lab.write("job.py", "import sys; print('score 0.9'); print('late', file=sys.stderr); import x")
+    lab.until(cleaned := lab.detach("--with", "tiny", "job.py"), "failed")
+    before = lab.json("show", cleaned)
+    assert lab.json("clean", cleaned)["removed"] == [cleaned]
+    assert json.loads((lab.runs / cleaned / ".ferry/job.json").read_text()) == before
+    assert before["packages"] == ["tiny==1.0"] and "module x" in before["reason"]
+    lab.ferry("run", "--no-pull", "--name", "stranded", "--", "echo", "other")
+    lab.hang_up()
+    gpu6.stop()
+
+    logs = lab.ferry("logs", cleaned)
+    assert logs.stdout == "score 0.9\n" and logs.stderr.startswith("late\n")
+    assert lab.json("show", cleaned) == {**before, "cleaned": True}
+    assert lab.ferry("logs", "stranded").stdout == "other\n"
+    assert [len(lab.json("ls", *how)) for how in ((), ("--all",))] == [1, 2]
+    assert "has been cleaned" in lab.ferry("rerun", cleaned, status=125).stderr
+    shutil.rmtree(lab.runs)
+    assert "its logs are gone" in lab.ferry("logs", cleaned, status=125).stderr
+
+
+def test_a_cleaned_sweep_keeps_its_trials_logs_and_ranking(lab):
+    lab.write("job.sh", 'echo "$1"; echo "{\\"loss\\": $1}" > metrics.json')
+    lab.ferry("sweep", "--grid", "x=2,1", "--name", "s", "job.sh", "{x}")
+    assert lab.json("clean")["removed"]
+    assert lab.ferry("logs", "s").stdout == "[trial 1] 2\n[trial 2] 1\n"
+    assert lab.ferry("logs", "s.2").stdout == "1\n"
+    assert lab.json("show", "s.2")["parameters"] == {"x": "1"}
+    results = lab.json("show", "s", "--metric", "loss")["results"]
+    assert [trial["metrics"]["loss"] for trial in results] == [1, 2]
+
+
+def test_a_job_whose_record_cannot_be_saved_is_kept(lab):
+    lab.until(job := lab.detach("--", "echo", "score"), "succeeded")
+    lab.runs.write_text("a file in the way")
+    assert "could not save the logs" in lab.json("clean")["kept"][0]["reason"]
+    assert lab.json("clean", "--force")["removed"] == [job]
+
+
+def test_cleaning_one_job_takes_the_content_that_only_it_used(lab, gpu6):
+    lab.write("shared.txt", "SHARED")
+    lab.ferry("run", "--", "true")
+    for path in ("token.txt", "set/rows", *(f"many/{n}" for n in range(100))):
+        lab.write(path, f"MISTAKE {path}")
+    lab.ferry("run", "--data", "set", "--", "true")
+    eventually(lambda: list(gpu6.root.glob("spares/[!.]*")))
+    assert "the data set set" in lab.ferry("clean", "latest").stdout
+    left = b"".join(path.read_bytes() for path in gpu6.root.rglob("*") if path.is_file())
+    assert b"MISTAKE" not in left and b"SHARED" in left
+
+
+def test_clean_and_its_dry_run_name_all_that_goes(lab, gpu6):
+    lab.index.add("tiny", "1.0")
+    job = lab.detach("--with", "tiny", "--cache", "downloads", *sh("echo 1 > downloads/x"))
+    lab.ferry("wait", job)
+    planned = lab.ferry("clean", "--dry-run", "--force").stdout
+    for part in (job, "1 package, including tiny==1.0", "--cache folders downloads", "downloaded"):
+        assert part in planned
+    assert lab.ferry("clean", "--force").stdout.splitlines()[1:] == planned.splitlines()[1:]
