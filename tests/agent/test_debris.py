@@ -88,7 +88,7 @@ def test_a_job_that_is_sent_again_after_it_was_cleaned_does_not_run_again(lab, g
 
 def test_clean_keeps_a_job_while_its_logs_are_read(lab, gpu6):
     job = lab.detach("--", "head", "-c", "60M", "/dev/urandom")  # zeros would all fit in flight
-    lab.ferry("wait", job)
+    lab.until(job, "succeeded")
     reader = lab.start("logs", job)
     reader.stdout.peek(1)
     assert lab.json("clean")["kept"] == [{"id": job, "reason": "its logs are being read"}]

@@ -145,8 +145,8 @@ def test_a_port_is_forwarded_while_attached(lab, gpu6):
         "import http.server as h; s = h.HTTPServer(('127.0.0.1', 0), h.SimpleHTTPRequestHandler)"
     )
     lab.write("serve.py", f"{server}; print(s.server_port); s.serve_forever()")
-    there, here = lab.first_line(lab.detach("serve.py")), free_port()
-    client = lab.start("attach", "--port", f"{here}:{there}", "latest")
+    there, here = lab.first_line(job := lab.detach("serve.py")), free_port()
+    client = lab.start("attach", "--port", f"{here}:{there}", job)
     assert f"localhost:{here}".encode() in client.stderr.readline()
     assert urllib.request.urlopen(f"http://127.0.0.1:{here}/page").read() == page.read_bytes()
     client.send_signal(signal.SIGQUIT)

@@ -37,7 +37,7 @@ def test_workers_on_one_machine_divide_its_gpus_and_keep_their_outputs_apart(lab
     assert "[worker 1] half a line\n" in done.stderr
     assert (lab.runs / "latest/model").read_text() == "worker:0"
     assert (lab.runs / "latest/worker-1/model").read_text() == "worker:1"
-    assert lab.ferry("logs", "--role", "worker:1", "latest").stderr == "half a line"
+    assert lab.ferry("logs", "-q", "--role", "worker:1", "latest").stderr == "half a line"
     assert "worker:0 to worker:1" in lab.ferry("logs", "--role=ps:0", "latest", status=2).stderr
     assert [task["state"] for task in job["tasks"]] == ["succeeded"] * 2 and len(job["gpus"]) == 4
     assert len(lab.json("ls", "--on", "local")) == 1

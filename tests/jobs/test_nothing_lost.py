@@ -52,6 +52,15 @@ def test_what_is_written_beside_the_project_is_an_output(lab, gpu6, second_host)
     assert (lab.runs / "latest/ferry-parent/runs/model").read_text() == "x\nx\n"
 
 
+def test_a_folder_beside_the_project_that_the_script_names_exists_and_is_said(lab):
+    lab.write("../runs/old.pt")
+    lab.write("../private/notes")
+    lab.write("job.py", "import os; open('../runs/new.pt', 'w'); print(*sorted(os.listdir('..')))")
+    done = lab.ferry("run", "job.py")
+    assert done.stdout == "project runs\n" and "so not sent: ../runs/;" in done.stderr
+    assert lab.outputs("latest/ferry-parent/runs") == ["new.pt"]
+
+
 def test_a_job_without_outputs_names_what_it_wrote_elsewhere(lab, gpu6):
     lab.write("job.py", "import os; open(os.path.expanduser('~/model.pt'), 'w').close()")
     assert f"but wrote {gpu6.home}/model.pt on gpu6" in lab.ferry("run", "job.py").stderr

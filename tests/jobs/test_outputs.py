@@ -212,7 +212,7 @@ def test_a_later_releases_job_is_left_alone(lab, gpu6, change):
     [record] = gpu6.root.glob("jobs/*/0/job.json")
     record.write_text(json.dumps({**json.loads(record.read_text()), **change}))
     assert lab.json("ls", "--on", "gpu6") == []
-    assert "newer ferry" in lab.ferry("logs", "latest", status=125).stderr
+    assert "newer ferry" in lab.ferry("pull", "latest", status=125).stderr
     assert lab.json("clean", "--force")["freed_bytes"] == 0
 
 

@@ -160,6 +160,17 @@ def test_configuration_and_local_state_are_used(lab, snapshot, monkeypatch):
     assert [checkup["host"] for checkup in history.every(history.DOCTOR)] == ["gpu6"]
 
 
+def test_what_a_job_without_a_sandbox_wrote_beside_its_copy_is_an_output(lab):
+    host = lab.host(gpus=lab.gpus(2))
+    snapshots.restore(lab, Path(__file__).parent / "second/laptop.json")
+    [work] = host.root.glob("jobs/*/0/worker-0/work")
+    lab.write(work / "../runs/model.pt", "weights")
+    assert not lab.json("clean")["removed"]
+    beside = [path for path in lab.json("pull", "old")["files"] if "/" in path]
+    assert beside == ["ferry-parent/runs/model.pt"]
+    assert lab.ferry("run", "--from", "old", "--", "cat", "../runs/model.pt").stdout == "weights"
+
+
 @pytest.mark.parametrize("snapshot", snapshots.releases("*"), ids=lambda path: path.stem)
 def test_every_record_carries_a_version(snapshot):
     # `cluster.json` is written and read within one attempt, and `work` is the job's own.

@@ -29,7 +29,7 @@ def cancel(jobs: tuple[str, ...], kill: bool, on: str | None, as_json: bool, **_
         except FerryError as error:
             voice.error(f"job {job.id} was not cancelled: {error.message}", error.hint)
             exit_status = error.exit_status
-    ended = [status.await_stop(job) for job in asked]
+    ended = [status.await_stop(job, voice.say) for job in asked]
     for job in ended:
         state = (job.report or {}).get("state")
         if job.is_active:

@@ -34,6 +34,8 @@ def logs(job: str, follow: bool, role: str | None, on: str | None, **_: bool) ->
     """
     found = parameters.find_job(job, on)
     if saved := record.with_logs(found):
+        if follow:
+            saved.replay_notes(voice)
         _print_record(found, saved, role)
         return
     with backends.connect(found.target) as backend:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from gpuferry.agent import tree
-from gpuferry.agent.errors import FerryError, NoSuchJob
+from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob
 from gpuferry.agent.jobs import State
 from gpuferry.agent.quantities import count_of, format_duration, format_size
 from gpuferry.agent.records import Json
@@ -52,6 +52,8 @@ def conclude(link: Link, job: KnownJob, options: Options, voice: Voice) -> int:
     except FerryError as error:
         voice.error(error.message, error.hint)
         status = status or error.exit_status
+        if isinstance(error, LinkLost):
+            return status
     record.try_to_fetch(link, job, voice)
     return status
 

@@ -107,9 +107,15 @@ class Follower:
                 self.ended_mid_line = not data.endswith(b"\n")
         elif self._reporter:
             *lines, self._half_note = (self._half_note + data).split(b"\n")
-            for note in (line.decode(errors="replace") for line in lines):
-                tell = self._reporter.warn if note.startswith(WARNING) else self._reporter.say
-                tell(note.removeprefix(WARNING))
+            for line in lines:
+                report_note(line, self._reporter)
+
+
+def report_note(line: bytes, reporter: Reporter) -> None:
+    """Pass on a line of the supervisor's notes, as a warning if it is marked as one."""
+    note = line.decode(errors="replace")
+    tell = reporter.warn if note.startswith(WARNING) else reporter.say
+    tell(note.removeprefix(WARNING))
 
 
 def write_all(sink: Sink, data: bytes) -> None:

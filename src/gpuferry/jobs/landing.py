@@ -99,7 +99,8 @@ class Landing:
         target = self.folder / path
         if not target.is_file():
             return False
-        size = target.stat().st_size
+        if (size := target.stat().st_size) > staged.stat().st_size:
+            return True
         return files.hash_of(target).digest() != files.hash_of(staged, size).digest()
 
     def put_file(self, path: str, entry: Entry, ctime_ns: int, staged: Path) -> None:

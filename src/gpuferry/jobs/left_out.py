@@ -8,10 +8,14 @@ from contextlib import suppress
 from gpuferry.agent import files, records
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.plan import credentials, homes
-from gpuferry.plan.listing import CREDENTIAL, IGNORED
+from gpuferry.plan.listing import CREDENTIAL, IGNORED, OUTSIDE
 from gpuferry.plan.spec import Spec
 
 _MOST_NAMED = 12
+_WAYS_TO_SEND = {
+    IGNORED: "a line !PATH in .ferryignore sends one, and --data PATH a data set",
+    OUTSIDE: "the job can write there, but to read from there, link it into the project as --data",
+}
 
 
 def name_credentials(left_out: Mapping[str, str], spec: Spec, reporter: Reporter) -> None:
@@ -33,23 +37,21 @@ def name_credentials(left_out: Mapping[str, str], spec: Spec, reporter: Reporter
         )
 
 
-def name_ignored(left_out: Mapping[str, str], spec: Spec, reporter: Reporter) -> None:
-    """Name the ignored paths if one of them was not ignored at the project's last launch."""
-    ignored = sorted(path for path, why in left_out.items() if why == IGNORED)
+def name_the_rest(left_out: Mapping[str, str], spec: Spec, reporter: Reporter) -> None:
+    """Name the paths of each kind, if one of them did not stay behind at the last launch."""
     key = files.digest_of(os.fsencode(spec.project))[:24]
-    memo = homes.cache_folder() / "ignored" / f"{key}.json"
-    named = records.read_cache(memo).get("paths", [])
-    if new := set(ignored).difference(named):
-        # The new ones first, and among them those nearest to the top, in case the line is cut.
-        in_order = sorted(ignored, key=lambda path: (path not in new, path[:-1].count("/")))
-        reporter.warn(
-            f"ignored, so not sent: {_listed(in_order)}; "
-            "a line !PATH in .ferryignore sends one, and --data PATH a data set"
-        )
-    if ignored != named and not spec.options.dry_run:
+    memo = homes.cache_folder() / "left-out" / f"{key}.json"
+    named = set(records.read_cache(memo).get("paths", ()))
+    paths = sorted(path for path, why in left_out.items() if why in _WAYS_TO_SEND)
+    # The new ones first, and among them those nearest to the top, in case the line is cut.
+    paths.sort(key=lambda path: (path in named, path[:-1].count("/")))
+    for why, way in _WAYS_TO_SEND.items():
+        if not named.issuperset(of_kind := [path for path in paths if left_out[path] == why]):
+            reporter.warn(f"{why}, so not sent: {_listed(of_kind)}; {way}")
+    if named != set(paths) and not spec.options.dry_run:
         with suppress(OSError):
             files.private_folder(memo.parent)
-            records.write(memo, {"paths": ignored})
+            records.write(memo, {"paths": paths})
 
 
 def _listed(paths: Sequence[str]) -> str:

@@ -41,9 +41,10 @@ class Packer:
         mounts = {*options.data, *options.link, *options.cache}
         listed = listing.list_project(spec.project, mounts, options.env_file)
         listing.require_program(spec.project, listed, spec.program, mounts)
+        listing.add_folders_beside(spec.project, spec.folder, spec.program, listed)
         entries = self._hash(listed, spec.project)
         self._leave_out(listed.left_out, spec)
-        left_out.name_ignored(listed.left_out, spec, self.reporter)
+        left_out.name_the_rest(listed.left_out, spec, self.reporter)
         if spec.program.kind == SHELL and (path := spec.program.path) in listed.sources:
             entries[path] = self._as_unix_text(spec.project / path, entries[path])
         self._count("code", entries)

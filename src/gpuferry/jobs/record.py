@@ -16,7 +16,7 @@ from gpuferry.agent.errors import DISK_FULL, FerryError, NoSuchJob
 from gpuferry.agent.jobs import ACTIVE_STATES
 from gpuferry.agent.records import Json
 from gpuferry.jobs import diagnosis, index, pull, trials, views
-from gpuferry.jobs.follow import Follower, Sink, write_all
+from gpuferry.jobs.follow import Follower, Sink, report_note, write_all
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.link.link import Link
@@ -25,6 +25,7 @@ from gpuferry.plan.textfiles import shown
 
 FOLDER = ".ferry"
 STREAMS = ("stdout", "stderr")
+_NOTES = "notes"  # what ferry said while the job ran
 
 
 class Record(NamedTuple):
@@ -41,9 +42,14 @@ class Record(NamedTuple):
         """Write each log to the sink of its name."""
         for name, sink in sinks.items():
             with suppress(FileNotFoundError):  # a task that never started has none
-                for chunk in files.read_chunks(Path(self.folder, f"{name}.log")):
+                for chunk in files.read_chunks(Path(self.folder, _file_name(name))):
                     write_all(sink, chunk)
             sink.flush()
+
+    def replay_notes(self, reporter: Reporter) -> None:
+        with suppress(FileNotFoundError):
+            for note in Path(self.folder, _file_name(_NOTES)).read_bytes().splitlines():
+                report_note(note, reporter)
 
 
 def load(job_id: str) -> Record | None:
@@ -124,7 +130,7 @@ def _fetch(link: Link, job: KnownJob) -> None:
 def _fetch_logs(link: Link, job: KnownJob, folder: Path) -> Json:
     """Write each stream to a file, and return the host's report as of their ends."""
     tasks = [f"{t['role']}-{t['index']}." for t in (job.report or {}).get("tasks") or ()]
-    names = [f"{task}{stream}" for task in ("", *tasks) for stream in STREAMS]
+    names = [_NOTES, *(f"{task}{stream}" for task in ("", *tasks) for stream in STREAMS)]
     drafts = {name: records.temporary_name(folder / _file_name(name)) for name in names}
     with ExitStack() as stack:
         for draft in drafts.values():
@@ -134,7 +140,8 @@ def _fetch_logs(link: Link, job: KnownJob, folder: Path) -> Json:
         for name, log in logs.items():
             if log.tell():  # `clean` may be about to remove the only other copy
                 os.fsync(log.fileno())
-            drafts[name].replace(folder / _file_name(name))
+            if log.tell() or name != _NOTES:
+                drafts[name].replace(folder / _file_name(name))
     return report
 
 

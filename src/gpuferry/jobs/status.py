@@ -1,11 +1,12 @@
 """Bringing the index up to date with the hosts."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from gpuferry import backends
 from gpuferry.agent.errors import FerryError
+from gpuferry.agent.quantities import format_duration
 from gpuferry.agent.records import Json
 from gpuferry.backends.base import Backend
 from gpuferry.jobs import index, moves, survey
@@ -14,7 +15,8 @@ from gpuferry.jobs.reporter import Reporter
 from gpuferry.plan.config import Target, UserConfig
 
 _UNCONFIRMED_LASTS_S = 24 * 3600  # its upload may still be under way
-_STOPPING_S = 30
+_STOPPING_S = 30  # beyond the job's grace
+_SLOW_STOP_S = 3
 
 
 def refresh(jobs: Sequence[KnownJob], reporter: Reporter) -> list[KnownJob]:
@@ -64,15 +66,19 @@ def adopt(report: Json, host: Target, pool: Target | None) -> KnownJob:
     return index.update(index.load(new.id) or new, report)._replace(target=host)
 
 
-def await_stop(job: KnownJob) -> KnownJob:
+def await_stop(job: KnownJob, say: Callable[[str], None] = lambda _: None) -> KnownJob:
     """The job once it has ended, or as it is when that takes longer than stopping should."""
-    grace_s = (job.report or {}).get("grace_s", 0)
-    deadline, delay_s = time.monotonic() + grace_s + _STOPPING_S, 0.02
+    began, delay_s, has_explained = time.monotonic(), 0.02, False
     with backends.connect(job.target) as backend:
         while reports := backend.status([job.id]):
             job = index.update(job, reports[0])
-            if not job.is_active or time.monotonic() > deadline:
+            grace_s, waited_s = reports[0]["grace_s"], time.monotonic() - began
+            if not job.is_active or waited_s > grace_s + _STOPPING_S:
                 break
+            if _SLOW_STOP_S < waited_s < grace_s and not has_explained:
+                has_explained = True
+                allowed = format_duration(grace_s)
+                say(f"job {job.id} has {allowed} to save its work; cancel --kill ends it at once")
             time.sleep(delay_s)
             delay_s = min(delay_s * 1.5, 0.5)
     return job

@@ -9,7 +9,7 @@ from pathlib import Path
 from gpuferry import __version__
 from gpuferry.agent import files, records, tree
 from gpuferry.agent.tree import Entry, Tree
-from gpuferry.plan import homes
+from gpuferry.plan import homes, listing
 from gpuferry.plan.repository import Repository
 
 _KEPT_S = 24 * 3600  # a launch that is still under way may need the files of an earlier state
@@ -52,8 +52,7 @@ class GitCache:
         }
         # Git distrusts the index for every file that is not older than it.
         written_ns = max((mtime_ns for *_, mtime_ns in versions), default=0) + 2 * 10**9
-        way = os.path.relpath(repository.top / ".git", self._project).split("/")
-        top = "/".join(tree.PARENT if name == ".." else name for name in way)
+        top = listing.tree_path(repository.top / ".git", self._project)
         found = {f"{top}/{name}": Entry(tree.FOLDER) for name in ("objects", "refs")}
         for name, (digest, size) in content.items():
             found[f"{top}/{name}"] = Entry(tree.FILE, 0o644, size, written_ns, digest)

@@ -1,6 +1,7 @@
 """Which files of a project, or of a `--data` path, are sent, and which stay behind."""
 
 import os
+import re
 import stat
 from collections import Counter
 from collections.abc import Collection, Container
@@ -23,7 +24,8 @@ RUNS_FOLDER = "ferry-runs"
 
 # Why a path stays behind:
 IGNORED, CREDENTIAL, ENV_FILE = "ignored", "credential", "passed as variables"
-ENVIRONMENT, LEAVES_PROJECT = "environment or cache", "link out of the project"
+ENVIRONMENT, OUTSIDE = "environment or cache", "outside the project"
+LEAVES_PROJECT = "link out of the project"
 
 _BY_PRODUCTS = {
     *(".git", ".gpuferry", ".ferry-partial", RUNS_FOLDER, ".DS_Store"),
@@ -171,6 +173,29 @@ class _ProjectWalk:
         else:
             self._listing.entries[path] = Entry(tree.FOLDER)
             self._listing.left_out[f"{path}/"] = IGNORED
+
+
+def add_folders_beside(project: Path, folder: str, program: Program, listing: Listing) -> None:
+    """Add, empty, each folder outside the project that the command or its script names by `..`.
+
+    A script that saves to `../runs/model.pt` counts on that folder, as it does on an ignored one.
+    """
+    text = program.text(project)
+    for mention in set(re.findall(r"(?<![\w./])\.\./[\w./-]*", text)) if "../" in text else ():
+        named = Path(os.path.normpath(project / folder / mention))
+        there = next(each for each in (named, *named.parents) if os.path.isdir(each))
+        if not (there.is_relative_to(project) or project.is_relative_to(there)):
+            path = tree_path(there, project)
+            listing.entries.update(dict.fromkeys([path, *tree.parents(path)], Entry(tree.FOLDER)))
+            listing.left_out[f"{os.path.relpath(there, project)}/"] = OUTSIDE
+        elif os.path.isfile(named) and not named.is_relative_to(project):
+            listing.left_out[os.path.relpath(named, project)] = OUTSIDE
+
+
+def tree_path(local: Path, project: Path) -> str:
+    """Return the name that a path inside or outside the project has in a tree."""
+    way = os.path.relpath(local, project).split("/")
+    return "/".join(tree.PARENT if name == ".." else name for name in way)
 
 
 def require_program(
