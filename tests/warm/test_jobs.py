@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -67,6 +68,22 @@ def test_jobs_share_an_import_and_nothing_else(lab, gpu6, site):
     assert first["random"] != second["random"]
     assert "importing keras" in said_first and "importing" not in said_second
     assert said_first.count("keras is here") == said_second.count("keras is here") == 1
+
+
+def test_a_job_that_patches_a_package_leaves_the_warm_import_alone(lab, gpu6):
+    keras = "value = 'stock'\ndef mend(): open(__file__, 'a').write('value = 1')\n"
+    lab.index.add("keras", "3.0", files={"keras/__init__.py": keras})
+    lab.index.add("tensorflow", "2.19.1")
+    lab.write("ferry.toml", "warm = true")
+    lab.write("requirements.txt", "keras")
+    lab.write("show.py", "import keras; print(keras.value)")
+    lab.write("openly.py", "import keras; open(keras.__file__, 'a').write('value = 2')")
+    lab.write("itself.py", "import keras; keras.mend()")
+    assert "importing keras" in lab.ferry("run", "show.py").stderr
+    assert "starting cold: it has its own copy" in lab.ferry("run", "openly.py").stderr
+    assert "FERRY_OWN_ENVIRONMENT=1" in lab.ferry("run", "itself.py", status=1).stderr
+    again = lab.ferry("run", "show.py")
+    assert again.stdout == "stock\n" and not re.search("importing|cold", again.stderr)
 
 
 @pytest.mark.parametrize("what", [["sub/look.py"], ["-m", "sub.look"]])

@@ -12,16 +12,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Callable, ContextManager, Sequence
 
-from gpuferry.agent import conda, files, local_packages, records, resolutions
+from gpuferry.agent import conda, files, local_packages, records, resolutions, seals
 from gpuferry.agent.claims import Claim
-from gpuferry.agent.environments import Environment
+from gpuferry.agent.environments import Environment, has_changed
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.naming import host_name
 from gpuferry.agent.quantities import count_of, format_duration, format_size
 from gpuferry.agent.store import Store
 from gpuferry.agent.tools import ToolFailed
-from gpuferry.agent.uv import UNREACHABLE, Uv
+from gpuferry.agent.uv import UNREACHABLE, Uv, cache_folder
 from gpuferry.agent.workspace import shared_view
 
 _WITH_CUDA = "*/lib/python*/site-packages/nvidia"
@@ -54,7 +54,8 @@ class _Builder:
     def provide(self) -> Environment:
         try:
             environment = resolutions.known(self._root, self._stack)
-            if not (environment and resolutions.is_built(environment)):
+            is_usable = environment and not has_changed(self._root, environment)
+            if not (environment and is_usable and resolutions.is_built(environment)):
                 with self._exclusively(f"resolution-{resolutions.request_key(self._stack, ())}"):
                     environment = resolutions.known(self._root, self._stack) or self._resolve()
                 with self._exclusively(f"environment-{environment.key}"):
@@ -134,7 +135,7 @@ class _Builder:
         ]
 
     def _build(self, environment: Environment) -> None:
-        began, folder = time.monotonic(), Path(environment.python).parents[1]
+        began, folder = time.monotonic(), environment.prefix
         version, packages = environment.python_version, environment.packages
         self._note(
             f"building an environment: Python {version}, {count_of(len(packages), 'package')}"
@@ -142,6 +143,7 @@ class _Builder:
         self._check_space()
         files.private_folder(self._root.environments)
         files.remove(folder)
+        self._drop_suspect_cache()
         try:
             self._uv("venv", "--no-project", "--python", str(environment.base), folder)
             if packages:
@@ -156,11 +158,23 @@ class _Builder:
                 )
                 self._uv(*install, *self._shared_options(environment.python))
             _mend_nvidia_wheels(folder)
+            seals.seal(folder)
             records.write(folder / "ready.json", environment._asdict())
         except BaseException:
             files.remove(folder)
             raise
         self._note(f"built it in {format_duration(time.monotonic() - began)}")
+
+    def _drop_suspect_cache(self) -> None:
+        """Empty uv's cache if a write to any environment may have reached it through a link."""
+        with self._exclusively("uv-cache"):
+            for ready in self._root.environments.glob("*/ready.json"):
+                seals.retire_if_changed(self._root, ready.parent)
+            mark = seals.suspicion_mark(self._root)
+            if mark.exists():
+                self._note("fetching the packages anew, since a job may have changed them")
+                self._uv("cache", "clean", "--cache-dir", cache_folder(self._root))
+                mark.unlink(missing_ok=True)
 
     def _shared_options(self, python: str | Path) -> list[str | Path]:
         options: list[str | Path] = ["--python", python]

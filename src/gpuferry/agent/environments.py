@@ -7,10 +7,11 @@ import sys
 from pathlib import Path
 from typing import Callable, NamedTuple, Sequence
 
-from gpuferry.agent import local_packages, records
+from gpuferry.agent import local_packages, records, seals
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.naming import host_name
+from gpuferry.agent.root import Root
 
 AGENT_VERSION = "{}.{}.{}".format(*sys.version_info)
 
@@ -25,10 +26,23 @@ class Environment(NamedTuple):
     conda_packages: Sequence[str] = ()  # exactly what is in it
     modules: Sequence[str] = ()
 
+    @property
+    def prefix(self) -> Path:
+        return Path(self.python).parents[1]
+
 
 def recorded(job: Job) -> Environment | None:
     record = records.read(job.task.environment_record)
     return records.from_json(Environment, record) if record else None
+
+
+def has_changed(root: Root, environment: Environment) -> bool:
+    """Say whether a sealed environment is no longer as it was built, and if so retire it."""
+    if not (environment.key and seals.is_sealed(environment.prefix)):
+        return False
+    if seals.is_any_audit_due(root):
+        return seals.retire_if_changed(root, environment.prefix)
+    return seals.is_retired(environment.prefix)
 
 
 def takes_building(job: Job) -> bool:
@@ -44,12 +58,12 @@ def takes_building(job: Job) -> bool:
 
 def provide(job: Job, pause: Callable[[float], None], note: Callable[[str], None]) -> Environment:
     """The job's environment, built if need be, and recorded with the job."""
-    # A node may lack the interpreter on which the login node has built it.
-    if (environment := recorded(job)) and os.path.exists(environment.python):
+    if (environment := recorded(job)) and _still_serves(job.root, environment):
         return environment
     stack = job.plan.stack
     of_sweep = recorded(job.sweep) if job.sweep else None
-    if of_sweep and not any(package.build_key for package in stack.local_packages):
+    installs_own = any(package.build_key for package in stack.local_packages)
+    if of_sweep and not installs_own and not has_changed(job.root, of_sweep):
         environment = of_sweep
     elif stack.interpreter:
         environment = Environment(_find_interpreter(stack.interpreter))
@@ -67,6 +81,11 @@ def provide(job: Job, pause: Callable[[float], None], note: Callable[[str], None
     local_packages.describe(job)
     records.write(job.task.environment_record, environment._asdict())
     return environment
+
+
+def _still_serves(root: Root, environment: Environment) -> bool:
+    # A node may lack the interpreter on which the login node has built it.
+    return os.path.exists(environment.python) and not has_changed(root, environment)
 
 
 def _find_interpreter(name: str) -> str:

@@ -7,7 +7,7 @@ import shlex
 from pathlib import Path
 from typing import Container, NamedTuple, Sequence
 
-from gpuferry.agent import files, local_packages, site_modules
+from gpuferry.agent import files, local_packages, seals, site_modules
 from gpuferry.agent.environments import Environment
 from gpuferry.agent.jobs import ATTEMPT_MARK, Attempt, Job
 from gpuferry.agent.plan import Plan
@@ -117,9 +117,11 @@ def prepare(
 def _activate(job: Job, environment: Environment, variables: dict[str, str]) -> None:
     programs = [str(Path(environment.python).parent)]
     if environment.key:
-        prefix = Path(environment.python).parents[1]
+        prefix = environment.prefix
         variables["VIRTUAL_ENV"] = str(prefix)
         variables.pop("PYTHONHOME", None)
+        if seals.is_sealed(prefix) and not seals.modes_bind(prefix):
+            variables["FERRY_SEALED"] = str(prefix)
         programs += _expose_cuda(prefix, environment, variables)
         programs.append(_scripts(job, ["pip", "pip3"], _NO_PIP))  # rather than the host's own
     else:

@@ -42,4 +42,6 @@ def requirement_lines(job: Job) -> list[str]:
 def install_arguments(job: Job, package: LocalPackage, python: str) -> list[str | Path]:
     source = job.task.work / package.path
     where: list[str | Path] = ["--python", python, "--target", site_folder(job)]
-    return ["pip", "install", "--no-deps", *where, *(["--editable"] * source.is_dir()), source]
+    what: list[str | Path] = ["--editable", source] if source.is_dir() else [source]
+    # The job may write to these files, and a link would carry that into uv's cache.
+    return ["pip", "install", "--no-deps", "--link-mode", "copy", *where, *what]

@@ -1,18 +1,19 @@
 """Which exact packages a request came to, and so which environment serves it.
 
 A request is resolved once, and the answer is kept. The environment is keyed by that answer, so
-differently worded requests can share one.
+differently worded requests can share one. Its folder's name is the key and a number, which goes up
+when the environment is retired.
 """
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import sys
-from pathlib import Path
 from typing import Sequence
 
-from gpuferry.agent import files, records
+from gpuferry.agent import files, records, seals
 from gpuferry.agent.environments import AGENT_VERSION, Environment
 from gpuferry.agent.facts import glibc_version
 from gpuferry.agent.plan import Stack
@@ -30,7 +31,7 @@ def known(root: Root, stack: Stack) -> Environment | None:
         found = records.read(root.resolutions / f"{request_key(stack, asked_with)}.json")
         fits = found and (asked_with == preferred or found["packages"] == preferred)
         if found and fits and os.path.exists(found["base"]):
-            return records.from_json(Environment, {**found, "python": _python(root, found["key"])})
+            return _current(root, records.from_json(Environment, found))
     return None
 
 
@@ -39,12 +40,18 @@ def record(root: Root, stack: Stack, version: str, base: str, packages: list[str
     environment = Environment(_python(root, key), version, key, packages, base)
     name = f"{request_key(stack, stack.preferred)}.json"
     records.write(files.private_folder(root.resolutions) / name, environment._asdict())
-    return environment
+    return _current(root, environment)
 
 
 def is_built(environment: Environment) -> bool:
-    python = Path(environment.python)
-    return python.exists() and records.read(python.parents[1] / "ready.json") is not None
+    is_ready = records.read(environment.prefix / "ready.json") is not None
+    return is_ready and os.path.exists(environment.python)
+
+
+def _current(root: Root, resolved: Environment) -> Environment:
+    names = (f"{resolved.key}-{number}" for number in itertools.count(1))
+    name = next(name for name in names if not seals.is_retired(root.environments / name))
+    return resolved._replace(key=name, python=_python(root, name))
 
 
 def _python(root: Root, key: str) -> str:

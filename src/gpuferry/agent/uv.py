@@ -37,6 +37,7 @@ class Uv:
             "UV_HTTP_TIMEOUT": "300",
             **_site_mirror(inherited),
             **inherited,
+            "UV_LINK_MODE": _link_mode(inherited),
             "UV_NO_PROGRESS": "1",
             "NO_COLOR": "1",
         }
@@ -75,6 +76,12 @@ def cache_folder(root: Root) -> Path:
     if local.is_symlink() or local.stat().st_uid != os.geteuid():
         raise FerryError(f"{local} belongs to another user", "--env UV_CACHE_DIR=A_LOCAL_FOLDER")
     return local
+
+
+def _link_mode(variables: Mapping[str, str]) -> str:
+    """A cache that the user names also feeds the user's own environments, which have no seal."""
+    is_unwanted = variables.get("UV_LINK_MODE") in ("copy", "clone")
+    return "copy" if is_unwanted or "UV_CACHE_DIR" in variables else "hardlink"
 
 
 def _can_lock(folder: Path) -> bool:

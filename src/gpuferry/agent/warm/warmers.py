@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Callable, NamedTuple, Sequence
 
-from gpuferry.agent import files
+from gpuferry.agent import files, own_copies
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.launch import Launch
 from gpuferry.agent.processes import Process
@@ -88,6 +88,8 @@ def _check_kind(job: Job) -> None:
         raise Cold(f"{'--setup' if plan.setup else '--module'} has to run before the import")
     if any(package.build_key for package in plan.stack.local_packages):
         raise Cold("a package of the project is installed for each job")
+    if own_copies.is_in_use(job):
+        raise Cold("it has its own copy of the environment")
     if job.sweep and plan.variables != job.sweep.plan.variables:
         raise Cold("each trial has its own variables")
     if job.secrets():
