@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Callable
 
-from gpuferry.agent import environments, files, keeper, launch, proving, workspace
+from gpuferry.agent import environments, files, keeper, launch, own_copies, proving, workspace
 from gpuferry.agent.environments import Environment
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.jobs import Attempt, Job, Outcome
@@ -36,6 +36,8 @@ class Supervisor(Steward):
             if self._attempt.start():
                 raise  # the job may well be running: a successor will adopt it
             outcome = self._outcome_of(failure)
+        with suppress(OSError), self._job.task.supervisor.beating():
+            own_copies.release(self._job, self._note)
         self._conclude(outcome)
 
     def _conclude(self, outcome: Outcome) -> None:
@@ -81,6 +83,9 @@ class Supervisor(Steward):
         gpus = self._gpu_variables()
         with self._job.task.supervisor.beating():
             proving.prove(self._job, self._attempt, environment, gpus, lambda: self._pause(0))
+            environment = own_copies.if_needed(
+                self._job, environment, lambda: self._pause(0), self._note
+            )
         self._pause(0)
         return launch.prepare(self._job, self._attempt, environment, gpus)
 

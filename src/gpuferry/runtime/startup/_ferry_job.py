@@ -13,6 +13,8 @@ def enter() -> None:
         _ferry_gpus.confine(os.environ["FERRY_LEASE"])
     if "FERRY_ATTEMPT_FOLDER" in os.environ:
         _ferry_logs.forgive_full_disk(os.environ["FERRY_ATTEMPT_FOLDER"])
+    if "FERRY_SEALED" in os.environ:
+        __import__("_ferry_seal").enforce(os.environ["FERRY_SEALED"])
     if "FERRY_CLUSTER" in os.environ:
         __import__("_ferry_imports").install()
     if "FERRY_SITE" in os.environ:
