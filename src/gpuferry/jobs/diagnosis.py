@@ -19,6 +19,8 @@ _NOT_FOUND = re.compile(
     r"no such file|not found|does ?n.t exist|could not find|cannot find|NotFound", re.I
 )
 _LINES_THAT_MATTER = 40
+_SMALL_BYTES = 10**6  # a larger file is data, which is better not copied for every job
+_NEIGHBOURS_ASKED = 20
 
 
 class Diagnosis(NamedTuple):
@@ -27,6 +29,13 @@ class Diagnosis(NamedTuple):
 
 
 _TRAPS = (
+    (
+        r"^(?=.*Permission denied).*/environments/[0-9a-f]{20}-\d+/",
+        Diagnosis(
+            "it tried to change the installed packages, which jobs share",
+            "--env FERRY_OWN_ENVIRONMENT=1, which gives the job a copy that it may change",
+        ),
+    ),
     (
         r"Argument\(s\) not recognized: \{'lr'|Invalid filepath extension",
         Diagnosis(
@@ -142,11 +151,30 @@ def _unsent_file(line: str, link: Link, job: KnownJob) -> Diagnosis | None:
             return Diagnosis(
                 f"{path} is never sent", f"--env-file {word}, which sets its variables"
             )
-        for unsent in (*reversed(path.parents[:-1]), path):
-            if not link.call("was_sent", job=job.id, path=unsent.as_posix()):
-                typed = os.path.relpath(project / unsent, project / job.folder)
-                return Diagnosis(f"{path} exists here, but was not sent", f"--data {typed}")
+        if hint := _how_to_send(path, project, link, job):
+            return Diagnosis(f"{path} exists here, but was not sent", hint)
     return None
+
+
+def _how_to_send(path: Path, project: Path, link: Link, job: KnownJob) -> str | None:
+    """Return the option or the rule that sends a path of the project, or None if it was sent."""
+
+    def was_sent(each: Path) -> bool:
+        return bool(link.call("was_sent", job=job.id, path=each.as_posix()))
+
+    def is_sent_empty(folder: Path) -> bool:
+        inside = sorted(os.listdir(project / folder))[:_NEIGHBOURS_ASKED]
+        return not any(was_sent(folder / name) for name in inside)
+
+    unsent = next((p for p in (*reversed(path.parents[:-1]), path) if not was_sent(p)), None)
+    if unsent is None:
+        return None
+    local = project / unsent
+    if unsent.parent.name and is_sent_empty(unsent.parent):
+        local = local.parent
+    elif local.is_file() and not local.is_symlink() and local.stat().st_size <= _SMALL_BYTES:
+        return f"add the line !{unsent.as_posix()} to .ferryignore"
+    return f"--data {os.path.relpath(local, project / job.folder)}"
 
 
 def _words(line: str) -> Iterator[str]:
