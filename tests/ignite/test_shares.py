@@ -1,14 +1,21 @@
+import json
+import os
 import socket
+import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+from gpuferry import runtime
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.ignite import beside, shares
 from gpuferry.agent.ignite.beside import View
 from gpuferry.agent.ignite.cache import Cache
 from gpuferry.agent.ignite.shares import Census
 from gpuferry.runtime.library.gpuferry.ignite import _fits
+from tests.bed import needs
 
 CACHE = Cache("rows", 10800)
 
@@ -59,6 +66,51 @@ def test_another_program_on_the_port_is_said_to_be_that(reply):
         threading.Thread(target=answer).start()
         with pytest.raises(FerryError, match="does not answer as Ignite does"):
             beside.look(Cache("rows", server.getsockname()[1]), {})
+
+
+@pytest.fixture
+def strangers_port():
+    """A port on which another user listens, and a way to read what the next client sent to it."""
+    needs.root()
+
+    def heard():
+        with server.accept()[0] as line:
+            return line.recv(1024)
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        os.fchown(server.fileno(), 60001, 60001)
+        yield server.getsockname()[1], heard
+
+
+LOGIN = {"IGNITE_USER": "me", "IGNITE_PASSWORD": "sesame"}
+
+
+def test_the_password_goes_only_to_a_user_who_is_trusted(strangers_port):
+    port, heard = strangers_port
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(heard)
+        with pytest.raises(FerryError, match="IGNITE_OWNER=60001"):
+            beside.look(Cache("rows", port), LOGIN)
+        assert first.result() == b""
+        second = pool.submit(heard)
+        with pytest.raises(FerryError, match="does not answer as Ignite does"):
+            beside.look(Cache("rows", port), {**LOGIN, "IGNITE_OWNER": "60001"})
+        assert b"sesame" in second.result()
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("planned_owner", [60002, 60001])
+def test_a_worker_sends_no_password_to_a_user_who_took_the_port(strangers_port, planned_owner):
+    port, heard = strangers_port
+    source = {"address": "127.0.0.1", "port": port, "tls_files": {}, "owners": [planned_owner]}
+    library = Path(runtime.__file__).with_name("library")
+    env = {**LOGIN, "FERRY_IGNITE": json.dumps(source), "PYTHONPATH": library}
+    script = "import gpuferry.ignite; gpuferry.ignite._cache().__enter__()"
+    command = [needs.framework("tensorflow"), "-c", script]
+    with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as worker:
+        is_trusted = planned_owner == 60001
+        assert (b"sesame" in heard()) == is_trusted
+        assert ("has taken Ignite's port" in worker.stderr.read()) != is_trusted
 
 
 @pytest.mark.parametrize(

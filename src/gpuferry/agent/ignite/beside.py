@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import pwd
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Mapping, NamedTuple, Sequence
 
 from gpuferry.agent.distributed import network
@@ -14,6 +16,7 @@ from gpuferry.agent.ignite.cache import (
     CA_FILE,
     CERT_FILE,
     KEY_FILE,
+    OWNER,
     PASSWORD,
     TLS_FILES,
     USER,
@@ -22,7 +25,10 @@ from gpuferry.agent.ignite.cache import (
 from gpuferry.agent.naming import host_name
 from gpuferry.agent.records import Json
 
+# The workers make the same check, and the agent does not import from `runtime`.
+_PORTS = str(Path(__file__).resolve().parents[2] / "runtime" / "library" / "_ferry_ports.py")
 _PATIENCE_S = 10
+_FIRST_PERSONAL_UID = 1000  # below it are root and the accounts of services
 
 
 class View(NamedTuple):
@@ -45,9 +51,12 @@ def look(cache: Cache, settings: Mapping[str, str]) -> View | None:
     where, files = f"Ignite on {host_name()}", _tls_files(settings)
     try:
         with ExitStack() as stack:
-            access = {"address": stack.enter_context(line).getpeername()[0], "tls_files": files}
+            address = stack.enter_context(line).getpeername()[0]
+            access: Json = {"address": address, "tls_files": files}
             if files:
                 line = stack.enter_context(_secured(line, files))
+            elif settings.get(PASSWORD):
+                access["owners"] = _trusted_owners(line, cache.port, settings.get(OWNER, ""))
             login = [settings[name] for name in (USER, PASSWORD) if settings.get(name)]
             return _ask(thin.Client(line, login), cache, access)
     except thin.NotAuthenticated as refusal:
@@ -62,6 +71,33 @@ def look(cache: Cache, settings: Mapping[str, str]) -> View | None:
             + f" ({error})" * bool(str(error)),
             f"{tls}, or ignite:{cache.name}:PORT with its port for thin clients",
         ) from None
+
+
+def _trusted_owners(line: socket.socket, port: int, named: str) -> list[int]:
+    """Return the uids behind the port, or refuse: any user of the host can listen on it."""
+    import runpy
+
+    owners = runpy.run_path(_PORTS)["owners"]
+    with_tls = f"--env {CA_FILE}=PATH, for TLS"
+    try:
+        uids = sorted(owners(port, line.getsockname()[1]))
+    except OSError:
+        raise FerryError(
+            f"{host_name()} does not tell who listens on port {port}, so {PASSWORD} was not sent",
+            with_tls,
+        ) from None
+    for uid in uids:
+        name = str(uid)
+        with suppress(KeyError):
+            name = pwd.getpwuid(uid).pw_name
+        is_named = not {name, str(uid)}.isdisjoint(named.split(","))
+        if uid >= _FIRST_PERSONAL_UID and uid != os.geteuid() and not is_named:
+            raise FerryError(
+                f"port {port} of {host_name()} belongs to the user {name}, "
+                f"so {PASSWORD} was not sent",
+                f"--env {OWNER}={name} if that user runs Ignite; or {with_tls}",
+            )
+    return uids
 
 
 def _tls_files(settings: Mapping[str, str]) -> dict[str, str]:

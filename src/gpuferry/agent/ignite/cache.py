@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpuferry.agent.errors import UsageError
 
-USER, PASSWORD = "IGNITE_USER", "IGNITE_PASSWORD"
+USER, PASSWORD, OWNER = "IGNITE_USER", "IGNITE_PASSWORD", "IGNITE_OWNER"
 CA_FILE, CERT_FILE, KEY_FILE = TLS_FILES = ("IGNITE_CA_FILE", "IGNITE_CERT_FILE", "IGNITE_KEY_FILE")
 
 _PREFIX = "ignite:"

@@ -5,6 +5,7 @@ import json
 import os
 import uuid
 from contextlib import closing, contextmanager
+from functools import lru_cache
 
 from . import shards
 
@@ -92,8 +93,31 @@ def _cache() -> "Iterator[Any]":
         ssl_certfile=files.get("IGNITE_CERT_FILE"),
         ssl_keyfile=files.get("IGNITE_KEY_FILE"),
     )
+    if "owners" in source:
+        _guard_login(pyignite.connection.Connection)
     with client.connect(source["address"], source["port"]):
         yield client.get_cache(source["name"])
+
+
+@lru_cache(maxsize=None)
+def _guard_login(connection_class: "Any") -> None:
+    """Check who has the port before each login. pyignite also reconnects by itself."""
+    send, source = connection_class.send, _source()
+    owners = __import__("_ferry_ports").owners
+
+    def send_to_trusted(self: "Any", *arguments: "Any", **keywords: "Any") -> "Any":
+        is_login = keywords.get("reconnect") is False
+        if is_login and (self.host, self.port) == (source["address"], source["port"]):
+            strangers = owners(self.port, self._socket.getsockname()[1]) - {0, *source["owners"]}
+            if strangers:
+                raise RuntimeError(
+                    "the user {} has taken Ignite's port {}, so the password was not sent".format(
+                        min(strangers), self.port
+                    )
+                )
+        return send(self, *arguments, **keywords)
+
+    connection_class.send = send_to_trusted
 
 
 def _scan(partitions: "Sequence[int | None]", page_rows: int) -> "Iterator[tuple[Any, Any]]":
