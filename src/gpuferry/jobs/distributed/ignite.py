@@ -10,6 +10,7 @@ from gpuferry.agent.ignite.cache import (
     CA_FILE,
     CERT_FILE,
     KEY_FILE,
+    OWNER,
     PASSWORD,
     TLS_FILES,
     USER,
@@ -31,7 +32,8 @@ def settings_of(options: Options) -> dict[str, str]:
             f"--env would keep {PASSWORD} in the job's record", f"--secret {PASSWORD} in its place"
         )
     given = {**options.env, **read_secrets(options)}
-    settings = {name: given[name] for name in (USER, PASSWORD, *TLS_FILES) if given.get(name)}
+    names = (USER, PASSWORD, OWNER, *TLS_FILES)
+    settings = {name: given[name] for name in names if given.get(name)}
     for name, companion in _COMPANIONS.items():
         if name in settings and companion not in settings:
             way = f"--env {companion}=PATH" if companion in TLS_FILES else f"--secret {companion}"
