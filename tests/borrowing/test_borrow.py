@@ -178,6 +178,21 @@ def test_the_end_of_the_worker_is_an_error_that_says_why(lab, host, python):
     assert client.wait() == 125 and b"it is cancelled" in client.stderr.read()
 
 
+def test_a_last_op_that_fails_is_raised_although_the_script_exits_with_0(lab, host, python):
+    lab.write(
+        "last.py",
+        """
+        import sys, tensorflow as tf
+        weight = tf.Variable(1.0)
+        step = tf.function(lambda loss: tf.debugging.check_numerics(loss * weight, "diverged"))
+        step(tf.constant(1.0)).numpy()
+        step(tf.constant(float("nan")))
+        sys.exit(0)
+        """,
+    )
+    assert "diverged" in lab.ferry(*borrowing(python, "last.py"), status=1).stderr
+
+
 def test_a_gpu_that_tensorflow_cannot_use_never_turns_into_the_cpu(lab, python):
     lab.machines("gpu6", gpus=1)
     lab.host("plain")

@@ -31,13 +31,22 @@ def _main(words: list[str]) -> None:
     sys.excepthook = lambda kind, error, frames: report(
         kind, error.with_traceback(_the_scripts(frames)), _the_scripts(frames)
     )
+    pid = os.getpid()
+    try:
+        _run(words)
+    except SystemExit as end:
+        if end.code not in (None, 0) or os.getpid() != pid:  # a fork cannot use the link
+            raise
+    inside.settle()
+
+
+def _run(words: list[str]) -> None:
     if words[0] == "-m":
         sys.argv = words[1:]
         runpy.run_module(words[1], run_name="__main__", alter_sys=True)
     else:
         sys.argv = words
         runpy.run_path(os.path.abspath(words[0]), run_name="__main__")
-    inside.settle()
 
 
 def _import_gpuferry() -> None:
