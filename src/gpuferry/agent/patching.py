@@ -32,6 +32,7 @@ _WRITES = (
     r"""|\bopen\(.*["']([wax]|r\+|rb\+)[bt+]*["']|\.write_(text|bytes)\("""
     r"|shutil\.(copy|move|rmtree)|os\.(remove|rename|replace|symlink)|\.unlink\(|fileinput\."
 )
+_SEPARATORS = dict.fromkeys(map(ord, "\"'`()[]{}<>,;:&|=$@#"), " ")
 _SCRIPT_SUFFIXES = ("", ".py", ".sh", ".bash", ".sbatch", ".slurm", ".mk")
 
 
@@ -77,7 +78,7 @@ def _files_named(text: str, folders: Sequence[Path], *, is_python: bool) -> Iter
     for line in text.splitlines():
         if is_python and not any(mark in line for mark in ("import ", ".sh", ".py")):
             continue
-        words = "".join(c if c.isalnum() or c in "_./-" else " " for c in line).split()
+        words = line.translate(_SEPARATORS).split()
         if not words or line.lstrip().startswith("#"):
             continue
         if not is_python:

@@ -23,6 +23,7 @@ COPIES = ".copies"  # inside the environment, so that `clean` keeps and removes 
 _SEAL, _RETIRED, _UNAUDITED = "seal.json", "retired", ".unaudited"
 BOOKKEEPING = frozenset({COPIES, _SEAL, _RETIRED, _UNAUDITED, "ready.json"})
 _LONGEST_AUDIT_S = 0.5
+_ALWAYS_AUDITED_FILES = 200
 
 
 class _OutOfTime(Exception):
@@ -111,11 +112,11 @@ def _matches(prefix: Path, deadline: float = math.inf) -> bool:
 
 def _fingerprint(prefix: Path, deadline: float = math.inf) -> str:
     """Hash the names, sizes and times. The ctime is left out, since every new link changes it."""
-    lines = []
+    lines: list[str] = []
     pending, start = [f"{prefix}/bin", f"{prefix}/lib"], len(str(prefix))
     with suppress(FileNotFoundError):  # a file that vanishes is a change, and the hash shows it
         while pending:
-            if time.monotonic() > deadline:
+            if len(lines) > _ALWAYS_AUDITED_FILES and time.monotonic() > deadline:
                 raise _OutOfTime
             for entry in os.scandir(pending.pop()):
                 if not entry.is_dir(follow_symlinks=False):
