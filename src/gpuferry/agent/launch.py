@@ -106,6 +106,7 @@ def prepare(
         "FERRY_ROLE": job.task.role,
         "FERRY_INDEX": str(job.task.index),
         ATTEMPT_MARK: str(attempt.path),
+        "FERRY_PROJECT_FOLDER": str(job.task.work),
         **gpu_variables,
         "FERRY_STEP": os.environ.get("SLURM_STEP_ID", ""),
         **({"SLURM_SUBMIT_DIR": str(folder)} if is_batch else {}),

@@ -4,7 +4,7 @@ import io
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from gpuferry.agent.errors import FerryError
@@ -16,6 +16,7 @@ from gpuferry.jobs import errands, index, launching
 from gpuferry.jobs.follow import Follower
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.reporter import Reporter
+from gpuferry.jobs.submit import Submission
 from gpuferry.plan import spec as specs
 from gpuferry.plan.options import BY_NAME, OF_DISTRIBUTED_JOBS, Options
 from gpuferry.plan.program import SERVICE, Program
@@ -46,10 +47,12 @@ def with_idle_limit(spec: Spec) -> Spec:
 
 
 @contextmanager
-def started(spec: Spec, reporter: Reporter, preferred: Sequence[str] = ()) -> Iterator["Session"]:
+def started(
+    spec: Spec, reporter: Reporter, adjust: Callable[[Submission], None] = lambda _: None
+) -> Iterator["Session"]:
     """The job is stopped after the block, unless it has been let go."""
     with launching.prepared(spec, None, reporter) as (submission, _):
-        submission.preferred = preferred
+        adjust(submission)
         session = Session(submission.backend, submission.submit(), reporter)
         reporter.say(f"job {session.job.id} on {session.job.target.name}")
         try:

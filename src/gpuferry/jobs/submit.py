@@ -64,6 +64,8 @@ class Submission:
         self.preferred: Sequence[str] = ()  # package versions, kept wherever they fit
         # Called with the job's id once the host has all that it needs. It may raise to stop there.
         self.before_accepting: Callable[[str], None] | None = None
+        self.new_packer: Callable[[], Packer] = lambda: Packer(reporter)
+        self.inherited: str | None = None  # a tree that the packer has, to lay over the code
         self.secrets = read_secrets(spec.options)
 
     def preview(self) -> Preview:
@@ -95,7 +97,7 @@ class Submission:
 
     def _submit_a_snapshot(self) -> KnownJob:
         for _ in range(_MAX_SNAPSHOTS):
-            packer = Packer(self._reporter)
+            packer = self.new_packer()
             try:
                 with ExitStack() as links:
                     order = self._gather(packer, links)
@@ -121,6 +123,8 @@ class Submission:
         order = orders.gather(self._spec, self._earlier, self.console, packer, links)
         for warning in order.needs.warnings:
             self._reporter.warn(warning)
+        if self.inherited:
+            order = order._replace(cargo=order.cargo._replace(inherited=self.inherited))
         preferred = order.preferred or self.preferred
         order = order._replace(proves_gpu=self._proves_gpu, preferred=preferred)
         return self._complete(order, packer)
