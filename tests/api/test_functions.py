@@ -166,15 +166,22 @@ def test_workers_run_side_by_side_and_one_that_gets_no_gpu_holds_up_nothing(lab)
     assert done.stdout == "2\n" and states(lab) == []
 
 
-def test_an_idle_worker_gives_its_gpu_back(lab):
+def test_an_idle_worker_gives_its_gpu_back_and_the_next_has_its_files(lab):
     lab.host(gpus=lab.gpus(1))
     gate, waiting = lab.gate()
-    text = f"pid = gpuferry.remote(on='gpu6', idle='1s')(os.getpid)\na = pid(); print()\n{waiting}"
-    client = program(lab, f"{text}\nprint(a != pid())", start=True)
+    text = f"""
+        import subprocess
+        shell = gpuferry.remote(on="gpu6", idle="1s", setup=["mkdir build"])(subprocess.getoutput)
+        first = shell("echo kept > model; echo $FERRY_JOB")
+        print()
+        {waiting}
+        print(first != shell("echo $FERRY_JOB"), shell("cat model"))
+        """
+    client = program(lab, text, start=True)
     client.stdout.readline()
     eventually(lambda: lab.json("gpus", "--on=gpu6")[0]["state"] == "free")
     gate.touch()
-    assert client.communicate()[0] == b"True\n"
+    assert client.communicate()[0] == b"True kept\n"
 
 
 def start_long_call(lab, **host):
@@ -229,8 +236,10 @@ def test_functions_run_in_a_slurm_allocation(lab):
     text = """
         with gpuferry.Executor(on="slurm:login", gpus=1) as pool:
             print(*pool.map(os.getenv, ["SLURMD_NODENAME", "CUDA_VISIBLE_DEVICES"]))
+            open("new", "w").close()
+            print(pool.submit(os.path.exists, "new").result())
         """
-    assert program(lab, text).stdout == "n1 0\n"
+    assert program(lab, text).stdout == "n1 0\nTrue\n"
     eventually(lambda: slurm.jobs() == ["COMPLETED"])
 
 
@@ -245,3 +254,230 @@ def test_what_is_bound_to_a_function_is_fresh_and_so_are_the_files_that_it_reads
             print(pool.submit(train, [], 0).result())
         """
     assert program(lab, text).stdout == "[(1, '1'), (1, '1')]\n(1, '2')\n"
+
+
+# `look` reads in ways that Python cannot see, and counts its calls in a global.
+LOOK = """
+    import glob, pathlib, sqlite3, subprocess
+    calls = []
+
+    def look(command="true"):
+        calls.append(command)
+        return len(calls), subprocess.getoutput(command)
+
+    def write(path, text):
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        pathlib.Path(path).write_text(text)
+"""
+
+
+def looking(lab, text):
+    return program(lab, textwrap.dedent(LOOK) + textwrap.dedent(text))
+
+
+def outputs(lab):
+    files = (path for path in lab.runs.glob("????????/**/*") if path.is_file())
+    named = ((path.relative_to(lab.runs).parts[1:], path) for path in files)
+    return sorted(
+        ("/".join(parts), path.read_text()) for parts, path in named if parts[0] != ".ferry"
+    )
+
+
+def test_a_call_sees_the_project_as_it_is_and_the_worker_stays(lab, gpu6):
+    for path in ("old.cfg", "gone/file.cfg", "becomes-a-folder", "becomes-a-file/inside"):
+        lab.write(path, "0")
+    lab.write("helper.py", "print(1)")
+    lab.write(".gitignore", "ignored.cfg")
+    text = """
+        import contextlib, shutil
+        look = gpuferry.remote(look)
+        names = gpuferry.remote(lambda: sorted(glob.glob("**/*.cfg", recursive=True)))
+
+        @gpuferry.remote
+        def query():
+            with contextlib.closing(sqlite3.connect("db")) as db:
+                return db.execute("select * from t").fetchall()
+
+        db = sqlite3.connect("db", isolation_level=None)
+        db.execute("create table t as select 1")
+        assert (names(), query()) == (["gone/file.cfg", "old.cfg"], [(1,)])
+        assert look("python -m helper") == (1, "1")
+
+        db.execute("insert into t values (2)")
+        os.rename("old.cfg", "renamed.cfg")
+        shutil.rmtree("gone")
+        for path in ("new/empty.cfg", "ignored.cfg", ".env"):
+            write(path, "")
+        assert (names(), query()) == (["new/empty.cfg", "renamed.cfg"], [(1,), (2,)])
+        assert look("ls -d gone .env 2>/dev/null") == (2, "")
+
+        for number in (2, 3):  # with the same size and time
+            earlier = os.stat("helper.py")
+            write("helper.py", f"print({number})")
+            os.utime("helper.py", ns=(earlier.st_atime_ns, earlier.st_mtime_ns))
+            assert look("python -m helper") == (number + 1, str(number))
+
+        os.remove("becomes-a-folder"), shutil.rmtree("becomes-a-file")
+        write("becomes-a-folder/tool", "#!/bin/sh\\ncat link")
+        os.chmod("becomes-a-folder/tool", 0o755)
+        write("becomes-a-file", "x" * 3_000_000), os.symlink("becomes-a-file", "link")
+        assert look("becomes-a-folder/tool | wc -c") == (5, "3000000")
+
+        os.chdir("new")
+        assert look("ls") == (6, "empty.cfg")
+        """
+    looking(lab, text)
+    assert states(lab) == [] and outputs(lab) == []
+
+
+def test_a_call_sees_its_data_as_it_is_and_other_jobs_keep_theirs(lab, gpu6):
+    for path in ("data/a", "data/b", "labels"):
+        lab.write(path, "1")
+    gate, waiting = lab.gate()
+    lab.write("other.py", f"{waiting}\nimport os\nos.system('grep -r . data/ | sort')")
+    other = lab.detach("--data=data", "other.py")
+    text = """
+        from gpuferry.jobs.functions import snapshots
+        snapshots._CLOCK_TICK_NS = 10**8  # so that the data counts as settled at the first call
+        look = gpuferry.remote(data=["data", "labels"])(look)
+        real = look("realpath data")[1]
+        write("data/a", "2"), write("labels", "4")
+        print(look("cat data/a labels"))
+        write("data/more/c", "3"), os.remove("data/b")
+        print(look(f"cd {real}; grep -r . | sort; find . -perm /222"))
+        """
+    assert looking(lab, text).stdout == "(2, '24')\n(3, 'a:2\\nmore/c:3')\n"
+    gate.touch()
+    lab.ferry("wait", other)
+    assert lab.ferry("logs", other).stdout == "data/a:1\ndata/b:1\n" and outputs(lab) == []
+
+
+def test_a_call_that_waits_sees_the_project_as_it_was_when_it_was_made(lab, gpu6):
+    text = """
+        with gpuferry.Executor(data="data") as pool:
+            futures = []
+            for number in "12":
+                write("rate", number), write("data/rows", number * 2_000_000)
+                futures.append(pool.submit(look, "cat rate; head -c1 data/rows"))
+            mapped = pool.map(look, ["cat rate"] * 2)
+            for number in "34":  # which Python opens, so that the worker is replaced
+                write("rate", number)
+                futures.append(pool.submit(lambda: open("rate").read()))
+            os.remove("rate"), os.remove("data/rows")
+        print(*[future.result() for future in futures], *mapped)
+        """
+    assert looking(lab, text).stdout == "(1, '11') (2, '22') 3 4 (3, '2') (4, '2')\n"
+    assert outputs(lab) == []
+
+
+def test_a_file_too_large_to_copy_that_changes_before_it_is_sent_fails_only_that_call(lab, gpu6):
+    gate, waiting = lab.gate()
+    text = f"""
+        from gpuferry.jobs.functions import snapshots
+        snapshots.MOST_COPIED_BYTES = 10_000
+
+        def hold():
+            {waiting}
+
+        with gpuferry.Executor() as pool:
+            futures = [pool.submit(hold)]
+            for number in "12":
+                write("large", number * 20_000)
+                futures.append(pool.submit(look, "head -c1 large"))
+            write("{gate}", "")
+        print(futures[1].exception().message, futures[2].result())
+        """
+    assert "large changed after the call was made, and before it was sent (1, '2')" in (
+        looking(lab, text).stdout
+    )
+
+
+def test_a_worker_that_holds_an_edited_file_open_is_replaced(lab, gpu6):
+    text = """
+        kept = []
+
+        @gpuferry.remote
+        def query():
+            kept[:] = kept or [sqlite3.connect("db")]
+            return kept[0].execute("select * from t").fetchall()
+
+        db = sqlite3.connect("db", isolation_level=None)
+        db.execute("create table t as select 1")
+        print(query(), db.execute("update t set `1` = 2").rowcount, query())
+        """
+    assert looking(lab, text).stdout == "[(1,)] 1 [(2,)]\n"
+
+
+def test_what_the_worker_wrote_stays_its_output_when_the_user_writes_there_too(lab, gpu6):
+    lab.write("results/readme", "mine")
+    text = """
+        import shutil
+        look = gpuferry.remote(look)
+        look("printf theirs > notes.txt; printf score > results/score")
+        write("notes.txt", "mine"), write("sent", "mine"), shutil.rmtree("results")
+        print(look("cat notes.txt; ls results; printf edit > sent"))
+        """
+    done = looking(lab, text)
+    assert done.stdout == "(2, 'minescore')\n" and "notes.remote-1.txt" in done.stderr
+    assert outputs(lab) == [
+        ("notes.remote-1.txt", "theirs"),
+        ("results/score", "score"),
+        ("sent", "edit"),
+    ]
+
+
+def test_the_next_worker_has_the_files_that_earlier_calls_wrote(lab, gpu6):
+    lab.write("config", "0")
+    text = """
+        with gpuferry.Executor() as pool:
+            def call(command):
+                return pool.submit(look, command).result()
+
+            call("mkdir out; printf 1 > out/model; printf 2 > scratch; printf 3 > config")
+            assert pool.submit(os._exit, 1).exception()
+            print(call("cat out/model scratch config; rm scratch"))
+            pool.submit(lambda: open("main.py").close()).result()
+            write("main.py", "# edited"), write("config", "4")
+            print(call("cat out/model config; ls scratch 2>/dev/null"))
+        """
+    assert looking(lab, text).stdout == "(1, '123')\n(1, '14')\n"
+    assert outputs(lab) == [("config", "3"), ("out/model", "1"), ("scratch", "2")]
+    assert states(lab) == ["failed"]
+
+
+def test_a_worker_ends_as_a_script_does_so_that_its_files_are_whole(lab, gpu6):
+    lab.write(
+        "logs.py",
+        """
+        import atexit, pathlib
+
+        def write(text):
+            global log
+            log = open("log", "w")
+            log.write(text)
+            atexit.register(pathlib.Path("summary").write_text, text)
+        """,
+    )
+    program(lab, "import logs; gpuferry.remote(logs.write)('whole')")
+    assert outputs(lab) == [("log", "whole"), ("summary", "whole")]
+
+
+def test_an_output_that_was_fetched_into_the_project_is_not_an_edit(lab, gpu6):
+    text = """
+        with gpuferry.Executor(to=".") as pool:
+            pool.submit(look, "printf 1 > score"), pool.submit(os._exit, 1)
+            pool.submit(look, "printf 2 >> score").result()
+            print(open("score").read(), pool.submit(look, "cat score").result())
+        """
+    assert looking(lab, text).stdout == "1 (2, '12')\n"
+
+
+def test_a_new_requirement_gets_a_new_worker(lab, gpu6):
+    lab.index.add("alpha", "1.0")
+    text = """
+        look = gpuferry.remote(look)
+        look()
+        write("requirements.txt", "alpha")
+        print(look("python -c 'import alpha; print(alpha.__version__)'"))
+        """
+    assert looking(lab, text).stdout == "(1, '1.0')\n"

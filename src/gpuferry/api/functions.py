@@ -48,7 +48,7 @@ class Executor(concurrent.futures.Executor):
         *args: _Parameters.args,
         **kwargs: _Parameters.kwargs,
     ) -> Future[_Result]:
-        return self._pool.submit(fn, args, kwargs)
+        return self._pool.submit(fn, [(args, kwargs)])[0]
 
     def map(
         self,
@@ -58,7 +58,8 @@ class Executor(concurrent.futures.Executor):
         **_: Any,
     ) -> Iterator[_Result]:
         """As any executor's, except that Ctrl-C also interrupts the calls that have begun."""
-        futures = deque(self.submit(fn, *arguments) for arguments in zip(*iterables, strict=False))
+        rows = zip(*iterables, strict=False)
+        futures = deque(self._pool.submit(fn, ((arguments, {}) for arguments in rows)))
         began = time.monotonic()
 
         def results() -> Iterator[_Result]:

@@ -1,7 +1,8 @@
-"""What a worker needs in order to be like this process: its packages, and the project's files."""
+"""The packages that a worker needs in order to be like this process."""
 
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -9,36 +10,51 @@ from importlib import metadata, util
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuferry.plan.needs import imports, names
+from gpuferry.agent.tree import Tree
+from gpuferry.plan.needs import discovery, imports, names
+from gpuferry.plan.needs.model import Needs
+from gpuferry.plan.spec import Spec
 
 _EVERYWHERE = sys.stdlib_module_names | {"gpuferry", "cloudpickle", ""}
 _BUILDS_OF_TENSORFLOW = ("tensorflow-cpu", "tensorflow-macos", "tensorflow-intel")
+_DECLARES_PACKAGES = re.compile(
+    r"requirements|constraints|(environment.*\.ya?ml|\.toml|\.lock|setup\.(py|cfg))$"
+)
 
 
 class Surroundings(NamedTuple):
     requirements: frozenset[str] = frozenset()
-    files: frozenset[tuple[Path, int]] = frozenset()  # of the project, each with its time
+    declared: Needs = Needs()  # by the project's own files
 
     def suffice_for(self, needed: "Surroundings") -> bool:
-        return needed.requirements <= self.requirements and needed.files <= self.files
+        return needed.requirements <= self.requirements and needed.declared == self.declared
 
 
 class Surveyor:
     """Each survey includes the earlier ones, so that workers are replaced as seldom as can be."""
 
-    def __init__(self, project: Path, warn: Callable[[str], None], *, on_cpu: bool) -> None:
-        self._project = project
+    def __init__(self, spec: Spec, warn: Callable[[str], None]) -> None:
+        self._spec = spec
+        self._project = spec.project
         self._warn = warn
-        self._on_cpu = on_cpu
+        self._on_cpu = bool(spec.options.gpus and not spec.options.gpus[1])
         self._seen: set[str] = set()
         self._requirements: set[str] = set()
-        self._times: dict[Path, int] = {}
+        self._scripts: set[Path] = set()  # whose imports have been read
+        self._code: Tree = {}
+        self._declared: Needs | None = None
 
-    def survey(self, modules: Iterable[str]) -> Surroundings:
-        self._read([path for path, time_ns in self._times.items() if _time_of(path) != time_ns])
+    def survey(self, modules: Iterable[str], code: Tree) -> Surroundings:
+        """Return what a call needs that uses these modules, in a project with these files."""
+        edited = [] if code is self._code else _edited(self._code, code)
+        if self._declared is None or any(map(_DECLARES_PACKAGES.search, edited)):
+            self._declared = discovery.for_spec(self._spec)._replace(warnings=())
+        paths = [self._project / path for path in edited if path in code and self._scripts]
+        self._read([path for path in paths if path in self._scripts])
+        self._code = code
         for module in modules:
             self._add(module)
-        return Surroundings(frozenset(self._requirements), frozenset(self._times.items()))
+        return Surroundings(frozenset(self._requirements), self._declared)
 
     def search_path(self) -> list[Path]:
         """The part of this process's that is in the project."""
@@ -51,7 +67,7 @@ class Surveyor:
         self._seen.add(module)
         origin = _origin_of(module) or _origin_of(top)
         if origin and self._is_own(origin):
-            self._read([origin] * (origin.suffix == ".py"))
+            self._read([origin] if origin.suffix == ".py" else [])
         elif packages := _providers().get(top) or (origin and _providers(top).get(top)):
             self._requirements.update(filter(None, map(self._requirement, packages)))
         elif origin:
@@ -62,7 +78,7 @@ class Surveyor:
     def _read(self, scripts: list[Path]) -> None:
         if scripts:
             paths, foreign = imports.reached_from(self._project, scripts, self.search_path())
-            self._times.update({path: _time_of(path) for path in (*scripts, *paths)})
+            self._scripts.update(scripts, paths)
             for module in foreign:
                 self._add(module)
 
@@ -121,8 +137,5 @@ def _real(path: str) -> Path:
     return Path(os.path.realpath(path))
 
 
-def _time_of(path: Path) -> int:
-    try:
-        return path.stat().st_mtime_ns
-    except OSError:
-        return 0
+def _edited(before: Tree, after: Tree) -> list[str]:
+    return sorted({path for path, _ in before.items() ^ after.items()})

@@ -1,24 +1,31 @@
 """One worker, from the client's side: a job that makes one call at a time."""
 
 import codecs
+import json
 import os
 import pickle
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from concurrent.futures import CancelledError, Future
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
-from gpuferry.agent import files
+from gpuferry.agent import files, tree
 from gpuferry.agent.errors import FerryError, UsageError
+from gpuferry.agent.plan import DEFAULT_GRACE_S
+from gpuferry.agent.tree import Tree
 from gpuferry.jobs import ending, sessions
+from gpuferry.jobs.functions.inheritance import Inheritance, Retired, RetiredWorkers
 from gpuferry.jobs.functions.pickling import Pickled
+from gpuferry.jobs.functions.snapshots import Snapshot, SnapshotPacker, changes_between
 from gpuferry.jobs.functions.surroundings import Surroundings, installed_versions
 from gpuferry.jobs.sessions import Session
+from gpuferry.jobs.submit import Submission
 from gpuferry.jobs.voice import Voice
 from gpuferry.plan.spec import Spec
 from gpuferry.runtime.services import functions as service
+from gpuferry.runtime.services.syncing import CODE, Changes
 from gpuferry.runtime.services.wire import Wire, WireDead
 
 _PYTHON = "{}.{}".format(*sys.version_info)
@@ -33,8 +40,10 @@ class Call(NamedTuple):
     function: Pickled
     slot: str | None  # under which a worker may keep the function, with its globals
     arguments: Pickled
+    folder: str  # the current one, in the project
     search_path: list[str]
     needs: Surroundings
+    snapshot: Snapshot
     future: Future[Any]
 
 
@@ -47,14 +56,25 @@ def check_python(spec: Spec) -> None:
 
 @contextmanager
 def started(
-    spec: Spec, surroundings: Surroundings, voice: Voice, is_wanted: Callable[[], bool]
+    spec: Spec, first: Call, retired: RetiredWorkers, voice: Voice, is_wanted: Callable[[], bool]
 ) -> Iterator["Worker | None"]:
-    """None if it was no longer wanted before it was ready."""
+    """Start a worker for this call. Yield None if it was no longer wanted before it was ready."""
     options, preferred = spec.options, []
     if not options.has_own_interpreter:
-        extras = [*sorted(surroundings.requirements), *options.with_]
+        extras = [*sorted(first.needs.requirements), *options.with_]
         options, preferred = options._replace(python=_PYTHON, with_=extras), installed_versions()
-    with sessions.started(spec._replace(options=options), voice, preferred) as session:
+
+    def adjust(submission: Submission) -> None:
+        submission.preferred = preferred
+        submission.new_packer = lambda: SnapshotPacker(first.snapshot, inheritance.sources, voice)
+        submission.inherited = inheritance.digest
+
+    with ExitStack() as job:
+        with retired.inheritance_for(first.snapshot) as inheritance:
+            if inheritance.workers:  # their files include those of `from_`
+                options = options._replace(from_=None)
+            spec = spec._replace(options=options)
+            session = job.enter_context(sessions.started(spec, voice, adjust))
         if (details := session.details(is_wanted)) is None:
             session.stop()
             with suppress(FerryError):
@@ -63,49 +83,68 @@ def started(
         elif (theirs := "{}.{}".format(*details["python"])) != _PYTHON:
             raise _other_python(f"{options.python}, which is {theirs},")
         else:
-            worker = Worker(session, surroundings)
-            yield worker
-            worker.retire(spec, voice)
+            yield Worker(session, spec, first, retired, inheritance, voice)
 
 
 class Worker:
-    def __init__(self, session: Session, surroundings: Surroundings) -> None:
-        self.surroundings = surroundings
+    def __init__(
+        self,
+        session: Session,
+        spec: Spec,
+        first: Call,
+        retired: RetiredWorkers,
+        inheritance: Inheritance,
+        voice: Voice,
+    ) -> None:
+        self.surroundings = first.needs
         self._session = session
+        self._options = options = spec.options
+        self._grace_s = DEFAULT_GRACE_S if options.grace is None else options.grace
+        self._folder = spec.folder
+        self._retired = retired
+        self._predecessors = inheritance.workers
+        self._voice = voice
+        self._snapshot = first.snapshot  # that its working copy was last brought up to
+        self._inherited = dict(inheritance.files)  # where the user has not written since
+        self._made_by_setup = self._outputs() if options.setup else {}
         self._wire = session.connect(Wire(service.PATIENCE_S))
         self._kept: dict[str, str] = {}  # the hash of what is in each slot
-        self._read_there: list[str] = []
-        self._has_died = False
+        self._has_died = self._has_refused = False
+        self._refusal: FerryError | None = None  # if the refusal is to fail a call
         decoder = codecs.getincrementaldecoder("utf-8")
         self._streams = {
             service.STDOUT: ("stdout", decoder("replace")),
             service.STDERR: ("stderr", decoder("replace")),
         }
+        self._wire.send(service.SETTINGS + pickle.dumps((list(options.data), self._grace_s)))
 
-    def is_alive(self) -> bool:
-        """Between calls. Passes on what has been printed since."""
+    def is_usable(self) -> bool:
+        """Say whether the worker can take another call, and pass on what it has printed since."""
         with suppress(FerryError):
             self._next_result(0)
-        return not self._has_died
-
-    def has_read_an_edited_file(self) -> bool:
-        job = self._session.job
-        for path in self._read_there:
-            with suppress(OSError):
-                if os.stat(os.path.join(job.project or "", path)).st_ctime > job.submitted:
-                    return True
-        return False
+        # A failure that no call has raised yet goes to the next, or new workers might never end.
+        return not self._has_died and (not self._has_refused or bool(self._refusal))
 
     def make(self, call: Call, is_abandoned: Callable[[], bool]) -> None:
+        """Settle the call's future, unless the worker has used a file that was edited since."""
+        earlier = self._snapshot
         try:
-            self._send(call)
+            changes = changes_between(earlier, call.snapshot, self._inherited)
+            self._send_changes(changes, call.snapshot, is_abandoned)
+            self._send(call, has_changes=bool(changes))
+            self._note_update(call.snapshot, changes)
             was_interrupted = False
-            while (reply := self._next_result(_WAKING_S)) is None:
+            while (reply := self._next_result(_WAKING_S)) is None and not self._has_refused:
                 if is_abandoned() and not was_interrupted:
                     was_interrupted = True
                     self._wire.send(service.INTERRUPT)
-            has_returned, content, traceback, opened = pickle.loads(reply)
-            self._read_there += opened
+            if reply is None:
+                self._snapshot = earlier
+                refusal, self._refusal = self._refusal, None
+                if refusal:
+                    raise refusal
+                return
+            has_returned, content, traceback = pickle.loads(reply)
             if not has_returned:
                 raise self._exception(content, traceback)
             if call.slot:
@@ -118,31 +157,76 @@ class Worker:
         else:
             call.future.set_result(value)
 
-    def retire(self, spec: Spec, voice: Voice) -> None:
-        """Fetch what it wrote. If it wrote nothing, and did not die, no trace of it stays."""
-        session, options = self._session, spec.options
+    def retire(self, *, is_last: bool) -> None:
+        """End the job and fetch what it wrote. One that wrote nothing and did not die is removed.
+
+        A worker that inherited files stays until the next has retired, since it may have deleted
+        some of them.
+        """
+        session = self._session
         with suppress(WireDead):
             self._wire.send(service.GOODBYE)
-            session.has_ended.wait(10)
+            session.has_ended.wait(self._grace_s + 5)
         session.stop(5)
+        retired = Retired(session.job, self._snapshot.trees[CODE], self._made_by_setup)
+        unneeded = self._retired.replace(self._predecessors, retired)
         if not session.has_ended.is_set():
+            job = session.job
+            self._voice.warn(f"job {job.id} does not answer; ferry pull {job.id} fetches its files")
             return
-        if not session.backend.storage.call("outputs", job=session.job.id)["entries"]:
-            if not self._has_died:
+        if self._outputs():
+            if not self._options.no_pull:
+                link = session.backend.storage
+                ending.fetch_outputs(link, session.job, self._options, self._voice)
+        elif not self._has_died:
+            if is_last or not self._predecessors:
+                self._retired.remove(retired)
                 session.discard()
-        elif not options.no_pull:
-            ending.fetch_outputs(session.backend.storage, session.job, options, voice)
+            else:
+                retired.is_disposable = True
+        for earlier in unneeded:
+            earlier.discard()
 
-    def _send(self, call: Call) -> None:
+    def _outputs(self) -> Tree:
+        answer = self._session.backend.storage.call("outputs", job=self._session.job.id)
+        return tree.from_json(answer["entries"])
+
+    def _send_changes(
+        self, changes: Changes, snapshot: Snapshot, is_abandoned: Callable[[], bool]
+    ) -> None:
+        """Send the changes, even if none: they replace those of a call that was broken off."""
+        self._wire.send(service.CHANGES + json.dumps(changes).encode())
+        entries = [after for rows in changes.values() for _, _, after in rows if after]
+        sizes = {entry.content: entry.size for entry in entries if entry.kind == tree.FILE}
+        with self._voice.progress("sending", sum(sizes.values())) as advance:
+            for digest in sizes:
+                for chunk in snapshot.read(digest):
+                    self._next_result(0)
+                    if self._has_refused:
+                        return
+                    if is_abandoned():
+                        raise CancelledError
+                    self._wire.send(service.CONTENT + digest.encode() + chunk)
+                    advance(len(chunk))
+
+    def _note_update(self, snapshot: Snapshot, changes: Changes) -> None:
+        self._snapshot = snapshot
+        for path, _, _ in changes.get(CODE, ()):
+            self._inherited.pop(path, None)
+
+    def _send(self, call: Call, *, has_changes: bool) -> None:
         kept = self._kept.pop(call.slot or "", None)  # until this call shows that it has arrived
         is_new = not kept or kept != files.digest_of(call.function.content)
         request = {
             "slot": call.slot,
-            "function": call.function.content * is_new,
+            "function": call.function.content if is_new else b"",
             "arguments": call.arguments.content,
             "sources": {**(call.function.sources if is_new else {}), **call.arguments.sources},
+            "folder": None if call.folder == self._folder else call.folder,
             "path": call.search_path,
+            "has_changes": has_changes,
         }
+        self._folder = call.folder
         self._wire.send(service.CALL + pickle.dumps(request))
 
     def _next_result(self, timeout_s: float) -> bytes | None:
@@ -154,14 +238,31 @@ class Worker:
                     return content
                 if kind == service.DEATH:
                     raise self._death(int(content))
-                name, decoder = self._streams[kind]
-                with suppress(OSError, ValueError):
-                    print(decoder.decode(content), end="", file=getattr(sys, name), flush=True)
+                self._take_in(kind, content)
                 if timeout_s:
                     break
         except WireDead:
             raise self._loss() from None
         return None
+
+    def _take_in(self, kind: bytes, content: bytes) -> None:
+        job = self._session.job
+        if kind == service.STALE:
+            self._has_refused = True
+            self._voice.say(f"starting a new worker, since {os.fsdecode(content)} has changed")
+        elif kind == service.UNWRITABLE:
+            self._has_refused = True
+            self._refusal = FerryError(
+                f"could not update the project on {job.target.name}: {os.fsdecode(content)}",
+                "ferry clean, if the disk there is full; the next call gets a new worker",
+            )
+        elif kind == service.SET_ASIDE:
+            path, new_path = pickle.loads(content)
+            self._voice.warn(f"you changed {path}, which job {job.id} wrote; its own is {new_path}")
+        else:
+            name, decoder = self._streams[kind]
+            with suppress(OSError, ValueError):
+                print(decoder.decode(content), end="", file=getattr(sys, name), flush=True)
 
     def _exception(self, content: bytes, traceback: str) -> BaseException:
         error: BaseException

@@ -13,14 +13,12 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 _BUNDLED = os.path.join(os.path.dirname(os.path.dirname(__file__)), "cloudpickle", "__init__.py")
-_MOST_WATCHED = 1000
 
 
 def answer(connection: Connection) -> None:
-    """A reply has whether it returned, the value's pickle, any traceback, and the files read."""
+    """A reply has whether it returned, the value's pickle, and any traceback."""
     cloudpickle = _clients_cloudpickle()
     functions: dict[str, Any] = {}  # kept, so that their globals last from call to call
-    opened = _watch_reads()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     for request in iter(connection.recv_bytes, b""):
         try:
@@ -32,14 +30,18 @@ def answer(connection: Connection) -> None:
             reply = False, _pickle_if_possible(cloudpickle, error), _traceback_of(error)
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
-        connection.send_bytes(pickle.dumps((*reply, opened)))
-        opened.clear()
+        connection.send_bytes(pickle.dumps(reply))
 
 
 def _call(request: dict[str, Any], functions: dict[str, Any]) -> Any:
     sys.path[:0] = [
         folder for folder in map(_in_project, request["path"]) if folder not in sys.path
     ]
+    if request["folder"] is not None:
+        os.makedirs(_in_project(request["folder"]), exist_ok=True)
+        os.chdir(_in_project(request["folder"]))
+    if request["has_changes"] or request["folder"] is not None:
+        importlib.invalidate_caches()
     for name, lines in request["sources"].items():
         linecache.cache[name] = (0, None, lines, name)
     slot = request["slot"]
@@ -50,27 +52,8 @@ def _call(request: dict[str, Any], functions: dict[str, Any]) -> Any:
     return function(*arguments, **keywords)
 
 
-def _watch_reads() -> list[str]:
-    """Gathers the project's files that Python opens, so that the client can tell of an edit."""
-    top = os.path.join(
-        os.path.dirname(os.path.dirname(os.environ["FERRY_ATTEMPT_FOLDER"])), "work/"
-    )
-    opened: list[str] = []
-    seen: set[str] = set()
-
-    def on_event(event: str, details: tuple[Any, ...]) -> None:
-        if event == "open" and isinstance(details[0], (str, os.PathLike)):
-            path = os.path.abspath(os.fsdecode(details[0]))
-            if path.startswith(top) and path not in seen and len(seen) < _MOST_WATCHED:
-                seen.add(path)
-                opened.append(path[len(top) :])
-
-    sys.addaudithook(on_event)
-    return opened
-
-
-def _in_project(folder: str, start: str = os.getcwd()) -> str:
-    return os.path.normpath(os.path.join(start, folder))
+def _in_project(folder: str) -> str:
+    return os.path.normpath(os.path.join(os.environ["FERRY_PROJECT_FOLDER"], folder))
 
 
 def _pickle_if_possible(cloudpickle: Any, error: BaseException) -> bytes:
