@@ -20,29 +20,44 @@ _FIT = """
     print(f"\\n{time.perf_counter() - began}")
 """
 _CALLS = """
-    import statistics, time, gpuferry
+    import statistics, sys, time, gpuferry
 
     @gpuferry.remote(on="gpu6")
     def double(number):
         return 2 * number
 
     def seconds(number):
+        if "logging" in sys.argv:
+            with open("calls.log", "a") as log:
+                print(number, file=log)
         began = time.perf_counter()
         assert double(number) == 2 * number
         return time.perf_counter() - began
 
-    print(statistics.median([seconds(number) for number in range(102)][1:]))
+    print(statistics.median([seconds(number) for number in range(302)][1:]))
 """
 
 
 def measure(lab):
     lab.machines("gpu6", relay={"round_trip_s": ROUND_TRIP_S})
     lab.plug_in_laptop()
-    lab.write("calls.py", _CALLS)
-    call_s = float(lab.python("calls.py").stdout)
-    detail = f"{call_s * 1000:.1f} ms"
-    yield Figure("a warm remote call", call_s / ROUND_TRIP_S, "x", detail, at_most=2)
+    yield from _calls(lab)
+    yield from _fits(lab)
 
+
+def _calls(lab):
+    lab.write("calls.py", _CALLS)
+    for files in (30, 1000):
+        for number in range(files):
+            lab.write(f"package{number // 20}/module{number}.py", f"NUMBER = {number}\n" * 200)
+        for mode, how in (("still", ""), ("logging", ", one of them edited")):
+            call_s = float(lab.python("calls.py", mode).stdout)
+            name, detail = f"a warm remote call, {files:,} files{how}", f"{call_s * 1000:.1f} ms"
+            limit = 3 if how and files == 1000 else 2
+            yield Figure(name, call_s / ROUND_TRIP_S, "x", detail, at_most=limit)
+
+
+def _fits(lab):
     python = needs.framework("tensorflow")
     lab.write("fit.py", _FIT)
 
