@@ -433,15 +433,15 @@ def test_the_next_worker_has_the_files_that_earlier_calls_wrote(lab, gpu6):
             def call(command):
                 return pool.submit(look, command).result()
 
-            call("mkdir out; printf 1 > out/model; printf 2 > scratch; printf 3 > config")
+            call("mkdir out; printf 1 > out/model; printf 2 > ../scratch; printf 3 > config")
             assert pool.submit(os._exit, 1).exception()
-            print(call("cat out/model scratch config; rm scratch"))
+            print(call("cat out/model ../scratch config; rm ../scratch"))
             pool.submit(lambda: open("main.py").close()).result()
             write("main.py", "# edited"), write("config", "4")
-            print(call("cat out/model config; ls scratch 2>/dev/null"))
+            print(call("cat out/model config; ls ../scratch 2>/dev/null"))
         """
     assert looking(lab, text).stdout == "(1, '123')\n(1, '14')\n"
-    assert outputs(lab) == [("config", "3"), ("out/model", "1"), ("scratch", "2")]
+    assert outputs(lab) == [("config", "3"), ("ferry-parent/scratch", "2"), ("out/model", "1")]
     assert states(lab) == ["failed"]
 
 
@@ -470,6 +470,46 @@ def test_an_output_that_was_fetched_into_the_project_is_not_an_edit(lab, gpu6):
             print(open("score").read(), pool.submit(look, "cat score").result())
         """
     assert looking(lab, text).stdout == "1 (2, '12')\n"
+
+
+def test_a_call_fails_if_its_files_cannot_be_written_and_the_next_gets_a_new_worker(lab, gpu6):
+    text = """
+        import resource
+
+        def limit_file_size():
+            resource.prlimit(os.getppid(), resource.RLIMIT_FSIZE, (1000, 1000))
+
+        with gpuferry.Executor() as pool:
+            pool.submit(limit_file_size).result()
+            write("large", "x" * 2000)
+            failed, later = (pool.submit(look, "wc -c < large") for _ in range(2))
+        print(failed.exception().message, later.result())
+        """
+    done = looking(lab, text)
+    assert done.stdout.startswith("could not update the project on gpu6")
+    assert done.stdout.endswith("File too large (1, '2000')\n")
+
+
+def test_a_call_sees_the_repository_as_it_is_and_no_credentials(lab, gpu6):
+    needs.program("git")
+    lab.write("data/rows", "1")
+    text = """
+        git = "git -c user.name=A -c user.email=a@example.org"
+        state = "git rev-parse HEAD; git status --porcelain --untracked-files=no"
+        assert not os.system(f"git init -q && git add main.py && {git} commit -qm first")
+        remote = gpuferry.remote(data="data")(look)
+        assert remote(state)[1] == look(state)[1]
+        write("main.py", "# edited")
+        assert remote(state)[1] == look(state)[1]
+        assert not os.system(f"{git} commit -qam second")
+        assert remote(state)[1] == look(state)[1]
+
+        write(".git/info/exclude", "private"), write("private", "1"), write("data/.netrc", "1")
+        write("key", "-----BEGIN OPENSSH PRIVATE KEY-----\\n" + "A" * 70 + "\\n")
+        print(remote("ls; ls -A data/"))
+        """
+    assert looking(lab, text).stdout == "(4, 'data\\nferry.toml\\nmain.py\\nrows')\n"
+    assert states(lab) == []
 
 
 def test_a_new_requirement_gets_a_new_worker(lab, gpu6):

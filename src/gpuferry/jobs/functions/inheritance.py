@@ -4,7 +4,6 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from gpuferry import backends
@@ -40,7 +39,7 @@ class Retired:
             and not has_same_content(entry, code.get(path))
             and not self._is_from_setup(path, entry)
         }
-        kept |= {str(parent) for path in kept for parent in PurePosixPath(path).parents}
+        kept |= {parent for path in kept for parent in tree.parents(path)}
         return {path: entry for path, entry in present.items() if path in kept}
 
     def discard(self) -> None:
@@ -90,13 +89,17 @@ class RetiredWorkers:
                 job = worker.job
                 try:
                     link = links.enter_context(backends.connect(job.target)).storage
-                    frozen = link.call("freeze", job=job.id, whole=False)
-                    present = tree.decode(b"".join(transfer.from_hosts([link], frozen)(0)))
+                    frozen = link.call("freeze_outputs", job=job.id)
                 except FerryError as error:
                     self._reporter.warn(
                         f"the new worker lacks the files that job {job.id} wrote: {error.message}"
                     )
                     continue
+                for path in frozen["cut_short"]:
+                    self._reporter.warn(
+                        f"job {job.id} was killed with {path} open, so it may be incomplete"
+                    )
+                present = tree.from_json(frozen["entries"])
                 newer = {
                     path: entry
                     for path, entry in worker.files_to_pass_on(

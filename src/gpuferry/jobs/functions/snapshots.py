@@ -21,6 +21,7 @@ from gpuferry.jobs.packing import Packer
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.link.transfer import Blob, Source
 from gpuferry.plan import homes
+from gpuferry.plan.repository import Repository
 from gpuferry.plan.spec import Spec
 from gpuferry.runtime.services import syncing
 from gpuferry.runtime.services.syncing import CODE, Changes
@@ -44,6 +45,7 @@ class Snapshot(NamedTuple):
     copied: dict[str, Source]  # by hash, the trees and the files that cannot change any more
     uncopied: dict[str, Source]
     unsent: list[str]  # the few small blobs that no host is likely to have
+    repository: Repository | None = None
 
     def source(self, digest: str) -> Source | None:
         return self.copied.get(digest) or self.uncopied.get(digest)
@@ -80,6 +82,7 @@ class Snapshots:
         self._reporter = reporter
         self._last = Snapshot({}, {}, {}, {}, [])
         self._data_versions: dict[str, dict[str, _Version]] = {}  # by data path
+        self._rules = b""  # of `.ferryignore`, which decides whether credentials in data are sent
 
     def take(self) -> Snapshot:
         # An editor's temporary file may go, or a file may change, between listing and reading.
@@ -92,6 +95,8 @@ class Snapshots:
         spec, last, packer = self._spec, self._last, Packer(self._reporter)
         settled_ns = time.time_ns() - _CLOCK_TICK_NS
         packed = {CODE: packer.add_code(spec)}
+        if spec.options.data and (rules := _rules_of(spec.project)) != self._rules:
+            self._rules, self._data_versions = rules, {}
         for path in spec.options.data:
             if not _is_unchanged(self._data_versions.get(path)):
                 self._data_versions.pop(path, None)
@@ -136,7 +141,14 @@ def _with_trees(last: Snapshot, packed: dict[str, str], packer: Packer) -> Snaps
             break
         del uncopied[digest]
     unsent = [blob.digest for blob in packer.likely_missing()]
-    return Snapshot(digests, trees, copied, uncopied, unsent)
+    return Snapshot(digests, trees, copied, uncopied, unsent, packer.repository)
+
+
+def _rules_of(project: Path) -> bytes:
+    try:
+        return (project / ".ferryignore").read_bytes()
+    except OSError:
+        return b""
 
 
 def _versions(source: Path, entries: Tree, settled_ns: int) -> dict[str, _Version] | None:
@@ -172,6 +184,7 @@ class SnapshotPacker(Packer):
         super().__init__(reporter)
         self._snapshot = snapshot
         self._more = more
+        self.repository = snapshot.repository
 
     def add_code(self, spec: Spec) -> str:
         return self._snapshot.digests[CODE]

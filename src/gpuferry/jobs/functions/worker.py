@@ -15,7 +15,7 @@ from gpuferry.agent import files, tree
 from gpuferry.agent.errors import FerryError, UsageError
 from gpuferry.agent.plan import DEFAULT_GRACE_S
 from gpuferry.agent.tree import Tree
-from gpuferry.jobs import ending, sessions
+from gpuferry.jobs import ending, record, sessions
 from gpuferry.jobs.functions.inheritance import Inheritance, Retired, RetiredWorkers
 from gpuferry.jobs.functions.pickling import Pickled
 from gpuferry.jobs.functions.snapshots import Snapshot, SnapshotPacker, changes_between
@@ -174,16 +174,16 @@ class Worker:
             job = session.job
             self._voice.warn(f"job {job.id} does not answer; ferry pull {job.id} fetches its files")
             return
-        if self._outputs():
-            if not self._options.no_pull:
-                link = session.backend.storage
-                ending.fetch_outputs(link, session.job, self._options, self._voice)
-        elif not self._has_died:
-            if is_last or not self._predecessors:
-                self._retired.remove(retired)
-                session.discard()
-            else:
-                retired.is_disposable = True
+        link, has_outputs = session.backend.storage, bool(self._outputs())
+        if has_outputs and not self._options.no_pull:
+            ending.fetch_outputs(link, session.job, self._options, self._voice)
+        if has_outputs or self._has_died:
+            record.try_to_fetch(link, session.job, self._voice)
+        elif is_last or not self._predecessors:
+            self._retired.remove(retired)
+            session.discard()
+        else:
+            retired.is_disposable = True
         for earlier in unneeded:
             earlier.discard()
 

@@ -11,6 +11,7 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import shutil
 import stat
 from collections import Counter
@@ -21,7 +22,7 @@ CODE = ""  # in place of a data path, the working copy itself
 
 _FILE, _FOLDER, _LINK = "file", "folder", "link"
 _DATA_NAME = "data"  # the one entry at the top of a data tree
-_REWRITTEN_BY_READERS = (".git/index", "-shm")  # by `git status` and by SQLite
+_REWRITTEN_BY_READERS = re.compile(r"(^|/)\.git/index$|-shm$")  # by `git status` and by SQLite
 
 
 class Entry(NamedTuple):
@@ -55,8 +56,8 @@ class WorkingCopy:
     def __init__(self) -> None:
         self._task = os.path.realpath(os.path.join(os.environ["FERRY_ATTEMPT_FOLDER"], "..", ".."))
         self._tops = {CODE: os.path.realpath(os.environ["FERRY_PROJECT_FOLDER"])}
-        self._views = os.path.join(self._task, "views")
-        self._incoming = os.path.join(self._task, "incoming")
+        self._views = os.path.join(self._task, ".views")
+        self._incoming = os.path.join(self._task, ".incoming")
         self._borrowed: dict[str, Entry] = {}
         self._set_aside: list[tuple[str, str]] = []
         self.folders = [self._tops[CODE], self._views]
@@ -146,7 +147,7 @@ class WorkingCopy:
                     os.rmdir(target)
                 elif after:
                     self._move_aside(target)
-            elif top != CODE or _holds(target, before) or path.endswith(_REWRITTEN_BY_READERS):
+            elif top != CODE or _holds(target, before) or _REWRITTEN_BY_READERS.search(path):
                 if not (after and after.kind == _FILE):  # which replaces it in one step
                     os.unlink(target)
             elif _holds(target, after):
