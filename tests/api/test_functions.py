@@ -260,6 +260,9 @@ def test_what_is_bound_to_a_function_is_fresh_and_so_are_the_files_that_it_reads
 LOOK = """
     import glob, pathlib, sqlite3, subprocess
     calls = []
+    # Files count as settled soon, so that calls also take the short cut for an unchanged project.
+    import gpuferry.jobs.functions.stamps as stamps
+    stamps.CLOCK_TICK_NS = 2 * 10**7
 
     def look(command="true"):
         calls.append(command)
@@ -337,8 +340,6 @@ def test_a_call_sees_its_data_as_it_is_and_other_jobs_keep_theirs(lab, gpu6):
     lab.write("other.py", f"{waiting}\nimport os\nos.system('grep -r . data/ | sort')")
     other = lab.detach("--data=data", "other.py")
     text = """
-        from gpuferry.jobs.functions import snapshots
-        snapshots._CLOCK_TICK_NS = 10**8  # so that the data counts as settled at the first call
         look = gpuferry.remote(data=["data", "labels"])(look)
         real = look("realpath data")[1]
         write("data/a", "2"), write("labels", "4")
@@ -492,23 +493,28 @@ def test_a_call_fails_if_its_files_cannot_be_written_and_the_next_gets_a_new_wor
 
 def test_a_call_sees_the_repository_as_it_is_and_no_credentials(lab, gpu6):
     needs.program("git")
-    lab.write("data/rows", "1")
+    lab.write("part/data/rows", "1")
+    lab.write("part/ferry.toml")
+    lab.write("part/train.py")
     text = """
         git = "git -c user.name=A -c user.email=a@example.org"
         state = "git rev-parse HEAD; git status --porcelain --untracked-files=no"
-        assert not os.system(f"git init -q && git add main.py && {git} commit -qm first")
-        remote = gpuferry.remote(data="data")(look)
+        assert not os.system(f"git init -q && git add part/train.py && {git} commit -qm first")
+        os.chdir("part")
+        remote = gpuferry.remote(on="gpu6", data="data")(look)
         assert remote(state)[1] == look(state)[1]
-        write("main.py", "# edited")
+        write("train.py", "# edited")
         assert remote(state)[1] == look(state)[1]
         assert not os.system(f"{git} commit -qam second")
         assert remote(state)[1] == look(state)[1]
 
-        write(".git/info/exclude", "private"), write("private", "1"), write("data/.netrc", "1")
+        write("private", "1"), write("data/.netrc", "1")
         write("key", "-----BEGIN OPENSSH PRIVATE KEY-----\\n" + "A" * 70 + "\\n")
+        remote("sleep 0.05"), remote()
+        write("../.git/info/exclude", "private")
         print(remote("ls; ls -A data/"))
         """
-    assert looking(lab, text).stdout == "(4, 'data\\nferry.toml\\nmain.py\\nrows')\n"
+    assert looking(lab, text).stdout == "(6, 'data\\nferry.toml\\ntrain.py\\nrows')\n"
     assert states(lab) == []
 
 

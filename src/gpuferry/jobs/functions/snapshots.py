@@ -6,17 +6,16 @@ A call may wait while its files are edited, so a snapshot keeps a copy of whatev
 import hashlib
 import os
 import tempfile
-import time
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from gpuferry.agent import files, tree
 from gpuferry.agent.errors import ContentChanged, FerryError
 from gpuferry.agent.quantities import format_size
 from gpuferry.agent.tree import Entry, Tree
+from gpuferry.jobs.functions.stamps import Stamp, Stamping
 from gpuferry.jobs.packing import Packer
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.link.transfer import Blob, Source
@@ -30,9 +29,6 @@ MOST_COPIED_BYTES = 500 * 10**6  # for one snapshot, smallest files first
 
 _MOST_IN_MEMORY_BYTES = 10**6
 _TRIES = 3
-_CLOCK_TICK_NS = 2 * 10**9  # within which a file can change again without its time showing it
-
-_Version = tuple[int, int, int, int] | None
 
 
 class SnapshotLost(FerryError):
@@ -81,8 +77,7 @@ class Snapshots:
         self._spec = spec
         self._reporter = reporter
         self._last = Snapshot({}, {}, {}, {}, [])
-        self._data_versions: dict[str, dict[str, _Version]] = {}  # by data path
-        self._rules = b""  # of `.ferryignore`, which decides whether credentials in data are sent
+        self._stamps: dict[str, Stamp | None] = {}  # of its trees, by data path or CODE
 
     def take(self) -> Snapshot:
         # An editor's temporary file may go, or a file may change, between listing and reading.
@@ -93,19 +88,24 @@ class Snapshots:
 
     def _take_once(self) -> Snapshot:
         spec, last, packer = self._spec, self._last, Packer(self._reporter)
-        settled_ns = time.time_ns() - _CLOCK_TICK_NS
-        packed = {CODE: packer.add_code(spec)}
-        if spec.options.data and (rules := _rules_of(spec.project)) != self._rules:
-            self._rules, self._data_versions = rules, {}
-        for path in spec.options.data:
-            if not _is_unchanged(self._data_versions.get(path)):
-                self._data_versions.pop(path, None)
-                packed[path] = packer.add_data(spec, path)
+        stamping = Stamping(spec.project)
+        stale = [
+            top
+            for top in (CODE, *spec.options.data)
+            if not ((stamp := self._stamps.get(top)) and stamp.is_current())
+        ]
+        self._stamps.update(dict.fromkeys(stale))
+        packed = {
+            top: packer.add_code(spec) if top == CODE else packer.add_data(spec, top)
+            for top in stale
+        }
         if not packed.items() <= last.digests.items():
             self._last = _with_trees(last, packed, packer)
-        for path in packed.keys() - {CODE}:
-            if versions := _versions(spec.project / path, self._last.trees[path], settled_ns):
-                self._data_versions[path] = versions
+        for top in stale:
+            entries = self._last.trees[top]
+            self._stamps[top] = (
+                stamping.of_code(entries, packer) if top == CODE else stamping.of_data(top, entries)
+            )
         return self._last
 
 
@@ -141,40 +141,8 @@ def _with_trees(last: Snapshot, packed: dict[str, str], packer: Packer) -> Snaps
             break
         del uncopied[digest]
     unsent = [blob.digest for blob in packer.likely_missing()]
-    return Snapshot(digests, trees, copied, uncopied, unsent, packer.repository)
-
-
-def _rules_of(project: Path) -> bytes:
-    try:
-        return (project / ".ferryignore").read_bytes()
-    except OSError:
-        return b""
-
-
-def _versions(source: Path, entries: Tree, settled_ns: int) -> dict[str, _Version] | None:
-    """Return the version of all that a data path holds, unless some of it has only just changed."""
-    paths = [str(source)]
-    try:
-        for path in (path for path, entry in entries.items() if entry.kind == tree.FOLDER):
-            paths += [item.path for item in os.scandir(syncing.project_path(str(source), path))]
-    except OSError:
-        return None
-    versions = {path: _version_of(path) for path in paths}
-    is_settled = all(version and version[-1] < settled_ns for version in versions.values())
-    return versions if is_settled else None
-
-
-def _is_unchanged(versions: dict[str, _Version] | None) -> bool:
-    """Compare with the disk, which takes a fifth of the time that packing the data again would."""
-    return versions is not None and all(_version_of(p) == was for p, was in versions.items())
-
-
-def _version_of(path: str) -> _Version:
-    try:
-        info = os.stat(path)
-    except OSError:
-        return None
-    return info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
+    repository = packer.repository if CODE in packed else last.repository
+    return Snapshot(digests, trees, copied, uncopied, unsent, repository)
 
 
 class SnapshotPacker(Packer):
@@ -216,6 +184,8 @@ def changes_between(before: Snapshot, after: Snapshot, inherited: Tree) -> Chang
             for path in sorted({path for path, _ in old.items() ^ new.items()})
             # An earlier worker's output that was fetched into the project is not the user's edit.
             if not (path in laid_over and has_same_content(laid_over[path], new.get(path)))
+            # The files of `.git` all get a new time with any edit.
+            and not (tree.is_in_git_folder(path) and has_same_content(old.get(path), new.get(path)))
         ]
         if rows:
             changes[top] = rows

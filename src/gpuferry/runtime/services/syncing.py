@@ -22,6 +22,7 @@ CODE = ""  # in place of a data path, the working copy itself
 
 _FILE, _FOLDER, _LINK = "file", "folder", "link"
 _DATA_NAME = "data"  # the one entry at the top of a data tree
+_PARENT = "ferry-parent"  # `..` at the start of a path, as for the `.git` of a larger repository
 _REWRITTEN_BY_READERS = re.compile(r"(^|/)\.git/index$|-shm$")  # by `git status` and by SQLite
 
 
@@ -79,7 +80,7 @@ class WorkingCopy:
     def edited_paths(self, changes: Changes) -> list[str]:
         """Return the absolute paths of the files and links whose content is to change."""
         return [
-            os.path.join(self._tops[top], path)
+            os.path.join(*self._split(top, path))
             for top, rows in changes.items()
             for path, before, after in rows
             if (before and before.content) != (after and after.content)
@@ -87,7 +88,8 @@ class WorkingCopy:
         ]
 
     def name_of(self, absolute: str) -> str:
-        top = next(top for top, folder in self._tops.items() if absolute.startswith(f"{folder}/"))
+        tops = (top for top, folder in self._tops.items() if absolute.startswith(f"{folder}/"))
+        top = next(tops, CODE)
         return project_path(top, os.path.relpath(absolute, self._tops[top]))
 
     def clear_incoming(self) -> None:
@@ -118,6 +120,13 @@ class WorkingCopy:
         self.clear_incoming()
         return self._set_aside
 
+    def _split(self, top: str, path: str) -> tuple[str, str]:
+        """Return the folder that a path of a tree starts from, and the rest of the path."""
+        folder = self._tops[top]
+        while path.partition("/")[0] == _PARENT:
+            folder, path = os.path.dirname(folder), path.partition("/")[2]
+        return folder, path
+
     def _stage(self, entry: Entry, name: str, uses: Counter[str], *, is_data: bool) -> str:
         self.receive(entry.content, b"")  # nothing is sent for an empty file
         received, staged = (os.path.join(self._incoming, each) for each in (entry.content, name))
@@ -134,7 +143,7 @@ class WorkingCopy:
 
     def _make_way(self, top: str, path: str, before: Entry | None, after: Entry | None) -> bool:
         """Clear the path for what is to be there. Return False if what is there should stay."""
-        target = os.path.join(self._tops[top], path)
+        target = os.path.normpath(os.path.join(*self._split(top, path)))
         folder = os.path.dirname(target)
         if not os.path.lexists(target) or os.path.realpath(folder) != folder:
             return True
@@ -158,8 +167,8 @@ class WorkingCopy:
         return True
 
     def _place(self, top: str, path: str, entry: Entry, staged: str | None) -> None:
-        *parents, name = path.split("/")
-        folder = self._tops[top]
+        folder, inside = self._split(top, path)
+        *parents, name = inside.split("/")
         for parent in parents:  # the worker may have removed or replaced one
             folder = os.path.join(folder, parent)
             if not _is_folder(folder):
