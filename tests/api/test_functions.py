@@ -429,8 +429,9 @@ def test_what_the_worker_wrote_stays_its_output_when_the_user_writes_there_too(l
 
 def test_the_next_worker_has_the_files_that_earlier_calls_wrote(lab, gpu6):
     lab.write("config", "0")
+    lab.ferry("run", "--no-pull", "--name=base", "--", "sh", "-c", "printf 0 > base")
     text = """
-        with gpuferry.Executor() as pool:
+        with gpuferry.Executor(from_="base") as pool:
             def call(command):
                 return pool.submit(look, command).result()
 
@@ -439,11 +440,11 @@ def test_the_next_worker_has_the_files_that_earlier_calls_wrote(lab, gpu6):
             print(call("cat out/model ../scratch config; rm ../scratch"))
             pool.submit(lambda: open("main.py").close()).result()
             write("main.py", "# edited"), write("config", "4")
-            print(call("cat out/model config; ls ../scratch 2>/dev/null"))
+            print(call("cat base out/model config; ls ../scratch 2>/dev/null"))
         """
-    assert looking(lab, text).stdout == "(1, '123')\n(1, '14')\n"
+    assert looking(lab, text).stdout == "(1, '123')\n(1, '014')\n"
     assert outputs(lab) == [("config", "3"), ("ferry-parent/scratch", "2"), ("out/model", "1")]
-    assert states(lab) == ["failed"]
+    assert sorted(states(lab)) == ["failed", "succeeded"]
 
 
 def test_a_worker_ends_as_a_script_does_so_that_its_files_are_whole(lab, gpu6):
