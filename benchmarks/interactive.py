@@ -1,6 +1,7 @@
 """Work that crosses the link again and again: `borrow`, and remote functions."""
 
 import statistics
+import subprocess
 
 from benchmarks.figures import Figure
 from tests.bed import needs
@@ -8,6 +9,7 @@ from tests.bed import needs
 ROUND_TRIP_S = 0.02
 FITS = 3
 
+_COMMIT = "git init -q && git add package* && git -c user.name=A -c user.email=a@b commit -qm files"
 _FIT = """
     import sys, time, keras, numpy as np
     random = np.random.default_rng(0)
@@ -20,29 +22,45 @@ _FIT = """
     print(f"\\n{time.perf_counter() - began}")
 """
 _CALLS = """
-    import statistics, time, gpuferry
+    import statistics, sys, time, gpuferry
 
     @gpuferry.remote(on="gpu6")
     def double(number):
         return 2 * number
 
     def seconds(number):
+        if "logging" in sys.argv:
+            with open("calls.log", "a") as log:
+                print(number, file=log)
         began = time.perf_counter()
         assert double(number) == 2 * number
         return time.perf_counter() - began
 
-    print(statistics.median([seconds(number) for number in range(102)][1:]))
+    print(statistics.median([seconds(number) for number in range(302)][1:]))
 """
 
 
 def measure(lab):
     lab.machines("gpu6", relay={"round_trip_s": ROUND_TRIP_S})
     lab.plug_in_laptop()
-    lab.write("calls.py", _CALLS)
-    call_s = float(lab.python("calls.py").stdout)
-    detail = f"{call_s * 1000:.1f} ms"
-    yield Figure("a warm remote call", call_s / ROUND_TRIP_S, "x", detail, at_most=2)
+    yield from _calls(lab)
+    yield from _fits(lab)
 
+
+def _calls(lab):
+    lab.write("calls.py", _CALLS)
+    for files in (30, 1000):
+        for number in range(files):
+            lab.write(f"package{number // 20}/module{number}.py", f"NUMBER = {number}\n" * 200)
+        subprocess.run(_COMMIT, shell=True, cwd=lab.project, check=True)
+        for mode, how in (("still", ""), ("logging", ", one of them edited")):
+            call_s = float(lab.python("calls.py", mode).stdout)
+            name, detail = f"a warm remote call, {files:,} files{how}", f"{call_s * 1000:.1f} ms"
+            limit = 2 if files < 1000 else None
+            yield Figure(name, call_s / ROUND_TRIP_S, "x", detail, at_most=limit)
+
+
+def _fits(lab):
     python = needs.framework("tensorflow")
     lab.write("fit.py", _FIT)
 
