@@ -142,12 +142,12 @@ def _unsent_file(line: str, link: Link, job: KnownJob) -> Diagnosis | None:
         return None
     project = Path(job.project)
     for word in _words(line):
-        if word.startswith(f"{job.report['folder']}/"):
+        if is_in_copy := word.startswith(f"{job.report['folder']}/"):
             word = f"{project}{word.removeprefix(job.report['folder'])}"
         local = Path(os.path.normpath(project / job.folder / word))
         if not os.path.exists(local) or project.is_relative_to(local):
             continue
-        if not local.is_relative_to(project) or (os.path.isabs(word) and word in line):
+        if not local.is_relative_to(project) or (os.path.isabs(word) and not is_in_copy):
             if line.rstrip("'\". ").endswith(word) or word.startswith(".."):
                 return Diagnosis(
                     f"{word} exists here, but not on {job.target.address}",

@@ -31,6 +31,7 @@ _NOT_FOR_SERVICES = (
 OPTION_NAMES = [name for name in BY_NAME if name not in _NOT_FOR_SERVICES]
 _USUAL_IDLE_S = 1800
 _WAKING_S = 0.2
+_STOPPING_S = 15
 
 
 def spec_for(service: str, typed: Json) -> Spec:
@@ -140,8 +141,11 @@ class Session:
         hint = report["hint"] or f"ferry logs {self.job.id}"
         return FerryError(f"job {self.job.id} on {self.job.target.name} has ended: {why}", hint)
 
-    def stop(self, patience_s: float = 15) -> None:
-        """A host that does not answer in time is left to notice that nobody is there."""
+    def stop(self, patience_s: float | None = None) -> None:
+        """Cancel the job, and wait for its end; by default, for as long as its grace allows.
+
+        A host that does not answer in time is left to notice that nobody is there.
+        """
 
         def ask() -> None:
             with suppress(FerryError):
@@ -150,7 +154,9 @@ class Session:
         if not self.has_ended.is_set():
             self.backend.storage.on_trouble = lambda _: None
             in_background(ask)
-            self.has_ended.wait(patience_s)
+            has_ended = self.has_ended.wait(patience_s or _STOPPING_S)
+            if not (has_ended or patience_s) and self.backend.storage.is_up:
+                self.has_ended.wait((self.job.report or {}).get("grace_s", 0))
         if self._wire:
             self._wire.close()
 
