@@ -2,9 +2,18 @@
 
 import os
 import signal
+import threading
 
 import pytest
 
+from gpuferry.agent import records
+from gpuferry.agent.distributed import peers
+from gpuferry.agent.distributed.shape import SECRET, Endpoint
+from gpuferry.agent.distributed.task_supervisor import Order
+from gpuferry.agent.distributed.tasks import Tasks
+from gpuferry.agent.jobs import Job, Outcome
+from gpuferry.agent.launcher import Starter
+from gpuferry.agent.root import Root
 from tests.bed.waiting import eventually
 from tests.distributed.scripts import heard, notes, nothing_is_left, said, write_job
 
@@ -60,6 +69,44 @@ def test_under_a_server_a_worker_restarts_alone_and_a_server_restarts_all(lab, p
     gate.touch()
     lab.ferry("wait", job)
     assert attempts(lab, job)["chief"] == [1, 2] and nothing_is_left(lab)
+
+
+def test_a_task_that_is_prepared_for_a_retry_is_never_taken_for_its_last_run(tmp_path, monkeypatch):
+    """After each write of `prepare`, the node's other threads get their turn."""
+    record = {"requires": [], "accepted_by": ["", "", 0, 0], "tasks": [["node", 0]]}
+    (tmp_path / "jobs/jn0/0").mkdir(parents=True)
+    records.write(tmp_path / "jobs/jn0/0/job.json", record)
+    node, attempts_started, reports, threads = Job(Root(tmp_path), "jn0"), [], [], []
+
+    class Supervisors(Starter):
+        def _start_guard(self, charge):
+            task = Job(node.root, charge).task
+            if task.state().is_active:
+                attempts_started.append(Order.of(task.last_attempt()).attempt)
+
+    Tasks(node, Supervisors()).prepare("ps-0", Order(1, 0, [], {}, False))
+    tasks = Tasks(node, Supervisors())
+    tasks["ps-0"].task.supervisor.revoke()
+    tasks["ps-0"].finish(Outcome("failed", 1))
+    attempts_started.clear()
+
+    def look():
+        tasks.take_census()
+        reports.append(tasks.report("ps-0", tasks["ps-0"]))
+
+    def write_and_yield(*arguments, write=records.write, **options):
+        write(*arguments, **options)
+        Supervisors().start(tasks["ps-0"])  # as a guard that was slow to start would
+        threads.append(threading.Thread(target=look))
+        threads[-1].start()
+        threads[-1].join(0.2)
+
+    monkeypatch.setattr(records, "write", write_and_yield)
+    assert tasks.prepare("ps-0", Order(2, 0, [], {}, False)) == 2
+    for thread in threads:
+        thread.join()
+    assert set(attempts_started) == {2}
+    assert {(report["run"], report["state"]) for report in reports} == {(2, "preparing")}
 
 
 def test_the_first_failure_is_the_cause(lab, pool):
@@ -145,10 +192,6 @@ def test_the_time_limit_lets_every_worker_save_and_resume_goes_on(lab, pool):
 
 
 def test_a_node_takes_no_call_without_the_jobs_secret(lab, pool):
-    from gpuferry.agent import records
-    from gpuferry.agent.distributed import peers
-    from gpuferry.agent.distributed.shape import SECRET, Endpoint
-
     gate = waiting_job(lab)
     job = lab.detach("--nodes=2", "job.py")
     heard(lab, job, "worker 1")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+import threading
 import time
 from contextlib import suppress
 from typing import Iterable
@@ -37,6 +38,7 @@ class Tasks:
         self._supervised_at: dict[str, float] = {}
         self._processor_s: dict[str, float] = {}
         self._samples: dict[str, Sample] = {}
+        self._lock = threading.Lock()  # so that no other thread sees a run half prepared
 
     def __getitem__(self, name: str) -> Job:
         return self._by_name[name]
@@ -59,14 +61,16 @@ class Tasks:
             if time.monotonic() > deadline:
                 raise FerryError(f"the last run of {name} on {host_name()} does not end")
             time.sleep(0.01)
-        run = task.task.last_attempt().number + task.task.has_state()
-        task.forget_requests()
-        files.private_folder(task.task.path)
-        task.task.write_state(State())
-        order.place(task.task.attempt(run))
-        self._supervised_at[name] = time.monotonic()
-        self._by_name[name] = task
-        self._starter.start(task, again=True)
+        with self._lock:
+            run = task.task.last_attempt().number + task.task.has_state()
+            task.forget_requests()
+            # The order comes first: a supervisor that found the task active without it would
+            # adopt the last run, and report that run's end as this one's.
+            order.place(task.task.attempt(run))
+            task.task.write_state(State())
+            self._supervised_at[name] = time.monotonic()
+            self._by_name[name] = task
+            self._starter.start(task, again=True)
         return run
 
     def wire(self, name: str, wiring: Wiring) -> None:
@@ -89,24 +93,27 @@ class Tasks:
     def take_census(self) -> set[Process]:
         """All that may be on the GPUs. Ends a task that has had no supervisor for long."""
         found: set[Process] = set()
-        for name, task in self.active().items():
-            processes, now = task.task.last_attempt().processes(), time.monotonic()
-            self._processor_s[name] = sum(process.processor_s for process in processes)
-            self._samples[name] = Series(task.task).latest
-            found |= processes
-            if task.task.supervisor.is_held():
-                self._supervised_at[name] = now
-            elif now - self._supervised_at.setdefault(name, now) > _UNSUPERVISED_S:
-                for process in processes:
-                    process.signal(signal.SIGKILL)
-                task.finish(Outcome("lost", None, "it has no supervisor, and none can be started"))
-            elif task.task.supervisor.generation():
-                self._starter.start(task)
+        with self._lock:
+            for name, task in self.active().items():
+                processes, now = task.task.last_attempt().processes(), time.monotonic()
+                self._processor_s[name] = sum(process.processor_s for process in processes)
+                self._samples[name] = Series(task.task).latest
+                found |= processes
+                if task.task.supervisor.is_held():
+                    self._supervised_at[name] = now
+                elif now - self._supervised_at.setdefault(name, now) > _UNSUPERVISED_S:
+                    for process in processes:
+                        process.signal(signal.SIGKILL)
+                    reason = "it has no supervisor, and none can be started"
+                    task.finish(Outcome("lost", None, reason))
+                elif task.task.supervisor.generation():
+                    self._starter.start(task)
         return found
 
     def report(self, name: str, task: Job) -> Json:
-        attempt = task.task.last_attempt()  # first, or it could be given an earlier run's end
-        state, exited = task.state(), None
+        with self._lock:
+            attempt, state = task.task.last_attempt(), task.state()
+        exited = None
         if not state.is_active:
             with suppress(OSError):
                 exited = attempt.exit_record.stat().st_mtime
