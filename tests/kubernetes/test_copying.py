@@ -1,6 +1,7 @@
 """The rounds by which a pod without a volume keeps the holder's copy."""
 
 import os
+import time
 
 import pytest
 
@@ -20,17 +21,18 @@ class Wire(list):
 
 class Pair:
     def __init__(self, top):
-        self.pod, self.holder, self.copies = top / "pod", top / "holder", {}
+        self.pod, self.holder = top / "pod", top / "holder"
+        self.copies = copying.Copies(self.pod)
         self.pod.mkdir(), self.holder.mkdir()
 
     def round(self, still_open=(), meanwhile=lambda: None, check=lambda _: None):
         listed = {p.name: Entry.from_stat(p.lstat(), str(p)) for p in self.pod.iterdir()}
-        changed = {p: e for p, e in listed.items() if copying.differs(e, self.copies.get(p))}
+        changed, copies = self.copies.outdated(listed), self.copies.entries
         self.wire, written = Wire(meanwhile), [str(self.pod / name) for name in still_open]
-        sent = copying.send(self.wire, self.pod, changed, self.copies, being_written=written)
+        sent = copying.send(self.wire, self.pod, changed, copies, being_written=written)
         copying.conclude(self.wire)
         copying.receive(self.wire, self.holder, check)
-        self.copies.update(sent.copied)
+        self.copies.add_sent(sent)
         return sent.is_whole
 
     def kept(self):
@@ -64,6 +66,22 @@ def test_a_file_survives_a_rename_over_it_but_not_a_write_into_it(pair, tmp_path
     assert pair.round(meanwhile=lambda: os.replace(draft, last))
     assert not pair.round(meanwhile=lambda: last.write_text("thi"))
     assert pair.kept() == {"last.ckpt": "first"}
+
+
+def test_a_settled_file_is_sent_again_only_if_it_was_rewritten_or_the_holder_lost_it(pair):
+    def save(content):
+        (pair.pod / "model").write_text(content)
+        os.utime(pair.pod / "model", (1e9, 1e9))
+        time.sleep(0.05)  # a file changed within the clock's tick is always looked at again
+
+    for content in ("early", "final"):
+        save(content)
+        assert pair.round() and pair.kept() == {"model": content}
+    assert pair.round() and pair.wire == [{"removed": ()}]
+    (pair.holder / "model").unlink()
+    pair.copies.reconcile({})
+    assert not pair.round(meanwhile=lambda: save("mixed")) and pair.kept() == {}
+    assert pair.round() and pair.kept() == {"model": "mixed"}
 
 
 def test_a_round_that_is_refused_changes_nothing(pair):

@@ -27,9 +27,58 @@ _ADDED_TO = re.compile(r"\.(csv|tsv|log|out|txt|jsonl)$|\.tfevents\.")  # open f
 class Round(NamedTuple):
     copied: Tree  # with the hashes of all but logs
     is_whole: bool  # nothing had to wait
+    ctimes_ns: Mapping[str, int]  # of the files that were copied, as they were opened
 
 
-def differs(entry: Entry, copy: Entry | None) -> bool:
+class Copies:
+    """The sender's record of what the receiver has.
+
+    A job can rewrite a file and keep its size and mtime, so the original's ctime is kept too.
+    """
+
+    def __init__(self, top: Path) -> None:
+        self.entries: Tree = {}
+        self._top = top
+        self._ctimes_ns: dict[str, int] = {}
+
+    def outdated(self, present: Tree) -> Tree:
+        """Return those of the sender's entries that have to be sent."""
+        return {path: entry for path, entry in present.items() if not self._has(path, entry)}
+
+    def add_sent(self, sent: Round, removed: Sequence[str] = ()) -> None:
+        for path in (*sent.copied, *removed):
+            self._ctimes_ns.pop(path, None)
+        for path in removed:
+            self.entries.pop(path, None)
+        self.entries.update(sent.copied)
+        self._ctimes_ns.update(sent.ctimes_ns)
+
+    def add_received(self, received: Tree) -> None:
+        """Record files that have just come from the other side, before anything can change them."""
+        self.entries.update(received)
+        self._ctimes_ns.update({path: self._ctime_ns(path) for path in received})
+
+    def reconcile(self, listing: Tree) -> None:
+        """Believe the receiver's own listing wherever it disagrees with this record."""
+        for path in {*self.entries, *listing}:
+            if path not in listing:
+                self.entries.pop(path, None)
+            elif _differs(listing[path], self.entries.get(path)):
+                self.entries[path] = listing[path]
+                self._ctimes_ns.pop(path, None)
+
+    def _has(self, path: str, entry: Entry) -> bool:
+        if _differs(entry, self.entries.get(path)):
+            return False
+        return entry.kind != tree.FILE or self._ctimes_ns.get(path) == self._ctime_ns(path)
+
+    def _ctime_ns(self, path: str) -> int:
+        with suppress(OSError):
+            return os.lstat(f"{self._top}/{path}").st_ctime_ns
+        return -1
+
+
+def _differs(entry: Entry, copy: Entry | None) -> bool:
     if copy is None or entry.kind != tree.FILE:
         return copy is None or not entry.is_like(copy)
     return (entry.kind, entry.size, entry.mtime_ns) != (copy.kind, copy.size, copy.mtime_ns)
@@ -45,23 +94,26 @@ def send(
     being_written: Container[str] = (),
 ) -> Round:
     """For each file: a message with its offset, its bytes, and one with its entry if it holds."""
-    copied, is_whole = {}, True
+    copied, ctimes_ns, is_whole = {}, {}, True
     # The oldest first, since the file that names the latest checkpoint is written last.
     for path in sorted(changed, key=lambda path: (changed[path].mtime_ns, path)):
         entry: Entry | None = changed[path]
         if changed[path].kind == tree.FILE:
             entry = None
             with suppress(FileNotFoundError, PermissionError), open(top / path, "rb", 0) as file:
-                source = _Source(file, changed[path], copies.get(path), is_log(path))
+                ctime_ns = os.fstat(file.fileno()).st_ctime_ns
+                is_fresh = abs(time.time_ns() - ctime_ns) < _TICK_NS
+                source = _Source(file, changed[path], ctime_ns, copies.get(path), is_log(path))
                 entry = source.send(channel, path, is_open=str(top / path) in being_written)
+                if entry and not is_fresh:  # else the next round looks at it again
+                    ctimes_ns[path] = ctime_ns
         else:
             channel.send({"path": path, "entry": entry})
         if entry:
-            is_fresh = entry.kind == tree.FILE and abs(time.time_ns() - entry.mtime_ns) < _TICK_NS
-            copied[path] = entry._replace(mtime_ns=-1) if is_fresh else entry
+            copied[path] = entry
         else:
             is_whole = False
-    return Round(copied, is_whole)
+    return Round(copied, is_whole, ctimes_ns)
 
 
 def conclude(channel: Channel, removed: Sequence[str] = ()) -> None:
@@ -71,6 +123,7 @@ def conclude(channel: Channel, removed: Sequence[str] = ()) -> None:
 class _Source(NamedTuple):
     file: BinaryIO  # kept open, so that a rename over it does no harm
     listed: Entry
+    ctime_ns: int
     copy: Entry | None
     is_log: bool  # ferry's own, which only grows, so that its beginning need not be read again
 
@@ -97,6 +150,8 @@ class _Source(NamedTuple):
     def _is_as_listed(self, may_grow: bool) -> bool:
         now = os.fstat(self.file.fileno())
         is_same = (now.st_size, now.st_mtime_ns) == (self.listed.size, self.listed.mtime_ns)
+        # Losing its name to a newer file changes its ctime too, but not its content.
+        is_same &= now.st_ctime_ns == self.ctime_ns or not now.st_nlink
         return is_same or (may_grow and now.st_size > self.listed.size)
 
     def _chunks(self, start: int, stop: int) -> Iterator[bytes]:

@@ -27,7 +27,6 @@ from gpuferry.agent.protocol import Channel
 from gpuferry.agent.records import Json
 from gpuferry.agent.root import Root
 from gpuferry.agent.store import Store
-from gpuferry.agent.tree import Tree
 
 _SILENCE_S = 30
 _ARRIVING_S, _LEAVING_S = 120, 3600  # for how long it tries to reach the holder
@@ -48,7 +47,7 @@ class Courier(Home):
         self._peer: peers.Peer | None = None
         self._standing = WANTED
         self._jobs: list[Job] = []
-        self._copies: Tree = {}  # what the holder has
+        self._copies = copying.Copies(root.path)
         self._removed_at = time.monotonic()
         self._is_ending = False
         self._complaint = ""
@@ -107,7 +106,7 @@ class Courier(Home):
 
     def _inherit(self) -> None:
         with self._open("inherit") as channel:
-            self._copies.update(copying.receive(channel, self._root.path, lambda _: None))
+            self._copies.add_received(copying.receive(channel, self._root.path, lambda _: None))
 
     def _fetch_blobs(self) -> None:
         store, plans = Store(self._root), [job.plan for job in self._jobs]
@@ -166,14 +165,14 @@ class Courier(Home):
                 for end in ends:
                     present.pop(contents.name_of(served, end), None)
             endpoint = contents.name_of(self._jobs[0], self._jobs[0].path / "endpoint.json")
-            gone = [endpoint] if endpoint in self._copies and endpoint not in present else []
-            if not (changed := self._changed(present)) and not gone:
+            gone = [endpoint] if endpoint in self._copies.entries and endpoint not in present else []
+            if not (changed := self._copies.outdated(present)) and not gone:
                 return False
             with self._open("put") as channel:
                 sent = copying.send(
-                    channel, self._root.path, changed, self._copies, is_log=contents.is_log
+                    channel, self._root.path, changed, self._copies.entries, is_log=contents.is_log
                 )
-                self._commit(channel, sent.copied, gone)
+                self._commit(channel, sent, gone)
             return True
 
     def _send_work(self, *, is_last: bool = False) -> None:
@@ -183,16 +182,16 @@ class Courier(Home):
             tops = [contents.name_of(task, task.task.work) for task in tasks]
             gone = [
                 path
-                for path in list(self._copies)
+                for path in list(self._copies.entries)
                 if path not in present and tree.is_under(path, tops)
             ]
-            if not (changed := self._changed(present)) and not gone:
+            if not (changed := self._copies.outdated(present)) and not gone:
                 self._removed_at = time.monotonic()
                 return
             in_use = set() if is_last else set().union(*map(scanning.open_for_writing, tasks))
             with self._open("put") as channel:
                 sent = copying.send(
-                    channel, self._root.path, changed, self._copies, being_written=in_use
+                    channel, self._root.path, changed, self._copies.entries, being_written=in_use
                 )
                 # An old checkpoint stays until all that replaces it has arrived.
                 if (
@@ -203,19 +202,12 @@ class Courier(Home):
                     self._removed_at = time.monotonic()
                 else:
                     gone = []
-                self._commit(channel, sent.copied, gone)
+                self._commit(channel, sent, gone)
 
-    def _changed(self, present: Tree) -> Tree:
-        return {
-            p: entry for p, entry in present.items() if copying.differs(entry, self._copies.get(p))
-        }
-
-    def _commit(self, channel: Channel, copied: Tree, removed: Sequence[str]) -> None:
+    def _commit(self, channel: Channel, sent: copying.Round, removed: Sequence[str]) -> None:
         copying.conclude(channel, removed)
         channel.result()
-        self._copies.update(copied)
-        for path in removed:
-            self._copies.pop(path, None)
+        self._copies.add_sent(sent, removed)
 
     def _open(self, operation: str, **arguments: object) -> Channel:
         return self._connected().connection.open(operation, **arguments)
@@ -226,10 +218,9 @@ class Courier(Home):
                 peer = peers.dial(self._holder, self._key, _SILENCE_S, self._opening)
                 welcome = peer.call("enter", **self._introduction)
                 self._job_ids, self._standing = welcome["jobs"], welcome["standing"]
-                # A round may have taken effect without its answer arriving.
-                for path, entry in tree.from_json(peer.call("copies")).items():
-                    if copying.differs(entry, self._copies.get(path)):
-                        self._copies[path] = entry
+                # A round may have taken effect without its answer arriving, and a holder whose
+                # node failed may have lost the latest ones.
+                self._copies.reconcile(tree.from_json(peer.call("copies")))
                 self._peer = peer
             return self._peer
 
