@@ -209,6 +209,20 @@ class Namespace:
         found = self.get("pods", f"--selector=gpuferry/job={job}")
         return sorted(p["metadata"]["name"] for p in found if p["status"]["phase"] == phase)
 
+    def running(self, job):
+        """Its running pods, once the API server has heard of any."""
+        return eventually(lambda: self.pods(job))
+
+    def holders(self):
+        """The names of the holder's running pods."""
+        found = self.get(
+            "pods", "--selector=!gpuferry/job", "--field-selector=status.phase=Running"
+        )
+        return [p["metadata"]["name"] for p in found if "deletionTimestamp" not in p["metadata"]]
+
+    def in_holder(self, script):
+        return self.kubectl("exec", *self.holders(), "--", "sh", "-c", script)
+
     def signal_pods(self, job, number):
         """Their first processes, from outside, as the kernel does. Returns the ids."""
         found = []

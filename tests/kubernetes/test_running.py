@@ -30,11 +30,7 @@ def test_a_job_waits_and_runs_with_the_laptop_closed_and_clean_leaves_nothing(la
     assert b"hush" in base64.b64decode(secret["data"]["secrets.json"])
     assert secret["metadata"]["ownerReferences"][0]["name"] == f"ferry-{first}"
     assert "hush" not in json.dumps(k8s.get("jobs,pods"))
-    holder = k8s.get("jobs", "--selector=!gpuferry/job")[0]["metadata"]["name"]
-    assert (
-        k8s.kubectl("exec", f"job/{holder}", "--", "sh", "-c", "grep -rl hush /ferry/*/jobs; :")
-        == ""
-    )
+    assert k8s.in_holder("grep -rl hush /ferry/*/jobs; :") == ""
     assert [gpu["state"] for gpu in lab.json("gpus")] == ["busy"] * 4
 
     lab.write("job.py", "import os; open('seen', 'w').write(os.environ['CUDA_VISIBLE_DEVICES'])")
@@ -196,3 +192,25 @@ def test_refusals(lab, k8s, words, status, complaint):
     lab.write("job.py")
     assert re.search(complaint, lab.ferry("run", *words, "job.py", status=status).stderr)
     assert k8s.objects() == []
+
+
+def test_a_rewrite_with_the_same_size_and_time_reaches_the_holder(lab, k8s):
+    lab.write(
+        "job.py",
+        """
+        import os, pathlib, sys, time
+        def save(text):
+            pathlib.Path("model").write_text(text)
+            os.utime("model", (1e9, 1e9))
+        save("early")
+        print("saved")
+        while not os.path.exists("/tmp/go"): time.sleep(.02)
+        save("final")
+        """,
+    )
+    job = lab.detach("--gpus=0", "job.py")
+    lab.first_line(job)
+    lab.ferry("pull", job)
+    k8s.kubectl("exec", *k8s.running(job), "--", "touch", "/tmp/go")
+    lab.until(job, "succeeded")
+    assert k8s.in_holder(f"find /ferry/ada/jobs/{job} -name model | xargs cat") == "final"

@@ -11,7 +11,7 @@ import pytest
 from tests.bed import needs
 from tests.bed.kubernetes import ON_KUBERNETES, WITHOUT_PYTHON
 from tests.bed.waiting import eventually
-from tests.distributed.scripts import heard, said
+from tests.distributed.scripts import heard, notes, said
 from tests.frameworks.projects import add_job
 
 pytestmark = ON_KUBERNETES
@@ -83,6 +83,30 @@ def test_each_trouble_reads_as_what_it_is(lab, k8s):
     k8s.kubectl("create", "quota", "none", "--hard=count/jobs.batch=1")
     assert "forbids it: " in complaint("--gpus=0", "job.py")
     eventually(lambda: all("holder" in name for name in k8s.objects()))
+
+
+def test_grace_bounds_a_cancel_and_an_eviction_and_what_was_saved_arrives(lab, k8s):
+    lab.write(
+        "job.py",
+        """
+        import signal, time
+        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1), open("saved", "w").close()))
+        print("up")
+        time.sleep(25)
+        open("outlived its grace", "w").close()
+        """,
+    )
+    for is_evicted in (False, True):
+        job = lab.detach("--gpus=0", "--grace=4s", "job.py")
+        lab.first_line(job)
+        evict(k8s, *k8s.running(job)) if is_evicted else lab.ferry("cancel", job)
+        lab.ferry("wait", job, status=128 + signal.SIGKILL)
+        assert [path.name for path in (lab.runs / "latest").glob("[!.]*")] == ["saved"]
+    shown = lab.ferry("run", "--dry-run", "--gpus=0", "--grace=10m", "job.py").stdout
+    assert "terminationGracePeriodSeconds: 720" in shown
+    k8s.patch(terminationGracePeriodSeconds=30)
+    done = lab.ferry("run", "--dry-run", "--gpus=0", "job.py")
+    assert "terminationGracePeriodSeconds, 30, " in done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("has_volume", [False, True])
@@ -182,9 +206,11 @@ def test_a_chief_two_workers_and_a_server_recover_from_deleted_pods(lab, k8s):
     k8s.patch({path: path for path in shown})
     add_job(lab, "coordinate.py")
     shape = ("--nodes=2", "--ps=1", "--retries=2", "--gpus=0", "--env=TF_CPP_MIN_LOG_LEVEL=2")
-    job = lab.detach(f"--python={python}", *shape, "coordinate.py", gate)
+    job = lab.detach(f"--python={python}", *shape, "--grace=3s", "coordinate.py", gate)
 
     def progress_once_both_work(beyond):
+        shown = lab.json("show", job)
+        assert not shown["ended"], f"{shown['state']}: {shown['reason']}\n{notes(lab, job)}"
         rounds = said(lab.ferry("logs", job).stdout).get("chief", [])
         return [total for total, working in rounds if working == [0, 1] and total > beyond]
 
@@ -195,11 +221,7 @@ def test_a_chief_two_workers_and_a_server_recover_from_deleted_pods(lab, k8s):
     total = 0
     for index in (1, 0):  # a worker's and the server's, and then the chief's
         k8s.kubectl("delete", "pod", k8s.pods(job)[index], "--wait=false")
-        try:
-            [total, *_] = eventually(lambda total=total: progress_once_both_work(total), 300)
-        except AssertionError:
-            logs = lab.ferry("logs", job)
-            pytest.fail(f"no progress after pod {index} went\n{logs.stdout}{logs.stderr}")
+        [total, *_] = eventually(lambda total=total: progress_once_both_work(total), 300)
     gate.touch()
     lab.ferry("wait", job)
     assert (

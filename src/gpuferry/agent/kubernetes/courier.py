@@ -165,7 +165,9 @@ class Courier(Home):
                 for end in ends:
                     present.pop(contents.name_of(served, end), None)
             endpoint = contents.name_of(self._jobs[0], self._jobs[0].path / "endpoint.json")
-            gone = [endpoint] if endpoint in self._copies.entries and endpoint not in present else []
+            gone = (
+                [endpoint] if endpoint in self._copies.entries and endpoint not in present else []
+            )
             if not (changed := self._copies.outdated(present)) and not gone:
                 return False
             with self._open("put") as channel:

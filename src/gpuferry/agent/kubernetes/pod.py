@@ -117,7 +117,7 @@ class _Pod:
     def _evict(self) -> None:
         """Give the job its time to save. The coordinator's tasks get their TERM through it."""
         self._home.expect_end()
-        deadline = time.monotonic() + ticket.SAVING_S + _DYING_S
+        deadline = time.monotonic() + self._jobs[-1].plan.grace_s + _DYING_S
         if self._node:
             (self._node.path / "endpoint.json").unlink(missing_ok=True)
         saving = set() if self._served else self._processes()

@@ -82,6 +82,5 @@ class _PodWatch(Watch):
     def _decide(self) -> None:
         is_running = self._exit_code is None and self._verdict is None
         if is_running and ticket.eviction_notice(self._job).exists():
-            self._grace_s = ticket.SAVING_S
             self._condemn(eviction(self._job))
         super()._decide()

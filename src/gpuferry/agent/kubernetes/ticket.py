@@ -20,8 +20,7 @@ from gpuferry.agent.jobs import Job
 
 SECRET_FOLDER = "/etc/ferry"
 HOLDER_PORT = 7411
-GRACE_S = 60  # between a pod's TERM and its KILL
-SAVING_S = 30  # of which the job has this much; the rest is for its files to reach the holder
+DELIVERY_S = 120  # what a pod that is taken away has, after the job's grace, to deliver its files
 
 # Variables, which Kubernetes fills in.
 POD_NAME, POD_ADDRESS, NODE_NAME = "_FERRY_POD", "_FERRY_IP", "_FERRY_NODE"

@@ -74,6 +74,12 @@ class KubernetesBackend(engines.EngineBackend):
         affinity = gpus.affinity(request, self._settings.gpu_label, nodes)
         if request.model and nodes is None:
             notes.append(f"the nodes cannot be seen, so {model} has to be their label exactly")
+        given_s = patching.termination_s(self._settings.patch)
+        if given_s is not None and given_s < (needed_s := manifests.termination_s(options)):
+            notes.append(
+                f"the patch's terminationGracePeriodSeconds, {given_s}, is all that an evicted pod "
+                f"gets; --grace and the delivery of its files need {needed_s}"
+            )
         kind = json.dumps([options.image, number > 0, request.model, request.memory_mib])
         placed = engines.placement(spec, facts, Engine(KUBERNETES, kind), request)
         objects = manifests.jobs(self._site, spec, job_id, shape, number, affinity)

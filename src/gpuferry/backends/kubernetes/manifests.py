@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -13,9 +14,11 @@ from gpuferry.agent.commands import PYTHON_FLAGS
 from gpuferry.agent.distributed.shape import Shape
 from gpuferry.agent.kubernetes import ticket
 from gpuferry.agent.kubernetes.ticket import Ticket
+from gpuferry.agent.plan import DEFAULT_GRACE_S
 from gpuferry.agent.records import Json
 from gpuferry.link import bundle
 from gpuferry.plan.config import DEFAULT_ROOT, Target
+from gpuferry.plan.options import Options
 from gpuferry.plan.pods import TOLERATION, PodSettings
 from gpuferry.plan.spec import Spec
 
@@ -107,6 +110,7 @@ def jobs(
         start = [f"{ticket.SECRET_FOLDER}/start.py", site.root, bundle.digest(), job_id, str(first)]
         pod = _pod(site, options.image or STOCK_IMAGE, start, {"limits": limits})
         _equip_for_work(pod["spec"], name_of(job_id), affinity if number else ())
+        pod["spec"]["terminationGracePeriodSeconds"] = termination_s(options)
         job = _job(
             name_of(job_id) + suffix,
             labels,
@@ -124,6 +128,12 @@ def jobs(
             job["metadata"]["labels"][QUEUE_LABEL] = options.queue
         made.append(job)
     return made
+
+
+def termination_s(options: Options) -> int:
+    """Return the time that a pod needs between its TERM and its KILL."""
+    grace_s = DEFAULT_GRACE_S if options.grace is None else options.grace
+    return math.ceil(grace_s) + ticket.DELIVERY_S
 
 
 def secret(site: Site, job_id: str, given: Ticket, secrets: Mapping[str, str]) -> Json:
@@ -209,7 +219,6 @@ def _pod(site: Site, image: str, python_arguments: Sequence[str], resources: Jso
 
 def _equip_for_work(pod: Json, secret_name: str, affinity: Sequence[Json]) -> None:
     [container] = pod["containers"]
-    pod["terminationGracePeriodSeconds"] = ticket.GRACE_S
     pod["volumes"] += [
         {"name": "ferry-secret", "secret": {"secretName": secret_name}},
         {"name": "ferry-shm", "emptyDir": {"medium": "Memory"}},  # the usual 64 MB starve PyTorch

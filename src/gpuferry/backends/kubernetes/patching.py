@@ -31,6 +31,13 @@ def patched(kubectl: Kubectl, job: Json, path: str | None) -> Json:
     return {**job, "spec": {**job["spec"], "template": template}}
 
 
+def termination_s(path: str | None) -> int | None:
+    """Return the patch's terminationGracePeriodSeconds, if it sets any."""
+    spec = _read(Path(path)).get("spec") if path else None
+    seconds = spec.get("terminationGracePeriodSeconds") if isinstance(spec, dict) else None
+    return seconds if isinstance(seconds, int) else None
+
+
 @lru_cache(maxsize=4)  # a job is rendered for each flight
 def _merged(kubectl: Kubectl, pod: str, patch: str) -> str:
     options = ("--local", "-f-", f"--patch={patch}", "--output=json")
