@@ -99,6 +99,7 @@ class Job:
         self.id = job_id
         self.path = _folder_of(root, job_id)
         self.number = int(self.path.name)
+        self.logs_receipt = self.path / "fetched-logs"  # a client has had its logs to their end
         self.sweep: Job | None = None  # of which this is a trial
         self._trials: dict[int, Job] = {}
         self._inbox = self.path  # for requests

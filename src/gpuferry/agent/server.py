@@ -237,7 +237,11 @@ class Operations:
 
         pace = self._paces[job] = Pace(_SHORTEST_POLL_S)
         with following(found.path):
+            reaches_end = follow or not found.state().is_active
             logs.stream(found, channel, names, attempt, offsets, keep_waiting, new_remark, pace)
+            if reaches_end and {"stdout", "stderr"} <= set(names) and not found.state().is_active:
+                with suppress(OSError):
+                    found.logs_receipt.touch(0o600)
             return status.report(found, custody)
 
     def on_peek(self, _: Channel, job: str, attempt: int, offsets: dict[str, int]) -> Json:
