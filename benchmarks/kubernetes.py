@@ -15,8 +15,8 @@ ROUNDS = 7
 def measure(lab):
     lab.write("train.py", "print('first line')")
     with kubernetes.running(lab.folder / "cluster") as cluster, cluster.namespace_for(lab) as k8s:
-        for storage in ("no volume", "a volume"):
-            if storage == "a volume":
+        for storage in ("the holder's own volume", "a shared volume"):
+            if storage == "a shared volume":
                 k8s.add_volume()
             bare, cold, warm = [], [], []
             for _ in range(ROUNDS):

@@ -19,6 +19,7 @@ from tests.bed.waiting import eventually
 
 WITHOUT_PYTHON = "bed/shell:1"
 GPUS = 4
+DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
 ON_KUBERNETES = [pytest.mark.heavy, pytest.mark.xdist_group("kubernetes")]
 
 _MANUAL = Path(__file__).parents[2] / "docs" / "kubernetes.md"
@@ -33,8 +34,9 @@ def running(folder):
 class Kubernetes:
     def __init__(self, folder, stack):
         needs.root()
-        for program, package in (("containerd", None), ("runc", None), ("ip", "iproute2")):
-            needs.program(program, package)
+        for program in ("containerd", "runc", "iptables"):
+            needs.program(program)
+        needs.program("ip", "iproute2")
         self.programs = Path(sys.prefix, "kubernetes/bin")
         if not (self.programs / "kubelet").exists():
             needs.missing("needs Kubernetes: make test-all")
@@ -57,6 +59,13 @@ class Kubernetes:
         self.kubectl("patch", "node/node1", "--subresource=status", "-p", json.dumps(capacity))
         self.kubectl("label", "node/node1", "nvidia.com/gpu.product=NVIDIA-A100-PCIE-40GB")
         self.kubectl("label", "node/node1", "nvidia.com/gpu.memory=40960")
+        storage = {
+            "apiVersion": "storage.k8s.io/v1",
+            "kind": "StorageClass",
+            "metadata": {"name": "disks", "annotations": {DEFAULT_CLASS: "true"}},
+            "provisioner": "kubernetes.io/host-path",
+        }
+        self.kubectl("create", "-f-", given=storage)
         eventually(lambda: "nvidia.com/gpu" in self.get("nodes")[0]["status"]["allocatable"])
 
     def kubectl(self, *arguments, given=None):
@@ -84,7 +93,7 @@ class Kubernetes:
         try:
             yield namespace
         finally:
-            namespace.kubectl("delete", "jobs", "--all", "--wait=false")
+            namespace.kubectl("delete", "jobs,services,pvc", "--all", "--wait=false")
             namespace.kubectl("delete", "pods", "--all", "--grace-period=1", "--wait=false")
 
     def config_for(self, user, namespace="default"):
@@ -129,7 +138,8 @@ class Kubernetes:
             cni = {{ bin_dir = "/usr/lib/cni", conf_dir = "{folder}/cni" }}
             """
         )
-        addresses = {"type": "host-local", "subnet": "10.78.0.0/24"}
+        services = {"dst": "10.79.0.0/24"}
+        addresses = {"type": "host-local", "subnet": "10.78.0.0/24", "routes": [services]}
         bridge = {"type": "bridge", "bridge": "pods", "isGateway": True, "ipam": addresses}
         kubelet = {
             "apiVersion": "kubelet.config.k8s.io/v1beta1",
@@ -202,7 +212,14 @@ class Namespace:
         return self.cluster.get(f"--namespace={self.name}", *arguments)
 
     def objects(self):
-        return sorted(self.kubectl("get", "jobs,pods,secrets", "--output=name").split())
+        """Without claims that are being deleted, which takes Kubernetes a moment."""
+        found = self.get("jobs,pods,secrets,services,pvc", "--selector=gpuferry/holder")
+        return sorted(
+            f"{item['kind']}/{item['metadata']['name']}"
+            for item in found
+            if item["kind"] != "PersistentVolumeClaim"
+            or "deletionTimestamp" not in item["metadata"]
+        )
 
     def pods(self, job, phase="Running"):
         """Their names, by index."""
@@ -223,6 +240,11 @@ class Namespace:
     def in_holder(self, script):
         return self.kubectl("exec", *self.holders(), "--", "sh", "-c", script)
 
+    def evict(self, pod):
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+        path = f"/api/v1/namespaces/{self.name}/pods/{pod}/eviction"
+        self.kubectl("create", f"--raw={path}", "-f-", given=eviction)
+
     def signal_pods(self, job, number):
         """Their first processes, from outside, as the kernel does. Returns the ids."""
         found = []
@@ -236,7 +258,11 @@ class Namespace:
 
     def configure(self, **settings):
         self._settings.update(settings)
-        lines = [f"{key} = {json.dumps(value)}" for key, value in self._settings.items() if value]
+        lines = [
+            f"{key.replace('_', '-')} = {json.dumps(value)}"
+            for key, value in self._settings.items()
+            if value is not None
+        ]
         head = f'default = "k8s"\n[targets.k8s]\non = "k8s:bed/{self.name}"\n'
         self._lab.configure(head + "\n".join(lines))
 

@@ -79,8 +79,9 @@ def test_arguments_streams_status_outputs_and_secrets(lab, target, request):
     shown = lab.json("show", "latest")
     assert (shown["state"], shown["exit_code"]) == ("failed", 7) and shown["hosts"]
     places = [lab.folder]
-    if "kubernetes" in request.node.name:  # the holder's disk
+    if "kubernetes" in request.node.name:  # the pods' disks, and the holder's
         places += request.getfixturevalue("kubernetes").folder.glob("lib/kubelet/pods/*/volumes")
+        places.append(request.getfixturevalue("kubernetes").folder / "volumes")
     assert any(is_stored(b"\xff\0 no newline", place) for place in places)
     eventually(lambda: not any(is_stored(b"horse 'battery", place) for place in places))
 

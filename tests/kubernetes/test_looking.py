@@ -1,8 +1,10 @@
 """What Kubernetes reports of troubles that one healthy node without a registry cannot have."""
 
+from datetime import datetime, timedelta, timezone
+
 import pytest
 
-from gpuferry.backends.kubernetes.looking import View
+from gpuferry.backends.kubernetes.looking import View, why_unbound
 
 
 def sight(phase, state, job_spec=(), events=(), **status):
@@ -56,3 +58,21 @@ def test_a_pull_is_given_up_only_when_that_is_certain(message, tries, is_final):
 
 def test_a_suspended_job_waits():
     assert sight("Pending", {}, {"suspend": True}).waiting == "it is suspended"
+
+
+@pytest.mark.parametrize(
+    ("reason", "count", "minutes", "is_final"),
+    [
+        ("ProvisioningFailed", 2, 1, False),
+        ("ProvisioningFailed", 3, 1, True),
+        ("ExternalProvisioning", 9, 4, False),
+        ("ExternalProvisioning", 9, 6, True),
+    ],
+)
+def test_a_claim_is_given_up_once_its_provisioner_keeps_failing_or_stays_silent(
+    reason, count, minutes, is_final
+):
+    created = datetime.now(timezone.utc) - timedelta(minutes=minutes)
+    claim = {"metadata": {"creationTimestamp": created.isoformat()}, "status": {}}
+    why = why_unbound(claim, [{"reason": reason, "count": count, "message": "no disks today"}])
+    assert why.endswith("no disks today") if is_final else why is None

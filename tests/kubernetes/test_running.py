@@ -3,7 +3,6 @@
 import base64
 import json
 import re
-import time
 import urllib.request
 
 import pytest
@@ -111,18 +110,6 @@ def test_a_volume_keeps_environments_and_outputs_without_any_pod(lab, k8s):
     assert "building" not in lab.ferry("resume", "latest").stderr
     lab.ferry("pull", "latest")
     assert (lab.runs / "latest/count").read_text() == "1.01.0"
-
-
-def test_without_a_volume_a_resumed_job_gets_its_folder_and_the_holder_ends_in_time(lab, k8s):
-    k8s.configure(hold="10s")
-    lab.write("job.py", "open('count', 'a').write('x')")
-    lab.ferry("run", "--gpus=0", "job.py")
-    lab.ferry("resume", "latest")
-    assert (lab.runs / "latest/count").read_text() == "xx"
-    time.sleep(5)
-    assert k8s.objects()
-    eventually(lambda: not k8s.objects())
-    assert "holds no jobs of yours" in lab.ferry("logs", "latest", status=125).stderr
 
 
 def test_a_probe_learns_the_driver_and_a_pod_without_an_index_gets_its_packages(lab, k8s):

@@ -29,12 +29,6 @@ time.sleep(600)
 """
 
 
-def evict(k8s, pod):
-    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
-    path = f"/api/v1/namespaces/{k8s.name}/pods/{pod}/eviction"
-    k8s.kubectl("create", f"--raw={path}", "-f-", given=eviction)
-
-
 def start_twin(k8s, job):
     """As Kubernetes does when it has given up on a node that still works."""
     [pod] = k8s.get("pods", f"--selector=gpuferry/job={job}")
@@ -71,7 +65,7 @@ def test_each_trouble_reads_as_what_it_is(lab, k8s):
 
     client = lab.start("run", "--gpus=0", "--name=victim", "job.py")
     assert client.stdout.readline() == b"up\n"
-    evict(k8s, *k8s.pods(lab.json("show", "victim")["id"]))
+    k8s.evict(*k8s.running(lab.json("show", "victim")["id"]))
     assert b"was evicted, as when its node is drained" in client.communicate()[1]
     assert client.returncode == 143 and (lab.runs / "latest/saved").exists()
 
@@ -99,7 +93,7 @@ def test_grace_bounds_a_cancel_and_an_eviction_and_what_was_saved_arrives(lab, k
     for is_evicted in (False, True):
         job = lab.detach("--gpus=0", "--grace=4s", "job.py")
         lab.first_line(job)
-        evict(k8s, *k8s.running(job)) if is_evicted else lab.ferry("cancel", job)
+        k8s.evict(*k8s.running(job)) if is_evicted else lab.ferry("cancel", job)
         lab.ferry("wait", job, status=128 + signal.SIGKILL)
         assert [path.name for path in (lab.runs / "latest").glob("[!.]*")] == ["saved"]
     shown = lab.ferry("run", "--dry-run", "--gpus=0", "--grace=10m", "job.py").stdout
@@ -154,7 +148,8 @@ def test_a_holder_that_was_left_unschedulable_blocks_nothing(lab, k8s):
     lab.ferry("run", "--gpus=0", "job.py")
 
 
-def test_a_job_outlives_its_holder_and_only_force_ends_it_then(lab, k8s):
+def test_a_job_outlives_a_scratch_holder_and_only_force_ends_it_then(lab, k8s):
+    k8s.configure(volume=False)
     lab.write("job.py", SAVES_ON_TERM)
     job = lab.detach("--gpus=0", "job.py")
     lab.first_line(job)
@@ -165,7 +160,7 @@ def test_a_job_outlives_its_holder_and_only_force_ends_it_then(lab, k8s):
     eventually(lambda: f"kubectl cp {pod}:/ferry/ada/jobs/" in k8s.kubectl("logs", pod))
     client = lab.start("clean", "--force")
     eventually(lambda: "deletionTimestamp" in k8s.get("pods")[0]["metadata"])
-    k8s.signal_pods(job, signal.SIGKILL)  # rather than wait out its minute of grace
+    k8s.signal_pods(job, signal.SIGKILL)  # rather than wait out its grace
     assert client.wait() == 0 and k8s.objects() == []
 
 

@@ -35,7 +35,7 @@ class Target(NamedTuple):
     @property
     def place(self) -> tuple[str, str]:
         """Equal for two targets that have the same job folders."""
-        return " ".join(filter(None, (self.address, self.via, self.pods.volume))), self.root
+        return " ".join(filter(None, (self.address, self.via, self.pods.volume or None))), self.root
 
     @property
     def is_pool(self) -> bool:

@@ -4,17 +4,19 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from gpuferry.agent.errors import UsageError
-from gpuferry.plan.units import parse_duration
+from gpuferry.plan.units import parse_duration, parse_size
 
-KEYS = ("volume", "hold", "tolerations", "gpu-label", "patch")
+KEYS = ("volume", "volume-size", "storage-class", "hold", "tolerations", "gpu-label", "patch")
 TOLERATION = re.compile(r"([\w./-]+)(?:=([\w.-]*))?(?::(NoSchedule|PreferNoSchedule|NoExecute))?")
 
 _SHORTEST_HOLD_S = 10
+_OBJECT_NAME = r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?"
 _NAMES = {
-    "volume": (r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?", "the name of a PersistentVolumeClaim"),
+    "volume": (_OBJECT_NAME, "false, or the name of a PersistentVolumeClaim"),
+    "storage-class": (_OBJECT_NAME, "the name of a StorageClass"),
     "gpu-label": (r"[\w./-]+", "the key of a node label"),
     "image": (r"\S+", "the name of an image"),
     "patch": (r".+", "the path of a YAML file"),
@@ -22,15 +24,23 @@ _NAMES = {
 
 
 class PodSettings(NamedTuple):
-    volume: str | None = None
-    hold: float = 7 * 86400  # seconds for which an unused holder keeps the outputs
+    # A claim that all pods mount. With None, ferry claims a volume for the holder alone, and with
+    # False the holder uses its scratch disk.
+    volume: str | Literal[False] | None = None
+    hold: float = 7 * 86400  # seconds for which an unused holder stays
     tolerations: Sequence[str] = ()
     gpu_label: str = "nvidia.com/gpu.product"
     patch: str | None = None
     image: str | None = None  # also an option; here for commands that take none
+    volume_size: int = 50 * 1024  # MiB, of the volume that ferry claims
+    storage_class: str | None = None
 
 
 def read(key: str, value: Any, base: Path) -> Any:
+    if key == "volume" and value is False:
+        return False
+    if key == "volume-size":
+        return parse_size(str(value))
     if key == "hold":
         if (
             seconds := parse_duration(str(value), likely_units=("hours", "days"))

@@ -1,4 +1,4 @@
-"""In a pod that has no volume: fetching the job's folder from the holder, and sending it back.
+"""In a pod that shares no volume: fetching the job's folder from the holder, and sending it back.
 
 States and logs go at once, and the working copies every few seconds. The job never waits for
 either, and goes on while the holder is out of reach.
@@ -29,7 +29,9 @@ from gpuferry.agent.root import Root
 from gpuferry.agent.store import Store
 
 _SILENCE_S = 30
-_ARRIVING_S, _LEAVING_S = 120, 3600  # for how long it tries to reach the holder
+_ARRIVING_S = 120  # for how long a new pod tries to reach the holder
+_ABSENCE_S = 3600  # for how long it waits for a holder that is away, if longer would save nothing
+_FULL_DISK_PAUSE_S = 15
 _SHORTEST_POLL_S = 0.01
 _WORK_EVERY_S = 5
 _RESTS_PER_ROUND = 4  # so that copying takes at most a fifth of the time
@@ -42,6 +44,7 @@ class Courier(Home):
         self._root = root
         self._index = index
         self._holder = Endpoint(job_id, "holder", [ticket.holder or ""], HOLDER_PORT)
+        self._is_durable = ticket.is_durable
         self._key = ticket.key.encode()
         self._opening = f"{bundle} {job_id}".ljust(64).encode()  # see `holder`
         self._peer: peers.Peer | None = None
@@ -79,17 +82,20 @@ class Courier(Home):
 
     def leave(self, *, is_cut_short: bool) -> None:
         """The pod has the only copy, so it waits for a holder that is away or full."""
-        self._is_ending, deadline = True, time.monotonic() + _LEAVING_S
-        while time.monotonic() < deadline:
+        self._is_ending, answered_at = True, time.monotonic()
+        # A holder on a scratch disk that has been away for so long has gone with all that it had.
+        while self._is_durable or time.monotonic() - answered_at < _ABSENCE_S:
             try:
-                if self._connected().call("may_put"):
+                may_put, answered_at = self._connected().call("may_put"), time.monotonic()
+                if may_put:
                     self._send_work(is_last=True)
                     self._send_records(is_last=True)
                 self._connected().call("leave", is_cut_short=is_cut_short)
                 return
             except FerryError as error:
                 self._complain(error)
-                time.sleep(2)
+                # Each try fills a full disk again, which other jobs need for their logs.
+                time.sleep(2 if isinstance(error, LinkLost) else _FULL_DISK_PAUSE_S)
         raise FerryError(f"its outputs could not be delivered: {self._complaint}")
 
     def _complain(self, error: FerryError | OSError) -> None:
@@ -97,9 +103,11 @@ class Courier(Home):
         if not self._complaint:
             self._complaint, served = words, self._jobs[-1]
             source = f"{self._introduction['pod']}:{served.task.work}"
+            is_hopeless = isinstance(error, LinkLost) and not self._is_durable
             warning = (
-                f"warning: its outputs do not reach the holder ({words}); at its end the pod waits "
-                f"an hour, for that or for kubectl cp {source} DIR"
+                f"warning: its outputs do not reach the holder for now ({words}); at its end the "
+                f"pod waits {'an hour' if is_hopeless else 'until they do'}, and meanwhile they "
+                f"can be had by kubectl cp {source} DIR"
             )
             print(warning, file=sys.stderr, flush=True)
             served.task.last_attempt().note(warning)
@@ -227,11 +235,13 @@ class Courier(Home):
             return self._peer
 
     def _persist(self, action: Callable[[], None]) -> None:
-        deadline = time.monotonic() + _ARRIVING_S
+        began = time.monotonic()
         while True:
             try:
                 return action()
             except LinkLost as error:
-                if time.monotonic() > deadline:
+                # A Service with no pod refuses connections, whereas a NetworkPolicy drops them.
+                is_away = self._is_durable and "refused" in error.message
+                if time.monotonic() - began > (_ABSENCE_S if is_away else _ARRIVING_S):
                     raise LinkLost(f"it cannot reach the holder pod: {error.message}") from None
                 time.sleep(1)

@@ -1,7 +1,8 @@
 """Process 1 of the holder pod. It is sent as text in the pod's manifest, with a call of `hold`.
 
 It outlives releases, so it knows only this: a caller names an agent and a job, and that agent takes
-the call. It ends when nothing else has run in the pod for a while.
+the call. It ends when nothing else has run in the pod for a while, and the agent of the release
+that started it finds nothing to stay for.
 """
 
 import os
@@ -9,17 +10,26 @@ import re
 import select
 import signal
 import socket
+import subprocess
 import sys
 import time
 from contextlib import suppress
 
+_ASK = """
+import sys
+sys.path.insert(0, sys.argv[1])
+from gpuferry.agent.kubernetes.retention import is_holder_needed
+print(is_holder_needed(sys.argv[2]))
+"""
 
-def hold(root: str, port: int, idle_s: float) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+
+def hold(root: str, port: int, idle_s: float, bundle: str) -> None:
+    # Kubernetes replaces only a pod that has failed.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     listeners = [socket.create_server(("", port))] if port else []
     last_use, newest = time.monotonic(), ""
-    while time.monotonic() - last_use < idle_s:
+    while time.monotonic() - last_use < idle_s or (port and is_needed(root, bundle)):
         for listener in select.select(listeners, [], [], 5)[0]:
             with suppress(OSError), listener.accept()[0] as caller:
                 if os.fork() == 0:
@@ -29,8 +39,17 @@ def hold(root: str, port: int, idle_s: float) -> None:
                         os._exit(1)
         with open("/proc/loadavg") as load:
             earlier, newest = newest, load.read().split()[-1]  # the pod's latest process id
+        # Asking the agent counts as use too, so the next question comes after another `idle_s`.
         if newest != earlier or sum(map(str.isdigit, os.listdir("/proc"))) > 1:
             last_use = time.monotonic()
+
+
+def is_needed(root: str, bundle: str) -> bool:
+    """Ask the agent. If there are jobs and it gives no answer, the holder stays."""
+    if not (os.path.isdir(f"{root}/jobs") and os.listdir(f"{root}/jobs")):
+        return False
+    command = [sys.executable, "-ISXutf8", "-c", _ASK, f"{root}/agents/{bundle}", root]
+    return subprocess.run(command, stdout=subprocess.PIPE).stdout.strip() != b"False"
 
 
 def hand_over(root: str, caller: socket.socket) -> None:

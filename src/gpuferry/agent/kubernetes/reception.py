@@ -1,8 +1,9 @@
-"""In the holder: the calls of one pod that has no volume. Each runs in a thread of its own."""
+"""In the holder: the calls of one pod that shares no volume. Each runs in a thread of its own."""
 
 from __future__ import annotations
 
 import socket
+from contextlib import suppress
 from pathlib import Path
 from threading import Thread
 from typing import Any, Callable, Sequence
@@ -11,13 +12,13 @@ from gpuferry.agent import files, records
 from gpuferry.agent.distributed import peers
 from gpuferry.agent.errors import FerryError, from_host_failure
 from gpuferry.agent.jobs import INTERRUPT, Job
-from gpuferry.agent.kubernetes import contents, copying, ticket
+from gpuferry.agent.kubernetes import contents, copying, retention, ticket
 from gpuferry.agent.kubernetes.tenancy import Tenancy
 from gpuferry.agent.protocol import Channel
 from gpuferry.agent.records import Json
 from gpuferry.agent.root import Root
 from gpuferry.agent.store import Store
-from gpuferry.agent.tree import Tree, is_under
+from gpuferry.agent.tree import LINK, Tree, is_under
 
 _TICK_S = 0.15
 
@@ -87,6 +88,11 @@ class _Reception:
         copying.receive(channel, self._root.path, self._check)
 
     def on_leave(self, _: Channel, is_cut_short: bool) -> None:
+        if retention.has_own_claim():  # the pod's own copy is about to go
+            for path, entry in self.on_copies(_).items():
+                if entry.kind != LINK:
+                    with suppress(FileNotFoundError):
+                        files.sync(self._root.path / path)
         self._tenancy.leave(is_cut_short=is_cut_short)
 
     def _check(self, paths: Sequence[str]) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from gpuferry.agent import files, pins, sightings, sweeps
 from gpuferry.agent.errors import NoSuchJob
 from gpuferry.agent.jobs import Job
-from gpuferry.agent.kubernetes import ticket
+from gpuferry.agent.kubernetes import retention, ticket
 from gpuferry.agent.kubernetes.custody import KubernetesCustody
 from gpuferry.agent.kubernetes.sight import Sight
 from gpuferry.agent.kubernetes.supervisor import PodSupervisor
@@ -48,7 +48,15 @@ class Kubernetes(Scheduler):
 
     def on_ticket(self, _: Channel, job: str) -> Json:
         """What the client puts into the job's objects."""
-        return Ticket(ticket.key_of(Job(self._root, job)), os.environ[ticket.POD_ADDRESS])._asdict()
+        address = os.environ.get(ticket.SERVICE_ADDRESS) or os.environ[ticket.POD_ADDRESS]
+        key = ticket.key_of(Job(self._root, job))
+        return Ticket(key, address, retention.has_own_claim())._asdict()
+
+    def on_has_own_claim(self, _: Channel) -> bool:
+        return retention.has_own_claim()
+
+    def on_drop_stale_locks(self, _: Channel) -> None:
+        retention.drop_stale_locks(self._root)
 
     def on_handed_over(self, _: Channel, job: str) -> None:
         (ticket.folder_of(Job(self._root, job)) / "handed-over").touch()

@@ -14,7 +14,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 from gpuferry.agent import files, records
 from gpuferry.agent.distributed import peers
 from gpuferry.agent.jobs import Job
-from gpuferry.agent.kubernetes import ticket
+from gpuferry.agent.kubernetes import retention, ticket
 
 WANTED, REPLACED, OVER = "wanted", "replaced", "over"
 
@@ -35,6 +35,7 @@ class Tenancy:
         self._folder = ticket.folder_of(group) / str(index)
         self._served = ticket.served_by(group, index)
         self._silence_s = peers.silence_s(group)
+        self._holder_started = retention.holder_started()
         self._own = 0
         self._beat_at = 0.0
 
@@ -86,7 +87,10 @@ class Tenancy:
                 os.utime(self._folder / str(self._own))
 
     def _is_present(self, tenant: Tenant | None, now: float) -> bool:
-        return bool(tenant and not tenant.left and now - tenant.heard < self._silence_s)
+        if tenant is None or tenant.left:
+            return False
+        # No pod could be heard while there was no holder.
+        return now - max(tenant.heard, self._holder_started) < self._silence_s
 
     def _tenant(self, number: int) -> Tenant | None:
         path, farewell = self._folder / str(number), self._folder / f"{number}.left"

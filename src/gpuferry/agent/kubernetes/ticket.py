@@ -24,11 +24,13 @@ DELIVERY_S = 120  # what a pod that is taken away has, after the job's grace, to
 
 # Variables, which Kubernetes fills in.
 POD_NAME, POD_ADDRESS, NODE_NAME = "_FERRY_POD", "_FERRY_IP", "_FERRY_NODE"
+SERVICE_ADDRESS = "_FERRY_SERVICE"  # set only in a holder that has a claim of its own
 
 
 class Ticket(NamedTuple):
     key: str
     holder: str | None = None  # its address, unless a volume makes it unnecessary
+    is_durable: bool = False  # a replacement holder has the same address and the same files
 
     @classmethod
     def mounted(cls) -> Ticket:

@@ -18,6 +18,7 @@ from gpuferry.backends.base import Receipt
 from gpuferry.backends.kubernetes import gpus, manifests, patching
 from gpuferry.backends.kubernetes.holder import HolderTransport, NoHolder
 from gpuferry.backends.kubernetes.lookout import Lookout
+from gpuferry.backends.kubernetes.storage import SCRATCH_HINT
 from gpuferry.link.link import Link
 from gpuferry.link.transfer import Advance, Blob
 from gpuferry.plan.options import Options
@@ -36,7 +37,9 @@ _UNSUPPORTED = {
     "shards": ("pods hold no data of their own", "--data, or a volume by `patch` and --link"),
     "profile": ("its requests do not reach a pod", "the framework's own profiler"),
 }
-_WITHOUT_A_VOLUME = {"cache": ("pods share no disk", "a `volume` for this target in config.toml")}
+_WITHOUT_A_VOLUME = {
+    "cache": ("pods share no disk", "a shared `volume` for this target in config.toml")
+}
 
 
 class KubernetesBackend(engines.EngineBackend):
@@ -98,6 +101,7 @@ class KubernetesBackend(engines.EngineBackend):
     def submit(
         self, request: Json, secrets: dict[str, str], blobs: Iterable[Blob], advance: Advance
     ) -> Receipt:
+        self._require_durable_holder()
         for_holder = {key: value for key, value in request.items() if key != "objects"}
         receipt = super().submit(for_holder, secrets, blobs, advance)
         if receipt.job:
@@ -134,6 +138,7 @@ class KubernetesBackend(engines.EngineBackend):
     def clean(self, **choices: Any) -> Json:
         try:
             self._lookout.look()
+            self.storage.call("kubernetes.drop_stale_locks")
             account = super().clean(**choices)
             needs = self.storage.call("kubernetes.needs")
         except NoHolder:
@@ -151,8 +156,11 @@ class KubernetesBackend(engines.EngineBackend):
             self.storage.on_trouble(f"waiting for the pods of {', '.join(strays)} to end")
             self._lookout.delete(strays, waits=True)
         if not (known or (needs and needs["holds"] and not self._settings.volume)):
+            has_own_claim = bool(needs) and self.storage.call("kubernetes.has_own_claim")
             self.close()
-            self._transport.remove()
+            self._transport.remove(with_claim=has_own_claim)
+            if not needs:
+                self._transport.remove_pending_claim()
         return account
 
     def gpus(self) -> list[Json]:
@@ -175,9 +183,21 @@ class KubernetesBackend(engines.EngineBackend):
         finally:
             self._transport.may_create = may_create
 
+    def _require_durable_holder(self) -> None:
+        """Refuse to put a job on a running holder's scratch disk, unless the user chose that."""
+        if self._settings.volume is None and not self.storage.call("kubernetes.has_own_claim"):
+            on = self._transport.target_name
+            raise FerryError(
+                f"the holder pod on {on} was started without a volume, so an eviction would lose "
+                "this job's outputs",
+                f"ferry pull its jobs once they have ended, and ferry clean --on {on}, after which "
+                f"ferry claims a volume; or {SCRATCH_HINT}",
+            )
+
     def _create(self, job_id: str, jobs: Sequence[Json], secrets: dict[str, str]) -> None:
-        given = self.storage.call("kubernetes.ticket", job=job_id)
-        ticket = Ticket(given["key"], None if self._settings.volume else given["holder"])
+        ticket = records.from_json(Ticket, self.storage.call("kubernetes.ticket", job=job_id))
+        if self._settings.volume:
+            ticket = ticket._replace(holder=None)
         objects = [manifests.secret(self._site, job_id, ticket, secrets), *jobs]
         uid = self._kubectl.create(objects, self._settings.patch)
         # The Secret had to come first, or the pod would wait for it.

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob
+from gpuferry.agent.records import Json
 from gpuferry.backends.kubernetes.kubectl import Kubectl
 from gpuferry.link import bundle
 from gpuferry.link.transport import Unprepared, last_line
@@ -16,7 +17,7 @@ _NOT_RUNNING = re.compile(
     r"|not created|stopped (container|state)|CONTAINER_EXITED"
 )
 _LONGEST_POLL_S = 3
-_PATIENCE_S = 60
+_PATIENCE_S = 180  # a disk can take minutes to move to another node
 
 
 class NoHolder(Unprepared, NoSuchJob):
@@ -28,9 +29,10 @@ class HolderTransport:
 
     def __init__(self, target: Target, place: str) -> None:
         from gpuferry.backends.kubernetes.manifests import STOCK_IMAGE, Site
+        from gpuferry.backends.kubernetes.storage import HolderStorage
 
         self.kubectl = Kubectl(place)
-        self.name = target.address
+        self.name, self.target_name = target.address, target.name
         self.image = target.pods.image or STOCK_IMAGE
         self.may_create = bool(target.pods.volume)  # with which a new one has the old one's jobs
         self._unreachable: LinkLost | None = None
@@ -39,6 +41,7 @@ class HolderTransport:
         except LinkLost as error:  # for the first call to raise, since a dry run does without
             user, self._unreachable = "user", error
         self.site = Site.of(target, user)
+        self._storage = HolderStorage(self.kubectl, self.site)
 
     def command(self) -> list[str]:
         import shlex
@@ -59,48 +62,92 @@ class HolderTransport:
             return known
         if _NOT_RUNNING.search(complaints):
             return NoHolder(
-                f"{self.name} holds no jobs of yours: the holder pod has expired or was removed",
-                "a `volume` for this target; a running pod logs how to copy its outputs",
+                f"{self.name} holds no jobs of yours: it has no holder pod, and no volume for one",
+                "kubectl logs on a pod of the job that still runs, which says how to copy outputs",
             )
         return LinkLost(f"lost the holder pod on {self.name}: {last_line(complaints)}")
 
     def prepare(self, say: Callable[[str], None], *, for_job: bool) -> bool:
-        from gpuferry.backends.kubernetes import looking, manifests
+        from gpuferry.backends.kubernetes import looking, manifests, storage
 
         began, told, is_ours = time.monotonic(), None, False
+        claim: Json | None = None
+        is_unused = False  # this call made the claim, so it holds nothing
         selector = f"{manifests.HOLDER_LABEL}={self.site.holder},!{manifests.JOB_LABEL}"
         while True:
             view = looking.View.take(self.kubectl, selector)
             if any(map(looking.is_running, view.pods)):
+                if claim and is_ours:
+                    self._storage.record_image(claim, self._image_for(claim))
                 return True
+            if not (claim and view.jobs and storage.is_bound(claim)):
+                claim = self._storage.find()
+            is_leaving = bool(claim and "deletionTimestamp" in claim["metadata"])
+            has_files = bool(claim and storage.is_bound(claim) and not is_leaving)
             sight, may_be_restarting = view.sight(), any(map(looking.has_run, view.pods))
-            if not (for_job or self.may_create or may_be_restarting):
+            if not (for_job or self.may_create or has_files or may_be_restarting):
                 return False  # one that has yet to start holds nothing
-            if not view.jobs:
+            if claim and is_leaving:
+                self.remove()  # the claim goes only after every pod that names it
+                sight = sight._replace(waiting="its earlier volume is being deleted")
+            elif not view.jobs:
                 say(f"starting a small pod on {self.name} that holds your code and outputs")
-                self._create()
+                if not claim and for_job and self.site.settings.volume is None:
+                    claim, is_unused = self._storage.create(), True
+                self._create(claim, is_unused=is_unused)
                 is_ours = True
             elif any(map(looking.has_exited, view.pods)):  # a sidecar can keep its pod alive
                 self.remove()
-            elif looking.is_stuck(sight) and not (is_ours or may_be_restarting):
-                self.remove()  # the settings that it was made with may have been mended since
-            elif sight.obstacle:
+            elif not is_ours and (
+                looking.is_backing_off(view.jobs[0])  # which can take minutes
+                # The settings that it was made with may have been mended since.
+                or (looking.is_stuck(sight) and not may_be_restarting)
+            ):
                 self.remove()
+                self.remove_pending_claim()
+            elif claim and (refusal := self._storage.refusal_to_bind(claim)):
+                self.remove()
+                self.remove_pending_claim()
+                raise refusal
+            elif sight.obstacle:
+                self.remove(with_claim=is_unused)
                 _, _, reason, hint, *_ = sight.obstacle
                 raise FerryError(f"the holder pod cannot start: {reason}", hint)
-            elif not for_job and time.monotonic() - began > _PATIENCE_S:
+            if not for_job and time.monotonic() - began > _PATIENCE_S:
                 raise LinkLost(f"the holder pod is not running: {sight.waiting or 'it is slow'}")
-            elif sight.waiting and sight.waiting != told:
+            if sight.waiting and sight.waiting != told:
                 say(f"waiting for the holder pod: {(told := sight.waiting)}")
             time.sleep(min(0.15 + (time.monotonic() - began) / 20, _LONGEST_POLL_S))
 
-    def _create(self) -> None:
+    def remove(self, *, with_claim: bool = False) -> None:
+        with suppress(LinkLost):
+            self.kubectl.delete([f"job/{self.site.holder}"], waits=True)
+            if with_claim:
+                self._storage.delete()
+
+    def remove_pending_claim(self) -> None:
+        from gpuferry.backends.kubernetes import storage
+
+        if (claim := self._storage.find()) and not storage.is_bound(claim):
+            self._storage.delete()
+
+    def _create(self, claim: Json | None, *, is_unused: bool) -> None:
         from gpuferry.backends.kubernetes import manifests, patching
 
         patch = self.site.settings.patch
-        job = patching.patched(self.kubectl, manifests.holder(self.site, self.image), patch)
-        self.kubectl.create([manifests.as_holder(job)], patch)
+        try:
+            address = self._storage.service_address() if claim else None
+            job = manifests.holder(self.site, self._image_for(claim), address)
+            job = patching.patched(self.kubectl, job, patch)
+            self.kubectl.create([manifests.as_holder(job, has_own_claim=bool(claim))], patch)
+        except LinkLost:
+            raise
+        except FerryError:
+            if is_unused:
+                self._storage.delete()
+            raise
 
-    def remove(self) -> None:
-        with suppress(LinkLost):
-            self.kubectl.delete([f"job/{self.site.holder}"], waits=True)
+    def _image_for(self, claim: Json | None) -> str:
+        from gpuferry.backends.kubernetes import storage
+
+        return self.site.settings.image or (claim and storage.image_of(claim)) or self.image

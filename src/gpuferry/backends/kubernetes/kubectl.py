@@ -83,6 +83,11 @@ class Kubectl:
     def items(self, kinds: str, *options: str) -> list[Json]:
         return list(self.json("get", kinds, *options)["items"])
 
+    def find(self, name: str) -> Json | None:
+        """Return the object KIND/NAME, if it exists."""
+        text = self.run("get", name, "--ignore-not-found", "--output=json")
+        return json.loads(text) if text.strip() else None
+
     def create(self, objects: Sequence[Json], patch: str | None) -> str:
         """Returns the last one's uid. Twice does no harm."""
         listing = {"apiVersion": "v1", "kind": "List", "items": objects}

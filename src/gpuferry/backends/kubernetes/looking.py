@@ -16,7 +16,8 @@ from gpuferry.link import bundle
 
 _SLOW_START_S = 8
 _STARTING = "its pod is starting"
-_PULLS = 3
+_PULLS = _PROVISIONINGS = 3
+_BINDING_S = 300
 _THROTTLED = re.compile(r"toomanyrequests|QPS exceeded|429")
 _NO_SUCH_IMAGE = re.compile(r"not found|denied|unauthorized|manifest unknown|does not exist", re.I)
 _PULL_TROUBLE = ("ErrImagePull", "ImagePullBackOff")
@@ -141,6 +142,29 @@ def has_run(pod: Json) -> bool:
 
 def has_exited(pod: Json) -> bool:
     return bool(_status(pod).get("state", {}).get("terminated", {}).get("exitCode") == 0)
+
+
+def is_backing_off(job: Json) -> bool:
+    """Say whether Kubernetes is letting time pass before it replaces the Job's failed pod."""
+    status = job.get("status", {})
+    return bool(status.get("failed") and not (status.get("active") or status.get("terminating")))
+
+
+def why_unbound(claim: Json, events: list[Json]) -> str | None:
+    """Return why a pending claim is to be given up, or None while it may still get a volume."""
+    events = sorted(events, key=lambda e: e.get("lastTimestamp") or e.get("eventTime") or "")
+    failures = [event for event in events if event.get("reason") == "ProvisioningFailed"]
+    if failures and (
+        sum(event.get("count") or 1 for event in failures) >= _PROVISIONINGS
+        or re.match(r"storageclass\S* \S+ not found", failures[-1]["message"])
+    ):
+        return str(failures[-1]["message"])
+    if any(event.get("reason") == "FailedBinding" for event in events):
+        return "the cluster has no default StorageClass, and no free volume fits"
+    if _age_s(claim) > _BINDING_S:
+        latest = f": {events[-1]['message']}" if events else ""
+        return f"its claim got none within {_BINDING_S // 60} minutes{latest}"
+    return None
 
 
 def _wait(reason: str) -> Outcome:

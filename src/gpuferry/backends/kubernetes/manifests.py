@@ -30,6 +30,10 @@ HOLDER_LABEL, JOB_LABEL, QUEUE_LABEL = (
     "gpuferry/job",
     "kueue.x-k8s.io/queue-name",
 )
+IMAGE_ANNOTATION = "gpuferry/image"  # on the holder's claim
+
+_SERVICE_LABEL = "gpuferry/service"  # the holder's pod alone has it
+_ANY_GROUP = 1000
 _HOLDER_RESOURCES = {
     "requests": {"cpu": "50m", "memory": "128Mi", "ephemeral-storage": "1Gi"},
     "limits": {"cpu": "1", "memory": "2Gi"},
@@ -54,7 +58,7 @@ _NOT_TO_BE_MOVED = {
 class Site(NamedTuple):
     """One user's corner of a namespace."""
 
-    holder: str  # the name of its Job
+    holder: str  # the name of its Job, and of the claim and the Service that ferry makes for it
     root: str
     settings: PodSettings
 
@@ -67,18 +71,46 @@ class Site(NamedTuple):
         return cls(f"ferry-holder-{files.digest_of(place.encode())[:10]}", root, target.pods)
 
 
-def holder(site: Site, image: str) -> Json:
+def claim(site: Site) -> Json:
+    """Return the claim for a volume that only the holder mounts."""
+    spec: Json = {
+        "accessModes": ["ReadWriteOnce"],
+        "resources": {"requests": {"storage": f"{site.settings.volume_size}Mi"}},
+    }
+    if site.settings.storage_class:
+        spec["storageClassName"] = site.settings.storage_class
+    return _of_the_holder(site, "PersistentVolumeClaim", spec)
+
+
+def service(site: Site) -> Json:
+    """Return the Service by whose address pods find the holder, and any replacement of it."""
+    spec = {
+        "selector": {_SERVICE_LABEL: site.holder},
+        "ports": [{"name": "tcp-ferry", "port": ticket.HOLDER_PORT}],
+        "ipFamilies": ["IPv4"],
+    }
+    return _of_the_holder(site, "Service", spec)
+
+
+def holder(site: Site, image: str, service_address: str | None) -> Json:
+    """Return the holder's Job. With a Service's address, it mounts the claim of its own name."""
     port = 0 if site.settings.volume else ticket.HOLDER_PORT
     idle_s = _IDLE_WITH_A_VOLUME_S if site.settings.volume else site.settings.hold
-    code = f"{(_SCRIPTS / 'holder.py').read_text()}hold({site.root!r}, {port}, {idle_s})\n"
-    pod = _pod(site, image, ["-c", code], _HOLDER_RESOURCES)
+    call = f"hold({site.root!r}, {port}, {idle_s}, {bundle.digest()!r})"
+    code = f"{(_SCRIPTS / 'holder.py').read_text()}{call}\n"
+    volume = site.holder if service_address else site.settings.volume or None
+    pod = _pod(site, image, ["-c", code], _HOLDER_RESOURCES, volume)
+    if service_address:
+        pod["metadata"]["labels"][_SERVICE_LABEL] = site.holder
+        variable = {"name": ticket.SERVICE_ADDRESS, "value": service_address}
+        pod["spec"]["containers"][0]["env"].append(variable)
     pod["spec"].update(restartPolicy="OnFailure", terminationGracePeriodSeconds=1)
     return _job(
         site.holder, {HOLDER_LABEL: site.holder}, pod, ttlSecondsAfterFinished=0, backoffLimit=10**6
     )
 
 
-def as_holder(job: Json) -> Json:
+def as_holder(job: Json, *, has_own_claim: bool) -> Json:
     """After the patch, whose resources, placement and sidecars are meant for work."""
     pod = job["spec"]["template"]["spec"]
     for field in ("nodeSelector", "nodeName", "resourceClaims"):
@@ -88,6 +120,12 @@ def as_holder(job: Json) -> Json:
     wishes = [{"weight": 100, "preference": elsewhere}]
     pod["containers"] = [{**own, "resources": _HOLDER_RESOURCES}]
     pod["affinity"] = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": wishes}}
+    context = pod.get("securityContext") or {}
+    user = (own.get("securityContext") or {}).get("runAsUser", context.get("runAsUser"))
+    if has_own_claim and (user or own["image"] != STOCK_IMAGE):
+        # A new disk belongs to root. Changing it only once keeps the modes of what is stored.
+        sharing = {"fsGroup": user or _ANY_GROUP, "fsGroupChangePolicy": "OnRootMismatch"}
+        pod["securityContext"] = {**sharing, **context}
     return job
 
 
@@ -108,7 +146,13 @@ def jobs(
         amounts = {GPU: number, "cpu": options.cpus, "memory": memory_mib and f"{memory_mib}Mi"}
         limits = {name: str(amount) for name, amount in amounts.items() if amount}
         start = [f"{ticket.SECRET_FOLDER}/start.py", site.root, bundle.digest(), job_id, str(first)]
-        pod = _pod(site, options.image or STOCK_IMAGE, start, {"limits": limits})
+        pod = _pod(
+            site,
+            options.image or STOCK_IMAGE,
+            start,
+            {"limits": limits},
+            site.settings.volume or None,
+        )
         _equip_for_work(pod["spec"], name_of(job_id), affinity if number else ())
         pod["spec"]["terminationGracePeriodSeconds"] = termination_s(options)
         job = _job(
@@ -165,8 +209,13 @@ def owned_by(job_name: str, uid: str) -> Json:
     return {"ownerReferences": [owner]}
 
 
+def _of_the_holder(site: Site, kind: str, spec: Json) -> Json:
+    metadata = {"name": site.holder, "labels": {HOLDER_LABEL: site.holder}}
+    return {"apiVersion": "v1", "kind": kind, "metadata": metadata, "spec": spec}
+
+
 def _job(name: str, labels: Mapping[str, str], pod: Json, **settings: object) -> Json:
-    pod["metadata"]["labels"] = dict(labels)
+    pod["metadata"]["labels"].update(labels)
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
@@ -175,7 +224,9 @@ def _job(name: str, labels: Mapping[str, str], pod: Json, **settings: object) ->
     }
 
 
-def _pod(site: Site, image: str, python_arguments: Sequence[str], resources: Json) -> Json:
+def _pod(
+    site: Site, image: str, python_arguments: Sequence[str], resources: Json, volume: str | None
+) -> Json:
     fields = {
         ticket.POD_NAME: "metadata.name",
         ticket.POD_ADDRESS: "status.podIP",
@@ -194,7 +245,7 @@ def _pod(site: Site, image: str, python_arguments: Sequence[str], resources: Jso
         "$p -ISc 'import sys; sys.exit(sys.version_info < (3, 8))' 2>/dev/null && "
         f'exec $p {shlex.join(PYTHON_FLAGS)} "$@"; done; exit {bundle.NO_PYTHON}'
     )
-    claim = {"persistentVolumeClaim": {"claimName": site.settings.volume}}
+    source = {"persistentVolumeClaim": {"claimName": volume}} if volume else {"emptyDir": {}}
     container = {
         "name": CONTAINER,
         "image": image,
@@ -205,14 +256,14 @@ def _pod(site: Site, image: str, python_arguments: Sequence[str], resources: Jso
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
     return {
-        "metadata": {"annotations": dict(_NOT_TO_BE_MOVED)},
+        "metadata": {"labels": {}, "annotations": dict(_NOT_TO_BE_MOVED)},
         "spec": {
             "restartPolicy": "Never",
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
             "tolerations": list(map(_toleration, site.settings.tolerations)),
             "containers": [container],
-            "volumes": [{"name": "ferry", **(claim if site.settings.volume else {"emptyDir": {}})}],
+            "volumes": [{"name": "ferry", **source}],
         },
     }
 
