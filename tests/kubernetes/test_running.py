@@ -112,6 +112,18 @@ def test_a_volume_keeps_environments_and_outputs_without_any_pod(lab, k8s):
     assert (lab.runs / "latest/count").read_text() == "1.01.0"
 
 
+def test_a_job_is_found_after_its_contexts_default_namespace_has_changed(lab, k8s):
+    def default_to(namespace):
+        (lab.home / "kubeconfig").write_text(json.dumps(k8s.cluster.config_for("ada", namespace)))
+
+    lab.write("job.py", "print('here')")
+    default_to(k8s.name)
+    job = lab.detach("--on=k8s:bed", "--gpus=0", "job.py")
+    default_to("kube-public")
+    assert lab.ferry("logs", "-f", job).stdout == "here\n"
+    assert "kube-public" in lab.ferry("ls", "--on=k8s:bed", status=125).stderr
+
+
 def test_a_probe_learns_the_driver_and_a_pod_without_an_index_gets_its_packages(lab, k8s):
     k8s.show_gpus(1)
     lab.write("train.py", "import tensorflow")

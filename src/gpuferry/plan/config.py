@@ -81,6 +81,7 @@ class UserConfig:
         for key in settings.keys() & {*pods.KEYS, "image"}:
             with _blaming(self._path, key):
                 for_pods[key.replace("-", "_")] = pods.read(key, settings[key], self._path.parent)
+        address = pods.with_namespace(address)
         target = Target(name, address, root, None if allowed is None else tuple(allowed))
         target = target._replace(pods=PodSettings(**for_pods), **nodes)
         with _blaming(self._path, "via"):

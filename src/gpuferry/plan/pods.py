@@ -3,15 +3,20 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from gpuferry.agent import files, records
 from gpuferry.agent.errors import UsageError
+from gpuferry.plan import homes
 from gpuferry.plan.units import parse_duration, parse_size
 
 KEYS = ("volume", "volume-size", "storage-class", "hold", "tolerations", "gpu-label", "patch")
 TOLERATION = re.compile(r"([\w./-]+)(?:=([\w.-]*))?(?::(NoSchedule|PreferNoSchedule|NoExecute))?")
 
+_PREFIX = "k8s:"
+_CONTEXTS = '--output=jsonpath={range .contexts[*]}{.name}{"\\t"}{.context.namespace}{"\\n"}{end}'
 _SHORTEST_HOLD_S = 10
 _OBJECT_NAME = r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?"
 _NAMES = {
@@ -34,6 +39,38 @@ class PodSettings(NamedTuple):
     image: str | None = None  # also an option; here for commands that take none
     volume_size: int = 50 * 1024  # MiB, of the volume that ferry claims
     storage_class: str | None = None
+
+
+def with_namespace(address: str) -> str:
+    """Add a bare context's default namespace, so that its jobs are found after that changes."""
+    if not address.startswith(_PREFIX):
+        return address
+    namespace = _default_namespaces().get(address.removeprefix(_PREFIX))
+    if namespace == "" and "KUBERNETES_SERVICE_HOST" not in os.environ:  # a pod's is its own
+        namespace = "default"
+    return f"{address}/{namespace}" if namespace else address
+
+
+def _default_namespaces() -> dict[str, str]:
+    """Return them by context. kubectl is asked again only when a kubeconfig file has changed."""
+    versions = []
+    for name in (os.environ.get("KUBECONFIG") or "~/.kube/config").split(os.pathsep):
+        with suppress(OSError):
+            info = os.stat(os.path.expanduser(name))
+            versions.append([name, info.st_ino, info.st_size, info.st_ctime_ns])
+    path = homes.cache_folder() / "hosts" / "k8s-contexts.json"
+    if (known := records.read_cache(path)).get("kubeconfig") == versions:
+        return dict(known["namespaces"])
+    import subprocess
+
+    namespaces: dict[str, str] = {}
+    with suppress(OSError, subprocess.CalledProcessError):  # connecting says what is wrong
+        command = ["kubectl", "config", "view", _CONTEXTS]
+        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        namespaces = dict(re.findall(r"(.+)\t(.*)", listing))
+        files.private_folder(path.parent)
+        records.write(path, {"kubeconfig": versions, "namespaces": namespaces})
+    return namespaces
 
 
 def read(key: str, value: Any, base: Path) -> Any:
