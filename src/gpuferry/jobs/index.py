@@ -12,7 +12,7 @@ from gpuferry.agent.quantities import count_of
 from gpuferry.agent.records import Json
 from gpuferry.plan import homes
 from gpuferry.plan.config import Target
-from gpuferry.plan.pods import PodSettings
+from gpuferry.plan.pods import PodSettings, with_namespace
 
 _MOST_NAMED = 8
 
@@ -89,6 +89,7 @@ def load(job_id: str) -> KnownJob | None:
 
 def _target(record: Json) -> Target:
     target = records.from_json(Target, record)
+    target = target._replace(address=with_namespace(target.address))  # earlier releases did not
     if target.allowed_gpu_ids is not None:
         target = target._replace(allowed_gpu_ids=tuple(target.allowed_gpu_ids))
     pods = records.from_json(PodSettings, record.get("pods", {}))
