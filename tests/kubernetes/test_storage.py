@@ -77,12 +77,16 @@ def test_an_idle_holder_leaves_its_claim_for_the_next_one(lab, k8s):
     lab.write("job.py", COUNTS)
     job = lab.detach("--gpus=0", "job.py")
     eventually(lambda: not k8s.get("jobs", "--selector=!gpuferry/job"), 60)
+    lab.ferry("run", "--dry-run", "--gpus=0", "job.py")
+    assert not k8s.holders()
     [claim] = k8s.get("pvc")
     assert claim["spec"]["resources"]["requests"] == {"storage": "2Gi"}
     assert "nobody has fetched" in lab.ferry("clean").stderr
     assert lab.ferry("logs", job).stdout == "score 7\n"
     lab.ferry("resume", job)
     assert (lab.runs / "latest/count").read_text() == "xx"
+    k8s.kubectl("delete", "pvc", "--all", "--wait=false")
+    assert "has been deleted" in lab.ferry("run", "--gpus=0", "job.py", status=125).stderr
 
 
 def test_a_scratch_holder_ends_only_when_outputs_and_logs_have_been_fetched(lab, k8s):

@@ -51,6 +51,7 @@ class KubernetesBackend(engines.EngineBackend):
         self._kubectl = transport.kubectl
         self._site = transport.site
         self._settings = transport.site.settings
+        self._has_durable_holder = False
         self._lookout = Lookout(storage, transport)
         self.unsupported = _UNSUPPORTED | ({} if self._settings.volume else _WITHOUT_A_VOLUME)
 
@@ -101,7 +102,8 @@ class KubernetesBackend(engines.EngineBackend):
     def submit(
         self, request: Json, secrets: dict[str, str], blobs: Iterable[Blob], advance: Advance
     ) -> Receipt:
-        self._require_durable_holder()
+        if self._settings.volume is None and not self._has_durable_holder:
+            self._require_durable_holder()
         for_holder = {key: value for key, value in request.items() if key != "objects"}
         receipt = super().submit(for_holder, secrets, blobs, advance)
         if receipt.job:
@@ -184,15 +186,20 @@ class KubernetesBackend(engines.EngineBackend):
             self._transport.may_create = may_create
 
     def _require_durable_holder(self) -> None:
-        """Refuse to put a job on a running holder's scratch disk, unless the user chose that."""
-        if self._settings.volume is None and not self.storage.call("kubernetes.has_own_claim"):
-            on = self._transport.target_name
-            raise FerryError(
-                f"the holder pod on {on} was started without a volume, so an eviction would lose "
-                "this job's outputs",
-                f"ferry pull its jobs once they have ended, and ferry clean --on {on}, after which "
-                f"ferry claims a volume; or {SCRATCH_HINT}",
-            )
+        """Refuse to put a job where it would last only as long as the holder's pod."""
+        on = self._transport.target_name
+        if not self.storage.call("kubernetes.has_own_claim"):
+            trouble = f"the holder pod on {on} was started without a volume"
+        elif self._transport.is_losing_claim():
+            trouble = f"the claim of the holder pod on {on} has been deleted"
+        else:
+            self._has_durable_holder = True
+            return
+        raise FerryError(
+            f"{trouble}, so an eviction would lose this job's outputs",
+            f"ferry pull its jobs once they have ended, and ferry clean --on {on}, after which "
+            f"ferry claims a volume; or {SCRATCH_HINT}",
+        )
 
     def _create(self, job_id: str, jobs: Sequence[Json], secrets: dict[str, str]) -> None:
         ticket = records.from_json(Ticket, self.storage.call("kubernetes.ticket", job=job_id))

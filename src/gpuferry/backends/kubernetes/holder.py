@@ -34,7 +34,7 @@ class HolderTransport:
         self.kubectl = Kubectl(place)
         self.name, self.target_name = target.address, target.name
         self.image = target.pods.image or STOCK_IMAGE
-        self.may_create = bool(target.pods.volume)  # with which a new one has the old one's jobs
+        self.may_create = True  # a holder without a job to send, where a volume has earlier ones
         self._unreachable: LinkLost | None = None
         try:
             user = self.kubectl.identify()
@@ -82,10 +82,12 @@ class HolderTransport:
                 return True
             if not (claim and view.jobs and storage.is_bound(claim)):
                 claim = self._storage.find()
-            is_leaving = bool(claim and "deletionTimestamp" in claim["metadata"])
-            has_files = bool(claim and storage.is_bound(claim) and not is_leaving)
+            is_leaving = bool(claim and storage.is_being_deleted(claim))
+            has_files = self.site.settings.volume or (
+                claim and storage.is_bound(claim) and not is_leaving
+            )
             sight, may_be_restarting = view.sight(), any(map(looking.has_run, view.pods))
-            if not (for_job or self.may_create or has_files or may_be_restarting):
+            if not (for_job or (self.may_create and has_files) or may_be_restarting):
                 return False  # one that has yet to start holds nothing
             if claim and is_leaving:
                 self.remove()  # the claim goes only after every pod that names it
@@ -105,6 +107,7 @@ class HolderTransport:
             ):
                 self.remove()
                 self.remove_pending_claim()
+                sight = sight._replace(waiting=None)
             elif claim and (refusal := self._storage.refusal_to_bind(claim)):
                 self.remove()
                 self.remove_pending_claim()
@@ -124,6 +127,13 @@ class HolderTransport:
             self.kubectl.delete([f"job/{self.site.holder}"], waits=True)
             if with_claim:
                 self._storage.delete()
+
+    def is_losing_claim(self) -> bool:
+        """Say whether someone has deleted the claim, which then lasts only as long as the pod."""
+        from gpuferry.backends.kubernetes import storage
+
+        claim = self._storage.find()
+        return bool(claim and storage.is_being_deleted(claim))
 
     def remove_pending_claim(self) -> None:
         from gpuferry.backends.kubernetes import storage

@@ -92,6 +92,10 @@ def is_bound(claim: Json) -> bool:
     return bool(claim["spec"].get("volumeName"))
 
 
+def is_being_deleted(claim: Json) -> bool:
+    return "deletionTimestamp" in claim["metadata"]
+
+
 def image_of(claim: Json) -> str | None:
     image: str | None = claim["metadata"].get("annotations", {}).get(manifests.IMAGE_ANNOTATION)
     return image
