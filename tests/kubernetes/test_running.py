@@ -3,7 +3,6 @@
 import base64
 import json
 import re
-import time
 import urllib.request
 
 import pytest
@@ -30,11 +29,7 @@ def test_a_job_waits_and_runs_with_the_laptop_closed_and_clean_leaves_nothing(la
     assert b"hush" in base64.b64decode(secret["data"]["secrets.json"])
     assert secret["metadata"]["ownerReferences"][0]["name"] == f"ferry-{first}"
     assert "hush" not in json.dumps(k8s.get("jobs,pods"))
-    holder = k8s.get("jobs", "--selector=!gpuferry/job")[0]["metadata"]["name"]
-    assert (
-        k8s.kubectl("exec", f"job/{holder}", "--", "sh", "-c", "grep -rl hush /ferry/*/jobs; :")
-        == ""
-    )
+    assert k8s.in_holder("grep -rl hush /ferry/*/jobs; :") == ""
     assert [gpu["state"] for gpu in lab.json("gpus")] == ["busy"] * 4
 
     lab.write("job.py", "import os; open('seen', 'w').write(os.environ['CUDA_VISIBLE_DEVICES'])")
@@ -117,16 +112,16 @@ def test_a_volume_keeps_environments_and_outputs_without_any_pod(lab, k8s):
     assert (lab.runs / "latest/count").read_text() == "1.01.0"
 
 
-def test_without_a_volume_a_resumed_job_gets_its_folder_and_the_holder_ends_in_time(lab, k8s):
-    k8s.configure(hold="10s")
-    lab.write("job.py", "open('count', 'a').write('x')")
-    lab.ferry("run", "--gpus=0", "job.py")
-    lab.ferry("resume", "latest")
-    assert (lab.runs / "latest/count").read_text() == "xx"
-    time.sleep(5)
-    assert k8s.objects()
-    eventually(lambda: not k8s.objects())
-    assert "holds no jobs of yours" in lab.ferry("logs", "latest", status=125).stderr
+def test_a_job_is_found_after_its_contexts_default_namespace_has_changed(lab, k8s):
+    def default_to(namespace):
+        (lab.home / "kubeconfig").write_text(json.dumps(k8s.cluster.config_for("ada", namespace)))
+
+    lab.write("job.py", "print('here')")
+    default_to(k8s.name)
+    job = lab.detach("--on=k8s:bed", "--gpus=0", "job.py")
+    default_to("kube-public")
+    assert lab.ferry("logs", "-f", job).stdout == "here\n"
+    assert "kube-public" in lab.ferry("ls", "--on=k8s:bed", status=125).stderr
 
 
 def test_a_probe_learns_the_driver_and_a_pod_without_an_index_gets_its_packages(lab, k8s):
@@ -196,3 +191,25 @@ def test_refusals(lab, k8s, words, status, complaint):
     lab.write("job.py")
     assert re.search(complaint, lab.ferry("run", *words, "job.py", status=status).stderr)
     assert k8s.objects() == []
+
+
+def test_a_rewrite_with_the_same_size_and_time_reaches_the_holder(lab, k8s):
+    lab.write(
+        "job.py",
+        """
+        import os, pathlib, sys, time
+        def save(text):
+            pathlib.Path("model").write_text(text)
+            os.utime("model", (1e9, 1e9))
+        save("early")
+        print("saved")
+        while not os.path.exists("/tmp/go"): time.sleep(.02)
+        save("final")
+        """,
+    )
+    job = lab.detach("--gpus=0", "job.py")
+    lab.first_line(job)
+    lab.ferry("pull", job)
+    k8s.kubectl("exec", *k8s.running(job), "--", "touch", "/tmp/go")
+    lab.until(job, "succeeded")
+    assert k8s.in_holder(f"find /ferry/ada/jobs/{job} -name model | xargs cat") == "final"

@@ -139,13 +139,14 @@ def _take_stock(
 
 
 def _has_unfetched(parts: Sequence[Job], store: Store) -> str | None:
-    writers = [writer for job in parts for writer in _writers(job)]
+    writers = [writer for job in parts for writer in writers_of(job)]
     if unfetched := sum(len(outputs.unfetched(writer, store)) for writer in writers):
         return f"it has {count_of(unfetched, 'file')} that nobody has fetched"
     return None
 
 
-def _writers(job: Job) -> list[Job]:
+def writers_of(job: Job) -> list[Job]:
+    """Return the parts of a job that have outputs of their own: itself, or its trials or tasks."""
     if job.plan.is_node:
         return [task for task in tasks_of(job) if not task.task.shares_sandbox]
     return job.trials_with_folders() if job.plan.sweep else [job]

@@ -1,4 +1,4 @@
-"""In a pod that has no volume: fetching the job's folder from the holder, and sending it back.
+"""In a pod that shares no volume: fetching the job's folder from the holder, and sending it back.
 
 States and logs go at once, and the working copies every few seconds. The job never waits for
 either, and goes on while the holder is out of reach.
@@ -27,11 +27,12 @@ from gpuferry.agent.protocol import Channel
 from gpuferry.agent.records import Json
 from gpuferry.agent.root import Root
 from gpuferry.agent.store import Store
-from gpuferry.agent.tree import Tree
 from gpuferry.agent.uploads import Upload
 
 _SILENCE_S = 30
-_ARRIVING_S, _LEAVING_S = 120, 3600  # for how long it tries to reach the holder
+_ARRIVING_S = 120  # for how long a new pod tries to reach the holder
+_ABSENCE_S = 3600  # for how long it waits for a holder that is away, if longer would save nothing
+_FULL_DISK_PAUSE_S = 15
 _SHORTEST_POLL_S = 0.01
 _WORK_EVERY_S = 5
 _RESTS_PER_ROUND = 4  # so that copying takes at most a fifth of the time
@@ -44,12 +45,13 @@ class Courier(Home):
         self._root = root
         self._index = index
         self._holder = Endpoint(job_id, "holder", [ticket.holder or ""], HOLDER_PORT)
+        self._is_durable = ticket.is_durable
         self._key = ticket.key.encode()
         self._opening = f"{bundle} {job_id}".ljust(64).encode()  # see `holder`
         self._peer: peers.Peer | None = None
         self._standing = WANTED
         self._jobs: list[Job] = []
-        self._copies: Tree = {}  # what the holder has
+        self._copies = copying.Copies(root.path)
         self._removed_at = time.monotonic()
         self._is_ending = False
         self._complaint = ""
@@ -81,17 +83,20 @@ class Courier(Home):
 
     def leave(self, *, is_cut_short: bool) -> None:
         """The pod has the only copy, so it waits for a holder that is away or full."""
-        self._is_ending, deadline = True, time.monotonic() + _LEAVING_S
-        while time.monotonic() < deadline:
+        self._is_ending, answered_at = True, time.monotonic()
+        # A holder on a scratch disk that has been away for so long has gone with all that it had.
+        while self._is_durable or time.monotonic() - answered_at < _ABSENCE_S:
             try:
-                if self._connected().call("may_put"):
+                may_put, answered_at = self._connected().call("may_put"), time.monotonic()
+                if may_put:
                     self._send_work(is_last=True)
                     self._send_records(is_last=True)
                 self._connected().call("leave", is_cut_short=is_cut_short)
                 return
             except FerryError as error:
                 self._complain(error)
-                time.sleep(2)
+                # Each try fills a full disk again, which other jobs need for their logs.
+                time.sleep(2 if isinstance(error, LinkLost) else _FULL_DISK_PAUSE_S)
         raise FerryError(f"its outputs could not be delivered: {self._complaint}")
 
     def _complain(self, error: FerryError | OSError) -> None:
@@ -99,16 +104,18 @@ class Courier(Home):
         if not self._complaint:
             self._complaint, served = words, self._jobs[-1]
             source = f"{self._introduction['pod']}:{served.task.work}"
+            is_hopeless = isinstance(error, LinkLost) and not self._is_durable
             warning = (
-                f"warning: its outputs do not reach the holder ({words}); at its end the pod waits "
-                f"an hour, for that or for kubectl cp {source} DIR"
+                f"warning: its outputs do not reach the holder for now ({words}); at its end the "
+                f"pod waits {'an hour' if is_hopeless else 'until they do'}, and meanwhile they "
+                f"can be had by kubectl cp {source} DIR"
             )
             print(warning, file=sys.stderr, flush=True)
             served.task.last_attempt().note(warning)
 
     def _inherit(self) -> None:
         with self._open("inherit") as channel:
-            self._copies.update(copying.receive(channel, self._root.path, lambda _: None))
+            self._copies.add_received(copying.receive(channel, self._root.path, lambda _: None))
 
     def _fetch_blobs(self) -> None:
         store, plans = Store(self._root), [job.plan for job in self._jobs]
@@ -167,14 +174,16 @@ class Courier(Home):
                 for end in ends:
                     present.pop(contents.name_of(served, end), None)
             endpoint = contents.name_of(self._jobs[0], self._jobs[0].path / "endpoint.json")
-            gone = [endpoint] if endpoint in self._copies and endpoint not in present else []
-            if not (changed := self._changed(present)) and not gone:
+            gone = (
+                [endpoint] if endpoint in self._copies.entries and endpoint not in present else []
+            )
+            if not (changed := self._copies.outdated(present)) and not gone:
                 return False
             with self._open("put") as channel:
                 sent = copying.send(
-                    channel, self._root.path, changed, self._copies, is_log=contents.is_log
+                    channel, self._root.path, changed, self._copies.entries, is_log=contents.is_log
                 )
-                self._commit(channel, sent.copied, gone)
+                self._commit(channel, sent, gone)
             return True
 
     def _send_work(self, *, is_last: bool = False) -> None:
@@ -184,16 +193,16 @@ class Courier(Home):
             tops = [contents.name_of(task, task.task.sandbox) for task in tasks]
             gone = [
                 path
-                for path in list(self._copies)
+                for path in list(self._copies.entries)
                 if path not in present and tree.is_under(path, tops)
             ]
-            if not (changed := self._changed(present)) and not gone:
+            if not (changed := self._copies.outdated(present)) and not gone:
                 self._removed_at = time.monotonic()
                 return
             in_use = set() if is_last else set().union(*map(scanning.open_for_writing, tasks))
             with self._open("put") as channel:
                 sent = copying.send(
-                    channel, self._root.path, changed, self._copies, being_written=in_use
+                    channel, self._root.path, changed, self._copies.entries, being_written=in_use
                 )
                 # An old checkpoint stays until all that replaces it has arrived.
                 if (
@@ -204,19 +213,12 @@ class Courier(Home):
                     self._removed_at = time.monotonic()
                 else:
                     gone = []
-                self._commit(channel, sent.copied, gone)
+                self._commit(channel, sent, gone)
 
-    def _changed(self, present: Tree) -> Tree:
-        return {
-            p: entry for p, entry in present.items() if copying.differs(entry, self._copies.get(p))
-        }
-
-    def _commit(self, channel: Channel, copied: Tree, removed: Sequence[str]) -> None:
+    def _commit(self, channel: Channel, sent: copying.Round, removed: Sequence[str]) -> None:
         copying.conclude(channel, removed)
         channel.result()
-        self._copies.update(copied)
-        for path in removed:
-            self._copies.pop(path, None)
+        self._copies.add_sent(sent, removed)
 
     def _open(self, operation: str, **arguments: object) -> Channel:
         return self._connected().connection.open(operation, **arguments)
@@ -227,19 +229,20 @@ class Courier(Home):
                 peer = peers.dial(self._holder, self._key, _SILENCE_S, self._opening)
                 welcome = peer.call("enter", **self._introduction)
                 self._job_ids, self._standing = welcome["jobs"], welcome["standing"]
-                # A round may have taken effect without its answer arriving.
-                for path, entry in tree.from_json(peer.call("copies")).items():
-                    if copying.differs(entry, self._copies.get(path)):
-                        self._copies[path] = entry
+                # A round may have taken effect without its answer arriving, and a holder whose
+                # node failed may have lost the latest ones.
+                self._copies.reconcile(tree.from_json(peer.call("copies")))
                 self._peer = peer
             return self._peer
 
     def _persist(self, action: Callable[[], None]) -> None:
-        deadline = time.monotonic() + _ARRIVING_S
+        began = time.monotonic()
         while True:
             try:
                 return action()
             except LinkLost as error:
-                if time.monotonic() > deadline:
+                # A Service with no pod refuses connections, whereas a NetworkPolicy drops them.
+                is_away = self._is_durable and "refused" in error.message
+                if time.monotonic() - began > (_ABSENCE_S if is_away else _ARRIVING_S):
                     raise LinkLost(f"it cannot reach the holder pod: {error.message}") from None
                 time.sleep(1)

@@ -18,6 +18,7 @@ from gpuferry.backends.base import Receipt
 from gpuferry.backends.kubernetes import gpus, manifests, patching
 from gpuferry.backends.kubernetes.holder import HolderTransport, NoHolder
 from gpuferry.backends.kubernetes.lookout import Lookout
+from gpuferry.backends.kubernetes.storage import SCRATCH_HINT
 from gpuferry.link.link import Link
 from gpuferry.link.transfer import Advance, Blob
 from gpuferry.plan.options import Options
@@ -36,7 +37,9 @@ _UNSUPPORTED = {
     "shards": ("pods hold no data of their own", "--data, or a volume by `patch` and --link"),
     "profile": ("its requests do not reach a pod", "the framework's own profiler"),
 }
-_WITHOUT_A_VOLUME = {"cache": ("pods share no disk", "a `volume` for this target in config.toml")}
+_WITHOUT_A_VOLUME = {
+    "cache": ("pods share no disk", "a shared `volume` for this target in config.toml")
+}
 
 
 class KubernetesBackend(engines.EngineBackend):
@@ -48,6 +51,7 @@ class KubernetesBackend(engines.EngineBackend):
         self._kubectl = transport.kubectl
         self._site = transport.site
         self._settings = transport.site.settings
+        self._has_durable_holder = False
         self._lookout = Lookout(storage, transport)
         self.unsupported = _UNSUPPORTED | ({} if self._settings.volume else _WITHOUT_A_VOLUME)
 
@@ -74,6 +78,12 @@ class KubernetesBackend(engines.EngineBackend):
         affinity = gpus.affinity(request, self._settings.gpu_label, nodes)
         if request.model and nodes is None:
             notes.append(f"the nodes cannot be seen, so {model} has to be their label exactly")
+        given_s = patching.termination_s(self._settings.patch)
+        if given_s is not None and given_s < (needed_s := manifests.termination_s(options)):
+            notes.append(
+                f"the patch's terminationGracePeriodSeconds, {given_s}, is all that an evicted pod "
+                f"gets; --grace and the delivery of its files need {needed_s}"
+            )
         kind = json.dumps([options.image, number > 0, request.model, request.memory_mib])
         placed = engines.placement(spec, facts, Engine(KUBERNETES, kind), request)
         objects = manifests.jobs(self._site, spec, job_id, shape, number, affinity)
@@ -92,6 +102,8 @@ class KubernetesBackend(engines.EngineBackend):
     def submit(
         self, request: Json, secrets: dict[str, str], blobs: Iterable[Blob], advance: Advance
     ) -> Receipt:
+        if self._settings.volume is None and not self._has_durable_holder:
+            self._require_durable_holder()
         for_holder = {key: value for key, value in request.items() if key != "objects"}
         receipt = super().submit(for_holder, secrets, blobs, advance)
         if receipt.job:
@@ -128,11 +140,17 @@ class KubernetesBackend(engines.EngineBackend):
     def clean(self, **choices: Any) -> Json:
         try:
             self._lookout.look()
+            self.storage.call("kubernetes.drop_stale_locks")
             account = super().clean(**choices)
             needs = self.storage.call("kubernetes.needs")
         except NoHolder:
             account, needs = {"removed": [], "kept": [], "freed_bytes": 0}, None
-        if choices["dry_run"] or choices["only"] or (needs and needs["is_receiving"]):
+        if choices["only"] or (needs and needs["is_receiving"]):
+            return account
+        holder = {"kind": "holder", "name": "", "bytes": 0}
+        if choices["dry_run"]:
+            if needs and not account["kept"] and set(needs["jobs"]) <= set(account["removed"]):
+                account.setdefault("freed", []).append(holder)
             return account
         present = self._lookout.present()  # first, so that none is newer than the holder's word
         known = self.storage.call("kubernetes.needs")["jobs"] if needs else ()
@@ -145,8 +163,13 @@ class KubernetesBackend(engines.EngineBackend):
             self.storage.on_trouble(f"waiting for the pods of {', '.join(strays)} to end")
             self._lookout.delete(strays, waits=True)
         if not (known or (needs and needs["holds"] and not self._settings.volume)):
+            has_own_claim = bool(needs) and self.storage.call("kubernetes.has_own_claim")
             self.close()
-            self._transport.remove()
+            self._transport.remove(with_claim=has_own_claim)
+            if needs:
+                account["freed"].append(holder)
+            else:
+                self._transport.remove_pending_claim()
         return account
 
     def gpus(self) -> list[Json]:
@@ -169,9 +192,26 @@ class KubernetesBackend(engines.EngineBackend):
         finally:
             self._transport.may_create = may_create
 
+    def _require_durable_holder(self) -> None:
+        """Refuse to put a job where it would last only as long as the holder's pod."""
+        on = self._transport.target_name
+        if not self.storage.call("kubernetes.has_own_claim"):
+            trouble = f"the holder pod on {on} was started without a volume"
+        elif self._transport.is_losing_claim():
+            trouble = f"the claim of the holder pod on {on} has been deleted"
+        else:
+            self._has_durable_holder = True
+            return
+        raise FerryError(
+            f"{trouble}, so an eviction would lose this job's outputs",
+            f"ferry pull its jobs once they have ended, and ferry clean --on {on}, after which "
+            f"ferry claims a volume; or {SCRATCH_HINT}",
+        )
+
     def _create(self, job_id: str, jobs: Sequence[Json], secrets: dict[str, str]) -> None:
-        given = self.storage.call("kubernetes.ticket", job=job_id)
-        ticket = Ticket(given["key"], None if self._settings.volume else given["holder"])
+        ticket = records.from_json(Ticket, self.storage.call("kubernetes.ticket", job=job_id))
+        if self._settings.volume:
+            ticket = ticket._replace(holder=None)
         objects = [manifests.secret(self._site, job_id, ticket, secrets), *jobs]
         uid = self._kubectl.create(objects, self._settings.patch)
         # The Secret had to come first, or the pod would wait for it.
