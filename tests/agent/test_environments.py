@@ -11,6 +11,7 @@ from uv import find_uv_bin
 from gpuferry.agent.facts import HostFacts
 from gpuferry.link import uv_binary
 from tests.bed import needs
+from tests.bed.git import commit, git
 from tests.bed.sshd import free_port
 
 VERSION = "import tiny; print(tiny.__version__)"
@@ -187,6 +188,27 @@ def test_a_package_with_a_build_backend_is_installed_from_the_jobs_copy(lab):
         lab.write("code/odd/__init__.py", f"import six\ndef main(): print({edition!r})")
         assert lab.ferry("run", "--on", "gpu6", "--", "train").stdout == f"{edition}\n"
         assert lab.outputs() == []
+
+
+@pytest.mark.heavy
+def test_a_build_tool_gets_the_version_from_git(lab):
+    lab.host(env=lab.online)
+    lab.write(
+        "pyproject.toml",
+        """
+        build-system.requires = ["setuptools", "setuptools-scm"]
+        build-system.build-backend = "setuptools.build_meta"
+        project = { name = "odd", dynamic = ["version"] }
+        tool = { setuptools = { py-modules = [] }, setuptools_scm = {} }
+        """,
+    )
+    lab.write("show.py", "from importlib.metadata import version; print(version('odd'))")
+    commit(lab.project)
+    git(lab.project, "tag", "v1.2.0")
+    head = [commit(lab.project) for _ in range(3)][-1]
+    assert "--with odd builds it" in lab.ferry("run", "--on", "gpu6", "show.py").stderr
+    version = lab.ferry("run", "--on", "gpu6", "--with", "odd", "show.py").stdout
+    assert version.startswith(f"1.2.1.dev3+g{head[:7]}") and ".d20" not in version
 
 
 @pytest.mark.heavy

@@ -59,18 +59,24 @@ def test_a_folder_beside_the_project_that_the_script_names_exists_and_is_said(la
     done = lab.ferry("run", "job.py")
     assert done.stdout == "project runs\n" and "so not sent: ../runs/;" in done.stderr
     assert lab.outputs("latest/ferry-parent/runs") == ["new.pt"]
+    lab.write("ferry-parent/runs/old.pt", "copy")
+    done = lab.ferry("run", "--", "cat", "../runs/old.pt")
+    assert done.stdout == "copy" and "gets the project's ferry-parent/runs/old.pt" in done.stderr
 
 
 def test_a_job_without_outputs_names_what_it_wrote_elsewhere(lab, gpu6):
-    lab.write("job.py", "import os; open(os.path.expanduser('~/model.pt'), 'w').close()")
-    assert f"but wrote {gpu6.home}/model.pt on gpu6" in lab.ferry("run", "job.py").stderr
-    assert lab.json("show", "latest")["wrote_elsewhere"] == [f"{gpu6.home}/model.pt"]
+    scratch = lab.write("../scratch/older").parent
+    home = "__import__('pathlib').Path.home()"
+    lab.write("job.py", f"({home} / 'm.pt').touch(); open(f'{scratch}/run-{{1}}', 'w')")
+    written = [f"{gpu6.home}/m.pt", f"{scratch}/run-1"]
+    assert f"written {', '.join(written)} on gpu6" in lab.ferry("run", "job.py").stderr
+    assert lab.json("show", "latest")["wrote_elsewhere"] == written
 
 
 @pytest.mark.parametrize(("run_s", "is_said"), [(2, False), (3600, True)])
 def test_having_no_outputs_is_said_after_a_long_run(run_s, is_said):
     report = {"id": "j", "command": ["train.py"], "started": 10, "ended": 10 + run_s}
-    assert bool(ending.remark_on_no_outputs(report)) == is_said
+    assert bool(ending.remark_on_outputs(report, has_any=False)) == is_said
 
 
 def test_a_job_has_its_grace_to_save(lab, gpu6):
@@ -92,6 +98,7 @@ def test_a_save_that_is_cut_off_never_replaces_a_whole_one(lab, gpu6):
     assert "kept your model" in lab.ferry("wait", job, status=137).stderr
     assert (model.read_text(), (lab.runs / f"{job}-unfinished/model").read_text()) == ("good", "ha")
     assert lab.ferry("run", "--from", job, "--", "cat", "model").stdout == "good"
+    assert "killed with model open" in lab.ferry("resume", "--dry-run", job).stderr
 
 
 def test_a_job_that_term_kills_outright_has_its_open_files_named(lab):
@@ -177,6 +184,7 @@ def test_the_record_outlives_the_job_and_its_host(lab, gpu6):
     assert lab.json("show", cleaned) == {**before, "cleaned": True}
     assert lab.ferry("logs", "stranded").stdout == "other\n"
     assert [len(lab.json("ls", *how)) for how in ((), ("--all",))] == [1, 2]
+    assert "failed with status 1" in lab.ferry("wait", cleaned, status=1).stderr
     assert "has been cleaned" in lab.ferry("rerun", cleaned, status=125).stderr
     shutil.rmtree(lab.runs)
     assert "its logs are gone" in lab.ferry("logs", cleaned, status=125).stderr

@@ -23,6 +23,15 @@ def test_an_ignored_folder_takes_the_model_and_what_stays_is_named_once(lab, gpu
     assert done.stdout == "mine" and "not sent: new.yaml, checkpoints/;" in done.stderr
 
 
+def test_a_folder_inside_an_ignored_one_exists_if_the_script_names_it(lab):
+    lab.write(".gitignore", "out")
+    for path in ("out/models/best/old.pt", "out/checkpoint-500/old.pt"):
+        lab.write(path)
+    lab.write("job.py", "import os; open(os.path.join('out', 'models/best', 'm.pt'), 'w')\n")
+    lab.write("job.sh", "python3 job.py; ls out")
+    assert lab.ferry("run", "job.sh").stdout == "models\n"
+
+
 def test_a_dry_run_lists_what_goes_and_what_stays(lab):
     for path in ("train.py", "out/x", ".netrc"):
         lab.write(path)
@@ -81,18 +90,22 @@ def test_latest_and_names_stay_within_the_project(lab):
 
 
 def test_from_never_undoes_an_edit(lab, gpu6):
-    for name in ("config.json", "untouched"):
+    for name in ("config.json", "untouched", "deleted"):
         lab.write(name, "old")
-    lab.ferry("run", *sh("for f in config.json untouched created model; do printf job > $f; done"))
+    lab.ferry("run", *sh("printf job | tee config.json untouched created deleted model"))
     lab.write("config.json", "new")
     lab.write("created", "mine")
-    show = ("--", "cat", "config.json", "untouched", "created", "model")
+    (lab.project / "deleted").unlink()
+    show = sh("cat config.json untouched created model; test ! -e deleted")
     done = lab.ferry("run", "--from", "latest", *show)
-    assert done.stdout == "newjobminejob" and "using your config.json, created," in done.stderr
+    assert done.stdout == "newjobminejob" and "config.json, created, deleted since" in done.stderr
     assert lab.ferry("run", "--from", "latest", *show).stdout == "newjobminejob"
+    lab.ferry("clean", *(job["id"] for job in lab.json("ls")))
+    assert not list(gpu6.root.glob("store/*/*"))
 
 
 def test_a_file_that_a_pull_put_in_the_project_is_no_edit(lab):
+    lab.write("model", "best\n")  # which the job only reproduces
     best = lab.detach(*sh("echo best > model"))
     lab.ferry("wait", best)
     lab.ferry("run", "--to", ".", *sh("echo worse > model"))

@@ -106,7 +106,7 @@ def test_a_volume_keeps_environments_and_outputs_without_any_pod(lab, k8s):
     assert "building an environment" in lab.ferry("run", *options, "--no-pull", "job.py").stderr
     lab.ferry("clean", "--older-than=1d")
     eventually(lambda: k8s.objects() == [])  # a pod goes a moment after its job
-    assert list(volume.glob("ada/jobs/*/0/*/work/count"))
+    assert list(volume.glob("ada/jobs/*/0/*/work/**/project/count"))
     assert "building" not in lab.ferry("resume", "latest").stderr
     lab.ferry("pull", "latest")
     assert (lab.runs / "latest/count").read_text() == "1.01.0"

@@ -146,5 +146,6 @@ def test_a_job_is_refused_where_no_volume_can_be_claimed(lab, k8s):
         eventually(lambda: not k8s.get("pvc"))
     k8s.configure(volume=False)
     lab.ferry("run", "--gpus=0", "job.py")
-    lab.ferry("clean")
-    assert k8s.objects() == []
+    assert "the holder" in lab.ferry("clean", "--dry-run").stdout
+    assert "the holder" in lab.ferry("clean").stdout
+    eventually(lambda: k8s.objects() == [])  # Kubernetes removes a deleted Job's pod in its time

@@ -128,7 +128,7 @@ def test_a_pod_that_was_given_up_as_silent_cannot_undo_its_successors_work(lab, 
     )
     job = lab.detach("--gpus=0", "--retries=1", "--env=FERRY_NODE_TIMEOUT=4", "job.py")
     lab.first_line(job)
-    [first], [process] = k8s.pods(job), k8s.signal_pods(job, signal.SIGSTOP)
+    [first], [process] = k8s.running(job), k8s.signal_pods(job, signal.SIGSTOP)
     start_twin(k8s, job)
     eventually(lambda: k8s.get("pods", "--field-selector=status.phase=Succeeded"))
     os.kill(process, signal.SIGCONT)

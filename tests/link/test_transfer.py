@@ -178,7 +178,8 @@ def test_data_is_shared_read_only_and_mended_if_written_to(lab, gpu6):
         assert lab.ferry("run", "--data", "data", "--", "sh", "-c", "cat data/*").stdout == "1,2"
     gate.touch()
     lab.ferry("wait", spoiler)
-    assert lab.outputs() == []
+    kept = ["data.written"] if os.geteuid() == 0 else []  # whom the modes would not have stopped
+    assert lab.outputs() == kept and all(lab.outputs(f"latest/{k}") == ["a.csv", "b"] for k in kept)
     assert len(list(gpu6.root.glob("data/*"))) == 2
 
 

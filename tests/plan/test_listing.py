@@ -78,6 +78,13 @@ def test_in_a_repository_git_decides(project, home):
     ]
 
 
+def test_a_cache_is_sent_only_if_git_tracks_it(project):
+    commit(project({".cache/vocab.json": "", "tables/CACHEDIR.TAG": ""}))
+    listing = list_project(project({"lib/.cache/x": "", "built/CACHEDIR.TAG": ""}), (), ())
+    assert sorted(listing.sources) == [".cache/vocab.json", "tables/CACHEDIR.TAG"]
+    assert listing.left_out["lib/.cache/"] == "ignored"
+
+
 def test_a_repository_that_git_cannot_read_is_an_error(project):
     commit(folder := project({"a": ""}))
     (folder / ".git/index").write_text("damaged")
@@ -141,7 +148,8 @@ def test_a_credential_goes_only_if_ferryignore_asks_for_it_by_name(anywhere):
 
 def test_credentials_inside_data_stay_too(project):
     project({"set/a.csv": "", "set/kaggle.json": "", "set/key": KEY, "token.p12": ""})
-    assert set(packed(data=["set", "token.p12"])[1]) == {"set/kaggle.json", "set/key"}
+    project({"set/.git/config": ""})
+    assert set(packed(data=["set", "token.p12"])[1]) == {"set/kaggle.json", "set/key", "set/.git/"}
 
 
 def test_the_home_folder_is_no_project_by_accident(home):

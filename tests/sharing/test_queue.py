@@ -3,9 +3,11 @@
 import json
 import os
 import signal
+import subprocess
 
 import pytest
 
+from gpuferry.agent.processes import Process
 from tests.bed import needs
 from tests.bed.waiting import eventually
 
@@ -63,6 +65,18 @@ def test_any_contact_revives_a_killed_dispatcher(lab, rig):
     gpus[0].processes = []
     gpus.publish()
     lab.ferry("gpus")
+    eventually((lab.folder / "ran").exists)
+
+
+def test_a_dispatcher_of_an_earlier_release_gives_way_to_one_that_knows_the_job(lab, rig):
+    gpus = rig(1)
+    lab.until(holder := lab.detach(*HOLD), "running")
+    earlier = lab.adopt(subprocess.Popen(["sleep", "300"]))
+    [queue] = gpus.host.root.glob("queues/*")
+    lab.write(queue / "dispatcher/1", json.dumps({"holder": Process.find(earlier.pid)}))
+    lab.until(lab.detach("--", "touch", lab.folder / "ran"), "queued")
+    assert earlier.wait() == -signal.SIGKILL
+    lab.ferry("cancel", holder)
     eventually((lab.folder / "ran").exists)
 
 

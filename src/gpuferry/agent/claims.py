@@ -11,11 +11,12 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Callable, Iterator
+from typing import Any, Callable, Iterator
 
 from gpuferry.agent import records
 from gpuferry.agent.files import names_in, private_folder
 from gpuferry.agent.processes import Process
+from gpuferry.agent.records import Json
 
 HEARTBEAT_S = 5
 SILENCE_S = 120  # longer than NFS caches a file's attributes
@@ -38,12 +39,16 @@ class Claim:
     def is_held(self) -> bool:
         return self._is_held_by(self.generation())
 
-    def take(self) -> bool:
+    def last_note(self) -> Json:
+        """Return what the last holder said of itself when it took the claim."""
+        return records.read(self._folder / str(self.generation())) or {}
+
+    def take(self, **note: Any) -> bool:
         generation = self.generation()
         if self._is_held_by(generation):
             return False
         path = private_folder(self._folder) / str(generation + 1)
-        if not records.create(path, {"holder": Process.current()}):
+        if not records.create(path, {"holder": Process.current(), **note}):
             return False
         self._held = path
         # No contender is so far behind, and a claim that is taken for ever must not grow for ever.

@@ -141,7 +141,7 @@ def _take_stock(
 def _has_unfetched(parts: Sequence[Job], store: Store) -> str | None:
     writers = [writer for job in parts for writer in writers_of(job)]
     if unfetched := sum(len(outputs.unfetched(writer, store)) for writer in writers):
-        return f"it has {count_of(unfetched, 'file')} that nobody has fetched"
+        return f"it has {count_of(unfetched, 'file')} that nobody has fetched; ferry pull does"
     return None
 
 

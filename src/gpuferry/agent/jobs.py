@@ -4,7 +4,7 @@ jobs/GROUP/N/                     a lone job is number 0 of its own group
                                   a sweep is number 0, and its trials have no job.json of their own
     job.json  secrets.json        the agent that accepted it
     variables.json                the supervisor that parked it: those that it was submitted with
-    request-*  fetched*           any agent, a file each
+    request-*  fetched*  frozen/  any agent, a file each
     hold-*  release-*             likewise, when the job is to move to another host
     slurm/  batch.sh  slurm.log   under Slurm; see `slurm.booking`
     pods/                         on Kubernetes; see `kubernetes.ticket`
@@ -53,7 +53,7 @@ ATTEMPT_MARK = "FERRY_ATTEMPT_FOLDER"  # a variable that every process of an att
 PAGE_OF_JOBS = 200  # in one answer, so that neither side holds the reports on all
 
 # What a job can require:
-_UNDERSTOOD = {*SCHEDULERS, "sweep", "gpu-memory", "distributed", "sandbox"}
+UNDERSTOOD = {*SCHEDULERS, "sweep", "gpu-memory", "distributed", "sandbox"}
 _SIGNALS = {INTERRUPT: signal.SIGINT, CANCEL: signal.SIGTERM, KILL: signal.SIGKILL}
 _JOB_ID = re.compile(r"([a-z0-9]+)(?:\.([0-9]+)|:([a-z]+)-([0-9]+))?")
 _TIME_LIMIT_STATUS = 124
@@ -119,7 +119,7 @@ class Job:
         if record is None:
             raise self._missing()
         # A later release names here what it takes to revive, declare or clean this job.
-        if not _UNDERSTOOD.issuperset(record["requires"]):
+        if not UNDERSTOOD.issuperset(record["requires"]):
             raise NewerFormat(f"job {job_id}")
         self._record = record
         self.accepted_by = records.from_row(Process, record["accepted_by"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Dict, List, NamedTuple, Sequence
 
@@ -61,7 +62,7 @@ def _outputs(job: Job, store: Store) -> Outputs:
         if entry.mtime_ns == original.mtime_ns and scan.ctimes_ns[path] < checked_out_ns:
             return False
         try:
-            return files.hash_of(job.task.locate(path)).hexdigest() != original.content
+            return _digest_of(job.task.locate(path), scan.ctimes_ns[path]) != original.content
         except OSError:
             return True
 
@@ -79,6 +80,12 @@ def _outputs(job: Job, store: Store) -> Outputs:
         {path: present[path] for path in sorted(changed)},
         {path: scan.ctimes_ns[path] for path in changed if present[path].kind == tree.FILE},
     )
+
+
+@lru_cache(maxsize=20_000)
+def _digest_of(file: Path, ctime_ns: int) -> str:
+    """Hash each version of a file once, since a page that shows a job asks again and again."""
+    return files.hash_of(file).hexdigest()
 
 
 def _fetched(job: Job) -> set[tuple[str, int, int, int | None]]:
@@ -181,12 +188,21 @@ def freeze_outputs(job: Job, store: Store, pins: Pins) -> Json:
         return bool(git) and folder[1:] in wanted and f"{folder[1:]}/.git" not in code
 
     present = scanning.readable(scanning.scan(job))
+    # One that the job wrote anew is its result, even if it came out the same as the user's.
+    saved = (p for p in present.keys() & code.keys() if present[p].mtime_ns != code[p].mtime_ns)
+    rewritten = [path for path in saved if not tree.is_in_git_folder(path)]
+    wanted.update(rewritten, *map(tree.parents, rewritten))
     chosen = {path: e for path, e in present.items() if path in wanted or is_of_a_clone(path)}
     return {
         "entries": _freeze(job, chosen, store, pins)[1],
         "originals": {path: code[path] for path in chosen.keys() & code.keys()},
         "cut_short": writes.cut_short(job.task),
     }
+
+
+def frozen_trees(job: Job) -> list[str]:
+    """Return the trees that were stored for later jobs, so that `clean` can remove them with it."""
+    return files.names_in(job.path / "frozen")
 
 
 def _freeze(job: Job, content: Tree, store: Store, pins: Pins) -> tuple[str, Tree]:
@@ -199,6 +215,7 @@ def _freeze(job: Job, content: Tree, store: Store, pins: Pins) -> tuple[str, Tre
     encoded = tree.encode(frozen)
     pins.add(trees=[files.digest_of(encoded)])
     digest = store.add(encoded)
+    (files.private_folder(job.path / "frozen") / digest).touch(0o600)
     wait_for_cleaning(job.root)
     for path, entry in frozen.items():
         if entry.kind == tree.FILE:

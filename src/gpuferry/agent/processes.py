@@ -46,6 +46,11 @@ class Process(NamedTuple):
         return Process.find(self.pid) == self
 
     @property
+    def parent(self) -> Process | None:
+        status = _read_status(self.pid)
+        return Process.find(status.parent) if status else None
+
+    @property
     def name(self) -> str:
         with suppress(OSError):
             return Path(f"/proc/{self.pid}/comm").read_text(errors="replace")[:-1]

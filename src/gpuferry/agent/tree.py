@@ -94,6 +94,12 @@ def is_in_git_folder(path: str) -> bool:
     return "/.git/" in f"/{path.lower()}/"
 
 
+def has_same_content(one: Entry | None, other: Entry | None) -> bool:
+    if one is None or other is None:
+        return one is other
+    return (one.kind, one.content) == (other.kind, other.content)
+
+
 def total_size(tree: Tree) -> int:
     return sum(entry.size for entry in tree.values())
 

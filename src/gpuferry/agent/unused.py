@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Collection, Container, Iterable, Iterator, NamedTuple, Sequence
 
-from gpuferry.agent import environments, records, spares, tree, uv
+from gpuferry.agent import environments, outputs, records, spares, tree, uv
 from gpuferry.agent.jobs import Job
 from gpuferry.agent.pins import Pin
 from gpuferry.agent.quantities import count_of
@@ -53,9 +53,11 @@ def content_of_removed_jobs(users: Users) -> Iterator[Garbage]:
     code: set[str] = set()
     data: dict[str, set[str]] = {}
     for job_id in users.gone:
-        cargo = Job(root, job_id).plan.cargo
-        code.update(cargo.trees)
-        for path, digest in cargo.data.items():
+        job = Job(root, job_id)
+        code.update(
+            job.plan.cargo.trees, *map(outputs.frozen_trees, (job, *job.trials_with_folders()))
+        )
+        for path, digest in job.plan.cargo.data.items():
             data.setdefault(path, set()).add(digest)
 
     def paths_of(trees: set[str]) -> list[Path]:

@@ -133,6 +133,27 @@ def shared_view(root: Root, store: Store, digest: str, wait: Callable[[], None])
     return view / DATA_NAME
 
 
+def keep_writes_to_data(job: Job) -> list[str]:
+    """Copy what has been written into the job's `--data` to `PATH.written`, where it is an output.
+
+    Data is read-only by its modes, which do not bind root. Return the paths that had such files.
+    """
+    written = []
+    for path, digest in job.plan.cargo.data.items() if os.geteuid() == 0 else ():
+        view, data = job.task.locate(path).resolve(), Store(job.root).tree_if_intact(digest)
+        if not data or job.root.data.resolve() not in view.parents:
+            continue
+        inside = (Path(folder, name) for folder, _, names in os.walk(view) for name in names)
+        for file in inside if view.is_dir() else [view]:
+            info, name = file.stat(), str(file.relative_to(view.parent))
+            if not (name in data and is_sealed(info, data[name].size)):
+                copy = job.task.make_place(f"{path}.written{name[len(DATA_NAME) :]}")
+                copy.unlink(missing_ok=True)
+                files.copy_file(file, copy, info.st_size, 0o644, info.st_mtime_ns)
+                written.append(path)
+    return sorted(set(written))
+
+
 def _is_intact(folder: Path, data: Tree) -> bool:
     present = sum(len(folders) + len(names) for _, folders, names in os.walk(folder))
     try:

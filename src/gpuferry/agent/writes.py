@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import glob
 import os
+import re
+import stat
 import time
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
-from typing import Iterable
+from typing import Iterable, Iterator
 
-from gpuferry.agent import records, scanning, tree
-from gpuferry.agent.jobs import Attempt, Job, Task
+from gpuferry.agent import records, scanning, tree, workspace
+from gpuferry.agent.errors import FerryError
+from gpuferry.agent.jobs import WARNING, Attempt, Job, Task
 from gpuferry.agent.processes import Process
 from gpuferry.agent.records import Json
 
 _LOOK_S = 10
-_MOST_ELSEWHERE = 20
+_MOST_ELSEWHERE, _MOST_NAMED, _MOST_IN_A_FOLDER = 20, 30, 500
+_ABSOLUTE_PATH = r"(?<![\w./:}])(?:~|\$\{?\w+\}?)?/\w[\w./-]*"
 _NOT_FILES = ("/dev", "/proc", "/sys", "/run")
 
 
@@ -29,7 +35,7 @@ class WriteMonitor:
         self._look_at = time.monotonic() + 1
 
     def look_if_due(self, processes: Iterable[Process]) -> None:
-        """Catch what native code writes. The job's Python notes its own writes."""
+        """Note the files that the job keeps open to write."""
         if time.monotonic() >= self._look_at and len(self._seen) < 1000:
             self._seen |= scanning.written_by(processes)
             self._look_at = time.monotonic() + _LOOK_S
@@ -39,6 +45,12 @@ class WriteMonitor:
 
     def record(self) -> None:
         task = self._job.task
+        with suppress(OSError, FerryError):
+            for path in workspace.keep_writes_to_data(self._job):
+                self._attempt.note(
+                    f"{WARNING}files were written into --data {path}, which later jobs get "
+                    f"without them; they are among the outputs as {path}.written"
+                )
         with suppress(OSError):
             paths = filter(None, (task.path_of(Path(file)) for file in self._open_when_killed))
             versions = {path: _version(task, path) for path in paths}
@@ -53,16 +65,42 @@ class WriteMonitor:
 
     def _outside_the_sandbox(self) -> list[str]:
         """Return the paths that still exist, leaving out devices and hidden caches."""
-        noted = []
-        with suppress(FileNotFoundError):
-            noted = os.fsdecode((self._attempt.path / "elsewhere").read_bytes()).split("\0")
+        suspects = filter(os.path.isabs, {*self._seen, *self._changed_in_likely_places()})
         skipped = (*_NOT_FILES, str(self._job.root.path.resolve()))
         return [
             path
-            for path in map(os.path.realpath, filter(os.path.isabs, {*self._seen, *noted}))
+            for path in map(os.path.realpath, suspects)
             if not (tree.is_under(path, skipped) or "/." in path or "/__pycache__" in path)
             and os.path.exists(path)
         ]
+
+    def _changed_in_likely_places(self) -> Iterator[str]:
+        """Yield the user's new entries in the home, and at the paths that the job's text names.
+
+        Hearing of each write as it happens would slow the job's Python.
+        """
+        began = (self._attempt.path / "start.json").stat().st_mtime
+        for place in [Path.home(), *self._named_paths()]:
+            with suppress(OSError):
+                # The last part of a name may be filled in as the job runs, as in `run-{seed}`.
+                pattern = "*" if place.is_dir() else f"{glob.escape(place.name)}*"
+                found = (place if place.is_dir() else place.parent).glob(pattern)
+                for path in islice(found, _MOST_IN_A_FOLDER):
+                    info = path.lstat()
+                    # Much else happens in the folders of a home.
+                    may_count = place != Path.home() or stat.S_ISREG(info.st_mode)
+                    if may_count and info.st_mtime >= began and info.st_uid == os.geteuid():
+                        yield str(path)
+
+    def _named_paths(self) -> list[Path]:
+        plan = self._job.plan
+        texts = [*plan.command, *plan.setup, *plan.variables.values()]
+        if script := plan.spec.get("program", {}).get("path"):
+            with suppress(OSError):
+                texts.append(self._job.task.locate(script).read_text(errors="replace"))
+        mentions = dict.fromkeys(re.findall(_ABSOLUTE_PATH, " ".join(texts)))
+        paths = (os.path.expanduser(os.path.expandvars(mention)) for mention in mentions)
+        return [Path(path) for path in islice(filter(os.path.isabs, paths), _MOST_NAMED)]
 
 
 def cut_short(task: Task) -> list[str]:

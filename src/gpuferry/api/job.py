@@ -73,6 +73,8 @@ class Job:
 
         After `timeout` seconds it raises `TimeoutError`, and the job goes on.
         """
+        if self._known.is_cleaned:
+            return ending.exit_status_of_cleaned(self._known, self._voice)
         began = time.monotonic()
         while timeout is not None and self.state and self._known.is_active:
             if (waited_s := time.monotonic() - began) >= timeout:

@@ -8,6 +8,7 @@ from gpuferry import backends
 from gpuferry.agent.plan import Plan
 from gpuferry.cli import parameters
 from gpuferry.cli.attended import attend
+from gpuferry.jobs import record
 
 
 @click.command()
@@ -20,6 +21,7 @@ def attach(job: str, **given: Any) -> int:
     Its output is shown from the start. Ctrl-C interrupts the job, and Ctrl-\\ leaves it running.
     """
     found = parameters.find_job(job, given["on"])
+    record.require_on_host(found)
     options = parameters.options_for(found, given)
     with backends.connect(found.target) as backend:
         console = Plan.from_json(backend.storage.call("plan", job=found.id, keep=False)).console

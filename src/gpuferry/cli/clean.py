@@ -16,7 +16,7 @@ from gpuferry.plan.units import parse_duration
 _WORDS = {
     "jobs": "the folders of {}",
     "data": "the data set {}, which a later job has to send again",
-    "code": "code that only those jobs used",
+    "code": "code and inherited files that only those jobs used",
     "uploads": "other files that were sent, and that no job uses",
     "cache": "the --cache folders {}",
     "downloads": "downloaded packages, Pythons and tools",

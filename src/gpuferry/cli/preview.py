@@ -90,7 +90,7 @@ def _print_paths(title: str, rows: Sequence[tuple[str, str]]) -> None:
     if not rows:
         return
     listed = rows if voice.verbose else rows[:_MOST_LISTED]
-    print(f"\n{title}:")
+    print(f"{title}:")
     print_table([(f"  {path}", remark) for path, remark in listed])
     if rest := len(rows) - len(listed):
         print(f"  and {rest:,} more; -v lists all")

@@ -40,7 +40,7 @@ def pull(job: str, globs: tuple[str, ...], as_json: bool, **given: Any) -> None:
                 f"ferry pull {found.id} fetches all",
             )
         saved = record.load(found.id)
-        remark = ending.remark_on_no_outputs(saved.report) if saved else None
+        remark = ending.remark_on_outputs(saved.report, has_any=False) if saved else None
         voice.say(remark or f"job {found.id} has written no files")
     if as_json:
         print_json(

@@ -109,7 +109,7 @@ def _print(job: KnownJob, saved: Record | None) -> None:
         "folder": "cleaned" if job.is_cleaned else folder,
         "record": saved and saved.has_logs and shown(Path(saved.folder)),
         "cut short": ", ".join(report.get("cut_short", ())),
-        "also wrote": ", ".join(report.get("wrote_elsewhere", ())),
+        "may have written": ", ".join(report.get("wrote_elsewhere", ())),
         "gpus": ", ".join(f"{views.gpu(gpu)} ({gpu['name']})" for gpu in report["gpus"]),
         "python": report["python"] and f"{report['python']}, with {packages} (--json lists them)",
         "attempt": report["attempt"] > 1 and report["attempt"],

@@ -58,8 +58,10 @@ def _check_names(planned: Sweep, of_the_grid: list[str], job: spec.Spec) -> None
     unused = sweeps.unused_names(planned, job)
     missed = unused if unused == planned.names else [n for n in unused if n in of_the_grid]
     if missed:
+        has_dollar = any(f"${{{missed[0]}}}" in word for word in job.program.words)
+        remark = f", and ${{{missed[0]}}} is left alone" if has_dollar else ""
         raise UsageError(
-            f"the job's arguments have no {{{missed[0]}}}",
+            f"the job's arguments have no {{{missed[0]}}}{remark}",
             f"put it where its value belongs, as in --{missed[0]} '{{{missed[0]}}}'",
         )
     if unused:

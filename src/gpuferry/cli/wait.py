@@ -9,6 +9,7 @@ from gpuferry.cli import parameters
 from gpuferry.cli.ending import conclude
 from gpuferry.cli.output import print_json, voice
 from gpuferry.jobs import index, views
+from gpuferry.jobs.ending import exit_status_of_cleaned
 from gpuferry.jobs.follow import Follower
 
 
@@ -23,6 +24,10 @@ def wait(jobs: tuple[str, ...], as_json: bool, **given: Any) -> int:
     """
     statuses, ended = [], []
     for job in [parameters.find_job(reference, given["on"]) for reference in jobs]:
+        if job.is_cleaned:
+            ended.append(job)
+            statuses.append(exit_status_of_cleaned(job, voice))
+            continue
         options = parameters.options_for(job, given)
         with backends.connect(job.target) as backend:
             backend.storage.on_trouble = voice.say

@@ -111,7 +111,7 @@ def _spoilt(pull_record: Path, job_id: str) -> list[str]:
     """Return the outputs that were fetched to this machine, and of which no whole copy is left."""
     copies: dict[tuple[str, int, int], list[tuple[Path, Landed]]] = {}
     for folder, path, landed in landing.landed_by(pull_record):
-        if landed.mtime_ns:  # else it is a link
+        if landed.digest or landed.mtime_ns:  # else it is a link
             copies.setdefault((path, landed.size, landed.mtime_ns), []).append((folder, landed))
     job = index.load(job_id)
     replaced = list(pull.runs_folder(job).glob(f"*{pull.REPLACED}*")) if job and copies else []
@@ -135,7 +135,7 @@ def _tidy_here(job_ids: Sequence[str]) -> None:
 
 
 def _tidy_runs(runs: Path, job_ids: set[str]) -> None:
-    for folder in (runs, *(runs / job_id / record.FOLDER for job_id in job_ids)):
+    for folder in (runs, *(runs / job_id / pull.RECORD_FOLDER for job_id in job_ids)):
         for draft in drafts.abandoned_in(folder):
             files.remove(draft)
     unfinished = runs / ".partial"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpuferry.jobs.index import KnownJob
 from gpuferry.link.link import Link
-from gpuferry.plan import credentials
+from gpuferry.plan import credentials, listing, projects
 from gpuferry.plan.options import Options
 
 _GPU_MEMORY = re.compile(
@@ -149,18 +149,25 @@ def _unsent_file(line: str, link: Link, job: KnownJob) -> Diagnosis | None:
             continue
         if not local.is_relative_to(project) or (os.path.isabs(word) and not is_in_copy):
             if line.rstrip("'\". ").endswith(word) or word.startswith(".."):
-                return Diagnosis(
-                    f"{word} exists here, but not on {job.target.address}",
-                    "a relative path inside the project, with --data PATH or --link PATH=HOSTPATH",
+                hint = (
+                    "a relative path inside the project, with --data PATH or --link PATH=HOSTPATH"
                 )
+                if word.startswith(".."):
+                    hint = f"copy it to {listing.tree_path(local, project)} in the project"
+                return Diagnosis(f"{word} exists here, but not on {job.target.address}", hint)
             continue
         path = local.relative_to(project)
         if credentials.is_env_file(path.name):
             return Diagnosis(
                 f"{path} is never sent", f"--env-file {word}, which sets its variables"
             )
-        if hint := _how_to_send(path, project, link, job):
-            return Diagnosis(f"{path} exists here, but was not sent", hint)
+        if projects.holds_home(project) and not projects.has_marker(project):
+            return Diagnosis(
+                f"{path} exists here, but the home folder is not sent",
+                "move the job's files to a folder of their own, and run it there",
+            )
+        if way := _how_to_send(path, project, link, job):
+            return Diagnosis(f"{path} exists here, but was not sent", way)
     return None
 
 

@@ -1,6 +1,7 @@
 """How following a job to its end concludes: fetch the outputs, and say what happened."""
 
 import math
+import signal
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -43,6 +44,8 @@ def conclude(link: Link, job: KnownJob, options: Options, voice: Voice) -> int:
 
         reach.recall_nodes(job)
     warn_of_cut_files(report.get("cut_short", ()), voice)
+    if report.get("cut_short") and report["exit_code"] == 128 + signal.SIGKILL:
+        voice.say("a longer --grace gives a job more time to save")
     try:
         if report["started"] and not options.no_pull:
             fetch_outputs(link, job, options, voice)
@@ -76,21 +79,32 @@ def fetch_outputs(link: Link, job: KnownJob, options: Options, voice: Voice) -> 
         voice.warn(
             f"no output matches {' '.join(options.outputs)}; ferry pull {job.id} fetches all"
         )
-    elif pulled.is_empty and job.report and (remark := remark_on_no_outputs(job.report)):
+    elif job.report and (remark := remark_on_outputs(job.report, has_any=not pulled.is_empty)):
         voice.warn(remark)
 
 
-def remark_on_no_outputs(report: Json) -> str | None:
-    """Return what to say of a job without outputs, unless it was too short to have trained."""
-    words = f"job {report['id']} left no files in its copy of the project"
-    if elsewhere := report.get("wrote_elsewhere"):
-        return (
-            f"{words}, but wrote {', '.join(elsewhere[:_MOST_NAMED])} on {report['hosts'][0]}; "
-            "only what it writes by a relative path comes back"
-        )
+def remark_on_outputs(report: Json, *, has_any: bool) -> str | None:
+    """Return what to say if the job's results seem not to be among its outputs."""
+    remarks, elsewhere = [], report.get("wrote_elsewhere")
     is_service = report["command"][0] == "ferry"
-    run_s = (report["ended"] or 0) - (report["started"] or math.inf)
-    return words if run_s >= _LONG_RUN_S and not is_service else None
+    is_long = (report["ended"] or 0) - (report["started"] or math.inf) >= _LONG_RUN_S
+    if not has_any and (elsewhere or (is_long and not is_service)):
+        remarks.append(f"job {report['id']} left no files in its copy of the project")
+    if elsewhere:
+        remarks.append(
+            f"the job seems to have written {', '.join(elsewhere[:_MOST_NAMED])} on "
+            f"{report['hosts'][0]}, and only what it writes by a relative path is fetched"
+        )
+    return "; ".join(remarks) or None
+
+
+def exit_status_of_cleaned(job: KnownJob, voice: Voice) -> int:
+    """Say how a job ended that its host no longer has, and return the exit status for it."""
+    report = (saved.report if (saved := record.load(job.id)) else job.report) or {}
+    if not report:
+        record.require_on_host(job)
+    voice.say(f"job {job.id} {_outcome(report)}, and has been cleaned")
+    return State(report["state"], report["exit_code"]).exit_status
 
 
 def pull_on_request(
@@ -114,7 +128,10 @@ def describe_pull(pulled: Pulled, job: KnownJob, voice: Voice) -> None:
     warn_of_cut_files(pulled.cut_short, voice)
     _warn_of(
         voice,
-        (f"kept your {path}; the job's is {shown(p)}" for path, p in pulled.set_aside.items()),
+        (
+            f"kept your {path}; the job's is {shown(p)}"
+            for path, p in pulled.set_aside.items()
+        ),
     )
     _warn_of(
         voice,

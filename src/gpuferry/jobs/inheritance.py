@@ -1,10 +1,11 @@
 """Choosing which of an earlier job's outputs `--from` lays over the project as it is now."""
 
+import os
 from pathlib import Path
 
 from gpuferry.agent import files, tree
 from gpuferry.agent.records import Json
-from gpuferry.agent.tree import Entry, Tree
+from gpuferry.agent.tree import Tree, has_same_content
 from gpuferry.jobs import index, landing
 from gpuferry.jobs.reporter import Reporter
 
@@ -17,23 +18,24 @@ def choose(job_id: str, frozen: Json, code: Tree, project: Path, reporter: Repor
     `frozen` is the host's answer: the outputs, and what the job was sent in their places.
     """
     outputs, originals = tree.from_json(frozen["entries"]), tree.from_json(frozen["originals"])
-    rivals = [path for path in outputs.keys() & code.keys() if _differ(code[path], outputs[path])]
-    changed = {path for path in rivals if _differ(code[path], originals.get(path))}
-    edited = sorted(changed - _pulled_into(project, {path: code[path] for path in changed}))
+    rivals = [p for p in outputs.keys() & code.keys() if not has_same_content(code[p], outputs[p])]
+    changed = {path for path in rivals if not has_same_content(code[path], originals.get(path))}
+    deleted = [
+        path
+        for path in originals.keys() - code.keys()
+        if originals[path].kind != tree.FOLDER and not os.path.lexists(project / path)
+    ]
+    edited = sorted({*changed, *deleted} - _pulled_into(project, {p: code[p] for p in changed}))
     if edited:
         more = f" and {len(edited) - _MOST_NAMED:,} more" if edited[_MOST_NAMED:] else ""
         reporter.warn(
-            f"using your {', '.join(edited[:_MOST_NAMED])}{more}, changed since job {job_id}, "
-            "and not what that job saved there"
+            f"you have changed {', '.join(edited[:_MOST_NAMED])}{more} since job {job_id}, "
+            "so what that job saved there is not used"
         )
     for path in frozen["cut_short"][:_MOST_NAMED]:
         outcome = "the project's is used" if path in rivals else "it may be incomplete"
         reporter.warn(f"job {job_id} was killed with {path} open for writing, so {outcome}")
     return tree.without(outputs, [*edited, *set(rivals).intersection(frozen["cut_short"])])
-
-
-def _differ(one: Entry, other: Entry | None) -> bool:
-    return other is None or (one.kind, one.content) != (other.kind, other.content)
 
 
 def _pulled_into(project: Path, candidates: Tree) -> set[str]:

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from gpuferry.agent import files, records
+from gpuferry.agent import files, records, tree
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.plan import credentials, homes
 from gpuferry.plan.listing import CREDENTIAL, IGNORED, OUTSIDE
@@ -14,7 +14,7 @@ from gpuferry.plan.spec import Spec
 _MOST_NAMED = 12
 _WAYS_TO_SEND = {
     IGNORED: "a line !PATH in .ferryignore sends one, and --data PATH a data set",
-    OUTSIDE: "the job can write there, but to read from there, link it into the project as --data",
+    OUTSIDE: f"the job can write there; to read a file, copy it to {tree.PARENT}/, which means ..",
 }
 
 

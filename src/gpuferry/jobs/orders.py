@@ -179,6 +179,11 @@ def _cargo_again(spec: Spec, earlier: Precedent, packer: Packer) -> Cargo:
     if not earlier.resume or spec.sweep:
         return cargo
     _require_ended(earlier.report)
+    for path in earlier.report["cut_short"]:
+        packer.reporter.warn(
+            f"job {earlier.job.id} was killed with {path} open for writing, so it may be "
+            f"incomplete; to use a whole copy, put it in the project and run with --from"
+        )
     if not earlier.report["started"]:  # it has no folder of its own: start as it would have
         return earlier.plan.cargo._replace(data=data, wheels=None)
     if spec.target.place == earlier.job.target.place or spec.target.is_pool:  # until one is chosen

@@ -41,7 +41,7 @@ class Packer:
         mounts = {*options.data, *options.link, *options.cache}
         listed = listing.list_project(spec.project, mounts, options.env_file)
         listing.require_program(spec.project, listed, spec.program, mounts)
-        listing.add_folders_beside(spec.project, spec.folder, spec.program, listed)
+        listing.add_named_folders(spec.project, spec.folder, spec.program, listed)
         entries = self._hash(listed, spec.project)
         self._leave_out(listed.left_out, spec)
         left_out.name_the_rest(listed.left_out, spec, self.reporter)

@@ -24,6 +24,7 @@ from gpuferry.plan.listing import RUNS_FOLDER
 from gpuferry.plan.projects import find_project
 
 AUTOMATIC_LIMIT_BYTES = 2 * 10**9
+RECORD_FOLDER = ".ferry"
 REPLACED, UNFINISHED = "-replaced", "-unfinished"  # after a job's id: folders beside its own
 # Syncing is slow and goes quicker in company, so small files land in batches.
 _BATCH_FILES, _BATCH_BYTES = 1000, 16 * 1024 * 1024
@@ -228,6 +229,8 @@ class Pull:
         if landing is not self._own and self._is_the_users(path, entry):
             self._open_own_folder()
             landing = self._own
+        if landing is self._own and tree.is_under(path, [RECORD_FOLDER]):
+            raise FerryError("the job's record is kept there; --to DIR fetches it")
         if path in self.result.cut_short and landing.would_lose(path, staged):
             make_runs_folder(self._runs)
             landing = self._unfinished

@@ -23,7 +23,6 @@ from gpuferry.link.link import Link
 from gpuferry.plan import homes, projects
 from gpuferry.plan.textfiles import shown
 
-FOLDER = ".ferry"
 STREAMS = ("stdout", "stderr")
 _NOTES = "notes"  # what ferry said while the job ran
 
@@ -77,7 +76,7 @@ def require_on_host(job: KnownJob) -> None:
         fetched = pull.runs_folder(job).joinpath(*job.id.split("."))
         raise NoSuchJob(
             f"job {job.id} has been cleaned on {job.target.name}",
-            f"what was fetched of it, in {shown(fetched)}",
+            f"ferry logs {job.id} for its logs, or copy the outputs you need from {shown(fetched)}",
         )
 
 
@@ -157,7 +156,7 @@ def _make_folder(job: KnownJob) -> Path:
         pull.make_runs_folder(runs := pull.runs_folder(job))
     else:
         runs = homes.state_folder() / "runs"
-    folder = runs.joinpath(*job.id.split("."), FOLDER)
+    folder = runs.joinpath(*job.id.split("."), pull.RECORD_FOLDER)
     folder.mkdir(0o700, parents=True, exist_ok=True)
     return folder
 

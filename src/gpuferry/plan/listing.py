@@ -12,7 +12,7 @@ from gpuferry.agent import tree
 from gpuferry.agent.errors import FerryError, UsageError
 from gpuferry.agent.quantities import format_size
 from gpuferry.agent.tree import Entry, Tree
-from gpuferry.plan import credentials, homes, projects, repository
+from gpuferry.plan import credentials, homes, projects, repository, textfiles
 from gpuferry.plan.hashes import version_of
 from gpuferry.plan.ignores import IgnoreFiles
 from gpuferry.plan.program import Program
@@ -32,7 +32,7 @@ _BY_PRODUCTS = {
     *("__pycache__", ".ipynb_checkpoints"),
     *(".hypothesis", ".mypy_cache", ".pytest_cache", ".ruff_cache"),
 }
-_ENVIRONMENTS = {".venv", ".cache", ".nox", ".tox"}
+_ENVIRONMENTS = {".venv", ".nox", ".tox"}
 _MARKS_OF_ENVIRONMENTS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
 
 
@@ -56,6 +56,9 @@ class _Rules(NamedTuple):
     git: Repository | IgnoreFiles | None  # None in an ignored folder that `own` brings back
     is_ignored: bool = False  # the folder is listed only because `own` asks for something in it
     holds_wanted_credentials: bool = False
+
+    def tracks(self, path: str) -> bool:
+        return isinstance(self.git, Repository) and self.git.tracks(path)
 
 
 def list_project(project: Path, mounts: Collection[str], env_files: Collection[str]) -> Listing:
@@ -122,7 +125,8 @@ class _ProjectWalk:
 
     def _visit(self, folder: str, prefix: str, outer: _Rules) -> None:
         items = _items_in(folder)
-        if prefix and any(mark in items for mark in _MARKS_OF_ENVIRONMENTS):
+        is_marked = prefix and any(mark in items for mark in _MARKS_OF_ENVIRONMENTS)
+        if is_marked and not outer.tracks(folder):
             del self._listing.entries[prefix[:-1]]
             self._listing.left_out[prefix] = ENVIRONMENT
             return
@@ -138,6 +142,7 @@ class _ProjectWalk:
         listing, is_folder = self._listing, item.is_dir(follow_symlinks=False)
         own = rules.own.rule_for(item.path, is_folder=is_folder)
         by_git = rules.git is not None and rules.git.ignores(item.path, is_folder=is_folder)
+        by_git = by_git or (item.name == ".cache" and not rules.tracks(item.path))
         is_ignored = own.excludes if own else rules.is_ignored or by_git
         is_asked_for = own.asks_by_name if own else rules.holds_wanted_credentials
         is_credential = credentials.is_named_as_one(item.path, item.name, is_folder=is_folder)
@@ -146,7 +151,7 @@ class _ProjectWalk:
             listing.asked_for.add(path)
         if item.path in self._env_files:
             listing.left_out[shown] = ENV_FILE
-        elif item.name in _ENVIRONMENTS and not is_asked_for:
+        elif item.name in _ENVIRONMENTS and not (is_asked_for or rules.tracks(item.path)):
             listing.left_out[shown] = ENVIRONMENT
         elif is_folder and (is_ignored or is_credential) and rules.own.asks_inside(item.path):
             _add(listing, path, item.path, follow=False)
@@ -175,21 +180,43 @@ class _ProjectWalk:
             self._listing.left_out[f"{path}/"] = IGNORED
 
 
-def add_folders_beside(project: Path, folder: str, program: Program, listing: Listing) -> None:
-    """Add, empty, each folder outside the project that the command or its script names by `..`.
+def add_named_folders(project: Path, folder: str, program: Program, listing: Listing) -> None:
+    """Add, empty, the folders that stay behind but that the command or its script names.
 
-    A script that saves to `../runs/model.pt` counts on that folder, as it does on an ignored one.
+    A script that saves to `../runs/m.pt` or to the ignored `out/models/m.pt` counts on that folder.
+    Other folders are not made, since an empty `checkpoint-500` would be taken for a checkpoint.
     """
-    text = program.text(project)
+    scripts = [] if program.in_python else program.python_scripts(project, project / folder)
+    text = " ".join([program.text(project), *map(textfiles.read_text, scripts)])
+    ignored = [
+        path[:-1] for path, why in listing.left_out.items() if why == IGNORED and path[-1] == "/"
+    ]
+    pending = [path for path in ignored if path.rpartition("/")[2] in text]
+    words = set(re.findall(r"[\w.-]+", text)) - {".", ".."} if pending else set()
+    for parent in pending:
+        # Each word is tried, since an ignored folder may be too large to list.
+        for path in (f"{parent}/{word}" for word in words):
+            if os.path.isdir(local := f"{project}/{path}") and not os.path.islink(local):
+                listing.entries[path] = Entry(tree.FOLDER)
+                pending.append(path)
     for mention in set(re.findall(r"(?<![\w./])\.\./[\w./-]*", text)) if "../" in text else ():
-        named = Path(os.path.normpath(project / folder / mention))
-        there = next(each for each in (named, *named.parents) if os.path.isdir(each))
-        if not (there.is_relative_to(project) or project.is_relative_to(there)):
-            path = tree_path(there, project)
-            listing.entries.update(dict.fromkeys([path, *tree.parents(path)], Entry(tree.FOLDER)))
-            listing.left_out[f"{os.path.relpath(there, project)}/"] = OUTSIDE
-        elif os.path.isfile(named) and not named.is_relative_to(project):
-            listing.left_out[os.path.relpath(named, project)] = OUTSIDE
+        _add_folder_beside(project, Path(os.path.normpath(project / folder / mention)), listing)
+
+
+def _add_folder_beside(project: Path, named: Path, listing: Listing) -> None:
+    there = next(each for each in (named, *named.parents) if os.path.isdir(each))
+    if (stand_in := tree_path(named, project)) in listing.sources and stand_in.startswith(
+        tree.PARENT
+    ):
+        if named.exists():
+            shown = os.path.relpath(named, project)
+            listing.warnings.append(f"as {shown} the job gets the project's {stand_in}, not yours")
+    elif not (there.is_relative_to(project) or project.is_relative_to(there)):
+        path = tree_path(there, project)
+        listing.entries.update(dict.fromkeys([path, *tree.parents(path)], Entry(tree.FOLDER)))
+        listing.left_out[f"{os.path.relpath(there, project)}/"] = OUTSIDE
+    elif os.path.isfile(named) and not named.is_relative_to(project):
+        listing.left_out[os.path.relpath(named, project)] = OUTSIDE
 
 
 def tree_path(local: Path, project: Path) -> str:
@@ -219,6 +246,7 @@ def list_data(project: Path, path: str, top: str, env_files: Collection[str]) ->
     """List all of `path` as the entry `top`. It was asked for by name, so links are followed.
 
     Ignore files do not apply, but credentials inside it stay unless `.ferryignore` asks for them.
+    So does a `.git`, whose remote often holds a token.
     """
     source = project / path
     own = IgnoreFiles(".ferryignore").within(str(project), _items_in(str(project)))
@@ -229,12 +257,12 @@ def list_data(project: Path, path: str, top: str, env_files: Collection[str]) ->
     pending: list[tuple[str, str, frozenset[str]]] = [(str(source), top, frozenset())]
     while pending:
         local, path, ancestors = pending.pop()
-        is_folder = os.path.isdir(local)
+        is_folder, name = os.path.isdir(local), path.rpartition("/")[2]
         if path == top or (
             (rule := own.rule_for(local, is_folder=is_folder)) and rule.asks_by_name
         ):
             listing.asked_for.add(path)
-        elif credentials.is_named_as_one(local, path.rpartition("/")[2], is_folder=is_folder):
+        elif name == ".git" or credentials.is_named_as_one(local, name, is_folder=is_folder):
             listing.left_out[f"{path}/" if is_folder else path] = CREDENTIAL
             continue
         if secret_files and os.path.realpath(local) in secret_files:
@@ -248,7 +276,7 @@ def list_data(project: Path, path: str, top: str, env_files: Collection[str]) ->
         else:
             listing.entries[path] = Entry(tree.FOLDER)
             inside = ancestors | {real}
-            pending += [(i.path, f"{path}/{name}", inside) for name, i in _items_in(local).items()]
+            pending += [(i.path, f"{path}/{i.name}", inside) for i in _items_in(local).values()]
     return listing
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from gpuferry.agent import files
@@ -15,6 +16,8 @@ from gpuferry.plan.options import Options
 from gpuferry.plan.spec import Spec
 from gpuferry.plan.stack import choice
 from gpuferry.plan.stack.builds import Machine
+
+_LEAST_DEPTH = 4  # so that `../../runs` stays in the sandbox even for a project in /workspace
 
 
 class Order(NamedTuple):
@@ -61,6 +64,12 @@ class Planned(NamedTuple):
     release: tuple[str, str] | None = None  # the framework, and its version
 
 
+def _path_in_sandbox(project: Path) -> str:
+    """Return the project's own path, so that `..` means the same in the job as it does here."""
+    parts = [part.replace(":", "_") for part in project.parts[1:]]  # a colon would split PYTHONPATH
+    return "/".join(["_"] * (_LEAST_DEPTH - len(parts)) + parts)
+
+
 def plan(order: Order, placement: Placement) -> Planned:
     spec, options = order.spec, order.spec.options
     chosen = choice.choose(order.needs, options, placement.machine, order.preferred)
@@ -83,8 +92,7 @@ def plan(order: Order, placement: Placement) -> Planned:
         links=dict(options.link),
         caches=list(options.cache),
         project_key=files.digest_of(os.fsencode(spec.project))[:16],
-        # The same path as here, so that `..` means the same. A colon would split PYTHONPATH.
-        project_path="/".join(spec.project.parts[1:]).replace(":", "_") or "project",
+        project_path=_path_in_sandbox(spec.project),
         stack=chosen.stack,
         modules=list(options.module),
         frameworks=list(chosen.frameworks) if order.proves_gpu else [],

@@ -41,6 +41,12 @@ class Repository(NamedTuple):
     def ignores(self, path: str, *, is_folder: bool) -> bool:
         return _as_git_spells(path) in self.ignored
 
+    def tracks(self, path: str) -> bool:
+        """Say whether the path, or a file below it, is tracked."""
+        if _as_git_spells(path) in self.ignored:
+            return False
+        return bool(Git(self.top, "--literal-pathspecs", "ls-files", "--", path).output())
+
 
 class Git:
     """A git command that starts at once, so that several can run side by side."""

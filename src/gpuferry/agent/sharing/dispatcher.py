@@ -16,7 +16,7 @@ from gpuferry.agent import processes
 from gpuferry.agent.errors import FerryError
 from gpuferry.agent.gpus.model import Report
 from gpuferry.agent.gpus.reading import Reading
-from gpuferry.agent.jobs import Job, Outcome
+from gpuferry.agent.jobs import UNDERSTOOD, Job, Outcome
 from gpuferry.agent.launcher import Forker
 from gpuferry.agent.naming import host_name
 from gpuferry.agent.root import Root
@@ -39,7 +39,7 @@ _FAULT_PATIENCE_S = 60
 def dispatch(root: Root) -> None:
     waitlist, wakeup = Waitlist(root), Wakeup(signal.SIGUSR1, signal.SIGCHLD, signal.SIGHUP)
     # Once more after letting go: a job that was parked just then counted on this process.
-    while waitlist.has_parked_jobs() and waitlist.dispatcher.take():
+    while waitlist.has_parked_jobs() and waitlist.dispatcher.take(understands=[*UNDERSTOOD]):
         processes.set_name("ferry-dispatch")
         _Dispatcher(root, waitlist, wakeup).run()
         waitlist.dispatcher.release()

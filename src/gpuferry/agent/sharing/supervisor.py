@@ -45,6 +45,7 @@ class HostSupervisor(Supervisor):
     def leave(self) -> None:
         super().leave()
         if self._is_parked:
+            self._waitlist.dismiss_older_dispatcher(self._job)
             self._waitlist.park(self._job.id)
         if not self._waitlist.wake_dispatcher() and self._waitlist.has_parked_jobs():
             launcher.Forker(self._job.root).start_dispatcher()

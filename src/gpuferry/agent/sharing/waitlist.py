@@ -24,6 +24,7 @@ from gpuferry.agent.root import Root
 from gpuferry.agent.sharing.board import Want
 
 PREPARING, PARKED = ".preparing", ".parked"
+_FIRST_KINDS = ("sweep", "gpu-memory", "distributed")  # known to a dispatcher that names none
 
 
 class Standing(NamedTuple):
@@ -40,6 +41,7 @@ class Waitlist:
 
     def enlist(self, job: Job, gpus: Sequence[Gpu]) -> Want:
         """Give it a ticket, by this host's clock. A trial that waits again has its sweep's."""
+        self.dismiss_older_dispatcher(job)
         want = (job.sweep and self.want_of(job.sweep.id)) or want_for(job, gpus)
         want = want._replace(job=job.id)
         records.write(files.private_folder(self._jobs) / f"{job.id}{PREPARING}", want._asdict())
@@ -85,6 +87,23 @@ class Waitlist:
         if dispatcher:
             dispatcher.signal(signal.SIGUSR1)
         return bool(dispatcher and dispatcher.is_alive)
+
+    def dismiss_older_dispatcher(self, job: Job) -> None:
+        """End a dispatcher of an earlier release, which would drop this job from the list.
+
+        A dispatcher keeps nothing of its own, and its successor serves the older jobs too.
+        """
+        dispatcher, understood = self.dispatcher.last_holder(), self.dispatcher.last_note()
+        if not dispatcher or set(job.plan.requires) <= set(
+            understood.get("understands", _FIRST_KINDS)
+        ):
+            return
+        guard = dispatcher.parent if dispatcher.is_alive else None
+        if guard and guard.name == "ferry-guard":  # which would start it again
+            guard.signal(signal.SIGKILL)
+        while dispatcher.is_alive:
+            dispatcher.signal(signal.SIGKILL)
+            time.sleep(0.01)
 
     def standing(self, job_id: str) -> Standing | None:
         row = (records.read(self._folder / "standings.json") or {}).get("jobs", {}).get(job_id)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from gpuferry import backends
 from gpuferry.agent import files, tree
 from gpuferry.agent.errors import FerryError
-from gpuferry.agent.tree import Tree
+from gpuferry.agent.tree import Tree, has_same_content
 from gpuferry.jobs import errands
-from gpuferry.jobs.functions.snapshots import Snapshot, from_bytes, has_same_content
+from gpuferry.jobs.functions.snapshots import Snapshot, from_bytes
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.link import transfer

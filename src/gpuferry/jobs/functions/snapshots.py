@@ -14,7 +14,7 @@ from typing import NamedTuple
 from gpuferry.agent import files, tree
 from gpuferry.agent.errors import ContentChanged, FerryError
 from gpuferry.agent.quantities import format_size
-from gpuferry.agent.tree import Entry, Tree
+from gpuferry.agent.tree import Entry, Tree, has_same_content
 from gpuferry.jobs.functions.stamps import Stamp, Stamping
 from gpuferry.jobs.packing import Packer
 from gpuferry.jobs.reporter import Reporter
@@ -190,12 +190,6 @@ def changes_between(before: Snapshot, after: Snapshot, inherited: Tree) -> Chang
         if rows:
             changes[top] = rows
     return changes
-
-
-def has_same_content(one: Entry | None, other: Entry | None) -> bool:
-    if one is None or other is None:
-        return one is other
-    return (one.kind, one.content) == (other.kind, other.content)
 
 
 def from_bytes(content: bytes) -> Source:

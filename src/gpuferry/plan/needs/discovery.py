@@ -18,7 +18,23 @@ def for_spec(spec: Spec) -> Needs:
     extras = [*spec.options.with_, *_readers(spec)]
     needs = discover(spec.project, spec.folder, spec.program, extras)
     needs = needs._replace(requirements=[*needs.requirements, *spec.program.runners])
-    return with_what_options_add(needs, spec)
+    needs = with_what_options_add(needs, spec)
+    return needs._replace(warnings=[*needs.warnings, *_unknown_versions(spec.project, needs)])
+
+
+def _unknown_versions(project: Path, needs: Needs) -> list[str]:
+    """Return a warning for each package that is not built, though its build would ask git."""
+    unbuilt = [p for p in needs.local_packages if p.name and p.version == "0" and not p.build_key]
+    if not unbuilt:
+        return []
+    from gpuferry.plan.needs import pyproject
+
+    return [
+        f"{package.name} is not built, so the job sees 0 as its version; "
+        f"--with {package.name} builds it, with the version that git gives"
+        for package in unbuilt
+        if pyproject.takes_version_from_git(project / package.path)
+    ]
 
 
 def with_what_options_add(needs: Needs, spec: Spec) -> Needs:

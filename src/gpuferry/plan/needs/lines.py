@@ -107,7 +107,7 @@ class Collector:
                 f"{where}: {path} is not in the project, so the host cannot install it",
                 "move it into the project, or require it by name or URL",
             )
-        pyproject.add_package(self, path, extras)
+        pyproject.add_package(self, path, extras, is_asked_for=True)
 
     def _add_option(
         self, option: str, value: str, where: str, base: Path, constrains: bool

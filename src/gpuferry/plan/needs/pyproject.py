@@ -19,6 +19,7 @@ from gpuferry.plan.needs.model import Needs
 
 _METADATA_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "requirements.txt")
 _COMPILING_BACKENDS = re.compile("maturin|scikit_build|mesonpy")
+_VERSIONS_FROM_GIT = re.compile(r"[-_](scm|vcs)\b|version(eer|ingit|ing)")
 
 
 def read(project: Path, folder: Path) -> Needs | None:
@@ -58,9 +59,16 @@ def required_python(folder: Path) -> str | None:
     return _specifier(wanted, folder / "pyproject.toml")
 
 
-def add_package(collector: Collector, path: Path, extras: Sequence[str]) -> None:
+def takes_version_from_git(folder: Path) -> bool:
+    requires = _content(folder).get("build-system", {}).get("requires", ())
+    return bool(_VERSIONS_FROM_GIT.search(" ".join(map(str, requires))))
+
+
+def add_package(
+    collector: Collector, path: Path, extras: Sequence[str], *, is_asked_for: bool = False
+) -> None:
     """Add a package of the project, and what it depends on."""
-    package = describe_package(collector.project, path)
+    package = describe_package(collector.project, path, is_asked_for=is_asked_for)
     known = collector.local_packages.get(package.path, package)
     collector.local_packages[package.path] = package._replace(
         extras=sorted({*known.extras, *extras})
@@ -77,7 +85,8 @@ def add_package(collector: Collector, path: Path, extras: Sequence[str]) -> None
             _add_dependencies(collector, groups.get(extra, []), content, file)
 
 
-def describe_package(project: Path, path: Path) -> LocalPackage:
+def describe_package(project: Path, path: Path, *, is_asked_for: bool = False) -> LocalPackage:
+    """With `is_asked_for`, as by `-e .`, it is also built if only its version needs that."""
     relative = path.relative_to(project).as_posix()
     if path.is_file():
         return LocalPackage(relative, build_key=files.hash_of(path).hexdigest())
@@ -88,6 +97,7 @@ def describe_package(project: Path, path: Path) -> LocalPackage:
         or {"dependencies", "optional-dependencies"} & set(table.get("dynamic", ()))
         or table.keys() & {"scripts", "entry-points"}
         or _COMPILING_BACKENDS.search(content.get("build-system", {}).get("build-backend", ""))
+        or (is_asked_for and takes_version_from_git(path))
     )
     metadata = b"".join((path / n).read_bytes() for n in _METADATA_FILES if (path / n).is_file())
     return LocalPackage(

@@ -4,7 +4,6 @@ import os
 
 # Now, while their folder is on the path: a warm job enters long after that.
 _ferry_gpus, _ferry_logs = __import__("_ferry_gpus"), __import__("_ferry_logs")
-_ferry_writes = __import__("_ferry_writes")
 
 
 def enter() -> None:
@@ -14,7 +13,6 @@ def enter() -> None:
         _ferry_gpus.confine(os.environ["FERRY_LEASE"])
     if "FERRY_ATTEMPT_FOLDER" in os.environ:
         _ferry_logs.forgive_full_disk(os.environ["FERRY_ATTEMPT_FOLDER"])
-        _ferry_writes.watch(os.environ["FERRY_ATTEMPT_FOLDER"])
     if "FERRY_SEALED" in os.environ:
         __import__("_ferry_seal").enforce(os.environ["FERRY_SEALED"])
     if "FERRY_CLUSTER" in os.environ:
