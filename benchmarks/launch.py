@@ -1,4 +1,4 @@
-"""From Enter to the script's first line, after editing one file of 1,000."""
+"""From Enter to the script's first line, after editing one file in a repository of 1,000."""
 
 import itertools
 import os
@@ -9,6 +9,7 @@ import time
 
 from benchmarks import by_hand
 from benchmarks.figures import Figure
+from tests.bed.git import commit
 
 ROUNDS = 21
 _EDIT_TIMES = itertools.count(1_700_000_000)
@@ -29,6 +30,7 @@ def measure(lab):
     del lab.env["FERRY_HOME"]  # which few users set, and which saves an import
     lab.index.add("labkit", "1.0")
     lab.write("requirements.txt", "labkit==1.0\n")
+    commit(lab.project)
     gpus = lab.gpus(4, readers=("nvml",))
     for round_trip_ms, target in ((30, 0.5), (0, None)):
         relay = {"round_trip_s": round_trip_ms / 1000} if round_trip_ms else None
@@ -48,7 +50,9 @@ def _compare(lab, host):
     # By hand, the very environment that ferry has built, and a GPU that nobody is asked about.
     lab.write("train.py", "import sys; print(sys.executable)")
     python = lab.ferry("run", "--on", host.name, "train.py").stdout.strip()
-    copy = by_hand.rsync(lab, host, "--exclude ferry-runs ./", f"{host.name}:project/")
+    copy = by_hand.rsync(
+        lab, host, "--exclude ferry-runs --exclude .git ./", f"{host.name}:project/"
+    )
     there = f"cd project && CUDA_VISIBLE_DEVICES=0 {python} train.py"
     commands = [f"{ferry} train.py", f"{copy} && {by_hand.ssh(lab, host)} {host.name} '{there}'"]
     rounds = [

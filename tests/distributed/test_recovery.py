@@ -73,7 +73,7 @@ def test_under_a_server_a_worker_restarts_alone_and_a_server_restarts_all(lab, p
 
 def test_a_task_that_is_prepared_for_a_retry_is_never_taken_for_its_last_run(tmp_path, monkeypatch):
     """After each write of `prepare`, the node's other threads get their turn."""
-    record = {"requires": [], "accepted_by": ["", "", 0, 0], "tasks": [["node", 0]]}
+    record = {"plan": {}, "requires": [], "accepted_by": ["", "", 0, 0], "tasks": [["node", 0]]}
     (tmp_path / "jobs/jn0/0").mkdir(parents=True)
     records.write(tmp_path / "jobs/jn0/0/job.json", record)
     node, attempts_started, reports, threads = Job(Root(tmp_path), "jn0"), [], [], []

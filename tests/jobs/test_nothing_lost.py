@@ -65,7 +65,7 @@ def test_a_folder_beside_the_project_that_the_script_names_exists_and_is_said(la
 
 
 def test_a_job_without_outputs_names_what_it_wrote_elsewhere(lab, gpu6):
-    scratch = lab.write("../scratch/older").parent
+    scratch = lab.write("../scratch/older").parent.resolve()
     home = "__import__('pathlib').Path.home()"
     lab.write("job.py", f"({home} / 'm.pt').touch(); open(f'{scratch}/run-{{1}}', 'w')")
     written = [f"{gpu6.home}/m.pt", f"{scratch}/run-1"]

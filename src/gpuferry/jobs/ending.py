@@ -80,15 +80,13 @@ def fetch_outputs(link: Link, job: KnownJob, options: Options, voice: Voice) -> 
             f"no output matches {' '.join(options.outputs)}; ferry pull {job.id} fetches all"
         )
     elif job.report and (remark := remark_on_outputs(job.report, has_any=not pulled.is_empty)):
-        voice.warn(remark)
+        (voice.warn if pulled.is_empty and _has_run_long(job.report) else voice.say)(remark)
 
 
 def remark_on_outputs(report: Json, *, has_any: bool) -> str | None:
     """Return what to say if the job's results seem not to be among its outputs."""
     remarks, elsewhere = [], report.get("wrote_elsewhere")
-    is_service = report["command"][0] == "ferry"
-    is_long = (report["ended"] or 0) - (report["started"] or math.inf) >= _LONG_RUN_S
-    if not has_any and (elsewhere or (is_long and not is_service)):
+    if not has_any and (elsewhere or _has_run_long(report)):
         remarks.append(f"job {report['id']} left no files in its copy of the project")
     if elsewhere:
         remarks.append(
@@ -96,6 +94,12 @@ def remark_on_outputs(report: Json, *, has_any: bool) -> str | None:
             f"{report['hosts'][0]}, and only what it writes by a relative path is fetched"
         )
     return "; ".join(remarks) or None
+
+
+def _has_run_long(report: Json) -> bool:
+    """Say whether the job is likely to have trained. A shell or a notebook does not count."""
+    run_s = (report["ended"] or 0) - (report["started"] or math.inf)
+    return bool(run_s >= _LONG_RUN_S and report["command"][0] != "ferry")
 
 
 def exit_status_of_cleaned(job: KnownJob, voice: Voice) -> int:
@@ -128,10 +132,7 @@ def describe_pull(pulled: Pulled, job: KnownJob, voice: Voice) -> None:
     warn_of_cut_files(pulled.cut_short, voice)
     _warn_of(
         voice,
-        (
-            f"kept your {path}; the job's is {shown(p)}"
-            for path, p in pulled.set_aside.items()
-        ),
+        (f"kept your {path}; the job's is {shown(p)}" for path, p in pulled.set_aside.items()),
     )
     _warn_of(
         voice,
