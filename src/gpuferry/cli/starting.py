@@ -12,6 +12,7 @@ from gpuferry.agent.records import Json
 from gpuferry.cli.output import print_json, voice
 from gpuferry.cli.shortcut import RunLine
 from gpuferry.jobs import launching
+from gpuferry.plan import repository
 from gpuferry.plan.spec import Spec, build
 
 if TYPE_CHECKING:
@@ -24,7 +25,9 @@ def start_new(line: RunLine, *, as_json: bool) -> int:
     voice.tune(quiet="quiet" in line.typed, verbose="verbose" in line.typed)
     if "on" not in line.typed and "--on" in line.what:
         voice.warn(f"--on after {line.what[0]} is the job's argument; ferry's options come first")
-    return start(build(*line), None, as_json)
+    spec = build(*line)
+    repository.ask_ahead(spec.project)
+    return start(spec, None, as_json)
 
 
 def start_again(

@@ -25,6 +25,8 @@ _PRIVATE_KEY = rb'(?m)(?:^(?:\xef\xbb\xbf)?|"private_key": *")-----BEGIN [A-Z0-9
 
 def is_named_as_one(path: str, name: str, *, is_folder: bool) -> bool:
     """Say whether the name, the last part of the absolute path, is that of a credential."""
+    if name.endswith(".py"):  # most files of most projects, and every launch asks about each
+        return False
     if path.endswith(_IN_FOLDERS):
         return True
     if is_folder:

@@ -97,8 +97,7 @@ class _ProjectWalk:
     def _rules_from_above(self) -> _Rules:
         """Take in the repository that the project is a part of, unless that ignores all of it."""
         alone = rules = _Rules(IgnoreFiles(".ferryignore"), IgnoreFiles(".gitignore"))
-        upward = projects.folders_up_to_home(self._project)
-        folder = next((each for each in upward if (each / ".git").exists()), self._project)
+        folder = projects.repository_top(self._project) or self._project
         for name in self._project.relative_to(folder).parts:
             rules = self._rules_in(str(folder), _items_in(str(folder)), rules)
             folder /= name

@@ -13,6 +13,10 @@ def find_project(here: Path) -> Path:
     return next(filter(has_marker, folders_up_to_home(here)), here)
 
 
+def repository_top(project: Path) -> Path | None:
+    return next((each for each in folders_up_to_home(project) if (each / ".git").exists()), None)
+
+
 def has_marker(folder: Path) -> bool:
     """Say whether the folder is the top of a project. In a home, only `ferry.toml` counts."""
     markers = _MARKERS[:1] if holds_home(folder) else _MARKERS
