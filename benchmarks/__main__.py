@@ -22,7 +22,7 @@ from benchmarks import (
     views,
     warm,
 )
-from gpuferry.agent import files
+from gpuferry.core.system import files
 from tests.bed.lab import Lab
 
 BENCHMARKS = {

@@ -5,8 +5,8 @@ import random
 import time
 
 from benchmarks.figures import Figure, medians
-from gpuferry.agent.distributed import shards
-from gpuferry.agent.distributed.shape import Shape, cast
+from gpuferry.agent.distributed.data import shards
+from gpuferry.core.model.topology import Topology, cast
 
 FEW, MANY = 2, 8
 REPLICAS = 3
@@ -55,7 +55,7 @@ def _planning():
 
         def plan():
             began = time.perf_counter()
-            cast(Shape(nodes=nodes), list(shards.assign(holdings)))
+            cast(Topology(nodes=nodes), list(shards.assign(holdings)))
             return time.perf_counter() - began
 
         return plan

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from benchmarks.figures import Figure
 from benchmarks.memory import PeakMemory
-from gpuferry.agent import files
+from gpuferry.core.system import files
 from tests.bed.lab import Lab
 from tests.bed.waiting import eventually
 

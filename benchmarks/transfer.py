@@ -8,7 +8,7 @@ import time
 from benchmarks import by_hand
 from benchmarks.figures import Figure
 from benchmarks.memory import PeakMemory
-from gpuferry.agent import files
+from gpuferry.core.system import files
 
 MEGABYTES = 1000
 ROUNDS = 3

@@ -4,7 +4,7 @@ import signal
 import pytest
 from hypothesis import settings
 
-from gpuferry.agent import files
+from gpuferry.core.system import files
 from tests.bed.lab import Lab
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

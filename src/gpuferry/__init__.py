@@ -6,11 +6,12 @@ The public surface is the `ferry` command, and what `__all__` names. Every other
 TYPE_CHECKING = False  # everything is imported late, since `ferry` itself starts here
 if TYPE_CHECKING:
     from gpuferry import ignite, spark
-    from gpuferry.agent.errors import FerryError
     from gpuferry.api.borrowed import Loan, borrow
     from gpuferry.api.functions import Executor, RemoteFunction, remote
     from gpuferry.api.job import Job, run
+    from gpuferry.core.system.errors import FerryError
     from gpuferry.runtime.library.gpuferry import shards
+    from gpuferry.version import __version__ as __version__
 
 __all__ = [
     "Executor",
@@ -25,11 +26,11 @@ __all__ = [
     "shards",
     "spark",
 ]
-__version__ = "0.1.0"
 
 _HOMES = {
+    "__version__": "version",
     "Executor": "api.functions",
-    "FerryError": "agent.errors",
+    "FerryError": "core.system.errors",
     "Job": "api.job",
     "Loan": "api.borrowed",
     "RemoteFunction": "api.functions",

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from gpuferry.agent import drafts
-from gpuferry.agent.claims import Claim
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.jobs import Job
-from gpuferry.agent.root import Root
+from gpuferry.agent.store.jobs import Job
+from gpuferry.agent.store.root import Root
+from gpuferry.core.system import tempfiles
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.locks import FileLock
 from tests.bed.waiting import eventually
 
 LEAVE_DRAFTS = """
@@ -36,7 +36,10 @@ def test_clean_removes_what_the_dead_left_and_spares_the_living(lab):
     halves = [host.root / "jobs/halfgone/0/worker-0/state.json", ledger / "half.lock"]
     halves += [lab.runs / ".partial" / job.name / "piece"]
     halves += [next(host.root.glob("queues/*/jobs")) / "halfgone.preparing"]
-    living = [drafts.name_for(host.root / "pins/0"), drafts.name_for(host.root / "jobs/coming/0")]
+    living = [
+        tempfiles.name_for(host.root / "pins/0"),
+        tempfiles.name_for(host.root / "jobs/coming/0"),
+    ]
     for path in halves + living:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
@@ -50,10 +53,10 @@ def test_clean_removes_what_the_dead_left_and_spares_the_living(lab):
 def test_another_machines_draft_lasts_for_a_day(tmp_path):
     (draft := tmp_path / ".state.json.00000000-1-0123456789ab.tmp").touch()
     (tmp_path / "notes.tmp").touch()
-    assert not list(drafts.abandoned_in(tmp_path))
+    assert not list(tempfiles.abandoned_in(tmp_path))
     for path in tmp_path.iterdir():
-        os.utime(path, (time.time() - drafts.DAY_S - 1,) * 2)
-    assert list(drafts.abandoned_in(tmp_path)) == [draft]
+        os.utime(path, (time.time() - tempfiles.DAY_S - 1,) * 2)
+    assert list(tempfiles.abandoned_in(tmp_path)) == [draft]
 
 
 def test_jobs_start_when_the_process_that_forks_them_has_been_killed(lab, gpu6):
@@ -98,6 +101,6 @@ def test_clean_keeps_a_job_while_its_logs_are_read(lab, gpu6):
 
 def test_a_claim_does_not_grow_for_ever(tmp_path):
     for _ in range(300):
-        with Claim(tmp_path).holding(pytest.fail):
+        with FileLock(tmp_path).holding(pytest.fail):
             pass
-    assert len(os.listdir(tmp_path)) < 250 and Claim(tmp_path).generation() == 300
+    assert len(os.listdir(tmp_path)) < 250 and FileLock(tmp_path).generation() == 300

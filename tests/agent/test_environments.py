@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
-from gpuferry.agent.facts import HostFacts
+from gpuferry.core.model.facts import HostFacts
 from gpuferry.link import uv_binary
 from tests.bed import needs
 from tests.bed.git import commit, git

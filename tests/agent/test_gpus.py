@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from gpuferry.agent.processes import Process
-from gpuferry.jobs import survey
+from gpuferry.core.system.processes import Process
+from gpuferry.jobs import connections
 from gpuferry.plan.config import Target
 from tests.bed.gpus import StandInGpu
 from tests.bed.waiting import eventually
@@ -117,10 +117,12 @@ def test_a_host_that_hangs_hides_no_other(lab, rig, monkeypatch):
     for name, value in lab.env.items():
         monkeypatch.setenv(name, value)
     targets = [Target(name, name) for name in ("frozen", "gpu6")]
-    survey.survey(targets[1:], ask)  # so that the time allowed below need not cover a first contact
-    monkeypatch.setattr(survey, "PATIENCE_S", 8)
+    connections.query_all(
+        targets[1:], ask
+    )  # so that the time allowed below need not cover a first contact
+    monkeypatch.setattr(connections, "PATIENCE_S", 8)
     with frozen.relay.stalling_after(1):
-        answers = survey.survey(targets, ask)
+        answers = connections.query_all(targets, ask)
     assert "no answer" in answers["frozen"].message
     assert answers["gpu6"][0]["state"] == "free"
 

@@ -1,6 +1,6 @@
 import pytest
 
-from gpuferry.agent.pace import Pace
+from gpuferry.core.system.polling import PollInterval
 
 SHORTEST_S = 0.002
 
@@ -8,7 +8,7 @@ SHORTEST_S = 0.002
 class Poller:
     def __init__(self):
         self.now = 0
-        self.pace = Pace(SHORTEST_S, lambda: self.now)
+        self.pace = PollInterval(SHORTEST_S, lambda: self.now)
 
     def delays(self, seconds, news_every_s):
         delays, end, next_news = [], self.now + seconds, self.now

@@ -7,7 +7,7 @@ import textwrap
 import pytest
 from uv import find_uv_bin
 
-from gpuferry.agent import patching
+from gpuferry.agent.env import patching
 from tests.bed import needs
 from tests.bed.colleagues import Colleagues
 

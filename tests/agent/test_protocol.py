@@ -6,8 +6,8 @@ import threading
 
 import pytest
 
-from gpuferry.agent.errors import FerryError, LinkLost
-from gpuferry.agent.protocol import WINDOW_BYTES, Connection
+from gpuferry.core.rpc.protocol import WINDOW_BYTES, Connection
+from gpuferry.core.system.errors import FerryError, LinkLost
 
 
 def in_thread(target, *arguments):

@@ -4,10 +4,10 @@ import subprocess
 
 import pytest
 
-from gpuferry.agent import curves, event_files
-from gpuferry.agent.jobs import Task
-from gpuferry.agent.samples import Sample, Series
-from gpuferry.jobs import usage
+from gpuferry.agent.store import curves, event_files
+from gpuferry.agent.store.jobs import Task
+from gpuferry.agent.store.samples import Sample, Series
+from gpuferry.jobs import views
 from tests.bed import needs
 
 
@@ -44,7 +44,7 @@ def test_a_long_run_takes_no_more_space_and_keeps_its_peak_and_shape(tmp_path):
 )
 def test_waste(tmp_path, sample, seconds, gpus, remark):
     report = {"usage": series_of(tmp_path, [sample], seconds).summary()}
-    found = usage.waste({**report, "gpus": [{"memory_mib": 40960}] * gpus})
+    found = views.waste({**report, "gpus": [{"memory_mib": 40960}] * gpus})
     assert [line[: len(remark or "")] for line in found] == [remark] * bool(remark)
 
 

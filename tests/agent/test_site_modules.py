@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.site_modules import matching
+from gpuferry.agent.env.site_modules import matching
+from gpuferry.core.system.errors import FerryError
 from tests.bed import needs
 
 LMOD = "/usr/share/lmod/lmod/init/bash"

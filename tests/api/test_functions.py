@@ -261,7 +261,7 @@ LOOK = """
     import glob, pathlib, sqlite3, subprocess
     calls = []
     # Files count as settled soon, so that calls also take the short cut for an unchanged project.
-    import gpuferry.jobs.functions.stamps as stamps
+    import gpuferry.jobs.sessions.functions.stamps as stamps
     stamps.CLOCK_TICK_NS = 2 * 10**7
 
     def look(command="true"):
@@ -374,7 +374,7 @@ def test_a_call_that_waits_sees_the_project_as_it_was_when_it_was_made(lab, gpu6
 def test_a_file_too_large_to_copy_that_changes_before_it_is_sent_fails_only_that_call(lab, gpu6):
     gate, waiting = lab.gate()
     text = f"""
-        from gpuferry.jobs.functions import snapshots
+        from gpuferry.jobs.sessions.functions import snapshots
         snapshots.MOST_COPIED_BYTES = 10_000
 
         def hold():

@@ -6,7 +6,7 @@ import tempfile
 from functools import cache
 from unittest import mock
 
-from gpuferry.agent import boot
+from gpuferry.agent.main import boot
 from gpuferry.link import bundle
 
 

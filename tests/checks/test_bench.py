@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from gpuferry.agent.errors import UsageError
 from gpuferry.checks import bench, page, verdicts
+from gpuferry.core.system.errors import UsageError
 from gpuferry.runtime import devices
 from tests.test_example import uv_cache
 

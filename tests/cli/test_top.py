@@ -6,9 +6,9 @@ import time
 import pexpect
 import pyte
 
-from gpuferry.agent import files
 from gpuferry.cli import top_screen
-from gpuferry.jobs.station import Host
+from gpuferry.core.system import files
+from gpuferry.jobs.monitor.poller import Host
 from gpuferry.plan.config import Target
 from tests.bed.waiting import eventually
 

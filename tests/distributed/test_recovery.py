@@ -6,14 +6,15 @@ import threading
 
 import pytest
 
-from gpuferry.agent import records
 from gpuferry.agent.distributed import peers
-from gpuferry.agent.distributed.shape import SECRET, Endpoint
-from gpuferry.agent.distributed.task_supervisor import Order
-from gpuferry.agent.distributed.tasks import Tasks
-from gpuferry.agent.jobs import Job, Outcome
-from gpuferry.agent.launcher import Starter
-from gpuferry.agent.root import Root
+from gpuferry.agent.distributed.node.task_supervisor import Order
+from gpuferry.agent.distributed.node.tasks import Tasks
+from gpuferry.agent.run.spawning import Spawner
+from gpuferry.agent.store.jobs import Job
+from gpuferry.agent.store.root import Root
+from gpuferry.core.model.state import Outcome
+from gpuferry.core.model.topology import SECRET, Endpoint
+from gpuferry.core.system import records
 from tests.bed.waiting import eventually
 from tests.distributed.scripts import heard, notes, nothing_is_left, said, write_job
 
@@ -78,16 +79,16 @@ def test_a_task_that_is_prepared_for_a_retry_is_never_taken_for_its_last_run(tmp
     records.write(tmp_path / "jobs/jn0/0/job.json", record)
     node, attempts_started, reports, threads = Job(Root(tmp_path), "jn0"), [], [], []
 
-    class Supervisors(Starter):
+    class Supervisors(Spawner):
         def _start_guard(self, charge):
             task = Job(node.root, charge).task
-            if task.state().is_active:
+            if task.status().is_active:
                 attempts_started.append(Order.of(task.last_attempt()).attempt)
 
     Tasks(node, Supervisors()).prepare("ps-0", Order(1, 0, [], {}, False))
     tasks = Tasks(node, Supervisors())
     tasks["ps-0"].task.supervisor.revoke()
-    tasks["ps-0"].finish(Outcome("failed", 1))
+    tasks["ps-0"].record_end(Outcome("failed", 1))
     attempts_started.clear()
 
     def look():

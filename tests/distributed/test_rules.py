@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuferry.agent.distributed import shards
-from gpuferry.agent.distributed.mirror import displaced
-from gpuferry.agent.distributed.muster import in_line_at
-from gpuferry.agent.distributed.progress import Progress
-from gpuferry.agent.distributed.shape import Shape, cast, gpus_of
-from gpuferry.agent.distributed.shards import Partition
-from gpuferry.agent.errors import FerryError
+from gpuferry.agent.distributed.coordinator.gang_scheduler import in_line_at
+from gpuferry.agent.distributed.coordinator.progress import Progress
+from gpuferry.agent.distributed.data import shards
+from gpuferry.agent.distributed.data.mirror import displaced
+from gpuferry.agent.distributed.data.shards import Partition
+from gpuferry.core.model.topology import Topology, cast, gpus_of
+from gpuferry.core.system.errors import FerryError
 
 NODES = "abcdef"
 copies = st.tuples(st.integers(0, 1000), st.sets(st.sampled_from(NODES), min_size=1))
@@ -68,7 +68,7 @@ def test_a_loss_fails_the_job_just_when_it_takes_a_last_copy(layout, lost):
 
 @given(st.integers(1, 4), st.sampled_from([1, 2, 4]), st.integers(0, 5), st.booleans())
 def test_every_gpu_is_one_workers_and_no_other_roles(nodes, on_each, servers, has_evaluator):
-    shape = Shape(workers_per_node=on_each, servers=servers, has_evaluator=has_evaluator)
+    shape = Topology(workers_per_node=on_each, servers=servers, has_evaluator=has_evaluator)
     seats = cast(shape, NODES[:nodes])
     assert len({seat.name for seat in seats}) == len(seats) and seats[0].node == "a"
     for node in NODES[:nodes]:

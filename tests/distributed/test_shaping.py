@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpuferry.agent.distributed import exposure
+from gpuferry.agent.distributed import controller
 from tests.distributed.scripts import said, write_job
 
 TF = "import tensorflow as tf\n"
@@ -87,7 +87,7 @@ def test_open_ports_are_pointed_out_on_a_host_with_other_users(lab, is_shared):
     colleague = "setpriv --reuid 1234 sleep 300 & :" if is_shared else ":"
     lab.host(isolation=colleague)
     done = lab.ferry("run", "--on=gpu6", "--workers-per-node=2", "--launcher=tf", "--", "true")
-    assert done.stderr.count(exposure.WARNING) == is_shared
+    assert done.stderr.count(controller.WARNING) == is_shared
 
 
 def test_a_torchrun_that_would_train_alone_on_each_node_is_refused(lab):

@@ -10,10 +10,19 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from gpuferry.agent import protocol
-from gpuferry.agent.errors import FerryError, LinkLost
-from gpuferry.agent.files import CHUNK_BYTES
-from gpuferry.agent.protocol import BYTES, CREDIT, DEFLATED, END, ERROR, MESSAGE, OPEN, Connection
+from gpuferry.core.rpc import protocol
+from gpuferry.core.rpc.protocol import (
+    BYTES,
+    CREDIT,
+    DEFLATED,
+    END,
+    ERROR,
+    MESSAGE,
+    OPEN,
+    Connection,
+)
+from gpuferry.core.system.errors import FerryError, LinkLost
+from gpuferry.core.system.files import CHUNK_BYTES
 from tests.fuzz import damage
 
 CALL = {"operation": "logs", "arguments": {"job": "abc"}}

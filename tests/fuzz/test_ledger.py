@@ -13,11 +13,11 @@ from pathlib import Path
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from gpuferry.agent.gpus.model import LEAST_SHARE_MIB, Gpu
-from gpuferry.agent.processes import Process, this_boot
-from gpuferry.agent.sharing import entries, rule, usage
-from gpuferry.agent.sharing.board import Holding, Waiter, Want
-from gpuferry.agent.sharing.ledger import Ledger
+from gpuferry.agent.queue import entries, occupancy, rule
+from gpuferry.agent.queue.ledger import Ledger
+from gpuferry.agent.queue.snapshot import Holding, Request, UserQueue
+from gpuferry.core.model.gpu import LEAST_SHARE_MIB, Gpu
+from gpuferry.core.system.processes import Process, this_boot
 from gpuferry.plan.moments import format_moment
 from tests.fuzz import damage
 
@@ -84,8 +84,11 @@ def test_whatever_is_planted_the_rule_grants_only_what_has_room(planted, share_m
         board = ledger.board()
     check_types(board)
 
-    want, stranger = Want("mine", NOW, UUIDS, 1, share_mib, 3600), os.geteuid() + 1
-    board, cards = board.joined_by(Waiter("", stranger, NOW, [want])), usage.cards(GPUS, board)
+    want, stranger = Request("mine", NOW, UUIDS, 1, share_mib, 3600), os.geteuid() + 1
+    board, cards = (
+        board.joined_by(UserQueue("", stranger, NOW, [want])),
+        occupancy.cards(GPUS, board),
+    )
     holdings = list(board.holdings)
     for uid, granted, gpus in rule.schedule(board, cards, NOW).grants:
         taken = [card for card in cards if card.uuid in gpus]
@@ -93,13 +96,13 @@ def test_whatever_is_planted_the_rule_grants_only_what_has_room(planted, share_m
         assert all(rule.has_room(card, holdings, granted.share_mib) for card in taken)
         holdings.append(Holding("", uid, gpus, granted.job, granted.share_mib))
     assert (stranger, want) in islice(rule.order(board, cards), 100)
-    assert usage.why_waiting(want, GPUS, board).isprintable()
+    assert occupancy.why_waiting(want, GPUS, board).isprintable()
     assert all(format_moment(r.start) and format_moment(r.end) for r in board.reservations)
 
 
 moments = st.floats(1, 2**32)
 wants = st.builds(
-    Want,
+    Request,
     job=st.text("abc019.", min_size=1, max_size=10),
     ticket=moments,
     candidates=st.permutations([*UUIDS, "MIG-2"]),
@@ -115,7 +118,7 @@ def test_what_is_published_is_read(waiting, since, kept_since):
     first, uid = waiting[0], os.geteuid()
     with ledger_with() as ledger:
         lease, place = ledger.publish(first, first.candidates), ledger.join_line()
-        waiter = Waiter(place.name, uid, since, waiting, kept_since)
+        waiter = UserQueue(place.name, uid, since, waiting, kept_since)
         place.show(waiter)
         board = ledger.board()
         lease.release()

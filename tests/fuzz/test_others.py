@@ -8,9 +8,9 @@ from contextlib import suppress
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from gpuferry.agent import event_files
+from gpuferry.agent.distributed.data import ignite_protocol
 from gpuferry.agent.gpus import smi
-from gpuferry.agent.ignite import thin
+from gpuferry.agent.store import event_files
 from tests.fuzz import damage
 
 
@@ -99,7 +99,7 @@ REPLIES = (
 
 
 def ask_ignite(replies):
-    client = thin.Client(IgniteNode(replies), ())
+    client = ignite_protocol.Client(IgniteNode(replies), ())
     return client.placement("rows").primaries, client.addresses(), client.rows("rows")
 
 
@@ -111,8 +111,8 @@ def test_the_replies_that_get_damaged_are_sound():
 @given(st.data(), st.integers(0, len(REPLIES) - 1))
 def test_a_reply_of_ignite(data, place):
     replies = [*REPLIES[:place], data.draw(damage.binaries(REPLIES[place])), *REPLIES[place + 1 :]]
-    with suppress(thin.Garbled, thin.Refused):
-        client = thin.Client(IgniteNode(replies), ())
+    with suppress(ignite_protocol.Garbled, ignite_protocol.Refused):
+        client = ignite_protocol.Client(IgniteNode(replies), ())
         client.placement("rows")
         client.addresses()
         client.rows("rows")

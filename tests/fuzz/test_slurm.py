@@ -10,12 +10,13 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from gpuferry.agent.errors import FerryError, UsageError
-from gpuferry.agent.root import Root
-from gpuferry.agent.slurm import commands, endings, hostlist, model, reasons, site
-from gpuferry.agent.slurm.queue import Queue
+from gpuferry.agent.schedulers.slurm import commands, endings, queue, site
+from gpuferry.agent.schedulers.slurm.queue import Queue
+from gpuferry.agent.store.root import Root
 from gpuferry.backends.slurm import directives
 from gpuferry.backends.slurm.fitting import Demand
+from gpuferry.core.model import hostlist, slurm
+from gpuferry.core.system.errors import FerryError, UsageError
 from tests.fuzz import damage
 
 SQUEUE = (
@@ -47,7 +48,7 @@ def test_an_odd_line_of_squeue_hides_no_other_job(line):
     with slurm_printing(squeue=f"{line}\n1234|RUNNING|1|0|gpu|None|/mine|\n") as cache:
         entries = Queue(cache, None).ask().entries
     assert entries["1234"].folder == "/mine"
-    assert all(reasons.waiting(entry) for entry in set(entries.values()))
+    assert all(queue.waiting(entry) for entry in set(entries.values()))
 
 
 @given(damage.texts(*SACCT))
@@ -72,7 +73,7 @@ def test_any_working_folder_is_read_back(folder):
 def test_a_cluster_is_described_or_the_program_is_named(outputs):
     with slurm_printing(scontrol=outputs[0], sinfo=outputs[1]) as folder:
         try:
-            model.offers(site.Site(Root(folder)).describe().nodes)
+            slurm.offers(site.Site(Root(folder)).describe().nodes)
         except commands.Unreachable as error:
             assert error.message.startswith(("sinfo", "scontrol"))
 

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from gpuferry.agent.errors import UsageError
-from gpuferry.agent.quantities import format_duration, format_size
+from gpuferry.core.system.errors import UsageError
+from gpuferry.core.system.quantities import format_duration, format_size
 from gpuferry.plan import sweeps, trials_table, units
 from gpuferry.plan.moments import as_typed, format_moment, parse_moment
 from tests.fuzz import damage

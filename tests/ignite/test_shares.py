@@ -9,11 +9,10 @@ from pathlib import Path
 import pytest
 
 from gpuferry import runtime
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.ignite import beside, shares
-from gpuferry.agent.ignite.beside import View
-from gpuferry.agent.ignite.cache import Cache
-from gpuferry.agent.ignite.shares import Census
+from gpuferry.agent.distributed.data.ignite import look
+from gpuferry.core.model import ignite
+from gpuferry.core.model.ignite import Cache, Census, View
+from gpuferry.core.system.errors import FerryError
 from gpuferry.runtime.library.gpuferry.ignite import _fits
 from tests.bed import needs
 
@@ -27,26 +26,26 @@ def view(node, topology=(2, 1)):
 
 def test_a_node_gets_one_worker_and_a_host_without_partitions_none():
     views = [("a", None), ("b", view("y")), ("c", view("client")), ("d", view("x"))]
-    assert shares.readers(CACHE, [*views, ("d again", view("x"))]) == [1, 3]
+    assert ignite.readers(CACHE, [*views, ("d again", view("x"))]) == [1, 3]
 
 
 def test_a_node_outside_is_named_by_an_address_that_tells_which():
     with pytest.raises(FerryError, match=r"1 partition \(1\) on 10.0.0.2:10800\n"):
-        shares.readers(CACHE, [("a", view("x"))])
+        ignite.readers(CACHE, [("a", view("x"))])
 
 
 def test_nothing_is_planned_from_two_topologies():
-    with pytest.raises(shares.Disagreement):
-        shares.readers(CACHE, [("a", view("x")), ("b", view("y", (2, 0)))])
+    with pytest.raises(ignite.Disagreement):
+        ignite.readers(CACHE, [("a", view("x")), ("b", view("y", (2, 0)))])
 
 
 def test_fewer_rows_are_a_loss_only_if_the_nodes_have_changed():
     before = Census(["x", "y"], 2, 10)
-    shares.require_whole(CACHE, before, Census(["x", "y"], 2, 9))
-    shares.require_whole(CACHE, before, Census(["x"], 3, 10))
+    ignite.require_whole(CACHE, before, Census(["x", "y"], 2, 9))
+    ignite.require_whole(CACHE, before, Census(["x"], 3, 10))
     for now in (Census(["v", "w"], 2, 9), Census(["x", "y"], 4, 9)):
         with pytest.raises(FerryError, match="9 of its 10 rows"):
-            shares.require_whole(CACHE, before, now)
+            ignite.require_whole(CACHE, before, now)
 
 
 def test_a_row_fits_only_types_that_keep_its_values():
@@ -65,7 +64,7 @@ def test_another_program_on_the_port_is_said_to_be_that(reply):
     with socket.create_server(("127.0.0.1", 0)) as server:
         threading.Thread(target=answer).start()
         with pytest.raises(FerryError, match="does not answer as Ignite does"):
-            beside.look(Cache("rows", server.getsockname()[1]), {})
+            look(Cache("rows", server.getsockname()[1]), {})
 
 
 @pytest.fixture
@@ -90,11 +89,11 @@ def test_the_password_goes_only_to_a_user_who_is_trusted(strangers_port):
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(heard)
         with pytest.raises(FerryError, match="IGNITE_OWNER=60001"):
-            beside.look(Cache("rows", port), LOGIN)
+            look(Cache("rows", port), LOGIN)
         assert first.result() == b""
         second = pool.submit(heard)
         with pytest.raises(FerryError, match="does not answer as Ignite does"):
-            beside.look(Cache("rows", port), {**LOGIN, "IGNITE_OWNER": "60001"})
+            look(Cache("rows", port), {**LOGIN, "IGNITE_OWNER": "60001"})
         assert b"sesame" in second.result()
 
 

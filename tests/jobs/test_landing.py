@@ -9,12 +9,13 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from gpuferry.agent import checkout, tree
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.root import Root
-from gpuferry.agent.store import Store
-from gpuferry.agent.tree import FILE, FOLDER, LINK, Entry
-from gpuferry.jobs.landing import Landing
+from gpuferry.agent.store import checkout
+from gpuferry.agent.store.blobs import BlobStore
+from gpuferry.agent.store.root import Root
+from gpuferry.core.model import tree
+from gpuferry.core.model.tree import FILE, FOLDER, LINK, Entry
+from gpuferry.core.system.errors import FerryError
+from gpuferry.jobs.outputs.output_dir import OutputDir
 
 names = st.sampled_from(["a", "b", "..", "."])
 paths = st.lists(names, min_size=1, max_size=3).map("/".join)
@@ -39,7 +40,7 @@ def strays(top, inside):
 @example([("a", LINK, "."), ("b", LINK, "a/..")])
 def test_the_client(tmp_path, project, listed):
     top, inside = sandbox(tmp_path)
-    landing = Landing(inside, top / "record.json")
+    landing = OutputDir(inside, top / "record.json")
     for path, kind, leads_to in listed:
         (staged := tmp_path / "staged").touch()
         with suppress(FerryError):
@@ -69,4 +70,4 @@ def test_absolute_paths_and_hashes_that_are_paths(tmp_path):
     with pytest.raises(FerryError, match="unsafe"):
         tree.place_in(tmp_path, f"{tmp_path}/absolute")
     with pytest.raises(FerryError, match="malformed"):
-        Store(Root(tmp_path)).receive("../escape", [b""])
+        BlobStore(Root(tmp_path)).receive("../escape", [b""])

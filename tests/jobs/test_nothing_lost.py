@@ -161,7 +161,8 @@ def test_a_job_that_cloned_a_repository_passes_it_on_and_can_be_cleaned(lab):
 
 def test_the_limit_on_a_sweeps_pull_is_one_budget(lab):
     limit = (
-        "import gpuferry.jobs.pull as p, gpuferry.cli as c; p.AUTOMATIC_LIMIT_BYTES = 100; c.main()"
+        "import gpuferry.jobs.outputs.pull as p, gpuferry.cli as c\n"
+        "p.AUTOMATIC_LIMIT_BYTES = 100; c.main()"
     )
     lab.python("-c", limit, "sweep", "--grid", "n=70,1,2,90", *sh("head -c {n} /dev/zero > out"))
     assert [lab.outputs(f"latest/{trial}") for trial in "1234"] == [["out"], ["out"], ["out"], []]

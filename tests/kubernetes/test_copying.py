@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.kubernetes import copying
-from gpuferry.agent.tree import Entry
+from gpuferry.agent.schedulers.kubernetes import copying
+from gpuferry.core.model.tree import Entry
+from gpuferry.core.system.errors import FerryError
 
 
 class Wire(list):

@@ -4,7 +4,7 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 
-from gpuferry.backends.kubernetes.looking import View, why_unbound
+from gpuferry.backends.kubernetes.observation import View, why_unbound
 
 
 def sight(phase, state, job_spec=(), events=(), **status):

@@ -97,7 +97,8 @@ def test_a_scratch_holder_ends_only_when_outputs_and_logs_have_been_fetched(lab,
     assert not k8s.get("pvc,services")
 
     def is_needed():
-        ask = "import gpuferry.agent.kubernetes.retention as r; print(r.is_holder_needed('../..'))"
+        ask = "import gpuferry.agent.schedulers.kubernetes.retention as r"
+        ask += "; print(r.is_holder_needed('../..'))"
         return k8s.in_holder(f'cd /ferry/ada/agents/* && python3 -c "{ask}"') == "True\n"
 
     time.sleep(22)  # past `hold`, which the holder checks every 5 seconds

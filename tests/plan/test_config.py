@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpuferry.agent.errors import UsageError
+from gpuferry.core.system.errors import UsageError
 from gpuferry.plan import spec
 from gpuferry.plan.units import parse_duration
 

@@ -4,9 +4,10 @@ import os
 
 import pytest
 
-from gpuferry.agent import checkout, files
-from gpuferry.jobs.packing import Packer
-from gpuferry.jobs.voice import Voice
+from gpuferry.agent.store import checkout
+from gpuferry.core.system import files
+from gpuferry.jobs.reporter import ConsoleReporter
+from gpuferry.jobs.submit.packing import Packer
 from gpuferry.plan import spec
 from tests.bed.git import commit, git
 
@@ -30,7 +31,7 @@ QUESTIONS = [
 
 
 def copy_of_project(target, **options):
-    packer = Packer(Voice())
+    packer = Packer(ConsoleReporter())
     content = packer.read_tree(packer.add_code(spec.without_program(options)))
 
     def write(entry, path):

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from gpuferry.agent.errors import FerryError
-from gpuferry.jobs.packing import Packer
-from gpuferry.jobs.voice import Voice
+from gpuferry.core.system.errors import FerryError
+from gpuferry.jobs.reporter import ConsoleReporter
+from gpuferry.jobs.submit.packing import Packer
 from gpuferry.plan import spec
 from gpuferry.plan.listing import list_project
 from gpuferry.plan.projects import find_project
@@ -41,7 +41,7 @@ def sent(folder):
 
 def packed(**options):
     """What goes and what stays once the files have been read too."""
-    packer, wanted = Packer(Voice()), spec.without_program({"dry-run": True, **options})
+    packer, wanted = Packer(ConsoleReporter()), spec.without_program({"dry-run": True, **options})
     packer.add_code(wanted)
     for path in wanted.options.data:
         packer.add_data(wanted, path)

@@ -4,7 +4,7 @@ import codecs
 
 import pytest
 
-from gpuferry.agent.errors import UsageError
+from gpuferry.core.system.errors import UsageError
 from gpuferry.plan import program
 from gpuferry.plan.needs.discovery import discover
 

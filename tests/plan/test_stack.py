@@ -7,7 +7,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from gpuferry.agent.errors import FerryError
+from gpuferry.core.system.errors import FerryError
 from gpuferry.plan.needs.model import Needs
 from gpuferry.plan.options import Options
 from gpuferry.plan.stack.builds import Machine, table

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from gpuferry.agent import files
+from gpuferry.core.system import files
 from tests.bed.gpus import StandInGpus
 from tests.bed.lab import Lab
 from tests.bed.waiting import eventually

@@ -5,8 +5,8 @@ import os
 import re
 from pathlib import Path
 
-from gpuferry.agent import files
-from gpuferry.agent.processes import this_boot, this_machine
+from gpuferry.core.system import files
+from gpuferry.core.system.processes import this_boot, this_machine
 
 _EARLIER_BOOT = "00000000-0000-0000-0000-000000000000"
 _SEALED_S = 1024 * 1_756_200  # a blob with another kind of time counts as written to

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from gpuferry.agent.jobs import PAGE_OF_JOBS
-from gpuferry.agent.processes import Process
-from gpuferry.agent.sharing import entries
-from gpuferry.agent.sharing.board import Reservation, Waiter, Want
-from gpuferry.agent.sharing.ledger import Ledger
+from gpuferry.agent.queue import entries
+from gpuferry.agent.queue.ledger import Ledger
+from gpuferry.agent.queue.snapshot import Request, Reservation, UserQueue
 from gpuferry.checks import history
+from gpuferry.core.model.state import PAGE_OF_JOBS
+from gpuferry.core.system.processes import Process
 from tests.releases import record, snapshots
 
 
@@ -126,10 +126,10 @@ def test_entries_still_have_all_that_an_earlier_release_reads(lab, snapshot):
     earlier, ledger = stored_entries(lab), Ledger(lab.folder / "gpu6/ledger")
     for path in ledger.top.glob("*/*"):
         path.unlink()
-    want, now = Want("job", 1.5, ["GPU-0"], 1, None, 60.0), time.time()
+    want, now = Request("job", 1.5, ["GPU-0"], 1, None, 60.0), time.time()
     lease, place = ledger.publish(want._replace(share_mib=8192), ["GPU-0"]), ledger.join_line()
     lease.record([Process.current()])
-    place.show(Waiter(place.name, 0, now, [want]))
+    place.show(UserQueue(place.name, 0, now, [want]))
     assert ledger.try_reserve(Reservation("id", os.geteuid(), ["GPU-0"], now, now + 60, "note"))
 
     assert_extends(stored_entries(lab), earlier)

@@ -6,15 +6,15 @@ import os
 
 import pytest
 
-from gpuferry.agent.processes import Process, this_boot
-from gpuferry.agent.sharing.board import Want
-from gpuferry.agent.sharing.ledger import Ledger
-from gpuferry.agent.sharing.rule import Card
+from gpuferry.agent.queue.ledger import Ledger
+from gpuferry.agent.queue.rule import GpuState
+from gpuferry.agent.queue.snapshot import Request
+from gpuferry.core.system.processes import Process, this_boot
 
 
 def lease(ledger, *gpus, share_mib=None):
-    want = Want("job", 0, gpus, len(gpus), share_mib)
-    return ledger.try_lease(want, [Card(uuid, 1000) for uuid in gpus])
+    want = Request("job", 0, gpus, len(gpus), share_mib)
+    return ledger.try_lease(want, [GpuState(uuid, 1000) for uuid in gpus])
 
 
 def plant(top, content):

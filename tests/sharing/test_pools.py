@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from gpuferry import backends
-from gpuferry.agent.errors import NoSuchJob
+from gpuferry.core.system.errors import NoSuchJob
 from gpuferry.plan.config import Target
 from tests.bed.gpus import StandInGpus
 from tests.bed.waiting import eventually

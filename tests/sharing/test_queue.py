@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from gpuferry.agent.processes import Process
+from gpuferry.core.system.processes import Process
 from tests.bed import needs
 from tests.bed.waiting import eventually
 

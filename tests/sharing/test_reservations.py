@@ -6,7 +6,7 @@ from datetime import datetime
 
 import pytest
 
-from gpuferry.agent.errors import UsageError
+from gpuferry.core.system.errors import UsageError
 from gpuferry.plan.moments import parse_moment
 
 

@@ -6,12 +6,12 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuferry.agent.sharing import rule
-from gpuferry.agent.sharing.board import Board, Holding, Reservation, Waiter, Want
-from gpuferry.agent.sharing.rule import Card
+from gpuferry.agent.queue import rule
+from gpuferry.agent.queue.rule import GpuState
+from gpuferry.agent.queue.snapshot import Holding, LedgerSnapshot, Request, Reservation, UserQueue
 
 GPUS, NOW, CAPACITY = ["a", "b", "c", "d"], 100, 24
-IDLE = [Card(uuid, CAPACITY) for uuid in GPUS]
+IDLE = [GpuState(uuid, CAPACITY) for uuid in GPUS]
 
 users = st.integers(1, 3)
 some_gpus = st.lists(st.sampled_from(GPUS), min_size=1, unique=True)
@@ -38,19 +38,21 @@ def boards(draw):
             )
             copies = draw(st.sampled_from([1, 1, 5]))
             wants.append(
-                Want(f"{uid}-{ticket}", ticket, among, number, draw(shares), limit_s, copies)
+                Request(f"{uid}-{ticket}", ticket, among, number, draw(shares), limit_s, copies)
             )
-        waiters.append(Waiter(str(uid), uid, draw(st.integers(0, 9)), wants))
-    return Board(holdings, reservations, waiters)
+        waiters.append(UserQueue(str(uid), uid, draw(st.integers(0, 9)), wants))
+    return LedgerSnapshot(holdings, reservations, waiters)
 
 
 def waiting(*lines, holdings=(), reservations=()):
     """Each line is a user's jobs, as how many GPUs each wants. The first has waited longest."""
     waiters = [
-        Waiter("", uid, uid, [Want(f"{uid}-{n}", n, GPUS, size) for n, size in enumerate(line)])
+        UserQueue(
+            "", uid, uid, [Request(f"{uid}-{n}", n, GPUS, size) for n, size in enumerate(line)]
+        )
         for uid, line in enumerate(lines)
     ]
-    return Board(
+    return LedgerSnapshot(
         [Holding(g, uid, [g], g) for g, uid in dict(holdings).items()], reservations, waiters
     )
 
@@ -76,7 +78,7 @@ def test_a_job_gets_all_its_gpus_and_none_is_overbooked(board, cards):
 
 @given(boards(), cards, st.randoms())
 def test_every_dispatcher_comes_to_the_same_schedule(board, cards, chance):
-    shuffled = Board(*(chance.sample(part, len(part)) for part in board))
+    shuffled = LedgerSnapshot(*(chance.sample(part, len(part)) for part in board))
     assert rule.schedule(shuffled, cards, NOW) == rule.schedule(board, cards, NOW)
 
 
@@ -106,15 +108,19 @@ def test_the_one_free_gpu_goes_to_whoever_holds_the_fewest(holders):
 @given(st.data(), st.integers(0, 2), st.integers(1, 3))
 def test_endless_sweeps_do_not_starve_a_large_job(data, held_for_good, sweeps):
     """As the dispatchers would play it. Its owner, user 9, may hold GPUs of their own."""
-    large = Want("large", 5, GPUS, data.draw(st.integers(2, 4 - held_for_good)))
+    large = Request("large", 5, GPUS, data.draw(st.integers(2, 4 - held_for_good)))
     running = [(math.inf, Holding("", 9, [uuid])) for uuid in GPUS[:held_for_good]]
     since, kept_since, idle = dict.fromkeys(range(sweeps), 0), None, 0
     for now in range(1, 60):
         since.update({holding.uid: now for end, holding in running if end == now})
         running = [(end, holding) for end, holding in running if end > now]
-        waiters = [Waiter("", u, s, [Want("t", 0, GPUS, 1, copies=999)]) for u, s in since.items()]
-        waiters += [Waiter("", 9, 5, [large], kept_since)] * (now >= 5)
-        grants, favoured = rule.schedule(Board([h for _, h in running], [], waiters), IDLE, now)
+        waiters = [
+            UserQueue("", u, s, [Request("t", 0, GPUS, 1, copies=999)]) for u, s in since.items()
+        ]
+        waiters += [UserQueue("", 9, 5, [large], kept_since)] * (now >= 5)
+        grants, favoured = rule.schedule(
+            LedgerSnapshot([h for _, h in running], [], waiters), IDLE, now
+        )
         kept_since = kept_since or (now if favoured else None)
         for uid, _, gpus in grants:
             if uid == 9:
@@ -146,5 +152,5 @@ def test_the_holder_takes_the_reserved_gpu_first_and_others_take_it_last():
 
 
 def test_sharing_jobs_are_packed():
-    board = Board(waiters=[Waiter("", 1, 0, [Want("t", 0, GPUS, 1, 8, copies=4)])])
+    board = LedgerSnapshot(waiters=[UserQueue("", 1, 0, [Request("t", 0, GPUS, 1, 8, copies=4)])])
     assert [grant.gpus for grant in rule.schedule(board, IDLE, NOW).grants] == [["a"]] * 3 + [["b"]]

@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuferry.agent import records
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.facts import HostFacts
-from gpuferry.agent.gpus.model import Gpu
-from gpuferry.agent.slurm import hostlist
-from gpuferry.agent.slurm.model import Cluster, Nodes, gpus_in, seconds_in
 from gpuferry.backends.slurm import directives, request
+from gpuferry.core.model import hostlist
+from gpuferry.core.model.facts import HostFacts
+from gpuferry.core.model.gpu import Gpu
+from gpuferry.core.model.slurm import Cluster, Nodes, gpus_in, seconds_in
+from gpuferry.core.system import records
+from gpuferry.core.system.errors import FerryError
 from gpuferry.plan import spec
 from gpuferry.plan.units import parse_size
 

@@ -1,7 +1,7 @@
 import pytest
 
-from gpuferry.agent.warm import Cold
-from gpuferry.agent.warm.prelude import imports_ahead
+from gpuferry.agent.run.warm import Cold
+from gpuferry.agent.run.warm.prelude import imports_ahead
 
 
 @pytest.fixture

@@ -1,5 +1,4 @@
 """The part of ferry that runs on a host.
 
-It is sent there on first contact, so it needs only Python 3.8 and imports nothing else of ours.
-The client shares its vocabulary (errors, frames, trees, plans), which therefore stays portable.
+It is sent there on first contact with `core` and `runtime`, and needs only Python 3.8.
 """

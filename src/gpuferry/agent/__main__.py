@@ -1,50 +1,25 @@
-"""Entry point of the agent's own child processes; see `commands.agent_command`."""
+"""The entry point of the agent's own child processes, as `agent_command` starts them."""
 
 import os
 import sys
+from importlib import import_module
+
+_ROLES = {
+    "watchdog": "main.roles:watch_over",
+    "keep-warm": "run.warm.handover:keep",
+    "coordinate": "distributed.coordinator.attempt:coordinate",
+    "allocation": "schedulers.slurm.supervisor:occupy",
+    "node": "schedulers.slurm.nodes:be_node",
+    "inside": "main.beside_job:serve_in_allocation",
+    # The holder pods of every release start this file by its path, with this word.
+    "reception": "schedulers.kubernetes.sync_server:receive",
+    "executor": "schedulers.spark.executor:be_node",
+    "checkup": "main.checkup:print_node_findings",
+    "query-devices": "gpus.cuda:print_devices",
+}
 
 if __name__ == "__main__":
     sys.path.insert(0, os.path.normpath(os.path.join(__file__, "..", "..", "..")))
     role, *arguments = sys.argv[1:]
-    if role == "guard":
-        from gpuferry.agent.guard import guard
-
-        guard(arguments[0], arguments[1])
-    elif role == "keep-warm":
-        from gpuferry.agent.warm.handover import keep
-
-        keep(*arguments)
-    elif role == "allocation":
-        from gpuferry.agent.slurm.allocation import occupy
-
-        occupy(*arguments)
-    elif role == "coordinate":
-        from gpuferry.agent.distributed.coordinator import coordinate
-
-        coordinate(*arguments)
-    elif role == "node":
-        from gpuferry.agent.slurm.nodes import be_node
-
-        be_node(*arguments)
-    elif role == "reception":
-        from gpuferry.agent.kubernetes.reception import receive
-
-        receive(*arguments)
-    elif role == "executor":
-        from gpuferry.agent.spark import executor
-
-        executor.be_node(*arguments)
-    elif role == "inside":
-        from gpuferry.agent.slurm.inside_agent import answer
-
-        answer(*arguments)
-    elif role == "checkup":
-        from gpuferry.agent.checkup import print_node_findings
-
-        print_node_findings(*arguments)
-    elif role == "query-devices":
-        from gpuferry.agent.gpus.cuda import print_devices
-
-        print_devices()
-    else:
-        sys.exit(f"unknown role: {role}")
+    module, function = _ROLES[role].split(":")
+    getattr(import_module(f"gpuferry.agent.{module}"), function)(*arguments)

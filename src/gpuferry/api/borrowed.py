@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from gpuferry.agent.errors import FerryError
 from gpuferry.borrowing import inside, script
+from gpuferry.core.system.errors import FerryError
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

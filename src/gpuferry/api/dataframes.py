@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal
 
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.spark import stage
 from gpuferry.api import keywords
 from gpuferry.api.job import Job, spec_of
 from gpuferry.backends import spark
-from gpuferry.jobs import launching
+from gpuferry.core import spark_stage
+from gpuferry.core.system.errors import FerryError
+from gpuferry.jobs.submit import launching
 from gpuferry.plan.config import UserConfig
 from gpuferry.plan.spec import Spec
 
@@ -49,7 +49,7 @@ def run(
         return _train(context, wanted, folder, _stage(dataframe, folder, format))
     finally:
         with suppress(Exception):  # the session may be gone, and then so are the files
-            stage.remove_everywhere(context, folder)
+            spark_stage.remove_everywhere(context, folder)
 
 
 def _train(context: Any, wanted: Spec, folder: str, holdings: dict[str, list[str]]) -> Job:
@@ -67,10 +67,12 @@ def _train(context: Any, wanted: Spec, folder: str, holdings: dict[str, list[str
         submission.backend.is_in_session = True
         job = Job(submission.submit().id)
         node = submission.backend.storage.call("spark.node", job=job.id)
-        failures = _attend(job, lambda: stage.run(context, node, len(holdings), (folder, holdings)))
+        failures = _attend(
+            job, lambda: spark_stage.run(context, node, len(holdings), (folder, holdings))
+        )
     status = job.wait()
     if status:
-        why = f": Spark says {stage.gist(failures[0])}" if failures else ""
+        why = f": Spark says {spark_stage.gist(failures[0])}" if failures else ""
         raise FerryError(f"job {job.id} ended with status {status}{why}", f"ferry show {job.id}")
     return job
 
@@ -106,13 +108,15 @@ def _check(context: Any, wanted: Spec) -> None:
         )
     expected = int(settings.get("spark.executor.instances", "0"))
     cores = int(settings.get("spark.executor.cores", "1"))
-    present = stage.executors(context, expected or spark.most_executors(context.master, cores) or 1)
+    present = spark_stage.executors(
+        context, expected or spark.most_executors(context.master, cores) or 1
+    )
     spark.refuse_too_few(present, options.nodes[0] if options.nodes else 1, context.master)
 
 
 def _stage(dataframe: Any, name: str, kind: str) -> dict[str, list[str]]:
     """Write each partition to its executor's disk. Returns the files' names by executor."""
-    locate = stage.locator()
+    locate = spark_stage.locator()
 
     def write(batches: Iterator[Any]) -> Iterator[Any]:
         import pyarrow.parquet

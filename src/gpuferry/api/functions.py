@@ -14,8 +14,8 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
 from gpuferry.api import keywords
-from gpuferry.jobs import sessions
-from gpuferry.jobs.functions.pool import Pool
+from gpuferry.jobs.sessions import serving
+from gpuferry.jobs.sessions.functions.pool import Pool
 from gpuferry.runtime.library import _ferry_in_place as in_place
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Executor(concurrent.futures.Executor):
         if max_workers < 1:
             raise ValueError("max_workers must be greater than 0")
         typed = keywords.typed(options, keywords.ForFunctions.__optional_keys__)
-        spec = sessions.spec_for("functions", typed)
+        spec = serving.spec_for("functions", typed)
         self._pool = Pool(spec, max_workers, keywords.voice_for(spec.options))
 
     def submit(

@@ -12,13 +12,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpuferry import backends
-from gpuferry.agent.jobs import CANCEL, KILL
-from gpuferry.agent.records import Json
 from gpuferry.api import keywords
 from gpuferry.backends.base import Backend
-from gpuferry.jobs import ending, index, launching, moves, record, status
+from gpuferry.core.model.state import CANCEL, KILL
+from gpuferry.core.system.records import Json
+from gpuferry.jobs import ending, index, migration, status
 from gpuferry.jobs.follow import Follower, TextSink
-from gpuferry.jobs.voice import Voice
+from gpuferry.jobs.outputs import record
+from gpuferry.jobs.reporter import ConsoleReporter
+from gpuferry.jobs.submit import launching
 from gpuferry.plan import program, spec
 from gpuferry.plan.options import merge
 
@@ -51,7 +53,9 @@ class Job:
 
     def __init__(self, reference: str) -> None:
         """`reference` is an id, a unique prefix, or a name or `latest` in the current project."""
-        self._known = moves.try_to_settle(index.find(reference, say=Voice().say), Voice())
+        self._known = migration.try_to_settle(
+            index.find(reference, say=ConsoleReporter().say), ConsoleReporter()
+        )
         self._options = merge(self._known.options or {})
         self._voice = keywords.voice_for(self._options)
 
@@ -118,9 +122,9 @@ class Job:
 
     def _connect(self) -> Backend:
         if self._known.pool:
-            from gpuferry.jobs.distributed import reach
+            from gpuferry.jobs import failover
 
-            self._known = reach.by_any_host(self._known)
+            self._known = failover.by_any_host(self._known)
         backend = backends.connect(self._known.target)
         backend.storage.on_trouble = self._voice.say
         return backend

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, TypedDict
 
-from gpuferry.agent.records import Json
-from gpuferry.jobs.voice import Voice
+from gpuferry.core.system.records import Json
+from gpuferry.jobs.reporter import ConsoleReporter
 from gpuferry.plan.options import BY_NAME, Options
 
 _Path = str | os.PathLike[str]
@@ -96,8 +96,8 @@ def typed(keywords: Mapping[str, Any], known: Collection[str]) -> Json:
     return {by_field[key]: _plain(value) for key, value in keywords.items() if value is not None}
 
 
-def voice_for(options: Options) -> Voice:
-    return Voice(quiet=options.quiet, verbose=options.verbose)
+def voice_for(options: Options) -> ConsoleReporter:
+    return ConsoleReporter(quiet=options.quiet, verbose=options.verbose)
 
 
 def _plain(value: Any) -> Any:

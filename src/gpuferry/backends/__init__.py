@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from gpuferry.agent.errors import FerryError, UsageError
+from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.link.link import Link
 from gpuferry.link.ssh import SshTransport
 from gpuferry.link.transport import LocalTransport, Transport

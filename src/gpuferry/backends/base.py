@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple
 
-from gpuferry.agent import records
-from gpuferry.agent.errors import FerryError, LinkLost
-from gpuferry.agent.facts import HostFacts
-from gpuferry.agent.jobs import PAGE_OF_JOBS
-from gpuferry.agent.records import Json
+from gpuferry.core.model.facts import HostFacts
+from gpuferry.core.model.state import PAGE_OF_JOBS
+from gpuferry.core.system import records
+from gpuferry.core.system.errors import FerryError, LinkLost
+from gpuferry.core.system.records import Json
 from gpuferry.link import transfer
 from gpuferry.link.link import Link
 from gpuferry.link.transfer import Advance, Blob

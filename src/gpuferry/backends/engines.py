@@ -5,13 +5,13 @@ from abc import ABC
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gpuferry.agent.distributed.shape import Shape
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.facts import HostFacts
-from gpuferry.agent.gpus.model import GpuRequest
-from gpuferry.agent.plan import Engine
-from gpuferry.agent.records import Json
 from gpuferry.backends.base import Backend
+from gpuferry.core.model.facts import HostFacts
+from gpuferry.core.model.gpu import GpuRequest
+from gpuferry.core.model.plan import Engine
+from gpuferry.core.model.topology import Topology
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.records import Json
 from gpuferry.plan.options import OF_THE_PLACE, Options
 from gpuferry.plan.planner import Placement
 from gpuferry.plan.spec import Spec
@@ -60,7 +60,7 @@ def placement(spec: Spec, facts: HostFacts, engine: Engine, gpus: GpuRequest) ->
     )  # fmt: skip
 
 
-def fixed(shape: Shape, job_id: str, engine: str) -> Shape:
+def fixed(shape: Topology, job_id: str, engine: str) -> Topology:
     if shape.is_elastic:
         raise FerryError(
             f"--nodes cannot be a range: {engine.title()} starts all of a job's nodes together",

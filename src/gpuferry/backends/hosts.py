@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.facts import HostFacts
-from gpuferry.agent.plan import SLURM
-from gpuferry.agent.records import Json
 from gpuferry.backends.base import Backend
+from gpuferry.core.model.facts import HostFacts
+from gpuferry.core.model.plan import SLURM
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.records import Json
 from gpuferry.plan import gpus
 from gpuferry.plan.options import BY_NAME
 from gpuferry.plan.planner import Placement

@@ -6,15 +6,15 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping
 
-from gpuferry.agent.distributed.shape import SECRET, Shape
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.facts import HostFacts
-from gpuferry.agent.gpus.model import GpuRequest
-from gpuferry.agent.plan import SPARK, Engine
-from gpuferry.agent.quantities import count_of
-from gpuferry.agent.records import Json
 from gpuferry.backends import engines
 from gpuferry.backends.base import Receipt
+from gpuferry.core.model.facts import HostFacts
+from gpuferry.core.model.gpu import GpuRequest
+from gpuferry.core.model.plan import SPARK, Engine
+from gpuferry.core.model.topology import SECRET, Topology
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.quantities import count_of
+from gpuferry.core.system.records import Json
 from gpuferry.link.link import Link
 from gpuferry.link.transfer import Advance, Blob
 from gpuferry.plan.planner import Placement
@@ -76,12 +76,12 @@ class SparkBackend(engines.EngineBackend):
     def gpus(self) -> list[Json]:
         raise FerryError("Spark does not list its GPUs", "ferry gpus --on HOST,HOST, by ssh")
 
-    def _shape_of(self, spec: Spec) -> Shape:
+    def _shape_of(self, spec: Spec) -> Topology:
         if spec.sweep:
             raise FerryError("a sweep cannot run on Spark", "ferry run -d for each trial")
         if spec.program.kind == SERVICE:
             raise FerryError("interactive jobs cannot run on Spark", "--on with another target")
-        shape = spec.shape or Shape()
+        shape = spec.shape or Topology()
         self.refuse_unsupported(["ps-nodes"] * bool(shape.server_nodes))
         if shape.shards and not self.is_in_session:
             raise FerryError(
@@ -91,7 +91,7 @@ class SparkBackend(engines.EngineBackend):
         return shape
 
     def _check(
-        self, program: str | None, settings: Mapping[str, str], shape: Shape, spec: Spec
+        self, program: str | None, settings: Mapping[str, str], shape: Topology, spec: Spec
     ) -> None:
         if not program:
             raise FerryError(
@@ -103,7 +103,7 @@ class SparkBackend(engines.EngineBackend):
             refuse_too_few(most, shape.nodes, self._master)
 
     def _arguments(
-        self, spec: Spec, shape: Shape, gpus: int, settings: Mapping[str, str]
+        self, spec: Spec, shape: Topology, gpus: int, settings: Mapping[str, str]
     ) -> list[str]:
         """Executors of one slot each."""
         options = spec.options

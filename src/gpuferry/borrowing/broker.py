@@ -16,14 +16,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from gpuferry.agent import files
-from gpuferry.agent.errors import FerryError, UsageError
-from gpuferry.agent.records import Json
 from gpuferry.borrowing.gauge import GaugedWire
-from gpuferry.jobs import sessions
-from gpuferry.jobs.functions.surroundings import pin
-from gpuferry.jobs.sessions import Session
-from gpuferry.jobs.voice import Voice
+from gpuferry.core.system import files
+from gpuferry.core.system.errors import FerryError, UsageError
+from gpuferry.core.system.records import Json
+from gpuferry.jobs.reporter import ConsoleReporter
+from gpuferry.jobs.sessions import serving
+from gpuferry.jobs.sessions.functions.surroundings import pin
+from gpuferry.jobs.sessions.serving import Session
 from gpuferry.plan import homes
 from gpuferry.plan.spec import Spec
 from gpuferry.runtime.services import listening, privacy
@@ -33,7 +33,7 @@ from gpuferry.runtime.services.wire import Wire
 PATIENCE_S = 12
 OPTION_NAMES = [
     name
-    for name in sessions.OPTION_NAMES
+    for name in serving.OPTION_NAMES
     if name not in ("data", "link", "cache", "from", "to", "outputs", "no-pull", "idle")
 ]
 
@@ -48,7 +48,9 @@ for name in "tensorflow", "tensorflow-cpu":
 
 
 class Broker:
-    def __init__(self, session: Session, gpus: list[Json], folder: str, voice: Voice) -> None:
+    def __init__(
+        self, session: Session, gpus: list[Json], folder: str, voice: ConsoleReporter
+    ) -> None:
         self._session = session
         self._voice = voice
         self._wire = GaugedWire(PATIENCE_S, _round_trip_s(session), voice)
@@ -100,7 +102,7 @@ class Broker:
 
 
 @contextmanager
-def borrowed(typed: Json, python: str, voice: Voice) -> Iterator[Broker]:
+def borrowed(typed: Json, python: str, voice: ConsoleReporter) -> Iterator[Broker]:
     """`python` is the script's interpreter."""
     try:
         privacy.prove_possible()
@@ -110,7 +112,7 @@ def borrowed(typed: Json, python: str, voice: Voice) -> Iterator[Broker]:
     with (
         TemporaryDirectory(dir=files.private_folder(homes.cache_folder().resolve())) as project,
         listening.socket_folder() as sockets,
-        sessions.started(spec := _spec(typed, Path(project), package, version), voice) as session,
+        serving.started(spec := _spec(typed, Path(project), package, version), voice) as session,
     ):
         details, host = session.details() or {}, session.job.target.name
         if "exposed" in details:
@@ -142,7 +144,7 @@ def _falls_silent(wire: Wire) -> bool:
 
 def _spec(typed: Json, project: Path, package: str, version: str) -> Spec:
     """Nothing of the user's project is sent."""
-    spec = sessions.spec_for("borrow", typed)
+    spec = serving.spec_for("borrow", typed)
     options = spec.options._replace(data=(), link={}, cache=(), from_=None)
     if not (options.gpus or options.gpu_ids):
         options = options._replace(gpus=(None, 1))
@@ -187,7 +189,7 @@ def _round_trip_s(session: Session) -> float:
 
 
 def _serve_a_parent(typed: Json) -> None:
-    voice = Voice(quiet=typed.get("quiet", False), verbose=typed.get("verbose", False))
+    voice = ConsoleReporter(quiet=typed.get("quiet", False), verbose=typed.get("verbose", False))
     is_lent = threading.Event()
 
     def await_parent() -> None:

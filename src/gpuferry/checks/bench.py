@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from datetime import datetime, timezone
 
 from gpuferry import backends
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.records import Json
 from gpuferry.checks import errand, history, verdicts
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.records import Json
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.plan.spec import Spec
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from gpuferry import backends
-from gpuferry.agent import records
-from gpuferry.agent.checkup import Finding
-from gpuferry.agent.errors import FerryError, UsageError
 from gpuferry.backends.base import Backend
 from gpuferry.checks import errand
+from gpuferry.core.model.facts import Finding
+from gpuferry.core.system import records
+from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.plan.spec import Spec
 

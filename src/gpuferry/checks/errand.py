@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuferry.agent.records import Json
 from gpuferry.backends.base import Backend
-from gpuferry.jobs import errands
+from gpuferry.core.system.agent_command import RUNTIME_FOLDER
+from gpuferry.core.system.records import Json
 from gpuferry.jobs.reporter import Reporter
+from gpuferry.jobs.submit import internal_jobs
 from gpuferry.plan.needs import discovery
 from gpuferry.plan.needs.model import Needs
 from gpuferry.plan.options import OF_THE_PLACE, Options
@@ -17,7 +18,7 @@ from gpuferry.plan.program import COMMAND, SCRIPT, Program
 from gpuferry.plan.spec import Spec
 from gpuferry.plan.stack.choice import names_framework, with_implied_frameworks
 
-_SCRIPTS = Path(__file__).parents[1] / "runtime"
+_SCRIPTS = Path(RUNTIME_FOLDER)
 _OF_THE_STACK = ("python", "with_", "module", "setup", "env")
 _TIME_LIMIT_S = 1800  # short, so that a scheduler fits it in soon
 _BEARS_ON_FRAMEWORK = re.compile(r"nvidia-|(numpy|protobuf|keras|jaxlib|tensorrt)\b", re.IGNORECASE)
@@ -49,7 +50,9 @@ def run(
     contents = {script.name: script.read_bytes() for script in _SCRIPTS.glob("[a-z]*.py")}
     contents["requirements.txt"] = "\n".join(lines).encode()
     program = Program(SCRIPT, words, words[0])
-    with errands.started(backend, spec.target, options, program, reporter, contents) as errand:
+    with internal_jobs.started(
+        backend, spec.target, options, program, reporter, contents
+    ) as errand:
         result = errand.result()
     reporter.detail(result.stderr.strip())
     said = [line.partition(" ") for line in result.stdout.split("\n")]
@@ -61,7 +64,7 @@ def run(
 def output_of(backend: Backend, spec: Spec, command: Sequence[str], reporter: Reporter) -> str:
     """Of a command that needs no environment."""
     options, program = _kept(spec, OF_THE_PLACE), Program(COMMAND, command)
-    with errands.started(backend, spec.target, options, program, reporter) as errand:
+    with internal_jobs.started(backend, spec.target, options, program, reporter) as errand:
         result = errand.result()
     if result.failure:
         raise result.failure

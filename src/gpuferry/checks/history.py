@@ -5,9 +5,9 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from gpuferry.agent import files, records
-from gpuferry.agent.errors import NewerFormat
-from gpuferry.agent.records import Json
+from gpuferry.core.system import files, records
+from gpuferry.core.system.errors import NewerFormat
+from gpuferry.core.system.records import Json
 from gpuferry.plan import homes
 
 DOCTOR, BENCH = "doctor", "bench"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from html import escape
 
-from gpuferry.agent.records import Json
+from gpuferry.core.system.records import Json
 
 DISCLAIMER = (
     "These are ferry's own scores. They are not AI Benchmark's, and do not compare with them."

@@ -6,9 +6,9 @@ import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from gpuferry.agent.errors import UsageError
-from gpuferry.agent.gpus.model import is_model
-from gpuferry.agent.records import Json
+from gpuferry.core.model.gpu import is_model
+from gpuferry.core.system.errors import UsageError
+from gpuferry.core.system.records import Json
 from gpuferry.plan import textfiles
 
 _LEAST_OF_SPEC = 0.3  # no library reaches a spec sheet's peak, and power-capped cards not half

@@ -7,8 +7,8 @@ from importlib import import_module
 
 import click
 
-from gpuferry import __version__
-from gpuferry.agent.errors import UsageError
+from gpuferry.core.system.errors import UsageError
+from gpuferry.version import __version__
 
 # Each is in the module of its name, which is imported only when it is needed.
 _COMMANDS = (

@@ -5,10 +5,10 @@ from typing import Any
 import click
 
 from gpuferry import backends
-from gpuferry.agent.plan import Plan
 from gpuferry.cli import parameters
 from gpuferry.cli.attended import attend
-from gpuferry.jobs import record
+from gpuferry.core.model.plan import Plan
+from gpuferry.jobs.outputs import record
 
 
 @click.command()

@@ -7,11 +7,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.jobs import INTERRUPT, KILL
-from gpuferry.agent.plan import Console
 from gpuferry.backends.base import Backend
 from gpuferry.cli.output import voice
+from gpuferry.core.model.plan import Console
+from gpuferry.core.model.state import INTERRUPT, KILL
+from gpuferry.core.system.errors import FerryError
 from gpuferry.jobs import index
 from gpuferry.jobs.follow import Follower
 from gpuferry.jobs.index import KnownJob

@@ -7,12 +7,12 @@ from typing import Any
 
 import click
 
-from gpuferry.agent.errors import UsageError
-from gpuferry.agent.records import Json
 from gpuferry.checks import page, verdicts
 from gpuferry.checks.bench import measure
 from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, print_table, voice
+from gpuferry.core.system.errors import UsageError
+from gpuferry.core.system.records import Json
 from gpuferry.plan import spec
 
 _FILE = click.Path(dir_okay=False, path_type=Path)

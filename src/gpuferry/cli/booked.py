@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from gpuferry.agent.records import Json
 from gpuferry.cli.output import voice
-from gpuferry.jobs import survey, views
+from gpuferry.core.system.records import Json
+from gpuferry.jobs import connections, views
 from gpuferry.plan.config import Target
 
 
 def on_hosts(targets: Sequence[Target]) -> list[Json]:
-    answers = survey.survey(targets, lambda backend, _: backend.reservations())
-    found = survey.answered(answers, voice.warn)
+    answers = connections.query_all(targets, lambda backend, _: backend.reservations())
+    found = connections.answered(answers, voice.warn)
     return [{"host": host, **each} for host, listed in found.items() for each in listed]
 
 

@@ -12,11 +12,11 @@ from typing import Any
 
 import click
 
-from gpuferry.agent.errors import FerryError, UsageError
 from gpuferry.borrowing import broker, script
 from gpuferry.cli import parameters
 from gpuferry.cli.output import voice
 from gpuferry.cli.what import WhatCommand, what_parameters
+from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.plan.needs import imports
 from gpuferry.plan.program import MODULE, SCRIPT, Program
 from gpuferry.plan.projects import find_project

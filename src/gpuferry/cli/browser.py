@@ -6,7 +6,7 @@ import threading
 import webbrowser
 from contextlib import ExitStack
 
-from gpuferry.agent import files
+from gpuferry.core.system import files
 from gpuferry.plan import homes
 
 

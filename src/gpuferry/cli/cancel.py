@@ -3,10 +3,10 @@
 import click
 
 from gpuferry import backends
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.jobs import CANCEL, KILL
 from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, voice
+from gpuferry.core.model.state import CANCEL, KILL
+from gpuferry.core.system.errors import FerryError
 from gpuferry.jobs import ending, status, views
 
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import click
 
-from gpuferry.agent.errors import UsageError
-from gpuferry.agent.quantities import count_of, format_size
-from gpuferry.agent.records import Json
 from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, print_table, voice
+from gpuferry.core.system.errors import UsageError
+from gpuferry.core.system.quantities import count_of, format_size
+from gpuferry.core.system.records import Json
 from gpuferry.jobs import cleaning
 from gpuferry.plan.spec import chosen_target
 from gpuferry.plan.units import parse_duration

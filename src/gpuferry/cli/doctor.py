@@ -4,11 +4,11 @@ from typing import Any
 
 import click
 
-from gpuferry.agent.checkup import Finding
 from gpuferry.checks import history
 from gpuferry.checks.doctor import examine
 from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, print_table, voice
+from gpuferry.core.model.facts import Finding
 from gpuferry.plan import spec
 
 _CHECK_WIDTH = 26

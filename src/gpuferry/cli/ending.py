@@ -4,8 +4,9 @@ from pathlib import Path
 
 from gpuferry.cli import ranking
 from gpuferry.cli.output import voice
-from gpuferry.jobs import ending, pull, trials
+from gpuferry.jobs import ending
 from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.outputs import pull, trials
 from gpuferry.link.link import Link
 from gpuferry.plan.options import Options
 

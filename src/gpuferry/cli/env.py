@@ -5,11 +5,11 @@ from typing import Any
 import click
 
 from gpuferry import backends
-from gpuferry.agent.errors import UsageError
 from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, print_table, voice
 from gpuferry.cli.what import WhatCommand, kind_of, what_parameters
-from gpuferry.jobs import learning, pools
+from gpuferry.core.system.errors import UsageError
+from gpuferry.jobs.submit import pools, probing
 from gpuferry.plan import spec
 from gpuferry.plan.needs import discovery
 from gpuferry.plan.needs.model import Needs
@@ -70,7 +70,7 @@ def _real(job: spec.Spec, needs: Needs) -> Machine:
         backend.refuse_unsupported(job.typed)
         placement = backend.place(job, "", backend.facts())
         if placement.probes and choice.choose(needs, job.options, placement.machine).frameworks:
-            learning.learn(backend, job.target, placement, voice)
+            probing.learn(backend, job.target, placement, voice)
             placement = backend.place(job, "", backend.facts())
     return placement.machine
 

@@ -2,13 +2,14 @@
 
 import click
 
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.records import Json
 from gpuferry.backends.base import Backend
 from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, print_table, voice
-from gpuferry.jobs import monitor, views
-from gpuferry.jobs.survey import survey
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.records import Json
+from gpuferry.jobs import views
+from gpuferry.jobs.connections import query_all
+from gpuferry.jobs.monitor import targets
 from gpuferry.plan.config import Target, UserConfig
 from gpuferry.plan.spec import chosen_target
 
@@ -28,7 +29,7 @@ def gpus(on: str | None, as_json: bool, **_: bool) -> int:
         backend.storage.on_trouble = qualify
         return backend.gpus()
 
-    answers = survey(UserConfig().members(chosen_target(on)), ask)
+    answers = query_all(UserConfig().members(chosen_target(on)), ask)
     rows = []
     for host, answer in answers.items():
         if isinstance(answer, FerryError):
@@ -55,7 +56,7 @@ def _print_hosts(gpus: list[Json]) -> None:
 
 def _print_partitions(gpus: list[Json]) -> None:
     columns = ("partition", "name", "free", "total", "broken")
-    rows = [[str(kind[column]) for column in columns] for kind in monitor.by_model(gpus)]
+    rows = [[str(kind[column]) for column in columns] for kind in targets.by_model(gpus)]
     if rows:
         print_table([["PARTITION", "MODEL", "FREE", "TOTAL", "DOWN"], *rows])
 

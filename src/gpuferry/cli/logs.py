@@ -8,17 +8,18 @@ from contextlib import contextmanager
 import click
 
 from gpuferry import backends
-from gpuferry.agent.distributed.shape import CHIEF, Seat, Shape, cast
-from gpuferry.agent.errors import UsageError
-from gpuferry.agent.plan import Plan
-from gpuferry.agent.records import Json
 from gpuferry.cli import parameters
 from gpuferry.cli.output import voice
-from gpuferry.jobs import index, record, trials
+from gpuferry.core.model.plan import Plan
+from gpuferry.core.model.topology import CHIEF, TaskId, Topology, cast
+from gpuferry.core.system.errors import UsageError
+from gpuferry.core.system.records import Json
+from gpuferry.jobs import index
 from gpuferry.jobs.ending import warn_of_gap
 from gpuferry.jobs.follow import Follower, Marked, Sink
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.record import Record
+from gpuferry.jobs.outputs import record, trials
+from gpuferry.jobs.outputs.record import Record
 from gpuferry.link.link import Link
 
 
@@ -73,9 +74,9 @@ def _explain(report: Json) -> None:
         voice.say(f"job {report['id']} has not run ({report['state']}){why}")
 
 
-def _of_role(role: str, job_id: str, seats: Sequence[Seat] | None) -> dict[str, Sink]:
+def _of_role(role: str, job_id: str, seats: Sequence[TaskId] | None) -> dict[str, Sink]:
     """One task's logs are as it wrote them. The lines of several are marked."""
-    known = seats or cast(Shape(), [""])
+    known = seats or cast(Topology(), [""])
     wanted = re.sub(r"[-: ]+", "-", role.strip().lower())
     chosen = known[:1] if wanted == CHIEF else [s for s in known if wanted in (s.role, s.name)]
     if not chosen:
@@ -92,7 +93,7 @@ def _of_role(role: str, job_id: str, seats: Sequence[Seat] | None) -> dict[str, 
 
 
 def _print_record(job: KnownJob, saved: Record, role: str | None) -> None:
-    seats = [Seat(task["role"], task["index"], "") for task in saved.report.get("tasks") or ()]
+    seats = [TaskId(task["role"], task["index"], "") for task in saved.report.get("tasks") or ()]
     saved.replay(_of_role(role, job.id, seats) if role else _streams())
     _explain(saved.report)
     for trial in saved.trials:

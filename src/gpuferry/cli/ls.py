@@ -5,9 +5,9 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 
 import click
 
-from gpuferry.agent.records import Json
 from gpuferry.cli import parameters
 from gpuferry.cli.output import print_table, voice
+from gpuferry.core.system.records import Json
 from gpuferry.jobs import index, status, views
 from gpuferry.jobs.ending import run_time
 from gpuferry.jobs.index import KnownJob, Stub

@@ -7,14 +7,16 @@ from typing import Any
 import click
 
 from gpuferry import backends
-from gpuferry.agent.errors import FerryError, UsageError
-from gpuferry.agent.records import Json
 from gpuferry.cli import browser, parameters
 from gpuferry.cli.attended import Detached
 from gpuferry.cli.output import voice
-from gpuferry.jobs import ending, fetching, ports, pull, sessions
+from gpuferry.core.system.errors import FerryError, UsageError
+from gpuferry.core.system.records import Json
+from gpuferry.jobs import ending, ports
+from gpuferry.jobs.outputs import fetching, pull
 from gpuferry.jobs.reporter import WithoutBars
-from gpuferry.jobs.sessions import Session
+from gpuferry.jobs.sessions import serving
+from gpuferry.jobs.sessions.serving import Session
 from gpuferry.plan.options import Options
 
 _EDITS = ("*.ipynb", "*.py", "*.md", "*.toml", "*.yaml", "*.yml")
@@ -26,7 +28,7 @@ _USUAL_PORT = 8888
 @parameters.optional_job_argument
 @click.option("--port", "here", type=click.IntRange(1, 65535), help="[default: 8888, or any]")
 @click.option("--no-browser", is_flag=True, help="Only print the link.")
-@parameters.run_options(*sessions.OPTION_NAMES)
+@parameters.run_options(*serving.OPTION_NAMES)
 def notebook(job: str | None, here: int | None, no_browser: bool, **given: Any) -> int:
     """Open JupyterLab on a leased GPU, in the project's environment; or return to one.
 
@@ -69,11 +71,11 @@ def notebook(job: str | None, here: int | None, no_browser: bool, **given: Any) 
 
 
 def _start(given: dict[str, Any], stack: ExitStack) -> tuple[Session, Options]:
-    spec = sessions.with_idle_limit(sessions.spec_for("notebook", parameters.typed(given)))
+    spec = serving.with_idle_limit(serving.spec_for("notebook", parameters.typed(given)))
     # What the configuration says of a training's outputs is not meant for edits.
     own: Json = {"to": str(spec.project), "outputs": (), "no_pull": False}
     options = spec.options._replace(**{k: v for k, v in own.items() if not given[k]})
-    return stack.enter_context(sessions.started(spec._replace(options=options), voice)), options
+    return stack.enter_context(serving.started(spec._replace(options=options), voice)), options
 
 
 def _rejoin(reference: str, given: dict[str, Any], stack: ExitStack) -> tuple[Session, Options]:

@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from gpuferry.jobs.voice import Voice, printable
+from gpuferry.jobs.reporter import ConsoleReporter, printable
 
-voice = Voice()
+voice = ConsoleReporter()
 
 
 def print_json(value: Any) -> None:

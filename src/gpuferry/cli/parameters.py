@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import click
 
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.records import Json
 from gpuferry.cli.output import voice
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.records import Json
 from gpuferry.jobs import index
 from gpuferry.jobs.index import KnownJob
 from gpuferry.plan.config import UserConfig
@@ -74,13 +74,13 @@ def find_job(reference: str, on: str | None) -> KnownJob:
     if on is None:
         job = index.find(reference, say=voice.say)
         if job.successor:
-            from gpuferry.jobs import moves
+            from gpuferry.jobs import migration
 
-            return moves.try_to_settle(job, voice)
+            return migration.try_to_settle(job, voice)
         if job.pool and not job.is_cleaned:
-            from gpuferry.jobs.distributed import reach
+            from gpuferry.jobs import failover
 
-            return reach.by_any_host(job)
+            return failover.by_any_host(job)
         return job
     from gpuferry.jobs import status
 

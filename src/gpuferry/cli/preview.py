@@ -4,11 +4,11 @@ import json
 import shlex
 from collections.abc import Sequence
 
-from gpuferry.agent.distributed.shape import Shape
-from gpuferry.agent.gpus.model import GpuRequest
-from gpuferry.agent.quantities import count_of, format_duration, format_size
 from gpuferry.cli.output import print_json, print_table, voice
-from gpuferry.jobs.submit import Preview
+from gpuferry.core.model.gpu import GpuRequest
+from gpuferry.core.model.topology import Topology
+from gpuferry.core.system.quantities import count_of, format_duration, format_size
+from gpuferry.jobs.submit.submission import Preview
 
 _MOST_LISTED = 60
 
@@ -96,7 +96,7 @@ def _print_paths(title: str, rows: Sequence[tuple[str, str]]) -> None:
         print(f"  and {rest:,} more; -v lists all")
 
 
-def _tasks(shape: Shape) -> str:
+def _tasks(shape: Topology) -> str:
     nodes = count_of(shape.nodes, "node") + f" to {shape.most_nodes}" * shape.is_elastic
     parts = [f"{count_of(shape.workers_per_node, 'worker')} on each of {nodes}"]
     parts += [f"a chief and {count_of(shape.servers, 'server')}"] * bool(shape.servers)

@@ -5,10 +5,10 @@ from typing import Any
 import click
 
 from gpuferry import backends
-from gpuferry.agent.errors import FerryError, UsageError
 from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, voice
-from gpuferry.jobs import pull
+from gpuferry.core.system.errors import FerryError, UsageError
+from gpuferry.jobs.outputs import pull
 from gpuferry.plan.textfiles import shown
 from gpuferry.plan.units import parse_duration
 

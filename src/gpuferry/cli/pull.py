@@ -5,11 +5,12 @@ from typing import Any
 import click
 
 from gpuferry import backends
-from gpuferry.agent.errors import FerryError
 from gpuferry.cli import parameters, ranking
 from gpuferry.cli.output import print_json, voice
-from gpuferry.jobs import ending, record, trials
-from gpuferry.jobs.trials import fetch
+from gpuferry.core.system.errors import FerryError
+from gpuferry.jobs import ending
+from gpuferry.jobs.outputs import record, trials
+from gpuferry.jobs.outputs.trials import fetch
 
 
 @click.command()

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpuferry.agent.errors import UsageError
-from gpuferry.agent.records import Json
 from gpuferry.cli.output import print_table, voice
-from gpuferry.jobs import trials, views
+from gpuferry.core.system.errors import UsageError
+from gpuferry.core.system.records import Json
+from gpuferry.jobs import views
 from gpuferry.jobs.ending import run_time
-from gpuferry.jobs.trials import Metric
+from gpuferry.jobs.outputs import trials
+from gpuferry.jobs.outputs.trials import Metric
 from gpuferry.plan.textfiles import shown
 
 

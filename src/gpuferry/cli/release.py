@@ -7,10 +7,10 @@ from typing import Any
 import click
 
 from gpuferry import backends
-from gpuferry.agent.errors import FerryError, UsageError
-from gpuferry.agent.records import Json
 from gpuferry.cli import booked, parameters
 from gpuferry.cli.output import print_json, voice
+from gpuferry.core.system.errors import FerryError, UsageError
+from gpuferry.core.system.records import Json
 from gpuferry.jobs import reserving
 from gpuferry.plan import spec
 from gpuferry.plan.config import UserConfig

@@ -6,10 +6,10 @@ from typing import Any
 import click
 
 from gpuferry import backends
-from gpuferry.agent.records import Json
 from gpuferry.cli import booked, parameters
 from gpuferry.cli.output import print_json, voice
-from gpuferry.jobs import reserving, survey
+from gpuferry.core.system.records import Json
+from gpuferry.jobs import connections, reserving
 from gpuferry.plan import spec
 from gpuferry.plan.config import UserConfig
 from gpuferry.plan.options import merge
@@ -39,7 +39,10 @@ def reserve(length: str, at: str | None, note: str, as_json: bool, **given: Any)
     options = merge(spec.read_typed(parameters.typed(given), Path.cwd()))
     wish = reserving.Wish.read(options, at, length, note)
     pool = UserConfig().members(spec.chosen_target(options.on))
-    requests, refusals = survey.answered(survey.survey(pool, wish.request_on), voice.warn), {}
+    requests, refusals = (
+        connections.answered(connections.query_all(pool, wish.request_on), voice.warn),
+        {},
+    )
     for target in (target for target in pool if target.address in requests):
         with backends.connect(target) as backend:
             answer = wish.submit(backend, requests[target.address])

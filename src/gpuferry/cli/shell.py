@@ -5,18 +5,19 @@ from typing import Any
 import click
 
 from gpuferry import backends
-from gpuferry.agent.errors import FerryError, UsageError
 from gpuferry.cli import parameters
 from gpuferry.cli.output import voice
-from gpuferry.jobs import ending, sessions
+from gpuferry.core.system.errors import FerryError, UsageError
+from gpuferry.jobs import ending
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.sessions import Session
-from gpuferry.jobs.shell import converse
+from gpuferry.jobs.sessions import serving
+from gpuferry.jobs.sessions.serving import Session
+from gpuferry.jobs.sessions.shell import converse
 
 
 @click.command()
 @parameters.optional_job_argument
-@parameters.run_options(*sessions.OPTION_NAMES)
+@parameters.run_options(*serving.OPTION_NAMES)
 def shell(job: str | None, **given: Any) -> int:
     """Open a shell on a leased GPU, in the project's environment; or in a running job.
 
@@ -27,8 +28,8 @@ def shell(job: str | None, **given: Any) -> int:
         for name in typed.keys() - {"on", "quiet", "verbose"}:
             raise UsageError(f"--{name} is for a new shell, and job {job} has what it has")
         return _visit(parameters.find_job(job, given["on"]))
-    spec = sessions.with_idle_limit(sessions.spec_for("shell", typed))
-    with sessions.started(spec, voice) as session:
+    spec = serving.with_idle_limit(serving.spec_for("shell", typed))
+    with serving.started(spec, voice) as session:
         session.details()
         if converse(session) is None and not session.has_ended.wait(3):
             session.is_let_go = True

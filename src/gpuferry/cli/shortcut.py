@@ -6,7 +6,7 @@ Anything unusual is left to click, which remains the authority: help, mistakes, 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpuferry.agent.records import Json
+from gpuferry.core.system.records import Json
 from gpuferry.plan.options import BY_NAME, FLAG, OF_RUN, ONE
 from gpuferry.plan.program import COMMAND, MODULE
 

@@ -7,16 +7,17 @@ from typing import Any
 import click
 
 from gpuferry import backends
-from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob, UsageError
-from gpuferry.agent.quantities import count_of
-from gpuferry.agent.records import Json
 from gpuferry.cli import parameters, ranking
 from gpuferry.cli.output import print_json, print_table, voice
-from gpuferry.jobs import diagnosis, record, status, trials, usage, views
+from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob, UsageError
+from gpuferry.core.system.quantities import count_of
+from gpuferry.core.system.records import Json
+from gpuferry.jobs import diagnosis, status, views
 from gpuferry.jobs.ending import run_time
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.record import Record
-from gpuferry.jobs.trials import Metric
+from gpuferry.jobs.outputs import record, trials
+from gpuferry.jobs.outputs.record import Record
+from gpuferry.jobs.outputs.trials import Metric
 from gpuferry.plan.textfiles import shown
 
 
@@ -80,12 +81,12 @@ def _trials(sweep: KnownJob, metric: Metric | None) -> list[Json]:
 
 def _print_usage(report: Json) -> None:
     rows = [("", "PEAK", "MEAN", "OVER ITS RUN")]
-    for figure in usage.FIGURES:
+    for figure in views.FIGURES:
         if used := report["usage"][figure.key]:
-            line = usage.sparkline(used["course"], max(used["peak"], figure.least_top))
+            line = views.sparkline(used["course"], max(used["peak"], figure.least_top))
             rows.append((figure.title, figure.text(used["peak"]), figure.text(used["mean"]), line))
     print_table(rows)
-    for remark in usage.waste(report):
+    for remark in views.waste(report):
         print(remark)
 
 

@@ -7,18 +7,18 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from gpuferry.agent.errors import UsageError
-from gpuferry.agent.records import Json
 from gpuferry.cli.output import print_json, voice
 from gpuferry.cli.shortcut import RunLine
-from gpuferry.jobs import launching
+from gpuferry.core.system.errors import UsageError
+from gpuferry.core.system.records import Json
+from gpuferry.jobs.submit import launching
 from gpuferry.plan import repository
 from gpuferry.plan.spec import Spec, build
 
 if TYPE_CHECKING:
-    from gpuferry.jobs.orders import Precedent
-    from gpuferry.jobs.pools import Offer
-    from gpuferry.jobs.submit import Submission
+    from gpuferry.jobs.submit.inputs import PreviousJob
+    from gpuferry.jobs.submit.pools import Offer
+    from gpuferry.jobs.submit.submission import Submission
 
 
 def start_new(line: RunLine, *, as_json: bool) -> int:
@@ -33,21 +33,22 @@ def start_new(line: RunLine, *, as_json: bool) -> int:
 def start_again(
     reference: str, typed: Json, *, as_json: bool, resume: bool, only_failed: bool = False
 ) -> int:
-    from gpuferry.jobs import index, orders
+    from gpuferry.jobs import index
+    from gpuferry.jobs.submit import inputs
 
     voice.tune(quiet="quiet" in typed, verbose="verbose" in typed)
     with ExitStack() as links:
-        earlier = orders.recall(
+        earlier = inputs.recall(
             index.find(reference, say=voice.say), typed.get("on"), links, resume=resume
         )
-        spec = orders.what_is_left(orders.spec_again(earlier, typed, voice), earlier, only_failed)
+        spec = inputs.what_is_left(inputs.spec_again(earlier, typed, voice), earlier, only_failed)
         if spec is None:
             voice.say(f"nothing of job {earlier.job.id} is left to run again")
             return 0
         return start(spec, earlier, as_json)
 
 
-def start(spec: Spec, earlier: "Precedent | None", as_json: bool) -> int:
+def start(spec: Spec, earlier: "PreviousJob | None", as_json: bool) -> int:
     options = spec.options
     voice.tune(quiet=options.quiet, verbose=options.verbose)
     if as_json and not (options.detach or options.dry_run):
@@ -58,8 +59,8 @@ def start(spec: Spec, earlier: "Precedent | None", as_json: bool) -> int:
 
 
 def _submit(submission: "Submission", spec: Spec, as_json: bool, offers: "Sequence[Offer]") -> int:
-    from gpuferry.agent.plan import Console
     from gpuferry.cli.attended import attend
+    from gpuferry.core.model.plan import Console
 
     options, backend, console = spec.options, submission.backend, submission.console
     if options.dry_run:
@@ -77,7 +78,7 @@ def _submit(submission: "Submission", spec: Spec, as_json: bool, offers: "Sequen
     elif options.detach:
         print(job.id)
     elif len(offers) > 1 and not job.is_sweep:
-        from gpuferry.cli.roaming import attend_on_pool
+        from gpuferry.cli.migration import attend_on_pool
 
         return attend_on_pool(backend, job, console, offers)
     else:

@@ -5,12 +5,12 @@ from typing import Any
 
 import click
 
-from gpuferry.agent.errors import UsageError
-from gpuferry.agent.plan import Sweep
 from gpuferry.cli import parameters
 from gpuferry.cli.output import voice
 from gpuferry.cli.starting import start
 from gpuferry.cli.what import WhatCommand, kind_of, what_parameters
+from gpuferry.core.model.plan import Sweep
+from gpuferry.core.system.errors import UsageError
 from gpuferry.plan import spec, sweeps
 from gpuferry.plan.options import BY_NAME, OF_DISTRIBUTED_JOBS
 

@@ -7,14 +7,15 @@ from typing import Any
 import click
 
 from gpuferry import backends
-from gpuferry.agent.errors import FerryError
 from gpuferry.backends.base import Backend
 from gpuferry.cli import parameters
 from gpuferry.cli.output import voice
-from gpuferry.jobs import fetching, index
+from gpuferry.core.system.errors import FerryError
+from gpuferry.jobs import index
 from gpuferry.jobs import tensorboard as board
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.pull import Pulled, Selection
+from gpuferry.jobs.outputs import fetching
+from gpuferry.jobs.outputs.pull import Pulled, Selection
 from gpuferry.jobs.reporter import WithoutBars
 
 _EVENTS = ("*.tfevents.*", "*.xplane.pb")

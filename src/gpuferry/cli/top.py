@@ -16,7 +16,7 @@ from rich.live import Live
 from gpuferry.cli import parameters, top_screen
 from gpuferry.cli.output import print_json
 from gpuferry.jobs import views
-from gpuferry.jobs.monitor import Monitor
+from gpuferry.jobs.monitor.targets import Monitor
 from gpuferry.link.ssh import SshTransport
 
 _REDRAW_S = 0.5

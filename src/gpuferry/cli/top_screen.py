@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from gpuferry.agent.quantities import count_of, format_duration
-from gpuferry.agent.records import Json
-from gpuferry.jobs import monitor, usage, views
+from gpuferry.core.system.quantities import count_of, format_duration
+from gpuferry.core.system.records import Json
+from gpuferry.jobs import views
 from gpuferry.jobs.ending import run_time
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.station import Host
-from gpuferry.jobs.voice import printable
+from gpuferry.jobs.monitor import targets
+from gpuferry.jobs.monitor.poller import Host
+from gpuferry.jobs.reporter import printable
 
 _STYLES = {
     **dict.fromkeys(("free", "succeeded"), "green"),
@@ -87,7 +88,7 @@ def _host(host: Host) -> Iterator[Text]:
     if not host.is_cluster:
         yield from (_gpu(gpu, dim) for gpu in host.gpus)
         return
-    for kind in monitor.by_model(host.gpus):
+    for kind in targets.by_model(host.gpus):
         down = f", {kind['broken']} down" * bool(kind["broken"])
         name = " ".join(filter(None, (kind["partition"], _model(kind["name"]))))
         free = f"{kind['free']} of {kind['total']} free{down}"
@@ -147,7 +148,7 @@ def _job(report: Json) -> Text:
     if report["state"] == "queued":
         last = last or (report["reason"] or "").rpartition("GPU: ")[2]
     elif load:
-        last = f"{usage.sparkline(load['course'][-12:], 100)} {load['mean']:.0f}%"
+        last = f"{views.sparkline(load['course'][-12:], 100)} {load['mean']:.0f}%"
     return _row(
         (report["id"], 8, ""),
         (report["name"] or views.command(report), 16, ""),

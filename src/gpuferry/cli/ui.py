@@ -4,10 +4,10 @@ from contextlib import ExitStack, suppress
 
 import click
 
-from gpuferry.agent.errors import FerryError
 from gpuferry.cli import browser, parameters
 from gpuferry.cli.output import voice
-from gpuferry.jobs.monitor import Monitor
+from gpuferry.core.system.errors import FerryError
+from gpuferry.jobs.monitor.targets import Monitor
 
 
 @click.command()

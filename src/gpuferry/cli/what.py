@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import click
 
-from gpuferry.agent.records import Json
+from gpuferry.core.system.records import Json
 from gpuferry.plan import program
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])

@@ -6,14 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuferry.agent import drafts, files
-from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob
-from gpuferry.agent.records import Json
 from gpuferry.backends.base import Backend
-from gpuferry.jobs import index, landing, pull, record, status, trials
-from gpuferry.jobs.landing import Landed
+from gpuferry.core.system import files, tempfiles
+from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob
+from gpuferry.core.system.records import Json
+from gpuferry.jobs import index, status
+from gpuferry.jobs.connections import ConnectionPool
+from gpuferry.jobs.outputs import output_dir, pull, record, trials
+from gpuferry.jobs.outputs.output_dir import Landed
 from gpuferry.jobs.reporter import Reporter
-from gpuferry.jobs.survey import Switchboard
 from gpuferry.plan import homes
 from gpuferry.plan.config import Target, UserConfig
 from gpuferry.plan.listing import RUNS_FOLDER
@@ -28,7 +29,7 @@ class Choices(NamedTuple):
 
 def clean(target: Target, choices: Choices, reporter: Reporter) -> Json:
     """Clean each host of the target, and return what went and what stayed."""
-    with Switchboard() as board:
+    with ConnectionPool() as board:
         hosts = {host: board[host] for host in UserConfig().members(target)}
         # A distributed job has parts on several hosts, and goes only if all of them can.
         surveys = _ask_each(
@@ -110,7 +111,7 @@ def _fetch_record(job_id: str, backend: Backend, host: Target, target: Target) -
 def _spoilt(pull_record: Path, job_id: str) -> list[str]:
     """Return the outputs that were fetched to this machine, and of which no whole copy is left."""
     copies: dict[tuple[str, int, int], list[tuple[Path, Landed]]] = {}
-    for folder, path, landed in landing.landed_by(pull_record):
+    for folder, path, landed in output_dir.landed_by(pull_record):
         if landed.digest or landed.mtime_ns:  # else it is a link
             copies.setdefault((path, landed.size, landed.mtime_ns), []).append((folder, landed))
     job = index.load(job_id)
@@ -130,13 +131,13 @@ def _tidy_here(job_ids: Sequence[str]) -> None:
             _tidy_runs(Path(project, RUNS_FOLDER), set(job_ids))
     index.retire(job_ids)
     for folder in (homes.state_folder(), homes.cache_folder()):
-        for draft in drafts.abandoned_in(folder, depth=3):
+        for draft in tempfiles.abandoned_in(folder, depth=3):
             files.remove(draft)
 
 
 def _tidy_runs(runs: Path, job_ids: set[str]) -> None:
     for folder in (runs, *(runs / job_id / pull.RECORD_FOLDER for job_id in job_ids)):
-        for draft in drafts.abandoned_in(folder):
+        for draft in tempfiles.abandoned_in(folder):
             files.remove(draft)
     unfinished = runs / ".partial"
     for name in files.names_in(unfinished):

@@ -6,15 +6,16 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from gpuferry.agent import tree
-from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob
-from gpuferry.agent.jobs import State
-from gpuferry.agent.quantities import count_of, format_duration, format_size
-from gpuferry.agent.records import Json
-from gpuferry.jobs import diagnosis, fetching, pull, record
+from gpuferry.core.model import tree
+from gpuferry.core.model.state import Status
+from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob
+from gpuferry.core.system.quantities import count_of, format_duration, format_size
+from gpuferry.core.system.records import Json
+from gpuferry.jobs import diagnosis
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.pull import Pulled, Selection
-from gpuferry.jobs.voice import Voice
+from gpuferry.jobs.outputs import fetching, pull, record
+from gpuferry.jobs.outputs.pull import Pulled, Selection
+from gpuferry.jobs.reporter import ConsoleReporter
 from gpuferry.link.link import Link
 from gpuferry.plan.options import Options
 from gpuferry.plan.textfiles import shown
@@ -23,7 +24,7 @@ _MOST_NAMED = 10
 _LONG_RUN_S = 30
 
 
-def conclude(link: Link, job: KnownJob, options: Options, voice: Voice) -> int:
+def conclude(link: Link, job: KnownJob, options: Options, voice: ConsoleReporter) -> int:
     """Returns the exit status."""
     report = job.report
     assert report
@@ -32,7 +33,7 @@ def conclude(link: Link, job: KnownJob, options: Options, voice: Voice) -> int:
             f"job {job.id} was last {report['state']} on {job.target.name}, now gone silent",
             f"ferry pull {job.id}, or if that host is gone for good, ferry resume {job.id}",
         )
-    status = State(report["state"], report["exit_code"]).exit_status
+    status = Status(report["state"], report["exit_code"]).exit_status
     if report["started"]:
         voice.say(f"job {job.id} {_outcome(report)} after {run_time(report)}")
     warn_of_gap(report, voice)
@@ -40,9 +41,9 @@ def conclude(link: Link, job: KnownJob, options: Options, voice: Voice) -> int:
         if found := diagnosis.diagnose(link, job):
             voice.error(*found)
     if job.is_distributed and not report["started"]:
-        from gpuferry.jobs.distributed import reach
+        from gpuferry.jobs import failover
 
-        reach.recall_nodes(job)
+        failover.recall_nodes(job)
     warn_of_cut_files(report.get("cut_short", ()), voice)
     if report.get("cut_short") and report["exit_code"] == 128 + signal.SIGKILL:
         voice.say("a longer --grace gives a job more time to save")
@@ -61,17 +62,17 @@ def conclude(link: Link, job: KnownJob, options: Options, voice: Voice) -> int:
     return status
 
 
-def warn_of_gap(report: Json, voice: Voice) -> None:
+def warn_of_gap(report: Json, voice: ConsoleReporter) -> None:
     if report.get("log_gap"):
         voice.warn(f"a disk was full, so lines of job {report['id']} are missing from its log")
 
 
-def warn_of_cut_files(paths: Iterable[str], voice: Voice) -> None:
+def warn_of_cut_files(paths: Iterable[str], voice: ConsoleReporter) -> None:
     words = "the job was killed with {} open for writing, so that file may be incomplete"
     _warn_of(voice, map(words.format, paths))
 
 
-def fetch_outputs(link: Link, job: KnownJob, options: Options, voice: Voice) -> None:
+def fetch_outputs(link: Link, job: KnownJob, options: Options, voice: ConsoleReporter) -> None:
     limit_bytes = None if options.outputs else pull.AUTOMATIC_LIMIT_BYTES
     pulled = fetching.fetch(link, job, voice, Selection(options.to, options.outputs, limit_bytes))
     describe_pull(pulled, job, voice)
@@ -102,17 +103,17 @@ def _has_run_long(report: Json) -> bool:
     return bool(run_s >= _LONG_RUN_S and report["command"][0] != "ferry")
 
 
-def exit_status_of_cleaned(job: KnownJob, voice: Voice) -> int:
+def exit_status_of_cleaned(job: KnownJob, voice: ConsoleReporter) -> int:
     """Say how a job ended that its host no longer has, and return the exit status for it."""
     report = (saved.report if (saved := record.load(job.id)) else job.report) or {}
     if not report:
         record.require_on_host(job)
     voice.say(f"job {job.id} {_outcome(report)}, and has been cleaned")
-    return State(report["state"], report["exit_code"]).exit_status
+    return Status(report["state"], report["exit_code"]).exit_status
 
 
 def pull_on_request(
-    link: Link, job: KnownJob, to: str | None, globs: Sequence[str], voice: Voice
+    link: Link, job: KnownJob, to: str | None, globs: Sequence[str], voice: ConsoleReporter
 ) -> Pulled:
     """Fetch outputs without a limit, replacing damaged copies, and the record of an ended job."""
     pulled = fetching.fetch(link, job, voice, Selection(to, globs, verifies=True))
@@ -121,7 +122,7 @@ def pull_on_request(
     return pulled
 
 
-def describe_pull(pulled: Pulled, job: KnownJob, voice: Voice) -> None:
+def describe_pull(pulled: Pulled, job: KnownJob, voice: ConsoleReporter) -> None:
     if pulled.files:
         size = format_size(sum(pulled.files.values()))
         voice.say(f"{count_of(len(pulled.files), 'file')} ({size}) in {shown(pulled.folder)}")
@@ -166,7 +167,7 @@ def _outcome(report: Json) -> str:
     return words.get(report["state"], str(report["state"]))
 
 
-def _warn_of(voice: Voice, warnings: Iterable[str]) -> None:
+def _warn_of(voice: ConsoleReporter, warnings: Iterable[str]) -> None:
     lines = list(warnings)
     for line in lines[:_MOST_NAMED]:
         voice.warn(line)

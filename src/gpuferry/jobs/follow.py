@@ -6,9 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import BinaryIO, Protocol, TextIO
 
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.jobs import WARNING
-from gpuferry.agent.records import Json
+from gpuferry.core.model.state import WARNING
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.records import Json
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.link.link import PATIENCE_S, Link
 

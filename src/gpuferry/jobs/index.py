@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuferry.agent import files, records
-from gpuferry.agent.errors import FerryError, NewerFormat, UsageError
-from gpuferry.agent.jobs import ACTIVE_STATES
-from gpuferry.agent.quantities import count_of
-from gpuferry.agent.records import Json
+from gpuferry.core.model.state import ACTIVE_STATES
+from gpuferry.core.system import files, records
+from gpuferry.core.system.errors import FerryError, NewerFormat, UsageError
+from gpuferry.core.system.quantities import count_of
+from gpuferry.core.system.records import Json
 from gpuferry.plan import homes, projects
 from gpuferry.plan.config import Target
 from gpuferry.plan.pods import PodSettings, with_namespace

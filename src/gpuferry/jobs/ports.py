@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
-from gpuferry.agent import tunnel
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.facts import network_identity
-from gpuferry.agent.protocol import Channel
 from gpuferry.backends.base import Backend
+from gpuferry.core.model.facts import network_identity
+from gpuferry.core.rpc import relay
+from gpuferry.core.rpc.protocol import Channel
+from gpuferry.core.system.errors import FerryError
 from gpuferry.jobs.reporter import Reporter
 
 
@@ -53,5 +53,5 @@ def _accept(listener: socket.socket, dial: Callable[[], Channel]) -> None:
 def _relay(peer: socket.socket, dial: Callable[[], Channel]) -> None:
     with peer, suppress(FerryError), dial() as channel:
         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        tunnel.join(channel, peer)
+        relay.join(channel, peer)
         channel.result()

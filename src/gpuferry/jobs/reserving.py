@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gpuferry.agent import records
-from gpuferry.agent.errors import FerryError, UsageError
-from gpuferry.agent.gpus.model import GpuRequest
-from gpuferry.agent.records import Json
 from gpuferry.backends.base import Backend
-from gpuferry.jobs import orders
+from gpuferry.core.model.gpu import GpuRequest
+from gpuferry.core.system import records
+from gpuferry.core.system.errors import FerryError, UsageError
+from gpuferry.core.system.records import Json
+from gpuferry.jobs.submit import inputs
 from gpuferry.plan import gpus, spec
 from gpuferry.plan.config import Target
 from gpuferry.plan.moments import as_typed, format_moment, parse_moment
@@ -40,7 +40,7 @@ class Wish(NamedTuple):
     def submit(self, backend: Backend, request: GpuRequest) -> Json:
         """The answer has the reservation under `made`, or else is a refusal."""
         start = parse_moment(self.at, backend.storage.call("now")) if self.at else None
-        wish = {"name": orders.new_id(), "request": records.to_json(request), "note": self.note}
+        wish = {"name": inputs.new_id(), "request": records.to_json(request), "note": self.note}
         answer: Json = backend.storage.call("reserve", start=start, length_s=self.length_s, **wish)
         return answer
 

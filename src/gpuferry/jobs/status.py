@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from gpuferry import backends
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.quantities import format_duration
-from gpuferry.agent.records import Json
 from gpuferry.backends.base import Backend
-from gpuferry.jobs import index, moves, survey
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.quantities import format_duration
+from gpuferry.core.system.records import Json
+from gpuferry.jobs import connections, index, migration
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.plan.config import Target, UserConfig
@@ -21,7 +21,7 @@ _SLOW_STOP_S = 3
 
 def refresh(jobs: Sequence[KnownJob], reporter: Reporter) -> list[KnownJob]:
     """Ask all hosts side by side. One that does not answer leaves its jobs as they were, stale."""
-    settled = (moves.try_to_settle(job, reporter) for job in jobs)
+    settled = (migration.try_to_settle(job, reporter) for job in jobs)
     jobs = list({job.id: job for job in settled}.values())
     by_host: dict[tuple[str, str], list[KnownJob]] = {}
     for job in jobs:
@@ -36,7 +36,7 @@ def refresh(jobs: Sequence[KnownJob], reporter: Reporter) -> list[KnownJob]:
 def discover(target: Target, reporter: Reporter) -> Iterator[KnownJob]:
     """Every job of the user's on a target, in no order, now in the index too."""
     for job in _discover(target, reporter):
-        if moves.try_to_settle(job, reporter).id == job.id:  # else its successor stands for it
+        if migration.try_to_settle(job, reporter).id == job.id:  # else its successor stands for it
             yield job
 
 
@@ -47,9 +47,11 @@ def _discover(target: Target, reporter: Reporter) -> Iterator[KnownJob]:
             for report in backend.every_status():
                 yield adopt(report, hosts[target.address], None)
         return
-    answers = survey.survey(list(hosts.values()), lambda backend, _: list(backend.every_status()))
+    answers = connections.query_all(
+        list(hosts.values()), lambda backend, _: list(backend.every_status())
+    )
     by_id: dict[str, tuple[Json, Target]] = {}
-    for address, reports in survey.answered(answers, reporter.warn).items():
+    for address, reports in connections.answered(answers, reporter.warn).items():
         for report in reports:
             # Hosts that share a home all see a job, and its own knows it best.
             if report["id"] not in by_id or address in report["hosts"][:1]:
@@ -110,8 +112,8 @@ def ask(backend: Backend, jobs: Sequence[KnownJob]) -> list[KnownJob]:
 
 def _without_its_host(job: KnownJob, last_known: Json) -> KnownJob:
     if job.pool:
-        from gpuferry.jobs.distributed import reach
+        from gpuferry.jobs import failover
 
-        if heard := reach.from_the_others(job):
+        if heard := failover.from_the_others(job):
             return heard
     return job._replace(report={**last_known, "stale": True})

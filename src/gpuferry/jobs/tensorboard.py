@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from gpuferry.agent.errors import FerryError
+from gpuferry.core.system.errors import FerryError
 from gpuferry.jobs.reporter import Reporter
 
 

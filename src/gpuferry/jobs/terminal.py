@@ -13,8 +13,8 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.plan import NO_INPUT, PIPE, TERMINAL, Console
+from gpuferry.core.model.plan import NO_INPUT, PIPE, TERMINAL, Console
+from gpuferry.core.system.errors import FerryError
 from gpuferry.link.link import Link
 
 _CHUNK_BYTES = 64 * 1024

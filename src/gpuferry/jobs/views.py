@@ -2,10 +2,11 @@
 
 import shlex
 import time
+from collections.abc import Sequence
 from datetime import datetime, timezone
+from typing import NamedTuple
 
-from gpuferry.agent.records import Json
-from gpuferry.jobs import usage
+from gpuferry.core.system.records import Json
 from gpuferry.jobs.index import KnownJob
 
 # The keys of `--json`. Users' scripts depend on them: add, but never rename or remove.
@@ -18,6 +19,10 @@ _KEYS = (
 _TRIAL_KEYS = ("id", "state", "exit_code", "reason", "parameters", "metrics")
 _TASK_KEYS = ("role", "index", "host", "state", "exit_code", "gpus")
 _TIMES = ("submitted", "started", "ended", "expected_start")
+_BLOCKS = "▁▂▃▄▅▆▇█"
+_LONG_ENOUGH_S = 60  # before which it may only be starting
+_LOW_LOAD_PERCENT = 40
+_SMALL_SHARE = 0.25
 
 
 def as_json(job: KnownJob) -> Json:
@@ -27,7 +32,7 @@ def as_json(job: KnownJob) -> Json:
     view["log_gap"] = bool(report.get("log_gap"))
     view.update({key: report.get(key, []) for key in ("cut_short", "wrote_elsewhere")})
     view["cleaned"] = job.is_cleaned
-    view["waste"] = usage.waste(report) if report else []
+    view["waste"] = waste(report) if report else []
     return {**view, **{key: iso_time(view[key]) for key in _TIMES}}
 
 
@@ -92,3 +97,49 @@ def local_time(moment: float | None) -> str:
 
 def command(report: Json) -> str:
     return shlex.join(report["command"]).replace("\n", "\\n")
+
+
+class Figure(NamedTuple):
+    key: str
+    title: str
+    unit: str
+    scale: float = 1  # from what is stored to that unit
+    least_top: float = 0  # of its chart
+
+    def text(self, value: float) -> str:
+        return f"{value:.0f}%" if self.unit == "%" else f"{value * self.scale:.2f} {self.unit}"
+
+
+FIGURES = (
+    Figure("gpu_percent", "GPU load", "%", least_top=100),
+    Figure("gpu_memory_mib", "GPU memory", "GiB", 1 / 1024),
+    Figure("cpu_percent", "CPU", "%", least_top=100),
+    Figure("ram_mib", "RAM", "GiB", 1 / 1024),
+)
+
+
+def sparkline(course: Sequence[float | None], top: float) -> str:
+    return "".join(
+        " " if value is None else _BLOCKS[min(int(value / (top or 1) * 8), 7)] for value in course
+    )
+
+
+def waste(report: Json) -> list[str]:
+    used, gpus = report.get("usage"), report["gpus"]
+    if not used or used["seconds"] < _LONG_ENOUGH_S or not used["gpu_percent"]:
+        return []
+    load, memory, busy = used["gpu_percent"], used["gpu_memory_mib"], used["busy_gpus"]["peak"]
+    if not load["peak"]:
+        return ["GPU 0% busy: if the job needs none, --gpus 0 frees it"]
+    remarks = []
+    if busy < len(gpus):
+        remarks.append(f"at most {busy:.0f} of its {len(gpus)} GPUs worked at once: ask for fewer")
+    elif load["mean"] < _LOW_LOAD_PERCENT:
+        remarks.append(f"GPU {load['mean']:.0f}% busy: the input pipeline may be the limit")
+    size_mib = min((gpu.get("memory_mib") or 0 for gpu in gpus), default=0)
+    if memory and memory["peak"] < _SMALL_SHARE * size_mib and not report.get("shares"):
+        remarks.append(
+            f"GPU memory peaked at {memory['peak'] / 1024:.1f} of {size_mib / 1024:.0f} GiB: "
+            "a larger batch would fit, or a smaller GPU would do"
+        )
+    return remarks

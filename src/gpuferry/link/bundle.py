@@ -8,8 +8,8 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from gpuferry.agent.commands import PYTHON_FLAGS
-from gpuferry.agent.errors import FerryError
+from gpuferry.core.system.agent_command import PYTHON_FLAGS
+from gpuferry.core.system.errors import FerryError
 from gpuferry.plan.memos import remembered
 
 _PACKAGE = Path(__file__).parents[1]
@@ -53,7 +53,7 @@ def packed() -> bytes:
 
 def boot_code(**arguments: object) -> bytes:
     call = f"boot(**{arguments!a})\n\0"
-    return (_PACKAGE / "agent" / "boot.py").read_bytes() + call.encode()
+    return (_PACKAGE / "agent" / "main" / "boot.py").read_bytes() + call.encode()
 
 
 def python_arguments() -> list[str]:
@@ -84,7 +84,7 @@ def _files() -> dict[str, bytes]:
 @cache
 def _sources() -> dict[str, str]:
     found = {}
-    for part in ("agent", "runtime"):
+    for part in ("agent", "core", "runtime"):
         for folder, subfolders, names in os.walk(_PACKAGE / part):
             subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
             for name in sorted(name for name in names if name.endswith(".py")):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from subprocess import CompletedProcess
 
-from gpuferry.agent.errors import FerryError
+from gpuferry.core.system.errors import FerryError
 from gpuferry.link import micromamba_binary
 from gpuferry.link.bundle import OWN_PYTHON
 from gpuferry.link.transport import last_line

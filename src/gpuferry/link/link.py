@@ -8,10 +8,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from gpuferry.agent import files, records
-from gpuferry.agent.errors import FerryError, LinkLost
-from gpuferry.agent.protocol import Channel, Connection
-from gpuferry.agent.records import Json
+from gpuferry.core.rpc.protocol import Channel, Connection
+from gpuferry.core.system import files, records
+from gpuferry.core.system.errors import FerryError, LinkLost
+from gpuferry.core.system.records import Json
 from gpuferry.link import bundle
 from gpuferry.link.carrier import Carrier
 from gpuferry.link.head_start import head_start

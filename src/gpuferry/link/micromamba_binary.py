@@ -6,8 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from gpuferry.agent import files, records
-from gpuferry.agent.errors import FerryError
+from gpuferry.core.system import files, records
+from gpuferry.core.system.errors import FerryError
 from gpuferry.plan import homes
 
 _PLATFORMS = {"x86_64": "linux-64"}  # the others are named after their processor

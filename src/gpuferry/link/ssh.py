@@ -8,8 +8,8 @@ import shlex
 import subprocess
 from collections.abc import Callable
 
-from gpuferry.agent import files
-from gpuferry.agent.errors import FerryError, LinkLost, UsageError
+from gpuferry.core.system import files
+from gpuferry.core.system.errors import FerryError, LinkLost, UsageError
 from gpuferry.link import bundle
 from gpuferry.link.head_start import head_start
 from gpuferry.link.socket_files import has_socket, open_lock, private_folder

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuferry.agent import files
-from gpuferry.agent.errors import ContentChanged, FerryError
-from gpuferry.agent.protocol import Channel
-from gpuferry.agent.records import Json, from_row
-from gpuferry.agent.tree import Entry
+from gpuferry.core.model.tree import Entry
+from gpuferry.core.rpc.protocol import Channel
+from gpuferry.core.system import files
+from gpuferry.core.system.errors import ContentChanged, FerryError
+from gpuferry.core.system.records import Json, from_row
 from gpuferry.link.link import Link
 
 _WRITEBACK_BYTES = 32 * 1024 * 1024

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Protocol
 
-from gpuferry.agent.errors import FerryError, LinkLost
+from gpuferry.core.system.errors import FerryError, LinkLost
 from gpuferry.link import bundle
 
 

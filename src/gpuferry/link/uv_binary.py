@@ -5,9 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from gpuferry.agent import files, records
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.facts import HostFacts, glibc_version
+from gpuferry.core.model.facts import HostFacts, glibc_version
+from gpuferry.core.system import files, records
+from gpuferry.core.system.errors import FerryError
 from gpuferry.plan import homes
 from gpuferry.plan.memos import remembered
 

@@ -15,11 +15,11 @@ from packaging import tags
 from packaging.utils import parse_wheel_filename
 from uv import find_uv_bin
 
-from gpuferry.agent import files, records
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.facts import HostFacts
-from gpuferry.agent.plan import Stack
-from gpuferry.agent.records import Json
+from gpuferry.core.model.facts import HostFacts
+from gpuferry.core.model.plan import Stack
+from gpuferry.core.system import files, records
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.records import Json
 from gpuferry.plan import homes, textfiles
 
 _MANYLINUX_THAT_UV_KNOWS = (17, 28, *range(31, 41))

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpuferry.agent.errors import UsageError
-from gpuferry.agent.records import Json
+from gpuferry.core.system.errors import UsageError
+from gpuferry.core.system.records import Json
 from gpuferry.plan import homes, pods, textfiles
 from gpuferry.plan.options import BY_NAME
 from gpuferry.plan.pods import PodSettings

@@ -6,11 +6,12 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
-from gpuferry import __version__
-from gpuferry.agent import files, records, tree
-from gpuferry.agent.tree import Entry, Tree
+from gpuferry.core.model import tree
+from gpuferry.core.model.tree import Entry, Tree
+from gpuferry.core.system import files, records
 from gpuferry.plan import homes, listing
 from gpuferry.plan.repository import Repository
+from gpuferry.version import __version__
 
 _KEPT_S = 24 * 3600  # a launch that is still under way may need the files of an earlier state
 

@@ -9,8 +9,8 @@ import os
 import re
 from collections.abc import Collection
 
-from gpuferry.agent import tree
-from gpuferry.agent.tree import Tree
+from gpuferry.core.model import tree
+from gpuferry.core.model.tree import Tree
 from gpuferry.plan import git_formats
 from gpuferry.plan.git_formats import IndexEntry, Pack
 from gpuferry.plan.repository import Git, Repository

@@ -1,9 +1,9 @@
 """Deciding how many GPUs a job gets, and refusing a request that the host can never meet."""
 
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.facts import HostFacts
-from gpuferry.agent.gpus.model import Gpu, GpuRequest, remedy_for
-from gpuferry.agent.quantities import count_of
+from gpuferry.core.model.facts import HostFacts
+from gpuferry.core.model.gpu import Gpu, GpuRequest, remedy_for
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.quantities import count_of
 from gpuferry.plan.config import Target
 from gpuferry.plan.options import Options
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from gpuferry.agent import files, records
-from gpuferry.agent.errors import FerryError
+from gpuferry.core.system import files, records
+from gpuferry.core.system.errors import FerryError
 from gpuferry.plan import credentials, homes
 
 # Within one tick of a filesystem's clock, a file can change again without its time showing it.

@@ -8,10 +8,10 @@ from collections.abc import Collection, Container
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuferry.agent import tree
-from gpuferry.agent.errors import FerryError, UsageError
-from gpuferry.agent.quantities import format_size
-from gpuferry.agent.tree import Entry, Tree
+from gpuferry.core.model import tree
+from gpuferry.core.model.tree import Entry, Tree
+from gpuferry.core.system.errors import FerryError, UsageError
+from gpuferry.core.system.quantities import format_size
 from gpuferry.plan import credentials, homes, projects, repository, textfiles
 from gpuferry.plan.hashes import version_of
 from gpuferry.plan.ignores import IgnoreFiles

@@ -8,7 +8,7 @@ from functools import cache, wraps
 from importlib.util import find_spec
 from pathlib import Path
 
-from gpuferry.agent import files
+from gpuferry.core.system import files
 from gpuferry.plan import homes
 
 _Translation = Callable[[str], str]

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 
-from gpuferry.agent.errors import UsageError
+from gpuferry.core.system.errors import UsageError
 from gpuferry.plan.units import LONGEST_S, parse_duration
 
 _WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")

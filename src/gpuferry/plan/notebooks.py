@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from gpuferry.agent.errors import UsageError
+from gpuferry.core.system.errors import UsageError
 from gpuferry.plan import textfiles
 
 

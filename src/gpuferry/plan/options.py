@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from gpuferry.agent.distributed.shape import NO_LAUNCHER
-from gpuferry.agent.errors import UsageError
-from gpuferry.agent.plan import KUBERNETES, SCHEDULERS, SLURM, SPARK
-from gpuferry.agent.records import Json
+from gpuferry.core.model.plan import KUBERNETES, SCHEDULERS, SLURM, SPARK
+from gpuferry.core.model.topology import NO_LAUNCHER
+from gpuferry.core.system.errors import UsageError
+from gpuferry.core.system.records import Json
 from gpuferry.plan import values
 from gpuferry.plan.values import Place
 

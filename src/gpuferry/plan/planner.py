@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuferry.agent import files
-from gpuferry.agent.distributed.shape import Shape
-from gpuferry.agent.facts import HostFacts
-from gpuferry.agent.gpus.model import GpuRequest
-from gpuferry.agent.plan import DEFAULT_GRACE_S, Batch, Cargo, Console, Engine, Plan, Sweep
-from gpuferry.agent.records import Json, to_json
+from gpuferry.core.model.facts import HostFacts
+from gpuferry.core.model.gpu import GpuRequest
+from gpuferry.core.model.plan import DEFAULT_GRACE_S, Batch, Console, Engine, Inputs, Plan, Sweep
+from gpuferry.core.model.topology import Topology
+from gpuferry.core.system import files
+from gpuferry.core.system.records import Json, to_json
 from gpuferry.plan.needs.model import Needs
 from gpuferry.plan.options import Options
 from gpuferry.plan.spec import Spec
@@ -27,7 +27,7 @@ class Order(NamedTuple):
     submitted: float
     spec: Spec
     needs: Needs
-    cargo: Cargo
+    cargo: Inputs
     console: Console
     preferred: Sequence[str] = ()
     proves_gpu: bool = True
@@ -46,7 +46,7 @@ class Placement(NamedTuple):
     batch: Batch | None = None
     time_limit_s: float | None = None  # that the supervisor is to enforce
     sweep: Sweep | None = None  # if the job's own script makes it one
-    shape: Shape | None = None  # if the backend names its nodes
+    shape: Topology | None = None  # if the backend names its nodes
     engine: Engine | None = None
     objects: Sequence[Json] = ()  # that the client itself asks the scheduler for
     probes: Mapping[str, Options] = {}  # jobs that would show what is not known, by its name

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from gpuferry.agent import files, records
-from gpuferry.agent.errors import UsageError
+from gpuferry.core.system import files, records
+from gpuferry.core.system.errors import UsageError
 from gpuferry.plan import homes
 from gpuferry.plan.units import parse_duration, parse_size
 

@@ -8,7 +8,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuferry.agent.errors import UsageError
+from gpuferry.core.system.errors import UsageError
 from gpuferry.plan import textfiles
 
 SCRIPT, MODULE, SHELL, COMMAND = "script", "module", "shell", "command"

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuferry.agent.errors import FerryError
+from gpuferry.core.system.errors import FerryError
 from gpuferry.plan import projects
 
 _STATUS = (

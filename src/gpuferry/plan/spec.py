@@ -6,11 +6,11 @@ from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuferry.agent.distributed.shape import Shape
-from gpuferry.agent.errors import UsageError
-from gpuferry.agent.plan import Sweep
-from gpuferry.agent.records import Json
-from gpuferry.agent.tree import is_under
+from gpuferry.core.model.plan import Sweep
+from gpuferry.core.model.topology import Topology
+from gpuferry.core.model.tree import is_under
+from gpuferry.core.system.errors import UsageError
+from gpuferry.core.system.records import Json
 from gpuferry.plan import config, program, textfiles
 from gpuferry.plan.config import Target, UserConfig
 from gpuferry.plan.options import BY_NAME, Options, merge
@@ -28,7 +28,7 @@ class Spec(NamedTuple):
     typed: Sequence[str]  # the options from the command line, which no target may pass over
     given: Collection[str] = ()  # the fields of `options` that were set, even if to their default
     sweep: Sweep | None = None
-    shape: Shape | None = None
+    shape: Topology | None = None
     usage: Json | None = None  # what its script was seen to do, on which the shape rests
 
     @property

@@ -8,8 +8,8 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuferry.agent.errors import UsageError
-from gpuferry.agent.plan import PLACEHOLDER, Sweep
+from gpuferry.core.model.plan import PLACEHOLDER, Sweep
+from gpuferry.core.system.errors import UsageError
 from gpuferry.plan.spec import Spec
 
 MAX_TRIALS = 10_000

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from gpuferry.agent.errors import UsageError
+from gpuferry.core.system.errors import UsageError
 
 
 def read_text(path: Path) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from gpuferry.agent.errors import UsageError
+from gpuferry.core.system.errors import UsageError
 from gpuferry.plan import textfiles
 
 _Line = tuple[int, list[str]]

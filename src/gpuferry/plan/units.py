@@ -3,7 +3,7 @@
 import math
 import re
 
-from gpuferry.agent.errors import UsageError
+from gpuferry.core.system.errors import UsageError
 
 _UNITS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),

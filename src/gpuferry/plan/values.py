@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpuferry.agent.distributed.shape import LAUNCHERS
-from gpuferry.agent.errors import UsageError
+from gpuferry.core.model.topology import LAUNCHERS
+from gpuferry.core.system.errors import UsageError
 from gpuferry.plan.units import parse_duration, parse_size
 
 
@@ -153,7 +153,7 @@ def launcher(text: str, _: Place) -> str:
 
 def shards(text: str, _: Place) -> str:
     if text.startswith("ignite:"):
-        from gpuferry.agent.ignite.cache import Cache
+        from gpuferry.core.model.ignite import Cache
 
         Cache.named_by(text)
     elif not re.search(r"[*?[]", text):

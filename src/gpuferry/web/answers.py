@@ -9,12 +9,13 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 
-from gpuferry.agent import quantities
-from gpuferry.agent.errors import FerryError, NoSuchJob, UsageError
-from gpuferry.agent.records import Json
-from gpuferry.jobs import ending, index, monitor, usage, views
+from gpuferry.core.system import quantities
+from gpuferry.core.system.errors import FerryError, NoSuchJob, UsageError
+from gpuferry.core.system.records import Json
+from gpuferry.jobs import ending, index, views
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.monitor import Monitor
+from gpuferry.jobs.monitor import targets
+from gpuferry.jobs.monitor.targets import Monitor
 from gpuferry.link.link import Link
 
 _templates = jinja2.Environment(
@@ -24,7 +25,7 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.globals.update(views=views, usage=usage, by_model=monitor.by_model)
+_templates.globals.update(views=views, usage=views, by_model=targets.by_model)
 _templates.filters.update(
     size=quantities.format_size,
     count_of=quantities.count_of,

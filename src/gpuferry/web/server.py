@@ -9,8 +9,8 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
 
-from gpuferry.agent.errors import FerryError
-from gpuferry.jobs.monitor import Monitor
+from gpuferry.core.system.errors import FerryError
+from gpuferry.jobs.monitor.targets import Monitor
 from gpuferry.web import answers
 from gpuferry.web.guard import Guard
 from gpuferry.web.pages import calendar, checks, gpus, job, jobs, outputs

@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Mapping, NamedTuple
 
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.naming import host_name
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.hostname import host_name
 
 LOOPBACK = "127.0.0.1"
 

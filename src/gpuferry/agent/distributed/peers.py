@@ -12,12 +12,12 @@ import time
 from contextlib import suppress
 from typing import IO, Any, Callable, cast
 
-from gpuferry.agent.distributed.shape import SECRET, Endpoint
-from gpuferry.agent.errors import LinkLost
-from gpuferry.agent.jobs import Job
-from gpuferry.agent.protocol import CREDIT, Channel, Connection
-from gpuferry.agent.records import Json
-from gpuferry.agent.threads import in_background
+from gpuferry.agent.store.jobs import Job
+from gpuferry.core.model.topology import SECRET, Endpoint
+from gpuferry.core.rpc.protocol import CREDIT, Channel, Connection
+from gpuferry.core.system.errors import LinkLost
+from gpuferry.core.system.records import Json
+from gpuferry.core.system.threads import in_background
 
 DIALLING_S = 5
 

@@ -8,10 +8,10 @@ import time
 from contextlib import suppress
 from typing import Dict, Optional, Sequence
 
-from gpuferry.agent import threads
 from gpuferry.agent.distributed import peers
-from gpuferry.agent.distributed.shape import Endpoint
-from gpuferry.agent.errors import FerryError
+from gpuferry.core.model.topology import Endpoint
+from gpuferry.core.system import threads
+from gpuferry.core.system.errors import FerryError
 
 Findings = Dict[str, Dict[str, Optional[str]]]  # by node and address: what is wrong, if anything
 

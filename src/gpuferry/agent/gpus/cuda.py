@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import json
 
-from gpuferry.agent.records import Json
+from gpuferry.core.system.records import Json
 
 # CUdevice_attribute, from cuda.h
 _ATTRIBUTES = {

@@ -7,7 +7,7 @@ from typing import Any, Callable
 
 import pynvml
 
-from gpuferry.agent.gpus.model import NO_INSTANCES, Gpu, GpuProcess, Report
+from gpuferry.core.model.gpu import NO_INSTANCES, Gpu, GpuProcess, Report
 
 _MIB = 1024 * 1024
 

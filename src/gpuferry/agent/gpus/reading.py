@@ -12,11 +12,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO, Callable, NoReturn
 
-from gpuferry.agent import files
-from gpuferry.agent.gpus.model import Gpu, Report, restrict
-from gpuferry.agent.records import Json, to_json
-
-TIME_LIMIT_S = 20  # without persistence mode, eight GPUs take several seconds to wake
+from gpuferry.core.model.gpu import DRIVER_TIME_LIMIT_S, Gpu, Report, restrict
+from gpuferry.core.system import files
+from gpuferry.core.system.records import Json, to_json
 
 _NVML = "libnvidia-ml.so.1"
 _WSL_PROGRAMS = "/usr/lib/wsl/lib"
@@ -36,7 +34,7 @@ class Reading:
 
     def __init__(self) -> None:
         self._sources = list(_sources())
-        self._deadline = time.monotonic() + TIME_LIMIT_S
+        self._deadline = time.monotonic() + DRIVER_TIME_LIMIT_S
         self._start_next()
 
     def poll(self, wait_s: float = 0) -> Report | None:
@@ -47,7 +45,7 @@ class Reading:
                 if time.monotonic() < self._deadline:
                     return None
                 self.abandon()
-                return Report(fault=f"the driver did not answer within {TIME_LIMIT_S} s")
+                return Report(fault=f"the driver did not answer within {DRIVER_TIME_LIMIT_S} s")
             with answer:
                 output = answer.read()
             with suppress(ChildProcessError):  # a supervisor reaps whatever ends

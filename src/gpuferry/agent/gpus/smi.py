@@ -6,7 +6,7 @@ import re
 import subprocess
 from xml.etree import ElementTree
 
-from gpuferry.agent.gpus.model import NO_INSTANCES, Gpu, GpuProcess, Report
+from gpuferry.core.model.gpu import NO_INSTANCES, Gpu, GpuProcess, Report
 
 # Other people's text, which is not always escaped and can have several lines.
 _PROCESS_NAME = re.compile(

@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from typing import Collection, Sequence
 
-from gpuferry.agent.gpus.model import UNLISTED_MIG, Gpu, Report
 from gpuferry.agent.gpus.reading import Reading
+from gpuferry.core.model.gpu import UNLISTED_MIG, Gpu, Report
 
 # Jobs pick their GPUs as they start, so the checks are frequent at first and then thin out.
 _FIRST_INTERVAL_S = 2.0

@@ -6,19 +6,19 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from gpuferry.agent import records
-from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob
-from gpuferry.agent.facts import HostFacts
-from gpuferry.agent.gpus.model import GpuRequest
-from gpuferry.agent.kubernetes.ticket import Ticket
-from gpuferry.agent.plan import KUBERNETES, Engine
-from gpuferry.agent.records import Json
 from gpuferry.backends import engines
 from gpuferry.backends.base import Receipt
 from gpuferry.backends.kubernetes import gpus, manifests, patching
 from gpuferry.backends.kubernetes.holder import HolderTransport, NoHolder
-from gpuferry.backends.kubernetes.lookout import Lookout
 from gpuferry.backends.kubernetes.storage import SCRATCH_HINT
+from gpuferry.backends.kubernetes.watcher import JobWatcher
+from gpuferry.core.model.facts import HostFacts
+from gpuferry.core.model.gpu import GpuRequest
+from gpuferry.core.model.kubernetes import HolderAccess
+from gpuferry.core.model.plan import KUBERNETES, Engine
+from gpuferry.core.system import records
+from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob
+from gpuferry.core.system.records import Json
 from gpuferry.link.link import Link
 from gpuferry.link.transfer import Advance, Blob
 from gpuferry.plan.options import Options
@@ -52,11 +52,11 @@ class KubernetesBackend(engines.EngineBackend):
         self._site = transport.site
         self._settings = transport.site.settings
         self._has_durable_holder = False
-        self._lookout = Lookout(storage, transport)
+        self._watcher = JobWatcher(storage, transport)
         self.unsupported = _UNSUPPORTED | ({} if self._settings.volume else _WITHOUT_A_VOLUME)
 
     def close(self) -> None:
-        self._lookout.stop()
+        self._watcher.stop()
         super().close()
 
     def expect_job(self, options: Options) -> None:
@@ -114,17 +114,17 @@ class KubernetesBackend(engines.EngineBackend):
                 raise
             except FerryError:
                 with suppress(FerryError):
-                    self._lookout.delete([job_id], waits=False)
+                    self._watcher.delete([job_id], waits=False)
                 self.storage.call("kubernetes.withdraw", job=job_id)
                 raise
             self.storage.call("kubernetes.handed_over", job=job_id)
-            self._lookout.hurry()
+            self._watcher.hurry()
             self.storage.expects_job = False  # a holder made later would not know it
         return receipt
 
     def status(self, job_ids: Sequence[str] | None) -> list[Json]:
         try:
-            self._lookout.look()
+            self._watcher.look()
             return super().status(job_ids)
         except NoHolder:
             return []
@@ -133,13 +133,13 @@ class KubernetesBackend(engines.EngineBackend):
         try:
             super().cancel(job_id, how)
         except NoSuchJob:  # but its pods can outlive the holder's memory of it
-            if job_id not in self._lookout.present():
+            if job_id not in self._watcher.present():
                 raise
-            self._lookout.delete([job_id], waits=True)
+            self._watcher.delete([job_id], waits=True)
 
     def clean(self, **choices: Any) -> Json:
         try:
-            self._lookout.look()
+            self._watcher.look()
             self.storage.call("kubernetes.drop_stale_locks")
             account = super().clean(**choices)
             needs = self.storage.call("kubernetes.needs")
@@ -152,7 +152,7 @@ class KubernetesBackend(engines.EngineBackend):
             if needs and not account["kept"] and set(needs["jobs"]) <= set(account["removed"]):
                 account.setdefault("freed", []).append(holder)
             return account
-        present = self._lookout.present()  # first, so that none is newer than the holder's word
+        present = self._watcher.present()  # first, so that none is newer than the holder's word
         known = self.storage.call("kubernetes.needs")["jobs"] if needs else ()
         strays = sorted(present.keys() - known)
         for job_id in [job_id for job_id in strays if present[job_id] and not choices["force"]]:
@@ -161,7 +161,7 @@ class KubernetesBackend(engines.EngineBackend):
             account["kept"].append({"id": job_id, "reason": reason})
         if strays:
             self.storage.on_trouble(f"waiting for the pods of {', '.join(strays)} to end")
-            self._lookout.delete(strays, waits=True)
+            self._watcher.delete(strays, waits=True)
         if not (known or (needs and needs["holds"] and not self._settings.volume)):
             has_own_claim = bool(needs) and self.storage.call("kubernetes.has_own_claim")
             self.close()
@@ -209,7 +209,7 @@ class KubernetesBackend(engines.EngineBackend):
         )
 
     def _create(self, job_id: str, jobs: Sequence[Json], secrets: dict[str, str]) -> None:
-        ticket = records.from_json(Ticket, self.storage.call("kubernetes.ticket", job=job_id))
+        ticket = records.from_json(HolderAccess, self.storage.call("kubernetes.ticket", job=job_id))
         if self._settings.volume:
             ticket = ticket._replace(holder=None)
         objects = [manifests.secret(self._site, job_id, ticket, secrets), *jobs]

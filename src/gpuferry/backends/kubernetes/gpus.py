@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.gpus.model import GpuRequest, is_model
-from gpuferry.agent.records import Json
 from gpuferry.backends.kubernetes.kubectl import Forbidden, Kubectl
 from gpuferry.backends.kubernetes.manifests import GPU
+from gpuferry.core.model.gpu import GpuRequest, is_model
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.records import Json
 
 _MEMORY_LABEL = "nvidia.com/gpu.memory"
 _REPORTED_SHARE = 0.92  # of the size that a card is sold as

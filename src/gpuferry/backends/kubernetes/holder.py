@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from gpuferry.agent.errors import FerryError, LinkLost, NoSuchJob
-from gpuferry.agent.records import Json
 from gpuferry.backends.kubernetes.kubectl import Kubectl
+from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob
+from gpuferry.core.system.records import Json
 from gpuferry.link import bundle
 from gpuferry.link.transport import Unprepared, last_line
 from gpuferry.plan.config import Target
@@ -68,15 +68,15 @@ class HolderTransport:
         return LinkLost(f"lost the holder pod on {self.name}: {last_line(complaints)}")
 
     def prepare(self, say: Callable[[str], None], *, for_job: bool) -> bool:
-        from gpuferry.backends.kubernetes import looking, manifests, storage
+        from gpuferry.backends.kubernetes import manifests, observation, storage
 
         began, told, is_ours = time.monotonic(), None, False
         claim: Json | None = None
         is_unused = False  # this call made the claim, so it holds nothing
         selector = f"{manifests.HOLDER_LABEL}={self.site.holder},!{manifests.JOB_LABEL}"
         while True:
-            view = looking.View.take(self.kubectl, selector)
-            if any(map(looking.is_running, view.pods)):
+            view = observation.View.take(self.kubectl, selector)
+            if any(map(observation.is_running, view.pods)):
                 if claim and is_ours:
                     self._storage.record_image(claim, self._image_for(claim))
                 return True
@@ -86,7 +86,7 @@ class HolderTransport:
             has_files = self.site.settings.volume or (
                 claim and storage.is_bound(claim) and not is_leaving
             )
-            sight, may_be_restarting = view.sight(), any(map(looking.has_run, view.pods))
+            sight, may_be_restarting = view.sight(), any(map(observation.has_run, view.pods))
             if not (for_job or (self.may_create and has_files) or may_be_restarting):
                 return False  # one that has yet to start holds nothing
             if claim and is_leaving:
@@ -98,12 +98,12 @@ class HolderTransport:
                     claim, is_unused = self._storage.create(), True
                 self._create(claim, is_unused=is_unused)
                 is_ours = True
-            elif any(map(looking.has_exited, view.pods)):  # a sidecar can keep its pod alive
+            elif any(map(observation.has_exited, view.pods)):  # a sidecar can keep its pod alive
                 self.remove()
             elif not is_ours and (
-                looking.is_backing_off(view.jobs[0])  # which can take minutes
+                observation.is_backing_off(view.jobs[0])  # which can take minutes
                 # The settings that it was made with may have been mended since.
-                or (looking.is_stuck(sight) and not may_be_restarting)
+                or (observation.is_stuck(sight) and not may_be_restarting)
             ):
                 self.remove()
                 self.remove_pending_claim()

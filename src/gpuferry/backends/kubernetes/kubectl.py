@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from gpuferry.agent import files, records
-from gpuferry.agent.errors import FerryError, LinkLost, UsageError
-from gpuferry.agent.records import Json
+from gpuferry.core.system import files, records
+from gpuferry.core.system.errors import FerryError, LinkLost, UsageError
+from gpuferry.core.system.records import Json
 from gpuferry.link.transport import last_line
 from gpuferry.plan import homes
 

@@ -9,13 +9,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuferry.agent import files, records
-from gpuferry.agent.commands import PYTHON_FLAGS
-from gpuferry.agent.distributed.shape import Shape
-from gpuferry.agent.kubernetes import ticket
-from gpuferry.agent.kubernetes.ticket import Ticket
-from gpuferry.agent.plan import DEFAULT_GRACE_S
-from gpuferry.agent.records import Json
+from gpuferry.core.model import kubernetes
+from gpuferry.core.model.kubernetes import HolderAccess
+from gpuferry.core.model.plan import DEFAULT_GRACE_S
+from gpuferry.core.model.topology import Topology
+from gpuferry.core.system import files, records
+from gpuferry.core.system.agent_command import PACKAGE_FOLDER, PYTHON_FLAGS
+from gpuferry.core.system.records import Json
 from gpuferry.link import bundle
 from gpuferry.plan.config import DEFAULT_ROOT, Target
 from gpuferry.plan.options import Options
@@ -43,7 +43,7 @@ _MOUNT = "/ferry"
 _SPARE_PODS = 3  # for those that are lost before their attempt starts
 _IDLE_WITH_A_VOLUME_S = 600
 _SECRETS_LINGER_S = 60
-_SCRIPTS = Path(ticket.__file__).parent
+_SCRIPTS = Path(PACKAGE_FOLDER, "agent", "schedulers", "kubernetes")
 # Where GKE puts the driver, which only NVIDIA's own images look for.
 _FIND_DRIVER = (
     '[ -d /usr/local/nvidia ] && export PATH="$PATH:/usr/local/nvidia/bin" '
@@ -86,7 +86,7 @@ def service(site: Site) -> Json:
     """Return the Service by whose address pods find the holder, and any replacement of it."""
     spec = {
         "selector": {_SERVICE_LABEL: site.holder},
-        "ports": [{"name": "tcp-ferry", "port": ticket.HOLDER_PORT}],
+        "ports": [{"name": "tcp-ferry", "port": kubernetes.HOLDER_PORT}],
         "ipFamilies": ["IPv4"],
     }
     return _of_the_holder(site, "Service", spec)
@@ -94,7 +94,7 @@ def service(site: Site) -> Json:
 
 def holder(site: Site, image: str, service_address: str | None) -> Json:
     """Return the holder's Job. With a Service's address, it mounts the claim of its own name."""
-    port = 0 if site.settings.volume else ticket.HOLDER_PORT
+    port = 0 if site.settings.volume else kubernetes.HOLDER_PORT
     idle_s = _IDLE_WITH_A_VOLUME_S if site.settings.volume else site.settings.hold
     call = f"hold({site.root!r}, {port}, {idle_s}, {bundle.digest()!r})"
     code = f"{(_SCRIPTS / 'holder.py').read_text()}{call}\n"
@@ -102,7 +102,7 @@ def holder(site: Site, image: str, service_address: str | None) -> Json:
     pod = _pod(site, image, ["-c", code], _HOLDER_RESOURCES, volume)
     if service_address:
         pod["metadata"]["labels"][_SERVICE_LABEL] = site.holder
-        variable = {"name": ticket.SERVICE_ADDRESS, "value": service_address}
+        variable = {"name": kubernetes.SERVICE_ADDRESS, "value": service_address}
         pod["spec"]["containers"][0]["env"].append(variable)
     pod["spec"].update(restartPolicy="OnFailure", terminationGracePeriodSeconds=1)
     return _job(
@@ -130,7 +130,7 @@ def as_holder(job: Json, *, has_own_claim: bool) -> Json:
 
 
 def jobs(
-    site: Site, spec: Spec, job_id: str, shape: Shape | None, gpus: int, affinity: Sequence[Json]
+    site: Site, spec: Spec, job_id: str, shape: Topology | None, gpus: int, affinity: Sequence[Json]
 ) -> list[Json]:
     """One, and a second for parameter servers that have nodes of their own."""
     options = spec.options
@@ -145,7 +145,13 @@ def jobs(
     for suffix, first, completions, parallelism, number, memory_mib in parts:
         amounts = {GPU: number, "cpu": options.cpus, "memory": memory_mib and f"{memory_mib}Mi"}
         limits = {name: str(amount) for name, amount in amounts.items() if amount}
-        start = [f"{ticket.SECRET_FOLDER}/start.py", site.root, bundle.digest(), job_id, str(first)]
+        start = [
+            f"{kubernetes.SECRET_FOLDER}/start.py",
+            site.root,
+            bundle.digest(),
+            job_id,
+            str(first),
+        ]
         pod = _pod(
             site,
             options.image or STOCK_IMAGE,
@@ -177,10 +183,10 @@ def jobs(
 def termination_s(options: Options) -> int:
     """Return the time that a pod needs between its TERM and its KILL."""
     grace_s = DEFAULT_GRACE_S if options.grace is None else options.grace
-    return math.ceil(grace_s) + ticket.DELIVERY_S
+    return math.ceil(grace_s) + kubernetes.DELIVERY_S
 
 
-def secret(site: Site, job_id: str, given: Ticket, secrets: Mapping[str, str]) -> Json:
+def secret(site: Site, job_id: str, given: HolderAccess, secrets: Mapping[str, str]) -> Json:
     def record(content: Json) -> bytes:
         return json.dumps({"version": records.VERSION, **content}).encode()
 
@@ -228,9 +234,9 @@ def _pod(
     site: Site, image: str, python_arguments: Sequence[str], resources: Json, volume: str | None
 ) -> Json:
     fields = {
-        ticket.POD_NAME: "metadata.name",
-        ticket.POD_ADDRESS: "status.podIP",
-        ticket.NODE_NAME: "spec.nodeName",
+        kubernetes.POD_NAME: "metadata.name",
+        kubernetes.POD_ADDRESS: "status.podIP",
+        kubernetes.NODE_NAME: "spec.nodeName",
     }
     variables: list[Json] = [
         {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
@@ -275,7 +281,7 @@ def _equip_for_work(pod: Json, secret_name: str, affinity: Sequence[Json]) -> No
         {"name": "ferry-shm", "emptyDir": {"medium": "Memory"}},  # the usual 64 MB starve PyTorch
     ]
     container["volumeMounts"] += [
-        {"name": "ferry-secret", "mountPath": ticket.SECRET_FOLDER, "readOnly": True},
+        {"name": "ferry-secret", "mountPath": kubernetes.SECRET_FOLDER, "readOnly": True},
         {"name": "ferry-shm", "mountPath": "/dev/shm"},
     ]
     if GPU in container["resources"]["limits"]:

@@ -4,10 +4,10 @@ import json
 from functools import lru_cache
 from pathlib import Path
 
-from gpuferry.agent.errors import FerryError, UsageError
-from gpuferry.agent.records import Json
 from gpuferry.backends.kubernetes.kubectl import Kubectl
 from gpuferry.backends.kubernetes.manifests import CONTAINER
+from gpuferry.core.system.errors import FerryError, UsageError
+from gpuferry.core.system.records import Json
 from gpuferry.plan import textfiles
 
 _EXAMPLE = "spec: {runtimeClassName: nvidia}"

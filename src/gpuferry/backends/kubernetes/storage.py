@@ -7,11 +7,11 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.records import Json
-from gpuferry.backends.kubernetes import looking, manifests
+from gpuferry.backends.kubernetes import manifests, observation
 from gpuferry.backends.kubernetes.kubectl import Forbidden, Kubectl
 from gpuferry.backends.kubernetes.manifests import Site
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.records import Json
 
 SCRATCH_HINT = "`volume = false` for this target in config.toml, to keep outputs on a scratch disk"
 
@@ -59,7 +59,7 @@ class HolderStorage:
         with suppress(Forbidden):
             about = f"--field-selector=involvedObject.uid={claim['metadata']['uid']}"
             events = self._kubectl.items("events", about)
-        if not (why := looking.why_unbound(claim, events)):
+        if not (why := observation.why_unbound(claim, events)):
             return None
         return FerryError(
             f"{self._kubectl.name} has no volume for your outputs: {why}",

@@ -3,9 +3,9 @@
 import re
 from itertools import groupby
 
-from gpuferry.agent.errors import FerryError, UsageError
-from gpuferry.agent.plan import Sweep
-from gpuferry.agent.slurm.model import Cluster
+from gpuferry.core.model.plan import Sweep
+from gpuferry.core.model.slurm import Cluster
+from gpuferry.core.system.errors import FerryError, UsageError
 
 _TASK = "SLURM_ARRAY_TASK_ID"  # the name of the one value that such a sweep's trials have
 

@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.facts import HostFacts
-from gpuferry.agent.plan import SLURM
-from gpuferry.agent.records import Json
-from gpuferry.agent.slurm.model import Cluster
 from gpuferry.backends.base import Backend
 from gpuferry.backends.slurm import request
+from gpuferry.core.model.facts import HostFacts
+from gpuferry.core.model.plan import SLURM
+from gpuferry.core.model.slurm import Cluster
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.records import Json
 from gpuferry.plan.planner import Placement
 from gpuferry.plan.spec import Spec
 

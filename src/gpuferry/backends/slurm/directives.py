@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Iterable
 
-from gpuferry.agent.errors import UsageError
+from gpuferry.core.system.errors import UsageError
 
 Directives = dict[str, str | None]  # by long name; None for a flag
 

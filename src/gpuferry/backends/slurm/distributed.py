@@ -1,10 +1,10 @@
 """What a distributed job asks of Slurm: one task on each node, which is ferry's own."""
 
-from gpuferry.agent.distributed.shape import Shape
-from gpuferry.agent.errors import UsageError
-from gpuferry.agent.slurm import hostlist
 from gpuferry.backends.slurm import directives
 from gpuferry.backends.slurm.directives import Directives
+from gpuferry.core.model import hostlist
+from gpuferry.core.model.topology import Topology
+from gpuferry.core.system.errors import UsageError
 from gpuferry.plan.spec import Spec
 
 _OF_EVERY_PART = (
@@ -14,7 +14,7 @@ _OF_EVERY_PART = (
 _OF_THE_WHOLE_ONLY = ("signal", "requeue", "error", "hold", "nodelist", "mail-type", "dependency")
 
 
-def named(spec: Spec, job_id: str, asked: Directives) -> Shape:
+def named(spec: Spec, job_id: str, asked: Directives) -> Topology:
     """With its nodes, whose number a batch script may give."""
     shape = spec.shape
     assert shape
@@ -33,7 +33,7 @@ def named(spec: Spec, job_id: str, asked: Directives) -> Shape:
     return shape.with_unplaced_nodes(job_id)
 
 
-def for_workers(shape: Shape, asked: Directives) -> Directives:
+def for_workers(shape: Topology, asked: Directives) -> Directives:
     kept = {name: value for name, value in asked.items() if name != "ntasks"}
     if "gpus" in kept:  # which would be for all nodes together
         kept["gpus-per-node"] = kept.pop("gpus")

@@ -4,11 +4,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.gpus.model import is_model
-from gpuferry.agent.quantities import count_of, format_duration
-from gpuferry.agent.slurm import hostlist
-from gpuferry.agent.slurm.model import (
+from gpuferry.backends.slurm.directives import GPU_NAMES, Directives
+from gpuferry.core.model import hostlist
+from gpuferry.core.model.gpu import is_model
+from gpuferry.core.model.slurm import (
     ANY_GPU,
     NO_GPU,
     Cluster,
@@ -18,7 +17,8 @@ from gpuferry.agent.slurm.model import (
     seconds_in,
     sighting_key,
 )
-from gpuferry.backends.slurm.directives import GPU_NAMES, Directives
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.quantities import count_of, format_duration
 
 _MIG_PROFILE = re.compile(r"\dg\.\d+gb")
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.facts import HostFacts
-from gpuferry.agent.gpus.model import GpuRequest
-from gpuferry.agent.slurm.model import NO_GPU, Cluster
 from gpuferry.backends.slurm import directives
 from gpuferry.backends.slurm.directives import Directives
 from gpuferry.backends.slurm.fitting import Spot
+from gpuferry.core.model.facts import HostFacts
+from gpuferry.core.model.gpu import GpuRequest
+from gpuferry.core.model.slurm import NO_GPU, Cluster
+from gpuferry.core.system.errors import FerryError
 from gpuferry.plan.options import Options
 from gpuferry.plan.planner import Placement
 from gpuferry.plan.spec import Spec

@@ -6,14 +6,14 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from gpuferry.agent.errors import UsageError
-from gpuferry.agent.facts import HostFacts
-from gpuferry.agent.gpus.model import GpuRequest
-from gpuferry.agent.plan import REQUEUEING_S, Batch
-from gpuferry.agent.slurm.model import ANY_GPU, Cluster, Nodes, seconds_in
 from gpuferry.backends.slurm import arrays, directives, distributed, fitting, knowledge
 from gpuferry.backends.slurm.directives import Directives
 from gpuferry.backends.slurm.fitting import Demand
+from gpuferry.core.model.facts import HostFacts
+from gpuferry.core.model.gpu import GpuRequest
+from gpuferry.core.model.plan import REQUEUEING_S, Batch
+from gpuferry.core.model.slurm import ANY_GPU, Cluster, Nodes, seconds_in
+from gpuferry.core.system.errors import UsageError
 from gpuferry.plan.options import Options
 from gpuferry.plan.planner import Placement
 from gpuferry.plan.spec import Spec

@@ -4,9 +4,9 @@ import re
 
 from packaging.specifiers import SpecifierSet
 
-from gpuferry.agent.distributed import keras
-from gpuferry.agent.distributed.shape import KERAS
-from gpuferry.agent.plan import Plan
+from gpuferry.core.model import keras
+from gpuferry.core.model.plan import Plan
+from gpuferry.core.model.topology import KERAS
 from gpuferry.plan.stack.builds import Machine
 from gpuferry.plan.stack.wishes import Wishes, overlap
 

@@ -2,11 +2,11 @@
 
 import re
 
-from gpuferry.agent.distributed.shape import HOROVOD, JAX, NO_LAUNCHER, TF, TORCHRUN, Shape
-from gpuferry.agent.errors import FerryError, UsageError
-from gpuferry.agent.ignite.cache import Cache
-from gpuferry.agent.quantities import count_of
-from gpuferry.agent.tree import is_under
+from gpuferry.core.model.ignite import Cache
+from gpuferry.core.model.topology import HOROVOD, JAX, NO_LAUNCHER, TF, TORCHRUN, Topology
+from gpuferry.core.model.tree import is_under
+from gpuferry.core.system.errors import FerryError, UsageError
+from gpuferry.core.system.quantities import count_of
 from gpuferry.plan.distributed.usage import Usage
 from gpuferry.plan.options import Options
 from gpuferry.plan.spec import Spec
@@ -23,7 +23,7 @@ _STRATEGY_NAMES = {
 }
 
 
-def shape_of(spec: Spec, usage: Usage) -> Shape:
+def shape_of(spec: Spec, usage: Usage) -> Topology:
     options = spec.options
     has_roles = options.ps or options.evaluator
     launcher = options.launcher or usage.launcher or (TF if has_roles else NO_LAUNCHER)
@@ -44,7 +44,7 @@ def shape_of(spec: Spec, usage: Usage) -> Shape:
             f"leave it out of {spec.program.words[0]}; ferry tells torchrun of the cluster",
         )
     has_strategy = launcher == TF and (usage.mirrors or usage.coordinates)
-    return Shape(
+    return Topology(
         launcher=launcher,
         starter=() if usage.calls_torchrun else _STARTERS.get(launcher, ()),
         nodes=nodes,
@@ -61,7 +61,7 @@ def shape_of(spec: Spec, usage: Usage) -> Shape:
     )
 
 
-def warnings_about(shape: Shape, usage: Usage, options: Options) -> list[str]:
+def warnings_about(shape: Topology, usage: Usage, options: Options) -> list[str]:
     if shape.most_nodes * shape.workers_per_node == 1 or options.launcher == NO_LAUNCHER:
         return []
     if shape.launcher == NO_LAUNCHER:

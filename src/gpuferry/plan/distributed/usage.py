@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from gpuferry.agent.distributed.shape import HOROVOD, JAX, KERAS, TF, TF_KERAS, TORCHRUN
+from gpuferry.core.model.topology import HOROVOD, JAX, KERAS, TF, TF_KERAS, TORCHRUN
 from gpuferry.plan.needs import imports
 from gpuferry.plan.spec import Spec
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from gpuferry.agent.errors import UsageError
+from gpuferry.core.system.errors import UsageError
 from gpuferry.plan import textfiles
 from gpuferry.plan.needs import names
 from gpuferry.plan.needs.lines import Collector

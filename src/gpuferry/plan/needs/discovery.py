@@ -46,7 +46,7 @@ def _readers(spec: Spec) -> list[str]:
     """What `--shards` needs."""
     if not spec.options.shards or spec.options.has_own_interpreter:
         return []
-    from gpuferry.agent.ignite.cache import Cache
+    from gpuferry.core.model.ignite import Cache
 
     return [_IGNITE_CLIENT] if Cache.named_by(spec.options.shards) else []
 

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from gpuferry.agent.errors import UsageError
+from gpuferry.core.system.errors import UsageError
 from gpuferry.plan import textfiles
 from gpuferry.plan.needs import names
 from gpuferry.plan.needs.model import Needs

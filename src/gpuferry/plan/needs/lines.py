@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
-from gpuferry.agent.errors import UsageError
-from gpuferry.agent.plan import LocalPackage
+from gpuferry.core.model.plan import LocalPackage
+from gpuferry.core.system.errors import UsageError
 from gpuferry.plan import textfiles
 from gpuferry.plan.memos import remembered
 from gpuferry.plan.needs.model import Needs, canonical

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpuferry.agent.plan import LocalPackage
-from gpuferry.agent.records import Json, from_json
+from gpuferry.core.model.plan import LocalPackage
+from gpuferry.core.system.records import Json, from_json
 
 
 def canonical(name: str) -> str:

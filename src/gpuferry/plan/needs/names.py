@@ -4,7 +4,7 @@ import re
 from functools import cache
 from pathlib import Path
 
-from gpuferry.agent.records import Json
+from gpuferry.core.system.records import Json
 from gpuferry.plan import textfiles
 
 

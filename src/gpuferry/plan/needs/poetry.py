@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from gpuferry.agent.records import Json
+from gpuferry.core.system.records import Json
 
 
 def as_project_table(table: Json) -> Json:

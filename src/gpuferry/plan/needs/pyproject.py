@@ -8,10 +8,10 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
-from gpuferry.agent import files
-from gpuferry.agent.errors import UsageError
-from gpuferry.agent.plan import LocalPackage
-from gpuferry.agent.records import Json
+from gpuferry.core.model.plan import LocalPackage
+from gpuferry.core.system import files
+from gpuferry.core.system.errors import UsageError
+from gpuferry.core.system.records import Json
 from gpuferry.plan import textfiles
 from gpuferry.plan.needs import poetry
 from gpuferry.plan.needs.lines import Collector, name_of, parse_requirement

@@ -7,7 +7,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from uv import find_uv_bin
 
-from gpuferry.agent.errors import UsageError
+from gpuferry.core.system.errors import UsageError
 from gpuferry.plan import textfiles
 from gpuferry.plan.needs import pyproject
 from gpuferry.plan.needs.lines import Collector, name_of

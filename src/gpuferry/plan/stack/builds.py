@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuferry.agent.records import Json
+from gpuferry.core.system.records import Json
 from gpuferry.plan import textfiles
 
 

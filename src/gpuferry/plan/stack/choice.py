@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpuferry.agent.errors import UsageError
-from gpuferry.agent.plan import Stack
+from gpuferry.core.model.plan import Stack
+from gpuferry.core.system.errors import UsageError
 from gpuferry.plan.needs.model import Needs
 from gpuferry.plan.options import Options
 from gpuferry.plan.stack.builds import Machine

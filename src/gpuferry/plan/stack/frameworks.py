@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from datetime import date, timedelta
 
-from gpuferry.agent.records import Json
+from gpuferry.core.system.records import Json
 from gpuferry.plan.stack.builds import Build, Machine, numbers, table
 
 # The day before tensorflow-metadata began to need a protobuf that these releases cannot use.

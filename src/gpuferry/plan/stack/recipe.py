@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from gpuferry.agent.errors import FerryError
-from gpuferry.agent.plan import Stack
+from gpuferry.core.model.plan import Stack
+from gpuferry.core.system.errors import FerryError
 from gpuferry.plan.needs.lines import name_of
 from gpuferry.plan.stack.builds import Build, Machine, is_older, numbers, table
 from gpuferry.plan.stack.choice import Choice

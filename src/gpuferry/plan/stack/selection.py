@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
-from gpuferry.agent.errors import FerryError
+from gpuferry.core.system.errors import FerryError
 from gpuferry.plan.stack.builds import Build, Machine, numbers
 from gpuferry.plan.stack.frameworks import BUILDS
 from gpuferry.plan.stack.wishes import Wishes

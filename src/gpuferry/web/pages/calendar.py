@@ -11,10 +11,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
-from gpuferry.agent.errors import FerryError, UsageError
-from gpuferry.agent.records import Json
+from gpuferry.core.system.errors import FerryError, UsageError
+from gpuferry.core.system.records import Json
 from gpuferry.jobs import reserving
-from gpuferry.jobs.station import Host
+from gpuferry.jobs.monitor.poller import Host
 from gpuferry.plan import spec
 from gpuferry.plan.moments import format_moment
 from gpuferry.plan.options import merge

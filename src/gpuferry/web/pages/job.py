@@ -7,11 +7,13 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 
-from gpuferry.agent.errors import FerryError, NoSuchJob
-from gpuferry.agent.jobs import CANCEL
-from gpuferry.agent.records import Json
-from gpuferry.jobs import launching, orders, trials, usage
-from gpuferry.jobs.voice import Voice
+from gpuferry.core.model.state import CANCEL
+from gpuferry.core.system.errors import FerryError, NoSuchJob
+from gpuferry.core.system.records import Json
+from gpuferry.jobs import views
+from gpuferry.jobs.outputs import trials
+from gpuferry.jobs.reporter import ConsoleReporter
+from gpuferry.jobs.submit import inputs, launching
 from gpuferry.web import answers, charts
 from gpuferry.web.charts import Chart, Line
 
@@ -40,7 +42,7 @@ def log(request: Request) -> Response:
 def resources(request: Request) -> Response:
     job = answers.job_of(request)
     used = answers.link_to(request, job).call("usage", job=job.id) or {}
-    drawn = [_resource_chart(figure, used) for figure in usage.FIGURES if used.get(figure.key)]
+    drawn = [_resource_chart(figure, used) for figure in views.FIGURES if used.get(figure.key)]
     empty = "None. Samples begin a second after the job does."
     return answers.html(request, "charts.html", charts=drawn, kind="", empty=empty)
 
@@ -94,11 +96,11 @@ def cancel(request: Request, _: Json) -> Json:
 
 
 def rerun(request: Request, _: Json) -> Json:
-    job, voice = answers.job_of(request), Voice(quiet=True)
+    job, voice = answers.job_of(request), ConsoleReporter(quiet=True)
     answers.link_to(request, job)  # which fails at once, if the host is out of reach
     with ExitStack() as links:
-        earlier = orders.recall(job, None, links, resume=False)
-        spec = orders.what_is_left(orders.spec_again(earlier, {}, voice), earlier, False)
+        earlier = inputs.recall(job, None, links, resume=False)
+        spec = inputs.what_is_left(inputs.spec_again(earlier, {}, voice), earlier, False)
         if spec is None:
             raise FerryError(f"nothing of job {job.id} is left to run again")
         with launching.prepared(spec, earlier, voice) as (submission, _offers):
@@ -110,7 +112,7 @@ def _status(readings: Sequence[Json]) -> int:
     return 200 if all(reading["is_whole"] for reading in readings) else 202
 
 
-def _resource_chart(figure: usage.Figure, used: Json) -> Chart:
+def _resource_chart(figure: views.Figure, used: Json) -> Chart:
     course, caption = used[figure.key]["course"], "peak {}, mean {}"
     unit, unit_s = next(
         pair for pair in _TIME_UNITS if used["seconds"] >= 3 * pair[1] or pair[1] == 1

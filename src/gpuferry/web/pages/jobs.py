@@ -4,9 +4,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
-from gpuferry.agent.jobs import ACTIVE_STATES
-from gpuferry.agent.records import Json
-from gpuferry.agent.sweeps import FAILED_STATES
+from gpuferry.core.model.state import ACTIVE_STATES, FAILED_STATES
+from gpuferry.core.system.records import Json
 from gpuferry.web import answers
 
 _PAGE = 50

@@ -9,8 +9,9 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import BaseRoute, Route
 
-from gpuferry.agent import files, tree
-from gpuferry.agent.errors import NoSuchJob
+from gpuferry.core.model import tree
+from gpuferry.core.system import files
+from gpuferry.core.system.errors import NoSuchJob
 from gpuferry.link.link import Link
 from gpuferry.web import answers
 

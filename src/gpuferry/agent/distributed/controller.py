@@ -1,0 +1,157 @@
+"""A distributed job, and a node of one, as seen from outside."""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from gpuferry.agent.distributed.coordinator.progress import Progress
+from gpuferry.agent.distributed.node.runner import endpoint_of
+from gpuferry.agent.run.controller import JobController
+from gpuferry.agent.store.endings import finish
+from gpuferry.agent.store.jobs import Job
+from gpuferry.core.model.facts import HostFacts
+from gpuferry.core.model.plan import HOST
+from gpuferry.core.model.state import ACTIVE_STATES, Outcome, State, Status
+from gpuferry.core.model.topology import NO_LAUNCHER
+from gpuferry.core.rpc.protocol import Channel
+from gpuferry.core.system.errors import FerryError, NoSuchJob
+from gpuferry.core.system.processes import owner_of
+from gpuferry.core.system.records import Json
+
+WARNING = (
+    "the framework's own ports have no authentication: while the job runs, other users who reach "
+    "them can read its data or run code as you"
+)
+
+_PEOPLE = range(1000, 60000), range(65536, 2**32 - 2)  # user ids that are no service's
+
+
+class _Wrapper(JobController):
+    def __init__(self, inner: JobController) -> None:
+        self._inner = inner
+        self.keeps_secrets = inner.keeps_secrets
+
+    def admit(self, job: Job, facts: HostFacts) -> None:
+        """Neither waits in a host's own queue."""
+
+    def start(self, job: Job) -> None:
+        self._inner.start(job)
+
+    def is_unheard_of(self, job: Job) -> bool:
+        return self._inner.is_unheard_of(job)
+
+    def deliver_request(self, job: Job) -> None:
+        self._inner.deliver_request(job)
+
+    def gather_outputs(self, job: Job) -> None:
+        self._inner.gather_outputs(job)
+
+
+class DistributedJobController(_Wrapper):
+    def status(self, job: Job) -> Status:
+        """To its supervisor, it runs from when the coordinator does."""
+        status, progress = self._inner.status(job), Progress.of(job)
+        gpus = {
+            (task["host"], gpu["uuid"], gpu["index"]): {**gpu, "host": task["host"]}
+            for task in progress.tasks
+            for gpu in task["gpus"]
+        }
+        status = status._replace(started=progress.started, gpus=list(gpus.values()))
+        is_current = progress.attempt == job.task.last_attempt().number
+        if status.state != State.RUNNING or (is_current and progress.is_running):
+            return status
+        reason = progress.reason if is_current else None
+        return status._replace(
+            state=State.QUEUED if reason else State.PREPARING, reason=reason, gpus=[]
+        )
+
+    def is_going(self, job: Job) -> bool:
+        return self._inner.is_going(job)
+
+    def details(self, job: Job) -> Json:
+        assert job.plan.shape
+        inner, progress, tasks = self._inner.details(job), Progress.of(job), []
+        for task in progress.tasks:
+            is_outdated = task["state"] in ACTIVE_STATES and not job.status().is_active
+            tasks.append({**task, "state": job.status().state} if is_outdated else task)
+        hosts = dict.fromkeys(task["host"] for task in tasks)
+        return {
+            **inner,
+            "hosts": list(hosts) or inner["hosts"],
+            "tasks": tasks,
+            "former_tasks": progress.former,
+            "culprit": progress.culprit,
+            "nodes": {endpoint.node: endpoint.host for endpoint in job.plan.shape.endpoints},
+        }
+
+    def remark(self, job: Job) -> tuple[object, str] | None:
+        return self._inner.remark(job)
+
+    def warning(self, job: Job) -> str | None:
+        shape = job.plan.shape
+        assert shape
+        if job.plan.scheduler != HOST:
+            is_exposed = shape.launcher != NO_LAUNCHER
+            lines = [self._inner.warning(job), WARNING if is_exposed else None]
+            return "\n".join(filter(None, lines)) or None
+        if all((job.root.jobs / endpoint.node).exists() for endpoint in shape.endpoints):
+            return None
+        return (
+            f"ferry's folder is not on shared storage, so the job cannot survive the loss of "
+            f"{job.plan.host}, the node that has its checkpoints"
+        )
+
+    def has_offspring(self, job: Job) -> bool:
+        return self._inner.has_offspring(job)
+
+    def is_elsewhere(self) -> bool:
+        return self._inner.is_elsewhere()
+
+    def relay(self, job: Job, channel: Channel, operation: str, **arguments: Any) -> Any:
+        return self._inner.relay(job, channel, operation, **arguments)
+
+
+class NodeController(_Wrapper):
+    def start(self, job: Job) -> None:
+        """Returns once it listens."""
+        super().start(job)
+        began = time.monotonic()
+        while not endpoint_of(job):
+            if not (status := self._inner.status(job)).is_active:
+                job.discard()
+                raise FerryError(status.reason or "the node did not start", status.hint)
+            time.sleep(max(0.004, (time.monotonic() - began) / 10))
+
+    def status(self, job: Job) -> Status:
+        assert job.plan.shape
+        with suppress(NoSuchJob, OSError):
+            whole, holder = Job(job.root, job.plan.shape.job), job.task.supervisor.last_holder()
+            is_alive = holder and holder.is_alive
+            if job.status().is_active and not (is_alive or whole.status().is_active):
+                finish(job, Outcome(State.CANCELLED))  # its machine went down, or was taken away
+            if whole.plan.scheduler != HOST:
+                return job.status()
+        return self._inner.status(job)
+
+    def details(self, job: Job) -> Json:
+        endpoint = endpoint_of(job)
+        return {**super().details(job), "endpoint": endpoint and endpoint._asdict()}
+
+    def warning(self, job: Job) -> str | None:
+        assert job.plan.shape
+        is_exposed = job.plan.shape.launcher != NO_LAUNCHER and has_other_users()
+        lines = [self._inner.warning(job), WARNING if is_exposed else None]
+        return "\n".join(filter(None, lines)) or None
+
+
+def has_other_users() -> bool:
+    """Anyone who has a process here, or a home beside this user's."""
+    owners = {owner_of(int(name)) for name in os.listdir("/proc") if name.isdigit()}
+    with suppress(OSError), os.scandir(Path.home().parent) as homes:
+        owners.update(home.stat().st_uid for _, home in zip(range(20), homes))
+    others = owners - {os.geteuid(), None}
+    return any(owner in ids for owner in others for ids in _PEOPLE)

@@ -1,0 +1,91 @@
+"""`ferry profile`: a request goes from file to file, so that no profiler listens on a port.
+
+The client's agent writes `profile.json` beside the job. The coordinator has each node write one
+beside its tasks, where `runtime/library/_ferry_profile.py` finds it. Each answers with a file.
+"""
+
+from __future__ import annotations
+
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Callable
+
+from gpuferry.agent.store.jobs import Job
+from gpuferry.core.model import tree
+from gpuferry.core.model.topology import SERVER, WORKER, TaskId
+from gpuferry.core.rpc.protocol import Channel
+from gpuferry.core.system import files, records, threads
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.records import Json
+
+if TYPE_CHECKING:
+    from gpuferry.agent.distributed.coordinator.task_group import TaskGroup
+
+_POLL_S = 0.25
+_PATIENCE_S = 120  # beyond the trace's own length
+
+
+def request(job: Job, channel: Channel, seconds: float) -> Json:
+    """For a client: the folder among the outputs that has the traces, and what went wrong."""
+    if not (job.plan.shape and job.plan.shape.may_profile):
+        raise FerryError(f"job {job.id} was not started with --profile", "ferry rerun --profile")
+    return _ask(job, seconds, 2 * _PATIENCE_S, channel.sleep)[1]
+
+
+def serve_requests(job: Job, task_group: TaskGroup) -> None:
+    def fetch(seat: TaskId, folder: str, seconds: float) -> str | None:
+        target = tree.place_in(job.task.work, f"{folder}/{seat.name}.xplane.pb")
+        try:
+            with task_group.member(seat).open(
+                "profile", task=seat.name, seconds=seconds
+            ) as channel:
+                target.write_bytes(b"".join(item for item in channel if isinstance(item, bytes)))
+        except FerryError as error:
+            return f"{seat.title}: {error.message}"
+        return None
+
+    def answer(wish: Json) -> None:
+        folder = f"profile/plugins/profile/{time.strftime('%Y_%m_%d_%H_%M_%S')}"  # TensorBoard's
+        seats = task_group.with_role(WORKER, SERVER)
+        problems = threads.side_by_side(lambda seat: fetch(seat, folder, wish["seconds"]), seats)
+        record = {"folder": folder, "problems": list(filter(None, problems))}
+        records.write(attempt.path / wish["name"] / "done.json", record)
+
+    def keep_answering() -> None:
+        while True:
+            time.sleep(_POLL_S)
+            with suppress(OSError):
+                if wish := records.read(attempt.path / "profile.json"):
+                    (attempt.path / "profile.json").unlink()
+                    answer(wish)
+
+    attempt = job.task.last_attempt()
+    if job.plan.shape and job.plan.shape.may_profile:
+        threads.in_background(keep_answering)
+
+
+def capture(task: Job, channel: Channel, seconds: float) -> None:
+    folder, answer = _ask(task, seconds, _PATIENCE_S, channel.sleep)
+    try:
+        if not (trace := next(folder.rglob("*.xplane.pb"), None)):
+            raise FerryError(answer["problem"] or "the profiler wrote no trace")
+        for chunk in files.read_chunks(trace):
+            channel.send_bytes(chunk)
+    finally:
+        files.remove(folder)
+
+
+def _ask(
+    job: Job, seconds: float, patience_s: float, sleep: Callable[[float], None]
+) -> tuple[Path, Json]:
+    attempt, deadline = job.task.last_attempt(), time.monotonic() + seconds + patience_s
+    folder = files.private_folder(attempt.path / f"trace-{time.time_ns()}")
+    records.write(attempt.path / "profile.json", {"name": folder.name, "seconds": seconds})
+    while "done.json" not in files.names_in(folder):
+        if attempt.exit_record.exists() or not job.status().is_active:
+            raise FerryError("it ended before the trace was taken")
+        if time.monotonic() > deadline:
+            raise FerryError("no profiler answered", "again, once the script has begun to train")
+        sleep(_POLL_S)
+    return folder, records.read(folder / "done.json") or {}

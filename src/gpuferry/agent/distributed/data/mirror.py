@@ -1,0 +1,139 @@
+"""Laying the chief's outputs over another task's working copy, so that both find one checkpoint.
+
+They count as borrowed, not as that task's outputs. What they displace is set aside, and is fetched.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Iterator
+
+from gpuferry.agent.store import outputs, scanning
+from gpuferry.agent.store.blobs import BlobStore
+from gpuferry.agent.store.jobs import Job, Task
+from gpuferry.core.model import tree
+from gpuferry.core.model.tree import Entry, Tree
+from gpuferry.core.rpc.protocol import Channel
+from gpuferry.core.system import files, records
+from gpuferry.core.system.records import Json
+
+_SET_ASIDE = "before-attempt-"
+_NUMBER = re.compile(r"[0-9]+")
+
+
+def listing(job: Job) -> Tree:
+    """What the chief has written, but for what only TensorBoard reads."""
+    found = scanning.readable(outputs.find(job, BlobStore(job.root)))
+    return {path: entry for path, entry in found.items() if ".tfevents." not in path}
+
+
+def send(job: Job, channel: Channel) -> None:
+    """Each that is asked for: a message with its path, its bytes, and one with a time."""
+    wanted = next(iter(channel))
+    assert isinstance(wanted, dict)
+    for path in wanted["paths"]:
+        source = job.task.locate(path)
+        with suppress(FileNotFoundError):  # a chief that still runs deletes old checkpoints
+            mtime_ns = source.stat().st_mtime_ns
+            with open(source, "rb", buffering=0) as file:
+                channel.send({"path": path})
+                while chunk := file.read(files.CHUNK_BYTES):
+                    channel.send_bytes(chunk)
+                channel.send({"mtime_ns": mtime_ns})
+    channel.end()
+    channel.result()
+
+
+def receive(task: Job, channel: Channel, chiefs: Tree, attempt: int | None) -> None:
+    """With no `attempt` the task may be running, and its own files stay as they are."""
+    locate, make_place, borrowed = task.task.locate, task.task.make_place, task.task.borrowed()
+    own = {
+        path
+        for path, entry in outputs.find(task, BlobStore(task.root)).items()
+        if entry.kind != tree.FOLDER and not path.startswith(_SET_ASIDE)
+    }
+    if attempt:
+        for path in displaced(own, set(chiefs), _ranks_of(task)):
+            os.replace(locate(path), make_place(f"{_SET_ASIDE}{attempt}/{path}"))
+    else:
+        chiefs = {path: entry for path, entry in chiefs.items() if path not in own}
+    wanted = [path for path, entry in chiefs.items() if not _is_there(locate(path), entry)]
+    # The oldest first, since the file that names the latest checkpoint is written last.
+    wanted.sort(key=lambda path: chiefs[path].mtime_ns)
+    channel.send({"paths": [path for path in wanted if chiefs[path].kind == tree.FILE]})
+    try:
+        for path in wanted:
+            _make_unless_file(task.task, path, chiefs[path], borrowed)
+        items = iter(channel)
+        for header in items:
+            assert isinstance(header, dict)
+            path = header["path"]
+            borrowed[path] = _take_file(make_place(path), chiefs[path].mode, items)
+        for path in sorted(borrowed.keys() - chiefs.keys() - own, reverse=True):
+            with suppress(OSError):  # a folder with files of the task's own
+                (os.rmdir if borrowed.pop(path).kind == tree.FOLDER else os.unlink)(locate(path))
+    finally:
+        task.task.record_borrowed(borrowed)
+
+
+def displaced(own: set[str], chiefs: set[str], ranks: range) -> set[str]:
+    """All that are in a numbered series of the chief's, but for those numbered by the task's rank.
+
+    So `epoch-7` goes if the chief got only to `epoch-6`, while `rank-1` stays beside `rank-0`.
+    Anything could be a checkpoint that is newer than none at all.
+    """
+    series = {_NUMBER.sub("#", path) for path in chiefs}
+
+    def is_by_rank(path: str) -> bool:
+        twins = {
+            f"{path[: number.start()]}{0:0{width}}{path[number.end() :]}"
+            for number in _NUMBER.finditer(path)
+            for width in (1, len(number[0]))
+            if int(number[0]) in (*ranks, ranks.start // len(ranks))
+        }
+        return path not in chiefs and bool(twins & (chiefs - own))
+
+    in_series = (path for path in own if _NUMBER.sub("#", path) in series or not chiefs)
+    return {path for path in in_series if not is_by_rank(path)}
+
+
+def _ranks_of(task: Job) -> range:
+    assert task.plan.shape
+    processes = max(task.plan.gpus.number // task.plan.shape.workers_per_node, 1)
+    return range(task.task.index * processes, (task.task.index + 1) * processes)
+
+
+def _is_there(target: Path, entry: Entry) -> bool:
+    with suppress(OSError):
+        present = Entry.from_stat(target.lstat(), str(target))
+        return bool(present and present.is_like(entry))
+    return False
+
+
+def _make_unless_file(task: Task, path: str, entry: Entry, borrowed: Tree) -> None:
+    if entry.kind == tree.FOLDER:
+        task.make_place(path).mkdir(exist_ok=True)
+    elif entry.kind == tree.LINK:
+        task.make_place(path).unlink(missing_ok=True)
+        task.locate(path).symlink_to(entry.content)
+    else:
+        return
+    borrowed[path] = entry
+
+
+def _take_file(target: Path, mode: int, items: Iterator[Json | bytes]) -> Entry:
+    draft = records.temporary_name(target)
+    try:
+        with open(draft, "wb") as file:
+            while isinstance(item := next(items), bytes):
+                file.write(item)
+        draft.chmod(mode & 0o777)
+        os.utime(draft, ns=(item["mtime_ns"], item["mtime_ns"]))
+        info = draft.stat()
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+    return Entry(tree.FILE, mode, info.st_size, info.st_mtime_ns)

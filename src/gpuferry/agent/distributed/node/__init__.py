@@ -1,0 +1,1 @@
+"""One machine's part in a distributed job: its GPUs and its tasks."""

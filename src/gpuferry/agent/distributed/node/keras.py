@@ -1,0 +1,65 @@
+"""Keras under a strategy: which of its versions can `fit` there, and which one a script gets."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import Callable, Mapping
+
+from gpuferry.agent.env import tools
+from gpuferry.agent.env.environments import Environment
+from gpuferry.agent.run import launch
+from gpuferry.agent.store.jobs import Job
+from gpuferry.core.model.keras import LEGACY, MENDED, NOTE, refusal_under_servers
+from gpuferry.core.model.topology import KERAS, TF_KERAS, Topology
+from gpuferry.core.system.errors import FerryError
+
+_LISTER = (
+    "import os, sys; "
+    "print(*(n for p in sys.path if os.path.isdir(p) for n in os.listdir(p) if 'keras' in n))"
+)
+
+
+def variables_for(
+    job: Job, environment: Environment, note: Callable[[str], None]
+) -> dict[str, str]:
+    """Raises if the script would fail, or train wrongly."""
+    shape = job.plan.shape
+    if not (shape and shape.keras):
+        return {}
+    versions = _versions(job, environment)
+    is_legacy = job.plan.variables.get(LEGACY, os.environ.get(LEGACY, "")).lower() in ("1", "true")
+    if versions.get("keras", (2,)) < (3,) or (shape.keras == TF_KERAS and is_legacy):
+        return {}
+    if shape.keras == TF_KERAS and "tf_keras" in versions and LEGACY not in job.plan.variables:
+        note(NOTE)
+        return {LEGACY: "1"}
+    return _for_keras_3(shape, versions)
+
+
+def _for_keras_3(shape: Topology, versions: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
+    if shape.servers and shape.keras == KERAS:
+        raise refusal_under_servers()
+    way_out = "tf.keras in the script, and tf_keras in its environment"
+    if shape.servers:
+        raise FerryError(refusal_under_servers().message, way_out)
+    if not shape.keras_fits:
+        return {}
+    if not MENDED[0] <= versions["keras"] <= MENDED[1]:
+        present, oldest, newest = (f"{v[0]}.{v[1]}" for v in (versions["keras"], *MENDED))
+        raise FerryError(
+            f"Keras {present} cannot `fit` on several workers; ferry mends {oldest} to {newest}",
+            f"--with 'keras=={newest}.*', or {way_out}",
+        )
+    return {"FERRY_MEND_KERAS": "1"}
+
+
+def _versions(job: Job, environment: Environment) -> dict[str, tuple[int, ...]]:
+    listing = " ".join(environment.packages)
+    if not environment.key:
+        attempt = job.task.last_attempt()
+        command, _, variables, _ = launch.prepare(job, attempt, environment, {}, ["-c", _LISTER])
+        listing = tools.run(command, variables, Path("/"), lambda: None)
+    found = re.findall(r"(?<!\S)(tf[-_]keras|keras)(?:==|-)(\d+)\.(\d+)", listing)
+    return {name.replace("-", "_"): (int(major), int(minor)) for name, major, minor in found[::-1]}

@@ -1,0 +1,178 @@
+"""A node: the runner of one machine's part in a distributed job.
+
+It builds the environment, and then answers the coordinator's calls. Left without one, it stops its
+tasks and gives back its GPUs.
+"""
+
+from __future__ import annotations
+
+import resource
+import socket
+import time
+from contextlib import suppress
+from typing import Callable
+
+from gpuferry.agent.distributed import network, peers
+from gpuferry.agent.distributed.node import keras
+from gpuferry.agent.distributed.node.gpus import LeasedGpus, NodeGpus
+from gpuferry.agent.distributed.node.server import NodeServer
+from gpuferry.agent.distributed.node.task_supervisor import supervise_task
+from gpuferry.agent.distributed.node.tasks import Tasks, tasks_of
+from gpuferry.agent.env import provision
+from gpuferry.agent.run.runner import JobRunner
+from gpuferry.agent.run.spawning import ForkServer
+from gpuferry.agent.store import working_copy
+from gpuferry.agent.store.endings import finish
+from gpuferry.agent.store.jobs import Job
+from gpuferry.agent.store.pins import wait_for_cleaning
+from gpuferry.core.model.gpu import GpuRequest
+from gpuferry.core.model.plan import HOST
+from gpuferry.core.model.state import Outcome, State, Status
+from gpuferry.core.model.topology import Endpoint, node_id
+from gpuferry.core.system import records, threads
+from gpuferry.core.system.errors import NoSuchJob
+from gpuferry.core.system.hostname import host_name
+from gpuferry.core.system.wakeup import Wakeup
+
+_TICK_S = 1
+_FIRST_CALL_S = 3600  # the coordinator's machine may be building an environment
+_SILENCES_TO_THE_END = 3
+
+
+class _Abandoned(Exception):
+    """No coordinator has called for too long."""
+
+
+def endpoint_of(node: Job) -> Endpoint | None:
+    record = records.read(node.path / "endpoint.json")
+    return records.from_json(Endpoint, record) if record else None
+
+
+def make_node(whole: Job, number: int) -> Job:
+    """For a job whose scheduler starts its nodes. Those of the servers have no GPU."""
+    assert whole.plan.shape
+    plan = whole.plan.for_node(node_id(whole.id, number))._replace(host=host_name())
+    if number >= whole.plan.shape.most_nodes:
+        plan = plan._replace(gpus=GpuRequest())
+    return Job.create(whole.root, plan, {})
+
+
+def renew(node: Job) -> None:
+    """Whatever ran in its folder is over, and the folder is to be used again."""
+    (node.path / "endpoint.json").unlink(missing_ok=True)
+    node.forget_requests()
+    for each in (node, *tasks_of(node)):
+        each.task.supervisor.revoke()
+        each.task.write_status(Status() if each is node else Status(State.LOST))
+
+
+class NodeRunner(JobRunner):
+    def __init__(
+        self, job: Job, wakeup: Wakeup, allocated: Callable[[Job], NodeGpus] | None = None
+    ) -> None:
+        super().__init__(job, wakeup)
+        assert job.plan.shape
+        self._shape = job.plan.shape
+        self._allocated = allocated
+        self._silence_s = peers.silence_s(job)
+        self._secret = peers.secret_of(job)
+        self._began = time.monotonic()
+        _let_rdma_pin_memory()
+        self._tasks = Tasks(job, ForkServer(job.root, supervise_task, survives_logout=True))
+        self._calls = NodeServer(job, self._tasks, has_been_called=bool(self._status.started))
+
+    def run(self) -> None:
+        try:
+            self._open()
+            self._get_ready()
+            while True:
+                self._pause(_TICK_S)
+        except _Abandoned:
+            outcome = Outcome(State.LOST, None, "the coordinating node fell silent")
+            self._declare_the_whole_lost()
+        except Exception as failure:
+            outcome = self._outcome_of(failure)
+        self._tasks.kill_all()
+        self._calls.gpus.give_back()
+        self._finish(outcome)
+
+    def _open(self) -> None:
+        settings = self._job.plan.variables
+        names = network.interfaces(settings, only_loopback=self._shape.is_on_one_network)
+        address = next(iter(names)) if len(names) == 1 else ""
+        if earlier := endpoint_of(self._job):
+            port = network.listen(address, earlier.port, again=True)
+        else:
+            port = network.reserve(address, settings)
+        self._calls.listens_at(address, names)
+        if self._job.plan.gpus.number and not self._allocated:
+            self._calls.gpus = LeasedGpus(
+                self._job, self._status.gpus if self._tasks.active() else ()
+            )
+        endpoint = Endpoint(self._job.id, host_name(), list(names), port.number)
+        records.write(self._job.path / "endpoint.json", endpoint._asdict())
+        self._port = port  # whose mark lasts as long as it is kept
+        threads.in_background(peers.keep_accepting, port.listener, self._answer)
+
+    def _get_ready(self) -> None:
+        """A failure is for the coordinator to report, so the node stays to tell it."""
+        try:
+            if self._allocated:
+                self._calls.gpus = self._allocated(self._job)
+            wait_for_cleaning(self._job.root)
+            if any(package.build_key for package in self._job.plan.stack.local_packages):
+                with self._job.task.supervisor.beating():
+                    working_copy.make(self._job, lambda: self._pause(0.2))
+            environment = provision.provide(self._job, self._pause, self._note)
+            self._calls.is_ready(keras.variables_for(self._job, environment, self._note))
+        except _Abandoned:
+            raise
+        except Exception as failure:
+            self._pause(0)
+            self._calls.has_failed(self._outcome_of(failure))
+
+    def _note(self, text: str) -> None:
+        super()._note(text)
+        self._calls.tell(text)
+
+    def _pause(self, seconds: float) -> None:
+        super()._pause(seconds)
+        gpus, alone_s = self._calls.gpus, self._calls.alone_s
+        gpus.record(self._tasks.take_census())
+        if alone_s is None:
+            if self._job.accepted_by.is_alive:  # the client may be uploading to another host
+                self._began = time.monotonic()
+            if time.monotonic() - self._began > _FIRST_CALL_S:
+                raise _Abandoned
+            return
+        if not self._status.started or gpus.gpus != self._status.gpus:
+            with suppress(OSError):
+                self._update(state=State.RUNNING, started=time.time(), gpus=gpus.gpus)
+        if alone_s > self._silence_s:
+            # Not TERM: a checkpoint saved now could land on one of the next attempt's.
+            self._tasks.kill_all()
+            gpus.give_back()
+        if alone_s > _SILENCES_TO_THE_END * self._silence_s:
+            raise _Abandoned
+
+    def _answer(self, line: socket.socket) -> None:
+        if peers.greet(line, self._secret, self._job.id):
+            self._calls.serve(peers.Peer(line, self._silence_s))
+        else:
+            line.close()
+
+    def _declare_the_whole_lost(self) -> None:
+        """Where the home is shared, and its heartbeat there has stopped too."""
+        with suppress(NoSuchJob, OSError):
+            whole = Job(self._job.root, self._shape.job)
+            claim = whole.task.supervisor
+            is_dead = time.time() - claim.last_beat() > max(2 * self._silence_s, 10)
+            if is_dead and whole.status().is_active and whole.plan.scheduler == HOST:
+                claim.revoke()
+                finish(whole, whole.lost(f"{whole.plan.host}, which coordinated it, fell silent"))
+
+
+def _let_rdma_pin_memory() -> None:
+    """Logins often get 64 KB, and Slurm hands that on to its jobs."""
+    _, most = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))

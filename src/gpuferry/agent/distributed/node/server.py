@@ -1,0 +1,202 @@
+"""The calls that the coordinator can make on a node. Each runs in a thread of its own."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import time
+from functools import partial
+from typing import Any, Callable, Mapping
+
+from gpuferry.agent.distributed import network, peers, probing
+from gpuferry.agent.distributed.cluster_spec import ClusterSpec
+from gpuferry.agent.distributed.coordinator import profiling
+from gpuferry.agent.distributed.data import ignite, mirror, shards
+from gpuferry.agent.distributed.node.gpus import NodeGpus
+from gpuferry.agent.distributed.node.task_supervisor import Order
+from gpuferry.agent.distributed.node.tasks import Tasks
+from gpuferry.agent.distributed.peers import Peer
+from gpuferry.agent.store import logs
+from gpuferry.agent.store.jobs import Job
+from gpuferry.core.model import tree
+from gpuferry.core.model.ignite import Cache
+from gpuferry.core.model.state import KILL, Outcome, State
+from gpuferry.core.model.topology import Endpoint
+from gpuferry.core.rpc.protocol import Channel
+from gpuferry.core.system import records, threads
+from gpuferry.core.system.errors import FerryError, from_host_failure
+from gpuferry.core.system.hostname import host_name
+from gpuferry.core.system.polling import PollInterval
+from gpuferry.core.system.processes import this_machine
+from gpuferry.core.system.records import Json
+
+STREAMS = ("notes", "stdout", "stderr")
+
+_SHORTEST_POLL_S = 0.01
+
+
+class NodeServer:
+    """Each `on_NAME` method is the call NAME."""
+
+    def __init__(self, job: Job, tasks: Tasks, *, has_been_called: bool) -> None:
+        self.gpus = NodeGpus()
+        self._job = job
+        self._tasks = tasks
+        self._report: Json = {"is_ready": False, "failure": None, "note": None}
+        self._variables: dict[str, str] = {}
+        self._ports: list[network.Port] = []
+        self._attempt = 0
+        self._coordinator: Peer | None = None
+        self._alone_since = time.monotonic() if has_been_called else None
+        self._stirred = threading.Event()
+        self._fencing = threading.Lock()
+
+    @property
+    def alone_s(self) -> float | None:
+        """For how long no coordinator has been heard. None before the first."""
+        if self._coordinator:
+            return 0
+        return self._alone_since and time.monotonic() - self._alone_since
+
+    def listens_at(self, address: str, interfaces: Mapping[str, str]) -> None:
+        self._address = address
+        self._change(interfaces=interfaces, has_rdma=network.has_rdma(), machine=this_machine())
+
+    def is_ready(self, variables: dict[str, str]) -> None:
+        self._variables = variables
+        self._change(is_ready=True)
+
+    def has_failed(self, outcome: Outcome) -> None:
+        self._change(failure=outcome._asdict())
+
+    def tell(self, text: str) -> None:
+        self._change(note=text)
+
+    def serve(self, peer: Peer) -> None:
+        def answer(channel: Channel, name: str, arguments: Json) -> None:
+            try:
+                if name == "watch":
+                    self._submit_to(peer, arguments["attempt"])
+                elif name != "dismiss" and peer is not self._coordinator:
+                    raise FerryError("a later attempt has taken this node over")
+                operation: Callable[..., Any] = getattr(self, f"on_{name}")
+                channel.end(operation(channel, **arguments))
+            except Exception as error:
+                channel.abort(from_host_failure(error, host_name()))
+            finally:
+                peer.connection.forget(channel)
+                self._stirred.set()
+
+        peer.serve(partial(threads.in_background, answer))
+        with self._fencing:
+            if peer is self._coordinator:
+                unheard_s = peers.silence_s(self._job) if peer.fell_silent else 0
+                self._coordinator, self._alone_since = None, time.monotonic() - unheard_s
+
+    def on_watch(self, channel: Channel, attempt: int, offsets: dict[str, dict[str, int]]) -> None:
+        """Pieces of logs, and a report after each change. `offsets` are by task and run."""
+        assert self._job.plan.shape
+        sees_chief = (self._job.root.jobs / self._job.plan.shape.job).exists()
+        sent, pace = None, PollInterval(_SHORTEST_POLL_S)
+        while True:
+            tasks, had_news = self._tasks.of_attempt(attempt), False
+            # Before the logs are read, so that a task's last words come before its end.
+            reports = {name: self._tasks.report(name, task) for name, task in tasks.items()}
+            for name, task in tasks.items():
+                run, has_ended = task.task.attempt(reports[name]["run"]), reports[name]["ended"]
+                place = offsets.setdefault(f"{name}/{run.number}", {})
+                for stream in STREAMS:
+                    had_news |= logs.send_news(channel, run, stream, place, has_ended, task=name)
+            if (report := {**self._report, "tasks": reports, "sees_chief": sees_chief}) != sent:
+                channel.send({**(sent := report), "now": time.time()})
+            if self._stirred.wait(pace.delay_s(had_news)):
+                self._stirred.clear()
+                pace.hurry()
+            channel.sleep(0)
+
+    def on_partitions(self, _: Channel, pattern: str) -> Any:
+        return shards.find(os.environ.get(shards.STAGED, pattern))
+
+    def on_ignite(self, _: Channel) -> Json | None:
+        plan = self._job.plan
+        cache = Cache.named_by(plan.shape and plan.shape.shards)
+        assert cache
+        view = ignite.look(cache, {**plan.variables, **self._job.secrets()})
+        return view._asdict() if view else None
+
+    def on_obstacle(self, _: Channel, in_line: bool) -> str | None:
+        try:
+            return self.gpus.obstacle(in_line=in_line)
+        except FerryError as error:  # a spare may take this node's place
+            self.has_failed(Outcome(State.FAILED, None, error.message))
+            return error.message
+
+    def on_take(self, _: Channel, with_one_more: bool) -> Json | None:
+        if not self.gpus.take(with_one_more=with_one_more):
+            return None
+        for_workers = min(self._job.plan.gpus.number, len(self.gpus.gpus))
+        return {"gpus": self.gpus.gpus, "for_workers": for_workers}
+
+    def on_give_back(self, _: Channel) -> None:
+        self.gpus.give_back()
+
+    def on_open_ports(self, _: Channel, count: int) -> list[int]:
+        """They listen, to be probed, until the tasks start."""
+        earlier, settings = self._ports, self._job.plan.variables
+        for port in earlier:
+            port.listener.close()
+            port.mark.close()
+        self._ports = [network.reserve(self._address, settings) for _ in range(count)]
+        return [port.number for port in self._ports]
+
+    def on_probe(self, _: Channel, targets: list[Any], is_patient: bool) -> probing.Findings:
+        nodes = [(records.from_row(Endpoint, row), ports) for row, ports in targets]
+        return probing.probe(nodes, peers.secret_of(self._job), is_patient=is_patient)
+
+    def on_prepare(self, _: Channel, task: str, **order: Any) -> int:
+        return self._tasks.prepare(task, Order(**order, variables=self._variables))
+
+    def on_mirror(self, channel: Channel, task: str, listing: Json, attempt: int | None) -> None:
+        mirror.receive(self._tasks[task], channel, tree.from_json(listing), attempt)
+
+    def on_wire(self, _: Channel, tasks: list[str], wiring: Json) -> None:
+        for port in self._ports:
+            port.listener.close()
+        for name in tasks:
+            self._tasks.wire(name, records.from_json(ClusterSpec, wiring))
+
+    def on_ask(self, _: Channel, tasks: list[str], request: str) -> None:
+        self._tasks.ask(tasks, request)
+
+    def on_profile(self, channel: Channel, task: str, seconds: float) -> None:
+        profiling.capture(self._tasks[task], channel, seconds)
+
+    def on_dismiss(self, _: Channel) -> None:
+        self._tasks.kill_all()
+        self.gpus.give_back()
+        self._job.request(KILL)
+        os.kill(os.getpid(), signal.SIGUSR1)
+        time.sleep(peers.DIALLING_S)  # the process ends meanwhile, which is the answer
+
+    def _submit_to(self, peer: Peer, attempt: int) -> None:
+        """Whatever an earlier attempt left running has to go first."""
+        with self._fencing:
+            if attempt < self._attempt:
+                raise FerryError("a later attempt has taken this node over")
+            earlier, self._coordinator, self._attempt = self._coordinator, peer, attempt
+        if earlier:
+            earlier.hang_up()
+
+        def has_leftovers() -> bool:
+            return bool(self._tasks.active().keys() - self._tasks.of_attempt(attempt).keys())
+
+        if has_leftovers():
+            self._tasks.kill_all()
+        if has_leftovers():
+            reason = f"a process on {host_name()} cannot be killed, as when a GPU's driver hangs"
+            self.has_failed(Outcome(State.FAILED, None, reason))
+
+    def _change(self, **changes: object) -> None:
+        self._report = {**self._report, **changes}
+        self._stirred.set()

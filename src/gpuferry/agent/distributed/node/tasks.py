@@ -1,0 +1,134 @@
+"""The tasks on one node. All that is known of them is in their folders."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+from contextlib import suppress
+from typing import Iterable
+
+from gpuferry.agent.distributed.cluster_spec import ClusterSpec
+from gpuferry.agent.distributed.node import task_supervisor
+from gpuferry.agent.distributed.node.task_supervisor import Order
+from gpuferry.agent.run.spawning import Spawner
+from gpuferry.agent.store.endings import finish
+from gpuferry.agent.store.jobs import Job
+from gpuferry.agent.store.samples import Sample, Series
+from gpuferry.core.model.state import KILL, Outcome, State, Status
+from gpuferry.core.model.topology import ROLES
+from gpuferry.core.system import files
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.hostname import host_name
+from gpuferry.core.system.processes import Process
+from gpuferry.core.system.records import Json
+
+_UNSUPERVISED_S = 30
+_DYING_S = 30  # a process can be stuck in the driver
+
+
+def tasks_of(node: Job) -> list[Job]:
+    names = (name for name in files.names_in(node.path) if name.partition("-")[0] in ROLES)
+    return [Job(node.root, f"{node.id}:{name}") for name in sorted(names)]
+
+
+class Tasks:
+    def __init__(self, node: Job, spawner: Spawner) -> None:
+        self._node = node
+        self._spawner = spawner
+        self._by_name = {task.task.path.name: task for task in tasks_of(node)}
+        self._supervised_at: dict[str, float] = {}
+        self._processor_s: dict[str, float] = {}
+        self._samples: dict[str, Sample] = {}
+        self._lock = threading.Lock()  # so that no other thread sees a run half prepared
+
+    def __getitem__(self, name: str) -> Job:
+        return self._by_name[name]
+
+    def of_attempt(self, attempt: int) -> dict[str, Job]:
+        return {
+            name: task
+            for name, task in list(self._by_name.items())
+            if (order := Order.of(task.task.last_attempt())) and order.attempt == attempt
+        }
+
+    def active(self) -> dict[str, Job]:
+        return {n: task for n, task in list(self._by_name.items()) if task.status().is_active}
+
+    def prepare(self, name: str, order: Order) -> int:
+        """Have it get ready for a new run, whose number is returned."""
+        task = self._by_name.get(name) or Job(self._node.root, f"{self._node.id}:{name}")
+        deadline = time.monotonic() + _DYING_S
+        while task.task.supervisor.is_held():  # the last run's, which has only to exit
+            if time.monotonic() > deadline:
+                raise FerryError(f"the last run of {name} on {host_name()} does not end")
+            time.sleep(0.01)
+        with self._lock:
+            run = task.task.last_attempt().number + task.task.has_status()
+            task.forget_requests()
+            # The order comes first: a supervisor that found the task active without it would
+            # adopt the last run, and report that run's end as this one's.
+            order.place(task.task.attempt(run))
+            task.task.write_status(Status())
+            self._supervised_at[name] = time.monotonic()
+            self._by_name[name] = task
+            self._spawner.start(task, again=True)
+        return run
+
+    def wire(self, name: str, wiring: ClusterSpec) -> None:
+        task_supervisor.wire(self[name].task.last_attempt(), wiring)
+        self[name].wake_runner()
+
+    def ask(self, names: Iterable[str], request: str) -> None:
+        for task in map(self._by_name.__getitem__, names):
+            if task.status().is_active:
+                task.request(request)
+                task.wake_runner()
+
+    def kill_all(self) -> None:
+        self.ask(self.active(), KILL)
+        deadline = time.monotonic() + _DYING_S
+        while self.active() and time.monotonic() < deadline:
+            self.take_census()
+            time.sleep(0.05)
+
+    def take_census(self) -> set[Process]:
+        """All that may be on the GPUs. Ends a task that has had no supervisor for long."""
+        found: set[Process] = set()
+        with self._lock:
+            for name, task in self.active().items():
+                processes, now = task.task.last_attempt().processes(), time.monotonic()
+                self._processor_s[name] = sum(process.processor_s for process in processes)
+                self._samples[name] = Series(task.task).latest
+                found |= processes
+                if task.task.supervisor.is_held():
+                    self._supervised_at[name] = now
+                elif now - self._supervised_at.setdefault(name, now) > _UNSUPERVISED_S:
+                    for process in processes:
+                        process.signal(signal.SIGKILL)
+                    reason = "it has no supervisor, and none can be started"
+                    finish(task, Outcome(State.LOST, None, reason))
+                elif task.task.supervisor.generation():
+                    self._spawner.start(task)
+        return found
+
+    def report(self, name: str, task: Job) -> Json:
+        with self._lock:
+            attempt, status = task.task.last_attempt(), task.status()
+        exited = None
+        if not status.is_active:
+            with suppress(OSError):
+                exited = attempt.exit_record.stat().st_mtime
+        return {
+            **status._replace(ended=exited or status.ended)._asdict(),
+            "run": attempt.number,
+            "processor_s": self._processor_s.get(name, 0),
+            "sample": self._samples.get(name, ()),
+        }
+
+
+def writers_of(job: Job) -> list[Job]:
+    """Return the parts of a job that have outputs of their own: itself, or its trials or tasks."""
+    if job.plan.is_node:
+        return [task for task in tasks_of(job) if not task.task.shares_sandbox]
+    return job.trials_with_folders() if job.plan.sweep else [job]

@@ -1,0 +1,73 @@
+"""What the supervisor of a distributed job does that another does not."""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+from typing import Callable
+
+from gpuferry.agent.distributed import peers
+from gpuferry.agent.distributed.coordinator.node_client import locate
+from gpuferry.agent.distributed.node.runner import renew
+from gpuferry.agent.run.launch import Launch
+from gpuferry.agent.store.jobs import ATTEMPT_MARK, Attempt, Job
+from gpuferry.core.model.topology import Endpoint
+from gpuferry.core.system import threads
+from gpuferry.core.system.agent_command import agent_command
+from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob
+from gpuferry.core.system.hostname import host_name
+
+_LONGEST_POLL_S = 2
+_SILENCES = 3  # by when a node that has died counts as gone
+
+
+def coordinator(job: Job, attempt: Attempt) -> Launch:
+    command = agent_command("coordinate", str(job.root.path), job.id)
+    return Launch(command, job.path, {**os.environ, ATTEMPT_MARK: str(attempt.path)})
+
+
+def await_nodes(job: Job, pause: Callable[[float], None]) -> None:
+    """Until all answer. `pause` raises if the scheduler has given up on them."""
+    assert job.plan.shape
+
+    def trouble_with(endpoint: Endpoint) -> str:
+        try:
+            peers.dial(endpoint, peers.secret_of(job), peers.silence_s(job)).hang_up()
+        except LinkLost as error:
+            return f"{endpoint.host} ({error.message})"
+        return ""
+
+    began = all_there_since = time.monotonic()
+    while True:
+        located = [locate(job, endpoint) for endpoint in job.plan.shape.endpoints]
+        if not all(located):
+            all_there_since = time.monotonic()
+        elif not any(troubles := threads.side_by_side(trouble_with, filter(None, located))):
+            return
+        elif time.monotonic() - all_there_since > _SILENCES * peers.silence_s(job):
+            raise FerryError(
+                f"{host_name()} cannot connect to {', '.join(filter(None, troubles))}",
+                "ask for a firewall or a NetworkPolicy to allow that; FERRY_PORTS picks the ports",
+            )
+        pause(min(0.05 + (time.monotonic() - began) / 100, _LONGEST_POLL_S))
+
+
+def forget_nodes(job: Job) -> None:
+    """Those that a scheduler gave it earlier."""
+    assert job.plan.shape
+    for endpoint in job.plan.shape.endpoints:
+        with suppress(NoSuchJob):
+            renew(Job(job.root, endpoint.node))
+
+
+def dismiss_nodes(job: Job) -> None:
+    """Returns when they have ended. One that is out of reach ends by itself, a little later."""
+
+    def dismiss(endpoint: Endpoint) -> None:
+        with suppress(FerryError):
+            if located := locate(job, endpoint):
+                peers.dial(located, peers.secret_of(job), peers.silence_s(job)).call("dismiss")
+
+    if job.plan.shape and job.secrets():
+        threads.side_by_side(dismiss, job.plan.shape.endpoints)

@@ -1,0 +1,259 @@
+"""Building environments with uv, each once, for every job that resolves to it."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Callable, ContextManager, Sequence
+
+from gpuferry.agent.env import conda, local_packages, resolutions, seals
+from gpuferry.agent.env.environments import Environment, has_changed
+from gpuferry.agent.env.tools import ToolFailed
+from gpuferry.agent.env.uv import UNREACHABLE, Uv, cache_folder
+from gpuferry.agent.store.blobs import BlobStore
+from gpuferry.agent.store.jobs import Job
+from gpuferry.agent.store.working_copy import shared_view
+from gpuferry.core.system import files, records
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.hostname import host_name
+from gpuferry.core.system.locks import FileLock
+from gpuferry.core.system.quantities import count_of, format_duration, format_size
+
+_WITH_CUDA = "*/lib/python*/site-packages/nvidia"
+_DESCRIBE_PYTHON = "import sys; print('%d.%d.%d' % sys.version_info[:3])"
+
+
+def provide(
+    job: Job, uv: str, pause: Callable[[float], None], note: Callable[[str], None]
+) -> Environment:
+    try:
+        return _Builder(job, uv, pause, note).provide()
+    except ToolFailed as failure:
+        raise _explain(str(failure)) from None
+
+
+class _Builder:
+    def __init__(
+        self, job: Job, uv: str, pause: Callable[[float], None], note: Callable[[str], None]
+    ) -> None:
+        self._job = job
+        self._root = job.root
+        self._stack = job.plan.stack
+        self._pause = pause
+        self._note = note
+        self._scratch = job.task.path / "build"
+        self._index_lines = () if job.plan.cargo.wheels else self._stack.index_options
+        self._uv_digest = uv
+        self._started_uv: Uv | None = None
+
+    def provide(self) -> Environment:
+        try:
+            environment = resolutions.known(self._root, self._stack)
+            is_usable = environment and not has_changed(self._root, environment)
+            if not (environment and is_usable and resolutions.is_built(environment)):
+                with self._exclusively(f"resolution-{resolutions.request_key(self._stack, ())}"):
+                    environment = resolutions.known(self._root, self._stack) or self._resolve()
+                with self._exclusively(f"environment-{environment.key}"):
+                    if not resolutions.is_built(environment):
+                        self._build(environment)
+            for package in self._stack.local_packages:
+                if package.build_key:
+                    self._note(f"installing {package.name or package.path} from the job's copy")
+                    self._uv(
+                        *local_packages.install_arguments(self._job, package, environment.python),
+                        *self._source_options(),
+                    )
+            if self._stack.conda:
+                prefix = self._conda(self._stack.conda)
+                exact = sorted(record.stem for record in prefix.glob("conda-meta/*.json"))
+                return environment._replace(cuda_prefix=str(prefix), conda_packages=exact)
+            return environment
+        finally:
+            files.remove(self._scratch)
+
+    def _exclusively(self, name: str) -> ContextManager[None]:
+        def wait() -> None:
+            self._note("waiting for the environment that another job is building")
+            self._pause(0.2)
+
+        return FileLock(self._root.claims / name).holding(wait)
+
+    def _resolve(self) -> Environment:
+        self._note("choosing package versions")
+        self._uv("venv", "--no-project", "--python", self._base_python(), "probe")
+        probe = self._scratch / "probe" / "bin" / "python"
+        version = subprocess.check_output([probe, "-Ic", _DESCRIBE_PYTHON], text=True).strip()
+        base = os.path.realpath(probe)  # hosts that share a home need not share interpreters
+        try:
+            packages = self._compile(probe, self._stack.requirements, dated=True)
+        except ToolFailed:
+            if not self._stack.looser:
+                raise
+            packages = self._compile(probe, self._stack.looser, dated=False)
+            self._note(
+                "warning: your other pins rule out the planned versions; `ferry show` has these"
+            )
+        return resolutions.record(self._root, self._stack, version, base, packages)
+
+    def _base_python(self) -> str | Path:
+        """The host's, else conda-forge's. Given only a version, uv downloads one from GitHub."""
+        wanted = self._stack.python
+        if not wanted or not self._stack.micromamba:
+            return wanted or sys.executable
+        with suppress(ToolFailed):
+            return self._uv("python", "find", "--no-project", "--system", wanted).strip()
+        try:
+            return self._conda([f"python{'=' * wanted[0].isdigit()}{wanted}"]) / "bin" / "python"
+        except ToolFailed as failure:
+            self._note(f"warning: that failed: {' '.join(str(failure).split())[:300]}")
+            return wanted
+
+    def _conda(self, specs: Sequence[str]) -> Path:
+        assert self._stack.micromamba
+        return conda.provide(self._root, self._stack.micromamba, specs, self._pause, self._note)
+
+    def _compile(self, python: Path, requirements: Sequence[str], *, dated: bool) -> list[str]:
+        wanted = [*requirements, *local_packages.requirement_lines(self._job)]
+        if not wanted:
+            return []
+        # uv keeps the versions that it finds in its output file, wherever they still fit.
+        pins = self._write("pins.txt", self._stack.preferred)
+        request = self._write("request.txt", [*self._index_lines, *wanted])
+        options = ["--no-header", "--no-annotate", "--no-sources", *self._shared_options(python)]
+        if dated and not self._wheels:  # files in a folder have no dates
+            options += self._stack.date_arguments
+        self._uv("pip", "compile", *options, request, "--output-file", pins)
+        return [
+            self._without_secrets(line)
+            for line in pins.read_text().splitlines()
+            if line and not line.startswith(("-", "#", "/")) and "file://" not in line
+        ]
+
+    def _build(self, environment: Environment) -> None:
+        began, folder = time.monotonic(), environment.prefix
+        version, packages = environment.python_version, environment.packages
+        self._note(
+            f"building an environment: Python {version}, {count_of(len(packages), 'package')}"
+        )
+        self._check_space()
+        files.private_folder(self._root.environments)
+        files.remove(folder)
+        self._drop_suspect_cache()
+        try:
+            self._uv("venv", "--no-project", "--python", str(environment.base), folder)
+            if packages:
+                pins = self._write("pins.txt", [*self._index_lines, *packages])
+                install = (
+                    "pip",
+                    "install",
+                    "--no-deps",
+                    "--compile-bytecode",
+                    "--requirement",
+                    pins,
+                )
+                self._uv(*install, *self._shared_options(environment.python))
+            _mend_nvidia_wheels(folder)
+            seals.seal(folder)
+            records.write(folder / "ready.json", environment._asdict())
+        except BaseException:
+            files.remove(folder)
+            raise
+        self._note(f"built it in {format_duration(time.monotonic() - began)}")
+
+    def _drop_suspect_cache(self) -> None:
+        """Empty uv's cache if a write to any environment may have reached it through a link."""
+        with self._exclusively("uv-cache"):
+            for ready in self._root.environments.glob("*/ready.json"):
+                seals.retire_if_changed(self._root, ready.parent)
+            mark = seals.suspicion_mark(self._root)
+            if mark.exists():
+                self._note("fetching the packages anew, since a job may have changed them")
+                self._uv("cache", "clean", "--cache-dir", cache_folder(self._root))
+                mark.unlink(missing_ok=True)
+
+    def _shared_options(self, python: str | Path) -> list[str | Path]:
+        options: list[str | Path] = ["--python", python]
+        if self._stack.constraints:
+            options += ["--constraint", self._write("constraints.txt", self._stack.constraints)]
+        return [*options, *self._source_options()]
+
+    def _source_options(self) -> Sequence[str | Path]:
+        if self._wheels:
+            return ["--offline", "--no-index", "--find-links", self._wheels]
+        return self._stack.index_arguments
+
+    @cached_property
+    def _wheels(self) -> Path | None:
+        digest, store = self._job.plan.cargo.wheels, BlobStore(self._root)
+        return shared_view(self._root, store, digest, lambda: self._pause(0.2)) if digest else None
+
+    def _check_space(self) -> None:
+        """Only for the first with CUDA: later ones share most of their files with uv's cache."""
+        free = files.free_bytes(self._root.path)
+        if free < self._stack.disk_bytes and not any(self._root.environments.glob(_WITH_CUDA)):
+            raise FerryError(
+                f"the environment needs about {format_size(self._stack.disk_bytes)} in "
+                f"{self._root.path} on {host_name()}, where {format_size(free)} is free",
+                "ferry clean, or set `root` for this target to a larger disk",
+            )
+
+    def _without_secrets(self, line: str) -> str:
+        """Put back the `${NAME}` in a URL that uv expanded."""
+        name, at, url = line.partition(" @ ")
+        for variable, value in self._job.secrets().items():
+            if value and any(f"${{{variable}}}" in asked for asked in self._stack.requirements):
+                url = url.replace(value, f"${{{variable}}}")
+        return name + at + url
+
+    def _write(self, name: str, lines: Sequence[str]) -> Path:
+        path = files.private_folder(self._scratch) / name
+        path.write_text("".join(f"{line}\n" for line in lines))
+        return path
+
+    def _uv(self, *arguments: str | Path) -> str:
+        if self._started_uv is None:
+            files.remove(self._scratch)
+            variables = {**self._job.plan.variables, **self._job.secrets()}
+            self._started_uv = Uv(self._root, self._uv_digest, variables, lambda: self._pause(0))
+        return self._started_uv.run(*arguments, cwd=files.private_folder(self._scratch))
+
+
+def _mend_nvidia_wheels(prefix: Path) -> None:
+    """cuDNN 8 loads NVRTC by a name that the wheel lacks."""
+    for library in prefix.glob("lib/python*/site-packages/nvidia/cuda_nvrtc/lib/libnvrtc.so.*"):
+        with suppress(FileExistsError):
+            library.with_name("libnvrtc.so").symlink_to(library.name)
+
+
+_HINTS = (
+    ("No space left|quota exceeded", "ferry clean, or set `root` for this target to a larger disk"),
+    (
+        "No interpreter found|python-build-standalone|No download found",
+        "a --python version that the host has, or --python with an interpreter's path there",
+    ),
+    (
+        UNREACHABLE,
+        "a mirror that the host can reach (--env UV_DEFAULT_INDEX=URL), or --python with the "
+        "path of an environment that is already there",
+    ),
+    (
+        "ABI tag|Python version|requires Python",
+        "--python with a version that these packages support",
+    ),
+    ("", "correct the requirement named above, in your files or with --with"),
+)
+
+
+def _explain(complaints: str) -> FerryError:
+    lines = [
+        line for line in complaints.splitlines() if line.strip() and not line.startswith("Using ")
+    ]
+    details = "".join(f"\n    {line}" for line in lines[-25:])
+    hint = next(hint for pattern, hint in _HINTS if re.search(pattern, complaints))
+    return FerryError(f"could not build the environment on {host_name()}:{details}", hint)

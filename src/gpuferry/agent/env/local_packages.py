@@ -1,0 +1,47 @@
+"""The project's own packages. They stay out of the shared environment: each job has its copy."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from gpuferry.agent.store.jobs import Job
+from gpuferry.core.model.plan import LocalPackage
+from gpuferry.core.system import files
+
+
+def site_folder(job: Job) -> Path:
+    return job.task.path / "site"
+
+
+def import_paths(job: Job) -> list[str]:
+    packages = job.plan.stack.local_packages
+    return [str(job.task.work / path) for package in packages for path in package.import_paths]
+
+
+def describe(job: Job) -> None:
+    """Let `importlib.metadata` find the packages that are importable without a build."""
+    for package in job.plan.stack.local_packages:
+        if package.name and package.version and not package.build_key:
+            stem = re.sub(r"[^\w.]+", "_", package.name), re.sub(r"[^\w.+!]+", "_", package.version)
+            folder = files.private_folder(site_folder(job) / "{}-{}.dist-info".format(*stem))
+            metadata = f"Metadata-Version: 2.1\nName: {package.name}\nVersion: {package.version}\n"
+            (folder / "METADATA").write_text(metadata)
+
+
+def requirement_lines(job: Job) -> list[str]:
+    """Lines that make the resolver ask a package's build backend what it needs."""
+    return [
+        (job.task.work / package.path).as_uri()
+        + (f"[{','.join(package.extras)}]" if package.extras else "")
+        for package in job.plan.stack.local_packages
+        if package.build_key
+    ]
+
+
+def install_arguments(job: Job, package: LocalPackage, python: str) -> list[str | Path]:
+    source = job.task.work / package.path
+    where: list[str | Path] = ["--python", python, "--target", site_folder(job)]
+    what: list[str | Path] = ["--editable", source] if source.is_dir() else [source]
+    # The job may write to these files, and a link would carry that into uv's cache.
+    return ["pip", "install", "--no-deps", "--link-mode", "copy", *where, *what]

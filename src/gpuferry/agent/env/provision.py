@@ -1,0 +1,71 @@
+"""Providing a job's Python: the user's interpreter, the agent's own, or a built environment."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+from typing import Callable
+
+from gpuferry.agent.env import local_packages
+from gpuferry.agent.env.environments import AGENT_VERSION, Environment, has_changed, recorded
+from gpuferry.agent.store.jobs import Job
+from gpuferry.agent.store.root import Root
+from gpuferry.core.system import records
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.hostname import host_name
+
+
+def takes_building(job: Job) -> bool:
+    """Whether `provide` has real work to do."""
+    from gpuferry.agent.env import resolutions
+
+    stack = job.plan.stack
+    if recorded(job) or stack.interpreter or not stack.uv:
+        return False
+    known = resolutions.known(job.root, stack)
+    return not (known and resolutions.is_built(known))
+
+
+def provide(job: Job, pause: Callable[[float], None], note: Callable[[str], None]) -> Environment:
+    """The job's environment, built if need be, and recorded with the job."""
+    if (environment := recorded(job)) and _still_serves(job.root, environment):
+        return environment
+    stack = job.plan.stack
+    of_sweep = recorded(job.sweep) if job.sweep else None
+    installs_own = any(package.build_key for package in stack.local_packages)
+    if of_sweep and not installs_own and not has_changed(job.root, of_sweep):
+        environment = of_sweep
+    elif stack.interpreter:
+        environment = Environment(_find_interpreter(stack.interpreter))
+    elif stack.uv:
+        from gpuferry.agent.env import building
+
+        environment = building.provide(job, stack.uv, pause, note)
+    else:
+        environment = Environment(sys.executable, AGENT_VERSION)
+    if job.plan.modules:
+        from gpuferry.agent.env import site_modules
+
+        names = site_modules.resolve(job.plan.modules, job.plan.cuda, job.plan.cudnn)
+        environment = environment._replace(modules=names)
+    local_packages.describe(job)
+    records.write(job.task.environment_record, environment._asdict())
+    return environment
+
+
+def _still_serves(root: Root, environment: Environment) -> bool:
+    # A node may lack the interpreter on which the login node has built it.
+    return os.path.exists(environment.python) and not has_changed(root, environment)
+
+
+def _find_interpreter(name: str) -> str:
+    import shutil
+
+    path = shutil.which(Path.home() / os.path.expanduser(name) if "/" in name else name)
+    if path is None:
+        raise FerryError(
+            f"{host_name()} has no Python at {name}",
+            "--python with the interpreter's path on that host, or a version such as 3.11",
+        )
+    return str(path)

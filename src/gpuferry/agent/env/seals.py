@@ -1,0 +1,128 @@
+"""Keeping an environment that jobs share as it was built.
+
+Its files are hard links into uv's cache and into other environments, so one write would reach them
+all. A seal makes the files and folders read-only, and records a fingerprint of them, which an audit
+compares after each job. Modes do not bind root, so while a job of root's awaits its audit, the
+fingerprint is also compared before each launch. An environment that has changed is retired: the
+jobs in it go on, and later jobs get a new one.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import stat
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from gpuferry.agent.store.root import Root
+from gpuferry.core.system import files, records
+
+COPIES = ".copies"  # inside the environment, so that `clean` keeps and removes them with it
+_SEAL, _RETIRED, _UNAUDITED = "seal.json", "retired", ".unaudited"
+BOOKKEEPING = frozenset({COPIES, _SEAL, _RETIRED, _UNAUDITED, "ready.json"})
+_LONGEST_AUDIT_S = 0.5
+_ALWAYS_AUDITED_FILES = 200
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+def seal(prefix: Path) -> None:
+    """Make an environment read-only, except for its top folder, which holds ferry's records."""
+    for folder, _, names in os.walk(prefix):
+        for path in (folder, *(f"{folder}/{name}" for name in names)):
+            mode = os.lstat(path).st_mode
+            # uv opens its lock for writing even to list the packages.
+            if mode & 0o222 and not stat.S_ISLNK(mode) and path != f"{prefix}/.lock":
+                os.chmod(path, mode & ~0o222)
+    prefix.chmod(0o700)
+    records.write(prefix / _SEAL, {"fingerprint": _fingerprint(prefix)})
+
+
+def is_sealed(prefix: Path) -> bool:
+    return (prefix / _SEAL).exists()
+
+
+def modes_bind(prefix: Path) -> bool:
+    """Say whether the system refuses writes. It does not for root, or after a `chmod -R`."""
+    return not any(os.access(site, os.W_OK) for site in prefix.glob("lib/*/site-packages"))
+
+
+def is_retired(prefix: Path) -> bool:
+    return (prefix / _RETIRED).exists()
+
+
+def await_audit(prefix: Path, job_id: str) -> None:
+    """Record that a job is about to run in the environment, if the modes will not stop it."""
+    if is_sealed(prefix) and not modes_bind(prefix):
+        (files.private_folder(prefix / _UNAUDITED) / job_id).touch(0o600)
+
+
+def is_any_audit_due(root: Root) -> bool:
+    """A job in any environment counts, since they all share files."""
+    names = files.names_in(root.environments)
+    return any(files.names_in(root.environments / name / _UNAUDITED) for name in names)
+
+
+def retire_if_changed(root: Root, prefix: Path) -> bool:
+    """Return True if the environment is retired. One that was never sealed counts as changed."""
+    if is_retired(prefix):
+        return True
+    if is_sealed(prefix) and (modes_bind(prefix) or _matches(prefix)):
+        return False
+    _retire(root, prefix)
+    return True
+
+
+def audit(root: Root, prefix: Path, job_id: str) -> bool:
+    """Return True if the environment has changed, and retire every one that the change reached.
+
+    Where the modes bind, only a `chmod` gets past them. That is too rare to be worth a walk over a
+    slow file server after every job, so there the comparison is given up after a moment.
+    """
+    deadline = time.monotonic() + (_LONGEST_AUDIT_S if modes_bind(prefix) else math.inf)
+    try:
+        has_changed = is_sealed(prefix) and not _matches(prefix, deadline)
+    except _OutOfTime:
+        has_changed = False
+    if has_changed:
+        for record in root.environments.glob(f"*/{_SEAL}"):
+            if not (is_retired(record.parent) or _matches(record.parent)):
+                _retire(root, record.parent)
+    (prefix / _UNAUDITED / job_id).unlink(missing_ok=True)
+    return has_changed
+
+
+def suspicion_mark(root: Root) -> Path:
+    """Return the file that exists while uv's cache may hold a changed file."""
+    return files.private_folder(root.uv_cache) / "suspect"
+
+
+def _retire(root: Root, prefix: Path) -> None:
+    suspicion_mark(root).touch(0o600)
+    (prefix / _RETIRED).touch(0o600)
+
+
+def _matches(prefix: Path, deadline: float = math.inf) -> bool:
+    return records.read_cache(prefix / _SEAL).get("fingerprint") == _fingerprint(prefix, deadline)
+
+
+def _fingerprint(prefix: Path, deadline: float = math.inf) -> str:
+    """Hash the names, sizes and times. The ctime is left out, since every new link changes it."""
+    lines: list[str] = []
+    pending, start = [f"{prefix}/bin", f"{prefix}/lib"], len(str(prefix))
+    with suppress(FileNotFoundError):  # a file that vanishes is a change, and the hash shows it
+        while pending:
+            if len(lines) > _ALWAYS_AUDITED_FILES and time.monotonic() > deadline:
+                raise _OutOfTime
+            for entry in os.scandir(pending.pop()):
+                if not entry.is_dir(follow_symlinks=False):
+                    info = entry.stat(follow_symlinks=False)
+                    lines.append(f"{entry.path[start:]} {info.st_size} {info.st_mtime_ns}")
+                elif entry.name != "__pycache__":
+                    pending.append(entry.path)
+        lines.append((prefix / "pyvenv.cfg").read_text())
+    return files.digest_of(os.fsencode("\n".join(sorted(lines))))

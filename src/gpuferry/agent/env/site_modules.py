@@ -1,0 +1,81 @@
+"""A site's modules: Lmod, Environment Modules or `uenv`. All are shell functions."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import subprocess
+from typing import Sequence
+
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.hostname import host_name
+
+AUTO = "auto"
+
+# A plain ssh command has read no profile, which is where sites define these functions.
+_DEFINE = """\
+shopt -s expand_aliases
+if ! type module >/dev/null 2>&1 && ! type uenv >/dev/null 2>&1; then
+    ferry_path=$PATH
+    for ferry_file in /etc/profile ~/.bash_profile ~/.profile; do
+        [ -r "$ferry_file" ] && . "$ferry_file" >/dev/null 2>&1 </dev/null
+    done
+    PATH=$ferry_path:$PATH
+fi
+"""
+# A batch script counts on the functions of the shell from which it was submitted.
+AS_AFTER_LOGIN = f"{_DEFINE}export -f module ml _module_raw 2>/dev/null; true"
+_LIST = "if type uenv >/dev/null 2>&1; then uenv-avail; else module -t avail; fi 2>&1"
+
+
+def loading_line(names: Sequence[str]) -> str:
+    words = " ".join(map(shlex.quote, names))
+    load = f"if type uenv >/dev/null 2>&1; then uenv verbose {words}; else module load {words}; fi"
+    return f"{_DEFINE}{load} >&2"
+
+
+def resolve(names: Sequence[str], cuda: str | None, cudnn: str | None) -> list[str]:
+    """`names`, with `auto` replaced by the modules that have this CUDA and cuDNN."""
+    if AUTO not in names or not cuda:
+        return [name for name in names if name != AUTO]
+    listing = subprocess.run(
+        ["bash", "-c", _DEFINE + _LIST], stdin=subprocess.DEVNULL, capture_output=True, text=True
+    )
+    offered = [re.sub(r"\(.*", "", word) for word in listing.stdout.split()]
+    found = matching(offered, cuda, cudnn)
+    return [module for name in names for module in (found if name == AUTO else [name])]
+
+
+def matching(offered: Sequence[str], cuda: str, cudnn: str | None) -> list[str]:
+    """The oldest that are new enough: both libraries are compatible upward within a major."""
+    chosen = [_oldest_from(offered, "cuda(?:[-_]?toolkit)?", cuda, "CUDA")]
+    if cudnn:
+        major = cuda.partition(".")[0]
+        for_cuda = [n for n in offered if _cuda_of_cudnn(n) in (None, major)]
+        chosen.append(_oldest_from(for_cuda, r"cudnn(?:-\d+\.x)?", cudnn, "cuDNN"))
+    return chosen
+
+
+def _oldest_from(offered: Sequence[str], stem: str, version: str, label: str) -> str:
+    least, versions = _numbers(version), {}
+    for name in offered:
+        if match := re.search(rf"(?:^|/){stem}[-/](\d+\.\d[\d.]*)", name, re.IGNORECASE):
+            versions[name] = _numbers(match[1])
+    fitting = [name for name, found in versions.items() if found[0] == least[0] and found >= least]
+    if not fitting:
+        listed = ", ".join(versions) or "none"
+        raise FerryError(
+            f"{host_name()} has no module with {label} {version}; it has {listed}",
+            "no --module, so that ferry brings CUDA itself",
+        )
+    return min(fitting, key=versions.__getitem__)
+
+
+def _cuda_of_cudnn(name: str) -> str | None:
+    """As in `cudnn-11.x-8.6.0`, `cuDNN/8.6.0.163-CUDA-11.8.0` and `cudnn/8.9.7-12`."""
+    match = re.search(r"cudnn-(\d+)\.x|(?:cuda[-_]?|\d-)(1\d)(?!\d)", name, re.IGNORECASE)
+    return match[1] or match[2] if match else None
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".") if part)

@@ -1,0 +1,65 @@
+"""Running programs on a job's behalf, such as those that the client sent."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+from typing import Callable, Mapping, Sequence
+
+from gpuferry.agent.store.blobs import BlobStore
+from gpuferry.agent.store.root import Root
+from gpuferry.core.system import files, processes, records
+
+
+class ToolFailed(Exception):
+    """Its text is what the program wrote to stderr."""
+
+    def __init__(self, complaints: str, output: str) -> None:
+        super().__init__(complaints)
+        self.output = output
+
+
+def install(root: Root, name: str, digest: str) -> Path:
+    program = files.private_folder(root.tools / digest[:16]) / name
+    if not program.exists():
+        blob, draft = BlobStore(root).path(digest), records.temporary_name(program)
+        info = os.stat(blob)
+        files.copy_file(blob, draft, info.st_size, 0o700, info.st_mtime_ns)
+        files.sync(draft)
+        draft.rename(program)
+    return program
+
+
+def run(
+    command: Sequence[str | Path],
+    variables: Mapping[str, str],
+    cwd: Path,
+    check: Callable[[], None],
+) -> str:
+    """Returns its output. `check` is called while it runs; if that raises, it is killed."""
+    with subprocess.Popen(
+        command,
+        cwd=cwd,
+        env=variables,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+        preexec_fn=processes.die_with_parent,  # or it would write where a successor builds
+    ) as process:
+        try:
+            while True:
+                with suppress(subprocess.TimeoutExpired):
+                    output, complaints = process.communicate(timeout=0.2)
+                    break
+                check()
+        except BaseException:
+            os.killpg(process.pid, signal.SIGKILL)
+            raise
+    said, complained = (text.decode(errors="replace").strip() for text in (output, complaints))
+    if process.returncode:
+        raise ToolFailed(complained, said)
+    return said

@@ -1,0 +1,111 @@
+"""Running the uv that the client sent."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Callable, Mapping
+
+from gpuferry.agent.env import tools
+from gpuferry.agent.store.root import Root
+from gpuferry.core.model.plan import Stack
+from gpuferry.core.system import files
+from gpuferry.core.system.errors import FerryError
+
+_PIP_CONFIGURATIONS = ("/etc/pip.conf", "~/.pip/pip.conf", "~/.config/pip/pip.conf")
+_UV_CONFIGURATIONS = ("/etc/uv/uv.toml", "~/.config/uv/uv.toml")
+
+UNREACHABLE = "Failed to fetch|error sending request|dns error"
+
+
+class Uv:
+    def __init__(
+        self, root: Root, digest: str, variables: Mapping[str, str], check: Callable[[], None]
+    ) -> None:
+        self._program = tools.install(root, "uv", digest)
+        self._check = check
+        inherited = {**os.environ, **variables}
+        for name in ("VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "PYTHONHOME", "UV_PYTHON"):
+            inherited.pop(name, None)
+        self._variables = {
+            "UV_CACHE_DIR": str(cache_folder(root)),
+            "UV_PYTHON_INSTALL_DIR": str(root.tools / "python"),
+            "UV_HTTP_TIMEOUT": "300",
+            **_site_mirror(inherited),
+            **inherited,
+            "UV_LINK_MODE": _link_mode(inherited),
+            "UV_NO_PROGRESS": "1",
+            "NO_COLOR": "1",
+        }
+
+    def run(self, *arguments: str | Path, cwd: Path) -> str:
+        return tools.run([self._program, *arguments], self._variables, cwd, self._check)
+
+
+def reaches_index(root: Root, stack: Stack, variables: Mapping[str, str]) -> bool:
+    """Whether the index answers at all; that it lacks the package asked for is an answer."""
+    assert stack.uv
+    impatient = {**variables, "UV_HTTP_TIMEOUT": "10", "UV_HTTP_RETRIES": "0"}
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "probe.txt").write_text("\n".join([*stack.index_options, "wheel"]))
+        probe = (
+            "pip",
+            "compile",
+            "--no-deps",
+            "--no-cache",
+            "--python",
+            sys.executable,
+            "probe.txt",
+        )
+        try:
+            Uv(root, stack.uv, impatient, lambda: None).run(*probe, cwd=Path(scratch))
+        except tools.ToolFailed as failure:
+            return not re.search(UNREACHABLE, str(failure))
+    return True
+
+
+def cache_folder(root: Root) -> Path:
+    """Beside the environments, so that they can share its files; but uv needs `flock` there."""
+    if _can_lock(files.private_folder(root.uv_cache)):
+        return root.uv_cache
+    local = files.private_folder(Path(f"/var/tmp/gpuferry-uv-cache-{os.geteuid()}"))
+    if local.is_symlink() or local.stat().st_uid != os.geteuid():
+        raise FerryError(f"{local} belongs to another user", "--env UV_CACHE_DIR=A_LOCAL_FOLDER")
+    return local
+
+
+def _link_mode(variables: Mapping[str, str]) -> str:
+    """A cache that the user names also feeds the user's own environments, which have no seal."""
+    is_unwanted = variables.get("UV_LINK_MODE") in ("copy", "clone")
+    return "copy" if is_unwanted or "UV_CACHE_DIR" in variables else "hardlink"
+
+
+def _can_lock(folder: Path) -> bool:
+    with tempfile.TemporaryFile(dir=folder) as probe:
+        try:
+            fcntl.flock(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return False
+    return True
+
+
+def _site_mirror(variables: Mapping[str, str]) -> dict[str, str]:
+    """Sites tell pip about their mirror. uv does not read pip's settings."""
+    import configparser
+
+    if "UV_INDEX_URL" in variables or any(map(os.path.exists, _expanded(_UV_CONFIGURATIONS))):
+        return {}
+    settings = configparser.RawConfigParser()
+    with suppress(configparser.Error):
+        settings.read(_expanded(_PIP_CONFIGURATIONS))
+    mirror = variables.get("PIP_INDEX_URL") or settings.get("global", "index-url", fallback=None)
+    return {"UV_DEFAULT_INDEX": mirror} if mirror else {}
+
+
+def _expanded(paths: tuple[str, ...]) -> list[str]:
+    return [os.path.expanduser(path) for path in paths]

@@ -1,1 +1,0 @@
-"""Asking Apache Ignite where the partitions of a cache are."""

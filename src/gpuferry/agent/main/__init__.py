@@ -1,0 +1,1 @@
+"""The agent's entry points, and the calls that it answers."""

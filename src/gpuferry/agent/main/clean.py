@@ -1,0 +1,202 @@
+"""Freeing disk on a host, without touching what a job needs or what nobody has fetched."""
+
+from __future__ import annotations
+
+import errno
+import os
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Callable, Collection, Iterable, Sequence
+
+from gpuferry.agent.distributed.node.tasks import writers_of
+from gpuferry.agent.main import debris, unused
+from gpuferry.agent.main.unused import Garbage, Users
+from gpuferry.agent.run.controller import JobController
+from gpuferry.agent.store import outputs, pins
+from gpuferry.agent.store.blobs import BlobStore
+from gpuferry.agent.store.jobs import Job
+from gpuferry.agent.store.root import Root
+from gpuferry.core.model.state import Status
+from gpuferry.core.system import files
+from gpuferry.core.system.quantities import count_of
+from gpuferry.core.system.records import Json
+
+_RESENT_WITHIN_S = 24 * 3600
+
+
+def clean(
+    root: Root,
+    controller_of: Callable[[Job], JobController],
+    only: Sequence[str],
+    older_than_s: float,
+    force: bool,
+    dry_run: bool,
+    approved: Sequence[str] | None = None,
+    only_jobs: bool = False,
+) -> Json:
+    """Remove the finished jobs (or `only` these), and then whatever no remaining job uses.
+
+    A client first asks in a dry run with `only_jobs` which jobs could go. It fetches their records,
+    and then names as `approved` those that may.
+    """
+    # Reviving a supervisor waits for cleaning, so it has to come first.
+    states = {job.id: controller_of(job).status(job) for job in Job.each(root)}
+    chosen, allowed = set(only), None if approved is None else set(approved)
+    with pins.keeping_senders_waiting(root):
+        pinned = pins.live_pins(root)  # first: a pin turns into a job
+        wholes, active, newer = _take_stock(root, states)
+        if force:  # a job that is named, and whose host has gone silent, is given up
+            named = [job for job in active if job.id in chosen]
+            active -= {job for job in named if controller_of(job).is_unheard_of(job)}
+        needed, active_ids = _starting_points(active, pinned), {job.id for job in active}
+
+        def reason_to_keep(name: str, ids: list[str]) -> str | None:
+            if going := next((job_id for job_id in ids if job_id in active_ids), None):
+                return f"it is {states.get(going, Status()).state}"
+            parts = [Job(root, job_id) for job_id in ids]
+            if controller_of(parts[0]).has_offspring(parts[0]):
+                return "a job that it submitted works in its folder"
+            if name in needed:
+                return "another job is starting from it"
+            if not force and any(pins.is_followed(part.path) for part in parts):
+                return "its logs are being read"
+            return None if force else _has_unfetched(parts, BlobStore(root))
+
+        spared = [{"id": job_id, "reason": "a newer ferry made it"} for job_id in newer]
+        spared += [{"id": id, "reason": "a sweep is cleaned whole"} for id in only if "." in id]
+        removed: list[str] = []
+        for name, ids in wholes.items():
+            ended = max(states.get(job_id, Status()).ended or 0 for job_id in ids)
+            if (only and name not in chosen) or time.time() - ended < older_than_s:
+                continue
+            if reason := reason_to_keep(name, ids):
+                spared.append({"id": name, "reason": reason})
+            elif allowed is None or name in allowed:
+                removed.append(name)
+        if only_jobs:
+            return {"removed": removed, "kept": spared, "freed_bytes": 0}
+        gone = {job_id for name in removed for job_id in wholes[name]}
+        garbage = [Garbage("jobs", "", _folders_of(root, gone))]
+        users = Users(root, gone, active, pinned)
+        # Nothing is known of what a later release's job uses.
+        if (only or older_than_s) and gone and not newer:
+            garbage += unused.content_of_removed_jobs(users)
+        elif not (only or older_than_s or newer):
+            all_ids = {job_id for ids in wholes.values() for job_id in ids}
+            garbage += unused.everything(users, force)
+            garbage += [Garbage("leftovers", "", _debris(root, all_ids, active_ids, bool(pinned)))]
+        account = _account(garbage)
+        if not dry_run:
+            _remember(root, gone)
+            _remove(path for each in garbage for path in each.paths)
+            for job_id in gone:
+                with suppress(OSError):  # others of its group remain
+                    (root.jobs / job_id).rmdir()
+    freed_bytes = sum(row["bytes"] for row in account)
+    return {"removed": removed, "kept": spared, "freed_bytes": freed_bytes, "freed": account}
+
+
+def remove_blobs(root: Root, digests: Collection[str]) -> None:
+    """Remove what an upload has brought, but for the blobs that a job or another upload needs."""
+    store = BlobStore(root)
+    store.drop_partials(digests)
+    with pins.keeping_senders_waiting(root):
+        pinned = pins.live_pins(root)
+        newer: list[str] = []
+        jobs = list(Job.each(root, on_newer=newer.append))
+        if not newer:
+            spare = set(digests) - Users(root, set(), jobs, pinned).blobs
+            _remove(Path(store.path(digest)) for digest in spare)
+
+
+def _starting_points(active: Collection[Job], pinned: Sequence[pins.Pin]) -> set[str]:
+    """Return the jobs whose folders another job is about to copy."""
+    needed = {job_id for pin in pinned for job_id in pin.jobs}
+    starting = [each for job in active for each in (job, *job.trials())]
+    needed.update(
+        job.plan.cargo.resumed_job or "" for job in starting if not job.task.work.exists()
+    )
+    needed.update(job.plan.shape.resumes or "" for job in active if job.plan.shape)
+    return {job_id.partition(".")[0] for job_id in needed}
+
+
+def _folders_of(root: Root, job_ids: Iterable[str]) -> list[Path]:
+    jobs = (Job(root, job_id) for job_id in job_ids)
+    return [each.path for job in jobs for each in (job, *job.trials_with_folders())]
+
+
+def _take_stock(
+    root: Root, statuses: dict[str, Status]
+) -> tuple[dict[str, list[str]], set[Job], list[str]]:
+    """The ids, a distributed job's with its nodes'; the active jobs; and a later release's."""
+    wholes: dict[str, list[str]] = {}
+    newer: list[str] = []
+    active = set()
+    for job in Job.each(root, on_newer=newer.append):
+        wholes.setdefault(job.plan.shape.job if job.plan.shape else job.id, []).append(job.id)
+        if statuses.get(job.id, Status()).is_active:
+            active.add(job)
+    return wholes, active, newer
+
+
+def _has_unfetched(parts: Sequence[Job], store: BlobStore) -> str | None:
+    writers = [writer for job in parts for writer in writers_of(job)]
+    if unfetched := sum(len(outputs.unfetched(writer, store)) for writer in writers):
+        return f"it has {count_of(unfetched, 'file')} that nobody has fetched; ferry pull does"
+    return None
+
+
+def _debris(root: Root, ids: set[str], active_ids: set[str], is_receiving: bool) -> list[Path]:
+    found = [*debris.abandoned_drafts(root), *debris.in_ledger()]
+    found += debris.stale_tickets(root, ids - active_ids)
+    return found if is_receiving else [*found, *debris.ruins(root, ids, tuple(active_ids))]
+
+
+def _account(garbage: Sequence[Garbage]) -> list[Json]:
+    """Return the bytes that each part frees. A file counts for the part with its last link."""
+    everything = {path for each in garbage for path in each.paths}
+    counted: set[Path] = set()
+    links_seen: Counter[int] = Counter()
+    rows = []
+    for kind, name, paths in garbage:
+        total, tops = 0, {p for p in paths if everything.isdisjoint(p.parents)} - counted
+        counted |= tops
+        for top in tops:
+            inside = (f"{folder}/{name}" for folder, _, names in os.walk(top) for name in names)
+            for path in inside if top.is_dir() else [str(top)]:
+                with suppress(FileNotFoundError):
+                    info = os.lstat(path)
+                    links_seen[info.st_ino] += 1
+                    if links_seen[info.st_ino] == info.st_nlink:
+                        total += info.st_blocks * 512
+                        del links_seen[info.st_ino]
+        if total or (name and paths):
+            rows.append({"kind": kind, "name": name, "bytes": total})
+    return rows
+
+
+def _remember(root: Root, job_ids: Iterable[str]) -> None:
+    """A client that lost the host's reply sends its job again, which must not run again."""
+    since = time.time() - _RESENT_WITHIN_S
+    with suppress(OSError):
+        for name in files.names_in(root.cleaned):
+            if (root.cleaned / name).stat().st_mtime < since:
+                (root.cleaned / name).unlink()
+        for job_id in job_ids:
+            if (root.jobs / job_id / "0" / "job.json").stat().st_mtime > since:
+                (files.private_folder(root.cleaned) / job_id).touch(0o600)
+
+
+def _remove(paths: Iterable[Path]) -> None:
+    for path in paths:
+        # The record that makes a folder count goes first, so that half of one is never used.
+        for marker in ("job.json", "ready.json"):
+            with suppress(OSError):
+                (path / marker).unlink()
+        try:
+            files.remove(path)
+        except OSError as error:  # a latecomer has put a file in it, which the next `clean` finds
+            if error.errno != errno.ENOTEMPTY:
+                raise

@@ -1,0 +1,51 @@
+"""Choosing the code that a watchdog runs: the dispatcher, or the runner that suits a job."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from pathlib import Path
+from typing import NoReturn, Sequence
+
+from gpuferry.agent.run import runner
+from gpuferry.agent.run.spawning import DISPATCHER, DirectSpawner, ForkServer
+from gpuferry.agent.run.watchdog import run_watchdog
+from gpuferry.agent.schedulers.base import scheduler_named
+from gpuferry.agent.store.jobs import Job
+from gpuferry.agent.store.root import Root
+
+
+def supervise(root: Root, job_id: str) -> None:
+    """Run the job, or for DISPATCHER the host's queue, until it needs this process no more."""
+    spawner = DirectSpawner(root, supervise)
+    if job_id == DISPATCHER:
+        from gpuferry.agent.schedulers.host.dispatcher import dispatch
+
+        dispatch(root, spawner)
+    elif (job := Job(root, job_id)).is_task:
+        from gpuferry.agent.distributed.node.task_supervisor import supervise_task
+
+        supervise_task(root, job_id)
+    else:
+        scheduler = scheduler_named(job.plan.scheduler)(root, spawner)
+        runner.serve(job, lambda wakeup: scheduler.runner(job, wakeup))
+
+
+def watch_over(root: str, job_id: str) -> NoReturn:
+    """Be the job's watchdog, in a new interpreter."""
+    run_watchdog(lambda: supervise(Root(Path(root)), job_id))
+
+
+def fork_server(
+    root: Root, *, to_close: Sequence[int] = (), survives_logout: bool = False
+) -> ForkServer:
+    """Start a fork server for any kind of job. The caller must not have threads yet."""
+    return ForkServer(
+        root, supervise, preload=preload, to_close=to_close, survives_logout=survives_logout
+    )
+
+
+def preload() -> None:
+    """Import what most supervisors need, so that forks of this process start quickly."""
+    import_module("ctypes")
+    import_module("gpuferry.agent.env.building")
+    import_module("gpuferry.agent.schedulers.host.supervisor")

@@ -1,0 +1,93 @@
+"""Reaching what a job serves to its owner alone; see `runtime.services`."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Callable
+
+from gpuferry.agent.store.jobs import ATTEMPT_MARK, Job
+from gpuferry.core.rpc import relay
+from gpuferry.core.rpc.protocol import Channel
+from gpuferry.core.system.agent_command import PYTHON_FLAGS, RUNTIME_FOLDER
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.processes import is_same_user
+
+_LIBRARY = Path(RUNTIME_FOLDER, "library")
+_LONGEST_POLL_S = 1
+_VISITOR_START_S = 30
+
+
+def wait_until(is_ready: Callable[[], object], channel: Channel) -> None:
+    began = time.monotonic()
+    while not is_ready():
+        channel.sleep(min(0.005 + (time.monotonic() - began) / 30, _LONGEST_POLL_S))
+
+
+def dial(job: Job, name: str, channel: Channel) -> None:
+    """Send the service's details, once it has given them, and then join the channel to it."""
+    record = _record(_worker_of(job), name)
+    wait_until(lambda: record.exists() or not job.status().is_active, channel)
+    with socket.socket(socket.AF_UNIX) as service:
+        try:
+            announced = json.loads(record.read_text())
+            service.connect(announced["address"])
+            if not is_same_user(service):
+                raise ConnectionRefusedError
+        except (FileNotFoundError, ConnectionRefusedError):
+            raise FerryError(f"job {job.id} has ended") from None
+        channel.send(announced["details"])
+        relay.join(channel, service)
+
+
+def visit(job: Job, name: str, channel: Channel) -> None:
+    """Start a shell's service with the folder and the variables of the job's program."""
+    worker, deadline = _worker_of(job), time.monotonic() + _VISITOR_START_S
+    attempt = worker.task.last_attempt()
+    wait_until(lambda: attempt.leader() or time.monotonic() > deadline, channel)
+    leader = attempt.leader()
+    if not (leader and leader.is_alive):
+        raise FerryError(f"job {job.id} is not running", f"ferry show {job.id}")
+    environ = os.fsdecode(Path(f"/proc/{leader.pid}/environ").read_bytes())
+    variables = dict(entry.partition("=")[::2] for entry in environ.split("\0") if "=" in entry)
+    # The shell is to count as one of the job's processes, but not the service that ends it.
+    variables.pop(ATTEMPT_MARK, None)
+    code = (
+        f"import os, sys; sys.path.append({str(_LIBRARY)!r}); "
+        f"os.environ[{ATTEMPT_MARK!r}] = {str(attempt.path)!r}; "
+        "from _ferry_services import shell; shell.main(sys.argv[1:])"
+    )
+    visitor = subprocess.Popen(
+        [sys.executable, *PYTHON_FLAGS, "-c", code, "--beside", str(leader.pid), name],
+        cwd=worker.task.work / worker.plan.folder,
+        env=variables,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    threading.Thread(target=visitor.wait, daemon=True).start()
+    wait_until(lambda: _record(worker, name).exists() or visitor.returncode is not None, channel)
+    if visitor.returncode is not None:
+        raise FerryError(f"could not start a shell in job {job.id}")
+
+
+def _record(worker: Job, name: str) -> Path:
+    return worker.task.last_attempt().path / f"service-{os.path.basename(name)}.json"
+
+
+def _worker_of(job: Job) -> Job:
+    """Of a distributed job, the first worker on the coordinating node."""
+    if not job.plan.shape:
+        return job
+    from gpuferry.agent.distributed.node.tasks import tasks_of
+    from gpuferry.core.model.topology import node_id
+
+    tasks = tasks_of(Job(job.root, node_id(job.id, 0)))
+    return next((task for task in tasks if task.task.role == "worker"), job)

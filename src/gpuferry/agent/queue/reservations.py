@@ -1,0 +1,112 @@
+"""Reservations: making, listing and giving up. Times are the host's."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Sequence
+
+from gpuferry.agent.gpus.reading import read_gpus
+from gpuferry.agent.queue import entries, occupancy
+from gpuferry.agent.queue.entries import HORIZON_S
+from gpuferry.agent.queue.ledger import Ledger, user_name
+from gpuferry.agent.queue.snapshot import LedgerSnapshot, Reservation
+from gpuferry.core.model.gpu import Gpu, GpuRequest
+from gpuferry.core.system import records
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.hostname import host_name
+from gpuferry.core.system.quantities import format_duration
+from gpuferry.core.system.records import Json
+
+_TRIES = 5
+
+
+def reserve(name: str, request: Json, start: float | None, length_s: float, note: str) -> Json:
+    """The reservation; or else those that are in its way, and when there is next room."""
+    ledger, gpus, wanted = Ledger(), read_gpus().gpus, records.from_json(GpuRequest, request)
+    candidates = wanted.candidates(gpus)
+    if len(candidates) < wanted.number:
+        raise FerryError(f"the GPUs of {host_name()} cannot be read", "ferry gpus")
+    for _ in range(_TRIES):
+        board, now = ledger.board(), time.time()
+        if made := next((r for r in board.reservations if r[:2] == (name, os.geteuid())), None):
+            return {"made": _describe(made, gpus, board)}  # perhaps by a call whose reply was lost
+        begin = max(start or now, now)
+        if begin + length_s > now + HORIZON_S:
+            raise FerryError(
+                f"a reservation must end within {format_duration(HORIZON_S)}, "
+                f"because hosts delete old files from {ledger.top}",
+                "a shorter --for or an earlier --at, and reserve again later",
+            )
+        free = _unbooked(candidates, board, begin, length_s)
+        if len(free) < wanted.number:
+            return _refusal(candidates, wanted.number, board, begin, length_s, gpus)
+        free.sort(key=lambda gpu: occupancy.others_on(gpu, board, os.geteuid()))
+        uuids = [gpu.uuid for gpu in free[: wanted.number]]
+        made = Reservation(
+            name, os.geteuid(), uuids, begin, begin + length_s, entries.printable(note)
+        )
+        if ledger.try_reserve(made):
+            return {"made": _describe(made, gpus, board)}
+    raise FerryError(f"could not record the reservation in {ledger.top} on {host_name()}")
+
+
+def listing() -> list[Json]:
+    board = Ledger().board()
+    gpus = read_gpus().gpus if board.reservations else ()
+    by_start = sorted(board.reservations, key=lambda reservation: reservation.start)
+    return [_describe(reservation, gpus, board) for reservation in by_start]
+
+
+def release(names: Sequence[str]) -> None:
+    ledger = Ledger()
+    for reservation in ledger.board().reservations:
+        if reservation.id in names and reservation.uid == os.geteuid():
+            ledger.unreserve(reservation.id)
+
+
+def _unbooked(
+    gpus: Sequence[Gpu], board: LedgerSnapshot, start: float, length_s: float
+) -> list[Gpu]:
+    return [
+        gpu
+        for gpu in gpus
+        if not any(r.overlaps([gpu.uuid], start, start + length_s) for r in board.reservations)
+    ]
+
+
+def _refusal(
+    candidates: Sequence[Gpu],
+    number: int,
+    board: LedgerSnapshot,
+    start: float,
+    length_s: float,
+    gpus: Sequence[Gpu],
+) -> Json:
+    uuids = [gpu.uuid for gpu in candidates]
+    rivals = [r for r in board.reservations if r.overlaps(uuids, start, start + length_s)]
+    # People type whole minutes, so that is what the slot is given in.
+    ends = sorted(-(-r.end // 60) * 60 for r in board.reservations if r.end > start)
+    slots = (end for end in ends if len(_unbooked(candidates, board, end, length_s)) >= number)
+    slot = next((end for end in slots if end + length_s <= time.time() + HORIZON_S), None)
+    return {"rivals": [_describe(rival, gpus, board) for rival in rivals], "next_slot": slot}
+
+
+def _describe(reservation: Reservation, gpus: Sequence[Gpu], board: LedgerSnapshot) -> Json:
+    own = [gpu for gpu in gpus if gpu.uuid in reservation.gpus]
+    is_active = reservation.start <= time.time()
+    return {
+        "id": reservation.id,
+        "user": user_name(reservation.uid),
+        "mine": reservation.uid == os.geteuid(),
+        "gpus": [{"index": gpu.id, "uuid": gpu.uuid, "name": gpu.name} for gpu in own],
+        "from": reservation.start,
+        "until": reservation.end,
+        "active": is_active,
+        "note": reservation.note,
+        "in_the_way": [
+            f"GPU {gpu.id} {occupancy.occupant(gpu, board)}"
+            for gpu in own
+            if is_active and occupancy.others_on(gpu, board, reservation.uid)
+        ],
+    }

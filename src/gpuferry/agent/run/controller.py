@@ -1,0 +1,97 @@
+"""Looking after jobs from outside: starting them, judging their state, and reaching them."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from typing import Any
+
+from gpuferry.agent.run import logout
+from gpuferry.agent.run.spawning import Spawner
+from gpuferry.agent.store.jobs import Job
+from gpuferry.core.model.facts import HostFacts
+from gpuferry.core.model.state import Status
+from gpuferry.core.rpc.protocol import Channel
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.hostname import host_name
+from gpuferry.core.system.records import Json
+
+_SUPERVISOR_START_S = 30
+
+
+class JobController(ABC):
+    keeps_secrets = True  # in the job's folder, rather than with its scheduler
+
+    def __init__(self, spawner: Spawner) -> None:
+        self._spawner = spawner
+
+    def accept(self, job: Job, facts: HostFacts) -> None:
+        """Whoever is told that this failed must not find later that the job has run."""
+        try:
+            self.admit(job, facts)
+            self.start(job)
+        except OSError:
+            if not job.exists() or job.take_back():
+                raise
+
+    def admit(self, job: Job, facts: HostFacts) -> None:
+        """Called once its folder exists, before `start`."""
+        return
+
+    def start(self, job: Job) -> None:
+        """See the job into a runner's hands, or take it back."""
+        self._spawner.start(job, again=True)
+        began = time.monotonic()
+        while not job.task.supervisor.generation():
+            job.require()
+            self._spawner.start(job)  # now and then, in case what was to start it has been killed
+            waited_s = time.monotonic() - began
+            if waited_s > _SUPERVISOR_START_S and job.take_back():
+                raise FerryError(
+                    f"could not start the job's supervisor on {host_name()}",
+                    "check your disk quota and your limit on processes there",
+                )
+            time.sleep(max(0.001, waited_s / 10))
+
+    @abstractmethod
+    def status(self, job: Job) -> Status:
+        """Asking also mends a job that has lost its runner, or declares it ended."""
+
+    @abstractmethod
+    def is_unheard_of(self, job: Job) -> bool:
+        """Whether its state is only the last that was known."""
+
+    def is_going(self, job: Job) -> bool:
+        """Cheap enough to ask between any two looks at its logs."""
+        return self.status(job).is_active and not self.is_unheard_of(job)
+
+    def details(self, job: Job) -> Json:
+        """For its report."""
+        return {"hosts": [job.plan.host]}
+
+    def remark(self, job: Job) -> tuple[object, str] | None:
+        """What to tell a follower that is in no log: a gist, and words that go with it."""
+        return None
+
+    def deliver_request(self, job: Job) -> None:
+        job.wake_runner()
+
+    def warning(self, job: Job) -> str | None:
+        """For whoever has just submitted it."""
+        return logout.warning()
+
+    def has_offspring(self, job: Job) -> bool:
+        """Whether jobs that it submitted by itself still work in its folder."""
+        return False
+
+    def gather_outputs(self, job: Job) -> None:
+        """Bring its folder up to date, where that is only a copy."""
+        return
+
+    def is_elsewhere(self) -> bool:
+        """Whether the job's processes can be reached only through `relay`."""
+        return False
+
+    def relay(self, job: Job, channel: Channel, operation: str, **arguments: Any) -> Any:
+        """Make a call on the job's machine."""
+        raise FerryError(f"job {job.id} runs on no other machine")

@@ -1,0 +1,75 @@
+"""No silent CPU run: an environment proves itself the first time it meets a host's GPUs."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Callable
+
+from gpuferry.agent.env import tools
+from gpuferry.agent.env.environments import Environment
+from gpuferry.agent.run import launch
+from gpuferry.agent.store.jobs import Attempt, Job
+from gpuferry.core.system import files, records
+from gpuferry.core.system.agent_command import RUNTIME_FOLDER
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.hostname import host_name
+from gpuferry.core.system.processes import this_machine
+
+_SCRIPT = f"{RUNTIME_FOLDER}/proof.py"
+_REFUTED = "REFUTED "
+_OPT_OUT = "FERRY_PROVE_GPU"
+
+
+def prove(
+    job: Job,
+    attempt: Attempt,
+    environment: Environment,
+    gpu_variables: dict[str, str],
+    check: Callable[[], None],
+) -> None:
+    plan, gpus = job.plan, job.task.status().gpus
+    if not gpus or attempt.number > 1 or plan.variables.get(_OPT_OUT) == "0":
+        return
+    for framework in plan.frameworks:
+        # A cluster's nodes are made alike, and there are too many to prove each.
+        site = plan.batch.site if plan.batch else os.environ.get("SLURM_CLUSTER_NAME")
+        site = plan.engine.machines if plan.engine else site
+        machine = (site, _driver_version()) if site else this_machine()
+        meeting = (machine, plan.driver, gpus[0]["name"], environment, framework)
+        name = f"{files.digest_of(repr(records.to_json(meeting)).encode())[:20]}.json"
+        record = files.private_folder(job.root.proofs) / name
+        if record.exists():
+            continue
+        attempt.note(f"checking, once, that {framework} computes on this GPU")
+        command, folder, variables, _ = launch.prepare(
+            job, attempt, environment, gpu_variables, [_SCRIPT, framework]
+        )
+        try:
+            tools.run(command, variables, folder, check)
+        except tools.ToolFailed as failure:
+            _object(job, attempt, framework, failure)
+        else:
+            records.write(record, {"framework": framework})
+
+
+def _driver_version() -> str | None:
+    with suppress(OSError):
+        return Path("/sys/module/nvidia/version").read_text()
+    return None
+
+
+def _object(job: Job, attempt: Attempt, framework: str, failure: tools.ToolFailed) -> None:
+    refutation = failure.output.partition(_REFUTED)[2]
+    evidence = [*str(failure).splitlines()[-4:], *filter(None, [refutation])]
+    # `--setup` must not run twice, so the proof lacks whatever it may provide.
+    if not refutation or job.plan.setup:
+        last = job.redact(evidence[-1][:200]) if evidence else "it crashed"
+        attempt.note(f"warning: could not show that {framework} uses the GPU: {last}")
+        return
+    raise FerryError(
+        f"{framework} cannot compute on the GPU of {host_name()}:"
+        + "".join(f"\n    {line[:300]}" for line in evidence),
+        f"ferry doctor; or --gpus 0 for the CPU; or --env {_OPT_OUT}=0 to run all the same",
+    )

@@ -1,0 +1,181 @@
+"""The command line and the variables with which an attempt starts."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from pathlib import Path
+from typing import Container, NamedTuple, Sequence
+
+from gpuferry.agent.env import local_packages, seals, site_modules
+from gpuferry.agent.env.environments import Environment
+from gpuferry.agent.store.jobs import ATTEMPT_MARK, Attempt, Job
+from gpuferry.core.model.plan import Plan
+from gpuferry.core.system import files
+from gpuferry.core.system.agent_command import RUNTIME_FOLDER
+from gpuferry.core.system.records import Json
+
+_STARTUP_HOOKS = f"{RUNTIME_FOLDER}/startup"
+
+# The user's lines run in the shell that becomes the job, so that what they export holds for it.
+_AFTER_SETUP = f"""\
+case "$PYTHONPATH" in
+    {shlex.quote(_STARTUP_HOOKS)}*) ;;
+    *) export PYTHONPATH={shlex.quote(_STARTUP_HOOKS)}"${{PYTHONPATH:+:$PYTHONPATH}}" ;;
+esac
+exec "$@"
+"""
+
+# The environment's own libraries stay first, and XLA is shown a module's libdevice.
+_AFTER_MODULES = """\
+[ -z "$FERRY_LIBRARIES" ] || export LD_LIBRARY_PATH="$FERRY_LIBRARIES:$LD_LIBRARY_PATH"
+case "$XLA_FLAGS" in
+    *xla_gpu_cuda_data_dir*) ;;
+    *) if ferry_nvcc=$(command -v nvcc); then
+        export XLA_FLAGS="--xla_gpu_cuda_data_dir=${ferry_nvcc%/bin/nvcc} $XLA_FLAGS"
+    fi ;;
+esac"""
+_USABLE_SHARE = 0.95  # the rest is for CUDA's own context
+_NO_PIP = "echo 'ferry: jobs share this environment, so it has no pip; use --with' >&2; exit 1"
+_SETUP_FAILED = '{ s=$?; echo "ferry: a --setup or --module step failed" >&2; exit $s; }'
+
+
+class Launch(NamedTuple):
+    command: Sequence[str]
+    folder: Path
+    variables: dict[str, str]
+    inherited: Sequence[int] = ()
+
+
+def confined_to(devices: Sequence[str]) -> dict[str, str]:
+    return dict.fromkeys(("CUDA_VISIBLE_DEVICES", "FERRY_LEASE"), ",".join(devices))
+
+
+def for_gpus(gpus: Sequence[Json], plan: Plan) -> dict[str, str]:
+    """By UUID, because CUDA and nvidia-smi number GPUs differently; or as Slurm has named them."""
+    variables = confined_to([gpu.get("device") or gpu["uuid"] for gpu in gpus])
+    if gpus and (share_mib := plan.gpus.share_mib):
+        nominal_mib = min(gpu.get("memory_mib", 0) for gpu in gpus) or share_mib
+        variables.update(_limited_to(share_mib / nominal_mib, plan.variables))
+    return variables
+
+
+def _limited_to(fraction: float, chosen: Container[str]) -> dict[str, str]:
+    """For a job that shares its GPU. Unless told, TensorFlow takes all its memory, and JAX 75%."""
+    variables = {
+        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "XLA_PYTHON_CLIENT_MEM_FRACTION": f"{min(fraction, 1) * _USABLE_SHARE:.3f}",
+    }
+    return {name: value for name, value in variables.items() if name not in chosen}
+
+
+def prepare(
+    job: Job,
+    attempt: Attempt,
+    environment: Environment,
+    gpu_variables: dict[str, str],
+    python_arguments: Sequence[str] = (),
+) -> Launch:
+    """With `python_arguments`, for running those in place of the job and its set-up."""
+    plan = job.plan
+    command = [environment.python, *plan.command] if plan.in_python else list(plan.command)
+    if plan.shape and plan.shape.starter:
+        command = [environment.python, *plan.shape.starter, *command]
+    if python_arguments:
+        command = [environment.python, *python_arguments]
+    modules = (
+        [site_modules.loading_line(environment.modules), _AFTER_MODULES]
+        if environment.modules
+        else []
+    )
+    is_batch = plan.batch or (plan.shape and "SLURM_JOB_ID" in os.environ)
+    if is_batch and not python_arguments and (plan.setup or not plan.in_python):
+        modules.insert(0, site_modules.AS_AFTER_LOGIN)
+    if setup := [*modules, *(() if python_arguments else plan.setup)]:
+        script = "".join(f"{{ {line}\n}} || {_SETUP_FAILED}\n" for line in setup) + _AFTER_SETUP
+        command = [_shell(), "-c", script, "setup", *command]
+    folder = job.task.work / plan.folder
+    variables = {
+        **os.environ,
+        "PYTHONUNBUFFERED": "1",
+        **({"TERM": plan.console.term} if plan.console.terminals else {}),
+        **plan.variables,
+        **job.secrets(),
+        "PWD": str(folder),
+        "FERRY_JOB": job.id,
+        "FERRY_ATTEMPT": str(attempt.number),
+        "FERRY_ROLE": job.task.role,
+        "FERRY_INDEX": str(job.task.index),
+        ATTEMPT_MARK: str(attempt.path),
+        "FERRY_PROJECT_FOLDER": str(job.task.work),
+        **gpu_variables,
+        "FERRY_STEP": os.environ.get("SLURM_STEP_ID", ""),
+        **({"SLURM_SUBMIT_DIR": str(folder)} if is_batch else {}),
+    }
+    _activate(job, environment, variables)
+    return Launch(command, folder, variables)
+
+
+def _activate(job: Job, environment: Environment, variables: dict[str, str]) -> None:
+    programs = [str(Path(environment.python).parent)]
+    if environment.key:
+        prefix = environment.prefix
+        variables["VIRTUAL_ENV"] = str(prefix)
+        variables.pop("PYTHONHOME", None)
+        if seals.is_sealed(prefix) and not seals.modes_bind(prefix):
+            variables["FERRY_SEALED"] = str(prefix)
+        programs += _expose_cuda(prefix, environment, variables)
+        programs.append(_scripts(job, ["pip", "pip3"], _NO_PIP))  # rather than the host's own
+    else:
+        # Scripts, because a link would lose a virtual environment.
+        own = _scripts(job, ["python", "python3"], f'exec {shlex.quote(environment.python)} "$@"')
+        programs = [own, *programs] if job.plan.stack.interpreter else [own]
+    site = local_packages.site_folder(job)
+    if site.exists():
+        variables["FERRY_SITE"] = str(site)
+    _prepend(variables, "PATH", _existing([site], "bin") + programs)
+    _prepend(variables, "PYTHONPATH", [_STARTUP_HOOKS, *local_packages.import_paths(job)])
+
+
+def _expose_cuda(prefix: Path, environment: Environment, variables: dict[str, str]) -> list[str]:
+    """Returns the folders that belong on PATH, for XLA's `ptxas`."""
+    packages = [prefix / "lib" / name / "site-packages" for name in files.names_in(prefix / "lib")]
+    vendors = [site / "nvidia" for site in packages]
+    nvidia = sorted(vendor / name for vendor in vendors for name in files.names_in(vendor))
+    conda = [Path(environment.cuda_prefix)] if environment.cuda_prefix else []
+    tensorrt = _existing(packages, "tensorrt") + _existing(packages, "tensorrt_libs")
+    # Some wheels' own search paths miss these, and a site's CUDA must not come before them.
+    libraries = _existing([*nvidia, *conda], "lib") + tensorrt
+    _prepend(variables, "LD_LIBRARY_PATH", libraries)
+    variables["FERRY_LIBRARIES"] = os.pathsep.join(libraries)
+    flags = variables.get("XLA_FLAGS", "")
+    if "xla_gpu_cuda_data_dir" not in flags and (nvvm := _existing(nvidia, "nvvm")):
+        variables["XLA_FLAGS"] = f"--xla_gpu_cuda_data_dir={Path(nvvm[0]).parent} {flags}".strip()
+    if nvidia or conda:
+        # What the driver compiles for a GPU newer than the framework outgrows its default cache.
+        variables.setdefault("CUDA_CACHE_MAXSIZE", str(2**32))
+    return _existing(nvidia, "bin")
+
+
+def _scripts(job: Job, names: Sequence[str], body: str) -> str:
+    """A folder for PATH."""
+    folder = files.private_folder(job.task.path / "bin")
+    for name in names:
+        if not (folder / name).exists():
+            (folder / name).write_text(f"#!/bin/sh\n{body}\n")
+            (folder / name).chmod(0o700)
+    return str(folder)
+
+
+def _shell() -> str:
+    return "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
+
+
+def _existing(parents: Sequence[Path], name: str) -> list[str]:
+    return [str(parent / name) for parent in parents if (parent / name).is_dir()]
+
+
+def _prepend(variables: dict[str, str], name: str, folders: Sequence[str]) -> None:
+    if folders:
+        variables[name] = os.pathsep.join(filter(None, [*folders, variables.get(name)]))

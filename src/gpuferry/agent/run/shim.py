@@ -1,0 +1,109 @@
+"""The keeper: the parent of an attempt, which does as little as it can so that it never fails.
+
+It owns the streams, adopts orphans, records the exit status, and lives until the job's last process
+has ended. Forked from the supervisor, it shares that process's lock on the GPU lease.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import signal
+import subprocess
+import termios
+import time
+from contextlib import suppress
+from typing import Callable
+
+from gpuferry.agent.run.keyboard import Keyboard
+from gpuferry.agent.run.launch import Launch
+from gpuferry.agent.run.streams import Streams
+from gpuferry.agent.store.jobs import Attempt, Job, Start
+from gpuferry.core.system import processes
+from gpuferry.core.system.processes import Process
+from gpuferry.core.system.wakeup import Wakeup
+
+_TICK_S = 0.5
+
+
+def start(job: Job, attempt: Attempt, launch: Launch, streams: Streams) -> None:
+    """Fork the keeper, and return once it has started the job or found it started."""
+    started, announce = os.pipe()
+    if os.fork() == 0:
+        try:
+            Shim(job, attempt, streams).keep(lambda: _spawn(launch, streams), announce)
+        finally:
+            os._exit(0)
+    os.close(announce)
+    os.read(started, 1)
+    os.close(started)
+    streams.close_piped_input()
+
+
+def _spawn(launch: Launch, streams: Streams) -> int:
+    def take_terminal() -> None:
+        assert streams.terminal is not None
+        fcntl.ioctl(streams.terminal, termios.TIOCSCTTY, 0)
+
+    leader = subprocess.Popen(
+        launch.command,
+        cwd=launch.folder,
+        env=launch.variables,
+        stdin=streams.stdin,
+        stdout=streams.stdout,
+        stderr=streams.stderr,
+        pass_fds=launch.inherited,
+        start_new_session=True,
+        preexec_fn=None if streams.terminal is None else take_terminal,
+    )
+    leader.returncode = 0  # or dropping it would reap a quick job, whose status is the keeper's
+    return leader.pid
+
+
+class Shim:
+    def __init__(self, job: Job, attempt: Attempt, streams: Streams) -> None:
+        os.setsid()
+        processes.set_name("ferry-keeper")
+        processes.adopt_orphans()
+        self._job = job
+        self._attempt = attempt
+        self._streams = streams
+        self._wakeup = Wakeup(signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+        self._keyboard = Keyboard(streams)
+
+    def keep(self, spawn: Callable[[], int], announce: int) -> None:
+        """`spawn` lets the job run as a child of this process, and gives its id."""
+        kills = processes.out_of_memory_kills()
+        start = Start(Process.current(), self._keyboard.address, time.monotonic(), kills)
+        if not self._attempt.begin(start):
+            return
+        try:
+            leader = spawn()
+        except OSError as error:
+            os.write(self._streams.stderr, f"{error.filename}: {error.strerror}\n".encode())
+            self._streams.copy_to_logs()
+            self._record_exit(127 if isinstance(error, FileNotFoundError) else 126)
+            return
+        with suppress(OSError):
+            if process := Process.find(leader):
+                self._job.task.write_surely(self._attempt.leader_record, {"process": process})
+        os.close(announce)
+        self._serve(leader)
+
+    def _serve(self, leader: int) -> None:
+        listener = self._keyboard.listener.fileno()
+        while True:
+            ended, any_left = processes.reap_children()
+            self._streams.copy_to_logs()
+            if leader in ended:
+                self._record_exit(ended[leader])
+            if not any_left:
+                return
+            self._keyboard.feed()
+            readable = [listener, *self._streams.sources]
+            if listener in self._wakeup.sleep(_TICK_S, readable, self._keyboard.blocked_on):
+                self._keyboard.accept()
+
+    def _record_exit(self, exit_code: int) -> None:
+        with suppress(OSError):
+            self._attempt.record_exit(exit_code)

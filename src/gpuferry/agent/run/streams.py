@@ -1,0 +1,108 @@
+"""An attempt's standard streams, and the way from them to its log files.
+
+A Python job without a terminal writes straight to its logs, and so needs no other process to live.
+A terminal needs a pty. A shell needs a pipe, since `> /dev/stderr` would truncate a file.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import struct
+import termios
+from contextlib import suppress
+from typing import Sequence
+
+from gpuferry.agent.store.jobs import Attempt
+from gpuferry.core.model.plan import PIPE, TERMINAL, Plan
+from gpuferry.core.system import files
+
+_OUTPUT_FLAGS = 1  # its place in the list that tcgetattr gives
+
+
+class Streams:
+    def __init__(self, plan: Plan, attempt: Attempt) -> None:
+        self._logs: dict[int, int] = {}  # by the descriptor that is copied into each
+        self._ptys: dict[int, int] = {}  # the job's end, by ours
+        self._open: list[int] = []
+        self._gap_mark = attempt.gap_mark
+        self.stdout = self._open_output("stdout", plan, attempt)
+        self.stderr = self._open_output("stderr", plan, attempt)
+        self.terminal = next(iter(self._ptys.values()), None)
+        self.input: int | None = None  # our end of stdin
+        if plan.console.stdin == TERMINAL and self._ptys:
+            self.input, self.stdin = next(iter(self._ptys.items()))
+        elif plan.console.stdin == PIPE:
+            self.stdin, self.input = os.pipe()
+            os.set_blocking(self.input, False)
+            self._open += [self.stdin, self.input]
+        else:
+            self.stdin = os.open(os.devnull, os.O_RDONLY)
+            self._open.append(self.stdin)
+        self.resize(plan.console.size)
+
+    @property
+    def sources(self) -> list[int]:
+        return list(self._logs)
+
+    @property
+    def descriptors(self) -> list[int]:
+        return list(self._open)
+
+    def copy_to_logs(self) -> None:
+        """Copy what is waiting. What a full disk will not take is dropped: the job matters more."""
+        for source, log in self._logs.items():
+            for _ in range(64):  # bounded, so that a flood on one stream starves nothing else
+                try:
+                    chunk = os.read(source, files.CHUNK_BYTES)
+                except BlockingIOError:
+                    break
+                try:
+                    files.write_all(log, chunk)
+                except OSError:
+                    with suppress(OSError):
+                        self._gap_mark.touch(0o600)
+
+    def resize(self, size: Sequence[int]) -> None:
+        for pty in self._ptys:
+            fcntl.ioctl(pty, termios.TIOCSWINSZ, struct.pack("HHHH", *size, 0, 0))
+
+    def close_piped_input(self) -> None:
+        if self.input is not None and self.input not in self._ptys:
+            self._open.remove(self.input)
+            os.close(self.input)
+            self.input = None
+
+    def end_input(self) -> None:
+        """Make the job's next read see end-of-file. A terminal needs this before every read."""
+        self.close_piped_input()
+        if self.input is not None:
+            self.discard_input()
+            os.write(self.input, b"\x04")
+
+    def discard_input(self) -> None:
+        if self.input in self._ptys:
+            termios.tcflush(self.stdin, termios.TCIFLUSH)
+
+    def close(self) -> None:
+        while self._open:
+            os.close(self._open.pop())
+
+    def _open_output(self, name: str, plan: Plan, attempt: Attempt) -> int:
+        path = files.private_folder(attempt.path) / name
+        log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._open.append(log)
+        if name in plan.console.terminals:
+            ours, theirs = os.openpty()
+            modes = termios.tcgetattr(theirs)
+            modes[_OUTPUT_FLAGS] &= ~termios.OPOST  # log the bytes that the job wrote
+            termios.tcsetattr(theirs, termios.TCSANOW, modes)
+            self._ptys[ours] = theirs
+        elif plan.in_python:
+            return log
+        else:
+            ours, theirs = os.pipe()
+        os.set_blocking(ours, False)
+        self._logs[ours] = log
+        self._open += [ours, theirs]
+        return theirs

@@ -1,0 +1,90 @@
+"""A sweep as one job: number 0 of its group, whose state follows from those of its trials."""
+
+from __future__ import annotations
+
+import time
+
+from gpuferry.agent.run.controller import JobController
+from gpuferry.agent.store.endings import conclude_sweep, count_states, first_start, states_of_trials
+from gpuferry.agent.store.jobs import Job
+from gpuferry.core.model.facts import HostFacts
+from gpuferry.core.model.state import State, Status
+from gpuferry.core.system.records import Json
+
+_SHORTEST_PAUSE_S = 0.2  # between a follower's looks at all trials
+
+
+class SweepController(JobController):
+    def __init__(self, inner: JobController) -> None:
+        self._inner = inner
+        self.keeps_secrets = inner.keeps_secrets
+        self._ended: dict[str, Status] = {}
+        self._tallies: dict[str, dict[str, int]] = {}
+        self._next_look: dict[str, float] = {}
+
+    def admit(self, job: Job, facts: HostFacts) -> None:
+        self._inner.admit(job, facts)
+
+    def start(self, job: Job) -> None:
+        self._inner.start(job)
+
+    def status(self, job: Job) -> Status:
+        status, began = self._inner.status(job), time.monotonic()
+        if status.trials and not status.is_active:
+            self._tallies[job.id] = status.trials
+            return status
+        if self._inner.is_elsewhere():  # where any trial can be ended behind ferry's back
+            states = list(map(self._state_of_trial, job.trials()))
+        else:
+            states = list(states_of_trials(job, self._state_of_trial))
+        self._tallies[job.id] = count_states(states)
+        took_s = time.monotonic() - began
+        self._next_look[job.id] = began + max(_SHORTEST_PAUSE_S, 10 * took_s)
+        if status.state != State.QUEUED:
+            return status
+        if not any(each.is_active for each in states):
+            conclude_sweep(job)
+            return job.status()
+        started = first_start(states)
+        if any(each.state == State.RUNNING for each in states):
+            return status._replace(state=State.RUNNING, started=started, reason=None)
+        waiting = next((each.reason for each in states if each.is_active and each.reason), None)
+        return status._replace(started=started, reason=status.reason or waiting)
+
+    def is_going(self, job: Job) -> bool:
+        if time.monotonic() < self._next_look.get(job.id, 0):
+            return job.status().is_active
+        return super().is_going(job)
+
+    def is_unheard_of(self, job: Job) -> bool:
+        return self._inner.is_unheard_of(job)
+
+    def details(self, job: Job) -> Json:
+        assert job.plan.sweep
+        tally = {"trials": self._tallies[job.id], "metric": job.plan.sweep.metric}
+        return {**self._inner.details(job), **tally}
+
+    def remark(self, job: Job) -> tuple[object, str] | None:
+        tally = dict(self._tallies.get(job.id, {}))
+        if set(tally) <= {State.QUEUED}:
+            has_begun = not job.trial(1).is_waiting_trial()  # since the tally was taken
+            return None if has_begun else self._inner.remark(job)
+        tally[State.QUEUED] = tally.get(State.QUEUED, 0) + tally.pop(State.PREPARING, 0)
+        words = ", ".join(f"{count} {state}" for state, count in tally.items() if count)
+        return words, f"trials: {words}"
+
+    def deliver_request(self, job: Job) -> None:
+        self._inner.deliver_request(job)
+        self.status(job)
+
+    def warning(self, job: Job) -> str | None:
+        return self._inner.warning(job)
+
+    def has_offspring(self, job: Job) -> bool:
+        return self._inner.has_offspring(job)
+
+    def _state_of_trial(self, trial: Job) -> Status:
+        status = self._ended.get(trial.id) or self._inner.status(trial)
+        if not status.is_active:
+            self._ended[trial.id] = status
+        return status

@@ -1,0 +1,69 @@
+"""Turning a warmer's fork into an attempt.
+
+The fork forks the job, which waits at a gate, and then replaces itself with the usual keeper. So a
+warm job has the same parent as any other, and runs only once that has claimed the attempt.
+"""
+
+from __future__ import annotations
+
+import array
+import json
+import os
+import pickle
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+from gpuferry.agent.run import shim
+from gpuferry.agent.run.launch import Launch
+from gpuferry.agent.run.streams import Streams
+from gpuferry.agent.store.jobs import Attempt, Job
+from gpuferry.agent.store.root import Root
+from gpuferry.core.system.agent_command import agent_command
+
+
+def start(
+    line: socket.socket, job: Job, attempt: Attempt, launch: Launch, streams: Streams
+) -> None:
+    """As `keeper.start`, with the fork at the other end of `line`."""
+    started, announce = os.pipe()
+    gate, opener = os.pipe()
+    brief = pickle.dumps((str(job.root.path), job.id, attempt.number, streams, announce, opener))
+    descriptors = [*streams.descriptors, *launch.inherited, announce, gate, opener]
+    request = {
+        "descriptors": descriptors,
+        "keeper": agent_command("keep-warm", brief.hex()),
+        "keeper_variables": dict(os.environ),
+        "command": launch.command,
+        "folder": str(launch.folder),
+        "variables": launch.variables,
+        "standard": [streams.stdin, streams.stdout, streams.stderr],
+        "terminal": streams.terminal,
+        "inherited": launch.inherited,
+        "gate": gate,
+    }
+    with line, suppress(OSError):
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))
+        line.sendmsg([b" "], [rights])
+        line.sendall(json.dumps(request).encode() + b"\n")
+    for descriptor in (announce, gate, opener):
+        os.close(descriptor)
+    os.read(started, 1)
+    os.close(started)
+    if attempt.start():
+        streams.close_piped_input()
+    else:
+        attempt.note("starting cold: the warm process has gone")
+        shim.start(job, attempt, launch, streams)
+
+
+def keep(brief: str, leader: str) -> None:
+    """The keeper's side, in the process whose child `leader` waits at the gate."""
+    root, job_id, number, streams, announce, opener = pickle.loads(bytes.fromhex(brief))
+    job = Job(Root(Path(root)), job_id)
+
+    def open_gate() -> int:
+        os.write(opener, b".")
+        return int(leader)
+
+    shim.Shim(job, job.task.attempt(number), streams).keep(open_gate, announce)

@@ -1,0 +1,1 @@
+"""The four kinds of target, as peers behind the interface in `base`."""

@@ -1,0 +1,195 @@
+"""A job on Kubernetes as the holder sees it: by its pods' heartbeats, and by what clients saw."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+from gpuferry.agent.distributed.peers import Peer
+from gpuferry.agent.run.controller import JobController
+from gpuferry.agent.run.spawning import Spawner
+from gpuferry.agent.schedulers.kubernetes import folder, pod_server
+from gpuferry.agent.schedulers.kubernetes.pod_lease import LeaseHolder, PodLease
+from gpuferry.agent.schedulers.kubernetes.supervisor import disappearance
+from gpuferry.agent.store.endings import finish
+from gpuferry.agent.store.jobs import Job
+from gpuferry.core.model.kubernetes import ObservedStatus
+from gpuferry.core.model.state import Outcome, State, Status
+from gpuferry.core.rpc import relay
+from gpuferry.core.rpc.protocol import Channel
+from gpuferry.core.system import files, records
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.records import Json
+
+_LOOKING_S = 3  # for a client to find out why a pod was taken away
+
+
+class KubernetesJobController(JobController):
+    keeps_secrets = False
+
+    def __init__(self, spawner: Spawner) -> None:
+        super().__init__(spawner)
+        self._doors: dict[str, Peer] = {}
+        self._knocking = threading.Lock()
+
+    def start(self, job: Job) -> None:
+        """All but the Jobs themselves, which the client creates."""
+        if job.plan.shape:
+            from gpuferry.agent.distributed.node.runner import make_node
+
+            for index in folder.indexes_of(job):
+                make_node(job, index)
+        files.private_folder(job.task.path)
+        records.create(job.task.path / "state.json", Status(State.QUEUED)._asdict())
+        key = {"key": os.urandom(32).hex()}
+        records.create(files.private_folder(folder.folder_of(job)) / "key.json", key)
+        (files.private_folder(job.root.kubernetes) / job.id).touch()
+
+    def status(self, job: Job) -> Status:
+        status, group = job.status(), folder.group_of(job)
+        if job.plan.sweep or job.is_waiting_trial():
+            return status._replace(reason=_waiting(group)) if status.is_active else status
+        is_attended = any(pod_lease.present() for pod_lease in _tenancies(job))
+        if not status.is_active:
+            return self._as_ended(job, status, is_attended)
+        if _tenancies(job)[0].present():
+            is_waiting = status.state == State.QUEUED
+            return (
+                status._replace(reason=_waiting(group) or status.reason) if is_waiting else status
+            )
+        if job.firmest_request():
+            return _declare(job, job.cancelled_while_waiting())
+        return status._replace(state=State.QUEUED, gpus=[], reason=_waiting(group))
+
+    def settle(self, group: Job, sight: ObservedStatus) -> None:
+        """Draw the consequences of what a client has seen."""
+        for job in group.trials_with_folders() if group.plan.sweep else [group]:
+            for pod_lease in _tenancies(job):
+                for tenant in pod_lease.tenants():
+                    if tenant.pod in sight.stopped and not tenant.left:
+                        pod_lease.give_up(tenant.number)
+        if group.trials_with_folders():  # its pods can start, so this one's trouble may pass
+            sight = sight._replace(obstacle=None)
+        is_over = sight.is_gone or sight.is_finished or sight.obstacle
+        begun = group.trials() if is_over else group.trials_with_folders()
+        for job in begun if group.plan.sweep else [group]:
+            if job.status().is_active and (outcome := _verdict(job, sight)):
+                _declare(job, outcome)
+
+    def is_unheard_of(self, job: Job) -> bool:
+        return False
+
+    def details(self, job: Job) -> Json:
+        return {"hosts": list(job.task.status().hosts), "login": "holder pod"}
+
+    def remark(self, job: Job) -> tuple[object, str] | None:
+        reason = _waiting(folder.group_of(job))
+        return (reason, f"queued: {reason}") if reason and self.status(job).reason else None
+
+    def deliver_request(self, job: Job) -> None:
+        """Its pod looks for itself."""
+        self.status(job)
+
+    def warning(self, job: Job) -> str | None:
+        return None
+
+    def gather_outputs(self, job: Job) -> None:
+        if job.status().is_active and not job.plan.is_node:
+            for tenant in filter(None, (pod_lease.present() for pod_lease in _tenancies(job))):
+                with suppress(FerryError):
+                    self._door(job, tenant).call("flush")
+
+    def is_elsewhere(self) -> bool:
+        return True
+
+    def relay(self, job: Job, channel: Channel, operation: str, **arguments: Any) -> Any:
+        tenant = _tenancies(job)[0].present()
+        if not (tenant and job.status().state == State.RUNNING):
+            raise FerryError(f"job {job.id} is not running")
+        onward = self._door(job, tenant).connection
+        return relay.relay(channel, onward, operation, job=job.id, **arguments)
+
+    def _as_ended(self, job: Job, status: Status, is_attended: bool) -> Status:
+        """Not before every pod has delivered its outputs, and a client has had a look at them."""
+        if status.state not in (State.FAILED, State.LOST) and not is_attended:
+            return status
+        cut_short, endings = _cut_short(job), folder.last_observed(folder.group_of(job)).endings
+        if is_attended or any(
+            tenant.pod not in endings and time.time() - (tenant.left or 0) < _LOOKING_S
+            for tenant in cut_short
+        ):
+            return Status(
+                State.RUNNING if status.started else State.PREPARING,
+                None,
+                status.gpus,
+                status.started,
+            )
+        for tenant in cut_short:
+            if ending := endings.get(tenant.pod):
+                return status._replace(reason=ending.reason, hint=ending.hint)
+        return status
+
+    def _door(self, job: Job, tenant: LeaseHolder) -> Peer:
+        with self._knocking:
+            if tenant.pod not in self._doors or self._doors[tenant.pod].connection.failure:
+                self._doors[tenant.pod] = pod_server.knock(folder.group_of(job), tenant)
+            return self._doors[tenant.pod]
+
+
+def _tenancies(job: Job) -> list[PodLease]:
+    return [PodLease(folder.group_of(job), index) for index in folder.indexes_of(job)]
+
+
+def _cut_short(job: Job) -> list[LeaseHolder]:
+    """The pods that were, during its last attempt."""
+    try:
+        began = (job.task.last_attempt().path / "start.json").stat().st_mtime
+    except FileNotFoundError:
+        return []
+    everyone = (tenant for pod_lease in _tenancies(job) for tenant in pod_lease.tenants())
+    return [tenant for tenant in everyone if tenant.is_cut_short and tenant.heard + 2 > began]
+
+
+def _waiting(group: Job) -> str | None:
+    return folder.last_observed(group).waiting
+
+
+def _verdict(job: Job, sight: ObservedStatus) -> Outcome | None:
+    """How a job has ended that has no pod left to say so."""
+    pod_lease, attempt = _tenancies(job)[0], job.task.last_attempt()
+    if (
+        sight.obstacle
+        and not job.task.status().started
+        and (job.plan.shape or not pod_lease.present())
+    ):
+        return sight.obstacle
+    if pod_lease.present():
+        return None
+    last = pod_lease.tenants()[-1:]
+    ending = next((sight.endings[t.pod] for t in last if t.pod in sight.endings), None)
+    if sight.is_gone and all(tenant.left for tenant in last):  # else it may have expired
+        if not (folder.folder_of(folder.group_of(job)) / "handed-over").exists():
+            return Outcome(
+                State.FAILED, None, "it never reached Kubernetes", f"ferry rerun {job.id}"
+            )
+        return Outcome(State.CANCELLED, None, "its Job was deleted", f"ferry resume {job.id}")
+    if ending and attempt.start():
+        if attempt.number > job.plan.retries:
+            return ending
+        attempt.record_verdict(ending)  # for the next pod to tell
+    if sight.is_gone or sight.is_finished:
+        return ending or next(reversed(list(sight.endings.values())), None) or disappearance(job)
+    return None
+
+
+def _declare(job: Job, outcome: Outcome) -> Status:
+    for tenant in _tenancies(job)[0].tenants():  # one that was only silent must not undo this
+        _tenancies(job)[0].give_up(tenant.number)
+    files.private_folder(job.task.path)
+    if job.task.status().is_active:
+        job.task.supervisor.revoke()
+        finish(job, outcome)
+    return job.task.status()

@@ -1,0 +1,138 @@
+"""Kubernetes, to the agent in the holder pod."""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from gpuferry.agent.run.runner import JobRunner
+from gpuferry.agent.run.spawning import Spawner
+from gpuferry.agent.schedulers import node_facts
+from gpuferry.agent.schedulers.base import Scheduler
+from gpuferry.agent.schedulers.kubernetes import folder, retention
+from gpuferry.agent.schedulers.kubernetes.controller import KubernetesJobController
+from gpuferry.agent.schedulers.kubernetes.supervisor import PodSupervisor
+from gpuferry.agent.store import endings, pins
+from gpuferry.agent.store.jobs import Job
+from gpuferry.agent.store.root import Root
+from gpuferry.core.model import kubernetes
+from gpuferry.core.model.kubernetes import HolderAccess, ObservedStatus
+from gpuferry.core.model.state import State
+from gpuferry.core.rpc.protocol import Channel
+from gpuferry.core.system import files
+from gpuferry.core.system.errors import NoSuchJob
+from gpuferry.core.system.records import Json
+from gpuferry.core.system.wakeup import Wakeup
+
+_HANDING_OVER_S = 60
+_TICK_S = 0.2
+
+
+class Kubernetes(Scheduler):
+    controller: KubernetesJobController
+
+    def __init__(self, root: Root, spawner: Spawner) -> None:
+        super().__init__(root, spawner)
+        self.controller = KubernetesJobController(spawner)
+
+    def runner(self, job: Job, wakeup: Wakeup) -> JobRunner:
+        if not job.plan.is_node:
+            return PodSupervisor(job, wakeup)
+        from gpuferry.agent.distributed.node.gpus import NodeGpus
+        from gpuferry.agent.distributed.node.runner import NodeRunner
+
+        return NodeRunner(job, wakeup, lambda node: NodeGpus(node_facts.given_gpus(node)))
+
+    def on_facts(self, _: Channel) -> Json:
+        return node_facts.facts_with(self._root)
+
+    def on_ticket(self, _: Channel, job: str) -> Json:
+        """What the client puts into the job's objects."""
+        address = os.environ.get(kubernetes.SERVICE_ADDRESS) or os.environ[kubernetes.POD_ADDRESS]
+        key = folder.key_of(Job(self._root, job))
+        return HolderAccess(key, address, retention.has_own_claim())._asdict()
+
+    def on_has_own_claim(self, _: Channel) -> bool:
+        return retention.has_own_claim()
+
+    def on_drop_stale_locks(self, _: Channel) -> None:
+        retention.drop_stale_locks(self._root)
+
+    def on_handed_over(self, _: Channel, job: str) -> None:
+        (folder.folder_of(Job(self._root, job)) / "handed-over").touch()
+
+    def on_withdraw(self, _: Channel, job: str) -> None:
+        """Kubernetes has refused it."""
+        with suppress(NoSuchJob):
+            group = Job(self._root, job)
+            for endpoint in group.plan.shape.endpoints if group.plan.shape else ():
+                Job(self._root, endpoint.node).discard()
+            group.discard()
+        self.on_cleared(_, [job])
+
+    def on_stir(self, channel: Channel, patience_s: float) -> None:
+        """Returns early if a pod leaves its job."""
+        deadline, before = time.monotonic() + patience_s, self._departures()
+        while time.monotonic() < deadline and self._departures() <= before:
+            channel.sleep(_TICK_S)
+
+    def on_unsettled(self, _: Channel) -> list[str]:
+        """The jobs that may have objects."""
+        return [job for job in files.names_in(self._root.kubernetes) if self._may_be_judged(job)]
+
+    def on_seen(self, _: Channel, sights: dict[str, Json]) -> dict[str, str]:
+        """Returns the states of those whose objects are to be deleted."""
+        ended: dict[str, str] = {}
+        for job_id, record in sights.items():
+            try:
+                group = Job(self._root, job_id)
+            except NoSuchJob:
+                ended[job_id] = State.LOST
+                continue
+            self.controller.settle(
+                group, folder.save_observed(group, ObservedStatus.from_json(record))
+            )
+            if group.plan.sweep:
+                endings.conclude_sweep(group)
+            parts = [group, *group.trials_with_folders()]
+            if not any(self.controller.status(part).is_active for part in parts):
+                ended[job_id] = group.status().state
+        return ended
+
+    def on_ended(self, _: Channel) -> list[str]:
+        """Those of the unsettled that need no pod any more."""
+        jobs = files.names_in(self._root.kubernetes)
+        return [job for job in jobs if not self._is_active(job)]
+
+    def on_cleared(self, _: Channel, jobs: list[str]) -> None:
+        for job in set(jobs) & set(files.names_in(self._root.kubernetes)):
+            (self._root.kubernetes / job).unlink(missing_ok=True)
+
+    def on_needs(self, _: Channel) -> Json:
+        """The jobs that may still have objects, and whether the holder itself is needed."""
+        is_in_use = files.names_in(self._root.jobs) or files.names_in(self._root.caches)
+        return {
+            "jobs": files.names_in(self._root.kubernetes),
+            "holds": bool(is_in_use),
+            "is_receiving": bool(pins.live_pins(self._root)),
+        }
+
+    def _is_active(self, job_id: str) -> bool:
+        with suppress(NoSuchJob):
+            return Job(self._root, job_id).status().is_active
+        return False
+
+    def _may_be_judged(self, job_id: str) -> bool:
+        """Not while a client is still creating its objects."""
+        with suppress(NoSuchJob):
+            job = Job(self._root, job_id)
+            if not (folder.folder_of(job) / "handed-over").exists() and job.status().is_active:
+                age_s = time.time() - (job.path / "job.json").stat().st_mtime
+                return age_s > _HANDING_OVER_S and not job.accepted_by.is_alive
+        return True
+
+    def _departures(self) -> set[Path]:
+        jobs = files.names_in(self._root.kubernetes)
+        return {left for job in jobs for left in self._root.jobs.glob(f"{job}/0/pods/*/*.left")}

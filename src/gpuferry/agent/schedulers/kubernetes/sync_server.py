@@ -1,0 +1,118 @@
+"""In the holder: the calls of one pod that shares no volume. Each runs in a thread of its own."""
+
+from __future__ import annotations
+
+import socket
+from contextlib import suppress
+from pathlib import Path
+from threading import Thread
+from typing import Any, Callable, Sequence
+
+from gpuferry.agent.distributed import peers
+from gpuferry.agent.schedulers.kubernetes import contents, copying, folder, retention
+from gpuferry.agent.schedulers.kubernetes.pod_lease import PodLease
+from gpuferry.agent.store.blobs import BlobStore
+from gpuferry.agent.store.jobs import Job
+from gpuferry.agent.store.root import Root
+from gpuferry.core.model.state import INTERRUPT
+from gpuferry.core.model.tree import LINK, Tree, is_under
+from gpuferry.core.rpc.protocol import Channel
+from gpuferry.core.system import files, records
+from gpuferry.core.system.errors import FerryError, from_host_failure
+from gpuferry.core.system.records import Json
+
+_TICK_S = 0.15
+
+
+def receive(root: str, job_id: str) -> None:
+    """The pod's connection is standard input."""
+    group, line = Job(Root(Path(root)), job_id), socket.socket(fileno=0)
+    if peers.greet(line, folder.key_of(group).encode(), job_id):
+        peer, reception = peers.Peer(line, peers.silence_s(group)), SyncServer(group)
+        # The process waits for these, so that a round that has arrived takes effect whole.
+        peer.serve(lambda *call: Thread(target=reception.answer, args=(peer, *call)).start())
+
+
+class SyncServer:
+    """Each `on_NAME` method is the call NAME. `enter` comes first."""
+
+    def __init__(self, group: Job) -> None:
+        self._group = group
+        self._root = group.root
+
+    def answer(self, peer: peers.Peer, channel: Channel, name: str, arguments: Json) -> None:
+        try:
+            operation: Callable[..., Any] = getattr(self, f"on_{name}")
+            channel.end(operation(channel, **arguments))
+        except Exception as error:
+            channel.abort(from_host_failure(error, "the holder pod"))
+        finally:
+            peer.connection.forget(channel)
+
+    def on_enter(self, channel: Channel, index: int, pod: str, door: list[Any]) -> Json:
+        self._pod_lease = PodLease(self._group, index)
+        self._pod_lease.enter(pod, door, channel.sleep)
+        self._jobs = [Job(self._root, name) for name in folder.charges_of(self._group, index)]
+        self._served = folder.served_by(self._group, index)
+        return {"jobs": [job.id for job in self._jobs], "standing": self._pod_lease.standing()}
+
+    def on_watch(self, channel: Channel) -> None:
+        """What the pod has to know, after each change."""
+        sent = None
+        while True:
+            news: Json = {"standing": self._pod_lease.standing(), "request": None, "endpoints": {}}
+            if self._served.id == self._jobs[-1].id:
+                news.update(request=self._take_request(), endpoints=self._other_endpoints())
+            if news != sent:
+                channel.send(sent := news)
+            channel.sleep(_TICK_S)
+
+    def on_inherit(self, channel: Channel) -> None:
+        copying.send(channel, self._root.path, contents.inheritance_of(self._jobs), {})
+        copying.conclude(channel)
+
+    def on_blobs(self, channel: Channel, digests: list[str]) -> None:
+        store = BlobStore(self._root)
+        for digest in digests:
+            channel.send({"digest": digest, "offset": 0})
+            for chunk in files.read_chunks(store.path(digest)):
+                channel.send_bytes(chunk)
+            channel.send({})
+
+    def on_copies(self, _: Channel) -> Tree:
+        return {**contents.records_of(self._jobs), **contents.work_of(self._jobs)}
+
+    def on_may_put(self, _: Channel) -> bool:
+        return not self._pod_lease.has_left()
+
+    def on_put(self, channel: Channel) -> None:
+        copying.receive(channel, self._root.path, self._check)
+
+    def on_leave(self, _: Channel, is_cut_short: bool) -> None:
+        if retention.has_own_claim():  # the pod's own copy is about to go
+            for path, entry in self.on_copies(_).items():
+                if entry.kind != LINK:
+                    with suppress(FileNotFoundError):
+                        files.sync(self._root.path / path)
+        self._pod_lease.leave(is_cut_short=is_cut_short)
+
+    def _check(self, paths: Sequence[str]) -> None:
+        own = ["sightings", *(contents.name_of(job, job.path) for job in self._jobs)]
+        if self._pod_lease.has_left() or not all(is_under(path, own) for path in paths):
+            raise FerryError("the job is no longer this pod's")
+
+    def _take_request(self) -> str | None:
+        """An interrupt is passed on once, so that another can follow."""
+        request = self._served.firmest_request()
+        if request == INTERRUPT and self._served.task.last_attempt().start():
+            (self._served.path / f"request-{INTERRUPT}").unlink(missing_ok=True)
+        return request
+
+    def _other_endpoints(self) -> Json:
+        others = self._group.plan.shape.endpoints[1:] if self._group.plan.shape else ()
+        return {
+            other.node: records.read(self._root.jobs / other.node / "0" / "endpoint.json")
+            if PodLease(self._group, index).present()
+            else None
+            for index, other in enumerate(others, 1)
+        }

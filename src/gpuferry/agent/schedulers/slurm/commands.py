@@ -1,0 +1,142 @@
+"""Running Slurm's programs, and telling a refusal from a controller that is not there."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+import subprocess
+from functools import lru_cache
+from typing import Collection, Sequence
+
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.hostname import host_name
+
+_TIME_LIMIT_S = 180  # Slurm's own retries end sooner
+_PASSING_TROUBLE = re.compile(
+    r"Unable to contact slurm controller|Socket timed out|Zero Bytes were|Connection re(set|fused)"
+    r"|Transport endpoint|temporarily unavailable|in standby mode|Message (send|receive) failure"
+    r"|Unexpected (message|missing socket)|Communication connection failure|Protocol authentication"
+    r"|Problem talking to the database|RPC rate limit|Could not establish a configuration source",
+    re.IGNORECASE,
+)
+_HOW_TO_REACH_SLURM = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+_OF_AN_OUTER_JOB = re.compile(
+    r"SLURMD?_|SRUN_|PMIX?_|FERRY_(?!LEDGER|TEST)|TMPDIR$|ENVIRONMENT$"
+    r"|(CUDA|ROCR)_VISIBLE_DEVICES$|GPU_DEVICE_ORDINAL$|ZE_AFFINITY_MASK$"
+)
+_DISPLAY = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}  # Unix time; nothing cut short
+# With these, people filter and reshape what the programs print.
+_OF_THE_DISPLAY = re.compile(r"(SQUEUE|SINFO|SACCT|SCANCEL|SCONTROL)_")
+
+
+class Unreachable(FerryError):
+    """No answer came, so the request may or may not have taken effect."""
+
+
+class Refused(FerryError):
+    """Slurm, or the site's own plug-in, said no."""
+
+
+def run(program: str, *arguments: str, cluster: str | None = None) -> str:
+    variables = {k: v for k, v in _variables().items() if not _OF_THE_DISPLAY.match(k)}
+    where = [f"--clusters={cluster}"] if cluster else []
+    return _run([program, *where, *arguments], {**variables, **_DISPLAY})
+
+
+def table(
+    program: str, fields: Sequence[str], *options: str, cluster: str | None = None
+) -> list[list[str]]:
+    """Rows of `squeue` or `sinfo`. Only the last field may hold a `|`."""
+    layout = ",".join(f"{field}:0|" for field in fields)
+    output = run(program, "--noheader", f"--Format={layout}", *options, cluster=cluster)
+    rows = (line.rstrip()[:-1].split("|", len(fields) - 1) for line in output.split("\n"))
+    return [row for row in rows if len(row) == len(fields)]
+
+
+def submit(arguments: Sequence[str], withheld: Collection[str]) -> tuple[str, str | None]:
+    """The job's number and its cluster. sbatch sends its variables along, but for `withheld`."""
+    variables = {name: value for name, value in _variables().items() if name not in withheld}
+    for name in ("SBATCH_WAIT", "SBATCH_ARRAY_INX"):
+        variables.pop(name, None)
+    output = _run(["sbatch", "--parsable", *arguments], variables)
+    # Plug-ins chatter, and some sites' wrappers ignore --parsable.
+    answers = re.findall(
+        r"^(?:Submitted batch job )?([0-9]+)(?:(?:;| on cluster )(\S+))?\s*$", output, re.MULTILINE
+    )
+    if not answers:
+        raise Unreachable(f"sbatch named no job: {output.strip()[-300:]}")
+    return answers[-1][0], answers[-1][1] or None
+
+
+def start_step(arguments: Sequence[str], cluster: str | None) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        ["srun", *([f"--clusters={cluster}"] if cluster else []), *arguments],
+        env=_variables(),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+    )
+
+
+def configuration() -> dict[str, str]:
+    return dict(re.findall(r"^(\w+) *= (.*)$", run("scontrol", "show", "config"), re.MULTILINE))
+
+
+def _run(command: Sequence[str], variables: dict[str, str]) -> str:
+    # Inside an allocation that is ending, Slurm's TERM would reach this child too.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        done = subprocess.run(
+            command,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_TIME_LIMIT_S,
+        )
+    except FileNotFoundError:
+        raise Refused(
+            f"{host_name()} has no {command[0]}, so it is not a Slurm login node",
+            "slurm: with the host on which you run sbatch, or this one without slurm:",
+        ) from None
+    except subprocess.TimeoutExpired:
+        raise Unreachable(f"{command[0]} gave no answer in {_TIME_LIMIT_S} s") from None
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    if done.returncode == 0:
+        return done.stdout
+    lines = (done.stderr.strip() or done.stdout.strip() or f"{command[0]} failed").splitlines()
+    words = "\n    ".join(re.sub(r"^\S+: (error: )?", "", line) for line in lines[-12:])
+    is_passing = done.returncode < 0 or _PASSING_TROUBLE.search(done.stderr)
+    raise (Unreachable if is_passing else Refused)(words)
+
+
+@lru_cache(maxsize=None)
+def _variables() -> dict[str, str]:
+    variables = dict(os.environ)
+    if not any(os.access(f"{folder}/sbatch", os.X_OK) for folder in os.get_exec_path()):
+        variables.update(_login_variables())
+    if "SLURM_JOB_ID" not in variables:
+        return variables
+    return {
+        name: value
+        for name, value in variables.items()
+        if name in _HOW_TO_REACH_SLURM or not _OF_AN_OUTER_JOB.match(name)
+    }
+
+
+def _login_variables() -> dict[str, str]:
+    """A plain ssh command has read no profile, which is where some sites put Slurm on the PATH."""
+    try:
+        output = subprocess.run(
+            ["bash", "-lc", r"printf '\0'; env -0"],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=30,
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return {}
+    pairs = (os.fsdecode(entry).partition("=") for entry in output.split(b"\0")[1:])
+    return {name: value for name, equals, value in pairs if equals}

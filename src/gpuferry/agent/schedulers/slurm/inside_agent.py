@@ -1,0 +1,44 @@
+"""An agent inside a running allocation, for what files cannot carry: keys, and connections."""
+
+from __future__ import annotations
+
+import threading
+from contextlib import suppress
+
+from gpuferry.agent.schedulers.slurm import commands
+from gpuferry.agent.schedulers.slurm.submission import SlurmJob
+from gpuferry.agent.store.root import Root
+from gpuferry.core.rpc.protocol import Connection
+from gpuferry.core.system.agent_command import agent_command
+from gpuferry.core.system.errors import LinkLost
+
+MARKER = b"gpuferry-inside\n"  # parts what a site's prologue prints from the frames
+# A step that takes nothing from the job's own, and whose streams pass unchanged.
+_STEP = (
+    *("--overlap", "--nodes=1", "--ntasks=1", "--mem=0", "--job-name=ferry"),
+    *("--mpi=none", "--cpu-bind=none", "--unbuffered", "--quiet"),
+)
+
+
+class InsideAgent:
+    def __init__(self, root: Root, booked: SlurmJob, node: str, *, sees_gpus: bool) -> None:
+        step = [f"--jobid={booked.id}", f"--nodelist={node}", "--chdir=/", *_STEP]
+        step += [] if sees_gpus else ["--gres=none"]
+        agent = agent_command("inside", str(root.path))
+        self._srun = commands.start_step([*step, *agent], booked.cluster)
+        assert self._srun.stdin
+        self.connection = Connection(self._srun.stdin.fileno())
+        threading.Thread(target=self._read, args=[node], daemon=True).start()
+
+    @property
+    def is_open(self) -> bool:
+        return self.connection.failure is None
+
+    def _read(self, node: str) -> None:
+        assert self._srun.stdin and self._srun.stdout
+        with self._srun.stdout as output, suppress(ValueError, KeyError):
+            if any(line.endswith(MARKER) for line in output):
+                self.connection.read_until_closed(output)
+        self.connection.fail(LinkLost(f"could not enter the job on {node} with srun"))
+        self.connection.close_output(self._srun.stdin.close)
+        self._srun.wait()

@@ -1,0 +1,111 @@
+"""A distributed job's nodes under Slurm. One step starts them all; each makes its own folder.
+
+A node that an elastic job can do without at first is a Slurm job of its own, an annex.
+"""
+
+from __future__ import annotations
+
+import os
+import shlex
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+from typing import Callable
+
+from gpuferry.agent.distributed import supervisor
+from gpuferry.agent.distributed.node.gpus import NodeGpus
+from gpuferry.agent.distributed.node.runner import NodeRunner, make_node
+from gpuferry.agent.run import runner, watchdog
+from gpuferry.agent.schedulers.slurm import commands, node_facts
+from gpuferry.agent.store.jobs import Job
+from gpuferry.agent.store.root import Root
+from gpuferry.core.model.topology import STEP_FAILURE
+from gpuferry.core.system import files, hostname, processes, records
+from gpuferry.core.system.agent_command import agent_command
+from gpuferry.core.system.errors import FerryError
+
+# Ferry judges a node's end itself, and the tasks share all that their node was given.
+_STEP = (
+    *("--ntasks-per-node=1", "--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--overlap"),
+    *("--mpi=none", "--cpu-bind=none", "--job-name=ferry", "--chdir=/", "--input=none"),
+)
+_OF_THE_FIRST_COMPONENT = ("SLURM_MEM_PER_", "SLURM_CPUS_PER_", "SLURM_GPUS", "SLURM_TRES_PER_")
+
+
+def forget_nodes(job: Job) -> None:
+    """Those of an earlier allocation. Their folders are used again."""
+    cancel_annexes(job)
+    supervisor.forget_nodes(job)
+    for name in ("nodes.json", STEP_FAILURE):
+        (job.path / name).unlink(missing_ok=True)
+
+
+def start_nodes(job: Job, note: Callable[[str], None]) -> None:
+    """Once in each allocation."""
+    shape, batch = job.plan.shape, job.plan.batch
+    assert shape and batch
+    token = os.urandom(8).hex()
+    if not records.create(job.path / "nodes.json", {"token": token, "annexes": []}):
+        return
+
+    def command(first: int) -> list[str]:
+        return agent_command("node", str(job.root.path), job.id, token, str(first))
+
+    groups = [(0, shape.nodes), (shape.most_nodes, shape.server_nodes)]
+    for group, (first, count) in enumerate(groups if shape.server_nodes else groups[:1]):
+        part = [f"--het-group={group}"] * bool(shape.server_nodes)
+        cpus = os.environ.get("SLURM_CPUS_PER_TASK") if group == 0 else None
+        part += [f"--cpus-per-task={cpus}"] * bool(cpus)  # which newer releases do not hand on
+        step = ["srun", *part, f"--nodes={count}", f"--ntasks={count}", *_STEP, *command(first)]
+        _run_step(step, job.path / STEP_FAILURE, is_the_first=group == 0)
+    annexes = []
+    for number in range(shape.nodes, shape.most_nodes):
+        try:
+            wrap = f"--wrap=exec {shlex.join(command(number))}"
+            annexes.append(commands.submit([*batch.annex, wrap], withheld=job.secrets())[0])
+        except FerryError as error:
+            note(f"warning: Slurm takes no job for one more node: {error.message}")
+            break
+        records.write(job.path / "nodes.json", {"token": token, "annexes": annexes})
+
+
+def _run_step(step: list[str], mark: Path, *, is_the_first: bool) -> None:
+    """Should it fail, `mark` tells the coordinator not to wait for its nodes."""
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if is_the_first or not name.startswith(_OF_THE_FIRST_COMPONENT) or "_HET_GROUP_" in name
+    }
+    command = ["sh", "-c", '"$@" || : >"$0"', str(mark), *step]
+    subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL, start_new_session=True)
+
+
+def cancel_annexes(job: Job) -> None:
+    """One that starts all the same finds that it is not wanted."""
+    if annexes := (records.read(job.path / "nodes.json") or {}).get("annexes"):
+        with suppress(FerryError):
+            commands.run("scancel", *annexes)
+
+
+def be_node(root: str, job_id: str, token: str, first: str) -> None:
+    hostname.call_host(os.environ["SLURMD_NODENAME"])
+    whole = Job(Root(Path(root)), job_id)
+    files.names_in(whole.path)  # which makes NFS look anew
+    wanted = (records.read(whole.path / "nodes.json") or {}).get("token")
+    if token != wanted or not whole.status().is_active:
+        return
+    node = make_node(whole, int(first) + int(os.environ["SLURM_NODEID"]))
+    node.keep_secrets(whole.secrets())
+    processes.set_name("ferry-guard")
+    processes.adopt_orphans()  # some sites find a job's processes by their ancestry
+    signal.signal(signal.SIGTERM, lambda *_: None)  # the tasks have had it too, and may be saving
+
+    def find_gpus(_: Job) -> NodeGpus:
+        if not node.plan.gpus.number:
+            return NodeGpus()
+        return NodeGpus(node_facts.as_cuda_names_them(node_facts.examine(whole, lambda _: None)))
+
+    watchdog.keep_supervising(
+        lambda: runner.serve(node, lambda wakeup: NodeRunner(node, wakeup, find_gpus))
+    )

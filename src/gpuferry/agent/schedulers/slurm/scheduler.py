@@ -1,0 +1,43 @@
+"""Slurm, to the agent on a login node."""
+
+from __future__ import annotations
+
+import threading
+
+from gpuferry.agent.run.runner import JobRunner
+from gpuferry.agent.run.spawning import Spawner
+from gpuferry.agent.schedulers import node_facts
+from gpuferry.agent.schedulers.base import Scheduler
+from gpuferry.agent.schedulers.slurm.commands import Unreachable
+from gpuferry.agent.schedulers.slurm.controller import SlurmJobController
+from gpuferry.agent.schedulers.slurm.site import gpu_overview
+from gpuferry.agent.schedulers.slurm.staging import Stager
+from gpuferry.agent.store.jobs import Job
+from gpuferry.agent.store.root import Root
+from gpuferry.core.rpc.protocol import Channel
+from gpuferry.core.system import records
+from gpuferry.core.system.records import Json
+from gpuferry.core.system.wakeup import Wakeup
+
+
+class Slurm(Scheduler):
+    controller: SlurmJobController
+
+    def __init__(self, root: Root, spawner: Spawner) -> None:
+        super().__init__(root, spawner)
+        self.controller = SlurmJobController(root, spawner)
+        self._asking = threading.Lock()
+
+    def runner(self, job: Job, wakeup: Wakeup) -> JobRunner:
+        return Stager(job, wakeup)
+
+    def on_facts(self, _: Channel) -> Json | None:
+        try:
+            with self._asking:
+                cluster = records.to_json(self.controller.site.describe())
+        except Unreachable:
+            return None
+        return node_facts.of_cluster(cluster)
+
+    def on_gpus(self, _: Channel) -> list[Json]:
+        return gpu_overview()

@@ -1,0 +1,172 @@
+"""What a cluster has: by Slurm's account, and by what jobs have found on its nodes."""
+
+from __future__ import annotations
+
+import re
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from gpuferry.agent.schedulers.slurm import commands
+from gpuferry.agent.schedulers.slurm.commands import Unreachable
+from gpuferry.agent.store.root import Root
+from gpuferry.core.model import hostlist
+from gpuferry.core.model.facts import HostFacts
+from gpuferry.core.model.slurm import ANY_GPU, Cluster, Nodes, gpus_in, is_number, seconds_in
+from gpuferry.core.system import files, records
+from gpuferry.core.system.agent_command import agent_command
+from gpuferry.core.system.processes import this_machine
+from gpuferry.core.system.records import Json
+
+_SETTINGS_LAST_S = 24 * 3600
+_MOST_GPUS = 1024  # of a node
+_NODE_FIELDS = ("Partition", "NodeList", "NodeAIOT", "CPUs", "Memory", "Gres", "Time", "Features")
+_OUT_OF_SERVICE = re.compile(r"down|drain|fail|inval|unknown|future|.*\*")
+_SET_ASIDE = re.compile(r"reserved|maint")
+
+
+class Site:
+    """The cluster that this machine submits to. Several clusters can share one home."""
+
+    def __init__(self, root: Root) -> None:
+        self._root = root
+        self._nodes: list[Json] | None = None
+        self.cache = root.slurm / "logins" / _file_name(this_machine())
+
+    def describe(self) -> Cluster:
+        settings = self._settings()
+        folder = _folder(self._root, settings["name"])
+        seen = (records.read(folder / "nodes" / name) for name in files.names_in(folder / "nodes"))
+        return Cluster(
+            name=settings["name"],
+            nodes=[records.from_json(Nodes, group) for group in self._read_nodes()],
+            seen={record["key"]: record["facts"] for record in seen if record},
+            gpu_option=(records.read(folder / "site.json") or {}).get("gpu_option", "gres"),
+            largest_array=settings["largest_array"],
+            root=str(self._root.path),
+            agent=agent_command("")[:-1],
+        )
+
+    def name(self) -> str:
+        return str(self._settings()["name"])
+
+    def prefer(self, gpu_option: str) -> None:
+        folder = files.private_folder(_folder(self._root, self.name()))
+        records.write(folder / "site.json", {"gpu_option": gpu_option})
+
+    def _settings(self) -> Json:
+        known = records.read(self.cache / "settings.json")
+        if known and time.time() - known["read"] < _SETTINGS_LAST_S:
+            return known
+        try:
+            settings = _read_settings()
+        except Unreachable:
+            if known:
+                return known
+            raise
+        self._keep("settings.json", {**settings, "read": time.time()})
+        return settings
+
+    def _read_nodes(self) -> list[Json]:
+        """Once. While the controller is away, as they were last time."""
+        if self._nodes is None:
+            known = (records.read(self.cache / "nodes.json") or {}).get("nodes")
+            try:
+                rows = commands.table("sinfo", _NODE_FIELDS, "--exact")
+                self._nodes = [records.to_json(_nodes(*row)) for row in sorted(rows) if row[1]]
+            except Unreachable:
+                if known is None:
+                    raise
+                self._nodes = known
+            if self._nodes != known:
+                self._keep("nodes.json", {"nodes": self._nodes})
+        return self._nodes
+
+    def _keep(self, name: str, record: Json) -> None:
+        with suppress(OSError):  # on a full disk, `ls` and `clean` still have to work
+            records.write(files.private_folder(self.cache) / name, record)
+
+
+def record_sighting(root: Root, cluster: str, key: str, facts: HostFacts) -> None:
+    """The newest word on the driver holds. GPU models add up, since one type can hide several."""
+    path = files.private_folder(_folder(root, cluster) / "nodes") / f"{_file_name(key)}.json"
+    earlier = records.read(path)
+    gpus = [*(HostFacts.from_json(earlier["facts"]).gpus if earlier else ()), *facts.gpus]
+    models = {gpu.name: gpu._replace(id=0, uuid="", hidden=False) for gpu in gpus}
+    facts = facts._replace(gpus=list(models.values()), network=None)
+    record = {"key": key, "facts": records.to_json(facts)}
+    if record != earlier:
+        records.write(path, record)
+
+
+def gpu_overview() -> list[Json]:
+    """Each GPU of each node. Slurm counts them, and knows neither their memory nor their load."""
+    fields = ("NodeList", "PartitionName", "Gres", "GresUsed", "StateLong")
+    gpus: dict[tuple[str, int], Json] = {}
+    for node, partition, gres, used, state in commands.table("sinfo", fields, "--Node"):
+        for index, (gpu_type, is_busy) in enumerate(_each_gpu(gres, used)):
+            idle = "reserved" if _SET_ASIDE.match(state) else "free"
+            fault = f"the node is {state}" if _OUT_OF_SERVICE.match(state) else None
+            gpu: Json = {
+                **dict.fromkeys(("uuid", "memory_total_mib", "memory_used_mib", "load_percent")),
+                "host": node,
+                "index": index,
+                "name": gpu_type or "GPU",
+                "capability": None,
+                "reserved_by": None,
+                "users": [],
+                "state": "busy" if is_busy else "broken" if fault else idle,
+                "fault": fault,
+                "partitions": [],
+            }
+            gpus.setdefault((node, index), gpu)["partitions"].append(partition)
+    return list(gpus.values())
+
+
+def _read_settings() -> Json:
+    found = commands.configuration()
+    largest_array = found.get("MaxArraySize", "0").strip()
+    if "ClusterName" not in found or not is_number(largest_array):
+        raise Unreachable("scontrol show config gave no ClusterName and MaxArraySize")
+    return {"name": found["ClusterName"], "largest_array": int(largest_array)}
+
+
+def _each_gpu(gres: str, used: str) -> list[tuple[str, bool]]:
+    if sum(gpus_in(gres).values()) > _MOST_GPUS:
+        raise Unreachable(f"sinfo shows a node with more than {_MOST_GPUS:,} GPUs: {gres}")
+    types = [gpu_type for gpu_type, number in gpus_in(gres).items() for _ in range(number)]
+    listed = ",".join(re.findall(r"\bgpu:[^,(]*(?:\(null\)[^,(]*)?\(IDX:([^)]*)\)", used))
+    busy = set(map(int, hostlist.numbers(listed)))
+    if not busy:  # only counted, where the site names no device files
+        for gpu_type, number in gpus_in(used).items():
+            busy.update([i for i, t in enumerate(types) if gpu_type in (t, ANY_GPU)][:number])
+    return [(gpu_type, index in busy) for index, gpu_type in enumerate(types)]
+
+
+def _nodes(
+    partition: str, names: str, counts: str, cpus: str, mib: str, gres: str, limit: str, tags: str
+) -> Nodes:
+    figures = [*counts.split("/")[2:], cpus.rstrip("+"), mib.rstrip("+")]
+    if len(figures) != 4 or not all(map(is_number, figures)):
+        raise Unreachable(f"sinfo gave no numbers for {names}, but {counts}, {cpus} and {mib}")
+    out_of_service, number, cpus_each, memory_mib = map(int, figures)
+    return Nodes(
+        partition=partition.rstrip("*"),
+        names=names,
+        number=number,
+        cpus=cpus_each,
+        memory_mib=memory_mib,
+        gpus=gpus_in(gres),
+        features=[] if tags == "(null)" else tags.split(","),
+        time_limit_s=seconds_in(limit),
+        is_default=partition.endswith("*"),
+        is_up=out_of_service < number,
+    )
+
+
+def _folder(root: Root, cluster: str) -> Path:
+    return root.slurm / "clusters" / _file_name(cluster)
+
+
+def _file_name(text: str) -> str:
+    return files.digest_of(text.encode())[:16]

@@ -1,0 +1,174 @@
+"""All that happens on the login node: the working copy, the environment, and sbatch.
+
+A job whose environment has yet to be built is submitted first and held. So Slurm refuses what it
+will refuse at once, and no allocation waits for a download.
+"""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from typing import Callable, Sequence, TypeVar
+
+from gpuferry.agent.distributed.node import keras
+from gpuferry.agent.env import provision
+from gpuferry.agent.run.runner import JobRunner
+from gpuferry.agent.schedulers.slurm import commands, queue
+from gpuferry.agent.schedulers.slurm.commands import Refused, Unreachable
+from gpuferry.agent.schedulers.slurm.queue import Queue
+from gpuferry.agent.schedulers.slurm.site import Site
+from gpuferry.agent.schedulers.slurm.submission import SlurmJob, Submission, could_be, task_suffix
+from gpuferry.agent.store import working_copy
+from gpuferry.agent.store.jobs import Job
+from gpuferry.agent.store.pins import wait_for_cleaning
+from gpuferry.core.model.slurm import offers
+from gpuferry.core.model.state import Outcome, State
+from gpuferry.core.system import records
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.wakeup import Wakeup
+
+_Result = TypeVar("_Result")
+
+_LONGEST_DELAY_S = 60
+_SETTLING_S = 3  # for a controller that has come back to work through what it was sent
+# uv would take every core of a machine that is everybody's.
+_MODESTY = {"UV_CONCURRENT_INSTALLS": "2", "UV_CONCURRENT_BUILDS": "1", "RAYON_NUM_THREADS": "2"}
+
+
+class Stager(JobRunner):
+    def __init__(self, job: Job, wakeup: Wakeup) -> None:
+        super().__init__(job, wakeup)
+        assert job.plan.batch
+        self._batch = job.plan.batch
+        self._booking = Submission(job)
+        self._site = Site(job.root)
+
+    def run(self) -> None:
+        if self._booking.is_handed_over():
+            return
+        try:
+            with self._job.task.supervisor.beating():
+                self._stage()
+        except Exception as failure:
+            if self._job.task.last_attempt().start() and self._booking.booked():
+                raise  # it may well be running: a successor will see to the rest
+            self._withdraw(self._outcome_of(failure))
+
+    def _stage(self) -> None:
+        builds_here = not self._batch.builds_on_node
+        if builds_here and provision.takes_building(self._job):
+            self._book(held=True)
+        if self._status.state == State.PREPARING:
+            wait_for_cleaning(self._job.root)
+            working_copy.make(self._job, lambda: self._pause(0.2))
+            if builds_here:
+                self._build_modestly()
+            self._update(state=State.QUEUED)
+        booked = self._book(held=False)
+        if self._booking.was_held() and not self._batch.is_held:
+            self._persist(
+                lambda: commands.run("scontrol", "release", booked.id, cluster=booked.cluster)
+            )
+        self._refuse_if_hopeless(booked)
+        self._booking.hand_over()
+
+    def _build_modestly(self) -> None:
+        modesty = {name: value for name, value in _MODESTY.items() if name not in os.environ}
+        os.environ.update(modesty)
+        try:
+            environment = provision.provide(self._job, self._pause, self._note)
+            keras.variables_for(self._job, environment, lambda _: None)  # for its refusal
+        finally:
+            for name in modesty:
+                del os.environ[name]
+
+    def _book(self, *, held: bool) -> SlurmJob:
+        try:
+            return self._persist(lambda: book(self._job, self._booking, self._pause, held=held))
+        except Refused as refusal:
+            self._learn_gpu_option(refusal.message)
+            raise self._refusal(refusal.message) from None
+
+    def _learn_gpu_option(self, complaint: str) -> None:
+        """Some sites take only one of the two ways to ask for a GPU, and say so."""
+        for used, other in (("gres", "gpus"), ("gpus", "gres")):
+            if self._batch.gpu_option == used and f"--{other}" in complaint:
+                self._site.prefer(other)
+
+    def _refuse_if_hopeless(self, booked: SlurmJob) -> None:
+        """Only now: a limit that changes under a waiting job may change back."""
+        with suppress(Unreachable, Refused):
+            first = booked.id + "".join(map(task_suffix, self._job.trials()[:1]))
+            entry = Queue(self._site.cache, booked.cluster).ask().entries.get(first)
+            if entry and queue.is_hopeless(entry):
+                raise self._refusal(queue.explain(entry.reason))
+
+    def _refusal(self, why: str) -> FerryError:
+        listing = ""
+        with suppress(FerryError):
+            listing = f"\n  The partitions offer:{offers(self._site.describe().nodes)}"
+        return FerryError(
+            f"Slurm will not run the job: {why}{listing}",
+            "other --partition, --account, --qos, --time or resources; --dry-run shows the request",
+        )
+
+    def _withdraw(self, outcome: Outcome) -> None:
+        if booked := self._booking.booked():
+            with suppress(FerryError):  # should it start all the same, it finds the job ended
+                commands.run("scancel", booked.id, cluster=booked.cluster)
+        self._finish(outcome)
+
+    def _persist(self, action: Callable[[], _Result]) -> _Result:
+        delay_s = 1
+        while True:
+            try:
+                return action()
+            except Unreachable:
+                self._note("Slurm's controller does not answer; waiting for it")
+                self._sleep(delay_s)
+                delay_s = min(delay_s * 2, _LONGEST_DELAY_S)
+
+
+def book(
+    job: Job,
+    booking: Submission,
+    pause: Callable[[float], None],
+    *,
+    held: bool,
+    extra: Sequence[str] = (),
+) -> SlurmJob:
+    """Call sbatch, unless Slurm has the job from a call whose reply was lost."""
+    batch = job.plan.batch
+    assert batch
+    if not booking.booked() and not booking.mark_tried(held=held):
+        _recover(job, booking)
+        if not booking.booked():
+            pause(_SETTLING_S)
+            _recover(job, booking)
+    if not booking.booked():
+        script = records.temporary_name(job.path / "batch.sh")
+        script.write_text(batch.script, errors="surrogateescape")
+        script = script.replace(job.path / "batch.sh")
+        # On the command line too, or the user's SBATCH_* variables would win over them.
+        options = [*batch.options, *extra, *["--hold"] * booking.was_held()]
+        options += [f"--array={task_suffix(job)[1:]}"] * bool(job.sweep)
+        slurm_id, cluster = commands.submit(
+            [*options, str(script), str(booking.number)], withheld=job.secrets()
+        )
+        booking.confirm(slurm_id, cluster)
+    booked = booking.booked()
+    assert booked
+    return booked
+
+
+def _recover(job: Job, booking: Submission) -> None:
+    assert job.plan.batch
+    cluster = job.plan.batch.cluster
+    earlier = {b.id for n in range(1, booking.number) if (b := Submission(job, n).booked())}
+    for slurm_id, entry in Queue(Site(job.root).cache, cluster).ask().entries.items():
+        if (
+            could_be(job, slurm_id, entry.folder)
+            and not entry.has_ended
+            and slurm_id not in earlier
+        ):
+            booking.confirm(slurm_id.partition("_")[0], cluster)

@@ -1,0 +1,79 @@
+"""A job's place in Slurm's queue, taken exactly once.
+
+jobs/GROUP/N/slurm/K/     the Kth time that it is submitted; a requeue is no new submission
+    tried.json            written before sbatch is called
+    booked.json           Slurm's id, by whoever knows it first: the caller, or the job as it starts
+    handed-over           nothing is left to do on the login node
+"""
+
+from __future__ import annotations
+
+import time
+from typing import NamedTuple
+
+from gpuferry.agent.store.jobs import Job
+from gpuferry.core.system import files, records
+
+
+class SlurmJob(NamedTuple):
+    id: str
+    cluster: str | None
+    at: float
+
+
+class Submission:
+    def __init__(self, job: Job, number: int | None = None) -> None:
+        """The latest, by default. A trial's first is its sweep's, which is a job array."""
+        self._job = job
+        self.number = number or max(map(int, files.names_in(job.path / "slurm")), default=1)
+        owner = job.sweep if job.sweep and self.number == 1 else job
+        self._path = owner.path / "slurm" / str(self.number)
+        self.is_the_sweeps = owner is not job
+
+    def open_next(self) -> Submission:
+        following = Submission(self._job, self.number + 1)
+        files.private_folder(following._path)
+        return following
+
+    def mark_tried(self, *, held: bool) -> bool:
+        """False if it has been tried before, and Slurm may have it."""
+        return records.create(files.private_folder(self._path) / "tried.json", {"held": held})
+
+    def was_held(self) -> bool:
+        return bool((records.read(self._path / "tried.json") or {}).get("held"))
+
+    def booked(self) -> SlurmJob | None:
+        record = records.read(self._path / "booked.json")
+        if record is None:
+            return None
+        booked = records.from_json(SlurmJob, record)
+        return booked._replace(id=booked.id + task_suffix(self._job))
+
+    def confirm(self, slurm_id: str, cluster: str | None) -> bool:
+        """False for a twin: a second Slurm job that a lost reply has brought about."""
+        if not self.booked():  # else no room is needed, which there may not be
+            record = SlurmJob(slurm_id, cluster, time.time())._asdict()
+            records.create(files.private_folder(self._path) / "booked.json", record)
+        booked = self.booked()
+        return bool(booked and booked.id == slurm_id + task_suffix(self._job))
+
+    def hand_over(self) -> None:
+        (self._path / "handed-over").touch(0o600)
+
+    def is_handed_over(self) -> bool:
+        return "handed-over" in files.names_in(self._path)
+
+
+def task_suffix(job: Job) -> str:
+    """What follows the number of a job array, to name a trial."""
+    batch = job.sweep and job.sweep.plan.batch
+    return f"_{batch.tasks[job.number - 1]}" if batch else ""
+
+
+def tag_of(job: Job) -> str:
+    """The working folder by which Slurm's job is known for ours."""
+    return str((job.sweep or job).path)
+
+
+def could_be(job: Job, slurm_id: str, folder: str) -> bool:
+    return folder == tag_of(job) and slurm_id.endswith(task_suffix(job))

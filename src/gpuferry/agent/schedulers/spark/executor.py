@@ -1,0 +1,61 @@
+"""A node in a task of the barrier stage."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+from pathlib import Path
+from typing import NoReturn
+
+from gpuferry.agent.distributed.data import shards
+from gpuferry.agent.distributed.node.gpus import NodeGpus
+from gpuferry.agent.distributed.node.runner import NodeRunner, make_node
+from gpuferry.agent.run import runner, watchdog
+from gpuferry.agent.schedulers import node_facts
+from gpuferry.agent.schedulers.spark.driver import Driver
+from gpuferry.agent.store.jobs import Job
+from gpuferry.agent.store.root import Root
+from gpuferry.core.model.state import KILL
+from gpuferry.core.system import files, hostname, processes
+
+_TICK_S = 0.1
+
+
+def be_node(
+    root: str, job_id: str, token: str, number: str, devices: str, staged: str = ""
+) -> None:
+    if staged:
+        os.environ[shards.STAGED] = staged
+    hostname.call_host(os.uname().nodename)
+    whole = Job(Root(Path(root)), job_id)
+    files.names_in(whole.path)  # which makes NFS look anew
+    if not (Driver(whole).has_token(token) and whole.status().is_active):
+        return
+    node = make_node(whole, int(number))
+    node.keep_secrets(whole.secrets())
+    guard = os.fork() or _guard(node, devices.split(","))
+    while guard not in processes.reap_children()[0]:
+        if select.select([0], [], [], _TICK_S)[0]:  # the task is gone, and its GPUs with it
+            _stop(node)
+            os.waitpid(guard, 0)
+            return
+
+
+def _guard(node: Job, devices: list[str]) -> NoReturn:
+    def find_gpus(_: Job) -> NodeGpus:
+        return NodeGpus(node_facts.given_gpus(node, devices))
+
+    try:
+        processes.set_name("ferry-guard")
+        watchdog.keep_supervising(
+            lambda: runner.serve(node, lambda wakeup: NodeRunner(node, wakeup, find_gpus))
+        )
+    finally:
+        os._exit(0)
+
+
+def _stop(node: Job) -> None:
+    if (holder := node.task.supervisor.last_holder()) and holder.is_alive:
+        node.request(KILL)
+        holder.signal(signal.SIGUSR1)

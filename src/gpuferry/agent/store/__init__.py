@@ -1,0 +1,1 @@
+"""What ferry keeps on a host's disk: job folders, blobs, working copies, outputs and logs."""

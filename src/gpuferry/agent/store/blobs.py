@@ -1,0 +1,153 @@
+"""File content by SHA-256, kept so that nothing has to travel twice."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Container, Iterable
+
+from gpuferry.agent.store.root import Root
+from gpuferry.core.model import tree
+from gpuferry.core.model.tree import Entry, Tree
+from gpuferry.core.system import files, records
+from gpuferry.core.system.errors import ContentChanged, FerryError
+from gpuferry.core.system.hostname import host_name
+from gpuferry.core.system.processes import owner_of
+
+# `--data` shows blobs through hard links, where root or a chmod can write to them. A blob's time
+# is a multiple of this, so any write shows, and the blob then counts as missing.
+_SEAL_NS = 1024 * 10**9
+_SILENCE_S = 120  # after which the writer of a partial blob is taken to have lost its client
+
+
+class _Damaged(FerryError):
+    pass
+
+
+def is_sealed(info: os.stat_result, size: int | None) -> bool:
+    return info.st_mtime_ns % _SEAL_NS == 0 and size in (None, info.st_size)
+
+
+class BlobStore:
+    def __init__(self, root: Root) -> None:
+        self._folder = str(root.store)
+        self._partial = root.partial
+        self._trees: dict[str, Tree] = {}
+
+    def path(self, digest: str) -> str:
+        return f"{self._folder}/{tree.check_digest(digest)[:2]}/{digest}"
+
+    def has(self, digest: str, size: int | None = None) -> bool:
+        try:
+            return is_sealed(os.stat(self.path(digest)), size)
+        except FileNotFoundError:
+            return False
+
+    def tree(self, digest: str | None) -> Tree:
+        if digest is None:
+            return {}
+        if digest not in self._trees:
+            content = Path(self.path(digest)).read_bytes()
+            if files.digest_of(content) != digest:
+                os.unlink(self.path(digest))
+                raise _Damaged(f"a file list on {host_name()} was damaged", "run it again")
+            self._trees[digest] = tree.decode(content)
+        return self._trees[digest]
+
+    def tree_if_intact(self, digest: str | None) -> Tree:
+        """Else nothing. A purge or a power cut must not put a job's outputs out of reach."""
+        try:
+            return self.tree(digest)
+        except (FileNotFoundError, _Damaged):
+            return {}
+
+    def missing(self, trees: Iterable[str], blobs: Iterable[str]) -> dict[str, int]:
+        """The absent blobs, with their sizes where known. An absent tree hides its files."""
+        wanted: dict[str, int | None] = dict.fromkeys(blobs)
+        for digest in trees:
+            wanted[digest] = None
+            if self.has(digest):
+                entries = self.tree(digest).values()
+                wanted.update({e.content: e.size for e in entries if e.kind == tree.FILE})
+        return {digest: size or 0 for digest, size in wanted.items() if not self.has(digest, size)}
+
+    def partial_sizes(self) -> dict[str, int]:
+        """How far each interrupted upload got."""
+        sizes: dict[str, int] = {}
+        for name in files.names_in(self._partial):
+            digest = name.partition(".")[0]
+            sizes[digest] = max(sizes.get(digest, 0), _size_of(self._partial / name))
+        return sizes
+
+    def drop_partials(self, digests: Container[str]) -> None:
+        """Remove what has arrived of these blobs, unless another process is still adding to it."""
+        for name in files.names_in(self._partial):
+            digest, pid, host = name.split(".", 2)
+            is_ours = (int(pid), host) == (os.getpid(), os.uname().nodename)
+            with suppress(FileNotFoundError):
+                is_silent = time.time() - (self._partial / name).stat().st_mtime > _SILENCE_S
+                if digest in digests and (is_ours or is_silent or _has_ended(int(pid), host)):
+                    (self._partial / name).unlink()
+
+    def receive(self, digest: str, chunks: Iterable[bytes], offset: int = 0) -> None:
+        """Store a blob from `offset` on. If the chunks break off, what came is kept for later."""
+        files.private_folder(self._partial)
+        draft = self._partial / f"{tree.check_digest(digest)}.{os.getpid()}.{os.uname().nodename}"
+        hasher = self._continue_partial(digest, draft, offset) if offset else hashlib.sha256()
+        with open(draft, "ab" if offset else "wb", buffering=0) as file:
+            for chunk in chunks:
+                files.write_all(file.fileno(), chunk)
+                hasher.update(chunk)
+        if hasher.hexdigest() != digest:
+            draft.unlink()
+            raise ContentChanged(digest)
+        self._seal(draft, digest)
+
+    def add(self, content: bytes) -> str:
+        digest = files.digest_of(content)
+        self.receive(digest, [content])
+        return digest
+
+    def add_copy(self, source: Path, entry: Entry) -> None:
+        if not self.has(entry.content, entry.size):
+            draft = records.temporary_name(files.private_folder(self._partial) / entry.content)
+            files.copy_file(source, draft, entry.size, 0o600, 0)
+            self._seal(draft, entry.content)
+
+    def _seal(self, draft: Path, digest: str) -> None:
+        sealed_ns = time.time_ns() // _SEAL_NS * _SEAL_NS
+        os.chmod(draft, 0o444)
+        os.utime(draft, ns=(sealed_ns, sealed_ns))
+        target = self.path(digest)
+        files.private_folder(Path(target).parent)
+        os.replace(draft, target)
+
+    def _continue_partial(self, digest: str, draft: Path, offset: int) -> hashlib._Hash:
+        donor = max(self._partial.glob(f"{digest}.*"), key=_size_of, default=None)
+        if donor is None:
+            raise ContentChanged(digest)
+        _, pid, host = donor.name.split(".", 2)
+        try:
+            if donor == draft or _has_ended(int(pid), host):
+                os.replace(donor, draft)
+            else:  # its writer may still be at work
+                draft.unlink(missing_ok=True)
+                files.copy_file(donor, draft, offset, 0o600, time.time_ns())
+        except FileNotFoundError:
+            raise ContentChanged(digest) from None
+        os.truncate(draft, offset)
+        return files.hash_of(draft)
+
+
+def _has_ended(pid: int, host: str) -> bool:
+    return host == os.uname().nodename and owner_of(pid) is None
+
+
+def _size_of(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0

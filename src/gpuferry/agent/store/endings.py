@@ -1,0 +1,67 @@
+"""Recording a job's end, and a sweep's once its last trial has ended."""
+
+from __future__ import annotations
+
+from collections import Counter
+from contextlib import suppress
+from typing import Callable, Iterator, Sequence
+
+from gpuferry.agent.store.jobs import Job
+from gpuferry.core.model.state import FAILED_STATES, Outcome, State, Status
+from gpuferry.core.system.quantities import count_of
+
+
+def finish(job: Job, outcome: Outcome) -> None:
+    """Record the end of a job, and that of its sweep if it was the last trial to end."""
+    job.record_end(outcome)
+    if job.sweep:
+        conclude_sweep(job.sweep)
+
+
+def conclude_sweep(sweep: Job) -> None:
+    """End the sweep if its last trial has ended. Whoever notices may; all would write the same."""
+    states = []
+    for status in states_of_trials(sweep, Job.status):
+        if status.is_active:
+            return
+        states.append(status)
+    with suppress(OSError):
+        if sweep.exists() and (earlier := sweep.status()).is_active:
+            ended = earlier._replace(started=first_start(states), trials=count_states(states))
+            sweep.task.write_status(ended)
+            sweep.record_end(_outcome(sweep, states[::-1]))
+
+
+def states_of_trials(sweep: Job, state_of: Callable[[Job], Status]) -> Iterator[Status]:
+    """The last trial's first. All that have no folder are alike, so one of them answers for all."""
+    with_folders, of_the_rest = {trial.number for trial in sweep.trials_with_folders()}, None
+    for number in reversed(sweep.trial_numbers()):
+        if number in with_folders:
+            yield state_of(sweep.trial(number))
+        else:
+            of_the_rest = of_the_rest or state_of(sweep.trial(number))
+            yield of_the_rest
+
+
+def count_states(statuses: Sequence[Status]) -> dict[str, int]:
+    return dict(sorted(Counter(status.state for status in statuses).items(), reverse=True))
+
+
+def first_start(statuses: Sequence[Status]) -> float | None:
+    return min(filter(None, (status.started for status in statuses)), default=None)
+
+
+def _outcome(sweep: Job, statuses: Sequence[Status]) -> Outcome:
+    unhappy = [status for status in statuses if status.state != State.SUCCEEDED]
+    if not unhappy:
+        return Outcome(State.SUCCEEDED, 0)
+    exit_code = next((code for status in unhappy if (code := status.exit_status)), 0)
+    failed = sum(status.state in FAILED_STATES for status in statuses)
+    if sweep.firmest_request() or not failed:
+        return Outcome(State.CANCELLED, exit_code)
+    return Outcome(
+        State.FAILED,
+        exit_code,
+        f"{failed} of {count_of(len(statuses), 'trial')} failed",
+        f"ferry logs {sweep.id}.N for trial N, and ferry rerun --failed {sweep.id}",
+    )

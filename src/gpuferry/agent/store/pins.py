@@ -1,0 +1,101 @@
+"""What a job that is still being sent needs, kept safe from `clean`.
+
+The sender writes its pin and then waits for any cleaning to end. The cleaner takes its claim and
+then reads the pins. Whichever comes second sees the other.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import ContextManager, Iterable, Iterator, NamedTuple
+
+from gpuferry.agent.store.root import Root
+from gpuferry.core.system import records, tempfiles
+from gpuferry.core.system.errors import DISK_FULL
+from gpuferry.core.system.files import names_in, private_folder
+from gpuferry.core.system.locks import SILENCE_S, FileLock
+from gpuferry.core.system.processes import Process
+
+_OTHER_HOSTS_PINS_LAST_S = 2 * 24 * 3600
+_CLEANING, _FOLLOWED = "cleaning", "followed"
+
+
+class Pin(NamedTuple):
+    trees: list[str]
+    blobs: list[str]
+    jobs: list[str]
+
+
+def cleaning(root: Root) -> FileLock:
+    return FileLock(root.claims / "clean")
+
+
+@contextmanager
+def keeping_senders_waiting(root: Root) -> Iterator[None]:
+    with ExitStack() as held:
+        try:
+            held.enter_context(cleaning(root).holding(lambda: time.sleep(0.1)))
+        except OSError as error:
+            if error.errno not in DISK_FULL:
+                raise
+            # There is no room even for a claim, and yet uploads will land once some is freed.
+            held.enter_context(tempfiles.mark(root.path, _CLEANING))
+        yield
+
+
+def wait_for_cleaning(root: Root) -> None:
+    while cleaning(root).is_held() or tempfiles.is_marked(root.path, _CLEANING, SILENCE_S):
+        time.sleep(0.05)
+
+
+def following(job_folder: Path) -> ContextManager[None]:
+    """Keeps a job that ends while its logs are being sent."""
+    return tempfiles.mark(job_folder, _FOLLOWED)
+
+
+def is_followed(job_folder: Path) -> bool:
+    return tempfiles.is_marked(job_folder, _FOLLOWED)
+
+
+class Pins:
+    """The pins of one connection. They last as long as its agent."""
+
+    def __init__(self, root: Root) -> None:
+        self._root = root
+        self._path = root.pins / f"{os.urandom(8).hex()}.json"
+        self._pin = Pin([], [], [])
+
+    def add(
+        self, *, trees: Iterable[str] = (), blobs: Iterable[str] = (), jobs: Iterable[str] = ()
+    ) -> None:
+        self._pin.trees.extend(trees)
+        self._pin.blobs.extend(blobs)
+        self._pin.jobs.extend(jobs)
+        private_folder(self._root.pins)
+        records.write(self._path, {"owner": Process.current(), **self._pin._asdict()})
+        wait_for_cleaning(self._root)
+
+    def release(self) -> None:
+        self._pin = Pin([], [], [])
+        self._path.unlink(missing_ok=True)
+
+
+def live_pins(root: Root) -> list[Pin]:
+    """Every pin in force. Those whose owner has died are removed."""
+    pins = []
+    for name in names_in(root.pins):
+        path = root.pins / name
+        try:
+            age_s = time.time() - path.stat().st_mtime
+        except FileNotFoundError:
+            continue
+        if record := records.read(path):
+            owner = records.from_row(Process, record["owner"])
+            if owner.is_alive if owner.is_here else age_s < _OTHER_HOSTS_PINS_LAST_S:
+                pins.append(Pin(record["trees"], record["blobs"], record["jobs"]))
+                continue
+        path.unlink(missing_ok=True)
+    return pins

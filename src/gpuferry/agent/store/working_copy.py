@@ -1,0 +1,168 @@
+"""Making a job's working copy."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Callable
+
+from gpuferry.agent.store import checkout, prefetch, scanning
+from gpuferry.agent.store.blobs import BlobStore, is_sealed
+from gpuferry.agent.store.jobs import Job
+from gpuferry.agent.store.root import Root
+from gpuferry.core.model import tree
+from gpuferry.core.model.plan import DATA_NAME, Plan
+from gpuferry.core.model.tree import Entry, Tree
+from gpuferry.core.system import files, records
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.hostname import host_name
+from gpuferry.core.system.locks import FileLock
+
+
+def baseline(store: BlobStore, plan: Plan) -> Tree:
+    """What the working copy holds that the job did not make."""
+    layered = tree.overlay(*map(store.tree_if_intact, (plan.cargo.code, plan.cargo.inherited)))
+    return tree.without(layered, plan.mounts)
+
+
+def starting_tree(root: Root, store: BlobStore, plan: Plan) -> Tree:
+    cargo = plan.cargo
+    if cargo.resumed_job:
+        content = scanning.readable(scanning.scan(Job(root, cargo.resumed_job)))
+    elif cargo.resumed_tree:
+        content = store.tree(cargo.resumed_tree)
+    else:
+        content = tree.overlay(store.tree(cargo.code), store.tree(cargo.inherited))
+    return tree.without(content, plan.mounts)
+
+
+def link_target(path: str, host_path: str) -> Path:
+    target = Path.home() / os.path.expanduser(host_path)
+    if not target.exists():
+        raise FerryError(
+            f"--link {path}: {host_name()} has no {target}",
+            f"correct the path (quote a ~, or your shell expands it), or --data {path}",
+        )
+    return target
+
+
+def make(job: Job, wait: Callable[[], None]) -> None:
+    """Make the sandbox and the copy in it, unless it exists. It appears whole or not at all."""
+    task = job.task
+    if task.sandbox.exists():
+        return
+    draft = task.sandbox.with_name("work.draft")
+    files.remove(draft)
+    try:
+        _fill(job, draft, wait)
+        _hide_repositories_above(task.path)
+        if not job.plan.cargo.resumed_job and not job.plan.cargo.resumed_tree:
+            task.checkout_mark.touch(0o600)  # all files older than this are as they were sent
+        draft.rename(task.sandbox)
+    finally:
+        files.remove(draft)  # half a copy must not keep a full disk full
+
+
+def _fill(job: Job, sandbox: Path, wait: Callable[[], None]) -> None:
+    plan, store, work = job.plan, BlobStore(job.root), sandbox / job.task.project_path
+    content = starting_tree(job.root, store, plan)
+    files.private_folder(work.parent)
+    if plan.cargo.resumed_job:
+        earlier = Job(job.root, plan.cargo.resumed_job).task
+        checkout.lay_out(content, work, checkout.copying_between(earlier.locate, work), {})
+    else:
+        checkout.lay_out(
+            content, work, checkout.copying_from(store), prefetch.take(job, store, work)
+        )
+    add_mounts(job, work, wait)
+    if plan.folder:
+        tree.place_in(work, plan.folder).mkdir(exist_ok=True)
+    checkout.set_folder_modes(content, work)
+    # What the tree has under `PARENT` belongs in the folder above.
+    while work != sandbox and (beside := work / tree.PARENT).is_dir() and not beside.is_symlink():
+        for name in os.listdir(beside):
+            os.rename(beside / name, work.parent / name)
+        beside.rmdir()
+        work = work.parent
+
+
+def _hide_repositories_above(folder: Path) -> None:
+    """Keep git from taking, say, the dotfiles in the user's home for the job's repository."""
+    if any(os.path.lexists(parent / ".git") for parent in folder.resolve().parents):
+        (folder / ".git").write_text("gitdir: /the-project-is-in-no-repository\n")
+
+
+def add_mounts(job: Job, folder: Path, wait: Callable[[], None]) -> None:
+    plan, store = job.plan, BlobStore(job.root)
+    for path, digest in plan.cargo.data.items():
+        tree.place_in(folder, path).symlink_to(shared_view(job.root, store, digest, wait))
+    for path, host_path in plan.links.items():
+        tree.place_in(folder, path).symlink_to(link_target(path, host_path))
+    for path in plan.caches:
+        cache = job.root.caches / tree.check_path(f"{plan.project_key}/{path}")
+        tree.place_in(folder, path).symlink_to(files.private_folder(cache))
+
+
+def shared_view(root: Root, store: BlobStore, digest: str, wait: Callable[[], None]) -> Path:
+    """A read-only view of a tree, which takes no more space and which all jobs share."""
+    data = store.tree(digest)
+
+    def views() -> list[Path]:
+        return list(files.private_folder(root.data).glob(f"{digest}.*"))
+
+    def link(entry: Entry, target: str) -> None:
+        blob = store.path(entry.content)
+        if entry.mode & 0o100:
+            files.copy_file(blob, target, entry.size, 0o555, os.stat(blob).st_mtime_ns)
+            return
+        try:
+            os.link(blob, target)
+        except OSError:  # BeeGFS has no hard links between folders
+            os.symlink(blob, target)
+
+    seen = views()
+    if intact := next((view for view in seen if _is_intact(view, data)), None):
+        return intact / DATA_NAME
+    # One that was written to stays as it is, since a job may be reading it.
+    with FileLock(root.claims / f"data-{digest}").holding(wait):
+        if made_meanwhile := set(views()) - set(seen):
+            return made_meanwhile.pop() / DATA_NAME
+        view = root.data / f"{digest}.{os.urandom(4).hex()}"
+        draft = records.temporary_name(view)
+        checkout.lay_out(data, draft, link, {})
+        checkout.set_folder_modes(data, draft, 0o555)
+        draft.rename(view)
+    return view / DATA_NAME
+
+
+def keep_writes_to_data(job: Job) -> list[str]:
+    """Copy what has been written into the job's `--data` to `PATH.written`, where it is an output.
+
+    Data is read-only by its modes, which do not bind root. Return the paths that had such files.
+    """
+    written = []
+    for path, digest in job.plan.cargo.data.items() if os.geteuid() == 0 else ():
+        view, data = job.task.locate(path).resolve(), BlobStore(job.root).tree_if_intact(digest)
+        if not data or job.root.data.resolve() not in view.parents:
+            continue
+        inside = (Path(folder, name) for folder, _, names in os.walk(view) for name in names)
+        for file in inside if view.is_dir() else [view]:
+            info, name = file.stat(), str(file.relative_to(view.parent))
+            if not (name in data and is_sealed(info, data[name].size)):
+                copy = job.task.make_place(f"{path}.written{name[len(DATA_NAME) :]}")
+                copy.unlink(missing_ok=True)
+                files.copy_file(file, copy, info.st_size, 0o644, info.st_mtime_ns)
+                written.append(path)
+    return sorted(set(written))
+
+
+def _is_intact(folder: Path, data: Tree) -> bool:
+    present = sum(len(folders) + len(names) for _, folders, names in os.walk(folder))
+    try:
+        return present == len(data) and all(
+            is_sealed(os.stat(f"{folder}/{path}"), entry.size)
+            for path, entry in data.items()
+            if entry.kind == tree.FILE
+        )
+    except OSError:
+        return False

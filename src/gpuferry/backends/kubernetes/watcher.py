@@ -1,0 +1,81 @@
+"""Telling the holder what Kubernetes says of its jobs, and deleting the objects of ended ones."""
+
+import threading
+from contextlib import suppress
+from typing import Any
+
+from gpuferry.backends.kubernetes import manifests
+from gpuferry.backends.kubernetes.holder import HolderTransport
+from gpuferry.backends.kubernetes.observation import View, is_running
+from gpuferry.core.system import records
+from gpuferry.core.system.errors import FerryError
+from gpuferry.link.link import Link
+
+_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 2.0, 15.0
+
+
+class JobWatcher:
+    """Looks for as long as the link is open, since a follower's words come from the holder."""
+
+    def __init__(self, link: Link, transport: HolderTransport) -> None:
+        self._link = link
+        self._kubectl = transport.kubectl
+        self._selector = f"{manifests.HOLDER_LABEL}={transport.site.holder},{manifests.JOB_LABEL}"
+        self._looking = threading.Lock()
+        self._is_stopped = threading.Event()
+        self._pause_s = _SHORTEST_PAUSE_S
+        threading.Thread(target=self._keep_looking, daemon=True).start()
+
+    def look(self) -> None:
+        with self._looking:
+            self._look_at(self._link.call("kubernetes.unsettled"))
+
+    def hurry(self) -> None:
+        """After a submission."""
+        self._pause_s = _SHORTEST_PAUSE_S
+
+    def stop(self) -> None:
+        """With a last look at those that have ended, so that they leave nothing behind."""
+        self._is_stopped.set()
+        with self._looking, suppress(FerryError):
+            self._look_at(self._once("kubernetes.ended"))
+
+    def delete(self, job_ids: list[str], *, waits: bool) -> None:
+        names = list(map(manifests.name_of, job_ids))
+        jobs = [f"job/{name}{suffix}" for name in names for suffix in ("", "-ps")]
+        secrets = [f"secret/{name}" for name in names]
+        if waits:  # which takes the right to list, and nobody need grant that for Secrets
+            self._kubectl.delete(jobs, waits=True)
+        self._kubectl.delete(secrets if waits else [*jobs, *secrets], waits=False)
+
+    def present(self) -> dict[str, bool]:
+        """By id, all that have a Job, known to the holder or not; and whether a pod of it runs."""
+        view = View.take(self._kubectl, self._selector)
+        ids = {job["metadata"]["labels"][manifests.JOB_LABEL] for job in view.jobs}
+        return {job: any(map(is_running, view.of_job(job).pods)) for job in ids}
+
+    def _keep_looking(self) -> None:
+        while not self._is_stopped.wait(0.2):
+            with suppress(FerryError, OSError):
+                self._once("kubernetes.stir", patience_s=self._pause_s)
+                with self._looking:
+                    if self._link.is_up and not self._is_stopped.is_set():
+                        self._pause_s = min(self._pause_s * 1.2, _LONGEST_PAUSE_S)
+                        self._look_at(self._once("kubernetes.unsettled"))
+
+    def _look_at(self, job_ids: list[str]) -> None:
+        """They are asked for first, so that none is judged by a listing from before its Job."""
+        if not job_ids:
+            return
+        view = View.take(self._kubectl, self._selector)
+        sights = {job: records.to_json(view.of_job(job).sight()) for job in job_ids}
+        if ended := self._once("kubernetes.seen", sights=sights):
+            self.delete(list(ended), waits="cancelled" in ended.values())
+            self._once("kubernetes.cleared", jobs=list(ended))
+
+    def _once(self, operation: str, **arguments: object) -> Any:
+        """Reconnecting is for whoever needs the link."""
+        if not self._link.is_up:
+            return []
+        with self._link.open(operation, **arguments) as channel:
+            return channel.result()

@@ -1,0 +1,133 @@
+"""An attached job on a pool: it holds a place in one queue, and goes to a host that frees first."""
+
+import signal
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from threading import Thread
+
+from gpuferry import backends
+from gpuferry.backends.base import Backend
+from gpuferry.cli.attended import Detached, attend, say_detached
+from gpuferry.cli.output import voice
+from gpuferry.core.model.plan import Console
+from gpuferry.core.model.state import KILL
+from gpuferry.core.system.errors import FerryError
+from gpuferry.jobs import index, migration
+from gpuferry.jobs.follow import Follower
+from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.submit import pools
+from gpuferry.jobs.submit.pools import Offer
+
+_LONGEST_POLL_S = 0.5
+_SETTLING_PAUSE_S = 2
+_LONGEST_SURVEY_PAUSE_S = 10
+
+
+def attend_on_pool(
+    backend: Backend, job: KnownJob, console: Console, offers: Sequence[Offer]
+) -> int:
+    """The job is on the first offer's host."""
+    with ExitStack() as links:
+        roamer = _Roamer(backend, job, console, offers, links)
+        previous = {n: signal.signal(n, _detach) for n in (signal.SIGQUIT, signal.SIGTERM)}
+        try:
+            roamer.until_started()
+        except Detached as leaving:
+            say_detached(roamer.job_after_any_move())
+            return leaving.exit_status
+        except KeyboardInterrupt:
+            job = roamer.job_after_any_move()
+            with suppress(FerryError), backends.connect(job.target) as its_host:
+                its_host.cancel(job.id, KILL)
+            raise
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+        options = offers[0].spec.options
+        return attend(roamer.backend, roamer.job, console, options, roamer.notes.place)
+
+
+class _Roamer:
+    def __init__(
+        self,
+        backend: Backend,
+        job: KnownJob,
+        console: Console,
+        offers: Sequence[Offer],
+        links: ExitStack,
+    ) -> None:
+        self.backend = backend
+        self.job = job
+        self.notes = Follower(backend.storage, job.id, {}, voice)
+        self._console = console
+        self._offers = list(offers)
+        self._links = links
+
+    def until_started(self) -> None:
+        began, said = time.monotonic(), None
+        search: Future[Offer | None] | None = None
+        while True:
+            report = self.notes.run(until_the_end=False, is_patient=True)
+            if report["state"] not in ("preparing", "queued") or report["started"]:
+                return
+            waited_s = time.monotonic() - began
+            if report["state"] == "queued":
+                if said != (said := f"on {self.job.target.name}, {report['reason']}"):
+                    voice.say(said)
+                search = search or self._search(min(waited_s / 20, _LONGEST_SURVEY_PAUSE_S))
+            if search and search.done():
+                if offer := search.result():
+                    self._move_to(offer)
+                search = None
+            time.sleep(min(0.02 + waited_s / 10, _LONGEST_POLL_S))
+
+    def job_after_any_move(self) -> KnownJob:
+        """Return the job that is to run, when a key has interrupted what may have been a move."""
+        return migration.try_to_settle(index.load(self.job.id) or self.job, voice)
+
+    def _search(self, pause_s: float) -> "Future[Offer | None]":
+        """In the background, since a host that hangs must not hide that the job has started."""
+        found: Future[Offer | None] = Future()
+        others = [o for o in self._offers if o.spec.target.place != self.job.target.place]
+
+        def look() -> None:
+            time.sleep(pause_s)
+            found.set_result(pools.free_among(others))
+
+        Thread(target=look, daemon=True).start()
+        return found
+
+    def _move_to(self, offer: Offer) -> None:
+        name = offer.spec.target.name
+        with migration.in_progress(self.job):
+            try:
+                pools.move(self.job, self.backend.storage, offer, self._console, voice)
+            except migration.AlreadyStarted:
+                pass
+            except FerryError as error:
+                voice.warn(f"moving the job to {name} failed: {error.message}")
+                self._offers = [each for each in self._offers if each.spec.target.name != name]
+            self._settle_move()
+
+    def _settle_move(self) -> None:
+        """Go on with whichever job is to run, however long the hosts take to say which."""
+        while True:
+            try:
+                settled = migration.settle(index.load(self.job.id) or self.job)
+                break
+            except FerryError as error:
+                voice.warn(f"the job is held until its move can be settled: {error.message}")
+                time.sleep(_SETTLING_PAUSE_S)
+        if settled.id != self.job.id:
+            voice.say(
+                f"{settled.target.name} has come free first; the job is now {settled.id} there"
+            )
+            self.backend = self._links.enter_context(backends.connect(settled.target))
+            self.notes = Follower(self.backend.storage, settled.id, {}, voice)
+        self.job = settled
+
+
+def _detach(number: int, _: object) -> None:
+    raise Detached.by(number)

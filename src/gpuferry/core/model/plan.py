@@ -1,0 +1,267 @@
+"""The plan: everything a host needs to know to run a job. It holds no secret's value.
+
+Plans are stored with their jobs, so a field is only ever added, and with a default.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Mapping, NamedTuple, Sequence
+
+from gpuferry.core.model.gpu import GpuRequest
+from gpuferry.core.model.topology import Topology
+from gpuferry.core.system.records import Json, from_json
+
+NO_INPUT, PIPE, TERMINAL = "none", "pipe", "terminal"
+HOST, SLURM, KUBERNETES, SPARK = SCHEDULERS = ("host", "slurm", "kubernetes", "spark")
+PLACEHOLDER = r"(?<!\$)\{([^{}]*)\}"  # in a sweep; `${NAME}` is a shell's, or Hydra's
+DEFAULT_GRACE_S = 60
+REQUEUEING_S = 10  # the end of a Slurm allocation that is kept free for requeueing the job
+DATA_NAME = "data"  # a data tree has one entry at its top, so that it can be a file or a folder
+
+
+class Console(NamedTuple):
+    """What the job's standard streams are to look like."""
+
+    stdin: str = NO_INPUT
+    terminals: Sequence[str] = ()  # of "stdout" and "stderr"
+    size: Sequence[int] = (24, 80)
+    term: str = "dumb"
+
+
+class LocalPackage(NamedTuple):
+    """A package whose source is in the project. It is used from each job's own copy."""
+
+    path: str
+    import_paths: Sequence[str] = ()
+    name: str | None = None
+    version: str | None = None
+    extras: Sequence[str] = ()
+    # Set where only its build backend can tell what it needs and provides: a hash of its metadata.
+    build_key: str | None = None
+
+
+class Stack(NamedTuple):
+    """The job's Python and packages."""
+
+    interpreter: str | None = None  # used as it is; with neither this nor `uv`, the agent's own
+    uv: str | None = None  # the blob that builds the environment
+    python: str | None = None  # a version or a specifier
+    requirements: Sequence[str] = ()
+    constraints: Sequence[str] = ()
+    index_options: Sequence[str] = ()  # lines of a requirements file
+    preferred: Sequence[str] = ()  # an earlier job's packages, kept wherever they still fit
+    local_packages: Sequence[LocalPackage] = ()
+    as_of: str | None = None  # a date, after which no package may have been published
+    looser: Sequence[str] = ()  # tried, with no date, if `requirements` cannot be met
+    torch_backend: str | None = None
+    micromamba: str | None = None  # the blob that installs `conda`, and a Python that is missing
+    conda: Sequence[str] = ()
+    disk_bytes: int = 0  # roughly what building it takes
+
+    @property
+    def index_arguments(self) -> list[str]:
+        """For uv, on whichever side reaches the index."""
+        backend = ["--torch-backend", self.torch_backend] if self.torch_backend else []
+        if any(line.startswith("--extra-index-url") for line in self.index_options):
+            return [*backend, "--index-strategy", "unsafe-best-match"]  # what it means to pip
+        return backend
+
+    @property
+    def date_arguments(self) -> list[str]:
+        """NVIDIA's wheels for an old CUDA came out after the frameworks that load them."""
+        if not self.as_of:
+            return []
+        late = re.findall(r"^(?:nvidia-[\w-]+|tensorrt)", "\n".join(self.requirements), re.M)
+        exemptions = [f"--exclude-newer-package={name}=2100-01-01" for name in late]
+        return [f"--exclude-newer={self.as_of}", *exemptions]
+
+
+class Inputs(NamedTuple):
+    """The trees from which the working copy is made."""
+
+    code: str
+    data: dict[str, str]  # by path in the project
+    inherited: str | None = None  # laid over the code; not outputs unless changed
+    # A whole working copy, used instead of both: a job's on this host, or a tree from another.
+    resumed_job: str | None = None
+    resumed_tree: str | None = None
+    wheels: str | None = None  # for a host that reaches no index
+
+    @property
+    def needed_trees(self) -> list[str]:
+        fresh = () if self.resumed_job or self.resumed_tree else (self.code, self.inherited)
+        return [
+            digest
+            for digest in (*fresh, self.resumed_tree, self.wheels, *self.data.values())
+            if digest
+        ]
+
+    @property
+    def trees(self) -> list[str]:
+        return [*self.needed_trees, *filter(None, (self.code, self.inherited))]
+
+
+class Batch(NamedTuple):
+    """What Slurm is asked for."""
+
+    script: str
+    options: Sequence[str]  # those of its #SBATCH lines that ferry answers for
+    site: str  # the name of the login node's cluster
+    cluster: str | None = None  # another, if the user named one
+    places: Sequence[Sequence[str]] = ()  # where it may land: sighting key, partition, host list
+    gpu_option: str | None = None  # if ferry chose between `gres` and `gpus`
+    warning_s: int = 0  # how long before its limit it is warned
+    builds_on_node: bool = False  # what the login node builds would not run there
+    log_copies: Mapping[str, str] = {}  # a file name pattern, by stream
+    tasks: Sequence[int] = ()  # of a job array, by trial
+    # By the user's own directives:
+    script_signal: int | None = None  # what its warning is to be, in place of ferry's TERM
+    appends_to_logs: bool = False
+    is_held: bool = False
+    may_be_requeued: bool = False
+    annex: Sequence[str] = ()  # options for one more node of an elastic job
+
+
+class Engine(NamedTuple):
+    """The scheduler of a job that Kubernetes or Spark places."""
+
+    name: str
+    machines: str  # the kind that it asks for; see `sightings`
+    arguments: Sequence[str] = ()  # for spark-submit
+    is_in_session: bool = False  # the user's own, which is then the driver
+
+
+class Sweep(NamedTuple):
+    names: Sequence[str]
+    rows: Sequence[Sequence[str]]  # a trial's values in each
+    max_parallel: int | None = None
+    metric: str | None = None
+    resumed: Sequence[str | None] = ()  # by trial: a job here, whose folder it goes on from
+
+
+class Plan(NamedTuple):
+    id: str
+    name: str | None
+    target: str
+    host: str
+    submitted: float
+    command: Sequence[str]
+    in_python: bool  # `command` is arguments for the stack's interpreter
+    folder: str  # where in the project it starts
+    cargo: Inputs
+    links: dict[str, str]  # path in the project -> path on the host
+    caches: Sequence[str]
+    project_key: str  # jobs with the same key share their caches
+    stack: Stack
+    gpus: GpuRequest
+    variables: dict[str, str]
+    setup: Sequence[str]
+    time_limit_s: float | None
+    retries: int
+    console: Console
+    spec: Json  # what the user asked for, which only clients read
+    modules: Sequence[str] = ()
+    cuda: str | None = None  # the versions that the module `auto` is to match
+    cudnn: str | None = None
+    frameworks: Sequence[str] = ()  # those that have to prove themselves on the GPU
+    driver: str | None = None
+    batch: Batch | None = None
+    sweep: Sweep | None = None
+    parameters: Mapping[str, str] = {}  # a trial's
+    shape: Topology | None = None
+    engine: Engine | None = None
+    warm: bool = False
+    grace_s: float = DEFAULT_GRACE_S  # from TERM to KILL
+    project_path: str = ""  # where the project's copy lies in each task's sandbox
+
+    @property
+    def scheduler(self) -> str:
+        return self.engine.name if self.engine else SLURM if self.batch else HOST
+
+    @property
+    def is_node(self) -> bool:
+        """Of a distributed job, rather than the whole of one."""
+        return bool(self.shape and self.shape.job != self.id)
+
+    @property
+    def requires(self) -> list[str]:
+        """What a release has to understand before it may touch this job."""
+        needs = {
+            self.scheduler: self.scheduler != HOST,
+            "sweep": self.sweep,
+            "gpu-memory": self.gpus.memory_mib,
+            "distributed": self.shape,
+            "sandbox": self.project_path,
+        }
+        return [name for name in needs if needs[name]]
+
+    def for_node(self, node_id: str) -> Plan:
+        """Only the chief goes on in an earlier job's folder. The others get its files from it."""
+        assert self.shape
+        return self._replace(
+            id=node_id,
+            name=None,
+            batch=None,
+            warm=False,
+            cargo=self.cargo._replace(resumed_job=None, resumed_tree=None),
+            shape=self.shape._replace(endpoints=()),
+        )
+
+    def trial(self, number: int) -> Plan:
+        """From 1."""
+        assert self.sweep
+        values = dict(zip(self.sweep.names, self.sweep.rows[number - 1]))
+        program, options = self.spec["program"], self.spec["options"]
+        arguments = [fill_in(word, values) for word in program["words"][1:]]
+
+        def with_arguments(words: Sequence[str]) -> list[str]:
+            return [*words[: len(words) - len(arguments)], *arguments]
+
+        variables = {name: fill_in(value, values) for name, value in self.variables.items()}
+        resumed = self.sweep.resumed[number - 1] if self.sweep.resumed else None
+        return self._replace(
+            id=f"{self.id}.{number}",
+            command=with_arguments(self.command),
+            variables=variables,
+            cargo=self.cargo._replace(resumed_job=resumed),
+            sweep=None,
+            parameters=values,
+            spec={
+                **self.spec,
+                "command": with_arguments(self.spec["command"]),
+                "program": {**program, "words": with_arguments(program["words"])},
+                "options": {**options, "env": variables},
+            },
+        )
+
+    @property
+    def mounts(self) -> list[str]:
+        """Paths in the working copy that lead out of it, and so hold no outputs."""
+        return [*self.cargo.data, *self.links, *self.caches]
+
+    @property
+    def blobs(self) -> list[str]:
+        # With a whole folder from another host, these two tell its outputs from its code.
+        listings = (self.cargo.code, self.cargo.inherited) if self.cargo.resumed_tree else ()
+        return list(filter(None, (self.stack.uv, self.stack.micromamba, *listings)))
+
+    @classmethod
+    def from_json(cls, record: Json) -> Plan:
+        stack = from_json(Stack, record["stack"])
+        packages = [from_json(LocalPackage, item) for item in record["stack"]["local_packages"]]
+        return from_json(cls, record)._replace(
+            cargo=from_json(Inputs, record["cargo"]),
+            stack=stack._replace(local_packages=packages),
+            gpus=from_json(GpuRequest, record["gpus"]),
+            console=from_json(Console, record["console"]),
+            batch=from_json(Batch, record["batch"]) if record.get("batch") else None,
+            sweep=from_json(Sweep, record["sweep"]) if record.get("sweep") else None,
+            engine=from_json(Engine, record["engine"]) if record.get("engine") else None,
+            shape=Topology.from_json(record["shape"]) if record.get("shape") else None,
+        )
+
+
+def fill_in(text: str, values: Mapping[str, str]) -> str:
+    """Replace each `{NAME}`. Other braces are left alone, and so is `${NAME}`."""
+    return re.sub(PLACEHOLDER, lambda match: values.get(match[1], match[0]), text)

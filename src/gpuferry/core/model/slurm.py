@@ -1,0 +1,93 @@
+"""A cluster as planning sees it, and Slurm's notations for it."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from typing import NamedTuple, Sequence
+
+from gpuferry.core.system.quantities import count_of, format_duration
+from gpuferry.core.system.records import Json, from_json
+
+ANY_GPU = ""  # the type of a GPU that the site has given none
+NO_GPU = "no GPU"
+
+
+class Nodes(NamedTuple):
+    """Nodes of one partition that are alike."""
+
+    partition: str
+    names: str  # a host list
+    number: int
+    cpus: int
+    memory_mib: int
+    gpus: dict[str, int]  # in each, by type
+    features: Sequence[str]
+    time_limit_s: int | None
+    is_default: bool
+    is_up: bool  # any of them
+
+
+class Cluster(NamedTuple):
+    name: str
+    nodes: Sequence[Nodes]
+    seen: dict[str, Json]  # host facts that jobs have found, by `sighting_key`
+    gpu_option: str  # `gres` or `gpus`
+    largest_array: int
+    root: str
+    agent: Sequence[str]  # the command that starts it
+
+    @property
+    def has_default(self) -> bool:
+        """Without one, a plug-in of the site's is likely to choose the partition."""
+        return any(nodes.is_default for nodes in self.nodes)
+
+    @classmethod
+    def from_json(cls, record: Json) -> Cluster:
+        return from_json(cls, record)._replace(nodes=[from_json(Nodes, n) for n in record["nodes"]])
+
+
+def sighting_key(partition: str, gpu_type: str) -> str:
+    return f"{partition}/{gpu_type}"
+
+
+def is_number(text: str) -> bool:
+    """Unlike with `str.isdigit`, `int` takes all that passes."""
+    return bool(re.fullmatch(r"[0-9]{1,18}", text))
+
+
+def gpus_in(gres: str) -> dict[str, int]:
+    """From `gpu:a100:4(S:0-1),gpu:2,shard:8`, by type."""
+    found: Counter[str] = Counter()
+    for item in re.sub(r"\([^)]*\)", "", gres).split(","):
+        name, *rest = item.strip().split(":")
+        if name in ("gpu", "gres/gpu"):
+            number = int(rest.pop()) if rest and is_number(rest[-1]) else 1
+            found[next((w for w in rest if w and w != "no_consume"), ANY_GPU)] += number
+    return dict(found)
+
+
+def seconds_in(limit: str) -> int | None:
+    """None for no limit. In Slurm, `30` is minutes, `1:30` minutes and seconds, `1-2` has hours."""
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", limit.strip())
+    if not (match and all(map(is_number, filter(None, match.groups())))):
+        return None
+    days, first, second, third = (int(part or 0) for part in match.groups())
+    if match[1] or match[4]:
+        return ((days * 24 + first) * 60 + second) * 60 + third or None
+    return first * 60 + second or None
+
+
+def offers(nodes: Sequence[Nodes]) -> str:
+    """Indented lines, for an error."""
+    counts: Counter[tuple[str, str]] = Counter()
+    for group in nodes:
+        gpus = " and ".join(f"{n} {kind or 'GPU'}" for kind, n in group.gpus.items()) or NO_GPU
+        limit = format_duration(group.time_limit_s) if group.time_limit_s else None
+        each = f"{gpus}, {count_of(group.cpus, 'CPU')}, {group.memory_mib / 1024:.3g}G of memory"
+        name = group.partition + " (the default)" * group.is_default
+        counts[name, each + (f"; up to {limit}" if limit else "")] += group.number
+    return "".join(
+        f"\n    {name}: {count_of(number, 'node')} with {each}"
+        for (name, each), number in counts.items()
+    )

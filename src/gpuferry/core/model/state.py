@@ -1,0 +1,86 @@
+"""The states of a job, the requests that stop one, and how an attempt ended."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import NamedTuple, Sequence
+
+from gpuferry.core.system import records
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.records import Json
+
+INTERRUPT, CANCEL, KILL = REQUESTS = ("interrupt", "cancel", "kill")  # from mildest to firmest
+WARNING = "warning: "  # begins a note that even --quiet shows
+PAGE_OF_JOBS = 200  # in one answer, so that neither side holds the reports on all
+
+_TIME_LIMIT_STATUS = 124
+
+
+class State(str, Enum):
+    """Where a job is in its life. Records and messages hold the value."""
+
+    PREPARING = "preparing"
+    QUEUED = "queued"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    TIMEOUT = "timeout"
+    LOST = "lost"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+WAITING_STATES = (State.PREPARING, State.QUEUED)
+ACTIVE_STATES = (*WAITING_STATES, State.RUNNING)
+FAILED_STATES = (State.FAILED, State.TIMEOUT, State.LOST)
+
+
+class Status(NamedTuple):
+    """A task's state and what goes with it, as its `state.json` holds them."""
+
+    state: State = State.PREPARING
+    exit_code: int | None = None
+    gpus: Sequence[Json] = ()
+    started: float | None = None
+    ended: float | None = None
+    reason: str | None = None  # what it waits for, or why it ended as it did
+    hint: str | None = None
+    hosts: Sequence[str] = ()  # where a scheduler has put it
+    allocation: str | None = None  # the scheduler's own number for that
+    trials: dict[str, int] | None = None  # of a sweep that has run: how many ended in each state
+
+    @property
+    def is_active(self) -> bool:
+        return self.state in ACTIVE_STATES
+
+    @property
+    def exit_status(self) -> int:
+        """Return the status with which ferry exits for a job that has ended so."""
+        if self.state == State.TIMEOUT:
+            return _TIME_LIMIT_STATUS
+        # No status, or success from a job that ferry had to stop, is ferry's failure to run it.
+        if self.exit_code is None or (self.state == State.FAILED and not self.exit_code):
+            return FerryError.exit_status
+        return self.exit_code
+
+    @classmethod
+    def from_json(cls, record: Json) -> Status:
+        status = records.from_json(cls, record)
+        return status._replace(state=State(status.state))
+
+
+class Outcome(NamedTuple):
+    """How one attempt ended, and whether another attempt could do better."""
+
+    state: State
+    exit_code: int | None = None
+    reason: str | None = None
+    hint: str | None = None
+    may_retry: bool = False
+    lost_node: str | None = None
+
+    @classmethod
+    def from_json(cls, record: Json) -> Outcome:
+        return records.from_json(cls, record)._replace(state=State(record["state"]))

@@ -1,0 +1,133 @@
+"""A folder described by its content: the unit in which code, data and outputs travel."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import stat
+from pathlib import Path
+from typing import Collection, Dict, Iterable, Iterator, NamedTuple
+
+from gpuferry.core.system import records
+from gpuferry.core.system.errors import FerryError, NewerFormat
+
+FILE, FOLDER, LINK = "file", "folder", "link"
+UNREADABLE = "unreadable"  # a folder in a working copy that cannot be listed
+# In a path, this stands for `..`. So what lies beside a project can travel, and land in a folder.
+PARENT = "ferry-parent"
+
+_DIGEST = re.compile(r"[0-9a-f]{64}")
+
+
+class Entry(NamedTuple):
+    kind: str
+    mode: int = 0o755
+    size: int = 0
+    mtime_ns: int = 0
+    content: str = ""  # a file's SHA-256, a link's target
+
+    @classmethod
+    def from_stat(cls, info: os.stat_result, path: str) -> Entry | None:
+        """Describe `path`, all but a file's hash. None for a socket, a pipe or a device."""
+        if stat.S_ISREG(info.st_mode):
+            return cls(FILE, info.st_mode & 0o777, info.st_size, info.st_mtime_ns)
+        if stat.S_ISDIR(info.st_mode):
+            return cls(FOLDER, info.st_mode & 0o777)
+        if stat.S_ISLNK(info.st_mode):
+            return cls(LINK, content=os.readlink(path))
+        return None
+
+    def is_like(self, other: Entry) -> bool:
+        """As far as shows without reading it."""
+        return self._replace(mode=0) == other._replace(mode=0)
+
+
+Tree = Dict[str, Entry]  # by relative POSIX path
+
+
+def encode(tree: Tree) -> bytes:
+    return json.dumps({"version": records.VERSION, "entries": tree}, sort_keys=True).encode()
+
+
+def decode(content: bytes) -> Tree:
+    record = json.loads(content)
+    if record["version"] != records.VERSION:
+        raise NewerFormat("a list of files")
+    return from_json(record["entries"])
+
+
+def from_json(entries: records.Json) -> Tree:
+    """In bulk, since every launch waits for it. A later release may have longer rows."""
+    if entries and _is_unsafe("/".join(entries)):
+        check_path(next(filter(_is_unsafe, entries)))
+    width = len(Entry._fields)
+    return {
+        path: tuple.__new__(Entry, row) if len(row) == width else records.from_row(Entry, row)
+        for path, row in entries.items()
+    }
+
+
+def overlay(base: Tree, top: Tree) -> Tree:
+    """`base` with `top` laid over it. A file or link replaces a folder with all its content."""
+    replaced = [path for path, entry in top.items() if entry.kind != FOLDER and path in base]
+    return {**without(base, [path for path in replaced if base[path].kind == FOLDER]), **top}
+
+
+def without(tree: Tree, tops: Collection[str]) -> Tree:
+    if not tops:
+        return tree
+    return {path: entry for path, entry in tree.items() if not is_under(path, tops)}
+
+
+def is_under(path: str, tops: Iterable[str]) -> bool:
+    """Whether `path` is one of `tops`, or inside one."""
+    return any(path == top or path.startswith(f"{top}/") for top in tops)
+
+
+def parents(path: str) -> Iterator[str]:
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+def is_in_git_folder(path: str) -> bool:
+    return "/.git/" in f"/{path.lower()}/"
+
+
+def has_same_content(one: Entry | None, other: Entry | None) -> bool:
+    if one is None or other is None:
+        return one is other
+    return (one.kind, one.content) == (other.kind, other.content)
+
+
+def total_size(tree: Tree) -> int:
+    return sum(entry.size for entry in tree.values())
+
+
+def check_path(path: str) -> str:
+    """Refuse a path from the other side that could name something outside its folder."""
+    if _is_unsafe(path):
+        raise FerryError(f"refused the unsafe path {path!r}")
+    return path
+
+
+def _is_unsafe(path: str) -> bool:
+    padded = f"/{path}/"
+    return "//" in padded or "/../" in padded or "/./" in padded or "\0" in path
+
+
+def check_digest(digest: str) -> str:
+    if not _DIGEST.fullmatch(digest):
+        raise FerryError(f"refused the malformed hash {digest!r}")
+    return digest
+
+
+def place_in(folder: Path, path: str) -> Path:
+    """Where `path` goes under `folder`, with its parents made, and none of them a link."""
+    *parents, name = check_path(path).split("/")
+    for parent in parents:
+        folder = folder / parent
+        if folder.is_symlink():
+            raise FerryError(f"refused to write {path} through the link {folder}")
+        folder.mkdir(exist_ok=True)
+    return folder / name

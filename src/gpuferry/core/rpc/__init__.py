@@ -1,0 +1,1 @@
+"""Calls and file streams between two processes."""

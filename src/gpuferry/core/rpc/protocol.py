@@ -1,0 +1,266 @@
+"""Calls multiplexed over one pair of byte streams.
+
+A call is a channel. Both ends may send messages and bytes on it, each within a window of credit,
+so that a slow transfer holds up neither the reader nor another call. The callee's END carries the
+result; an ERROR from either end aborts the call.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import struct
+import threading
+import time
+import zlib
+from collections import deque
+from contextlib import suppress
+from typing import IO, Any, Callable, Iterator
+
+from gpuferry.core.system.errors import ContentChanged, FerryError, LinkLost, NoSuchJob
+from gpuferry.core.system.files import CHUNK_BYTES, write_all
+from gpuferry.core.system.records import Json
+
+WINDOW_BYTES = 8 * 1024 * 1024
+MAX_FRAME_BYTES = 256 * 1024 * 1024
+
+OPEN, MESSAGE, BYTES, DEFLATED, END, ERROR, CREDIT = range(1, 8)
+HEADER = struct.Struct("!BII")  # kind, channel, payload length
+
+_ERRORS = {kind.__name__: kind for kind in (ContentChanged, NoSuchJob)}
+
+
+class _Garbled(FerryError):
+    def __init__(self) -> None:
+        super().__init__("what came over the connection is garbled", "the same command again")
+
+
+class Connection:
+    def __init__(self, output: int) -> None:
+        self._output = output
+        self._writing = threading.Lock()
+        self._table = threading.Lock()
+        self._channels: dict[int, Channel] = {}
+        self._last_number = 0
+        self.failure: FerryError | None = None
+
+    def open(self, operation: str, **arguments: Any) -> Channel:
+        with self._table:
+            self._last_number += 1
+            channel = self._channels[self._last_number] = Channel(self, self._last_number)
+            if self.failure:
+                channel.fail(self.failure)
+        self.write(OPEN, channel.number, _encode({"operation": operation, "arguments": arguments}))
+        return channel
+
+    def read_until_closed(
+        self, stream: IO[bytes], on_open: Callable[[Channel, str, Json], object] | None = None
+    ) -> None:
+        """Hand each frame to its channel, until the stream ends or stops making sense."""
+        while len(header := stream.read(HEADER.size)) == HEADER.size:
+            kind, number, length = HEADER.unpack(header)
+            if not OPEN <= kind <= CREDIT or length > MAX_FRAME_BYTES:
+                return
+            payload = stream.read(length)
+            if len(payload) < length:
+                return
+            try:
+                if kind == OPEN and on_open:
+                    if number in self._channels:  # the call that has it would wait for ever
+                        return
+                    call = _object(payload, operation=str, arguments=dict)
+                    channel = self._channels[number] = Channel(self, number)
+                    on_open(channel, call["operation"], call["arguments"])
+                elif receiver := self._channels.get(number):
+                    receiver.deliver(kind, payload)
+            except _Garbled:
+                return
+
+    def fail(self, error: FerryError) -> None:
+        """End every call, present and future, with `error`."""
+        with self._table:
+            self.failure = self.failure or error
+            for channel in list(self._channels.values()):
+                channel.fail(self.failure)
+
+    def write(self, kind: int, number: int, payload: bytes) -> None:
+        header = HEADER.pack(kind, number, len(payload))
+        # A broken stream is for the reader to report, since only it can learn the cause.
+        with self._writing, suppress(OSError):
+            if self.failure:
+                return
+            try:
+                written = os.writev(self._output, [header, payload])
+                if written < len(header) + len(payload):
+                    write_all(self._output, (header + payload)[written:])
+            except KeyboardInterrupt:
+                self.failure = LinkLost("a frame was cut short")  # nothing can follow half of one
+                raise
+
+    def close_output(self, close: Callable[[], None]) -> None:
+        """After `fail`. Between frames, or a writer could hit whatever reuses the descriptor."""
+        if self._writing.acquire(timeout=1):
+            close()
+            self._writing.release()
+
+    def forget(self, channel: Channel) -> None:
+        self._channels.pop(channel.number, None)
+
+
+class Channel:
+    def __init__(self, connection: Connection, number: int) -> None:
+        self.number = number
+        self._connection = connection
+        self._changed = threading.Condition()
+        self._inbox: deque[tuple[int, bytes]] = deque()
+        self._credit = WINDOW_BYTES
+        self._consumed = 0
+        self._ended = False
+        self._result: Any = None
+        self._failure: FerryError | None = None
+        self._compressor = _Compressor()
+
+    def __enter__(self) -> Channel:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._ended and not self._failure:
+            self.abort(FerryError("the call was abandoned"))
+        self._connection.forget(self)
+
+    def send(self, message: Json) -> None:
+        self._send(MESSAGE, _encode(message))
+
+    def send_bytes(self, data: bytes) -> None:
+        for start in range(0, len(data), CHUNK_BYTES):
+            frame = self._compressor.frame(data[start : start + CHUNK_BYTES])
+            began = time.monotonic()
+            self._send(*frame)
+            self._compressor.waited_for_link(time.monotonic() - began)
+
+    def end(self, result: Any = None) -> None:
+        """Say that this end has no more to send."""
+        self._connection.write(END, self.number, _encode(result))
+
+    def abort(self, error: FerryError) -> None:
+        report = {"kind": type(error).__name__, "message": error.message, "hint": error.hint}
+        self._connection.write(ERROR, self.number, _encode(report))
+        self.fail(error)
+
+    def __iter__(self) -> Iterator[Json | bytes]:
+        """What the other end sends, until its END."""
+        while frame := self._take():
+            kind, payload = frame
+            if kind == MESSAGE:
+                yield _object(payload)
+            elif kind == DEFLATED:
+                yield _inflate(payload)
+            else:
+                yield payload
+
+    def result(self) -> Any:
+        for _ in self:
+            pass
+        return self._result
+
+    def sleep(self, seconds: float) -> None:
+        """Wait, but raise as soon as the call is aborted."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._failure, seconds)
+            if self._failure:
+                raise self._failure
+
+    def deliver(self, kind: int, payload: bytes) -> None:
+        with self._changed:
+            if kind == CREDIT:
+                self._credit += int.from_bytes(payload, "big")
+            elif kind == END:
+                self._result, self._ended = _decode(payload), True
+            elif kind == ERROR:
+                report = _object(payload, kind=str, message=str, hint=(str, type(None)))
+                error_type = _ERRORS.get(report["kind"], FerryError)
+                self._failure = error_type(report["message"], report.get("hint"))
+            else:
+                self._inbox.append((kind, payload))
+            self._changed.notify_all()
+
+    def fail(self, error: FerryError) -> None:
+        with self._changed:
+            self._failure = self._failure or error
+            self._changed.notify_all()
+
+    def _send(self, kind: int, payload: bytes) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._credit > 0 or self._failure)
+            if self._failure:
+                raise self._failure
+            self._credit -= len(payload)
+        self._connection.write(kind, self.number, payload)
+
+    def _take(self) -> tuple[int, bytes] | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._inbox or self._ended or self._failure)
+            if not self._inbox:
+                if self._ended:
+                    return None
+                raise self._failure or LinkLost("the call broke off")
+            frame = self._inbox.popleft()
+        self._consumed += len(frame[1])
+        if self._consumed >= WINDOW_BYTES // 8:
+            self._connection.write(CREDIT, self.number, self._consumed.to_bytes(4, "big"))
+            self._consumed = 0
+        return frame
+
+
+class _Compressor:
+    """Compresses what shrinks, on processor time that was earned by waiting for the link.
+
+    So a slow link gets everything compressed, and a fast one is not held back.
+    """
+
+    _SAMPLE_BYTES = 2048
+
+    def __init__(self) -> None:
+        self._earned_s = 0.05
+
+    def frame(self, chunk: bytes) -> tuple[int, bytes]:
+        if self._earned_s <= 0 or len(chunk) < 512:
+            return BYTES, chunk
+        sample = chunk[-self._SAMPLE_BYTES :]
+        if len(zlib.compress(sample, 1)) > 0.85 * len(sample):
+            return BYTES, chunk
+        began = time.monotonic()
+        deflated = zlib.compress(chunk, 1)
+        self._earned_s -= time.monotonic() - began
+        return DEFLATED, deflated
+
+    def waited_for_link(self, seconds: float) -> None:
+        self._earned_s = min(self._earned_s + seconds, 1.0)
+
+
+def _encode(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def _decode(payload: bytes) -> Any:
+    try:
+        return json.loads(payload)
+    except (ValueError, RecursionError):
+        raise _Garbled from None
+
+
+def _object(payload: bytes, **types: type | tuple[type, ...]) -> Json:
+    """`types` are those of the fields that it must have."""
+    value = _decode(payload)
+    if isinstance(value, dict) and all(isinstance(value.get(k), t) for k, t in types.items()):
+        return value
+    raise _Garbled
+
+
+def _inflate(payload: bytes) -> bytes:
+    inflater = zlib.decompressobj()
+    with suppress(zlib.error):
+        chunk = inflater.decompress(payload, CHUNK_BYTES)
+        if inflater.eof:  # else it was cut short, or holds more than any sender puts in one
+            return chunk
+    raise _Garbled

@@ -1,0 +1,219 @@
+"""Naming, finding and signalling processes, safely against reused ids and shared homes."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import struct
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Iterable, NamedTuple
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_CREDENTIALS = struct.Struct("3i")  # process, user, group
+
+
+class Process(NamedTuple):
+    """A process id means nothing without its machine, its boot and its start time."""
+
+    machine: str
+    boot: str
+    pid: int
+    start: int
+
+    @classmethod
+    def find(cls, pid: int) -> Process | None:
+        status = _read_status(pid)
+        return cls(this_machine(), this_boot(), pid, status.start) if status else None
+
+    @classmethod
+    def current(cls) -> Process:
+        process = cls.find(os.getpid())
+        assert process
+        return process
+
+    @property
+    def is_here(self) -> bool:
+        return self.machine == this_machine()
+
+    @property
+    def predates_reboot(self) -> bool:
+        return self.is_here and self.boot != this_boot()
+
+    @property
+    def is_alive(self) -> bool:
+        """False for a process on another machine, of which nothing can be known from here."""
+        return Process.find(self.pid) == self
+
+    @property
+    def parent(self) -> Process | None:
+        status = _read_status(self.pid)
+        return Process.find(status.parent) if status else None
+
+    @property
+    def name(self) -> str:
+        with suppress(OSError):
+            return Path(f"/proc/{self.pid}/comm").read_text(errors="replace")[:-1]
+        return ""
+
+    @property
+    def processor_s(self) -> float:
+        """What it and its ended children have used."""
+        with suppress(OSError):
+            fields = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b")")[2].split()
+            return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+        return 0
+
+    @property
+    def resident_mib(self) -> float:
+        with suppress(OSError):
+            pages = int(Path(f"/proc/{self.pid}/statm").read_bytes().split()[1])
+            return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+        return 0
+
+    def has_variable(self, name: str) -> bool:
+        with suppress(OSError):
+            return f"\0{name}=".encode() in b"\0" + Path(f"/proc/{self.pid}/environ").read_bytes()
+        return False
+
+    def survives(self, number: int) -> bool:
+        """Say whether the process handles or ignores the signal."""
+        with suppress(OSError):
+            lines = Path(f"/proc/{self.pid}/status").read_bytes().splitlines()
+            masks = (line[7:] for line in lines if line.startswith((b"SigCgt:", b"SigIgn:")))
+            return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+        return False
+
+    def signal(self, number: int) -> None:
+        if self.is_alive:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(self.pid, number)
+
+
+@lru_cache(maxsize=None)
+def this_machine() -> str:
+    """Names alone can collide, and cloned machines share an id; together they rarely do."""
+    try:
+        return f"{os.uname().nodename}/{Path('/etc/machine-id').read_text()[:8]}"
+    except OSError:
+        return f"{os.uname().nodename}/"
+
+
+@lru_cache(maxsize=None)
+def this_boot() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def owner_of(pid: int) -> int | None:
+    try:
+        return os.stat(f"/proc/{pid}").st_uid
+    except OSError:
+        return None
+
+
+def family(ancestors: Iterable[Process], mark: str) -> set[Process]:
+    """`ancestors`, every process with `mark` in its environment, and all their descendants.
+
+    Ancestry finds those that cleared their environment, and the mark those whose parents are gone.
+    """
+    statuses = {
+        int(name): status
+        for name in os.listdir("/proc")
+        if name.isdigit() and (status := _read_status(int(name)))
+    }
+    children: dict[int, list[int]] = {}
+    for pid, status in statuses.items():
+        children.setdefault(status.parent, []).append(pid)
+    pending = [process.pid for process in ancestors if process.is_alive]
+    pending += [pid for pid in statuses if _carries(pid, mark)]
+    found: set[int] = set()
+    while pending:
+        pid = pending.pop()
+        if pid in statuses and pid not in found:
+            found.add(pid)
+            pending += children.get(pid, [])
+    return {Process(this_machine(), this_boot(), pid, statuses[pid].start) for pid in found}
+
+
+def set_name(name: str) -> None:
+    """What `top` shows for this process."""
+    with suppress(OSError):
+        Path("/proc/self/comm").write_text(name)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of any descendant whose own parent ends, instead of init."""
+    import ctypes
+
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    import ctypes
+
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def reap_children() -> tuple[dict[int, int], bool]:
+    """The shell-style exit status of each child that has ended, and whether any is left."""
+    ended: dict[int, int] = {}
+    while True:
+        try:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            return ended, False
+        if not pid:
+            return ended, True
+        ended[pid] = 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+
+
+def out_of_memory_kills() -> int:
+    """How many processes the kernel has killed for memory since boot."""
+    for line in Path("/proc/vmstat").read_text().splitlines():
+        if line.startswith("oom_kill "):
+            return int(line.split()[1])
+    return 0
+
+
+def out_of_memory_kills_in_cgroup() -> int:
+    """The same in this process's control group, of either version."""
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        counters = {"": f"{group}/memory.events", "memory": f"/memory{group}/memory.oom_control"}
+        with suppress(KeyError, OSError):
+            words = Path(f"/sys/fs/cgroup{counters[controllers]}").read_text().split()
+            return int(dict(zip(words[::2], words[1::2]))["oom_kill"])
+    return 0
+
+
+class _Status(NamedTuple):
+    parent: int
+    start: int
+
+
+def _read_status(pid: int) -> _Status | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            fields = file.read(4096).rpartition(b")")[2].split()
+    except OSError:
+        return None
+    # A zombie with threads left is still releasing what it held.
+    if len(fields) < 20 or (fields[0] in b"ZX" and int(fields[17]) <= 1):
+        return None
+    return _Status(parent=int(fields[1]), start=int(fields[19]))
+
+
+def _carries(pid: int, mark: str) -> bool:
+    try:
+        with open(f"/proc/{pid}/environ", "rb") as file:
+            return os.fsencode(mark) in file.read().split(b"\0")
+    except OSError:
+        return False
+
+
+def is_same_user(peer: socket.socket) -> bool:
+    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())

@@ -1,0 +1,97 @@
+"""Versioned JSON files that are never seen half written, also on NFS."""
+
+from __future__ import annotations
+
+import json
+import os
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Dict, Iterator, NamedTuple, Sequence, TypeVar
+
+from gpuferry.core.system import tempfiles
+from gpuferry.core.system.errors import NewerFormat
+
+Json = Dict[str, Any]
+
+VERSION = 1
+
+_Fields = TypeVar("_Fields", bound=NamedTuple)
+
+
+def read(path: Path) -> Json | None:
+    """The record at `path`; None if it is missing, or a power cut left it unreadable."""
+    try:
+        record = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+    if not isinstance(record, dict):
+        return None
+    if record.pop("version", VERSION) != VERSION:
+        raise NewerFormat(path)
+    return record
+
+
+def read_cache(path: Path) -> Json:
+    """Empty where a record that only saves time is missing, or a later release's."""
+    with suppress(NewerFormat):
+        return read(path) or {}
+    return {}
+
+
+def write(path: Path, record: Json, *, mode: int = 0o600, durable: bool = False) -> None:
+    with _draft(path, record, mode, durable) as draft:
+        os.replace(draft, path)
+
+
+def create(path: Path, record: Json) -> bool:
+    """Write `path` unless it exists. Of many who try, on any host, exactly one gets True."""
+    with _draft(path, record, 0o600, durable=False) as draft:
+        # NFS can report failure for a link that it made; the link count tells the truth.
+        with suppress(FileExistsError):
+            os.link(draft, path)
+            return True
+        return draft.stat().st_nlink == 2
+
+
+@contextmanager
+def _draft(path: Path, record: Json, mode: int, durable: bool) -> Iterator[Path]:
+    draft = temporary_name(path)
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            os.fchmod(file.fileno(), mode)
+            file.write(json.dumps({"version": VERSION, **record}).encode())
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def temporary_name(path: Path) -> Path:
+    return tempfiles.name_for(path)
+
+
+def to_json(value: Any) -> Any:
+    """Named tuples as objects, at any depth."""
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {key: to_json(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [to_json(item) for item in value]
+    return value
+
+
+def from_json(kind: type[_Fields], record: Json) -> _Fields:
+    """One level of `to_json` undone, passing over fields that a later release added."""
+    make: Any = kind
+    fields: _Fields = make(**{key: record[key] for key in kind._fields if key in record})
+    return fields
+
+
+def from_row(kind: type[_Fields], row: Sequence[Any]) -> _Fields:
+    """The same for a named tuple that is stored as a list, as the small and many are."""
+    make: Any = kind
+    fields: _Fields = make(*row[: len(kind._fields)])
+    return fields

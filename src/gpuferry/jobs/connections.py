@@ -1,0 +1,92 @@
+"""Asking several hosts the same thing, side by side."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import TypeVar
+
+from gpuferry import backends
+from gpuferry.backends.base import Backend
+from gpuferry.core.system.errors import FerryError
+from gpuferry.link import bundle
+from gpuferry.plan.config import Target
+
+_Answer = TypeVar("_Answer")
+
+PATIENCE_S = 30  # a little more than an agent gives a hung driver
+_STRAGGLING_S = 2
+
+
+class ConnectionPool:
+    """Connections that are made when they are first needed, and kept until the block ends."""
+
+    def __init__(self) -> None:
+        self._backends: dict[tuple[str, str], Backend] = {}
+
+    def __getitem__(self, target: Target) -> Backend:
+        if target.place not in self._backends:
+            self._backends[target.place] = backends.connect(target)
+        return self._backends[target.place]
+
+    def __enter__(self) -> "ConnectionPool":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for backend in list(self._backends.values()):
+            backend.close()
+
+
+def query_all(
+    targets: Sequence[Target],
+    ask: Callable[[Backend, Target], _Answer],
+    is_enough: Callable[[_Answer], bool] = lambda _: False,
+    board: ConnectionPool | None = None,
+) -> dict[str, _Answer | FerryError]:
+    """Each one's answer, or why it gave none, by its address. One that hangs holds up no other.
+
+    Once an answer `is_enough`, the rest get only a moment more.
+    """
+    arrivals: queue.SimpleQueue[tuple[str, _Answer | Exception]] = queue.SimpleQueue()
+
+    def visit(target: Target) -> None:
+        try:
+            with nullcontext(board[target]) if board else backends.connect(target) as backend:
+                arrivals.put((target.address, ask(backend, target)))
+        except Exception as error:
+            arrivals.put((target.address, error))
+
+    bundle.digest()  # once, rather than in every thread at the same time
+    for target in targets:
+        threading.Thread(target=visit, args=(target,), daemon=True).start()
+    began, patience_s = time.monotonic(), float(PATIENCE_S)
+    answers: dict[str, _Answer | FerryError] = {}
+    while len(answers) < len(targets):
+        try:
+            address, answer = arrivals.get(timeout=max(began + patience_s - time.monotonic(), 0))
+        except queue.Empty:
+            break
+        if isinstance(answer, Exception) and not isinstance(answer, FerryError):
+            raise answer
+        answers[address] = answer
+        if not isinstance(answer, FerryError) and is_enough(answer):
+            patience_s = min(patience_s, time.monotonic() - began + _STRAGGLING_S)
+    silence = FerryError(f"no answer within {patience_s:.0f} s")
+    return {target.address: answers.get(target.address, silence) for target in targets}
+
+
+def answered(
+    answers: dict[str, _Answer | FerryError], warn: Callable[[str], None]
+) -> dict[str, _Answer]:
+    """Warns of the others. With none, it is an error."""
+    failures = {host: error for host, error in answers.items() if isinstance(error, FerryError)}
+    if len(failures) == len(answers):
+        if len({error.message for error in failures.values()}) == 1:
+            raise next(iter(failures.values()))
+        lines = "".join(f"\n  {host}: {error.message}" for host, error in failures.items())
+        hint = next((error.hint for error in failures.values() if error.hint), None)
+        raise FerryError(f"no host of the pool will do:{lines}", hint)
+    for host, error in failures.items():
+        warn(f"skipping {host}: {error.message.splitlines()[0].removesuffix(' It has:')}")
+    return {host: a for host, a in answers.items() if not isinstance(a, FerryError)}

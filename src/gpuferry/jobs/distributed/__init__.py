@@ -1,1 +1,0 @@
-"""A distributed job on the client: finding its hosts, starting it, and reaching it later."""

@@ -1,0 +1,1 @@
+"""Keeping the state of all targets fresh, for `top` and `ui`."""

@@ -1,0 +1,1 @@
+"""Fetching a job's outputs and its record to the user's machine."""

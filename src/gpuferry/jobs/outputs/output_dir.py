@@ -1,0 +1,182 @@
+"""Putting fetched outputs in place: inside their folder, whole, and never over the user's edits."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuferry.core.model import tree
+from gpuferry.core.model.tree import Entry, Tree
+from gpuferry.core.system import files, records
+from gpuferry.core.system.errors import FerryError
+from gpuferry.jobs import index
+
+_CLOCK_TICK_S = 0.02  # file times come from a coarser clock than time.time()
+
+
+class Landed(NamedTuple):
+    """A file that was fetched: its version on the host, and the one that it got here."""
+
+    size: int
+    mtime_ns: int
+    size_here: int = -1
+    mtime_here_ns: int = -1
+    ctime_ns: int | None = None  # on the host
+    digest: str | None = None
+
+    def is_whole_at(self, file: Path, *, verifies: bool) -> bool:
+        """Say whether the file still is what was fetched. With `verifies`, it is read to tell."""
+        with suppress(OSError):
+            info = file.lstat()
+            if verifies and self.digest:
+                return info.st_size == self.size and files.hash_of(file).hexdigest() == self.digest
+            return (info.st_size, info.st_mtime_ns) == (self.size_here, self.mtime_here_ns)
+        return False
+
+
+def record_path(job_id: str, task: str = "") -> Path:
+    """Return the file that says where the outputs of a job, a trial or a task have landed."""
+    path = index.pull_records() / index.file_name(job_id)
+    return path.with_suffix(f".{task}.json") if task else path
+
+
+def forget_lost_versions(path: Path, on_host: Tree) -> None:
+    """Drop the notes on files that are gone both here and there, which no pull could mend."""
+    record, lost = records.read(path) or {}, []
+    for folder, name, landed in landed_by(path):
+        entry = on_host.get(name)
+        is_there = entry and (entry.size, entry.mtime_ns) == (landed.size, landed.mtime_ns)
+        if not (is_there or landed.is_whole_at(folder / name, verifies=False)):
+            lost.append(record[str(folder)].pop(name))
+    if lost:
+        records.write(path, record)
+
+
+def landed_by(record: Path) -> Iterator[tuple[Path, str, Landed]]:
+    """Yield the folder, the path in it and the version of each file in one job's pull record."""
+    for folder, rows in (records.read(record) or {}).items():
+        yield from ((Path(folder), path, records.from_row(Landed, r)) for path, r in rows.items())
+
+
+class OutputDir:
+    """One destination of one job's outputs. Everything from the host is taken as untrusted."""
+
+    def __init__(self, folder: Path, record: Path) -> None:
+        self.folder = folder
+        self._record_path = record
+        rows = (records.read(self._record_path) or {}).get(str(folder), {})
+        self._landed = {path: records.from_row(Landed, row) for path, row in rows.items()}
+        self._spellings = {path.casefold(): path for path in self._landed}
+        self._touched: set[Path] = set()
+        self._has_news = False
+
+    def has(self, path: str, entry: Entry, ctime_ns: int, *, verifies: bool) -> bool:
+        """Say whether this version of the file has landed here, and is still whole."""
+        landed = self._landed.get(path)
+        if not landed or (landed.size, landed.mtime_ns) != (entry.size, entry.mtime_ns):
+            return False
+        is_current = landed.ctime_ns in (ctime_ns, None)
+        return is_current and landed.is_whole_at(self.folder / path, verifies=verifies)
+
+    def holds_earlier_version(self, path: str) -> bool:
+        """Say whether what is at `path` is this job's own file, untouched since it landed."""
+        landed = self._landed.get(path)
+        return landed is not None and landed.is_whole_at(self.folder / path, verifies=True)
+
+    def is_edited(self, path: str, arriving: Entry, original: str | None, submitted: float) -> bool:
+        """Whether something is at `path` that the user made or changed since submitting."""
+        target = self.folder / path
+        if not os.path.lexists(target) or self.holds_earlier_version(path):
+            return False
+        if target.is_symlink() or not target.is_file():
+            return True
+        if files.hash_of(target).hexdigest() in (arriving.content, original):
+            return False
+        return original is not None or target.stat().st_ctime > submitted - _CLOCK_TICK_S
+
+    def would_lose(self, path: str, staged: Path) -> bool:
+        """Say whether a file is at `path` with which `staged` does not begin, as a log would."""
+        target = self.folder / path
+        if not target.is_file():
+            return False
+        if (size := target.stat().st_size) > staged.stat().st_size:
+            return True
+        return files.hash_of(target).digest() != files.hash_of(staged, size).digest()
+
+    def put_file(self, path: str, entry: Entry, ctime_ns: int, staged: Path) -> None:
+        """`staged` has been verified and synced."""
+        target = self.place(path)
+        twin = self._spellings.setdefault(path.casefold(), path)
+        if twin != path and target.exists() and target.samefile(self.folder / twin):
+            raise FerryError(f"this filesystem cannot tell it from {twin}")
+        os.chmod(staged, entry.mode & 0o777 | 0o400)
+        os.utime(staged, ns=(entry.mtime_ns, entry.mtime_ns))
+        if target.is_dir() and not target.is_symlink():
+            raise FerryError(f"{target} is a folder here")
+        try:
+            os.replace(staged, target)
+        except OSError:  # a mount point lies between them
+            draft = records.temporary_name(target)
+            files.copy_file(staged, draft, entry.size, entry.mode & 0o777 | 0o400, entry.mtime_ns)
+            files.sync(draft)
+            os.replace(draft, target)
+            staged.unlink()
+        self._touched.update(
+            parent for parent in target.parents if parent.is_relative_to(self.folder)
+        )
+        self._note(
+            path, Landed(entry.size, entry.mtime_ns, ctime_ns=ctime_ns, digest=entry.content)
+        )
+
+    def put_folder(self, path: str) -> None:
+        target = self.place(path)
+        if not os.path.lexists(target):
+            target.mkdir()
+
+    def put_link(self, path: str, leads_to: str) -> None:
+        # Normalised, `..` can only come first, where no other link can bend it.
+        leads_to = os.path.normpath(leads_to)
+        goal = os.path.normpath(os.path.join(os.path.dirname(path), leads_to))
+        if os.path.isabs(goal) or goal.split("/")[0] == "..":
+            raise FerryError(f"it is a link to {leads_to}, outside the job's folder")
+        target = self.place(path)
+        if target.is_symlink() and os.readlink(target) == leads_to:
+            return
+        if os.path.lexists(target) and not self.holds_earlier_version(path):
+            raise FerryError(f"{target} is there already")
+        replace_link(target, leads_to)
+        self._note(path, Landed(0, 0))
+
+    def commit(self) -> None:
+        """Make what has landed survive a power cut, and remember it."""
+        if self._touched:
+            for folder in (*self._touched, self.folder.parent):
+                with suppress(OSError):  # not every filesystem can
+                    files.sync(folder)
+            self._touched.clear()
+        if self._has_news:
+            record = records.read(self._record_path) or {}  # with the job's other destinations
+            files.private_folder(self._record_path.parent)
+            records.write(self._record_path, {**record, str(self.folder): self._landed})
+            self._has_news = False
+
+    def place(self, path: str) -> Path:
+        if tree.is_in_git_folder(path):
+            raise FerryError("git would run what is put in .git")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            return tree.place_in(self.folder, path)
+        except FileExistsError as error:
+            raise FerryError(f"{error.filename} is a file here") from None
+
+    def _note(self, path: str, landed: Landed) -> None:
+        info = os.lstat(self.folder / path)
+        self._landed[path] = landed._replace(size_here=info.st_size, mtime_here_ns=info.st_mtime_ns)
+        self._has_news = True
+
+
+def replace_link(link: Path, leads_to: str) -> None:
+    draft = records.temporary_name(link)
+    draft.symlink_to(leads_to)
+    os.replace(draft, link)

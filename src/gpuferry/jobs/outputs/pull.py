@@ -1,0 +1,327 @@
+"""Fetching what a job wrote."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuferry.core.model import tree
+from gpuferry.core.model.tree import Entry, Tree
+from gpuferry.core.system import files
+from gpuferry.core.system.errors import DISK_FULL, FerryError
+from gpuferry.core.system.quantities import format_size
+from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.outputs.output_dir import (
+    OutputDir,
+    forget_lost_versions,
+    record_path,
+    replace_link,
+)
+from gpuferry.jobs.reporter import Reporter
+from gpuferry.link import transfer
+from gpuferry.link.link import Link
+from gpuferry.link.transfer import Download
+from gpuferry.plan.listing import RUNS_FOLDER
+from gpuferry.plan.projects import find_project
+
+AUTOMATIC_LIMIT_BYTES = 2 * 10**9
+RECORD_FOLDER = ".ferry"
+REPLACED, UNFINISHED = "-replaced", "-unfinished"  # after a job's id: folders beside its own
+# Syncing is slow and goes quicker in company, so small files land in batches.
+_BATCH_FILES, _BATCH_BYTES = 1000, 16 * 1024 * 1024
+
+
+class Selection(NamedTuple):
+    """Which outputs to fetch, and where they land."""
+
+    to: str | None = None
+    globs: Sequence[str] = ()
+    limit_bytes: int | None = None
+    verifies: bool = False  # read the copies that are here already, to find damaged ones
+
+
+@dataclass
+class Pulled:
+    folder: Path
+    files: dict[str, int] = field(default_factory=dict)  # those now here, with their sizes
+    unsettled: list[str] = field(default_factory=list)  # of those, the ones still being written
+    cut_short: list[str] = field(default_factory=list)  # open when the job was killed
+    too_large: dict[str, int] = field(default_factory=dict)
+    set_aside: dict[str, Path] = field(default_factory=dict)  # the file in its place has stayed
+    replaced: dict[str, Path] = field(default_factory=dict)  # where the older file now is
+    skipped: dict[str, str] = field(default_factory=dict)  # with the reason
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.files or self.set_aside or self.skipped or self.too_large)
+
+    def absorb(self, part: "Pulled") -> None:
+        """`part` went to a folder inside this one."""
+        prefix = f"{part.folder.name}/"
+        self.unsettled += [prefix + path for path in part.unsettled]
+        self.cut_short += [prefix + path for path in part.cut_short]
+        for name in ("files", "too_large", "set_aside", "replaced", "skipped"):
+            getattr(self, name).update({prefix + k: v for k, v in getattr(part, name).items()})
+
+
+def runs_folder(job: KnownJob) -> Path:
+    is_here = job.project and os.path.isdir(job.project)
+    return (Path(job.project or "") if is_here else find_project(Path.cwd())) / RUNS_FOLDER
+
+
+def make_runs_folder(runs: Path) -> None:
+    runs.mkdir(exist_ok=True)
+    ignores = runs / ".gitignore"
+    if not (ignores.exists() and ignores.stat().st_size):  # a full disk leaves it empty
+        ignores.write_text("*\n")
+
+
+def pull(
+    link: Link,
+    job: KnownJob,
+    reporter: Reporter,
+    selection: Selection,
+    task: tuple[str, str] | None = None,
+) -> Pulled:
+    """With the id of a `task` and a folder's name, its outputs there, in place of the chief's."""
+    only = Pull(link, job, reporter, selection, task)
+    leave_the_largest([only], selection.limit_bytes)
+    return only.run()
+
+
+def leave_the_largest(pulls: Sequence["Pull"], limit_bytes: int | None) -> None:
+    """Have the pulls fetch only the smallest of all their files, up to one limit."""
+    wanted = [(entry.size, path, each) for each in pulls for path, entry in each.wanted.items()]
+    total = 0
+    for size, path, each in sorted(wanted, key=lambda row: row[0]):
+        total += size
+        if limit_bytes is not None and total > limit_bytes:
+            each.result.too_large[path] = each.wanted.pop(path).size
+
+
+class Pull:
+    """One job's outputs on their way. It lists them when it is made, and fetches them in `run`."""
+
+    def __init__(
+        self,
+        link: Link,
+        job: KnownJob,
+        reporter: Reporter,
+        selection: Selection,
+        task: tuple[str, str] | None = None,
+    ) -> None:
+        self._link = link
+        self._source = task[0] if task else job.id
+        self._part = part = tree.check_path(task[1].replace("/", "-")) if task else ""
+        self._job = job
+        self._reporter = reporter
+        self._runs = runs_folder(job)
+        project = self._runs.parent
+        answer, record = link.call("outputs", job=self._source), record_path(job.id, part)
+        listed = tree.from_json(answer["entries"])
+        forget_lost_versions(record, listed)
+        self._own = self._landing = OutputDir(self._runs.joinpath(*job.id.split("."), part), record)
+        self._staging = self._runs / ".partial" / f"{job.id}{part}"
+        if selection.to and (folder := Path(selection.to).resolve()) / part != self._own.folder:
+            # `--to .` means "as if it had run here", also from a subfolder of the project.
+            folder = project if folder == project / job.folder else folder
+            self._landing = OutputDir(folder / part, record)
+            self._staging = folder / ".ferry-partial" / f"{job.id}{part}"
+        self._unfinished = OutputDir(self._runs / f"{job.id}{UNFINISHED}" / part, record)
+        self._unmarked: dict[str, list[int]] = {}  # a full disk there takes only all at once
+        self.result = Pulled(self._landing.folder)
+        self.wanted: Tree = {}  # the files that have yet to come
+        self._originals: dict[str, str] = answer["originals"]
+        self._is_healthy: bool = answer["is_healthy"]
+        globs = selection.globs
+        self._chosen = _matching(listed, globs, job.folder, part) if globs else listed
+        self.result.cut_short = [path for path in answer["cut_short"] if path in self._chosen]
+        self._find_wanted(answer["ctimes_ns"], selection.verifies)
+
+    def _find_wanted(self, ctimes_ns: dict[str, int], verifies: bool) -> None:
+        for path, entry in self._chosen.items():
+            if entry.kind != tree.FILE:
+                continue
+            if self._landing.has(path, entry, ctimes_ns[path], verifies=verifies):
+                self.result.files[path] = entry.size
+                self._unmarked[path] = [entry.size, entry.mtime_ns, ctimes_ns[path]]
+            else:
+                self.wanted[path] = entry
+
+    def run(self) -> Pulled:
+        try:
+            self._land_all()
+        except OSError as error:
+            problem = "the disk here is full" if error.errno in DISK_FULL else str(error)
+            raise FerryError(
+                f"could not fetch the outputs of job {self._job.id}: {problem}",
+                f"ferry pull {self._job.id} --to DIR; they are safe on {self._link.name}",
+            ) from error
+        return self.result
+
+    def _land_all(self) -> None:
+        if self._landing is self._own and (self._chosen or not self._part):
+            self._open_own_folder()
+        self._mark_fetched()
+        if self.wanted:
+            with self._staging_area():
+                self._link.persist(lambda: self._fetch(self.wanted))
+        elif self._staging.exists():  # from a pull that was killed as it ended
+            with self._staging_area():
+                pass
+        for path, entry in self._chosen.items():
+            with self._skipping(path):
+                if entry.kind == tree.FOLDER:
+                    self._landing.put_folder(path)
+                elif entry.kind == tree.LINK:
+                    self._landing.put_link(path, entry.content)
+                elif entry.kind == tree.UNREADABLE:
+                    raise FerryError("you may not read that folder on the host")
+        self._landing.commit()
+
+    def _fetch(self, wanted: Tree) -> None:
+        """Takes out of `wanted` what it has dealt with, so that it can be called again."""
+        total = tree.total_size(wanted)
+        needed = total - sum(path.stat().st_size for path in self._staging.iterdir())
+        if needed > (free := files.free_bytes(self._staging)):
+            raise FerryError(
+                f"the outputs need {format_size(needed)}, and {format_size(free)} is free here",
+                f"ferry pull {self._job.id} --to DIR, or with a GLOB; they are safe on the host",
+            )
+        batch: list[Download] = []
+        batch_bytes = 0
+        with self._reporter.progress("fetching", total) as advance:
+            for item in transfer.download(
+                self._link, self._source, list(wanted), self._staging, advance
+            ):
+                batch.append(item)
+                batch_bytes += wanted[item.path].size
+                if len(batch) in (_BATCH_FILES, len(wanted)) or batch_bytes >= _BATCH_BYTES:
+                    self._land(batch, wanted)
+                    batch, batch_bytes = [], 0
+
+    def _land(self, batch: Sequence[Download], wanted: Tree) -> None:
+        for path, staged, entry, ctime_ns, problem, unsettled in batch:
+            del wanted[path]
+            with self._skipping(path):
+                if entry is None:
+                    raise FerryError(str(problem))
+                if unsettled and self._landing.would_lose(path, staged):
+                    raise FerryError("the job is rewriting it; your earlier copy is kept")
+                if unsettled:
+                    self.result.unsettled.append(path)
+                files.sync(staged)
+                landing = self._landing_for(path, entry, staged)
+                self._keep_what_is_there(landing, path, staged)
+                landing.put_file(path, entry, ctime_ns, staged)
+                if landing is self._landing:
+                    self.result.files[path] = entry.size
+                else:
+                    self.result.set_aside[path] = landing.folder / path
+                self._unmarked[path] = [entry.size, entry.mtime_ns, ctime_ns]
+            staged.unlink(missing_ok=True)  # if it was skipped
+        for landing in (self._landing, self._own, self._unfinished):
+            landing.commit()
+        self._mark_fetched()
+
+    def _landing_for(self, path: str, entry: Entry, staged: Path) -> OutputDir:
+        """Return the chosen destination, unless what it has at `path` must stay in place."""
+        landing = self._landing
+        if landing is not self._own and self._is_the_users(path, entry):
+            self._open_own_folder()
+            landing = self._own
+        if landing is self._own and tree.is_under(path, [RECORD_FOLDER]):
+            raise FerryError("the job's record is kept there; --to DIR fetches it")
+        if path in self.result.cut_short and landing.would_lose(path, staged):
+            make_runs_folder(self._runs)
+            landing = self._unfinished
+        return landing
+
+    def _is_the_users(self, path: str, entry: Entry) -> bool:
+        try:
+            self._landing.place(path)
+        except FerryError:  # a link or a file is in the way
+            return True
+        return self._landing.is_edited(path, entry, self._originals.get(path), self._job.submitted)
+
+    def _keep_what_is_there(self, landing: OutputDir, path: str, staged: Path) -> None:
+        """Move away the file that `staged` is to replace, unless that is surely of no more use."""
+        target = landing.place(path)
+        if not landing.would_lose(path, staged):
+            return
+        # A save that was cut off without anyone noticing still shows in its size.
+        is_progress = self._is_healthy and staged.stat().st_size >= target.stat().st_size
+        if is_progress and landing.holds_earlier_version(path):
+            return
+        make_runs_folder(self._runs)
+        suffixes = (f"-{number}" if number > 1 else "" for number in count(1))
+        folders = (self._runs / f"{self._job.id}{REPLACED}{suffix}" for suffix in suffixes)
+        inside = str(Path(self._part, path))
+        keep = next(folder for folder in folders if not os.path.lexists(folder / inside))
+        keep.mkdir(exist_ok=True)
+        shutil.move(target, kept := tree.place_in(keep, inside))
+        self.result.replaced[path] = kept
+
+    def _mark_fetched(self) -> None:
+        if self._unmarked:
+            with suppress(FerryError):  # at worst, `clean` keeps more than it needs to
+                self._link.call("fetched", job=self._source, versions=self._unmarked)
+                self._unmarked = {}
+
+    def _open_own_folder(self) -> None:
+        make_runs_folder(self._runs)
+        self._own.folder.mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):  # a filesystem without links, or a folder by that name
+            replace_link(self._runs / "latest", self._job.id.partition(".")[0])
+
+    @contextmanager
+    def _skipping(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except FerryError as error:
+            self.result.skipped[path] = error.message
+        except OSError as error:  # such as a name that this filesystem does not allow
+            if error.errno in DISK_FULL:
+                raise
+            self.result.skipped[path] = str(error.strerror)
+
+    @contextmanager
+    def _staging_area(self) -> Iterator[None]:
+        """Unfinished files stay here, out of sight, for the next try. One pull at a time."""
+        while True:
+            try:
+                self._staging.mkdir(parents=True, exist_ok=True)
+                lock = os.open(self._staging, os.O_RDONLY)
+            except (FileNotFoundError, FileExistsError):
+                if not self._staging.parent.parent.is_dir() or self._staging.parent.is_file():
+                    raise
+                continue  # another pull has just tidied up
+            with suppress(OSError):  # without locks, the hashes still catch a collision
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            if self._staging.exists():  # else the pull that we waited for has removed it
+                break
+            os.close(lock)
+        try:
+            yield
+            for folder in (self._staging, self._staging.parent):
+                with suppress(OSError):
+                    folder.rmdir()
+        finally:
+            os.close(lock)
+
+
+def _matching(listed: Tree, globs: Sequence[str], folder: str, part: str) -> Tree:
+    """Globs are read as in `.gitignore`, from the top of the project or from where the job ran."""
+    from pathspec import GitIgnoreSpec
+
+    patterns = GitIgnoreSpec.from_lines(glob.removeprefix("./") for glob in globs)
+    return {
+        path: entry
+        for path, entry in listed.items()
+        if any(map(patterns.match_file, (path, path.removeprefix(f"{folder}/"), f"{part}/{path}")))
+    }

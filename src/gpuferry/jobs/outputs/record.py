@@ -1,0 +1,166 @@
+"""The record of an ended job on the user's machine: its logs, and all that `show` says of it.
+
+It lies in `ferry-runs/JOB/.ferry`. The client's state notes where, once the record is whole.
+"""
+
+import json
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuferry.core.model.state import ACTIVE_STATES
+from gpuferry.core.system import files, records
+from gpuferry.core.system.errors import DISK_FULL, FerryError, NoSuchJob
+from gpuferry.core.system.records import Json
+from gpuferry.jobs import diagnosis, index, views
+from gpuferry.jobs.follow import Follower, Sink, report_note, write_all
+from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.outputs import pull, trials
+from gpuferry.jobs.reporter import Reporter
+from gpuferry.link.link import Link
+from gpuferry.plan import homes, projects
+from gpuferry.plan.textfiles import shown
+
+STREAMS = ("stdout", "stderr")
+_NOTES = "notes"  # what ferry said while the job ran
+
+
+class Record(NamedTuple):
+    folder: str
+    report: Json  # the host's last, with the cause of a failure
+    trials: list[Json]  # of a sweep, with their metrics
+
+    @property
+    def has_logs(self) -> bool:
+        """False once the user has deleted the folder."""
+        return Path(self.folder, "job.json").exists()
+
+    def replay(self, sinks: Mapping[str, Sink]) -> None:
+        """Write each log to the sink of its name."""
+        for name, sink in sinks.items():
+            with suppress(FileNotFoundError):  # a task that never started has none
+                for chunk in files.read_chunks(Path(self.folder, _file_name(name))):
+                    write_all(sink, chunk)
+            sink.flush()
+
+    def replay_notes(self, reporter: Reporter) -> None:
+        with suppress(FileNotFoundError):
+            for note in Path(self.folder, _file_name(_NOTES)).read_bytes().splitlines():
+                report_note(note, reporter)
+
+
+def load(job_id: str) -> Record | None:
+    note = records.read(_note_path(job_id))
+    return records.from_json(Record, note) if note else None
+
+
+def with_logs(job: KnownJob) -> Record | None:
+    """Return the job's record if its logs are here. Raise if they are nowhere any more."""
+    found = load(job.id)
+    if found and found.has_logs:
+        return found
+    if job.is_cleaned:
+        where = f", and {found.folder} has been deleted" if found else ""
+        raise FerryError(
+            f"job {job.id} has been cleaned on {job.target.name}{where}, so its logs are gone",
+            f"ferry show {job.id} for what is still known of it",
+        )
+    return None
+
+
+def require_on_host(job: KnownJob) -> None:
+    """Raise for a job that has been cleaned, of which only the record is left."""
+    if job.is_cleaned:
+        fetched = pull.runs_folder(job).joinpath(*job.id.split("."))
+        raise NoSuchJob(
+            f"job {job.id} has been cleaned on {job.target.name}",
+            f"ferry logs {job.id} for its logs, or copy the outputs you need from {shown(fetched)}",
+        )
+
+
+def try_to_fetch(link: Link, job: KnownJob, reporter: Reporter) -> None:
+    """Fetch the record along with a command that has its own job to do."""
+    try:
+        fetch(link, job)
+    except FerryError as error:
+        reporter.warn(error.message)
+
+
+def fetch(link: Link, job: KnownJob) -> None:
+    """Fetch the job's record, unless it is here already or the job has not ended."""
+    if (found := load(job.id)) and found.has_logs:
+        return
+    if job.is_active:
+        job = job._replace(report=next(iter(link.call("status", ids=[job.id])), None))
+    if job.is_active:
+        return
+    try:
+        _fetch(link, job)
+    except OSError as error:
+        problem = "the disk here is full" if error.errno in DISK_FULL else str(error)
+        raise FerryError(f"could not save the logs of job {job.id} here: {problem}") from error
+
+
+def _fetch(link: Link, job: KnownJob) -> None:
+    folder, rows = _make_folder(job), []
+    report = _fetch_logs(link, job, folder)
+    if report["state"] in ACTIVE_STATES:  # a scheduler has started it again
+        return
+    job = job._replace(report=report)
+    if cause := diagnosis.diagnose(link, job):
+        report = {**report, **cause._asdict()}
+    view = views.as_json(job._replace(report=report))
+    if job.is_sweep:
+        rows = link.call("trials", job=job.id, with_metrics=True)
+        started = [job._replace(id=row["id"], report=None) for row in rows if row["started"]]
+        with ThreadPoolExecutor(trials.CALLS_AT_ONCE) as workers:
+            list(workers.map(lambda trial: _fetch(link, trial), started))
+        ranked = trials.ranked(rows, trials.metric_of(report, None))
+        view["results"] = list(map(views.trial_as_json, ranked))
+    draft = records.temporary_name(folder / "job.json")
+    draft.write_text(json.dumps(view, indent=2) + "\n")
+    draft.replace(folder / "job.json")
+    files.private_folder(_note_path(job.id).parent)
+    records.write(_note_path(job.id), Record(str(folder), report, rows)._asdict())
+
+
+def _fetch_logs(link: Link, job: KnownJob, folder: Path) -> Json:
+    """Write each stream to a file, and return the host's report as of their ends."""
+    tasks = [f"{t['role']}-{t['index']}." for t in (job.report or {}).get("tasks") or ()]
+    names = [_NOTES, *(f"{task}{stream}" for task in ("", *tasks) for stream in STREAMS)]
+    drafts = {name: records.temporary_name(folder / _file_name(name)) for name in names}
+    with ExitStack() as stack:
+        for draft in drafts.values():
+            stack.callback(draft.unlink, missing_ok=True)
+        logs = {name: stack.enter_context(open(draft, "wb")) for name, draft in drafts.items()}
+        report = Follower(link, job.id, logs, None).run(until_the_end=False)
+        for name, log in logs.items():
+            if log.tell():  # `clean` may be about to remove the only other copy
+                os.fsync(log.fileno())
+            if log.tell() or name != _NOTES:
+                drafts[name].replace(folder / _file_name(name))
+    return report
+
+
+def _file_name(stream: str) -> str:
+    """A task's name comes from the host, and must not lead out of the folder."""
+    return f"{stream.replace('/', '-')}.log"
+
+
+def _make_folder(job: KnownJob) -> Path:
+    """Make the record's folder beside the outputs, or in ferry's state if there is no project."""
+    project = Path(job.project) if job.project else None
+    if project and project.is_dir() and not projects.holds_home(project):
+        pull.make_runs_folder(runs := pull.runs_folder(job))
+    else:
+        runs = homes.state_folder() / "runs"
+    folder = runs.joinpath(*job.id.split("."), pull.RECORD_FOLDER)
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    return folder
+
+
+def _note_path(job_id: str) -> Path:
+    return homes.state_folder() / "records" / index.file_name(job_id)

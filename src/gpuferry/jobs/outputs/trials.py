@@ -1,0 +1,120 @@
+"""A sweep's trials on the client: fetching them as one, and ranking them."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuferry.core.system.records import Json
+from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.outputs import pull
+from gpuferry.jobs.outputs.pull import Pull, Pulled, Selection
+from gpuferry.jobs.reporter import Reporter, WithoutBars
+from gpuferry.link.link import Link
+
+CALLS_AT_ONCE = 8
+_LESS_IS_BETTER = re.compile(
+    r"(loss(es)?|error|entropy|perplexity|divergence)(?![a-z])"
+    r"|(?<![a-z])(err|cost|time|latency"
+    r"|mae|mse|rmse|mape|msle|nll|ppl|wer|cer|fid|bpb|bpc|eer)(?![a-z])"
+)
+_PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?(e[-+]\d+)?")
+
+
+class Metric(NamedTuple):
+    name: str
+    less_is_better: bool
+
+    @classmethod
+    def parse(cls, text: str) -> "Metric":
+        """`NAME`, `NAME:min` or `NAME:max`."""
+        name, _, direction = text.rpartition(":")
+        if name and direction in ("min", "max"):
+            return cls(name, direction == "min")
+        return cls(text, bool(_LESS_IS_BETTER.search(text.lower())))
+
+
+def metric_of(report: Json, typed: str | None) -> Metric | None:
+    text = typed or report.get("metric")
+    return Metric.parse(text) if text else None
+
+
+def figure(metrics: Json, name: str) -> str:
+    if name not in metrics:
+        return "-"
+    return "nan" if metrics[name] is None else f"{metrics[name]:.6g}"
+
+
+def fetch(link: Link, sweep_id: str, metric: Metric | None = None) -> list[Json]:
+    return ranked(link.call("trials", job=sweep_id, with_metrics=metric is not None), metric)
+
+
+def ranked(trials: list[Json], metric: Metric | None) -> list[Json]:
+    """With a metric, the best first: those that succeeded, and then those with any value."""
+    if metric is None:
+        return trials
+
+    def rank(trial: Json) -> tuple[bool, bool, float]:
+        value = trial["metrics"].get(metric.name)
+        signed = (value or 0) * (1 if metric.less_is_better else -1)
+        return value is None, trial["state"] != "succeeded", signed
+
+    return sorted(trials, key=rank)
+
+
+def pull_all(link: Link, sweep: KnownJob, reporter: Reporter, selection: Selection) -> Pulled:
+    """Fetch each trial's outputs to a folder with its number. The limit is for all together."""
+    ids, to = [trial["id"] for trial in fetch(link, sweep.id) if trial["started"]], selection.to
+
+    def list_outputs(trial_id: str) -> Pull:
+        own = selection._replace(to=to and str(Path(to, trial_id.partition(".")[2])))
+        return Pull(link, sweep._replace(id=trial_id), WithoutBars(reporter), own)
+
+    whole = Pulled(Path(to).resolve() if to else pull.runs_folder(sweep) / sweep.id)
+    with ThreadPoolExecutor(CALLS_AT_ONCE) as workers:
+        pulls = list(workers.map(list_outputs, ids))
+        pull.leave_the_largest(pulls, selection.limit_bytes)
+        for part in workers.map(Pull.run, pulls):
+            whole.absorb(part)
+    return whole
+
+
+def as_csv(trials: Sequence[Json], metric: Metric | None) -> bytes:
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    names, figures = list(trials[0]["parameters"]), [metric.name] if metric else []
+    taken = {"job", "state", *figures}
+    headings = [f"{{{name}}}" if name in taken else name for name in names]
+    writer.writerow(map(_as_text, ["job", "state", *headings, *figures]))
+    for trial in trials:
+        values = [_as_cell(trial["parameters"][name]) for name in names]
+        writer.writerow([trial["id"], trial["state"], *values, *map(trial["metrics"].get, figures)])
+    # Without the mark, Excel reads UTF-8 as something else.
+    return text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig", "replace")
+
+
+class _Verbatim(float):
+    """A number that is written as it was typed."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+    __str__ = __repr__
+
+
+def _as_cell(value: str) -> str | float:
+    if not _PLAIN_NUMBER.fullmatch(value):
+        return _as_text(value)
+    number = _Verbatim(value)
+    number.text = value
+    return number
+
+
+def _as_text(value: str) -> str:
+    """A spreadsheet would run what looks like a formula, quoted or not."""
+    return f"'{value}" if value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

@@ -1,0 +1,1 @@
+"""Interactive jobs that serve a client: shells, notebooks and remote functions."""

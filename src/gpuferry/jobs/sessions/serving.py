@@ -1,0 +1,198 @@
+"""Jobs that serve a client: starting one, and holding a wire to it through lost connections."""
+
+import io
+import math
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from gpuferry.backends.base import Backend
+from gpuferry.core.model.state import CANCEL
+from gpuferry.core.rpc.protocol import Channel
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.records import Json
+from gpuferry.jobs import index
+from gpuferry.jobs.follow import Follower
+from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.reporter import Reporter
+from gpuferry.jobs.submit import internal_jobs, launching
+from gpuferry.jobs.submit.submission import Submission
+from gpuferry.plan import spec as specs
+from gpuferry.plan.options import BY_NAME, OF_DISTRIBUTED_JOBS, Options
+from gpuferry.plan.program import SERVICE, Program
+from gpuferry.plan.spec import Spec
+from gpuferry.runtime.services.listening import MAIN, in_background
+from gpuferry.runtime.services.wire import Wire
+
+_NOT_FOR_SERVICES = (
+    *OF_DISTRIBUTED_JOBS,
+    *("retries", "warm", "port", "metric", "csv", "detach", "dry-run"),
+)
+OPTION_NAMES = [name for name in BY_NAME if name not in _NOT_FOR_SERVICES]
+_USUAL_IDLE_S = 1800
+_WAKING_S = 0.2
+_STOPPING_S = 15
+
+
+def spec_for(service: str, typed: Json) -> Spec:
+    """What the configuration says of other kinds of job is passed over."""
+    spec = specs.without_program(typed)
+    fields = [BY_NAME[name].field for name in _NOT_FOR_SERVICES]
+    options = spec.options._replace(**{field: getattr(Options(), field) for field in fields})
+    return spec._replace(program=Program(SERVICE, [service]), options=options)
+
+
+def with_idle_limit(spec: Spec) -> Spec:
+    limit = f"{spec.options.idle or _USUAL_IDLE_S:g}"
+    return spec._replace(program=spec.program._replace(words=[*spec.program.words, limit]))
+
+
+@contextmanager
+def started(
+    spec: Spec, reporter: Reporter, adjust: Callable[[Submission], None] = lambda _: None
+) -> Iterator["Session"]:
+    """The job is stopped after the block, unless it has been let go."""
+    with launching.prepared(spec, None, reporter) as (submission, _):
+        adjust(submission)
+        session = Session(submission.backend, submission.submit(), reporter)
+        reporter.say(f"job {session.job.id} on {session.job.target.name}")
+        try:
+            yield session
+        finally:
+            if not session.is_let_go:
+                session.stop()
+
+
+class Session:
+    def __init__(self, backend: Backend, job: KnownJob, reporter: Reporter | None) -> None:
+        """`reporter` gets the job's notes."""
+        self.backend = backend
+        self.job = job
+        self.is_let_go = False
+        self.has_ended = threading.Event()
+        self._wire: Wire | None = None
+        in_background(self._follow, reporter)
+
+    def details(self, is_wanted: Callable[[], bool] = lambda: True) -> Json | None:
+        """What the service says of itself, once it is ready. None if that is no longer wanted."""
+        answers: list[Json | FerryError] = []
+
+        def ask() -> None:
+            try:
+                answers.append(self.backend.storage.persist(self._greeting, math.inf))
+            except FerryError as error:
+                answers.append(error)
+
+        asker = in_background(ask)
+        while not answers:
+            asker.join(_WAKING_S)
+            if not (answers or is_wanted()):
+                return None
+        if isinstance(answers[0], FerryError):
+            raise self.failure() if self.has_ended.wait(30) else answers[0]
+        return answers[0]
+
+    def dial(self, name: str = MAIN) -> tuple[Json, Channel]:
+        """The service's details, and a channel that is joined to it."""
+        channel = self.backend.storage.open("dial", job=self.job.id, name=name)
+        details = next(iter(channel))
+        assert isinstance(details, dict)
+        return details, channel
+
+    def connect(self, wire: Wire, name: str = MAIN) -> Wire:
+        """Keep the wire connected for as long as it lives. It is closed when the service ends."""
+        self._wire = wire
+
+        def carry() -> None:
+            if not wire.is_dead:
+                with self.dial(name)[1] as channel:
+                    wire.carry(_Carrier(channel))
+
+        def keep_up() -> None:
+            with suppress(FerryError):
+                while not wire.is_dead:
+                    self.backend.storage.persist(carry, math.inf, longest_backoff_s=1)
+            wire.close()
+
+        in_background(keep_up)
+        return wire
+
+    def visit(self) -> str:
+        """Start a shell beside the job's program. Returns its service's name."""
+        name = f"shell-{os.urandom(4).hex()}"
+        with self.backend.storage.open("visit", job=self.job.id, name=name) as channel:
+            channel.end()
+            channel.result()
+        return name
+
+    def failure(self) -> FerryError:
+        """Why a job that has ended did."""
+        stderr, report = io.BytesIO(), self.job.report or {}
+        with suppress(FerryError):
+            Follower(self.backend.storage, self.job.id, {"stderr": stderr}, None).run(
+                until_the_end=False
+            )
+        said = stderr.getvalue().decode(errors="replace").strip()
+        if said.startswith("error: ") or "\nerror: " in said:
+            message, _, hint = said.rpartition("error: ")[2].partition("\n  try: ")
+            return FerryError(message, hint or None)
+        last_words = said.rpartition("\n")[2] if report["state"] == "failed" else None
+        why = report["reason"] or last_words or f"it is {report['state']}"
+        hint = report["hint"] or f"ferry logs {self.job.id}"
+        return FerryError(f"job {self.job.id} on {self.job.target.name} has ended: {why}", hint)
+
+    def stop(self, patience_s: float | None = None) -> None:
+        """Cancel the job, and wait for its end; by default, for as long as its grace allows.
+
+        A host that does not answer in time is left to notice that nobody is there.
+        """
+
+        def ask() -> None:
+            with suppress(FerryError):
+                self.backend.cancel(self.job.id, CANCEL)
+
+        if not self.has_ended.is_set():
+            self.backend.storage.on_trouble = lambda _: None
+            in_background(ask)
+            has_ended = self.has_ended.wait(patience_s or _STOPPING_S)
+            if not (has_ended or patience_s) and self.backend.storage.is_up:
+                self.has_ended.wait((self.job.report or {}).get("grace_s", 0))
+        if self._wire:
+            self._wire.close()
+
+    def discard(self) -> None:
+        """For a job that has ended, and that the user has no reason to look at."""
+        internal_jobs.discard(self.backend, self.job.id)
+
+    def _greeting(self) -> Json:
+        details, channel = self.dial()
+        with channel:
+            return details
+
+    def _follow(self, reporter: Reporter | None) -> None:
+        with suppress(FerryError):
+            follower = Follower(self.backend.storage, self.job.id, {}, reporter)
+            self.job = index.update(self.job, follower.run(until_the_end=True))
+            self.has_ended.set()
+
+
+class _Carrier:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._items = iter(channel)
+
+    def sendall(self, data: bytes) -> None:
+        try:
+            self._channel.send_bytes(data)
+        except FerryError:
+            raise BrokenPipeError from None
+
+    def recv(self, _: int) -> bytes:
+        with suppress(FerryError):
+            if isinstance(item := next(self._items, None), bytes):
+                return item
+        return b""
+
+    def shutdown(self, _: int) -> None:
+        self._channel.abort(FerryError("the wire has let go"))

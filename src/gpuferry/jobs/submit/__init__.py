@@ -1,0 +1,1 @@
+"""Getting a job onto its target: packing files, choosing hosts, and submitting."""

@@ -1,0 +1,51 @@
+"""Choosing which of an earlier job's outputs `--from` lays over the project as it is now."""
+
+import os
+from pathlib import Path
+
+from gpuferry.core.model import tree
+from gpuferry.core.model.tree import Tree, has_same_content
+from gpuferry.core.system import files
+from gpuferry.core.system.records import Json
+from gpuferry.jobs import index
+from gpuferry.jobs.outputs import output_dir
+from gpuferry.jobs.reporter import Reporter
+
+_MOST_NAMED = 10
+
+
+def choose(job_id: str, frozen: Json, code: Tree, project: Path, reporter: Reporter) -> Tree:
+    """Return the outputs, but for those whose place in `code` the user has changed since.
+
+    `frozen` is the host's answer: the outputs, and what the job was sent in their places.
+    """
+    outputs, originals = tree.from_json(frozen["entries"]), tree.from_json(frozen["originals"])
+    rivals = [p for p in outputs.keys() & code.keys() if not has_same_content(code[p], outputs[p])]
+    changed = {path for path in rivals if not has_same_content(code[path], originals.get(path))}
+    deleted = [
+        path
+        for path in originals.keys() - code.keys()
+        if originals[path].kind != tree.FOLDER and not os.path.lexists(project / path)
+    ]
+    edited = sorted({*changed, *deleted} - _pulled_into(project, {p: code[p] for p in changed}))
+    if edited:
+        more = f" and {len(edited) - _MOST_NAMED:,} more" if edited[_MOST_NAMED:] else ""
+        reporter.warn(
+            f"you have changed {', '.join(edited[:_MOST_NAMED])}{more} since job {job_id}, "
+            "so what that job saved there is not used"
+        )
+    for path in frozen["cut_short"][:_MOST_NAMED]:
+        outcome = "the project's is used" if path in rivals else "it may be incomplete"
+        reporter.warn(f"job {job_id} was killed with {path} open for writing, so {outcome}")
+    return tree.without(outputs, [*edited, *set(rivals).intersection(frozen["cut_short"])])
+
+
+def _pulled_into(project: Path, candidates: Tree) -> set[str]:
+    """Return those of the files that are no edits, since `--to .` has put them there."""
+    names = files.names_in(index.pull_records()) if candidates else []
+    return {
+        path
+        for name in names
+        for folder, path, landed in output_dir.landed_by(index.pull_records() / name)
+        if folder == project and path in candidates and landed.digest == candidates[path].content
+    }

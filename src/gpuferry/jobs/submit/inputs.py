@@ -1,0 +1,211 @@
+"""Gathering what a job consists of: from the project as it is now, or from an earlier job."""
+
+import os
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuferry import backends
+from gpuferry.core.model.plan import Console, Inputs, Plan
+from gpuferry.core.model.state import ACTIVE_STATES, FAILED_STATES
+from gpuferry.core.system import records
+from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob, UsageError
+from gpuferry.core.system.records import Json
+from gpuferry.jobs import index
+from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.reporter import Reporter
+from gpuferry.jobs.submit.packing import Packer
+from gpuferry.link.link import Link
+from gpuferry.plan import spec as specs
+from gpuferry.plan.config import UserConfig
+from gpuferry.plan.needs import discovery
+from gpuferry.plan.needs.model import Needs
+from gpuferry.plan.options import Options, merge
+from gpuferry.plan.planner import Order
+from gpuferry.plan.program import SERVICE, Program
+from gpuferry.plan.projects import find_project
+from gpuferry.plan.spec import Spec
+
+_ID_LETTERS = "abcdefghjkmnpqrstuvwxyz23456789"  # none that can be mistaken for another
+_OF_THE_MOMENT = ("on", "from_", "detach", "dry_run", "quiet", "verbose", "csv")
+_LOCAL_ONLY = ("env_file", "secret", "to", "port")
+
+
+class PreviousJob(NamedTuple):
+    """An earlier job that is to be run again."""
+
+    job: KnownJob
+    link: Link
+    plan: Plan
+    report: Json
+    resume: bool
+    as_it_was: bool = False  # it never started, and is to have all that it was submitted with
+
+
+def recall(job: KnownJob, on: str | None, links: ExitStack, *, resume: bool) -> PreviousJob:
+    """From the job's host; or if that is gone, from the target `on`, which may share its home."""
+    from gpuferry.jobs.outputs import record
+
+    record.require_on_host(job)
+    if job.pool:
+        from gpuferry.jobs import failover
+
+        job, on = failover.by_any_host(job), None
+    try:
+        backend = links.enter_context(backends.connect(job.target))
+        plan = Plan.from_json(backend.storage.call("plan", job=job.id, keep=True))
+    except LinkLost as unreachable:
+        if on is None:
+            raise
+        try:
+            return recall(job._replace(target=UserConfig().target(on)), None, links, resume=resume)
+        except NoSuchJob:
+            raise unreachable from None
+    return PreviousJob(job, backend.storage, plan, backend.status([job.id])[0], resume)
+
+
+def spec_again(earlier: PreviousJob, typed: Json, reporter: Reporter) -> Spec:
+    """The earlier job's spec, with `typed` options over it."""
+    job, stored = earlier.job, earlier.plan.spec
+    project = Path(job.project) if job.project else find_project(Path.cwd())
+    earlier_options = job.options or stored["options"]
+    left_out = _OF_THE_MOMENT if job.options else _OF_THE_MOMENT + _LOCAL_ONLY
+    if not job.options and (earlier_options["secret"] or earlier_options["env_file"]):
+        reporter.warn(f"job {job.id} came from another computer; give its secrets again")
+    inherited = {key: value for key, value in earlier_options.items() if key not in left_out}
+    overrides, user = specs.read_typed(typed, project), UserConfig()
+    options = merge(inherited, overrides)
+    before = job.pool or job.target
+    target = user.target(options.on or before.name, options.via)
+    if not (options.on or "via" in typed) and target.place != before.place:
+        target = before  # the name has come to mean something else
+    program = records.from_json(Program, stored["program"])
+    if program.kind == SERVICE:
+        raise UsageError(
+            f"job {job.id} served a client, and cannot run again without one",
+            f"--from {job.id}, to start another with its files",
+        )
+    typed_names, given = specs.asked_for(typed), {*inherited, *overrides}
+    return specs.checked(
+        Spec(project, earlier.plan.folder, program, options, target, typed_names, given)
+    )
+
+
+def what_is_left(spec: Spec, earlier: PreviousJob, only_failed: bool) -> Spec | None:
+    """Of a sweep, the trials to run again: all, the failed, or to resume, the unfinished."""
+    sweep = earlier.plan.sweep
+    if only_failed or (sweep and earlier.resume):
+        _require_ended(earlier.report)
+    if sweep is None:
+        return None if only_failed and earlier.report["state"] not in FAILED_STATES else spec
+    trials = earlier.link.call("trials", job=earlier.job.id, with_metrics=False)
+    if only_failed:
+        trials = [trial for trial in trials if trial["state"] in FAILED_STATES]
+    elif earlier.resume:
+        trials = [trial for trial in trials if trial["state"] != "succeeded"]
+        if spec.target.place != earlier.job.target.place:
+            raise FerryError("a sweep resumes only where it ran", "ferry resume for each trial")
+    resumed = [_folder_to_resume(trial, earlier.plan) for trial in trials if earlier.resume]
+    rows = [[trial["parameters"][name] for name in sweep.names] for trial in trials]
+    return spec._replace(sweep=sweep._replace(rows=rows, resumed=resumed)) if rows else None
+
+
+def _folder_to_resume(trial: Json, plan: Plan) -> str | None:
+    """One that never started has none of its own, and starts as it would have."""
+    own: str = trial["id"]
+    return own if trial["started"] else plan.trial(int(own.partition(".")[2])).cargo.resumed_job
+
+
+def gather(
+    spec: Spec, earlier: PreviousJob | None, console: Console, packer: Packer, links: ExitStack
+) -> Order:
+    cargo = _cargo_again(spec, earlier, packer) if earlier else _cargo(spec, packer)
+    if spec.options.from_ and not (earlier and earlier.as_it_was):
+        cargo = cargo._replace(inherited=_inherited(spec, cargo.code, packer, links))
+    order = Order(new_id(), time.time(), spec, Needs(), cargo, console)
+    if earlier:
+        stored = earlier.plan.spec
+        needs = Needs.from_json(stored["needs"])._replace(warnings=())
+        if (version := earlier.report["python"]) and not earlier.as_it_was:
+            needs = needs._replace(python=version.rpartition(".")[0])
+        return order._replace(
+            needs=discovery.with_what_options_add(needs, spec),
+            preferred=earlier.report["packages"] or earlier.plan.stack.preferred,
+            commit=stored.get("commit"),
+            is_dirty=stored.get("dirty"),
+        )
+    if repository := packer.repository:
+        order = order._replace(commit=repository.commit, is_dirty=bool(repository.changes))
+    return order._replace(needs=discovery.for_spec(spec))
+
+
+def _inherited(spec: Spec, code: str, packer: Packer, links: ExitStack) -> str:
+    """Return the tree of the outputs that `--from` lays over the code."""
+    from gpuferry.jobs.outputs import record
+    from gpuferry.jobs.submit import inheritance
+
+    source = index.find(str(spec.options.from_))
+    record.require_on_host(source)
+    if source.is_sweep:
+        raise UsageError(f"--from: {source.id} is a sweep", f"one trial, such as {source.id}.1")
+    backend = links.enter_context(backends.connect(source.target))
+    for report in backend.status([source.id]):
+        _require_ended(report)
+    packer.add_host(backend.storage)
+    if spec.options.dry_run:
+        return f"the outputs of job {source.id}"
+    frozen = backend.storage.call("freeze_outputs", job=source.id)
+    current = packer.read_tree(code)
+    return packer.add_tree(
+        inheritance.choose(source.id, frozen, current, spec.project, packer.reporter)
+    )
+
+
+def _cargo(spec: Spec, packer: Packer) -> Inputs:
+    code = packer.add_code(spec)
+    return Inputs(code, {path: packer.add_data(spec, path) for path in spec.options.data})
+
+
+def _cargo_again(spec: Spec, earlier: PreviousJob, packer: Packer) -> Inputs:
+    packer.add_host(earlier.link)
+    cargo = earlier.plan.cargo
+    data = {path: cargo.data.get(path) or packer.add_data(spec, path) for path in spec.options.data}
+    cargo = cargo._replace(data=data, resumed_job=None, resumed_tree=None, wheels=None)
+    if earlier.as_it_was and (resumed := earlier.plan.cargo.resumed_job):
+        return cargo._replace(resumed_tree=_freeze(earlier.link, resumed, spec.options))
+    if earlier.as_it_was:
+        return earlier.plan.cargo._replace(data=data, wheels=None)
+    if not earlier.resume or spec.sweep:
+        return cargo
+    _require_ended(earlier.report)
+    for path in earlier.report["cut_short"]:
+        packer.reporter.warn(
+            f"job {earlier.job.id} was killed with {path} open for writing, so it may be "
+            f"incomplete; to use a whole copy, put it in the project and run with --from"
+        )
+    if not earlier.report["started"]:  # it has no folder of its own: start as it would have
+        return earlier.plan.cargo._replace(data=data, wheels=None)
+    if spec.target.place == earlier.job.target.place or spec.target.is_pool:  # until one is chosen
+        return cargo._replace(resumed_job=earlier.job.id)
+    whole = _freeze(earlier.link, earlier.job.id, spec.options)
+    return cargo._replace(resumed_tree=whole)
+
+
+def _require_ended(report: Json) -> None:
+    if report["state"] in ACTIVE_STATES and not report["stale"]:
+        raise FerryError(
+            f"job {report['id']} is still {report['state']}", f"ferry wait {report['id']}"
+        )
+
+
+def _freeze(link: Link, job_id: str, options: Options) -> str:
+    if options.dry_run:
+        return f"the folder of job {job_id}"
+    digest: str = link.call("freeze_sandbox", job=job_id)
+    return digest
+
+
+def new_id() -> str:
+    first, *rest = os.urandom(8)  # a letter first, so that no spreadsheet takes it for a number
+    return _ID_LETTERS[first % 23] + "".join(_ID_LETTERS[byte % len(_ID_LETTERS)] for byte in rest)

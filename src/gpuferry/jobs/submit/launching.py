@@ -1,0 +1,52 @@
+"""From a spec to the submission that suits it. The command line and the Python API both start here.
+
+Most imports come after `connect`, so that the host wakes up while they load.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from gpuferry import backends
+from gpuferry.plan.spec import Spec
+
+if TYPE_CHECKING:
+    from gpuferry.jobs.reporter import Reporter
+    from gpuferry.jobs.submit.inputs import PreviousJob
+    from gpuferry.jobs.submit.pools import Offer
+    from gpuferry.jobs.submit.submission import Submission
+
+
+@contextmanager
+def prepared(
+    spec: Spec, earlier: "PreviousJob | None", reporter: "Reporter", *, has_console: bool = False
+) -> Iterator[tuple["Submission", Sequence["Offer"]]]:
+    """With a pool's offers, of which the submission takes the first. Its links last the block."""
+    if spec.options.from_:  # once, so that every later step means the same job
+        from gpuferry.jobs import index
+
+        source = index.find(spec.options.from_, say=reporter.say)
+        spec = spec._replace(options=spec.options._replace(from_=source.id))
+    if spec.options.is_distributed:
+        from gpuferry.jobs.connections import ConnectionPool
+        from gpuferry.jobs.submit.distributed import submission
+
+        with ConnectionPool() as board:
+            yield submission(spec, earlier, reporter, board), ()
+        return
+    offers: Sequence[Offer] = ()
+    if spec.target.is_pool:
+        from gpuferry.jobs.submit import pools
+
+        offers = pools.offers(spec, earlier, reporter)
+        spec = offers[0].spec
+    with backends.connect(spec.target) as backend:
+        backend.storage.on_trouble = reporter.say
+        if not spec.options.dry_run:
+            backend.expect_job(spec.options)
+        from gpuferry.core.model.plan import Console
+        from gpuferry.jobs import terminal
+        from gpuferry.jobs.submit.submission import Submission
+
+        console = terminal.describe() if has_console and backend.has_console else Console()
+        yield Submission(backend, spec, console, reporter, earlier), offers

@@ -1,0 +1,184 @@
+"""Turning local files into trees, and knowing where each blob's bytes can be had."""
+
+import os
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from gpuferry.core.model import tree
+from gpuferry.core.model.plan import DATA_NAME
+from gpuferry.core.system import files
+from gpuferry.core.system.errors import ContentChanged
+from gpuferry.jobs.reporter import Reporter
+from gpuferry.jobs.submit import left_out
+from gpuferry.link import transfer
+from gpuferry.link.link import Link
+from gpuferry.link.transfer import Blob, Source
+from gpuferry.plan import credentials, listing
+from gpuferry.plan.git_cache import GitCache
+from gpuferry.plan.hashes import Hashes, version_of
+from gpuferry.plan.listing import CREDENTIAL, Listing
+from gpuferry.plan.program import SHELL
+from gpuferry.plan.repository import Repository
+from gpuferry.plan.spec import Spec
+
+_UNASKED_BYTES = 2 * 1024 * 1024  # what is cheaper to send than to ask about
+
+
+class Packer:
+    def __init__(self, reporter: Reporter) -> None:
+        self.summary: dict[str, tuple[int, int]] = {}  # files and bytes, by what was packed
+        self.project_files: dict[str, int] = {}  # those that go, with their sizes
+        self.left_out: dict[str, str] = {}  # why each path of the project stays behind
+        self.repository: Repository | None = None  # the one that the project is in
+        self.reporter = reporter
+        self._files: dict[str, tuple[str, int]] = {}
+        self._contents: dict[str, bytes] = {}
+        self._new: set[str] = set()  # the hashes of files that no host is likely to have
+        self._hashes: list[Hashes] = []
+        self._hosts: list[Link] = []
+
+    def add_code(self, spec: Spec) -> str:
+        options = spec.options
+        mounts = {*options.data, *options.link, *options.cache}
+        listed = listing.list_project(spec.project, mounts, options.env_file)
+        listing.require_program(spec.project, listed, spec.program, mounts)
+        listing.add_named_folders(spec.project, spec.folder, spec.program, listed)
+        entries = self._hash(listed, spec.project)
+        self._leave_out(listed.left_out, spec)
+        left_out.name_the_rest(listed.left_out, spec, self.reporter)
+        if spec.program.kind == SHELL and (path := spec.program.path) in listed.sources:
+            entries[path] = self._as_unix_text(spec.project / path, entries[path])
+        self._count("code", entries)
+        if options.dry_run:
+            self.project_files = {p: e.size for p, e in entries.items() if e.kind != tree.FOLDER}
+        for repository in listed.repositories:
+            entries.update(self._git_folder(spec.project, repository, entries, mounts))
+            if spec.project.is_relative_to(repository.top):
+                self.repository = repository
+        return self.add_tree(entries)
+
+    def add_data(self, spec: Spec, path: str) -> str:
+        listed = listing.list_data(spec.project, path, DATA_NAME, spec.options.env_file)
+        entries = self._hash(listed, spec.project / path)
+        staying = {
+            path + name.removeprefix(DATA_NAME): why for name, why in listed.left_out.items()
+        }
+        self._leave_out(staying, spec)
+        # Content alone decides whether a host has it already.
+        plain = {name: e._replace(mode=e.mode & 0o100, mtime_ns=0) for name, e in entries.items()}
+        self._count(path, plain)
+        return self.add_tree(plain)
+
+    def add_tree(self, entries: tree.Tree) -> str:
+        return self._add_content(tree.encode(entries))
+
+    def read_tree(self, digest: str) -> tree.Tree:
+        """Return a tree that was added here, or that an earlier job's host has."""
+        return tree.decode(b"".join(self.source(digest)(0)))
+
+    def add_file(self, path: Path) -> str:
+        info, hashes = os.stat(path), Hashes(path)
+        digest = hashes.of(str(path), version_of(info), lambda _: None)
+        hashes.save()
+        self._files[digest] = (str(path), info.st_size)
+        return digest
+
+    def add_files(self, paths: Iterable[Path]) -> str:
+        """A data tree with these side by side."""
+        entries = {DATA_NAME: tree.Entry(tree.FOLDER)}
+        for path in paths:
+            entry = tree.Entry(tree.FILE, 0, path.stat().st_size, 0, self.add_file(path))
+            entries[f"{DATA_NAME}/{path.name}"] = entry
+        self._count("wheels", entries)
+        return self.add_tree(entries)
+
+    def add_host(self, link: Link) -> None:
+        """Blobs that are not here are to be had from an earlier job's host."""
+        self._hosts.append(link)
+
+    def likely_missing(self) -> list[Blob]:
+        """What has changed since the last job, if that is little."""
+        sizes = {digest: len(content) for digest, content in self._contents.items()}
+        sizes.update((digest, self._files[digest][1]) for digest in self._new)
+        budget, blobs = _UNASKED_BYTES, []
+        for digest, size in sizes.items():
+            if size <= budget:
+                budget -= size
+                blobs.append(Blob(digest, self.source(digest)))
+        return blobs
+
+    def source(self, digest: str) -> Source:
+        if digest in self._contents:
+            return lambda offset: [self._contents[digest][offset:]]
+        if digest in self._files:
+            return transfer.from_file(*self._files[digest], digest)
+        if not self._hosts:
+            raise ContentChanged(digest)  # the host wants something that was never announced
+        return transfer.from_hosts(self._hosts, digest)
+
+    def distrust(self, digest: str) -> str:
+        """Forget all hashes, after a file turned out not to match its own. Returns that file."""
+        for hashes in self._hashes:
+            hashes.forget()
+        return self._files.get(digest, ("a file", 0))[0]
+
+    def _leave_out(self, paths: dict[str, str], spec: Spec) -> None:
+        self.left_out.update(paths)
+        left_out.name_credentials(paths, spec, self.reporter)
+
+    def _git_folder(
+        self, project: Path, repository: Repository, code: tree.Tree, mounts: Collection[str]
+    ) -> tree.Tree:
+        cache = GitCache(project, repository)
+        entries = cache.entries(code, mounts)
+        for entry in entries.values():
+            if entry.kind == tree.FILE:
+                self._files[entry.content] = (f"{cache.folder}/{entry.content}", entry.size)
+        self._new |= cache.new
+        return entries
+
+    def _hash(self, listed: Listing, top: Path) -> tree.Tree:
+        """Return the listing's entries with their hashes. Private keys move to its `left_out`."""
+        for warning in listed.warnings:
+            self.reporter.warn(warning)
+        hashes, entries = Hashes(top), listed.entries
+        unread = sum(
+            entries[path].size
+            for path, (_, version) in listed.sources.items()
+            if not hashes.knows(version)
+        )
+        with self.reporter.progress("reading", unread) as advance:
+            for path, (local, version) in listed.sources.items():
+                digest = hashes.of(local, version, advance)
+                is_key = digest in hashes.private_keys and not credentials.may_quote_a_key(path)
+                if is_key and path not in listed.asked_for:
+                    del entries[path]
+                    listed.left_out[path] = CREDENTIAL
+                else:
+                    entries[path] = tree.Entry(*entries[path][:-1], digest)
+                    self._files[digest] = (local, entries[path].size)
+        self._new |= hashes.new - hashes.private_keys
+        hashes.save()
+        self._hashes.append(hashes)
+        return entries
+
+    def _as_unix_text(self, script: Path, entry: tree.Entry) -> tree.Entry:
+        """A shell chokes on what Windows editors add."""
+        from gpuferry.plan import textfiles
+
+        content = script.read_bytes()
+        if content.startswith((b"\xff\xfe", b"\xfe\xff")):
+            content = textfiles.decode(content).encode()
+        content = content.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+        if b"\n" not in content:
+            content = content.replace(b"\r", b"\n")
+        return entry._replace(size=len(content), content=self._add_content(content))
+
+    def _count(self, label: str, entries: tree.Tree) -> None:
+        count = sum(entry.kind == tree.FILE for entry in entries.values())
+        self.summary[label] = (count, tree.total_size(entries))
+
+    def _add_content(self, content: bytes) -> str:
+        digest = files.digest_of(content)
+        self._contents[digest] = content
+        return digest

@@ -1,0 +1,103 @@
+"""Choosing among the hosts of a pool, and moving a waiting job to one that has come free."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from gpuferry import backends
+from gpuferry.backends.base import Backend
+from gpuferry.core.model.plan import Console
+from gpuferry.core.system import records
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.records import Json
+from gpuferry.jobs import connections, migration
+from gpuferry.jobs.connections import ConnectionPool
+from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.reporter import Reporter
+from gpuferry.jobs.submit import inputs
+from gpuferry.jobs.submit.inputs import PreviousJob
+from gpuferry.jobs.submit.packing import Packer
+from gpuferry.jobs.submit.submission import Submission, plan_for
+from gpuferry.link.link import Link
+from gpuferry.plan import spec as specs
+from gpuferry.plan.config import Target
+from gpuferry.plan.spec import Spec
+
+
+class Offer(NamedTuple):
+    spec: Spec  # for this host
+    plan: Json
+    outlook: Json
+
+    @property
+    def starts_now(self) -> bool:
+        return bool(self.outlook["starts_now"] and self.plan["gpus"]["number"])
+
+    @property
+    def rank(self) -> tuple[float, ...]:
+        """The least is the best."""
+        outlook = self.outlook
+        return (
+            not outlook["starts_now"],
+            outlook["is_stalled"],
+            0 if outlook["starts_now"] else (outlook["ahead"] + 1) / max(outlook["gpus"], 1),
+            not outlook["has_data"],
+            not outlook["has_environment"],
+        )
+
+
+def offers(
+    spec: Spec,
+    earlier: PreviousJob | None,
+    reporter: Reporter,
+    among: Mapping[str, Spec] | None = None,
+    board: ConnectionPool | None = None,
+) -> list[Offer]:
+    """From the hosts on which the job could run: the best first, and equals as they are named."""
+    members = among or specs.for_members(spec)
+    with ExitStack() as links:
+        order = inputs.gather(spec, earlier, Console(), Packer(reporter), links)
+
+    def ask(backend: Backend, target: Target) -> Offer:
+        backend.refuse_unsupported(spec.typed)
+        own, facts = members[target.address], backend.facts()
+        planned = plan_for(backend, order._replace(spec=own), facts, Packer(reporter))
+        plan = records.to_json(planned.plan._replace(sweep=None))
+        return Offer(own, plan, backend.outlook(plan))
+
+    targets = [member.target for member in members.values()]
+    answers = connections.query_all(
+        targets, ask, lambda offer: offer.starts_now and not spec.shape, board
+    )
+    found = list(connections.answered(answers, reporter.warn).values())
+    on_gpu = [offer for offer in found if offer.plan["gpus"]["number"]]
+    # Its GPUs being out of reach must not turn the job into a CPU run on a host that has none.
+    if not on_gpu and len(found) < len(targets) and spec.options.gpus is None:
+        raise FerryError("no host of the pool with a GPU will do", "--gpus 0 for the CPU")
+    return sorted(on_gpu or found, key=lambda offer: offer.rank)
+
+
+def free_among(others: Sequence[Offer]) -> Offer | None:
+    """One on which the job would start now."""
+    by_address = {offer.spec.target.address: offer for offer in others}
+
+    def ask(backend: Backend, target: Target) -> Offer:
+        offer = by_address[target.address]
+        return offer._replace(outlook=backend.outlook(offer.plan))
+
+    targets = [offer.spec.target for offer in others]
+    answers = connections.query_all(targets, ask, lambda offer: offer.starts_now).values()
+    free = [offer for offer in answers if isinstance(offer, Offer) and offer.starts_now]
+    return min(free, key=lambda offer: offer.rank, default=None)
+
+
+def move(job: KnownJob, source: Link, offer: Offer, console: Console, reporter: Reporter) -> None:
+    """Submit a successor with the code as it was submitted. `moves.settle` tells what came of it.
+
+    The job is held only once the other host has all its files, so it can start until then.
+    """
+    with ExitStack() as links, backends.connect(offer.spec.target) as destination:
+        earlier = inputs.recall(job, None, links, resume=False)._replace(as_it_was=True)
+        submission = Submission(destination, offer.spec, console, reporter, earlier)
+        submission.before_accepting = lambda successor_id: migration.hold(job, source, successor_id)
+        submission.submit()

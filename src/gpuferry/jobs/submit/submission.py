@@ -1,0 +1,274 @@
+"""Getting a job onto its target, in one flight where the guesses about the host hold."""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from typing import NamedTuple
+
+from gpuferry.backends.base import Backend, Receipt
+from gpuferry.core.model.facts import HostFacts
+from gpuferry.core.model.plan import Console
+from gpuferry.core.model.state import KILL
+from gpuferry.core.system import records
+from gpuferry.core.system.errors import ContentChanged, FerryError, LinkLost
+from gpuferry.core.system.quantities import count_of, format_size
+from gpuferry.core.system.records import Json
+from gpuferry.jobs import index
+from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.reporter import Reporter
+from gpuferry.jobs.submit import inputs
+from gpuferry.jobs.submit.inputs import PreviousJob
+from gpuferry.jobs.submit.packing import Packer
+from gpuferry.link.transfer import Blob
+from gpuferry.plan import planner
+from gpuferry.plan.planner import Order, Planned
+from gpuferry.plan.spec import Spec, read_secrets
+
+_MAX_FRUITLESS_FLIGHTS = 12
+_MAX_SNAPSHOTS = 3
+_FETCHING = threading.Lock()  # several hosts are planned for at once, and share what is downloaded
+
+
+class Preview(NamedTuple):
+    order: Order
+    sizes: dict[str, tuple[int, int]]
+    files: dict[str, int]  # those of the project that go, with their sizes
+    left_out: dict[str, str]  # why each other path stays
+    planned: Planned | None  # None if the target is out of reach and was never seen
+    request: Json | None
+    shown: str  # what a scheduler would be given
+
+
+class Submission:
+    def __init__(
+        self,
+        backend: Backend,
+        spec: Spec,
+        console: Console,
+        reporter: Reporter,
+        earlier: PreviousJob | None = None,
+        *,
+        proves_gpu: bool = True,
+    ) -> None:
+        backend.refuse_unsupported(spec.typed)
+        self.sent: KnownJob | None = None  # set once the host may have the job
+        self.backend = backend
+        self._has_lost_a_reply = False
+        self._spec = spec._replace(
+            options=backend.passing_over_unsupported(spec.options, reporter.say)
+        )
+        self.console = console
+        self._reporter = reporter
+        self._earlier = earlier
+        self._proves_gpu = proves_gpu
+        self.preferred: Sequence[str] = ()  # package versions, kept wherever they fit
+        # Called with the job's id once the host has all that it needs. It may raise to stop there.
+        self.before_accepting: Callable[[str], None] | None = None
+        self.new_packer: Callable[[], Packer] = lambda: Packer(reporter)
+        self.inherited: str | None = None  # a tree that the packer has, to lay over the code
+        self.secrets = read_secrets(spec.options)
+
+    def preview(self) -> Preview:
+        with ExitStack() as links:
+            packer = Packer(self._reporter)
+            order = self._gather(packer, links)
+        try:
+            facts: HostFacts | None = self.backend.facts()
+        except LinkLost as error:
+            facts = self.backend.remembered_facts()
+            basis = "what it was like last time" if facts else "what is known without it"
+            self._reporter.warn(f"{error.message}; showing {basis}")
+        planned = self._plan(order, facts, packer) if facts else None
+        if planned and planned.is_guesswork:
+            unknown = " and ".join(planned.placement.probes)
+            self._reporter.warn(f"a run would first learn the driver of {unknown}, and plan for it")
+        request = self.backend.render(planned) if planned else None
+        shown = self.backend.shown(request) if request else ""
+        return Preview(
+            order, packer.summary, packer.project_files, packer.left_out, planned, request, shown
+        )
+
+    def submit(self) -> KnownJob:
+        try:
+            return self._submit_a_snapshot()
+        except KeyboardInterrupt:
+            self.withdraw()
+            raise
+
+    def _submit_a_snapshot(self) -> KnownJob:
+        for _ in range(_MAX_SNAPSHOTS):
+            packer = self.new_packer()
+            try:
+                with ExitStack() as links:
+                    order = self._gather(packer, links)
+                    # Under one id, the host starts only one snapshot, should two reach it.
+                    return self._send(
+                        order._replace(id=self.sent.id) if self.sent else order, packer
+                    )
+            except ContentChanged as change:
+                culprit = packer.distrust(change.message)
+                self._reporter.detail(f"{culprit} changed while it was being sent")
+        if self.sent and not self._has_lost_a_reply:
+            index.forget(self.sent.id)
+        raise FerryError(f"{culprit} keeps changing as it is sent", "name it in .ferryignore")
+
+    def withdraw(self) -> None:
+        """After `submit` was cut short: the host may have taken the job."""
+        if self.sent and self.backend.storage.has_connected:
+            self.backend.storage.on_trouble = lambda _: None
+            with suppress(FerryError):
+                self.backend.cancel(self.sent.id, KILL)
+
+    def _gather(self, packer: Packer, links: ExitStack) -> Order:
+        order = inputs.gather(self._spec, self._earlier, self.console, packer, links)
+        for warning in order.needs.warnings:
+            self._reporter.warn(warning)
+        if self.inherited:
+            order = order._replace(cargo=order.cargo._replace(inherited=self.inherited))
+        preferred = order.preferred or self.preferred
+        order = order._replace(proves_gpu=self._proves_gpu, preferred=preferred)
+        return self._complete(order, packer)
+
+    def _complete(self, order: Order, packer: Packer) -> Order:
+        return order
+
+    def _known(self, order: Order) -> KnownJob:
+        spec = order.spec
+        return KnownJob(
+            order.id, order.submitted, spec.target, None,
+            str(spec.project), spec.folder, records.to_json(spec.options),
+        )  # fmt: skip
+
+    def _send(self, order: Order, packer: Packer) -> KnownJob:
+        planned = self._plan_on_a_guess(order, packer)
+        if planned.is_guesswork:
+            from gpuferry.jobs.submit.probing import learn
+
+            learn(self.backend, order.spec.target, planned.placement, self._reporter)
+            planned = self._plan(order, self.backend.facts(), packer)
+        job = self._known(order)
+        self.sent = index.save(job)  # first, so that a job whose reply is lost can be found
+        try:
+            planned, receipt = self.deliver(order, planned, packer)
+        except ContentChanged:
+            raise
+        except LinkLost as error:
+            if not self.backend.storage.has_connected:
+                index.forget(job.id)
+                raise
+            raise FerryError(error.message, f"ferry ls shows whether job {job.id} began") from None
+        except FerryError as error:
+            if self._has_lost_a_reply:
+                hint = f"ferry ls shows whether job {job.id} began"
+                raise FerryError(error.message, hint) from None
+            index.forget(job.id)
+            raise
+        for warning in planned.warnings:
+            self._reporter.warn(warning)
+        for note in planned.notes:
+            self._reporter.say(note)
+        assert receipt.job
+        return index.update(job, receipt.job)
+
+    def deliver(self, order: Order, planned: Planned, packer: Packer) -> tuple[Planned, Receipt]:
+        """Send until the host has taken the job."""
+        blobs, total = packer.likely_missing(), 0
+        fruitless, least_missing = 0, math.inf
+        gate, has_waited = self.before_accepting, False
+        while fruitless < _MAX_FRUITLESS_FLIGHTS:
+            request = self.backend.render(planned)
+            receipt = self._fly({**request, "only_files": True} if gate else request, blobs, total)
+            if receipt.is_ready and gate:
+                gate(order.id)
+                gate = None
+            if receipt.is_waiting:
+                if not has_waited:
+                    self._reporter.say("waiting for files that another launch is sending")
+                blobs, total, least_missing, has_waited = [], 0, math.inf, True
+                continue
+            if receipt.job:
+                for warning in (receipt.warning or "").splitlines():
+                    self._reporter.warn(warning)
+                return planned, receipt
+            if receipt.facts:
+                planned = self._plan(order, HostFacts.from_json(receipt.facts), packer)
+            if receipt.needs_wheels:
+                order = self._with_wheels(order, planned, packer)
+                planned = self._plan(order, planned.placement.basis, packer)
+            blobs = [
+                Blob(m["digest"], packer.source(m["digest"]), m["offset"]) for m in receipt.missing
+            ]
+            total = sum(max(m["size"] - m["offset"], 0) for m in receipt.missing)
+            fruitless = 0 if 0 < total < least_missing else fruitless + 1
+            least_missing = min(least_missing, total or math.inf)
+            if had := sum(m["offset"] for m in receipt.missing):
+                self._reporter.say(f"going on with an earlier upload, {format_size(had)} in")
+        raise FerryError(
+            f"the upload to {self.backend.storage.name} makes no headway", "again later"
+        )
+
+    def _with_wheels(self, order: Order, planned: Planned, packer: Packer) -> Order:
+        from gpuferry.link import wheelhouse
+
+        why = f"{self.backend.storage.name} cannot reach a package index"
+        if planned.plan.batch and planned.plan.batch.builds_on_node:
+            why = "the nodes are unlike the login node"
+        self._reporter.say(f"{why}; fetching the job's packages from here")
+        with _FETCHING:
+            wheels = packer.add_files(wheelhouse.fetch(planned.plan.stack, planned.placement.facts))
+        return order._replace(cargo=order.cargo._replace(wheels=wheels))
+
+    def _fly(self, request: Json, blobs: Sequence[Blob], total: int) -> Receipt:
+        self._reporter.detail(f"sending the plan and {count_of(len(blobs), 'file')}")
+        pending = [blobs]
+
+        def once() -> Receipt:
+            # After a break, send nothing: the host then says what it still lacks.
+            cargo = pending.pop() if pending else []
+            with self._reporter.progress("sending", total if cargo else 0) as advance:
+                try:
+                    return self.backend.submit(request, self.secrets, cargo, advance)
+                except LinkLost:
+                    self._has_lost_a_reply |= self.backend.storage.has_connected
+                    raise
+
+        return self.backend.storage.persist(once)
+
+    def _plan_on_a_guess(self, order: Order, packer: Packer) -> Planned:
+        if facts := self.backend.remembered_facts():
+            with suppress(FerryError):  # a refusal has to rest on what is true now
+                if not (planned := self._plan(order, facts, packer)).is_guesswork:
+                    return planned
+        return self._plan(order, self.backend.facts(), packer)
+
+    def _plan(self, order: Order, facts: HostFacts, packer: Packer) -> Planned:
+        return plan_for(self.backend, order, facts, packer)
+
+
+def plan_for(backend: Backend, order: Order, facts: HostFacts, packer: Packer) -> Planned:
+    """With the programs that building its environment takes."""
+    planned = planner.plan(order, backend.place(order.spec, order.id, facts))
+    if not planned.plan.stack.uv:
+        return planned
+    with _FETCHING:
+        return _with_tools(planned, packer)
+
+
+def _with_tools(planned: Planned, packer: Packer) -> Planned:
+    from gpuferry.link import uv_binary
+
+    facts = planned.placement.facts
+    stack = planned.plan.stack._replace(uv=packer.add_file(uv_binary.for_host(facts)))
+    if stack.micromamba:
+        from gpuferry.link import micromamba_binary
+
+        try:
+            stack = stack._replace(
+                micromamba=packer.add_file(micromamba_binary.for_processor(facts.processor))
+            )
+        except FerryError:
+            if stack.conda:
+                raise
+            stack = stack._replace(micromamba=None)  # uv has its own ways to get a Python
+    return planned._replace(plan=planned.plan._replace(stack=stack))
