@@ -77,11 +77,11 @@ def test_a_task_that_is_prepared_for_a_retry_is_never_taken_for_its_last_run(tmp
     record = {"plan": {}, "requires": [], "accepted_by": ["", "", 0, 0], "tasks": [["node", 0]]}
     (tmp_path / "jobs/jn0/0").mkdir(parents=True)
     records.write(tmp_path / "jobs/jn0/0/job.json", record)
-    node, attempts_started, reports, threads = Job(Root(tmp_path), "jn0"), [], [], []
+    node, attempts_started, reports, threads = Job.open(Root(tmp_path), "jn0"), [], [], []
 
     class Supervisors(Spawner):
         def _start_guard(self, charge):
-            task = Job(node.root, charge).task
+            task = Job.open(node.root, charge).task
             if task.status().is_active:
                 attempts_started.append(Order.of(task.last_attempt()).attempt)
 

@@ -12,8 +12,8 @@ from tests.bed.waiting import eventually
 from tests.releases import snapshots
 
 # Changes to the code that make it a later release, whose agent has another hash.
-ADDS_A_FIELD = ("agent/sharing/ledger.py", '{"gpus": [], ', '{"gpus": [], "priority": 1, ')
-HAS_A_NEW_FORMAT = ("agent/records.py", "VERSION = 1", "VERSION = 2")
+ADDS_A_FIELD = ("agent/queue/ledger.py", '{"gpus": [], ', '{"gpus": [], "priority": 1, ')
+HAS_A_NEW_FORMAT = ("core/system/records.py", "VERSION = 1", "VERSION = 2")
 
 
 def install(lab, file, old, new):

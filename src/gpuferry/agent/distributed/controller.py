@@ -73,7 +73,6 @@ class DistributedJobController(_Wrapper):
         return self._inner.is_going(job)
 
     def details(self, job: Job) -> Json:
-        assert job.plan.shape
         inner, progress, tasks = self._inner.details(job), Progress.of(job), []
         for task in progress.tasks:
             is_outdated = task["state"] in ACTIVE_STATES and not job.status().is_active
@@ -85,7 +84,7 @@ class DistributedJobController(_Wrapper):
             "tasks": tasks,
             "former_tasks": progress.former,
             "culprit": progress.culprit,
-            "nodes": {endpoint.node: endpoint.host for endpoint in job.plan.shape.endpoints},
+            "nodes": {endpoint.node: endpoint.host for endpoint in job.plan.topology.endpoints},
         }
 
     def remark(self, job: Job) -> tuple[object, str] | None:
@@ -127,9 +126,11 @@ class NodeController(_Wrapper):
             time.sleep(max(0.004, (time.monotonic() - began) / 10))
 
     def status(self, job: Job) -> Status:
-        assert job.plan.shape
         with suppress(NoSuchJob, OSError):
-            whole, holder = Job(job.root, job.plan.shape.job), job.task.supervisor.last_holder()
+            whole, holder = (
+                Job.open(job.root, job.plan.topology.job),
+                job.task.supervisor.last_holder(),
+            )
             is_alive = holder and holder.is_alive
             if job.status().is_active and not (is_alive or whole.status().is_active):
                 finish(job, Outcome(State.CANCELLED))  # its machine went down, or was taken away
@@ -142,8 +143,7 @@ class NodeController(_Wrapper):
         return {**super().details(job), "endpoint": endpoint and endpoint._asdict()}
 
     def warning(self, job: Job) -> str | None:
-        assert job.plan.shape
-        is_exposed = job.plan.shape.launcher != NO_LAUNCHER and has_other_users()
+        is_exposed = job.plan.topology.launcher != NO_LAUNCHER and has_other_users()
         lines = [self._inner.warning(job), WARNING if is_exposed else None]
         return "\n".join(filter(None, lines)) or None
 

@@ -29,7 +29,6 @@ def coordinator(job: Job, attempt: Attempt) -> Launch:
 
 def await_nodes(job: Job, pause: Callable[[float], None]) -> None:
     """Until all answer. `pause` raises if the scheduler has given up on them."""
-    assert job.plan.shape
 
     def trouble_with(endpoint: Endpoint) -> str:
         try:
@@ -40,7 +39,7 @@ def await_nodes(job: Job, pause: Callable[[float], None]) -> None:
 
     began = all_there_since = time.monotonic()
     while True:
-        located = [locate(job, endpoint) for endpoint in job.plan.shape.endpoints]
+        located = [locate(job, endpoint) for endpoint in job.plan.topology.endpoints]
         if not all(located):
             all_there_since = time.monotonic()
         elif not any(troubles := threads.side_by_side(trouble_with, filter(None, located))):
@@ -55,10 +54,9 @@ def await_nodes(job: Job, pause: Callable[[float], None]) -> None:
 
 def forget_nodes(job: Job) -> None:
     """Those that a scheduler gave it earlier."""
-    assert job.plan.shape
-    for endpoint in job.plan.shape.endpoints:
+    for endpoint in job.plan.topology.endpoints:
         with suppress(NoSuchJob):
-            renew(Job(job.root, endpoint.node))
+            renew(Job.open(job.root, endpoint.node))
 
 
 def dismiss_nodes(job: Job) -> None:

@@ -55,7 +55,7 @@ def clean(
         def reason_to_keep(name: str, ids: list[str]) -> str | None:
             if going := next((job_id for job_id in ids if job_id in active_ids), None):
                 return f"it is {states.get(going, Status()).state}"
-            parts = [Job(root, job_id) for job_id in ids]
+            parts = [Job.open(root, job_id) for job_id in ids]
             if controller_of(parts[0]).has_offspring(parts[0]):
                 return "a job that it submitted works in its folder"
             if name in needed:
@@ -123,7 +123,7 @@ def _starting_points(active: Collection[Job], pinned: Sequence[pins.Pin]) -> set
 
 
 def _folders_of(root: Root, job_ids: Iterable[str]) -> list[Path]:
-    jobs = (Job(root, job_id) for job_id in job_ids)
+    jobs = (Job.open(root, job_id) for job_id in job_ids)
     return [each.path for job in jobs for each in (job, *job.trials_with_folders())]
 
 

@@ -27,7 +27,7 @@ def check_references(root: Root, plan: Plan) -> None:
     for path, host_path in () if plan.engine else plan.links.items():  # its machines are others
         working_copy.link_target(path, host_path)
     for earlier in filter(None, plan.sweep.resumed if plan.sweep else ()):
-        Job(root, earlier.partition(".")[0])  # which says so, if it has been cleaned
+        Job.open(root, earlier.partition(".")[0])  # which says so, if it has been cleaned
 
 
 def ask_for_blobs(

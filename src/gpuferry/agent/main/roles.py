@@ -21,7 +21,7 @@ def supervise(root: Root, job_id: str) -> None:
         from gpuferry.agent.schedulers.host.dispatcher import dispatch
 
         dispatch(root, spawner)
-    elif (job := Job(root, job_id)).is_task:
+    elif (job := Job.open(root, job_id)).is_task:
         from gpuferry.agent.distributed.node.task_supervisor import supervise_task
 
         supervise_task(root, job_id)

@@ -408,7 +408,7 @@ class Operations:
         )
 
     def _job(self, job_id: str) -> Job:
-        return Job(self._root, job_id)
+        return Job.open(self._root, job_id)
 
     def _find(self, job_id: str) -> Job | None:
         try:

@@ -89,5 +89,5 @@ def _worker_of(job: Job) -> Job:
     from gpuferry.agent.distributed.node.tasks import tasks_of
     from gpuferry.core.model.topology import node_id
 
-    tasks = tasks_of(Job(job.root, node_id(job.id, 0)))
+    tasks = tasks_of(Job.open(job.root, node_id(job.id, 0)))
     return next((task for task in tasks if task.task.role == "worker"), job)

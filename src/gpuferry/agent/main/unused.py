@@ -56,7 +56,7 @@ def content_of_removed_jobs(users: Users) -> Iterator[Garbage]:
     code: set[str] = set()
     data: dict[str, set[str]] = {}
     for job_id in users.gone:
-        job = Job(root, job_id)
+        job = Job.open(root, job_id)
         code.update(
             job.plan.cargo.trees, *map(outputs.frozen_trees, (job, *job.trials_with_folders()))
         )

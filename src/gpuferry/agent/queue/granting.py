@@ -93,7 +93,7 @@ def being_prepared(root: Root, waitlist: Waitlist) -> list[Request]:
     wants = []
     for want in waitlist.wants(PREPARING):
         try:
-            claim = Job(root, want.job).task.supervisor
+            claim = Job.open(root, want.job).task.supervisor
         except FerryError:
             waitlist.remove(want.job)
             continue

@@ -60,8 +60,7 @@ class SweepController(JobController):
         return self._inner.is_unheard_of(job)
 
     def details(self, job: Job) -> Json:
-        assert job.plan.sweep
-        tally = {"trials": self._tallies[job.id], "metric": job.plan.sweep.metric}
+        tally = {"trials": self._tallies[job.id], "metric": job.plan.trial_table.metric}
         return {**self._inner.details(job), **tally}
 
     def remark(self, job: Job) -> tuple[object, str] | None:

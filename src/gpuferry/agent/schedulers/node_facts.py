@@ -81,8 +81,7 @@ def facts_with(root: Root, **about_engine: object) -> Json:
 
 
 def _record(job: Job, found: HostFacts) -> None:
-    assert job.plan.engine
-    kind, models = job.plan.engine.machines, [gpu.name for gpu in found.gpus]
+    kind, models = job.plan.engine_request.machines, [gpu.name for gpu in found.gpus]
     found = found._replace(gpus=[gpu._replace(id=0, uuid="") for gpu in found.gpus])
     path = job.root.sightings / f"{files.digest_of(repr((kind, models)).encode())[:20]}.json"
     if (record := {"kind": kind, "facts": records.to_json(found)}) != records.read(path):

@@ -98,6 +98,10 @@ class Job:
         if self.is_task:
             self._inbox = self.task.path
 
+    @classmethod
+    def open(cls, root: Root, job_id: str) -> Job:
+        return cls(root, job_id)
+
     @property
     def is_task(self) -> bool:
         return ":" in self.id

@@ -28,7 +28,7 @@ def baseline(store: BlobStore, plan: Plan) -> Tree:
 def starting_tree(root: Root, store: BlobStore, plan: Plan) -> Tree:
     cargo = plan.cargo
     if cargo.resumed_job:
-        content = scanning.readable(scanning.scan(Job(root, cargo.resumed_job)))
+        content = scanning.readable(scanning.scan(Job.open(root, cargo.resumed_job)))
     elif cargo.resumed_tree:
         content = store.tree(cargo.resumed_tree)
     else:
@@ -68,7 +68,7 @@ def _fill(job: Job, sandbox: Path, wait: Callable[[], None]) -> None:
     content = starting_tree(job.root, store, plan)
     files.private_folder(work.parent)
     if plan.cargo.resumed_job:
-        earlier = Job(job.root, plan.cargo.resumed_job).task
+        earlier = Job.open(job.root, plan.cargo.resumed_job).task
         checkout.lay_out(content, work, checkout.copying_between(earlier.locate, work), {})
     else:
         checkout.lay_out(

@@ -6,7 +6,8 @@ Plans are stored with their jobs, so a field is only ever added, and with a defa
 from __future__ import annotations
 
 import re
-from typing import Mapping, NamedTuple, Sequence
+from enum import Enum
+from typing import Mapping, NamedTuple, Sequence, TypeVar
 
 from gpuferry.core.model.gpu import GpuRequest
 from gpuferry.core.model.topology import Topology
@@ -18,6 +19,8 @@ PLACEHOLDER = r"(?<!\$)\{([^{}]*)\}"  # in a sweep; `${NAME}` is a shell's, or H
 DEFAULT_GRACE_S = 60
 REQUEUEING_S = 10  # the end of a Slurm allocation that is kept free for requeueing the job
 DATA_NAME = "data"  # a data tree has one entry at its top, so that it can be a file or a folder
+
+_Part = TypeVar("_Part")
 
 
 class Console(NamedTuple):
@@ -140,7 +143,16 @@ class Sweep(NamedTuple):
     resumed: Sequence[str | None] = ()  # by trial: a job here, whose folder it goes on from
 
 
+class Kind(Enum):
+    SINGLE = "single"  # also a sweep's trial
+    SWEEP = "sweep"
+    DISTRIBUTED = "distributed"
+    NODE = "node"  # one machine's part of a distributed job
+
+
 class Plan(NamedTuple):
+    """One job. Its tags, `kind` and `scheduler`, say which of the optional parts it has."""
+
     id: str
     name: str | None
     target: str
@@ -180,9 +192,39 @@ class Plan(NamedTuple):
         return self.engine.name if self.engine else SLURM if self.batch else HOST
 
     @property
+    def kind(self) -> Kind:
+        if self.shape:
+            return Kind.DISTRIBUTED if self.shape.job == self.id else Kind.NODE
+        return Kind.SWEEP if self.sweep else Kind.SINGLE
+
+    @property
     def is_node(self) -> bool:
-        """Of a distributed job, rather than the whole of one."""
-        return bool(self.shape and self.shape.job != self.id)
+        return self.kind is Kind.NODE
+
+    @property
+    def topology(self) -> Topology:
+        """The tasks and nodes of a plan whose kind is DISTRIBUTED or NODE."""
+        return self._part(self.shape)
+
+    @property
+    def trial_table(self) -> Sweep:
+        """The trials of a plan whose kind is SWEEP."""
+        return self._part(self.sweep)
+
+    @property
+    def slurm_request(self) -> Batch:
+        """The batch script and its settings, of a plan whose scheduler is SLURM."""
+        return self._part(self.batch)
+
+    @property
+    def engine_request(self) -> Engine:
+        """The settings of a plan whose scheduler is KUBERNETES or SPARK."""
+        return self._part(self.engine)
+
+    def _part(self, part: _Part | None) -> _Part:
+        if part is None:
+            raise TypeError(f"job {self.id} is a {self.kind.value} job on {self.scheduler}")
+        return part
 
     @property
     def requires(self) -> list[str]:
@@ -198,20 +240,18 @@ class Plan(NamedTuple):
 
     def for_node(self, node_id: str) -> Plan:
         """Only the chief goes on in an earlier job's folder. The others get its files from it."""
-        assert self.shape
         return self._replace(
             id=node_id,
             name=None,
             batch=None,
             warm=False,
             cargo=self.cargo._replace(resumed_job=None, resumed_tree=None),
-            shape=self.shape._replace(endpoints=()),
+            shape=self.topology._replace(endpoints=()),
         )
 
     def trial(self, number: int) -> Plan:
         """From 1."""
-        assert self.sweep
-        values = dict(zip(self.sweep.names, self.sweep.rows[number - 1]))
+        values = dict(zip(self.trial_table.names, self.trial_table.rows[number - 1]))
         program, options = self.spec["program"], self.spec["options"]
         arguments = [fill_in(word, values) for word in program["words"][1:]]
 
@@ -219,7 +259,7 @@ class Plan(NamedTuple):
             return [*words[: len(words) - len(arguments)], *arguments]
 
         variables = {name: fill_in(value, values) for name, value in self.variables.items()}
-        resumed = self.sweep.resumed[number - 1] if self.sweep.resumed else None
+        resumed = self.trial_table.resumed[number - 1] if self.trial_table.resumed else None
         return self._replace(
             id=f"{self.id}.{number}",
             command=with_arguments(self.command),

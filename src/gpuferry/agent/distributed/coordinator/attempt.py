@@ -55,7 +55,7 @@ class _Stopped(Exception):
 
 def coordinate(root: str, job_id: str) -> NoReturn:
     processes.set_name("ferry-coordinate")
-    job = Job(Root(Path(root)), job_id)
+    job = Job.open(Root(Path(root)), job_id)
     outcome = _Coordinator(job).run()
     if outcome.reason:
         records.write(job.task.last_attempt().cause_record, outcome._asdict())
@@ -64,9 +64,8 @@ def coordinate(root: str, job_id: str) -> NoReturn:
 
 class _Coordinator:
     def __init__(self, job: Job) -> None:
-        assert job.plan.shape
         self._job = job
-        self._shape: Topology = job.plan.shape
+        self._shape: Topology = job.plan.topology
         self._attempt = job.task.last_attempt()
         self._signals: list[int] = []
         self._wakeup = Wakeup(signal.SIGUSR1, signal.SIGHUP)

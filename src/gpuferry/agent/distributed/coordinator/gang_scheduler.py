@@ -70,9 +70,8 @@ class GangScheduler:
         pause: Callable[[float], None],
         on_waiting: Callable[[str], None],
     ) -> None:
-        assert job.plan.shape
         self._job = job
-        self._shape: Topology = job.plan.shape
+        self._shape: Topology = job.plan.topology
         self._members = members
         self._pause = pause
         self._on_waiting = on_waiting

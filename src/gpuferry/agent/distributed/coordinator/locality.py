@@ -30,8 +30,7 @@ def share_out(
     job: Job, members: Sequence[NodeClient], pause: Callable[[float], None]
 ) -> dict[str, Share]:
     """By node, for those that hold any partition."""
-    assert job.plan.shape
-    cache = Cache.named_by(job.plan.shape.shards)
+    cache = Cache.named_by(job.plan.topology.shards)
     found = _once_settled(job, cache, members, pause) if cache else _of_files(job, members)
     chief = next(member for member in members if member.id in found)
     if not chief.report["sees_chief"]:
@@ -111,8 +110,7 @@ def _of_cache(job: Job, cache: Cache, members: Sequence[NodeClient]) -> dict[str
 
 def _known(job: Job) -> Json:
     """What an earlier attempt found, or the job that this one resumes."""
-    assert job.plan.shape
-    own, resumed = records.read(job.path / _RECORD), job.plan.shape.resumes
+    own, resumed = records.read(job.path / _RECORD), job.plan.topology.resumes
     if not own and resumed and (own := records.read(job.root.jobs / resumed / "0" / _RECORD)):
         records.write(job.path / _RECORD, own, durable=True)  # for a job that resumes this one
     return own or {}

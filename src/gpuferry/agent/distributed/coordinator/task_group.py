@@ -31,12 +31,11 @@ class TaskGroup:
     def __init__(
         self, job: Job, attempt: int, members: Sequence[NodeClient], pause: Callable[[float], None]
     ) -> None:
-        assert job.plan.shape
         self.seats: list[TaskId] = []  # the chief's first
         self.restarts: dict[TaskId, int] = {}
         self.shares: dict[str, Share] = {}  # by node
         self._job = job
-        self._shape: Topology = job.plan.shape
+        self._shape: Topology = job.plan.topology
         self._attempt = attempt
         self._members = {member.id: member for member in members}
         self._pause = pause

@@ -101,8 +101,7 @@ def displaced(own: set[str], chiefs: set[str], ranks: range) -> set[str]:
 
 
 def _ranks_of(task: Job) -> range:
-    assert task.plan.shape
-    processes = max(task.plan.gpus.number // task.plan.shape.workers_per_node, 1)
+    processes = max(task.plan.gpus.number // task.plan.topology.workers_per_node, 1)
     return range(task.task.index * processes, (task.task.index + 1) * processes)
 
 

@@ -113,10 +113,9 @@ class LeasedGpus(NodeGpus):
 
     def _want(self) -> Request:
         plan, want = self._job.plan, want_for(self._job, self._report.gpus)
-        assert plan.shape
-        on_each = max(plan.shape.workers_per_node // want.number, 1)
+        on_each = max(plan.topology.workers_per_node // want.number, 1)
         share_mib = want.share_mib and want.share_mib * on_each
-        return want._replace(job=plan.shape.job, ticket=self._ticket, share_mib=share_mib)
+        return want._replace(job=plan.topology.job, ticket=self._ticket, share_mib=share_mib)
 
     def _grant(self, want: Request, board: LedgerSnapshot) -> Grant | None:
         cards, waiter = (

@@ -50,9 +50,8 @@ def endpoint_of(node: Job) -> Endpoint | None:
 
 def make_node(whole: Job, number: int) -> Job:
     """For a job whose scheduler starts its nodes. Those of the servers have no GPU."""
-    assert whole.plan.shape
     plan = whole.plan.for_node(node_id(whole.id, number))._replace(host=host_name())
-    if number >= whole.plan.shape.most_nodes:
+    if number >= whole.plan.topology.most_nodes:
         plan = plan._replace(gpus=GpuRequest())
     return Job.create(whole.root, plan, {})
 
@@ -71,8 +70,7 @@ class NodeRunner(JobRunner):
         self, job: Job, wakeup: Wakeup, allocated: Callable[[Job], NodeGpus] | None = None
     ) -> None:
         super().__init__(job, wakeup)
-        assert job.plan.shape
-        self._shape = job.plan.shape
+        self._shape = job.plan.topology
         self._allocated = allocated
         self._silence_s = peers.silence_s(job)
         self._secret = peers.secret_of(job)
@@ -164,7 +162,7 @@ class NodeRunner(JobRunner):
     def _declare_the_whole_lost(self) -> None:
         """Where the home is shared, and its heartbeat there has stopped too."""
         with suppress(NoSuchJob, OSError):
-            whole = Job(self._job.root, self._shape.job)
+            whole = Job.open(self._job.root, self._shape.job)
             claim = whole.task.supervisor
             is_dead = time.time() - claim.last_beat() > max(2 * self._silence_s, 10)
             if is_dead and whole.status().is_active and whole.plan.scheduler == HOST:

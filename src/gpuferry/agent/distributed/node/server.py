@@ -96,8 +96,7 @@ class NodeServer:
 
     def on_watch(self, channel: Channel, attempt: int, offsets: dict[str, dict[str, int]]) -> None:
         """Pieces of logs, and a report after each change. `offsets` are by task and run."""
-        assert self._job.plan.shape
-        sees_chief = (self._job.root.jobs / self._job.plan.shape.job).exists()
+        sees_chief = (self._job.root.jobs / self._job.plan.topology.job).exists()
         sent, pace = None, PollInterval(_SHORTEST_POLL_S)
         while True:
             tasks, had_news = self._tasks.of_attempt(attempt), False

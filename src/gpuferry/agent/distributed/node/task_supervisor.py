@@ -59,7 +59,7 @@ def wire(attempt: Attempt, told: ClusterSpec) -> None:
 
 
 def supervise_task(root: Root, task_id: str) -> None:
-    job = Job(root, task_id)
+    job = Job.open(root, task_id)
     runner.serve(job, lambda wakeup: TaskSupervisor(job, wakeup))
 
 
@@ -80,7 +80,7 @@ class TaskSupervisor(Supervisor):
         if self._order.works_with_chief and not task.shares_sandbox:
             if task.sandbox.exists():  # it was another's in an earlier attempt
                 task.sandbox.rename(task.sandbox.with_name(f"work.{self._attempt.number}"))
-            task.sandbox.symlink_to(Job(self._job.root, self._shape.job).task.sandbox)
+            task.sandbox.symlink_to(Job.open(self._job.root, self._shape.job).task.sandbox)
         elif not task.work.exists() and (earlier := self._predecessor()):
             cargo = self._job.plan.cargo._replace(resumed_job=earlier.id)
             self._job.plan = self._job.plan._replace(cargo=cargo)
@@ -94,7 +94,7 @@ class TaskSupervisor(Supervisor):
             found = [w for w in root.jobs.glob(f"{whole}n*/0/{name}/work") if not w.is_symlink()]
             if found:
                 latest = max(found, key=lambda work: (work.parent / "attempts").stat().st_mtime)
-                return Job(root, f"{latest.parents[2].name}:{name}")
+                return Job.open(root, f"{latest.parents[2].name}:{name}")
         return None
 
     def _take_gpus(self) -> None:
@@ -140,7 +140,7 @@ class _NodeWatch:
     """Without its node, nobody could tell a task to stop."""
 
     def __init__(self, task: Job) -> None:
-        self._claim = Job(task.root, task.id.partition(":")[0]).task.supervisor
+        self._claim = Job.open(task.root, task.id.partition(":")[0]).task.supervisor
         self._patience_s = peers.silence_s(task)
         self._seen_at = time.monotonic()
 

@@ -29,7 +29,7 @@ _DYING_S = 30  # a process can be stuck in the driver
 
 def tasks_of(node: Job) -> list[Job]:
     names = (name for name in files.names_in(node.path) if name.partition("-")[0] in ROLES)
-    return [Job(node.root, f"{node.id}:{name}") for name in sorted(names)]
+    return [Job.open(node.root, f"{node.id}:{name}") for name in sorted(names)]
 
 
 class Tasks:
@@ -57,7 +57,7 @@ class Tasks:
 
     def prepare(self, name: str, order: Order) -> int:
         """Have it get ready for a new run, whose number is returned."""
-        task = self._by_name.get(name) or Job(self._node.root, f"{self._node.id}:{name}")
+        task = self._by_name.get(name) or Job.open(self._node.root, f"{self._node.id}:{name}")
         deadline = time.monotonic() + _DYING_S
         while task.task.supervisor.is_held():  # the last run's, which has only to exit
             if time.monotonic() > deadline:

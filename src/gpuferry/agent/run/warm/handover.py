@@ -60,7 +60,7 @@ def start(
 def keep(brief: str, leader: str) -> None:
     """The keeper's side, in the process whose child `leader` waits at the gate."""
     root, job_id, number, streams, announce, opener = pickle.loads(bytes.fromhex(brief))
-    job = Job(Root(Path(root)), job_id)
+    job = Job.open(Root(Path(root)), job_id)
 
     def open_gate() -> int:
         os.write(opener, b".")

@@ -55,7 +55,7 @@ def dispatch(root: Root, spawner: DirectSpawner) -> None:
 def _supervise_granted(
     root: Root, job_id: str, spawner: DirectSpawner, lease: Lease, gpus: list[Gpu]
 ) -> None:
-    job = Job(root, job_id)
+    job = Job.open(root, job_id)
     runner.serve(job, lambda wakeup: HostSupervisor(job, wakeup, spawner, (lease, gpus)))
 
 
@@ -195,7 +195,7 @@ class _Dispatcher:
     def _find(self, job_id: str) -> Job | None:
         """If it still has to run. Otherwise it leaves the list."""
         try:
-            if (job := Job(self._root, job_id)).status().is_active:
+            if (job := Job.open(self._root, job_id)).status().is_active:
                 return job
         except FerryError:
             pass
@@ -268,12 +268,11 @@ class _Dispatcher:
 
 class Feeder:
     def __init__(self, sweep: Job, controller: JobController) -> None:
-        assert sweep.plan.sweep
         self._sweep = sweep
         self._controller = controller
         # Where no GPU sets a limit, the processors do.
         natural_limit = None if sweep.plan.gpus.number else len(os.sched_getaffinity(0))
-        self._limit = sweep.plan.sweep.max_parallel or natural_limit
+        self._limit = sweep.plan.trial_table.max_parallel or natural_limit
         trials = sweep.trials()
         self._begun = [trial for trial in trials if trial.task.has_status()]
         self._waiting = deque(trial for trial in trials if not trial.task.has_status())

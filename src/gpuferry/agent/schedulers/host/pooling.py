@@ -63,7 +63,7 @@ def has_arrived(root: Root, job_id: str, controller: JobController) -> bool:
         if Job.forbid(root, job_id):
             return False
         with suppress(NoSuchJob):
-            job = Job(root, job_id)
+            job = Job.open(root, job_id)
             if job.task.supervisor.generation():  # until then, its agent may still take it back
                 return True
             controller.status(job)

@@ -61,7 +61,7 @@ def work_of(jobs: Iterable[Job]) -> Tree:
 def inheritance_of(jobs: list[Job]) -> Tree:
     """What a new pod starts from: their plans, and what earlier pods or a resumed job have left."""
     starting = (job.plan.cargo.resumed_job for job in jobs if not job.task.work.exists())
-    resumed = [Job(jobs[0].root, job_id) for job_id in starting if job_id]
+    resumed = [Job.open(jobs[0].root, job_id) for job_id in starting if job_id]
     plans = [(job.sweep or job).path / "job.json" for job in (*jobs, *resumed)]
     kept = {
         path: entry

@@ -32,7 +32,7 @@ def key_of(group: Job) -> str:
 
 def group_of(job: Job) -> Job:
     """The one that was submitted: a trial's sweep, or a node's whole."""
-    return job.sweep or (Job(job.root, job.plan.shape.job) if job.plan.shape else job)
+    return job.sweep or (Job.open(job.root, job.plan.shape.job) if job.plan.shape else job)
 
 
 def indexes_of(job: Job) -> range:

@@ -51,7 +51,7 @@ class Kubernetes(Scheduler):
     def on_ticket(self, _: Channel, job: str) -> Json:
         """What the client puts into the job's objects."""
         address = os.environ.get(kubernetes.SERVICE_ADDRESS) or os.environ[kubernetes.POD_ADDRESS]
-        key = folder.key_of(Job(self._root, job))
+        key = folder.key_of(Job.open(self._root, job))
         return HolderAccess(key, address, retention.has_own_claim())._asdict()
 
     def on_has_own_claim(self, _: Channel) -> bool:
@@ -61,14 +61,14 @@ class Kubernetes(Scheduler):
         retention.drop_stale_locks(self._root)
 
     def on_handed_over(self, _: Channel, job: str) -> None:
-        (folder.folder_of(Job(self._root, job)) / "handed-over").touch()
+        (folder.folder_of(Job.open(self._root, job)) / "handed-over").touch()
 
     def on_withdraw(self, _: Channel, job: str) -> None:
         """Kubernetes has refused it."""
         with suppress(NoSuchJob):
-            group = Job(self._root, job)
+            group = Job.open(self._root, job)
             for endpoint in group.plan.shape.endpoints if group.plan.shape else ():
-                Job(self._root, endpoint.node).discard()
+                Job.open(self._root, endpoint.node).discard()
             group.discard()
         self.on_cleared(_, [job])
 
@@ -87,7 +87,7 @@ class Kubernetes(Scheduler):
         ended: dict[str, str] = {}
         for job_id, record in sights.items():
             try:
-                group = Job(self._root, job_id)
+                group = Job.open(self._root, job_id)
             except NoSuchJob:
                 ended[job_id] = State.LOST
                 continue
@@ -121,13 +121,13 @@ class Kubernetes(Scheduler):
 
     def _is_active(self, job_id: str) -> bool:
         with suppress(NoSuchJob):
-            return Job(self._root, job_id).status().is_active
+            return Job.open(self._root, job_id).status().is_active
         return False
 
     def _may_be_judged(self, job_id: str) -> bool:
         """Not while a client is still creating its objects."""
         with suppress(NoSuchJob):
-            job = Job(self._root, job_id)
+            job = Job.open(self._root, job_id)
             if not (folder.folder_of(job) / "handed-over").exists() and job.status().is_active:
                 age_s = time.time() - (job.path / "job.json").stat().st_mtime
                 return age_s > _HANDING_OVER_S and not job.accepted_by.is_alive

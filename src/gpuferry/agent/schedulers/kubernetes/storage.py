@@ -43,14 +43,16 @@ class JobStorage(ABC):
 
 class Volume(JobStorage):
     def __init__(self, root: Root, job_id: str, index: int) -> None:
-        self._group = Job(root, job_id)
+        self._group = Job.open(root, job_id)
         self._index = index
         self._tidy_at = 0.0
         self._pod_lease = PodLease(self._group, index)
 
     def enter(self, pod: str, door: Sequence[object]) -> list[Job]:
         self._pod_lease.enter(pod, door, time.sleep)
-        return [Job(self._group.root, name) for name in folder.charges_of(self._group, self._index)]
+        return [
+            Job.open(self._group.root, name) for name in folder.charges_of(self._group, self._index)
+        ]
 
     def standing(self) -> str:
         if self._index == 0 and self._group.plan.shape and time.monotonic() > self._tidy_at:
@@ -64,6 +66,6 @@ class Volume(JobStorage):
     def _forget_absent_nodes(self) -> None:
         """A pod that died without warning has left its address behind."""
         for index in folder.indexes_of(self._group)[1:]:
-            node = Job(self._group.root, node_id(self._group.id, index))
+            node = Job.open(self._group.root, node_id(self._group.id, index))
             if not PodLease(self._group, index).present():
                 (node.path / "endpoint.json").unlink(missing_ok=True)

@@ -64,7 +64,7 @@ class SyncClient(JobStorage):
     def enter(self, pod: str, door: Sequence[object]) -> list[Job]:
         self._introduction = {"index": self._index, "pod": pod, "door": door}
         self._persist(self._inherit)
-        self._jobs = [Job(self._root, name) for name in self._job_ids]
+        self._jobs = [Job.open(self._root, name) for name in self._job_ids]
         threads.in_background(self._keep_watching)
         threads.in_background(self._keep_sending_records)
         return self._jobs

@@ -26,7 +26,7 @@ _TICK_S = 0.15
 
 def receive(root: str, job_id: str) -> None:
     """The pod's connection is standard input."""
-    group, line = Job(Root(Path(root)), job_id), socket.socket(fileno=0)
+    group, line = Job.open(Root(Path(root)), job_id), socket.socket(fileno=0)
     if peers.greet(line, folder.key_of(group).encode(), job_id):
         peer, reception = peers.Peer(line, peers.silence_s(group)), SyncServer(group)
         # The process waits for these, so that a round that has arrived takes effect whole.
@@ -52,7 +52,7 @@ class SyncServer:
     def on_enter(self, channel: Channel, index: int, pod: str, door: list[Any]) -> Json:
         self._pod_lease = PodLease(self._group, index)
         self._pod_lease.enter(pod, door, channel.sleep)
-        self._jobs = [Job(self._root, name) for name in folder.charges_of(self._group, index)]
+        self._jobs = [Job.open(self._root, name) for name in folder.charges_of(self._group, index)]
         self._served = folder.served_by(self._group, index)
         return {"jobs": [job.id for job in self._jobs], "standing": self._pod_lease.standing()}
 

@@ -61,16 +61,14 @@ def run_batch_script(
     root: str, job_id: str, booking_number: str, supervise: Callable[[Job, Allocation], None]
 ) -> NoReturn:
     hostname.call_host(os.environ["SLURMD_NODENAME"])
-    job = Job(Root(Path(root)), job_id)
-    assert job.plan.batch
+    job = Job.open(Root(Path(root)), job_id)
     if job.plan.sweep:
         task = int(os.environ["SLURM_ARRAY_TASK_ID"])
-        job = job.trials()[job.plan.batch.tasks.index(task)]
-    assert job.plan.batch
+        job = job.trials()[job.plan.slurm_request.tasks.index(task)]
     booking = Submission(job, int(booking_number))
     number = os.environ["SLURM_ARRAY_JOB_ID" if job.sweep else "SLURM_JOB_ID"]
     allocation = Allocation(booking, number + task_suffix(job))
-    is_ours = booking.confirm(number, job.plan.batch.cluster)
+    is_ours = booking.confirm(number, job.plan.slurm_request.cluster)
     if not (is_ours and Submission(job).number == booking.number and job.status().is_active):
         sys.exit("ferry: the job has ended, or another Slurm job runs it")
     processes.set_name("ferry-guard")
@@ -101,8 +99,7 @@ def _take_over(job: Job) -> None:
 
 def _pass_on_signals(job: Job, allocation: Allocation) -> None:
     """Those for the batch script come to this process. The one it asked for comes as `WARNING`."""
-    assert job.plan.batch
-    guard, asked_for = os.getpid(), job.plan.batch.script_signal
+    guard, asked_for = os.getpid(), job.plan.slurm_request.script_signal
 
     def pass_on(number: int, _: object) -> None:
         if number == WARNING:

@@ -275,9 +275,8 @@ class SlurmJobController(JobController):
 
     def _is_foreign(self, job: Job) -> bool:
         """It went to another cluster, whose login nodes share this home."""
-        assert job.plan.batch
         try:
-            return job.plan.batch.site != self.site.name()
+            return job.plan.slurm_request.site != self.site.name()
         except FerryError:
             return True
 

@@ -21,9 +21,8 @@ _VARIABLES = {
 
 def deliver(job: Job, attempt: Attempt) -> None:
     """Add an attempt's streams to them. In the working copy, they are fetched as outputs."""
-    assert job.plan.batch
-    is_continued, begun = attempt.number > 1 or job.plan.batch.appends_to_logs, set()
-    for stream, pattern in job.plan.batch.log_copies.items():
+    is_continued, begun = attempt.number > 1 or job.plan.slurm_request.appends_to_logs, set()
+    for stream, pattern in job.plan.slurm_request.log_copies.items():
         path = job.task.work / job.plan.folder / _expand(pattern)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -58,15 +58,14 @@ def as_cuda_names_them(gpus: list[Json]) -> list[Json]:
 
 def _record(job: Job, found: HostFacts) -> None:
     """Under the one of the expected keys that fits this node, if that is clear."""
-    assert job.plan.batch
     keys = {
         key
-        for key, partition, nodes in job.plan.batch.places
+        for key, partition, nodes in job.plan.slurm_request.places
         if partition in ("", os.environ["SLURM_JOB_PARTITION"])
         and (not nodes or host_name() in hostlist.expand(nodes))
     }
     if len(keys) == 1:
-        site.record_sighting(job.root, job.plan.batch.site, keys.pop(), found)
+        site.record_sighting(job.root, job.plan.slurm_request.site, keys.pop(), found)
 
 
 def _unread_gpu(device: str, model: str | None) -> Json:

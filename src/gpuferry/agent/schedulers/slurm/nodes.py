@@ -90,7 +90,7 @@ def cancel_annexes(job: Job) -> None:
 
 def be_node(root: str, job_id: str, token: str, first: str) -> None:
     hostname.call_host(os.environ["SLURMD_NODENAME"])
-    whole = Job(Root(Path(root)), job_id)
+    whole = Job.open(Root(Path(root)), job_id)
     files.names_in(whole.path)  # which makes NFS look anew
     wanted = (records.read(whole.path / "nodes.json") or {}).get("token")
     if token != wanted or not whole.status().is_active:

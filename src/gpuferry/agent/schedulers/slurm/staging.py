@@ -38,8 +38,7 @@ _MODESTY = {"UV_CONCURRENT_INSTALLS": "2", "UV_CONCURRENT_BUILDS": "1", "RAYON_N
 class Stager(JobRunner):
     def __init__(self, job: Job, wakeup: Wakeup) -> None:
         super().__init__(job, wakeup)
-        assert job.plan.batch
-        self._batch = job.plan.batch
+        self._batch = job.plan.slurm_request
         self._booking = Submission(job)
         self._site = Site(job.root)
 
@@ -162,8 +161,7 @@ def book(
 
 
 def _recover(job: Job, booking: Submission) -> None:
-    assert job.plan.batch
-    cluster = job.plan.batch.cluster
+    cluster = job.plan.slurm_request.cluster
     earlier = {b.id for n in range(1, booking.number) if (b := Submission(job, n).booked())}
     for slurm_id, entry in Queue(Site(job.root).cache, cluster).ask().entries.items():
         if (

@@ -43,8 +43,7 @@ def supervise(job: Job, allocation: Allocation) -> None:
 class _AllocatedSupervisor(Supervisor):
     def __init__(self, job: Job, wakeup: Wakeup, allocation: Allocation) -> None:
         super().__init__(job, wakeup)
-        assert job.plan.batch
-        self._batch = job.plan.batch
+        self._batch = job.plan.slurm_request
         self._allocation = allocation
         self._has_gpus = self._is_requeued = False
 

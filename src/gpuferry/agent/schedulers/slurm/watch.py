@@ -36,15 +36,14 @@ class AllocatedWatch(Watch):
         self._is_evicted = self._has_had_steps = False
 
     def _decide(self) -> None:
-        assert self._job.plan.batch
-        is_warned = self._allocation.is_warned and self._job.plan.batch.warning_s
+        is_warned = self._allocation.is_warned and self._job.plan.slurm_request.warning_s
         if self._allocation.is_ending and not self._is_evicted:
             self._is_evicted = True
             self._yield_to_slurm(endings.state_in_log(self._job))
         elif not self._job.task.supervisor.is_ours():
             self._condemn(endings.outcome_of("NODE_FAIL", self._job))
         elif is_warned and self._verdict is None and self._exit_code is None:
-            self._grace_s = max(self._job.plan.batch.warning_s - REQUEUEING_S, REQUEUEING_S)
+            self._grace_s = max(self._job.plan.slurm_request.warning_s - REQUEUEING_S, REQUEUEING_S)
             self._condemn(endings.outcome_of("TIMEOUT", self._job))
         super()._decide()
 

@@ -51,18 +51,22 @@ class Driver:
 
     def start(self) -> None:
         plan, program, token = self._job.plan, find_spark_submit(), os.urandom(8).hex()
-        assert plan.engine and plan.shape
         if not program:
             raise FerryError(f"{host_name()} has no spark-submit any more")
         failure = self._job.path / STEP_FAILURE
         failure.unlink(missing_ok=True)
         records.write(self._record, {"token": token})
-        script = [spark_stage.__file__, str(failure), str(plan.shape.nodes)]
+        script = [spark_stage.__file__, str(failure), str(plan.topology.nodes)]
         # That of a virtual environment needs the Python beside it.
         path = os.pathsep.join([os.path.dirname(program), os.environ.get("PATH", os.defpath)])
         with open(self._log, "ab") as log:
             child = subprocess.Popen(
-                [program, *plan.engine.arguments, *script, *node_arguments(self._job, token)],
+                [
+                    program,
+                    *plan.engine_request.arguments,
+                    *script,
+                    *node_arguments(self._job, token),
+                ],
                 cwd=self._job.path,
                 env={**os.environ, "PATH": path},
                 stdin=subprocess.DEVNULL,
@@ -92,7 +96,8 @@ class Driver:
         hint = f"its log, {host_name()}:{self._log}"
         if "too few slots" in why:
             why += "; no worker has all that one needs" * ("more resource than" in _tail(self._log))
-            hint = f"fewer --nodes, --cpus or --gpus; or to wait, --spark-conf {spark_stage.PATIENCE}=1h"
+            waiting = f"--spark-conf {spark_stage.PATIENCE}=1h"
+            hint = f"fewer --nodes, --cpus or --gpus; or to wait, {waiting}"
         elif "does not share" in why:
             hint = "set `root` for this target in config.toml to a folder that the executors share"
         return FerryError(f"Spark could not run the job: {why}", hint)

@@ -28,7 +28,7 @@ def be_node(
     if staged:
         os.environ[shards.STAGED] = staged
     hostname.call_host(os.uname().nodename)
-    whole = Job(Root(Path(root)), job_id)
+    whole = Job.open(Root(Path(root)), job_id)
     files.names_in(whole.path)  # which makes NFS look anew
     if not (Driver(whole).has_token(token) and whole.status().is_active):
         return

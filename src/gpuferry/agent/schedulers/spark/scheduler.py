@@ -51,7 +51,7 @@ class Spark(Scheduler):
 
     def on_node(self, _: Channel, job: str) -> list[str]:
         """For a session that runs the stage itself."""
-        return driver.node_arguments(Job(self._root, job), driver.OF_A_SESSION)
+        return driver.node_arguments(Job.open(self._root, job), driver.OF_A_SESSION)
 
 
 class _SparkCustody(HostJobController):
@@ -77,8 +77,7 @@ def _defaults(program: str | None) -> dict[str, str]:
 class DrivingSupervisor(Supervisor):
     def __init__(self, job: Job, wakeup: Wakeup) -> None:
         super().__init__(job, wakeup)
-        assert job.plan.engine
-        self._driver = None if job.plan.engine.is_in_session else Driver(job)
+        self._driver = None if job.plan.engine_request.is_in_session else Driver(job)
         self._has_lost_a_node = False
 
     def _take_gpus(self) -> None:
