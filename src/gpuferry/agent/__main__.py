@@ -8,7 +8,7 @@ _ROLES = {
     "watchdog": "main.roles:watch_over",
     "keep-warm": "run.warm.handover:keep",
     "coordinate": "distributed.coordinator.attempt:coordinate",
-    "allocation": "schedulers.slurm.supervisor:occupy",
+    "allocation": "schedulers.slurm.batch_script:run",
     "node": "schedulers.slurm.nodes:be_node",
     "inside": "main.beside_job:serve_in_allocation",
     # The holder pods of every release start this file by its path, with this word.

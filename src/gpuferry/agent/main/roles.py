@@ -48,4 +48,5 @@ def preload() -> None:
     """Import what most supervisors need, so that forks of this process start quickly."""
     import_module("ctypes")
     import_module("gpuferry.agent.env.building")
-    import_module("gpuferry.agent.schedulers.host.supervisor")
+    import_module("gpuferry.agent.run.supervisor")
+    import_module("gpuferry.agent.schedulers.host.allocation")

@@ -8,11 +8,13 @@ from typing import Any
 
 from gpuferry.agent.run import logout
 from gpuferry.agent.run.spawning import Spawner
+from gpuferry.agent.store import endings
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.facts import HostFacts
-from gpuferry.core.model.state import Status
+from gpuferry.core.model.state import Outcome, Status
 from gpuferry.core.rpc.protocol import Channel
-from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system import files
+from gpuferry.core.system.errors import DISK_FULL, FerryError
 from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.records import Json
 
@@ -95,3 +97,22 @@ class JobController(ABC):
     def relay(self, job: Job, channel: Channel, operation: str, **arguments: Any) -> Any:
         """Make a call on the job's machine."""
         raise FerryError(f"job {job.id} runs on no other machine")
+
+    def declare(self, job: Job, outcome: Outcome) -> Status:
+        """End a job from outside, because no runner will. Return its status."""
+        try:
+            job.task.drop_ballast()
+            files.private_folder(job.task.path)
+            if self._lock_out_runner(job):
+                endings.finish(job, outcome)
+        except OSError as error:
+            if error.errno not in DISK_FULL:
+                raise
+            return job.status_after(outcome)
+        return job.task.status()
+
+    def _lock_out_runner(self, job: Job) -> bool:
+        """Keep any runner from writing the job's status again. Return False if it has ended."""
+        if is_active := job.task.status().is_active:
+            job.task.supervisor.revoke()
+        return is_active

@@ -12,7 +12,7 @@ from gpuferry.agent.env.environments import Environment
 from gpuferry.agent.store.jobs import ATTEMPT_MARK, Attempt, Job
 from gpuferry.core.model.plan import Plan
 from gpuferry.core.system import files
-from gpuferry.core.system.agent_command import RUNTIME_FOLDER
+from gpuferry.core.system.agent_command import RUNTIME_FOLDER, agent_command
 from gpuferry.core.system.records import Json
 
 _STARTUP_HOOKS = f"{RUNTIME_FOLDER}/startup"
@@ -68,6 +68,12 @@ def _limited_to(fraction: float, chosen: Container[str]) -> dict[str, str]:
         "XLA_PYTHON_CLIENT_MEM_FRACTION": f"{min(fraction, 1) * _USABLE_SHARE:.3f}",
     }
     return {name: value for name, value in variables.items() if name not in chosen}
+
+
+def coordinator(job: Job, attempt: Attempt) -> Launch:
+    """Return the command of a distributed job, whose program is ferry's own coordinator."""
+    command = agent_command("coordinate", str(job.root.path), job.id)
+    return Launch(command, job.path, {**os.environ, ATTEMPT_MARK: str(attempt.path)})
 
 
 def prepare(

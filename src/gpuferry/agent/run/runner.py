@@ -1,4 +1,4 @@
-"""The process that answers for a job: it holds the job's claim, and alone writes its state."""
+"""The base of every process that is in charge of a job: a supervisor, a stager or a node."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 from typing import Any, Callable
 
-from gpuferry.agent.store.endings import finish
+from gpuferry.agent.store import endings
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.state import Outcome, State
 from gpuferry.core.system import processes
@@ -22,59 +22,64 @@ class _Cancelled(Exception):
 
 
 class JobRunner(ABC):
-    """It keeps nothing that the folder does not say, so it can be replaced at any point."""
+    """Holds a job's lock, and so is the only writer of its status.
+
+    A runner keeps nothing that the job's folder does not say, so it can be replaced at any point.
+    """
 
     def __init__(self, job: Job, wakeup: Wakeup) -> None:
-        self._job = job
-        self._wakeup = wakeup
-        self._status = job.task.status()
-        self._attempt = job.task.last_attempt()
+        self.job = job
+        self.wakeup = wakeup
+        self.status = job.task.status()
+        self.attempt = job.task.last_attempt()
         self._last_note = ""
 
     @abstractmethod
     def run(self) -> None:
-        """Returns when the job has ended, or is in other hands."""
+        """Work until the job has ended, or is left to a queue."""
 
     def leave(self) -> None:
-        """Its last act."""
-        if self._job.task.status().is_active:
-            self._job.task.supervisor.release()
+        """Release the job's lock if the job is still active."""
+        if self.job.task.status().is_active:
+            self.job.task.supervisor.release()
 
-    def _outcome_of(self, failure: Exception) -> Outcome:
+    def outcome_of(self, failure: Exception) -> Outcome:
         if isinstance(failure, _Cancelled):
-            return self._job.cancelled_while_waiting()
+            return self.job.cancelled_while_waiting()
         error = from_host_failure(failure, host_name())
-        return Outcome(State.FAILED, None, self._job.redact(error.message), error.hint)
+        return Outcome(State.FAILED, None, self.job.redact(error.message), error.hint)
 
-    def _finish(self, outcome: Outcome) -> None:
-        while self._job.path.exists() and self._job.task.supervisor.is_ours():
+    def finish(self, outcome: Outcome) -> None:
+        while self.job.path.exists() and self.job.task.supervisor.is_ours():
             with suppress(OSError):  # a full disk or an absent file server may recover
-                finish(self._job, outcome)
+                endings.finish(self.job, outcome)
                 return
             time.sleep(5)
 
-    def _pause(self, seconds: float) -> None:
-        """For up to `seconds`. Raises if the job is to stop."""
-        self._job.task.supervisor.beat()
+    def pause(self, seconds: float) -> None:
+        """Sleep until a signal comes, for `seconds` at most. Raise if the job is to stop."""
+        self.job.task.supervisor.beat()
         if seconds:
-            self._wakeup.sleep(seconds)
-        if self._job.firmest_request():
+            self.wakeup.sleep(seconds)
+        if self.job.firmest_request():
             raise _Cancelled
 
-    def _sleep(self, seconds: float) -> None:
+    def sleep(self, seconds: float) -> None:
+        """Sleep for all of `seconds`. Raise if the job is to stop."""
         deadline = time.monotonic() + seconds
         while (left_s := deadline - time.monotonic()) > 0:
-            self._pause(min(left_s, 1))
+            self.pause(min(left_s, 1))
 
-    def _update(self, **changes: Any) -> None:
-        self._status = self._status._replace(**changes)
-        if self._job.task.supervisor.is_ours():  # else a scheduler has had the last word
-            self._job.task.write_status(self._status)
+    def update(self, **changes: Any) -> None:
+        self.status = self.status._replace(**changes)
+        if self.job.task.supervisor.is_ours():  # else a controller has declared the job ended
+            self.job.task.write_status(self.status)
 
-    def _note(self, text: str) -> None:
+    def note(self, text: str) -> None:
+        """Tell whoever follows the job, unless that was the last thing said."""
         if text != self._last_note:
             self._last_note = text
-            self._attempt.note(text)
+            self.attempt.note(text)
 
 
 def serve(job: Job, make: Callable[[Wakeup], JobRunner]) -> None:

@@ -7,9 +7,9 @@ import os
 import signal
 import time
 from contextlib import suppress
-from typing import Callable
 
 from gpuferry.agent.gpus.watching import GpuWatch
+from gpuferry.agent.run.allocation import Allocation
 from gpuferry.agent.run.sampling import Meter, Sampler
 from gpuferry.agent.run.streams import Streams
 from gpuferry.agent.store.jobs import Attempt, Job
@@ -27,7 +27,7 @@ _LEFTOVER_GRACE_S = 2  # for helpers that end by themselves once the main proces
 WINDING_DOWN_S = 300
 _IDLE_GPU_S = 600
 _TICK_S = 0.25
-_CENSUS_S = 2
+_LISTING_S = 2
 
 
 def out_of_time(job: Job) -> Outcome:
@@ -37,12 +37,14 @@ def out_of_time(job: Job) -> Outcome:
 
 
 class Watch:
+    """Enforces requests, the time limit and the lease on one attempt, and judges its end."""
+
     def __init__(
         self,
         job: Job,
         attempt: Attempt,
         wakeup: Wakeup,
-        on_census: Callable[[set[Process]], None] | None,
+        allocation: Allocation,
         streams: Streams | None,
     ) -> None:
         start = attempt.start()
@@ -51,7 +53,7 @@ class Watch:
         self._attempt = attempt
         self._start = start
         self._wakeup = wakeup
-        self._on_census = on_census
+        self._allocation = allocation
         self._streams = streams
         self._gpus = GpuWatch([gpu["uuid"] for gpu in job.task.status().gpus if gpu["uuid"]])
         self._meter = Meter(start.monotonic_s, shares_gpus=job.plan.gpus.shares)
@@ -59,81 +61,92 @@ class Watch:
         self._sampler = Sampler(job.task) if job.is_task or not job.plan.shape else None
         self._writes = WriteMonitor(job, attempt)
         self._leader = attempt.leader()
-        self._verdict = attempt.verdict()
-        self._grace_s: float = job.plan.grace_s
-        self._exit_code: int | None = None
+        self.verdict = attempt.verdict()
+        self.grace_s: float = job.plan.grace_s
+        self.exit_code: int | None = None
         self._processes: set[Process] = set()
-        self._terminated = self._mentioned_idle_gpu = False
-        self._census_at = self._beat_at = 0.0
+        self.has_had_term = self._mentioned_idle_gpu = False
+        self._listing_at = self._beat_at = 0.0
         self._terminate_at = self._kill_at = math.inf
 
     def until_ended(self) -> Outcome:
-        if self._verdict:
-            self._stop_in(0)
+        if self.verdict:
+            self._terminate_in(0)
         while True:
-            keeper_lives = self._collect()
-            if not keeper_lives or time.monotonic() >= min(self._census_at, self._terminate_at):
-                self._take_census()
-            if not keeper_lives and not self._processes:
+            shim_lives = self._collect()
+            if not shim_lives or time.monotonic() >= min(self._listing_at, self._terminate_at):
+                self._list_processes()
+            if not shim_lives and not self._processes:
                 self._collect()
                 self._gpus.close()
                 self._mention_idle_gpu()
                 self._writes.record()
                 return self._outcome()
-            self._decide()
+            self._allocation.poll(self)
+            self._stop_if_due()
             self._send_signals()
             self._writes.look_if_due(self._processes)
-            if self._sampler and self._exit_code is None:
+            if self._sampler and self.exit_code is None:
                 self._sampler.take_if_due(
                     lambda: self._meter.read(self._processes, self._gpus.latest)
                 )
             if time.monotonic() - self._start.monotonic_s > _IDLE_GPU_S:
                 self._mention_idle_gpu()
-            # With the keeper gone, its copying falls to us, or the job would block on a full pipe.
-            orphaned = self._streams.sources if self._streams and not keeper_lives else []
+            # With the shim gone, its copying falls to us, or the job would block on a full pipe.
+            orphaned = self._streams.sources if self._streams and not shim_lives else []
             self._wakeup.sleep(_TICK_S, orphaned)
 
+    def stop(self, verdict: Outcome) -> None:
+        if self.verdict is None:
+            self.verdict = verdict
+            with suppress(OSError):
+                self._job.task.write_surely(self._attempt.verdict_record, verdict._asdict())
+            self._terminate_in(0)
+            self._list_processes()
+
+    def kill(self) -> None:
+        self._terminate_at = self._kill_at = 0
+
     def _collect(self) -> bool:
-        """Take in what has ended, and say whether the keeper lives."""
+        """Reap children and note the exit status. Return whether the shim lives."""
         ended, _ = processes.reap_children()
-        keeper_lives = self._start.keeper.is_alive
-        if self._streams and not keeper_lives:
+        shim_lives = self._start.keeper.is_alive
+        if self._streams and not shim_lives:
             self._streams.copy_to_logs()
-        if self._exit_code is None:
+        if self.exit_code is None:
             adopted = ended.get(self._leader.pid) if self._leader else None
-            self._exit_code = self._attempt.exit_code() if adopted is None else adopted
+            self.exit_code = self._attempt.exit_code() if adopted is None else adopted
         if time.monotonic() >= self._beat_at:
             self._job.task.supervisor.beat()
             self._beat_at = time.monotonic() + HEARTBEAT_S
-        return keeper_lives
+        return shim_lives
 
-    def _take_census(self) -> None:
+    def _list_processes(self) -> None:
         found = self._attempt.processes(known=list(self._processes))
-        if self._on_census and found != self._processes:
+        if found != self._processes:
             with suppress(OSError):
-                self._on_census(found)
+                self._allocation.on_processes(found)
         self._processes = found
-        self._census_at = time.monotonic() + _CENSUS_S
+        self._listing_at = time.monotonic() + _LISTING_S
 
-    def _decide(self) -> None:
+    def _stop_if_due(self) -> None:
         request, plan = self._job.firmest_request(), self._job.plan
-        limit_s = (
-            None if plan.shape else plan.time_limit_s
-        )  # a coordinator counts from all starting
+        # A coordinator keeps the limit itself, from when all tasks have started.
+        limit_s = None if plan.shape else plan.time_limit_s
         if request == KILL:
-            self._terminate_at = self._kill_at = 0
-        if self._exit_code is not None:
-            self._stop_in(_LEFTOVER_GRACE_S)
+            self.kill()
+        if self.exit_code is not None:
+            self._terminate_in(_LEFTOVER_GRACE_S)
         elif request in (CANCEL, KILL):
-            self._condemn(Outcome(State.CANCELLED))
+            self.stop(Outcome(State.CANCELLED))
         elif limit_s and time.monotonic() - self._start.monotonic_s >= limit_s:
-            self._condemn(out_of_time(self._job))
+            self.stop(out_of_time(self._job))
         elif gpu := self._gpus.trespass({process.pid for process in self._processes}):
             reason = f"it was stopped for using GPU {gpu.id}, which is outside its lease"
             hint = (
                 "leave CUDA_VISIBLE_DEVICES as ferry sets it, and choose with --gpus or --gpu-ids"
             )
-            self._condemn(Outcome(State.FAILED, None, reason, hint))
+            self.stop(Outcome(State.FAILED, None, reason, hint))
         elif request == INTERRUPT:
             self._interrupt()
 
@@ -145,58 +158,49 @@ class Watch:
             )
 
     def _interrupt(self) -> None:
-        """As Ctrl-C would: the main process and those that stayed in its group."""
+        """Send INT to the main process and those that stayed in its group, as Ctrl-C would."""
+        self._list_processes()
         self._job.take_interrupt(self._attempt)
         if self._leader and self._leader.is_alive:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._leader.pid, signal.SIGINT)
+        self._allocation.forward_interrupt(self._processes)
 
-    def _condemn(self, verdict: Outcome) -> None:
-        if self._verdict is None:
-            self._verdict = verdict
-            with suppress(OSError):
-                self._job.task.write_surely(self._attempt.verdict_record, verdict._asdict())
-            self._stop_in(0)
-            self._take_census()
-
-    def _stop_in(self, seconds: float) -> None:
+    def _terminate_in(self, seconds: float) -> None:
         self._terminate_at = min(self._terminate_at, time.monotonic() + seconds)
-        self._kill_at = min(self._kill_at, self._terminate_at + self._grace_s)
+        self._kill_at = min(self._kill_at, self._terminate_at + self.grace_s)
 
     def _send_signals(self) -> None:
         if time.monotonic() >= self._kill_at:
             self._writes.before_killing(self._processes)
             for process in _parents_first(self._processes):
                 process.signal(signal.SIGKILL)
-        elif time.monotonic() >= self._terminate_at and self._processes and not self._terminated:
+        elif time.monotonic() >= self._terminate_at and self._processes and not self.has_had_term:
             # Only once: what starts after this may be the job saving its work.
-            self._terminated = True
+            self.has_had_term = True
             self._writes.before_killing(
                 p for p in self._processes if not p.survives(signal.SIGTERM)
             )
-            self._terminate(self._processes)
-            if self._verdict is None:
+            for process in _parents_first(self._allocation.forward_term(self._processes)):
+                process.signal(signal.SIGTERM)
+                process.signal(signal.SIGCONT)
+            if self.verdict is None:
                 self._attempt.note(
                     "warning: stopping processes that the job left behind; "
                     "to let them finish, end the script with `wait`"
                 )
 
-    def _terminate(self, targets: set[Process]) -> None:
-        for process in _parents_first(targets):
-            process.signal(signal.SIGTERM)
-            process.signal(signal.SIGCONT)
-
     def _ended_by_interrupt(self, code: int) -> bool:
-        """A job can shrug off Ctrl-C, and a failure long after is then a failure."""
+        """Say whether Ctrl-C ended the job. A job can ignore it, and fail much later."""
         if not self._attempt.interruption.exists():
             return False
         since_s = time.time() - self._attempt.interruption.stat().st_mtime
         return code == 128 + signal.SIGINT or since_s < WINDING_DOWN_S
 
     def _outcome(self) -> Outcome:
-        code = self._exit_code
-        if self._verdict:
-            return self._verdict._replace(exit_code=code)
+        code = self.exit_code
+        if self.verdict:
+            return self.verdict._replace(exit_code=code)
         if code is None:
             return self._job.lost("ferry's processes were killed, so its exit status is unknown")
         if code == 0:
@@ -219,5 +223,5 @@ class Watch:
 
 
 def _parents_first(family: set[Process]) -> list[Process]:
-    """A shell that saw its child die before it was signalled itself would run its next line."""
+    """Sort by age, since a shell that saw its child die first would run its next line."""
     return sorted(family, key=lambda process: (process.start, process.pid))

@@ -84,3 +84,10 @@ class Outcome(NamedTuple):
     @classmethod
     def from_json(cls, record: Json) -> Outcome:
         return records.from_json(cls, record)._replace(state=State(record["state"]))
+
+
+def deserves_retry(
+    outcome: Outcome, attempt: int, retries: int, stop_request: str | None = None
+) -> bool:
+    """Say whether a job runs again after its attempt number `attempt` has ended so."""
+    return outcome.may_retry and attempt <= retries and not stop_request

@@ -77,38 +77,38 @@ class NodeRunner(JobRunner):
         self._began = time.monotonic()
         _let_rdma_pin_memory()
         self._tasks = Tasks(job, ForkServer(job.root, supervise_task, survives_logout=True))
-        self._calls = NodeServer(job, self._tasks, has_been_called=bool(self._status.started))
+        self._calls = NodeServer(job, self._tasks, has_been_called=bool(self.status.started))
 
     def run(self) -> None:
         try:
             self._open()
             self._get_ready()
             while True:
-                self._pause(_TICK_S)
+                self.pause(_TICK_S)
         except _Abandoned:
             outcome = Outcome(State.LOST, None, "the coordinating node fell silent")
             self._declare_the_whole_lost()
         except Exception as failure:
-            outcome = self._outcome_of(failure)
+            outcome = self.outcome_of(failure)
         self._tasks.kill_all()
         self._calls.gpus.give_back()
-        self._finish(outcome)
+        self.finish(outcome)
 
     def _open(self) -> None:
-        settings = self._job.plan.variables
+        settings = self.job.plan.variables
         names = network.interfaces(settings, only_loopback=self._shape.is_on_one_network)
         address = next(iter(names)) if len(names) == 1 else ""
-        if earlier := endpoint_of(self._job):
+        if earlier := endpoint_of(self.job):
             port = network.listen(address, earlier.port, again=True)
         else:
             port = network.reserve(address, settings)
         self._calls.listens_at(address, names)
-        if self._job.plan.gpus.number and not self._allocated:
+        if self.job.plan.gpus.number and not self._allocated:
             self._calls.gpus = LeasedGpus(
-                self._job, self._status.gpus if self._tasks.active() else ()
+                self.job, self.status.gpus if self._tasks.active() else ()
             )
-        endpoint = Endpoint(self._job.id, host_name(), list(names), port.number)
-        records.write(self._job.path / "endpoint.json", endpoint._asdict())
+        endpoint = Endpoint(self.job.id, host_name(), list(names), port.number)
+        records.write(self.job.path / "endpoint.json", endpoint._asdict())
         self._port = port  # whose mark lasts as long as it is kept
         threads.in_background(peers.keep_accepting, port.listener, self._answer)
 
@@ -116,36 +116,36 @@ class NodeRunner(JobRunner):
         """A failure is for the coordinator to report, so the node stays to tell it."""
         try:
             if self._allocated:
-                self._calls.gpus = self._allocated(self._job)
-            wait_for_cleaning(self._job.root)
-            if any(package.build_key for package in self._job.plan.stack.local_packages):
-                with self._job.task.supervisor.beating():
-                    working_copy.make(self._job, lambda: self._pause(0.2))
-            environment = provision.provide(self._job, self._pause, self._note)
-            self._calls.is_ready(keras.variables_for(self._job, environment, self._note))
+                self._calls.gpus = self._allocated(self.job)
+            wait_for_cleaning(self.job.root)
+            if any(package.build_key for package in self.job.plan.stack.local_packages):
+                with self.job.task.supervisor.beating():
+                    working_copy.make(self.job, lambda: self.pause(0.2))
+            environment = provision.provide(self.job, self.pause, self.note)
+            self._calls.is_ready(keras.variables_for(self.job, environment, self.note))
         except _Abandoned:
             raise
         except Exception as failure:
-            self._pause(0)
-            self._calls.has_failed(self._outcome_of(failure))
+            self.pause(0)
+            self._calls.has_failed(self.outcome_of(failure))
 
-    def _note(self, text: str) -> None:
-        super()._note(text)
+    def note(self, text: str) -> None:
+        super().note(text)
         self._calls.tell(text)
 
-    def _pause(self, seconds: float) -> None:
-        super()._pause(seconds)
+    def pause(self, seconds: float) -> None:
+        super().pause(seconds)
         gpus, alone_s = self._calls.gpus, self._calls.alone_s
         gpus.record(self._tasks.take_census())
         if alone_s is None:
-            if self._job.accepted_by.is_alive:  # the client may be uploading to another host
+            if self.job.accepted_by.is_alive:  # the client may be uploading to another host
                 self._began = time.monotonic()
             if time.monotonic() - self._began > _FIRST_CALL_S:
                 raise _Abandoned
             return
-        if not self._status.started or gpus.gpus != self._status.gpus:
+        if not self.status.started or gpus.gpus != self.status.gpus:
             with suppress(OSError):
-                self._update(state=State.RUNNING, started=time.time(), gpus=gpus.gpus)
+                self.update(state=State.RUNNING, started=time.time(), gpus=gpus.gpus)
         if alone_s > self._silence_s:
             # Not TERM: a checkpoint saved now could land on one of the next attempt's.
             self._tasks.kill_all()
@@ -154,7 +154,7 @@ class NodeRunner(JobRunner):
             raise _Abandoned
 
     def _answer(self, line: socket.socket) -> None:
-        if peers.greet(line, self._secret, self._job.id):
+        if peers.greet(line, self._secret, self.job.id):
             self._calls.serve(peers.Peer(line, self._silence_s))
         else:
             line.close()
@@ -162,7 +162,7 @@ class NodeRunner(JobRunner):
     def _declare_the_whole_lost(self) -> None:
         """Where the home is shared, and its heartbeat there has stopped too."""
         with suppress(NoSuchJob, OSError):
-            whole = Job.open(self._job.root, self._shape.job)
+            whole = Job.open(self.job.root, self._shape.job)
             claim = whole.task.supervisor
             is_dead = time.time() - claim.last_beat() > max(2 * self._silence_s, 10)
             if is_dead and whole.status().is_active and whole.plan.scheduler == HOST:

@@ -1,4 +1,4 @@
-"""The supervisor of one run of one task. Its node has left the orders in the attempt's folder.
+"""Running one task of a distributed job, by the orders that its node leaves in a folder.
 
 attempts/K/order.json     the node: who the task is; it then gets ready, and reads `queued`
 attempts/K/wiring.json    the node, once all are ready: the task starts
@@ -14,22 +14,21 @@ from typing import NamedTuple, Sequence
 
 from gpuferry.agent.distributed import cluster_spec, peers
 from gpuferry.agent.distributed.cluster_spec import ClusterSpec
-from gpuferry.agent.env.environments import Environment
-from gpuferry.agent.run import launch, runner
+from gpuferry.agent.run import runner
+from gpuferry.agent.run.allocation import Allocation, RunningAttempt
 from gpuferry.agent.run.launch import Launch
-from gpuferry.agent.run.streams import Streams
+from gpuferry.agent.run.runner import JobRunner
 from gpuferry.agent.run.supervisor import Supervisor
-from gpuferry.agent.run.watch import Watch
 from gpuferry.agent.store.jobs import Attempt, Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.state import CANCEL, Outcome, State
-from gpuferry.core.model.topology import CHIEF, EVALUATOR, SECRET, TaskId, Topology
+from gpuferry.core.model.topology import CHIEF, EVALUATOR, SECRET, TaskId
 from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
-from gpuferry.core.system.wakeup import Wakeup
 
 _SERVER = ("-m", "_ferry_tf_server")
+_NODE_GONE = "its node's supervisor is gone"
 
 
 class Order(NamedTuple):
@@ -49,7 +48,7 @@ class Order(NamedTuple):
 
 
 def wire(attempt: Attempt, told: ClusterSpec) -> None:
-    """The script finds the first two by FERRY_CLUSTER and FERRY_SHARDS."""
+    """Let a ready task start. The script reads them at FERRY_CLUSTER and FERRY_SHARDS."""
     for name, value in (("cluster", told.cluster), ("shards", told.shards)):
         if value is not None:
             draft = records.temporary_name(attempt.path / name)
@@ -60,108 +59,88 @@ def wire(attempt: Attempt, told: ClusterSpec) -> None:
 
 def supervise_task(root: Root, task_id: str) -> None:
     job = Job.open(root, task_id)
-    runner.serve(job, lambda wakeup: TaskSupervisor(job, wakeup))
+    runner.serve(job, lambda wakeup: Supervisor(job, wakeup, _TaskAllocation))
 
 
-class TaskSupervisor(Supervisor):
-    def __init__(self, job: Job, wakeup: Wakeup) -> None:
-        super().__init__(job, wakeup)
-        order = Order.of(self._attempt)
-        assert order and job.plan.shape
+class _TaskAllocation(Allocation):
+    """A task's share of its node. The coordinator decides about its start, grace and retries."""
+
+    def __init__(self, runner: JobRunner) -> None:
+        super().__init__(runner)
+        job, order = self._job, Order.of(runner.attempt)
+        assert order
         self._order = order
-        self._shape: Topology = job.plan.shape
-        self._node = _NodeWatch(job)
+        self._topology = job.plan.topology
+        self._node_lock = Job.open(job.root, job.id.partition(":")[0]).task.supervisor
+        self._patience_s = peers.silence_s(job)
+        self._node_seen_at = time.monotonic()
         signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm's is for the task
-        if self._shape.runs_servers and job.task.role not in (CHIEF, EVALUATOR):
+        if self._topology.runs_servers and job.task.role not in (CHIEF, EVALUATOR):
             job.plan = job.plan._replace(command=_SERVER, in_python=True)
 
-    def _prepare(self) -> Environment:
-        task = self._job.task
+    def check(self) -> None:
+        if self._is_node_gone():
+            raise FerryError(_NODE_GONE)
+
+    def prepare(self) -> None:
+        """Choose the working copy: the chief's, an earlier run's, or a new one."""
+        job, task = self._job, self._job.task
         if self._order.works_with_chief and not task.shares_sandbox:
             if task.sandbox.exists():  # it was another's in an earlier attempt
-                task.sandbox.rename(task.sandbox.with_name(f"work.{self._attempt.number}"))
-            task.sandbox.symlink_to(Job.open(self._job.root, self._shape.job).task.sandbox)
+                task.sandbox.rename(task.sandbox.with_name(f"work.{self._runner.attempt.number}"))
+            task.sandbox.symlink_to(Job.open(job.root, self._topology.job).task.sandbox)
         elif not task.work.exists() and (earlier := self._predecessor()):
-            cargo = self._job.plan.cargo._replace(resumed_job=earlier.id)
-            self._job.plan = self._job.plan._replace(cargo=cargo)
+            job.plan = job.plan._replace(cargo=job.plan.cargo._replace(resumed_job=earlier.id))
             task.record_borrowed(earlier.task.borrowed())
-        return super()._prepare()
+
+    def acquire(self) -> None:
+        self._runner.update(gpus=self._order.gpus)
+
+    def complete(self, command: Launch) -> Launch:
+        """Wait until all tasks are ready, and add the variables that tell this one of the rest."""
+        folder = self._runner.attempt.path
+        self._runner.update(state=State.QUEUED)
+        while not (record := records.read(folder / "wiring.json")):
+            self._runner.pause(0.5)
+        spec, variables = records.from_json(ClusterSpec, record), command.variables
+        task_id = TaskId(self._job.task.role, self._job.task.index, "")
+        gpu_count = len(self._order.gpus)
+        del variables[SECRET]
+        variables.update(
+            cluster_spec.variables_for(self._topology, task_id, spec, gpu_count, variables),
+            **self._order.variables,
+            FERRY_JOB=self._topology.job,
+            FERRY_ATTEMPT=str(self._order.attempt + self._order.restarts),
+            FERRY_CLUSTER=str(folder / "cluster.json"),
+        )
+        if spec.shards is not None:
+            variables["FERRY_SHARDS"] = str(folder / "shards.json")
+        if self._topology.may_profile:
+            variables[f"FERRY_PROFILE_{self._topology.launcher.upper()}"] = "1"
+        return command
+
+    def poll(self, running: RunningAttempt) -> None:
+        # Only the coordinator knows how long the task has to save its work.
+        is_saving = running.exit_code is None and self._job.firmest_request() == CANCEL
+        running.grace_s = math.inf if is_saving else self._job.plan.grace_s
+        if self._is_node_gone():  # and without it, nobody could tell the task to stop
+            running.stop(Outcome(State.LOST, None, _NODE_GONE))
+            running.kill()
+
+    def can_run_again(self, outcome: Outcome) -> bool:
+        return False
+
+    def _is_node_gone(self) -> bool:
+        if time.monotonic() - self._node_seen_at > 1 and self._node_lock.is_held():
+            self._node_seen_at = time.monotonic()
+        return time.monotonic() - self._node_seen_at > self._patience_s
 
     def _predecessor(self) -> Job | None:
-        """This task on a lost node, or in the job that is resumed, if its folder is here."""
+        """Return this task on a lost node, or in the job that is resumed, if its folder is here."""
         root, name = self._job.root, self._job.task.path.name
-        for whole in filter(None, (self._shape.job, self._shape.resumes)):
+        for whole in filter(None, (self._topology.job, self._topology.resumes)):
             found = [w for w in root.jobs.glob(f"{whole}n*/0/{name}/work") if not w.is_symlink()]
             if found:
                 latest = max(found, key=lambda work: (work.parent / "attempts").stat().st_mtime)
                 return Job.open(root, f"{latest.parents[2].name}:{name}")
         return None
-
-    def _take_gpus(self) -> None:
-        self._update(gpus=self._order.gpus)
-
-    def _gpu_variables(self) -> dict[str, str]:
-        return launch.for_gpus(self._order.gpus, self._job.plan)
-
-    def _launch(self, environment: Environment) -> Launch:
-        command = super()._launch(environment)
-        self._update(state=State.QUEUED)
-        while not (record := records.read(self._attempt.path / "wiring.json")):
-            self._pause(0.5)
-        told, variables = records.from_json(ClusterSpec, record), command.variables
-        seat = TaskId(self._job.task.role, self._job.task.index, "")
-        del variables[SECRET]
-        variables.update(
-            cluster_spec.variables_for(self._shape, seat, told, len(self._order.gpus), variables),
-            **self._order.variables,
-            FERRY_JOB=self._shape.job,
-            FERRY_ATTEMPT=str(self._order.attempt + self._order.restarts),
-            FERRY_CLUSTER=str(self._attempt.path / "cluster.json"),
-        )
-        if told.shards is not None:
-            variables["FERRY_SHARDS"] = str(self._attempt.path / "shards.json")
-        if self._shape.may_profile:
-            variables[f"FERRY_PROFILE_{self._shape.launcher.upper()}"] = "1"
-        return command
-
-    def _pause(self, seconds: float) -> None:
-        super()._pause(seconds)
-        if self._node.is_gone():
-            raise FerryError("its node's supervisor is gone")
-
-    def _new_watch(self, streams: Streams | None) -> Watch:
-        return _TaskWatch(self._job, self._attempt, self._wakeup, streams, self._node)
-
-    def _retries_here(self, outcome: Outcome) -> bool:
-        return False  # that is for the coordinator to say
-
-
-class _NodeWatch:
-    """Without its node, nobody could tell a task to stop."""
-
-    def __init__(self, task: Job) -> None:
-        self._claim = Job.open(task.root, task.id.partition(":")[0]).task.supervisor
-        self._patience_s = peers.silence_s(task)
-        self._seen_at = time.monotonic()
-
-    def is_gone(self) -> bool:
-        if time.monotonic() - self._seen_at > 1 and self._claim.is_held():
-            self._seen_at = time.monotonic()
-        return time.monotonic() - self._seen_at > self._patience_s
-
-
-class _TaskWatch(Watch):
-    def __init__(
-        self, job: Job, attempt: Attempt, wakeup: Wakeup, streams: Streams | None, node: _NodeWatch
-    ) -> None:
-        super().__init__(job, attempt, wakeup, None, streams)
-        self._node = node
-
-    def _decide(self) -> None:
-        # Only the coordinator knows how long the task has to save its work.
-        is_saving = self._exit_code is None and self._job.firmest_request() == CANCEL
-        self._grace_s = math.inf if is_saving else self._job.plan.grace_s
-        if self._node.is_gone():
-            self._condemn(Outcome(State.LOST, None, "its node's supervisor is gone"))
-            self._kill_at = 0
-        super()._decide()

@@ -9,12 +9,10 @@ from gpuferry.agent.queue.ledger import Ledger, user_name
 from gpuferry.agent.queue.waitlist import Standing, Waitlist
 from gpuferry.agent.run.controller import JobController
 from gpuferry.agent.run.spawning import Spawner
-from gpuferry.agent.store.endings import finish
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.state import Outcome, State, Status
-from gpuferry.core.system.errors import DISK_FULL
 from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.quantities import format_duration
 from gpuferry.core.system.records import Json
@@ -101,17 +99,14 @@ class HostJobController(JobController):
         _waitlist_of(job).wake_dispatcher()
 
     def declare(self, job: Job, outcome: Outcome) -> Status:
-        """End a job that has no runner."""
-        job.task.drop_ballast()
-        try:
-            if job.task.supervisor.take() and job.task.status().is_active:
-                finish(job, outcome)
-                _waitlist_of(job).remove(job.id)
-        except OSError as error:
-            if error.errno not in DISK_FULL:
-                raise
-            return job.status_after(outcome)
-        return job.task.status()
+        status = super().declare(job, outcome)
+        if not job.task.status().is_active:
+            _waitlist_of(job).remove(job.id)
+        return status
+
+    def _lock_out_runner(self, job: Job) -> bool:
+        """Take the job's lock, since here a runner that lives is always right."""
+        return job.task.supervisor.take() and job.task.status().is_active
 
     def _standing(self, job: Job) -> Standing | None:
         waitlist = _waitlist_of(job)

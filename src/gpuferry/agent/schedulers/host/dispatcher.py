@@ -23,9 +23,10 @@ from gpuferry.agent.queue.waitlist import PARKED, Standing, Waitlist
 from gpuferry.agent.run import runner
 from gpuferry.agent.run.controller import JobController
 from gpuferry.agent.run.spawning import DirectSpawner
+from gpuferry.agent.run.supervisor import Supervisor
 from gpuferry.agent.run.watchdog import FirstRun
+from gpuferry.agent.schedulers.host.allocation import HostAllocation
 from gpuferry.agent.schedulers.host.controller import HostJobController
-from gpuferry.agent.schedulers.host.supervisor import HostSupervisor
 from gpuferry.agent.store import endings
 from gpuferry.agent.store.jobs import UNDERSTOOD, Job
 from gpuferry.agent.store.root import Root
@@ -56,7 +57,8 @@ def _supervise_granted(
     root: Root, job_id: str, spawner: DirectSpawner, lease: Lease, gpus: list[Gpu]
 ) -> None:
     job = Job.open(root, job_id)
-    runner.serve(job, lambda wakeup: HostSupervisor(job, wakeup, spawner, (lease, gpus)))
+    new_allocation = partial(HostAllocation, spawner=spawner, granted=(lease, gpus))
+    runner.serve(job, lambda wakeup: Supervisor(job, wakeup, new_allocation))
 
 
 class _Dispatcher:

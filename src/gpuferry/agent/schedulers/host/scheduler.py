@@ -31,9 +31,10 @@ class Host(Scheduler):
             from gpuferry.agent.distributed.node.runner import NodeRunner
 
             return NodeRunner(job, wakeup)
-        from gpuferry.agent.schedulers.host.supervisor import HostSupervisor
+        from gpuferry.agent.run.supervisor import Supervisor
+        from gpuferry.agent.schedulers.host.allocation import HostAllocation
 
-        return HostSupervisor(job, wakeup, self._spawner)
+        return Supervisor(job, wakeup, lambda runner: HostAllocation(runner, self._spawner))
 
     def on_facts(self, _: Channel) -> Json:
         with self._gathering:

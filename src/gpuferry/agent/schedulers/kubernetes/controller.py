@@ -12,12 +12,11 @@ from gpuferry.agent.distributed.peers import Peer
 from gpuferry.agent.run.controller import JobController
 from gpuferry.agent.run.spawning import Spawner
 from gpuferry.agent.schedulers.kubernetes import folder, pod_server
+from gpuferry.agent.schedulers.kubernetes.allocation import disappearance
 from gpuferry.agent.schedulers.kubernetes.pod_lease import LeaseHolder, PodLease
-from gpuferry.agent.schedulers.kubernetes.supervisor import disappearance
-from gpuferry.agent.store.endings import finish
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.kubernetes import ObservedStatus
-from gpuferry.core.model.state import Outcome, State, Status
+from gpuferry.core.model.state import Outcome, State, Status, deserves_retry
 from gpuferry.core.rpc import relay
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import files, records
@@ -61,7 +60,7 @@ class KubernetesJobController(JobController):
                 status._replace(reason=_waiting(group) or status.reason) if is_waiting else status
             )
         if job.firmest_request():
-            return _declare(job, job.cancelled_while_waiting())
+            return self.declare(job, job.cancelled_while_waiting())
         return status._replace(state=State.QUEUED, gpus=[], reason=_waiting(group))
 
     def settle(self, group: Job, sight: ObservedStatus) -> None:
@@ -77,7 +76,7 @@ class KubernetesJobController(JobController):
         begun = group.trials() if is_over else group.trials_with_folders()
         for job in begun if group.plan.sweep else [group]:
             if job.status().is_active and (outcome := _verdict(job, sight)):
-                _declare(job, outcome)
+                self.declare(job, outcome)
 
     def is_unheard_of(self, job: Job) -> bool:
         return False
@@ -111,6 +110,12 @@ class KubernetesJobController(JobController):
             raise FerryError(f"job {job.id} is not running")
         onward = self._door(job, tenant).connection
         return relay.relay(channel, onward, operation, job=job.id, **arguments)
+
+    def _lock_out_runner(self, job: Job) -> bool:
+        pod_lease = _tenancies(job)[0]
+        for tenant in pod_lease.tenants():  # one that was only silent must not undo the end
+            pod_lease.give_up(tenant.number)
+        return super()._lock_out_runner(job)
 
     def _as_ended(self, job: Job, status: Status, is_attended: bool) -> Status:
         """Not before every pod has delivered its outputs, and a client has had a look at them."""
@@ -177,19 +182,9 @@ def _verdict(job: Job, sight: ObservedStatus) -> Outcome | None:
             )
         return Outcome(State.CANCELLED, None, "its Job was deleted", f"ferry resume {job.id}")
     if ending and attempt.start():
-        if attempt.number > job.plan.retries:
+        if not deserves_retry(ending, attempt.number, job.plan.retries):
             return ending
         attempt.record_verdict(ending)  # for the next pod to tell
     if sight.is_gone or sight.is_finished:
         return ending or next(reversed(list(sight.endings.values())), None) or disappearance(job)
     return None
-
-
-def _declare(job: Job, outcome: Outcome) -> Status:
-    for tenant in _tenancies(job)[0].tenants():  # one that was only silent must not undo this
-        _tenancies(job)[0].give_up(tenant.number)
-    files.private_folder(job.task.path)
-    if job.task.status().is_active:
-        job.task.supervisor.revoke()
-        finish(job, outcome)
-    return job.task.status()

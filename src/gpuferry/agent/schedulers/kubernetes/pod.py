@@ -16,16 +16,16 @@ from typing import Callable, NoReturn
 
 from gpuferry.agent.run.spawning import Spawner
 from gpuferry.agent.schedulers.kubernetes import contents, folder
+from gpuferry.agent.schedulers.kubernetes.allocation import disappearance
 from gpuferry.agent.schedulers.kubernetes.pod_lease import OVER, WANTED
 from gpuferry.agent.schedulers.kubernetes.pod_server import Answer, PodServer
 from gpuferry.agent.schedulers.kubernetes.storage import JobStorage, Volume
-from gpuferry.agent.schedulers.kubernetes.supervisor import disappearance
 from gpuferry.agent.store.endings import finish
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model import kubernetes
 from gpuferry.core.model.kubernetes import HolderAccess
-from gpuferry.core.model.state import KILL, Outcome, State
+from gpuferry.core.model.state import KILL, Outcome, State, deserves_retry
 from gpuferry.core.system import files, hostname, processes
 from gpuferry.core.system.errors import FerryError, NoSuchJob, from_host_failure
 from gpuferry.core.system.processes import Process
@@ -184,7 +184,7 @@ def _take_over(job: Job) -> None:
         why = earlier.verdict() or earlier.cause() or disappearance(job)
         if earlier.has_succeeded():
             why = Outcome(State.SUCCEEDED, 0)
-        if earlier.number > job.plan.retries or not why.may_retry:
+        if not deserves_retry(why, earlier.number, job.plan.retries):
             finish(job, why)
             return
         job.task.attempt(earlier.number + 1).note(

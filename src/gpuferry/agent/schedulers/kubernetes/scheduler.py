@@ -9,11 +9,12 @@ from pathlib import Path
 
 from gpuferry.agent.run.runner import JobRunner
 from gpuferry.agent.run.spawning import Spawner
+from gpuferry.agent.run.supervisor import Supervisor
 from gpuferry.agent.schedulers import node_facts
 from gpuferry.agent.schedulers.base import Scheduler
 from gpuferry.agent.schedulers.kubernetes import folder, retention
+from gpuferry.agent.schedulers.kubernetes.allocation import PodAllocation
 from gpuferry.agent.schedulers.kubernetes.controller import KubernetesJobController
-from gpuferry.agent.schedulers.kubernetes.supervisor import PodSupervisor
 from gpuferry.agent.store import endings, pins
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
@@ -39,7 +40,7 @@ class Kubernetes(Scheduler):
 
     def runner(self, job: Job, wakeup: Wakeup) -> JobRunner:
         if not job.plan.is_node:
-            return PodSupervisor(job, wakeup)
+            return Supervisor(job, wakeup, PodAllocation)
         from gpuferry.agent.distributed.node.gpus import NodeGpus
         from gpuferry.agent.distributed.node.runner import NodeRunner
 

@@ -1,4 +1,4 @@
-"""The batch script's one command: it guards the supervisor, and passes on Slurm's signals."""
+"""A job's resources inside a Slurm allocation, where Slurm chooses the GPUs and can end the job."""
 
 from __future__ import annotations
 
@@ -6,107 +6,265 @@ import mmap
 import os
 import re
 import signal
-import sys
+import time
 from contextlib import suppress
-from pathlib import Path
-from typing import Callable, NoReturn
 
-from gpuferry.agent.run import watchdog
-from gpuferry.agent.schedulers.slurm import commands, endings
-from gpuferry.agent.schedulers.slurm.submission import Submission, task_suffix
-from gpuferry.agent.store.jobs import Job
-from gpuferry.agent.store.root import Root
-from gpuferry.core.model.state import State
-from gpuferry.core.system import hostname, processes
+from gpuferry.agent.run import launch
+from gpuferry.agent.run.allocation import Allocation, Deferred, RunningAttempt
+from gpuferry.agent.run.runner import JobRunner
+from gpuferry.agent.schedulers.slurm import commands, endings, log_files, node_facts
+from gpuferry.agent.schedulers.slurm.commands import Refused, Unreachable
+from gpuferry.agent.schedulers.slurm.submission import Submission
+from gpuferry.core.model import hostlist
+from gpuferry.core.model.plan import REQUEUEING_S
+from gpuferry.core.model.state import Outcome, State
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.hostname import host_name
+from gpuferry.core.system.processes import Process, out_of_memory_kills_in_cgroup
 
 WARNING = signal.SIGURG  # ignored until it is handled, and of use to nobody else
 
-_FOR_THE_SCRIPT = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGINT, signal.SIGXCPU)
+_REQUEUE_PAUSE_S = 10
+_REQUEUE_TRIES = 20
+_MOST_EMPTY_ALLOCATIONS = 5
+_TAKEN_AWAY = ("PREEMPTED", "NODE_FAIL")
+_USUAL_KILL_WAIT = "30 sec"
+_RECORDING_S = 2
 
 
-class Allocation:
-    """What Slurm has told this run of the batch script, in memory that its forks share."""
+class Signals:
+    """The signals that Slurm has sent to the batch script, in memory that its forks share."""
 
-    def __init__(self, booking: Submission, slurm_id: str) -> None:
-        self.booking = booking
-        self.id = slurm_id
-        self.is_doomed = False  # by what the supervisor has found out
-        self._heard = mmap.mmap(-1, signal.NSIG)
+    def __init__(self) -> None:
+        self._received = mmap.mmap(-1, signal.NSIG)
         for number in (WARNING, signal.SIGTERM):
-            signal.signal(number, self.hear)
+            signal.signal(number, self.receive)
 
-    def lacks_gpus(self) -> bool:
-        """A controller that has just been restarted can grant none to a job that asked for some."""
-        if "CUDA_VISIBLE_DEVICES" in os.environ:
-            return False
-        try:
-            described = commands.run("scontrol", "--details", "show", "job", self.id)
-        except commands.Refused:
-            return False
-        return bool(re.search(r"^ *JOB_GRES=gpu(:[^:,\s]+)?:0$", described, re.MULTILINE))
-
-    def hear(self, number: int, _: object = None) -> None:
-        self._heard[number] = 1
+    def receive(self, number: int, _: object = None) -> None:
+        self._received[number] = 1
 
     @property
     def is_warned(self) -> bool:
-        return bool(self._heard[WARNING])
+        return bool(self._received[WARNING])
 
     @property
     def is_ending(self) -> bool:
-        return bool(self._heard[signal.SIGTERM])
+        return bool(self._received[signal.SIGTERM])
 
 
-def run_batch_script(
-    root: str, job_id: str, booking_number: str, supervise: Callable[[Job, Allocation], None]
-) -> NoReturn:
-    hostname.call_host(os.environ["SLURMD_NODENAME"])
-    job = Job.open(Root(Path(root)), job_id)
-    if job.plan.sweep:
-        task = int(os.environ["SLURM_ARRAY_TASK_ID"])
-        job = job.trials()[job.plan.slurm_request.tasks.index(task)]
-    booking = Submission(job, int(booking_number))
-    number = os.environ["SLURM_ARRAY_JOB_ID" if job.sweep else "SLURM_JOB_ID"]
-    allocation = Allocation(booking, number + task_suffix(job))
-    is_ours = booking.confirm(number, job.plan.slurm_request.cluster)
-    if not (is_ours and Submission(job).number == booking.number and job.status().is_active):
-        sys.exit("ferry: the job has ended, or another Slurm job runs it")
-    processes.set_name("ferry-guard")
-    processes.adopt_orphans()  # some sites find a job's processes by their ancestry
-    _pass_on_signals(job, allocation)
-    _take_over(job)
-    watchdog.keep_supervising(lambda: supervise(job, allocation))
-    status = job.task.status()
-    # Slurm's record, its mail and dependent jobs go by this.
-    sys.exit(0 if status.state == State.SUCCEEDED else status.exit_code or 1)
+class SlurmAllocation(Allocation):
+    """One run of the batch script. A retry that cannot happen in it goes back into the queue."""
+
+    def __init__(
+        self, runner: JobRunner, submission: Submission, slurm_id: str, signals: Signals
+    ) -> None:
+        super().__init__(runner)
+        self._batch = self._job.plan.slurm_request
+        self._submission = submission
+        self._id = slurm_id
+        self._signals = signals
+        self._has_gpus = self._is_requeued = self._is_preempted = self._has_yielded = False
+        self._has_had_steps = False
+        self._earlier_memory_kills = 0
+
+    def check(self) -> None:
+        if self._signals.is_ending:
+            raise FerryError("Slurm ended the allocation before the job could start")
+
+    def prepare(self) -> None:
+        runner = self._runner
+        if not self._has_gpus:
+            self._require_gpus()
+        if runner.attempt.number > self._job.plan.retries > 0 and not self._batch.may_be_requeued:
+            self._change("Requeue=0")  # it is the last attempt
+        if not self._has_gpus:
+            hosts = hostlist.expand(os.environ["SLURM_JOB_NODELIST"])
+            runner.update(hosts=hosts, allocation=os.environ["SLURM_JOB_ID"])
+            if not self._is_distributed:  # whose nodes each look for themselves
+                runner.update(gpus=node_facts.examine(self._job, runner.note))
+            self._has_gpus = True
+
+    def acquire(self) -> None:
+        """Start the nodes of a distributed job. The GPUs are allocated already."""
+        if self._is_distributed:
+            from gpuferry.agent.schedulers.slurm import nodes
+
+            nodes.start_nodes(self._job, self._runner.note)
+
+    def gpu_variables(self) -> dict[str, str]:
+        devices = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if devices is None and self._job.plan.gpus.number:  # the site hides the others its own way
+            return {}
+        return launch.confined_to([devices] if devices else [])
+
+    def on_running(self, *, is_adopted: bool) -> None:
+        self._has_had_steps = False
+        self._earlier_memory_kills = out_of_memory_kills_in_cgroup()
+
+    def on_processes(self, processes: set[Process]) -> None:
+        self._has_had_steps |= bool(_sruns(processes))
+
+    def poll(self, running: RunningAttempt) -> None:
+        is_warned = self._signals.is_warned and self._batch.warning_s
+        if self._signals.is_ending and not self._has_yielded:
+            self._has_yielded = True
+            self._yield_to_slurm(running)
+        elif not self._job.task.supervisor.is_ours():
+            running.stop(endings.outcome_of("NODE_FAIL", self._job))
+        elif is_warned and running.verdict is None and running.exit_code is None:
+            running.grace_s = max(self._batch.warning_s - REQUEUEING_S, REQUEUEING_S)
+            running.stop(endings.outcome_of("TIMEOUT", self._job))
+
+    def forward_term(self, processes: set[Process]) -> set[Process]:
+        """Signal job steps through Slurm, since srun answers TERM by killing its tasks."""
+        sruns = _sruns(processes)
+        if sruns and self._signal_steps("TERM"):
+            processes = {p for p in processes if not p.has_variable("SLURM_SRUN_COMM_PORT")}
+        return processes - sruns
+
+    def forward_interrupt(self, processes: set[Process]) -> None:
+        if _sruns(processes):
+            self._signal_steps("INT")
+
+    def judge(self, running: RunningAttempt, outcome: Outcome) -> Outcome:
+        # With a grace time, only the steps are told of a pre-emption, and may exit with 0.
+        if self._has_had_steps and not running.verdict and self._is_marked_for_preemption():
+            outcome = endings.outcome_of("PREEMPTED", self._job, outcome.exit_code)
+            self._runner.attempt.record_verdict(outcome)
+            self._is_preempted = True
+        log_files.deliver(self._job, self._runner.attempt)
+        ran_out_of_memory = out_of_memory_kills_in_cgroup() > self._earlier_memory_kills
+        if outcome.state == State.FAILED and ran_out_of_memory:
+            return endings.outcome_of("OUT_OF_MEMORY", self._job, outcome.exit_code)
+        return outcome
+
+    def can_run_again(self, outcome: Outcome) -> bool:
+        is_ending = self._signals.is_ending or self._signals.is_warned or self._is_preempted
+        is_spoilt = outcome.state == State.TIMEOUT or outcome.lost_node
+        return not (is_ending or is_spoilt or endings.state_in_log(self._job))
+
+    def release(self, outcome: Outcome) -> Outcome | None:
+        job, attempt = self._job, self._runner.attempt
+        if self._is_distributed and job.task.supervisor.is_ours():
+            from gpuferry.agent.schedulers.slurm import nodes
+
+            nodes.dismiss_nodes(job)
+        if not job.task.supervisor.is_ours():  # Slurm has given up on this node
+            return None
+        state = endings.state_in_log(job)
+        if state and not (outcome.state == State.TIMEOUT and state == endings.REQUEUED):
+            outcome = endings.outcome_of(state, job, outcome.exit_code)
+        is_up_to_slurm = (
+            state == endings.REQUEUED
+            or (state in _TAKEN_AWAY and self._batch.may_be_requeued)
+            or (state is None and (self._signals.is_ending or self._is_leaving_already()))
+        )
+        if job.firmest_request() or not (is_up_to_slurm or self.deserves_retry(outcome)):
+            return outcome
+        if self.deserves_retry(outcome) and state != endings.REQUEUED:
+            attempt.record_verdict(outcome)
+            self._requeue(outcome)
+            if outcome.lost_node or not attempt.start():
+                excluded = re.findall(r"^#SBATCH --exclude=(\S+)$", self._batch.script, re.M)
+                nodes_to_avoid = ",".join([*excluded, outcome.lost_node or host_name()])
+                self._change(f"ExcNodeList={nodes_to_avoid}")
+        return None
+
+    def _require_gpus(self) -> None:
+        """Leave an allocation without GPUs, where the job would see and take those of others."""
+        if not self._was_given_no_gpu():
+            return
+        reason = "Slurm started it without the GPU that it asked for"
+        if self._submission.number <= self._job.plan.retries + _MOST_EMPTY_ALLOCATIONS:
+            self._runner.note(f"{reason}; it goes back into Slurm's queue")
+            self._submit_anew()
+        if Submission(self._job).number != self._submission.number:
+            raise Deferred
+        raise FerryError(reason, f"ferry rerun {self._job.id}")
+
+    def _was_given_no_gpu(self) -> bool:
+        """Ask the controller, which just after a restart can grant none of the GPUs asked for."""
+        if not self._job.plan.gpus.number or "CUDA_VISIBLE_DEVICES" in os.environ:
+            return False
+        while not self._signals.is_ending:
+            try:
+                described = commands.run("scontrol", "--details", "show", "job", self._id)
+                return bool(re.search(r"^ *JOB_GRES=gpu(:[^:,\s]+)?:0$", described, re.M))
+            except Refused:
+                break
+            except Unreachable:
+                self._job.task.supervisor.beat()
+                time.sleep(1)
+        return False
+
+    def _yield_to_slurm(self, running: RunningAttempt) -> None:
+        """Stop the attempt after Slurm has sent TERM to every process that it knows."""
+        state = endings.state_in_log(self._job)
+        if state is None:  # the signal was for the batch script alone
+            running.stop(Outcome(State.FAILED, None, "it was sent TERM from outside ferry"))
+            return
+        verdict = endings.outcome_of(state, self._job)
+        if state != endings.REQUEUED and self.deserves_retry(verdict):
+            self._requeue(verdict)  # now, since there may be no time after the job has ended
+        settings: dict[str, str] = {}
+        with suppress(FerryError):
+            settings = commands.configuration()
+        running.has_had_term |= settings.get("ProctrackType") != "proctrack/pgid"  # it misses some
+        # Just ahead of Slurm's KILL, which would also end this process before it records anything.
+        kill_wait_s = int(settings.get("KillWait", _USUAL_KILL_WAIT).split()[0])
+        running.grace_s = min(running.grace_s, max(kill_wait_s - _RECORDING_S, kill_wait_s / 2))
+        running.stop(verdict)
+
+    def _is_marked_for_preemption(self) -> bool:
+        with suppress(FerryError):
+            rows = commands.table("squeue", ["PreemptTime"], f"--jobs={self._id}")
+            return any(moment.isdigit() for [moment] in rows)
+        return False
+
+    def _is_leaving_already(self) -> bool:
+        """Say whether the script has requeued itself, and exited before Slurm told the node."""
+        if self._batch.may_be_requeued:
+            with suppress(FerryError):
+                return ["RUNNING"] not in commands.table("squeue", ["State"], f"--jobs={self._id}")
+        return False
+
+    def _signal_steps(self, name: str) -> bool:
+        with suppress(FerryError):
+            commands.run("scancel", f"--signal={name}", self._id)
+            return True
+        return False
+
+    def _change(self, setting: str) -> None:
+        with suppress(FerryError):
+            commands.run("scontrol", "update", f"JobId={self._id}", setting)
+
+    def _requeue(self, outcome: Outcome) -> None:
+        if self._is_requeued:
+            return
+        self._is_requeued = True
+        self._runner.note(f"{outcome.reason or 'it failed'}; it goes back into Slurm's queue")
+        for _ in range(_REQUEUE_TRIES):
+            try:
+                commands.run("scontrol", "requeue", self._id)
+            except Unreachable:
+                time.sleep(_REQUEUE_PAUSE_S)
+                continue
+            except Refused as refusal:
+                if "pending" not in refusal.message:  # else Slurm has done it already
+                    self._submit_anew()
+            return
+
+    def _submit_anew(self) -> None:
+        """Submit a new Slurm job in place of requeueing. On failure, the next contact does it."""
+        from gpuferry.agent.schedulers.slurm.staging import book
+
+        with suppress(FerryError):
+            commands.run("sbatch", "--version")  # a node that cannot must not fence this job off
+            submission = self._submission.open_next()
+            after = [f"--dependency=afterany:{self._id}"]  # this attempt may still be saving
+            book(self._job, submission, time.sleep, held=False, extra=after)
+            submission.hand_over()
 
 
-def _take_over(job: Job) -> None:
-    """Whatever ran before is over, since Slurm says so, even if its node cannot be told."""
-    job.task.supervisor.revoke()
-    if job.plan.shape:
-        from gpuferry.agent.schedulers.slurm import nodes
-
-        nodes.forget_nodes(job)
-    earlier = job.task.last_attempt()
-    if earlier.start() or earlier.verdict():
-        ending = endings.outcome_of(endings.state_in_log(job) or "NODE_FAIL", job)
-        why = (earlier.verdict() or earlier.cause() or ending).reason or "it failed"
-        job.task.attempt(earlier.number + 1).note(f"{why}; starting attempt {earlier.number + 1}")
-    with suppress(OSError):
-        os.write(1, f"{endings.BEGINNING} on {hostname.host_name()}\n".encode())
-
-
-def _pass_on_signals(job: Job, allocation: Allocation) -> None:
-    """Those for the batch script come to this process. The one it asked for comes as `WARNING`."""
-    guard, asked_for = os.getpid(), job.plan.slurm_request.script_signal
-
-    def pass_on(number: int, _: object) -> None:
-        if number == WARNING:
-            allocation.hear(number)
-            number = asked_for or 0
-        if number and os.getpid() == guard and (leader := job.task.last_attempt().leader()):
-            leader.signal(number)
-
-    for number in (WARNING, *_FOR_THE_SCRIPT):
-        signal.signal(number, pass_on)
+def _sruns(processes: set[Process]) -> set[Process]:
+    return {process for process in processes if process.name == "srun"}

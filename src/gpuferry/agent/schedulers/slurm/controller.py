@@ -15,14 +15,13 @@ from gpuferry.agent.schedulers.slurm.inside_agent import InsideAgent
 from gpuferry.agent.schedulers.slurm.queue import Entry, Queue, Snapshot
 from gpuferry.agent.schedulers.slurm.site import Site
 from gpuferry.agent.schedulers.slurm.submission import SlurmJob, Submission, could_be, tag_of
-from gpuferry.agent.store.endings import finish
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
-from gpuferry.core.model.state import KILL, Outcome, State, Status
+from gpuferry.core.model.state import KILL, Outcome, State, Status, deserves_retry
 from gpuferry.core.rpc import relay
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import files
-from gpuferry.core.system.errors import DISK_FULL, FerryError
+from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.locks import HEARTBEAT_S
 from gpuferry.core.system.records import Json
@@ -190,7 +189,7 @@ class SlurmJobController(JobController):
         if is_waiting or (is_overdue and request in ("cancel", KILL)):
             self._cancel(booked.id, booked.cluster)
         if is_waiting and booked.id in self._cancelled:
-            return self._declare(job, job.cancelled_while_waiting())
+            return self.declare(job, job.cancelled_while_waiting())
         return None
 
     def _cancel_twins(self, job: Job, booked: SlurmJob, snapshot: Snapshot) -> None:
@@ -231,15 +230,15 @@ class SlurmJobController(JobController):
         outcome = _outcome(job, entry)
         attempt = job.task.last_attempt()
         is_spent = attempt.start() or (entry and entry.state in _NOT_THE_JOBS_FAULT)
-        is_due = is_spent and attempt.number <= job.plan.retries
-        if entry and outcome.may_retry and is_due and not job.firmest_request():
+        is_due = deserves_retry(outcome, attempt.number, job.plan.retries, job.firmest_request())
+        if entry and is_spent and is_due:
             attempt.record_verdict(outcome)
             job.task.supervisor.revoke()
             booking.open_next()
             job.task.write_status(status := status._replace(state=State.QUEUED, gpus=[]))
             self._spawner.start(job, again=True)
             return status
-        return self._declare(job, outcome)
+        return self.declare(job, outcome)
 
     def _may_yet_live(self, job: Job, booked: SlurmJob) -> bool:
         """One listing without it proves little: sites put caches before `squeue`."""
@@ -259,19 +258,6 @@ class SlurmJobController(JobController):
         active = (job for job in Job.each(self._root) if job.task.status().is_active)
         others = (Submission(job).booked() for job in active)
         return [other.id for other in others if other and other.cluster == booked.cluster]
-
-    def _declare(self, job: Job, outcome: Outcome) -> Status:
-        try:
-            job.task.drop_ballast()
-            files.private_folder(job.task.path)
-            if job.task.status().is_active:
-                job.task.supervisor.revoke()
-                finish(job, outcome)
-        except OSError as error:
-            if error.errno not in DISK_FULL:
-                raise
-            return job.status_after(outcome)
-        return job.task.status()
 
     def _is_foreign(self, job: Job) -> bool:
         """It went to another cluster, whose login nodes share this home."""

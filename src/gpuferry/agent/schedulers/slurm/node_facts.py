@@ -6,19 +6,15 @@ import os
 from contextlib import suppress
 from typing import Callable
 
+from gpuferry.agent.run.allocation import NodeFault
 from gpuferry.agent.schedulers import node_facts
 from gpuferry.agent.schedulers.slurm import site
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model import hostlist
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.gpu import remedy_for
-from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.records import Json
-
-
-class BrokenGpu(FerryError):
-    """Another node may do better."""
 
 
 def examine(job: Job, note: Callable[[str], None]) -> list[Json]:
@@ -28,7 +24,7 @@ def examine(job: Job, note: Callable[[str], None]) -> list[Json]:
     found = node_facts.gather() if plan.gpus.number else node_facts.without_gpus()
     found = found._replace(gpus=[gpu for gpu in found.gpus if not gpu.hidden])
     if fault := found.gpu_fault or next((gpu.fault for gpu in found.gpus if gpu.fault), None):
-        raise BrokenGpu(
+        raise NodeFault(
             f"the GPU that Slurm gave the job on {host_name()} cannot be used: {fault}",
             f"--sbatch=--exclude={host_name()}, and {remedy_for(fault)}",
         )

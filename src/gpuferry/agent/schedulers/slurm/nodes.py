@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Callable
 
-from gpuferry.agent.distributed import supervisor
+from gpuferry.agent.distributed import membership
 from gpuferry.agent.distributed.node.gpus import NodeGpus
 from gpuferry.agent.distributed.node.runner import NodeRunner, make_node
 from gpuferry.agent.run import runner, watchdog
@@ -36,15 +36,19 @@ _OF_THE_FIRST_COMPONENT = ("SLURM_MEM_PER_", "SLURM_CPUS_PER_", "SLURM_GPUS", "S
 def forget_nodes(job: Job) -> None:
     """Those of an earlier allocation. Their folders are used again."""
     cancel_annexes(job)
-    supervisor.forget_nodes(job)
+    membership.forget_nodes(job)
     for name in ("nodes.json", STEP_FAILURE):
         (job.path / name).unlink(missing_ok=True)
 
 
+def dismiss_nodes(job: Job) -> None:
+    membership.dismiss_nodes(job)
+    cancel_annexes(job)
+
+
 def start_nodes(job: Job, note: Callable[[str], None]) -> None:
     """Once in each allocation."""
-    shape, batch = job.plan.shape, job.plan.batch
-    assert shape and batch
+    shape, batch = job.plan.topology, job.plan.slurm_request
     token = os.urandom(8).hex()
     if not records.create(job.path / "nodes.json", {"token": token, "annexes": []}):
         return

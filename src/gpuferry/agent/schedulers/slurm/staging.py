@@ -46,23 +46,23 @@ class Stager(JobRunner):
         if self._booking.is_handed_over():
             return
         try:
-            with self._job.task.supervisor.beating():
+            with self.job.task.supervisor.beating():
                 self._stage()
         except Exception as failure:
-            if self._job.task.last_attempt().start() and self._booking.booked():
+            if self.job.task.last_attempt().start() and self._booking.booked():
                 raise  # it may well be running: a successor will see to the rest
-            self._withdraw(self._outcome_of(failure))
+            self._withdraw(self.outcome_of(failure))
 
     def _stage(self) -> None:
         builds_here = not self._batch.builds_on_node
-        if builds_here and provision.takes_building(self._job):
+        if builds_here and provision.takes_building(self.job):
             self._book(held=True)
-        if self._status.state == State.PREPARING:
-            wait_for_cleaning(self._job.root)
-            working_copy.make(self._job, lambda: self._pause(0.2))
+        if self.status.state == State.PREPARING:
+            wait_for_cleaning(self.job.root)
+            working_copy.make(self.job, lambda: self.pause(0.2))
             if builds_here:
                 self._build_modestly()
-            self._update(state=State.QUEUED)
+            self.update(state=State.QUEUED)
         booked = self._book(held=False)
         if self._booking.was_held() and not self._batch.is_held:
             self._persist(
@@ -75,15 +75,15 @@ class Stager(JobRunner):
         modesty = {name: value for name, value in _MODESTY.items() if name not in os.environ}
         os.environ.update(modesty)
         try:
-            environment = provision.provide(self._job, self._pause, self._note)
-            keras.variables_for(self._job, environment, lambda _: None)  # for its refusal
+            environment = provision.provide(self.job, self.pause, self.note)
+            keras.variables_for(self.job, environment, lambda _: None)  # for its refusal
         finally:
             for name in modesty:
                 del os.environ[name]
 
     def _book(self, *, held: bool) -> SlurmJob:
         try:
-            return self._persist(lambda: book(self._job, self._booking, self._pause, held=held))
+            return self._persist(lambda: book(self.job, self._booking, self.pause, held=held))
         except Refused as refusal:
             self._learn_gpu_option(refusal.message)
             raise self._refusal(refusal.message) from None
@@ -97,7 +97,7 @@ class Stager(JobRunner):
     def _refuse_if_hopeless(self, booked: SlurmJob) -> None:
         """Only now: a limit that changes under a waiting job may change back."""
         with suppress(Unreachable, Refused):
-            first = booked.id + "".join(map(task_suffix, self._job.trials()[:1]))
+            first = booked.id + "".join(map(task_suffix, self.job.trials()[:1]))
             entry = Queue(self._site.cache, booked.cluster).ask().entries.get(first)
             if entry and queue.is_hopeless(entry):
                 raise self._refusal(queue.explain(entry.reason))
@@ -115,7 +115,7 @@ class Stager(JobRunner):
         if booked := self._booking.booked():
             with suppress(FerryError):  # should it start all the same, it finds the job ended
                 commands.run("scancel", booked.id, cluster=booked.cluster)
-        self._finish(outcome)
+        self.finish(outcome)
 
     def _persist(self, action: Callable[[], _Result]) -> _Result:
         delay_s = 1
@@ -123,8 +123,8 @@ class Stager(JobRunner):
             try:
                 return action()
             except Unreachable:
-                self._note("Slurm's controller does not answer; waiting for it")
-                self._sleep(delay_s)
+                self.note("Slurm's controller does not answer; waiting for it")
+                self.sleep(delay_s)
                 delay_s = min(delay_s * 2, _LONGEST_DELAY_S)
 
 

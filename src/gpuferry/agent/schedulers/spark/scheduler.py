@@ -8,12 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from gpuferry.agent.distributed import supervisor
+from gpuferry.agent.distributed import membership
+from gpuferry.agent.run.allocation import Allocation
 from gpuferry.agent.run.runner import JobRunner
 from gpuferry.agent.run.spawning import Spawner
-from gpuferry.agent.run.streams import Streams
 from gpuferry.agent.run.supervisor import Supervisor
-from gpuferry.agent.run.watch import Watch
 from gpuferry.agent.schedulers import node_facts
 from gpuferry.agent.schedulers.base import Scheduler
 from gpuferry.agent.schedulers.host.controller import HostJobController
@@ -40,10 +39,10 @@ _BEARS_ON_PLANNING = re.compile(
 class Spark(Scheduler):
     def __init__(self, root: Root, spawner: Spawner) -> None:
         super().__init__(root, spawner)
-        self.controller = _SparkCustody(root, spawner)
+        self.controller = _SparkJobController(root, spawner)
 
     def runner(self, job: Job, wakeup: Wakeup) -> JobRunner:
-        return DrivingSupervisor(job, wakeup)
+        return Supervisor(job, wakeup, _StageAllocation)
 
     def on_facts(self, _: Channel) -> Json:
         program = driver.find_spark_submit()
@@ -54,7 +53,7 @@ class Spark(Scheduler):
         return driver.node_arguments(Job.open(self._root, job), driver.OF_A_SESSION)
 
 
-class _SparkCustody(HostJobController):
+class _SparkJobController(HostJobController):
     def details(self, job: Job) -> Json:
         return {"hosts": [], "login": host_name()}
 
@@ -74,42 +73,42 @@ def _defaults(program: str | None) -> dict[str, str]:
     return {}
 
 
-class DrivingSupervisor(Supervisor):
-    def __init__(self, job: Job, wakeup: Wakeup) -> None:
-        super().__init__(job, wakeup)
-        self._driver = None if job.plan.engine_request.is_in_session else Driver(job)
+class _StageAllocation(Allocation):
+    """The executors of a barrier stage, held from the edge host, where the coordinator runs."""
+
+    def __init__(self, runner: JobRunner) -> None:
+        super().__init__(runner)
+        self._driver = None if self._job.plan.engine_request.is_in_session else Driver(self._job)
         self._has_lost_a_node = False
 
-    def _take_gpus(self) -> None:
-        """Spark gives them to the nodes. One executor's end is that of the whole stage."""
+    def acquire(self) -> None:
+        """Start the stage unless it is whole. One executor's end is that of the stage."""
         if self._driver and (self._has_lost_a_node or not self._driver.is_alive()):
-            self._dismiss_nodes()
-            supervisor.forget_nodes(self._job)
+            self._end_stage()
+            membership.forget_nodes(self._job)
             self._driver.start()
-        self._update(state=State.QUEUED, reason="it waits for Spark's executors")
-        self._note("waiting for Spark's executors")
-        supervisor.await_nodes(self._job, self._pause_while_driven)
+        self._runner.update(state=State.QUEUED, reason="it waits for Spark's executors")
+        self._runner.note("waiting for Spark's executors")
+        membership.await_nodes(self._job, self._pause_while_driver_lives)
 
-    def _pause_while_driven(self, seconds: float) -> None:
-        self._pause(seconds)
+    def can_run_again(self, outcome: Outcome) -> bool:
+        self._has_lost_a_node = bool(outcome.lost_node)
+        return bool(self._driver or not outcome.lost_node)
+
+    def release(self, outcome: Outcome) -> Outcome:
+        self._end_stage()
+        return outcome
+
+    def _pause_while_driver_lives(self, seconds: float) -> None:
+        self._runner.pause(seconds)
         processes.reap_children()
         if self._driver and not self._driver.is_alive():
             raise self._driver.failure()
         if not (self._driver or self._job.accepted_by.is_alive):
             raise FerryError("the Spark session that was to start it has ended")
 
-    def _retries_here(self, outcome: Outcome) -> bool:
-        self._has_lost_a_node = bool(outcome.lost_node)
-        return self._deserves_retry(outcome) and bool(self._driver or not outcome.lost_node)
-
-    def _dismiss_nodes(self) -> None:
-        super()._dismiss_nodes()
+    def _end_stage(self) -> None:
+        membership.dismiss_nodes(self._job)
         if self._driver:
             with self._job.task.supervisor.beating():
                 self._driver.stop()
-
-    def _gpu_variables(self) -> dict[str, str]:
-        return {}
-
-    def _new_watch(self, streams: Streams | None) -> Watch:
-        return Watch(self._job, self._attempt, self._wakeup, None, streams)

@@ -1,8 +1,7 @@
-"""What the supervisor of a distributed job does that another does not."""
+"""Waiting for, resetting and dismissing the nodes of a distributed job, for its allocation."""
 
 from __future__ import annotations
 
-import os
 import time
 from contextlib import suppress
 from typing import Callable
@@ -10,11 +9,9 @@ from typing import Callable
 from gpuferry.agent.distributed import peers
 from gpuferry.agent.distributed.coordinator.node_client import locate
 from gpuferry.agent.distributed.node.runner import renew
-from gpuferry.agent.run.launch import Launch
-from gpuferry.agent.store.jobs import ATTEMPT_MARK, Attempt, Job
+from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.topology import Endpoint
 from gpuferry.core.system import threads
-from gpuferry.core.system.agent_command import agent_command
 from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob
 from gpuferry.core.system.hostname import host_name
 
@@ -22,13 +19,8 @@ _LONGEST_POLL_S = 2
 _SILENCES = 3  # by when a node that has died counts as gone
 
 
-def coordinator(job: Job, attempt: Attempt) -> Launch:
-    command = agent_command("coordinate", str(job.root.path), job.id)
-    return Launch(command, job.path, {**os.environ, ATTEMPT_MARK: str(attempt.path)})
-
-
 def await_nodes(job: Job, pause: Callable[[float], None]) -> None:
-    """Until all answer. `pause` raises if the scheduler has given up on them."""
+    """Wait until all nodes answer. `pause` raises if the scheduler has given up on them."""
 
     def trouble_with(endpoint: Endpoint) -> str:
         try:
@@ -53,19 +45,20 @@ def await_nodes(job: Job, pause: Callable[[float], None]) -> None:
 
 
 def forget_nodes(job: Job) -> None:
-    """Those that a scheduler gave it earlier."""
+    """Reset the folders of the nodes that a scheduler gave the job earlier."""
     for endpoint in job.plan.topology.endpoints:
         with suppress(NoSuchJob):
             renew(Job.open(job.root, endpoint.node))
 
 
 def dismiss_nodes(job: Job) -> None:
-    """Returns when they have ended. One that is out of reach ends by itself, a little later."""
+    """End the nodes, and wait for that. One that is out of reach ends by itself, later."""
 
     def dismiss(endpoint: Endpoint) -> None:
         with suppress(FerryError):
             if located := locate(job, endpoint):
                 peers.dial(located, peers.secret_of(job), peers.silence_s(job)).call("dismiss")
 
-    if job.plan.shape and job.secrets():
-        threads.side_by_side(dismiss, job.plan.shape.endpoints)
+    if job.secrets():
+        with job.task.supervisor.beating():
+            threads.side_by_side(dismiss, job.plan.topology.endpoints)
