@@ -6,6 +6,8 @@ import sys
 import pytest
 
 import gpuferry
+from gpuferry.api import keywords
+from gpuferry.plan.options import Commands, taken_by
 
 
 def test_a_job_is_run_followed_and_fetched(lab, gpu6):
@@ -48,12 +50,17 @@ def test_mistakes_are_named(project):
         gpuferry.run("train.py", time=30)
 
 
-def test_every_option_of_run_has_a_keyword():
-    from gpuferry.api.keywords import ForRun
-    from gpuferry.plan.options import BY_NAME, OF_RUN
-
-    fields = {BY_NAME[name].field for name in OF_RUN}
-    assert fields - ForRun.__optional_keys__ == {"detach", "dry_run", "port"}
+@pytest.mark.parametrize(
+    ("function", "hinted"),
+    [
+        (Commands.API_RUN, keywords.ForRun.__optional_keys__),
+        (Commands.SESSION, keywords.ForFunctions.__optional_keys__),
+        (Commands.DATAFRAME, keywords.ForDataFrames.__optional_keys__),
+        (Commands.BORROW, keywords.Resources.__optional_keys__ | {"on"}),
+    ],
+)
+def test_every_keyword_has_a_type_hint(function, hinted):
+    assert {option.field for option in taken_by(function).values()} == hinted
 
 
 def test_a_type_checker_sees_through_remote(tmp_path):

@@ -58,8 +58,9 @@ def borrow(
     if "FERRY_JOB" in os.environ or (inside.is_active() and not _holdings):
         return Loan()
     from gpuferry.api import keywords
+    from gpuferry.plan.options import Commands
 
-    wish = keywords.typed({**options, "on": on}, {"on", *keywords.Resources.__optional_keys__})
+    wish = keywords.typed({**options, "on": on}, Commands.BORROW)
     loan, place = Loan(), {key: wish[key] for key in wish.keys() - {"quiet", "verbose"}}
     if _holdings and inside.is_connected():  # as when a notebook's cell is run again
         if place != _holdings[0][0]:

@@ -15,6 +15,7 @@ from gpuferry.core import spark_stage
 from gpuferry.core.system.errors import FerryError
 from gpuferry.jobs.submit import launching
 from gpuferry.plan.config import UserConfig
+from gpuferry.plan.options import Commands
 from gpuferry.plan.spec import Spec
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def run(
     """
     if format not in ("parquet", "arrow"):
         raise ValueError(f"format is 'parquet' or 'arrow', not {format!r}")
-    typed = keywords.typed(options, keywords.ForDataFrames.__optional_keys__)
+    typed = keywords.typed(options, Commands.DATAFRAME)
     context = _context_of(dataframe)
     typed = {"gpus": _gpus(context), "on": _target_for(context.master), **typed}
     wanted = spec_of(command, typed)

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 from gpuferry.api import keywords
 from gpuferry.jobs.sessions import serving
 from gpuferry.jobs.sessions.functions.pool import Pool
+from gpuferry.plan.options import Commands
 from gpuferry.runtime.library import _ferry_in_place as in_place
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class Executor(concurrent.futures.Executor):
     def __init__(self, max_workers: int = 1, **options: Unpack[keywords.ForFunctions]) -> None:
         if max_workers < 1:
             raise ValueError("max_workers must be greater than 0")
-        typed = keywords.typed(options, keywords.ForFunctions.__optional_keys__)
+        typed = keywords.typed(options, Commands.SESSION)
         spec = serving.spec_for("functions", typed)
         self._pool = Pool(spec, max_workers, keywords.voice_for(spec.options))
 
@@ -147,7 +148,7 @@ def remote(function: Any = None, /, *, max_workers: int = 1, **options: Any) -> 
         return in_place.remote(function)
     if function is not None and not callable(function):
         raise TypeError(f"remote() takes keywords only, as in on={function!r}")
-    typed = keywords.typed(options, keywords.ForFunctions.__optional_keys__)
+    typed = keywords.typed(options, Commands.SESSION)
     key = repr([max_workers, sorted(typed.items())])
 
     def executor() -> Executor:

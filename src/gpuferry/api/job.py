@@ -22,7 +22,7 @@ from gpuferry.jobs.outputs import record
 from gpuferry.jobs.reporter import ConsoleReporter
 from gpuferry.jobs.submit import launching
 from gpuferry.plan import program, spec
-from gpuferry.plan.options import merge
+from gpuferry.plan.options import Commands, merge
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -37,7 +37,7 @@ def run(
 
     `command` is a file and its arguments, or begins with `-m` or `--`.
     """
-    wanted = spec_of(command, keywords.typed(options, keywords.ForRun.__optional_keys__))
+    wanted = spec_of(command, keywords.typed(options, Commands.API_RUN))
     with launching.prepared(wanted, None, keywords.voice_for(wanted.options)) as (submission, _):
         return Job(submission.submit().id)
 

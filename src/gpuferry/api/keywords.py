@@ -1,4 +1,8 @@
-"""The options of `ferry run`, as keywords."""
+"""Turns the keywords of the Python API into options.
+
+`Options` declares which function takes which keyword. The typed dictionaries here only repeat that
+for editors and type checkers, which cannot follow a declaration; a test keeps them in step.
+"""
 
 import difflib
 import os
@@ -8,12 +12,12 @@ from typing import Any, TypedDict
 
 from gpuferry.core.system.records import Json
 from gpuferry.jobs.reporter import ConsoleReporter
-from gpuferry.plan.options import BY_NAME, Options
+from gpuferry.plan.options import Commands, Options, taken_by
 
 _Path = str | os.PathLike[str]
 
 
-class _Surroundings(TypedDict, total=False):
+class _Common(TypedDict, total=False):
     gpus: int | str
     time: str | timedelta
     grace: str | timedelta
@@ -39,7 +43,7 @@ class _Files(TypedDict, total=False):
     no_pull: bool
 
 
-class Resources(_Surroundings, total=False):
+class Resources(_Common, total=False):
     gpu_ids: Sequence[int] | str
     gpu_memory: str
     share: bool
@@ -77,23 +81,22 @@ class ForRun(WithFiles, total=False):
     profile: bool
 
 
-class ForDataFrames(_Surroundings, _Files, total=False):
-    """The session has settled where the job runs, and with which resources."""
+class ForDataFrames(_Common, _Files, total=False):
+    """The Spark session has already chosen where the job runs, and with which resources."""
 
     nodes: int
     launcher: str
     retries: int
 
 
-def typed(keywords: Mapping[str, Any], known: Collection[str]) -> Json:
-    """As if they had been typed on the command line."""
-    for keyword in keywords.keys() - known:
-        nearest = "".join(
-            f"; did you mean {k}?" for k in difflib.get_close_matches(keyword, known, 1)
-        )
-        raise TypeError(f"unexpected keyword argument {keyword!r}{nearest}")
-    by_field = {option.field: name for name, option in BY_NAME.items()}
-    return {by_field[key]: _plain(value) for key, value in keywords.items() if value is not None}
+def typed(keywords: Mapping[str, Any], function: Commands) -> Json:
+    """Return the keywords as if they had been typed on the command line."""
+    names = {option.field: name for name, option in taken_by(function).items()}
+    for keyword in keywords.keys() - names:
+        nearest = difflib.get_close_matches(keyword, names, 1)
+        hint = f"; did you mean {nearest[0]}?" if nearest else ""
+        raise TypeError(f"unexpected keyword argument {keyword!r}{hint}")
+    return {names[key]: _plain(value) for key, value in keywords.items() if value is not None}
 
 
 def voice_for(options: Options) -> ConsoleReporter:

@@ -57,9 +57,8 @@ class Backend(ABC):
     def passing_over_unsupported(self, options: Options, say: Callable[[str], None]) -> Options:
         """For those that come from a file, or an earlier job. Another scheduler's go unsaid."""
         for option in OPTIONS:
-            unset = Options._field_defaults[option.field]
             if getattr(options, option.field) and self._objection_to(option.name):
-                options = options._replace(**{option.field: unset})
+                options = options.without(option)
                 if option.name in self.unsupported:
                     say(f"passing over `{option.name}`: {self.unsupported[option.name][0]}")
         return options

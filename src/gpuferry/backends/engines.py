@@ -12,7 +12,7 @@ from gpuferry.core.model.plan import Engine
 from gpuferry.core.model.topology import Topology
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
-from gpuferry.plan.options import OF_THE_PLACE, Options
+from gpuferry.plan.options import MACHINE_FIELDS, Options
 from gpuferry.plan.planner import Placement
 from gpuferry.plan.spec import Spec
 from gpuferry.plan.stack.builds import Machine, numbers
@@ -50,7 +50,7 @@ def placement(spec: Spec, facts: HostFacts, engine: Engine, gpus: GpuRequest) ->
     )
     probes = {}
     if gpus.number and not machine.driver:
-        place = {name: getattr(spec.options, name) for name in OF_THE_PLACE}
+        place = {name: getattr(spec.options, name) for name in MACHINE_FIELDS}
         probe = Options(name="ferry-probe", time=_PROBE_S, **place)._replace(gpus=(gpus.model, 1))
         probes[f"the {gpus.model or ''} GPUs of {spec.target.name}".replace("  ", " ")] = probe
     notes = ["#SBATCH lines count for nothing there"] * bool(spec.program.directives)

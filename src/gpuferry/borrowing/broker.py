@@ -31,11 +31,6 @@ from gpuferry.runtime.services.relay import Relay
 from gpuferry.runtime.services.wire import Wire
 
 PATIENCE_S = 12
-OPTION_NAMES = [
-    name
-    for name in serving.OPTION_NAMES
-    if name not in ("data", "link", "cache", "from", "to", "outputs", "no-pull", "idle")
-]
 
 _SILENCE_S = 2  # after which Ctrl-C takes the link for dead
 _READ_AT_IMPORT = ("TF_ENABLE_ONEDNN_OPTS", "TF_CPP_MIN_LOG_LEVEL")

@@ -13,13 +13,12 @@ from gpuferry.jobs.reporter import Reporter
 from gpuferry.jobs.submit import internal_jobs
 from gpuferry.plan.needs import discovery
 from gpuferry.plan.needs.model import Needs
-from gpuferry.plan.options import OF_THE_PLACE, Options
+from gpuferry.plan.options import MACHINE_FIELDS, STACK_FIELDS, Options
 from gpuferry.plan.program import COMMAND, SCRIPT, Program
 from gpuferry.plan.spec import Spec
 from gpuferry.plan.stack.choice import names_framework, with_implied_frameworks
 
 _SCRIPTS = Path(RUNTIME_FOLDER)
-_OF_THE_STACK = ("python", "with_", "module", "setup", "env")
 _TIME_LIMIT_S = 1800  # short, so that a scheduler fits it in soon
 _BEARS_ON_FRAMEWORK = re.compile(r"nvidia-|(numpy|protobuf|keras|jaxlib|tensorrt)\b", re.IGNORECASE)
 
@@ -40,7 +39,7 @@ def run(
     with_keras: bool = False,
 ) -> Answer:
     """`spec` gives the target and the options; `words`, the script and its arguments."""
-    options = _kept(spec, (*OF_THE_PLACE, *_OF_THE_STACK))
+    options = _kept(spec, (*MACHINE_FIELDS, *STACK_FIELDS))
     needs = _framework_needs(spec)
     lines = [*needs.index_options, *needs.requirements]
     if with_keras and not any("tensorflow" in line.lower() for line in (*lines, *options.with_)):
@@ -63,7 +62,7 @@ def run(
 
 def output_of(backend: Backend, spec: Spec, command: Sequence[str], reporter: Reporter) -> str:
     """Of a command that needs no environment."""
-    options, program = _kept(spec, OF_THE_PLACE), Program(COMMAND, command)
+    options, program = _kept(spec, MACHINE_FIELDS), Program(COMMAND, command)
     with internal_jobs.started(backend, spec.target, options, program, reporter) as errand:
         result = errand.result()
     if result.failure:

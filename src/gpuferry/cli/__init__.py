@@ -32,19 +32,16 @@ def main() -> None:
 
 
 def _end_as_on_ctrl_c(*_: object) -> None:
-    """So that what was half submitted, or was only ferry's own errand, is withdrawn."""
+    """Treat TERM as Ctrl-C, so that half-submitted jobs and ferry's own probes are withdrawn."""
     raise KeyboardInterrupt("terminated")
 
 
 def _dispatch(arguments: list[str]) -> int:
-    if arguments[:1] == ["run"]:
+    if arguments[:1] == ["run"]:  # ssh and git work while click and the rest are imported
         head_start.begin(arguments)
-    from gpuferry.cli import shortcut
+        from gpuferry.plan import repository
 
-    if line := shortcut.read(arguments):
-        from gpuferry.cli.starting import start_new
-
-        return start_new(line, as_json=False)
+        repository.ask_ahead()
     from gpuferry.cli.app import run_command
 
     return run_command(arguments)

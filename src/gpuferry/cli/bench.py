@@ -14,15 +14,16 @@ from gpuferry.cli.output import print_json, print_table, voice
 from gpuferry.core.system.errors import UsageError
 from gpuferry.core.system.records import Json
 from gpuferry.plan import spec
+from gpuferry.plan.options import Commands
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
 
-@click.command()
+@click.command(cls=parameters.GroupedCommand)
 @click.option("--quick", is_flag=True, help="Small networks, for under a minute even on a CPU.")
 @click.option("--baseline", type=_FILE, help="Another machine's --json, to compare with.")
 @click.option("--report", type=_FILE, help="The HTML report. [default: bench-HOST.html]")
-@parameters.stack_options
+@parameters.options_of(Commands.CHECK)
 @parameters.json_option
 def bench(
     quick: bool, baseline: Path | None, report: Path | None, as_json: bool, **given: Any

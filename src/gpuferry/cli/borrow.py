@@ -15,9 +15,10 @@ import click
 from gpuferry.borrowing import broker, script
 from gpuferry.cli import parameters
 from gpuferry.cli.output import voice
-from gpuferry.cli.what import WhatCommand, what_parameters
+from gpuferry.cli.parameters import WhatCommand, what_parameters
 from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.plan.needs import imports
+from gpuferry.plan.options import Commands
 from gpuferry.plan.program import MODULE, SCRIPT, Program
 from gpuferry.plan.projects import find_project
 
@@ -27,7 +28,7 @@ _DOUBLE_PRESS_S = 3
 @click.command(cls=WhatCommand)
 @click.option("--local-python", metavar="PATH", help="[default: the active environment's]")
 @click.option("--unless-local", is_flag=True, help="Borrow only if this machine has no GPU.")
-@parameters.run_options(*broker.OPTION_NAMES)
+@parameters.options_of(Commands.BORROW)
 @what_parameters
 def borrow(
     what: tuple[str, ...], local_python: str | None, unless_local: bool, **given: Any

@@ -10,12 +10,13 @@ from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, print_table, voice
 from gpuferry.core.model.facts import Finding
 from gpuferry.plan import spec
+from gpuferry.plan.options import Commands
 
 _CHECK_WIDTH = 26
 
 
-@click.command()
-@parameters.stack_options
+@click.command(cls=parameters.GroupedCommand)
+@parameters.options_of(Commands.CHECK)
 @parameters.json_option
 def doctor(as_json: bool, **given: Any) -> int:
     """Check a target's GPU stack. Exits with 1 if a check fails.

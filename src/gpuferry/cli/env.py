@@ -7,20 +7,20 @@ import click
 from gpuferry import backends
 from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, print_table, voice
-from gpuferry.cli.what import WhatCommand, kind_of, what_parameters
+from gpuferry.cli.parameters import WhatCommand, kind_of, what_parameters
 from gpuferry.core.system.errors import UsageError
 from gpuferry.jobs.submit import pools, probing
 from gpuferry.plan import spec
 from gpuferry.plan.needs import discovery
 from gpuferry.plan.needs.model import Needs
+from gpuferry.plan.options import Commands
 from gpuferry.plan.stack import choice
 from gpuferry.plan.stack.builds import Machine
 from gpuferry.plan.units import parse_capability, parse_driver
 
 
 @click.command(cls=WhatCommand, context_settings={"allow_interspersed_args": True})
-@parameters.run_options("on", "gpus", "gpu-ids", "gpu-memory", "python", "with", "module")
-@parameters.run_options(*parameters.CLUSTER_OPTIONS, "quiet", "verbose")
+@parameters.options_of(Commands.ENV)
 @click.option("--driver", metavar="VERSION", help="Plan for this NVIDIA driver, with no host.")
 @click.option("--capability", metavar="X.Y", help="Plan for this compute capability, likewise.")
 @parameters.json_option

@@ -17,18 +17,18 @@ from gpuferry.jobs.outputs import fetching, pull
 from gpuferry.jobs.reporter import WithoutBars
 from gpuferry.jobs.sessions import serving
 from gpuferry.jobs.sessions.serving import Session
-from gpuferry.plan.options import Options
+from gpuferry.plan.options import Commands, Options
 
 _EDITS = ("*.ipynb", "*.py", "*.md", "*.toml", "*.yaml", "*.yml")
 _PAUSE_S = 5
 _USUAL_PORT = 8888
 
 
-@click.command()
+@click.command(cls=parameters.GroupedCommand)
 @parameters.optional_job_argument
 @click.option("--port", "here", type=click.IntRange(1, 65535), help="[default: 8888, or any]")
 @click.option("--no-browser", is_flag=True, help="Only print the link.")
-@parameters.run_options(*serving.OPTION_NAMES)
+@parameters.options_of(Commands.SESSION)
 def notebook(job: str | None, here: int | None, no_browser: bool, **given: Any) -> int:
     """Open JupyterLab on a leased GPU, in the project's environment; or return to one.
 

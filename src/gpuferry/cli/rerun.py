@@ -5,11 +5,11 @@ from typing import Any
 import click
 
 from gpuferry.cli import parameters
-from gpuferry.cli.starting import start_again
+from gpuferry.cli.run import start_again
 from gpuferry.plan.options import BY_NAME
 
 
-@click.command()
+@click.command(cls=parameters.GroupedCommand)
 @parameters.job_argument
 @click.option("--failed", is_flag=True, help="Only what failed, timed out or was lost.")
 @parameters.run_options(*BY_NAME)

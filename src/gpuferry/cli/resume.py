@@ -5,11 +5,11 @@ from typing import Any
 import click
 
 from gpuferry.cli import parameters
-from gpuferry.cli.starting import start_again
+from gpuferry.cli.run import start_again
 from gpuferry.plan.options import BY_NAME
 
 
-@click.command()
+@click.command(cls=parameters.GroupedCommand)
 @parameters.job_argument
 @parameters.run_options(*(name for name in BY_NAME if name != "from"))
 @parameters.json_option

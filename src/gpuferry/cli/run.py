@@ -1,24 +1,96 @@
-"""`ferry run`"""
+"""`ferry run`, and the start of a job, which `sweep`, `rerun` and `resume` share with it.
 
-from typing import Any
+Most imports here are late, so that they load while the host answers.
+"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from gpuferry.cli import parameters
-from gpuferry.cli.shortcut import RunLine
-from gpuferry.cli.starting import start_new
-from gpuferry.cli.what import WhatCommand, kind_of, what_parameters
-from gpuferry.plan.options import OF_RUN
+from gpuferry.cli.output import print_json, voice
+from gpuferry.core.model.plan import Console
+from gpuferry.core.system.errors import UsageError
+from gpuferry.core.system.records import Json
+from gpuferry.jobs.submit import launching
+from gpuferry.plan.options import Commands
+from gpuferry.plan.spec import Spec, build
+
+if TYPE_CHECKING:
+    from gpuferry.jobs.submit.inputs import PreviousJob
+    from gpuferry.jobs.submit.pools import Offer
+    from gpuferry.jobs.submit.submission import Submission
 
 
-@click.command(cls=WhatCommand)
-@parameters.run_options(*OF_RUN)
+@click.command(cls=parameters.WhatCommand)
+@parameters.options_of(Commands.RUN)
 @parameters.json_option
-@what_parameters
+@parameters.what_parameters
 def run(what: tuple[str, ...], as_json: bool, **given: Any) -> int:
     """Run a job: a .py, .sh or .ipynb file, -m MODULE, or -- COMMAND.
 
     Ferry's options come before WHAT; everything after it is the job's. Ctrl-C interrupts the job,
     and Ctrl-\\ leaves it running. What it writes lands in ferry-runs/latest.
     """
-    return start_new(RunLine(what, kind_of(given), parameters.typed(given)), as_json=as_json)
+    typed = parameters.typed(given)
+    if "on" not in typed and "--on" in what:
+        voice.warn(f"--on after {what[0]} is the job's argument; ferry's options come first")
+    return start(build(what, parameters.kind_of(given), typed), None, as_json)
+
+
+def start_again(
+    reference: str, typed: Json, *, as_json: bool, resume: bool, only_failed: bool = False
+) -> int:
+    """Start a new job from an earlier one, and return ferry's exit status."""
+    from gpuferry.jobs import index
+    from gpuferry.jobs.submit import inputs
+
+    with ExitStack() as links:
+        earlier = inputs.recall(
+            index.find(reference, say=voice.say), typed.get("on"), links, resume=resume
+        )
+        spec = inputs.what_is_left(inputs.spec_again(earlier, typed, voice), earlier, only_failed)
+        if spec is None:
+            voice.say(f"nothing of job {earlier.job.id} is left to run again")
+            return 0
+        return start(spec, earlier, as_json)
+
+
+def start(spec: Spec, earlier: "PreviousJob | None", as_json: bool) -> int:
+    """Submit the job, follow it unless it is detached, and return ferry's exit status."""
+    options = spec.options
+    voice.tune(quiet=options.quiet, verbose=options.verbose)
+    if as_json and not (options.detach or options.dry_run):
+        raise UsageError("--json needs -d or --dry-run, since stdout is the job's")
+    has_console = not (options.detach or spec.sweep)
+    with launching.prepared(spec, earlier, voice, has_console=has_console) as (submission, offers):
+        return _submit(submission, offers[0].spec if offers else spec, as_json, offers)
+
+
+def _submit(submission: "Submission", spec: Spec, as_json: bool, offers: "Sequence[Offer]") -> int:
+    from gpuferry.cli.attended import attend
+
+    options, backend, console = spec.options, submission.backend, submission.console
+    if options.dry_run:
+        from gpuferry.cli.preview import show_preview
+
+        show_preview(submission.preview(), as_json=as_json)
+        return 0
+    job = submission.submit()
+    if offers or not options.detach:
+        voice.say(f"job {job.id} on {spec.target.name}")
+    if as_json:
+        from gpuferry.jobs import views
+
+        print_json(views.as_json(job))
+    elif options.detach:
+        print(job.id)
+    elif len(offers) > 1 and not job.is_sweep:
+        from gpuferry.cli.migration import attend_on_pool
+
+        return attend_on_pool(backend, job, console, offers)
+    else:
+        return attend(backend, job, Console() if job.is_sweep else console, options)
+    return 0

@@ -13,11 +13,12 @@ from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.sessions import serving
 from gpuferry.jobs.sessions.serving import Session
 from gpuferry.jobs.sessions.shell import converse
+from gpuferry.plan.options import Commands
 
 
-@click.command()
+@click.command(cls=parameters.GroupedCommand)
 @parameters.optional_job_argument
-@parameters.run_options(*serving.OPTION_NAMES)
+@parameters.options_of(Commands.SESSION)
 def shell(job: str | None, **given: Any) -> int:
     """Open a shell on a leased GPU, in the project's environment; or in a running job.
 

@@ -7,15 +7,14 @@ import click
 
 from gpuferry.cli import parameters
 from gpuferry.cli.output import voice
-from gpuferry.cli.starting import start
-from gpuferry.cli.what import WhatCommand, kind_of, what_parameters
+from gpuferry.cli.parameters import WhatCommand, kind_of, what_parameters
+from gpuferry.cli.run import start
 from gpuferry.core.model.plan import Sweep
 from gpuferry.core.system.errors import UsageError
 from gpuferry.plan import spec, sweeps
-from gpuferry.plan.options import BY_NAME, OF_DISTRIBUTED_JOBS
+from gpuferry.plan.options import Commands
 
 _COUNT = click.IntRange(min=1)
-_LEFT_OUT = ("port", "idle", *OF_DISTRIBUTED_JOBS)
 
 
 @click.command(cls=WhatCommand)
@@ -24,7 +23,7 @@ _LEFT_OUT = ("port", "idle", *OF_DISTRIBUTED_JOBS)
 @click.option("--seed", metavar="N", type=int, help="Draw the same points again.")
 @click.option("--trials", metavar="CSV", type=Path, help="A trial for each row.")
 @click.option("--max-parallel", metavar="N", type=_COUNT, help="Trials at a time, at most.")
-@parameters.run_options(*(name for name in BY_NAME if name not in _LEFT_OUT))
+@parameters.options_of(Commands.SWEEP)
 @parameters.json_option
 @what_parameters
 def sweep(

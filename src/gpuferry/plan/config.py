@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 from gpuferry.core.system.errors import UsageError
 from gpuferry.core.system.records import Json
 from gpuferry.plan import homes, pods, textfiles
-from gpuferry.plan.options import BY_NAME
+from gpuferry.plan.options import BY_NAME, OPTIONS
 from gpuferry.plan.pods import PodSettings
 from gpuferry.plan.units import parse_capability, parse_driver
-from gpuferry.plan.values import Place
+from gpuferry.plan.values import Origin
 
 LOCAL = "local"
 DEFAULT_ROOT = "~/.gpuferry"
 
-_TARGET_KEYS = ("root", "allowed-gpu-ids", "driver", "capability", "via", "spark-conf", *pods.KEYS)
-_NOWHERE = Place(Path(), Path())  # for values that are not paths
+_TARGET_KEYS = ("root", "allowed-gpu-ids", "driver", "capability", *pods.KEYS)
+_NOWHERE = Origin(Path(), Path())  # for values that are not paths
 
 
 class Target(NamedTuple):
@@ -139,7 +139,8 @@ class UserConfig:
 
 def project_layer(project: Path, user: UserConfig) -> Json:
     path, table = _project_table(project)
-    for key in table.keys() & set(_TARGET_KEYS):
+    for_targets = [*_TARGET_KEYS, *(o.name for o in OPTIONS if not o.in_project_file)]
+    for key in table.keys() & for_targets:
         raise UsageError(
             f"{textfiles.where(path, key)}: `{key}` belongs to a target, not a project",
             f"put it under [targets.NAME] in {homes.config_file()}",
@@ -180,7 +181,7 @@ def _read_options(table: Json, path: Path, project: Path, *, confined: bool = Fa
     layer = {}
     for key, value in table.items():
         with _blaming(path, key):
-            layer[BY_NAME[key].field] = BY_NAME[key].read(value, Place(project, project, confined))
+            layer[BY_NAME[key].field] = BY_NAME[key].read(value, Origin(project, project, confined))
     return layer
 
 

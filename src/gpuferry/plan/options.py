@@ -1,70 +1,301 @@
-"""The options of `run`: one table, from which both the command line and the files are read."""
+"""Declares each option of a job, once, as a field of `Options`.
+
+The command line's flags and help, the keys of the configuration files, the keywords of the Python
+API and what `rerun` keeps all follow from these declarations.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from enum import Flag, auto
+from typing import Annotated, Any, Literal, NamedTuple
 
 from gpuferry.core.model.plan import KUBERNETES, SCHEDULERS, SLURM, SPARK
 from gpuferry.core.model.topology import NO_LAUNCHER
 from gpuferry.core.system.errors import UsageError
 from gpuferry.core.system.records import Json
 from gpuferry.plan import values
-from gpuferry.plan.values import Place
+from gpuferry.plan.values import Origin
 
 
+class Commands(Flag):
+    """The commands and functions that take an option. `rerun` and `resume` take every one."""
+
+    RUN = auto()
+    SWEEP = auto()
+    SESSION = auto()  # notebook, shell, gpuferry.remote and gpuferry.Executor
+    BORROW = auto()  # borrow and gpuferry.borrow
+    CHECK = auto()  # doctor and bench
+    ENV = auto()
+    API_RUN = auto()  # gpuferry.run
+    DATAFRAME = auto()  # gpuferry.spark
+
+    BATCH = RUN | SWEEP | API_RUN
+    JOBS = BATCH | SESSION | BORROW | DATAFRAME
+    ALL = JOBS | CHECK | ENV
+    PLACING = ALL & ~DATAFRAME  # a DataFrame's Spark session has chosen the machines already
+
+
+class Group(NamedTuple):
+    """A heading of `--help`, and the commands that take its options unless one says otherwise."""
+
+    heading: str
+    commands: Commands
+
+
+JOB = Group("The job", Commands.JOBS)
+GPUS = Group("GPUs", Commands.PLACING)
+ENVIRONMENT = Group("Environment", Commands.JOBS)
+FILES = Group("Data and outputs", Commands.JOBS & ~Commands.BORROW)
+DISTRIBUTED = Group("Distributed training", Commands.RUN | Commands.API_RUN)
+CLUSTER = Group("Slurm, Kubernetes and Spark", Commands.PLACING)
+GENERAL = Group("Options", Commands.ALL)
+
+
+class Option(NamedTuple):
+    """How a field of `Options` is given, checked and passed on.
+
+    The field's name gives the flag and the key. Its default gives the form: `False` makes a flag,
+    `()` an option that can be repeated, and `{}` a table of NAME=VALUE.
+    """
+
+    group: Group
+    metavar: str
+    help: str
+    parse: Callable[[str, Origin], Any] = lambda text, _: text
+    commands: Commands | None = None  # None: those of the group
+    schedulers: Sequence[str] = ()  # if only these take it
+    short: str | None = None
+    negatable: bool = False  # there is also a --no-NAME
+    accumulates: bool = False  # the list adds to that of a weaker layer, and does not replace it
+    comma_separated: bool = False  # a file may give the one value as a list
+    in_project_file: bool = True
+    kept_by_rerun: Literal["always", "on the same computer", "never"] = "always"
+    # Filled in from the field:
+    field: str = ""
+    default: Any = None
+
+    @property
+    def name(self) -> str:
+        return self.field.rstrip("_").replace("_", "-")
+
+    @property
+    def is_flag(self) -> bool:
+        return self.default is False
+
+    @property
+    def is_repeatable(self) -> bool:
+        return isinstance(self.default, tuple | dict)
+
+    def read(self, value: Any, origin: Origin) -> Any:
+        """Check a value from the command line or a TOML file, and convert it for `Options`."""
+        if self.is_flag:
+            if not isinstance(value, bool):
+                raise UsageError(f"{value!r} is neither true nor false")
+            return value
+        is_table = isinstance(self.default, dict)
+        if is_table and isinstance(value, dict):
+            value = [f"{key}={values.as_text(item)}" for key, item in value.items()]
+        items = value if isinstance(value, list | tuple) else [value]
+        if self.is_repeatable:
+            parsed = [self.parse(values.as_text(item), origin) for item in items]
+            return dict(parsed) if is_table else parsed
+        if len(items) != 1 and not self.comma_separated:
+            raise UsageError("it takes one value, not a list")
+        if self.parse is values.python and isinstance(value, float):
+            raise UsageError("TOML reads 3.10 as the number 3.1", 'quotes, as in "3.10"')
+        return self.parse(",".join(map(values.as_text, items)), origin)
+
+
+# fmt: off
 class Options(NamedTuple):
-    """Checked values. `data`, `link` and `cache` hold paths from the top of the project."""
+    """A job's checked options. They are stored with the job, so a field is never renamed.
 
-    on: str | None = None
-    gpus: tuple[str | None, int] | None = None  # model, number
-    gpu_ids: Sequence[int] | None = None
-    gpu_memory: int | None = None  # MiB
-    share: bool = False
-    cpus: int | None = None
-    memory: int | None = None  # MiB
-    time: float | None = None
-    grace: float | None = None
-    idle: float | None = None
-    name: str | None = None
-    env: Mapping[str, str] = {}
-    env_file: Sequence[str] = ()
-    secret: Sequence[str] = ()
-    data: Sequence[str] = ()
-    link: Mapping[str, str] = {}
-    cache: Sequence[str] = ()
-    from_: str | None = None
-    to: str | None = None
-    outputs: Sequence[str] = ()
-    no_pull: bool = False
-    python: str | None = None
-    with_: Sequence[str] = ()
-    module: Sequence[str] = ()
-    setup: Sequence[str] = ()
-    retries: int = 0
-    warm: bool = False
-    nodes: tuple[int, int] | None = None  # least, most
-    workers_per_node: int | None = None
-    ps: int = 0
-    ps_nodes: int = 0
-    ps_memory: int | None = None  # MiB
-    evaluator: bool = False
-    launcher: str | None = None
-    shards: str | None = None
-    profile: bool = False
-    metric: str | None = None
-    csv: str | None = None
-    port: Sequence[tuple[int, int]] = ()  # here, there
-    partition: str | None = None
-    account: str | None = None
-    qos: str | None = None
-    sbatch: Sequence[str] = ()
-    image: str | None = None
-    queue: str | None = None
-    via: str | None = None
-    spark_conf: Mapping[str, str] = {}
-    detach: bool = False
-    dry_run: bool = False
-    quiet: bool = False
-    verbose: bool = False
+    Sizes are in MiB and durations in seconds. The paths of `data`, `link` and `cache` are relative
+    to the project.
+    """
+
+    on: Annotated[str | None, Option(
+        JOB, "TARGET", "local, HOST[,HOST], slurm:HOST, k8s:CONTEXT or spark:MASTER.",
+        commands=Commands.PLACING, comma_separated=True, kept_by_rerun="never",
+    )] = None
+    name: Annotated[str | None, Option(
+        JOB, "NAME", "A name that other commands accept for the job.", values.job_name,
+    )] = None
+    detach: Annotated[bool, Option(
+        JOB, "", "Print the job's id and return.",
+        commands=Commands.RUN | Commands.SWEEP, short="-d", kept_by_rerun="never",
+    )] = False
+    dry_run: Annotated[bool, Option(
+        JOB, "", "Show the plan, and start nothing.",
+        commands=Commands.RUN | Commands.SWEEP, kept_by_rerun="never",
+    )] = False
+    time: Annotated[float | None, Option(
+        JOB, "DURATION", "Time limit, such as 90m or 1-00:00:00.", values.time_limit,
+        commands=Commands.ALL,
+    )] = None
+    grace: Annotated[float | None, Option(
+        JOB, "DURATION", "Time to save between TERM and KILL. [default: 60s]", values.duration,
+    )] = None
+    idle: Annotated[float | None, Option(
+        JOB, "DURATION", "End after so long unused. [default: 30m]", values.time_limit,
+        commands=Commands.SESSION,
+    )] = None
+    retries: Annotated[int, Option(
+        JOB, "N", "Start again after a failure or the time limit.", values.count,
+        commands=Commands.BATCH | Commands.DATAFRAME,
+    )] = 0
+    warm: Annotated[bool, Option(
+        JOB, "", "Start from a process that has imported the framework.",
+        commands=Commands.BATCH, negatable=True,
+    )] = False
+    port: Annotated[Sequence[tuple[int, int]], Option(  # here, there
+        JOB, "[HERE:]THERE", "Forward a port of the job while attached.", values.port,
+        commands=Commands.RUN, kept_by_rerun="on the same computer",
+    )] = ()
+
+    gpus: Annotated[tuple[str | None, int] | None, Option(  # model, number
+        GPUS, "[MODEL:]N", "GPUs to take; 0 for the CPU. [default: 1 if any]", values.gpus,
+        commands=Commands.ALL,
+    )] = None
+    gpu_ids: Annotated[Sequence[int] | None, Option(
+        GPUS, "I,J", "Take exactly these GPUs.", values.gpu_ids, comma_separated=True,
+    )] = None
+    gpu_memory: Annotated[int | None, Option(
+        GPUS, "SIZE", "A GPU with at least this much, such as 20G.", values.mebibytes,
+    )] = None
+    share: Annotated[bool, Option(
+        GPUS, "", "Take only --gpu-memory, beside other sharing jobs.",
+        commands=Commands.JOBS & Commands.PLACING,
+    )] = False
+
+    python: Annotated[str | None, Option(
+        ENVIRONMENT, "VERSION|PATH", "A version to build with, or a path to use.", values.python,
+        commands=Commands.ALL,
+    )] = None
+    with_: Annotated[Sequence[str], Option(
+        ENVIRONMENT, "REQUIREMENT", "An extra package.", commands=Commands.ALL, accumulates=True,
+    )] = ()
+    module: Annotated[Sequence[str], Option(
+        ENVIRONMENT, "NAME", "A site module to load; `auto` for CUDA and cuDNN.",
+        commands=Commands.ALL,
+    )] = ()
+    setup: Annotated[Sequence[str], Option(
+        ENVIRONMENT, "SHELL", "A shell line to run before the job.",
+        commands=Commands.JOBS | Commands.CHECK,
+    )] = ()
+    env: Annotated[Mapping[str, str], Option(
+        ENVIRONMENT, "NAME=VALUE", "A variable.", values.variable,
+        commands=Commands.JOBS | Commands.CHECK,
+    )] = {}
+    env_file: Annotated[Sequence[str], Option(
+        ENVIRONMENT, "FILE", "Variables to keep secret, from a file.", values.local_path,
+        accumulates=True, kept_by_rerun="on the same computer",
+    )] = ()
+    secret: Annotated[Sequence[str], Option(
+        ENVIRONMENT, "NAME", "A variable of yours, kept secret.", values.variable_name,
+        accumulates=True, kept_by_rerun="on the same computer",
+    )] = ()
+
+    data: Annotated[Sequence[str], Option(
+        FILES, "PATH", "Send a large or ignored path once, read-only.", values.data,
+        accumulates=True,
+    )] = ()
+    link: Annotated[Mapping[str, str], Option(
+        FILES, "PATH=HOSTPATH", "Make PATH lead to data that is on the host.", values.link,
+    )] = {}
+    cache: Annotated[Sequence[str], Option(
+        FILES, "PATH", "A folder shared by the project's jobs.", values.project_path,
+        accumulates=True,
+    )] = ()
+    from_: Annotated[str | None, Option(
+        FILES, "JOB", "Start with an earlier job's outputs in place.", kept_by_rerun="never",
+    )] = None
+    to: Annotated[str | None, Option(
+        FILES, "DIR", "Where outputs land. [default: ferry-runs/JOB]", values.local_path,
+        kept_by_rerun="on the same computer",
+    )] = None
+    outputs: Annotated[Sequence[str], Option(FILES, "GLOB", "Pull only these outputs.")] = ()
+    no_pull: Annotated[bool, Option(FILES, "", "Leave the outputs on the host.")] = False
+    metric: Annotated[str | None, Option(
+        FILES, "NAME[:min|:max]", "Rank a sweep's trials by this figure.", commands=Commands.SWEEP,
+    )] = None
+    csv: Annotated[str | None, Option(
+        FILES, "FILE", "Write the table of a sweep's trials there.", values.local_path,
+        commands=Commands.SWEEP, kept_by_rerun="never",
+    )] = None
+
+    nodes: Annotated[tuple[int, int] | None, Option(  # least, most
+        DISTRIBUTED, "N[..M]", "Hosts with workers; with --ps, also a range.", values.nodes,
+        commands=DISTRIBUTED.commands | Commands.DATAFRAME,
+    )] = None
+    workers_per_node: Annotated[int | None, Option(
+        DISTRIBUTED, "N", "Workers on each node, which divide its GPUs.", values.positive,
+    )] = None
+    ps: Annotated[int, Option(
+        DISTRIBUTED, "N", "Parameter servers, and a chief.", values.count,
+    )] = 0
+    ps_nodes: Annotated[int, Option(
+        DISTRIBUTED, "N", "Separate hosts for the parameter servers.", values.count,
+    )] = 0
+    ps_memory: Annotated[int | None, Option(
+        DISTRIBUTED, "SIZE", "On a cluster: memory for each of --ps-nodes.", values.mebibytes,
+        schedulers=(SLURM, KUBERNETES),
+    )] = None
+    evaluator: Annotated[bool, Option(
+        DISTRIBUTED, "", "Add a task that reads the chief's checkpoints.",
+    )] = False
+    launcher: Annotated[str | None, Option(
+        DISTRIBUTED, "NAME", "tf, torchrun, jax, horovod or none.", values.launcher,
+        commands=DISTRIBUTED.commands | Commands.DATAFRAME,
+    )] = None
+    shards: Annotated[str | None, Option(
+        DISTRIBUTED, "GLOB", "A worker on each host with these, or ignite:CACHE.", values.shards,
+    )] = None
+    profile: Annotated[bool, Option(
+        DISTRIBUTED, "", "Open the workers to `ferry profile`.",
+    )] = False
+
+    cpus: Annotated[int | None, Option(
+        CLUSTER, "N", "CPUs for each node.", values.positive, schedulers=SCHEDULERS,
+    )] = None
+    memory: Annotated[int | None, Option(
+        CLUSTER, "SIZE", "Memory for each node, such as 32G.", values.mebibytes,
+        schedulers=SCHEDULERS,
+    )] = None
+    partition: Annotated[str | None, Option(
+        CLUSTER, "NAME", "Slurm: the partition.", values.word,
+        schedulers=[SLURM], comma_separated=True,
+    )] = None
+    account: Annotated[str | None, Option(
+        CLUSTER, "NAME", "Slurm: the account to charge.", values.word, schedulers=[SLURM],
+    )] = None
+    qos: Annotated[str | None, Option(
+        CLUSTER, "NAME", "Slurm: the quality of service.", values.word, schedulers=[SLURM],
+    )] = None
+    sbatch: Annotated[Sequence[str], Option(
+        CLUSTER, "OPTION", "Slurm: any option of sbatch.", schedulers=[SLURM], accumulates=True,
+    )] = ()
+    image: Annotated[str | None, Option(
+        CLUSTER, "NAME", "Kubernetes: an image with Python 3.8+.", values.word,
+        schedulers=[KUBERNETES],
+    )] = None
+    queue: Annotated[str | None, Option(
+        CLUSTER, "NAME", "Kubernetes: the Kueue queue.", values.word, schedulers=[KUBERNETES],
+    )] = None
+    via: Annotated[str | None, Option(
+        CLUSTER, "HOST", "Spark: the edge host that runs the driver.", values.word,
+        schedulers=[SPARK], in_project_file=False,
+    )] = None
+    spark_conf: Annotated[Mapping[str, str], Option(
+        CLUSTER, "NAME=VALUE", "Spark: any of its settings.", values.setting,
+        schedulers=[SPARK], in_project_file=False,
+    )] = {}
+
+    quiet: Annotated[bool, Option(
+        GENERAL, "", "Say only what goes wrong.", short="-q", kept_by_rerun="never",
+    )] = False
+    verbose: Annotated[bool, Option(
+        GENERAL, "", "Say more, and show tracebacks.", short="-v", kept_by_rerun="never",
+    )] = False
 
     @property
     def has_own_interpreter(self) -> bool:
@@ -72,49 +303,41 @@ class Options(NamedTuple):
 
     @property
     def is_distributed(self) -> bool:
-        roles = (self.nodes, self.workers_per_node, self.ps, self.ps_nodes, self.ps_memory)
-        others = (self.evaluator, self.shards, self.profile)
-        return any((*roles, *others)) or self.launcher not in (None, NO_LAUNCHER)
+        given = (getattr(self, option.field) for option in OPTIONS if option.group is DISTRIBUTED)
+        return any(value and value != NO_LAUNCHER for value in given)
+
+    def without(self, *dropped: Option) -> "Options":
+        """Return a copy in which the dropped options have their defaults."""
+        return self._replace(**{option.field: option.default for option in dropped})
+# fmt: on
 
 
-FLAG, ONE, LIST, GROWING_LIST, TABLE = "flag", "one", "list", "growing list", "table"
+OPTIONS: list[Option] = [
+    annotation.__metadata__[0]._replace(field=field, default=Options._field_defaults[field])
+    for field, annotation in Options.__annotations__.items()
+]
+BY_NAME = {option.name: option for option in OPTIONS}
 
 
-class Option(NamedTuple):
-    name: str
-    shape: str  # growing lists and tables add to those of a lower layer; the rest replace
-    metavar: str
-    help: str
-    parse: Callable[[str, Place], Any] = lambda text, _: text
-    short: str | None = None
-    schedulers: Sequence[str] = ()  # the only ones that take it
+def taken_by(command: Commands) -> dict[str, Option]:
+    """Return the options that a command takes, by name."""
+    return {name: o for name, o in BY_NAME.items() if command in (o.commands or o.group.commands)}
 
-    @property
-    def field(self) -> str:
-        field = self.name.replace("-", "_")
-        return field if field in Options._fields else f"{field}_"
 
-    def read(self, value: Any, place: Place) -> Any:
-        """Check what was typed, or what a TOML file holds, and bring it into `Options` form."""
-        if self.shape == FLAG:
-            if not isinstance(value, bool):
-                raise UsageError(f"{value!r} is neither true nor false")
-            return value
-        if self.shape == TABLE and isinstance(value, dict):
-            value = [f"{key}={values.as_text(item)}" for key, item in value.items()]
-        items = value if isinstance(value, list | tuple) else [value]
-        if self.shape == ONE:
-            if len(items) != 1 and self.name not in ("on", "gpu-ids", "partition"):
-                raise UsageError("it takes one value, not a list")
-            if self.name == "python" and isinstance(value, float):
-                raise UsageError("TOML reads 3.10 as the number 3.1", 'quotes, as in "3.10"')
-            return self.parse(",".join(map(values.as_text, items)), place)
-        parsed = [self.parse(values.as_text(item), place) for item in items]
-        return dict(parsed) if self.shape == TABLE else parsed
+# The fields that a probe or a check copies from a job, to get the same machine and the same stack.
+MACHINE_FIELDS = [o.field for o in taken_by(Commands.CHECK).values() if o.group in (GPUS, CLUSTER)]
+STACK_FIELDS = [o.field for o in taken_by(Commands.CHECK).values() if o.group is ENVIRONMENT]
+
+
+def kept_by_rerun(stored: Json, *, is_same_computer: bool) -> Json:
+    """Return those of a job's stored options that `rerun` and `resume` pass on to the new job."""
+    kept = ("always", "on the same computer") if is_same_computer else ("always",)
+    fields = {option.field for option in OPTIONS if option.kept_by_rerun in kept}
+    return {field: value for field, value in stored.items() if field in fields}
 
 
 def merge(*layers: Json) -> Options:
-    """Later layers take precedence."""
+    """Combine layers of checked values, in which a later layer overrides an earlier one."""
     merged: Json = {}
     for layer in layers:
         if layer.get("gpus") is not None or layer.get("gpu_ids") is not None:
@@ -122,91 +345,9 @@ def merge(*layers: Json) -> Options:
         for option in OPTIONS:
             if (value := layer.get(option.field)) is None:
                 continue
-            if option.shape == TABLE:
+            if isinstance(option.default, dict):
                 value = {**merged.get(option.field, {}), **value}
-            elif option.shape == GROWING_LIST:
+            elif option.accumulates:
                 value = list(dict.fromkeys([*merged.get(option.field, ()), *value]))
             merged[option.field] = value
     return Options(**merged)
-
-
-def _for(takers: Sequence[str], *row: Any) -> Option:
-    return Option(*row)._replace(schedulers=takers)
-
-
-# fmt: off
-OPTIONS = (
-    Option("on", ONE, "TARGET", "local, HOST[,HOST], slurm:HOST, k8s:CONTEXT or spark:MASTER."),
-    Option("gpus", ONE, "[MODEL:]N", "GPUs to take; 0 for the CPU. [default: 1 if any]",
-           values.gpus),
-    Option("gpu-ids", ONE, "I,J", "Take exactly these GPUs.", values.gpu_ids),
-    Option("gpu-memory", ONE, "SIZE", "A GPU with at least this much, such as 20G.",
-           values.mebibytes),
-    Option("share", FLAG, "", "Take only --gpu-memory, beside other sharing jobs."),
-    Option("time", ONE, "DURATION", "Time limit, such as 90m or 1-00:00:00.", values.time_limit),
-    Option("grace", ONE, "DURATION", "Time to save between TERM and KILL. [default: 60s]",
-           values.duration),
-    Option("idle", ONE, "DURATION", "End after so long unused. [default: 30m]", values.time_limit),
-    Option("retries", ONE, "N", "Start again after a failure or the time limit.", values.count),
-    Option("warm", FLAG, "", "Start from a process that has imported the framework."),
-    Option("nodes", ONE, "N[..M]", "Hosts with workers; with --ps, also a range.", values.nodes),
-    Option("workers-per-node", ONE, "N", "Workers on each, who divide its GPUs.", values.positive),
-    Option("ps", ONE, "N", "Parameter servers, and a chief.", values.count),
-    Option("ps-nodes", ONE, "N", "Hosts of their own for the servers.", values.count),
-    Option("evaluator", FLAG, "", "Add a task that reads the chief's checkpoints."),
-    Option("launcher", ONE, "NAME", "tf, torchrun, jax, horovod or none.", values.launcher),
-    Option("shards", ONE, "GLOB", "A worker on each host with these, or ignite:CACHE.",
-           values.shards),
-    Option("profile", FLAG, "", "Open the workers to `ferry profile`."),
-    Option("name", ONE, "NAME", "A name that other commands accept for the job.", values.job_name),
-    Option("python", ONE, "VERSION|PATH", "A version to build with, or a path to use.",
-           values.python),
-    Option("with", GROWING_LIST, "REQUIREMENT", "An extra package."),
-    Option("module", LIST, "NAME", "A site module to load; `auto` for CUDA and cuDNN."),
-    Option("setup", LIST, "SHELL", "A shell line to run before the job."),
-    Option("env", TABLE, "NAME=VALUE", "A variable.", values.variable),
-    Option("env-file", GROWING_LIST, "FILE", "Variables to keep secret, from a file.",
-           values.local_path),
-    Option("secret", GROWING_LIST, "NAME", "A variable of yours, kept secret.",
-           values.variable_name),
-    Option("data", GROWING_LIST, "PATH", "Send a large or ignored path once, read-only.",
-           values.data),
-    Option("link", TABLE, "PATH=HOSTPATH", "Make PATH lead to data that is on the host.",
-           values.link),
-    Option("cache", GROWING_LIST, "PATH", "A folder shared by the project's jobs.",
-           values.project_path),
-    Option("from", ONE, "JOB", "Start with an earlier job's outputs in place."),
-    Option("to", ONE, "DIR", "Where outputs land. [default: ferry-runs/JOB]", values.local_path),
-    Option("outputs", LIST, "GLOB", "Pull only these outputs."),
-    Option("no-pull", FLAG, "", "Leave the outputs on the host."),
-    Option("metric", ONE, "NAME[:min|:max]", "Rank a sweep's trials by this figure."),
-    Option("csv", ONE, "FILE", "Write the table of a sweep's trials there.", values.local_path),
-    Option("port", LIST, "[HERE:]THERE", "Forward a port of the job while attached.", values.port),
-    Option("detach", FLAG, "", "Print the job's id and return.", short="-d"),
-    Option("dry-run", FLAG, "", "Show the plan, and start nothing."),
-    Option("quiet", FLAG, "", "Say only what goes wrong.", short="-q"),
-    Option("verbose", FLAG, "", "Say more, and show tracebacks.", short="-v"),
-    _for(SCHEDULERS, "cpus", ONE, "N", "On a cluster: CPUs for each node.", values.positive),
-    _for(SCHEDULERS, "memory", ONE, "SIZE", "On a cluster: memory, such as 32G.", values.mebibytes),
-    _for([SLURM, KUBERNETES], "ps-memory", ONE, "SIZE", "The same for --ps-nodes.",
-         values.mebibytes),
-    _for([SLURM], "partition", ONE, "NAME", "Slurm: the partition.", values.word),
-    _for([SLURM], "account", ONE, "NAME", "Slurm: the account to charge.", values.word),
-    _for([SLURM], "qos", ONE, "NAME", "Slurm: the quality of service.", values.word),
-    _for([SLURM], "sbatch", GROWING_LIST, "OPTION", "Slurm: any option of sbatch."),
-    _for([KUBERNETES], "image", ONE, "NAME", "Kubernetes: an image with Python 3.8+.", values.word),
-    _for([KUBERNETES], "queue", ONE, "NAME", "Kubernetes: the Kueue queue.", values.word),
-    _for([SPARK], "via", ONE, "HOST", "Spark: the edge host that runs the driver.", values.word),
-    _for([SPARK], "spark-conf", TABLE, "NAME=VALUE", "Spark: any of its settings.", values.setting),
-)
-# fmt: on
-BY_NAME = {option.name: option for option in OPTIONS}
-OF_RUN = [name for name in BY_NAME if name not in ("metric", "csv", "idle")]
-OF_THE_PLACE = [  # fields that bear on which machine a job gets
-    *("gpus", "gpu_ids", "gpu_memory"),
-    *(option.field for option in OPTIONS if option.schedulers and option.name != "ps-memory"),
-]
-OF_DISTRIBUTED_JOBS = (
-    *("nodes", "workers-per-node", "ps", "ps-nodes", "ps-memory"),
-    *("evaluator", "launcher", "shards", "profile"),
-)

@@ -79,10 +79,11 @@ class Git:
 _asked_ahead: dict[Path, tuple[Git, Git]] = {}
 
 
-def ask_ahead(project: Path) -> None:
-    """Start git for the next `read`, so that it works while a launch imports its modules."""
-    if (top := projects.repository_top(project)) and not projects.holds_home(top):
-        with suppress(FileNotFoundError):  # `read` says that git is missing
+def ask_ahead() -> None:
+    """Start git for the current project's `read`, so that it works while a launch imports."""
+    with suppress(OSError):  # such as a missing git, which `read` reports
+        top = projects.repository_top(projects.find_project(Path.cwd()))
+        if top and not projects.holds_home(top):
             _asked_ahead[top] = _ask(top)
 
 

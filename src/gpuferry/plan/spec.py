@@ -16,7 +16,7 @@ from gpuferry.plan.config import Target, UserConfig
 from gpuferry.plan.options import BY_NAME, Options, merge
 from gpuferry.plan.program import Program
 from gpuferry.plan.projects import find_project
-from gpuferry.plan.values import Place
+from gpuferry.plan.values import Origin
 
 
 class Spec(NamedTuple):
@@ -86,7 +86,7 @@ def read_typed(typed: Json, project: Path) -> Json:
     layer = {}
     for name, value in typed.items():
         try:
-            layer[BY_NAME[name].field] = BY_NAME[name].read(value, Place(project, Path.cwd()))
+            layer[BY_NAME[name].field] = BY_NAME[name].read(value, Origin(project, Path.cwd()))
         except UsageError as error:
             raise UsageError(f"--{name}: {error.message}", error.hint) from None
     return layer

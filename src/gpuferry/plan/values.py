@@ -10,7 +10,7 @@ from gpuferry.core.system.errors import UsageError
 from gpuferry.plan.units import parse_duration, parse_size
 
 
-class Place(NamedTuple):
+class Origin(NamedTuple):
     """Where a value was written, which decides what its paths mean."""
 
     project: Path
@@ -18,7 +18,7 @@ class Place(NamedTuple):
     confined: bool = False  # a project's own files may name nothing outside it
 
 
-def gpu_ids(text: str, _: Place) -> list[int]:
+def gpu_ids(text: str, _: Origin) -> list[int]:
     ids: list[int] = []
     for part in re.split(r"[,\s]+", text.strip(", ")):
         match = re.fullmatch(r"([0-9]{1,3})(?:-([0-9]{1,3}))?", part)
@@ -28,7 +28,7 @@ def gpu_ids(text: str, _: Place) -> list[int]:
     return sorted(set(ids))
 
 
-def variable_name(name: str, _: Place | None = None) -> str:
+def variable_name(name: str, _: Origin | None = None) -> str:
     if "=" in name:  # the rest is likely a secret's value, so it is not repeated
         name = name.partition("=")[0]
         raise UsageError("it takes only a name", f"export {name}=..., and then --secret {name}")
@@ -43,7 +43,7 @@ def as_text(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def gpus(text: str, _: Place) -> tuple[str | None, int]:
+def gpus(text: str, _: Origin) -> tuple[str | None, int]:
     match = re.fullmatch(r"(?:(.+):)?\s*([0-9]+)", text.strip())
     if not match:
         example = f"{text}:1" if re.fullmatch(r"\w*[A-Za-z]\w*\d\w*", text) else "A100:2"
@@ -51,23 +51,23 @@ def gpus(text: str, _: Place) -> tuple[str | None, int]:
     return match[1], int(match[2])
 
 
-def duration(text: str, _: Place) -> float:
+def duration(text: str, _: Origin) -> float:
     return parse_duration(text)
 
 
-def time_limit(text: str, _: Place) -> float:
+def time_limit(text: str, _: Origin) -> float:
     if not (seconds := parse_duration(text)):
         raise UsageError("a time limit must be more than zero")
     return seconds
 
 
-def job_name(text: str, _: Place) -> str:
+def job_name(text: str, _: Origin) -> str:
     if text == "latest" or not text.strip() or not text.isprintable():
         raise UsageError(f"{text!r} cannot be a job's name")
     return text
 
 
-def variable(text: str, _: Place) -> tuple[str, str]:
+def variable(text: str, _: Origin) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:
         raise UsageError(f"{name} has no value", f"{name}=VALUE, or --secret {name} to pass yours")
@@ -76,47 +76,47 @@ def variable(text: str, _: Place) -> tuple[str, str]:
     return variable_name(name), value
 
 
-def setting(text: str, _: Place) -> tuple[str, str]:
+def setting(text: str, _: Origin) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not (equals and re.fullmatch(r"spark\.\S+", name)):
         raise UsageError(f"{name!r} is not spark.NAME=VALUE", "spark.executor.memory=4g")
     return name, value
 
 
-def local_path(text: str, place: Place) -> str:
-    path = Path(os.path.abspath(place.base / os.path.expanduser(text)))
-    if place.confined and not path.resolve().is_relative_to(place.project):
+def local_path(text: str, origin: Origin) -> str:
+    path = Path(os.path.abspath(origin.base / os.path.expanduser(text)))
+    if origin.confined and not path.resolve().is_relative_to(origin.project):
         raise UsageError(f"{text} is outside the project", "give it on the command line")
     return str(path)
 
 
-def project_path(text: str, place: Place) -> str:
-    path = Path(os.path.abspath(place.base / os.path.expanduser(text)))
-    if not path.is_relative_to(place.project):
+def project_path(text: str, origin: Origin) -> str:
+    path = Path(os.path.abspath(origin.base / os.path.expanduser(text)))
+    if not path.is_relative_to(origin.project):
         path = path.parent.resolve() / path.name  # perhaps the project, by way of a link
-    if path == place.project:
+    if path == origin.project:
         raise UsageError(f"{text} is the whole project", "a file or folder inside it")
-    if not path.is_relative_to(place.project):
+    if not path.is_relative_to(origin.project):
         raise UsageError(
-            f"{text} is not a path inside the project {place.project}",
+            f"{text} is not a path inside the project {origin.project}",
             f"link it in (ln -s {text} data) and give the link's name",
         )
-    return path.relative_to(place.project).as_posix()
+    return path.relative_to(origin.project).as_posix()
 
 
-def data(text: str, place: Place) -> str:
-    local_path(text, place)
-    return project_path(text, place)
+def data(text: str, origin: Origin) -> str:
+    local_path(text, origin)
+    return project_path(text, origin)
 
 
-def link(text: str, place: Place) -> tuple[str, str]:
+def link(text: str, origin: Origin) -> tuple[str, str]:
     path, _, host_path = text.partition("=")
     if not path or not host_path:
         raise UsageError(f"{text!r} is not PATH=HOSTPATH", "--link data=/datasets/imagenet")
-    return project_path(path, place), host_path
+    return project_path(path, origin), host_path
 
 
-def python(text: str, _: Place) -> str:
+def python(text: str, _: Origin) -> str:
     if "/" not in text and not re.fullmatch(r"[23](\.[0-9]+){0,2}|python[0-9.]*", text):
         raise UsageError(
             f"{text!r} is neither a version nor a path", "3.11, or /opt/env/bin/python"
@@ -126,32 +126,32 @@ def python(text: str, _: Place) -> str:
     return text
 
 
-def count(text: str, _: Place) -> int:
+def count(text: str, _: Origin) -> int:
     if not re.fullmatch(r"[0-9]+", text):
         raise UsageError(f"{text!r} is not a whole number")
     return int(text)
 
 
-def positive(text: str, place: Place) -> int:
-    if not (number := count(text, place)):
+def positive(text: str, origin: Origin) -> int:
+    if not (number := count(text, origin)):
         raise UsageError("it must be more than zero")
     return number
 
 
-def nodes(text: str, _: Place) -> tuple[int, int]:
+def nodes(text: str, _: Origin) -> tuple[int, int]:
     match = re.fullmatch(r"([0-9]{1,5})(?:\s*(?:\.\.|-|:)\s*([0-9]{1,5}))?", text.strip())
     if not match or not 0 < int(match[1]) <= int(match[2] or match[1]):
         raise UsageError(f"{text!r} is neither a number of nodes nor a rising range", "4, or 2..4")
     return int(match[1]), int(match[2] or match[1])
 
 
-def launcher(text: str, _: Place) -> str:
+def launcher(text: str, _: Origin) -> str:
     if text.lower() not in LAUNCHERS:
         raise UsageError(f"there is no launcher {text}", f"one of {', '.join(LAUNCHERS)}")
     return text.lower()
 
 
-def shards(text: str, _: Place) -> str:
+def shards(text: str, _: Origin) -> str:
     if text.startswith("ignite:"):
         from gpuferry.core.model.ignite import Cache
 
@@ -162,17 +162,17 @@ def shards(text: str, _: Place) -> str:
     return text
 
 
-def mebibytes(text: str, _: Place) -> int:
+def mebibytes(text: str, _: Origin) -> int:
     return parse_size(text)
 
 
-def word(text: str, _: Place) -> str:
+def word(text: str, _: Origin) -> str:
     if not re.fullmatch(r"\S+", text := re.sub(r"\s*,\s*", ",", text.strip())):
         raise UsageError(f"{text!r} is not a name")
     return text
 
 
-def port(text: str, _: Place) -> tuple[int, int]:
+def port(text: str, _: Origin) -> tuple[int, int]:
     match = re.fullmatch(r"(?:([0-9]+):)?([0-9]+)", text)
     if not match or not all(0 < int(port) < 65536 for port in match.groups() if port):
         raise UsageError(f"{text!r} is not a port", "--port 6006, or --port 16006:6006")

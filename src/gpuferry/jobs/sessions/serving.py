@@ -19,17 +19,12 @@ from gpuferry.jobs.reporter import Reporter
 from gpuferry.jobs.submit import internal_jobs, launching
 from gpuferry.jobs.submit.submission import Submission
 from gpuferry.plan import spec as specs
-from gpuferry.plan.options import BY_NAME, OF_DISTRIBUTED_JOBS, Options
+from gpuferry.plan.options import OPTIONS, Commands, taken_by
 from gpuferry.plan.program import SERVICE, Program
 from gpuferry.plan.spec import Spec
 from gpuferry.runtime.services.listening import MAIN, in_background
 from gpuferry.runtime.services.wire import Wire
 
-_NOT_FOR_SERVICES = (
-    *OF_DISTRIBUTED_JOBS,
-    *("retries", "warm", "port", "metric", "csv", "detach", "dry-run"),
-)
-OPTION_NAMES = [name for name in BY_NAME if name not in _NOT_FOR_SERVICES]
 _USUAL_IDLE_S = 1800
 _WAKING_S = 0.2
 _STOPPING_S = 15
@@ -38,8 +33,8 @@ _STOPPING_S = 15
 def spec_for(service: str, typed: Json) -> Spec:
     """What the configuration says of other kinds of job is passed over."""
     spec = specs.without_program(typed)
-    fields = [BY_NAME[name].field for name in _NOT_FOR_SERVICES]
-    options = spec.options._replace(**{field: getattr(Options(), field) for field in fields})
+    taken = taken_by(Commands.SESSION)
+    options = spec.options.without(*(option for option in OPTIONS if option.name not in taken))
     return spec._replace(program=Program(SERVICE, [service]), options=options)
 
 

@@ -21,15 +21,13 @@ from gpuferry.plan import spec as specs
 from gpuferry.plan.config import UserConfig
 from gpuferry.plan.needs import discovery
 from gpuferry.plan.needs.model import Needs
-from gpuferry.plan.options import Options, merge
+from gpuferry.plan.options import Options, kept_by_rerun, merge
 from gpuferry.plan.planner import Order
 from gpuferry.plan.program import SERVICE, Program
 from gpuferry.plan.projects import find_project
 from gpuferry.plan.spec import Spec
 
 _ID_LETTERS = "abcdefghjkmnpqrstuvwxyz23456789"  # none that can be mistaken for another
-_OF_THE_MOMENT = ("on", "from_", "detach", "dry_run", "quiet", "verbose", "csv")
-_LOCAL_ONLY = ("env_file", "secret", "to", "port")
 
 
 class PreviousJob(NamedTuple):
@@ -70,10 +68,9 @@ def spec_again(earlier: PreviousJob, typed: Json, reporter: Reporter) -> Spec:
     job, stored = earlier.job, earlier.plan.spec
     project = Path(job.project) if job.project else find_project(Path.cwd())
     earlier_options = job.options or stored["options"]
-    left_out = _OF_THE_MOMENT if job.options else _OF_THE_MOMENT + _LOCAL_ONLY
     if not job.options and (earlier_options["secret"] or earlier_options["env_file"]):
         reporter.warn(f"job {job.id} came from another computer; give its secrets again")
-    inherited = {key: value for key, value in earlier_options.items() if key not in left_out}
+    inherited = kept_by_rerun(earlier_options, is_same_computer=bool(job.options))
     overrides, user = specs.read_typed(typed, project), UserConfig()
     options = merge(inherited, overrides)
     before = job.pool or job.target
