@@ -10,7 +10,7 @@ _ROLES = {
     "coordinate": "distributed.coordinator.attempt:coordinate",
     "allocation": "schedulers.slurm.batch_script:run",
     "node": "schedulers.slurm.nodes:be_node",
-    "inside": "main.beside_job:serve_in_allocation",
+    "inside": "schedulers.slurm.inside_agent:serve",
     # The holder pods of every release start this file by its path, with this word.
     "reception": "schedulers.kubernetes.sync_server:receive",
     "executor": "schedulers.spark.executor:be_node",

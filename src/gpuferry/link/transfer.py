@@ -1,4 +1,4 @@
-"""Files to and from an agent: streamed, verified, and resumed from wherever they broke off."""
+"""The client's uploads and downloads: streamed, verified, and resumed where they broke off."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuferry.core.model.tree import Entry
+from gpuferry.core.rpc.file_stream import FileReceiver, send_blob, tap, write_chunks
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import ContentChanged, FerryError
-from gpuferry.core.system.records import Json, from_row
+from gpuferry.core.system.records import from_row
 from gpuferry.link.link import Link
-
-_WRITEBACK_BYTES = 32 * 1024 * 1024
 
 Advance = Callable[[int], None]
 Source = Callable[[int], Iterable[bytes]]  # a blob's bytes from an offset on
@@ -47,7 +46,7 @@ def from_hosts(links: Sequence[Link], digest: str) -> Source:
     def read(offset: int) -> Iterator[bytes]:
         for link in links:
             with link.open("blob", digest=digest, offset=offset) as channel:
-                yield from (item for item in channel if isinstance(item, bytes))
+                yield from channel.chunks()
                 if channel.result():
                     return
         raise FerryError(f"{links[0].name} no longer has all of that job's files", "ferry run")
@@ -57,11 +56,7 @@ def from_hosts(links: Sequence[Link], digest: str) -> Source:
 
 def upload(channel: Channel, blobs: Iterable[Blob], advance: Advance) -> None:
     for digest, source, offset in blobs:
-        channel.send({"digest": digest, "offset": offset})
-        for chunk in source(offset):
-            channel.send_bytes(chunk)
-            advance(len(chunk))
-        channel.send({})
+        send_blob(channel, digest, _counted(source(offset), advance), offset)
     channel.end()
 
 
@@ -72,7 +67,7 @@ def staged_path(staging: Path, path: str) -> Path:
 def download(
     link: Link, job_id: str, paths: Sequence[str], staging: Path, advance: Advance
 ) -> Iterator[Download]:
-    """Fetch outputs into `staging`, under names of our own, going on from what is there."""
+    """Fetch outputs into `staging` under hashed names, resuming any part that is already there."""
     hashers, wanted = {}, []
     for path in paths:
         staged = staged_path(staging, path)
@@ -80,23 +75,18 @@ def download(
         hashers[path] = files.hash_of(staged if have else os.devnull)
         wanted.append({"path": path, "offset": have, "prefix_digest": hashers[path].hexdigest()})
     with link.open("download", job=job_id, wanted=wanted) as channel:
-        items = iter(channel)
+        receiver = FileReceiver(channel)
         for path in paths:
             staged, hasher = staged_path(staging, path), hashers.pop(path)
-            message = _expect_message(next(items, None))
+            message = receiver.next_message()
             if "offset" in message:
                 if not message["offset"]:
                     hasher = files.hash_of(os.devnull)
                     staged.unlink(missing_ok=True)
                 advance(message["offset"])
-                with open(staged, "ab", buffering=0) as file:
-                    while isinstance(item := next(items, None), bytes):
-                        files.write_all(file.fileno(), item)
-                        hasher.update(item)
-                        advance(len(item))
-                        if file.tell() % _WRITEBACK_BYTES < len(item):
-                            files.start_writeback(file.fileno())
-                message = _expect_message(item)
+                chunks = _counted(tap(receiver.chunks(), hasher.update), advance)
+                write_chunks(staged, chunks, append=True, will_sync=True)
+                message = receiver.trailer
             entry = from_row(Entry, message["entry"]) if "entry" in message else None
             if entry and entry.content == hasher.hexdigest():
                 yield Download(
@@ -109,7 +99,5 @@ def download(
                 )
 
 
-def _expect_message(item: Json | bytes | None) -> Json:
-    if not isinstance(item, dict):
-        raise FerryError("the host broke off a download")
-    return item
+def _counted(chunks: Iterable[bytes], advance: Advance) -> Iterator[bytes]:
+    return tap(chunks, lambda chunk: advance(len(chunk)))

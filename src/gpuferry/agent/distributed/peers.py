@@ -14,9 +14,9 @@ from typing import IO, Any, Callable, cast
 
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.topology import SECRET, Endpoint
-from gpuferry.core.rpc.protocol import CREDIT, Channel, Connection
+from gpuferry.core.rpc.dispatch import Dispatcher
+from gpuferry.core.rpc.protocol import CREDIT, Connection
 from gpuferry.core.system.errors import LinkLost
-from gpuferry.core.system.records import Json
 from gpuferry.core.system.threads import in_background
 
 DIALLING_S = 5
@@ -48,9 +48,10 @@ class Peer:
         self._patience_s = patience_s
         self._closed = threading.Event()
 
-    def serve(self, on_open: Callable[[Channel, str, Json], object] | None = None) -> None:
-        """Until the connection ends."""
+    def serve(self, dispatcher: Dispatcher | None = None) -> None:
+        """Read frames until the connection ends. With a dispatcher, answer calls too."""
         in_background(self._pulse)
+        on_open = dispatcher.start_call if dispatcher else None
         with suppress(OSError, ValueError, KeyError):
             self.connection.read_until_closed(cast(IO[bytes], self), on_open)
         self.connection.fail(LinkLost("the connection has ended"))

@@ -1,4 +1,4 @@
-"""Choosing the code that a watchdog runs: the dispatcher, or the runner that suits a job."""
+"""Starting the agent's long-lived processes: job runners, the host's dispatcher, and pods."""
 
 from __future__ import annotations
 
@@ -33,6 +33,14 @@ def supervise(root: Root, job_id: str) -> None:
 def watch_over(root: str, job_id: str) -> NoReturn:
     """Be the job's watchdog, in a new interpreter."""
     run_watchdog(lambda: supervise(Root(Path(root)), job_id))
+
+
+def run_pod(root_path: str, bundle: str, job_id: str, first_index: str) -> NoReturn:
+    """Be process 1 of a job's pod."""
+    from gpuferry.agent.schedulers.kubernetes import pod
+
+    root = Root(Path(root_path))
+    pod.occupy(root, bundle, job_id, first_index, lambda: fork_server(root, survives_logout=True))
 
 
 def fork_server(

@@ -8,8 +8,10 @@ from importlib import import_module
 from gpuferry.agent.run.controller import JobController
 from gpuferry.agent.run.runner import JobRunner
 from gpuferry.agent.run.spawning import Spawner
+from gpuferry.agent.run.sweep_controller import SweepController
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
+from gpuferry.core.model.plan import Plan
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.wakeup import Wakeup
@@ -38,3 +40,35 @@ def scheduler_named(name: str) -> type[Scheduler]:
     module = import_module(f"{__package__}.{name}.scheduler")
     kind: type[Scheduler] = getattr(module, name.title())
     return kind
+
+
+class Schedulers:
+    """The schedulers of one agent, each imported at its first use, and their job controllers."""
+
+    def __init__(self, root: Root, spawner: Spawner) -> None:
+        self._root = root
+        self._spawner = spawner
+        self._by_name: dict[str, Scheduler] = {}
+        self._sweep_controllers: dict[str, SweepController] = {}
+
+    def __getitem__(self, name: str) -> Scheduler:
+        return self._by_name.get(name) or self._by_name.setdefault(
+            name, scheduler_named(name)(self._root, self._spawner)
+        )
+
+    def controller_of(self, job: Job) -> JobController:
+        return self.controller_for(job.plan)
+
+    def controller_for(self, plan: Plan) -> JobController:
+        """Return the scheduler's controller, wrapped to suit a sweep or a distributed job."""
+        controller = self[plan.scheduler].controller
+        if plan.sweep:
+            return self._sweep_controllers.setdefault(plan.scheduler, SweepController(controller))
+        if plan.shape:
+            from gpuferry.agent.distributed.controller import (
+                DistributedJobController,
+                NodeController,
+            )
+
+            return (NodeController if plan.is_node else DistributedJobController)(controller)
+        return controller

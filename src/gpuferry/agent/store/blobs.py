@@ -1,4 +1,4 @@
-"""File content by SHA-256, kept so that nothing has to travel twice."""
+"""A host's store of file content by SHA-256, so that nothing has to be uploaded twice."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Container, Iterable
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model import tree
 from gpuferry.core.model.tree import Entry, Tree
+from gpuferry.core.rpc.file_stream import tap, write_chunks
 from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import ContentChanged, FerryError
 from gpuferry.core.system.hostname import host_name
@@ -32,6 +33,8 @@ def is_sealed(info: os.stat_result, size: int | None) -> bool:
 
 
 class BlobStore:
+    """Read-only files named by their hashes, and the partial ones that are still arriving."""
+
     def __init__(self, root: Root) -> None:
         self._folder = str(root.store)
         self._partial = root.partial
@@ -58,14 +61,14 @@ class BlobStore:
         return self._trees[digest]
 
     def tree_if_intact(self, digest: str | None) -> Tree:
-        """Else nothing. A purge or a power cut must not put a job's outputs out of reach."""
+        """Return the tree, or an empty one: a purge must not put a job's outputs out of reach."""
         try:
             return self.tree(digest)
         except (FileNotFoundError, _Damaged):
             return {}
 
     def missing(self, trees: Iterable[str], blobs: Iterable[str]) -> dict[str, int]:
-        """The absent blobs, with their sizes where known. An absent tree hides its files."""
+        """Return the absent blobs, with sizes where known. An absent tree hides its files."""
         wanted: dict[str, int | None] = dict.fromkeys(blobs)
         for digest in trees:
             wanted[digest] = None
@@ -75,7 +78,7 @@ class BlobStore:
         return {digest: size or 0 for digest, size in wanted.items() if not self.has(digest, size)}
 
     def partial_sizes(self) -> dict[str, int]:
-        """How far each interrupted upload got."""
+        """Return how many bytes have arrived of each partial blob."""
         sizes: dict[str, int] = {}
         for name in files.names_in(self._partial):
             digest = name.partition(".")[0]
@@ -95,16 +98,15 @@ class BlobStore:
     def receive(self, digest: str, chunks: Iterable[bytes], offset: int = 0) -> None:
         """Store a blob from `offset` on. If the chunks break off, what came is kept for later."""
         files.private_folder(self._partial)
-        draft = self._partial / f"{tree.check_digest(digest)}.{os.getpid()}.{os.uname().nodename}"
-        hasher = self._continue_partial(digest, draft, offset) if offset else hashlib.sha256()
-        with open(draft, "ab" if offset else "wb", buffering=0) as file:
-            for chunk in chunks:
-                files.write_all(file.fileno(), chunk)
-                hasher.update(chunk)
+        temporary = (
+            self._partial / f"{tree.check_digest(digest)}.{os.getpid()}.{os.uname().nodename}"
+        )
+        hasher = self._continue_partial(digest, temporary, offset) if offset else hashlib.sha256()
+        write_chunks(temporary, tap(chunks, hasher.update), append=bool(offset))
         if hasher.hexdigest() != digest:
-            draft.unlink()
+            temporary.unlink()
             raise ContentChanged(digest)
-        self._seal(draft, digest)
+        self._seal(temporary, digest)
 
     def add(self, content: bytes) -> str:
         digest = files.digest_of(content)
@@ -113,33 +115,33 @@ class BlobStore:
 
     def add_copy(self, source: Path, entry: Entry) -> None:
         if not self.has(entry.content, entry.size):
-            draft = records.temporary_name(files.private_folder(self._partial) / entry.content)
-            files.copy_file(source, draft, entry.size, 0o600, 0)
-            self._seal(draft, entry.content)
+            temporary = records.temporary_name(files.private_folder(self._partial) / entry.content)
+            files.copy_file(source, temporary, entry.size, 0o600, 0)
+            self._seal(temporary, entry.content)
 
-    def _seal(self, draft: Path, digest: str) -> None:
+    def _seal(self, temporary: Path, digest: str) -> None:
         sealed_ns = time.time_ns() // _SEAL_NS * _SEAL_NS
-        os.chmod(draft, 0o444)
-        os.utime(draft, ns=(sealed_ns, sealed_ns))
+        os.chmod(temporary, 0o444)
+        os.utime(temporary, ns=(sealed_ns, sealed_ns))
         target = self.path(digest)
         files.private_folder(Path(target).parent)
-        os.replace(draft, target)
+        os.replace(temporary, target)
 
-    def _continue_partial(self, digest: str, draft: Path, offset: int) -> hashlib._Hash:
+    def _continue_partial(self, digest: str, temporary: Path, offset: int) -> hashlib._Hash:
         donor = max(self._partial.glob(f"{digest}.*"), key=_size_of, default=None)
         if donor is None:
             raise ContentChanged(digest)
         _, pid, host = donor.name.split(".", 2)
         try:
-            if donor == draft or _has_ended(int(pid), host):
-                os.replace(donor, draft)
+            if donor == temporary or _has_ended(int(pid), host):
+                os.replace(donor, temporary)
             else:  # its writer may still be at work
-                draft.unlink(missing_ok=True)
-                files.copy_file(donor, draft, offset, 0o600, time.time_ns())
+                temporary.unlink(missing_ok=True)
+                files.copy_file(donor, temporary, offset, 0o600, time.time_ns())
         except FileNotFoundError:
             raise ContentChanged(digest) from None
-        os.truncate(draft, offset)
-        return files.hash_of(draft)
+        os.truncate(temporary, offset)
+        return files.hash_of(temporary)
 
 
 def _has_ended(pid: int, host: str) -> bool:

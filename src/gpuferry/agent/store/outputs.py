@@ -1,7 +1,8 @@
-"""What a job created or changed in its sandbox, and what of that has been fetched."""
+"""A job's outputs: finding the files it created or changed, sending them, and recording that."""
 
 from __future__ import annotations
 
+import os
 import time
 from contextlib import suppress
 from functools import lru_cache
@@ -16,6 +17,7 @@ from gpuferry.agent.store.scanning import Scan
 from gpuferry.core.model import tree
 from gpuferry.core.model.state import State
 from gpuferry.core.model.tree import Entry, Tree
+from gpuferry.core.rpc.file_stream import resume_file
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import DISK_FULL
@@ -73,7 +75,7 @@ def _outputs(job: Job, store: BlobStore) -> Outputs:
     # No client accepts a `.git`, since git would run what is in it.
     candidates = (path for path in present if not tree.is_in_git_folder(path))
     changed = {path for path in candidates if path not in on_the_way_to_mounts and differs(path)}
-    # One that is back as it was has to replace the edit that was fetched.
+    # A file that was changed back has to replace the edit that was fetched.
     changed |= {path for path, *_ in _fetched(job) if path in present and path in baseline}
     changed -= {
         p for p, entry in job.task.borrowed().items() if p in changed and entry.is_like(present[p])
@@ -102,6 +104,7 @@ def _fetched(job: Job) -> set[tuple[str, int, int, int | None]]:
 
 
 def unfetched(job: Job, store: BlobStore) -> Versions:
+    """Return the output files whose present version no client has fetched."""
     fetched, found = _fetched(job), _outputs(job, store)
     rest = {}
     for path, entry in found.entries.items():
@@ -126,7 +129,7 @@ def mark_fetched(job: Job, versions: Versions) -> None:
     except OSError as error:
         if error.errno not in DISK_FULL:
             raise
-        # Just when `clean` is needed. An empty file can at least say that the rest has all come.
+        # A full disk is when `clean` is needed. An empty file can still say that all was fetched.
         rest = unfetched(job, BlobStore(job.root))
         if not rest.items() <= versions.items():
             raise
@@ -163,15 +166,10 @@ def send(job: Job, channel: Channel, wanted: Sequence[Json]) -> None:
 
 
 def _send_file(channel: Channel, source: Path, offset: int, prefix_digest: str) -> Entry:
-    """From `offset`, if the first bytes that the client has still match."""
-    info, hasher = source.stat(), files.hash_of(source, offset)
-    if hasher.hexdigest() != prefix_digest:
-        offset, hasher = 0, files.hash_of(source, 0)
-    channel.send({"offset": offset})
-    for chunk in files.read_chunks(source, offset, info.st_size):
-        hasher.update(chunk)
-        channel.send_bytes(chunk)
-    return Entry(tree.FILE, info.st_mode, info.st_size, info.st_mtime_ns, hasher.hexdigest())
+    with open(source, "rb", buffering=0) as file:
+        info = os.fstat(file.fileno())
+        _, digest = resume_file(channel, file, info.st_size, offset, prefix_digest)
+    return Entry(tree.FILE, info.st_mode, info.st_size, info.st_mtime_ns, digest)
 
 
 def freeze_sandbox(job: Job, store: BlobStore, pins: Pins) -> str:
@@ -191,7 +189,7 @@ def freeze_outputs(job: Job, store: BlobStore, pins: Pins) -> Json:
         return bool(git) and folder[1:] in wanted and f"{folder[1:]}/.git" not in code
 
     present = scanning.readable(scanning.scan(job))
-    # One that the job wrote anew is its result, even if it came out the same as the user's.
+    # A file that the job rewrote is a result, even if it came out the same as the user's.
     saved = (p for p in present.keys() & code.keys() if present[p].mtime_ns != code[p].mtime_ns)
     rewritten = [path for path in saved if not tree.is_in_git_folder(path)]
     wanted.update(rewritten, *map(tree.parents, rewritten))

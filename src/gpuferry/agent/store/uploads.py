@@ -10,15 +10,15 @@ import os
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Iterable, Iterator
+from typing import Iterable
 
 from gpuferry.agent.store.blobs import BlobStore
 from gpuferry.agent.store.root import Root
+from gpuferry.core.rpc.file_stream import FileReceiver, tap
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import files, records, tempfiles
 from gpuferry.core.system.locks import FileLock
 from gpuferry.core.system.processes import Process
-from gpuferry.core.system.records import Json
 
 _SILENCE_S = 15
 _HEARTBEAT_S = 1
@@ -26,7 +26,7 @@ _LONGEST_WAIT_S = 5  # after which the client hears that it waits, and asks agai
 
 
 class Upload:
-    """What one job's client sends. A client that has connected again takes over the record."""
+    """The blobs that one job's client is sending. A client that reconnects takes this over."""
 
     def __init__(self, root: Root, job_id: str) -> None:
         self.received: set[str] = set()  # also those that have arrived only in part
@@ -35,12 +35,11 @@ class Upload:
         self._beat_at = 0.0
 
     def receive(self, channel: Channel, store: BlobStore) -> None:
-        """Each blob is a message with its hash and offset, its bytes, and an empty message."""
-        items = iter(channel)
-        for header in items:
-            assert isinstance(header, dict)
+        """Store the blobs that the client sends."""
+        receiver = FileReceiver(channel)
+        for header in receiver:
             self.received.add(header["digest"])
-            store.receive(header["digest"], self._bytes_until_message(items), header["offset"])
+            store.receive(header["digest"], tap(receiver.chunks(), self._beat), header["offset"])
 
     def announce(self, missing: dict[str, int]) -> dict[str, int]:
         """Take on those of the missing blobs that no other upload is bringing, and return them."""
@@ -82,15 +81,11 @@ class Upload:
                     found[path] = record["blobs"]
         return found
 
-    def _bytes_until_message(self, items: Iterator[Json | bytes]) -> Iterator[bytes]:
-        for item in items:
-            if not isinstance(item, bytes):
-                return
-            if time.monotonic() > self._beat_at:
-                self._beat_at = time.monotonic() + _HEARTBEAT_S
-                with suppress(FileNotFoundError):
-                    os.utime(self._path)
-            yield item
+    def _beat(self, _chunk: bytes) -> None:
+        if time.monotonic() > self._beat_at:
+            self._beat_at = time.monotonic() + _HEARTBEAT_S
+            with suppress(FileNotFoundError):
+                os.utime(self._path)
 
 
 def drop_leftovers(root: Root, store: BlobStore) -> None:

@@ -36,6 +36,8 @@ class _Garbled(FerryError):
 
 
 class Connection:
+    """One end of a byte stream. It writes frames, and hands those it reads to their channels."""
+
     def __init__(self, output: int) -> None:
         self._output = output
         self._writing = threading.Lock()
@@ -98,7 +100,7 @@ class Connection:
                 raise
 
     def close_output(self, close: Callable[[], None]) -> None:
-        """After `fail`. Between frames, or a writer could hit whatever reuses the descriptor."""
+        """Close the output after `fail`, between frames: a writer could hit a reused descriptor."""
         if self._writing.acquire(timeout=1):
             close()
             self._writing.release()
@@ -108,6 +110,8 @@ class Connection:
 
 
 class Channel:
+    """One call, as either the caller or the callee sees it."""
+
     def __init__(self, connection: Connection, number: int) -> None:
         self.number = number
         self._connection = connection
@@ -126,6 +130,10 @@ class Channel:
     def __exit__(self, *exception: object) -> None:
         if not self._ended and not self._failure:
             self.abort(FerryError("the call was abandoned"))
+        self.close()
+
+    def close(self) -> None:
+        """Drop any frames that still arrive for this call."""
         self._connection.forget(self)
 
     def send(self, message: Json) -> None:
@@ -148,7 +156,7 @@ class Channel:
         self.fail(error)
 
     def __iter__(self) -> Iterator[Json | bytes]:
-        """What the other end sends, until its END."""
+        """Yield what the other end sends, until its END."""
         while frame := self._take():
             kind, payload = frame
             if kind == MESSAGE:
@@ -157,6 +165,12 @@ class Channel:
                 yield _inflate(payload)
             else:
                 yield payload
+
+    def messages(self) -> Iterator[Json]:
+        return (item for item in self if isinstance(item, dict))
+
+    def chunks(self) -> Iterator[bytes]:
+        return (item for item in self if isinstance(item, bytes))
 
     def result(self) -> Any:
         for _ in self:
@@ -250,7 +264,7 @@ def _decode(payload: bytes) -> Any:
 
 
 def _object(payload: bytes, **types: type | tuple[type, ...]) -> Json:
-    """`types` are those of the fields that it must have."""
+    """Decode a JSON object, and check that it has fields of these types."""
     value = _decode(payload)
     if isinstance(value, dict) and all(isinstance(value.get(k), t) for k, t in types.items()):
         return value

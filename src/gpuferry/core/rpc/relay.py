@@ -1,4 +1,4 @@
-"""Handing a call on to the agent that is beside a job."""
+"""Forwarding a call to another agent, or its bytes to a socket."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from gpuferry.core.system.files import CHUNK_BYTES
 
 
 def relay(channel: Channel, onward: Connection, operation: str, **arguments: Any) -> Any:
-    """Make the same call there, and pass along what either end sends."""
+    """Make the same call on `onward`, and pass along what either end sends."""
     with onward.open(operation, **arguments) as inner:
 
         def pass_in() -> None:

@@ -1,4 +1,4 @@
-"""Laying the chief's outputs over another task's working copy, so that both find one checkpoint.
+"""Copying the chief's outputs into another task's working copy, so that both find one checkpoint.
 
 They count as borrowed, not as that task's outputs. What they displace is set aside, and is fetched.
 """
@@ -8,47 +8,42 @@ from __future__ import annotations
 import os
 import re
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Iterator
 
 from gpuferry.agent.store import outputs, scanning
 from gpuferry.agent.store.blobs import BlobStore
 from gpuferry.agent.store.jobs import Job, Task
 from gpuferry.core.model import tree
 from gpuferry.core.model.tree import Entry, Tree
+from gpuferry.core.rpc.file_stream import FileReceiver, send_file, write_chunks
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import files, records
-from gpuferry.core.system.records import Json
 
 _SET_ASIDE = "before-attempt-"
 _NUMBER = re.compile(r"[0-9]+")
 
 
 def listing(job: Job) -> Tree:
-    """What the chief has written, but for what only TensorBoard reads."""
+    """Return the chief's outputs, except the event files that only TensorBoard reads."""
     found = scanning.readable(outputs.find(job, BlobStore(job.root)))
     return {path: entry for path, entry in found.items() if ".tfevents." not in path}
 
 
 def send(job: Job, channel: Channel) -> None:
-    """Each that is asked for: a message with its path, its bytes, and one with a time."""
-    wanted = next(iter(channel))
-    assert isinstance(wanted, dict)
-    for path in wanted["paths"]:
-        source = job.task.locate(path)
-        with suppress(FileNotFoundError):  # a chief that still runs deletes old checkpoints
-            mtime_ns = source.stat().st_mtime_ns
-            with open(source, "rb", buffering=0) as file:
-                channel.send({"path": path})
-                while chunk := file.read(files.CHUNK_BYTES):
-                    channel.send_bytes(chunk)
-                channel.send({"mtime_ns": mtime_ns})
+    """Send the files that the task's node asks for, each with its mtime in the trailer."""
+    for path in FileReceiver(channel).next_message()["paths"]:
+        # A chief that still runs deletes old checkpoints.
+        with suppress(FileNotFoundError), open(job.task.locate(path), "rb", buffering=0) as file:
+            mtime_ns = os.fstat(file.fileno()).st_mtime_ns
+            send_file(channel, iter(partial(file.read, files.CHUNK_BYTES), b""), path=path)
+            channel.send({"mtime_ns": mtime_ns})
     channel.end()
     channel.result()
 
 
 def receive(task: Job, channel: Channel, chiefs: Tree, attempt: int | None) -> None:
-    """With no `attempt` the task may be running, and its own files stay as they are."""
+    """Take in the chief's files. With no `attempt` the task may be running, and keeps its own."""
     locate, make_place, borrowed = task.task.locate, task.task.make_place, task.task.borrowed()
     own = {
         path
@@ -67,11 +62,10 @@ def receive(task: Job, channel: Channel, chiefs: Tree, attempt: int | None) -> N
     try:
         for path in wanted:
             _make_unless_file(task.task, path, chiefs[path], borrowed)
-        items = iter(channel)
-        for header in items:
-            assert isinstance(header, dict)
+        receiver = FileReceiver(channel)
+        for header in receiver:
             path = header["path"]
-            borrowed[path] = _take_file(make_place(path), chiefs[path].mode, items)
+            borrowed[path] = _receive_file(make_place(path), chiefs[path].mode, receiver)
         for path in sorted(borrowed.keys() - chiefs.keys() - own, reverse=True):
             with suppress(OSError):  # a folder with files of the task's own
                 (os.rmdir if borrowed.pop(path).kind == tree.FOLDER else os.unlink)(locate(path))
@@ -80,10 +74,10 @@ def receive(task: Job, channel: Channel, chiefs: Tree, attempt: int | None) -> N
 
 
 def displaced(own: set[str], chiefs: set[str], ranks: range) -> set[str]:
-    """All that are in a numbered series of the chief's, but for those numbered by the task's rank.
+    """Return the task's files that are in a numbered series of the chief's, unless it is by rank.
 
     So `epoch-7` goes if the chief got only to `epoch-6`, while `rank-1` stays beside `rank-0`.
-    Anything could be a checkpoint that is newer than none at all.
+    If the chief has no outputs, every file goes, since any could be a newer checkpoint.
     """
     series = {_NUMBER.sub("#", path) for path in chiefs}
 
@@ -123,16 +117,14 @@ def _make_unless_file(task: Task, path: str, entry: Entry, borrowed: Tree) -> No
     borrowed[path] = entry
 
 
-def _take_file(target: Path, mode: int, items: Iterator[Json | bytes]) -> Entry:
-    draft = records.temporary_name(target)
+def _receive_file(target: Path, mode: int, receiver: FileReceiver) -> Entry:
+    temporary = records.temporary_name(target)
     try:
-        with open(draft, "wb") as file:
-            while isinstance(item := next(items), bytes):
-                file.write(item)
-        draft.chmod(mode & 0o777)
-        os.utime(draft, ns=(item["mtime_ns"], item["mtime_ns"]))
-        info = draft.stat()
-        draft.replace(target)
+        write_chunks(temporary, receiver.chunks())
+        temporary.chmod(mode & 0o777)
+        os.utime(temporary, ns=(receiver.trailer["mtime_ns"],) * 2)
+        info = temporary.stat()
+        temporary.replace(target)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
     return Entry(tree.FILE, mode, info.st_size, info.st_mtime_ns)

@@ -6,8 +6,7 @@ import os
 import signal
 import threading
 import time
-from functools import partial
-from typing import Any, Callable, Mapping
+from typing import Any, Mapping
 
 from gpuferry.agent.distributed import network, peers, probing
 from gpuferry.agent.distributed.cluster_spec import ClusterSpec
@@ -23,9 +22,10 @@ from gpuferry.core.model import tree
 from gpuferry.core.model.ignite import Cache
 from gpuferry.core.model.state import KILL, Outcome, State
 from gpuferry.core.model.topology import Endpoint
+from gpuferry.core.rpc.dispatch import Dispatcher, methods_of
 from gpuferry.core.rpc.protocol import Channel
-from gpuferry.core.system import records, threads
-from gpuferry.core.system.errors import FerryError, from_host_failure
+from gpuferry.core.system import records
+from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.polling import PollInterval
 from gpuferry.core.system.processes import this_machine
@@ -74,21 +74,19 @@ class NodeServer:
         self._change(note=text)
 
     def serve(self, peer: Peer) -> None:
-        def answer(channel: Channel, name: str, arguments: Json) -> None:
+        """Answer one connection. Only the latest attempt's coordinator may give orders."""
+
+        def handle(channel: Channel, name: str, arguments: Json) -> Any:
             try:
                 if name == "watch":
                     self._submit_to(peer, arguments["attempt"])
                 elif name != "dismiss" and peer is not self._coordinator:
                     raise FerryError("a later attempt has taken this node over")
-                operation: Callable[..., Any] = getattr(self, f"on_{name}")
-                channel.end(operation(channel, **arguments))
-            except Exception as error:
-                channel.abort(from_host_failure(error, host_name()))
+                return methods_of(self)(channel, name, arguments)
             finally:
-                peer.connection.forget(channel)
                 self._stirred.set()
 
-        peer.serve(partial(threads.in_background, answer))
+        peer.serve(Dispatcher(handle))
         with self._fencing:
             if peer is self._coordinator:
                 unheard_s = peers.silence_s(self._job) if peer.fell_silent else 0

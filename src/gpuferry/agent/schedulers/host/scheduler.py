@@ -3,21 +3,32 @@
 from __future__ import annotations
 
 import threading
+import time
+from contextlib import suppress
+from typing import Any
 
+from gpuferry.agent.env import resolutions
+from gpuferry.agent.queue.waitlist import Waitlist, want_of_request
 from gpuferry.agent.run.runner import JobRunner
 from gpuferry.agent.run.spawning import Spawner
 from gpuferry.agent.schedulers import node_facts
 from gpuferry.agent.schedulers.base import Scheduler
 from gpuferry.agent.schedulers.host.controller import HostJobController
+from gpuferry.agent.store.blobs import BlobStore
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
+from gpuferry.core.model.plan import Plan
+from gpuferry.core.model.state import State
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import records
+from gpuferry.core.system.errors import NoSuchJob
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.wakeup import Wakeup
 
 
 class Host(Scheduler):
+    """The default scheduler: a call whose name has no scheduler's prefix falls to it."""
+
     controller: HostJobController
 
     def __init__(self, root: Root, spawner: Spawner) -> None:
@@ -40,3 +51,90 @@ class Host(Scheduler):
         with self._gathering:
             self._facts = self._facts or records.to_json(node_facts.gather())
             return self._facts
+
+    def on_gpus(self, _: Channel) -> list[Json]:
+        from gpuferry.agent.queue.occupancy import overview
+
+        return overview()
+
+    def on_queue(self, _: Channel) -> list[Json]:
+        from gpuferry.agent.queue.occupancy import queue
+
+        return queue()
+
+    def on_now(self, _: Channel) -> float:
+        return time.time()
+
+    def on_reserve(self, _: Channel, **request: Any) -> Json:
+        from gpuferry.agent.queue import reservations
+
+        return reservations.reserve(**request)
+
+    def on_reservations(self, _: Channel) -> list[Json]:
+        from gpuferry.agent.queue import reservations
+
+        return reservations.listing()
+
+    def on_release(self, _: Channel, ids: list[str]) -> None:
+        from gpuferry.agent.queue import reservations
+
+        reservations.release(ids)
+
+    # The remaining calls serve a pool, whose client picks a host and moves queued jobs.
+
+    def on_outlook(self, _: Channel, plan: Json) -> Json:
+        """Say how long the job would wait here, and whether its environment and data are here."""
+        from gpuferry.agent.gpus.reading import read_gpus
+        from gpuferry.agent.queue import granting
+        from gpuferry.agent.queue.ledger import Ledger
+
+        job = Plan.from_json(plan)
+        snapshot, gpus = Ledger().board(), read_gpus().gpus if job.gpus.number else ()
+        request = want_of_request(job.id, job.gpus, job.time_limit_s, gpus)
+        known = resolutions.known(self._root, job.stack) if job.stack.uv else None
+        return {
+            **granting.outlook(Waitlist(self._root), request, snapshot, gpus),
+            "has_environment": not job.stack.uv or bool(known and resolutions.is_built(known)),
+            "has_data": not BlobStore(self._root).missing(list(job.cargo.data.values()), []),
+        }
+
+    def on_hold(self, _: Channel, job: str, move: str) -> bool:
+        """Keep a queued job from starting while it moves. Return False if it is too late."""
+        found = Job.open(self._root, job)
+        if move in found.holds():
+            return True
+        if not (Waitlist(self._root).is_parked(found.id) and found.task.supervisor.take()):
+            return False
+        try:
+            if found.task.status().state == State.QUEUED and not found.task.status().started:
+                found.hold(move)
+        finally:
+            found.task.supervisor.release()
+        return move in found.holds()
+
+    def on_end_move(self, _: Channel, job: str, move: str, has_moved: bool) -> None:
+        """Discard a held job that another host now has, or else let it wait here again."""
+        try:
+            found, waitlist = Job.open(self._root, job), Waitlist(self._root)
+        except NoSuchJob:
+            return
+        if has_moved:
+            waitlist.remove(found.id)
+            found.discard()
+        else:
+            found.release(move)
+            self.controller.status(found)  # which restarts its dispatcher or supervisor
+        waitlist.wake_dispatcher()
+
+    def on_has_arrived(self, _: Channel, job: str) -> bool:
+        """Say whether a job that was moved here has been accepted. If not, it never will be."""
+        while not (self._root.cleaned / job).exists():
+            if Job.forbid(self._root, job):
+                return False
+            with suppress(NoSuchJob):
+                found = Job.open(self._root, job)
+                if found.task.supervisor.generation():  # until then, its agent may take it back
+                    return True
+                self.controller.status(found)
+            time.sleep(0.05)
+        return True

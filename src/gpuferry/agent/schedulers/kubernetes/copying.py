@@ -1,4 +1,4 @@
-"""Keeping a copy of part of a root folder in another pod, round by round.
+"""Copying changed files between a pod and the holder, in rounds.
 
 A round takes effect only once it has arrived whole. A file that is being written waits for a
 later round, unless it is a log, so half a checkpoint is never copied.
@@ -6,26 +6,33 @@ later round, unless it is a log, so half a checkpoint is never copied.
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, Callable, Container, Iterator, Mapping, NamedTuple, Sequence
+from typing import BinaryIO, Callable, Container, Mapping, NamedTuple, Sequence
 
 from gpuferry.core.model import tree
 from gpuferry.core.model.tree import Entry, Tree
+from gpuferry.core.rpc.file_stream import (
+    FileReceiver,
+    read_range,
+    resume_file,
+    send_file,
+    write_chunks,
+)
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import files, records
-from gpuferry.core.system.records import Json
 
 _TICK_NS = 20 * 10**6  # within which two writes can leave the same time
 _ADDED_TO = re.compile(r"\.(csv|tsv|log|out|txt|jsonl)$|\.tfevents\.")  # open for the whole run
 
 
 class Round(NamedTuple):
+    """What one call of `send` delivered."""
+
     copied: Tree  # with the hashes of all but logs
     is_whole: bool  # nothing had to wait
     ctimes_ns: Mapping[str, int]  # of the files that were copied, as they were opened
@@ -94,7 +101,7 @@ def send(
     is_log: Callable[[str], bool] = lambda _: False,
     being_written: Container[str] = (),
 ) -> Round:
-    """For each file: a message with its offset, its bytes, and one with its entry if it holds."""
+    """Send a round's entries. A file's trailer has no entry if it changed while it was read."""
     copied, ctimes_ns, is_whole = {}, {}, True
     # The oldest first, since the file that names the latest checkpoint is written last.
     for path in sorted(changed, key=lambda path: (changed[path].mtime_ns, path)):
@@ -118,6 +125,7 @@ def send(
 
 
 def conclude(channel: Channel, removed: Sequence[str] = ()) -> None:
+    """End a round, naming the paths that the receiver is to delete."""
     channel.send({"removed": removed})
 
 
@@ -132,21 +140,16 @@ class _Source(NamedTuple):
         may_grow = self.is_log or (is_open and bool(_ADDED_TO.search(path)))
         if (is_open and not may_grow) or not self._is_as_listed(may_grow):
             return None
-        had, hasher = self.copy.size if self.copy else 0, hashlib.sha256()
-        for chunk in self._chunks(0, 0 if self.is_log else had):
-            hasher.update(chunk)
-        is_extension = not self.copy or self.is_log or hasher.hexdigest() == self.copy.content
-        if not is_extension or had > self.listed.size:
-            had, hasher = 0, hashlib.sha256()
-        channel.send({"path": path, "offset": had})
-        for chunk in self._chunks(had, self.listed.size):
-            hasher.update(chunk)
-            channel.send_bytes(chunk)
-            had += len(chunk)
-        entry = self.listed._replace(content="" if self.is_log else hasher.hexdigest())
-        holds = had == entry.size and self._is_as_listed(may_grow)
-        channel.send({"entry": entry if holds else None})
-        return entry if holds else None
+        size, copy = self.listed.size, self.copy or Entry(tree.FILE)
+        if self.is_log:
+            offset, digest = copy.size if copy.size <= size else 0, ""
+            end = send_file(channel, read_range(self.file, offset, size), offset, path=path)
+        else:
+            end, digest = resume_file(channel, self.file, size, copy.size, copy.content, path=path)
+        is_intact = end == size and self._is_as_listed(may_grow)
+        entry = self.listed._replace(content=digest) if is_intact else None
+        channel.send({"entry": entry})
+        return entry
 
     def _is_as_listed(self, may_grow: bool) -> bool:
         now = os.fstat(self.file.fileno())
@@ -155,49 +158,33 @@ class _Source(NamedTuple):
         is_same &= now.st_ctime_ns == self.ctime_ns or not now.st_nlink
         return is_same or (may_grow and now.st_size > self.listed.size)
 
-    def _chunks(self, start: int, stop: int) -> Iterator[bytes]:
-        self.file.seek(start)
-        while chunk := self.file.read(min(files.CHUNK_BYTES, stop - self.file.tell())):
-            yield chunk
-
 
 def receive(channel: Channel, top: Path, check: Callable[[Sequence[str]], None]) -> Tree:
-    """`check` is given the paths just before anything changes, and may raise."""
-    drafts = files.private_folder(records.temporary_name(top / "partial" / "round"))
+    """Receive a whole round and then apply it. `check` sees its paths first, and may raise."""
+    staging = files.private_folder(records.temporary_name(top / "partial" / "round"))
     try:
         arrived: dict[str, tuple[Entry, Path, int]] = {}
-        items = iter(channel)
-        while "removed" not in (header := _message(next(items))):
-            draft, row = drafts / str(len(arrived)), header.get("entry")
+        receiver = FileReceiver(channel)
+        while "removed" not in (header := receiver.next_message()):
+            staged, row = staging / str(len(arrived)), header.get("entry")
             if "offset" in header:
-                row = _take_bytes(draft, items)["entry"]
+                write_chunks(staged, receiver.chunks())
+                row = receiver.trailer["entry"]
             if row:
                 entry = records.from_row(Entry, row)
-                arrived[tree.check_path(header["path"])] = entry, draft, header.get("offset", 0)
+                arrived[tree.check_path(header["path"])] = entry, staged, header.get("offset", 0)
         check([*arrived, *header["removed"]])
-        for path, (entry, draft, offset) in arrived.items():
-            _put(tree.place_in(top, path), entry, draft, offset)
+        for path, (entry, staged, offset) in arrived.items():
+            _put(tree.place_in(top, path), entry, staged, offset)
         for path in sorted(header["removed"], reverse=True):
             if (top / tree.check_path(path)).parent.resolve() == (top / path).parent:
                 files.remove(top / path)
     finally:
-        files.remove(drafts)
+        files.remove(staging)
     return {path: entry for path, (entry, _, _) in arrived.items()}
 
 
-def _take_bytes(draft: Path, items: Iterator[Json | bytes]) -> Json:
-    with open(draft, "wb") as file:
-        while isinstance(item := next(items), bytes):
-            file.write(item)
-    return item
-
-
-def _message(item: Json | bytes) -> Json:
-    assert isinstance(item, dict)
-    return item
-
-
-def _put(target: Path, entry: Entry, draft: Path, offset: int) -> None:
+def _put(target: Path, entry: Entry, staged: Path, offset: int) -> None:
     is_folder = target.is_dir() and not target.is_symlink()
     if is_folder != (entry.kind == tree.FOLDER) or entry.kind == tree.LINK:
         files.remove(target)
@@ -207,10 +194,10 @@ def _put(target: Path, entry: Entry, draft: Path, offset: int) -> None:
         target.symlink_to(entry.content)
     else:
         if offset:
-            with open(draft, "rb") as rest, open(target, "r+b") as file:
+            with open(staged, "rb") as rest, open(target, "r+b") as file:
                 file.seek(offset)
                 shutil.copyfileobj(rest, file)
-            draft = target
-        draft.chmod(entry.mode & 0o777 | 0o600)
-        os.utime(draft, ns=(entry.mtime_ns, entry.mtime_ns))
-        draft.replace(target)
+            staged = target
+        staged.chmod(entry.mode & 0o777 | 0o600)
+        os.utime(staged, ns=(entry.mtime_ns, entry.mtime_ns))
+        staged.replace(target)

@@ -18,7 +18,7 @@ from gpuferry.agent.run.spawning import Spawner
 from gpuferry.agent.schedulers.kubernetes import contents, folder
 from gpuferry.agent.schedulers.kubernetes.allocation import disappearance
 from gpuferry.agent.schedulers.kubernetes.pod_lease import OVER, WANTED
-from gpuferry.agent.schedulers.kubernetes.pod_server import Answer, PodServer
+from gpuferry.agent.schedulers.kubernetes.pod_server import PodServer
 from gpuferry.agent.schedulers.kubernetes.storage import JobStorage, Volume
 from gpuferry.agent.store.endings import finish
 from gpuferry.agent.store.jobs import Job
@@ -42,7 +42,6 @@ def occupy(
     job_id: str,
     first: str,
     fork_server: Callable[[], Spawner],
-    new_answerer: Callable[[Spawner, Callable[[], None]], Answer],
 ) -> NoReturn:
     given = HolderAccess.mounted()
     index = int(first) + int(os.environ["JOB_COMPLETION_INDEX"])
@@ -58,9 +57,9 @@ def occupy(
             home: JobStorage = SyncClient(root, job_id, index, given, bundle)
         else:
             home = Volume(root, job_id, index)
-        door = PodServer(given.key)
+        door = PodServer(root, given.key, home)
         jobs = home.enter(os.environ[kubernetes.POD_NAME], door.address)
-        door.open(lambda: new_answerer(spawner, home.flush))
+        door.start()
         needs_successor = _Pod(home, jobs, spawner).run()
     except NoSuchJob:
         os._exit(0)

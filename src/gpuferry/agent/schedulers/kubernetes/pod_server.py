@@ -1,48 +1,49 @@
-"""A pod's port for what files cannot carry: keys, connections and shells. It takes a key."""
+"""The port on which a job's pod answers the holder, for keyboard input, connections and shells."""
 
 from __future__ import annotations
 
 import os
 import socket
-from functools import partial
-from typing import Callable
 
 from gpuferry.agent.distributed import network, peers
 from gpuferry.agent.schedulers.kubernetes import folder
 from gpuferry.agent.schedulers.kubernetes.pod_lease import LeaseHolder
+from gpuferry.agent.schedulers.kubernetes.storage import JobStorage
 from gpuferry.agent.store.jobs import Job
+from gpuferry.agent.store.root import Root
 from gpuferry.core.model import kubernetes
 from gpuferry.core.model.topology import Endpoint
-from gpuferry.core.rpc.protocol import Channel, Connection
+from gpuferry.core.rpc.dispatch import Dispatcher, methods_of
+from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import threads
-from gpuferry.core.system.records import Json
 
 _SILENCE_S = 30
 
-Answer = Callable[[Connection, Channel, str, Json], None]
-
 
 class PodServer:
-    def __init__(self, key: str) -> None:
+    """Answers whoever proves that they know the job's key."""
+
+    def __init__(self, root: Root, key: str, storage: JobStorage) -> None:
+        self._root = root
         self._key = key.encode()
+        self._storage = storage
         self._port = network.reserve(os.environ[kubernetes.POD_ADDRESS], {})
         self.address = self._port.listener.getsockname()
 
-    def open(self, new_answerer: Callable[[], Answer]) -> None:
-        threads.in_background(
-            peers.keep_accepting, self._port.listener, partial(self._admit, new_answerer)
-        )
+    def start(self) -> None:
+        threads.in_background(peers.keep_accepting, self._port.listener, self._serve)
 
-    def _admit(self, new_answerer: Callable[[], Answer], line: socket.socket) -> None:
-        if not peers.greet(line, self._key, os.environ[kubernetes.POD_NAME]):
+    def on_flush(self, _: Channel) -> None:
+        self._storage.flush()
+
+    def _serve(self, line: socket.socket) -> None:
+        if peers.greet(line, self._key, os.environ[kubernetes.POD_NAME]):
+            from gpuferry.agent.schedulers.attach import AttachCalls
+
+            dispatcher = Dispatcher(methods_of(self, AttachCalls(self._root)))
+            peers.Peer(line, _SILENCE_S).serve(dispatcher)
+        else:
             line.close()
-            return
-        peer, answer_call = peers.Peer(line, _SILENCE_S), new_answerer()
-
-        def answer(channel: Channel, name: str, arguments: Json) -> None:
-            threads.in_background(answer_call, peer.connection, channel, name, arguments)
-
-        peer.serve(answer)
 
 
 def knock(group: Job, tenant: LeaseHolder) -> peers.Peer:

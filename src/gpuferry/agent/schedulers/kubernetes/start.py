@@ -17,6 +17,6 @@ if __name__ == "__main__":
                 with open(f"{folder}/{name}", "w", encoding="utf-8") as file:
                     file.write(text)
     sys.path.insert(0, folder)
-    from gpuferry.agent.main.beside_job import run_pod
+    from gpuferry.agent.main.roles import run_pod
 
     run_pod(root, bundle, *arguments)

@@ -21,10 +21,10 @@ from gpuferry.agent.store import scanning, working_copy
 from gpuferry.agent.store.blobs import BlobStore
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
-from gpuferry.agent.store.uploads import Upload
 from gpuferry.core.model import tree
 from gpuferry.core.model.kubernetes import HOLDER_PORT, HolderAccess
 from gpuferry.core.model.topology import Endpoint
+from gpuferry.core.rpc.file_stream import FileReceiver
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import files, records, threads
 from gpuferry.core.system.errors import FerryError, LinkLost
@@ -127,13 +127,14 @@ class SyncClient(JobStorage):
         blobs = [digest for plan in plans for digest in (*plan.blobs, *plan.cargo.trees)]
         while missing := store.missing(trees, blobs):
             with self._open("blobs", digests=list(missing)) as channel:
-                Upload(self._root, self._job_ids[0]).receive(channel, store)
+                receiver = FileReceiver(channel)
+                for header in receiver:
+                    store.receive(header["digest"], receiver.chunks())
 
     def _keep_watching(self) -> None:
         while True:
             with suppress(FerryError, OSError), self._open("watch") as channel:
-                for news in channel:
-                    assert isinstance(news, dict)
+                for news in channel.messages():
                     self._take(news)
             time.sleep(1)
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import socket
 from contextlib import suppress
 from pathlib import Path
-from threading import Thread
-from typing import Any, Callable, Sequence
+from typing import Any, Sequence
 
 from gpuferry.agent.distributed import peers
 from gpuferry.agent.schedulers.kubernetes import contents, copying, folder, retention
@@ -16,9 +15,11 @@ from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.state import INTERRUPT
 from gpuferry.core.model.tree import LINK, Tree, is_under
+from gpuferry.core.rpc.dispatch import Dispatcher, methods_of
+from gpuferry.core.rpc.file_stream import send_blob
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import files, records
-from gpuferry.core.system.errors import FerryError, from_host_failure
+from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
 
 _TICK_S = 0.15
@@ -28,9 +29,9 @@ def receive(root: str, job_id: str) -> None:
     """The pod's connection is standard input."""
     group, line = Job.open(Root(Path(root)), job_id), socket.socket(fileno=0)
     if peers.greet(line, folder.key_of(group).encode(), job_id):
-        peer, reception = peers.Peer(line, peers.silence_s(group)), SyncServer(group)
-        # The process waits for these, so that a round that has arrived takes effect whole.
-        peer.serve(lambda *call: Thread(target=reception.answer, args=(peer, *call)).start())
+        dispatcher = Dispatcher(methods_of(SyncServer(group)), "the holder pod")
+        peers.Peer(line, peers.silence_s(group)).serve(dispatcher)
+        dispatcher.wait()  # so that a round that has arrived takes effect whole
 
 
 class SyncServer:
@@ -39,15 +40,6 @@ class SyncServer:
     def __init__(self, group: Job) -> None:
         self._group = group
         self._root = group.root
-
-    def answer(self, peer: peers.Peer, channel: Channel, name: str, arguments: Json) -> None:
-        try:
-            operation: Callable[..., Any] = getattr(self, f"on_{name}")
-            channel.end(operation(channel, **arguments))
-        except Exception as error:
-            channel.abort(from_host_failure(error, "the holder pod"))
-        finally:
-            peer.connection.forget(channel)
 
     def on_enter(self, channel: Channel, index: int, pod: str, door: list[Any]) -> Json:
         self._pod_lease = PodLease(self._group, index)
@@ -74,10 +66,7 @@ class SyncServer:
     def on_blobs(self, channel: Channel, digests: list[str]) -> None:
         store = BlobStore(self._root)
         for digest in digests:
-            channel.send({"digest": digest, "offset": 0})
-            for chunk in files.read_chunks(store.path(digest)):
-                channel.send_bytes(chunk)
-            channel.send({})
+            send_blob(channel, digest, files.read_chunks(store.path(digest)))
 
     def on_copies(self, _: Channel) -> Tree:
         return {**contents.records_of(self._jobs), **contents.work_of(self._jobs)}

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import os
+import signal
 import threading
 from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
 
 from gpuferry.agent.schedulers.slurm import commands
 from gpuferry.agent.schedulers.slurm.submission import SlurmJob
 from gpuferry.agent.store.root import Root
+from gpuferry.core.rpc.dispatch import methods_of, serve_stdio
 from gpuferry.core.rpc.protocol import Connection
 from gpuferry.core.system.agent_command import agent_command
 from gpuferry.core.system.errors import LinkLost
@@ -18,6 +23,16 @@ _STEP = (
     *("--overlap", "--nodes=1", "--ntasks=1", "--mem=0", "--job-name=ferry"),
     *("--mpi=none", "--cpu-bind=none", "--unbuffered", "--quiet"),
 )
+
+
+def serve(root: str) -> NoReturn:
+    """Answer the login node's agent on stdin and stdout, from inside the allocation."""
+    from gpuferry.agent.schedulers.attach import AttachCalls
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # which is meant for the job's own steps
+    os.write(1, MARKER)
+    serve_stdio(methods_of(AttachCalls(Root(Path(root)))))
+    os._exit(0)
 
 
 class InsideAgent:

@@ -1,4 +1,8 @@
-"""Reaching what a job serves to its owner alone; see `runtime.services`."""
+"""Attaching to a job that runs on this machine: its keyboard, its ports, its services and shells.
+
+On an unmanaged host the client's agent answers these calls itself. Under Slurm and Kubernetes it
+relays them to an agent inside the allocation or the pod. See also `runtime.services`.
+"""
 
 from __future__ import annotations
 
@@ -10,9 +14,11 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import Callable
+from typing import Any, Callable
 
+from gpuferry.agent.run import keyboard
 from gpuferry.agent.store.jobs import ATTEMPT_MARK, Job
+from gpuferry.agent.store.root import Root
 from gpuferry.core.rpc import relay
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system.agent_command import PYTHON_FLAGS, RUNTIME_FOLDER
@@ -21,7 +27,30 @@ from gpuferry.core.system.processes import is_same_user
 
 _LIBRARY = Path(RUNTIME_FOLDER, "library")
 _LONGEST_POLL_S = 1
-_VISITOR_START_S = 30
+_SHELL_START_S = 30
+
+
+class AttachCalls:
+    """The calls that have to run on the same machine as the job's processes."""
+
+    def __init__(self, root: Root) -> None:
+        self._root = root
+
+    def on_input(self, channel: Channel, job: str, header: list[Any]) -> bool:
+        """Pass the bytes that follow to the job's stdin. Return False if it is not running."""
+        task, data = Job.open(self._root, job).task, b"".join(channel.chunks())
+        start = task.last_attempt().start()
+        return bool(start and keyboard.deliver(start.socket, keyboard.Input(*header), data))
+
+    def on_connect(self, channel: Channel, job: str, port: int) -> None:
+        Job.open(self._root, job)  # raises if there is no such job
+        relay.connect(channel, port)
+
+    def on_dial(self, channel: Channel, job: str, name: str) -> None:
+        _dial(Job.open(self._root, job), name, channel)
+
+    def on_visit(self, channel: Channel, job: str, name: str) -> None:
+        _start_shell(Job.open(self._root, job), name, channel)
 
 
 def wait_until(is_ready: Callable[[], object], channel: Channel) -> None:
@@ -30,7 +59,7 @@ def wait_until(is_ready: Callable[[], object], channel: Channel) -> None:
         channel.sleep(min(0.005 + (time.monotonic() - began) / 30, _LONGEST_POLL_S))
 
 
-def dial(job: Job, name: str, channel: Channel) -> None:
+def _dial(job: Job, name: str, channel: Channel) -> None:
     """Send the service's details, once it has given them, and then join the channel to it."""
     record = _record(_worker_of(job), name)
     wait_until(lambda: record.exists() or not job.status().is_active, channel)
@@ -46,9 +75,9 @@ def dial(job: Job, name: str, channel: Channel) -> None:
         relay.join(channel, service)
 
 
-def visit(job: Job, name: str, channel: Channel) -> None:
+def _start_shell(job: Job, name: str, channel: Channel) -> None:
     """Start a shell's service with the folder and the variables of the job's program."""
-    worker, deadline = _worker_of(job), time.monotonic() + _VISITOR_START_S
+    worker, deadline = _worker_of(job), time.monotonic() + _SHELL_START_S
     attempt = worker.task.last_attempt()
     wait_until(lambda: attempt.leader() or time.monotonic() > deadline, channel)
     leader = attempt.leader()
@@ -63,7 +92,7 @@ def visit(job: Job, name: str, channel: Channel) -> None:
         f"os.environ[{ATTEMPT_MARK!r}] = {str(attempt.path)!r}; "
         "from _ferry_services import shell; shell.main(sys.argv[1:])"
     )
-    visitor = subprocess.Popen(
+    shell = subprocess.Popen(
         [sys.executable, *PYTHON_FLAGS, "-c", code, "--beside", str(leader.pid), name],
         cwd=worker.task.work / worker.plan.folder,
         env=variables,
@@ -72,9 +101,9 @@ def visit(job: Job, name: str, channel: Channel) -> None:
         stderr=subprocess.DEVNULL,
         start_new_session=True,
     )
-    threading.Thread(target=visitor.wait, daemon=True).start()
-    wait_until(lambda: _record(worker, name).exists() or visitor.returncode is not None, channel)
-    if visitor.returncode is not None:
+    threading.Thread(target=shell.wait, daemon=True).start()
+    wait_until(lambda: _record(worker, name).exists() or shell.returncode is not None, channel)
+    if shell.returncode is not None:
         raise FerryError(f"could not start a shell in job {job.id}")
 
 
@@ -83,7 +112,7 @@ def _record(worker: Job, name: str) -> Path:
 
 
 def _worker_of(job: Job) -> Job:
-    """Of a distributed job, the first worker on the coordinating node."""
+    """Return the job itself, or a distributed job's first worker on the coordinating node."""
     if not job.plan.shape:
         return job
     from gpuferry.agent.distributed.node.tasks import tasks_of

@@ -1,0 +1,68 @@
+"""Answering calls: each runs in its own thread, and its result or error goes back to the caller."""
+
+from __future__ import annotations
+
+import time
+from threading import Thread
+from typing import Any, Callable
+
+from gpuferry.core.rpc.protocol import Channel, Connection
+from gpuferry.core.system import threads
+from gpuferry.core.system.errors import LinkLost, from_host_failure
+from gpuferry.core.system.hostname import host_name
+from gpuferry.core.system.records import Json
+
+Handler = Callable[[Channel, str, Json], Any]  # from a call's name and arguments to its result
+
+_WIND_DOWN_S = 30
+
+
+def methods_of(*services: object) -> Handler:
+    """Return a handler that answers the call NAME with the first `on_NAME` among the services.
+
+    The method gets the channel and the call's arguments. Its arguments and its result are JSON.
+    """
+
+    def handle(channel: Channel, name: str, arguments: Json) -> Any:
+        for service in services:
+            if method := getattr(service, f"on_{name}", None):
+                return method(channel, **arguments)
+        raise LookupError(f"there is no call named {name}")
+
+    return handle
+
+
+class Dispatcher:
+    """Runs the calls that arrive on one connection, so that a slow one holds up no other."""
+
+    def __init__(self, handler: Handler, place: str | None = None) -> None:
+        self._handler = handler
+        self._place = place or host_name()  # for error messages
+        self._running: list[Thread] = []
+
+    def start_call(self, channel: Channel, name: str, arguments: Json) -> None:
+        call = threads.in_background(self._answer, channel, name, arguments)
+        self._running = [*filter(Thread.is_alive, self._running), call]
+
+    def wait(self, timeout_s: float | None = None) -> None:
+        """Wait for the calls that are still running."""
+        began = time.monotonic()
+        for call in self._running:
+            call.join(timeout_s and max(began + timeout_s - time.monotonic(), 0))
+
+    def _answer(self, channel: Channel, name: str, arguments: Json) -> None:
+        try:
+            channel.end(self._handler(channel, name, arguments))
+        except Exception as error:
+            channel.abort(from_host_failure(error, self._place))
+        finally:
+            channel.close()
+
+
+def serve_stdio(handler: Handler) -> None:
+    """Answer calls on stdin and stdout until the caller goes away."""
+    connection, dispatcher = Connection(1), Dispatcher(handler)
+    with open(0, "rb", closefd=False) as requests:
+        connection.read_until_closed(requests, dispatcher.start_call)
+    connection.fail(LinkLost("the client is gone"))
+    dispatcher.wait(_WIND_DOWN_S)

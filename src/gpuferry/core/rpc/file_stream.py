@@ -1,0 +1,101 @@
+"""Sending and receiving files on a channel, from an offset, so that a transfer can be resumed.
+
+Each file is a header message with an `offset`, the bytes from there on, and a trailer message.
+Callers choose the other fields, and decide where a file lands and when it counts as complete.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from pathlib import Path
+from typing import Any, BinaryIO, Callable, Iterable, Iterator
+
+from gpuferry.core.rpc.protocol import Channel
+from gpuferry.core.system import files
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.records import Json
+
+_WRITEBACK_BYTES = 32 * 1024 * 1024
+
+
+def send_file(channel: Channel, chunks: Iterable[bytes], offset: int = 0, **header: Any) -> int:
+    """Send a header and the chunks, and return the offset reached. The caller sends the trailer."""
+    channel.send({**header, "offset": offset})
+    for chunk in chunks:
+        channel.send_bytes(chunk)
+        offset += len(chunk)
+    return offset
+
+
+def send_blob(channel: Channel, digest: str, chunks: Iterable[bytes], offset: int = 0) -> None:
+    """Send content whose hash is known beforehand, so that its trailer is empty."""
+    send_file(channel, chunks, offset, digest=digest)
+    channel.send({})
+
+
+def resume_file(
+    channel: Channel, file: BinaryIO, size: int, offset: int, prefix_digest: str, **header: Any
+) -> tuple[int, str]:
+    """Like `send_file`, but skip the first `offset` bytes only if they have the receiver's hash.
+
+    Return the offset reached and the hash of everything before it.
+    """
+    hasher = hashlib.sha256()
+    for chunk in read_range(file, 0, offset):
+        hasher.update(chunk)
+    if offset > size or hasher.hexdigest() != prefix_digest:
+        offset, hasher = 0, hashlib.sha256()
+    chunks = tap(read_range(file, offset, size), hasher.update)
+    return send_file(channel, chunks, offset, **header), hasher.hexdigest()
+
+
+class FileReceiver:
+    """Splits what arrives on a channel into headers, each file's bytes, and trailers."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.trailer: Json = {}  # of the last file whose chunks were read
+        self._items = iter(channel)
+
+    def __iter__(self) -> Iterator[Json]:
+        """Yield each header until the sender ends. Read the file's `chunks` before the next."""
+        return map(_as_message, self._items)
+
+    def next_message(self) -> Json:
+        return _as_message(next(self._items, None))
+
+    def chunks(self) -> Iterator[bytes]:
+        """Yield the bytes that follow a header, and then set `trailer`."""
+        while isinstance(item := next(self._items, None), bytes):
+            yield item
+        self.trailer = _as_message(item)
+
+
+def write_chunks(
+    path: Path, chunks: Iterable[bytes], *, append: bool = False, will_sync: bool = False
+) -> None:
+    """Write without a buffer, so that what has arrived is kept if this process is killed."""
+    with open(path, "ab" if append else "wb", buffering=0) as file:
+        for chunk in chunks:
+            files.write_all(file.fileno(), chunk)
+            if will_sync and file.tell() % _WRITEBACK_BYTES < len(chunk):
+                files.start_writeback(file.fileno())
+
+
+def read_range(file: BinaryIO, start: int, stop: int) -> Iterator[bytes]:
+    file.seek(start)
+    while start < stop and (chunk := file.read(min(files.CHUNK_BYTES, stop - start))):
+        start += len(chunk)
+        yield chunk
+
+
+def tap(chunks: Iterable[bytes], observe: Callable[[bytes], object]) -> Iterator[bytes]:
+    """Yield the chunks, and show each to `observe` once it has been consumed."""
+    for chunk in chunks:
+        yield chunk
+        observe(chunk)
+
+
+def _as_message(item: Json | bytes | None) -> Json:
+    if not isinstance(item, dict):
+        raise FerryError("a file transfer broke off")
+    return item
