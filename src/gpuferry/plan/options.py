@@ -31,7 +31,8 @@ class Commands(Flag):
     BATCH = RUN | SWEEP | API_RUN
     JOBS = BATCH | SESSION | BORROW | DATAFRAME
     ALL = JOBS | CHECK | ENV
-    PLACING = ALL & ~DATAFRAME  # a DataFrame's Spark session has chosen the machines already
+    # A DataFrame's Spark session has chosen the machines already.
+    PLACING = BATCH | SESSION | BORROW | CHECK | ENV
 
 
 class Group(NamedTuple):
