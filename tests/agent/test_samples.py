@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from gpuferry.agent.store import curves, event_files
-from gpuferry.agent.store.jobs import Task
+from gpuferry.agent.store.attempts import Task
 from gpuferry.agent.store.samples import Sample, Series
 from gpuferry.jobs import views
 from tests.bed import needs

@@ -10,7 +10,7 @@ from gpuferry.agent.run import runner
 from gpuferry.agent.run.spawning import DISPATCHER, DirectSpawner, ForkServer
 from gpuferry.agent.run.watchdog import run_watchdog
 from gpuferry.agent.schedulers.base import scheduler_named
-from gpuferry.agent.store.jobs import Job
+from gpuferry.agent.store.jobs import Job, NodeTask
 from gpuferry.agent.store.root import Root
 
 
@@ -21,7 +21,7 @@ def supervise(root: Root, job_id: str) -> None:
         from gpuferry.agent.schedulers.host.dispatcher import dispatch
 
         dispatch(root, spawner)
-    elif (job := Job.open(root, job_id)).is_task:
+    elif isinstance(job := Job.open(root, job_id), NodeTask):
         from gpuferry.agent.distributed.node.task_supervisor import supervise_task
 
         supervise_task(root, job_id)
@@ -32,7 +32,7 @@ def supervise(root: Root, job_id: str) -> None:
 
 def watch_over(root: str, job_id: str) -> NoReturn:
     """Be the job's watchdog, in a new interpreter."""
-    run_watchdog(lambda: supervise(Root(Path(root)), job_id))
+    run_watchdog(Root(Path(root)), lambda: supervise(Root(Path(root)), job_id))
 
 
 def run_pod(root_path: str, bundle: str, job_id: str, first_index: str) -> NoReturn:

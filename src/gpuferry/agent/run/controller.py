@@ -1,4 +1,4 @@
-"""Looking after jobs from outside: starting them, judging their state, and reaching them."""
+"""The interface through which an agent starts, judges and reaches jobs that it does not run."""
 
 from __future__ import annotations
 
@@ -22,13 +22,15 @@ _SUPERVISOR_START_S = 30
 
 
 class JobController(ABC):
+    """A scheduler's view of its jobs from outside. Each scheduler reconciles in its own way."""
+
     keeps_secrets = True  # in the job's folder, rather than with its scheduler
 
     def __init__(self, spawner: Spawner) -> None:
         self._spawner = spawner
 
     def accept(self, job: Job, facts: HostFacts) -> None:
-        """Whoever is told that this failed must not find later that the job has run."""
+        """Admit and start a job. If this raises, the job is sure never to run."""
         try:
             self.admit(job, facts)
             self.start(job)
@@ -37,11 +39,11 @@ class JobController(ABC):
                 raise
 
     def admit(self, job: Job, facts: HostFacts) -> None:
-        """Called once its folder exists, before `start`."""
+        """Register a job whose folder exists, before `start`."""
         return
 
     def start(self, job: Job) -> None:
-        """See the job into a runner's hands, or take it back."""
+        """Wait until a runner has the job, or else discard the job and raise."""
         self._spawner.start(job, again=True)
         began = time.monotonic()
         while not job.task.supervisor.generation():
@@ -57,41 +59,41 @@ class JobController(ABC):
 
     @abstractmethod
     def status(self, job: Job) -> Status:
-        """Asking also mends a job that has lost its runner, or declares it ended."""
+        """Return the job's status, after restarting a lost runner or declaring the job ended."""
 
     @abstractmethod
     def is_unheard_of(self, job: Job) -> bool:
-        """Whether its state is only the last that was known."""
+        """Say whether the job's status is only the last that was known."""
 
     def is_going(self, job: Job) -> bool:
-        """Cheap enough to ask between any two looks at its logs."""
+        """Say whether the job is active, cheaply enough to ask between reads of its logs."""
         return self.status(job).is_active and not self.is_unheard_of(job)
 
     def details(self, job: Job) -> Json:
-        """For its report."""
+        """Return what the scheduler adds to the job's report."""
         return {"hosts": [job.plan.host]}
 
     def remark(self, job: Job) -> tuple[object, str] | None:
-        """What to tell a follower that is in no log: a gist, and words that go with it."""
+        """Return news for a follower that is in no log: a key that changes with it, and words."""
         return None
 
     def deliver_request(self, job: Job) -> None:
         job.wake_runner()
 
     def warning(self, job: Job) -> str | None:
-        """For whoever has just submitted it."""
+        """Return a warning for the user who has just submitted the job."""
         return logout.warning()
 
     def has_offspring(self, job: Job) -> bool:
-        """Whether jobs that it submitted by itself still work in its folder."""
+        """Say whether jobs that this job submitted still work in its folder."""
         return False
 
     def gather_outputs(self, job: Job) -> None:
-        """Bring its folder up to date, where that is only a copy."""
+        """Bring the job's folder up to date, where that is only a copy."""
         return
 
     def is_elsewhere(self) -> bool:
-        """Whether the job's processes can be reached only through `relay`."""
+        """Say whether the job's processes can be reached only through `relay`."""
         return False
 
     def relay(self, job: Job, channel: Channel, operation: str, **arguments: Any) -> Any:

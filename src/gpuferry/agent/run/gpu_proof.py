@@ -1,4 +1,4 @@
-"""No silent CPU run: an environment proves itself the first time it meets a host's GPUs."""
+"""Proving that an environment computes on a kind of GPU, the first time that the two meet."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from typing import Callable
 from gpuferry.agent.env import tools
 from gpuferry.agent.env.environments import Environment
 from gpuferry.agent.run import launch
-from gpuferry.agent.store.jobs import Attempt, Job
+from gpuferry.agent.store.attempts import Attempt
+from gpuferry.agent.store.jobs import Job
 from gpuferry.core.system import files, records
 from gpuferry.core.system.agent_command import RUNTIME_FOLDER
 from gpuferry.core.system.errors import FerryError
@@ -29,6 +30,7 @@ def prove(
     gpu_variables: dict[str, str],
     check: Callable[[], None],
 ) -> None:
+    """Raise if a framework of the job would silently run on the CPU."""
     plan, gpus = job.plan, job.task.status().gpus
     if not gpus or attempt.number > 1 or plan.variables.get(_OPT_OUT) == "0":
         return
@@ -37,8 +39,8 @@ def prove(
         site = plan.batch.site if plan.batch else os.environ.get("SLURM_CLUSTER_NAME")
         site = plan.engine.machines if plan.engine else site
         machine = (site, _driver_version()) if site else this_machine()
-        meeting = (machine, plan.driver, gpus[0]["name"], environment, framework)
-        name = f"{files.digest_of(repr(records.to_json(meeting)).encode())[:20]}.json"
+        pairing = (machine, plan.driver, gpus[0]["name"], environment, framework)
+        name = f"{files.digest_of(repr(records.to_json(pairing)).encode())[:20]}.json"
         record = files.private_folder(job.root.proofs) / name
         if record.exists():
             continue
@@ -49,7 +51,7 @@ def prove(
         try:
             tools.run(command, variables, folder, check)
         except tools.ToolFailed as failure:
-            _object(job, attempt, framework, failure)
+            _report_failure(job, attempt, framework, failure)
         else:
             records.write(record, {"framework": framework})
 
@@ -60,7 +62,7 @@ def _driver_version() -> str | None:
     return None
 
 
-def _object(job: Job, attempt: Attempt, framework: str, failure: tools.ToolFailed) -> None:
+def _report_failure(job: Job, attempt: Attempt, framework: str, failure: tools.ToolFailed) -> None:
     refutation = failure.output.partition(_REFUTED)[2]
     evidence = [*str(failure).splitlines()[-4:], *filter(None, [refutation])]
     # `--setup` must not run twice, so the proof lacks whatever it may provide.

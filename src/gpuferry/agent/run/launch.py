@@ -9,7 +9,8 @@ from typing import Container, NamedTuple, Sequence
 
 from gpuferry.agent.env import local_packages, seals, site_modules
 from gpuferry.agent.env.environments import Environment
-from gpuferry.agent.store.jobs import ATTEMPT_MARK, Attempt, Job
+from gpuferry.agent.store.attempts import ATTEMPT_MARK, Attempt
+from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.plan import Plan
 from gpuferry.core.system import files
 from gpuferry.core.system.agent_command import RUNTIME_FOLDER, agent_command
@@ -52,7 +53,10 @@ def confined_to(devices: Sequence[str]) -> dict[str, str]:
 
 
 def for_gpus(gpus: Sequence[Json], plan: Plan) -> dict[str, str]:
-    """By UUID, because CUDA and nvidia-smi number GPUs differently; or as Slurm has named them."""
+    """Return the variables that confine a job to its GPUs.
+
+    GPUs go by UUID, because CUDA and nvidia-smi number them differently, or as Slurm named them.
+    """
     variables = confined_to([gpu.get("device") or gpu["uuid"] for gpu in gpus])
     if gpus and (share_mib := plan.gpus.share_mib):
         nominal_mib = min(gpu.get("memory_mib", 0) for gpu in gpus) or share_mib
@@ -61,7 +65,7 @@ def for_gpus(gpus: Sequence[Json], plan: Plan) -> dict[str, str]:
 
 
 def _limited_to(fraction: float, chosen: Container[str]) -> dict[str, str]:
-    """For a job that shares its GPU. Unless told, TensorFlow takes all its memory, and JAX 75%."""
+    """Return the variables that keep TensorFlow and JAX from taking most of a shared GPU."""
     variables = {
         "TF_FORCE_GPU_ALLOW_GROWTH": "true",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
@@ -83,7 +87,7 @@ def prepare(
     gpu_variables: dict[str, str],
     python_arguments: Sequence[str] = (),
 ) -> Launch:
-    """With `python_arguments`, for running those in place of the job and its set-up."""
+    """Return the job's command, or with `python_arguments` one that runs those in its place."""
     plan = job.plan
     command = [environment.python, *plan.command] if plan.in_python else list(plan.command)
     if plan.shape and plan.shape.starter:
@@ -145,7 +149,7 @@ def _activate(job: Job, environment: Environment, variables: dict[str, str]) -> 
 
 
 def _expose_cuda(prefix: Path, environment: Environment, variables: dict[str, str]) -> list[str]:
-    """Returns the folders that belong on PATH, for XLA's `ptxas`."""
+    """Put the environment's CUDA in `variables`. Return the folders with XLA's `ptxas`."""
     packages = [prefix / "lib" / name / "site-packages" for name in files.names_in(prefix / "lib")]
     vendors = [site / "nvidia" for site in packages]
     nvidia = sorted(vendor / name for vendor in vendors for name in files.names_in(vendor))
@@ -165,7 +169,7 @@ def _expose_cuda(prefix: Path, environment: Environment, variables: dict[str, st
 
 
 def _scripts(job: Job, names: Sequence[str], body: str) -> str:
-    """A folder for PATH."""
+    """Write a shell script under each name, and return their folder, for PATH."""
     folder = files.private_folder(job.task.path / "bin")
     for name in names:
         if not (folder / name).exists():

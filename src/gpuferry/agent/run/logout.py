@@ -1,4 +1,4 @@
-"""Hosts whose logind kills a user's processes at logout."""
+"""Surviving on hosts whose logind kills a user's processes at logout."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def warning() -> str | None:
 
 @lru_cache(maxsize=None)
 def surviving_scope() -> tuple[str, ...]:
-    """The words that run a command outside the login, where that is both needed and possible."""
+    """Return the prefix that runs a command outside the login, if that is needed and possible."""
     if not _kills_at_logout():
         return ()
     lingers = os.path.exists(f"/var/lib/systemd/linger/{_user()}") or _succeeds(
@@ -37,7 +37,7 @@ def surviving_scope() -> tuple[str, ...]:
 
 
 def get_ready() -> None:
-    """Read the settings, for a process that will fork later."""
+    """Read logind's settings now, so that later forks need not."""
     with suppress(OSError):
         _kills_at_logout()
 

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from typing import Callable, Collection, Sequence
 
-from gpuferry.agent.store.jobs import Task
+from gpuferry.agent.store.attempts import Task
 from gpuferry.agent.store.samples import Sample, Series
 from gpuferry.core.model.gpu import Gpu
 from gpuferry.core.system.processes import Process
@@ -30,7 +30,7 @@ class Sampler:
 
 
 class Meter:
-    """For the processes of one machine. `since` is when they began, by the monotonic clock."""
+    """Measures processes of one machine, which began at `since` by the monotonic clock."""
 
     def __init__(self, since: float, *, shares_gpus: bool) -> None:
         self._shares_gpus = shares_gpus
@@ -45,7 +45,7 @@ class Meter:
         return Sample.of_all([own, *(self._of_gpu(gpu, pids) for gpu in gpus)])
 
     def _of_gpu(self, gpu: Gpu, pids: Collection[int]) -> Sample:
-        """In a container the driver names no process of ours, and the card's memory has to do."""
+        """Measure one GPU. In a container the driver names no process, so its total stands in."""
         own_mib = sum(process.memory_mib or 0 for process in gpu.processes if process.pid in pids)
         memory_mib = own_mib or (None if self._shares_gpus else gpu.memory_used_mib)
         busy = None if gpu.load_percent is None else int(gpu.load_percent > 0)

@@ -1,4 +1,4 @@
-"""The keeper: the parent of an attempt, which does as little as it can so that it never fails.
+"""The shim: the parent process of an attempt, which does as little as it can so as never to fail.
 
 It owns the streams, adopts orphans, records the exit status, and lives until the job's last process
 has ended. Forked from the supervisor, it shares that process's lock on the GPU lease.
@@ -15,10 +15,11 @@ import time
 from contextlib import suppress
 from typing import Callable
 
-from gpuferry.agent.run.keyboard import Keyboard
 from gpuferry.agent.run.launch import Launch
-from gpuferry.agent.run.streams import Streams
-from gpuferry.agent.store.jobs import Attempt, Job, Start
+from gpuferry.agent.run.streams import Keyboard, Streams
+from gpuferry.agent.store import error_log
+from gpuferry.agent.store.attempts import Attempt, Start
+from gpuferry.agent.store.jobs import Job
 from gpuferry.core.system import processes
 from gpuferry.core.system.processes import Process
 from gpuferry.core.system.wakeup import Wakeup
@@ -27,11 +28,13 @@ _TICK_S = 0.5
 
 
 def start(job: Job, attempt: Attempt, launch: Launch, streams: Streams) -> None:
-    """Fork the keeper, and return once it has started the job or found it started."""
+    """Fork the shim, and return once it has started the job or found it started."""
     started, announce = os.pipe()
     if os.fork() == 0:
         try:
             Shim(job, attempt, streams).keep(lambda: _spawn(launch, streams), announce)
+        except Exception:
+            error_log.record(job.root, f"the shim of job {job.id}")
         finally:
             os._exit(0)
     os.close(announce)
@@ -56,7 +59,7 @@ def _spawn(launch: Launch, streams: Streams) -> int:
         start_new_session=True,
         preexec_fn=None if streams.terminal is None else take_terminal,
     )
-    leader.returncode = 0  # or dropping it would reap a quick job, whose status is the keeper's
+    leader.returncode = 0  # or dropping it would reap a quick job, whose status is the shim's
     return leader.pid
 
 
@@ -72,7 +75,7 @@ class Shim:
         self._keyboard = Keyboard(streams)
 
     def keep(self, spawn: Callable[[], int], announce: int) -> None:
-        """`spawn` lets the job run as a child of this process, and gives its id."""
+        """Run the attempt to its end. `spawn` starts the job as a child, and returns its id."""
         kills = processes.out_of_memory_kills()
         start = Start(Process.current(), self._keyboard.address, time.monotonic(), kills)
         if not self._attempt.begin(start):

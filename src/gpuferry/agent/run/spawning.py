@@ -11,6 +11,7 @@ from typing import Any, Callable, NoReturn, Sequence
 
 from gpuferry.agent.run import logout
 from gpuferry.agent.run.watchdog import FirstRun, run_watchdog
+from gpuferry.agent.store import error_log
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.system import processes
@@ -77,6 +78,8 @@ class ForkServer(Spawner):
                 leave_login()
                 preload()
                 self._serve(requests)
+            except Exception:
+                error_log.record(root, "the fork server")
             finally:
                 os._exit(0)
         os.close(requests)
@@ -102,7 +105,7 @@ class ForkServer(Spawner):
         os.setsid()
         if scope := self._scope():
             os.execvp(scope[0], self._command(scope, job_id))
-        run_watchdog(partial(self._supervise, self._root, job_id))
+        run_watchdog(self._root, partial(self._supervise, self._root, job_id))
 
     def _scope(self) -> Sequence[str]:
         return () if self._survives_logout else logout.surviving_scope()
@@ -125,7 +128,7 @@ class DirectSpawner(Spawner):
             kept = first.lock if first else 2
             os.closerange(3, kept)
             os.closerange(kept + 1, 1024)
-            run_watchdog(partial(self._supervise, self._root, job_id), first)
+            run_watchdog(self._root, partial(self._supervise, self._root, job_id), first)
 
 
 def leave_login() -> None:

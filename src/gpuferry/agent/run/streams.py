@@ -7,17 +7,24 @@ A terminal needs a pty. A shell needs a pipe, since `> /dev/stderr` would trunca
 from __future__ import annotations
 
 import fcntl
+import json
 import os
+import socket
 import struct
 import termios
+import time
 from contextlib import suppress
-from typing import Sequence
+from typing import NamedTuple, Sequence
 
-from gpuferry.agent.store.jobs import Attempt
+from gpuferry.agent.store.attempts import Attempt
 from gpuferry.core.model.plan import PIPE, TERMINAL, Plan
 from gpuferry.core.system import files
+from gpuferry.core.system.processes import is_same_user
 
 _OUTPUT_FLAGS = 1  # its place in the list that tcgetattr gives
+MAX_BYTES = 64 * 1024
+# Long enough to reconnect, short enough that a prompt nobody sees soon frees its GPU.
+ABSENCE_S = 60
 
 
 class Streams:
@@ -50,7 +57,7 @@ class Streams:
         return list(self._open)
 
     def copy_to_logs(self) -> None:
-        """Copy what is waiting. What a full disk will not take is dropped: the job matters more."""
+        """Copy waiting output to the logs, dropping what a full disk will not take."""
         for source, log in self._logs.items():
             for _ in range(64):  # bounded, so that a flood on one stream starves nothing else
                 try:
@@ -106,3 +113,76 @@ class Streams:
         self._logs[ours] = log
         self._open += [ours, theirs]
         return theirs
+
+
+class Input(NamedTuple):
+    """The header of some input. The client repeats it until accepted, and also as a heartbeat."""
+
+    sender: str
+    sequence: int
+    ends: bool = False
+    size: Sequence[int] | None = None
+
+
+def deliver(address: str, header: Input, data: bytes) -> bool:
+    """Pass input to the shim. Return False if the job is behind in reading, or is not there."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as shim:
+        shim.settimeout(5)
+        try:
+            shim.connect(f"\0{address}")
+            if not is_same_user(shim):
+                return False
+            shim.send(json.dumps(header).encode() + b"\n" + data)
+            return shim.recv(1) == b"y"
+        except OSError:
+            return False
+
+
+class Keyboard:
+    """Receives input in the shim, on an abstract socket, which leaves no file behind."""
+
+    def __init__(self, streams: Streams) -> None:
+        self.address = f"gpuferry-{os.urandom(12).hex()}"
+        self.listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.listener.bind(f"\0{self.address}")
+        self.listener.listen()
+        self._streams = streams
+        self._unread = b""
+        self._last_sequence: dict[str, int] = {}
+        self._present_until = time.monotonic() + ABSENCE_S
+
+    @property
+    def blocked_on(self) -> list[int]:
+        return [self._streams.input] if self._unread and self._streams.input is not None else []
+
+    def accept(self) -> None:
+        with suppress(OSError, ValueError, TypeError), self.listener.accept()[0] as agent:
+            if is_same_user(agent):
+                agent.settimeout(1)
+                header, _, data = agent.recv(2 * MAX_BYTES).partition(b"\n")
+                agent.send(b"y" if self._take(Input(*json.loads(header)), data) else b"n")
+
+    def feed(self) -> None:
+        """Pass on what the job will take, or end-of-file if nobody is there."""
+        if self._streams.input is None:
+            self._unread = b""
+        elif self._unread:
+            with suppress(BlockingIOError):
+                self._unread = self._unread[os.write(self._streams.input, self._unread) :]
+        if not self._unread and time.monotonic() >= self._present_until:
+            self._streams.end_input()
+
+    def _take(self, header: Input, data: bytes) -> bool:
+        if time.monotonic() >= self._present_until:
+            self._streams.discard_input()  # an end-of-file that the job has not read
+        self._present_until = time.monotonic() + ABSENCE_S
+        if header.size:
+            self._streams.resize(header.size)
+        if header.sequence > self._last_sequence.get(header.sender, -1):
+            if data and self._unread:
+                return False
+            self._last_sequence[header.sender] = header.sequence
+            self._unread += data
+        if header.ends:
+            self._present_until = 0
+        return True

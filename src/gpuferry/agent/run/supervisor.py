@@ -16,8 +16,9 @@ from gpuferry.agent.run.runner import JobRunner
 from gpuferry.agent.run.streams import Streams
 from gpuferry.agent.run.watch import Watch
 from gpuferry.agent.store import working_copy
+from gpuferry.agent.store.attempts import Attempt
 from gpuferry.agent.store.blobs import BlobStore
-from gpuferry.agent.store.jobs import Attempt, Job
+from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.pins import wait_for_cleaning
 from gpuferry.core.model.plan import Kind
 from gpuferry.core.model.state import Outcome, State

@@ -1,11 +1,16 @@
-"""A sweep as one job: number 0 of its group, whose state follows from those of its trials."""
+"""Judging a sweep as one job, whose status follows from those of its trials."""
 
 from __future__ import annotations
 
 import time
 
 from gpuferry.agent.run.controller import JobController
-from gpuferry.agent.store.endings import conclude_sweep, count_states, first_start, states_of_trials
+from gpuferry.agent.store.endings import (
+    conclude_sweep,
+    count_states,
+    first_start,
+    statuses_of_trials,
+)
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.state import State, Status
@@ -15,6 +20,8 @@ _SHORTEST_PAUSE_S = 0.2  # between a follower's looks at all trials
 
 
 class SweepController(JobController):
+    """Wraps the scheduler's controller, which it asks about each trial."""
+
     def __init__(self, inner: JobController) -> None:
         self._inner = inner
         self.keeps_secrets = inner.keeps_secrets
@@ -34,21 +41,21 @@ class SweepController(JobController):
             self._tallies[job.id] = status.trials
             return status
         if self._inner.is_elsewhere():  # where any trial can be ended behind ferry's back
-            states = list(map(self._state_of_trial, job.trials()))
+            statuses = list(map(self._status_of_trial, job.trials()))
         else:
-            states = list(states_of_trials(job, self._state_of_trial))
-        self._tallies[job.id] = count_states(states)
+            statuses = list(statuses_of_trials(job, self._status_of_trial))
+        self._tallies[job.id] = count_states(statuses)
         took_s = time.monotonic() - began
         self._next_look[job.id] = began + max(_SHORTEST_PAUSE_S, 10 * took_s)
         if status.state != State.QUEUED:
             return status
-        if not any(each.is_active for each in states):
+        if not any(each.is_active for each in statuses):
             conclude_sweep(job)
             return job.status()
-        started = first_start(states)
-        if any(each.state == State.RUNNING for each in states):
+        started = first_start(statuses)
+        if any(each.state == State.RUNNING for each in statuses):
             return status._replace(state=State.RUNNING, started=started, reason=None)
-        waiting = next((each.reason for each in states if each.is_active and each.reason), None)
+        waiting = next((each.reason for each in statuses if each.is_active and each.reason), None)
         return status._replace(started=started, reason=status.reason or waiting)
 
     def is_going(self, job: Job) -> bool:
@@ -82,7 +89,7 @@ class SweepController(JobController):
     def has_offspring(self, job: Job) -> bool:
         return self._inner.has_offspring(job)
 
-    def _state_of_trial(self, trial: Job) -> Status:
+    def _status_of_trial(self, trial: Job) -> Status:
         status = self._ended.get(trial.id) or self._inner.status(trial)
         if not status.is_active:
             self._ended[trial.id] = status

@@ -12,7 +12,8 @@ from gpuferry.agent.gpus.watching import GpuWatch
 from gpuferry.agent.run.allocation import Allocation
 from gpuferry.agent.run.sampling import Meter, Sampler
 from gpuferry.agent.run.streams import Streams
-from gpuferry.agent.store.jobs import Attempt, Job
+from gpuferry.agent.store.attempts import Attempt
+from gpuferry.agent.store.jobs import Job, NodeTask
 from gpuferry.agent.store.writes import WriteMonitor
 from gpuferry.core.model.plan import HOST
 from gpuferry.core.model.state import CANCEL, INTERRUPT, KILL, Outcome, State
@@ -58,7 +59,9 @@ class Watch:
         self._gpus = GpuWatch([gpu["uuid"] for gpu in job.task.status().gpus if gpu["uuid"]])
         self._meter = Meter(start.monotonic_s, shares_gpus=job.plan.gpus.shares)
         # A coordinator records the sum of its tasks' samples.
-        self._sampler = Sampler(job.task) if job.is_task or not job.plan.shape else None
+        self._sampler = (
+            Sampler(job.task) if isinstance(job, NodeTask) or not job.plan.shape else None
+        )
         self._writes = WriteMonitor(job, attempt)
         self._leader = attempt.leader()
         self.verdict = attempt.verdict()

@@ -11,6 +11,8 @@ import time
 from contextlib import suppress
 from typing import Callable, NamedTuple, NoReturn
 
+from gpuferry.agent.store import error_log
+from gpuferry.agent.store.root import Root
 from gpuferry.core.system import processes
 from gpuferry.core.system.errors import NoSuchJob
 
@@ -24,25 +26,27 @@ class FirstRun(NamedTuple):
     lock: int
 
 
-def run_watchdog(supervise: Callable[[], None], first: FirstRun | None = None) -> NoReturn:
+def run_watchdog(
+    root: Root, supervise: Callable[[], None], first: FirstRun | None = None
+) -> NoReturn:
     """Turn this process into a watchdog, and exit when a supervisor has finished its work."""
     try:
         processes.set_name("ferry-guard")
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # at shutdown, the job is to read `lost`
         if first:
-            child = _fork(first.supervise)
+            child = _fork(root, first.supervise)
             os.close(first.lock)  # or a supervisor that cannot start would tie up the GPU
             if _returns(child):
                 os._exit(0)
-        keep_supervising(supervise)
+        keep_supervising(root, supervise)
     finally:
         os._exit(0)
 
 
-def keep_supervising(supervise: Callable[[], None]) -> None:
-    """Run it in one child after another, until one ends of its own accord."""
+def keep_supervising(root: Root, supervise: Callable[[], None]) -> None:
+    """Run `supervise` in one child after another, until one returns from it."""
     delay_s = 0.5
-    while not _returns(_fork(supervise)):
+    while not _returns(_fork(root, supervise)):
         time.sleep(delay_s)
         delay_s = min(delay_s * 1.5, _LONGEST_DELAY_S)
 
@@ -51,7 +55,7 @@ def _returns(child: int | None) -> bool:
     return child is not None and os.waitpid(child, 0)[1] == 0
 
 
-def _fork(supervise: Callable[[], None]) -> int | None:
+def _fork(root: Root, supervise: Callable[[], None]) -> int | None:
     try:
         if child := os.fork():
             return child
@@ -64,6 +68,7 @@ def _fork(supervise: Callable[[], None]) -> int | None:
     except BaseException:
         import traceback
 
+        error_log.record(root, "a supervisor")
         traceback.print_exc()  # under Slurm, there is a log for it
     finally:
         os._exit(1)

@@ -16,8 +16,9 @@ import time
 from pathlib import Path
 from typing import Any, Callable
 
-from gpuferry.agent.run import keyboard
-from gpuferry.agent.store.jobs import ATTEMPT_MARK, Job
+from gpuferry.agent.run import streams
+from gpuferry.agent.store.attempts import ATTEMPT_MARK
+from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.rpc import relay
 from gpuferry.core.rpc.protocol import Channel
@@ -40,7 +41,7 @@ class AttachCalls:
         """Pass the bytes that follow to the job's stdin. Return False if it is not running."""
         task, data = Job.open(self._root, job).task, b"".join(channel.chunks())
         start = task.last_attempt().start()
-        return bool(start and keyboard.deliver(start.socket, keyboard.Input(*header), data))
+        return bool(start and streams.deliver(start.socket, streams.Input(*header), data))
 
     def on_connect(self, channel: Channel, job: str, port: int) -> None:
         Job.open(self._root, job)  # raises if there is no such job

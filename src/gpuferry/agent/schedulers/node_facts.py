@@ -1,10 +1,11 @@
-"""What planning needs to know about a host. Nothing here changes from minute to minute."""
+"""Gathering a machine's facts, and recording those of nodes that only jobs can see."""
 
 from __future__ import annotations
 
 import os
 import sys
 from contextlib import suppress
+from pathlib import Path
 from typing import Sequence
 
 from gpuferry.agent.gpus.reading import read_gpus
@@ -46,44 +47,74 @@ def without_gpus() -> HostFacts:
 
 
 def of_cluster(cluster: Json) -> Json:
-    """Of a machine whose jobs run on others."""
+    """Return the facts of a machine whose jobs run on the nodes of a cluster."""
     record: Json = to_json(without_gpus()._replace(cluster=cluster))
     return record
 
 
 def given_gpus(job: Job, devices: Sequence[str] | None = None) -> list[Json]:
-    """Those that the engine has named; else those that show. Too few never mean a CPU run."""
+    """Return the GPUs that Kubernetes or Spark gave a job. Raise rather than run on the CPU."""
     wanted = job.plan.gpus.number
-    found = gather() if wanted else without_gpus()
-    named = found.gpus if devices is None else restrict(found.gpus, ",".join(devices))
-    gpus = [gpu for gpu in named if not gpu.hidden][:wanted]
-    if fault := found.gpu_fault or next((gpu.fault for gpu in gpus if gpu.fault), None):
+    found = inspect(job, devices)
+    found = found._replace(gpus=found.gpus[:wanted])
+    if fault := fault_of(found):
         raise FerryError(f"the GPU of {host_name()} cannot be used: {fault}", remedy_for(fault))
-    if len(gpus) < wanted:
+    if len(found.gpus) < wanted:
         raise FerryError(
-            f"the NVIDIA driver on {host_name()} shows {len(gpus)} of the job's {wanted} GPUs",
+            f"the NVIDIA driver on {host_name()} shows {len(found.gpus)} of the job's "
+            f"{wanted} GPUs",
             "ferry doctor; in a pod, the cluster may need a runtimeClassName, which `patch` sets",
         )
-    with suppress(OSError):
-        _record(job, found._replace(gpus=gpus[:1], network=None))
-    return [gpu.in_brief() for gpu in gpus]
+    kind, first = job.plan.engine_request.machines, found.gpus[:1]
+    name = files.digest_of(repr((kind, [gpu.name for gpu in first])).encode())[:20]
+    NodeFacts(job.root.sightings, "kind").record(name, kind, found._replace(gpus=first))
+    return [gpu.in_brief() for gpu in found.gpus]
+
+
+def inspect(job: Job, devices: Sequence[str] | None = None) -> HostFacts:
+    """Return this node's facts, with only the GPUs in `devices`, or else those that show."""
+    found = gather() if job.plan.gpus.number else without_gpus()
+    named = found.gpus if devices is None else restrict(found.gpus, ",".join(devices))
+    return found._replace(gpus=[gpu for gpu in named if not gpu.hidden])
+
+
+def fault_of(facts: HostFacts) -> str | None:
+    return facts.gpu_fault or next((gpu.fault for gpu in facts.gpus if gpu.fault), None)
 
 
 def facts_with(root: Root, **about_engine: object) -> Json:
-    """This machine's, with those of the engine's by their kind."""
-    seen: dict[str, list[Json]] = {}
-    for name in sorted(files.names_in(root.sightings)):
-        if record := records.read(root.sightings / name):
-            seen.setdefault(record["kind"], []).append(record["facts"])
-    # By whichever Python the machine has.
+    """Return this machine's facts, with those recorded of Kubernetes' or Spark's nodes."""
+    # By whichever Python the node has.
     checkup = ["python3", *agent_command("checkup", str(root.path))[1:]]
+    seen = NodeFacts(root.sightings, "kind").read()
     return of_cluster({"seen": seen, "checkup": checkup, **about_engine})
 
 
-def _record(job: Job, found: HostFacts) -> None:
-    kind, models = job.plan.engine_request.machines, [gpu.name for gpu in found.gpus]
-    found = found._replace(gpus=[gpu._replace(id=0, uuid="") for gpu in found.gpus])
-    path = job.root.sightings / f"{files.digest_of(repr((kind, models)).encode())[:20]}.json"
-    if (record := {"kind": kind, "facts": records.to_json(found)}) != records.read(path):
-        files.private_folder(path.parent)
-        records.write(path, record)
+class NodeFacts:
+    """What jobs have found on a scheduler's nodes, by kind of node. Later jobs are planned from it.
+
+    Each file holds one node's facts, and its kind under the key `label`.
+    """
+
+    def __init__(self, folder: Path, label: str) -> None:
+        self._folder = folder
+        self._label = label
+
+    def read(self) -> dict[str, list[Json]]:
+        by_kind: dict[str, list[Json]] = {}
+        for name in sorted(files.names_in(self._folder)):
+            if record := records.read(self._folder / name):
+                by_kind.setdefault(record[self._label], []).append(record["facts"])
+        return by_kind
+
+    def record(self, name: str, kind: str, facts: HostFacts) -> None:
+        """Update a file. The newest driver holds; models add up, as one kind can have several."""
+        path = self._folder / f"{name}.json"
+        with suppress(OSError):
+            earlier = records.read(path)
+            gpus = [*(HostFacts.from_json(earlier["facts"]).gpus if earlier else ()), *facts.gpus]
+            models = {gpu.name: gpu._replace(id=0, uuid="") for gpu in gpus}
+            facts = facts._replace(gpus=list(models.values()), network=None)
+            if (record := {self._label: kind, "facts": to_json(facts)}) != earlier:
+                files.private_folder(self._folder)
+                records.write(path, record)

@@ -19,27 +19,27 @@ def finish(job: Job, outcome: Outcome) -> None:
 
 
 def conclude_sweep(sweep: Job) -> None:
-    """End the sweep if its last trial has ended. Whoever notices may; all would write the same."""
-    states = []
-    for status in states_of_trials(sweep, Job.status):
+    """End the sweep if its last trial has ended. Any process may, as all write the same."""
+    statuses = []
+    for status in statuses_of_trials(sweep, lambda trial: trial.status()):
         if status.is_active:
             return
-        states.append(status)
+        statuses.append(status)
     with suppress(OSError):
         if sweep.exists() and (earlier := sweep.status()).is_active:
-            ended = earlier._replace(started=first_start(states), trials=count_states(states))
+            ended = earlier._replace(started=first_start(statuses), trials=count_states(statuses))
             sweep.task.write_status(ended)
-            sweep.record_end(_outcome(sweep, states[::-1]))
+            sweep.record_end(_outcome(sweep, statuses[::-1]))
 
 
-def states_of_trials(sweep: Job, state_of: Callable[[Job], Status]) -> Iterator[Status]:
-    """The last trial's first. All that have no folder are alike, so one of them answers for all."""
+def statuses_of_trials(sweep: Job, status_of: Callable[[Job], Status]) -> Iterator[Status]:
+    """Yield the trials' statuses, last first. One trial without a folder answers for all such."""
     with_folders, of_the_rest = {trial.number for trial in sweep.trials_with_folders()}, None
     for number in reversed(sweep.trial_numbers()):
         if number in with_folders:
-            yield state_of(sweep.trial(number))
+            yield status_of(sweep.trial(number))
         else:
-            of_the_rest = of_the_rest or state_of(sweep.trial(number))
+            of_the_rest = of_the_rest or status_of(sweep.trial(number))
             yield of_the_rest
 
 

@@ -7,7 +7,8 @@ from binascii import b2a_base64
 from contextlib import suppress
 from typing import Callable, Sequence
 
-from gpuferry.agent.store.jobs import Attempt, Job
+from gpuferry.agent.store.attempts import Attempt
+from gpuferry.agent.store.jobs import Job
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system.files import CHUNK_BYTES
 from gpuferry.core.system.polling import PollInterval

@@ -29,3 +29,4 @@ class Root:
         self.pins = path / "pins"
         self.cleaned = path / "cleaned"
         self.claims = path / "claims"
+        self.error_log = path / "errors.log"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any, Callable, NamedTuple, Optional, Sequence
 
-from gpuferry.agent.store.jobs import Task
+from gpuferry.agent.store.attempts import Task
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json

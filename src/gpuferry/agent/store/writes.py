@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Iterable, Iterator
 
 from gpuferry.agent.store import scanning, working_copy
-from gpuferry.agent.store.jobs import Attempt, Job, Task
+from gpuferry.agent.store.attempts import Attempt, Task
+from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model import tree
 from gpuferry.core.model.state import WARNING
 from gpuferry.core.system import records

@@ -7,7 +7,7 @@ import threading
 import time
 from contextlib import suppress
 
-from gpuferry.agent.store.jobs import Attempt
+from gpuferry.agent.store.attempts import Attempt
 from gpuferry.core.model.state import WARNING
 from gpuferry.core.model.topology import title_of
 from gpuferry.core.system import files

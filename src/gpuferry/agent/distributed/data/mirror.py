@@ -12,8 +12,9 @@ from functools import partial
 from pathlib import Path
 
 from gpuferry.agent.store import outputs, scanning
+from gpuferry.agent.store.attempts import Task
 from gpuferry.agent.store.blobs import BlobStore
-from gpuferry.agent.store.jobs import Job, Task
+from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model import tree
 from gpuferry.core.model.tree import Entry, Tree
 from gpuferry.core.rpc.file_stream import FileReceiver, send_file, write_chunks

@@ -19,7 +19,8 @@ from gpuferry.agent.run.allocation import Allocation, RunningAttempt
 from gpuferry.agent.run.launch import Launch
 from gpuferry.agent.run.runner import JobRunner
 from gpuferry.agent.run.supervisor import Supervisor
-from gpuferry.agent.store.jobs import Attempt, Job
+from gpuferry.agent.store.attempts import Attempt
+from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.state import CANCEL, Outcome, State
 from gpuferry.core.model.topology import CHIEF, EVALUATOR, SECRET, TaskId

@@ -17,7 +17,8 @@ from pathlib import Path
 from gpuferry.agent.run import shim
 from gpuferry.agent.run.launch import Launch
 from gpuferry.agent.run.streams import Streams
-from gpuferry.agent.store.jobs import Attempt, Job
+from gpuferry.agent.store.attempts import Attempt
+from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.system.agent_command import agent_command
 

@@ -1,4 +1,4 @@
-"""A job on Kubernetes as the holder sees it: by its pods' heartbeats, and by what clients saw."""
+"""Judging Kubernetes jobs from the holder, by their pods' heartbeats and clients' observations."""
 
 from __future__ import annotations
 
@@ -31,11 +31,11 @@ class KubernetesJobController(JobController):
 
     def __init__(self, spawner: Spawner) -> None:
         super().__init__(spawner)
-        self._doors: dict[str, Peer] = {}
-        self._knocking = threading.Lock()
+        self._pod_connections: dict[str, Peer] = {}
+        self._connecting = threading.Lock()
 
     def start(self, job: Job) -> None:
-        """All but the Jobs themselves, which the client creates."""
+        """Prepare the job's folder. The client creates the Kubernetes Jobs themselves."""
         if job.plan.shape:
             from gpuferry.agent.distributed.node.runner import make_node
 
@@ -51,10 +51,10 @@ class KubernetesJobController(JobController):
         status, group = job.status(), folder.group_of(job)
         if job.plan.sweep or job.is_waiting_trial():
             return status._replace(reason=_waiting(group)) if status.is_active else status
-        is_attended = any(pod_lease.present() for pod_lease in _tenancies(job))
+        is_attended = any(pod_lease.present() for pod_lease in _pod_leases(job))
         if not status.is_active:
             return self._as_ended(job, status, is_attended)
-        if _tenancies(job)[0].present():
+        if _pod_leases(job)[0].present():
             is_waiting = status.state == State.QUEUED
             return (
                 status._replace(reason=_waiting(group) or status.reason) if is_waiting else status
@@ -63,19 +63,19 @@ class KubernetesJobController(JobController):
             return self.declare(job, job.cancelled_while_waiting())
         return status._replace(state=State.QUEUED, gpus=[], reason=_waiting(group))
 
-    def settle(self, group: Job, sight: ObservedStatus) -> None:
-        """Draw the consequences of what a client has seen."""
+    def settle(self, group: Job, observed: ObservedStatus) -> None:
+        """End the jobs that, by what a client has observed, no pod will end."""
         for job in group.trials_with_folders() if group.plan.sweep else [group]:
-            for pod_lease in _tenancies(job):
+            for pod_lease in _pod_leases(job):
                 for tenant in pod_lease.tenants():
-                    if tenant.pod in sight.stopped and not tenant.left:
+                    if tenant.pod in observed.stopped and not tenant.left:
                         pod_lease.give_up(tenant.number)
         if group.trials_with_folders():  # its pods can start, so this one's trouble may pass
-            sight = sight._replace(obstacle=None)
-        is_over = sight.is_gone or sight.is_finished or sight.obstacle
+            observed = observed._replace(obstacle=None)
+        is_over = observed.is_gone or observed.is_finished or observed.obstacle
         begun = group.trials() if is_over else group.trials_with_folders()
         for job in begun if group.plan.sweep else [group]:
-            if job.status().is_active and (outcome := _verdict(job, sight)):
+            if job.status().is_active and (outcome := _verdict(job, observed)):
                 self.declare(job, outcome)
 
     def is_unheard_of(self, job: Job) -> bool:
@@ -89,7 +89,7 @@ class KubernetesJobController(JobController):
         return (reason, f"queued: {reason}") if reason and self.status(job).reason else None
 
     def deliver_request(self, job: Job) -> None:
-        """Its pod looks for itself."""
+        """End a job that has no pod. A pod sees the request by itself."""
         self.status(job)
 
     def warning(self, job: Job) -> str | None:
@@ -97,28 +97,28 @@ class KubernetesJobController(JobController):
 
     def gather_outputs(self, job: Job) -> None:
         if job.status().is_active and not job.plan.is_node:
-            for tenant in filter(None, (pod_lease.present() for pod_lease in _tenancies(job))):
+            for tenant in filter(None, (pod_lease.present() for pod_lease in _pod_leases(job))):
                 with suppress(FerryError):
-                    self._door(job, tenant).call("flush")
+                    self._connection_to(job, tenant).call("flush")
 
     def is_elsewhere(self) -> bool:
         return True
 
     def relay(self, job: Job, channel: Channel, operation: str, **arguments: Any) -> Any:
-        tenant = _tenancies(job)[0].present()
+        tenant = _pod_leases(job)[0].present()
         if not (tenant and job.status().state == State.RUNNING):
             raise FerryError(f"job {job.id} is not running")
-        onward = self._door(job, tenant).connection
+        onward = self._connection_to(job, tenant).connection
         return relay.relay(channel, onward, operation, job=job.id, **arguments)
 
     def _lock_out_runner(self, job: Job) -> bool:
-        pod_lease = _tenancies(job)[0]
+        pod_lease = _pod_leases(job)[0]
         for tenant in pod_lease.tenants():  # one that was only silent must not undo the end
             pod_lease.give_up(tenant.number)
         return super()._lock_out_runner(job)
 
     def _as_ended(self, job: Job, status: Status, is_attended: bool) -> Status:
-        """Not before every pod has delivered its outputs, and a client has had a look at them."""
+        """Hold back a job's end until all pods have delivered, and a client has seen why."""
         if status.state not in (State.FAILED, State.LOST) and not is_attended:
             return status
         cut_short, endings = _cut_short(job), folder.last_observed(folder.group_of(job)).endings
@@ -137,24 +137,27 @@ class KubernetesJobController(JobController):
                 return status._replace(reason=ending.reason, hint=ending.hint)
         return status
 
-    def _door(self, job: Job, tenant: LeaseHolder) -> Peer:
-        with self._knocking:
-            if tenant.pod not in self._doors or self._doors[tenant.pod].connection.failure:
-                self._doors[tenant.pod] = pod_server.knock(folder.group_of(job), tenant)
-            return self._doors[tenant.pod]
+    def _connection_to(self, job: Job, tenant: LeaseHolder) -> Peer:
+        with self._connecting:
+            if (
+                tenant.pod not in self._pod_connections
+                or self._pod_connections[tenant.pod].connection.failure
+            ):
+                self._pod_connections[tenant.pod] = pod_server.knock(folder.group_of(job), tenant)
+            return self._pod_connections[tenant.pod]
 
 
-def _tenancies(job: Job) -> list[PodLease]:
+def _pod_leases(job: Job) -> list[PodLease]:
     return [PodLease(folder.group_of(job), index) for index in folder.indexes_of(job)]
 
 
 def _cut_short(job: Job) -> list[LeaseHolder]:
-    """The pods that were, during its last attempt."""
+    """Return the pods evicted or lost during the latest attempt."""
     try:
         began = (job.task.last_attempt().path / "start.json").stat().st_mtime
     except FileNotFoundError:
         return []
-    everyone = (tenant for pod_lease in _tenancies(job) for tenant in pod_lease.tenants())
+    everyone = (tenant for pod_lease in _pod_leases(job) for tenant in pod_lease.tenants())
     return [tenant for tenant in everyone if tenant.is_cut_short and tenant.heard + 2 > began]
 
 
@@ -162,20 +165,20 @@ def _waiting(group: Job) -> str | None:
     return folder.last_observed(group).waiting
 
 
-def _verdict(job: Job, sight: ObservedStatus) -> Outcome | None:
-    """How a job has ended that has no pod left to say so."""
-    pod_lease, attempt = _tenancies(job)[0], job.task.last_attempt()
+def _verdict(job: Job, observed: ObservedStatus) -> Outcome | None:
+    """Return how a job ended that has no pod left to record it."""
+    pod_lease, attempt = _pod_leases(job)[0], job.task.last_attempt()
     if (
-        sight.obstacle
+        observed.obstacle
         and not job.task.status().started
         and (job.plan.shape or not pod_lease.present())
     ):
-        return sight.obstacle
+        return observed.obstacle
     if pod_lease.present():
         return None
     last = pod_lease.tenants()[-1:]
-    ending = next((sight.endings[t.pod] for t in last if t.pod in sight.endings), None)
-    if sight.is_gone and all(tenant.left for tenant in last):  # else it may have expired
+    ending = next((observed.endings[t.pod] for t in last if t.pod in observed.endings), None)
+    if observed.is_gone and all(tenant.left for tenant in last):  # else it may have expired
         if not (folder.folder_of(folder.group_of(job)) / "handed-over").exists():
             return Outcome(
                 State.FAILED, None, "it never reached Kubernetes", f"ferry rerun {job.id}"
@@ -185,6 +188,6 @@ def _verdict(job: Job, sight: ObservedStatus) -> Outcome | None:
         if not deserves_retry(ending, attempt.number, job.plan.retries):
             return ending
         attempt.record_verdict(ending)  # for the next pod to tell
-    if sight.is_gone or sight.is_finished:
-        return ending or next(reversed(list(sight.endings.values())), None) or disappearance(job)
+    if observed.is_gone or observed.is_finished:
+        return ending or next(reversed(list(observed.endings.values())), None) or disappearance(job)
     return None

@@ -79,7 +79,7 @@ class _Pod:
         self._is_told_to_end = False
 
     def run(self) -> bool:
-        """Whether the job needs another pod in this one's place."""
+        """Run the pod's jobs. Return whether they need another pod in this one's place."""
         if self._home.standing() == WANTED:
             self._start()
         while self._is_needed() and self._home.standing() == WANTED and not self._is_told_to_end:
@@ -93,7 +93,8 @@ class _Pod:
             self._evict()
         self._kill_the_rest()
         self._home.leave(is_cut_short=is_cut_short)
-        time.sleep(_LINGERING_S * is_cut_short)
+        if is_cut_short:
+            time.sleep(_LINGERING_S)
         return is_cut_short and self._is_needed()
 
     def _is_needed(self) -> bool:
@@ -146,7 +147,7 @@ class _Pod:
         return bool(holder and holder.is_alive)
 
     def _kill_the_rest(self) -> None:
-        """No successor may start while any of them lives."""
+        """Kill what is left, since no successor may start while any of it lives."""
         deadline = time.monotonic() + _DYING_S
         runners = [job.task.supervisor.last_holder() for job in contents.tasks_in(self._jobs)]
         if self._node and any(runner and runner.is_alive for runner in runners):
@@ -176,7 +177,7 @@ def _show_secrets(job: Job) -> None:
 
 
 def _take_over(job: Job) -> None:
-    """Whatever ran in an earlier pod is over."""
+    """Close the attempt of an earlier pod, and end the job if that was its last."""
     job.task.supervisor.revoke()
     earlier = job.task.last_attempt()
     if earlier.start():

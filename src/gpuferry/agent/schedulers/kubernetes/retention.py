@@ -10,7 +10,7 @@ from pathlib import Path
 from gpuferry.agent.distributed.node.tasks import writers_of
 from gpuferry.agent.store import outputs
 from gpuferry.agent.store.blobs import BlobStore
-from gpuferry.agent.store.jobs import Job
+from gpuferry.agent.store.jobs import Job, NodeTask
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model import kubernetes
 from gpuferry.core.system import files, tempfiles
@@ -56,7 +56,7 @@ def drop_stale_locks(root: Root) -> None:
 def _is_unfetched(job: Job) -> bool:
     logs = job.task.path.glob("attempts/*/std*")
     # A task's lines are also in the log of its whole job.
-    has_logs = not job.is_task and any(log.stat().st_size for log in logs)
+    has_logs = not isinstance(job, NodeTask) and any(log.stat().st_size for log in logs)
     if has_logs and not job.logs_receipt.exists():
         return True
     return bool(outputs.unfetched(job, BlobStore(job.root)))

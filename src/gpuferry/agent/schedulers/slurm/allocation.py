@@ -12,7 +12,7 @@ from contextlib import suppress
 from gpuferry.agent.run import launch
 from gpuferry.agent.run.allocation import Allocation, Deferred, RunningAttempt
 from gpuferry.agent.run.runner import JobRunner
-from gpuferry.agent.schedulers.slurm import commands, endings, log_files, node_facts
+from gpuferry.agent.schedulers.slurm import commands, endings, log_files, node_gpus
 from gpuferry.agent.schedulers.slurm.commands import Refused, Unreachable
 from gpuferry.agent.schedulers.slurm.submission import Submission
 from gpuferry.core.model import hostlist
@@ -81,7 +81,7 @@ class SlurmAllocation(Allocation):
             hosts = hostlist.expand(os.environ["SLURM_JOB_NODELIST"])
             runner.update(hosts=hosts, allocation=os.environ["SLURM_JOB_ID"])
             if not self._is_distributed:  # whose nodes each look for themselves
-                runner.update(gpus=node_facts.examine(self._job, runner.note))
+                runner.update(gpus=node_gpus.examine(self._job, runner.note))
             self._has_gpus = True
 
     def acquire(self) -> None:
@@ -256,13 +256,13 @@ class SlurmAllocation(Allocation):
 
     def _submit_anew(self) -> None:
         """Submit a new Slurm job in place of requeueing. On failure, the next contact does it."""
-        from gpuferry.agent.schedulers.slurm.staging import book
+        from gpuferry.agent.schedulers.slurm.staging import submit_once
 
         with suppress(FerryError):
             commands.run("sbatch", "--version")  # a node that cannot must not fence this job off
             submission = self._submission.open_next()
             after = [f"--dependency=afterany:{self._id}"]  # this attempt may still be saving
-            book(self._job, submission, time.sleep, held=False, extra=after)
+            submit_once(self._job, submission, time.sleep, held=False, extra=after)
             submission.hand_over()
 
 

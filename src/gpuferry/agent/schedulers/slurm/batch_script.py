@@ -43,7 +43,7 @@ def run(root: str, job_id: str, submission_number: str) -> NoReturn:
         return SlurmAllocation(supervisor, submission, number + task_suffix(job), signals)
 
     watchdog.keep_supervising(
-        lambda: runner.serve(job, lambda wakeup: Supervisor(job, wakeup, new_allocation))
+        job.root, lambda: runner.serve(job, lambda wakeup: Supervisor(job, wakeup, new_allocation))
     )
     status = job.task.status()
     # Slurm's record, its mail and dependent jobs go by this.

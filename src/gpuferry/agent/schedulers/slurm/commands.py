@@ -47,7 +47,7 @@ def run(program: str, *arguments: str, cluster: str | None = None) -> str:
 def table(
     program: str, fields: Sequence[str], *options: str, cluster: str | None = None
 ) -> list[list[str]]:
-    """Rows of `squeue` or `sinfo`. Only the last field may hold a `|`."""
+    """Return rows of `squeue` or `sinfo`. Only the last field may hold a `|`."""
     layout = ",".join(f"{field}:0|" for field in fields)
     output = run(program, "--noheader", f"--Format={layout}", *options, cluster=cluster)
     rows = (line.rstrip()[:-1].split("|", len(fields) - 1) for line in output.split("\n"))
@@ -55,7 +55,7 @@ def table(
 
 
 def submit(arguments: Sequence[str], withheld: Collection[str]) -> tuple[str, str | None]:
-    """The job's number and its cluster. sbatch sends its variables along, but for `withheld`."""
+    """Call sbatch with all variables but `withheld`. Return the job's id and cluster."""
     variables = {name: value for name, value in _variables().items() if name not in withheld}
     for name in ("SBATCH_WAIT", "SBATCH_ARRAY_INX"):
         variables.pop(name, None)
@@ -128,7 +128,7 @@ def _variables() -> dict[str, str]:
 
 
 def _login_variables() -> dict[str, str]:
-    """A plain ssh command has read no profile, which is where some sites put Slurm on the PATH."""
+    """Return a login shell's variables, since some sites put Slurm on PATH in a profile."""
     try:
         output = subprocess.run(
             ["bash", "-lc", r"printf '\0'; env -0"],

@@ -1,4 +1,4 @@
-"""A Slurm job as the login node sees it. Slurm's word outranks the job's folder."""
+"""Judging Slurm jobs from the login node. Slurm's state overrides the job folder's."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from gpuferry.agent.schedulers.slurm.site import Site
 from gpuferry.agent.schedulers.slurm.submission import SlurmJob, Submission, could_be, tag_of
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
-from gpuferry.core.model.state import KILL, Outcome, State, Status, deserves_retry
+from gpuferry.core.model.state import CANCEL, KILL, Outcome, State, Status, deserves_retry
 from gpuferry.core.rpc import relay
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import files
@@ -36,8 +36,8 @@ _ESTIMATE_STEP_S = 600  # a start that moves by less is not worth a line
 
 
 class SlurmJobController(JobController):
-    def __init__(self, root: Root, launcher: Spawner) -> None:
-        super().__init__(launcher)
+    def __init__(self, root: Root, spawner: Spawner) -> None:
+        super().__init__(spawner)
         self.site = Site(root)
         self._root = root
         self._queues: dict[str | None, Queue] = {}
@@ -52,9 +52,9 @@ class SlurmJobController(JobController):
         super().start(job)
         began = time.monotonic()
         while (status := job.task.status()).is_active:
-            booking, waited_s = Submission(job), time.monotonic() - began
-            is_building = booking.was_held() and booking.booked()
-            if booking.is_handed_over() or is_building or waited_s > _PATIENCE_S:
+            submission, waited_s = Submission(job), time.monotonic() - began
+            is_building = submission.was_held() and submission.slurm_job()
+            if submission.is_handed_over() or is_building or waited_s > _PATIENCE_S:
                 return
             time.sleep(max(0.005, waited_s / 10))
         if status.state == State.FAILED and not (status.hosts or Submission(job).is_handed_over()):
@@ -70,16 +70,16 @@ class SlurmJobController(JobController):
         return self._reconcile(job, 0).is_active and not self._is_foreign(job)
 
     def is_unheard_of(self, job: Job) -> bool:
-        booked = Submission(job).booked()
-        is_silent = self._is_foreign(job) or bool(booked and self._queue(booked).is_silent)
+        slurm_job = Submission(job).slurm_job()
+        is_silent = self._is_foreign(job) or bool(slurm_job and self._queue(slurm_job).is_silent)
         return is_silent and not job.task.supervisor.is_held()
 
     def details(self, job: Job) -> Json:
-        booked, entry = Submission(job).booked(), self._waiting_entry(job)
+        slurm_job, entry = Submission(job).slurm_job(), self._waiting_entry(job)
         return {
             "hosts": list(job.task.status().hosts),
             "login": host_name(),
-            "slurm_job": booked and booked.id,
+            "slurm_job": slurm_job and slurm_job.id,
             "expected_start": entry and entry.start,
         }
 
@@ -94,20 +94,20 @@ class SlurmJobController(JobController):
 
     def deliver_request(self, job: Job) -> None:
         super().deliver_request(job)  # to a stager; a supervisor on a node looks for itself
-        booked = Submission(job).booked()
-        if booked and (job.plan.sweep or job.is_waiting_trial()):
+        slurm_job = Submission(job).slurm_job()
+        if slurm_job and (job.plan.sweep or job.is_waiting_trial()):
             with suppress(FerryError):  # should one start all the same, it finds the request
                 # Given a filter and one task, scancel would take every task that waits with it.
-                only_waiting = ["--state=PENDING"] * bool(job.plan.sweep)
-                commands.run("scancel", *only_waiting, booked.id, cluster=booked.cluster)
+                only_waiting = ["--state=PENDING"] if job.plan.sweep else []
+                commands.run("scancel", *only_waiting, slurm_job.id, cluster=slurm_job.cluster)
         self.status(job)
 
     def warning(self, job: Job) -> str | None:
         return None if Submission(job).is_handed_over() else super().warning(job)
 
     def has_offspring(self, job: Job) -> bool:
-        booked = Submission(job).booked()
-        snapshot = self._queue(booked).look(_PATIENCE_S) if booked else None
+        slurm_job = Submission(job).slurm_job()
+        snapshot = self._queue(slurm_job).look(_PATIENCE_S) if slurm_job else None
         entries = snapshot.entries.values() if snapshot else ()
         inside = f"{job.path.parent}/"
         return any(
@@ -119,10 +119,12 @@ class SlurmJobController(JobController):
         return True
 
     def relay(self, job: Job, channel: Channel, operation: str, **arguments: Any) -> Any:
-        status, booked = job.task.status(), Submission(job).booked()
-        if not (booked and status.state == State.RUNNING and job.task.supervisor.is_held()):
+        status, slurm_job = job.task.status(), Submission(job).slurm_job()
+        if not (slurm_job and status.state == State.RUNNING and job.task.supervisor.is_held()):
             raise FerryError(f"job {job.id} is not running")
-        inside = booked._replace(id=status.allocation or booked.id)  # srun takes no array's id
+        inside = slurm_job._replace(
+            id=status.allocation or slurm_job.id
+        )  # srun takes no array's id
         key = job.id, operation == "visit"  # whose shell is to see the GPUs
         with self._opening:
             if not (key in self._inside and self._inside[key].is_open):
@@ -136,27 +138,29 @@ class SlurmJobController(JobController):
         status = job.status()
         if not status.is_active or self._is_foreign(job):
             return status
-        booking = Submission(job)
-        booked = booking.booked()
-        is_staged = booked and booking.is_handed_over()
-        if not (is_staged or booking.is_the_sweeps or job.task.supervisor.is_held()):
+        submission = Submission(job)
+        slurm_job = submission.slurm_job()
+        is_staged = slurm_job and submission.is_handed_over()
+        if not (is_staged or submission.is_the_sweeps or job.task.supervisor.is_held()):
             self._spawner.start(job)
-        if not booked or job.plan.sweep:
+        if not slurm_job or job.plan.sweep:
             return status
-        snapshot = self._queue(booked).look(patience_s)
-        if not snapshot or snapshot.asked < booked.at:
-            return self._enforce_request(job, booked, None) or status
-        if Submission(job).number != booking.number:  # it was submitted anew while Slurm was asked
+        snapshot = self._queue(slurm_job).look(patience_s)
+        if not snapshot or snapshot.asked < slurm_job.at:
+            return self._enforce_request(job, slurm_job, None) or status
+        if (
+            Submission(job).number != submission.number
+        ):  # it was submitted anew while Slurm was asked
             return job.status()
-        self._cancel_twins(job, booked, snapshot)
-        entry = snapshot.entries.get(booked.id)
-        if entry is None and snapshot.asked < booked.at + _CLOCK_SLACK_S:
+        self._cancel_twins(job, slurm_job, snapshot)
+        entry = snapshot.entries.get(slurm_job.id)
+        if entry is None and snapshot.asked < slurm_job.at + _CLOCK_SLACK_S:
             return status
-        if entry and not _is_ours(job, booked, entry):
+        if entry and not _is_ours(job, slurm_job, entry):
             entry = None
         if entry is None or entry.has_ended:
-            return self._settle(job, booking, booked, entry)
-        if ended := self._enforce_request(job, booked, entry):
+            return self._settle(job, submission, slurm_job, entry)
+        if ended := self._enforce_request(job, slurm_job, entry):
             return ended
         if waiting := self._waiting_entry(job):
             return status._replace(state=State.QUEUED, gpus=[], reason=queue.waiting(waiting))
@@ -165,43 +169,43 @@ class SlurmJobController(JobController):
         return status
 
     def _waiting_entry(self, job: Job) -> Entry | None:
-        booking = Submission(job)
-        if not (booked := booking.booked()) or not booking.is_handed_over():
+        submission = Submission(job)
+        if not (slurm_job := submission.slurm_job()) or not submission.is_handed_over():
             return None
         job = next((trial for trial in job.trials() if trial.is_waiting_trial()), job)
-        booked = Submission(job).booked() or booked
-        snapshot = self._queue(booked).look(0) if job.status().is_active else None
-        entry = snapshot.entries.get(booked.id) if snapshot else None
+        slurm_job = Submission(job).slurm_job() or slurm_job
+        snapshot = self._queue(slurm_job).look(0) if job.status().is_active else None
+        entry = snapshot.entries.get(slurm_job.id) if snapshot else None
         if not (snapshot and entry and entry.state.startswith(("PENDING", "REQUEUE"))):
             return None
         # An answer from before its node's last sign of life is out of date.
         has_started = job.task.status().hosts and job.task.supervisor.last_beat() > snapshot.asked
         return None if has_started else entry
 
-    def _enforce_request(self, job: Job, booked: SlurmJob, entry: Entry | None) -> Status | None:
-        """A supervisor on a node stops the job itself. Without one, or should it fail, scancel."""
+    def _enforce_request(self, job: Job, slurm_job: SlurmJob, entry: Entry | None) -> Status | None:
+        """Cancel through Slurm a job that has no supervisor on a node, or whose stop is overdue."""
         request = job.firmest_request()
         if request is None:
             return None
         is_waiting = not job.task.supervisor.is_held() or bool(self._waiting_entry(job))
         allowed_s = _STOPPING_S + (0 if request == KILL else job.plan.grace_s)
         is_overdue = entry and time.time() - job.requested_at(request) > allowed_s
-        if is_waiting or (is_overdue and request in ("cancel", KILL)):
-            self._cancel(booked.id, booked.cluster)
-        if is_waiting and booked.id in self._cancelled:
+        if is_waiting or (is_overdue and request in (CANCEL, KILL)):
+            self._cancel(slurm_job.id, slurm_job.cluster)
+        if is_waiting and slurm_job.id in self._cancelled:
             return self.declare(job, job.cancelled_while_waiting())
         return None
 
-    def _cancel_twins(self, job: Job, booked: SlurmJob, snapshot: Snapshot) -> None:
+    def _cancel_twins(self, job: Job, slurm_job: SlurmJob, snapshot: Snapshot) -> None:
         if job.sweep:  # a twin of an array would take too long to find, and ends by itself
             return
         for slurm_id, entry in snapshot.entries.items():
             if (
                 could_be(job, slurm_id, entry.folder)
                 and entry.state == "PENDING"
-                and slurm_id != booked.id
+                and slurm_id != slurm_job.id
             ):
-                self._cancel(slurm_id, booked.cluster)
+                self._cancel(slurm_id, slurm_job.cluster)
 
     def _cancel(self, slurm_id: str, cluster: str | None) -> None:
         if slurm_id not in self._cancelled:
@@ -210,22 +214,25 @@ class SlurmJobController(JobController):
                 self._cancelled.add(slurm_id)
 
     def _settle(
-        self, job: Job, booking: Submission, booked: SlurmJob, entry: Entry | None
+        self, job: Job, submission: Submission, slurm_job: SlurmJob, entry: Entry | None
     ) -> Status:
-        """Slurm is done with the job, and its supervisor has not said how it ended."""
+        """Retry or end a job that Slurm is done with, whose supervisor recorded no end."""
         files.names_in(job.task.path)  # which makes NFS look anew
-        if not (status := job.task.status()).is_active or Submission(job).number != booking.number:
+        if (
+            not (status := job.task.status()).is_active
+            or Submission(job).number != submission.number
+        ):
             return status
         if entry is None:
             try:
-                if self._may_yet_live(job, booked):
+                if self._may_yet_live(job, slurm_job):
                     return status
-                entry = self._queue(booked).account_of(
-                    booked.id, lambda: self._unsettled_ids(booked)
+                entry = self._queue(slurm_job).account_of(
+                    slurm_job.id, lambda: self._unsettled_ids(slurm_job)
                 )
             except Unreachable:
                 return status
-            if entry and not (entry.has_ended and _is_ours(job, booked, entry)):
+            if entry and not (entry.has_ended and _is_ours(job, slurm_job, entry)):
                 entry = None
         outcome = _outcome(job, entry)
         attempt = job.task.last_attempt()
@@ -234,49 +241,51 @@ class SlurmJobController(JobController):
         if entry and is_spent and is_due:
             attempt.record_verdict(outcome)
             job.task.supervisor.revoke()
-            booking.open_next()
+            submission.open_next()
             job.task.write_status(status := status._replace(state=State.QUEUED, gpus=[]))
             self._spawner.start(job, again=True)
             return status
         return self.declare(job, outcome)
 
-    def _may_yet_live(self, job: Job, booked: SlurmJob) -> bool:
-        """One listing without it proves little: sites put caches before `squeue`."""
+    def _may_yet_live(self, job: Job, slurm_job: SlurmJob) -> bool:
+        """Double-check a job that `squeue` did not list, since sites put caches before it."""
         claim = job.task.supervisor
         if claim.is_held() and time.time() - claim.last_beat() < 3 * HEARTBEAT_S:
             return True
-        if time.monotonic() < self._confirmed_until.get(booked.id, 0):
+        if time.monotonic() < self._confirmed_until.get(slurm_job.id, 0):
             return True
         try:
-            described = commands.run("scontrol", "show", "job", booked.id, cluster=booked.cluster)
+            described = commands.run(
+                "scontrol", "show", "job", slurm_job.id, cluster=slurm_job.cluster
+            )
         except Refused:
             return False
-        self._confirmed_until[booked.id] = time.monotonic() + _PATIENCE_S
-        return f"WorkDir={tag_of(job)}" in described or not _may_be_reused(booked)
+        self._confirmed_until[slurm_job.id] = time.monotonic() + _PATIENCE_S
+        return f"WorkDir={tag_of(job)}" in described or not _may_be_reused(slurm_job)
 
-    def _unsettled_ids(self, booked: SlurmJob) -> list[str]:
+    def _unsettled_ids(self, slurm_job: SlurmJob) -> list[str]:
         active = (job for job in Job.each(self._root) if job.task.status().is_active)
-        others = (Submission(job).booked() for job in active)
-        return [other.id for other in others if other and other.cluster == booked.cluster]
+        others = (Submission(job).slurm_job() for job in active)
+        return [other.id for other in others if other and other.cluster == slurm_job.cluster]
 
     def _is_foreign(self, job: Job) -> bool:
-        """It went to another cluster, whose login nodes share this home."""
+        """Say whether the job went to another cluster whose login nodes share this home."""
         try:
             return job.plan.slurm_request.site != self.site.name()
         except FerryError:
             return True
 
-    def _queue(self, booked: SlurmJob) -> Queue:
-        return self._queues.setdefault(booked.cluster, Queue(self.site.cache, booked.cluster))
+    def _queue(self, slurm_job: SlurmJob) -> Queue:
+        return self._queues.setdefault(slurm_job.cluster, Queue(self.site.cache, slurm_job.cluster))
 
 
-def _is_ours(job: Job, booked: SlurmJob, entry: Entry) -> bool:
-    """A site's plug-in can change the tag, but Slurm also uses its numbers again in time."""
-    return entry.folder == tag_of(job) or not _may_be_reused(booked)
+def _is_ours(job: Job, slurm_job: SlurmJob, entry: Entry) -> bool:
+    """Say whether the entry is this job's. Plug-ins can change tags, and Slurm reuses ids."""
+    return entry.folder == tag_of(job) or not _may_be_reused(slurm_job)
 
 
-def _may_be_reused(booked: SlurmJob) -> bool:
-    return time.time() - booked.at > _NUMBERS_LAST_S
+def _may_be_reused(slurm_job: SlurmJob) -> bool:
+    return time.time() - slurm_job.at > _NUMBERS_LAST_S
 
 
 def _outcome(job: Job, entry: Entry | None) -> Outcome:

@@ -31,7 +31,7 @@ _SIGNS = (
 
 
 def log_of(job: Job) -> str | None:
-    """Since the latest allocation began."""
+    """Return what the batch log has gained since the latest allocation began."""
     path = (job.sweep or job).path / f"slurm{task_suffix(job)}.log"
     with suppress(FileNotFoundError), open(path, "rb") as log:
         log.seek(max(0, os.fstat(log.fileno()).st_size - _TAIL_BYTES))

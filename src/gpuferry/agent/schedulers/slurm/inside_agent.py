@@ -1,4 +1,4 @@
-"""An agent inside a running allocation, for what files cannot carry: keys, and connections."""
+"""Starting an agent inside a running allocation, to carry keys and connections to the job."""
 
 from __future__ import annotations
 
@@ -36,11 +36,11 @@ def serve(root: str) -> NoReturn:
 
 
 class InsideAgent:
-    def __init__(self, root: Root, booked: SlurmJob, node: str, *, sees_gpus: bool) -> None:
-        step = [f"--jobid={booked.id}", f"--nodelist={node}", "--chdir=/", *_STEP]
+    def __init__(self, root: Root, slurm_job: SlurmJob, node: str, *, sees_gpus: bool) -> None:
+        step = [f"--jobid={slurm_job.id}", f"--nodelist={node}", "--chdir=/", *_STEP]
         step += [] if sees_gpus else ["--gres=none"]
         agent = agent_command("inside", str(root.path))
-        self._srun = commands.start_step([*step, *agent], booked.cluster)
+        self._srun = commands.start_step([*step, *agent], slurm_job.cluster)
         assert self._srun.stdin
         self.connection = Connection(self._srun.stdin.fileno())
         threading.Thread(target=self._read, args=[node], daemon=True).start()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 
-from gpuferry.agent.store.jobs import Attempt, Job
+from gpuferry.agent.store.attempts import Attempt
+from gpuferry.agent.store.jobs import Job
 from gpuferry.core.system import files
 
 _VARIABLES = {
@@ -20,7 +21,7 @@ _VARIABLES = {
 
 
 def deliver(job: Job, attempt: Attempt) -> None:
-    """Add an attempt's streams to them. In the working copy, they are fetched as outputs."""
+    """Append an attempt's output to those files, in the working copy, where they are outputs."""
     is_continued, begun = attempt.number > 1 or job.plan.slurm_request.appends_to_logs, set()
     for stream, pattern in job.plan.slurm_request.log_copies.items():
         path = job.task.work / job.plan.folder / _expand(pattern)

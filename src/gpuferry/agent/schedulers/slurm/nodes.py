@@ -1,6 +1,6 @@
-"""A distributed job's nodes under Slurm. One step starts them all; each makes its own folder.
+"""Starting a distributed job's nodes under Slurm, all in one job step.
 
-A node that an elastic job can do without at first is a Slurm job of its own, an annex.
+Each node that an elastic job can do without at first is a Slurm job of its own.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from gpuferry.agent.distributed import membership
 from gpuferry.agent.distributed.node.gpus import NodeGpus
 from gpuferry.agent.distributed.node.runner import NodeRunner, make_node
 from gpuferry.agent.run import runner, watchdog
-from gpuferry.agent.schedulers.slurm import commands, node_facts
+from gpuferry.agent.schedulers.slurm import commands, node_gpus
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.topology import STEP_FAILURE
@@ -34,8 +34,8 @@ _OF_THE_FIRST_COMPONENT = ("SLURM_MEM_PER_", "SLURM_CPUS_PER_", "SLURM_GPUS", "S
 
 
 def forget_nodes(job: Job) -> None:
-    """Those of an earlier allocation. Their folders are used again."""
-    cancel_annexes(job)
+    """Reset the nodes of an earlier allocation, whose folders are used again."""
+    _cancel_elastic_jobs(job)
     membership.forget_nodes(job)
     for name in ("nodes.json", STEP_FAILURE):
         (job.path / name).unlink(missing_ok=True)
@@ -43,12 +43,12 @@ def forget_nodes(job: Job) -> None:
 
 def dismiss_nodes(job: Job) -> None:
     membership.dismiss_nodes(job)
-    cancel_annexes(job)
+    _cancel_elastic_jobs(job)
 
 
 def start_nodes(job: Job, note: Callable[[str], None]) -> None:
-    """Once in each allocation."""
-    shape, batch = job.plan.topology, job.plan.slurm_request
+    """Start the nodes, unless this allocation has done so already."""
+    topology, batch = job.plan.topology, job.plan.slurm_request
     token = os.urandom(8).hex()
     if not records.create(job.path / "nodes.json", {"token": token, "annexes": []}):
         return
@@ -56,15 +56,16 @@ def start_nodes(job: Job, note: Callable[[str], None]) -> None:
     def command(first: int) -> list[str]:
         return agent_command("node", str(job.root.path), job.id, token, str(first))
 
-    groups = [(0, shape.nodes), (shape.most_nodes, shape.server_nodes)]
-    for group, (first, count) in enumerate(groups if shape.server_nodes else groups[:1]):
-        part = [f"--het-group={group}"] * bool(shape.server_nodes)
+    groups = [(0, topology.nodes), (topology.most_nodes, topology.server_nodes)]
+    for group, (first, count) in enumerate(groups if topology.server_nodes else groups[:1]):
+        part = [f"--het-group={group}"] if topology.server_nodes else []
         cpus = os.environ.get("SLURM_CPUS_PER_TASK") if group == 0 else None
-        part += [f"--cpus-per-task={cpus}"] * bool(cpus)  # which newer releases do not hand on
+        if cpus:  # which newer releases of Slurm do not hand on
+            part.append(f"--cpus-per-task={cpus}")
         step = ["srun", *part, f"--nodes={count}", f"--ntasks={count}", *_STEP, *command(first)]
         _run_step(step, job.path / STEP_FAILURE, is_the_first=group == 0)
     annexes = []
-    for number in range(shape.nodes, shape.most_nodes):
+    for number in range(topology.nodes, topology.most_nodes):
         try:
             wrap = f"--wrap=exec {shlex.join(command(number))}"
             annexes.append(commands.submit([*batch.annex, wrap], withheld=job.secrets())[0])
@@ -75,7 +76,7 @@ def start_nodes(job: Job, note: Callable[[str], None]) -> None:
 
 
 def _run_step(step: list[str], mark: Path, *, is_the_first: bool) -> None:
-    """Should it fail, `mark` tells the coordinator not to wait for its nodes."""
+    """Start a step. If it fails, `mark` tells the coordinator not to wait for its nodes."""
     variables = {
         name: value
         for name, value in os.environ.items()
@@ -85,8 +86,8 @@ def _run_step(step: list[str], mark: Path, *, is_the_first: bool) -> None:
     subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL, start_new_session=True)
 
 
-def cancel_annexes(job: Job) -> None:
-    """One that starts all the same finds that it is not wanted."""
+def _cancel_elastic_jobs(job: Job) -> None:
+    """Cancel the extra nodes. One that starts all the same finds that it is not wanted."""
     if annexes := (records.read(job.path / "nodes.json") or {}).get("annexes"):
         with suppress(FerryError):
             commands.run("scancel", *annexes)
@@ -108,8 +109,8 @@ def be_node(root: str, job_id: str, token: str, first: str) -> None:
     def find_gpus(_: Job) -> NodeGpus:
         if not node.plan.gpus.number:
             return NodeGpus()
-        return NodeGpus(node_facts.as_cuda_names_them(node_facts.examine(whole, lambda _: None)))
+        return NodeGpus(node_gpus.as_cuda_names_them(node_gpus.examine(whole, lambda _: None)))
 
     watchdog.keep_supervising(
-        lambda: runner.serve(node, lambda wakeup: NodeRunner(node, wakeup, find_gpus))
+        node.root, lambda: runner.serve(node, lambda wakeup: NodeRunner(node, wakeup, find_gpus))
     )

@@ -81,7 +81,7 @@ class Snapshot(NamedTuple):
 
 
 class Queue:
-    """Asks ever more rarely for as long as it is in use, and never makes a follower wait."""
+    """Asks `squeue` ever more rarely while it is in use, and never makes a follower wait."""
 
     def __init__(self, cache: Path, cluster: str | None) -> None:
         self._cluster = cluster
@@ -96,7 +96,7 @@ class Queue:
         self.is_silent = False  # the last query failed, or is taking too long
 
     def look(self, patience_s: float) -> Snapshot | None:
-        """The latest answer, after waiting up to `patience_s` for a query that is due."""
+        """Return the latest answer, after waiting up to `patience_s` for a query that is due."""
         with self._lock:
             now = time.time()
             interval_s = min(
@@ -113,7 +113,7 @@ class Queue:
         return self._snapshot
 
     def ask(self) -> Snapshot:
-        """Now, whatever was heard before."""
+        """Ask Slurm now, whatever was heard before."""
         asked = time.time()
         options = ("--me", "--all", "--array", "--states=all")
         rows = commands.table("squeue", _FIELDS, *options, cluster=self._cluster)
@@ -127,7 +127,7 @@ class Queue:
         return self._snapshot
 
     def account_of(self, job_id: str, among: Callable[[], Sequence[str]]) -> Entry | None:
-        """For a job that the controller has forgotten; `among` are others worth the same query."""
+        """Ask `sacct` about a forgotten job, and in the same query about those `among`."""
         if self._accounts is None or job_id.partition("_")[0] not in self._accounted:
             self._accounted = {each.partition("_")[0] for each in (job_id, *among())}
             self._accounts = _accounts(sorted(self._accounted), self._cluster)
@@ -148,7 +148,7 @@ class Queue:
             self.is_silent = True
 
     def _turn(self) -> socket.socket:
-        """One agent asks, and the others wait for its answer. A bound name is a lock on no disk."""
+        """Wait for this agent's turn to ask. A bound socket name is a lock on no disk."""
         name = f"\0gpuferry-queue-{files.digest_of(os.fsencode(self._path))[:24]}"
         lock, deadline = socket.socket(socket.AF_UNIX), time.monotonic() + _LONGEST_WAIT_S
         while time.monotonic() < deadline:
@@ -165,7 +165,7 @@ def _entry(state: str, start: str, status: str, partition: str, reason: str, fol
 
 
 def _accounts(job_ids: Sequence[str], cluster: str | None) -> dict[str, Entry]:
-    """Nothing where accounting is off."""
+    """Return what `sacct` knows of these jobs, which is nothing where accounting is off."""
     numbers = ",".join(job_ids)
     options = ("--noheader", "--parsable2", "--allocations", f"--jobs={numbers}")
     try:
@@ -183,13 +183,14 @@ def _accounts(job_ids: Sequence[str], cluster: str | None) -> dict[str, Entry]:
 
 
 def _ids(listed: str) -> list[str]:
-    """Tasks of an array that ended together without running stay together: `12_[3-9:2,15%4]`.
+    """Expand an id as Slurm lists it.
 
-    Of a heterogeneous job, `12+0` and `12+1`, the first has the batch script and stands for all.
+    Tasks of an array that ended without running stay together: `12_[3-9:2,15%4]`. Of a
+    heterogeneous job, `12+0` and `12+1`, the first has the batch script and stands for all.
     """
     whole, is_part, part = listed.partition("+")
     if is_part:
-        return [whole] * (part == "0")
+        return [whole] if part == "0" else []
     array, _, tasks = listed.partition("_[")
     ranges = re.findall(r"(\d{1,9})(?:-(\d{1,9}))?(?::(\d{1,9}))?", tasks.partition("%")[0])
     ids = (
@@ -201,7 +202,7 @@ def _ids(listed: str) -> list[str]:
 
 
 def _exit_code(status: str) -> int | None:
-    """From `CODE:SIGNAL`, or from one number as `wait` gives it."""
+    """Read an exit status from `CODE:SIGNAL`, or from one number as `wait` gives it."""
     if is_number(status):
         raw = int(status) & 0xFFFF
         return 128 + os.WTERMSIG(raw) if os.WIFSIGNALED(raw) else os.WEXITSTATUS(raw)
@@ -229,7 +230,7 @@ def waiting(entry: Entry) -> str:
 
 
 def is_hopeless(entry: Entry) -> bool:
-    """With several partitions, the reason is that of only one."""
+    """Say whether the job can never start. With several partitions, the reason is only one's."""
     return (
         entry.state == "PENDING" and "," not in entry.partition and bool(_NEVER.match(entry.reason))
     )

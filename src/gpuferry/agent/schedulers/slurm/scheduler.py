@@ -1,4 +1,4 @@
-"""Slurm, to the agent on a login node."""
+"""The Slurm scheduler, as the agent on a login node offers it."""
 
 from __future__ import annotations
 

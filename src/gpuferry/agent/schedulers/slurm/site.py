@@ -1,4 +1,4 @@
-"""What a cluster has: by Slurm's account, and by what jobs have found on its nodes."""
+"""What a Slurm cluster has: its partitions, nodes and GPUs."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from gpuferry.agent.schedulers.node_facts import NodeFacts
 from gpuferry.agent.schedulers.slurm import commands
 from gpuferry.agent.schedulers.slurm.commands import Unreachable
 from gpuferry.agent.store.root import Root
@@ -36,11 +37,11 @@ class Site:
     def describe(self) -> Cluster:
         settings = self._settings()
         folder = _folder(self._root, settings["name"])
-        seen = (records.read(folder / "nodes" / name) for name in files.names_in(folder / "nodes"))
+        seen = _node_facts(self._root, settings["name"]).read()
         return Cluster(
             name=settings["name"],
             nodes=[records.from_json(Nodes, group) for group in self._read_nodes()],
-            seen={record["key"]: record["facts"] for record in seen if record},
+            seen={kind: found[-1] for kind, found in seen.items()},
             gpu_option=(records.read(folder / "site.json") or {}).get("gpu_option", "gres"),
             largest_array=settings["largest_array"],
             root=str(self._root.path),
@@ -68,7 +69,7 @@ class Site:
         return settings
 
     def _read_nodes(self) -> list[Json]:
-        """Once. While the controller is away, as they were last time."""
+        """Ask `sinfo`, once. While the controller is away, return its last answer."""
         if self._nodes is None:
             known = (records.read(self.cache / "nodes.json") or {}).get("nodes")
             try:
@@ -87,20 +88,16 @@ class Site:
             records.write(files.private_folder(self.cache) / name, record)
 
 
-def record_sighting(root: Root, cluster: str, key: str, facts: HostFacts) -> None:
-    """The newest word on the driver holds. GPU models add up, since one type can hide several."""
-    path = files.private_folder(_folder(root, cluster) / "nodes") / f"{_file_name(key)}.json"
-    earlier = records.read(path)
-    gpus = [*(HostFacts.from_json(earlier["facts"]).gpus if earlier else ()), *facts.gpus]
-    models = {gpu.name: gpu._replace(id=0, uuid="", hidden=False) for gpu in gpus}
-    facts = facts._replace(gpus=list(models.values()), network=None)
-    record = {"key": key, "facts": records.to_json(facts)}
-    if record != earlier:
-        records.write(path, record)
+def record_node(root: Root, cluster: str, kind: str, facts: HostFacts) -> None:
+    _node_facts(root, cluster).record(_file_name(kind), kind, facts)
+
+
+def _node_facts(root: Root, cluster: str) -> NodeFacts:
+    return NodeFacts(_folder(root, cluster) / "nodes", "key")
 
 
 def gpu_overview() -> list[Json]:
-    """Each GPU of each node. Slurm counts them, and knows neither their memory nor their load."""
+    """Return each GPU of each node. Slurm knows neither their memory nor their load."""
     fields = ("NodeList", "PartitionName", "Gres", "GresUsed", "StateLong")
     gpus: dict[tuple[str, int], Json] = {}
     for node, partition, gres, used, state in commands.table("sinfo", fields, "--Node"):

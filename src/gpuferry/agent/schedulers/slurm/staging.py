@@ -32,73 +32,81 @@ _Result = TypeVar("_Result")
 _LONGEST_DELAY_S = 60
 _SETTLING_S = 3  # for a controller that has come back to work through what it was sent
 # uv would take every core of a machine that is everybody's.
-_MODESTY = {"UV_CONCURRENT_INSTALLS": "2", "UV_CONCURRENT_BUILDS": "1", "RAYON_NUM_THREADS": "2"}
+_FEW_THREADS = {
+    "UV_CONCURRENT_INSTALLS": "2",
+    "UV_CONCURRENT_BUILDS": "1",
+    "RAYON_NUM_THREADS": "2",
+}
 
 
 class Stager(JobRunner):
+    """Gets a job into Slurm's queue, and then ends: nothing stays on the login node."""
+
     def __init__(self, job: Job, wakeup: Wakeup) -> None:
         super().__init__(job, wakeup)
         self._batch = job.plan.slurm_request
-        self._booking = Submission(job)
+        self._submission = Submission(job)
         self._site = Site(job.root)
 
     def run(self) -> None:
-        if self._booking.is_handed_over():
+        if self._submission.is_handed_over():
             return
         try:
             with self.job.task.supervisor.beating():
                 self._stage()
         except Exception as failure:
-            if self.job.task.last_attempt().start() and self._booking.booked():
+            if self.job.task.last_attempt().start() and self._submission.slurm_job():
                 raise  # it may well be running: a successor will see to the rest
             self._withdraw(self.outcome_of(failure))
 
     def _stage(self) -> None:
         builds_here = not self._batch.builds_on_node
         if builds_here and provision.takes_building(self.job):
-            self._book(held=True)
+            self._submit_once(held=True)
         if self.status.state == State.PREPARING:
             wait_for_cleaning(self.job.root)
             working_copy.make(self.job, lambda: self.pause(0.2))
             if builds_here:
-                self._build_modestly()
+                self._build_with_few_threads()
             self.update(state=State.QUEUED)
-        booked = self._book(held=False)
-        if self._booking.was_held() and not self._batch.is_held:
-            self._persist(
-                lambda: commands.run("scontrol", "release", booked.id, cluster=booked.cluster)
+        slurm_job = self._submit_once(held=False)
+        if self._submission.was_held() and not self._batch.is_held:
+            self._until_answered(
+                lambda: commands.run("scontrol", "release", slurm_job.id, cluster=slurm_job.cluster)
             )
-        self._refuse_if_hopeless(booked)
-        self._booking.hand_over()
+        self._refuse_if_hopeless(slurm_job)
+        self._submission.hand_over()
 
-    def _build_modestly(self) -> None:
-        modesty = {name: value for name, value in _MODESTY.items() if name not in os.environ}
-        os.environ.update(modesty)
+    def _build_with_few_threads(self) -> None:
+        limits = {name: value for name, value in _FEW_THREADS.items() if name not in os.environ}
+        os.environ.update(limits)
         try:
             environment = provision.provide(self.job, self.pause, self.note)
             keras.variables_for(self.job, environment, lambda _: None)  # for its refusal
         finally:
-            for name in modesty:
+            for name in limits:
                 del os.environ[name]
 
-    def _book(self, *, held: bool) -> SlurmJob:
+    def _submit_once(self, *, held: bool) -> SlurmJob:
         try:
-            return self._persist(lambda: book(self.job, self._booking, self.pause, held=held))
+            return self._until_answered(
+                lambda: submit_once(self.job, self._submission, self.pause, held=held)
+            )
         except Refused as refusal:
             self._learn_gpu_option(refusal.message)
             raise self._refusal(refusal.message) from None
 
     def _learn_gpu_option(self, complaint: str) -> None:
-        """Some sites take only one of the two ways to ask for a GPU, and say so."""
+        """Remember which of `--gres` and `--gpus` a site's refusal asks for."""
         for used, other in (("gres", "gpus"), ("gpus", "gres")):
             if self._batch.gpu_option == used and f"--{other}" in complaint:
                 self._site.prefer(other)
 
-    def _refuse_if_hopeless(self, booked: SlurmJob) -> None:
-        """Only now: a limit that changes under a waiting job may change back."""
+    def _refuse_if_hopeless(self, slurm_job: SlurmJob) -> None:
+        """Raise if the job can never start. Later it is not checked, as limits may change back."""
         with suppress(Unreachable, Refused):
-            first = booked.id + "".join(map(task_suffix, self.job.trials()[:1]))
-            entry = Queue(self._site.cache, booked.cluster).ask().entries.get(first)
+            first = slurm_job.id + "".join(map(task_suffix, self.job.trials()[:1]))
+            entry = Queue(self._site.cache, slurm_job.cluster).ask().entries.get(first)
             if entry and queue.is_hopeless(entry):
                 raise self._refusal(queue.explain(entry.reason))
 
@@ -112,12 +120,12 @@ class Stager(JobRunner):
         )
 
     def _withdraw(self, outcome: Outcome) -> None:
-        if booked := self._booking.booked():
+        if slurm_job := self._submission.slurm_job():
             with suppress(FerryError):  # should it start all the same, it finds the job ended
-                commands.run("scancel", booked.id, cluster=booked.cluster)
+                commands.run("scancel", slurm_job.id, cluster=slurm_job.cluster)
         self.finish(outcome)
 
-    def _persist(self, action: Callable[[], _Result]) -> _Result:
+    def _until_answered(self, action: Callable[[], _Result]) -> _Result:
         delay_s = 1
         while True:
             try:
@@ -128,45 +136,47 @@ class Stager(JobRunner):
                 delay_s = min(delay_s * 2, _LONGEST_DELAY_S)
 
 
-def book(
+def submit_once(
     job: Job,
-    booking: Submission,
+    submission: Submission,
     pause: Callable[[float], None],
     *,
     held: bool,
     extra: Sequence[str] = (),
 ) -> SlurmJob:
     """Call sbatch, unless Slurm has the job from a call whose reply was lost."""
-    batch = job.plan.batch
-    assert batch
-    if not booking.booked() and not booking.mark_tried(held=held):
-        _recover(job, booking)
-        if not booking.booked():
+    batch = job.plan.slurm_request
+    if not submission.slurm_job() and not submission.mark_tried(held=held):
+        _recover(job, submission)
+        if not submission.slurm_job():
             pause(_SETTLING_S)
-            _recover(job, booking)
-    if not booking.booked():
+            _recover(job, submission)
+    if not submission.slurm_job():
         script = records.temporary_name(job.path / "batch.sh")
         script.write_text(batch.script, errors="surrogateescape")
         script = script.replace(job.path / "batch.sh")
         # On the command line too, or the user's SBATCH_* variables would win over them.
-        options = [*batch.options, *extra, *["--hold"] * booking.was_held()]
-        options += [f"--array={task_suffix(job)[1:]}"] * bool(job.sweep)
+        options = [*batch.options, *extra]
+        if submission.was_held():
+            options.append("--hold")
+        if job.sweep:
+            options.append(f"--array={task_suffix(job)[1:]}")
         slurm_id, cluster = commands.submit(
-            [*options, str(script), str(booking.number)], withheld=job.secrets()
+            [*options, str(script), str(submission.number)], withheld=job.secrets()
         )
-        booking.confirm(slurm_id, cluster)
-    booked = booking.booked()
-    assert booked
-    return booked
+        submission.confirm(slurm_id, cluster)
+    slurm_job = submission.slurm_job()
+    assert slurm_job
+    return slurm_job
 
 
-def _recover(job: Job, booking: Submission) -> None:
+def _recover(job: Job, submission: Submission) -> None:
     cluster = job.plan.slurm_request.cluster
-    earlier = {b.id for n in range(1, booking.number) if (b := Submission(job, n).booked())}
+    earlier = {b.id for n in range(1, submission.number) if (b := Submission(job, n).slurm_job())}
     for slurm_id, entry in Queue(Site(job.root).cache, cluster).ask().entries.items():
         if (
             could_be(job, slurm_id, entry.folder)
             and not entry.has_ended
             and slurm_id not in earlier
         ):
-            booking.confirm(slurm_id.partition("_")[0], cluster)
+            submission.confirm(slurm_id.partition("_")[0], cluster)

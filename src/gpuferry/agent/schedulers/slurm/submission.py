@@ -22,8 +22,10 @@ class SlurmJob(NamedTuple):
 
 
 class Submission:
+    """The record of one call of sbatch. A trial's first is its sweep's, a job array."""
+
     def __init__(self, job: Job, number: int | None = None) -> None:
-        """The latest, by default. A trial's first is its sweep's, which is a job array."""
+        """Open the submission with that number, or the latest."""
         self._job = job
         self.number = number or max(map(int, files.names_in(job.path / "slurm")), default=1)
         owner = job.sweep if job.sweep and self.number == 1 else job
@@ -36,26 +38,26 @@ class Submission:
         return following
 
     def mark_tried(self, *, held: bool) -> bool:
-        """False if it has been tried before, and Slurm may have it."""
+        """Record the intent. Return False if sbatch was called before, so Slurm may have it."""
         return records.create(files.private_folder(self._path) / "tried.json", {"held": held})
 
     def was_held(self) -> bool:
         return bool((records.read(self._path / "tried.json") or {}).get("held"))
 
-    def booked(self) -> SlurmJob | None:
+    def slurm_job(self) -> SlurmJob | None:
         record = records.read(self._path / "booked.json")
         if record is None:
             return None
-        booked = records.from_json(SlurmJob, record)
-        return booked._replace(id=booked.id + task_suffix(self._job))
+        slurm_job = records.from_json(SlurmJob, record)
+        return slurm_job._replace(id=slurm_job.id + task_suffix(self._job))
 
     def confirm(self, slurm_id: str, cluster: str | None) -> bool:
-        """False for a twin: a second Slurm job that a lost reply has brought about."""
-        if not self.booked():  # else no room is needed, which there may not be
+        """Record Slurm's id. Return False for a duplicate that a lost reply has brought about."""
+        if not self.slurm_job():  # else no room is needed, which there may not be
             record = SlurmJob(slurm_id, cluster, time.time())._asdict()
             records.create(files.private_folder(self._path) / "booked.json", record)
-        booked = self.booked()
-        return bool(booked and booked.id == slurm_id + task_suffix(self._job))
+        slurm_job = self.slurm_job()
+        return bool(slurm_job and slurm_job.id == slurm_id + task_suffix(self._job))
 
     def hand_over(self) -> None:
         (self._path / "handed-over").touch(0o600)
@@ -65,13 +67,13 @@ class Submission:
 
 
 def task_suffix(job: Job) -> str:
-    """What follows the number of a job array, to name a trial."""
+    """Return what follows the number of a job array to name this trial."""
     batch = job.sweep and job.sweep.plan.batch
     return f"_{batch.tasks[job.number - 1]}" if batch else ""
 
 
 def tag_of(job: Job) -> str:
-    """The working folder by which Slurm's job is known for ours."""
+    """Return the working folder by which ferry recognises the job in Slurm's queue."""
     return str((job.sweep or job).path)
 
 

@@ -46,7 +46,7 @@ class Driver:
         return bool(process and process.is_alive and not (self._job.path / STEP_FAILURE).exists())
 
     def has_token(self, token: str) -> bool:
-        """By which the nodes of an earlier driver know that they are not wanted."""
+        """Say whether a node belongs to the current driver, rather than to an earlier one."""
         return token in (OF_A_SESSION, (records.read(self._record) or {}).get("token"))
 
     def start(self) -> None:
@@ -77,7 +77,7 @@ class Driver:
         records.write(self._record, {"token": token, "process": Process.find(child.pid)})
 
     def stop(self) -> None:
-        """With TERM, on which it gives its executors back."""
+        """Stop the driver, first with TERM, on which it gives its executors back."""
         if process := self._process():
             for number in (signal.SIGTERM, signal.SIGKILL):
                 if process.is_alive:
@@ -95,7 +95,8 @@ class Driver:
             why = spark_stage.gist(Exception(_tail(self._log)))
         hint = f"its log, {host_name()}:{self._log}"
         if "too few slots" in why:
-            why += "; no worker has all that one needs" * ("more resource than" in _tail(self._log))
+            if "more resource than" in _tail(self._log):
+                why += "; no worker has all that one needs"
             waiting = f"--spark-conf {spark_stage.PATIENCE}=1h"
             hint = f"fewer --nodes, --cpus or --gpus; or to wait, {waiting}"
         elif "does not share" in why:

@@ -1,4 +1,4 @@
-"""A node in a task of the barrier stage."""
+"""Running a node of a distributed job inside a task of Spark's barrier stage."""
 
 from __future__ import annotations
 
@@ -34,22 +34,23 @@ def be_node(
         return
     node = make_node(whole, int(number))
     node.keep_secrets(whole.secrets())
-    guard = os.fork() or _guard(node, devices.split(","))
-    while guard not in processes.reap_children()[0]:
+    watchdog_pid = os.fork() or _become_watchdog(node, devices.split(","))
+    while watchdog_pid not in processes.reap_children()[0]:
         if select.select([0], [], [], _TICK_S)[0]:  # the task is gone, and its GPUs with it
             _stop(node)
-            os.waitpid(guard, 0)
+            os.waitpid(watchdog_pid, 0)
             return
 
 
-def _guard(node: Job, devices: list[str]) -> NoReturn:
+def _become_watchdog(node: Job, devices: list[str]) -> NoReturn:
     def find_gpus(_: Job) -> NodeGpus:
         return NodeGpus(node_facts.given_gpus(node, devices))
 
     try:
         processes.set_name("ferry-guard")
         watchdog.keep_supervising(
-            lambda: runner.serve(node, lambda wakeup: NodeRunner(node, wakeup, find_gpus))
+            node.root,
+            lambda: runner.serve(node, lambda wakeup: NodeRunner(node, wakeup, find_gpus)),
         )
     finally:
         os._exit(0)

@@ -1,4 +1,4 @@
-"""Spark, to the agent on the edge host."""
+"""The Spark scheduler, on the edge host: a job's nodes are the tasks of one barrier stage."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class Spark(Scheduler):
         return node_facts.facts_with(self._root, program=program, defaults=_defaults(program))
 
     def on_node(self, _: Channel, job: str) -> list[str]:
-        """For a session that runs the stage itself."""
+        """Return the arguments that start a node, for a session that runs the stage itself."""
         return driver.node_arguments(Job.open(self._root, job), driver.OF_A_SESSION)
 
 

@@ -1,9 +1,8 @@
-"""What a job finds on its node, which the login node has no way to know."""
+"""Finding the GPUs that Slurm has given a job on this node."""
 
 from __future__ import annotations
 
 import os
-from contextlib import suppress
 from typing import Callable
 
 from gpuferry.agent.run.allocation import NodeFault
@@ -18,18 +17,16 @@ from gpuferry.core.system.records import Json
 
 
 def examine(job: Job, note: Callable[[str], None]) -> list[Json]:
-    """The GPUs that Slurm has given the job. Corrects the record from which jobs are planned."""
+    """Return the job's GPUs, and update the facts from which later jobs are planned."""
     plan, variables = job.plan, os.environ
     where = f"Slurm job {variables['SLURM_JOB_ID']} runs on {variables['SLURM_JOB_NODELIST']}"
-    found = node_facts.gather() if plan.gpus.number else node_facts.without_gpus()
-    found = found._replace(gpus=[gpu for gpu in found.gpus if not gpu.hidden])
-    if fault := found.gpu_fault or next((gpu.fault for gpu in found.gpus if gpu.fault), None):
+    found = node_facts.inspect(job)
+    if fault := node_facts.fault_of(found):
         raise NodeFault(
             f"the GPU that Slurm gave the job on {host_name()} cannot be used: {fault}",
             f"--sbatch=--exclude={host_name()}, and {remedy_for(fault)}",
         )
-    with suppress(OSError):
-        _record(job, found)
+    _record(job, found)
     if plan.driver and found.driver not in (None, plan.driver) and plan.frameworks:
         note(
             f"warning: the job was planned for driver {plan.driver}, and {host_name()} has "
@@ -45,7 +42,7 @@ def examine(job: Job, note: Callable[[str], None]) -> list[Json]:
 
 
 def as_cuda_names_them(gpus: list[Json]) -> list[Json]:
-    """For dealing them out to the tasks of a node."""
+    """Add to each GPU its entry of CUDA_VISIBLE_DEVICES, for dealing them out to tasks."""
     devices = list(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
     if len(devices) != len(gpus):
         return gpus
@@ -53,7 +50,7 @@ def as_cuda_names_them(gpus: list[Json]) -> list[Json]:
 
 
 def _record(job: Job, found: HostFacts) -> None:
-    """Under the one of the expected keys that fits this node, if that is clear."""
+    """Record the facts under the kind of node that this one is, if that is clear."""
     keys = {
         key
         for key, partition, nodes in job.plan.slurm_request.places
@@ -61,7 +58,7 @@ def _record(job: Job, found: HostFacts) -> None:
         and (not nodes or host_name() in hostlist.expand(nodes))
     }
     if len(keys) == 1:
-        site.record_sighting(job.root, job.plan.slurm_request.site, keys.pop(), found)
+        site.record_node(job.root, job.plan.slurm_request.site, keys.pop(), found)
 
 
 def _unread_gpu(device: str, model: str | None) -> Json:
