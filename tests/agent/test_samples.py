@@ -7,6 +7,8 @@ import pytest
 from gpuferry.agent.store import curves, event_files
 from gpuferry.agent.store.jobs import Task
 from gpuferry.agent.store.samples import Sample, Series
+from gpuferry.core.model.report import JobReport
+from gpuferry.core.model.state import State
 from gpuferry.jobs import views
 from tests.bed import needs
 
@@ -43,8 +45,10 @@ def test_a_long_run_takes_no_more_space_and_keeps_its_peak_and_shape(tmp_path):
     ],
 )
 def test_waste(tmp_path, sample, seconds, gpus, remark):
-    report = {"usage": series_of(tmp_path, [sample], seconds).summary()}
-    found = views.waste({**report, "gpus": [{"memory_mib": 40960}] * gpus})
+    usage = series_of(tmp_path, [sample], seconds).summary()
+    found = views.waste(
+        JobReport("a", State.RUNNING, usage=usage, gpus=[{"memory_mib": 40960}] * gpus)
+    )
     assert [line[: len(remark or "")] for line in found] == [remark] * bool(remark)
 
 

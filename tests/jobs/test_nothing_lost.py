@@ -6,6 +6,8 @@ import shutil
 
 import pytest
 
+from gpuferry.core.model.report import JobReport
+from gpuferry.core.model.state import State
 from gpuferry.jobs import ending
 from tests.bed.waiting import eventually
 
@@ -75,7 +77,7 @@ def test_a_job_without_outputs_names_what_it_wrote_elsewhere(lab, gpu6):
 
 @pytest.mark.parametrize(("run_s", "is_said"), [(2, False), (3600, True)])
 def test_having_no_outputs_is_said_after_a_long_run(run_s, is_said):
-    report = {"id": "j", "command": ["train.py"], "started": 10, "ended": 10 + run_s}
+    report = JobReport("j", State.SUCCEEDED, command=["train.py"], started=10, ended=10 + run_s)
     assert bool(ending.remark_on_outputs(report, has_any=False)) == is_said
 
 

@@ -106,7 +106,8 @@ def test_a_waiting_job_outlives_its_client_but_not_ctrl_c(lab, pool, key, state)
 CUT_OFF = """
 import os, sys
 from gpuferry import cli
-from gpuferry.jobs import index, moves, pools
+from gpuferry.jobs import index, migration
+from gpuferry.jobs.submit import pools
 owner, step, when = globals()[sys.argv.pop(1)], sys.argv.pop(1), sys.argv.pop(1)
 whole, move = getattr(owner, step), pools.move
 def fatal_move(*given):
@@ -116,10 +117,10 @@ pools.move = fatal_move
 cli.main()
 """
 CUTS = {
-    "moves hold before": "a",
-    "moves hold after": "a",
+    "migration hold before": "a",
+    "migration hold after": "a",
     "index update before": "b",  # the second host has the job, and the client never hears of it
-    "moves settle before": "b",
+    "migration settle before": "b",
 }
 
 
@@ -147,8 +148,8 @@ def test_a_host_that_has_denied_a_move_refuses_the_job_when_it_comes_late(lab, p
     for name, value in lab.env.items():
         monkeypatch.setenv(name, value)
     with backends.connect(Target("b", "b")) as backend:
-        assert backend.storage.call("has_arrived", job=lab.json("show", "latest")["id"])
-        assert not backend.storage.call("has_arrived", job=request["plan"]["id"])
+        assert backend.agent.host.has_arrived(lab.json("show", "latest")["id"])
+        assert not backend.agent.host.has_arrived(request["plan"]["id"])
         with pytest.raises(NoSuchJob):
             backend.submit(request, {}, [], lambda _: None)
 

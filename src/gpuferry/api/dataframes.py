@@ -12,6 +12,7 @@ from gpuferry.api import keywords
 from gpuferry.api.job import Job, spec_of
 from gpuferry.backends import spark
 from gpuferry.core import spark_stage
+from gpuferry.core.model.state import State
 from gpuferry.core.system.errors import FerryError
 from gpuferry.jobs.submit import launching
 from gpuferry.plan.config import UserConfig
@@ -66,7 +67,7 @@ def _train(context: Any, wanted: Spec, folder: str, holdings: dict[str, list[str
         assert isinstance(submission.backend, spark.SparkBackend)
         submission.backend.is_in_session = True
         job = Job(submission.submit().id)
-        node = submission.backend.storage.call("spark.node", job=job.id)
+        node = submission.backend.agent.spark_node_command(job.id)
         failures = _attend(
             job, lambda: spark_stage.run(context, node, len(holdings), (folder, holdings))
         )
@@ -151,7 +152,7 @@ def _attend(job: Job, run_stage: Callable[[], None]) -> list[Exception]:
         except Exception as error:
             failures.append(error)
             with suppress(FerryError):
-                if job.state != "running":  # else the coordinator says which node was lost
+                if job.state != State.RUNNING:  # else the coordinator says which node was lost
                     job.cancel(kill=True)
 
     driver = threading.Thread(target=drive, daemon=True)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from gpuferry import backends
 from gpuferry.api import keywords
 from gpuferry.backends.base import Backend
-from gpuferry.core.model.state import CANCEL, KILL
+from gpuferry.core.model.state import CANCEL, KILL, State
 from gpuferry.core.system.records import Json
 from gpuferry.jobs import ending, index, migration, status
 from gpuferry.jobs.follow import Follower, TextSink
@@ -70,7 +70,7 @@ class Job:
     def state(self) -> str:
         """As `ferry ls` shows it now; if the host is out of reach, as it was last known."""
         [self._known] = status.refresh([self._known], self._voice) or [self._known]
-        return str((self._known.report or {}).get("state", "preparing"))
+        return str(self._known.report.state if self._known.report else State.PREPARING)
 
     def wait(self, timeout: float | None = None) -> int:
         """Wait for the end and fetch the outputs. Returns the exit status that `ferry wait` has.
@@ -86,9 +86,9 @@ class Job:
             time.sleep(min(0.05 + waited_s / 10, _LONGEST_POLL_S, timeout - waited_s))
         with self._connect() as backend:
             notes = self._voice if self._known.is_active else None
-            report = Follower(backend.storage, self.id, {}, notes).run(until_the_end=True)
+            report = Follower(backend.agent, self.id, {}, notes).run(until_the_end=True)
             self._known = index.update(self._known, report)
-            return ending.conclude(backend.storage, self._known, self._options, self._voice)
+            return ending.conclude(backend.agent, self._known, self._options, self._voice)
 
     def logs(self, *, follow: bool = False) -> str:
         """Its stdout so far, and then its stderr.
@@ -101,18 +101,18 @@ class Job:
             saved.replay(sinks if follow else kept)
         else:
             with self._connect() as backend:
-                follower = Follower(backend.storage, self.id, sinks if follow else kept, None)
+                follower = Follower(backend.agent, self.id, sinks if follow else kept, None)
                 self._known = index.update(self._known, follower.run(until_the_end=follow))
                 if not self._known.is_active:
-                    record.try_to_fetch(backend.storage, self._known, self._voice)
+                    record.try_to_fetch(backend.agent, self._known, self._voice)
         return "".join(log.getvalue().decode(errors="replace") for log in kept.values())
 
     def pull(self, *globs: str, to: str | os.PathLike[str] | None = None) -> Path:
         """Fetch what it has written, also while it runs. Returns the folder."""
         folder = os.path.expanduser(to) if to else self._options.to
         with self._connect() as backend:
-            link = backend.storage
-            return ending.pull_on_request(link, self._known, folder, globs, self._voice).folder
+            agent = backend.agent
+            return ending.pull_on_request(agent, self._known, folder, globs, self._voice).folder
 
     def cancel(self, *, kill: bool = False) -> None:
         """Stop it as `ferry cancel` does. Its outputs stay."""
@@ -126,5 +126,5 @@ class Job:
 
             self._known = failover.by_any_host(self._known)
         backend = backends.connect(self._known.target)
-        backend.storage.on_trouble = self._voice.say
+        backend.link.on_trouble = self._voice.say
         return backend

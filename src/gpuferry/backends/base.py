@@ -6,11 +6,13 @@ from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple
 
 from gpuferry.core.model.facts import HostFacts
+from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.state import PAGE_OF_JOBS
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError, LinkLost
 from gpuferry.core.system.records import Json
 from gpuferry.link import transfer
+from gpuferry.link.client import AgentClient, facts_key
 from gpuferry.link.link import Link
 from gpuferry.link.transfer import Advance, Blob
 from gpuferry.plan.options import BY_NAME, OPTIONS, Options
@@ -21,7 +23,7 @@ from gpuferry.plan.spec import Spec
 class Receipt(NamedTuple):
     """The answer to a submission: the job, or a reason to submit again."""
 
-    job: Json | None = None
+    job: JobReport | None = None
     facts: Json | None = None  # the plan was made for facts that no longer hold
     missing: Sequence[Json] = ()
     needs_wheels: bool = False  # the host cannot reach a package index
@@ -35,9 +37,10 @@ class Backend(ABC):
     has_console: ClassVar[bool] = True  # a job can have the user's terminal and input
     unsupported: Mapping[str, tuple[str, str]] = {}  # by option: why, and the way out
 
-    def __init__(self, storage: Link) -> None:
-        self.storage = storage  # to where the job folders are, which need not be where tasks run
-        self.facts_call = f"{self.scheduler}.facts" if self.scheduler else "facts"
+    def __init__(self, link: Link) -> None:
+        self.link = link  # to where the job folders are, which need not be where tasks run
+        self.agent = AgentClient(link)
+        self._facts_key = facts_key(self.scheduler)
 
     def __enter__(self) -> "Backend":
         return self
@@ -46,7 +49,7 @@ class Backend(ABC):
         self.close()
 
     def close(self) -> None:
-        self.storage.close()
+        self.link.close()
 
     def refuse_unsupported(self, option_names: Iterable[str]) -> None:
         """Raise if one of these options cannot be honoured."""
@@ -90,17 +93,17 @@ class Backend(ABC):
 
     def expect_job(self, options: Options) -> None:
         """Let the target begin whatever a submission would otherwise wait for."""
-        self.storage.expects_job = True
-        self.storage.tell(self.facts_call)  # it takes a while, and the agent keeps the answer
+        self.link.expects_job = True
+        self.agent.prefetch_facts(self.scheduler)
 
     def facts(self) -> HostFacts:
-        record = self._ask_for_facts()
-        self.storage.remember(**{self.facts_call: record})
+        record = self._ask_for_facts() or {}
+        self.link.remember(**{self._facts_key: record})
         return HostFacts.from_json(record)
 
     def remembered_facts(self) -> HostFacts | None:
         """The same as of the last contact, at no cost."""
-        record = self.storage.memory.get(self.facts_call)
+        record = self.link.memory.get(self._facts_key)
         return HostFacts.from_json(record) if record else None
 
     def render(self, planned: Planned) -> Json:
@@ -118,39 +121,39 @@ class Backend(ABC):
         self, request: Json, secrets: dict[str, str], blobs: Iterable[Blob], advance: Advance
     ) -> Receipt:
         """Send the blobs and start the job. The same request twice starts it once."""
-        with self.storage.open("submit", **request, secrets=secrets) as channel:
+        with self.agent.open_submit(request, secrets) as channel:
             transfer.upload(channel, blobs, advance)
             try:
-                receipt = records.from_json(Receipt, channel.result())
+                answer = channel.result()
             except FerryError as error:
                 if not isinstance(error, LinkLost):
-                    with suppress(FerryError), self.storage.open("heard_refusal") as reply:
-                        reply.result()
+                    with suppress(FerryError):
+                        self.agent.acknowledge_refusal()
                 raise
+        job = JobReport.from_json(answer["job"]) if answer.get("job") else None
+        receipt = records.from_json(Receipt, {**answer, "job": job})
         if receipt.facts:
-            self.storage.remember(**{self.facts_call: receipt.facts})
+            self.link.remember(**{self._facts_key: receipt.facts})
         return receipt
 
-    def status(self, job_ids: Sequence[str] | None) -> list[Json]:
+    def status(self, job_ids: Sequence[str] | None) -> list[JobReport]:
         """Reports on those of the jobs that exist; with None, the first page of all."""
-        reports: list[Json] = self.storage.call("status", ids=job_ids)
-        return reports
+        return self.agent.status(job_ids)
 
-    def every_status(self) -> Iterator[Json]:
+    def every_status(self) -> Iterator[JobReport]:
         page = self.status(None)
         yield from page
         while len(page) == PAGE_OF_JOBS:
-            page = self.storage.call("status", ids=None, after=page[-1]["id"])
+            page = self.agent.status(None, after=page[-1].id)
             yield from page
 
     def cancel(self, job_id: str, how: str) -> None:
         """`how` is one of `agent.jobs.REQUESTS`."""
-        self.storage.call("request", job=job_id, what=how)
+        self.agent.request_stop(job_id, how)
 
     def clean(self, **choices: Any) -> Json:
         """See `agent.clean`."""
-        account: Json = self.storage.call("clean", **choices)
-        return account
+        return self.agent.clean(**choices)
 
     def _objection_to(self, name: str) -> FerryError | None:
         if name in self.unsupported:
@@ -164,6 +167,5 @@ class Backend(ABC):
             f"--{name} is for {names}, not {str(self.scheduler).title()}", "leave it out"
         )
 
-    def _ask_for_facts(self) -> Json:
-        record: Json = self.storage.call(self.facts_call)
-        return record
+    def _ask_for_facts(self) -> Json | None:
+        return self.agent.facts(self.scheduler)

@@ -38,29 +38,24 @@ class HostBackend(Backend):
         )
 
     def gpus(self) -> list[Json]:
-        overview: list[Json] = self.storage.call("gpus")
-        return overview
+        return self.agent.host.gpus()
 
     def queue(self) -> list[Json]:
-        waiting: list[Json] = self.storage.call("queue")
-        return waiting
+        return self.agent.host.queue()
 
     def outlook(self, plan: Json) -> Json:
-        outlook: Json = self.storage.call("outlook", plan=plan)
-        return outlook
+        return self.agent.host.outlook(plan)
 
     def reservations(self) -> list[Json]:
-        reservations: list[Json] = self.storage.call("reservations")
-        return reservations
+        return self.agent.host.reservations()
 
     def checkup(self, run_there: Callable[[Sequence[str]], str]) -> list[Any]:
-        findings: list[Any] = self.storage.call("checkup")
-        return findings
+        return self.agent.host.checkup()
 
     def _objection_to(self, name: str) -> FerryError | None:
         if not (takers := BY_NAME[name].schedulers):
             return None
-        hint = f", or --on slurm:{self.storage.name} if that is a login node" * (SLURM in takers)
+        hint = f", or --on slurm:{self.link.name} if that is a login node" * (SLURM in takers)
         return FerryError(
-            f"--{name} is for a scheduler, and {self.storage.name} has none", f"leave it out{hint}"
+            f"--{name} is for a scheduler, and {self.link.name} has none", f"leave it out{hint}"
         )

@@ -39,8 +39,8 @@ class SparkBackend(engines.EngineBackend):
     has_console = False
     unsupported = _UNSUPPORTED
 
-    def __init__(self, storage: Link, master: str) -> None:
-        super().__init__(storage)
+    def __init__(self, link: Link, master: str) -> None:
+        super().__init__(link)
         self.is_in_session = False  # the caller's own, which will run the stage
         self._master = master
 
@@ -95,7 +95,7 @@ class SparkBackend(engines.EngineBackend):
     ) -> None:
         if not program:
             raise FerryError(
-                f"{self.storage.name} has no spark-submit on its PATH, nor SPARK_HOME",
+                f"{self.link.name} has no spark-submit on its PATH, nor SPARK_HOME",
                 "--via with an edge host that has, or pip install 'gpuferry[spark]'",
             )
         refuse_dynamic_allocation(settings.get(DYNAMIC), f"--spark-conf {DYNAMIC}=false")

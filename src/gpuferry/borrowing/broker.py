@@ -182,7 +182,7 @@ def _exposure(where: str, why: str) -> FerryError:
 def _round_trip_s(session: Session) -> float:
     def once() -> float:
         began = time.monotonic()
-        session.backend.storage.call("now")
+        session.backend.agent.now()
         return time.monotonic() - began
 
     return min(once(), once())

@@ -17,7 +17,7 @@ _POINTS = ("low", "median", "high")  # the quartiles
 def measure(spec: Spec, reporter: Reporter, *, quick: bool, baseline: Json | None) -> Json:
     scale = "quick" if quick else "full"
     with backends.connect(spec.target) as backend:
-        backend.storage.on_trouble = reporter.say
+        backend.link.on_trouble = reporter.say
         backend.refuse_unsupported(spec.typed)
         backend.expect_job(spec.options)
         reporter.say(
@@ -27,14 +27,14 @@ def measure(spec: Spec, reporter: Reporter, *, quick: bool, baseline: Json | Non
             backend, spec, ["benchmark.py", scale], "MEASUREMENT", reporter, with_keras=True
         )
     if answer.failure:
-        hint = answer.report["hint"] or "ferry doctor; on a GPU with under 8 GB, --quick"
+        hint = answer.report.hint or "ferry doctor; on a GPU with under 8 GB, --quick"
         raise FerryError(f"the benchmark failed: {answer.failure}", hint)
-    result = _summarise(answer.items, answer.report["gpus"])
+    result = _summarise(answer.items, answer.report.gpus)
     now = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
     result = {"host": spec.target.address, "measured": now, "scale": scale, **result}
     ours = [run for run in history.every(history.BENCH) if run["host"] == result["host"]]
     result["verdicts"] = verdicts.judge(result, ours, baseline)
-    history.keep(history.BENCH, answer.report["id"], result)
+    history.keep(history.BENCH, answer.report.id, result)
     return result
 
 

@@ -14,7 +14,7 @@ from gpuferry.plan.spec import Spec
 
 def examine(spec: Spec, reporter: Reporter) -> Iterator[Finding]:
     with backends.connect(spec.target) as backend:
-        backend.storage.on_trouble = reporter.say
+        backend.link.on_trouble = reporter.say
         backend.refuse_unsupported(spec.typed)
         backend.expect_job(spec.options)
         try:
@@ -57,4 +57,4 @@ def _examine_environment(backend: Backend, spec: Spec, reporter: Reporter) -> It
         return
     yield from (records.from_json(Finding, item) for item in answer.items)
     if answer.failure:
-        yield Finding("framework", "fail", answer.failure, answer.report["hint"] or "-v, for more")
+        yield Finding("framework", "fail", answer.failure, answer.report.hint or "-v, for more")

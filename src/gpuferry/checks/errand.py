@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuferry.backends.base import Backend
+from gpuferry.core.model.report import JobReport
 from gpuferry.core.system.agent_command import RUNTIME_FOLDER
 from gpuferry.core.system.records import Json
 from gpuferry.jobs.reporter import Reporter
@@ -26,7 +27,7 @@ _BEARS_ON_FRAMEWORK = re.compile(r"nvidia-|(numpy|protobuf|keras|jaxlib|tensorrt
 
 class Answer(NamedTuple):
     items: list[Json]  # the lines that began with the label
-    report: Json
+    report: JobReport
     failure: str | None
 
 

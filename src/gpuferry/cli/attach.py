@@ -7,7 +7,6 @@ import click
 from gpuferry import backends
 from gpuferry.cli import parameters
 from gpuferry.cli.attended import attend
-from gpuferry.core.model.plan import Plan
 from gpuferry.jobs.outputs import record
 
 
@@ -24,5 +23,5 @@ def attach(job: str, **given: Any) -> int:
     record.require_on_host(found)
     options = parameters.options_for(found, given)
     with backends.connect(found.target) as backend:
-        console = Plan.from_json(backend.storage.call("plan", job=found.id, keep=False)).console
+        console = backend.agent.plan(found.id).console
         return attend(backend, found, console, options)

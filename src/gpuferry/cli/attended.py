@@ -40,13 +40,13 @@ def attend(
     place: tuple[int, dict[str, int]] | None = None,
 ) -> int:
     """Returns ferry's exit status. `place` is how far another `Follower` has come."""
-    link = backend.storage
-    link.on_trouble = lambda text: voice.say(f"{text} (the job goes on; Ctrl-\\ detaches)")
+    agent = backend.agent
+    agent.link.on_trouble = lambda text: voice.say(f"{text} (the job goes on; Ctrl-\\ detaches)")
     follower = Follower(
-        link, job.id, {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer}, voice
+        agent, job.id, {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer}, voice
     )
     follower.place = place or follower.place
-    keyboard = InputForwarder(link, job.id, console)
+    keyboard = InputForwarder(agent, job.id, console)
     try:
         with ExitStack() as stack:
             interrupted = stack.enter_context(_signals_go_to(backend, job))
@@ -61,7 +61,7 @@ def attend(
                 if not interrupted.wait(0.2):
                     raise
                 # Ctrl-C has also ended the `tee` that we wrote to. The outputs are still wanted.
-                report = Follower(link, job.id, {}, None).run(until_the_end=True)
+                report = Follower(agent, job.id, {}, None).run(until_the_end=True)
     except (Detached, BrokenPipeError) as leaving:
         keyboard.say_goodbye()
         _finish_line(follower)
@@ -70,7 +70,7 @@ def attend(
     _finish_line(follower)
     from gpuferry.cli.ending import conclude
 
-    return conclude(link, index.update(job, report), options, shows_table=True)
+    return conclude(agent, index.update(job, report), options, shows_table=True)
 
 
 @contextmanager
@@ -84,7 +84,7 @@ def _signals_go_to(backend: Backend, job: KnownJob) -> Iterator[threading.Event]
             "interrupting the job; Ctrl-C again kills it" if how == INTERRUPT else "killing the job"
         )
         with suppress(FerryError):
-            backend.storage.persist(lambda: backend.cancel(job.id, how), math.inf)
+            backend.link.persist(lambda: backend.cancel(job.id, how), math.inf)
 
     def on_signal(number: int, _: object) -> None:
         if number == signal.SIGINT and escalation:

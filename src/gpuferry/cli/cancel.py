@@ -5,7 +5,7 @@ import click
 from gpuferry import backends
 from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, voice
-from gpuferry.core.model.state import CANCEL, KILL
+from gpuferry.core.model.state import CANCEL, KILL, State
 from gpuferry.core.system.errors import FerryError
 from gpuferry.jobs import ending, status, views
 
@@ -31,15 +31,15 @@ def cancel(jobs: tuple[str, ...], kill: bool, on: str | None, as_json: bool, **_
             exit_status = error.exit_status
     ended = [status.await_stop(job, voice.say) for job in asked]
     for job in ended:
-        state = (job.report or {}).get("state")
+        state = job.report and job.report.state
         if job.is_active:
             voice.warn(f"job {job.id} has been told to stop, but is still {state}")
         else:
             voice.say(
                 f"job {job.id} "
-                + ("is cancelled" if state == "cancelled" else f"had already ended: {state}")
+                + ("is cancelled" if state == State.CANCELLED else f"had already ended: {state}")
             )
-        ending.warn_of_cut_files((job.report or {}).get("cut_short", ()), voice)
+        ending.warn_of_cut_files(job.report.cut_short if job.report else (), voice)
     if as_json:
         print_json([views.as_json(job) for job in ended])
     return exit_status

@@ -7,21 +7,20 @@ from gpuferry.cli.output import voice
 from gpuferry.jobs import ending
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import pull, trials
-from gpuferry.link.link import Link
+from gpuferry.link.client import AgentClient
 from gpuferry.plan.options import Options
 
 
-def conclude(link: Link, job: KnownJob, options: Options, *, shows_table: bool) -> int:
-    status = ending.conclude(link, job, options, voice)
-    if job.is_sweep and job.report and job.report["started"]:
-        _rank(link, job, options, shows_table)
+def conclude(agent: AgentClient, job: KnownJob, options: Options, *, shows_table: bool) -> int:
+    status = ending.conclude(agent, job, options, voice)
+    if job.is_sweep and job.report and job.report.started:
+        _rank(agent, job, options, shows_table)
     return status
 
 
-def _rank(link: Link, job: KnownJob, options: Options, shows_table: bool) -> None:
-    assert job.report
+def _rank(agent: AgentClient, job: KnownJob, options: Options, shows_table: bool) -> None:
     metric = trials.metric_of(job.report, options.metric)
-    rows = trials.fetch(link, job.id, metric)
+    rows = trials.fetch(agent, job.id, metric)
     if shows_table:
         ranking.print_trials(rows, metric)
     if options.csv:

@@ -26,7 +26,7 @@ def gpus(on: str | None, as_json: bool, **_: bool) -> int:
             qualified.append(target.address)
             voice.say(words)
 
-        backend.storage.on_trouble = qualify
+        backend.link.on_trouble = qualify
         return backend.gpus()
 
     answers = query_all(UserConfig().members(chosen_target(on)), ask)

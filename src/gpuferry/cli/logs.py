@@ -10,17 +10,16 @@ import click
 from gpuferry import backends
 from gpuferry.cli import parameters
 from gpuferry.cli.output import voice
-from gpuferry.core.model.plan import Plan
+from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.topology import CHIEF, TaskId, Topology, cast
 from gpuferry.core.system.errors import UsageError
-from gpuferry.core.system.records import Json
 from gpuferry.jobs import index
 from gpuferry.jobs.ending import warn_of_gap
 from gpuferry.jobs.follow import Follower, Marked, Sink
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import record, trials
 from gpuferry.jobs.outputs.record import Record
-from gpuferry.link.link import Link
+from gpuferry.link.client import AgentClient
 
 
 @click.command()
@@ -40,22 +39,22 @@ def logs(job: str, follow: bool, role: str | None, on: str | None, **_: bool) ->
         _print_record(found, saved, role)
         return
     with backends.connect(found.target) as backend:
-        link = backend.storage
-        link.on_trouble = voice.say
+        agent = backend.agent
+        agent.link.on_trouble = voice.say
         sinks = _streams()
         if role:
-            shape = Plan.from_json(link.call("plan", job=found.id, keep=False)).shape
+            shape = agent.plan(found.id).shape
             sinks = _of_role(role, found.id, shape and cast(shape, [""] * shape.most_nodes))
         if found.is_sweep:
-            _print_each_trial(link, found.id, follow)
+            _print_each_trial(agent, found.id, follow)
         else:
-            report = Follower(link, found.id, sinks, voice if follow else None).run(
+            report = Follower(agent, found.id, sinks, voice if follow else None).run(
                 until_the_end=follow
             )
             found = index.update(found, report)
             _explain(report)
         if found.is_sweep or not found.is_active:
-            record.try_to_fetch(link, found, voice)
+            record.try_to_fetch(agent, found, voice)
 
 
 def _streams() -> dict[str, Sink]:
@@ -67,11 +66,11 @@ def _marked_streams(mark: str) -> dict[str, Marked]:
     return {name: Marked(stream, f"[{mark}] ".encode()) for name, stream in streams.items()}
 
 
-def _explain(report: Json) -> None:
+def _explain(report: JobReport) -> None:
     warn_of_gap(report, voice)
-    if not report["started"]:
-        why = f": {report['reason']}" if report["reason"] else ""
-        voice.say(f"job {report['id']} has not run ({report['state']}){why}")
+    if not report.started:
+        why = f": {report.reason}" if report.reason else ""
+        voice.say(f"job {report.id} has not run ({report.state}){why}")
 
 
 def _of_role(role: str, job_id: str, seats: Sequence[TaskId] | None) -> dict[str, Sink]:
@@ -93,21 +92,21 @@ def _of_role(role: str, job_id: str, seats: Sequence[TaskId] | None) -> dict[str
 
 
 def _print_record(job: KnownJob, saved: Record, role: str | None) -> None:
-    seats = [TaskId(task["role"], task["index"], "") for task in saved.report.get("tasks") or ()]
+    seats = [TaskId(task.role, task.index, "") for task in saved.report.tasks or ()]
     saved.replay(_of_role(role, job.id, seats) if role else _streams())
     _explain(saved.report)
     for trial in saved.trials:
-        if of_trial := record.load(trial["id"]):
-            with _lines_of_trial(trial["id"]) as sinks:
+        if of_trial := record.load(trial.id):
+            with _lines_of_trial(trial.id) as sinks:
                 of_trial.replay(sinks)
             warn_of_gap(of_trial.report, voice)
 
 
-def _print_each_trial(link: Link, sweep_id: str, follow: bool) -> None:
-    for trial in trials.fetch(link, sweep_id):
-        if follow or trial["started"]:
-            with _lines_of_trial(trial["id"]) as sinks:
-                report = Follower(link, trial["id"], sinks, None).run(until_the_end=follow)
+def _print_each_trial(agent: AgentClient, sweep_id: str, follow: bool) -> None:
+    for trial in trials.fetch(agent, sweep_id):
+        if follow or trial.started:
+            with _lines_of_trial(trial.id) as sinks:
+                report = Follower(agent, trial.id, sinks, None).run(until_the_end=follow)
             warn_of_gap(report, voice)
 
 

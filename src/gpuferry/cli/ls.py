@@ -7,6 +7,8 @@ import click
 
 from gpuferry.cli import parameters
 from gpuferry.cli.output import print_table, voice
+from gpuferry.core.model.report import JobReport
+from gpuferry.core.model.state import State
 from gpuferry.core.system.records import Json
 from gpuferry.jobs import index, status, views
 from gpuferry.jobs.ending import run_time
@@ -91,16 +93,16 @@ def _print_json_list(items: Iterable[Json]) -> None:
     print("[]" if before == "[" else "\n]")
 
 
-def _row(report: Json, is_cleaned: bool) -> list[str]:
-    notes = (views.tally(report), report["state"] == "queued" and report["reason"])
+def _row(report: JobReport, is_cleaned: bool) -> list[str]:
+    notes = (views.tally(report), report.reason if report.state == State.QUEUED else None)
     command = views.command(report)
     return [
-        report["id"],
-        report["name"] or "-",
+        report.id,
+        report.name or "-",
         views.state(report),
-        report["target"],
-        ",".join(map(views.gpu, report["gpus"])) or "-",
-        views.local_time(report["submitted"])[5:16],
+        report.target,
+        ",".join(map(views.gpu, report.gpus)) or "-",
+        views.local_time(report.submitted)[5:16],
         run_time(report),
         command if len(command) <= _COMMAND_WIDTH else f"{command[: _COMMAND_WIDTH - 3]}...",
         "; ".join(filter(None, (*notes, "cleaned" if is_cleaned else None))),

@@ -12,7 +12,7 @@ from gpuferry.backends.base import Backend
 from gpuferry.cli.attended import Detached, attend, say_detached
 from gpuferry.cli.output import voice
 from gpuferry.core.model.plan import Console
-from gpuferry.core.model.state import KILL
+from gpuferry.core.model.state import KILL, WAITING_STATES, State
 from gpuferry.core.system.errors import FerryError
 from gpuferry.jobs import index, migration
 from gpuferry.jobs.follow import Follower
@@ -60,7 +60,7 @@ class _Roamer:
     ) -> None:
         self.backend = backend
         self.job = job
-        self.notes = Follower(backend.storage, job.id, {}, voice)
+        self.notes = Follower(backend.agent, job.id, {}, voice)
         self._console = console
         self._offers = list(offers)
         self._links = links
@@ -70,11 +70,11 @@ class _Roamer:
         search: Future[Offer | None] | None = None
         while True:
             report = self.notes.run(until_the_end=False, is_patient=True)
-            if report["state"] not in ("preparing", "queued") or report["started"]:
+            if report.state not in WAITING_STATES or report.started:
                 return
             waited_s = time.monotonic() - began
-            if report["state"] == "queued":
-                if said != (said := f"on {self.job.target.name}, {report['reason']}"):
+            if report.state == State.QUEUED:
+                if said != (said := f"on {self.job.target.name}, {report.reason}"):
                     voice.say(said)
                 search = search or self._search(min(waited_s / 20, _LONGEST_SURVEY_PAUSE_S))
             if search and search.done():
@@ -103,7 +103,7 @@ class _Roamer:
         name = offer.spec.target.name
         with migration.in_progress(self.job):
             try:
-                pools.move(self.job, self.backend.storage, offer, self._console, voice)
+                pools.move(self.job, self.backend.agent, offer, self._console, voice)
             except migration.AlreadyStarted:
                 pass
             except FerryError as error:
@@ -125,7 +125,7 @@ class _Roamer:
                 f"{settled.target.name} has come free first; the job is now {settled.id} there"
             )
             self.backend = self._links.enter_context(backends.connect(settled.target))
-            self.notes = Follower(self.backend.storage, settled.id, {}, voice)
+            self.notes = Follower(self.backend.agent, settled.id, {}, voice)
         self.job = settled
 
 

@@ -41,7 +41,7 @@ def notebook(job: str | None, here: int | None, no_browser: bool, **given: Any) 
             token = (session.details() or {})["token"]
         except FerryError:
             if job and session.has_ended.is_set():
-                return ending.conclude(session.backend.storage, session.job, options, voice)
+                return ending.conclude(session.backend.agent, session.job, options, voice)
             raise
         session.is_let_go = True  # from here on there may be work in it, which only Ctrl-C ends
         listener = ports.leading_to(lambda: session.dial()[1], here or _USUAL_PORT)
@@ -66,7 +66,7 @@ def notebook(job: str | None, here: int | None, no_browser: bool, **given: Any) 
             raise FerryError(
                 f"{host} does not answer, so JupyterLab goes on until it is idle", again
             )
-        status = ending.conclude(session.backend.storage, session.job, options, voice)
+        status = ending.conclude(session.backend.agent, session.job, options, voice)
         return 0 if status == 128 + signal.SIGTERM else status
 
 
@@ -82,7 +82,7 @@ def _rejoin(reference: str, given: dict[str, Any], stack: ExitStack) -> tuple[Se
     if reference.endswith(".ipynb"):
         raise UsageError("it takes no file", f"ferry notebook, or ferry run {reference} to run it")
     job = parameters.find_job(reference, given["on"])
-    if list((job.report or {}).get("command", ()))[:2] != ["ferry", "notebook"]:
+    if not job.report or list(job.report.command[:2]) != ["ferry", "notebook"]:
         raise UsageError(f"job {job.id} is no notebook", f"ferry shell {job.id}")
     session = Session(stack.enter_context(backends.connect(job.target)), job, voice)
     return session, parameters.options_for(job, given)
@@ -100,8 +100,8 @@ def _keep_in_step(session: Session, options: Options) -> None:
         with suppress(FerryError):  # the link may be down; the last pull reports what lasts
             if not options.no_pull:
                 edits = pull.Selection(options.to, _EDITS, pull.AUTOMATIC_LIMIT_BYTES)
-                link = session.backend.storage
-                pulled = fetching.fetch(link, session.job, WithoutBars(voice), edits)
+                agent = session.backend.agent
+                pulled = fetching.fetch(agent, session.job, WithoutBars(voice), edits)
                 ending.describe_pull(
                     pull.Pulled(pulled.folder, set_aside=pulled.set_aside), session.job, voice
                 )

@@ -7,6 +7,7 @@ import click
 from gpuferry import backends
 from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, voice
+from gpuferry.core.model.state import State
 from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.jobs.outputs import pull
 from gpuferry.plan.textfiles import shown
@@ -26,11 +27,11 @@ def profile(job: str, length: str, as_json: bool, **given: Any) -> int:
     found = parameters.find_job(job, given["on"])
     with backends.connect(found.target) as backend:
         for report in backend.status([found.id]):
-            if report["state"] != "running":
-                raise FerryError(f"job {found.id} is not running, but {report['state']}")
-        answer = backend.storage.call("profile", job=found.id, seconds=seconds)
+            if report.state != State.RUNNING:
+                raise FerryError(f"job {found.id} is not running, but {report.state}")
+        answer = backend.agent.profile(found.id, seconds=seconds)
         traces = pull.Selection(globs=[f"/{answer['folder']}/"])
-        pulled = pull.pull(backend.storage, found, voice, traces)
+        pulled = pull.pull(backend.agent, found, voice, traces)
     for problem in answer["problems"]:
         voice.error(f"no trace of {problem}")
     folder = pulled.folder / answer["folder"]

@@ -27,12 +27,12 @@ def pull(job: str, globs: tuple[str, ...], as_json: bool, **given: Any) -> None:
     record.require_on_host(found)
     to = parameters.options_for(found, given).to
     with backends.connect(found.target) as backend:
-        backend.storage.on_trouble = voice.say
-        pulled = ending.pull_on_request(backend.storage, found, to, globs, voice)
+        backend.link.on_trouble = voice.say
+        pulled = ending.pull_on_request(backend.agent, found, to, globs, voice)
         if found.is_sweep and found.report and pulled.folder.exists():
             metric = trials.metric_of(found.report, None)
             ranking.keep_beside_outputs(
-                fetch(backend.storage, found.id, metric), metric, pulled.folder
+                fetch(backend.agent, found.id, metric), metric, pulled.folder
             )
     if pulled.is_empty:
         if globs:

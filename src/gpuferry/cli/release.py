@@ -44,7 +44,7 @@ def release(ids: tuple[str, ...], everything: bool, as_json: bool, **given: Any)
             )
     for each in chosen:
         with backends.connect(pool[each["host"]]) as backend:
-            backend.storage.call("release", ids=[each["id"]])
+            backend.agent.host.release(each["id"])
         voice.say(f"released {reserving.describe(each)}")
     if as_json:
         print_json(list(map(booked.as_json, chosen)))

@@ -7,6 +7,7 @@ import click
 from gpuferry import backends
 from gpuferry.cli import parameters
 from gpuferry.cli.output import voice
+from gpuferry.core.model.state import WAITING_STATES
 from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.jobs import ending
 from gpuferry.jobs.index import KnownJob
@@ -38,7 +39,7 @@ def shell(job: str | None, **given: Any) -> int:
                 f"ferry shell {session.job.id}, ferry logs or ferry pull, when the link is back",
             )
         session.has_ended.wait()
-        return ending.conclude(session.backend.storage, session.job, spec.options, voice)
+        return ending.conclude(session.backend.agent, session.job, spec.options, voice)
 
 
 def _visit(job: KnownJob) -> int:
@@ -47,8 +48,8 @@ def _visit(job: KnownJob) -> int:
     with backends.connect(job.target) as backend:
         session = Session(backend, job, None)
         for report in backend.status([job.id]):
-            if report["state"] in ("preparing", "queued"):
-                voice.say(f"job {job.id} is {report['state']}; waiting for it to start")
+            if report.state in WAITING_STATES:
+                voice.say(f"job {job.id} is {report.state}; waiting for it to start")
         status = converse(session, session.visit())
     if status is None:
         raise FerryError(f"lost the shell in job {job.id}", f"ferry show {job.id}")

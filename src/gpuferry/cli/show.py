@@ -9,9 +9,10 @@ import click
 from gpuferry import backends
 from gpuferry.cli import parameters, ranking
 from gpuferry.cli.output import print_json, print_table, voice
+from gpuferry.core.model.report import JobReport, TrialReport
+from gpuferry.core.model.state import State
 from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob, UsageError
 from gpuferry.core.system.quantities import count_of
-from gpuferry.core.system.records import Json
 from gpuferry.jobs import diagnosis, status, views
 from gpuferry.jobs.ending import run_time
 from gpuferry.jobs.index import KnownJob
@@ -30,8 +31,7 @@ def show(job: str, as_json: bool, **given: Any) -> None:
     found = parameters.find_job(job, given["on"])
     saved = record.load(found.id)
     current = found._replace(report=saved.report) if saved else _from_its_host(found)
-    report = current.report
-    assert report
+    report = current.last_report
     metric = trials.metric_of(report, given["metric"])
     listed = trials.ranked(saved.trials, metric) if saved else _trials(current, metric)
     if listed and given["csv"]:
@@ -43,12 +43,12 @@ def show(job: str, as_json: bool, **given: Any) -> None:
         print_json({**views.as_json(current), **results})
         return
     _print(current, saved)
-    if report.get("usage"):
+    if report.usage:
         print()
         _print_usage(report)
-    if report.get("tasks"):
+    if report.tasks:
         print()
-        print_table([("TASK", "HOST", "STATE", "GPUS"), *map(views.task_row, report["tasks"])])
+        print_table([("TASK", "HOST", "STATE", "GPUS"), *map(views.task_row, report.tasks)])
     if listed:
         print()
         ranking.print_trials(listed, metric)
@@ -59,30 +59,29 @@ def _from_its_host(job: KnownJob) -> KnownJob:
     if job.report is None:
         record.require_on_host(job)
     current = next(iter(status.refresh([job], voice)), job)
-    if (report := current.report) is None:
-        raise FerryError(f"job {job.id} has not reached {job.target.name}")
-    if report["state"] == "failed" and (not report["reason"] or report.get("culprit")):
+    report = current.last_report
+    if report.state == State.FAILED and (not report.reason or report.culprit):
         with suppress(FerryError), backends.connect(current.target) as backend:
-            if explained := diagnosis.diagnose(backend.storage, current):
-                return current._replace(report={**report, **explained._asdict()})
+            if explained := diagnosis.diagnose(backend.agent, current):
+                return current._replace(report=report._replace(**explained._asdict()))
     return current
 
 
-def _trials(sweep: KnownJob, metric: Metric | None) -> list[Json]:
-    if not sweep.is_sweep or (sweep.report or {})["stale"]:
+def _trials(sweep: KnownJob, metric: Metric | None) -> list[TrialReport]:
+    if not sweep.is_sweep or sweep.last_report.stale:
         return []
     try:
         with backends.connect(sweep.target) as backend:
-            return trials.fetch(backend.storage, sweep.id, metric)
+            return trials.fetch(backend.agent, sweep.id, metric)
     except (LinkLost, NoSuchJob) as error:
         voice.warn(error.message)
         return []
 
 
-def _print_usage(report: Json) -> None:
+def _print_usage(report: JobReport) -> None:
     rows = [("", "PEAK", "MEAN", "OVER ITS RUN")]
     for figure in views.FIGURES:
-        if used := report["usage"][figure.key]:
+        if used := (report.usage or {})[figure.key]:
             line = views.sparkline(used["course"], max(used["peak"], figure.least_top))
             rows.append((figure.title, figure.text(used["peak"]), figure.text(used["mean"]), line))
     print_table(rows)
@@ -91,30 +90,32 @@ def _print_usage(report: Json) -> None:
 
 
 def _print(job: KnownJob, saved: Record | None) -> None:
-    report = job.report or {}
-    folder = f"{views.host_of_folder(report)}:{report['folder']}"
-    commit = report.get("commit")
-    packages = count_of(len(report["packages"]), "package")
+    report = job.last_report
+    folder = f"{views.host_of_folder(report)}:{report.folder}"
+    commit = report.commit
+    packages = count_of(len(report.packages), "package")
     rows = {
-        "job": report["id"],
-        "name": report["name"],
+        "job": report.id,
+        "name": report.name,
         "state": views.state(report),
         "trials": views.tally(report),
-        "reason": report["reason"],
-        "try": report["hint"],
+        "reason": report.reason,
+        "try": report.hint,
         "command": views.command(report),
-        "target": report["target"],
-        "slurm job": report.get("slurm_job"),
-        "nodes": report.get("login") and ", ".join(report["hosts"]),
-        "commit": commit and (f"{commit}, with edits" if report["dirty"] else commit),
+        "target": report.target,
+        "slurm job": report.slurm_job,
+        "nodes": report.login and ", ".join(report.hosts),
+        "commit": commit and (f"{commit}, with edits" if report.dirty else commit),
         "folder": "cleaned" if job.is_cleaned else folder,
         "record": saved and saved.has_logs and shown(Path(saved.folder)),
-        "cut short": ", ".join(report.get("cut_short", ())),
-        "may have written": ", ".join(report.get("wrote_elsewhere", ())),
-        "gpus": ", ".join(f"{views.gpu(gpu)} ({gpu['name']})" for gpu in report["gpus"]),
-        "python": report["python"] and f"{report['python']}, with {packages} (--json lists them)",
-        "attempt": report["attempt"] > 1 and report["attempt"],
-        **{key: views.local_time(report[key]) for key in ("submitted", "started", "ended")},
+        "cut short": ", ".join(report.cut_short),
+        "may have written": ", ".join(report.wrote_elsewhere),
+        "gpus": ", ".join(f"{views.gpu(gpu)} ({gpu['name']})" for gpu in report.gpus),
+        "python": report.python and f"{report.python}, with {packages} (--json lists them)",
+        "attempt": report.attempt > 1 and report.attempt,
+        "submitted": views.local_time(report.submitted),
+        "started": views.local_time(report.started),
+        "ended": views.local_time(report.ended),
         "time": run_time(report),
     }
     print_table([(key, str(value)) for key, value in rows.items() if value and value != "-"])

@@ -33,7 +33,7 @@ def tensorboard(job: str, port: int | None, **given: Any) -> None:
     """
     found = parameters.find_job(job, given["on"])
     with backends.connect(found.target) as backend:
-        backend.storage.on_trouble = voice.say
+        backend.link.on_trouble = voice.say
         found, pulled = _catch_up(backend, found)
         if not pulled.files:
             voice.say(f"job {found.id} has written no event files{' yet' * found.is_active}")
@@ -50,4 +50,4 @@ def _catch_up(backend: Backend, job: KnownJob) -> tuple[KnownJob, Pulled]:
     """The state first, so that the last events of a job that has ended are here."""
     for report in backend.status([job.id]):
         job = index.update(job, report)
-    return job, fetching.fetch(backend.storage, job, WithoutBars(voice), Selection(globs=_EVENTS))
+    return job, fetching.fetch(backend.agent, job, WithoutBars(voice), Selection(globs=_EVENTS))

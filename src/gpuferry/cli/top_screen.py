@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
+from gpuferry.core.model.report import JobReport
+from gpuferry.core.model.state import FAILED_STATES, WAITING_STATES, State
 from gpuferry.core.system.quantities import count_of, format_duration
 from gpuferry.core.system.records import Json
 from gpuferry.jobs import views
@@ -15,10 +17,10 @@ from gpuferry.jobs.monitor.poller import Host
 from gpuferry.jobs.reporter import printable
 
 _STYLES = {
-    **dict.fromkeys(("free", "succeeded"), "green"),
-    **dict.fromkeys(("busy", "running"), "cyan"),
-    **dict.fromkeys(("reserved", "queued", "preparing"), "yellow"),
-    **dict.fromkeys(("broken", "failed", "timeout", "lost"), "red"),
+    **dict.fromkeys(("free", State.SUCCEEDED), "green"),
+    **dict.fromkeys(("busy", State.RUNNING), "cyan"),
+    **dict.fromkeys(("reserved", *WAITING_STATES), "yellow"),
+    **dict.fromkeys(("broken", *FAILED_STATES), "red"),
 }
 _MARKS = {"free": "·", "busy": "█", "reserved": "r", "broken": "x"}
 _BAR = 10
@@ -48,7 +50,7 @@ def lines(
                 ("TIME", -7),
                 ("GPU", 0),
             ],
-            [_job(job.report or {}) for job in shown],
+            [_job(job.last_report) for job in shown],
         ),
     ]
     upper = [line for host in hosts for line in _host(host)]
@@ -143,17 +145,17 @@ def _queue(host: Host) -> Iterator[Text]:
         )
 
 
-def _job(report: Json) -> Text:
-    load, last = (report.get("usage") or {}).get("gpu_percent"), views.tally(report)
-    if report["state"] == "queued":
-        last = last or (report["reason"] or "").rpartition("GPU: ")[2]
+def _job(report: JobReport) -> Text:
+    load, last = (report.usage or {}).get("gpu_percent"), views.tally(report)
+    if report.state == State.QUEUED:
+        last = last or (report.reason or "").rpartition("GPU: ")[2]
     elif load:
         last = f"{views.sparkline(load['course'][-12:], 100)} {load['mean']:.0f}%"
     return _row(
-        (report["id"], 8, ""),
-        (report["name"] or views.command(report), 16, ""),
-        (views.state(report), 15, _STYLES.get(report["state"], "")),
-        (report["target"], 10, ""),
+        (report.id, 8, ""),
+        (report.name or views.command(report), 16, ""),
+        (views.state(report), 15, _STYLES.get(report.state, "")),
+        (report.target, 10, ""),
         (run_time(report), -7, ""),
         (last, 0, ""),
     )

@@ -30,12 +30,12 @@ def wait(jobs: tuple[str, ...], as_json: bool, **given: Any) -> int:
             continue
         options = parameters.options_for(job, given)
         with backends.connect(job.target) as backend:
-            backend.storage.on_trouble = voice.say
-            report = Follower(backend.storage, job.id, {}, voice if job.is_active else None).run(
+            backend.link.on_trouble = voice.say
+            report = Follower(backend.agent, job.id, {}, voice if job.is_active else None).run(
                 until_the_end=True
             )
             ended.append(index.update(job, report))
-            statuses.append(conclude(backend.storage, ended[-1], options, shows_table=not as_json))
+            statuses.append(conclude(backend.agent, ended[-1], options, shows_table=not as_json))
     if as_json:
         print_json([views.as_json(job) for job in ended])
     return next(filter(None, statuses), 0)

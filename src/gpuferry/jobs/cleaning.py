@@ -64,7 +64,7 @@ def _ask_each(
 ) -> dict[Target, Json]:
     answers = {}
     for host, backend in hosts.items():
-        backend.storage.on_trouble = reporter.say
+        backend.link.on_trouble = reporter.say
         try:
             answers[host] = backend.clean(**arguments)
         except LinkLost as error:
@@ -105,7 +105,7 @@ def _fetch_record(job_id: str, backend: Backend, host: Target, target: Target) -
             job = status.adopt(report, host, target if target.is_pool else None)
     if job:
         with suppress(NoSuchJob):  # this host has only a node of it
-            record.fetch(backend.storage, job)
+            record.fetch(backend.agent, job)
 
 
 def _spoilt(pull_record: Path, job_id: str) -> list[str]:

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from gpuferry.core.model.state import State
 from gpuferry.jobs.index import KnownJob
-from gpuferry.link.link import Link
+from gpuferry.link.client import AgentClient
 from gpuferry.plan import credentials, listing, projects
 from gpuferry.plan.options import Options
 
@@ -69,24 +70,23 @@ _TRAPS = (
 )
 
 
-def diagnose(link: Link, job: KnownJob) -> Diagnosis | None:
-    report = job.report
-    assert report
-    if report["state"] != "failed" or (report["reason"] and not report.get("culprit")):
-        return Diagnosis(report["reason"], report["hint"]) if report["reason"] else None
-    found = _from_last_words(link, job, report.get("culprit"))
-    if not report["reason"]:
+def diagnose(agent: AgentClient, job: KnownJob) -> Diagnosis | None:
+    report = job.last_report
+    if report.state != State.FAILED or (report.reason and not report.culprit):
+        return Diagnosis(report.reason, report.hint) if report.reason else None
+    found = _from_last_words(agent, job, report.culprit)
+    if not report.reason:
         return found
-    reason = ": ".join([report["reason"], *(found[:1] if found else ())])
-    return Diagnosis(reason, (found and found.hint) or report["hint"])
+    reason = ": ".join([report.reason, *(found[:1] if found else ())])
+    return Diagnosis(reason, (found and found.hint) or report.hint)
 
 
-def _from_last_words(link: Link, job: KnownJob, task: str | None) -> Diagnosis | None:
+def _from_last_words(agent: AgentClient, job: KnownJob, task: str | None) -> Diagnosis | None:
     # The last complaint is the one that ended it; earlier ones may have been survived.
-    words = link.call("last_words", job=job.id, task=task)
+    words = agent.log_tail(job.id, task)
     lines = [line for line in words.splitlines() if line.strip()]
     for line in reversed(lines[-_LINES_THAT_MATTER:]):
-        if found := _from_message(line, job) or _unsent_file(line, link, job):
+        if found := _from_message(line, job) or _unsent_file(line, agent, job):
             return found
     return None
 
@@ -137,13 +137,13 @@ def _missing_module(module: str, job: KnownJob) -> Diagnosis:
     )
 
 
-def _unsent_file(line: str, link: Link, job: KnownJob) -> Diagnosis | None:
+def _unsent_file(line: str, agent: AgentClient, job: KnownJob) -> Diagnosis | None:
     if not job.project or not job.report or not _NOT_FOUND.search(line):
         return None
     project = Path(job.project)
     for word in _words(line):
-        if is_in_copy := word.startswith(f"{job.report['folder']}/"):
-            word = f"{project}{word.removeprefix(job.report['folder'])}"
+        if is_in_copy := word.startswith(f"{job.report.folder}/"):
+            word = f"{project}{word.removeprefix(job.report.folder)}"
         local = Path(os.path.normpath(project / job.folder / word))
         if not os.path.exists(local) or project.is_relative_to(local):
             continue
@@ -166,16 +166,16 @@ def _unsent_file(line: str, link: Link, job: KnownJob) -> Diagnosis | None:
                 f"{path} exists here, but the home folder is not sent",
                 "move the job's files to a folder of their own, and run it there",
             )
-        if way := _how_to_send(path, project, link, job):
+        if way := _how_to_send(path, project, agent, job):
             return Diagnosis(f"{path} exists here, but was not sent", way)
     return None
 
 
-def _how_to_send(path: Path, project: Path, link: Link, job: KnownJob) -> str | None:
+def _how_to_send(path: Path, project: Path, agent: AgentClient, job: KnownJob) -> str | None:
     """Return the option or the rule that sends a path of the project, or None if it was sent."""
 
     def was_sent(each: Path) -> bool:
-        return bool(link.call("was_sent", job=job.id, path=each.as_posix()))
+        return agent.was_sent(job.id, each.as_posix())
 
     def is_sent_empty(folder: Path) -> bool:
         inside = sorted(os.listdir(project / folder))[:_NEIGHBOURS_ASKED]

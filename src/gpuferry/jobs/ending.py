@@ -7,16 +7,16 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from gpuferry.core.model import tree
-from gpuferry.core.model.state import Status
+from gpuferry.core.model.report import JobReport, TrialReport
+from gpuferry.core.model.state import State
 from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob
 from gpuferry.core.system.quantities import count_of, format_duration, format_size
-from gpuferry.core.system.records import Json
 from gpuferry.jobs import diagnosis
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import fetching, pull, record
 from gpuferry.jobs.outputs.pull import Pulled, Selection
 from gpuferry.jobs.reporter import ConsoleReporter
-from gpuferry.link.link import Link
+from gpuferry.link.client import AgentClient
 from gpuferry.plan.options import Options
 from gpuferry.plan.textfiles import shown
 
@@ -24,32 +24,31 @@ _MOST_NAMED = 10
 _LONG_RUN_S = 30
 
 
-def conclude(link: Link, job: KnownJob, options: Options, voice: ConsoleReporter) -> int:
+def conclude(agent: AgentClient, job: KnownJob, options: Options, voice: ConsoleReporter) -> int:
     """Returns the exit status."""
-    report = job.report
-    assert report
-    if report["stale"]:
+    report = job.last_report
+    if report.stale:
         raise FerryError(
-            f"job {job.id} was last {report['state']} on {job.target.name}, now gone silent",
+            f"job {job.id} was last {report.state} on {job.target.name}, now gone silent",
             f"ferry pull {job.id}, or if that host is gone for good, ferry resume {job.id}",
         )
-    status = Status(report["state"], report["exit_code"]).exit_status
-    if report["started"]:
+    status = report.exit_status
+    if report.started:
         voice.say(f"job {job.id} {_outcome(report)} after {run_time(report)}")
     warn_of_gap(report, voice)
     with suppress(NoSuchJob):
-        if found := diagnosis.diagnose(link, job):
+        if found := diagnosis.diagnose(agent, job):
             voice.error(*found)
-    if job.is_distributed and not report["started"]:
+    if job.is_distributed and not report.started:
         from gpuferry.jobs import failover
 
         failover.recall_nodes(job)
-    warn_of_cut_files(report.get("cut_short", ()), voice)
-    if report.get("cut_short") and report["exit_code"] == 128 + signal.SIGKILL:
+    warn_of_cut_files(report.cut_short, voice)
+    if report.cut_short and report.exit_code == 128 + signal.SIGKILL:
         voice.say("a longer --grace gives a job more time to save")
     try:
-        if report["started"] and not options.no_pull:
-            fetch_outputs(link, job, options, voice)
+        if report.started and not options.no_pull:
+            fetch_outputs(agent, job, options, voice)
     except NoSuchJob:  # which takes --force, unless there was nothing left to fetch
         voice.warn(f"job {job.id} was cleaned as it ended")
         return status
@@ -58,13 +57,13 @@ def conclude(link: Link, job: KnownJob, options: Options, voice: ConsoleReporter
         status = status or error.exit_status
         if isinstance(error, LinkLost):
             return status
-    record.try_to_fetch(link, job, voice)
+    record.try_to_fetch(agent, job, voice)
     return status
 
 
-def warn_of_gap(report: Json, voice: ConsoleReporter) -> None:
-    if report.get("log_gap"):
-        voice.warn(f"a disk was full, so lines of job {report['id']} are missing from its log")
+def warn_of_gap(report: JobReport, voice: ConsoleReporter) -> None:
+    if report.log_gap:
+        voice.warn(f"a disk was full, so lines of job {report.id} are missing from its log")
 
 
 def warn_of_cut_files(paths: Iterable[str], voice: ConsoleReporter) -> None:
@@ -72,9 +71,11 @@ def warn_of_cut_files(paths: Iterable[str], voice: ConsoleReporter) -> None:
     _warn_of(voice, map(words.format, paths))
 
 
-def fetch_outputs(link: Link, job: KnownJob, options: Options, voice: ConsoleReporter) -> None:
+def fetch_outputs(
+    agent: AgentClient, job: KnownJob, options: Options, voice: ConsoleReporter
+) -> None:
     limit_bytes = None if options.outputs else pull.AUTOMATIC_LIMIT_BYTES
-    pulled = fetching.fetch(link, job, voice, Selection(options.to, options.outputs, limit_bytes))
+    pulled = fetching.fetch(agent, job, voice, Selection(options.to, options.outputs, limit_bytes))
     describe_pull(pulled, job, voice)
     if options.outputs and not (pulled.files or pulled.set_aside):
         voice.warn(
@@ -84,41 +85,39 @@ def fetch_outputs(link: Link, job: KnownJob, options: Options, voice: ConsoleRep
         (voice.warn if pulled.is_empty and _has_run_long(job.report) else voice.say)(remark)
 
 
-def remark_on_outputs(report: Json, *, has_any: bool) -> str | None:
+def remark_on_outputs(report: JobReport, *, has_any: bool) -> str | None:
     """Return what to say if the job's results seem not to be among its outputs."""
-    remarks, elsewhere = [], report.get("wrote_elsewhere")
+    remarks, elsewhere = [], report.wrote_elsewhere
     if not has_any and (elsewhere or _has_run_long(report)):
-        remarks.append(f"job {report['id']} left no files in its copy of the project")
+        remarks.append(f"job {report.id} left no files in its copy of the project")
     if elsewhere:
         remarks.append(
             f"the job seems to have written {', '.join(elsewhere[:_MOST_NAMED])} on "
-            f"{report['hosts'][0]}, and only what it writes by a relative path is fetched"
+            f"{report.hosts[0]}, and only what it writes by a relative path is fetched"
         )
     return "; ".join(remarks) or None
 
 
-def _has_run_long(report: Json) -> bool:
+def _has_run_long(report: JobReport) -> bool:
     """Say whether the job is likely to have trained. A shell or a notebook does not count."""
-    run_s = (report["ended"] or 0) - (report["started"] or math.inf)
-    return bool(run_s >= _LONG_RUN_S and report["command"][0] != "ferry")
+    run_s = (report.ended or 0) - (report.started or math.inf)
+    return bool(run_s >= _LONG_RUN_S and report.command[0] != "ferry")
 
 
 def exit_status_of_cleaned(job: KnownJob, voice: ConsoleReporter) -> int:
     """Say how a job ended that its host no longer has, and return the exit status for it."""
-    report = (saved.report if (saved := record.load(job.id)) else job.report) or {}
-    if not report:
-        record.require_on_host(job)
+    report = saved.report if (saved := record.load(job.id)) else job.last_report
     voice.say(f"job {job.id} {_outcome(report)}, and has been cleaned")
-    return Status(report["state"], report["exit_code"]).exit_status
+    return report.exit_status
 
 
 def pull_on_request(
-    link: Link, job: KnownJob, to: str | None, globs: Sequence[str], voice: ConsoleReporter
+    agent: AgentClient, job: KnownJob, to: str | None, globs: Sequence[str], voice: ConsoleReporter
 ) -> Pulled:
     """Fetch outputs without a limit, replacing damaged copies, and the record of an ended job."""
-    pulled = fetching.fetch(link, job, voice, Selection(to, globs, verifies=True))
+    pulled = fetching.fetch(agent, job, voice, Selection(to, globs, verifies=True))
     describe_pull(pulled, job, voice)
-    record.try_to_fetch(link, job, voice)
+    record.try_to_fetch(agent, job, voice)
     return pulled
 
 
@@ -150,21 +149,21 @@ def describe_pull(pulled: Pulled, job: KnownJob, voice: ConsoleReporter) -> None
         voice.warn(f"only {limit} is fetched unasked; ferry pull {job.id} fetches the rest")
 
 
-def run_time(report: Json) -> str:
-    if not report["started"]:
+def run_time(report: JobReport | TrialReport) -> str:
+    if not report.started:
         return "-"
-    return format_duration(max((report["ended"] or time.time()) - report["started"], 0))
+    return format_duration(max((report.ended or time.time()) - report.started, 0))
 
 
-def _outcome(report: Json) -> str:
-    failed = f"failed with status {report['exit_code']}" if report["exit_code"] else "failed"
+def _outcome(report: JobReport) -> str:
+    failed = f"failed with status {report.exit_code}" if report.exit_code else "failed"
     words = {
-        "failed": failed,
-        "cancelled": "was cancelled",
-        "timeout": "timed out",
-        "lost": "was lost",
+        State.FAILED: failed,
+        State.CANCELLED: "was cancelled",
+        State.TIMEOUT: "timed out",
+        State.LOST: "was lost",
     }
-    return words.get(report["state"], str(report["state"]))
+    return words.get(report.state, str(report.state))
 
 
 def _warn_of(voice: ConsoleReporter, warnings: Iterable[str]) -> None:

@@ -1,11 +1,11 @@
 """Reaching a distributed job on a pool: by another host when its own is gone, and task by task."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 
 from gpuferry import backends
-from gpuferry.core.model.state import KILL
+from gpuferry.core.model.state import KILL, State
 from gpuferry.core.system.errors import FerryError, LinkLost
-from gpuferry.core.system.records import Json
 from gpuferry.jobs import connections
 from gpuferry.jobs.index import KnownJob
 from gpuferry.plan.config import Target, UserConfig
@@ -14,38 +14,42 @@ from gpuferry.plan.config import Target, UserConfig
 def by_any_host(job: KnownJob) -> KnownJob:
     """With another host as its target, if its own is out of reach and that one has its folder."""
     with suppress(LinkLost), backends.connect(job.target) as backend:
-        backend.storage.call("now")
+        backend.agent.now()
         return job
     return from_the_others(job) or job
 
 
 def from_the_others(job: KnownJob) -> KnownJob | None:
     """What its other hosts can say. Without its folder, only that they have given it up."""
-    nodes: Json = (job.report or {}).get("nodes") or {}
+    nodes = _nodes(job)
     others = [host for host in _hosts(job) if host != job.target and host.address in nodes.values()]
     answers = connections.query_all(
         others, lambda backend, _: backend.status([job.id, *nodes]), bool
     )
     for host in others:
         reports = answers[host.address]
-        states = {} if isinstance(reports, FerryError) else {r["id"]: r for r in reports}
+        states = {} if isinstance(reports, FerryError) else {r.id: r for r in reports}
         if job.id in states:
             return job._replace(target=host, report=states[job.id])
-        if job.is_active and job.report and "lost" in (r["state"] for r in states.values()):
+        if job.is_active and job.report and State.LOST in (r.state for r in states.values()):
             reason = f"{job.target.address}, which coordinated it, fell silent"
             hint = f"ferry resume {job.id}, once {job.target.address} is back with its checkpoints"
-            ended = {"state": "lost", "reason": reason, "hint": hint, "stale": False}
-            return job._replace(report={**job.report, **ended})
+            ended = job.report._replace(state=State.LOST, reason=reason, hint=hint, stale=False)
+            return job._replace(report=ended)
     return None
 
 
 def recall_nodes(job: KnownJob) -> None:
     """Of a job that has ended. One that its coordinator never reached would wait for an hour."""
-    nodes = {host: node for node, host in (job.report or {}).get("nodes", {}).items()}
+    nodes = {host: node for node, host in _nodes(job).items()}
     hosts = [host for host in _hosts(job) if host.address in nodes]
     connections.query_all(
         hosts, lambda backend, host: backend.cancel(nodes[host.address], KILL), bool
     )
+
+
+def _nodes(job: KnownJob) -> Mapping[str, str]:
+    return (job.report and job.report.nodes) or {}
 
 
 def _hosts(job: KnownJob) -> list[Target]:

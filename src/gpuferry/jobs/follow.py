@@ -6,11 +6,12 @@ import re
 from collections.abc import Mapping
 from typing import BinaryIO, Protocol, TextIO
 
+from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.state import WARNING
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.records import Json
 from gpuferry.jobs.reporter import Reporter
-from gpuferry.link.link import PATIENCE_S, Link
+from gpuferry.link.client import AgentClient
+from gpuferry.link.link import PATIENCE_S
 
 
 class Sink(Protocol):
@@ -57,10 +58,10 @@ class Follower:
     """Counts what it has passed on, so that no byte is lost or repeated."""
 
     def __init__(
-        self, link: Link, job_id: str, sinks: Mapping[str, Sink], reporter: Reporter | None
+        self, agent: AgentClient, job_id: str, sinks: Mapping[str, Sink], reporter: Reporter | None
     ) -> None:
         """`sinks` takes `stdout` and `stderr`; `reporter`, the supervisor's notes."""
-        self._link = link
+        self._agent = agent
         self._job_id = job_id
         self._sinks = sinks
         self._reporter = reporter
@@ -78,26 +79,26 @@ class Follower:
     def place(self, place: tuple[int, dict[str, int]]) -> None:
         self._attempt, self._offsets = place
 
-    def run(self, *, until_the_end: bool, is_patient: bool = False) -> Json:
+    def run(self, *, until_the_end: bool, is_patient: bool = False) -> JobReport:
         """Returns the host's report, as of the last byte."""
         patience_s = math.inf if until_the_end or is_patient else PATIENCE_S
-        return self._link.persist(lambda: self._stream(until_the_end), patience_s)
+        return self._agent.link.persist(lambda: self._stream(until_the_end), patience_s)
 
-    def _stream(self, follow: bool) -> Json:
+    def _stream(self, follow: bool) -> JobReport:
         names = [*(["notes"] if self._reporter else []), *self._sinks]
-        place = {"attempt": self._attempt, "offsets": self._offsets}
-        with self._link.open("logs", job=self._job_id, names=names, follow=follow, **place) as call:
+        with self._agent.open_logs(
+            self._job_id, names, self._attempt, self._offsets, follow=follow
+        ) as call:
             items = iter(call)
             for origin in items:
                 data = next(items, None)
                 if not isinstance(origin, dict) or not isinstance(data, bytes):
-                    raise FerryError(f"{self._link.name} garbled the log")
+                    raise FerryError(f"{self._agent.name} garbled the log")
                 if origin["attempt"] != self._attempt:
                     self._attempt, self._offsets = origin["attempt"], {}
                 self._pass_on(origin["name"], data)
                 self._offsets[origin["name"]] = origin["end"]
-            report: Json = call.result()
-        return report
+            return JobReport.from_json(call.result())
 
     def _pass_on(self, name: str, data: bytes) -> None:
         if sink := self._sinks.get(name):

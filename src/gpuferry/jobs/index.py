@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuferry.core.model.state import ACTIVE_STATES
+from gpuferry.core.model.report import JobReport
 from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import FerryError, NewerFormat, UsageError
 from gpuferry.core.system.quantities import count_of
@@ -23,7 +23,7 @@ class KnownJob(NamedTuple):
     id: str
     submitted: float
     target: Target
-    report: Json | None = None  # the host's last word; None until it has confirmed the job
+    report: JobReport | None = None  # the latest from its host; None until it has confirmed the job
     # Only for a job sent from here. What names local files is never taken from a host.
     project: str | None = None
     folder: str = ""
@@ -33,16 +33,23 @@ class KnownJob(NamedTuple):
     is_cleaned: bool = False  # its host no longer has it
 
     @property
+    def last_report(self) -> JobReport:
+        """Return the report, for a caller that cannot do without one."""
+        if self.report is None:
+            raise FerryError(f"job {self.id} has not reached {self.target.name}")
+        return self.report
+
+    @property
     def is_active(self) -> bool:
-        return self.report is None or self.report["state"] in ACTIVE_STATES
+        return self.report is None or self.report.is_active
 
     @property
     def is_sweep(self) -> bool:
-        return bool(self.report and self.report.get("trials"))
+        return bool(self.report and self.report.trials)
 
     @property
     def is_distributed(self) -> bool:
-        return bool(self.report and self.report.get("nodes"))
+        return bool(self.report and self.report.nodes)
 
 
 class Stub(NamedTuple):
@@ -60,7 +67,7 @@ def save(job: KnownJob) -> KnownJob:
     return job
 
 
-def update(job: KnownJob, report: Json) -> KnownJob:
+def update(job: KnownJob, report: JobReport) -> KnownJob:
     """Keep the host's latest report. Failing to, on a full disk, is no reason to stop."""
     updated = job._replace(report=report)
     if "." in job.id or job.is_cleaned:  # a trial is found through its sweep
@@ -97,7 +104,9 @@ def load(job_id: str, *, cleaned: bool = False) -> KnownJob | None:
     if record is None:
         return None
     pool = _target(record["pool"]) if record.get("pool") else None
-    return records.from_json(KnownJob, record)._replace(target=_target(record["target"]), pool=pool)
+    report = JobReport.from_json(record["report"]) if record.get("report") else None
+    job = records.from_json(KnownJob, record)
+    return job._replace(target=_target(record["target"]), report=report, pool=pool)
 
 
 def _target(record: Json) -> Target:
@@ -156,7 +165,7 @@ def find(
     for job in _all() if among is None else among:
         if job.report and reference == job.id:
             return job
-        if job.report and reference in ("latest", job.report["name"]):
+        if job.report and reference in ("latest", job.report.name):
             is_ours = project is None or _belongs_to(project, job)
             if is_ours not in newest or job.submitted > newest[is_ours].submitted:
                 newest[is_ours] = job
@@ -204,16 +213,16 @@ def _belongs_to(project: Path, job: KnownJob) -> bool:
     """A job from another computer has another path, so there the folder's name decides."""
     if job.project:
         return job.project == str(project)
-    return os.path.basename((job.report or {}).get("project") or "") == project.name
+    return os.path.basename((job.report and job.report.project) or "") == project.name
 
 
 def _command_of(job: KnownJob) -> str:
-    command = " ".join(" ".join((job.report or {})["command"]).split())
+    command = " ".join(" ".join(job.last_report.command).split())
     return command if len(command) <= _COMMAND_WIDTH else f"{command[: _COMMAND_WIDTH - 3]}..."
 
 
 def _trial(sweep: KnownJob, number: int) -> KnownJob:
-    trials = sum(((sweep.report or {}).get("trials") or {}).values())
+    trials = sum(((sweep.report and sweep.report.trials) or {}).values())
     if not 0 < number <= trials:
         has = f"trials 1 to {trials}" if trials else "no trials"
         raise UsageError(f"job {sweep.id} has {has}", f"ferry show {sweep.id}")

@@ -15,7 +15,7 @@ from gpuferry.core.system.errors import FerryError
 from gpuferry.jobs import index
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.reporter import Reporter
-from gpuferry.link.link import Link
+from gpuferry.link.client import AgentClient
 
 _PATIENCE_S = 5  # with the first host, since the successor may be running meanwhile
 
@@ -31,10 +31,10 @@ def in_progress(job: KnownJob) -> Iterator[None]:
         yield
 
 
-def hold(job: KnownJob, source: Link, successor_id: str) -> None:
+def hold(job: KnownJob, source: AgentClient, successor_id: str) -> None:
     """Keep the job from starting until its move is settled. Raise if it is too late for that."""
     index.save((index.load(job.id) or job)._replace(successor=successor_id))
-    if not source.call("hold", job=job.id, move=successor_id):
+    if not source.host.hold(job.id, successor_id):
         raise AlreadyStarted(f"job {job.id} has started on {job.target.name}")
 
 
@@ -45,7 +45,7 @@ def settle(job: KnownJob) -> KnownJob:
     successor = index.load(job.successor) or index.load(job.successor, cleaned=True)
     if successor and not successor.report:
         with backends.connect(successor.target) as destination:
-            if destination.storage.call("has_arrived", job=successor.id):
+            if destination.agent.host.has_arrived(successor.id):
                 for report in destination.status([successor.id]):
                     successor = index.update(successor, report)
             else:
@@ -53,10 +53,8 @@ def settle(job: KnownJob) -> KnownJob:
                 successor = None
     try:
         with backends.connect(job.target) as source:
-            source.storage.patience_s = _PATIENCE_S
-            source.storage.call(
-                "end_move", job=job.id, move=job.successor, has_moved=bool(successor)
-            )
+            source.link.patience_s = _PATIENCE_S
+            source.agent.host.end_move(job.id, job.successor, has_moved=bool(successor))
     except FerryError:
         if successor:  # the job stays held, and a later command discards it
             return successor

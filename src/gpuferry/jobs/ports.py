@@ -24,7 +24,7 @@ def forwarded(
             if same_network and here == there:
                 reporter.say(f"port {there} of the job is at http://localhost:{here}")
                 continue
-            dial = partial(backend.storage.open, "connect", job=job_id, port=there)
+            dial = partial(backend.agent.open_port, job_id, there)
             listener = listeners.enter_context(leading_to(dial, here))
             address = f"port {there} of the job is at http://localhost:{listener.getsockname()[1]}"
             if listener.getsockname()[1] == here:

@@ -8,7 +8,6 @@ from typing import Protocol
 
 from gpuferry.core.system.errors import DISK_FULL, FerryError
 from gpuferry.core.system.quantities import format_size
-from gpuferry.link.transfer import Advance
 
 _PROGRESS_FROM_BYTES = 4 * 10**6
 
@@ -23,7 +22,9 @@ class Reporter(Protocol):
     def warn(self, text: str) -> None:
         """What the user may not expect, and should hear even when asking for quiet."""
 
-    def progress(self, verb: str, total_bytes: int) -> AbstractContextManager[Advance]:
+    def progress(
+        self, verb: str, total_bytes: int
+    ) -> AbstractContextManager[Callable[[int], None]]:
         """Show a transfer while the block runs."""
 
 
@@ -33,7 +34,9 @@ class WithoutBars:
     def __init__(self, reporter: Reporter) -> None:
         self.detail, self.say, self.warn = reporter.detail, reporter.say, reporter.warn
 
-    def progress(self, verb: str, total_bytes: int) -> AbstractContextManager[Advance]:
+    def progress(
+        self, verb: str, total_bytes: int
+    ) -> AbstractContextManager[Callable[[int], None]]:
         return nullcontext(lambda _: None)
 
 

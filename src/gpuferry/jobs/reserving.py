@@ -39,10 +39,10 @@ class Wish(NamedTuple):
 
     def submit(self, backend: Backend, request: GpuRequest) -> Json:
         """The answer has the reservation under `made`, or else is a refusal."""
-        start = parse_moment(self.at, backend.storage.call("now")) if self.at else None
-        wish = {"name": inputs.new_id(), "request": records.to_json(request), "note": self.note}
-        answer: Json = backend.storage.call("reserve", start=start, length_s=self.length_s, **wish)
-        return answer
+        start = parse_moment(self.at, backend.agent.now()) if self.at else None
+        return backend.agent.host.reserve(
+            inputs.new_id(), records.to_json(request), start, self.length_s, self.note
+        )
 
 
 def refusal(by_host: Mapping[str, Json]) -> FerryError:

@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from gpuferry import backends
 from gpuferry.backends.base import Backend
+from gpuferry.core.model.report import JobReport
+from gpuferry.core.model.state import State
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.quantities import format_duration
-from gpuferry.core.system.records import Json
 from gpuferry.jobs import connections, index, migration
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.reporter import Reporter
@@ -50,21 +51,19 @@ def _discover(target: Target, reporter: Reporter) -> Iterator[KnownJob]:
     answers = connections.query_all(
         list(hosts.values()), lambda backend, _: list(backend.every_status())
     )
-    by_id: dict[str, tuple[Json, Target]] = {}
+    by_id: dict[str, tuple[JobReport, Target]] = {}
     for address, reports in connections.answered(answers, reporter.warn).items():
         for report in reports:
             # Hosts that share a home all see a job, and its own knows it best.
-            if report["id"] not in by_id or address in report["hosts"][:1]:
-                by_id[report["id"]] = report, hosts[address]
+            if report.id not in by_id or address in report.hosts[:1]:
+                by_id[report.id] = report, hosts[address]
     for report, host in by_id.values():
         yield adopt(report, host, target)
 
 
-def adopt(report: Json, host: Target, pool: Target | None) -> KnownJob:
+def adopt(report: JobReport, host: Target, pool: Target | None) -> KnownJob:
     """Put a host's report in the index, also if the job was sent from another computer."""
-    new = KnownJob(
-        report["id"], report["submitted"], host, pool=pool if report.get("nodes") else None
-    )
+    new = KnownJob(report.id, report.submitted, host, pool=pool if report.nodes else None)
     return index.update(index.load(new.id) or new, report)._replace(target=host)
 
 
@@ -74,7 +73,7 @@ def await_stop(job: KnownJob, say: Callable[[str], None] = lambda _: None) -> Kn
     with backends.connect(job.target) as backend:
         while reports := backend.status([job.id]):
             job = index.update(job, reports[0])
-            grace_s, waited_s = reports[0]["grace_s"], time.monotonic() - began
+            grace_s, waited_s = reports[0].grace_s, time.monotonic() - began
             if not job.is_active or waited_s > grace_s + _STOPPING_S:
                 break
             if _SLOW_STOP_S < waited_s < grace_s and not has_explained:
@@ -97,23 +96,25 @@ def _ask(jobs: list[KnownJob], reporter: Reporter) -> list[KnownJob]:
 
 def ask(backend: Backend, jobs: Sequence[KnownJob]) -> list[KnownJob]:
     """Of one host. One whose folder is gone reads as lost."""
-    reports = {report["id"]: report for report in backend.status([job.id for job in jobs])}
+    reports = {report.id: report for report in backend.status([job.id for job in jobs])}
     answered = []
     for job in jobs:
         if job.id in reports:
             answered.append(index.update(job, reports[job.id]))
         elif job.report:
             reason = f"its folder is gone from {job.target.address}"
-            answered.append(job._replace(report={**job.report, "state": "lost", "reason": reason}))
+            answered.append(
+                job._replace(report=job.report._replace(state=State.LOST, reason=reason))
+            )
         elif "." not in job.id and time.time() - job.submitted > _UNCONFIRMED_LASTS_S:
             index.forget(job.id)
     return answered
 
 
-def _without_its_host(job: KnownJob, last_known: Json) -> KnownJob:
+def _without_its_host(job: KnownJob, last_known: JobReport) -> KnownJob:
     if job.pool:
         from gpuferry.jobs import failover
 
         if heard := failover.from_the_others(job):
             return heard
-    return job._replace(report={**last_known, "stale": True})
+    return job._replace(report=last_known._replace(stale=True))

@@ -15,7 +15,7 @@ from typing import Any
 
 from gpuferry.core.model.plan import NO_INPUT, PIPE, TERMINAL, Console
 from gpuferry.core.system.errors import FerryError
-from gpuferry.link.link import Link
+from gpuferry.link.client import AgentClient
 
 _CHUNK_BYTES = 64 * 1024
 _PRESENCE_S = 5
@@ -34,8 +34,8 @@ def describe() -> Console:
 
 
 class InputForwarder:
-    def __init__(self, link: Link, job_id: str, console: Console) -> None:
-        self._link = link
+    def __init__(self, agent: AgentClient, job_id: str, console: Console) -> None:
+        self._agent = agent
         self._job_id = job_id
         self._wanted = console.stdin != NO_INPUT or bool(console.terminals)
         self._keys_one_by_one = console.stdin == TERMINAL and os.isatty(0)
@@ -86,14 +86,14 @@ class InputForwarder:
     def _deliver(self, data: bytes) -> None:
         self._sequence += 1
         delay_s = 0.01
-        while not self._link.persist(lambda: self._offer(data), math.inf):
+        while not self._agent.link.persist(lambda: self._offer(data), math.inf):
             if self._stopped.wait(delay_s):
                 return
             delay_s = min(delay_s * 1.5, 1)
 
     def _offer(self, data: bytes) -> bool:
         header = [self._sender, self._sequence, self._ended, _size()]
-        with self._link.open("input", job=self._job_id, header=header) as channel:
+        with self._agent.open_input(self._job_id, header) as channel:
             channel.send_bytes(data)
             channel.end()
             return bool(channel.result())

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from datetime import datetime, timezone
 from typing import NamedTuple
 
+from gpuferry.core.model.report import JobReport, TaskReport, TrialReport
+from gpuferry.core.model.state import State
 from gpuferry.core.system.records import Json
 from gpuferry.jobs.index import KnownJob
 
@@ -26,24 +28,25 @@ _SMALL_SHARE = 0.25
 
 
 def as_json(job: KnownJob) -> Json:
-    report = job.report or {}
+    report = job.report._asdict() if job.report else {}
     view = {key: report.get(key) for key in _KEYS}
-    view["tasks"] = report.get("tasks") and [{k: t[k] for k in _TASK_KEYS} for t in report["tasks"]]
-    view["log_gap"] = bool(report.get("log_gap"))
+    tasks = report.get("tasks")
+    view["tasks"] = tasks and [{key: getattr(task, key) for key in _TASK_KEYS} for task in tasks]
+    view["log_gap"] = report.get("log_gap", False)
     view.update({key: report.get(key, []) for key in ("cut_short", "wrote_elsewhere")})
     view["cleaned"] = job.is_cleaned
-    view["waste"] = waste(report) if report else []
+    view["waste"] = waste(job.report) if job.report else []
     return {**view, **{key: iso_time(view[key]) for key in _TIMES}}
 
 
-def trial_as_json(trial: Json) -> Json:
-    view = {key: trial[key] for key in _TRIAL_KEYS}
-    return {**view, **{key: iso_time(trial[key]) for key in ("started", "ended")}}
+def trial_as_json(trial: TrialReport) -> Json:
+    view = {key: getattr(trial, key) for key in _TRIAL_KEYS}
+    return {**view, "started": iso_time(trial.started), "ended": iso_time(trial.ended)}
 
 
-def task_row(task: Json) -> list[str]:
-    gpus = ",".join(map(gpu, task["gpus"])) or "-"
-    return [f"{task['role']}:{task['index']}", task["host"], state({**task, "stale": False}), gpus]
+def task_row(task: TaskReport) -> list[str]:
+    gpus = ",".join(map(gpu, task.gpus)) or "-"
+    return [f"{task.role}:{task.index}", task.host, state(task), gpus]
 
 
 def gpu(taken: Json) -> str:
@@ -74,29 +77,32 @@ def iso_time(moment: float | None) -> str | None:
     return datetime.fromtimestamp(moment, timezone.utc).isoformat(timespec="milliseconds")
 
 
-def tally(report: Json) -> str:
-    return ", ".join(f"{count:,} {name}" for name, count in (report.get("trials") or {}).items())
+def tally(report: JobReport) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in (report.trials or {}).items())
 
 
-def state(report: Json) -> str:
-    code = (
-        f" ({report['exit_code']})" if report["state"] == "failed" and report["exit_code"] else ""
-    )
-    if report["state"] == "queued" and report.get("place"):
-        code = f" (#{report['place']})"
-    return f"{report['state']}{code}{' (stale)' if report['stale'] else ''}"
+def state(report: JobReport | TrialReport | TaskReport) -> str:
+    text = str(report.state)
+    if report.state == State.FAILED and report.exit_code:
+        text += f" ({report.exit_code})"
+    if isinstance(report, JobReport):
+        if report.state == State.QUEUED and report.place:
+            text += f" (#{report.place})"
+        if report.stale:
+            text += " (stale)"
+    return text
 
 
-def host_of_folder(report: Json) -> str:
-    return str(report.get("login") or report["hosts"][0])
+def host_of_folder(report: JobReport) -> str:
+    return str(report.login or report.hosts[0])
 
 
 def local_time(moment: float | None) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment)) if moment else "-"
 
 
-def command(report: Json) -> str:
-    return shlex.join(report["command"]).replace("\n", "\\n")
+def command(report: JobReport) -> str:
+    return shlex.join(report.command).replace("\n", "\\n")
 
 
 class Figure(NamedTuple):
@@ -124,8 +130,8 @@ def sparkline(course: Sequence[float | None], top: float) -> str:
     )
 
 
-def waste(report: Json) -> list[str]:
-    used, gpus = report.get("usage"), report["gpus"]
+def waste(report: JobReport) -> list[str]:
+    used, gpus = report.usage, report.gpus
     if not used or used["seconds"] < _LONG_ENOUGH_S or not used["gpu_percent"]:
         return []
     load, memory, busy = used["gpu_percent"], used["gpu_memory_mib"], used["busy_gpus"]["peak"]
@@ -137,7 +143,7 @@ def waste(report: Json) -> list[str]:
     elif load["mean"] < _LOW_LOAD_PERCENT:
         remarks.append(f"GPU {load['mean']:.0f}% busy: the input pipeline may be the limit")
     size_mib = min((gpu.get("memory_mib") or 0 for gpu in gpus), default=0)
-    if memory and memory["peak"] < _SMALL_SHARE * size_mib and not report.get("shares"):
+    if memory and memory["peak"] < _SMALL_SHARE * size_mib and not report.shares:
         remarks.append(
             f"GPU memory peaked at {memory['peak'] / 1024:.1f} of {size_mib / 1024:.0f} GiB: "
             "a larger batch would fit, or a smaller GPU would do"

@@ -10,7 +10,7 @@ from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import ContentChanged, FerryError
 from gpuferry.core.system.records import Json, from_row
-from gpuferry.link.link import Link
+from gpuferry.link.client import AgentClient
 
 _WRITEBACK_BYTES = 32 * 1024 * 1024
 
@@ -43,14 +43,14 @@ def from_file(path: str, size: int, digest: str) -> Source:
     return read
 
 
-def from_hosts(links: Sequence[Link], digest: str) -> Source:
+def from_hosts(agents: Sequence[AgentClient], digest: str) -> Source:
     def read(offset: int) -> Iterator[bytes]:
-        for link in links:
-            with link.open("blob", digest=digest, offset=offset) as channel:
+        for agent in agents:
+            with agent.open_blob(digest, offset) as channel:
                 yield from (item for item in channel if isinstance(item, bytes))
                 if channel.result():
                     return
-        raise FerryError(f"{links[0].name} no longer has all of that job's files", "ferry run")
+        raise FerryError(f"{agents[0].name} no longer has all of that job's files", "ferry run")
 
     return read
 
@@ -70,7 +70,7 @@ def staged_path(staging: Path, path: str) -> Path:
 
 
 def download(
-    link: Link, job_id: str, paths: Sequence[str], staging: Path, advance: Advance
+    agent: AgentClient, job_id: str, paths: Sequence[str], staging: Path, advance: Advance
 ) -> Iterator[Download]:
     """Fetch outputs into `staging`, under names of our own, going on from what is there."""
     hashers, wanted = {}, []
@@ -79,7 +79,7 @@ def download(
         have = staged.stat().st_size if staged.exists() else 0
         hashers[path] = files.hash_of(staged if have else os.devnull)
         wanted.append({"path": path, "offset": have, "prefix_digest": hashers[path].hexdigest()})
-    with link.open("download", job=job_id, wanted=wanted) as channel:
+    with agent.open_download(job_id, wanted) as channel:
         items = iter(channel)
         for path in paths:
             staged, hasher = staged_path(staging, path), hashers.pop(path)

@@ -16,7 +16,7 @@ from gpuferry.jobs import ending, index, views
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.monitor import targets
 from gpuferry.jobs.monitor.targets import Monitor
-from gpuferry.link.link import Link
+from gpuferry.link.client import AgentClient
 
 _templates = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
@@ -80,5 +80,5 @@ def job_of(request: Request) -> KnownJob:
     return monitor_of(request).marked(index.find(job_id, [whole]))
 
 
-def link_to(request: Request, job: KnownJob) -> Link:
-    return monitor_of(request).backend(job.target).storage
+def agent_of(request: Request, job: KnownJob) -> AgentClient:
+    return monitor_of(request).backend(job.target).agent

@@ -1,4 +1,4 @@
-"""A job's state as the client gets it."""
+"""Builds the reports on jobs and trials that the client asks for."""
 
 from __future__ import annotations
 
@@ -10,43 +10,46 @@ from gpuferry.agent.run.controller import JobController
 from gpuferry.agent.store import writes
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.samples import Series
+from gpuferry.core.model.report import JobReport
 from gpuferry.core.system.errors import NoSuchJob
 from gpuferry.core.system.records import Json
 
 
 def report(job: Job, controller: JobController) -> Json:
+    """Return the job's `JobReport`, ready to send."""
     plan, status = job.plan, controller.status(job)
     environment = environments.recorded(job)
-    found = {
+    found = JobReport(
         **status._asdict(),
-        "id": job.id,
-        "name": plan.name,
-        "target": plan.target,
-        "command": plan.spec["command"],
-        "submitted": plan.submitted,
-        "attempt": job.task.last_attempt().number,
-        "folder": str(job.task.work),
-        "python": environment and environment.python_version,
-        "packages": environment.packages if environment else [],
-        "conda_packages": environment.conda_packages if environment else [],
-        "modules": environment.modules if environment else [],
-        "stale": status.is_active and controller.is_unheard_of(job),
-        "parameters": dict(plan.parameters) or None,
-        "usage": Series(job.task).summary(),
-        "shares": plan.gpus.shares,
-        "grace_s": plan.grace_s,
-        **{key: plan.spec.get(key) for key in ("project", "commit", "dirty")},
-        "cut_short": [] if status.is_active else writes.cut_short(job.task),
-        "wrote_elsewhere": [] if status.is_active else writes.elsewhere(job.task),
-        "log_gap": job.task.has_gap_in_logs(),
-        **controller.details(job),
-    }
-    job.require()
-    return found
+        id=job.id,
+        name=plan.name,
+        target=plan.target,
+        command=plan.spec["command"],
+        submitted=plan.submitted,
+        parameters=dict(plan.parameters) or None,
+        project=plan.spec.get("project"),
+        commit=plan.spec.get("commit"),
+        dirty=plan.spec.get("dirty"),
+        grace_s=plan.grace_s,
+        shares=plan.gpus.shares,
+        attempt=job.task.last_attempt().number,
+        stale=status.is_active and controller.is_unheard_of(job),
+        folder=str(job.task.work),
+        python=environment.python_version if environment else None,
+        packages=environment.packages if environment else [],
+        conda_packages=environment.conda_packages if environment else [],
+        modules=environment.modules if environment else [],
+        usage=Series(job.task).summary(),
+        cut_short=[] if status.is_active else writes.cut_short(job.task),
+        wrote_elsewhere=[] if status.is_active else writes.elsewhere(job.task),
+        log_gap=job.task.has_gap_in_logs(),
+    )._replace(**controller.details(job))
+    job.require()  # it may have been cleaned while it was read
+    return found._asdict()
 
 
 def reports(jobs: Sequence[Job], controller_of: Callable[[Job], JobController]) -> list[Json]:
-    """Without those that are cleaned meanwhile."""
+    """Return a report on each job, except those that are cleaned meanwhile."""
     found = []
     for job in jobs:
         with suppress(NoSuchJob):
@@ -55,7 +58,7 @@ def reports(jobs: Sequence[Job], controller_of: Callable[[Job], JobController]) 
 
 
 def trials(sweep: Job, controller: JobController, with_metrics: bool) -> list[Json]:
-    """A short report on each."""
+    """Return a `TrialReport` on each trial of the sweep, ready to send."""
     from gpuferry.agent.store import metrics
 
     rows = []

@@ -16,6 +16,7 @@ from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.gpu import GpuRequest
 from gpuferry.core.model.kubernetes import HolderAccess
 from gpuferry.core.model.plan import KUBERNETES, Engine
+from gpuferry.core.model.report import JobReport
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob
 from gpuferry.core.system.records import Json
@@ -45,14 +46,14 @@ _WITHOUT_A_VOLUME = {
 class KubernetesBackend(engines.EngineBackend):
     scheduler = KUBERNETES
 
-    def __init__(self, storage: Link, transport: HolderTransport) -> None:
-        super().__init__(storage)
+    def __init__(self, link: Link, transport: HolderTransport) -> None:
+        super().__init__(link)
         self._transport = transport
         self._kubectl = transport.kubectl
         self._site = transport.site
         self._settings = transport.site.settings
         self._has_durable_holder = False
-        self._watcher = JobWatcher(storage, transport)
+        self._watcher = JobWatcher(self.agent, transport)
         self.unsupported = _UNSUPPORTED | ({} if self._settings.volume else _WITHOUT_A_VOLUME)
 
     def close(self) -> None:
@@ -107,7 +108,7 @@ class KubernetesBackend(engines.EngineBackend):
         for_holder = {key: value for key, value in request.items() if key != "objects"}
         receipt = super().submit(for_holder, secrets, blobs, advance)
         if receipt.job:
-            job_id = receipt.job["id"]
+            job_id = receipt.job.id
             try:
                 self._create(job_id, request["objects"], secrets)
             except LinkLost:
@@ -115,14 +116,14 @@ class KubernetesBackend(engines.EngineBackend):
             except FerryError:
                 with suppress(FerryError):
                     self._watcher.delete([job_id], waits=False)
-                self.storage.call("kubernetes.withdraw", job=job_id)
+                self.agent.kubernetes.withdraw(job_id)
                 raise
-            self.storage.call("kubernetes.handed_over", job=job_id)
+            self.agent.kubernetes.mark_created(job_id)
             self._watcher.hurry()
-            self.storage.expects_job = False  # a holder made later would not know it
+            self.link.expects_job = False  # a holder made later would not know it
         return receipt
 
-    def status(self, job_ids: Sequence[str] | None) -> list[Json]:
+    def status(self, job_ids: Sequence[str] | None) -> list[JobReport]:
         try:
             self._watcher.look()
             return super().status(job_ids)
@@ -140,9 +141,9 @@ class KubernetesBackend(engines.EngineBackend):
     def clean(self, **choices: Any) -> Json:
         try:
             self._watcher.look()
-            self.storage.call("kubernetes.drop_stale_locks")
+            self.agent.kubernetes.drop_stale_locks()
             account = super().clean(**choices)
-            needs = self.storage.call("kubernetes.needs")
+            needs = self.agent.kubernetes.needs()
         except NoHolder:
             account, needs = {"removed": [], "kept": [], "freed_bytes": 0}, None
         if choices["only"] or (needs and needs["is_receiving"]):
@@ -153,17 +154,17 @@ class KubernetesBackend(engines.EngineBackend):
                 account.setdefault("freed", []).append(holder)
             return account
         present = self._watcher.present()  # first, so that none is newer than the holder's word
-        known = self.storage.call("kubernetes.needs")["jobs"] if needs else ()
+        known = self.agent.kubernetes.needs()["jobs"] if needs else ()
         strays = sorted(present.keys() - known)
         for job_id in [job_id for job_id in strays if present[job_id] and not choices["force"]]:
             strays.remove(job_id)
             reason = "its holder is gone, and its pod has the only copy of its outputs"
             account["kept"].append({"id": job_id, "reason": reason})
         if strays:
-            self.storage.on_trouble(f"waiting for the pods of {', '.join(strays)} to end")
+            self.link.on_trouble(f"waiting for the pods of {', '.join(strays)} to end")
             self._watcher.delete(strays, waits=True)
         if not (known or (needs and needs["holds"] and not self._settings.volume)):
-            has_own_claim = bool(needs) and self.storage.call("kubernetes.has_own_claim")
+            has_own_claim = bool(needs) and self.agent.kubernetes.has_own_claim()
             self.close()
             self._transport.remove(with_claim=has_own_claim)
             if needs:
@@ -173,7 +174,7 @@ class KubernetesBackend(engines.EngineBackend):
         return account
 
     def gpus(self) -> list[Json]:
-        return gpus.overview(self._kubectl, self._settings.gpu_label, self.storage.on_trouble)
+        return gpus.overview(self._kubectl, self._settings.gpu_label, self.link.on_trouble)
 
     @cached_property
     def _gpu_nodes(self) -> list[Json] | None:
@@ -181,7 +182,7 @@ class KubernetesBackend(engines.EngineBackend):
             return gpus.nodes_with_gpus(self._kubectl)
         return None
 
-    def _ask_for_facts(self) -> Json:
+    def _ask_for_facts(self) -> Json | None:
         """A question alone, as a dry run's, makes no holder."""
         may_create, self._transport.may_create = self._transport.may_create, False
         try:
@@ -195,7 +196,7 @@ class KubernetesBackend(engines.EngineBackend):
     def _require_durable_holder(self) -> None:
         """Refuse to put a job where it would last only as long as the holder's pod."""
         on = self._transport.target_name
-        if not self.storage.call("kubernetes.has_own_claim"):
+        if not self.agent.kubernetes.has_own_claim():
             trouble = f"the holder pod on {on} was started without a volume"
         elif self._transport.is_losing_claim():
             trouble = f"the claim of the holder pod on {on} has been deleted"
@@ -209,7 +210,7 @@ class KubernetesBackend(engines.EngineBackend):
         )
 
     def _create(self, job_id: str, jobs: Sequence[Json], secrets: dict[str, str]) -> None:
-        ticket = records.from_json(HolderAccess, self.storage.call("kubernetes.ticket", job=job_id))
+        ticket = records.from_json(HolderAccess, self.agent.kubernetes.holder_access(job_id))
         if self._settings.volume:
             ticket = ticket._replace(holder=None)
         objects = [manifests.secret(self._site, job_id, ticket, secrets), *jobs]

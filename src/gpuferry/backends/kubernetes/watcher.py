@@ -2,14 +2,13 @@
 
 import threading
 from contextlib import suppress
-from typing import Any
 
 from gpuferry.backends.kubernetes import manifests
 from gpuferry.backends.kubernetes.holder import HolderTransport
 from gpuferry.backends.kubernetes.observation import View, is_running
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError
-from gpuferry.link.link import Link
+from gpuferry.link.client import AgentClient
 
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 2.0, 15.0
 
@@ -17,8 +16,8 @@ _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 2.0, 15.0
 class JobWatcher:
     """Looks for as long as the link is open, since a follower's words come from the holder."""
 
-    def __init__(self, link: Link, transport: HolderTransport) -> None:
-        self._link = link
+    def __init__(self, agent: AgentClient, transport: HolderTransport) -> None:
+        self._link, self._holder = agent.link, agent.kubernetes
         self._kubectl = transport.kubectl
         self._selector = f"{manifests.HOLDER_LABEL}={transport.site.holder},{manifests.JOB_LABEL}"
         self._looking = threading.Lock()
@@ -28,7 +27,7 @@ class JobWatcher:
 
     def look(self) -> None:
         with self._looking:
-            self._look_at(self._link.call("kubernetes.unsettled"))
+            self._look_at(self._holder.unsettled_jobs())
 
     def hurry(self) -> None:
         """After a submission."""
@@ -38,7 +37,7 @@ class JobWatcher:
         """With a last look at those that have ended, so that they leave nothing behind."""
         self._is_stopped.set()
         with self._looking, suppress(FerryError):
-            self._look_at(self._once("kubernetes.ended"))
+            self._look_at(self._holder.ended_jobs())
 
     def delete(self, job_ids: list[str], *, waits: bool) -> None:
         names = list(map(manifests.name_of, job_ids))
@@ -57,11 +56,11 @@ class JobWatcher:
     def _keep_looking(self) -> None:
         while not self._is_stopped.wait(0.2):
             with suppress(FerryError, OSError):
-                self._once("kubernetes.stir", patience_s=self._pause_s)
+                self._holder.wait_for_change(self._pause_s)
                 with self._looking:
                     if self._link.is_up and not self._is_stopped.is_set():
                         self._pause_s = min(self._pause_s * 1.2, _LONGEST_PAUSE_S)
-                        self._look_at(self._once("kubernetes.unsettled"))
+                        self._look_at(self._holder.poll_unsettled_jobs())
 
     def _look_at(self, job_ids: list[str]) -> None:
         """They are asked for first, so that none is judged by a listing from before its Job."""
@@ -69,13 +68,6 @@ class JobWatcher:
             return
         view = View.take(self._kubectl, self._selector)
         sights = {job: records.to_json(view.of_job(job).sight()) for job in job_ids}
-        if ended := self._once("kubernetes.seen", sights=sights):
+        if ended := self._holder.report_observed(sights):
             self.delete(list(ended), waits="cancelled" in ended.values())
-            self._once("kubernetes.cleared", jobs=list(ended))
-
-    def _once(self, operation: str, **arguments: object) -> Any:
-        """Reconnecting is for whoever needs the link."""
-        if not self._link.is_up:
-            return []
-        with self._link.open(operation, **arguments) as channel:
-            return channel.result()
+            self._holder.mark_deleted(list(ended))

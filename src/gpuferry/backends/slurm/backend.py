@@ -32,8 +32,7 @@ class SlurmBackend(Backend):
         return request.place(spec, job_id, facts)
 
     def gpus(self) -> list[Json]:
-        overview: list[Json] = self.storage.call("slurm.gpus")
-        return overview
+        return self.agent.slurm_gpus()
 
     def shown(self, request: Json) -> str:
         return str(request["plan"]["batch"]["script"])
@@ -52,11 +51,11 @@ class SlurmBackend(Backend):
     def _ask_for_facts(self) -> Json:
         deadline, delay_s = time.monotonic() + _PATIENCE_S, 1
         while not (record := super()._ask_for_facts()):
-            silence = f"Slurm's controller does not answer on {self.storage.name}"
+            silence = f"Slurm's controller does not answer on {self.link.name}"
             if time.monotonic() > deadline:
                 raise FerryError(silence, "sinfo there, and again when that works")
             if delay_s == 1:
-                self.storage.on_trouble(f"{silence}; waiting for it")
+                self.link.on_trouble(f"{silence}; waiting for it")
             time.sleep(delay_s)
             delay_s = min(delay_s * 2, 30)
         return record

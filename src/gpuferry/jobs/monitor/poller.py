@@ -10,6 +10,7 @@ from typing import NamedTuple
 from gpuferry import backends
 from gpuferry.backends.base import Backend
 from gpuferry.core.model.gpu import DRIVER_TIME_LIMIT_S
+from gpuferry.core.model.state import State
 from gpuferry.core.system.errors import FerryError, LinkLost
 from gpuferry.core.system.records import Json
 from gpuferry.jobs import status
@@ -82,7 +83,7 @@ class HostPoller:
 
     def _connect(self) -> Backend:
         backend = backends.connect(self._host.target)
-        backend.storage.patience_s = 0
+        backend.link.patience_s = 0
         return backend
 
     def _hang_up(self) -> None:
@@ -94,11 +95,11 @@ class HostPoller:
     def _ask_about_jobs(self, backend: Backend) -> None:
         own = [job for job in self._unsettled_jobs() if job.target.place == self._host.target.place]
         answered = status.ask(backend, own) if own or not backend.scheduler else ()
-        self.lost = {j.id: j for j in answered if j.report and j.report["state"] == "lost"}
+        self.lost = {j.id: j for j in answered if j.report and j.report.state == State.LOST}
 
     def _survey(self, backend: Backend) -> Host:
         host, remarks = Host(self._host.target, is_cluster=bool(backend.scheduler)), list[str]()
-        backend.storage.on_trouble = remarks.append
+        backend.link.on_trouble = remarks.append
         try:
             if not host.is_cluster:
                 host = host._replace(queue=backend.queue(), reservations=backend.reservations())

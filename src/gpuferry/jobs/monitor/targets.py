@@ -77,7 +77,7 @@ class Monitor:
         if job.is_active and station and job.id in station.lost:
             return station.lost[job.id]
         if job.is_active and job.report and station and station.host.trouble:
-            return job._replace(report={**job.report, "stale": True})
+            return job._replace(report=job.report._replace(stale=True))
         return job
 
     def backend(self, target: Target) -> Backend:

@@ -24,7 +24,7 @@ from gpuferry.jobs.outputs.output_dir import (
 )
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.link import transfer
-from gpuferry.link.link import Link
+from gpuferry.link.client import AgentClient
 from gpuferry.link.transfer import Download
 from gpuferry.plan.listing import RUNS_FOLDER
 from gpuferry.plan.projects import find_project
@@ -82,14 +82,14 @@ def make_runs_folder(runs: Path) -> None:
 
 
 def pull(
-    link: Link,
+    agent: AgentClient,
     job: KnownJob,
     reporter: Reporter,
     selection: Selection,
     task: tuple[str, str] | None = None,
 ) -> Pulled:
     """With the id of a `task` and a folder's name, its outputs there, in place of the chief's."""
-    only = Pull(link, job, reporter, selection, task)
+    only = Pull(agent, job, reporter, selection, task)
     leave_the_largest([only], selection.limit_bytes)
     return only.run()
 
@@ -109,20 +109,20 @@ class Pull:
 
     def __init__(
         self,
-        link: Link,
+        agent: AgentClient,
         job: KnownJob,
         reporter: Reporter,
         selection: Selection,
         task: tuple[str, str] | None = None,
     ) -> None:
-        self._link = link
+        self._agent = agent
         self._source = task[0] if task else job.id
         self._part = part = tree.check_path(task[1].replace("/", "-")) if task else ""
         self._job = job
         self._reporter = reporter
         self._runs = runs_folder(job)
         project = self._runs.parent
-        answer, record = link.call("outputs", job=self._source), record_path(job.id, part)
+        answer, record = agent.outputs(self._source), record_path(job.id, part)
         listed = tree.from_json(answer["entries"])
         forget_lost_versions(record, listed)
         self._own = self._landing = OutputDir(self._runs.joinpath(*job.id.split("."), part), record)
@@ -160,7 +160,7 @@ class Pull:
             problem = "the disk here is full" if error.errno in DISK_FULL else str(error)
             raise FerryError(
                 f"could not fetch the outputs of job {self._job.id}: {problem}",
-                f"ferry pull {self._job.id} --to DIR; they are safe on {self._link.name}",
+                f"ferry pull {self._job.id} --to DIR; they are safe on {self._agent.name}",
             ) from error
         return self.result
 
@@ -170,7 +170,7 @@ class Pull:
         self._mark_fetched()
         if self.wanted:
             with self._staging_area():
-                self._link.persist(lambda: self._fetch(self.wanted))
+                self._agent.link.persist(lambda: self._fetch(self.wanted))
         elif self._staging.exists():  # from a pull that was killed as it ended
             with self._staging_area():
                 pass
@@ -197,7 +197,7 @@ class Pull:
         batch_bytes = 0
         with self._reporter.progress("fetching", total) as advance:
             for item in transfer.download(
-                self._link, self._source, list(wanted), self._staging, advance
+                self._agent, self._source, list(wanted), self._staging, advance
             ):
                 batch.append(item)
                 batch_bytes += wanted[item.path].size
@@ -270,7 +270,7 @@ class Pull:
     def _mark_fetched(self) -> None:
         if self._unmarked:
             with suppress(FerryError):  # at worst, `clean` keeps more than it needs to
-                self._link.call("fetched", job=self._source, versions=self._unmarked)
+                self._agent.mark_fetched(self._source, self._unmarked)
                 self._unmarked = {}
 
     def _open_own_folder(self) -> None:

@@ -11,16 +11,15 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuferry.core.model.state import ACTIVE_STATES
+from gpuferry.core.model.report import JobReport, TrialReport
 from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import DISK_FULL, FerryError, NoSuchJob
-from gpuferry.core.system.records import Json
 from gpuferry.jobs import diagnosis, index, views
 from gpuferry.jobs.follow import Follower, Sink, report_note, write_all
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import pull, trials
 from gpuferry.jobs.reporter import Reporter
-from gpuferry.link.link import Link
+from gpuferry.link.client import AgentClient
 from gpuferry.plan import homes, projects
 from gpuferry.plan.textfiles import shown
 
@@ -30,8 +29,8 @@ _NOTES = "notes"  # what ferry said while the job ran
 
 class Record(NamedTuple):
     folder: str
-    report: Json  # the host's last, with the cause of a failure
-    trials: list[Json]  # of a sweep, with their metrics
+    report: JobReport  # the host's last, with the cause of a failure
+    trials: list[TrialReport]  # of a sweep, with their metrics
 
     @property
     def has_logs(self) -> bool:
@@ -53,8 +52,10 @@ class Record(NamedTuple):
 
 
 def load(job_id: str) -> Record | None:
-    note = records.read(_note_path(job_id))
-    return records.from_json(Record, note) if note else None
+    if not (note := records.read(_note_path(job_id))):
+        return None
+    rows = list(map(TrialReport.from_json, note["trials"]))
+    return Record(note["folder"], JobReport.from_json(note["report"]), rows)
 
 
 def with_logs(job: KnownJob) -> Record | None:
@@ -81,62 +82,62 @@ def require_on_host(job: KnownJob) -> None:
         )
 
 
-def try_to_fetch(link: Link, job: KnownJob, reporter: Reporter) -> None:
+def try_to_fetch(agent: AgentClient, job: KnownJob, reporter: Reporter) -> None:
     """Fetch the record along with a command that has its own job to do."""
     try:
-        fetch(link, job)
+        fetch(agent, job)
     except FerryError as error:
         reporter.warn(error.message)
 
 
-def fetch(link: Link, job: KnownJob) -> None:
+def fetch(agent: AgentClient, job: KnownJob) -> None:
     """Fetch the job's record, unless it is here already or the job has not ended."""
     if (found := load(job.id)) and found.has_logs:
         return
     if job.is_active:
-        job = job._replace(report=next(iter(link.call("status", ids=[job.id])), None))
+        job = job._replace(report=next(iter(agent.status([job.id])), None))
     if job.is_active:
         return
     try:
-        _fetch(link, job)
+        _fetch(agent, job)
     except OSError as error:
         problem = "the disk here is full" if error.errno in DISK_FULL else str(error)
         raise FerryError(f"could not save the logs of job {job.id} here: {problem}") from error
 
 
-def _fetch(link: Link, job: KnownJob) -> None:
+def _fetch(agent: AgentClient, job: KnownJob) -> None:
     folder, rows = _make_folder(job), []
-    report = _fetch_logs(link, job, folder)
-    if report["state"] in ACTIVE_STATES:  # a scheduler has started it again
+    report = _fetch_logs(agent, job, folder)
+    if report.is_active:  # a scheduler has started it again
         return
     job = job._replace(report=report)
-    if cause := diagnosis.diagnose(link, job):
-        report = {**report, **cause._asdict()}
+    if cause := diagnosis.diagnose(agent, job):
+        report = report._replace(**cause._asdict())
     view = views.as_json(job._replace(report=report))
     if job.is_sweep:
-        rows = link.call("trials", job=job.id, with_metrics=True)
-        started = [job._replace(id=row["id"], report=None) for row in rows if row["started"]]
+        rows = agent.trials(job.id, with_metrics=True)
+        started = [job._replace(id=row.id, report=None) for row in rows if row.started]
         with ThreadPoolExecutor(trials.CALLS_AT_ONCE) as workers:
-            list(workers.map(lambda trial: _fetch(link, trial), started))
+            list(workers.map(lambda trial: _fetch(agent, trial), started))
         ranked = trials.ranked(rows, trials.metric_of(report, None))
         view["results"] = list(map(views.trial_as_json, ranked))
     draft = records.temporary_name(folder / "job.json")
     draft.write_text(json.dumps(view, indent=2) + "\n")
     draft.replace(folder / "job.json")
     files.private_folder(_note_path(job.id).parent)
-    records.write(_note_path(job.id), Record(str(folder), report, rows)._asdict())
+    records.write(_note_path(job.id), records.to_json(Record(str(folder), report, rows)))
 
 
-def _fetch_logs(link: Link, job: KnownJob, folder: Path) -> Json:
+def _fetch_logs(agent: AgentClient, job: KnownJob, folder: Path) -> JobReport:
     """Write each stream to a file, and return the host's report as of their ends."""
-    tasks = [f"{t['role']}-{t['index']}." for t in (job.report or {}).get("tasks") or ()]
+    tasks = [f"{task.role}-{task.index}." for task in (job.report and job.report.tasks) or ()]
     names = [_NOTES, *(f"{task}{stream}" for task in ("", *tasks) for stream in STREAMS)]
     drafts = {name: records.temporary_name(folder / _file_name(name)) for name in names}
     with ExitStack() as stack:
         for draft in drafts.values():
             stack.callback(draft.unlink, missing_ok=True)
         logs = {name: stack.enter_context(open(draft, "wb")) for name, draft in drafts.items()}
-        report = Follower(link, job.id, logs, None).run(until_the_end=False)
+        report = Follower(agent, job.id, logs, None).run(until_the_end=False)
         for name, log in logs.items():
             if log.tell():  # `clean` may be about to remove the only other copy
                 os.fsync(log.fileno())

@@ -3,17 +3,18 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuferry.core.system.records import Json
+from gpuferry.core.model.report import JobReport, TrialReport
+from gpuferry.core.model.state import State
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import pull
 from gpuferry.jobs.outputs.pull import Pull, Pulled, Selection
 from gpuferry.jobs.reporter import Reporter, WithoutBars
-from gpuferry.link.link import Link
+from gpuferry.link.client import AgentClient
 
 CALLS_AT_ONCE = 8
 _LESS_IS_BETTER = re.compile(
@@ -37,41 +38,43 @@ class Metric(NamedTuple):
         return cls(text, bool(_LESS_IS_BETTER.search(text.lower())))
 
 
-def metric_of(report: Json, typed: str | None) -> Metric | None:
-    text = typed or report.get("metric")
+def metric_of(report: JobReport | None, typed: str | None) -> Metric | None:
+    text = typed or (report and report.metric)
     return Metric.parse(text) if text else None
 
 
-def figure(metrics: Json, name: str) -> str:
+def figure(metrics: Mapping[str, float | None], name: str) -> str:
     if name not in metrics:
         return "-"
     return "nan" if metrics[name] is None else f"{metrics[name]:.6g}"
 
 
-def fetch(link: Link, sweep_id: str, metric: Metric | None = None) -> list[Json]:
-    return ranked(link.call("trials", job=sweep_id, with_metrics=metric is not None), metric)
+def fetch(agent: AgentClient, sweep_id: str, metric: Metric | None = None) -> list[TrialReport]:
+    return ranked(agent.trials(sweep_id, with_metrics=metric is not None), metric)
 
 
-def ranked(trials: list[Json], metric: Metric | None) -> list[Json]:
+def ranked(trials: list[TrialReport], metric: Metric | None) -> list[TrialReport]:
     """With a metric, the best first: those that succeeded, and then those with any value."""
     if metric is None:
         return trials
 
-    def rank(trial: Json) -> tuple[bool, bool, float]:
-        value = trial["metrics"].get(metric.name)
+    def rank(trial: TrialReport) -> tuple[bool, bool, float]:
+        value = trial.metrics.get(metric.name)
         signed = (value or 0) * (1 if metric.less_is_better else -1)
-        return value is None, trial["state"] != "succeeded", signed
+        return value is None, trial.state != State.SUCCEEDED, signed
 
     return sorted(trials, key=rank)
 
 
-def pull_all(link: Link, sweep: KnownJob, reporter: Reporter, selection: Selection) -> Pulled:
+def pull_all(
+    agent: AgentClient, sweep: KnownJob, reporter: Reporter, selection: Selection
+) -> Pulled:
     """Fetch each trial's outputs to a folder with its number. The limit is for all together."""
-    ids, to = [trial["id"] for trial in fetch(link, sweep.id) if trial["started"]], selection.to
+    ids, to = [trial.id for trial in fetch(agent, sweep.id) if trial.started], selection.to
 
     def list_outputs(trial_id: str) -> Pull:
         own = selection._replace(to=to and str(Path(to, trial_id.partition(".")[2])))
-        return Pull(link, sweep._replace(id=trial_id), WithoutBars(reporter), own)
+        return Pull(agent, sweep._replace(id=trial_id), WithoutBars(reporter), own)
 
     whole = Pulled(Path(to).resolve() if to else pull.runs_folder(sweep) / sweep.id)
     with ThreadPoolExecutor(CALLS_AT_ONCE) as workers:
@@ -82,16 +85,16 @@ def pull_all(link: Link, sweep: KnownJob, reporter: Reporter, selection: Selecti
     return whole
 
 
-def as_csv(trials: Sequence[Json], metric: Metric | None) -> bytes:
+def as_csv(trials: Sequence[TrialReport], metric: Metric | None) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    names, figures = list(trials[0]["parameters"]), [metric.name] if metric else []
+    names, figures = list(trials[0].parameters), [metric.name] if metric else []
     taken = {"job", "state", *figures}
     headings = [f"{{{name}}}" if name in taken else name for name in names]
     writer.writerow(map(_as_text, ["job", "state", *headings, *figures]))
     for trial in trials:
-        values = [_as_cell(trial["parameters"][name]) for name in names]
-        writer.writerow([trial["id"], trial["state"], *values, *map(trial["metrics"].get, figures)])
+        values = [_as_cell(trial.parameters[name]) for name in names]
+        writer.writerow([trial.id, trial.state, *values, *map(trial.metrics.get, figures)])
     # Without the mark, Excel reads UTF-8 as something else.
     return text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig", "replace")
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from gpuferry.backends.base import Backend
-from gpuferry.core.model.state import CANCEL
+from gpuferry.core.model.state import CANCEL, State
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
@@ -80,7 +80,7 @@ class Session:
 
         def ask() -> None:
             try:
-                answers.append(self.backend.storage.persist(self._greeting, math.inf))
+                answers.append(self.backend.link.persist(self._greeting, math.inf))
             except FerryError as error:
                 answers.append(error)
 
@@ -95,7 +95,7 @@ class Session:
 
     def dial(self, name: str = MAIN) -> tuple[Json, Channel]:
         """The service's details, and a channel that is joined to it."""
-        channel = self.backend.storage.open("dial", job=self.job.id, name=name)
+        channel = self.backend.agent.open_service(self.job.id, name)
         details = next(iter(channel))
         assert isinstance(details, dict)
         return details, channel
@@ -112,7 +112,7 @@ class Session:
         def keep_up() -> None:
             with suppress(FerryError):
                 while not wire.is_dead:
-                    self.backend.storage.persist(carry, math.inf, longest_backoff_s=1)
+                    self.backend.link.persist(carry, math.inf, longest_backoff_s=1)
             wire.close()
 
         in_background(keep_up)
@@ -121,25 +121,23 @@ class Session:
     def visit(self) -> str:
         """Start a shell beside the job's program. Returns its service's name."""
         name = f"shell-{os.urandom(4).hex()}"
-        with self.backend.storage.open("visit", job=self.job.id, name=name) as channel:
-            channel.end()
-            channel.result()
+        self.backend.agent.start_shell(self.job.id, name)
         return name
 
     def failure(self) -> FerryError:
         """Why a job that has ended did."""
-        stderr, report = io.BytesIO(), self.job.report or {}
+        stderr, report = io.BytesIO(), self.job.last_report
         with suppress(FerryError):
-            Follower(self.backend.storage, self.job.id, {"stderr": stderr}, None).run(
+            Follower(self.backend.agent, self.job.id, {"stderr": stderr}, None).run(
                 until_the_end=False
             )
         said = stderr.getvalue().decode(errors="replace").strip()
         if said.startswith("error: ") or "\nerror: " in said:
             message, _, hint = said.rpartition("error: ")[2].partition("\n  try: ")
             return FerryError(message, hint or None)
-        last_words = said.rpartition("\n")[2] if report["state"] == "failed" else None
-        why = report["reason"] or last_words or f"it is {report['state']}"
-        hint = report["hint"] or f"ferry logs {self.job.id}"
+        last_words = said.rpartition("\n")[2] if report.state == State.FAILED else None
+        why = report.reason or last_words or f"it is {report.state}"
+        hint = report.hint or f"ferry logs {self.job.id}"
         return FerryError(f"job {self.job.id} on {self.job.target.name} has ended: {why}", hint)
 
     def stop(self, patience_s: float | None = None) -> None:
@@ -153,11 +151,11 @@ class Session:
                 self.backend.cancel(self.job.id, CANCEL)
 
         if not self.has_ended.is_set():
-            self.backend.storage.on_trouble = lambda _: None
+            self.backend.link.on_trouble = lambda _: None
             in_background(ask)
             has_ended = self.has_ended.wait(patience_s or _STOPPING_S)
-            if not (has_ended or patience_s) and self.backend.storage.is_up:
-                self.has_ended.wait((self.job.report or {}).get("grace_s", 0))
+            if not (has_ended or patience_s) and self.backend.link.is_up:
+                self.has_ended.wait(self.job.report.grace_s if self.job.report else 0)
         if self._wire:
             self._wire.close()
 
@@ -172,7 +170,7 @@ class Session:
 
     def _follow(self, reporter: Reporter | None) -> None:
         with suppress(FerryError):
-            follower = Follower(self.backend.storage, self.job.id, {}, reporter)
+            follower = Follower(self.backend.agent, self.job.id, {}, reporter)
             self.job = index.update(self.job, follower.run(until_the_end=True))
             self.has_ended.set()
 

@@ -33,7 +33,7 @@ def submission(
         started: Submission = _OnHosts(spec, hosts, reporter, earlier)
     else:
         backend = board[spec.target]
-        backend.storage.on_trouble = reporter.say
+        backend.link.on_trouble = reporter.say
         if not spec.options.dry_run:
             backend.expect_job(spec.options)
         started = Submission(backend, spec, Console(), reporter, earlier)
@@ -102,9 +102,8 @@ class _OnHosts(Submission):
         part = Submission(host.backend, host.spec, Console(), WithoutBars(self._reporter))
         part.secrets[SECRET] = self.secrets[SECRET]
         own = order._replace(spec=host.spec, node=node)
-        receipt = part.deliver(own, self._plan_on(host, own, packer), packer)[1]
-        assert receipt.job
-        endpoint = records.from_json(Endpoint, receipt.job["endpoint"])
+        _, report = part.deliver(own, self._plan_on(host, own, packer), packer)
+        endpoint = records.from_json(Endpoint, report.endpoint or {})
         return endpoint._replace(is_for_servers=host.is_for_servers)
 
     def _plan_on(self, host: Recruit, order: Order, packer: Packer) -> Planned:

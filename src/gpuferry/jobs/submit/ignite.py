@@ -49,7 +49,7 @@ def holders(cache: Cache, hosts: Mapping[str, tuple[Backend, Options]]) -> tuple
 
     def look(address: str) -> View | None:
         backend, options = hosts[address]
-        view = backend.storage.call("ignite", cache=cache._asdict(), settings=settings_of(options))
+        view = backend.agent.host.ignite_view(cache._asdict(), settings_of(options))
         return records.from_json(View, view) if view else None
 
     views = list(zip(hosts, side_by_side(look, hosts), strict=True))

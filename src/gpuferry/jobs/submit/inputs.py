@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from gpuferry import backends
 from gpuferry.core.model.plan import Console, Inputs, Plan
-from gpuferry.core.model.state import ACTIVE_STATES, FAILED_STATES
+from gpuferry.core.model.report import JobReport, TrialReport
+from gpuferry.core.model.state import FAILED_STATES, State
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob, UsageError
 from gpuferry.core.system.records import Json
@@ -16,7 +17,7 @@ from gpuferry.jobs import index
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.jobs.submit.packing import Packer
-from gpuferry.link.link import Link
+from gpuferry.link.client import AgentClient
 from gpuferry.plan import spec as specs
 from gpuferry.plan.config import UserConfig
 from gpuferry.plan.needs import discovery
@@ -36,9 +37,9 @@ class PreviousJob(NamedTuple):
     """An earlier job that is to be run again."""
 
     job: KnownJob
-    link: Link
+    agent: AgentClient
     plan: Plan
-    report: Json
+    report: JobReport
     resume: bool
     as_it_was: bool = False  # it never started, and is to have all that it was submitted with
 
@@ -54,7 +55,7 @@ def recall(job: KnownJob, on: str | None, links: ExitStack, *, resume: bool) -> 
         job, on = failover.by_any_host(job), None
     try:
         backend = links.enter_context(backends.connect(job.target))
-        plan = Plan.from_json(backend.storage.call("plan", job=job.id, keep=True))
+        plan = backend.agent.plan(job.id, keep=True)
     except LinkLost as unreachable:
         if on is None:
             raise
@@ -62,7 +63,7 @@ def recall(job: KnownJob, on: str | None, links: ExitStack, *, resume: bool) -> 
             return recall(job._replace(target=UserConfig().target(on)), None, links, resume=resume)
         except NoSuchJob:
             raise unreachable from None
-    return PreviousJob(job, backend.storage, plan, backend.status([job.id])[0], resume)
+    return PreviousJob(job, backend.agent, plan, backend.status([job.id])[0], resume)
 
 
 def spec_again(earlier: PreviousJob, typed: Json, reporter: Reporter) -> Spec:
@@ -98,23 +99,23 @@ def what_is_left(spec: Spec, earlier: PreviousJob, only_failed: bool) -> Spec | 
     if only_failed or (sweep and earlier.resume):
         _require_ended(earlier.report)
     if sweep is None:
-        return None if only_failed and earlier.report["state"] not in FAILED_STATES else spec
-    trials = earlier.link.call("trials", job=earlier.job.id, with_metrics=False)
+        return None if only_failed and earlier.report.state not in FAILED_STATES else spec
+    trials = earlier.agent.trials(earlier.job.id, with_metrics=False)
     if only_failed:
-        trials = [trial for trial in trials if trial["state"] in FAILED_STATES]
+        trials = [trial for trial in trials if trial.state in FAILED_STATES]
     elif earlier.resume:
-        trials = [trial for trial in trials if trial["state"] != "succeeded"]
+        trials = [trial for trial in trials if trial.state != State.SUCCEEDED]
         if spec.target.place != earlier.job.target.place:
             raise FerryError("a sweep resumes only where it ran", "ferry resume for each trial")
     resumed = [_folder_to_resume(trial, earlier.plan) for trial in trials if earlier.resume]
-    rows = [[trial["parameters"][name] for name in sweep.names] for trial in trials]
+    rows = [[trial.parameters[name] for name in sweep.names] for trial in trials]
     return spec._replace(sweep=sweep._replace(rows=rows, resumed=resumed)) if rows else None
 
 
-def _folder_to_resume(trial: Json, plan: Plan) -> str | None:
+def _folder_to_resume(trial: TrialReport, plan: Plan) -> str | None:
     """One that never started has none of its own, and starts as it would have."""
-    own: str = trial["id"]
-    return own if trial["started"] else plan.trial(int(own.partition(".")[2])).cargo.resumed_job
+    own = trial.id
+    return own if trial.started else plan.trial(int(own.partition(".")[2])).cargo.resumed_job
 
 
 def gather(
@@ -127,11 +128,11 @@ def gather(
     if earlier:
         stored = earlier.plan.spec
         needs = Needs.from_json(stored["needs"])._replace(warnings=())
-        if (version := earlier.report["python"]) and not earlier.as_it_was:
+        if (version := earlier.report.python) and not earlier.as_it_was:
             needs = needs._replace(python=version.rpartition(".")[0])
         return order._replace(
             needs=discovery.with_what_options_add(needs, spec),
-            preferred=earlier.report["packages"] or earlier.plan.stack.preferred,
+            preferred=earlier.report.packages or earlier.plan.stack.preferred,
             commit=stored.get("commit"),
             is_dirty=stored.get("dirty"),
         )
@@ -152,10 +153,10 @@ def _inherited(spec: Spec, code: str, packer: Packer, links: ExitStack) -> str:
     backend = links.enter_context(backends.connect(source.target))
     for report in backend.status([source.id]):
         _require_ended(report)
-    packer.add_host(backend.storage)
+    packer.add_host(backend.agent)
     if spec.options.dry_run:
         return f"the outputs of job {source.id}"
-    frozen = backend.storage.call("freeze_outputs", job=source.id)
+    frozen = backend.agent.freeze_outputs(source.id)
     current = packer.read_tree(code)
     return packer.add_tree(
         inheritance.choose(source.id, frozen, current, spec.project, packer.reporter)
@@ -168,42 +169,39 @@ def _cargo(spec: Spec, packer: Packer) -> Inputs:
 
 
 def _cargo_again(spec: Spec, earlier: PreviousJob, packer: Packer) -> Inputs:
-    packer.add_host(earlier.link)
+    packer.add_host(earlier.agent)
     cargo = earlier.plan.cargo
     data = {path: cargo.data.get(path) or packer.add_data(spec, path) for path in spec.options.data}
     cargo = cargo._replace(data=data, resumed_job=None, resumed_tree=None, wheels=None)
     if earlier.as_it_was and (resumed := earlier.plan.cargo.resumed_job):
-        return cargo._replace(resumed_tree=_freeze(earlier.link, resumed, spec.options))
+        return cargo._replace(resumed_tree=_freeze(earlier.agent, resumed, spec.options))
     if earlier.as_it_was:
         return earlier.plan.cargo._replace(data=data, wheels=None)
     if not earlier.resume or spec.sweep:
         return cargo
     _require_ended(earlier.report)
-    for path in earlier.report["cut_short"]:
+    for path in earlier.report.cut_short:
         packer.reporter.warn(
             f"job {earlier.job.id} was killed with {path} open for writing, so it may be "
             f"incomplete; to use a whole copy, put it in the project and run with --from"
         )
-    if not earlier.report["started"]:  # it has no folder of its own: start as it would have
+    if not earlier.report.started:  # it has no folder of its own: start as it would have
         return earlier.plan.cargo._replace(data=data, wheels=None)
     if spec.target.place == earlier.job.target.place or spec.target.is_pool:  # until one is chosen
         return cargo._replace(resumed_job=earlier.job.id)
-    whole = _freeze(earlier.link, earlier.job.id, spec.options)
+    whole = _freeze(earlier.agent, earlier.job.id, spec.options)
     return cargo._replace(resumed_tree=whole)
 
 
-def _require_ended(report: Json) -> None:
-    if report["state"] in ACTIVE_STATES and not report["stale"]:
-        raise FerryError(
-            f"job {report['id']} is still {report['state']}", f"ferry wait {report['id']}"
-        )
+def _require_ended(report: JobReport) -> None:
+    if report.is_active and not report.stale:
+        raise FerryError(f"job {report.id} is still {report.state}", f"ferry wait {report.id}")
 
 
-def _freeze(link: Link, job_id: str, options: Options) -> str:
+def _freeze(agent: AgentClient, job_id: str, options: Options) -> str:
     if options.dry_run:
         return f"the folder of job {job_id}"
-    digest: str = link.call("freeze_sandbox", job=job_id)
-    return digest
+    return agent.freeze_sandbox(job_id)
 
 
 def new_id() -> str:

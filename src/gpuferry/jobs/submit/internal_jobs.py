@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from gpuferry.backends.base import Backend
 from gpuferry.core.model.plan import Console
-from gpuferry.core.model.state import KILL
+from gpuferry.core.model.report import JobReport
+from gpuferry.core.model.state import KILL, State
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.records import Json
 from gpuferry.jobs import index, status
 from gpuferry.jobs.follow import Follower
 from gpuferry.jobs.reporter import Reporter
@@ -25,17 +25,17 @@ from gpuferry.plan.spec import Spec
 
 
 class Result(NamedTuple):
-    report: Json
+    report: JobReport
     stdout: str
     stderr: str
 
     @property
     def failure(self) -> FerryError | None:
-        if self.report["state"] == "succeeded":
+        if self.report.state == State.SUCCEEDED:
             return None
         last_words = self.stderr.strip().rpartition("\n")[2]
-        why = self.report["reason"] or last_words or f"status {self.report['exit_code']}"
-        return FerryError(why, self.report["hint"])
+        why = self.report.reason or last_words or f"status {self.report.exit_code}"
+        return FerryError(why, self.report.hint)
 
 
 class InternalJob(NamedTuple):
@@ -45,7 +45,7 @@ class InternalJob(NamedTuple):
 
     def result(self) -> Result:
         sinks = {"stdout": io.BytesIO(), "stderr": io.BytesIO()}
-        follower = Follower(self.backend.storage, self.job_id, sinks, self.reporter)
+        follower = Follower(self.backend.agent, self.job_id, sinks, self.reporter)
         report = follower.run(until_the_end=True)
         return Result(report, *(s.getvalue().decode(errors="replace") for s in sinks.values()))
 

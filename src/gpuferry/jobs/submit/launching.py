@@ -41,7 +41,7 @@ def prepared(
         offers = pools.offers(spec, earlier, reporter)
         spec = offers[0].spec
     with backends.connect(spec.target) as backend:
-        backend.storage.on_trouble = reporter.say
+        backend.link.on_trouble = reporter.say
         if not spec.options.dry_run:
             backend.expect_job(spec.options)
         from gpuferry.core.model.plan import Console

@@ -93,8 +93,9 @@ def _greet(backend: Backend, spec: Spec) -> tuple[HostFacts, bool]:
     if not spec.options.dry_run:
         backend.expect_job(spec.options)
     facts, pattern = backend.facts(), spec.shape.shards
-    is_of_files = pattern and not Cache.named_by(pattern)
-    return facts, bool(is_of_files and backend.storage.call("count_partitions", pattern=pattern))
+    if not pattern or Cache.named_by(pattern):
+        return facts, False
+    return facts, bool(backend.agent.host.count_partitions(pattern))
 
 
 def _require(spec: Spec, count: int, verb: str) -> None:

@@ -11,7 +11,7 @@ from gpuferry.core.system.errors import ContentChanged
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.jobs.submit import left_out
 from gpuferry.link import transfer
-from gpuferry.link.link import Link
+from gpuferry.link.client import AgentClient
 from gpuferry.link.transfer import Blob, Source
 from gpuferry.plan import credentials, listing
 from gpuferry.plan.git_cache import GitCache
@@ -35,7 +35,7 @@ class Packer:
         self._contents: dict[str, bytes] = {}
         self._new: set[str] = set()  # the hashes of files that no host is likely to have
         self._hashes: list[Hashes] = []
-        self._hosts: list[Link] = []
+        self._hosts: list[AgentClient] = []
 
     def add_code(self, spec: Spec) -> str:
         options = spec.options
@@ -92,9 +92,9 @@ class Packer:
         self._count("wheels", entries)
         return self.add_tree(entries)
 
-    def add_host(self, link: Link) -> None:
+    def add_host(self, agent: AgentClient) -> None:
         """Blobs that are not here are to be had from an earlier job's host."""
-        self._hosts.append(link)
+        self._hosts.append(agent)
 
     def likely_missing(self) -> list[Blob]:
         """What has changed since the last job, if that is little."""

@@ -18,7 +18,7 @@ from gpuferry.jobs.submit import inputs
 from gpuferry.jobs.submit.inputs import PreviousJob
 from gpuferry.jobs.submit.packing import Packer
 from gpuferry.jobs.submit.submission import Submission, plan_for
-from gpuferry.link.link import Link
+from gpuferry.link.client import AgentClient
 from gpuferry.plan import spec as specs
 from gpuferry.plan.config import Target
 from gpuferry.plan.spec import Spec
@@ -91,7 +91,9 @@ def free_among(others: Sequence[Offer]) -> Offer | None:
     return min(free, key=lambda offer: offer.rank, default=None)
 
 
-def move(job: KnownJob, source: Link, offer: Offer, console: Console, reporter: Reporter) -> None:
+def move(
+    job: KnownJob, source: AgentClient, offer: Offer, console: Console, reporter: Reporter
+) -> None:
     """Submit a successor with the code as it was submitted. `moves.settle` tells what came of it.
 
     The job is held only once the other host has all its files, so it can start until then.

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gpuferry.backends.base import Backend, Receipt
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.plan import Console
+from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.state import KILL
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import ContentChanged, FerryError, LinkLost
@@ -115,8 +116,8 @@ class Submission:
 
     def withdraw(self) -> None:
         """After `submit` was cut short: the host may have taken the job."""
-        if self.sent and self.backend.storage.has_connected:
-            self.backend.storage.on_trouble = lambda _: None
+        if self.sent and self.backend.link.has_connected:
+            self.backend.link.on_trouble = lambda _: None
             with suppress(FerryError):
                 self.backend.cancel(self.sent.id, KILL)
 
@@ -150,11 +151,11 @@ class Submission:
         job = self._known(order)
         self.sent = index.save(job)  # first, so that a job whose reply is lost can be found
         try:
-            planned, receipt = self.deliver(order, planned, packer)
+            planned, report = self.deliver(order, planned, packer)
         except ContentChanged:
             raise
         except LinkLost as error:
-            if not self.backend.storage.has_connected:
+            if not self.backend.link.has_connected:
                 index.forget(job.id)
                 raise
             raise FerryError(error.message, f"ferry ls shows whether job {job.id} began") from None
@@ -168,10 +169,9 @@ class Submission:
             self._reporter.warn(warning)
         for note in planned.notes:
             self._reporter.say(note)
-        assert receipt.job
-        return index.update(job, receipt.job)
+        return index.update(job, report)
 
-    def deliver(self, order: Order, planned: Planned, packer: Packer) -> tuple[Planned, Receipt]:
+    def deliver(self, order: Order, planned: Planned, packer: Packer) -> tuple[Planned, JobReport]:
         """Send until the host has taken the job."""
         blobs, total = packer.likely_missing(), 0
         fruitless, least_missing = 0, math.inf
@@ -190,7 +190,7 @@ class Submission:
             if receipt.job:
                 for warning in (receipt.warning or "").splitlines():
                     self._reporter.warn(warning)
-                return planned, receipt
+                return planned, receipt.job
             if receipt.facts:
                 planned = self._plan(order, HostFacts.from_json(receipt.facts), packer)
             if receipt.needs_wheels:
@@ -204,14 +204,12 @@ class Submission:
             least_missing = min(least_missing, total or math.inf)
             if had := sum(m["offset"] for m in receipt.missing):
                 self._reporter.say(f"going on with an earlier upload, {format_size(had)} in")
-        raise FerryError(
-            f"the upload to {self.backend.storage.name} makes no headway", "again later"
-        )
+        raise FerryError(f"the upload to {self.backend.link.name} makes no headway", "again later")
 
     def _with_wheels(self, order: Order, planned: Planned, packer: Packer) -> Order:
         from gpuferry.link import wheelhouse
 
-        why = f"{self.backend.storage.name} cannot reach a package index"
+        why = f"{self.backend.link.name} cannot reach a package index"
         if planned.plan.batch and planned.plan.batch.builds_on_node:
             why = "the nodes are unlike the login node"
         self._reporter.say(f"{why}; fetching the job's packages from here")
@@ -230,10 +228,10 @@ class Submission:
                 try:
                     return self.backend.submit(request, self.secrets, cargo, advance)
                 except LinkLost:
-                    self._has_lost_a_reply |= self.backend.storage.has_connected
+                    self._has_lost_a_reply |= self.backend.link.has_connected
                     raise
 
-        return self.backend.storage.persist(once)
+        return self.backend.link.persist(once)
 
     def _plan_on_a_guess(self, order: Order, packer: Packer) -> Planned:
         if facts := self.backend.remembered_facts():

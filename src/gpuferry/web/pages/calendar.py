@@ -90,7 +90,7 @@ def release(request: Request, fields: Json) -> Json:
     own = [r for r in host.reservations or () if r["id"] == fields.get("id") and r["mine"]]
     if not own:
         raise UsageError(f"you have no such reservation on {host.name}")
-    monitor.backend(host.target).storage.call("release", ids=[own[0]["id"]])
+    monitor.backend(host.target).agent.host.release(own[0]["id"])
     monitor.refresh(host.target)
     return {"message": f"Released {reserving.describe({**own[0], 'host': host.target.address})}."}
 

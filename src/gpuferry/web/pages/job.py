@@ -35,13 +35,13 @@ def page(request: Request) -> Response:
 def log(request: Request) -> Response:
     job, asked = answers.job_of(request), request.query_params
     numbers = {name: int(value) for name, value in asked.items() if value.isdecimal()}
-    place = {"attempt": numbers.pop("attempt", 0), "offsets": numbers}
-    return JSONResponse(answers.link_to(request, job).call("peek", job=job.id, **place))
+    attempt = numbers.pop("attempt", 0)
+    return JSONResponse(answers.agent_of(request, job).peek_logs(job.id, attempt, numbers))
 
 
 def resources(request: Request) -> Response:
     job = answers.job_of(request)
-    used = answers.link_to(request, job).call("usage", job=job.id) or {}
+    used = answers.agent_of(request, job).resource_usage(job.id) or {}
     drawn = [_resource_chart(figure, used) for figure in views.FIGURES if used.get(figure.key)]
     empty = "None. Samples begin a second after the job does."
     return answers.html(request, "charts.html", charts=drawn, kind="", empty=empty)
@@ -50,7 +50,7 @@ def resources(request: Request) -> Response:
 def curves(request: Request) -> Response:
     job = answers.job_of(request)
     by_name: dict[tuple[str, str], list[Line]] = {}
-    found = answers.link_to(request, job).call("curves", job=job.id)
+    found = answers.agent_of(request, job).curves(job.id)
     for curve in found["curves"]:
         lines = by_name.setdefault((curve["name"], curve["axis"]), [])
         lines.append(Line(curve["run"], curve["points"], len(lines)))
@@ -63,14 +63,14 @@ def curves(request: Request) -> Response:
 
 def ranking(request: Request) -> Response:
     sweep = answers.job_of(request)
-    link, typed = answers.link_to(request, sweep), request.query_params.get("metric")
-    metric = trials.metric_of(sweep.report or {}, typed) or trials.Metric.parse("val_loss")
-    rows = trials.fetch(link, sweep.id, metric)
+    agent, typed = answers.agent_of(request, sweep), request.query_params.get("metric")
+    metric = trials.metric_of(sweep.report, typed) or trials.Metric.parse("val_loss")
+    rows = trials.fetch(agent, sweep.id, metric)
     by_name: dict[tuple[str, str], list[Line]] = {}
-    begun = [row for row in rows if row["started"]][:_MOST_OVERLAID]
-    found = [link.call("curves", job=row["id"]) for row in begun]
+    begun = [row for row in rows if row.started][:_MOST_OVERLAID]
+    found = [agent.curves(row.id) for row in begun]
     for rank, row in enumerate(begun):
-        label = " ".join(f"{name}={value}" for name, value in row["parameters"].items())
+        label = " ".join(f"{name}={value}" for name, value in row.parameters.items())
         for curve in found[rank]["curves"]:
             key = f"{curve['name']}: {curve['run']}", curve["axis"]
             by_name.setdefault(key, []).append(Line(label, curve["points"], rank))
@@ -82,8 +82,8 @@ def ranking(request: Request) -> Response:
         total=len(rows),
         metric=metric,
         figure=trials.figure,
-        names=sorted({name for row in rows for name in row["metrics"]}),
-        colours={row["id"]: rank for rank, row in enumerate(begun[: charts.COLOURS])},
+        names=sorted({name for row in rows for name in row.metrics}),
+        colours={row.id: rank for rank, row in enumerate(begun[: charts.COLOURS])},
         charts=_curve_charts(by_name)[:_MOST_OVERLAYS],
     )
 
@@ -97,7 +97,7 @@ def cancel(request: Request, _: Json) -> Json:
 
 def rerun(request: Request, _: Json) -> Json:
     job, voice = answers.job_of(request), ConsoleReporter(quiet=True)
-    answers.link_to(request, job)  # which fails at once, if the host is out of reach
+    answers.agent_of(request, job)  # which fails at once, if the host is out of reach
     with ExitStack() as links:
         earlier = inputs.recall(job, None, links, resume=False)
         spec = inputs.what_is_left(inputs.spec_again(earlier, {}, voice), earlier, False)

@@ -4,16 +4,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
-from gpuferry.core.model.state import ACTIVE_STATES, FAILED_STATES
-from gpuferry.core.system.records import Json
+from gpuferry.core.model.report import JobReport
+from gpuferry.core.model.state import ACTIVE_STATES, FAILED_STATES, State
 from gpuferry.web import answers
 
 _PAGE = 50
 _STATES = {
     "active": ACTIVE_STATES,
-    "succeeded": ("succeeded",),
+    "succeeded": (State.SUCCEEDED,),
     "failed": FAILED_STATES,
-    "cancelled": ("cancelled",),
+    "cancelled": (State.CANCELLED,),
 }
 
 
@@ -40,11 +40,11 @@ def listing(request: Request) -> Response:
     )
 
 
-def _matches(report: Json, words: list[str], states: tuple[str, ...] | None) -> bool:
-    fields = (report["id"], report["name"] or "", report["target"], report["state"])
-    text = " ".join([*fields, *report["command"]]).lower()
-    words = [word.partition(".")[0] if word.startswith(report["id"]) else word for word in words]
-    return (states is None or report["state"] in states) and all(word in text for word in words)
+def _matches(report: JobReport, words: list[str], states: tuple[State, ...] | None) -> bool:
+    fields = (report.id, report.name or "", report.target, report.state)
+    text = " ".join([*fields, *report.command]).lower()
+    words = [word.partition(".")[0] if word.startswith(report.id) else word for word in words]
+    return (states is None or report.state in states) and all(word in text for word in words)
 
 
 ROUTES: list[BaseRoute] = [Route("/jobs", listing)]

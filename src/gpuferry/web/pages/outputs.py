@@ -12,7 +12,7 @@ from starlette.routing import BaseRoute, Route
 from gpuferry.core.model import tree
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import NoSuchJob
-from gpuferry.link.link import Link
+from gpuferry.link.client import AgentClient
 from gpuferry.web import answers
 
 _PICTURES = {
@@ -30,7 +30,7 @@ _MOST_LISTED, _MOST_PREVIEWS, _PREVIEW_BYTES = 200, 12, 5 * 10**6
 
 def listing(request: Request) -> Response:
     job = answers.job_of(request)
-    found = tree.from_json(answers.link_to(request, job).call("outputs", job=job.id)["entries"])
+    found = tree.from_json(answers.agent_of(request, job).outputs(job.id)["entries"])
     rows = [
         {
             "path": path,
@@ -50,7 +50,7 @@ def listing(request: Request) -> Response:
 def file(request: Request) -> Response:
     job, asked = answers.job_of(request), request.scope["query_string"].partition(b"&")[0]
     path = os.fsdecode(unquote_to_bytes(asked.removeprefix(b"path=")))
-    chunks = _content(answers.link_to(request, job), job.id, tree.check_path(path))
+    chunks = _content(answers.agent_of(request, job), job.id, tree.check_path(path))
     first = next(chunks, b"")  # before the answer begins, since it may be a refusal
     kind = _PICTURES.get(_suffix(path), "text/plain" if _suffix(path) in _TEXTS else None)
     name = quote(os.fsencode(os.path.basename(path)), safe="")
@@ -63,9 +63,9 @@ def file(request: Request) -> Response:
     )
 
 
-def _content(link: Link, job_id: str, path: str) -> Iterator[bytes]:
+def _content(agent: AgentClient, job_id: str, path: str) -> Iterator[bytes]:
     wanted = [{"path": path, "offset": 0, "prefix_digest": files.digest_of(b"")}]
-    with link.open("download", job=job_id, wanted=wanted) as channel:
+    with agent.open_download(job_id, wanted) as channel:
         for item in channel:
             if isinstance(item, bytes):
                 yield item

@@ -89,8 +89,8 @@ class RetiredWorkers:
             for worker in workers:
                 job = worker.job
                 try:
-                    link = links.enter_context(backends.connect(job.target)).storage
-                    frozen = link.call("freeze_outputs", job=job.id)
+                    agent = links.enter_context(backends.connect(job.target)).agent
+                    frozen = agent.freeze_outputs(job.id)
                 except FerryError as error:
                     self._reporter.warn(
                         f"the new worker lacks the files that job {job.id} wrote: {error.message}"
@@ -110,7 +110,7 @@ class RetiredWorkers:
                 }
                 inherited = tree.overlay(inherited, newer)
                 digests = [entry.content for entry in newer.values() if entry.kind == tree.FILE]
-                sources.update({digest: transfer.from_hosts([link], digest) for digest in digests})
+                sources.update({digest: transfer.from_hosts([agent], digest) for digest in digests})
             digest = files.digest_of(encoded := tree.encode(inherited))
             sources[digest] = from_bytes(encoded)
             yield Inheritance(workers, inherited, digest if inherited else None, sources)

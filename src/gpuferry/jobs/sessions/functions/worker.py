@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from gpuferry.core.model import tree
 from gpuferry.core.model.plan import DEFAULT_GRACE_S
+from gpuferry.core.model.state import State
 from gpuferry.core.model.tree import Tree
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import FerryError, UsageError
@@ -181,11 +182,11 @@ class Worker:
             job = session.job
             self._voice.warn(f"job {job.id} does not answer; ferry pull {job.id} fetches its files")
             return
-        link, has_outputs = session.backend.storage, bool(self._outputs())
+        agent, has_outputs = session.backend.agent, bool(self._outputs())
         if has_outputs and not self._options.no_pull:
-            ending.fetch_outputs(link, session.job, self._options, self._voice)
+            ending.fetch_outputs(agent, session.job, self._options, self._voice)
         if has_outputs or self._has_died:
-            record.try_to_fetch(link, session.job, self._voice)
+            record.try_to_fetch(agent, session.job, self._voice)
         elif is_last or not self._predecessors:
             self._retired.remove(retired)
             session.discard()
@@ -195,7 +196,7 @@ class Worker:
             earlier.discard()
 
     def _outputs(self) -> Tree:
-        answer = self._session.backend.storage.call("outputs", job=self._session.job.id)
+        answer = self._session.backend.agent.outputs(self._session.job.id)
         return tree.from_json(answer["entries"])
 
     def _send_changes(
@@ -284,8 +285,8 @@ class Worker:
     def _death(self, exit_code: int) -> FerryError:
         self._has_died, job = True, self._session.job
         if self._session.has_ended.wait(0.2 if exit_code != -signal.SIGTERM else 15):
-            report = self._session.job.report or {}
-            if report["reason"] or report["state"] != "failed":
+            report = self._session.job.last_report
+            if report.reason or report.state != State.FAILED:
                 return self._session.failure()
         how = f"exit status {exit_code}" if exit_code >= 0 else signal.Signals(-exit_code).name
         why = ", perhaps for lack of memory" * (exit_code == -signal.SIGKILL)
