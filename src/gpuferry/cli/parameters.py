@@ -98,7 +98,7 @@ def _set_voice(_: click.Context, parameter: click.Parameter, value: bool | None)
 
 
 def _complete_job(_: click.Context, __: click.Parameter, start: str) -> list[str]:
-    words = ["latest"]
+    words: list[str | None] = ["latest"]
     with suppress(FerryError):
         words += [w for job in index.every() if job.report for w in (job.id, job.report.name)]
     return [word for word in dict.fromkeys(words) if word and word.startswith(start)]
