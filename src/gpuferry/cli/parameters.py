@@ -149,9 +149,9 @@ def _set_verbosity(_: click.Context, parameter: click.Parameter, value: bool | N
 def _complete_job(_: click.Context, __: click.Parameter, start: str) -> list[str]:
     from gpuferry.jobs import index
 
-    words = ["latest"]
+    words: list[str | None] = ["latest"]
     with suppress(FerryError):
-        words += [w for job in index.every() if job.report for w in (job.id, job.report["name"])]
+        words += [w for job in index.every() if job.report for w in (job.id, job.report.name)]
     return [word for word in dict.fromkeys(words) if word and word.startswith(start)]
 
 
