@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpuferry.borrowing import gauge
+from gpuferry.borrowing import broker
 
 
 def test_a_script_without_tensorflow_is_pointed_elsewhere(lab):
@@ -27,8 +27,8 @@ def test_run_is_recommended_when_the_link_takes_most_of_the_time(
     monkeypatch, computing_s, is_advised
 ):
     now, warnings = [1.0], []
-    monkeypatch.setattr(gauge, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    wire = gauge.GaugedWire(30, 0.02, SimpleNamespace(warn=warnings.append))
+    monkeypatch.setattr(broker, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    wire = broker.GaugedWire(30, 0.02, SimpleNamespace(warn=warnings.append))
     while now[0] < 30:
         wire.send(b"an op")
         now[0] += 0.02 + computing_s

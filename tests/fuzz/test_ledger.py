@@ -18,7 +18,7 @@ from gpuferry.agent.queue.ledger import Ledger
 from gpuferry.agent.queue.snapshot import Holding, Request, UserQueue
 from gpuferry.core.model.gpu import LEAST_SHARE_MIB, Gpu
 from gpuferry.core.system.processes import Process, this_boot
-from gpuferry.plan.moments import format_moment
+from gpuferry.plan.times import format_moment
 from tests.fuzz import damage
 
 NOW, ME = time.time(), Process.current()

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from gpuferry.core.system.errors import UsageError
 from gpuferry.core.system.quantities import format_duration, format_size
-from gpuferry.plan import sweeps, trials_table, units
-from gpuferry.plan.moments import as_typed, format_moment, parse_moment
+from gpuferry.plan import sweeps, units
+from gpuferry.plan.times import as_typed, format_moment, parse_moment
 from tests.fuzz import damage
 
 NOW = 1_901_098_860  # the day before Berlin's clocks go forward, in 2030
@@ -116,7 +116,7 @@ def test_a_range_of_seeds_is_exact(low, more):
 def read_table(content):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "trials.csv").write_bytes(content)
-        return trials_table.read(Path(folder, "trials.csv"), sweeps.MAX_TRIALS)
+        return sweeps.read_table(Path(folder, "trials.csv"), sweeps.MAX_TRIALS)
 
 
 TABLES = ('lr,net\n0.1,"a,b"\n0.2,c\n', "Trials\n;lr;net\n0;0.1;a\n")

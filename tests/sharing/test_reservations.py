@@ -7,7 +7,7 @@ from datetime import datetime
 import pytest
 
 from gpuferry.core.system.errors import UsageError
-from gpuferry.plan.moments import parse_moment
+from gpuferry.plan.times import parse_moment
 
 
 @pytest.fixture

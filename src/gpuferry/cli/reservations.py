@@ -6,8 +6,8 @@ from gpuferry.cli import booked, parameters
 from gpuferry.cli.output import print_json, print_table, voice
 from gpuferry.jobs import reserving
 from gpuferry.plan.config import UserConfig
-from gpuferry.plan.moments import format_moment
 from gpuferry.plan.spec import chosen_target
+from gpuferry.plan.times import format_moment
 
 
 @click.command()

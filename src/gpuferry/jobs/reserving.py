@@ -11,8 +11,8 @@ from gpuferry.core.system.records import Json
 from gpuferry.jobs.submit import inputs
 from gpuferry.plan import gpus, spec
 from gpuferry.plan.config import Target
-from gpuferry.plan.moments import as_typed, format_moment, parse_moment
 from gpuferry.plan.options import Options
+from gpuferry.plan.times import as_typed, format_moment, parse_moment
 from gpuferry.plan.units import parse_duration
 
 

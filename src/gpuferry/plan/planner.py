@@ -20,7 +20,7 @@ from gpuferry.plan.stack.builds import Machine
 _LEAST_DEPTH = 4  # so that `../../runs` stays in the sandbox even for a project in /workspace
 
 
-class Order(NamedTuple):
+class JobRequest(NamedTuple):
     """Everything about a job that does not depend on the host."""
 
     id: str
@@ -70,7 +70,7 @@ def _path_in_sandbox(project: Path) -> str:
     return "/".join(["_"] * (_LEAST_DEPTH - len(parts)) + parts)
 
 
-def plan(order: Order, placement: Placement) -> Planned:
+def plan(order: JobRequest, placement: Placement) -> Planned:
     spec, options = order.spec, order.spec.options
     chosen = choice.choose(order.needs, options, placement.machine, order.preferred)
     notes, sweep = list(placement.notes), placement.sweep or spec.sweep
@@ -123,7 +123,7 @@ def plan(order: Order, placement: Placement) -> Planned:
         },
     )
     if shape and shape.keras:
-        from gpuferry.plan.distributed import keras
+        from gpuferry.plan.stack import keras
 
         result, changes = keras.provide(result, placement.machine)
         notes += changes

@@ -1,5 +1,6 @@
 """What a job runs: a Python script, a notebook, a module, a shell script or a command."""
 
+import json
 import os
 import re
 import shlex
@@ -87,9 +88,7 @@ def identify(words: Sequence[str], kind: str | None, project: Path, here: Path) 
     relative = path.relative_to(project).as_posix()
     text = textfiles.read_text(path)
     if path.suffix == ".ipynb":
-        from gpuferry.plan import notebooks
-
-        notebooks.code_of(path)  # which refuses a broken one
+        notebook_code(path)  # which refuses a broken one
         return Program(NOTEBOOK, words, relative)
     if path.suffix == ".py":
         return Program(SCRIPT, words, relative, directives=_directives(text))
@@ -121,3 +120,22 @@ def _similar_file(path: Path) -> str | None:
 
     names = [other.name for other in path.parent.glob(f"*{path.suffix}")]
     return next(iter(difflib.get_close_matches(path.name, names, 1)), None)
+
+
+def notebook_code(path: Path) -> str:
+    """Its code cells, without IPython's own lines."""
+    name = textfiles.shown(path)
+    try:
+        notebook = json.loads(textfiles.read_text(path))
+        cells = ["".join(c["source"]) for c in notebook["cells"] if c["cell_type"] == "code"]
+        language = notebook.get("metadata", {}).get("kernelspec", {}).get("language", "python")
+    except json.JSONDecodeError as error:
+        raise UsageError(
+            f"{name}, line {error.lineno}: this is not a notebook ({error.msg})",
+            "look there for the marks of a merge conflict",
+        ) from None
+    except (KeyError, TypeError, AttributeError):
+        raise UsageError(f"{name} is not a notebook of format 4", "save it from Jupyter") from None
+    if not str(language).lower().startswith("python"):
+        raise UsageError(f"{name} is in {language}, and ferry runs only Python notebooks")
+    return re.sub(r"(?m)^(\s*)[%!].*", r"\1pass", "\n".join(cells))

@@ -1,15 +1,18 @@
 """The trials of a sweep: from a grid, at random over ranges, or from a table."""
 
+import csv
+import io
 import math
 import random
 import re
-from collections.abc import Sequence
-from itertools import product
+from collections.abc import Iterator, Sequence
+from itertools import islice, product
 from pathlib import Path
 from typing import NamedTuple
 
 from gpuferry.core.model.plan import PLACEHOLDER, Sweep
 from gpuferry.core.system.errors import UsageError
+from gpuferry.plan import textfiles
 from gpuferry.plan.spec import Spec
 
 MAX_TRIALS = 10_000
@@ -18,6 +21,9 @@ _NAME = re.compile(r"[^\W\d][\w.-]*")
 _LARGEST = 1e300
 _NUMBER = r"[-+]?(?:\d{1,300}(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
 _RANGE = re.compile(rf"(log:)?({_NUMBER})\.\.({_NUMBER})")
+_Line = tuple[int, list[str]]
+
+_DELIMITERS = ",;\t|"
 
 
 class _Range(NamedTuple):
@@ -54,9 +60,7 @@ def build(
     names: list[str] = []
     rows: list[list[str]] = [[]]
     if table:
-        from gpuferry.plan import trials_table
-
-        names, rows = trials_table.read(table, MAX_TRIALS)
+        names, rows = read_table(table, MAX_TRIALS)
     elif not grid:
         raise UsageError(
             "a sweep needs --grid or --trials", "--grid lr=0.1,0.01 train.py --lr {lr}"
@@ -171,3 +175,77 @@ def _check_size(trials: int) -> None:
             f"that is {trials:,} trials, and a sweep can have {MAX_TRIALS:,}",
             "fewer values, or --random N with N up to that",
         )
+
+
+def read_table(path: Path, most_rows: int) -> tuple[list[str], list[list[str]]]:
+    """The names of its columns, and its rows. Far more than `most_rows` are not even read."""
+    shown = textfiles.shown(path)
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
+        raise UsageError(f"{shown} is a workbook", "save its sheet as CSV")
+    text = textfiles.read_text(path).replace("\0", "")  # no argument can hold one
+    most_lines = 2 * most_rows  # titles and repeated headers are no trials
+    try:
+        readings = ((d, list(islice(_csv_lines(text, d), most_lines))) for d in _DELIMITERS)
+        delimiter, lines = max(readings, key=_regularity)
+    except csv.Error as error:
+        raise UsageError(f"{shown} is not CSV: {error}") from None
+    if len(lines) == most_lines:
+        raise UsageError(
+            f"{shown} has more than the {most_rows:,} trials that a sweep can have",
+            "a sweep for each part of it",
+        )
+    if len(lines) < 2:
+        raise UsageError(
+            f"{shown} has no trials", "a line of names, and then a line for each trial"
+        )
+    # A title fills one cell, and a column that a spreadsheet has left behind, none.
+    first = next((i for i, (_, cells) in enumerate(lines[:-1]) if sum(map(bool, cells)) > 1), 0)
+    (header_line, header), *body = lines[first:]
+    used = [i for i, name in enumerate(header) if name]
+    names = [header[i] for i in used]
+    if number := next((name for name in names if re.fullmatch(r"[-+\d.,e]*\d", name)), None):
+        raise UsageError(
+            f"{shown}, line {header_line}: {number} is no name",
+            "a first line with a name for each column, and points rather than commas in decimals",
+        )
+    rows = []
+    for line, cells in body:
+        _check_row(f"{shown}, line {line}", header, cells, delimiter)
+        rows.append([cells[i] for i in used])
+    return names, [row for row in rows if row != names]
+
+
+def _csv_lines(text: str, delimiter: str) -> Iterator[_Line]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    lines = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+    return (
+        (line, cells)
+        for line, cells in lines
+        if any(cells) and not re.match(r"# |#$|sep=.?$", cells[0])
+    )
+
+
+def _regularity(reading: tuple[str, list[_Line]]) -> tuple[int, int]:
+    """The right delimiter splits the most lines, the header among them."""
+    widths = [len(cells) for _, cells in reading[1]]
+    is_split = any(width > 1 for width in widths[:-1][:3])
+    return is_split * sum(width > 1 for width in widths), is_split * min(widths, default=0)
+
+
+def _check_row(where: str, header: list[str], cells: list[str], delimiter: str) -> None:
+    named = [i for i, name in enumerate(header) if name]
+    has_index = not header[0]  # as pandas writes it
+    stray = [c for i, c in enumerate(cells) if c and i not in named and (i or not has_index)]
+    if stray or len(cells) <= named[-1]:
+        raise UsageError(
+            f"{where}: its values do not match the columns {', '.join(filter(None, header))}",
+            f'one for each, in "quotes" if it has a {delimiter!r} in it',
+        )
+    if re.fullmatch(r"(grand )?totals?:?", cells[0], re.IGNORECASE):
+        raise UsageError(f"{where} is a total, not a trial", "delete that line")
+    for cell in cells if delimiter != "," else ():
+        if re.fullmatch(r"-?\d+,\d+([eE][-+]?\d+)?", cell):
+            raise UsageError(
+                f"{where}: {cell} could be a decimal number, or a list",
+                f"{cell.replace(',', '.')} for a number; for a list, a file separated by commas",
+            )

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -264,6 +263,8 @@ class Pull:
         inside = str(Path(self._part, path))
         keep = next(folder for folder in folders if not os.path.lexists(folder / inside))
         keep.mkdir(exist_ok=True)
+        import shutil  # slow, and seldom needed
+
         shutil.move(target, kept := tree.place_in(keep, inside))
         self.result.replaced[path] = kept
 

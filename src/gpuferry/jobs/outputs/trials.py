@@ -4,7 +4,6 @@ import csv
 import io
 import re
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -77,6 +76,8 @@ def pull_all(
         return Pull(agent, sweep._replace(id=trial_id), WithoutBars(reporter), own)
 
     whole = Pulled(Path(to).resolve() if to else pull.runs_folder(sweep) / sweep.id)
+    from concurrent.futures import ThreadPoolExecutor  # slow, and only sweeps need it
+
     with ThreadPoolExecutor(CALLS_AT_ONCE) as workers:
         pulls = list(workers.map(list_outputs, ids))
         pull.leave_the_largest(pulls, selection.limit_bytes)

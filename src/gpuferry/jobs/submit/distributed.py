@@ -19,7 +19,7 @@ from gpuferry.jobs.submit.inputs import PreviousJob
 from gpuferry.jobs.submit.node_selection import Recruit
 from gpuferry.jobs.submit.packing import Packer
 from gpuferry.jobs.submit.submission import Submission, plan_for
-from gpuferry.plan.planner import Order, Planned
+from gpuferry.plan.planner import JobRequest, Planned
 from gpuferry.plan.spec import Spec
 from gpuferry.plan.stack.builds import numbers
 
@@ -67,10 +67,10 @@ class _OnHosts(Submission):
         super().withdraw()
         self._recall_nodes()
 
-    def _known(self, order: Order) -> KnownJob:
+    def _known(self, order: JobRequest) -> KnownJob:
         return super()._known(order)._replace(target=self._hosts[0].spec.target, pool=self._pool)
 
-    def _complete(self, order: Order, packer: Packer) -> Order:
+    def _complete(self, order: JobRequest, packer: Packer) -> JobRequest:
         """Hosts with different drivers would each get the newest release that theirs allows."""
         plans = [self._plan_on(host, order, packer) for host in self._hosts]
         workers = [
@@ -84,7 +84,7 @@ class _OnHosts(Submission):
             order = order._replace(preferred=order.preferred or [f"{name}=={version}"])
         return order
 
-    def _send(self, order: Order, packer: Packer) -> KnownJob:
+    def _send(self, order: JobRequest, packer: Packer) -> KnownJob:
         shape = order.spec.shape
         assert shape
         self._nodes = {node_id(order.id, number): host for number, host in enumerate(self._hosts)}
@@ -97,7 +97,7 @@ class _OnHosts(Submission):
                 self._recall_nodes()
             raise
 
-    def _enlist(self, node: str, order: Order, packer: Packer) -> Endpoint:
+    def _enlist(self, node: str, order: JobRequest, packer: Packer) -> Endpoint:
         host = self._nodes[node]
         part = Submission(host.backend, host.spec, Console(), WithoutBars(self._reporter))
         part.secrets[SECRET] = self.secrets[SECRET]
@@ -106,7 +106,7 @@ class _OnHosts(Submission):
         endpoint = records.from_json(Endpoint, report.endpoint or {})
         return endpoint._replace(is_for_servers=host.is_for_servers)
 
-    def _plan_on(self, host: Recruit, order: Order, packer: Packer) -> Planned:
+    def _plan_on(self, host: Recruit, order: JobRequest, packer: Packer) -> Planned:
         return plan_for(host.backend, order._replace(spec=host.spec), host.facts, packer)
 
     def _recall_nodes(self) -> None:

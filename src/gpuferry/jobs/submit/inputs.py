@@ -23,7 +23,7 @@ from gpuferry.plan.config import UserConfig
 from gpuferry.plan.needs import discovery
 from gpuferry.plan.needs.model import Needs
 from gpuferry.plan.options import Options, kept_by_rerun, merge
-from gpuferry.plan.planner import Order
+from gpuferry.plan.planner import JobRequest
 from gpuferry.plan.program import SERVICE, Program
 from gpuferry.plan.projects import find_project
 from gpuferry.plan.spec import Spec
@@ -117,11 +117,11 @@ def _folder_to_resume(trial: TrialReport, plan: Plan) -> str | None:
 
 def gather(
     spec: Spec, earlier: PreviousJob | None, console: Console, packer: Packer, links: ExitStack
-) -> Order:
+) -> JobRequest:
     cargo = _cargo_again(spec, earlier, packer) if earlier else _cargo(spec, packer)
     if spec.options.from_ and not (earlier and earlier.as_it_was):
         cargo = cargo._replace(inherited=_inherited(spec, cargo.code, packer, links))
-    order = Order(new_id(), time.time(), spec, Needs(), cargo, console)
+    order = JobRequest(new_id(), time.time(), spec, Needs(), cargo, console)
     if earlier:
         stored = earlier.plan.spec
         needs = Needs.from_json(stored["needs"])._replace(warnings=())

@@ -16,9 +16,9 @@ from gpuferry.jobs.reporter import Reporter
 from gpuferry.jobs.submit import ignite, pools
 from gpuferry.jobs.submit.inputs import PreviousJob
 from gpuferry.plan import spec as specs
-from gpuferry.plan.distributed import shaping, usage
-from gpuferry.plan.distributed.usage import Usage
+from gpuferry.plan import topology
 from gpuferry.plan.spec import Spec
+from gpuferry.plan.topology import ScriptTraits
 
 
 class Recruit(NamedTuple):
@@ -31,15 +31,15 @@ class Recruit(NamedTuple):
 def shaped(spec: Spec, earlier: PreviousJob | None, reporter: Reporter) -> Spec:
     """A job that is run again has the script that it had, whatever is here now."""
     stored = earlier and earlier.plan.spec.get("usage")
-    used = records.from_json(Usage, stored) if stored else usage.of(spec)
-    shape = shaping.shape_of(spec, used)
+    used = records.from_json(ScriptTraits, stored) if stored else topology.traits_of(spec)
+    shape = topology.topology_of(spec, used)
     if Cache.named_by(shape.shards):
         ignite.settings_of(spec.options)  # also a target that cannot be asked yet needs them right
     if earlier and earlier.resume:
         shape = shape._replace(resumes=earlier.job.id)
         if earlier.plan.shape and earlier.plan.shape.shards == shape.shards:
             shape = shape._replace(census=earlier.plan.shape.census)
-    for warning in shaping.warnings_about(shape, used, spec.options):
+    for warning in topology.warnings_about(shape, used, spec.options):
         reporter.warn(warning)
     return spec._replace(shape=shape, usage=used._asdict())
 

@@ -23,7 +23,7 @@ from gpuferry.jobs.submit.inputs import PreviousJob
 from gpuferry.jobs.submit.packing import Packer
 from gpuferry.link.transfer import Blob
 from gpuferry.plan import planner
-from gpuferry.plan.planner import Order, Planned
+from gpuferry.plan.planner import JobRequest, Planned
 from gpuferry.plan.spec import Spec, read_secrets
 
 _MAX_FRUITLESS_FLIGHTS = 12
@@ -32,7 +32,7 @@ _FETCHING = threading.Lock()  # several hosts are planned for at once, and share
 
 
 class Preview(NamedTuple):
-    order: Order
+    order: JobRequest
     sizes: dict[str, tuple[int, int]]
     files: dict[str, int]  # those of the project that go, with their sizes
     left_out: dict[str, str]  # why each other path stays
@@ -121,7 +121,7 @@ class Submission:
             with suppress(FerryError):
                 self.backend.cancel(self.sent.id, KILL)
 
-    def _gather(self, packer: Packer, links: ExitStack) -> Order:
+    def _gather(self, packer: Packer, links: ExitStack) -> JobRequest:
         order = inputs.gather(self._spec, self._earlier, self.console, packer, links)
         for warning in order.needs.warnings:
             self._reporter.warn(warning)
@@ -131,17 +131,17 @@ class Submission:
         order = order._replace(proves_gpu=self._proves_gpu, preferred=preferred)
         return self._complete(order, packer)
 
-    def _complete(self, order: Order, packer: Packer) -> Order:
+    def _complete(self, order: JobRequest, packer: Packer) -> JobRequest:
         return order
 
-    def _known(self, order: Order) -> KnownJob:
+    def _known(self, order: JobRequest) -> KnownJob:
         spec = order.spec
         return KnownJob(
             order.id, order.submitted, spec.target, None,
             str(spec.project), spec.folder, records.to_json(spec.options),
         )  # fmt: skip
 
-    def _send(self, order: Order, packer: Packer) -> KnownJob:
+    def _send(self, order: JobRequest, packer: Packer) -> KnownJob:
         planned = self._plan_on_a_guess(order, packer)
         if planned.is_guesswork:
             from gpuferry.jobs.submit.probing import learn
@@ -171,7 +171,9 @@ class Submission:
             self._reporter.say(note)
         return index.update(job, report)
 
-    def deliver(self, order: Order, planned: Planned, packer: Packer) -> tuple[Planned, JobReport]:
+    def deliver(
+        self, order: JobRequest, planned: Planned, packer: Packer
+    ) -> tuple[Planned, JobReport]:
         """Send until the host has taken the job."""
         blobs, total = packer.likely_missing(), 0
         fruitless, least_missing = 0, math.inf
@@ -206,7 +208,7 @@ class Submission:
                 self._reporter.say(f"going on with an earlier upload, {format_size(had)} in")
         raise FerryError(f"the upload to {self.backend.link.name} makes no headway", "again later")
 
-    def _with_wheels(self, order: Order, planned: Planned, packer: Packer) -> Order:
+    def _with_wheels(self, order: JobRequest, planned: Planned, packer: Packer) -> JobRequest:
         from gpuferry.link import wheelhouse
 
         why = f"{self.backend.link.name} cannot reach a package index"
@@ -233,18 +235,18 @@ class Submission:
 
         return self.backend.link.persist(once)
 
-    def _plan_on_a_guess(self, order: Order, packer: Packer) -> Planned:
+    def _plan_on_a_guess(self, order: JobRequest, packer: Packer) -> Planned:
         if facts := self.backend.remembered_facts():
             with suppress(FerryError):  # a refusal has to rest on what is true now
                 if not (planned := self._plan(order, facts, packer)).is_guesswork:
                     return planned
         return self._plan(order, self.backend.facts(), packer)
 
-    def _plan(self, order: Order, facts: HostFacts, packer: Packer) -> Planned:
+    def _plan(self, order: JobRequest, facts: HostFacts, packer: Packer) -> Planned:
         return plan_for(self.backend, order, facts, packer)
 
 
-def plan_for(backend: Backend, order: Order, facts: HostFacts, packer: Packer) -> Planned:
+def plan_for(backend: Backend, order: JobRequest, facts: HostFacts, packer: Packer) -> Planned:
     """With the programs that building its environment takes."""
     planned = planner.plan(order, backend.place(order.spec, order.id, facts))
     if not planned.plan.stack.uv:

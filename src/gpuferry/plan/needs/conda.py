@@ -9,8 +9,8 @@ import yaml
 from gpuferry.core.system.errors import UsageError
 from gpuferry.plan import textfiles
 from gpuferry.plan.needs import names
-from gpuferry.plan.needs.lines import Collector
 from gpuferry.plan.needs.model import Needs
+from gpuferry.plan.needs.requirements import Collector
 
 _SPEC = re.compile(
     r"(?:\S+::)?([\w.-]+)\s*([<>=!~]*)\s*([0-9*][\w.*,<>=!+]*?)?(?:[= ][a-z0-9_*]+)?"

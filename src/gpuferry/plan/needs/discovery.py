@@ -56,7 +56,7 @@ def _with_own_extras(needs: Needs, spec: Spec) -> Needs:
     own = [extra for extra in spec.options.with_ if needs.is_local(extra)]
     if not own:
         return needs
-    from gpuferry.plan.needs.lines import Collector
+    from gpuferry.plan.needs.requirements import Collector
 
     collector = Collector(spec.project)
     for line in own:
@@ -97,9 +97,9 @@ def discover(project: Path, folder: str, program: Program, extras: Sequence[str]
 def _from_script(project: Path, folder: Path, program: Program) -> Needs | None:
     for script in program.python_scripts(project, folder) if program.kind != SERVICE else ():
         if script.suffix == ".py" and "# /// script" in (text := textfiles.read_text(script)):
-            from gpuferry.plan.needs import pyproject
+            from gpuferry.plan.needs import requirements
 
-            return pyproject.read_script_block(project, script, text)
+            return requirements.read_script_block(project, script, text)
     return None
 
 
@@ -123,15 +123,17 @@ def _passed_over(folders: list[Path], needs: Needs) -> list[str]:
 def _from_folder(project: Path, folder: Path) -> Needs | None:
     declared = None
     if (folder / "pyproject.toml").is_file():
-        from gpuferry.plan.needs import pyproject, uv_lock
+        from gpuferry.plan.needs import requirements
 
         if (folder / "uv.lock").is_file():
+            from gpuferry.plan.needs import uv_lock
+
             return uv_lock.read(project, folder)
-        declared = pyproject.read(project, folder)
+        declared = requirements.read_pyproject(project, folder)
         if declared and (declared.requirements or declared.local_packages[0].build_key):
             return declared
     if (folder / "requirements.txt").is_file():
-        from gpuferry.plan.needs.lines import Collector
+        from gpuferry.plan.needs.requirements import Collector
 
         collector = Collector(project)
         collector.add_file(folder / "requirements.txt")

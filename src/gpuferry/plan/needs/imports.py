@@ -126,10 +126,10 @@ class _Reader:
 def _code_of(path: Path) -> str:
     if path.suffix != ".ipynb":
         return textfiles.read_text(path)
-    from gpuferry.plan import notebooks
+    from gpuferry.plan import program
 
     try:
-        return notebooks.code_of(path)
+        return program.notebook_code(path)
     except UsageError:  # it only lies in the folder; the one that is to run has been checked
         return ""
 

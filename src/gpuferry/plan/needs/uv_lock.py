@@ -9,9 +9,9 @@ from uv import find_uv_bin
 
 from gpuferry.core.system.errors import UsageError
 from gpuferry.plan import textfiles
-from gpuferry.plan.needs import pyproject
-from gpuferry.plan.needs.lines import Collector, name_of
+from gpuferry.plan.needs import pyproject, requirements
 from gpuferry.plan.needs.model import Needs
+from gpuferry.plan.needs.requirements import Collector, name_of
 
 _EXPORT = ("export", "--frozen", "--offline", "--no-hashes", "--no-header", "--no-annotate")
 
@@ -24,7 +24,7 @@ def read(project: Path, folder: Path) -> Needs:
     pins = list(collector.requirements)
     locked = {name_of(line) for line in pins}
     # Beside the pins, what pyproject.toml says now: an edit since locking must not be lost.
-    pyproject.add_package(collector, folder, ())
+    requirements.add_package(collector, folder, ())
     _require_agreement(pins, collector.requirements[len(pins) :], lock)
     if (
         unlocked := {name_of(line) or line for line in collector.requirements if ";" not in line}

@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from gpuferry.core.model.plan import Stack
 from gpuferry.core.system.records import Json
 from gpuferry.plan import textfiles
 
@@ -102,3 +103,19 @@ def numbers(version: str) -> tuple[int, ...]:
 def is_older(driver: str, than: str) -> bool:
     """A bare `520` stands for that whole branch."""
     return numbers(driver) < numbers(than)[: len(numbers(driver))]
+
+
+class Choice(NamedTuple):
+    stack: Stack
+    frameworks: Sequence[str] = ()
+    reasons: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    version: str | None = None
+    cuda: str | None = None
+    cudnn: str | None = None
+    site_cuda: str | None = None  # the least that a site's modules must offer
+    site_cudnn: str | None = None
+
+    @property
+    def framework(self) -> str | None:
+        return next(iter(self.frameworks), None)

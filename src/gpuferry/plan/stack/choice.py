@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from gpuferry.core.model.plan import Stack
 from gpuferry.core.system.errors import UsageError
 from gpuferry.plan.needs.model import Needs
 from gpuferry.plan.options import Options
-from gpuferry.plan.stack.builds import Machine
+from gpuferry.plan.stack.builds import Choice, Machine
 
 TO_COME = "?"  # stands for the hash of a program to send, until that is looked up
 
@@ -17,22 +16,6 @@ _FRAMEWORK = re.compile(r"(tensorflow([-_][cg]pu)?|torch|jax)(?![\w.-])", re.IGN
 _IMPLIED = re.compile(
     r"(?:(torch)(?:vision|audio)|(?:pytorch[-_])?(lightning)|(flax|optax))(?![\w.-])"
 )
-
-
-class Choice(NamedTuple):
-    stack: Stack
-    frameworks: Sequence[str] = ()
-    reasons: Sequence[str] = ()
-    warnings: Sequence[str] = ()
-    version: str | None = None
-    cuda: str | None = None
-    cudnn: str | None = None
-    site_cuda: str | None = None  # the least that a site's modules must offer
-    site_cudnn: str | None = None
-
-    @property
-    def framework(self) -> str | None:
-        return next(iter(self.frameworks), None)
 
 
 def choose(
@@ -71,7 +54,7 @@ def names_framework(requirement: str) -> bool:
 def _requirements(needs: Needs, options: Options) -> list[str]:
     lines = list(needs.requirements)
     if options.with_:
-        from gpuferry.plan.stack.wishes import with_extras
+        from gpuferry.plan.stack.requested import with_extras
 
         lines = with_extras(lines, [extra for extra in options.with_ if not needs.is_local(extra)])
     return with_implied_frameworks(lines)
@@ -88,7 +71,7 @@ def with_implied_frameworks(lines: Sequence[str]) -> list[str]:
 def _is_overridden(constraint: str, options: Options) -> bool:
     if not options.with_:
         return False
-    from gpuferry.plan.stack.wishes import with_extras
+    from gpuferry.plan.stack.requested import with_extras
 
     return constraint not in with_extras([constraint], [e for e in options.with_ if "=" in e])
 

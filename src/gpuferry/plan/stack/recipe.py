@@ -8,12 +8,11 @@ from packaging.specifiers import SpecifierSet
 
 from gpuferry.core.model.plan import Stack
 from gpuferry.core.system.errors import FerryError
-from gpuferry.plan.needs.lines import name_of
-from gpuferry.plan.stack.builds import Build, Machine, is_older, numbers, table
-from gpuferry.plan.stack.choice import Choice
+from gpuferry.plan.needs.requirements import name_of
+from gpuferry.plan.stack.builds import Build, Choice, Machine, is_older, numbers, table
 from gpuferry.plan.stack.frameworks import BUILDS, LAST_CUDNN_FOR_OLD_GPUS, needs_old_cudnn
+from gpuferry.plan.stack.requested import Requested, overlap
 from gpuferry.plan.stack.selection import common_pythons, select
-from gpuferry.plan.stack.wishes import Wishes, overlap
 
 _USUAL_PYTHON = (
     12  # where the host's will not do: the newest for which nearly everything has wheels
@@ -36,10 +35,10 @@ class _Recipe:
         self._warnings: list[str] = []
         self._lines = [self._by_its_present_name(line) for line in stack.requirements]
         self._looser = list(self._lines)
-        self._wishes = Wishes(self._lines, stack.constraints, stack.python, machine)
+        self._wishes = Requested(self._lines, stack.constraints, stack.python, machine)
         # An earlier job's framework is kept, unless the requirements now rule it out.
         kept = [line for line in stack.preferred if self._is_still_wanted(line)]
-        self._wishes = Wishes(self._lines, [*stack.constraints, *kept], stack.python, machine)
+        self._wishes = Requested(self._lines, [*stack.constraints, *kept], stack.python, machine)
 
     def write(self) -> Choice:
         builds, beyond_tables, passed_over = select(self._wishes, self._machine)

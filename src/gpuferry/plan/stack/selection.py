@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpuferry.core.system.errors import FerryError
 from gpuferry.plan.stack.builds import Build, Machine, numbers
 from gpuferry.plan.stack.frameworks import BUILDS
-from gpuferry.plan.stack.wishes import Wishes
+from gpuferry.plan.stack.requested import Requested
 
 
 class Selection(NamedTuple):
@@ -16,7 +16,7 @@ class Selection(NamedTuple):
     reasons: Sequence[str]
 
 
-def select(wishes: Wishes, machine: Machine) -> Selection:
+def select(wishes: Requested, machine: Machine) -> Selection:
     fitting, beyond_tables = [], []
     reasons: list[str] = []
     for framework in filter(wishes.__contains__, BUILDS):
@@ -43,7 +43,7 @@ def select(wishes: Wishes, machine: Machine) -> Selection:
     )
 
 
-def common_pythons(builds: Sequence[Build], wishes: Wishes) -> list[int]:
+def common_pythons(builds: Sequence[Build], wishes: Requested) -> list[int]:
     everyones = [wishes.pythons_for(build) for build in builds]
     return [minor for minor in range(6, 30) if all(minor in pythons for pythons in everyones)]
 
@@ -65,7 +65,7 @@ def _nearest_miss(refused: Sequence[Build], machine: Machine) -> Build:
     return least if least and least.objection(machine) else (suited or refused)[0]
 
 
-def _ways_out(refused: Build, wishes: Wishes, machine: Machine) -> str:
+def _ways_out(refused: Build, wishes: Requested, machine: Machine) -> str:
     if not refused.objection(machine) and not wishes.pythons_for(refused):
         return f"--python 3.{refused.pythons[1]}, or another version of {refused.framework}"
     if not refused.objection(machine):

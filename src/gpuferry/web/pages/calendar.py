@@ -16,8 +16,8 @@ from gpuferry.core.system.records import Json
 from gpuferry.jobs import reserving
 from gpuferry.jobs.monitor.poller import Host
 from gpuferry.plan import spec
-from gpuferry.plan.moments import format_moment
 from gpuferry.plan.options import merge
+from gpuferry.plan.times import format_moment
 from gpuferry.web import answers
 
 _DAYS = 7

@@ -7,14 +7,14 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from gpuferry.plan.needs.lines import name_of, parse_requirement
+from gpuferry.plan.needs.requirements import name_of, parse_requirement
 from gpuferry.plan.stack.builds import Build, Machine, numbers
 
 _TORCHVISION_OF_TORCH_2 = 15
 _LAST_PYTHON_OF_TENSORRT_8_5 = 10
 
 
-class Wishes:
+class Requested:
     def __init__(
         self, lines: Sequence[str], constraints: Sequence[str], python: str | None, machine: Machine
     ) -> None:

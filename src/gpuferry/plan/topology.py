@@ -1,16 +1,42 @@
-"""Options + usage -> shape, refusing what could never train as the user means it to. Pure."""
+"""What a script does with its framework, as far as its text and that of its own modules shows."""
 
 import re
+from typing import NamedTuple
 
 from gpuferry.core.model.ignite import Cache
-from gpuferry.core.model.topology import HOROVOD, JAX, NO_LAUNCHER, TF, TORCHRUN, Topology
+from gpuferry.core.model.topology import (
+    HOROVOD,
+    JAX,
+    KERAS,
+    NO_LAUNCHER,
+    TF,
+    TF_KERAS,
+    TORCHRUN,
+    Topology,
+)
 from gpuferry.core.model.tree import is_under
 from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.core.system.quantities import count_of
-from gpuferry.plan.distributed.usage import Usage
+from gpuferry.plan.needs import imports
 from gpuferry.plan.options import Options
 from gpuferry.plan.spec import Spec
 
+# TensorFlow is last, since scripts of the others import it to read data.
+_IMPORTS = {
+    HOROVOD: {"horovod"},
+    TORCHRUN: {"torch", "lightning", "pytorch_lightning", "accelerate", "deepspeed"},
+    JAX: {"jax", "flax"},
+    TF: {"tensorflow", "tf_keras", "keras"},
+}
+_STRATEGIES = {
+    HOROVOD: r"\bhorovod\b",
+    TF: r"MultiWorkerMirroredStrategy|ParameterServerStrategy|ClusterSpec|TF_CONFIG"
+    r"|TFConfigClusterResolver|train_and_evaluate|\bdtensor\b",
+    TORCHRUN: r"init_process_group|DistributedDataParallel|init_device_mesh|\btorchrun\b"
+    r"|\b(Accelerator|Fabric)\(|\bdeepspeed\b"
+    r"|\A(?=[\s\S]*\b(\w*lightning|transformers|trl)\b)[\s\S]*Trainer\(",
+    JAX: r"distributed\.initialize\b|jax\.distributed import",
+}
 _STARTERS = {
     TORCHRUN: ("-m", "torch.distributed.run", "--no_python", "--"),
     HOROVOD: ("-m", "_ferry_horovod"),
@@ -23,7 +49,52 @@ _STRATEGY_NAMES = {
 }
 
 
-def shape_of(spec: Spec, usage: Usage) -> Topology:
+class ScriptTraits(NamedTuple):
+    launcher: str | None = None
+    strategies: tuple[str, ...] = ()  # the launchers whose framework it spreads its work with
+    mirrors: bool = False
+    coordinates: bool = False  # it has a ParameterServerStrategy
+    serves: bool = False  # it starts its own servers
+    evaluates: bool = False
+    keras: str | None = None
+    fits: bool = False
+    calls_torchrun: bool = False
+    calls_srun: bool = False
+    own_rendezvous: str | None = None  # an option of torchrun's that would override ferry's
+
+
+def traits_of(spec: Spec) -> ScriptTraits:
+    code, modules = imports.own_code(spec.project, spec.project / spec.folder, spec.program)
+    shell = "" if spec.program.in_python else spec.program.text(spec.project)
+    text = re.sub(r"(?m)^\s*#.*", "", f"{shell}\n{code}")
+
+    def has(pattern: str, where: str = text) -> bool:
+        return bool(re.search(pattern, where))
+
+    strategies = tuple(name for name, pattern in _STRATEGIES.items() if has(pattern))
+    imported = [name for name, tops in _IMPORTS.items() if tops & modules]
+    likeliest = [*(name for name in strategies if name in imported), *imported, *strategies]
+    tf_keras = has(r"\b(tf|tensorflow)\.keras\b|from tensorflow import [\w, ]*\bkeras\b")
+    rendezvous = re.search(
+        r"--(standalone|(nnodes|node[-_]rank|master[-_]addr|rdzv[-_]endpoint)(?=[= ]+[^$\"= ]))",
+        re.sub(r"(?m)^\s*#.*", "", shell),
+    )
+    return ScriptTraits(
+        launcher=next(iter(likeliest), None),
+        strategies=strategies,
+        mirrors=has("MultiWorkerMirroredStrategy"),
+        coordinates=has("ParameterServerStrategy"),
+        serves=has(r"\bServer\(|train_and_evaluate"),
+        evaluates=has("(?i)evaluator|train_and_evaluate"),
+        keras=KERAS if "keras" in modules else TF_KERAS if tf_keras else None,
+        fits=has(r"\.fit\("),
+        calls_torchrun=has(r"\btorchrun\b|torch\.distributed\.(run|launch)", shell),
+        calls_srun=has(r"(?m)^[^#]*\bsrun\b", shell),
+        own_rendezvous=rendezvous[0] if rendezvous else None,
+    )
+
+
+def topology_of(spec: Spec, usage: ScriptTraits) -> Topology:
     options = spec.options
     has_roles = options.ps or options.evaluator
     launcher = options.launcher or usage.launcher or (TF if has_roles else NO_LAUNCHER)
@@ -61,7 +132,7 @@ def shape_of(spec: Spec, usage: Usage) -> Topology:
     )
 
 
-def warnings_about(shape: Topology, usage: Usage, options: Options) -> list[str]:
+def warnings_about(shape: Topology, usage: ScriptTraits, options: Options) -> list[str]:
     if shape.most_nodes * shape.workers_per_node == 1 or options.launcher == NO_LAUNCHER:
         return []
     if shape.launcher == NO_LAUNCHER:
@@ -124,7 +195,7 @@ def _check_gpus(options: Options) -> None:
         raise UsageError(f"{gpus} GPUs cannot be dealt evenly to {workers} workers")
 
 
-def _check_strategy(options: Options, usage: Usage) -> None:
+def _check_strategy(options: Options, usage: ScriptTraits) -> None:
     if options.ps and usage.mirrors and not usage.coordinates:
         raise FerryError("the script mirrors its variables, and has no use for servers", "no --ps")
     if usage.coordinates and not (usage.mirrors or options.ps):

@@ -8,7 +8,7 @@ from gpuferry.core.model import keras
 from gpuferry.core.model.plan import Plan
 from gpuferry.core.model.topology import KERAS
 from gpuferry.plan.stack.builds import Machine
-from gpuferry.plan.stack.wishes import Wishes, overlap
+from gpuferry.plan.stack.requested import Requested, overlap
 
 _FIRST_WITH_KERAS_3 = 16
 _MINORS = range(_FIRST_WITH_KERAS_3, 100)
@@ -18,7 +18,7 @@ def provide(plan: Plan, machine: Machine) -> tuple[Plan, list[str]]:
     """With a note on what has changed."""
     shape, stack = plan.shape, plan.stack
     assert shape
-    wishes = Wishes(stack.requirements, stack.constraints, stack.python, machine)
+    wishes = Requested(stack.requirements, stack.constraints, stack.python, machine)
     names = [name for name in ("tensorflow", "tensorflow-cpu") if name in wishes]
     minors = [
         minor

@@ -4,14 +4,24 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from gpuferry.core.model.plan import LocalPackage
 from gpuferry.core.system.errors import UsageError
+from gpuferry.core.system.records import Json
 from gpuferry.plan import textfiles
 from gpuferry.plan.memos import remembered
 from gpuferry.plan.needs.model import Needs, canonical
+from gpuferry.plan.needs.pyproject import (
+    content_of,
+    describe_package,
+    poetry_pins,
+    project_table,
+    python_specifier,
+    required_python,
+    source_url,
+)
 
 if TYPE_CHECKING:
     from packaging.requirements import Requirement
@@ -99,15 +109,13 @@ class Collector:
             self._add_named(line, where, base, as_constraint)
 
     def add_local(self, path: Path, extras: Sequence[str], where: str) -> None:
-        from gpuferry.plan.needs import pyproject
-
         path = Path(os.path.abspath(path))
         if not path.is_relative_to(self.project) or not path.exists():
             raise UsageError(
                 f"{where}: {path} is not in the project, so the host cannot install it",
                 "move it into the project, or require it by name or URL",
             )
-        pyproject.add_package(self, path, extras, is_asked_for=True)
+        add_package(self, path, extras, is_asked_for=True)
 
     def _add_option(
         self, option: str, value: str, where: str, base: Path, constrains: bool
@@ -191,3 +199,85 @@ def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
             if pending.strip():
                 yield start, " ".join(pending.split())
             pending = ""
+
+
+def read_pyproject(project: Path, folder: Path) -> Needs | None:
+    """None if the file says nothing about dependencies, and only configures tools."""
+    content = content_of(folder)
+    table = project_table(content)
+    if "dependencies" not in table and "dependencies" not in table.get("dynamic", ()):
+        return None
+    collector = Collector(project)
+    add_package(collector, folder, ())
+    if (folder / "poetry.lock").is_file():
+        collector.constraints += poetry_pins(textfiles.read_toml(folder / "poetry.lock"))
+    return collector.needs(folder / "pyproject.toml", required_python(folder))
+
+
+def read_script_block(project: Path, script: Path, text: str) -> Needs | None:
+    lines = [line.rstrip() for line in text.split("\n")]
+    if "# /// script" not in lines:
+        return None
+    first = lines.index("# /// script") + 1
+    for last in range(first, len(lines) + 1):
+        if last == len(lines) or not lines[last].startswith("#"):
+            raise UsageError(f"{textfiles.shown(script)}, line {first}: no `# ///` ends this block")
+        if lines[last] == "# ///":
+            break
+    # Padded, so that the parser's line numbers are the script's.
+    content = textfiles.parse_toml(
+        "\n" * first + "\n".join(x[1:] for x in lines[first:last]), script
+    )
+    collector = Collector(project)
+    _add_dependencies(collector, content.get("dependencies", []), content, script)
+    return collector.needs(script, python_specifier(content.get("requires-python"), script))
+
+
+def add_package(
+    collector: Collector, path: Path, extras: Sequence[str], *, is_asked_for: bool = False
+) -> None:
+    """Add a package of the project, and what it depends on."""
+    package = describe_package(collector.project, path, is_asked_for=is_asked_for)
+    known = collector.local_packages.get(package.path, package)
+    collector.local_packages[package.path] = package._replace(
+        extras=sorted({*known.extras, *extras})
+    )
+    content, file = content_of(path), path / "pyproject.toml"
+    table = project_table(content)
+    if collector.is_new(path, None):
+        _add_dependencies(collector, table.get("dependencies", []), content, file)
+    groups = {canonical(k): v for k, v in table.get("optional-dependencies", {}).items()}
+    for extra in map(canonical, extras):
+        if extra not in groups and not package.build_key:
+            raise UsageError(f"{textfiles.shown(file)} has no optional dependencies `{extra}`")
+        if collector.is_new(path, extra):
+            _add_dependencies(collector, groups.get(extra, []), content, file)
+
+
+def _add_dependencies(collector: Collector, lines: Any, content: Json, file: Path) -> None:
+    if not isinstance(lines, list) or not all(isinstance(line, str) for line in lines):
+        raise UsageError(f"{textfiles.where(file, 'dependencies')}: this must be a list of strings")
+    uv = content.get("tool", {}).get("uv", {})
+    sources = {canonical(name): value for name, value in uv.get("sources", {}).items()}
+    own_name = canonical(project_table(content).get("name", ""))
+    collector.constraints += uv.get("constraint-dependencies", [])
+    for index in uv.get("index", []):
+        option = "--index-url" if index.get("default") else "--extra-index-url"
+        collector.index_options.append(f"{option} {index['url']}")
+    for line in lines:
+        where, source = (
+            textfiles.where(file, line),
+            sources.get(canonical(name_of(line) or "")),
+        )
+        source = source if isinstance(source, dict) else {}
+        if name_of(line) == own_name or "path" in source:
+            extras = sorted(parse_requirement(line, where).extras)
+            collector.add_local(file.parent / source.get("path", "."), extras, where)
+        elif "workspace" in source:
+            raise UsageError(
+                f"{where}: {line} is a workspace member", "uv lock, to record where it is"
+            )
+        elif "git" in source or "url" in source:
+            collector.add_line(f"{name_of(line)} @ {source_url(source)}", where, file.parent)
+        else:
+            collector.add_line(line.strip(), where, file.parent)
