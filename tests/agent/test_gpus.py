@@ -100,7 +100,7 @@ def test_a_hung_driver_costs_a_bounded_wait(lab, source):
     (gpus.folder / "nvidia-smi").write_text("#!/bin/sh\nexec /bin/sleep 300\n")
     script = f"""if True:
         from gpuferry.agent.gpus import reading
-        reading._sources, reading.TIME_LIMIT_S = lambda: [{source.format(gpus.folder)!r}], 3
+        reading._sources, reading.DRIVER_TIME_LIMIT_S = lambda: [{source.format(gpus.folder)!r}], 3
         print(reading.read_gpus().fault)
     """
     said = subprocess.check_output([sys.executable, "-c", script], env={**lab.env, **gpus.env})

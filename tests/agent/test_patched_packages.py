@@ -7,7 +7,7 @@ import textwrap
 import pytest
 from uv import find_uv_bin
 
-from gpuferry.agent.env import patching
+from gpuferry.agent.env import writable_copy
 from tests.bed import needs
 from tests.bed.colleagues import Colleagues
 
@@ -175,4 +175,4 @@ def test_what_foretells_a_patch(project, name, text, is_patching):
     fix = "open(x.__file__, mode='a')"
     others = {"tools/fix.py": fix, "model.py": "", "Makefile": "all:\n\tuv pip install x"}
     top = project({name: text, **others})
-    assert bool(patching.find([name], [], [top], top)) == is_patching
+    assert bool(writable_copy.find_patch([name], [], [top], top)) == is_patching

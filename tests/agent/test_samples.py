@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
-from gpuferry.agent.store import curves, event_files
+from gpuferry.agent.store import event_files, metrics
 from gpuferry.agent.store.attempts import Task
-from gpuferry.agent.store.samples import Sample, Series
+from gpuferry.agent.store.samples import ResourceHistory, Sample
 from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.state import State
 from gpuferry.jobs import views
@@ -16,10 +16,10 @@ from tests.bed import needs
 def series_of(folder, samples, seconds=10):
     task = Task(folder, "worker", 0)
     task.path.mkdir(exist_ok=True)
-    series = Series(task)
+    series = ResourceHistory(task)
     for sample in samples:
         series.add(sample, seconds)
-    return Series(task)
+    return ResourceHistory(task)
 
 
 def test_a_long_run_takes_no_more_space_and_keeps_its_peak_and_shape(tmp_path):
@@ -53,11 +53,11 @@ def test_waste(tmp_path, sample, seconds, gpus, remark):
 
 
 def test_a_curve_is_thinned_but_keeps_its_spikes_and_goes_back_with_a_restart():
-    points = curves._Points()
+    points = metrics._Points()
     for step in (*range(10_000), *range(6000, 7001)):
         points.add(step, {1234: 10**6, 2345: float("nan")}.get(step, step / 2))
     steps = [step for step, _ in points.listed()]
-    assert 100 < len(steps) <= 3 * curves.MOST_STRETCHES and steps == sorted(set(steps))
+    assert 100 < len(steps) <= 3 * metrics.MOST_STRETCHES and steps == sorted(set(steps))
     assert points.listed()[-1] == (7000, 3500) and steps[0] == 0
     assert {(1234, 10**6), (2345, None)} < set(points.listed())
 

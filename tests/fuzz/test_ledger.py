@@ -13,9 +13,9 @@ from pathlib import Path
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from gpuferry.agent.queue import entries, occupancy, rule
-from gpuferry.agent.queue.ledger import Ledger
-from gpuferry.agent.queue.snapshot import Holding, Request, UserQueue
+from gpuferry.agent.queue import occupancy, rule
+from gpuferry.agent.queue.ledger import F_OFD_SETLK, FLOCK, Ledger
+from gpuferry.agent.queue.snapshot import LeaseRecord, Request, UserQueue
 from gpuferry.core.model.gpu import LEAST_SHARE_MIB, Gpu
 from gpuferry.core.system.processes import Process, this_boot
 from gpuferry.plan.moments import format_moment
@@ -50,7 +50,7 @@ def ledger_with(planted=()):
             (folder / f"{number}.json").write_bytes(content)
             locks.append(os.open(folder / f"{number}.lock", os.O_RDWR | os.O_CREAT))
             kind = fcntl.F_WRLCK if is_locked else fcntl.F_UNLCK
-            fcntl.fcntl(locks[-1], entries.F_OFD_SETLK, entries.FLOCK.pack(kind, 0, 0, 0, 0))
+            fcntl.fcntl(locks[-1], F_OFD_SETLK, FLOCK.pack(kind, 0, 0, 0, 0))
         try:
             yield Ledger(Path(top))
         finally:
@@ -62,16 +62,19 @@ def is_number(value):
     return type(value) in (int, float) and math.isfinite(value) and value >= 0
 
 
-def check_types(board):
-    wants = [want for waiter in board.waiters for want in waiter.wants]
-    words = [each.job for each in (*board.holdings, *wants)]
-    words += [reservation.note for reservation in board.reservations]
+def check_types(snapshot):
+    requests = [request for queue in snapshot.queues for request in queue.requests]
+    words = [each.job for each in (*snapshot.leases, *requests)]
+    words += [reservation.note for reservation in snapshot.reservations]
     assert all(word.isprintable() for word in words)
-    optional = [each.share_mib for each in (*board.holdings, *wants)]
-    optional += [*(want.limit_s for want in wants), *(w.kept_since for w in board.waiters)]
+    optional = [each.share_mib for each in (*snapshot.leases, *requests)]
+    optional += [
+        *(request.limit_s for request in requests),
+        *(w.kept_since for w in snapshot.queues),
+    ]
     assert all(value is None or is_number(value) for value in optional)
-    assert all(is_number(want.ticket) and is_number(want.copies) for want in wants)
-    assert all(0 < want.number <= len(set(want.candidates)) for want in wants)
+    assert all(is_number(request.ticket) and is_number(request.copies) for request in requests)
+    assert all(0 < request.number <= len(set(request.candidates)) for request in requests)
 
 
 @given(st.lists(st.tuples(contents, st.booleans()), max_size=3), st.sampled_from([None, 1024]))
@@ -81,27 +84,27 @@ def check_types(board):
 @example([(encoded({**QUEUE, "wants": [["b", 0, [0] * 9000, 9000, 1, 1, 10**400]]}), True)], None)
 def test_whatever_is_planted_the_rule_grants_only_what_has_room(planted, share_mib):
     with ledger_with(planted) as ledger:
-        board = ledger.board()
-    check_types(board)
+        snapshot = ledger.snapshot()
+    check_types(snapshot)
 
-    want, stranger = Request("mine", NOW, UUIDS, 1, share_mib, 3600), os.geteuid() + 1
-    board, cards = (
-        board.joined_by(UserQueue("", stranger, NOW, [want])),
-        occupancy.cards(GPUS, board),
+    request, stranger = Request("mine", NOW, UUIDS, 1, share_mib, 3600), os.geteuid() + 1
+    snapshot, gpu_states = (
+        snapshot.with_queue(UserQueue("", stranger, NOW, [request])),
+        occupancy.gpu_states(GPUS, snapshot),
     )
-    holdings = list(board.holdings)
-    for uid, granted, gpus in rule.schedule(board, cards, NOW).grants:
-        taken = [card for card in cards if card.uuid in gpus]
+    leases = list(snapshot.leases)
+    for uid, granted, gpus in rule.schedule(snapshot, gpu_states, NOW).grants:
+        taken = [gpu for gpu in gpu_states if gpu.uuid in gpus]
         assert len(taken) == granted.number
-        assert all(rule.has_room(card, holdings, granted.share_mib) for card in taken)
-        holdings.append(Holding("", uid, gpus, granted.job, granted.share_mib))
-    assert (stranger, want) in islice(rule.order(board, cards), 100)
-    assert occupancy.why_waiting(want, GPUS, board).isprintable()
-    assert all(format_moment(r.start) and format_moment(r.end) for r in board.reservations)
+        assert all(rule.has_room(gpu, leases, granted.share_mib) for gpu in taken)
+        leases.append(LeaseRecord("", uid, gpus, granted.job, granted.share_mib))
+    assert (stranger, request) in islice(rule.start_order(snapshot, gpu_states), 100)
+    assert occupancy.why_waiting(request, GPUS, snapshot).isprintable()
+    assert all(format_moment(r.start) and format_moment(r.end) for r in snapshot.reservations)
 
 
 moments = st.floats(1, 2**32)
-wants = st.builds(
+requests = st.builds(
     Request,
     job=st.text("abc019.", min_size=1, max_size=10),
     ticket=moments,
@@ -113,17 +116,17 @@ wants = st.builds(
 )
 
 
-@given(st.lists(wants, min_size=1, max_size=4), moments, st.none() | moments)
+@given(st.lists(requests, min_size=1, max_size=4), moments, st.none() | moments)
 def test_what_is_published_is_read(waiting, since, kept_since):
     first, uid = waiting[0], os.geteuid()
     with ledger_with() as ledger:
-        lease, place = ledger.publish(first, first.candidates), ledger.join_line()
-        waiter = UserQueue(place.name, uid, since, waiting, kept_since)
-        place.show(waiter)
-        board = ledger.board()
+        lease, place = ledger.publish(first, first.candidates), ledger.join_queue()
+        queue = UserQueue(place.name, uid, since, waiting, kept_since)
+        place.publish(queue)
+        snapshot = ledger.snapshot()
         lease.release()
         place.release()
-    assert board.holdings == [
-        Holding(lease.name, uid, first.candidates, first.job, first.share_mib)
+    assert snapshot.leases == [
+        LeaseRecord(lease.name, uid, first.candidates, first.job, first.share_mib)
     ]
-    assert board.waiters == [waiter]
+    assert snapshot.queues == [queue]

@@ -15,7 +15,8 @@ from gpuferry.agent.schedulers.slurm.queue import Queue
 from gpuferry.agent.store.root import Root
 from gpuferry.backends.slurm import directives
 from gpuferry.backends.slurm.fitting import Demand
-from gpuferry.core.model import hostlist, slurm
+from gpuferry.core.model import slurm
+from gpuferry.core.model.slurm import MAX_HOSTLIST_NAMES, expand_hostlist
 from gpuferry.core.system.errors import FerryError, UsageError
 from tests.fuzz import damage
 
@@ -104,20 +105,20 @@ def test_the_batch_log(content):
 @given(damage.texts("gpu[01-03,07],big1", "r[1-2]n[9-10]"))
 def test_a_host_list(text):
     with suppress(FerryError):
-        assert len(hostlist.expand(text)) <= hostlist.MOST_NAMES
+        assert len(expand_hostlist(text)) <= MAX_HOSTLIST_NAMES
 
 
 @pytest.mark.parametrize("text", ["n[0-99999999999]", "[0-99]" * 9, "n[0-60000]," * 999])
 def test_a_host_list_without_end_is_refused(text):
     with pytest.raises(FerryError, match="more than"):
-        hostlist.expand(text)
+        expand_hostlist(text)
 
 
 @given(st.lists(st.tuples(st.integers(0, 999), st.integers(0, 5)), min_size=1), st.integers(1, 4))
 def test_a_host_list_names_each_node_of_its_ranges(ranges, width):
     packed = ",".join(f"{first:0{width}}-{first + more:0{width}}" for first, more in ranges)
     names = [f"n{first + n:0{width}}" for first, more in ranges for n in range(more + 1)]
-    assert hostlist.expand(f"n[{packed}]") == names
+    assert expand_hostlist(f"n[{packed}]") == names
 
 
 @given(

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from gpuferry.agent.store import checkout
+from gpuferry.agent.store import working_copy
 from gpuferry.agent.store.blobs import BlobStore
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model import tree
@@ -61,7 +61,7 @@ def test_the_host(tmp_path, listed):
     top, inside = sandbox(tmp_path)
     sent = tree.encode({path: Entry(kind, content=to) for path, kind, to in listed})
     with suppress(FerryError, FileExistsError):
-        checkout.lay_out(tree.decode(sent), inside, lambda _, path: Path(path).touch(), {})
+        working_copy.check_out(tree.decode(sent), inside, lambda _, path: Path(path).touch(), {})
         tree.place_in(inside, "a/b/mount").touch()
     assert strays(top, inside) == []
 

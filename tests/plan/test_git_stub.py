@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from gpuferry.agent.store import checkout
+from gpuferry.agent.store import working_copy
 from gpuferry.core.system import files
 from gpuferry.jobs.reporter import ConsoleReporter
 from gpuferry.jobs.submit.packing import Packer
@@ -41,7 +41,7 @@ def copy_of_project(target, **options):
         os.utime(path, ns=(entry.mtime_ns, entry.mtime_ns))
 
     files.remove(target)
-    checkout.lay_out(content, target, write, {})
+    working_copy.check_out(content, target, write, {})
     return target
 
 

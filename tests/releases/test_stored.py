@@ -9,8 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuferry.agent.queue import entries
-from gpuferry.agent.queue.ledger import Ledger
+from gpuferry.agent.queue.ledger import F_OFD_SETLK, FLOCK, Ledger
 from gpuferry.agent.queue.snapshot import Request, Reservation, UserQueue
 from gpuferry.checks import history
 from gpuferry.core.model.state import PAGE_OF_JOBS
@@ -109,15 +108,15 @@ def test_a_lease_a_place_in_line_and_a_reservation_are_read(lab, snapshot, monke
     with ExitStack() as holders:
         for path in lab.folder.glob("gpu6/ledger/*/*-*.lock"):
             lock = holders.enter_context(open(path, "w"))
-            fcntl.fcntl(lock, entries.F_OFD_SETLK, entries.FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
+            fcntl.fcntl(lock, F_OFD_SETLK, FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
             os.utime(path, (now, now))
-        [lease], [reservation], [waiter] = Ledger(lab.folder / "gpu6/ledger").board()
+        [lease], [reservation], [queue] = Ledger(lab.folder / "gpu6/ledger").snapshot()
 
     gpus = [lab.gpus(1)[0].uuid]
     assert (lease.gpus, lease.job, lease.share_mib) == (gpus, stored["lease"]["job"], 8192)
     assert (reservation.gpus, reservation.note) == (gpus, "a deadline")
     assert reservation.end - reservation.start == pytest.approx(7200)
-    assert [want[2:] for want in waiter.wants] == [(gpus, 1, None, 3600, 1)]
+    assert [request[2:] for request in queue.requests] == [(gpus, 1, None, 3600, 1)]
 
 
 @of_each_release("sharing")
@@ -126,10 +125,10 @@ def test_entries_still_have_all_that_an_earlier_release_reads(lab, snapshot):
     earlier, ledger = stored_entries(lab), Ledger(lab.folder / "gpu6/ledger")
     for path in ledger.top.glob("*/*"):
         path.unlink()
-    want, now = Request("job", 1.5, ["GPU-0"], 1, None, 60.0), time.time()
-    lease, place = ledger.publish(want._replace(share_mib=8192), ["GPU-0"]), ledger.join_line()
+    request, now = Request("job", 1.5, ["GPU-0"], 1, None, 60.0), time.time()
+    lease, place = ledger.publish(request._replace(share_mib=8192), ["GPU-0"]), ledger.join_queue()
     lease.record([Process.current()])
-    place.show(UserQueue(place.name, 0, now, [want]))
+    place.publish(UserQueue(place.name, 0, now, [request]))
     assert ledger.try_reserve(Reservation("id", os.geteuid(), ["GPU-0"], now, now + 60, "note"))
 
     assert_extends(stored_entries(lab), earlier)

@@ -13,8 +13,8 @@ from gpuferry.core.system.processes import Process, this_boot
 
 
 def lease(ledger, *gpus, share_mib=None):
-    want = Request("job", 0, gpus, len(gpus), share_mib)
-    return ledger.try_lease(want, [GpuState(uuid, 1000) for uuid in gpus])
+    request = Request("job", 0, gpus, len(gpus), share_mib)
+    return ledger.try_lease(request, [GpuState(uuid, 1000) for uuid in gpus])
 
 
 def plant(top, content):
@@ -49,7 +49,7 @@ def test_garbage_is_passed_over(tmp_path, content):
     os.mkfifo(folder / "pipe.lock")
     (folder / "link.lock").symlink_to("/dev/zero")
     (tmp_path / "gpuferry-ledger-file").touch()
-    assert Ledger(tmp_path).board().holdings == []
+    assert Ledger(tmp_path).snapshot().leases == []
 
 
 @pytest.mark.parametrize(
@@ -71,14 +71,14 @@ def test_entries_of_later_releases_are_honoured_and_kept(tmp_path, changes, occu
 def test_a_recorded_process_counts_only_if_it_is_the_same_one(tmp_path, boot, later, held):
     me = Process.current()
     plant(tmp_path, entry(boot, [[me.pid, me.start + later]]))
-    assert len(Ledger(tmp_path).board().holdings) == held
+    assert len(Ledger(tmp_path).snapshot().leases) == held
 
 
 def test_a_reader_cannot_keep_a_dead_lease_alive(tmp_path):
     with open(plant(tmp_path, entry()) / "x.lock") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         fcntl.lockf(lock, fcntl.LOCK_SH)
-        assert Ledger(tmp_path).board().holdings == []
+        assert Ledger(tmp_path).snapshot().leases == []
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_a_reader_cannot_keep_a_dead_lease_alive(tmp_path):
 )
 def test_nonsense_in_a_well_formed_entry_is_passed_over(tmp_path, changes):
     plant(tmp_path, {**entry(), **changes})
-    assert not any(Ledger(tmp_path).board())
+    assert not any(Ledger(tmp_path).snapshot())
 
 
 def test_shares_add_up_to_no_more_than_the_gpu(tmp_path):

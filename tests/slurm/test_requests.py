@@ -7,10 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuferry.backends.slurm import directives, request
-from gpuferry.core.model import hostlist
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.gpu import Gpu
-from gpuferry.core.model.slurm import Cluster, Nodes, gpus_in, seconds_in
+from gpuferry.core.model.slurm import Cluster, Nodes, expand_hostlist, gpus_in, seconds_in
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError
 from gpuferry.plan import spec
@@ -36,8 +35,8 @@ def lines(placement):
 
 
 def test_a_node_list():
-    assert hostlist.expand("gpu[01-03,07],big1") == ["gpu01", "gpu02", "gpu03", "gpu07", "big1"]
-    assert hostlist.expand("r[1-2]n[9-10]") == ["r1n9", "r1n10", "r2n9", "r2n10"]
+    assert expand_hostlist("gpu[01-03,07],big1") == ["gpu01", "gpu02", "gpu03", "gpu07", "big1"]
+    assert expand_hostlist("r[1-2]n[9-10]") == ["r1n9", "r1n10", "r2n9", "r2n10"]
 
 
 @pytest.mark.heavy
@@ -49,7 +48,7 @@ def test_node_lists_are_read_as_slurm_reads_them(slurm):
     @given(st.lists(name, min_size=1, max_size=12))
     def check(names):
         packed = slurm.run("scontrol", "show", "hostlistsorted", ",".join(names)).strip()
-        assert hostlist.expand(packed) == slurm.run("scontrol", "show", "hostnames", packed).split()
+        assert expand_hostlist(packed) == slurm.run("scontrol", "show", "hostnames", packed).split()
 
     check()
 

@@ -1,6 +1,6 @@
 import pytest
 
-from gpuferry.agent.run.warm import Cold
+from gpuferry.agent.run.warm import ColdStart
 from gpuferry.agent.run.warm.prelude import imports_ahead
 
 
@@ -48,20 +48,20 @@ def test_imports_are_done_ahead_up_to_the_first_line_that_acts(ahead, text, modu
     ],
 )
 def test_a_line_that_may_act_before_the_import_is_named(ahead, line):
-    with pytest.raises(Cold, match=r"train.py:[23] runs before"):
+    with pytest.raises(ColdStart, match=r"train.py:[23] runs before"):
         ahead(f"import os, sys\n{line}\nimport tensorflow")
 
 
 def test_a_variable_that_the_job_has_anyway_is_no_obstacle(ahead):
     text = "import os\nos.environ['TF_CPP_MIN_LOG_LEVEL'] = '3'\nimport tensorflow"
 
-    with pytest.raises(Cold, match=r"train.py:2 sets .* --env TF_CPP_MIN_LOG_LEVEL=3"):
+    with pytest.raises(ColdStart, match=r"train.py:2 sets .* --env TF_CPP_MIN_LOG_LEVEL=3"):
         ahead(text, TF_CPP_MIN_LOG_LEVEL="2")
     assert ahead(text, TF_CPP_MIN_LOG_LEVEL="3") == ["tensorflow"]
 
 
 def test_an_unknown_package_is_not_taken_for_a_folder_of_the_same_name(ahead):
-    with pytest.raises(Cold, match=r"train.py:1 imports wandb"):
+    with pytest.raises(ColdStart, match=r"train.py:1 imports wandb"):
         ahead("import wandb\nimport tensorflow", {"wandb/run.log": ""})
 
 
@@ -70,10 +70,10 @@ def test_the_projects_own_modules_are_followed(ahead):
 
     assert ahead("from net import model", package) == ["torch"]
     assert ahead("", {"net/__main__.py": ""}, command=["-m", "net"]) == ["torch"]
-    with pytest.raises(Cold, match=r"net/layers.py:1 runs"):
+    with pytest.raises(ColdStart, match=r"net/layers.py:1 runs"):
         ahead("import net, torch", {"net/layers.py": "print()"})
 
 
 def test_a_script_without_a_framework_is_cold(ahead):
-    with pytest.raises(Cold, match="does not begin by importing"):
+    with pytest.raises(ColdStart, match="does not begin by importing"):
         ahead("import numpy")

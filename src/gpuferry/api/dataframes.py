@@ -74,7 +74,7 @@ def _train(context: Any, wanted: Spec, folder: str, holdings: dict[str, list[str
         )
     status = job.wait()
     if status:
-        why = f": Spark says {spark_stage.gist(failures[0])}" if failures else ""
+        why = f": Spark says {spark_stage.error_summary(failures[0])}" if failures else ""
         raise FerryError(f"job {job.id} ended with status {status}{why}", f"ferry show {job.id}")
     return job
 

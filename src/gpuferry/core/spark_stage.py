@@ -114,7 +114,7 @@ def remove_everywhere(context: Any, name: str) -> None:
         context.parallelize(range(slots), slots).foreach(remove)
 
 
-def gist(error: BaseException) -> str:
+def error_summary(error: BaseException) -> str:
     """The one line of a Python and a Java stack trace that says what happened."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [repr(error)]
     own = [line for line in lines if line.startswith("RuntimeError: ferry: ")]
@@ -145,7 +145,7 @@ def _drive(failure_path: str, count: int, node: Sequence[str]) -> None:
         context.stop()
     except Exception as error:
         with open(failure_path, "w", encoding="utf-8") as failure:
-            failure.write(gist(error))
+            failure.write(error_summary(error))
         raise
 
 

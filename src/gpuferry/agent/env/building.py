@@ -12,12 +12,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Callable, ContextManager, Sequence
 
-from gpuferry.agent.env import conda, local_packages, resolutions, seals
+from gpuferry.agent.env import environments, integrity, local_packages, tools
 from gpuferry.agent.env.environments import Environment, has_changed
 from gpuferry.agent.env.tools import ToolFailed
 from gpuferry.agent.env.uv import UNREACHABLE, Uv, cache_folder
 from gpuferry.agent.store.blobs import BlobStore
 from gpuferry.agent.store.jobs import Job
+from gpuferry.agent.store.root import Root
 from gpuferry.agent.store.working_copy import shared_view
 from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import FerryError
@@ -54,13 +55,13 @@ class _Builder:
 
     def provide(self) -> Environment:
         try:
-            environment = resolutions.known(self._root, self._stack)
+            environment = environments.resolved(self._root, self._stack)
             is_usable = environment and not has_changed(self._root, environment)
-            if not (environment and is_usable and resolutions.is_built(environment)):
-                with self._exclusively(f"resolution-{resolutions.request_key(self._stack, ())}"):
-                    environment = resolutions.known(self._root, self._stack) or self._resolve()
+            if not (environment and is_usable and environments.is_built(environment)):
+                with self._exclusively(f"resolution-{environments.request_key(self._stack, ())}"):
+                    environment = environments.resolved(self._root, self._stack) or self._resolve()
                 with self._exclusively(f"environment-{environment.key}"):
-                    if not resolutions.is_built(environment):
+                    if not environments.is_built(environment):
                         self._build(environment)
             for package in self._stack.local_packages:
                 if package.build_key:
@@ -82,7 +83,7 @@ class _Builder:
             self._note("waiting for the environment that another job is building")
             self._pause(0.2)
 
-        return FileLock(self._root.claims / name).holding(wait)
+        return FileLock(self._root.locks / name).holding(wait)
 
     def _resolve(self) -> Environment:
         self._note("choosing package versions")
@@ -99,7 +100,7 @@ class _Builder:
             self._note(
                 "warning: your other pins rule out the planned versions; `ferry show` has these"
             )
-        return resolutions.record(self._root, self._stack, version, base, packages)
+        return environments.save_resolution(self._root, self._stack, version, base, packages)
 
     def _base_python(self) -> str | Path:
         """The host's, else conda-forge's. Given only a version, uv downloads one from GitHub."""
@@ -116,7 +117,7 @@ class _Builder:
 
     def _conda(self, specs: Sequence[str]) -> Path:
         assert self._stack.micromamba
-        return conda.provide(self._root, self._stack.micromamba, specs, self._pause, self._note)
+        return _conda_prefix(self._root, self._stack.micromamba, specs, self._pause, self._note)
 
     def _compile(self, python: Path, requirements: Sequence[str], *, dated: bool) -> list[str]:
         wanted = [*requirements, *local_packages.requirement_lines(self._job)]
@@ -159,7 +160,7 @@ class _Builder:
                 )
                 self._uv(*install, *self._shared_options(environment.python))
             _mend_nvidia_wheels(folder)
-            seals.seal(folder)
+            integrity.seal(folder)
             records.write(folder / "ready.json", environment._asdict())
         except BaseException:
             files.remove(folder)
@@ -170,8 +171,8 @@ class _Builder:
         """Empty uv's cache if a write to any environment may have reached it through a link."""
         with self._exclusively("uv-cache"):
             for ready in self._root.environments.glob("*/ready.json"):
-                seals.retire_if_changed(self._root, ready.parent)
-            mark = seals.suspicion_mark(self._root)
+                integrity.retire_if_changed(self._root, ready.parent)
+            mark = integrity.suspect_cache_marker(self._root)
             if mark.exists():
                 self._note("fetching the packages anew, since a job may have changed them")
                 self._uv("cache", "clean", "--cache-dir", cache_folder(self._root))
@@ -257,3 +258,36 @@ def _explain(complaints: str) -> FerryError:
     details = "".join(f"\n    {line}" for line in lines[-25:])
     hint = next(hint for pattern, hint in _HINTS if re.search(pattern, complaints))
     return FerryError(f"could not build the environment on {host_name()}:{details}", hint)
+
+
+def _conda_prefix(
+    root: Root,
+    micromamba: str,
+    specs: Sequence[str],
+    pause: Callable[[float], None],
+    note: Callable[[str], None],
+) -> Path:
+    """A prefix with these packages in it, made once."""
+    top = files.private_folder(root.tools / "conda")
+    prefix = top / files.digest_of(repr((os.uname().machine, list(specs))).encode())[:16]
+    if records.read(prefix / "ready.json") is not None:
+        return prefix
+    with FileLock(root.locks / f"conda-{prefix.name}").holding(lambda: pause(0.2)):
+        if records.read(prefix / "ready.json") is None:
+            note(f"installing {' and '.join(specs)} from conda-forge")
+            files.remove(prefix)
+            condarc = Path.home() / ".condarc"
+            settings = {"CONDARC": str(condarc)} if condarc.exists() else {}
+            tools.run(
+                [
+                    *(tools.install(root, "micromamba", micromamba), "create", "--yes", "--quiet"),
+                    *("--root-prefix", top / "packages", "--prefix", prefix),
+                    *("--override-channels", "--channel", "conda-forge", *specs),
+                ],
+                # A home of its own, or it would list the prefix among the user's environments.
+                {**settings, **os.environ, "HOME": str(top)},
+                top,
+                lambda: pause(0),
+            )
+            records.write(prefix / "ready.json", {"specs": specs})
+    return prefix

@@ -16,15 +16,15 @@ from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.hostname import host_name
 
 
-def takes_building(job: Job) -> bool:
+def needs_building(job: Job) -> bool:
     """Whether `provide` has real work to do."""
-    from gpuferry.agent.env import resolutions
+    from gpuferry.agent.env import environments
 
     stack = job.plan.stack
     if recorded(job) or stack.interpreter or not stack.uv:
         return False
-    known = resolutions.known(job.root, stack)
-    return not (known and resolutions.is_built(known))
+    known = environments.resolved(job.root, stack)
+    return not (known and environments.is_built(known))
 
 
 def provide(job: Job, pause: Callable[[float], None], note: Callable[[str], None]) -> Environment:

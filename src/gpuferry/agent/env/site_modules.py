@@ -24,11 +24,11 @@ if ! type module >/dev/null 2>&1 && ! type uenv >/dev/null 2>&1; then
 fi
 """
 # A batch script counts on the functions of the shell from which it was submitted.
-AS_AFTER_LOGIN = f"{_DEFINE}export -f module ml _module_raw 2>/dev/null; true"
+DEFINE_FUNCTIONS = f"{_DEFINE}export -f module ml _module_raw 2>/dev/null; true"
 _LIST = "if type uenv >/dev/null 2>&1; then uenv-avail; else module -t avail; fi 2>&1"
 
 
-def loading_line(names: Sequence[str]) -> str:
+def load_command(names: Sequence[str]) -> str:
     words = " ".join(map(shlex.quote, names))
     load = f"if type uenv >/dev/null 2>&1; then uenv verbose {words}; else module load {words}; fi"
     return f"{_DEFINE}{load} >&2"

@@ -55,7 +55,7 @@ class Reading:
             self._start_next()
         if _sources():
             return Report(fault="neither NVML nor nvidia-smi gave an answer")
-        return Report(fault="no NVIDIA driver is installed") if _has_card() else Report()
+        return Report(fault="no NVIDIA driver is installed") if _has_nvidia_device() else Report()
 
     def abandon(self) -> None:
         """Kill the child, but do not wait: stuck in the driver, it may never die."""
@@ -77,7 +77,7 @@ class Reading:
             self._child = pid, os.fdopen(answer, "rb")
 
 
-def get_ready() -> None:
+def preload() -> None:
     """Do the imports, for a process that will fork later."""
     for source in _sources()[:1]:
         _reader(source)
@@ -113,7 +113,7 @@ def _answer(read: Callable[[], Report | None], output: int) -> NoReturn:
 
 def _complete(record: Json) -> Report:
     gpus = [Gpu.from_json(gpu) for gpu in record["gpus"]]
-    if not gpus and not record["fault"] and _has_card():
+    if not gpus and not record["fault"] and _has_nvidia_device():
         return Report(fault="the driver finds no device")
     visible = restrict(gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))
     return Report(visible, record["driver"], record["fault"])
@@ -135,7 +135,7 @@ def _smi_program() -> str | None:
     return next((path for path in candidates if os.access(path, os.X_OK)), None)
 
 
-def _has_card() -> bool:
+def _has_nvidia_device() -> bool:
     """Whether the PCI bus has an NVIDIA GPU, which it shows with or without a driver."""
     return any(
         (device / "vendor").read_text().startswith(_NVIDIA_VENDOR)

@@ -26,10 +26,10 @@ class GpuWatch:
         self._was_busy = False
 
     @property
-    def saw_only_idleness(self) -> bool:
+    def was_always_idle(self) -> bool:
         return self._readings >= _READINGS_THAT_COUNT and not self._was_busy and bool(self._leased)
 
-    def trespass(self, pids: Collection[int]) -> Gpu | None:
+    def unleased_gpu_in_use(self, pids: Collection[int]) -> Gpu | None:
         """A GPU outside the lease on which one of `pids` computes. Never waits for the driver."""
         if not self._needed or time.monotonic() < self._due:
             return None

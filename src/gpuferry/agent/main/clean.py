@@ -44,7 +44,7 @@ def clean(
     # Reviving a supervisor waits for cleaning, so it has to come first.
     states = {job.id: controller_of(job).status(job) for job in Job.each(root)}
     chosen, allowed = set(only), None if approved is None else set(approved)
-    with pins.keeping_senders_waiting(root):
+    with pins.blocking_uploads(root):
         pinned = pins.live_pins(root)  # first: a pin turns into a job
         wholes, active, newer = _take_stock(root, states)
         if force:  # a job that is named, and whose host has gone silent, is given up
@@ -102,7 +102,7 @@ def remove_blobs(root: Root, digests: Collection[str]) -> None:
     """Remove what an upload has brought, but for the blobs that a job or another upload needs."""
     store = BlobStore(root)
     store.drop_partials(digests)
-    with pins.keeping_senders_waiting(root):
+    with pins.blocking_uploads(root):
         pinned = pins.live_pins(root)
         newer: list[str] = []
         jobs = list(Job.each(root, on_newer=newer.append))

@@ -8,8 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Container, Iterator
 
-from gpuferry.agent.queue import entries
-from gpuferry.agent.queue.ledger import Ledger
+from gpuferry.agent.queue.ledger import F_OFD_GETLK, FLOCK, Ledger
 from gpuferry.agent.queue.waitlist import PARKED, PREPARING
 from gpuferry.agent.store.root import Root
 from gpuferry.core.system import files, tempfiles
@@ -17,9 +16,9 @@ from gpuferry.core.system import files, tempfiles
 
 def abandoned_drafts(root: Root) -> Iterator[Path]:
     """Those inside a job's folder go with the job."""
-    for folder in (root.path, root.path / "agents", root.data, root.spares, root.partial):
+    for folder in (root.path, root.path / "agents", root.data, root.prefetched, root.partial):
         yield from tempfiles.abandoned_in(folder)
-    for folder in (root.pins, root.claims, root.queues, root.slurm, root.sightings):
+    for folder in (root.pins, root.locks, root.queues, root.slurm, root.node_facts):
         yield from tempfiles.abandoned_in(folder, depth=3)
 
 
@@ -45,12 +44,12 @@ def stale_tickets(root: Root, ended: Container[str]) -> Iterator[Path]:
 def in_ledger() -> Iterator[Path]:
     """Reading the ledger drops the entries that have lapsed, but not halves of one."""
     ledger = Ledger()
-    ledger.board()
+    ledger.snapshot()
     for folder in ledger.own_folders():
         yield from tempfiles.abandoned_in(folder)
         for lock in folder.glob("*.lock"):
             with suppress(OSError), open(lock, "rb") as file:
-                asked = entries.FLOCK.pack(fcntl.F_RDLCK, 0, 0, 0, 0)
-                kind = entries.FLOCK.unpack(fcntl.fcntl(file, entries.F_OFD_GETLK, asked))[0]
+                asked = FLOCK.pack(fcntl.F_RDLCK, 0, 0, 0, 0)
+                kind = FLOCK.unpack(fcntl.fcntl(file, F_OFD_GETLK, asked))[0]
                 if kind == fcntl.F_UNLCK and not os.path.lexists(lock.with_suffix(".json")):
                     yield lock

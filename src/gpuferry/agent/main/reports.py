@@ -9,7 +9,7 @@ from gpuferry.agent.env import environments
 from gpuferry.agent.run.controller import JobController
 from gpuferry.agent.store import writes
 from gpuferry.agent.store.jobs import Job
-from gpuferry.agent.store.samples import Series
+from gpuferry.agent.store.samples import ResourceHistory
 from gpuferry.core.model.report import JobReport
 from gpuferry.core.system.errors import NoSuchJob
 from gpuferry.core.system.records import Json
@@ -39,7 +39,7 @@ def report(job: Job, controller: JobController) -> Json:
         packages=environment.packages if environment else [],
         conda_packages=environment.conda_packages if environment else [],
         modules=environment.modules if environment else [],
-        usage=Series(job.task).summary(),
+        usage=ResourceHistory(job.task).summary(),
         cut_short=[] if status.is_active else writes.cut_short(job.task),
         wrote_elsewhere=[] if status.is_active else writes.elsewhere(job.task),
         log_gap=job.task.has_gap_in_logs(),
@@ -64,7 +64,7 @@ def trials(sweep: Job, controller: JobController, with_metrics: bool) -> list[Js
     rows = []
     for trial in sweep.trials():
         status = controller.status(trial)
-        figures = metrics.read(trial) if with_metrics and status.started else {}
+        figures = metrics.final_values(trial) if with_metrics and status.started else {}
         about = {"id": trial.id, "parameters": trial.plan.parameters, "metrics": figures}
         rows.append({**status._asdict(), **about})
     return rows

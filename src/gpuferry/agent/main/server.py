@@ -101,12 +101,12 @@ class JobCalls(_Calls):
         return logs.peek(self._job(job), attempt, offsets)
 
     def on_usage(self, _: Channel, job: str) -> Json | None:
-        return samples.Series(self._job(job).task).summary(samples.MOST_SPANS)
+        return samples.ResourceHistory(self._job(job).task).summary(samples.MOST_SPANS)
 
     def on_curves(self, _: Channel, job: str) -> Json:
-        from gpuferry.agent.store import curves
+        from gpuferry.agent.store import metrics
 
-        return curves.read(self._job(job))
+        return metrics.learning_curves(self._job(job))
 
     def on_last_words(self, _: Channel, job: str, task: str | None) -> str:
         attempt, prefix = self._job(job).task.last_attempt(), f"{task}." if task else ""

@@ -43,7 +43,7 @@ def _stand_by(root: str, address: str) -> None:
     roles.preload()
     for module in ("controller", "node.runner"):
         __import__(f"gpuferry.agent.distributed.{module}")
-    reading.get_ready()
+    reading.preload()
     logout.get_ready()
     gc.freeze()
     shared = roles.fork_server(Root(Path(root)), to_close=[listener.fileno()])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import contextmanager
 from typing import Iterator
 
-from gpuferry.agent.env import resolutions
+from gpuferry.agent.env import environments
 from gpuferry.agent.main import reports
 from gpuferry.agent.schedulers.base import Schedulers
 from gpuferry.agent.store import uploads, working_copy
@@ -142,7 +142,7 @@ def _needs_wheels(root: Root, plan: Plan, secrets: dict[str, str]) -> bool:
         return False
     if plan.batch and plan.batch.builds_on_node:  # where no allocation is to wait for a download
         return True
-    if (known := resolutions.known(root, plan.stack)) and resolutions.is_built(known):
+    if (known := environments.resolved(root, plan.stack)) and environments.is_built(known):
         return False
     from gpuferry.agent.env import uv
 

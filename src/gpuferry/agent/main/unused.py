@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Collection, Container, Iterable, Iterator, NamedTuple, Sequence
 
 from gpuferry.agent.env import environments, uv
-from gpuferry.agent.store import outputs, prefetch
+from gpuferry.agent.store import outputs, working_copy
 from gpuferry.agent.store.blobs import BlobStore
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.pins import Pin
@@ -66,7 +66,7 @@ def content_of_removed_jobs(users: Users) -> Iterator[Garbage]:
     def paths_of(trees: set[str]) -> list[Path]:
         trees = trees - users.trees
         blobs = (Path(store.path(digest)) for digest in _blobs_of(root, trees) - users.blobs)
-        copies = (path for path in root.spares.glob("*") if prefetch.tree_of(path) in trees)
+        copies = (p for p in root.prefetched.glob("*") if working_copy.prefetched_tree(p) in trees)
         return [*blobs, *copies, *(view for view in root.data.glob("*") if view.stem in trees)]
 
     yield from (Garbage("data", path, paths_of(trees)) for path, trees in sorted(data.items()))
@@ -89,11 +89,10 @@ def everything(users: Users, force: bool) -> Iterator[Garbage]:
     if users.pinned or None in in_use:
         return
     views = [view for view in root.data.glob("*") if view.stem not in users.trees]
-    copies = (
-        path for folder in (root.partial, root.uploads, root.spares) for path in folder.glob("*")
-    )
+    folders = (root.partial, root.uploads, root.prefetched)
+    copies = (path for folder in folders for path in folder.glob("*"))
     yield Garbage(
-        "leftovers", "", [*views, *copies, *root.resolutions.glob("*"), *root.proofs.glob("*")]
+        "leftovers", "", [*views, *copies, *root.resolutions.glob("*"), *root.gpu_proofs.glob("*")]
     )
     # First, so that the files which they share count for the environments.
     tools = _all_but(root.tools, ["python", "conda"] if active else [])

@@ -23,20 +23,20 @@ from gpuferry.core.system.records import Json
 _FRESH_S = 0.1
 
 
-class Look:
+class Observation:
     """At the ledger and then at the driver, which so shows what a lease has left behind."""
 
     def __init__(self) -> None:
         self._began = time.monotonic()
-        self.board = Ledger().board()
+        self.snapshot = Ledger().snapshot()
         self.reading = Reading()
 
-    def renewed(self) -> Look:
+    def renewed(self) -> Observation:
         """Itself, while it is fresh."""
         if time.monotonic() - self._began < _FRESH_S:
             return self
         self.reading.abandon()
-        return Look()
+        return Observation()
 
 
 def await_report(reading: Reading, pause: Callable[[], None]) -> Report:
@@ -48,93 +48,102 @@ def await_report(reading: Reading, pause: Callable[[], None]) -> Report:
         reading.abandon()
 
 
-def require_enough(want: Request, report: Report) -> None:
-    if len(want.candidates) < want.number:
-        problem = report.fault or f"only {len(want.candidates)} of them can be used"
+def require_enough(request: Request, report: Report) -> None:
+    if len(request.candidates) < request.number:
+        problem = report.fault or f"only {len(request.candidates)} of them can be used"
         raise FerryError(f"the GPUs of {host_name()} have failed: {problem}")
 
 
-def as_waiter(wants: Sequence[Request], since: float, kept_since: float | None = None) -> UserQueue:
-    return UserQueue("", os.geteuid(), since, wants, kept_since)
+def own_queue(
+    requests: Sequence[Request], since: float, kept_since: float | None = None
+) -> UserQueue:
+    return UserQueue("", os.geteuid(), since, requests, kept_since)
 
 
-def own_part(board: LedgerSnapshot, cards: Sequence[GpuState], waiter: UserQueue) -> Schedule:
+def own_schedule(
+    snapshot: LedgerSnapshot, gpu_states: Sequence[GpuState], queue: UserQueue
+) -> Schedule:
     """Of the schedule, with `waiter` among the others."""
-    ours = {(waiter.uid, want.job) for want in waiter.wants}
-    grants, favoured = rule.schedule(board.joined_by(waiter), cards, time.time())
+    ours = {(queue.uid, request.job) for request in queue.requests}
+    grants, favoured = rule.schedule(snapshot.with_queue(queue), gpu_states, time.time())
     return Schedule(
-        [grant for grant in grants if (grant.uid, grant.want.job) in ours], favoured & ours
+        [grant for grant in grants if (grant.uid, grant.request.job) in ours], favoured & ours
     )
 
 
-def in_turn(
+def eligible(
     ready: Sequence[Request],
     preparing: Sequence[Request],
-    board: LedgerSnapshot,
-    cards: Sequence[GpuState],
+    snapshot: LedgerSnapshot,
+    gpu_states: Sequence[GpuState],
 ) -> list[Request]:
     """A ready job overtakes an earlier one that is being prepared only if both have room.
 
     Other users are not shown the latter, so no GPU idles on them through a build.
     """
-    first = min((want.ticket for want in preparing), default=float("inf"))
-    if all(want.ticket < first for want in ready):
+    first = min((request.ticket for request in preparing), default=float("inf"))
+    if all(request.ticket < first for request in ready):
         return list(ready)
-    alone = own_part(board._replace(waiters=[]), cards, as_waiter([*ready, *preparing], 0))
-    room = Counter(grant.want.job for grant in alone.grants)
+    queue = own_queue([*ready, *preparing], 0)
+    alone = own_schedule(snapshot._replace(queues=[]), gpu_states, queue)
+    room = Counter(grant.request.job for grant in alone.grants)
     return [
-        want if want.ticket < first else want._replace(copies=room[want.job])
-        for want in ready
-        if want.ticket < first or room[want.job]
+        request if request.ticket < first else request._replace(copies=room[request.job])
+        for request in ready
+        if request.ticket < first or room[request.job]
     ]
 
 
 def being_prepared(root: Root, waitlist: Waitlist) -> list[Request]:
-    wants = []
-    for want in waitlist.wants(PREPARING):
+    requests = []
+    for request in waitlist.requests(PREPARING):
         try:
-            claim = Job.open(root, want.job).task.supervisor
+            lock = Job.open(root, request.job).task.supervisor
         except FerryError:
-            waitlist.remove(want.job)
+            waitlist.remove(request.job)
             continue
-        if want.number and (claim.is_held() or time.time() - want.ticket < 2):
-            wants.append(want)
-    return wants
+        if request.number and (lock.is_held() or time.time() - request.ticket < 2):
+            requests.append(request)
+    return requests
 
 
-def lease(ledger: Ledger, grant: Grant, cards: Sequence[GpuState]) -> Lease | None:
-    return ledger.try_lease(grant.want, [card for card in cards if card.uuid in grant.gpus])
+def take_lease(ledger: Ledger, grant: Grant, gpu_states: Sequence[GpuState]) -> Lease | None:
+    return ledger.try_lease(grant.request, [gpu for gpu in gpu_states if gpu.uuid in grant.gpus])
 
 
 def take_at_once(
-    root: Root, waitlist: Waitlist, want: Request, board: LedgerSnapshot, gpus: Sequence[Gpu]
+    root: Root, waitlist: Waitlist, request: Request, snapshot: LedgerSnapshot, gpus: Sequence[Gpu]
 ) -> Lease | None:
     """With nobody waiting, a supervisor needs no dispatcher."""
-    if board.waiters or waitlist.has_parked_jobs():
+    if snapshot.queues or waitlist.has_parked_jobs():
         return None
-    cards = occupancy.cards(gpus, board)
-    earlier = [other for other in being_prepared(root, waitlist) if other.ticket < want.ticket]
-    grants = own_part(board, cards, as_waiter([*earlier, want], want.ticket)).grants
-    grant = next((grant for grant in grants if grant.want.job == want.job), None)
-    return lease(Ledger(), grant, cards) if grant else None
+    gpu_states = occupancy.gpu_states(gpus, snapshot)
+    earlier = [other for other in being_prepared(root, waitlist) if other.ticket < request.ticket]
+    queue = own_queue([*earlier, request], request.ticket)
+    grants = own_schedule(snapshot, gpu_states, queue).grants
+    grant = next((grant for grant in grants if grant.request.job == request.job), None)
+    return take_lease(Ledger(), grant, gpu_states) if grant else None
 
 
-def outlook(waitlist: Waitlist, want: Request, board: LedgerSnapshot, gpus: Sequence[Gpu]) -> Json:
+def outlook(
+    waitlist: Waitlist, request: Request, snapshot: LedgerSnapshot, gpus: Sequence[Gpu]
+) -> Json:
     """What a job would meet if it came now."""
-    cards, now = occupancy.cards(gpus, board), time.time()
-    is_shown = any(waiter.uid == os.geteuid() for waiter in board.waiters)
-    unshown = [*waitlist.wants(PREPARING), *([] if is_shown else waitlist.wants(PARKED))]
-    recent = [other for other in unshown if other.number and now - other.ticket < 3600]
-    waiter = as_waiter([*recent, want], now)
+    gpu_states, now = occupancy.gpu_states(gpus, snapshot), time.time()
+    is_published = any(queue.uid == os.geteuid() for queue in snapshot.queues)
+    unpublished = waitlist.requests(PREPARING) + ([] if is_published else waitlist.requests(PARKED))
+    recent = [other for other in unpublished if other.number and now - other.ticket < 3600]
+    queue = own_queue([*recent, request], now)
     ahead = 0
-    for uid, other in rule.order(board.joined_by(waiter), cards):
-        if (uid, other.job) == (os.geteuid(), want.job):
+    for uid, other in rule.start_order(snapshot.with_queue(queue), gpu_states):
+        if (uid, other.job) == (os.geteuid(), request.job):
             break
-        ahead += bool(set(other.candidates) & set(want.candidates))
-    usable = rule.usable_for(want, waiter.uid, board, cards, now)
+        ahead += bool(set(other.candidates) & set(request.candidates))
+    usable = rule.usable_for(request, queue.uid, snapshot, gpu_states, now)
+    grants = own_schedule(snapshot, gpu_states, queue).grants
     return {
-        "starts_now": any(g.want.job == want.job for g in own_part(board, cards, waiter).grants),
+        "starts_now": any(grant.request.job == request.job for grant in grants),
         "ahead": ahead,
-        "is_stalled": len(usable) < want.number,  # no lease's end would let it start
+        "is_stalled": len(usable) < request.number,  # no lease's end would let it start
         "gpus": len(usable),
     }

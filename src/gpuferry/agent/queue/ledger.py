@@ -8,26 +8,52 @@ from __future__ import annotations
 
 import fcntl
 import json
+import math
 import os
 import pwd
 import stat
+import struct
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
-from typing import Iterable, Sequence
+from typing import Any, Iterable, Iterator, Sequence, Tuple, Union
 
-from gpuferry.agent.queue import entries, rule
+from gpuferry.agent.queue import rule
 from gpuferry.agent.queue.rule import GpuState
-from gpuferry.agent.queue.snapshot import Holding, LedgerSnapshot, Request, Reservation, UserQueue
+from gpuferry.agent.queue.snapshot import (
+    LeaseRecord,
+    LedgerSnapshot,
+    Request,
+    Reservation,
+    UserQueue,
+)
+from gpuferry.core.model.gpu import LEAST_SHARE_MIB
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.hostname import host_name
-from gpuferry.core.system.processes import Process, this_boot
+from gpuferry.core.system.processes import Process, owner_of, this_boot
 from gpuferry.core.system.records import Json
 
 _PREFIX = "gpuferry-ledger-"
 _MAX_RECORDED_PROCESSES = 1000
 _CLOCK_TICK_S = 0.03
+_Entry = Union[LeaseRecord, Reservation, UserQueue]
+_Dated = Tuple[int, _Entry]  # with when it was written, which no user can set back
+
+LEASE, RESERVATION, QUEUE = "lease", "reservation", "queue"
+MAX_ENTRY_BYTES = 64 * 1024
+HORIZON_S = 14 * 86400  # for reservations: systemd deletes what lies in /var/tmp for 30 days
+MAX_COPIES = 10_000
+SILENCE_S = 4  # after which a waiter is taken to be stopped
+
+# Locks that belong to an open file, so they pass to a forked child. Python 3.8 lacks the names.
+F_OFD_GETLK, F_OFD_SETLK = 36, 37
+FLOCK = struct.Struct("hhqqi4x")
+
+_MAX_NAMES = 4000
+_MAX_TEXT = 200
+_MALFORMED = (OSError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 
 
 class _OwnEntry:
@@ -37,11 +63,11 @@ class _OwnEntry:
         self._lock_path = folder / f"{name}.lock"
         self._body = {"gpus": [], "until": None, "boot": this_boot(), "processes": [], **body}
         # Locked before it gets its name, so that no reader takes it for abandoned.
-        draft = records.temporary_name(self._lock_path)
-        self.lock = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-        fcntl.fcntl(self.lock, entries.F_OFD_SETLK, entries.FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
+        temporary = records.temporary_name(self._lock_path)
+        self.lock = os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        fcntl.fcntl(self.lock, F_OFD_SETLK, FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
         os.fchmod(self.lock, 0o644)
-        os.rename(draft, self._lock_path)
+        os.rename(temporary, self._lock_path)
         try:
             self._write()
         except OSError:
@@ -76,64 +102,60 @@ class Lease(_OwnEntry):
         self._write(processes=[[process.pid, process.start] for process in oldest])
 
 
-class PlaceInLine(_OwnEntry):
+class QueueEntry(_OwnEntry):
     """In force while it is locked and its holder beats, so a stopped one blocks nobody."""
 
-    def show(self, waiter: UserQueue) -> None:
-        wants = waiter.wants
-        among = sorted({uuid for want in wants for uuid in want.candidates})
-        rows = [[w.job, w.ticket, list(map(among.index, w.candidates)), *w[3:]] for w in wants]
-        while len(json.dumps([among, rows])) > entries.MAX_ENTRY_BYTES - 1024:
+    def publish(self, queue: UserQueue) -> None:
+        requests = queue.requests
+        among = sorted({uuid for request in requests for uuid in request.candidates})
+        rows = [[r.job, r.ticket, list(map(among.index, r.candidates)), *r[3:]] for r in requests]
+        while len(json.dumps([among, rows])) > MAX_ENTRY_BYTES - 1024:
             del rows[len(rows) // 2 :]  # the first are what matters to others
-        self._write(since=waiter.since, kept_since=waiter.kept_since, among=among, wants=rows)
+        self._write(since=queue.since, kept_since=queue.kept_since, among=among, wants=rows)
 
 
 class Ledger:
     def __init__(self, top: Path | None = None) -> None:
         self.top = top or Path(os.environ.get("FERRY_LEDGER") or "/var/tmp")
 
-    def board(self) -> LedgerSnapshot:
-        dated = [entry for folder in self._folders() for entry in entries.read_folder(folder)]
+    def snapshot(self) -> LedgerSnapshot:
+        dated = [entry for folder in self._folders() for entry in _read_folder(folder)]
         found = [entry for _, entry in sorted(dated, key=lambda pair: (pair[0], pair[1][0]))]
         return LedgerSnapshot(
-            sorted((e for e in found if isinstance(e, Holding)), key=lambda entry: entry.name),
+            sorted((e for e in found if isinstance(e, LeaseRecord)), key=lambda entry: entry.name),
             [entry for entry in found if isinstance(entry, Reservation)],  # the oldest first
             sorted((e for e in found if isinstance(e, UserQueue)), key=lambda entry: entry.name),
         )
 
-    def publish(self, want: Request, gpus: Sequence[str]) -> Lease:
-        body = {"kind": entries.LEASE, "job": want.job, "gpus": list(gpus), "from": time.time()}
-        body.update(memory_mib=want.share_mib, ticket=want.ticket)
-        return Lease(self._own_folder(), f"{want.job}-{os.urandom(4).hex()}", body)
+    def publish(self, request: Request, gpus: Sequence[str]) -> Lease:
+        body = {"kind": LEASE, "job": request.job, "gpus": list(gpus), "from": time.time()}
+        body.update(memory_mib=request.share_mib, ticket=request.ticket)
+        return Lease(self._own_folder(), f"{request.job}-{os.urandom(4).hex()}", body)
 
-    def try_lease(self, want: Request, cards: Sequence[GpuState]) -> Lease | None:
-        lease = self.publish(want, [card.uuid for card in cards])
-        board, uid, now = self.board().without(lease.name), os.geteuid(), time.time()
+    def try_lease(self, request: Request, gpu_states: Sequence[GpuState]) -> Lease | None:
+        lease = self.publish(request, [gpu.uuid for gpu in gpu_states])
+        snapshot, uid, now = self.snapshot().without(lease.name), os.geteuid(), time.time()
         if all(
-            rule.has_room(card, board.holdings, want.share_mib)
-            and not rule.reservation_in_the_way(board, card.uuid, uid, want.limit_s, now)
-            for card in cards
+            rule.has_room(gpu, snapshot.leases, request.share_mib)
+            and not rule.reservation_in_the_way(snapshot, gpu.uuid, uid, request.limit_s, now)
+            for gpu in gpu_states
         ):
             return lease
         lease.release()
         return None
 
-    def join_line(self) -> PlaceInLine:
-        body = {"kind": entries.QUEUE, "from": time.time(), "since": 0, "among": [], "wants": []}
-        return PlaceInLine(self._own_folder(), f"queue-{os.urandom(4).hex()}", body)
+    def join_queue(self) -> QueueEntry:
+        body = {"kind": QUEUE, "from": time.time(), "since": 0, "among": [], "wants": []}
+        return QueueEntry(self._own_folder(), f"queue-{os.urandom(4).hex()}", body)
 
     def try_reserve(self, wanted: Reservation) -> bool:
-        body: Json = {"kind": entries.RESERVATION, "gpus": list(wanted.gpus), "note": wanted.note}
+        body: Json = {"kind": RESERVATION, "gpus": list(wanted.gpus), "note": wanted.note}
         body.update({"from": wanted.start, "until": wanted.end})
         entry = _OwnEntry(self._own_folder(), wanted.id, body)
         time.sleep(_CLOCK_TICK_S)  # so that any rival that we do not see is dated later
-        reservations = self.board().reservations
-        if (
-            next(
-                (r for r in reservations if r.overlaps(wanted.gpus, wanted.start, wanted.end)), None
-            )
-            != wanted
-        ):
+        reservations = self.snapshot().reservations
+        overlapping = (r for r in reservations if r.overlaps(wanted.gpus, wanted.start, wanted.end))
+        if next(overlapping, None) != wanted:
             entry.release()
             return False
         os.close(entry.lock)
@@ -173,7 +195,7 @@ class Ledger:
 
 def user_name(uid: int) -> str:
     try:
-        return entries.printable(pwd.getpwuid(uid).pw_name)
+        return printable(pwd.getpwuid(uid).pw_name)
     except KeyError:
         return f"user {uid}"
 
@@ -183,8 +205,144 @@ def _is_ours(folder: Path) -> bool:
         info = folder.lstat()
     except FileNotFoundError:
         return False
-    return (info.st_uid, stat.S_IFMT(info.st_mode), info.st_mode & 0o777) == (
-        os.geteuid(),
-        stat.S_IFDIR,
-        0o755,
+    is_folder = stat.S_ISDIR(info.st_mode)
+    return is_folder and info.st_uid == os.geteuid() and info.st_mode & 0o777 == 0o755
+
+
+def _read_folder(path: Path) -> list[_Dated]:
+    found: list[_Dated] = []
+    with suppress(OSError), _opened(path, os.O_DIRECTORY) as folder, os.scandir(folder) as listing:
+        author = os.fstat(folder).st_uid
+        # Lock files are never replaced, so unlike records a listing cannot miss them.
+        for name in [item.name for item in islice(listing, _MAX_NAMES)]:
+            with suppress(*_MALFORMED, RecursionError):
+                if name.endswith(".lock") and (dated := _read_entry(folder, name[:-5], author)):
+                    found.append(dated)
+    return found
+
+
+def printable(text: object) -> str:
+    """Other people's words must not steer a terminal, nor pass for lines of ferry's."""
+    return "".join(letter if letter.isprintable() else "?" for letter in str(text)[:_MAX_TEXT])
+
+
+def _read_entry(folder: int, name: str, author: int) -> _Dated | None:
+    # The lock first: once it is free, the record is final.
+    with _own_file(folder, f"{name}.lock", author) as lock:
+        probe = fcntl.fcntl(lock, F_OFD_GETLK, FLOCK.pack(fcntl.F_RDLCK, 0, 0, 0, 0))
+        is_locked = FLOCK.unpack(probe)[0] != fcntl.F_UNLCK
+        silence_s = abs(time.time() - os.fstat(lock).st_mtime)
+    with _own_file(folder, f"{name}.json", author) as file:
+        written, record = os.fstat(file).st_ctime_ns, json.loads(os.read(file, MAX_ENTRY_BYTES))
+    entry: _Entry | None
+    if record["version"] != records.VERSION:
+        entry = _from_later_release(name, author, record, is_locked)
+        return (written, entry) if entry else None
+    if record["until"] is not None:
+        entry = _reservation(name, author, record)
+    elif record["kind"] == QUEUE:
+        if is_locked and silence_s > SILENCE_S:
+            return None
+        entry = _user_queue(name, author, record) if is_locked else None
+    elif is_locked or _has_live_process(record, author):
+        job, share_mib = printable(record.get("job", "")), _share_mib(record.get("memory_mib"))
+        entry = LeaseRecord(name, author, _uuids(record["gpus"]), job, share_mib)
+    else:
+        entry = None
+    if not entry and author == os.geteuid() and record["kind"] in (LEASE, RESERVATION, QUEUE):
+        for suffix in (".json", ".lock"):
+            os.unlink(name + suffix, dir_fd=folder)
+    return (written, entry) if entry else None
+
+
+def _reservation(name: str, author: int, record: Any) -> Reservation | None:
+    start, end = _bounded(record["from"]), _bounded(record["until"])
+    gpus, note = _uuids(record["gpus"]), printable(record.get("note", ""))
+    is_current = max(start, time.time()) < end < time.time() + 2 * HORIZON_S
+    return Reservation(printable(name), author, gpus, start, end, note) if is_current else None
+
+
+def _user_queue(name: str, author: int, record: Any) -> UserQueue:
+    uuids = _uuids(record["among"])
+    requests, copies_left = [], MAX_COPIES
+    for job, ticket, indexes, number, share_mib, limit_s, copies in record["wants"]:
+        candidates = list(dict.fromkeys(uuids[index] for index in indexes))
+        copies = min(int(copies), copies_left)
+        if 0 < int(number) <= len(candidates) and copies > 0:
+            copies_left -= copies
+            request = Request(
+                printable(job), _bounded(ticket), candidates, int(number), _share_mib(share_mib)
+            )
+            requests.append(request._replace(limit_s=_bounded_or_none(limit_s), copies=copies))
+    kept_since = _bounded_or_none(record.get("kept_since"))
+    return UserQueue(name, author, _bounded(record["since"]), requests, kept_since)
+
+
+def _from_later_release(name: str, author: int, record: Any, is_locked: bool) -> LeaseRecord | None:
+    if not isinstance(record.get("gpus"), list):
+        return LeaseRecord(name, author, None) if is_locked else None
+    if isinstance(until := record.get("until"), (int, float)):
+        has_lapsed = until <= time.time()
+    else:
+        has_lapsed = record.get("boot", this_boot()) != this_boot()
+    return None if has_lapsed else LeaseRecord(name, author, _uuids(record["gpus"]))
+
+
+def _uuids(items: Any) -> list[str]:
+    if not isinstance(items, list):
+        raise TypeError
+    return [printable(item) for item in items]
+
+
+def _bounded(value: Any) -> float:
+    """Kept within what a calendar can show."""
+    if not math.isfinite(value):
+        raise ValueError
+    return float(min(max(value, 0), 2**36))
+
+
+def _bounded_or_none(value: Any) -> float | None:
+    return None if value is None else _bounded(value)
+
+
+def _share_mib(value: Any) -> int | None:
+    return None if value is None else max(int(_bounded(value)), LEAST_SHARE_MIB)
+
+
+def _has_live_process(record: Any, author: int) -> bool:
+    return record["boot"] == this_boot() and any(
+        _is_running(int(pid), start, author) for pid, start in record["processes"]
     )
+
+
+def _is_running(pid: int, start: int, author: int) -> bool:
+    if process := Process.find(pid):
+        return process.start == start and owner_of(pid) == author
+    if pid <= 1 or owner_of(pid) is not None:
+        return False
+    try:
+        os.kill(pid, 0)
+    except PermissionError:  # it exists, and /proc is mounted with hidepid
+        return True
+    except ProcessLookupError:
+        pass
+    return False
+
+
+@contextmanager
+def _own_file(folder: int, name: str, author: int) -> Iterator[int]:
+    """Not a pipe or a device, and not a hard link to someone else's entry."""
+    with _opened(name, os.O_NONBLOCK | os.O_NOCTTY, folder) as descriptor:
+        info = os.fstat(descriptor)
+        if not stat.S_ISREG(info.st_mode) or info.st_uid != author:
+            raise ValueError(name)
+        yield descriptor
+
+
+@contextmanager
+def _opened(path: str | Path, flags: int, folder: int | None = None) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | flags, dir_fd=folder)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

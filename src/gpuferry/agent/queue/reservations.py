@@ -7,9 +7,8 @@ import time
 from typing import Sequence
 
 from gpuferry.agent.gpus.reading import read_gpus
-from gpuferry.agent.queue import entries, occupancy
-from gpuferry.agent.queue.entries import HORIZON_S
-from gpuferry.agent.queue.ledger import Ledger, user_name
+from gpuferry.agent.queue import occupancy
+from gpuferry.agent.queue.ledger import HORIZON_S, Ledger, printable, user_name
 from gpuferry.agent.queue.snapshot import LedgerSnapshot, Reservation
 from gpuferry.core.model.gpu import Gpu, GpuRequest
 from gpuferry.core.system import records
@@ -28,9 +27,11 @@ def reserve(name: str, request: Json, start: float | None, length_s: float, note
     if len(candidates) < wanted.number:
         raise FerryError(f"the GPUs of {host_name()} cannot be read", "ferry gpus")
     for _ in range(_TRIES):
-        board, now = ledger.board(), time.time()
-        if made := next((r for r in board.reservations if r[:2] == (name, os.geteuid())), None):
-            return {"made": _describe(made, gpus, board)}  # perhaps by a call whose reply was lost
+        snapshot, now = ledger.snapshot(), time.time()
+        if made := next((r for r in snapshot.reservations if r[:2] == (name, os.geteuid())), None):
+            return {
+                "made": _describe(made, gpus, snapshot)
+            }  # perhaps by a call whose reply was lost
         begin = max(start or now, now)
         if begin + length_s > now + HORIZON_S:
             raise FerryError(
@@ -38,61 +39,62 @@ def reserve(name: str, request: Json, start: float | None, length_s: float, note
                 f"because hosts delete old files from {ledger.top}",
                 "a shorter --for or an earlier --at, and reserve again later",
             )
-        free = _unbooked(candidates, board, begin, length_s)
+        free = _unreserved(candidates, snapshot, begin, length_s)
         if len(free) < wanted.number:
-            return _refusal(candidates, wanted.number, board, begin, length_s, gpus)
-        free.sort(key=lambda gpu: occupancy.others_on(gpu, board, os.geteuid()))
+            return _refusal(candidates, wanted.number, snapshot, begin, length_s, gpus)
+        free.sort(key=lambda gpu: occupancy.others_on(gpu, snapshot, os.geteuid()))
         uuids = [gpu.uuid for gpu in free[: wanted.number]]
-        made = Reservation(
-            name, os.geteuid(), uuids, begin, begin + length_s, entries.printable(note)
-        )
+        made = Reservation(name, os.geteuid(), uuids, begin, begin + length_s, printable(note))
         if ledger.try_reserve(made):
-            return {"made": _describe(made, gpus, board)}
+            return {"made": _describe(made, gpus, snapshot)}
     raise FerryError(f"could not record the reservation in {ledger.top} on {host_name()}")
 
 
 def listing() -> list[Json]:
-    board = Ledger().board()
-    gpus = read_gpus().gpus if board.reservations else ()
-    by_start = sorted(board.reservations, key=lambda reservation: reservation.start)
-    return [_describe(reservation, gpus, board) for reservation in by_start]
+    snapshot = Ledger().snapshot()
+    gpus = read_gpus().gpus if snapshot.reservations else ()
+    by_start = sorted(snapshot.reservations, key=lambda reservation: reservation.start)
+    return [_describe(reservation, gpus, snapshot) for reservation in by_start]
 
 
 def release(names: Sequence[str]) -> None:
     ledger = Ledger()
-    for reservation in ledger.board().reservations:
+    for reservation in ledger.snapshot().reservations:
         if reservation.id in names and reservation.uid == os.geteuid():
             ledger.unreserve(reservation.id)
 
 
-def _unbooked(
-    gpus: Sequence[Gpu], board: LedgerSnapshot, start: float, length_s: float
+def _unreserved(
+    gpus: Sequence[Gpu], snapshot: LedgerSnapshot, start: float, length_s: float
 ) -> list[Gpu]:
     return [
         gpu
         for gpu in gpus
-        if not any(r.overlaps([gpu.uuid], start, start + length_s) for r in board.reservations)
+        if not any(r.overlaps([gpu.uuid], start, start + length_s) for r in snapshot.reservations)
     ]
 
 
 def _refusal(
     candidates: Sequence[Gpu],
     number: int,
-    board: LedgerSnapshot,
+    snapshot: LedgerSnapshot,
     start: float,
     length_s: float,
     gpus: Sequence[Gpu],
 ) -> Json:
     uuids = [gpu.uuid for gpu in candidates]
-    rivals = [r for r in board.reservations if r.overlaps(uuids, start, start + length_s)]
+    conflicts = [r for r in snapshot.reservations if r.overlaps(uuids, start, start + length_s)]
     # People type whole minutes, so that is what the slot is given in.
-    ends = sorted(-(-r.end // 60) * 60 for r in board.reservations if r.end > start)
-    slots = (end for end in ends if len(_unbooked(candidates, board, end, length_s)) >= number)
+    ends = sorted(-(-r.end // 60) * 60 for r in snapshot.reservations if r.end > start)
+    slots = (end for end in ends if len(_unreserved(candidates, snapshot, end, length_s)) >= number)
     slot = next((end for end in slots if end + length_s <= time.time() + HORIZON_S), None)
-    return {"rivals": [_describe(rival, gpus, board) for rival in rivals], "next_slot": slot}
+    return {
+        "rivals": [_describe(conflict, gpus, snapshot) for conflict in conflicts],
+        "next_slot": slot,
+    }
 
 
-def _describe(reservation: Reservation, gpus: Sequence[Gpu], board: LedgerSnapshot) -> Json:
+def _describe(reservation: Reservation, gpus: Sequence[Gpu], snapshot: LedgerSnapshot) -> Json:
     own = [gpu for gpu in gpus if gpu.uuid in reservation.gpus]
     is_active = reservation.start <= time.time()
     return {
@@ -105,8 +107,8 @@ def _describe(reservation: Reservation, gpus: Sequence[Gpu], board: LedgerSnapsh
         "active": is_active,
         "note": reservation.note,
         "in_the_way": [
-            f"GPU {gpu.id} {occupancy.occupant(gpu, board)}"
+            f"GPU {gpu.id} {occupancy.occupant(gpu, snapshot)}"
             for gpu in own
-            if is_active and occupancy.others_on(gpu, board, reservation.uid)
+            if is_active and occupancy.others_on(gpu, snapshot, reservation.uid)
         ],
     }

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple, Sequence
 
 
-class Holding(NamedTuple):
+class LeaseRecord(NamedTuple):
     name: str  # of its entry
     uid: int
     gpus: Sequence[str] | None  # None: an entry from a later release, which may mean any
@@ -46,24 +46,27 @@ class UserQueue(NamedTuple):
     name: str  # of its entry
     uid: int
     since: float  # it began to wait, or a lease of its user's last began or ended
-    wants: Sequence[Request]
+    requests: Sequence[Request]
     kept_since: float | None = None  # others have been turned away from GPUs that are kept for it
 
 
 class LedgerSnapshot(NamedTuple):
-    holdings: Sequence[Holding] = ()
+    leases: Sequence[LeaseRecord] = ()
     reservations: Sequence[Reservation] = ()
-    waiters: Sequence[UserQueue] = ()
+    queues: Sequence[UserQueue] = ()
+
+    def leases_on(self, uuid: str) -> list[LeaseRecord]:
+        return [lease for lease in self.leases if lease.covers(uuid)]
 
     def holders_of(self, uuid: str) -> set[int]:
-        return {holding.uid for holding in self.holdings if holding.covers(uuid)}
+        return {lease.uid for lease in self.leases_on(uuid)}
 
-    def joined_by(self, waiter: UserQueue) -> LedgerSnapshot:
-        return self._replace(waiters=[*self.waiters, waiter])
+    def with_queue(self, queue: UserQueue) -> LedgerSnapshot:
+        return self._replace(queues=[*self.queues, queue])
 
     def without(self, name: str) -> LedgerSnapshot:
         return LedgerSnapshot(
-            [holding for holding in self.holdings if holding.name != name],
+            [lease for lease in self.leases if lease.name != name],
             [reservation for reservation in self.reservations if reservation.id != name],
-            [waiter for waiter in self.waiters if waiter.name != name],
+            [queue for queue in self.queues if queue.name != name],
         )

@@ -41,7 +41,7 @@ def prove(
         machine = (site, _driver_version()) if site else this_machine()
         pairing = (machine, plan.driver, gpus[0]["name"], environment, framework)
         name = f"{files.digest_of(repr(records.to_json(pairing)).encode())[:20]}.json"
-        record = files.private_folder(job.root.proofs) / name
+        record = files.private_folder(job.root.gpu_proofs) / name
         if record.exists():
             continue
         attempt.note(f"checking, once, that {framework} computes on this GPU")

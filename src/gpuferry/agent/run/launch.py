@@ -7,7 +7,7 @@ import shlex
 from pathlib import Path
 from typing import Container, NamedTuple, Sequence
 
-from gpuferry.agent.env import local_packages, seals, site_modules
+from gpuferry.agent.env import integrity, local_packages, site_modules
 from gpuferry.agent.env.environments import Environment
 from gpuferry.agent.store.attempts import ATTEMPT_MARK, Attempt
 from gpuferry.agent.store.jobs import Job
@@ -95,13 +95,13 @@ def prepare(
     if python_arguments:
         command = [environment.python, *python_arguments]
     modules = (
-        [site_modules.loading_line(environment.modules), _AFTER_MODULES]
+        [site_modules.load_command(environment.modules), _AFTER_MODULES]
         if environment.modules
         else []
     )
     is_batch = plan.batch or (plan.shape and "SLURM_JOB_ID" in os.environ)
     if is_batch and not python_arguments and (plan.setup or not plan.in_python):
-        modules.insert(0, site_modules.AS_AFTER_LOGIN)
+        modules.insert(0, site_modules.DEFINE_FUNCTIONS)
     if setup := [*modules, *(() if python_arguments else plan.setup)]:
         script = "".join(f"{{ {line}\n}} || {_SETUP_FAILED}\n" for line in setup) + _AFTER_SETUP
         command = [_shell(), "-c", script, "setup", *command]
@@ -133,7 +133,7 @@ def _activate(job: Job, environment: Environment, variables: dict[str, str]) -> 
         prefix = environment.prefix
         variables["VIRTUAL_ENV"] = str(prefix)
         variables.pop("PYTHONHOME", None)
-        if seals.is_sealed(prefix) and not seals.modes_bind(prefix):
+        if integrity.is_sealed(prefix) and not integrity.is_write_protected(prefix):
             variables["FERRY_SEALED"] = str(prefix)
         programs += _expose_cuda(prefix, environment, variables)
         programs.append(_scripts(job, ["pip", "pip3"], _NO_PIP))  # rather than the host's own

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Callable, Collection, Sequence
 
 from gpuferry.agent.store.attempts import Task
-from gpuferry.agent.store.samples import Sample, Series
+from gpuferry.agent.store.samples import ResourceHistory, Sample
 from gpuferry.core.model.gpu import Gpu
 from gpuferry.core.system.processes import Process
 
@@ -17,7 +17,7 @@ _LONGEST_INTERVAL_S = 10
 
 class Sampler:
     def __init__(self, task: Task) -> None:
-        self._series = Series(task)
+        self._series = ResourceHistory(task)
         self._taken_at = time.monotonic()
         self._due = self._taken_at + _FIRST_AFTER_S
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Callable
 
-from gpuferry.agent.env import own_copies, provision
+from gpuferry.agent.env import provision, writable_copy
 from gpuferry.agent.env.environments import Environment
 from gpuferry.agent.run import gpu_proof, launch, shim
 from gpuferry.agent.run.allocation import Deferred, NewAllocation, NodeFault
@@ -47,7 +47,7 @@ class Supervisor(JobRunner):
                 raise  # the job may well be running: a successor will adopt it
             outcome = self.outcome_of(failure)._replace(may_retry=isinstance(failure, NodeFault))
         with suppress(OSError), self.job.task.supervisor.beating():
-            own_copies.release(self.job, self.note)
+            writable_copy.release(self.job, self.note)
         if final := self._allocation.release(outcome):
             self.finish(final)
 
@@ -97,16 +97,16 @@ class Supervisor(JobRunner):
         gpus, check = self._allocation.gpu_variables(), partial(self.pause, 0)
         with self.job.task.supervisor.beating():
             gpu_proof.prove(self.job, self.attempt, environment, gpus, check)
-            environment = own_copies.if_needed(self.job, environment, check, self.note)
+            environment = writable_copy.if_needed(self.job, environment, check, self.note)
         check()
         return launch.prepare(self.job, self.attempt, environment, gpus)
 
     def _warm_start(self, command: Launch) -> Callable[[Job, Attempt, Launch, Streams], None]:
-        from gpuferry.agent.run.warm import Cold, handover, warmers
+        from gpuferry.agent.run.warm import ColdStart, handover, warmers
 
         try:
             warmer = warmers.connect(self.job, command, self.pause, self.note)
-        except Cold as why:
+        except ColdStart as why:
             self.note(f"starting cold: {why}")
             if (sweep := self.job.sweep) and self.job.number == 1:  # once, for all trials
                 sweep.task.attempt(1).note(f"starting cold: {why}")

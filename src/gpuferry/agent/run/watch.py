@@ -144,7 +144,7 @@ class Watch:
             self.stop(Outcome(State.CANCELLED))
         elif limit_s and time.monotonic() - self._start.monotonic_s >= limit_s:
             self.stop(out_of_time(self._job))
-        elif gpu := self._gpus.trespass({process.pid for process in self._processes}):
+        elif gpu := self._gpus.unleased_gpu_in_use({process.pid for process in self._processes}):
             reason = f"it was stopped for using GPU {gpu.id}, which is outside its lease"
             hint = (
                 "leave CUDA_VISIBLE_DEVICES as ferry sets it, and choose with --gpus or --gpu-ids"
@@ -154,7 +154,7 @@ class Watch:
             self._interrupt()
 
     def _mention_idle_gpu(self) -> None:
-        if self._gpus.saw_only_idleness and not self._mentioned_idle_gpu:
+        if self._gpus.was_always_idle and not self._mentioned_idle_gpu:
             self._mentioned_idle_gpu = True
             self._attempt.note(
                 "warning: the job was never seen on its GPU; if it needs none, use --gpus 0"

@@ -67,7 +67,7 @@ def given_gpus(job: Job, devices: Sequence[str] | None = None) -> list[Json]:
         )
     kind, first = job.plan.engine_request.machines, found.gpus[:1]
     name = files.digest_of(repr((kind, [gpu.name for gpu in first])).encode())[:20]
-    NodeFacts(job.root.sightings, "kind").record(name, kind, found._replace(gpus=first))
+    NodeFacts(job.root.node_facts, "kind").record(name, kind, found._replace(gpus=first))
     return [gpu.in_brief() for gpu in found.gpus]
 
 
@@ -86,7 +86,7 @@ def facts_with(root: Root, **about_engine: object) -> Json:
     """Return this machine's facts, with those recorded of Kubernetes' or Spark's nodes."""
     # By whichever Python the node has.
     checkup = ["python3", *agent_command("checkup", str(root.path))[1:]]
-    seen = NodeFacts(root.sightings, "kind").read()
+    seen = NodeFacts(root.node_facts, "kind").read()
     return of_cluster({"seen": seen, "checkup": checkup, **about_engine})
 
 

@@ -16,7 +16,7 @@ from gpuferry.core.model.tree import Tree
 from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import DISK_FULL
 from gpuferry.core.system.locks import FileLock
-from gpuferry.core.system.processes import Process, family
+from gpuferry.core.system.processes import Process, process_tree
 from gpuferry.core.system.records import Json
 
 ATTEMPT_MARK = "FERRY_ATTEMPT_FOLDER"  # a variable that every process of an attempt inherits
@@ -198,7 +198,7 @@ class Attempt:
         start, leader = self.start(), self.leader()
         shim = {start.keeper} if start else set()
         ancestors = [*shim, *known, *([leader] if leader else [])]
-        found = family(ancestors, f"{ATTEMPT_MARK}={self.path}")
+        found = process_tree(ancestors, f"{ATTEMPT_MARK}={self.path}")
         return found - shim - {Process.current()}
 
     def note(self, text: str) -> None:

@@ -5,20 +5,32 @@ from __future__ import annotations
 import csv
 import json
 import math
+import threading
+import time
 from contextlib import suppress
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Iterator, Optional, Tuple
 
-from gpuferry.agent.store import outputs
+from gpuferry.agent.store import event_files, outputs
 from gpuferry.agent.store.blobs import BlobStore
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model import tree
+from gpuferry.core.system.records import Json
 
 _MAX_BYTES = 20 * 10**6
 _LOG_SUFFIXES = (".csv", ".tsv", ".log")
+MOST_STRETCHES = 200
+_MOST_CURVES = 60
+_MOST_FILES = 200
+_READING_S = 1  # for each call; a long file is finished in later ones
 
 
-def read(job: Job) -> dict[str, float | None]:
+_Point = Tuple[float, Optional[float]]  # None for what is not finite
+
+
+def final_values(job: Job) -> dict[str, float | None]:
     """By name, the last value of each. Only from files that the job made or changed."""
     written = [
         job.task.locate(path)
@@ -32,7 +44,7 @@ def read(job: Job) -> dict[str, float | None]:
             if path.name == "metrics.json":
                 found.update(_from_json(path))
             elif path.suffix in _LOG_SUFFIXES:
-                for row in rows_of_log(path):
+                for row in _rows_of_log(path):
                     found.update(row)
     return found
 
@@ -59,11 +71,11 @@ def _flatten(value: Any, name: str) -> dict[str, float | None]:
     return {key: figure for part in parts for key, figure in part.items()}
 
 
-def may_be_log(path: str, size: int) -> bool:
+def _may_be_log(path: str, size: int) -> bool:
     return path.endswith(_LOG_SUFFIXES) and size <= _MAX_BYTES
 
 
-def rows_of_log(path: Path) -> Iterator[dict[str, float | None]]:
+def _rows_of_log(path: Path) -> Iterator[dict[str, float | None]]:
     with open(path, newline="", encoding="utf-8-sig", errors="replace") as file:
         header = file.readline(64 * 1024)
         if not header.startswith("epoch"):
@@ -80,3 +92,94 @@ def _number(name: str, value: Any) -> dict[str, float | None]:
     except (TypeError, ValueError, OverflowError):
         return {}
     return {name: number if math.isfinite(number) else None}
+
+
+class _Points:
+    """However many there are: the extremes of each stretch, so that no spike is lost."""
+
+    def __init__(self) -> None:
+        self._stretches: list[list[_Point]] = []
+        self._last: list[_Point] = []
+        self._count, self._length = 0, 1
+
+    def add(self, step: float, value: float | None) -> None:
+        while self._stretches and self._stretches[-1][-1][0] >= step:
+            self._stretches.pop()  # it went on from an earlier checkpoint
+        self._last = [(step, value if value is not None and math.isfinite(value) else None)]
+        is_open = self._stretches and self._count % self._length
+        self._stretches.append(
+            _extremes(self._stretches.pop() + self._last) if is_open else self._last
+        )
+        self._count += 1
+        if len(self._stretches) > MOST_STRETCHES:
+            pairs = (self._stretches[n : n + 2] for n in range(0, len(self._stretches), 2))
+            self._stretches = [_extremes(list(chain(*pair))) for pair in pairs]
+            self._length *= 2
+
+    def listed(self) -> list[_Point]:
+        return list(dict.fromkeys(chain(*self._stretches, self._last)))
+
+
+def _extremes(points: list[_Point]) -> list[_Point]:
+    finite = sorted((point for point in points if point[1] is not None), key=itemgetter(1))
+    diverged = [point for point in points if point[1] is None]
+    return sorted({*finite[:1], *finite[-1:], *diverged[:1]}, key=itemgetter(0))
+
+
+class _Run:
+    """A folder of event files, which is read on from where the last call left it."""
+
+    def __init__(self) -> None:
+        self.curves: dict[str, _Points] = {}
+        self._offsets: dict[Path, int] = {}
+
+    def catch_up(self, paths: list[Path], deadline: float) -> None:
+        for path in sorted(paths):  # their names have the time at which each was begun
+            with suppress(OSError), open(path, "rb") as file:
+                file.seek(self._offsets.get(path, 0))
+                for record in event_files.records_in(file):
+                    self._offsets[path] = file.tell()
+                    for tag, step, value in event_files.scalars_in(record):
+                        if tag in self.curves or len(self.curves) < _MOST_CURVES:
+                            self.curves.setdefault(tag, _Points()).add(step, value)
+                    if time.monotonic() > deadline:
+                        return
+
+
+_runs: dict[Path, _Run] = {}
+_reading = threading.Lock()
+
+
+def learning_curves(job: Job) -> Json:
+    """Each of `curves` has a `name`, `run`, `axis` and `points`. Until `is_whole`, ask again."""
+    locate, found = job.task.locate, outputs.find(job, BlobStore(job.root))
+    written = {path: entry for path, entry in found.items() if entry.kind == tree.FILE}
+    logs = [path for path, entry in written.items() if _may_be_log(path, entry.size)]
+    curves = [curve for path in logs[:_MOST_FILES] for curve in _of_log(locate(path), path)]
+    folders: dict[str, list[Path]] = {}
+    for path in [path for path in written if ".tfevents." in path][:_MOST_FILES]:
+        folders.setdefault(str(Path(path).parent), []).append(locate(path))
+    with _reading:
+        deadline = time.monotonic() + _READING_S
+        for name, paths in folders.items():
+            run = _runs.setdefault(paths[0].parent, _Run())
+            run.catch_up(paths, deadline)
+            curves += [_curve(tag, name, "step", points) for tag, points in run.curves.items()]
+    return {"curves": curves[:_MOST_CURVES], "is_whole": time.monotonic() < deadline}
+
+
+def _of_log(file: Path, path: str) -> Iterator[Json]:
+    columns: dict[str, _Points] = {}
+    with suppress(OSError, csv.Error):
+        for row in _rows_of_log(file):
+            if (epoch := row.pop("epoch", None)) is not None:
+                for name, value in row.items():
+                    columns.setdefault(name, _Points()).add(epoch, value)
+    for name, points in columns.items():
+        is_validation = name.startswith("val_")
+        run = f"{path}, {'validation' if is_validation else 'training'}"
+        yield _curve(name[4:] if is_validation else name, run, "epoch", points)
+
+
+def _curve(name: str, run: str, axis: str, points: _Points) -> Json:
+    return {"name": name, "run": run, "axis": axis, "points": points.listed()}

@@ -29,15 +29,15 @@ class Pin(NamedTuple):
     jobs: list[str]
 
 
-def cleaning(root: Root) -> FileLock:
-    return FileLock(root.claims / "clean")
+def _clean_lock(root: Root) -> FileLock:
+    return FileLock(root.locks / "clean")
 
 
 @contextmanager
-def keeping_senders_waiting(root: Root) -> Iterator[None]:
+def blocking_uploads(root: Root) -> Iterator[None]:
     with ExitStack() as held:
         try:
-            held.enter_context(cleaning(root).holding(lambda: time.sleep(0.1)))
+            held.enter_context(_clean_lock(root).holding(lambda: time.sleep(0.1)))
         except OSError as error:
             if error.errno not in DISK_FULL:
                 raise
@@ -47,7 +47,7 @@ def keeping_senders_waiting(root: Root) -> Iterator[None]:
 
 
 def wait_for_cleaning(root: Root) -> None:
-    while cleaning(root).is_held() or tempfiles.is_marked(root.path, _CLEANING, SILENCE_S):
+    while _clean_lock(root).is_held() or tempfiles.is_marked(root.path, _CLEANING, SILENCE_S):
         time.sleep(0.05)
 
 

@@ -35,7 +35,7 @@ class Sample(NamedTuple):
 Span = Sequence[Optional[float]]  # its length in seconds, and then the means of a sample's figures
 
 
-class Series:
+class ResourceHistory:
     """When it is full, each two spans become one. Peaks are kept apart."""
 
     def __init__(self, task: Task) -> None:

@@ -43,7 +43,7 @@ class Upload:
 
     def announce(self, missing: dict[str, int]) -> dict[str, int]:
         """Take on those of the missing blobs that no other upload is bringing, and return them."""
-        with FileLock(self._root.claims / "uploads").holding(lambda: time.sleep(0.01)):
+        with FileLock(self._root.locks / "uploads").holding(lambda: time.sleep(0.01)):
             others = self.expected_from_others()
             own = {digest: size for digest, size in missing.items() if digest not in others}
             earlier = records.read_cache(self._path).get("blobs", {})

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Callable
 
-from gpuferry.agent.store import checkout, prefetch, scanning
+from gpuferry.agent.store import scanning
 from gpuferry.agent.store.blobs import BlobStore, is_sealed
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
@@ -17,6 +19,12 @@ from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.locks import FileLock
+from gpuferry.core.system.processes import this_boot
+
+MakeFile = Callable[[Entry, str], None]
+_PREFETCH_MIN_FILES = 100  # fewer are copied in no time
+_PREFETCH_MAX_BYTES = 100 * 10**6  # more is not worth the quota
+_PREFETCH_MAX_AGE_S = 24 * 3600  # scratch filesystems purge old files
 
 
 def baseline(store: BlobStore, plan: Plan) -> Tree:
@@ -69,15 +77,13 @@ def _fill(job: Job, sandbox: Path, wait: Callable[[], None]) -> None:
     files.private_folder(work.parent)
     if plan.cargo.resumed_job:
         earlier = Job.open(job.root, plan.cargo.resumed_job).task
-        checkout.lay_out(content, work, checkout.copying_between(earlier.locate, work), {})
+        check_out(content, work, _copying_between(earlier.locate, work), {})
     else:
-        checkout.lay_out(
-            content, work, checkout.copying_from(store), prefetch.take(job, store, work)
-        )
+        check_out(content, work, _copying_from(store), _take_prefetched(job, store, work))
     add_mounts(job, work, wait)
     if plan.folder:
         tree.place_in(work, plan.folder).mkdir(exist_ok=True)
-    checkout.set_folder_modes(content, work)
+    _set_folder_modes(content, work)
     # What the tree has under `PARENT` belongs in the folder above.
     while work != sandbox and (beside := work / tree.PARENT).is_dir() and not beside.is_symlink():
         for name in os.listdir(beside):
@@ -124,13 +130,13 @@ def shared_view(root: Root, store: BlobStore, digest: str, wait: Callable[[], No
     if intact := next((view for view in seen if _is_intact(view, data)), None):
         return intact / DATA_NAME
     # One that was written to stays as it is, since a job may be reading it.
-    with FileLock(root.claims / f"data-{digest}").holding(wait):
+    with FileLock(root.locks / f"data-{digest}").holding(wait):
         if made_meanwhile := set(views()) - set(seen):
             return made_meanwhile.pop() / DATA_NAME
         view = root.data / f"{digest}.{os.urandom(4).hex()}"
         draft = records.temporary_name(view)
-        checkout.lay_out(data, draft, link, {})
-        checkout.set_folder_modes(data, draft, 0o555)
+        check_out(data, draft, link, {})
+        _set_folder_modes(data, draft, 0o555)
         draft.rename(view)
     return view / DATA_NAME
 
@@ -166,3 +172,111 @@ def _is_intact(folder: Path, data: Tree) -> bool:
         )
     except OSError:
         return False
+
+
+def _copying_from(store: BlobStore) -> MakeFile:
+    def copy(entry: Entry, target: str) -> None:
+        files.copy_file(store.path(entry.content), target, entry.size, entry.mode, entry.mtime_ns)
+
+    return copy
+
+
+def _copying_between(locate_source: Callable[[str], Path], top: Path) -> MakeFile:
+    def copy(entry: Entry, target: str) -> None:
+        source = locate_source(os.path.relpath(target, top))
+        files.copy_file(source, target, entry.size, entry.mode, entry.mtime_ns)
+
+    return copy
+
+
+def check_out(content: Tree, top: Path, make_file: MakeFile, present: Tree) -> None:
+    """Turn `top`, in which `present` was laid out, into `content`. Folders stay writable."""
+    top.mkdir(0o700, exist_ok=True)
+    kept = {path for path, entry in present.items() if _is_same(entry, content.get(path))}
+    for path in sorted(present.keys() - kept, reverse=True):
+        files.remove(top / path)
+    folders = {""}
+    for path, entry in sorted(content.items()):
+        if path.rpartition("/")[0] not in folders:
+            raise FerryError(f"refused {path!r}, which is not inside a folder of the project")
+        if entry.kind == tree.FOLDER:
+            folders.add(path)
+        if path in kept:
+            continue
+        if entry.kind == tree.FOLDER:
+            os.mkdir(f"{top}/{path}", 0o700)
+        elif entry.kind == tree.LINK:
+            os.symlink(entry.content, f"{top}/{path}")
+        else:
+            make_file(entry, f"{top}/{path}")
+
+
+def _set_folder_modes(content: Tree, top: Path, mode: int | None = None) -> None:
+    """To `mode`, or else to each folder's own."""
+    for path, entry in content.items():
+        if entry.kind == tree.FOLDER:
+            os.chmod(f"{top}/{path}", mode or entry.mode | 0o500)
+
+
+def _is_same(one: Entry, other: Entry | None) -> bool:
+    return one == other or (other is not None and one.kind == other.kind == tree.FOLDER)
+
+
+def _take_prefetched(job: Job, store: BlobStore, target: Path) -> Tree:
+    """Move the project's spare to `target`, and return what is in it; nothing if there is none."""
+    holder = records.temporary_name(target)
+    try:
+        os.rename(_prefetch_folder(job), holder)
+        record = records.read(holder / "spare.json")
+        # It was never synced, so it is good only as long as the page cache is.
+        if (
+            record
+            and record["boot"] == this_boot()
+            and time.time() - record["made"] < _PREFETCH_MAX_AGE_S
+        ):
+            content = store.tree(record["tree"])
+            os.rename(holder / "copy", target)
+            return content
+    except OSError:
+        pass
+    finally:
+        files.remove(holder)
+    return {}
+
+
+def prefetched_tree(spare: Path) -> str | None:
+    """Return the hash of the code that a spare is a copy of."""
+    return records.read_cache(spare / "spare.json").get("tree")
+
+
+def prefetch_in_background(job: Job) -> None:
+    if os.fork() == 0:
+        try:
+            os.closerange(3, 1024)  # the lease's lock, above all
+            os.nice(19)
+            time.sleep(0.1)  # the job's own start comes first
+            _prefetch(job)
+        finally:
+            os._exit(0)
+
+
+def _prefetch(job: Job) -> None:
+    store = BlobStore(job.root)
+    code = store.tree(job.plan.cargo.code)
+    if (
+        len(code) < _PREFETCH_MIN_FILES
+        or tree.total_size(code) > _PREFETCH_MAX_BYTES
+        or _prefetch_folder(job).exists()
+    ):
+        return
+    draft = files.private_folder(records.temporary_name(_prefetch_folder(job)))
+    with suppress(OSError):
+        check_out(code, draft / "copy", _copying_from(store), {})
+        record = {"tree": job.plan.cargo.code, "boot": this_boot(), "made": time.time()}
+        records.write(draft / "spare.json", record)
+        os.rename(draft, _prefetch_folder(job))
+    files.remove(draft)
+
+
+def _prefetch_folder(job: Job) -> Path:
+    return job.root.prefetched / tree.check_path(job.plan.project_key)

@@ -2,7 +2,7 @@
 
 from gpuferry.backends.slurm import directives
 from gpuferry.backends.slurm.directives import Directives
-from gpuferry.core.model import hostlist
+from gpuferry.core.model.slurm import expand_hostlist
 from gpuferry.core.model.topology import Topology
 from gpuferry.core.system.errors import UsageError
 from gpuferry.plan.spec import Spec
@@ -21,7 +21,7 @@ def named(spec: Spec, job_id: str, asked: Directives) -> Topology:
     if "array" in asked:
         raise UsageError("a job array cannot be a distributed job")
     if not spec.options.nodes:
-        count = asked.get("nodes") or str(len(hostlist.expand(asked.get("nodelist") or "")) or 1)
+        count = asked.get("nodes") or str(len(expand_hostlist(asked.get("nodelist") or "")) or 1)
         if not count.isdigit():
             raise UsageError(f"ferry has to know the number of nodes, not {count}", "--nodes N")
         if shape.shards and not asked.keys() & {"nodes", "nodelist"}:

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuferry.backends.slurm.directives import GPU_NAMES, Directives
-from gpuferry.core.model import hostlist
 from gpuferry.core.model.gpu import is_model
 from gpuferry.core.model.slurm import (
     ANY_GPU,
     NO_GPU,
     Cluster,
     Nodes,
+    expand_hostlist,
     gpus_in,
+    node_facts_key,
     offers,
     seconds_in,
-    sighting_key,
 )
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.quantities import count_of, format_duration
@@ -77,7 +77,7 @@ class Demand(NamedTuple):
         ]
 
     def _fits(self, nodes: Nodes) -> bool:
-        names = set(hostlist.expand(nodes.names))
+        names = set(expand_hostlist(nodes.names))
         wanted = self.directives.get("nodelist") or ""
         return (
             sum(nodes.gpus[kind] for kind in self.gpu_types_in(nodes)) >= self.gpus
@@ -85,8 +85,8 @@ class Demand(NamedTuple):
             and nodes.memory_mib >= self.memory_mib
             and (self.time_s or 0) <= (nodes.time_limit_s or float("inf"))
             and _has_features(nodes, self.directives.get("constraint") or "")
-            and bool(names - set(hostlist.expand(self.directives.get("exclude") or "")))
-            and (not wanted or "/" in wanted or bool(names & set(hostlist.expand(wanted))))
+            and bool(names - set(expand_hostlist(self.directives.get("exclude") or "")))
+            and (not wanted or "/" in wanted or bool(names & set(expand_hostlist(wanted))))
         )
 
 
@@ -101,7 +101,7 @@ class Spot(NamedTuple):
 
     def key(self, directives: Directives) -> str:
         partition = ":".join(filter(None, (directives.get("clusters"), self.partition)))
-        return sighting_key(partition, self.gpu_type or self.constraint)
+        return node_facts_key(partition, self.gpu_type or self.constraint)
 
 
 def named_partitions(cluster: Cluster, directives: Directives) -> list[Nodes] | None:
@@ -121,7 +121,7 @@ def spell_model(model: str, cluster: Cluster, among: Sequence[Nodes]) -> tuple[s
         kind: [
             gpu["name"]
             for nodes in among
-            for gpu in cluster.seen.get(sighting_key(nodes.partition, kind), {}).get("gpus", ())
+            for gpu in cluster.seen.get(node_facts_key(nodes.partition, kind), {}).get("gpus", ())
         ]
         for kind in (*types, ANY_GPU)
     }

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from itertools import product
 from typing import NamedTuple, Sequence
 
+from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.quantities import count_of, format_duration
 from gpuferry.core.system.records import Json, from_json
 
 ANY_GPU = ""  # the type of a GPU that the site has given none
 NO_GPU = "no GPU"
+MAX_HOSTLIST_NAMES = 100_000  # Slurm itself takes no more than 65,536 nodes
 
 
 class Nodes(NamedTuple):
@@ -31,7 +34,7 @@ class Nodes(NamedTuple):
 class Cluster(NamedTuple):
     name: str
     nodes: Sequence[Nodes]
-    seen: dict[str, Json]  # host facts that jobs have found, by `sighting_key`
+    seen: dict[str, Json]  # host facts that jobs have found, by `node_facts_key`
     gpu_option: str  # `gres` or `gpus`
     largest_array: int
     root: str
@@ -47,7 +50,7 @@ class Cluster(NamedTuple):
         return from_json(cls, record)._replace(nodes=[from_json(Nodes, n) for n in record["nodes"]])
 
 
-def sighting_key(partition: str, gpu_type: str) -> str:
+def node_facts_key(partition: str, gpu_type: str) -> str:
     return f"{partition}/{gpu_type}"
 
 
@@ -91,3 +94,30 @@ def offers(nodes: Sequence[Nodes]) -> str:
         f"\n    {name}: {count_of(number, 'node')} with {each}"
         for (name, each), number in counts.items()
     )
+
+
+def expand_hostlist(hostlist: str) -> list[str]:
+    names: list[str] = []
+    for pattern in re.findall(r"(?:[^,\[\s]|\[[^\]]*\])+", hostlist):
+        choices, combinations = [], 1
+        for place, piece in enumerate(re.split(r"\[([^\]]*)\]", pattern)):
+            choices.append(expand_ranges(piece) if place % 2 else [piece])
+            combinations *= len(choices[-1])
+            _check_count(len(names) + combinations, hostlist)
+        names += map("".join, product(*choices))
+    return names
+
+
+def expand_ranges(ranges: str) -> list[str]:
+    """`01-03,07`. The first number of a range sets the width."""
+    found: list[str] = []
+    for first, last in re.findall(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", ranges):
+        low, high = int(first), int(last or first)
+        _check_count(len(found) + high - low + 1, ranges)
+        found += (str(number).zfill(len(first)) for number in range(low, high + 1))
+    return found
+
+
+def _check_count(count: int, text: str) -> None:
+    if count > MAX_HOSTLIST_NAMES:
+        raise FerryError(f"the list {text[:60]} has more than {MAX_HOSTLIST_NAMES:,} members")

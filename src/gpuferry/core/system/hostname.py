@@ -10,5 +10,5 @@ def host_name() -> str:
     return os.environ.get(_VARIABLE) or os.uname().nodename
 
 
-def call_host(name: str) -> None:
+def set_host_name(name: str) -> None:
     os.environ[_VARIABLE] = name

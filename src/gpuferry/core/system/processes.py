@@ -114,7 +114,7 @@ def owner_of(pid: int) -> int | None:
         return None
 
 
-def family(ancestors: Iterable[Process], mark: str) -> set[Process]:
+def process_tree(ancestors: Iterable[Process], mark: str) -> set[Process]:
     """`ancestors`, every process with `mark` in its environment, and all their descendants.
 
     Ancestry finds those that cleared their environment, and the mark those whose parents are gone.

@@ -22,7 +22,7 @@ def name_for(path: Path) -> Path:
     return path.with_name(f".{path.name[:48]}.{owner}-{os.urandom(6).hex()}.tmp")
 
 
-def is_draft(name: str) -> bool:
+def is_temporary(name: str) -> bool:
     return name.endswith(".tmp") and bool(_NAME.fullmatch(name))
 
 
@@ -43,7 +43,7 @@ def is_abandoned(path: Path, silence_s: float = DAY_S) -> bool:
 def abandoned_in(folder: Path, depth: int = 1) -> Iterator[Path]:
     with suppress(OSError):
         for entry in list(os.scandir(folder)):
-            if is_draft(entry.name):
+            if is_temporary(entry.name):
                 yield from filter(is_abandoned, [Path(entry.path)])
             elif depth > 1 and entry.is_dir(follow_symlinks=False):
                 yield from abandoned_in(Path(entry.path), depth - 1)
@@ -64,7 +64,7 @@ def mark(folder: Path, what: str) -> Iterator[None]:
 
 def is_marked(folder: Path, what: str, silence_s: float = DAY_S) -> bool:
     with suppress(FileNotFoundError):
-        marks = (n for n in os.listdir(folder) if n.startswith(f".{what}.") and is_draft(n))
+        marks = (n for n in os.listdir(folder) if n.startswith(f".{what}.") and is_temporary(n))
         return not all(is_abandoned(folder / name, silence_s) for name in marks)
     return False
 

@@ -9,10 +9,10 @@ from typing import Iterable, Sequence
 
 from gpuferry.agent.gpus.reading import read_gpus
 from gpuferry.agent.queue import granting, occupancy
-from gpuferry.agent.queue.ledger import Lease, Ledger, PlaceInLine
+from gpuferry.agent.queue.ledger import Lease, Ledger, QueueEntry
 from gpuferry.agent.queue.rule import Grant
 from gpuferry.agent.queue.snapshot import LedgerSnapshot, Request
-from gpuferry.agent.queue.waitlist import Waitlist, want_for
+from gpuferry.agent.queue.waitlist import Waitlist, request_for
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.gpu import Report
 from gpuferry.core.system.processes import Process
@@ -52,10 +52,10 @@ class LeasedGpus(NodeGpus):
         self._lock = threading.RLock()
         self._report, self._read_at = Report(), -float(_DRIVER_POLL_S)
         self._ticket = time.time()
-        self._place: PlaceInLine | None = None
+        self._entry: QueueEntry | None = None
         self._recorded: set[Process] = set()
         uuids = [gpu["uuid"] for gpu in still_in_use]
-        self._lease: Lease | None = self._ledger.publish(self._want(), uuids) if uuids else None
+        self._lease: Lease | None = self._ledger.publish(self._request(), uuids) if uuids else None
 
     def obstacle(self, *, in_line: bool) -> str | None:
         with self._lock:
@@ -63,26 +63,27 @@ class LeasedGpus(NodeGpus):
                 return None
             if self._lease:
                 self.give_back()
-            board = self._look(_DRIVER_POLL_S)
-            want = self._want()
-            granting.require_enough(want, self._report)
-            self._stand_in_line(want if in_line else None)
-            if self._grant(want, board):
+            snapshot = self._snapshot(_DRIVER_POLL_S)
+            request = self._request()
+            granting.require_enough(request, self._report)
+            self._set_queued(request if in_line else None)
+            if self._grant(request, snapshot):
                 return None
-            return occupancy.why_waiting(want, self._report.gpus, board)
+            return occupancy.why_waiting(request, self._report.gpus, snapshot)
 
     def take(self, *, with_one_more: bool) -> bool:
         with self._lock:
             if not self._lease:
-                board, want = self._look(0), self._want()
-                more = with_one_more and self._grant(want._replace(number=want.number + 1), board)
-                if grant := more or self._grant(want, board):
-                    self._hold(grant, board)
+                snapshot, request = self._snapshot(0), self._request()
+                larger = request._replace(number=request.number + 1)
+                more = with_one_more and self._grant(larger, snapshot)
+                if grant := more or self._grant(request, snapshot):
+                    self._hold(grant, snapshot)
             return bool(self._lease)
 
     def give_back(self) -> None:
         with self._lock:
-            self._stand_in_line(None)
+            self._set_queued(None)
             if self._lease:
                 self._lease.release()
                 self._lease, self.gpus, self._recorded = None, [], set()
@@ -95,39 +96,38 @@ class LeasedGpus(NodeGpus):
                 self._recorded = found
 
     def _still_work(self) -> bool:
-        self._look(0)
+        self._snapshot(0)
         working = {gpu.uuid for gpu in self._report.gpus if not gpu.fault}
         return working.issuperset(gpu["uuid"] for gpu in self.gpus)
 
-    def _hold(self, grant: Grant, board: LedgerSnapshot) -> None:
-        self._lease = granting.lease(self._ledger, grant, occupancy.cards(self._report.gpus, board))
+    def _hold(self, grant: Grant, snapshot: LedgerSnapshot) -> None:
+        gpu_states = occupancy.gpu_states(self._report.gpus, snapshot)
+        self._lease = granting.take_lease(self._ledger, grant, gpu_states)
         if self._lease:
-            self._stand_in_line(None)
+            self._set_queued(None)
             self.gpus = [gpu.in_brief() for gpu in self._report.gpus if gpu.uuid in grant.gpus]
 
-    def _look(self, oldest_s: float) -> LedgerSnapshot:
-        board = self._ledger.board()  # before the driver, which then shows what a lease left behind
+    def _snapshot(self, oldest_s: float) -> LedgerSnapshot:
+        snapshot = self._ledger.snapshot()  # first, so the driver shows what a lease left behind
         if time.monotonic() - self._read_at >= oldest_s:
             self._report, self._read_at = read_gpus(), time.monotonic()
-        return board.without(self._place.name) if self._place else board
+        return snapshot.without(self._entry.name) if self._entry else snapshot
 
-    def _want(self) -> Request:
-        plan, want = self._job.plan, want_for(self._job, self._report.gpus)
-        on_each = max(plan.topology.workers_per_node // want.number, 1)
-        share_mib = want.share_mib and want.share_mib * on_each
-        return want._replace(job=plan.topology.job, ticket=self._ticket, share_mib=share_mib)
+    def _request(self) -> Request:
+        plan, request = self._job.plan, request_for(self._job.plan, self._report.gpus)
+        on_each = max(plan.topology.workers_per_node // request.number, 1)
+        share_mib = request.share_mib and request.share_mib * on_each
+        return request._replace(job=plan.topology.job, ticket=self._ticket, share_mib=share_mib)
 
-    def _grant(self, want: Request, board: LedgerSnapshot) -> Grant | None:
-        cards, waiter = (
-            occupancy.cards(self._report.gpus, board),
-            granting.as_waiter([want], want.ticket),
-        )
-        return next(iter(granting.own_part(board, cards, waiter).grants), None)
+    def _grant(self, request: Request, snapshot: LedgerSnapshot) -> Grant | None:
+        gpu_states = occupancy.gpu_states(self._report.gpus, snapshot)
+        queue = granting.own_queue([request], request.ticket)
+        return next(iter(granting.own_schedule(snapshot, gpu_states, queue).grants), None)
 
-    def _stand_in_line(self, want: Request | None) -> None:
-        if want:
-            self._place = self._place or self._ledger.join_line()
-            self._place.show(granting.as_waiter([want], want.ticket))
-        elif self._place:
-            self._place.release()
-            self._place = None
+    def _set_queued(self, request: Request | None) -> None:
+        if request:
+            self._entry = self._entry or self._ledger.join_queue()
+            self._entry.publish(granting.own_queue([request], request.ticket))
+        elif self._entry:
+            self._entry.release()
+            self._entry = None

@@ -14,7 +14,7 @@ from gpuferry.agent.distributed.node.task_supervisor import Order
 from gpuferry.agent.run.spawning import Spawner
 from gpuferry.agent.store.endings import finish
 from gpuferry.agent.store.jobs import Job
-from gpuferry.agent.store.samples import Sample, Series
+from gpuferry.agent.store.samples import ResourceHistory, Sample
 from gpuferry.core.model.state import KILL, Outcome, State, Status
 from gpuferry.core.model.topology import ROLES
 from gpuferry.core.system import files
@@ -99,7 +99,7 @@ class Tasks:
             for name, task in self.active().items():
                 processes, now = task.task.last_attempt().processes(), time.monotonic()
                 self._processor_s[name] = sum(process.processor_s for process in processes)
-                self._samples[name] = Series(task.task).latest
+                self._samples[name] = ResourceHistory(task.task).latest
                 found |= processes
                 if task.task.supervisor.is_held():
                     self._supervised_at[name] = now

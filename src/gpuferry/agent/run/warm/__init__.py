@@ -1,5 +1,5 @@
 """`--warm`: a job forked from a process that has already imported its framework."""
 
 
-class Cold(Exception):
+class ColdStart(Exception):
     """Why a forked job could behave differently from a new interpreter."""

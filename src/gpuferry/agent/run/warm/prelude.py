@@ -13,7 +13,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Iterator, Mapping, Sequence
 
-from gpuferry.agent.run.warm import Cold
+from gpuferry.agent.run.warm import ColdStart
 
 FRAMEWORKS = frozenset({"tensorflow", "keras", "tf_keras", "torch", "jax"})
 # Importing these reads nothing of a job's but its variables, and starts nothing.
@@ -40,11 +40,11 @@ def imports_ahead(
             reader.run_module(command[1])
         else:
             reader.read(Path(command[0]))
-    except Cold:
+    except ColdStart:
         if not reader.has_framework:
             raise
     if not reader.has_framework:
-        raise Cold("it does not begin by importing TensorFlow, Keras, PyTorch or JAX")
+        raise ColdStart("it does not begin by importing TensorFlow, Keras, PyTorch or JAX")
     return reader.modules
 
 
@@ -70,7 +70,7 @@ class _Reader:
 
     def run_module(self, name: str) -> None:
         if not self._read_local(name, self._folders, ["__main__"]):
-            raise Cold(f"the module {name} is not in the project")
+            raise ColdStart(f"the module {name} is not in the project")
 
     def read(self, file: Path) -> None:
         if file in self._seen:
@@ -93,16 +93,18 @@ class _Reader:
             elif setting := _variable_set_by(statement):
                 self._check_setting(*setting, place)
             elif not _is_inert(statement):
-                raise Cold(f"{place} runs before any framework is imported; import that first")
+                raise ColdStart(f"{place} runs before any framework is imported; import that first")
         if unreadable_line:
-            raise Cold(f"{shown}:{unreadable_line} is not Python that ferry can read on this host")
+            raise ColdStart(
+                f"{shown}:{unreadable_line} is not Python that ferry can read on this host"
+            )
 
     def _import(self, name: str, members: Sequence[str], place: str) -> None:
         package = name.partition(".")[0]
         if self._read_local(name, self._folders, members) or _is_standard(package):
             return
         if package not in FRAMEWORKS | _COMPANIONS:
-            raise Cold(f"{place} imports {package} before any framework; import that first")
+            raise ColdStart(f"{place} imports {package} before any framework; import that first")
         if name not in self.modules:
             self.modules.append(name)
 
@@ -120,8 +122,8 @@ class _Reader:
             return
         why = f"{place} sets {name} before the framework is imported"
         if name == "CUDA_VISIBLE_DEVICES":
-            raise Cold(f"{why}; that line can go, since ferry sets it")
-        raise Cold(f"{why}; with --env {shlex.quote(f'{name}={value}')} it can start warm")
+            raise ColdStart(f"{why}; that line can go, since ferry sets it")
+        raise ColdStart(f"{why}; with --env {shlex.quote(f'{name}={value}')} it can start warm")
 
 
 def _parse(file: Path) -> tuple[list[ast.stmt], int | None]:

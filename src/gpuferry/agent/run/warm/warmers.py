@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import select
 import signal
 import socket
@@ -11,11 +12,11 @@ import subprocess
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Callable, NamedTuple, Sequence
+from typing import Callable, Mapping, NamedTuple, Sequence
 
-from gpuferry.agent.env import own_copies
+from gpuferry.agent.env import writable_copy
 from gpuferry.agent.run.launch import Launch
-from gpuferry.agent.run.warm import Cold, conditions, prelude
+from gpuferry.agent.run.warm import ColdStart, prelude
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.system import files
 from gpuferry.core.system.processes import Process, is_same_user
@@ -23,6 +24,14 @@ from gpuferry.core.system.records import Json
 
 IDLE_S = 900
 _TRIES = 3  # one to retire a warmer, one to start the next, and one for losing a race
+_SEARCH_PATHS = ("PATH", "PYTHONPATH")
+_OF_ONE_JOB = re.compile(
+    r"FERRY_(JOB|ATTEMPT|ATTEMPT_FOLDER|PROJECT_FOLDER|ROLE|INDEX|LEASE|SITE)|(OLD)?PWD"
+    r"|SSH_\w+|XDG_SESSION_ID|KRB5CCNAME"
+)
+_READ_AT_IMPORT = re.compile(r"LD_|KERAS|TF_|(PY)?TORCH|JAX|XLA|MPL|MATPLOTLIB|XDG_|TMPDIR|HOME")
+_GPUS = "CUDA_VISIBLE_DEVICES"
+_SETTINGS_OF_A_PROCESS = ("Umask", "Groups", "Cpus_allowed")
 
 
 class _Need(NamedTuple):
@@ -51,11 +60,11 @@ def connect(
     _check_kind(job)
     command, folders = _import_context(job, launch)
     modules = prelude.imports_ahead(command, folders, job.task.work.resolve(), launch.variables)
-    variables = conditions.shared_variables(launch, job.path)
-    if name := conditions.relative_variable(variables, launch.folder):
-        raise Cold(f"the variable {name} names a path in the project")
+    variables = _shared_variables(launch, job.path)
+    if name := _relative_variable(variables, launch.folder):
+        raise ColdStart(f"the variable {name} names a path in the project")
     need = _Need(launch.command[0], modules, variables, str(job.root.path))
-    present = conditions.of(variables)
+    present = _hash_conditions(variables)
     change = None
     for tries_left in reversed(range(_TRIES)):
         with ExitStack() as unless_suitable:
@@ -65,35 +74,37 @@ def connect(
                 note(f"importing {need.framework}: {why}")
             if not (greeting := _await_greeting(line, pause)):
                 continue
-            if file := conditions.shadowing_file(greeting["looked_up"], folders, launch.folder):
-                raise Cold(f"the project's {file.name} would be used in importing {need.framework}")
-            change = conditions.first_change(greeting["conditions"], present, greeting["stamps"])
+            if file := _shadowing_file(greeting["looked_up"], folders, launch.folder):
+                raise ColdStart(
+                    f"the project's {file.name} would be used in importing {need.framework}"
+                )
+            change = _first_change(greeting["conditions"], present, greeting["stamps"])
             if not change and greeting["objection"]:
-                raise Cold(greeting["objection"])
+                raise ColdStart(greeting["objection"])
             if not change:
                 unless_suitable.pop_all()
                 return line
             if tries_left:
                 _retire(greeting["pid"], pause)
-    raise Cold(f"{change} keeps changing" if change else "the warm process keeps ending")
+    raise ColdStart(f"{change} keeps changing" if change else "the warm process keeps ending")
 
 
 def _check_kind(job: Job) -> None:
     plan = job.plan
     if plan.shape:
-        raise Cold("it is a distributed job")
+        raise ColdStart("it is a distributed job")
     if not plan.in_python or (plan.command[0] == "-m" and plan.command[1].startswith("_ferry")):
-        raise Cold("it is not a Python script or module")
+        raise ColdStart("it is not a Python script or module")
     if plan.setup or plan.modules:
-        raise Cold(f"{'--setup' if plan.setup else '--module'} has to run before the import")
+        raise ColdStart(f"{'--setup' if plan.setup else '--module'} has to run before the import")
     if any(package.build_key for package in plan.stack.local_packages):
-        raise Cold("a package of the project is installed for each job")
-    if own_copies.is_in_use(job):
-        raise Cold("it has its own copy of the environment")
+        raise ColdStart("a package of the project is installed for each job")
+    if writable_copy.is_in_use(job):
+        raise ColdStart("it has its own copy of the environment")
     if job.sweep and plan.variables != job.sweep.plan.variables:
-        raise Cold("each trial has its own variables")
+        raise ColdStart("each trial has its own variables")
     if job.secrets():
-        raise Cold("its secrets would outlive it in the process that is kept")
+        raise ColdStart("its secrets would outlive it in the process that is kept")
 
 
 def _import_context(job: Job, launch: Launch) -> tuple[list[str], list[Path]]:
@@ -103,7 +114,7 @@ def _import_context(job: Job, launch: Launch) -> tuple[list[str], list[Path]]:
     if command[0] != "-m":
         script = (launch.folder / command[0]).resolve()
         command[0], first = str(script), script.parent
-    folders = [first, *conditions.own_folders(launch, job.path)]
+    folders = [first, *_own_folders(launch, job.path)]
     return command, [folder.resolve() for folder in folders]
 
 
@@ -160,3 +171,74 @@ def _retire(pid: int, pause: Callable[[float], None]) -> None:
         warmer.signal(signal.SIGKILL)
         while warmer.is_alive:
             pause(0.01)
+
+
+def _own_folders(launch: Launch, job_folder: Path) -> list[Path]:
+    """The entries of PYTHONPATH that lead into this job."""
+    entries = launch.variables.get("PYTHONPATH", "").split(os.pathsep)
+    return [launch.folder / entry for entry in entries if _is_own(entry, job_folder)]
+
+
+def _shared_variables(launch: Launch, job_folder: Path) -> dict[str, str]:
+    """The job's, without whatever names this one job or its login."""
+    shared = {
+        name: value for name, value in launch.variables.items() if not _OF_ONE_JOB.fullmatch(name)
+    }
+    for name in filter(shared.__contains__, _SEARCH_PATHS):
+        entries = shared[name].split(os.pathsep)
+        shared[name] = os.pathsep.join(path for path in entries if not _is_own(path, job_folder))
+    return shared
+
+
+def _hash_conditions(variables: Mapping[str, str]) -> dict[str, str]:
+    """A hash of each condition, by what to call it."""
+    values = {f"the variable {name}": value for name, value in variables.items() if name != _GPUS}
+    # Which they are is read only at the first op.
+    values["the number of GPUs"] = str(len(re.findall("[^,]+", variables.get(_GPUS, ""))))
+    status = Path("/proc/self/status").read_text().splitlines()
+    settings = "".join(line for line in status if line.startswith(_SETTINGS_OF_A_PROCESS))
+    limits = Path("/proc/self/limits").read_text()
+    values["a setting of your login"] = f"{settings}{limits}{os.nice(0)}"
+    return {what: files.digest_of(os.fsencode(value))[:16] for what, value in values.items()}
+
+
+def _first_change(
+    then: Mapping[str, str], now: Mapping[str, str], stamps: Mapping[str, str | None]
+) -> str | None:
+    changed = sorted(what for what in {*then, *now} if then.get(what) != now.get(what))
+    touched = (path for path, stamp in stamps.items() if _stamp(path) != stamp)
+    return changed[0] if changed else next(touched, None)
+
+
+def _shadowing_file(looked_up: Sequence[str], folders: Sequence[Path], cwd: Path) -> Path | None:
+    """A file of the project's that the import would have taken in place of what it took."""
+    wanted = set(looked_up)
+    if "matplotlib" in wanted and (cwd / "matplotlibrc").exists():
+        return cwd / "matplotlibrc"
+    for folder in filter(Path.is_dir, folders):
+        for name in sorted(name for name in os.listdir(folder) if name.split(".")[0] in wanted):
+            if name.endswith((".py", ".pyc", ".so")) or (folder / name / "__init__.py").exists():
+                return folder / name
+    return None
+
+
+def _relative_variable(variables: Mapping[str, str], cwd: Path) -> str | None:
+    """One that leads the import to a path in the job."""
+    for name in filter(_READ_AT_IMPORT.match, variables):
+        paths = filter(None, variables[name].split(os.pathsep))
+        if any(not os.path.isabs(path) and os.path.exists(cwd / path) for path in paths):
+            return name
+    return None
+
+
+def _is_own(entry: str, job_folder: Path) -> bool:
+    return not os.path.isabs(entry) or f"{entry}/".startswith(f"{job_folder}/")
+
+
+def _stamp(path: str) -> str | None:
+    """As the warmer takes it. Not by ctime, which changes when uv links a file elsewhere."""
+    try:
+        info = os.stat(path)
+    except OSError:
+        return None
+    return f"{info.st_ino} {info.st_size} {info.st_mtime_ns}"

@@ -15,7 +15,7 @@ from gpuferry.agent.run.allocation import Allocation, Deferred
 from gpuferry.agent.run.launch import Launch
 from gpuferry.agent.run.runner import JobRunner
 from gpuferry.agent.run.spawning import Spawner
-from gpuferry.agent.store import prefetch
+from gpuferry.agent.store import working_copy
 from gpuferry.core.model.gpu import Gpu
 from gpuferry.core.model.state import Outcome, State
 from gpuferry.core.system.processes import Process
@@ -32,7 +32,7 @@ class HostAllocation(Allocation):
         self._waitlist = Waitlist(self._job.root)
         self._waitlist.unpark(self._job.id)
         self._lease: Lease | None = None
-        self._look: granting.Look | None = None
+        self._observation: granting.Observation | None = None
         self._is_parked = False
         self._job.restore_variables()
         if granted:
@@ -42,7 +42,7 @@ class HostAllocation(Allocation):
         """Start asking the driver, which can answer while the working copy is made."""
         plan = self._job.plan
         if plan.gpus.number and not (self._lease or self._is_distributed or plan.sweep):
-            self._look = granting.Look()
+            self._observation = granting.Observation()
 
     def acquire(self) -> None:
         plan = self._job.plan
@@ -50,21 +50,22 @@ class HostAllocation(Allocation):
             self._give_back()
         if self._lease or self._is_distributed or not (plan.gpus.number or plan.sweep):
             return
-        want = self._waitlist.want_of(self._job.id)
-        if plan.sweep and want:
+        request = self._waitlist.request_of(self._job.id)
+        if plan.sweep and request:
             self._park(None)
-        look = self._look.renewed() if self._look else granting.Look()
-        self._look = None
-        board = look.board
-        report = granting.await_report(look.reading, lambda: self._runner.pause(0))
-        want = want or self._waitlist.enlist(self._job, report.gpus)
-        granting.require_enough(want, report)
+        observation = self._observation.renewed() if self._observation else granting.Observation()
+        self._observation = None
+        snapshot = observation.snapshot
+        report = granting.await_report(observation.reading, lambda: self._runner.pause(0))
+        request = request or self._waitlist.add(self._job, report.gpus)
+        granting.require_enough(request, report)
         if plan.sweep:
             self._park(None)
-        if lease := granting.take_at_once(self._job.root, self._waitlist, want, board, report.gpus):
+        root = self._job.root
+        if lease := granting.take_at_once(root, self._waitlist, request, snapshot, report.gpus):
             self._hold(lease, [gpu for gpu in report.gpus if gpu.uuid in lease.gpus])
         else:
-            self._park(occupancy.why_waiting(want, report.gpus, board))
+            self._park(occupancy.why_waiting(request, report.gpus, snapshot))
 
     def complete(self, command: Launch) -> Launch:
         """Pass on the lease's lock, so that the job keeps its GPUs if all of ferry is killed."""
@@ -75,7 +76,7 @@ class HostAllocation(Allocation):
             self._renew_lease()
         elif not self._is_distributed:  # whose nodes are making their working copies now
             with suppress(OSError):
-                prefetch.make_in_background(self._job)
+                working_copy.prefetch_in_background(self._job)
 
     def on_processes(self, processes: set[Process]) -> None:
         if self._lease:
@@ -86,15 +87,15 @@ class HostAllocation(Allocation):
             from gpuferry.agent.distributed.membership import dismiss_nodes
 
             dismiss_nodes(self._job)
-        if self._look:
-            self._look.reading.abandon()
+        if self._observation:
+            self._observation.reading.abandon()
         self._give_back()
         self._waitlist.remove(self._job.id)
         return outcome
 
     def after_leaving(self) -> None:
         if self._is_parked:
-            self._waitlist.dismiss_older_dispatcher(self._job)
+            self._waitlist.stop_older_dispatcher(self._job)
             self._waitlist.park(self._job.id)
         if not self._waitlist.wake_dispatcher() and self._waitlist.has_parked_jobs():
             self._spawner.start_dispatcher()
@@ -110,13 +111,13 @@ class HostAllocation(Allocation):
         """Lease the GPUs that an adopted attempt is on already, without contending for them."""
         uuids, plan = [gpu["uuid"] for gpu in self._runner.status.gpus], self._job.plan
         if uuids and not self._lease and self._runner.attempt.processes():
-            want = Request(plan.id, plan.submitted, uuids, len(uuids), plan.gpus.share_mib)
-            self._lease = Ledger().publish(want, uuids)
+            request = Request(plan.id, plan.submitted, uuids, len(uuids), plan.gpus.share_mib)
+            self._lease = Ledger().publish(request, uuids)
 
     def _meets_reservation(self, lease: Lease) -> bool:
-        board, limit_s = Ledger().board(), self._job.plan.time_limit_s
+        snapshot, limit_s = Ledger().snapshot(), self._job.plan.time_limit_s
         return any(
-            rule.reservation_in_the_way(board, uuid, os.geteuid(), limit_s, time.time())
+            rule.reservation_in_the_way(snapshot, uuid, os.geteuid(), limit_s, time.time())
             for uuid in lease.gpus
         )
 

@@ -6,7 +6,7 @@ import os
 import time
 
 from gpuferry.agent.queue.ledger import Ledger, user_name
-from gpuferry.agent.queue.waitlist import Standing, Waitlist
+from gpuferry.agent.queue.waitlist import Position, Waitlist
 from gpuferry.agent.run.controller import JobController
 from gpuferry.agent.run.spawning import Spawner
 from gpuferry.agent.store.jobs import Job
@@ -17,7 +17,7 @@ from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.quantities import format_duration
 from gpuferry.core.system.records import Json
 
-_REVIVAL_S = 2
+_RESTART_TIMEOUT_S = 2
 _FIRST_SUPERVISOR_S = 5  # for a trial, between leaving its sweep and being taken up
 
 
@@ -30,7 +30,7 @@ class HostJobController(JobController):
         """Its ticket is from now, however long it takes to get ready."""
         is_new = not job.task.supervisor.generation()
         if is_new and (job.plan.gpus.number or job.plan.sweep):
-            Waitlist(self._root).enlist(job, facts.gpus)
+            Waitlist(self._root).add(job, facts.gpus)
 
     def revive_dispatcher(self) -> None:
         waitlist = Waitlist(self._root)
@@ -44,7 +44,7 @@ class HostJobController(JobController):
         waitlist = _waitlist_of(job)
         moves = job.holds() if status.state == State.QUEUED else []
         if not (moves or waitlist.is_parked(job.id)):
-            return self._mend(job)
+            return self._reconcile(job)
         if job.firmest_request() and not job.plan.sweep:
             return self.declare(job, job.cancelled_while_waiting())
         if moves:
@@ -53,8 +53,8 @@ class HostJobController(JobController):
             )
         if job.accepted_by.is_here and not waitlist.dispatcher.is_held():
             self._spawner.start_dispatcher()
-        standing = waitlist.standing(job.id)
-        return status._replace(reason=standing.reason) if standing else status
+        position = waitlist.position(job.id)
+        return status._replace(reason=position.reason) if position else status
 
     def is_unheard_of(self, job: Job) -> bool:
         """Its host, which is another that shares this home, has gone silent."""
@@ -66,14 +66,14 @@ class HostJobController(JobController):
         return not (waiting or job).task.supervisor.is_held()
 
     def details(self, job: Job) -> Json:
-        standing = self._standing(job)
-        return {**super().details(job), "place": standing and standing.place}
+        position = self._position(job)
+        return {**super().details(job), "place": position and position.place}
 
     def remark(self, job: Job) -> tuple[object, str] | None:
-        if not (standing := self._standing(job)):
+        if not (position := self._position(job)):
             return None
-        place = f"number {standing.place} in the queue, " if standing.place else ""
-        return standing, place + standing.reason
+        place = f"number {position.place} in the queue, " if position.place else ""
+        return position, place + position.reason
 
     def warning(self, job: Job) -> str | None:
         ahead = self._reservation_ahead(job) if job.plan.gpus.number else None
@@ -82,7 +82,7 @@ class HostJobController(JobController):
     def _reservation_ahead(self, job: Job) -> str | None:
         now = time.time()
         others = [
-            r for r in Ledger().board().reservations if r.uid != os.geteuid() and r.start > now
+            r for r in Ledger().snapshot().reservations if r.uid != os.geteuid() and r.start > now
         ]
         if job.plan.time_limit_s or not others:
             return None
@@ -108,11 +108,11 @@ class HostJobController(JobController):
         """Take the job's lock, since here a runner that lives is always right."""
         return job.task.supervisor.take() and job.task.status().is_active
 
-    def _standing(self, job: Job) -> Standing | None:
+    def _position(self, job: Job) -> Position | None:
         waitlist = _waitlist_of(job)
-        return waitlist.standing(job.id) if waitlist.is_parked(job.id) else None
+        return waitlist.position(job.id) if waitlist.is_parked(job.id) else None
 
-    def _mend(self, job: Job) -> Status:
+    def _reconcile(self, job: Job) -> Status:
         """Only its own host can tell that a job's supervisor is gone."""
         supervisor, holder = job.task.supervisor, job.task.supervisor.last_holder()
         if not (holder or job.accepted_by).is_here or (holder and holder.is_alive):
@@ -131,7 +131,7 @@ class HostJobController(JobController):
             return self.declare(job, job.lost("all its processes are gone, leaving no exit status"))
         generation = supervisor.generation()
         if job.status().is_active and self._spawner.start(job):
-            deadline = time.monotonic() + _REVIVAL_S
+            deadline = time.monotonic() + _RESTART_TIMEOUT_S
             while time.monotonic() < deadline and job.status().is_active:
                 if supervisor.generation() > generation and attempt.exit_code() is None:
                     break

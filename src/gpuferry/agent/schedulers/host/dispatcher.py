@@ -15,11 +15,11 @@ from itertools import islice
 from typing import Sequence
 
 from gpuferry.agent.gpus.reading import Reading
-from gpuferry.agent.queue import entries, granting, occupancy, rule
-from gpuferry.agent.queue.ledger import Lease, Ledger, PlaceInLine
+from gpuferry.agent.queue import granting, occupancy, rule
+from gpuferry.agent.queue.ledger import MAX_COPIES, SILENCE_S, Lease, Ledger, QueueEntry
 from gpuferry.agent.queue.rule import GpuState, Grant
 from gpuferry.agent.queue.snapshot import LedgerSnapshot, Request, UserQueue
-from gpuferry.agent.queue.waitlist import PARKED, Standing, Waitlist
+from gpuferry.agent.queue.waitlist import PARKED, Position, Waitlist
 from gpuferry.agent.run import runner
 from gpuferry.agent.run.controller import JobController
 from gpuferry.agent.run.spawning import DirectSpawner
@@ -41,7 +41,7 @@ _LEDGER_POLL_S = 0.03  # on local disk
 _WAITLIST_POLL_S = 1  # perhaps on a file server; whoever changes it from here also sends a signal
 # Only the driver shows work that was started without ferry, and a process that is slow to let go.
 _SHORTEST_DRIVER_POLL_S, _LONGEST_DRIVER_POLL_S = 0.1, 3
-_FAULT_PATIENCE_S = 60
+_FAULT_TIMEOUT_S = 60
 
 
 def dispatch(root: Root, spawner: DirectSpawner) -> None:
@@ -71,22 +71,22 @@ class _Dispatcher:
         self._ledger = Ledger()
         self._spawner = spawner
         self._controller = HostJobController(root, self._spawner)
-        self._feeders: dict[str, Feeder] = {}
-        self._place: PlaceInLine | None = None
-        self._shown: object = None
+        self._feeders: dict[str, _TrialFeeder] = {}
+        self._entry: QueueEntry | None = None
+        self._published: object = None
         self._since = time.time()
         self._favoured: dict[str, float] = {}  # since when, by job
         self._held_until: dict[str, float] = {}
         self._report = Report()
         self._driver_poll_s = _SHORTEST_DRIVER_POLL_S
         self._read_at = self._listed_at = self._beat_at = 0.0
-        self._standings: dict[str, Standing] = {}
+        self._positions: dict[str, Position] = {}
         self._short_since: dict[str, float] = {}
 
     def run(self) -> None:
-        wants: list[Request] = []
+        requests: list[Request] = []
         preparing: list[Request] = []
-        last_board, is_woken = LedgerSnapshot(), True
+        last_snapshot, is_woken = LedgerSnapshot(), True
         while True:
             is_due = time.monotonic() - self._listed_at > _WAITLIST_POLL_S
             if is_woken or is_due:
@@ -94,99 +94,100 @@ class _Dispatcher:
                 processes.reap_children()
                 if not self._waitlist.has_parked_jobs():
                     break
-                wants, self._listed_at = self._tend_waitlist(), time.monotonic()
+                requests, self._listed_at = self._scan_waitlist(), time.monotonic()
                 preparing = self._being_prepared()
-            board = self._others()
-            if ended := [h for h in last_board.holdings if h not in board.holdings]:
+            snapshot = self._snapshot()
+            if ended := [lease for lease in last_snapshot.leases if lease not in snapshot.leases]:
                 self._read_at, self._driver_poll_s = 0, _SHORTEST_DRIVER_POLL_S
-                if any(holding.uid == os.geteuid() for holding in ended):
+                if any(lease.uid == os.geteuid() for lease in ended):
                     self._since = time.time()
-            has_news = is_woken or is_due or board != last_board or self._is_reading_due()
-            has_started = has_news and self._take_turn(wants, preparing, board)
-            last_board = board
+            has_changed = is_woken or is_due or snapshot != last_snapshot or self._is_reading_due()
+            has_started = has_changed and self._schedule(requests, preparing, snapshot)
+            last_snapshot = snapshot
             is_woken = has_started or self._wakeup.is_signalled_within(_LEDGER_POLL_S)
-        if self._place:
-            self._place.release()
+        if self._entry:
+            self._entry.release()
 
-    def _tend_waitlist(self) -> list[Request]:
+    def _scan_waitlist(self) -> list[Request]:
         """Look after the sweeps, start trials that need no GPU, and return what waits for one."""
-        wants = []
-        for want in self._waitlist.wants(PARKED):
-            if want.job not in self._feeders and want.job not in self._standings:
-                job = self._find(want.job)
+        requests = []
+        for request in self._waitlist.requests(PARKED):
+            if request.job not in self._feeders and request.job not in self._positions:
+                job = self._active_job(request.job)
                 if job and job.plan.sweep:
-                    self._feeders[want.job] = Feeder(job, self._controller)
-            if feeder := self._feeders.get(want.job):
-                feeder.tend()
-                want = want._replace(copies=feeder.room)
+                    self._feeders[request.job] = _TrialFeeder(job, self._controller)
+            if feeder := self._feeders.get(request.job):
+                feeder.update()
+                request = request._replace(copies=feeder.room)
                 if feeder.is_done:
-                    self._waitlist.remove(want.job)
-                    del self._feeders[want.job]
-                elif not want.number:
-                    for trial in filter(None, (feeder.next_trial() for _ in range(want.copies))):
+                    self._waitlist.remove(request.job)
+                    del self._feeders[request.job]
+                elif not request.number:
+                    for trial in filter(None, (feeder.next_trial() for _ in range(request.copies))):
                         self._spawner.start(trial, again=True)
-            if want.number and want.copies and time.monotonic() > self._held_until.get(want.job, 0):
-                wants.append(want)
-        return wants
+            is_held = time.monotonic() <= self._held_until.get(request.job, 0)
+            if request.number and request.copies and not is_held:
+                requests.append(request)
+        return requests
 
     def _being_prepared(self) -> list[Request]:
         """Not one that has just been given its GPUs: it would hide the jobs behind it."""
-        leased = {h.job for h in self._others().holdings if h.uid == os.geteuid()}
-        wants = granting.being_prepared(self._root, self._waitlist)
-        return [want for want in wants if want.job not in leased]
+        leased = {lease.job for lease in self._snapshot().leases if lease.uid == os.geteuid()}
+        requests = granting.being_prepared(self._root, self._waitlist)
+        return [request for request in requests if request.job not in leased]
 
-    def _take_turn(
-        self, ready: Sequence[Request], preparing: Sequence[Request], board: LedgerSnapshot
+    def _schedule(
+        self, ready: Sequence[Request], preparing: Sequence[Request], snapshot: LedgerSnapshot
     ) -> bool:
         """Whether the waitlist has to be read again."""
         if not ready:
-            self._show(self._as_waiter([]))
+            self._publish(self._own_queue([]))
             return False
-        grants, cards = self._decide(ready, preparing, board)
+        grants, gpu_states = self._decide(ready, preparing, snapshot)
         if grants or self._is_reading_due():
             self._read_driver()  # after the ledger, so it shows what a lapsed lease left running
-            later = self._others()
-            ended = [holding for holding in board.holdings if holding not in later.holdings]
-            board = later._replace(holdings=[*later.holdings, *ended])
-            grants, cards = self._decide(ready, preparing, board)
-        if [grant for grant in grants if self._act_on(grant, cards)]:
+            later = self._snapshot()
+            ended = [lease for lease in snapshot.leases if lease not in later.leases]
+            snapshot = later._replace(leases=[*later.leases, *ended])
+            grants, gpu_states = self._decide(ready, preparing, snapshot)
+        if [grant for grant in grants if self._start(grant, gpu_states)]:
             return True
         if grants:  # rivals that both withdrew must not meet again
             time.sleep(os.urandom(1)[0] / 255 * _LEDGER_POLL_S)
-        self._fail_those_without_gpus(ready, cards)
-        self._post_standings(ready, board, cards)
+        self._fail_those_without_gpus(ready, gpu_states)
+        self._write_positions(ready, snapshot, gpu_states)
         return False
 
     def _decide(
-        self, ready: Sequence[Request], preparing: Sequence[Request], board: LedgerSnapshot
+        self, ready: Sequence[Request], preparing: Sequence[Request], snapshot: LedgerSnapshot
     ) -> tuple[list[Grant], list[GpuState]]:
-        cards = occupancy.cards(self._report.gpus, board)
-        wants = granting.in_turn(ready, preparing, board, cards)
-        grants, favoured = granting.own_part(board, cards, self._as_waiter(wants))
-        known = {want.job: self._favoured[want.job] for want in wants if want.job in self._favoured}
+        gpu_states = occupancy.gpu_states(self._report.gpus, snapshot)
+        requests = granting.eligible(ready, preparing, snapshot, gpu_states)
+        grants, favoured = granting.own_schedule(snapshot, gpu_states, self._own_queue(requests))
+        known = {r.job: self._favoured[r.job] for r in requests if r.job in self._favoured}
         self._favoured = {**{job_id: time.time() for _, job_id in favoured}, **known}
-        self._show(self._as_waiter(wants))
-        return grants, cards
+        self._publish(self._own_queue(requests))
+        return grants, gpu_states
 
-    def _as_waiter(self, wants: Sequence[Request]) -> UserQueue:
-        return granting.as_waiter(wants, self._since, min(self._favoured.values(), default=None))
+    def _own_queue(self, requests: Sequence[Request]) -> UserQueue:
+        return granting.own_queue(requests, self._since, min(self._favoured.values(), default=None))
 
-    def _act_on(self, grant: Grant, cards: Sequence[GpuState]) -> bool:
+    def _start(self, grant: Grant, gpu_states: Sequence[GpuState]) -> bool:
         """False if a rival was quicker."""
-        feeder = self._feeders.get(grant.want.job)
-        job = feeder.peek() if feeder else self._find(grant.want.job)
+        feeder = self._feeders.get(grant.request.job)
+        job = feeder.peek() if feeder else self._active_job(grant.request.job)
         if job and not feeder and (job.task.supervisor.is_held() or job.holds()):
             self._held_until[job.id] = time.monotonic() + 1  # it is being moved to another host
             return True
         if not job:
             return True
-        named = grant._replace(want=grant.want._replace(job=job.id))
-        if not (lease := granting.lease(self._ledger, named, cards)):
+        named = grant._replace(request=grant.request._replace(job=job.id))
+        if not (lease := granting.take_lease(self._ledger, named, gpu_states)):
             return False
         if feeder:
             feeder.next_trial()
         self._waitlist.unpark(job.id)
-        self._favoured.pop(grant.want.job, None)
+        self._favoured.pop(grant.request.job, None)
         gpus = [gpu for gpu in self._report.gpus if gpu.uuid in grant.gpus]
         supervise = partial(_supervise_granted, self._root, job.id, self._spawner, lease, gpus)
         self._spawner.start_holding(job, FirstRun(supervise, lease.lock))
@@ -194,7 +195,7 @@ class _Dispatcher:
         self._since = time.time()
         return True
 
-    def _find(self, job_id: str) -> Job | None:
+    def _active_job(self, job_id: str) -> Job | None:
         """If it still has to run. Otherwise it leaves the list."""
         try:
             if (job := Job.open(self._root, job_id)).status().is_active:
@@ -204,25 +205,25 @@ class _Dispatcher:
         self._waitlist.remove(job_id)
         return None
 
-    def _others(self) -> LedgerSnapshot:
-        board = self._ledger.board()
-        return board.without(self._place.name) if self._place else board
+    def _snapshot(self) -> LedgerSnapshot:
+        snapshot = self._ledger.snapshot()
+        return snapshot.without(self._entry.name) if self._entry else snapshot
 
-    def _show(self, waiter: UserQueue) -> None:
-        if self._place and not self._place.exists():  # the ledger was swept
-            self._place.release()
-            self._place, self._shown = None, None
-        if self._shown != waiter and (waiter.wants or self._place):
-            self._place = self._place or self._ledger.join_line()
-            self._place.show(waiter)
-            self._shown = waiter
+    def _publish(self, queue: UserQueue) -> None:
+        if self._entry and not self._entry.exists():  # the ledger was swept
+            self._entry.release()
+            self._entry, self._published = None, None
+        if self._published != queue and (queue.requests or self._entry):
+            self._entry = self._entry or self._ledger.join_queue()
+            self._entry.publish(queue)
+            self._published = queue
 
     def _beat(self) -> None:
-        if time.monotonic() - self._beat_at > entries.SILENCE_S / 8:
+        if time.monotonic() - self._beat_at > SILENCE_S / 8:
             self._beat_at = time.monotonic()
             self._waitlist.dispatcher.beat()
-            if self._place:
-                self._place.beat()
+            if self._entry:
+                self._entry.beat()
 
     def _is_reading_due(self) -> bool:
         return time.monotonic() - self._read_at > self._driver_poll_s
@@ -232,43 +233,45 @@ class _Dispatcher:
         self._read_at = time.monotonic()
         self._driver_poll_s = min(self._driver_poll_s * 3, _LONGEST_DRIVER_POLL_S)
 
-    def _fail_those_without_gpus(self, wants: Sequence[Request], cards: Sequence[GpuState]) -> None:
-        working, now = {card.uuid for card in cards}, time.monotonic()
-        short = [want for want in wants if len(working.intersection(want.candidates)) < want.number]
-        self._short_since = {want.job: self._short_since.get(want.job, now) for want in short}
+    def _fail_those_without_gpus(
+        self, requests: Sequence[Request], gpu_states: Sequence[GpuState]
+    ) -> None:
+        working, now = {gpu.uuid for gpu in gpu_states}, time.monotonic()
+        short = [r.job for r in requests if len(working.intersection(r.candidates)) < r.number]
+        self._short_since = {job_id: self._short_since.get(job_id, now) for job_id in short}
         problem = self._report.fault or "too few of them can be used"
         failure = Outcome(State.FAILED, None, f"the GPUs of {host_name()} have failed: {problem}")
         for job_id, since in self._short_since.items():
-            if now - since > _FAULT_PATIENCE_S and (job := self._find(job_id)):
+            if now - since > _FAULT_TIMEOUT_S and (job := self._active_job(job_id)):
                 feeder = self._feeders.get(job_id)
-                for doomed in iter(feeder.next_trial, None) if feeder else [job]:
-                    self._controller.declare(doomed, failure)
+                for failed in iter(feeder.next_trial, None) if feeder else [job]:
+                    self._controller.declare(failed, failure)
 
-    def _post_standings(
-        self, wants: Sequence[Request], board: LedgerSnapshot, cards: Sequence[GpuState]
+    def _write_positions(
+        self, requests: Sequence[Request], snapshot: LedgerSnapshot, gpu_states: Sequence[GpuState]
     ) -> None:
         places: dict[str, int] = {}
-        line = rule.order(board.joined_by(self._as_waiter(wants)), cards)
-        for place, (uid, want) in enumerate(islice(line, entries.MAX_COPIES), 1):
+        order = rule.start_order(snapshot.with_queue(self._own_queue(requests)), gpu_states)
+        for place, (uid, request) in enumerate(islice(order, MAX_COPIES), 1):
             if uid == os.geteuid():
-                places.setdefault(want.job, place)
-                if len(places) == len(wants):
+                places.setdefault(request.job, place)
+                if len(places) == len(requests):
                     break
         reasons: dict[object, str] = {}
-        standings = {}
-        for want in wants:
-            kind = (*want.candidates, want.number, want.share_mib, want.limit_s)
+        positions = {}
+        for request in requests:
+            kind = (*request.candidates, request.number, request.share_mib, request.limit_s)
             if kind not in reasons:
-                reasons[kind] = occupancy.why_waiting(want, self._report.gpus, board)
+                reasons[kind] = occupancy.why_waiting(request, self._report.gpus, snapshot)
                 if self._report.fault:
                     reasons[kind] = f"waiting for the GPUs to recover: {self._report.fault}"
-            standings[want.job] = Standing(places.get(want.job), reasons[kind])
-        if standings != self._standings:
-            self._standings = standings
-            self._waitlist.post(standings)
+            positions[request.job] = Position(places.get(request.job), reasons[kind])
+        if positions != self._positions:
+            self._positions = positions
+            self._waitlist.write_positions(positions)
 
 
-class Feeder:
+class _TrialFeeder:
     def __init__(self, sweep: Job, controller: JobController) -> None:
         self._sweep = sweep
         self._controller = controller
@@ -276,16 +279,18 @@ class Feeder:
         natural_limit = None if sweep.plan.gpus.number else len(os.sched_getaffinity(0))
         self._limit = sweep.plan.trial_table.max_parallel or natural_limit
         trials = sweep.trials()
-        self._begun = [trial for trial in trials if trial.task.has_status()]
+        self._started = [trial for trial in trials if trial.task.has_status()]
         self._waiting = deque(trial for trial in trials if not trial.task.has_status())
         self.is_done = False
 
-    def tend(self) -> None:
+    def update(self) -> None:
         """Revive trials that have lost their supervisor, and end the sweep when it is over."""
-        self._begun = [trial for trial in self._begun if self._controller.status(trial).is_active]
+        self._started = [
+            trial for trial in self._started if self._controller.status(trial).is_active
+        ]
         if not self._sweep.exists() or self._sweep.firmest_request():
             self._waiting.clear()
-        if not (self.peek() or self._begun):
+        if not (self.peek() or self._started):
             self.is_done = True
             endings.conclude_sweep(self._sweep)
 
@@ -294,7 +299,7 @@ class Feeder:
         """How many trials may start now."""
         if self._limit is None:
             return len(self._waiting)
-        return max(min(len(self._waiting), self._limit - len(self._begun)), 0)
+        return max(min(len(self._waiting), self._limit - len(self._started)), 0)
 
     def peek(self) -> Job | None:
         while self._waiting and not self._waiting[0].status().is_active:  # cancelled by itself
@@ -306,5 +311,5 @@ class Feeder:
         if trial := self.peek():
             files.private_folder(trial.task.path)
             trial.task.write_status(Status())
-            self._begun.append(self._waiting.popleft())
+            self._started.append(self._waiting.popleft())
         return trial

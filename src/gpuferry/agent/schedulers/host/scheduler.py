@@ -7,8 +7,8 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from gpuferry.agent.env import resolutions
-from gpuferry.agent.queue.waitlist import Waitlist, want_of_request
+from gpuferry.agent.env import environments
+from gpuferry.agent.queue.waitlist import Waitlist, request_for
 from gpuferry.agent.run.runner import JobRunner
 from gpuferry.agent.run.spawning import Spawner
 from gpuferry.agent.schedulers import node_facts
@@ -58,9 +58,9 @@ class Host(Scheduler):
         return overview()
 
     def on_queue(self, _: Channel) -> list[Json]:
-        from gpuferry.agent.queue.occupancy import queue
+        from gpuferry.agent.queue.occupancy import waiting_jobs
 
-        return queue()
+        return waiting_jobs()
 
     def on_now(self, _: Channel) -> float:
         return time.time()
@@ -89,12 +89,12 @@ class Host(Scheduler):
         from gpuferry.agent.queue.ledger import Ledger
 
         job = Plan.from_json(plan)
-        snapshot, gpus = Ledger().board(), read_gpus().gpus if job.gpus.number else ()
-        request = want_of_request(job.id, job.gpus, job.time_limit_s, gpus)
-        known = resolutions.known(self._root, job.stack) if job.stack.uv else None
+        snapshot, gpus = Ledger().snapshot(), read_gpus().gpus if job.gpus.number else ()
+        request = request_for(job, gpus)
+        known = environments.resolved(self._root, job.stack) if job.stack.uv else None
         return {
             **granting.outlook(Waitlist(self._root), request, snapshot, gpus),
-            "has_environment": not job.stack.uv or bool(known and resolutions.is_built(known)),
+            "has_environment": not job.stack.uv or bool(known and environments.is_built(known)),
             "has_data": not BlobStore(self._root).missing(list(job.cargo.data.values()), []),
         }
 

@@ -43,7 +43,7 @@ def records_of(jobs: list[Job]) -> Tree:
             attempt = task.attempt(int(number)).path
             paths += [attempt / name for name in files.names_in(attempt)]
     root = jobs[0].root
-    paths += [root.sightings / name for name in files.names_in(root.sightings)]
+    paths += [root.node_facts / name for name in files.names_in(root.node_facts)]
     return dict(_entries(root, paths))
 
 

@@ -45,7 +45,7 @@ def occupy(
 ) -> NoReturn:
     given = HolderAccess.mounted()
     index = int(first) + int(os.environ["JOB_COMPLETION_INDEX"])
-    hostname.call_host(f"ferry-{job_id}-{index}")
+    hostname.set_host_name(f"ferry-{job_id}-{index}")
     if not os.access(os.path.expanduser("~"), os.W_OK):  # as for a user that the image lacks
         os.environ["HOME"] = str(files.private_folder(Path("/tmp/home")))
     spawner = fork_server()  # while there are no threads

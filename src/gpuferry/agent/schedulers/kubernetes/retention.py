@@ -46,7 +46,7 @@ def drop_stale_locks(root: Root) -> None:
     """Remove the pins and marks of earlier holders, which would hold up `clean` for days."""
     started = holder_started()
     pins = (root.pins / name for name in files.names_in(root.pins))
-    marks = (path for path in root.jobs.glob("*/*/.*") if tempfiles.is_draft(path.name))
+    marks = (path for path in root.jobs.glob("*/*/.*") if tempfiles.is_temporary(path.name))
     for path in (*pins, *marks) if started else ():
         with suppress(FileNotFoundError):
             if path.is_file() and path.stat().st_mtime < started:

@@ -15,8 +15,8 @@ from gpuferry.agent.run.runner import JobRunner
 from gpuferry.agent.schedulers.slurm import commands, endings, log_files, node_gpus
 from gpuferry.agent.schedulers.slurm.commands import Refused, Unreachable
 from gpuferry.agent.schedulers.slurm.submission import Submission
-from gpuferry.core.model import hostlist
 from gpuferry.core.model.plan import REQUEUEING_S
+from gpuferry.core.model.slurm import expand_hostlist
 from gpuferry.core.model.state import Outcome, State
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.hostname import host_name
@@ -78,7 +78,7 @@ class SlurmAllocation(Allocation):
         if runner.attempt.number > self._job.plan.retries > 0 and not self._batch.may_be_requeued:
             self._change("Requeue=0")  # it is the last attempt
         if not self._has_gpus:
-            hosts = hostlist.expand(os.environ["SLURM_JOB_NODELIST"])
+            hosts = expand_hostlist(os.environ["SLURM_JOB_NODELIST"])
             runner.update(hosts=hosts, allocation=os.environ["SLURM_JOB_ID"])
             if not self._is_distributed:  # whose nodes each look for themselves
                 runner.update(gpus=node_gpus.examine(self._job, runner.note))

@@ -24,7 +24,7 @@ _FOR_THE_SCRIPT = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGINT,
 
 
 def run(root: str, job_id: str, submission_number: str) -> NoReturn:
-    hostname.call_host(os.environ["SLURMD_NODENAME"])
+    hostname.set_host_name(os.environ["SLURMD_NODENAME"])
     job = Job.open(Root(Path(root)), job_id)
     if job.plan.sweep:
         task = int(os.environ["SLURM_ARRAY_TASK_ID"])

@@ -9,9 +9,9 @@ from gpuferry.agent.run.allocation import NodeFault
 from gpuferry.agent.schedulers import node_facts
 from gpuferry.agent.schedulers.slurm import site
 from gpuferry.agent.store.jobs import Job
-from gpuferry.core.model import hostlist
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.gpu import remedy_for
+from gpuferry.core.model.slurm import expand_hostlist
 from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.records import Json
 
@@ -55,7 +55,7 @@ def _record(job: Job, found: HostFacts) -> None:
         key
         for key, partition, nodes in job.plan.slurm_request.places
         if partition in ("", os.environ["SLURM_JOB_PARTITION"])
-        and (not nodes or host_name() in hostlist.expand(nodes))
+        and (not nodes or host_name() in expand_hostlist(nodes))
     }
     if len(keys) == 1:
         site.record_node(job.root, job.plan.slurm_request.site, keys.pop(), found)

@@ -94,7 +94,7 @@ def _cancel_elastic_jobs(job: Job) -> None:
 
 
 def be_node(root: str, job_id: str, token: str, first: str) -> None:
-    hostname.call_host(os.environ["SLURMD_NODENAME"])
+    hostname.set_host_name(os.environ["SLURMD_NODENAME"])
     whole = Job.open(Root(Path(root)), job_id)
     files.names_in(whole.path)  # which makes NFS look anew
     wanted = (records.read(whole.path / "nodes.json") or {}).get("token")

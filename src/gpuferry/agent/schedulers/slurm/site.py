@@ -11,9 +11,16 @@ from gpuferry.agent.schedulers.node_facts import NodeFacts
 from gpuferry.agent.schedulers.slurm import commands
 from gpuferry.agent.schedulers.slurm.commands import Unreachable
 from gpuferry.agent.store.root import Root
-from gpuferry.core.model import hostlist
 from gpuferry.core.model.facts import HostFacts
-from gpuferry.core.model.slurm import ANY_GPU, Cluster, Nodes, gpus_in, is_number, seconds_in
+from gpuferry.core.model.slurm import (
+    ANY_GPU,
+    Cluster,
+    Nodes,
+    expand_ranges,
+    gpus_in,
+    is_number,
+    seconds_in,
+)
 from gpuferry.core.system import files, records
 from gpuferry.core.system.agent_command import agent_command
 from gpuferry.core.system.processes import this_machine
@@ -133,7 +140,7 @@ def _each_gpu(gres: str, used: str) -> list[tuple[str, bool]]:
         raise Unreachable(f"sinfo shows a node with more than {_MOST_GPUS:,} GPUs: {gres}")
     types = [gpu_type for gpu_type, number in gpus_in(gres).items() for _ in range(number)]
     listed = ",".join(re.findall(r"\bgpu:[^,(]*(?:\(null\)[^,(]*)?\(IDX:([^)]*)\)", used))
-    busy = set(map(int, hostlist.numbers(listed)))
+    busy = set(map(int, expand_ranges(listed)))
     if not busy:  # only counted, where the site names no device files
         for gpu_type, number in gpus_in(used).items():
             busy.update([i for i, t in enumerate(types) if gpu_type in (t, ANY_GPU)][:number])

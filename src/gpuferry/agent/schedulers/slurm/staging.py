@@ -61,7 +61,7 @@ class Stager(JobRunner):
 
     def _stage(self) -> None:
         builds_here = not self._batch.builds_on_node
-        if builds_here and provision.takes_building(self.job):
+        if builds_here and provision.needs_building(self.job):
             self._submit_once(held=True)
         if self.status.state == State.PREPARING:
             wait_for_cleaning(self.job.root)

@@ -92,7 +92,7 @@ class Driver:
         try:
             why = (self._job.path / STEP_FAILURE).read_text()
         except FileNotFoundError:
-            why = spark_stage.gist(Exception(_tail(self._log)))
+            why = spark_stage.error_summary(Exception(_tail(self._log)))
         hint = f"its log, {host_name()}:{self._log}"
         if "too few slots" in why:
             if "more resource than" in _tail(self._log):

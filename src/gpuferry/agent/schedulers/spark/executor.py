@@ -27,7 +27,7 @@ def be_node(
 ) -> None:
     if staged:
         os.environ[shards.STAGED] = staged
-    hostname.call_host(os.uname().nodename)
+    hostname.set_host_name(os.uname().nodename)
     whole = Job.open(Root(Path(root)), job_id)
     files.names_in(whole.path)  # which makes NFS look anew
     if not (Driver(whole).has_token(token) and whole.status().is_active):

@@ -46,7 +46,7 @@ def is_sealed(prefix: Path) -> bool:
     return (prefix / _SEAL).exists()
 
 
-def modes_bind(prefix: Path) -> bool:
+def is_write_protected(prefix: Path) -> bool:
     """Say whether the system refuses writes. It does not for root, or after a `chmod -R`."""
     return not any(os.access(site, os.W_OK) for site in prefix.glob("lib/*/site-packages"))
 
@@ -55,9 +55,9 @@ def is_retired(prefix: Path) -> bool:
     return (prefix / _RETIRED).exists()
 
 
-def await_audit(prefix: Path, job_id: str) -> None:
+def mark_unaudited(prefix: Path, job_id: str) -> None:
     """Record that a job is about to run in the environment, if the modes will not stop it."""
-    if is_sealed(prefix) and not modes_bind(prefix):
+    if is_sealed(prefix) and not is_write_protected(prefix):
         (files.private_folder(prefix / _UNAUDITED) / job_id).touch(0o600)
 
 
@@ -71,7 +71,7 @@ def retire_if_changed(root: Root, prefix: Path) -> bool:
     """Return True if the environment is retired. One that was never sealed counts as changed."""
     if is_retired(prefix):
         return True
-    if is_sealed(prefix) and (modes_bind(prefix) or _matches(prefix)):
+    if is_sealed(prefix) and (is_write_protected(prefix) or _matches(prefix)):
         return False
     _retire(root, prefix)
     return True
@@ -83,7 +83,7 @@ def audit(root: Root, prefix: Path, job_id: str) -> bool:
     Where the modes bind, only a `chmod` gets past them. That is too rare to be worth a walk over a
     slow file server after every job, so there the comparison is given up after a moment.
     """
-    deadline = time.monotonic() + (_LONGEST_AUDIT_S if modes_bind(prefix) else math.inf)
+    deadline = time.monotonic() + (_LONGEST_AUDIT_S if is_write_protected(prefix) else math.inf)
     try:
         has_changed = is_sealed(prefix) and not _matches(prefix, deadline)
     except _OutOfTime:
@@ -96,13 +96,13 @@ def audit(root: Root, prefix: Path, job_id: str) -> bool:
     return has_changed
 
 
-def suspicion_mark(root: Root) -> Path:
+def suspect_cache_marker(root: Root) -> Path:
     """Return the file that exists while uv's cache may hold a changed file."""
     return files.private_folder(root.uv_cache) / "suspect"
 
 
 def _retire(root: Root, prefix: Path) -> None:
-    suspicion_mark(root).touch(0o600)
+    suspect_cache_marker(root).touch(0o600)
     (prefix / _RETIRED).touch(0o600)
 
 
