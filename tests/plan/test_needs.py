@@ -5,8 +5,9 @@ import codecs
 import pytest
 
 from gpuferry.core.system.errors import UsageError
-from gpuferry.plan import program
+from gpuferry.plan import program, spec, sweeps
 from gpuferry.plan.needs.discovery import discover
+from gpuferry.plan.options import Options
 
 SOURCES = {
     "train.py": '# /// script\n# dependencies = [\n#   "numpy>=2",  # why\n#   "tqdm"]\n# ///\n',
@@ -147,3 +148,15 @@ def test_imports_are_followed_through_the_project(needs, words, kind):
     found = needs(files, words, kind)
     assert found.requirements == ["keras", "scikit-learn", "tensorflow", "wandb"]
     assert found.warnings[0].startswith("not installing mystery:")
+
+
+@pytest.mark.parametrize("saved_as", SAVED_AS)
+def test_a_table_of_trials_however_it_was_saved(tmp_path, saved_as):
+    (path := tmp_path / "trials.csv").write_bytes(SAVED_AS[saved_as]("city,step\nZürich,½\n"))
+    assert sweeps.read_table(path, 10) == (["city", "step"], [["Zürich", "½"]])
+
+
+def test_a_secret_that_is_not_utf8_is_refused(tmp_path):
+    (path := tmp_path / ".env").write_bytes("# café\nPASSWORD=café\n".encode("cp1252"))
+    with pytest.raises(UsageError, match="line 2 has a character that is not UTF-8"):
+        spec.read_secrets(Options(env_file=[str(path)]))

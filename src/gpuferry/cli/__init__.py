@@ -1,4 +1,4 @@
-"""The `ferry` command. Each command parses, calls the library, and prints."""
+"""The `ferry` command. Each subcommand parses its arguments, calls the library, and prints."""
 
 import gc
 import os

@@ -1,1 +1,1 @@
-"""From what the user typed and what is in the project, to a plan. Nothing here reaches a host."""
+"""Turns what the user typed and what is in the project into a plan, without contacting a host."""

@@ -1,4 +1,4 @@
-"""The user's `config.toml`, and a project's `ferry.toml` or `[tool.ferry]`."""
+"""Reads the user's `config.toml`, and a project's `ferry.toml` or `[tool.ferry]`."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -18,10 +18,12 @@ LOCAL = "local"
 DEFAULT_ROOT = "~/.gpuferry"
 
 _TARGET_KEYS = ("root", "allowed-gpu-ids", "driver", "capability", *pods.KEYS)
-_NOWHERE = Origin(Path(), Path())  # for values that are not paths
+_NO_ORIGIN = Origin(Path(), Path())  # for values that are not paths
 
 
 class Target(NamedTuple):
+    """Where jobs run: a host, a pool or a cluster, with its settings from `config.toml`."""
+
     name: str  # as the user calls it
     address: str  # `local`, an ssh destination, or whatever else `--on` takes
     root: str = DEFAULT_ROOT
@@ -34,7 +36,7 @@ class Target(NamedTuple):
 
     @property
     def place(self) -> tuple[str, str]:
-        """Equal for two targets that have the same job folders."""
+        """Return a key that is equal for two targets with the same job folders."""
         return " ".join(filter(None, (self.address, self.via, self.pods.volume or None))), self.root
 
     @property
@@ -43,16 +45,18 @@ class Target(NamedTuple):
 
 
 class UserConfig:
+    """The user's `config.toml`, which names targets and gives each its default options."""
+
     def __init__(self) -> None:
         self._path = homes.config_file()
         content = textfiles.read_toml(self._path) if self._path.exists() else {}
         _check_keys(content, ("default", "targets"), self._path)
         self.default: str = content.get("default", LOCAL)
         self._targets: dict[str, Json] = content.get("targets", {})
-        with _blaming(self._path, "default"):
+        with _errors_at(self._path, "default"):
             if not isinstance(self.default, str):
                 raise UsageError("it must be a target's name, in quotes")
-        with _blaming(self._path, "targets"):
+        with _errors_at(self._path, "targets"):
             entries = self._targets.values() if isinstance(self._targets, dict) else [None]
             if not all(isinstance(entry, dict) for entry in entries):
                 raise UsageError("each target needs a table of its own", "[targets.NAME]")
@@ -67,26 +71,26 @@ class UserConfig:
         address, entries = self._follow(name)
         settings = {key: value for entry in entries for key, value in entry.items()}
         root, allowed = settings.get("root", DEFAULT_ROOT), settings.get("allowed-gpu-ids")
-        with _blaming(self._path, "root"):
+        with _errors_at(self._path, "root"):
             if not isinstance(root, str) or not root or "$" in root:
                 raise UsageError("it must be a path, in which only ~ is expanded")
-        with _blaming(self._path, "allowed-gpu-ids"):
+        with _errors_at(self._path, "allowed-gpu-ids"):
             if allowed is not None and allowed != []:
-                allowed = BY_NAME["gpu-ids"].read(allowed, _NOWHERE)
+                allowed = BY_NAME["gpu-ids"].read(allowed, _NO_ORIGIN)
         nodes: Json = {}
         for key, parse in (("driver", parse_driver), ("capability", parse_capability)):
-            with _blaming(self._path, key):
+            with _errors_at(self._path, key):
                 nodes[key] = parse(str(settings[key])) if key in settings else None
         for_pods = {}
         for key in settings.keys() & {*pods.KEYS, "image"}:
-            with _blaming(self._path, key):
+            with _errors_at(self._path, key):
                 for_pods[key.replace("-", "_")] = pods.read(key, settings[key], self._path.parent)
         address = pods.with_namespace(address)
         target = Target(name, address, root, None if allowed is None else tuple(allowed))
         target = target._replace(pods=PodSettings(**for_pods), **nodes)
-        with _blaming(self._path, "via"):
+        with _errors_at(self._path, "via"):
             via = via or (
-                BY_NAME["via"].read(settings["via"], _NOWHERE) if "via" in settings else None
+                BY_NAME["via"].read(settings["via"], _NO_ORIGIN) if "via" in settings else None
             )
         if via and address.startswith("spark:"):  # the job's folder is that host's
             edge, entries = self._follow(via)
@@ -95,7 +99,7 @@ class UserConfig:
         return target
 
     def members(self, target: Target, within: Sequence[str] = ()) -> list[Target]:
-        """The hosts of a pool, each once; or just `target`."""
+        """Return the hosts of a pool, each once, or only `target` if it is no pool."""
         if not target.is_pool:
             return [target]
         names = [name for name in map(str.strip, target.address.split(",")) if name not in within]
@@ -117,20 +121,23 @@ class UserConfig:
         return list({host.address: host for host in hosts}.values())
 
     def layers(self, name: str, project: Path) -> list[Json]:
-        """The options that a target's entries give, the weakest first."""
+        """Return the options that a target's entries give, the weakest first."""
         return [
             _read_options({k: v for k, v in entry.items() if k in BY_NAME}, self._path, project)
             for entry in self._follow(name)[1]
         ]
 
     def _follow(self, name: str) -> tuple[str, list[Json]]:
-        """A name's address, and the entries on the way there: a host's own applies by any name."""
+        """Resolve a name to an address, and return the entries on the way.
+
+        A host's own entry applies whichever name leads to it.
+        """
         seen: list[str] = []
         while name in self._targets and name not in seen:
             seen.append(name)
-            with _blaming(self._path, "on"):
+            with _errors_at(self._path, "on"):
                 on = self._targets[name].get("on", name)
-                name = BY_NAME["on"].read(on, _NOWHERE)
+                name = BY_NAME["on"].read(on, _NO_ORIGIN)
         if (host := name.rpartition("@")[2]) in self._targets and host not in seen:
             seen.append(host)
         name = LOCAL if name.lower() == LOCAL else name
@@ -138,6 +145,7 @@ class UserConfig:
 
 
 def project_layer(project: Path, user: UserConfig) -> Json:
+    """Return the options that the project's own file gives."""
     path, table = _project_table(project)
     for_targets = [*_TARGET_KEYS, *(o.name for o in OPTIONS if not o.in_project_file)]
     for key in table.keys() & for_targets:
@@ -180,7 +188,7 @@ def _project_table(project: Path) -> tuple[Path, Json]:
 def _read_options(table: Json, path: Path, project: Path, *, confined: bool = False) -> Json:
     layer = {}
     for key, value in table.items():
-        with _blaming(path, key):
+        with _errors_at(path, key):
             layer[BY_NAME[key].field] = BY_NAME[key].read(value, Origin(project, project, confined))
     return layer
 
@@ -196,7 +204,8 @@ def _check_keys(table: Json, known: Collection[str], path: Path) -> None:
 
 
 @contextmanager
-def _blaming(path: Path, key: str) -> Iterator[None]:
+def _errors_at(path: Path, key: str) -> Iterator[None]:
+    """Add the file, line and key to a usage error that is raised in the block."""
     try:
         yield
     except UsageError as error:

@@ -1,4 +1,4 @@
-"""Recognising the files that hold credentials, which stay on the user's machine."""
+"""Recognises the files that hold credentials, which stay on the user's machine."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""The files of a job's `.git`, kept on disk so that a launch makes only those that have changed."""
+"""Caches the files of a job's `.git` on disk, so that a launch makes only those that changed."""
 
 import os
 import time
@@ -17,7 +17,7 @@ _KEPT_S = 24 * 3600  # a launch that is still under way may need the files of an
 
 
 class GitCache:
-    """The cache of one repository, as one project sees it."""
+    """The cached `.git` files of one repository, for one project."""
 
     def __init__(self, project: Path, repository: Repository) -> None:
         key = files.digest_of(os.fsencode(f"{project}\0{repository.top}"))[:24]
@@ -109,9 +109,9 @@ class GitCache:
         path = files.private_folder(self.folder) / digest
         if not self._has((digest, len(content))):
             self.new.add(digest)
-        draft = records.temporary_name(path)
-        draft.write_bytes(content)
-        draft.replace(path)
+        temporary = records.temporary_name(path)
+        temporary.write_bytes(content)
+        temporary.replace(path)
         return digest
 
     def _prune(self) -> None:

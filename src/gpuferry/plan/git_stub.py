@@ -1,4 +1,4 @@
-"""A small `.git` for the job's copy, from which git gives the answers that it gives here.
+"""Builds a small `.git` for the job's copy, from which git gives the answers that it gives here.
 
 It holds the current commit with its lists of files, an index, and the nearest tags. The commits
 between those tags and HEAD are empty placeholders, and so is the committed content of every edited
@@ -38,7 +38,7 @@ class IndexEntry(NamedTuple):
 
 
 def _index_file(entries: Sequence[IndexEntry], algorithm: str) -> bytes:
-    """Return an index of version 2. The entries must be in git's order."""
+    """Return an index of version 2, as in gitformat-index(5). Entries must be in git's order."""
     parts = [struct.pack(">4sII", b"DIRC", 2, len(entries))]
     for entry in entries:
         flags = entry.stage << 12 | min(len(entry.path), _LONGEST_NAME)
@@ -50,7 +50,11 @@ def _index_file(entries: Sequence[IndexEntry], algorithm: str) -> bytes:
 
 
 class Pack:
-    """Objects that are to be stored together."""
+    """A pack file being written, as gitformat-pack(5) defines it.
+
+    Git's own commands cannot write a pack or an index for files and objects that exist only on
+    another machine.
+    """
 
     def __init__(self, algorithm: str) -> None:
         self._algorithm = algorithm
@@ -158,7 +162,7 @@ def index_files(repository: Repository, sent: Tree, excluded: Collection[str]) -
 
 
 def _config(algorithm: str, has_modes: bool) -> bytes:
-    """Have git judge files by size and time alone, since only those survive the journey."""
+    """Have git judge files by size and time alone, which the job's copy preserves."""
     lines = [
         "[core]",
         f"repositoryformatversion = {0 if algorithm == 'sha1' else 1}",

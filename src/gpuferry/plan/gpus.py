@@ -1,4 +1,4 @@
-"""Deciding how many GPUs a job gets, and refusing a request that the host can never meet."""
+"""Decides how many GPUs a job gets on a host, and refuses a request that it can never meet."""
 
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.gpu import Gpu, GpuRequest, remedy_for

@@ -1,4 +1,4 @@
-"""Files' hashes and which are private keys, remembered so that only changed files are read."""
+"""Caches the hashes of a project's files, so that only changed files are read."""
 
 import hashlib
 import os
@@ -16,6 +16,8 @@ _CLOCK_TICK_NS = 2 * 10**9
 
 
 class Hashes:
+    """The hashes of the files under one folder, and which of them are private keys."""
+
     def __init__(self, top: Path) -> None:
         self._path = homes.cache_folder() / "hashes" / f"{files.digest_of(bytes(top))[:24]}.json"
         record = records.read_cache(self._path)
@@ -29,6 +31,7 @@ class Hashes:
         return version in self._known
 
     def of(self, path: str, version: str, advance: Callable[[int], None]) -> str:
+        """Return a file's hash, reading it only if this version is new."""
         _, size, _, ctime_ns = version.split()
         digest = self._known.get(version)
         if digest is None:
@@ -62,5 +65,5 @@ class Hashes:
 
 
 def version_of(info: os.stat_result) -> str:
-    """What changes with a file's content, in a fifth of the memory that `info` takes."""
+    """Return a string that changes with a file's content, in a fifth of the memory of `info`."""
     return f"{info.st_ino} {info.st_size} {info.st_mtime_ns} {info.st_ctime_ns}"

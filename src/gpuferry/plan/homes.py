@@ -1,4 +1,4 @@
-"""Where the client keeps its configuration and state."""
+"""Finds the folders in which the client keeps its configuration, state and cache."""
 
 import os
 import sys
@@ -16,12 +16,12 @@ def config_file() -> Path:
 
 
 def state_folder() -> Path:
-    """For what is worth keeping: the index of jobs."""
+    """Return the folder for what is worth keeping, such as the index of jobs."""
     return _folder("state")
 
 
 def cache_folder() -> Path:
-    """For what only saves time."""
+    """Return the folder for what only saves time."""
     return _folder("cache")
 
 

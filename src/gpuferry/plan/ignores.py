@@ -1,4 +1,4 @@
-"""The rules of `.ferryignore`, and of `.gitignore` where there is no repository to ask."""
+"""Applies the rules of `.ferryignore`, and of `.gitignore` where there is no repository to ask."""
 
 import re
 from collections.abc import Container
@@ -13,6 +13,8 @@ _NEVER = "(?!)"
 
 
 class Rule(NamedTuple):
+    """One line of an ignore file."""
+
     literal: str  # in every path that matches, so that most rules are never even compiled
     glob: str
     base: str  # the folder of its file, with a closing slash
@@ -24,7 +26,7 @@ class Rule(NamedTuple):
 
     @property
     def asks_by_name(self) -> bool:
-        """True for `!.env.test`, and false for `!*.json`, which is not meant for credentials."""
+        """Say whether the rule includes a file by name, as `!.env.test` does and `!*.json` not."""
         return not (self.excludes or self.glob[1:].rpartition("/")[2].startswith("*"))
 
 
@@ -38,8 +40,9 @@ class IgnoreFiles(NamedTuple):
         """Add the rules of the folder's own file, if it is among the folder's `names`."""
         if self.name not in names:
             return self
-        lines = textfiles.read_text(Path(folder, self.name)).split("\n")
+        lines = textfiles.read_text(path := Path(folder, self.name)).split("\n")
         rules = [rule for line in lines if (rule := _parse(line, f"{folder.rstrip('/')}/"))]
+        textfiles.require_decoded("".join(rule.glob for rule in rules), f"a pattern in {path}")
         return self._replace(rules=(*reversed(rules), *self.rules))
 
     def rule_for(self, path: str, *, is_folder: bool) -> Rule | None:

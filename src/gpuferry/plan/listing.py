@@ -1,4 +1,4 @@
-"""Which files of a project, or of a `--data` path, are sent, and which stay behind."""
+"""Decides which files of a project, or of a `--data` path, are sent, and which stay behind."""
 
 import os
 import re
@@ -27,7 +27,7 @@ IGNORED, CREDENTIAL, ENV_FILE = "ignored", "credential", "passed as variables"
 ENVIRONMENT, OUTSIDE = "environment or cache", "outside the project"
 LEAVES_PROJECT = "link out of the project"
 
-_BY_PRODUCTS = {
+_NEVER_SENT = {
     *(".git", ".gpuferry", ".ferry-partial", RUNS_FOLDER, ".DS_Store"),
     *("__pycache__", ".ipynb_checkpoints"),
     *(".hypothesis", ".mypy_cache", ".pytest_cache", ".ruff_cache"),
@@ -37,6 +37,8 @@ _MARKS_OF_ENVIRONMENTS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
 
 
 class Listing(NamedTuple):
+    """The files to send, and the reason for each that stays behind."""
+
     entries: Tree  # with no hashes yet
     sources: dict[str, tuple[str, str]]  # where each file is on this machine, and its version
     left_out: dict[str, str]  # why each path stays behind; a folder's ends in a slash
@@ -50,7 +52,7 @@ class Listing(NamedTuple):
 
 
 class _Rules(NamedTuple):
-    """What decides about the entries of one folder."""
+    """The ignore rules that apply to the entries of one folder."""
 
     own: IgnoreFiles
     git: Repository | IgnoreFiles | None  # None in an ignored folder that `own` brings back
@@ -75,7 +77,7 @@ def list_project(project: Path, mounts: Collection[str], env_files: Collection[s
 
 
 class _ProjectWalk:
-    """Fills a listing. `.ferryignore` has the last word, and git the one before it."""
+    """Walks a project to fill a listing. `.ferryignore` overrides what git says."""
 
     def __init__(
         self, project: Path, listing: Listing, mounts: Container[str], env_files: Collection[str]
@@ -95,7 +97,7 @@ class _ProjectWalk:
                 raise _too_large(self._project, self._listing.entries, excess, count=True)
 
     def _rules_from_above(self) -> _Rules:
-        """Take in the repository that the project is a part of, unless that ignores all of it."""
+        """Return the rules of the repository around the project, unless it ignores the project."""
         alone = rules = _Rules(IgnoreFiles(".ferryignore"), IgnoreFiles(".gitignore"))
         folder = projects.repository_top(self._project) or self._project
         for name in self._project.relative_to(folder).parts:
@@ -133,7 +135,7 @@ class _ProjectWalk:
         for name, item in items.items():
             path = prefix + name
             if not (
-                name in _BY_PRODUCTS or path in self._mounts or item.path in self._ferrys_folders
+                name in _NEVER_SENT or path in self._mounts or item.path in self._ferrys_folders
             ):
                 self._decide(path, item, rules)
 
@@ -167,7 +169,7 @@ class _ProjectWalk:
                 self._pending.append((item.path, shown, inner))
 
     def _leave_ignored(self, path: str, item: os.DirEntry[str]) -> None:
-        """An ignored folder is sent empty, since scripts count on writing into it."""
+        """Leave out an ignored path. A folder is sent empty, since scripts write into it."""
         if not item.is_dir():
             self._listing.left_out[path] = IGNORED
         elif path.endswith(".egg-info") or any(
@@ -204,12 +206,12 @@ def add_named_folders(project: Path, folder: str, program: Program, listing: Lis
 
 def _add_folder_beside(project: Path, named: Path, listing: Listing) -> None:
     there = next(each for each in (named, *named.parents) if os.path.isdir(each))
-    if (stand_in := tree_path(named, project)) in listing.sources and stand_in.startswith(
+    if (tree_name := tree_path(named, project)) in listing.sources and tree_name.startswith(
         tree.PARENT
     ):
         if named.exists():
             shown = os.path.relpath(named, project)
-            listing.warnings.append(f"as {shown} the job gets the project's {stand_in}, not yours")
+            listing.warnings.append(f"as {shown} the job gets the project's {tree_name}, not yours")
     elif not (there.is_relative_to(project) or project.is_relative_to(there)):
         path = tree_path(there, project)
         listing.entries.update(dict.fromkeys([path, *tree.parents(path)], Entry(tree.FOLDER)))

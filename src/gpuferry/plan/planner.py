@@ -1,4 +1,4 @@
-"""Spec + host facts -> plan. No input and no output, so a dry run shows the very request."""
+"""Turns a spec and a host's facts into a plan. It does no I/O, so a dry run shows the real plan."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -56,6 +56,8 @@ class Placement(NamedTuple):
 
 
 class Planned(NamedTuple):
+    """A plan, with its placement and what to tell the user about it."""
+
     plan: Plan
     placement: Placement
     notes: list[str]
@@ -70,9 +72,10 @@ def _path_in_sandbox(project: Path) -> str:
     return "/".join(["_"] * (_LEAST_DEPTH - len(parts)) + parts)
 
 
-def plan(order: JobRequest, placement: Placement) -> Planned:
-    spec, options = order.spec, order.spec.options
-    chosen = choice.choose(order.needs, options, placement.machine, order.preferred)
+def plan(request: JobRequest, placement: Placement) -> Planned:
+    """Choose the job's software for its placement, and return the agent's plan."""
+    spec, options = request.spec, request.spec.options
+    chosen = choice.choose(request.needs, options, placement.machine, request.preferred)
     notes, sweep = list(placement.notes), placement.sweep or spec.sweep
     shape = placement.shape or spec.shape
     if chosen.cuda:
@@ -80,22 +83,22 @@ def plan(order: JobRequest, placement: Placement) -> Planned:
             f"{chosen.framework} {chosen.version} with CUDA {chosen.cuda}; `ferry env` says why"
         )
     result = Plan(
-        id=order.id,
+        id=request.id,
         name=options.name,
         target=spec.target.name,
         host=spec.target.address,
-        submitted=order.submitted,
+        submitted=request.submitted,
         command=spec.program.command,
         in_python=spec.program.in_python,
         folder=spec.folder,
-        cargo=order.cargo,
+        cargo=request.cargo,
         links=dict(options.link),
         caches=list(options.cache),
         project_key=files.digest_of(os.fsencode(spec.project))[:16],
         project_path=_path_in_sandbox(spec.project),
         stack=chosen.stack,
         modules=list(options.module),
-        frameworks=list(chosen.frameworks) if order.proves_gpu else [],
+        frameworks=list(chosen.frameworks) if request.proves_gpu else [],
         driver=placement.machine.driver,
         batch=placement.batch,
         engine=placement.engine,
@@ -109,17 +112,17 @@ def plan(order: JobRequest, placement: Placement) -> Planned:
         grace_s=DEFAULT_GRACE_S if options.grace is None else options.grace,
         retries=options.retries,
         warm=options.warm,
-        console=Console() if sweep else order.console,
-        shape=shape and shape._replace(job=order.id),
+        console=Console() if sweep else request.console,
+        shape=shape and shape._replace(job=request.id),
         spec={
             "command": spec.program.as_typed,
             "project": str(spec.project),
             "program": to_json(spec.program),
             "options": to_json(options),
-            "needs": to_json(order.needs),
+            "needs": to_json(request.needs),
             "usage": spec.usage,
-            "commit": order.commit,
-            "dirty": order.is_dirty,
+            "commit": request.commit,
+            "dirty": request.is_dirty,
         },
     )
     if shape and shape.keras:
@@ -127,8 +130,8 @@ def plan(order: JobRequest, placement: Placement) -> Planned:
 
         result, changes = keras.provide(result, placement.machine)
         notes += changes
-    if order.node:
-        result = result.for_node(order.node)
+    if request.node:
+        result = result.for_node(request.node)
     warnings = [*placement.warnings, *chosen.warnings]
     is_guesswork = bool(placement.probes and (chosen.frameworks or placement.is_vague))
     release = (chosen.framework, chosen.version) if chosen.framework and chosen.version else None

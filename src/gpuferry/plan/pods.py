@@ -1,4 +1,4 @@
-"""What a target's entry in `config.toml` says about its pods."""
+"""Reads the Kubernetes settings of a target in `config.toml`, and finds its namespace."""
 
 import os
 import re
@@ -29,6 +29,8 @@ _NAMES = {
 
 
 class PodSettings(NamedTuple):
+    """How a Kubernetes target's pods and volume are made."""
+
     # A claim that all pods mount. With None, ferry claims a volume for the holder alone, and with
     # False the holder uses its scratch disk.
     volume: str | Literal[False] | None = None
@@ -52,7 +54,7 @@ def with_namespace(address: str) -> str:
 
 
 def _default_namespaces() -> dict[str, str]:
-    """Return them by context. kubectl is asked again only when a kubeconfig file has changed."""
+    """Return each context's namespace. kubectl is asked again only when a kubeconfig changes."""
     versions = []
     for name in (os.environ.get("KUBECONFIG") or "~/.kube/config").split(os.pathsep):
         with suppress(OSError):
@@ -74,6 +76,7 @@ def _default_namespaces() -> dict[str, str]:
 
 
 def read(key: str, value: Any, base: Path) -> Any:
+    """Check and convert the value of one of `KEYS`. Paths are relative to `base`."""
     if key == "volume" and value is False:
         return False
     if key == "volume-size":

@@ -1,4 +1,4 @@
-"""What a job runs: a Python script, a notebook, a module, a shell script or a command."""
+"""Identifies what a job runs: a script, a notebook, a module or a command."""
 
 import json
 import os
@@ -19,6 +19,8 @@ _SHELL_SUFFIXES = (".sh", ".sbatch", ".slurm")
 
 
 class Program(NamedTuple):
+    """What a job runs, and how to start it."""
+
     kind: str
     words: Sequence[str]  # the file, module or command, and then its arguments
     path: str | None = None  # the file's, from the top of the project
@@ -39,34 +41,34 @@ class Program(NamedTuple):
     @property
     def command(self) -> list[str]:
         if self.kind in (NOTEBOOK, SERVICE):
-            service, *arguments = ["cells"] * (self.kind == NOTEBOOK) + list(self.words)
+            service, *arguments = ["cells", *self.words] if self.kind == NOTEBOOK else self.words
             return ["-m", f"_ferry_services.{service}", *arguments]
         return [*self.interpreter, *self.as_typed]
 
     @property
     def runners(self) -> list[str]:
-        """The packages that it takes to run at all."""
+        """Return the packages without which the program cannot start."""
         if self.kind == NOTEBOOK:
             return ["nbclient", "ipykernel"]
-        return ["jupyterlab"] * (self.kind == SERVICE and self.words[0] == "notebook")
+        return ["jupyterlab"] if self.kind == SERVICE and self.words[0] == "notebook" else []
 
     def text(self, project: Path) -> str:
-        """All that a shell script or a command says."""
+        """Return the program's words and the text of its file, to be searched."""
         script = textfiles.read_text(project / self.path) if self.path else ""
         return " ".join([*self.words, script])
 
     def python_scripts(self, project: Path, folder: Path) -> list[Path]:
-        """The Python files that it runs, as far as can be seen."""
+        """Return the Python files that the program runs, as far as its text shows."""
         if self.kind == SERVICE and self.words[0] in ("notebook", "shell"):
             return sorted([*folder.glob("*.py"), *folder.glob("*.ipynb")])
         if self.in_python:
-            return [folder / self.words[0]] * (self.kind in (SCRIPT, NOTEBOOK))
+            return [folder / self.words[0]] if self.kind in (SCRIPT, NOTEBOOK) else []
         named = (folder / name for name in re.findall(r"[\w./-]+\.py\b", self.text(project)))
         return [path for path in named if path.is_file() and path.resolve().is_relative_to(project)]
 
 
 def identify(words: Sequence[str], kind: str | None, project: Path, here: Path) -> Program:
-    """`kind` is MODULE after `-m`, COMMAND after `--`, and otherwise None."""
+    """Make a program of the words. `kind` is MODULE after `-m`, COMMAND after `--`, else None."""
     if not words:
         raise UsageError("there is nothing to run", "ferry run train.py")
     first, path = words[0], Path(os.path.abspath(here / words[0]))
@@ -101,7 +103,7 @@ def identify(words: Sequence[str], kind: str | None, project: Path, here: Path) 
 
 
 def _is_batch_script(path: Path) -> bool:
-    """People give those any name."""
+    """Say whether the file has #SBATCH lines, since batch scripts can have any name."""
     try:
         with open(path, "rb") as file:
             return bool(_directives(file.read(64 * 1024).decode(errors="ignore").replace("\0", "")))
@@ -110,7 +112,7 @@ def _is_batch_script(path: Path) -> bool:
 
 
 def _directives(text: str) -> list[str]:
-    """As sbatch reads them: up to the first line that is no comment."""
+    """Return the #SBATCH lines before the first command, which are those that sbatch reads."""
     head = takewhile(lambda line: line.strip()[:1] in ("", "#"), text.lstrip("\ufeff").splitlines())
     return [line.removeprefix("#SBATCH") for line in head if line.startswith("#SBATCH")]
 
@@ -123,7 +125,7 @@ def _similar_file(path: Path) -> str | None:
 
 
 def notebook_code(path: Path) -> str:
-    """Its code cells, without IPython's own lines."""
+    """Return a notebook's code cells, without IPython's own lines."""
     name = textfiles.shown(path)
     try:
         notebook = json.loads(textfiles.read_text(path))

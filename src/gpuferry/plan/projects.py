@@ -1,4 +1,4 @@
-"""Finding the project that a folder belongs to. The home folder is never one by accident."""
+"""Finds the project that a folder belongs to. The home folder is never one by accident."""
 
 import os
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Asking git about the repository that a project is in."""
+"""Asks git about the repository that a project is in."""
 
 import os
 import subprocess

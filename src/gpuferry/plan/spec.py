@@ -1,4 +1,4 @@
-"""The spec: what the user asked for, with the configuration files folded in."""
+"""Builds the spec: the user's request, with the configuration files merged in."""
 
 import os
 from collections.abc import Collection, Sequence
@@ -20,25 +20,27 @@ from gpuferry.plan.values import Origin
 
 
 class Spec(NamedTuple):
+    """What the user asked for, checked, and before any host is contacted."""
+
     project: Path
     folder: str  # where in the project the job starts
     program: Program
     options: Options
     target: Target
-    typed: Sequence[str]  # the options from the command line, which no target may pass over
+    typed: Sequence[str]  # the options from the command line, which no target may ignore
     given: Collection[str] = ()  # the fields of `options` that were set, even if to their default
     sweep: Sweep | None = None
     shape: Topology | None = None
-    usage: Json | None = None  # what its script was seen to do, on which the shape rests
+    usage: Json | None = None  # the `ScriptTraits` from which the topology was chosen
 
     @property
     def usual_gpus(self) -> int:
-        """On each node, unless it says otherwise."""
+        """Return the GPUs that each node gets unless the options name a number."""
         return self.shape.workers_per_node if self.shape and not self.options.share else 1
 
 
 def build(words: Sequence[str], kind: str | None, typed: Json) -> Spec:
-    """`typed` holds the command line's options by name, as text."""
+    """Build the spec for the current folder. `typed` holds the command line's options by name."""
     here = Path.cwd()
     project, user = find_project(here), UserConfig()
     layers = [config.project_layer(project, user), read_typed(typed, project)]
@@ -51,7 +53,7 @@ def build(words: Sequence[str], kind: str | None, typed: Json) -> Spec:
 
 
 def for_members(spec: Spec) -> dict[str, Spec]:
-    """By address, the spec for each host of a pool, whose own entry fills in what is left open."""
+    """Return a spec for each host of a pool, by address. Each host's entry fills in the gaps."""
     user = UserConfig()
     values, unset = spec.options._asdict(), Options()._asdict()
     given = {
@@ -66,23 +68,24 @@ def for_members(spec: Spec) -> dict[str, Spec]:
 
 
 def without_program(typed: Json) -> Spec:
-    """For a command that brings its own."""
+    """Build a spec with a placeholder program, for a command that supplies its own."""
     return build(["true"], program.COMMAND, typed)
 
 
 def chosen_target(on: str | None) -> Target:
-    """The target that `run` would use from here."""
+    """Return the target that `run` would use from the current folder."""
     user = UserConfig()
     name = on or config.project_layer(find_project(Path.cwd()), user).get("on")
     return user.target(name or user.default)
 
 
 def asked_for(typed: Json) -> list[str]:
-    """Any target can honour a flag that is turned off."""
+    """Return the typed options that a target must honour. A flag that is turned off is not one."""
     return [name for name, value in typed.items() if value is not False]
 
 
 def read_typed(typed: Json, project: Path) -> Json:
+    """Check the command line's options, and return them as a layer for `merge`."""
     layer = {}
     for name, value in typed.items():
         try:
@@ -138,9 +141,11 @@ def _read_env_file(path: Path) -> dict[str, str]:
 
     text = textfiles.read_text(path)
     for binding in parse_stream(io.StringIO(text)):
+        written = binding.original.string
+        line = binding.original.line + written[: -len(written.lstrip())].count("\n")
+        # The line itself stays out of the messages, since it may hold a secret.
+        where = f"{textfiles.shown(path)}, line {line}"
         if binding.error or (binding.key and (binding.value is None or "\0" in binding.value)):
-            skipped = binding.original.string[: -len(binding.original.string.lstrip())]
-            line = binding.original.line + skipped.count("\n")
-            # The line itself stays out of the message: it may hold a secret.
-            raise UsageError(f"{textfiles.shown(path)}, line {line}: this is not NAME=VALUE")
+            raise UsageError(f"{where}: this is not NAME=VALUE")
+        textfiles.require_decoded(binding.value or "", where)
     return {name: value or "" for name, value in dotenv_values(stream=io.StringIO(text)).items()}

@@ -1,4 +1,4 @@
-"""The trials of a sweep: from a grid, at random over ranges, or from a table."""
+"""Makes the trials of a sweep: from a grid, at random from ranges, or from a CSV table."""
 
 import csv
 import io
@@ -27,6 +27,8 @@ _DELIMITERS = ",;\t|"
 
 
 class _Range(NamedTuple):
+    """A range of `--grid`, such as `1..5` or `log:1e-5..1e-2`."""
+
     low: float
     high: float
     is_whole: bool
@@ -42,20 +44,20 @@ class _Range(NamedTuple):
         _check_size(int(self.high - self.low) + 1)
         return [str(n).zfill(self.width) for n in range(int(self.low), int(self.high) + 1)]
 
-    def draw(self, chance: random.Random) -> str:
+    def draw(self, rng: random.Random) -> str:
         if self.is_logarithmic:
-            value = math.exp(chance.uniform(math.log(self.low), math.log(self.high)))
+            value = math.exp(rng.uniform(math.log(self.low), math.log(self.high)))
         elif self.is_whole:
-            value = chance.randint(int(self.low), int(self.high))
+            value = rng.randint(int(self.low), int(self.high))
         else:
-            value = chance.uniform(self.low, self.high)
+            value = rng.uniform(self.low, self.high)
         return str(round(value)).zfill(self.width) if self.is_whole else f"{value:.6g}"
 
 
 def build(
     grid: Sequence[str], draws: int | None, table: Path | None, seed: int | None
 ) -> tuple[Sweep, list[str]]:
-    """Each row of the table meets each point of the grid. Also gives the names from the grid."""
+    """Cross each row of the table with each point of the grid. Also return the grid's names."""
     axes = dict(map(_axis, grid))
     names: list[str] = []
     rows: list[list[str]] = [[]]
@@ -83,7 +85,7 @@ def unused_names(sweep: Sweep, spec: Spec) -> list[str]:
 
 
 def stray_placeholders(sweep: Sweep, spec: Spec) -> list[str]:
-    """Arguments that are nothing but a `{NAME}` that the sweep does not have."""
+    """Return each `{NAME}` that is a whole argument but no name of the sweep."""
     found = (
         re.fullmatch(r"(?:[\w.+-]+=)?\{(\w+(?::[\w.]+)?)\}", word)
         for word in spec.program.words[1:]
@@ -127,12 +129,12 @@ def _range(text: str) -> _Range | None:
 
 
 def _number(text: str) -> float:
-    """An int where it can be one, since a float would round a long seed."""
+    """Parse a number, as an int if it is one, since a float would round a long seed."""
     return float(text) if re.search(r"[.eE]", text) else int(text)
 
 
 def _split(values: str) -> list[str]:
-    """At commas, but for those in brackets and double quotes: `[64,64],[128]` is two."""
+    """Split at the commas outside brackets and double quotes: `[64,64],[128]` is two values."""
     items, depth, is_quoted = [""], 0, False
     for letter in values:
         is_quoted ^= letter == '"'
@@ -154,15 +156,13 @@ def _combinations(axes: dict[str, list[str] | _Range]) -> list[Sequence[str]]:
 
 
 def _drawn(
-    axes: dict[str, list[str] | _Range], draws: int, chance: random.Random
+    axes: dict[str, list[str] | _Range], draws: int, rng: random.Random
 ) -> list[Sequence[str]]:
-    """No point twice, so a small space can give fewer than were asked for."""
+    """Draw distinct points. A small space can give fewer than were asked for."""
     _check_size(draws)
     points: dict[Sequence[str], None] = {}
     for _ in range(50 * draws):
-        values = (
-            a.draw(chance) if isinstance(a, _Range) else chance.choice(a) for a in axes.values()
-        )
+        values = (a.draw(rng) if isinstance(a, _Range) else rng.choice(a) for a in axes.values())
         points[tuple(values)] = None
         if len(points) == draws:
             break
@@ -178,11 +178,14 @@ def _check_size(trials: int) -> None:
 
 
 def read_table(path: Path, most_rows: int) -> tuple[list[str], list[list[str]]]:
-    """The names of its columns, and its rows. Far more than `most_rows` are not even read."""
+    """Return the column names and the rows of a CSV file. Values stay the text that they are.
+
+    Reading stops early in a file with far more than `most_rows` rows.
+    """
     shown = textfiles.shown(path)
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
         raise UsageError(f"{shown} is a workbook", "save its sheet as CSV")
-    text = textfiles.read_text(path).replace("\0", "")  # no argument can hold one
+    text = _spreadsheet_text(path)
     most_lines = 2 * most_rows  # titles and repeated headers are no trials
     try:
         readings = ((d, list(islice(_csv_lines(text, d), most_lines))) for d in _DELIMITERS)
@@ -215,8 +218,19 @@ def read_table(path: Path, most_rows: int) -> tuple[list[str], list[list[str]]]:
     return names, [row for row in rows if row != names]
 
 
+def _spreadsheet_text(path: Path) -> str:
+    """Decode a table. Excel saves plain CSV as Windows-1252, which `read_text` does not read."""
+    from ftfy import guess_bytes  # too slow to import for every launch
+
+    try:
+        text, _ = guess_bytes(textfiles.read_bytes(path))
+    except UnicodeDecodeError:  # UTF-16 that is cut short
+        raise UsageError(f"{textfiles.shown(path)} is damaged", "save it as CSV again") from None
+    return text.removeprefix("\ufeff").replace("\0", "")  # no argument can hold a NUL
+
+
 def _csv_lines(text: str, delimiter: str) -> Iterator[_Line]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     lines = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
     return (
         (line, cells)
@@ -226,10 +240,10 @@ def _csv_lines(text: str, delimiter: str) -> Iterator[_Line]:
 
 
 def _regularity(reading: tuple[str, list[_Line]]) -> tuple[int, int]:
-    """The right delimiter splits the most lines, the header among them."""
+    """Score a delimiter. The right one splits the most lines, including the header."""
     widths = [len(cells) for _, cells in reading[1]]
     is_split = any(width > 1 for width in widths[:-1][:3])
-    return is_split * sum(width > 1 for width in widths), is_split * min(widths, default=0)
+    return (sum(width > 1 for width in widths), min(widths)) if is_split else (0, 0)
 
 
 def _check_row(where: str, header: list[str], cells: list[str], delimiter: str) -> None:

@@ -1,6 +1,6 @@
-"""Reading the files that users write, however their editor or shell saved them."""
+"""Reads the text files that users write, and names places in them for error messages."""
 
-import codecs
+import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,23 +9,26 @@ from gpuferry.core.system.errors import UsageError
 
 
 def read_text(path: Path) -> str:
-    """The text with no byte-order mark, and every line ending in a newline alone."""
+    """Return a file's text without a byte-order mark, and with Unix line ends."""
+    return decode(read_bytes(path)).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_bytes(path: Path) -> bytes:
     try:
-        content = path.read_bytes()
+        return path.read_bytes()
     except OSError as error:
         raise UsageError(f"cannot read {shown(path)}: {error.strerror}") from None
-    return decode(content).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def decode(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace")
-    if 0 in content[:2]:
-        return content.decode("utf-16-le" if content[0] else "utf-16-be", errors="replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
+    """Decode UTF-8 or UTF-16. Other bytes become U+FFFD, which does no harm in a comment."""
+    return content.decode(json.detect_encoding(content), errors="replace")
+
+
+def require_decoded(text: str, what: str) -> None:
+    """Refuse a value that `decode` could not read, rather than pass on a damaged one."""
+    if "\ufffd" in text:
+        raise UsageError(f"{what} has a character that is not UTF-8", "save the file as UTF-8")
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -40,14 +43,13 @@ def parse_toml(text: str, path: Path) -> dict[str, Any]:
     try:
         table: dict[str, Any] = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(
-            f"{shown(path)}: invalid TOML{' in its block' * (path.suffix == '.py')}: {error}"
-        ) from None
+        part = " in its block" if path.suffix == ".py" else ""
+        raise UsageError(f"{shown(path)}: invalid TOML{part}: {error}") from None
     return table
 
 
 def where(path: Path, needle: str) -> str:
-    """`FILE, line N` for the first line that has `needle`, for parsers that do not count lines."""
+    """Return `FILE, line N` for the first line with `needle`, for parsers that count no lines."""
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if needle in line and (path.suffix == ".py" or not line.lstrip().startswith("#")):
             return f"{shown(path)}, line {number}"
@@ -55,6 +57,6 @@ def where(path: Path, needle: str) -> str:
 
 
 def shown(path: Path) -> str:
-    """A path as the user would type it."""
+    """Return a path as the user would type it."""
     here = Path.cwd()
     return str(path.relative_to(here) if path.is_relative_to(here) else path)

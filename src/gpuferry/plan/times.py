@@ -1,4 +1,4 @@
-"""Times as people type them, in the zone of this machine."""
+"""Parses and formats dates and clock times, such as `tomorrow 9:00`, in this machine's zone."""
 
 import re
 from contextlib import suppress
@@ -14,7 +14,7 @@ _EXAMPLES = "14:00, 'tomorrow 9:00', 'mon 2pm', 'in 2h' or 2030-01-31T14:00"
 
 
 def parse_moment(text: str, now: float) -> float:
-    """`now` is the host's, since a laptop's clock can be wrong."""
+    """Return a typed time as a timestamp. `now` is the host's, as a laptop's clock can be wrong."""
     typed = " ".join(text.lower().replace(",", " ").split())
     if typed == "now":
         return now
@@ -35,7 +35,7 @@ def format_moment(moment: float) -> str:
 
 
 def as_typed(moment: float) -> str:
-    """In a form that `parse_moment` can read in only one way."""
+    """Format a timestamp so that `parse_moment` can read it in only one way."""
     return datetime.fromtimestamp(moment).astimezone().isoformat(timespec="minutes")
 
 

@@ -1,4 +1,4 @@
-"""What a script does with its framework, as far as its text and that of its own modules shows."""
+"""Chooses the topology of a distributed job from its options and from what its script does."""
 
 import re
 from typing import NamedTuple
@@ -50,6 +50,8 @@ _STRATEGY_NAMES = {
 
 
 class ScriptTraits(NamedTuple):
+    """What a script does with its framework, as far as its text and its own modules show."""
+
     launcher: str | None = None
     strategies: tuple[str, ...] = ()  # the launchers whose framework it spreads its work with
     mirrors: bool = False
@@ -64,6 +66,7 @@ class ScriptTraits(NamedTuple):
 
 
 def traits_of(spec: Spec) -> ScriptTraits:
+    """Search the job's script, and the project's modules that it imports, for its traits."""
     code, modules = imports.own_code(spec.project, spec.project / spec.folder, spec.program)
     shell = "" if spec.program.in_python else spec.program.text(spec.project)
     text = re.sub(r"(?m)^\s*#.*", "", f"{shell}\n{code}")
@@ -94,30 +97,31 @@ def traits_of(spec: Spec) -> ScriptTraits:
     )
 
 
-def topology_of(spec: Spec, usage: ScriptTraits) -> Topology:
+def topology_of(spec: Spec, traits: ScriptTraits) -> Topology:
+    """Return the job's topology, or refuse options with which it could never train as meant."""
     options = spec.options
     has_roles = options.ps or options.evaluator
-    launcher = options.launcher or usage.launcher or (TF if has_roles else NO_LAUNCHER)
+    launcher = options.launcher or traits.launcher or (TF if has_roles else NO_LAUNCHER)
     nodes, most_nodes = options.nodes or (1, 1)
     _check_options(spec, launcher)
     _check_gpus(options)
     if launcher == TF:
-        _check_strategy(options, usage)
-    if usage.calls_srun:
+        _check_strategy(options, traits)
+    if traits.calls_srun:
         raise UsageError(
             f"{spec.program.words[0]} starts its own tasks with srun, and would on every node",
             f"--sbatch=--nodes={nodes} in place of ferry's options for several nodes",
         )
     is_several = most_nodes * (options.workers_per_node or 1) > 1 or options.shards
-    if launcher == TORCHRUN and usage.calls_torchrun and usage.own_rendezvous and is_several:
+    if launcher == TORCHRUN and traits.calls_torchrun and traits.own_rendezvous and is_several:
         raise UsageError(
-            f"torchrun's {usage.own_rendezvous} would keep its workers from finding each other",
+            f"torchrun's {traits.own_rendezvous} would keep its workers from finding each other",
             f"leave it out of {spec.program.words[0]}; ferry tells torchrun of the cluster",
         )
-    has_strategy = launcher == TF and (usage.mirrors or usage.coordinates)
+    has_strategy = launcher == TF and (traits.mirrors or traits.coordinates)
     return Topology(
         launcher=launcher,
-        starter=() if usage.calls_torchrun else _STARTERS.get(launcher, ()),
+        starter=() if traits.calls_torchrun else _STARTERS.get(launcher, ()),
         nodes=nodes,
         most_nodes=most_nodes,
         workers_per_node=options.workers_per_node or 1,
@@ -126,23 +130,25 @@ def topology_of(spec: Spec, usage: ScriptTraits) -> Topology:
         has_evaluator=options.evaluator,
         shards=options.shards and _on_the_host(options.shards, spec),
         may_profile=options.profile,
-        runs_servers=bool(launcher == TF and options.ps and usage.coordinates and not usage.serves),
-        keras=usage.keras if has_strategy else None,
-        keras_fits=usage.fits,
+        runs_servers=bool(
+            launcher == TF and options.ps and traits.coordinates and not traits.serves
+        ),
+        keras=traits.keras if has_strategy else None,
+        keras_fits=traits.fits,
     )
 
 
-def warnings_about(shape: Topology, usage: ScriptTraits, options: Options) -> list[str]:
-    if shape.most_nodes * shape.workers_per_node == 1 or options.launcher == NO_LAUNCHER:
+def warnings_about(topology: Topology, traits: ScriptTraits, options: Options) -> list[str]:
+    if topology.most_nodes * topology.workers_per_node == 1 or options.launcher == NO_LAUNCHER:
         return []
-    if shape.launcher == NO_LAUNCHER:
+    if topology.launcher == NO_LAUNCHER:
         return [
             "the script imports no framework and uses no strategy, so each worker runs it alone; "
             "--launcher names one, and --launcher none says that this is meant"
         ]
-    if shape.launcher not in usage.strategies:
+    if topology.launcher not in traits.strategies:
         return [
-            f"the script seems to use no strategy, such as {_STRATEGY_NAMES[shape.launcher]}, "
+            f"the script seems to use no strategy, such as {_STRATEGY_NAMES[topology.launcher]}, "
             "so each worker would train a model of its own"
         ]
     return []
@@ -195,17 +201,17 @@ def _check_gpus(options: Options) -> None:
         raise UsageError(f"{gpus} GPUs cannot be dealt evenly to {workers} workers")
 
 
-def _check_strategy(options: Options, usage: ScriptTraits) -> None:
-    if options.ps and usage.mirrors and not usage.coordinates:
+def _check_strategy(options: Options, traits: ScriptTraits) -> None:
+    if options.ps and traits.mirrors and not traits.coordinates:
         raise FerryError("the script mirrors its variables, and has no use for servers", "no --ps")
-    if usage.coordinates and not (usage.mirrors or options.ps):
+    if traits.coordinates and not (traits.mirrors or options.ps):
         raise FerryError("the script's ParameterServerStrategy needs a server", "--ps 1")
-    if options.shards and options.ps and usage.coordinates:
+    if options.shards and options.ps and traits.coordinates:
         raise FerryError(
             "under ParameterServerStrategy the chief names the files, and cannot give each its own",
             "--shards with mirrored workers, or --ps with data that every node can read",
         )
-    if options.evaluator and (usage.mirrors or usage.coordinates) and not usage.evaluates:
+    if options.evaluator and (traits.mirrors or traits.coordinates) and not traits.evaluates:
         raise FerryError(
             "the script has no part for an evaluator, which would train as well",
             'a branch for the task type "evaluator", or no --evaluator',
@@ -213,7 +219,7 @@ def _check_strategy(options: Options, usage: ScriptTraits) -> None:
 
 
 def _on_the_host(pattern: str, spec: Spec) -> str:
-    """One that begins in a `--link` is looked for where that leads."""
+    """Return the `--shards` pattern with a leading `--link` replaced by its path on the host."""
     if Cache.named_by(pattern):
         return pattern
     inside = re.sub(r"^(\./|/)+", "", f"{spec.folder}/{pattern}")

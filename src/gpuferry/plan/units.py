@@ -1,4 +1,4 @@
-"""Durations, sizes and versions as people type them."""
+"""Parses durations, sizes and GPU versions as people type them."""
 
 import math
 import re
@@ -20,7 +20,7 @@ _TERM = rf"({_NUMBER})\s*([a-z]+)\s*"
 
 
 def parse_duration(text: str, *, likely_units: tuple[str, str] = ("seconds", "minutes")) -> float:
-    """Seconds, from `90m`, `1h30m`, `2 hours`, `01:30:00` or Slurm's `1-00:00:00`."""
+    """Return the seconds in `90m`, `1h30m`, `2 hours`, `01:30:00` or Slurm's `1-00:00:00`."""
     seconds = _seconds_in(text, likely_units)
     if seconds > LONGEST_S:
         raise UsageError(f"{text.strip()} is more than 100 years", "a shorter time")
@@ -53,7 +53,7 @@ def _seconds_in(text: str, likely_units: tuple[str, str]) -> float:
 
 
 def parse_size(text: str) -> int:
-    """MiB, from `20G`, `20GB` or `20 GiB`. All are binary, as sizes of memory are."""
+    """Return the MiB in `20G`, `20GB` or `20 GiB`. All are binary, as sizes of memory are."""
     typed = text.strip()
     if re.fullmatch(_NUMBER, typed):
         raise UsageError(f"{typed} could be megabytes or gigabytes", f"{typed}M or {typed}G")

@@ -1,4 +1,4 @@
-"""Checking the value of each option, as it was typed or written in a file."""
+"""The parsers that check and convert the value of each option in `options.py`."""
 
 import os
 import re
@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from gpuferry.core.model.topology import LAUNCHERS
 from gpuferry.core.system.errors import UsageError
+from gpuferry.plan import textfiles
 from gpuferry.plan.units import parse_duration, parse_size
 
 
 class Origin(NamedTuple):
-    """Where a value was written, which decides what its paths mean."""
+    """Where a value was written, which decides what a path in it means."""
 
     project: Path
     base: Path
@@ -40,6 +41,7 @@ def variable_name(name: str, _: Origin | None = None) -> str:
 def as_text(value: Any) -> str:
     if isinstance(value, dict | list):
         raise UsageError(f"{value!r} is not a plain value")
+    textfiles.require_decoded(str(value), "the value")
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 

@@ -1,1 +1,1 @@
-"""What Python and which packages a project asks for, however it says so."""
+"""Finds which Python and which packages a project asks for, however it says so."""

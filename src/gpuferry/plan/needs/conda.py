@@ -1,4 +1,4 @@
-"""`environment.yml`, served from PyPI wherever the package is known to be the same one."""
+"""Reads `environment.yml`, and takes each package from PyPI where it is known to be the same."""
 
 import re
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Finding the file that says what a program needs. Each reader is imported only if it is used."""
+"""Finds the file that says what a program needs. Each reader is imported only if it is used."""
 
 import re
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _IGNITE_CLIENT = "pyignite>=0.5"
 def for_spec(spec: Spec) -> Needs:
     if spec.options.has_own_interpreter:  # and with it, its packages
         return _own_package(spec.project)._replace(python=None)
-    extras = [*spec.options.with_, *_readers(spec)]
+    extras = [*spec.options.with_, *_shard_readers(spec)]
     needs = discover(spec.project, spec.folder, spec.program, extras)
     needs = needs._replace(requirements=[*needs.requirements, *spec.program.runners])
     needs = with_what_options_add(needs, spec)
@@ -38,12 +38,12 @@ def _unknown_versions(project: Path, needs: Needs) -> list[str]:
 
 
 def with_what_options_add(needs: Needs, spec: Spec) -> Needs:
-    readers = [reader for reader in _readers(spec) if reader not in needs.requirements]
+    readers = [reader for reader in _shard_readers(spec) if reader not in needs.requirements]
     return _with_own_extras(needs._replace(requirements=[*needs.requirements, *readers]), spec)
 
 
-def _readers(spec: Spec) -> list[str]:
-    """What `--shards` needs."""
+def _shard_readers(spec: Spec) -> list[str]:
+    """Return the packages that `--shards` needs to read its data."""
     if not spec.options.shards or spec.options.has_own_interpreter:
         return []
     from gpuferry.core.model.ignite import Cache
@@ -71,7 +71,7 @@ def _with_own_extras(needs: Needs, spec: Spec) -> Needs:
 
 
 def discover(project: Path, folder: str, program: Program, extras: Sequence[str] = ()) -> Needs:
-    """A script's own block; else the nearest file, from the script upward; else the imports."""
+    """Read the script's own block, else the nearest file from the script up, else its imports."""
     start = (project / program.path).parent if program.path else project / folder
     folders = [f for f in (start, *start.parents) if f.is_relative_to(project)]
     needs = _from_script(project, project / folder, program) or next(
@@ -86,7 +86,7 @@ def discover(project: Path, folder: str, program: Program, extras: Sequence[str]
     listed = {package.path for package in needs.local_packages}
     return needs._replace(
         python=_pinned_python(folders, needs.python) or needs.python or own.python,
-        warnings=[*needs.warnings, *_passed_over(folders, needs)],
+        warnings=[*needs.warnings, *_unread_files(folders, needs)],
         local_packages=[
             *needs.local_packages,
             *(package for package in own.local_packages if package.path not in listed),
@@ -103,10 +103,11 @@ def _from_script(project: Path, folder: Path, program: Program) -> Needs | None:
     return None
 
 
-def _passed_over(folders: list[Path], needs: Needs) -> list[str]:
-    """Warnings about files that hold versions, which the user may believe to be in force."""
-    unread = ["Pipfile", "pdm.lock", "pixi.toml"] * (needs.source == "the imports")
-    unread += ["requirements.txt"] * needs.source.endswith("pyproject.toml")
+def _unread_files(folders: list[Path], needs: Needs) -> list[str]:
+    """Return warnings about unread files of versions, which the user may believe to be in force."""
+    unread = ["Pipfile", "pdm.lock", "pixi.toml"] if needs.source == "the imports" else []
+    if needs.source.endswith("pyproject.toml"):
+        unread.append("requirements.txt")
     found = [
         folder / name for folder in folders[:1] for name in unread if (folder / name).is_file()
     ]
@@ -157,7 +158,7 @@ def _own_package(project: Path) -> Needs:
 
 
 def _pinned_python(folders: list[Path], required: str | None) -> str | None:
-    """The minor version in `.python-version`, unless the requirements rule it out."""
+    """Return the minor version in `.python-version`, unless the requirements rule it out."""
     for path in (folder / ".python-version" for folder in folders):
         if path.is_file() and (match := re.search(r"^3\.\d+", textfiles.read_text(path), re.M)):
             from packaging.specifiers import SpecifierSet

@@ -1,4 +1,4 @@
-"""With no file that lists them, the packages that a program's imports call for."""
+"""Infers a program's packages from its imports, where no file lists them."""
 
 import ast
 import re
@@ -30,11 +30,13 @@ def infer(
         f"not installing {unknown}: ferry does not guess which package provides an import; "
         "use --with PACKAGE, or a requirements.txt"
     )
-    return Needs("the imports", requirements=sorted(packages), warnings=[warning] * bool(unknown))
+    return Needs(
+        "the imports", requirements=sorted(packages), warnings=[warning] if unknown else []
+    )
 
 
 def own_code(project: Path, folder: Path, program: Program) -> tuple[str, set[str]]:
-    """The text of the project's modules that it imports, and the top names of the others."""
+    """Return the text of the project's modules that the program imports, and the others' names."""
     reader = _read(project, folder, program, [project / "src"])
     return "\n".join(reader.texts.values()), reader.foreign
 
@@ -42,7 +44,7 @@ def own_code(project: Path, folder: Path, program: Program) -> tuple[str, set[st
 def reached_from(
     project: Path, scripts: Sequence[Path], roots: Sequence[Path]
 ) -> tuple[list[Path], set[str]]:
-    """These and the project's files that they import, and the top names of other modules."""
+    """Return the scripts with the project's files that they import, and other modules' names."""
     reader = _Reader(project, list(roots))
     for script in scripts:
         reader.read_script(script)
@@ -135,7 +137,7 @@ def _code_of(path: Path) -> str:
 
 
 def _parse(text: str) -> ast.AST:
-    """Where the whole will not parse, as with newer syntax, the import lines one by one."""
+    """Parse the text or, where that fails as it does on newer syntax, only its import lines."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -148,7 +150,7 @@ def _parse(text: str) -> ast.AST:
 def _imports_in(
     node: ast.AST, optional: bool = False
 ) -> Iterator[tuple[ast.Import | ast.ImportFrom, bool]]:
-    """Each import that can run, and whether the code is prepared for it to fail."""
+    """Yield each import that can run, and whether the code is prepared for it to fail."""
     if isinstance(node, ast.Import | ast.ImportFrom):
         yield node, optional
     elif isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING"):

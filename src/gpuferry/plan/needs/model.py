@@ -1,4 +1,4 @@
-"""A project's needs, before any host is considered."""
+"""`Needs`: the Python and the packages that a project asks for, before any host is considered."""
 
 import re
 from collections.abc import Sequence

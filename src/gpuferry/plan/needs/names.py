@@ -1,4 +1,4 @@
-"""The packages that ferry will install by a name other than the one the user wrote for PyPI."""
+"""Maps the name of an import or of a conda package to its name on PyPI, by `names.toml`."""
 
 import re
 from functools import cache
@@ -9,7 +9,7 @@ from gpuferry.plan import textfiles
 
 
 def for_import(module: str) -> str | None:
-    """The package that provides a dotted module name, if that is beyond doubt."""
+    """Return the package that provides a dotted module name, if that is beyond doubt."""
     table, parts = _table(), module.split(".")
     for name in (".".join(parts[:length]) for length in range(len(parts), 0, -1)):
         if name in table["imports"]:

@@ -1,4 +1,4 @@
-"""`pyproject.toml`, and a script's PEP 723 block, which has the same keys."""
+"""Reads what `pyproject.toml` says of a package, in the standard table or in Poetry's."""
 
 import re
 from collections import Counter
@@ -27,7 +27,10 @@ def takes_version_from_git(folder: Path) -> bool:
 
 
 def describe_package(project: Path, path: Path, *, is_asked_for: bool = False) -> LocalPackage:
-    """With `is_asked_for`, as by `-e .`, it is also built if only its version needs that."""
+    """Describe a package in the project, and decide whether the host must build it.
+
+    With `is_asked_for`, as by `-e .`, it is also built if only its version needs that.
+    """
     relative = path.relative_to(project).as_posix()
     if path.is_file():
         return LocalPackage(relative, build_key=files.hash_of(path).hexdigest())
@@ -88,6 +91,7 @@ def python_specifier(wanted: Any, file: Path) -> str | None:
 
 
 def _poetry_as_project_table(table: Json) -> Json:
+    """Translate Poetry's own table into the standard `[project]` table."""
     result: Json = {key: table[key] for key in ("name", "version", "scripts") if key in table}
     if dependencies := dict(table.get("dependencies", {})):
         if python := dependencies.pop("python", None):
@@ -102,7 +106,7 @@ def _poetry_as_project_table(table: Json) -> Json:
 
 
 def poetry_pins(lock: Json) -> list[str]:
-    """Those from the usual index, and that are the same on every platform."""
+    """Return the pins of `poetry.lock` that are from the usual index and for every platform."""
     packages = lock.get("package", [])
     counts = Counter(package["name"] for package in packages)
     plain = [p for p in packages if counts[p["name"]] == 1 and "source" not in p]
@@ -110,7 +114,7 @@ def poetry_pins(lock: Json) -> list[str]:
 
 
 def source_url(source: Json) -> str:
-    """A `git` or `url` source, which Poetry and uv spell alike."""
+    """Return the URL of a `git` or `url` source, which Poetry and uv spell alike."""
     if "url" in source:
         return str(source["url"])
     revision = source.get("rev") or source.get("tag") or source.get("branch")

@@ -1,4 +1,7 @@
-"""Requirements as pip reads them, made fit for a Linux host."""
+"""Collects requirements from `requirements.txt`, `pyproject.toml` and a script's PEP 723 block.
+
+These files can include each other. Lines are read as pip reads them, and adapted to a Linux host.
+"""
 
 import os
 import re
@@ -40,7 +43,13 @@ _INDEX_OPTIONS = {
     **dict.fromkeys(("-f", "--find-links"), "--find-links"),
     **{name: name for name in ("--extra-index-url", "--no-binary", "--only-binary", "--no-index")},
 }
-_IDLE_OPTIONS = ("--pre", "--prefer-binary", "--require-hashes", "--trusted-host", "--use-feature")
+_IGNORED_OPTIONS = (
+    "--pre",
+    "--prefer-binary",
+    "--require-hashes",
+    "--trusted-host",
+    "--use-feature",
+)
 _URL = re.compile(r"(git\+|hg\+)?(https?|ssh|git)://")
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
 
@@ -86,7 +95,7 @@ class Collector:
         )
 
     def is_new(self, path: Path, how: object) -> bool:
-        """False the second time, which ends any circle of includes."""
+        """Say whether this is the first visit to the file, which ends any circle of includes."""
         new = (path, how) not in self._seen
         self._seen.add((path, how))
         return new
@@ -135,7 +144,7 @@ class Collector:
             )
         elif option in _INDEX_OPTIONS:
             self.index_options.append(f"{_INDEX_OPTIONS[option]} {value}".strip())
-        elif option in _IDLE_OPTIONS:
+        elif option in _IGNORED_OPTIONS:
             self.warnings.append(f"{where}: {option} is passed over")
         else:
             raise UsageError(f"{where}: {option} is not an option of a requirements file")
@@ -173,7 +182,10 @@ class Collector:
 
 @remembered("packaging")
 def _spelled_as_usual(requirement: str) -> str:
-    """Empty if it is malformed. Not for one with an address, which may hold a password."""
+    """Normalise a requirement, or return "" for a malformed one.
+
+    The result is cached on disk, so never pass one with an address, which may hold a password.
+    """
     try:
         return str(parse_requirement(requirement, ""))
     except UsageError:
@@ -181,7 +193,7 @@ def _spelled_as_usual(requirement: str) -> str:
 
 
 def _is_conda_build(url: str) -> bool:
-    """Where conda once built a package, which `pip freeze` still shows."""
+    """Say whether the URL is where conda once built a package, which `pip freeze` still shows."""
     return bool(re.search(r"conda|croot|feedstock|/work(/|$)|/ci[/_]", url))
 
 
@@ -194,7 +206,7 @@ def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
     for number, physical in enumerate([*text.split("\n"), ""], 1):
         line = re.sub(r"(^|\s)#.*", "", physical.replace("\ufeff", "")).strip()
         start = start if pending else number
-        pending += line.removesuffix("\\") + " " * line.endswith("\\")
+        pending += f"{line[:-1]} " if line.endswith("\\") else line
         if not line.endswith("\\"):
             if pending.strip():
                 yield start, " ".join(pending.split())
@@ -202,7 +214,7 @@ def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def read_pyproject(project: Path, folder: Path) -> Needs | None:
-    """None if the file says nothing about dependencies, and only configures tools."""
+    """Return the needs in a `pyproject.toml`, or None if the file only configures tools."""
     content = content_of(folder)
     table = project_table(content)
     if "dependencies" not in table and "dependencies" not in table.get("dynamic", ()):

@@ -1,4 +1,4 @@
-"""`uv.lock`, read by uv itself."""
+"""Reads `uv.lock` by running `uv export`."""
 
 import subprocess
 import tempfile

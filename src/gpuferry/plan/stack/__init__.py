@@ -1,1 +1,1 @@
-"""Choosing Python, framework, CUDA and cuDNN from what a project needs and a host has."""
+"""Chooses Python, framework, CUDA and cuDNN from what a project needs and a host has."""

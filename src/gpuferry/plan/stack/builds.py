@@ -1,4 +1,4 @@
-"""One way to install a framework, and whether it suits a machine."""
+"""The types from which a stack is chosen: a machine, a framework's build, and the choice."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -11,7 +11,7 @@ from gpuferry.plan import textfiles
 
 
 class Machine(NamedTuple):
-    """None, or no capabilities, where that is not known."""
+    """What limits the builds that a machine can run. An unknown fact is None or empty."""
 
     name: str
     on_gpu: bool
@@ -23,6 +23,8 @@ class Machine(NamedTuple):
 
 
 class Build(NamedTuple):
+    """One way to install one release of a framework."""
+
     framework: str
     version: str
     pythons: Sequence[int]  # the oldest and newest 3.x
@@ -49,7 +51,7 @@ class Build(NamedTuple):
         return f"{self.framework}{variant} {self.version}{backend}"
 
     def objection(self, machine: Machine) -> str | None:
-        """What it needs and the machine lacks."""
+        """Return what this build needs and the machine lacks, or None if it fits."""
         if machine.glibc and numbers(machine.glibc) < numbers(self.glibc):
             return (
                 f"{self} needs glibc {self.glibc} or newer, and {machine.name} has {machine.glibc}"
@@ -84,7 +86,7 @@ class Build(NamedTuple):
         return str(cuda["drivers"][self.cuda])
 
     def has_machine_code_for(self, capability: str) -> bool:
-        """Machine code also runs on later GPUs of its own generation."""
+        """Say whether the build has code for this GPU, or an earlier one of its generation."""
         return self.machine_code is None or any(
             numbers(code)[0] == numbers(capability)[0] and numbers(code) <= numbers(capability)
             for code in self.machine_code
@@ -101,11 +103,13 @@ def numbers(version: str) -> tuple[int, ...]:
 
 
 def is_older(driver: str, than: str) -> bool:
-    """A bare `520` stands for that whole branch."""
+    """Compare two drivers' versions. A bare `520` stands for that whole branch."""
     return numbers(driver) < numbers(than)[: len(numbers(driver))]
 
 
 class Choice(NamedTuple):
+    """The stack that a job gets, with the reasons that `ferry env` shows."""
+
     stack: Stack
     frameworks: Sequence[str] = ()
     reasons: Sequence[str] = ()

@@ -1,4 +1,4 @@
-"""A job's Python and packages. The tables are read only for a job that has a framework."""
+"""Chooses a job's Python and packages. The tables are read only for a job with a framework."""
 
 import re
 from collections.abc import Sequence

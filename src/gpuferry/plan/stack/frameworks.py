@@ -1,4 +1,4 @@
-"""Each framework's table, as builds in order of preference."""
+"""Lists each framework's builds from its table, in order of preference."""
 
 from collections.abc import Callable, Iterator
 from datetime import date, timedelta
@@ -16,7 +16,7 @@ LAST_CUDNN_FOR_OLD_GPUS = "9.10.2.21"
 
 
 def needs_old_cudnn(machine: Machine) -> bool:
-    """Later releases have dropped GPUs below 7.5. An unknown GPU may be one."""
+    """Say whether the GPU may be below capability 7.5, which later cuDNN releases dropped."""
     return machine.on_gpu and min(map(numbers, machine.capabilities), default=()) < (7, 5)
 
 
@@ -46,7 +46,7 @@ def tensorflow(machine: Machine) -> Iterator[Build]:
                 extra=libraries.get("extra"),
                 wheels=[*libraries.get("wheels", ()), *filter(None, [cudnn_wheel])],
                 conda=libraries.get("conda", ()),
-                as_of=_own_time(release),
+                as_of=_resolve_as_of(release),
                 tensorrt=series.get("tensorrt"),
             )
             is_blackwell = any(numbers(c) >= numbers(_BLACKWELL[0]) for c in machine.capabilities)
@@ -55,7 +55,7 @@ def tensorflow(machine: Machine) -> Iterator[Build]:
 
 
 def pytorch(machine: Machine) -> Iterator[Build]:
-    """Every build on PyPI before any other, since a site may not reach PyTorch's own index."""
+    """Yield PyTorch's builds, PyPI's first, since a site may not reach PyTorch's own index."""
     content = table("pytorch")
     for from_pypi in (True, False):
         for series in reversed(content["series"]):
@@ -89,7 +89,7 @@ def jax(machine: Machine) -> Iterator[Build]:
                     capabilities=build["capabilities"],
                     processors=("x86_64", "aarch64"),
                     extra=f"cuda{build['cuda']}",
-                    wheels=[f"nvidia-cudnn-cu12=={LAST_CUDNN_FOR_OLD_GPUS}"] * pins_cudnn,
+                    wheels=[f"nvidia-cudnn-cu12=={LAST_CUDNN_FOR_OLD_GPUS}"] if pins_cudnn else [],
                 )
 
 
@@ -104,8 +104,8 @@ def _release(release: Json) -> Json:
     return {"version": release["version"], "pythons": release["python"], "glibc": release["glibc"]}
 
 
-def _own_time(release: Json) -> str | None:
-    """Today's versions of its dependencies break an old TensorFlow at import."""
+def _resolve_as_of(release: Json) -> str | None:
+    """Return the date as of which to resolve an old TensorFlow, which today's packages break."""
     if "date" in release:
         return (date.fromisoformat(release["date"]) + timedelta(days=60)).isoformat()
     return _LAST_DAY_OF_PROTOBUF_4 if numbers(release["version"]) < _FIRST_ON_PROTOBUF_5 else None

@@ -1,4 +1,4 @@
-"""From the selected builds to what the host is to install, with the reason for each step."""
+"""Turns the selected builds into what the host is to install, with the reason for each step."""
 
 import re
 from collections.abc import Sequence
@@ -14,19 +14,20 @@ from gpuferry.plan.stack.frameworks import BUILDS, LAST_CUDNN_FOR_OLD_GPUS, need
 from gpuferry.plan.stack.requested import Requested, overlap
 from gpuferry.plan.stack.selection import common_pythons, select
 
-_USUAL_PYTHON = (
-    12  # where the host's will not do: the newest for which nearly everything has wheels
-)
+# Where the host's will not do: the newest for which nearly everything has wheels.
+_USUAL_PYTHON = 12
 _LEAST_BYTES_WITH_CUDA = 4 * 10**9  # TensorFlow 2.12 takes 5.1 GB, and 2.22 takes 7.3
 _OWN_CUDA_EXTRA = {"tensorflow": "and-cuda", "jax": "cuda12"}
 
 
 def refine(stack: Stack, machine: Machine, *, site_cuda: bool) -> Choice:
-    """With `site_cuda`, the host's modules provide CUDA and cuDNN."""
+    """Pin the stack's frameworks, and add CUDA unless `site_cuda` says that modules provide it."""
     return _Recipe(stack, machine, site_cuda).write()
 
 
 class _Recipe:
+    """Builds up the requirements in two forms: narrow ones, and looser ones to fall back on."""
+
     def __init__(self, stack: Stack, machine: Machine, site_cuda: bool) -> None:
         self._stack = stack
         self._machine = machine
@@ -35,19 +36,19 @@ class _Recipe:
         self._warnings: list[str] = []
         self._lines = [self._by_its_present_name(line) for line in stack.requirements]
         self._looser = list(self._lines)
-        self._wishes = Requested(self._lines, stack.constraints, stack.python, machine)
+        self._requested = Requested(self._lines, stack.constraints, stack.python, machine)
         # An earlier job's framework is kept, unless the requirements now rule it out.
         kept = [line for line in stack.preferred if self._is_still_wanted(line)]
-        self._wishes = Requested(self._lines, [*stack.constraints, *kept], stack.python, machine)
+        self._requested = Requested(self._lines, [*stack.constraints, *kept], stack.python, machine)
 
     def write(self) -> Choice:
-        builds, beyond_tables, passed_over = select(self._wishes, self._machine)
-        self._reasons += [f"not a newer release: {reason}" for reason in passed_over]
+        builds, beyond_tables, rejections = select(self._requested, self._machine)
+        self._reasons += [f"not a newer release: {reason}" for reason in rejections]
         for build in builds:
             self._add(build, builds)
         for framework in beyond_tables:
             self._add_unknown(framework)
-        if self._machine.on_gpu and "tensorflow-cpu" in self._wishes and not builds:
+        if self._machine.on_gpu and "tensorflow-cpu" in self._requested and not builds:
             self._warnings.append(
                 "tensorflow-cpu cannot use the GPU; require tensorflow, or --gpus 0"
             )
@@ -82,20 +83,20 @@ class _Recipe:
         return choice._replace(
             version=builds[0].version,
             cuda=provider.cuda if self._brings_cuda else site_cuda or provider.cuda,
-            cudnn=self._wishes.cudnn_pin(provider)
+            cudnn=self._requested.cudnn_pin(provider)
             or (provider.cudnn if self._brings_cuda else site_cudnn or provider.cudnn),
             site_cuda=site_cuda,
             site_cudnn=site_cudnn,
         )
 
     def _add(self, build: Build, everyone: Sequence[Build]) -> None:
-        wanted = self._wishes.specifier(build.framework)
+        wanted = self._requested.specifier(build.framework)
         self._reasons.append(f"{build} is the newest that fits{f' {wanted}' if wanted else ''}")
         self._warnings += filter(None, [build.caveat])
         has_torch = any(other.framework == "torch" for other in everyone)
         own_cuda = self._brings_cuda and (build.framework == "torch" or not has_torch)
         package = (build.package if self._machine.on_gpu else None) or build.framework
-        extras = {extra for extra in self._wishes.extras(build.framework) if "cuda" not in extra}
+        extras = {extra for extra in self._requested.extras(build.framework) if "cuda" not in extra}
         if build.extra and (own_cuda or (self._machine.on_gpu and build.framework == "jax")):
             extras.add(build.extra if self._brings_cuda else f"{build.extra}-local")
         name = package + (f"[{','.join(sorted(extras))}]" if extras else "")
@@ -117,7 +118,7 @@ class _Recipe:
             self._reasons.append(
                 f"your modules must give {wanted_of_site}, or later of those majors"
             )
-        if build.framework == "torch" and "numpy" not in self._wishes:
+        if build.framework == "torch" and "numpy" not in self._requested:
             self._require("numpy")  # PyTorch warns at import without it, and ferry's checks use it
         if build.framework == "tensorflow":
             self._add_tensorflows_companions(build)
@@ -129,7 +130,7 @@ class _Recipe:
         self._reasons.append(
             f"CUDA {build.cuda}{cudnn}: from {source}, for driver {driver} or newer"
         )
-        pinned = self._wishes.cudnn_pin(build)
+        pinned = self._requested.cudnn_pin(build)
         is_old = needs_old_cudnn(self._machine) and self._machine.capabilities
         if pinned and is_old and numbers(pinned) > numbers(LAST_CUDNN_FOR_OLD_GPUS):
             self._warnings.append(
@@ -146,12 +147,12 @@ class _Recipe:
             )
 
     def _add_tensorflows_companions(self, build: Build) -> None:
-        if numbers(build.version) >= (2, 22) and "tensorboard" not in self._wishes:
+        if numbers(build.version) >= (2, 22) and "tensorboard" not in self._requested:
             self._require("tensorboard", in_looser=False)
             self._reasons.append(
                 "tensorboard is added, as tf.summary needs it and no longer brings it"
             )
-        if "tensorrt" not in self._wishes or self._wishes.specifier("tensorrt"):
+        if "tensorrt" not in self._requested or self._requested.specifier("tensorrt"):
             return
         if build.tensorrt:
             self._replace("tensorrt", *[f"tensorrt=={build.tensorrt}"] * 2)
@@ -160,12 +161,12 @@ class _Recipe:
             self._warnings.append(f"no TensorRT on PyPI works with {build}; 2.12 to 2.14 have one")
 
     def _add_unknown(self, framework: str) -> None:
-        wanted, extras = self._wishes.specifier(framework), self._wishes.extras(framework)
+        wanted, extras = self._requested.specifier(framework), self._requested.extras(framework)
         self._reasons.append(
             f"{framework}{wanted} is not in ferry's tables, so its own metadata decides"
         )
         extra = _OWN_CUDA_EXTRA.get(framework)
-        has_own = self._wishes.is_from_url(framework) or any("cuda" in name for name in extras)
+        has_own = self._requested.is_from_url(framework) or any("cuda" in name for name in extras)
         newest = next(BUILDS[framework](self._machine)).version
         is_newer = overlap(wanted, SpecifierSet(f">{newest}"))
         if self._machine.on_gpu and "+cpu" in str(wanted):
@@ -185,25 +186,25 @@ class _Recipe:
             )
 
     def _python(self, builds: Sequence[Build]) -> str | None:
-        wish = self._stack.python
-        if not builds or (wish and len(numbers(wish)) > 1 and wish[0].isdigit()):
-            return wish
-        possible = common_pythons(builds, self._wishes)
+        wanted = self._stack.python
+        if not builds or (wanted and len(numbers(wanted)) > 1 and wanted[0].isdigit()):
+            return wanted
+        possible = common_pythons(builds, self._requested)
         supported = f"3.{possible[0]} to 3.{possible[-1]} would do"
         if (hosts := self._machine.python) and numbers(hosts)[1] in possible:
             self._reasons.append(f"Python {hosts} is the host's own; {supported}")
-            return wish
+            return wanted
         minor = min(possible, key=lambda minor: abs(minor - _USUAL_PYTHON))
         self._reasons.append(f"Python 3.{minor}; {supported}")
         return f"3.{minor}"
 
     def _limits(self, builds: Sequence[Build]) -> list[str]:
-        """Bounds that a framework needs and does not always declare."""
+        """Return the bounds that a framework needs and does not always declare."""
         limits = ((name, b.companions.get(name)) for b in builds for name in ("numpy", "protobuf"))
         found = [name + limit for name, limit in limits if limit]
-        if needs_old_cudnn(self._machine) and not self._wishes.specifier("nvidia-cudnn-cu12"):
+        if needs_old_cudnn(self._machine) and not self._requested.specifier("nvidia-cudnn-cu12"):
             has_torch = any(build.framework == "torch" for build in builds)  # which pins its own
-            found += [f"nvidia-cudnn-cu12<={LAST_CUDNN_FOR_OLD_GPUS}"] * (not has_torch)
+            found += [f"nvidia-cudnn-cu12<={LAST_CUDNN_FOR_OLD_GPUS}"] if not has_torch else []
         return found
 
     def _replace(self, name: str, line: str, looser_line: str) -> None:
@@ -211,13 +212,16 @@ class _Recipe:
         self._looser = [*(other for other in self._looser if name_of(other) != name), looser_line]
 
     def _require(self, line: str, *, in_looser: bool = True) -> None:
-        if not self._wishes.specifier(name_of(line) or ""):
+        if not self._requested.specifier(name_of(line) or ""):
             self._lines.append(line)
-            self._looser += [line] * in_looser
+            if in_looser:
+                self._looser.append(line)
 
     def _is_still_wanted(self, pin: str) -> bool:
         name, _, version = pin.partition("==")
-        return name in BUILDS and bool(version) and self._wishes.specifier(name).contains(version)
+        return (
+            name in BUILDS and bool(version) and self._requested.specifier(name).contains(version)
+        )
 
     def _by_its_present_name(self, line: str) -> str:
         if name_of(line) != "tensorflow-gpu":

@@ -1,4 +1,4 @@
-"""What the user's requirements allow, as far as planning has to know."""
+"""Answers which versions the user's requirements allow, as far as planning has to know."""
 
 import re
 from collections.abc import Sequence
@@ -15,6 +15,8 @@ _LAST_PYTHON_OF_TENSORRT_8_5 = 10
 
 
 class Requested:
+    """The user's requirements and constraints, by package, as they apply on one machine."""
+
     def __init__(
         self, lines: Sequence[str], constraints: Sequence[str], python: str | None, machine: Machine
     ) -> None:
@@ -44,7 +46,7 @@ class Requested:
         return any(requirement.url for requirement in self._required[name])
 
     def admits(self, build: Build) -> bool:
-        """Whether the framework's own requirement does."""
+        """Say whether the requirement on the framework itself allows this build."""
         local = f"+cu{build.cuda.replace('.', '')}" if build.framework == "torch" else ""
         named_cuda = re.findall(r"cuda(\d+)", " ".join(self.extras(build.framework)))
         return self.specifier(build.framework).contains(build.version + local) and all(
@@ -56,7 +58,7 @@ class Requested:
         return [minor for minor in range(oldest, newest + 1) if allows_python(self.python, minor)]
 
     def conflict(self, build: Build) -> str | None:
-        """What else the user asked for that `build` cannot live with."""
+        """Return what else the user asked for that `build` cannot work with, if anything."""
         if not self.pythons_for(build):
             oldest, newest = self._python_range(build)
             return f"{build} needs Python 3.{oldest} to 3.{newest}, not {self.python}"
@@ -87,7 +89,7 @@ class Requested:
 
 
 def _tied_framework(line: str) -> str | None:
-    """Some packages are released in step with a framework, so that their pin is also its pin."""
+    """Return the framework's pin that follows from the pin of a package released with it."""
     pin = re.fullmatch(r"[\w.-]+ *== *(\d+)\.(\d+)(\.\d+)?\S*", line)
     if not pin:
         return None
@@ -110,14 +112,14 @@ def with_extras(requirements: Sequence[str], extras: Sequence[str]) -> list[str]
     return [*kept, *map(str, parsed)]
 
 
-def allows_python(wish: str | None, minor: int) -> bool:
-    if wish and wish[0].isdigit():
-        return numbers(wish)[:2] in ((3,), (3, minor))
-    return overlap(SpecifierSet(wish or ""), SpecifierSet(f"==3.{minor}.*"))
+def allows_python(wanted: str | None, minor: int) -> bool:
+    if wanted and wanted[0].isdigit():
+        return numbers(wanted)[:2] in ((3,), (3, minor))
+    return overlap(SpecifierSet(wanted or ""), SpecifierSet(f"==3.{minor}.*"))
 
 
 def overlap(one: SpecifierSet, other: SpecifierSet) -> bool:
-    """Whether some version meets both. If one does, one at or just past a bound does."""
+    """Say whether some version meets both. If one does, one at or just past a bound does."""
     both = one & other
     bounds = [clause.version.removesuffix(".*") for clause in both]
     nearby = [f"{bound}{tail}" for bound in bounds for tail in ("", ".1", ".99")]

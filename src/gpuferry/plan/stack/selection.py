@@ -1,4 +1,4 @@
-"""Picking one build of each framework: the newest that suits the user and the machine."""
+"""Picks one build of each framework: the newest that suits the user and the machine."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -16,25 +16,25 @@ class Selection(NamedTuple):
     reasons: Sequence[str]
 
 
-def select(wishes: Requested, machine: Machine) -> Selection:
+def select(requested: Requested, machine: Machine) -> Selection:
     fitting, beyond_tables = [], []
     reasons: list[str] = []
-    for framework in filter(wishes.__contains__, BUILDS):
-        admitted = [build for build in BUILDS[framework](machine) if wishes.admits(build)]
-        if wishes.is_from_url(framework) or not admitted:
+    for framework in filter(requested.__contains__, BUILDS):
+        admitted = [build for build in BUILDS[framework](machine) if requested.admits(build)]
+        if requested.is_from_url(framework) or not admitted:
             beyond_tables.append(framework)
             continue
-        objections = [build.objection(machine) or wishes.conflict(build) for build in admitted]
+        objections = [build.objection(machine) or requested.conflict(build) for build in admitted]
         if all(objections):
             nearest = _nearest_miss(admitted, machine)
             objection = objections[admitted.index(nearest)]
-            raise FerryError(str(objection), _ways_out(nearest, wishes, machine))
+            raise FerryError(str(objection), _hint(nearest, requested, machine))
         fitting.append(
             [b for b, objection in zip(admitted, objections, strict=True) if not objection]
         )
         reasons += filter(None, objections[:1])
     for builds in product(*fitting):
-        if common_pythons(builds, wishes) and (not machine.on_gpu or _share_cuda(builds)):
+        if common_pythons(builds, requested) and (not machine.on_gpu or _share_cuda(builds)):
             return Selection(builds, beyond_tables, reasons)
     names = " and ".join(str(builds[0]) for builds in fitting)
     raise FerryError(
@@ -43,13 +43,16 @@ def select(wishes: Requested, machine: Machine) -> Selection:
     )
 
 
-def common_pythons(builds: Sequence[Build], wishes: Requested) -> list[int]:
-    everyones = [wishes.pythons_for(build) for build in builds]
+def common_pythons(builds: Sequence[Build], requested: Requested) -> list[int]:
+    everyones = [requested.pythons_for(build) for build in builds]
     return [minor for minor in range(6, 30) if all(minor in pythons for pythons in everyones)]
 
 
 def _share_cuda(builds: Sequence[Build]) -> bool:
-    """CUDA's majors ship the same cuDNN file, and PyTorch pins the one that all will load."""
+    """Say whether the builds can load the same CUDA and cuDNN.
+
+    CUDA's major versions ship the same cuDNN file, and PyTorch pins the one that all will load.
+    """
     if len({numbers(build.cuda)[0] for build in builds}) > 1:
         return False
     cudnns = {build.framework: numbers(build.cudnn) for build in builds if build.cudnn}
@@ -59,19 +62,20 @@ def _share_cuda(builds: Sequence[Build]) -> bool:
 
 
 def _nearest_miss(refused: Sequence[Build], machine: Machine) -> Build:
-    """Of those that only the driver stands in the way of, the one that asks the least of it."""
+    """Pick the build to name in the error, preferably the one that needs the oldest driver."""
     suited = [build for build in refused if not build.objection(machine._replace(driver=None))]
     least = min(suited, key=lambda b: numbers(b.least_driver(machine.capabilities)), default=None)
     return least if least and least.objection(machine) else (suited or refused)[0]
 
 
-def _ways_out(refused: Build, wishes: Requested, machine: Machine) -> str:
-    if not refused.objection(machine) and not wishes.pythons_for(refused):
+def _hint(refused: Build, requested: Requested, machine: Machine) -> str:
+    if not refused.objection(machine) and not requested.pythons_for(refused):
         return f"--python 3.{refused.pythons[1]}, or another version of {refused.framework}"
     if not refused.objection(machine):
         return f"loosen that pin, or the one on {refused.framework}"
     builds = BUILDS[refused.framework](machine)
-    other = next((b for b in builds if not (b.objection(machine) or wishes.conflict(b))), None)
+    other = next((b for b in builds if not (b.objection(machine) or requested.conflict(b))), None)
     ways = [f"--with '{other.framework}=={other.version}'"] if other else []
     ways += ["--on another host", "--python with an environment that works there"]
-    return ", or ".join(ways + ["--gpus 0 for the CPU"] * machine.on_gpu)
+    ways += ["--gpus 0 for the CPU"] if machine.on_gpu else []
+    return ", or ".join(ways)
