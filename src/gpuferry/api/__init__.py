@@ -1,1 +1,1 @@
-"""What `import gpuferry` offers. As `cli` does, it reads the user's words and calls `jobs`."""
+"""The Python API. Like `cli`, it parses the user's options and calls `jobs`."""

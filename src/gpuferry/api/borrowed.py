@@ -1,4 +1,7 @@
-"""`borrow`. A script under `ferry borrow` can call it too, so it imports little at first."""
+"""`gpuferry.borrow`, which gives a local TensorFlow program a remote GPU.
+
+A script under `ferry borrow` can call it too, so it imports little at first.
+"""
 
 from __future__ import annotations
 
@@ -24,8 +27,10 @@ _holdings: list[tuple[Any, subprocess.Popen[str]]] = []  # what was asked for, a
 
 
 class Loan:
-    """What `borrow` returns. The GPU goes back on `close()`, when the program ends, or after the
-    `with` block of the call that took it.
+    """A borrowed GPU.
+
+    It goes back on `close()`, when the program ends, or after the `with` block of the call that
+    took it.
     """
 
     _holding: object = None
@@ -39,7 +44,7 @@ class Loan:
             self.close()
 
     def close(self) -> None:
-        """The tensors and variables that are there are lost with it."""
+        """Give the GPU back. The tensors and variables on it are lost."""
         if self._holding in _holdings:
             _give_back()
 
@@ -97,7 +102,10 @@ def _give_back() -> None:
 
 
 def _hire_broker(wish: Any) -> tuple[subprocess.Popen[str], Any]:
-    """Another process, since TensorFlow may hold Python's lock while it waits for the host."""
+    """Start the broker, and return it with its answer.
+
+    It is another process, since TensorFlow may hold Python's lock while it waits for the host.
+    """
     code = "import json, runpy, sys; sys.path[:] = json.loads(sys.argv[1]); " + (
         "runpy.run_module('gpuferry.borrowing.broker', run_name='__main__')"
     )

@@ -1,4 +1,4 @@
-"""`gpuferry.spark.run`"""
+"""`gpuferry.spark.run`, which trains on a DataFrame inside the user's own Spark session."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ def _context_of(dataframe: Any) -> Any:
 
 
 def _target_for(master: str) -> str:
-    """One that is configured for that master, for the sake of its `root`."""
+    """Return the target configured for this master, whose `root` applies, or else its address."""
     user, address = UserConfig(), f"spark:{master}"
     return next((name for name in user.names if user.target(name).address == address), address)
 
@@ -98,7 +98,7 @@ def _gpus(context: Any) -> int:
 
 
 def _check(context: Any, wanted: Spec) -> None:
-    """Before any row is computed."""
+    """Raise if the session cannot run the job, before any row is computed."""
     settings, options = context.getConf(), wanted.options
     spark.refuse_dynamic_allocation(
         settings.get(spark.DYNAMIC), f"a session with {spark.DYNAMIC} off"
@@ -117,7 +117,7 @@ def _check(context: Any, wanted: Spec) -> None:
 
 
 def _stage(dataframe: Any, name: str, kind: str) -> dict[str, list[str]]:
-    """Write each partition to its executor's disk. Returns the files' names by executor."""
+    """Write each partition to its executor's disk, and return the files' names by executor."""
     locate = spark_stage.locator()
 
     def write(batches: Iterator[Any]) -> Iterator[Any]:
@@ -144,7 +144,7 @@ def _stage(dataframe: Any, name: str, kind: str) -> dict[str, list[str]]:
 
 
 def _attend(job: Job, run_stage: Callable[[], None]) -> list[Exception]:
-    """Follow the job while its stage runs. Returns how the stage has failed, if it has."""
+    """Follow the job while its stage runs, and return the stage's error, if any."""
     failures: list[Exception] = []
 
     def drive() -> None:

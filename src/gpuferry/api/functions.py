@@ -1,4 +1,4 @@
-"""`remote` and `Executor`"""
+"""`gpuferry.remote` and `gpuferry.Executor`, which run Python functions on a target."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class Executor(concurrent.futures.Executor):
         timeout: float | None = None,
         **_: Any,
     ) -> Iterator[_Result]:
-        """As any executor's, except that Ctrl-C also interrupts the calls that have begun."""
+        """Map as any executor does, except that Ctrl-C also interrupts the running calls."""
         rows = zip(*iterables, strict=False)
         futures = deque(self._pool.submit(fn, ((arguments, {}) for arguments in rows)))
         began = time.monotonic()
@@ -117,7 +117,7 @@ class RemoteFunction(Generic[_Parameters, _Result]):
         return self._executor().map(self, *iterables, timeout=timeout)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """By name where a worker can import it, so that it has its module's own globals."""
+        """Pickle by name if a worker can import the function, so that it has its own globals."""
         name = self.local.__qualname__ if hasattr(self.local, "__qualname__") else ""
         if (
             self.__module__ != "__main__"

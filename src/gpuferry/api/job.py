@@ -1,4 +1,4 @@
-"""`run` and `Job`"""
+"""`gpuferry.run` and `gpuferry.Job`, which start and manage jobs from Python."""
 
 from __future__ import annotations
 
@@ -68,12 +68,12 @@ class Job:
 
     @property
     def state(self) -> str:
-        """As `ferry ls` shows it now; if the host is out of reach, as it was last known."""
+        """The state that `ferry ls` shows now, or the last known if the host is out of reach."""
         [self._known] = status.refresh([self._known], self._voice) or [self._known]
         return str(self._known.report.state if self._known.report else State.PREPARING)
 
     def wait(self, timeout: float | None = None) -> int:
-        """Wait for the end and fetch the outputs. Returns the exit status that `ferry wait` has.
+        """Wait for the end, fetch the outputs, and return the exit status of `ferry wait`.
 
         After `timeout` seconds it raises `TimeoutError`, and the job goes on.
         """
@@ -91,7 +91,7 @@ class Job:
             return ending.conclude(backend.agent, self._known, self._options, self._voice)
 
     def logs(self, *, follow: bool = False) -> str:
-        """Its stdout so far, and then its stderr.
+        """Return the job's stdout so far, followed by its stderr.
 
         With `follow`, print both as they are written, and return once the job has ended.
         """
@@ -108,7 +108,7 @@ class Job:
         return "".join(log.getvalue().decode(errors="replace") for log in kept.values())
 
     def pull(self, *globs: str, to: str | os.PathLike[str] | None = None) -> Path:
-        """Fetch what it has written, also while it runs. Returns the folder."""
+        """Fetch what the job has written, also while it runs, and return the folder."""
         folder = os.path.expanduser(to) if to else self._options.to
         with self._connect() as backend:
             agent = backend.agent

@@ -1,4 +1,4 @@
-"""The ways to place and start a job. Nothing outside this package asks which one is in use."""
+"""Picks the backend for a target's address. Nothing outside this package asks which is in use."""
 
 from typing import TYPE_CHECKING
 

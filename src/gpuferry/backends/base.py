@@ -1,4 +1,4 @@
-"""What a backend does: place and start tasks. Files and logs are the agent's, through `storage`."""
+"""The interface of a backend, which only places and starts jobs. The agent has files and logs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -33,6 +33,8 @@ class Receipt(NamedTuple):
 
 
 class Backend(ABC):
+    """The client's side of one kind of target: a plain host, Slurm, Kubernetes or Spark."""
+
     scheduler: ClassVar[str | None] = None  # which also starts a distributed job's nodes
     has_console: ClassVar[bool] = True  # a job can have the user's terminal and input
     unsupported: Mapping[str, tuple[str, str]] = {}  # by option: why, and the way out
@@ -58,7 +60,10 @@ class Backend(ABC):
                 raise objection
 
     def passing_over_unsupported(self, options: Options, say: Callable[[str], None]) -> Options:
-        """For those that come from a file, or an earlier job. Another scheduler's go unsaid."""
+        """Drop the unsupported options that came from a file or an earlier job.
+
+        Each is mentioned, unless it is simply meant for another scheduler.
+        """
         for option in OPTIONS:
             if getattr(options, option.field) and self._objection_to(option.name):
                 options = options.without(option)
@@ -68,27 +73,30 @@ class Backend(ABC):
 
     @abstractmethod
     def place(self, spec: Spec, job_id: str, facts: HostFacts) -> Placement:
-        """Where the job would run. Pure; raises if it never could."""
+        """Work out where the job would run, without side effects. Raise if it never could."""
 
     @abstractmethod
     def gpus(self) -> list[Json]:
-        """Each GPU, and who is on it now."""
+        """Return each GPU, and who is using it now."""
 
     def queue(self) -> list[Json]:
-        """Everyone's jobs that wait in ferry's own queue, the oldest first."""
+        """Return everyone's jobs that wait in ferry's own queue, the oldest first."""
         return []
 
     def outlook(self, plan: Json) -> Json:
-        """What the job would meet there now, by which a pool's hosts are compared."""
+        """Return how soon the job would start here, by which a pool's hosts are compared."""
         raise FerryError("a cluster cannot be part of a pool", "--on with the cluster alone")
 
     @abstractmethod
     def reservations(self) -> list[Json]:
-        """Everyone's."""
+        """Return every user's reservations."""
 
     @abstractmethod
     def checkup(self, run_there: Callable[[Sequence[str]], str]) -> list[Any]:
-        """Findings about a machine that tasks run on. `run_there` runs a command as a job."""
+        """Return findings about a machine that tasks run on.
+
+        `run_there` runs a command as a job.
+        """
 
     def expect_job(self, options: Options) -> None:
         """Let the target begin whatever a submission would otherwise wait for."""
@@ -101,12 +109,12 @@ class Backend(ABC):
         return HostFacts.from_json(record)
 
     def remembered_facts(self) -> HostFacts | None:
-        """The same as of the last contact, at no cost."""
+        """Return the facts as of the last contact, without asking the host."""
         record = self.link.memory.get(self._facts_key)
         return HostFacts.from_json(record) if record else None
 
     def render(self, planned: Planned) -> Json:
-        """The request that `submit` takes, and that a dry run shows."""
+        """Return the request that `submit` takes, and that a dry run shows."""
         return {
             "plan": records.to_json(planned.plan),
             "planned_for": records.to_json(planned.placement.basis),
@@ -136,7 +144,7 @@ class Backend(ABC):
         return receipt
 
     def status(self, job_ids: Sequence[str] | None) -> list[JobReport]:
-        """Reports on those of the jobs that exist; with None, the first page of all."""
+        """Return reports on those of the jobs that exist; with None, on the first page of all."""
         return self.agent.status(job_ids)
 
     def every_status(self) -> Iterator[JobReport]:
@@ -147,11 +155,11 @@ class Backend(ABC):
             yield from page
 
     def cancel(self, job_id: str, how: str) -> None:
-        """`how` is one of `agent.jobs.REQUESTS`."""
+        """Ask the job to stop. `how` is one of `state.REQUESTS`."""
         self.agent.request_stop(job_id, how)
 
     def clean(self, **choices: Any) -> Json:
-        """See `agent.clean`."""
+        """Free disk on the target, and return what went. `agent.main.clean` has the choices."""
         return self.agent.clean(**choices)
 
     def _objection_to(self, name: str) -> FerryError | None:

@@ -1,4 +1,4 @@
-"""What Kubernetes and Spark have in common: machines that only a job can see."""
+"""What the Kubernetes and Spark backends share: planning for machines that only a job can see."""
 
 import json
 from abc import ABC
@@ -31,7 +31,7 @@ class EngineBackend(Backend, ABC):
 
 
 def placement(spec: Spec, facts: HostFacts, engine: Engine, gpus: GpuRequest) -> Placement:
-    """For the least of the machines of that kind. Until one is seen, they are like the agent's."""
+    """Plan for the oldest machine that has been seen of this kind, or else for the agent's own."""
     records = (facts.cluster or {}).get("seen", {}).get(engine.machines, ())
     seen = [HostFacts.from_json(record) for record in records]
     drivers = [each.driver for each in seen] or [spec.target.driver]
@@ -61,6 +61,7 @@ def placement(spec: Spec, facts: HostFacts, engine: Engine, gpus: GpuRequest) ->
 
 
 def fixed(shape: Topology, job_id: str, engine: str) -> Topology:
+    """Return the topology with its nodes named. Raise if it is elastic."""
     if shape.is_elastic:
         raise FerryError(
             f"--nodes cannot be a range: {engine.title()} starts all of a job's nodes together",

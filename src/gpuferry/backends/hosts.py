@@ -1,4 +1,4 @@
-"""A machine with no scheduler: this one, or one reached by ssh."""
+"""The backend for a machine with no scheduler: this one, or one reached by ssh."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

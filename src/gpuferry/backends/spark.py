@@ -1,4 +1,4 @@
-"""Spark. Every job is a distributed one, whose nodes are the tasks of one barrier stage."""
+"""The backend for Spark, where every job's nodes are the tasks of one barrier stage."""
 
 import json
 import os
@@ -105,7 +105,7 @@ class SparkBackend(engines.EngineBackend):
     def _arguments(
         self, spec: Spec, shape: Topology, gpus: int, settings: Mapping[str, str]
     ) -> list[str]:
-        """Executors of one slot each."""
+        """Return the arguments for spark-submit, which ask for executors of one slot each."""
         options = spec.options
         cpus = options.cpus or _count(settings, "spark.executor.cores") or 1
         ours: dict[str, object] = {
@@ -136,7 +136,7 @@ def _count(settings: Mapping[str, str], name: str) -> int:
 
 
 def most_executors(master: str, cpus: int) -> int | None:
-    """Where the master's name says so."""
+    """Return how many executors the master can have, if its name tells."""
     if sizes := re.fullmatch(r"local-cluster\[\s*(\d+)\s*,\s*(\d+)\s*,.*", master):
         return int(sizes[1]) * (int(sizes[2]) // cpus)
     return 1 if re.fullmatch(r"local(\[.*\])?", master) else None

@@ -1,4 +1,4 @@
-"""Scoring a target. A result is JSON from the start, since users keep it as a baseline."""
+"""Benchmarks a target. A result is JSON from the start, since users keep it as a baseline."""
 
 import statistics
 from collections.abc import Sequence
@@ -60,7 +60,7 @@ def _summarise(measurements: Sequence[Json], gpus: Sequence[Json]) -> Json:
 
 
 def scores(tests: Sequence[Json]) -> Json:
-    """Each is the geometric mean of its networks' samples per second. The total is their sum."""
+    """Return each kind's geometric mean of samples per second, and their sum as the total."""
     if not tests:
         return {}
     found = {

@@ -1,4 +1,4 @@
-"""Checking a target, from the login to a convolution on its GPU."""
+"""Checks a target, from the login to a convolution on its GPU."""
 
 from collections.abc import Iterator
 

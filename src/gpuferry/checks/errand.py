@@ -1,4 +1,4 @@
-"""Running one of ferry's checking scripts on a target, in the project's framework."""
+"""Runs one of ferry's checking scripts on a target, in the project's framework."""
 
 import json
 import re
@@ -39,7 +39,7 @@ def run(
     *,
     with_keras: bool = False,
 ) -> Answer:
-    """`spec` gives the target and the options; `words`, the script and its arguments."""
+    """Run the script and arguments in `words`, on the target and with the options of `spec`."""
     options = _kept(spec, (*MACHINE_FIELDS, *STACK_FIELDS))
     needs = _framework_needs(spec)
     lines = [*needs.index_options, *needs.requirements]
@@ -62,7 +62,7 @@ def run(
 
 
 def output_of(backend: Backend, spec: Spec, command: Sequence[str], reporter: Reporter) -> str:
-    """Of a command that needs no environment."""
+    """Run a command that needs no environment as a job, and return its stdout."""
     options, program = _kept(spec, MACHINE_FIELDS), Program(COMMAND, command)
     with internal_jobs.started(backend, spec.target, options, program, reporter) as errand:
         result = errand.result()
@@ -77,7 +77,7 @@ def _kept(spec: Spec, names: Sequence[str]) -> Options:
 
 
 def _framework_needs(spec: Spec) -> Needs:
-    """The current project's framework with the pins that bear on it; else TensorFlow."""
+    """Return the project's framework with the pins that bear on it, or else TensorFlow."""
     needs = discovery.for_spec(spec)
     lines = with_implied_frameworks(needs.requirements)
     if any(map(names_framework, spec.options.with_)):

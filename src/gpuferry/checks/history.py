@@ -1,4 +1,4 @@
-"""What `doctor` and `bench` have found, kept on this machine."""
+"""Stores the results of `doctor` and `bench` on this machine."""
 
 import os
 import time
@@ -14,7 +14,7 @@ DOCTOR, BENCH = "doctor", "bench"
 
 
 def every(kind: str) -> list[Json]:
-    """A later release's are passed over: they would cost `bench` a result that it has just made."""
+    """Return the stored results. A later release's are skipped, so that `bench` does not fail."""
     folder, found = homes.state_folder() / kind, []
     for name in files.names_in(folder):
         with suppress(NewerFormat):
@@ -27,7 +27,7 @@ def keep(kind: str, name: str, result: Json) -> None:
 
 
 def keep_findings(host: str, findings: Sequence[Json]) -> None:
-    """In place of that host's earlier ones."""
+    """Store a host's findings in place of its earlier ones."""
     with suppress(OSError):
         name = files.digest_of(os.fsencode(host))[:16]
         keep(DOCTOR, name, {"host": host, "checked": time.time(), "findings": findings})

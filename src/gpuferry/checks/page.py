@@ -1,4 +1,4 @@
-"""A benchmark's result as one HTML file that loads nothing else."""
+"""Renders a benchmark's result as one HTML file that loads nothing else."""
 
 from collections.abc import Sequence
 from html import escape

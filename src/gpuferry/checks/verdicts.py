@@ -1,4 +1,4 @@
-"""Whether a benchmark's figures are what they should be."""
+"""Compares a benchmark's figures with spec sheets, sibling GPUs, earlier runs and a baseline."""
 
 import json
 import re
@@ -102,7 +102,7 @@ def _against_baseline(result: Json, baseline: Json) -> Iterator[Json]:
 
 
 def _compare(what: str, figure: Json, reference: float, least_share: float) -> Json:
-    """It fails only if even its upper quartile falls short, so that noise alone does not."""
+    """Fail a figure only if even its upper quartile falls short, so that noise cannot."""
     is_enough = figure["high"] >= least_share * reference
     detail = f"{what} is {figure['median'] / reference:.0%} of it"
     return {"status": "ok" if is_enough else "fail", "detail": detail}

@@ -1,4 +1,4 @@
-"""`ferry attach`"""
+"""`ferry attach`, `wait`, `cancel` and `pull`, which act on a job that has been submitted."""
 
 from typing import Any
 

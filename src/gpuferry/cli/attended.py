@@ -1,4 +1,4 @@
-"""Staying with a job as if it ran here: its streams, its ports, Ctrl-C and Ctrl-\\."""
+"""Follows a job as if it ran here, with its streams, its ports, Ctrl-C and Ctrl-\\."""
 
 import math
 import signal
@@ -20,6 +20,8 @@ from gpuferry.plan.options import Options
 
 
 class Detached(BaseException):
+    """The user has left the job running."""
+
     def __init__(self, exit_status: int) -> None:
         self.exit_status = exit_status
 
@@ -39,7 +41,7 @@ def attend(
     options: Options,
     place: tuple[int, dict[str, int]] | None = None,
 ) -> int:
-    """Returns ferry's exit status. `place` is how far another `Follower` has come."""
+    """Follow the job, from `place` if another follower got that far. Return the exit status."""
     agent = backend.agent
     agent.link.on_trouble = lambda text: voice.say(f"{text} (the job goes on; Ctrl-\\ detaches)")
     follower = Follower(
@@ -75,7 +77,7 @@ def attend(
 
 @contextmanager
 def _signals_go_to(backend: Backend, job: KnownJob) -> Iterator[threading.Event]:
-    """The event is set by the first Ctrl-C."""
+    """Send Ctrl-C to the job, and detach on other signals. The first Ctrl-C sets the event."""
     escalation, interrupted = [INTERRUPT, KILL], threading.Event()
 
     def send(how: str) -> None:

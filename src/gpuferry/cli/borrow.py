@@ -1,4 +1,4 @@
-"""`ferry borrow`"""
+"""`ferry borrow`, which runs a local TensorFlow script with a remote GPU."""
 
 import json
 import os
@@ -79,7 +79,7 @@ def _active_python() -> str:
 
 
 def _pass_signals(loan: broker.Broker, child: "subprocess.Popen[bytes]") -> None:
-    """The terminal sends its own to the script too."""
+    """Pass TERM to the script, and Ctrl-C to the loan. The terminal tells the script itself."""
     presses = [-float("inf")]
 
     def on_ctrl_c(*_: object) -> None:

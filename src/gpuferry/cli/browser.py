@@ -11,7 +11,7 @@ from gpuferry.plan import homes
 
 
 def open_privately(link: str, stack: ExitStack) -> None:
-    """By way of a private file, since anyone can read a command line."""
+    """Open a link in the browser through a private file, since anyone can read a command line."""
     page = files.private_folder(homes.cache_folder()) / f"link-{os.getpid()}.html"
     page.touch(0o600)
     page.write_text(f'<meta http-equiv="refresh" content="0;url={html.escape(link)}">')

@@ -1,4 +1,4 @@
-"""`ferry clean`"""
+"""`ferry clean`, which frees disk on a target."""
 
 from collections.abc import Sequence
 

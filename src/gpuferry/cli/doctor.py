@@ -1,4 +1,4 @@
-"""`ferry doctor`"""
+"""`ferry doctor` and `bench`, which check and score a target."""
 
 from typing import Any
 

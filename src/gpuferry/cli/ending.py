@@ -1,4 +1,4 @@
-"""How `run`, `attach` and `wait` end: as any job's following does, and a sweep with its table."""
+"""Concludes a job for `run`, `attach` and `wait`, and prints and exports a sweep's ranking."""
 
 from pathlib import Path
 

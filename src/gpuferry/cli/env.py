@@ -1,4 +1,4 @@
-"""`ferry env`"""
+"""`ferry env`, which shows the Python and packages that a job would get."""
 
 from typing import Any
 

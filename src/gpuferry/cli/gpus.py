@@ -1,4 +1,4 @@
-"""`ferry gpus`"""
+"""`ferry gpus`, which shows who uses which GPU."""
 
 import click
 

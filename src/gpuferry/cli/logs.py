@@ -1,4 +1,4 @@
-"""`ferry logs`"""
+"""`ferry logs`, which prints a job's output from its host or from its record here."""
 
 import re
 import sys
@@ -74,7 +74,7 @@ def _explain(report: JobReport) -> None:
 
 
 def _of_role(role: str, job_id: str, seats: Sequence[TaskId] | None) -> dict[str, Sink]:
-    """One task's logs are as it wrote them. The lines of several are marked."""
+    """Return the sinks for a role's tasks. If there are several, each line gets a prefix."""
     known = seats or cast(Topology(), [""])
     wanted = re.sub(r"[-: ]+", "-", role.strip().lower())
     chosen = known[:1] if wanted == CHIEF else [s for s in known if wanted in (s.role, s.name)]

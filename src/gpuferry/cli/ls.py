@@ -1,4 +1,4 @@
-"""`ferry ls`"""
+"""`ferry ls`, which lists jobs."""
 
 import json
 from collections.abc import Container, Iterable, Iterator, Sequence
@@ -59,7 +59,7 @@ def ls(everything: bool, on: str | None, as_json: bool, **_: bool) -> None:
 
 
 def _discover(on: str) -> tuple[list[Stub], list[KnownJob]]:
-    """Also gives the jobs that are active, or that a full disk has kept out of the index."""
+    """Return stubs for the target's jobs, and those jobs that are active or not in the index."""
     stubs, fresh = [], []
     for job in status.discover(UserConfig().target(on), voice):
         stubs.append(Stub(job.submitted, job.id, job.is_active))
@@ -85,7 +85,7 @@ class _Listing:
 
 
 def _print_json_list(items: Iterable[Json]) -> None:
-    """As `print_json` would, without holding them all."""
+    """Print the items as `print_json` would, without holding them all."""
     before = "["
     for item in items:
         print(before, json.dumps([item], indent=2)[1:-2], sep="", end="")

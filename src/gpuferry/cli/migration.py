@@ -1,4 +1,4 @@
-"""An attached job on a pool: it holds a place in one queue, and goes to a host that frees first."""
+"""Follows an attached job on a pool, and moves it from its queue to a host that frees first."""
 
 import signal
 import time
@@ -28,7 +28,7 @@ _LONGEST_SURVEY_PAUSE_S = 10
 def attend_on_pool(
     backend: Backend, job: KnownJob, console: Console, offers: Sequence[Offer]
 ) -> int:
-    """The job is on the first offer's host."""
+    """Follow a job that is on the first offer's host, and return ferry's exit status."""
     with ExitStack() as links:
         roamer = _Roamer(backend, job, console, offers, links)
         previous = {n: signal.signal(n, _detach) for n in (signal.SIGQUIT, signal.SIGTERM)}
@@ -50,6 +50,8 @@ def attend_on_pool(
 
 
 class _Roamer:
+    """Watches a queued job, and moves it whenever another host could start it now."""
+
     def __init__(
         self,
         backend: Backend,
@@ -88,7 +90,7 @@ class _Roamer:
         return migration.try_to_settle(index.load(self.job.id) or self.job, voice)
 
     def _search(self, pause_s: float) -> "Future[Offer | None]":
-        """In the background, since a host that hangs must not hide that the job has started."""
+        """Look for a free host in a thread, so that one that hangs cannot hide the job's start."""
         found: Future[Offer | None] = Future()
         others = [o for o in self._offers if o.spec.target.place != self.job.target.place]
 

@@ -89,7 +89,7 @@ def _rejoin(reference: str, given: dict[str, Any], stack: ExitStack) -> tuple[Se
 
 
 def _keep_in_step(session: Session, options: Options) -> None:
-    """Until the job has ended."""
+    """Fetch the user's edits every few seconds, until the job has ended."""
 
     def detach(number: int, _: object) -> None:
         raise Detached.by(number)

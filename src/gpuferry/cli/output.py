@@ -1,4 +1,4 @@
-"""Ferry's own words, which go to stderr, and its reports, which go to stdout."""
+"""Prints tables and JSON to stdout, and has the reporter for ferry's own messages."""
 
 import json
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ def print_json(value: Any) -> None:
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
-    """Plain columns, one line a row, so that `grep` and `awk` work on them."""
+    """Print plain columns, one line a row, so that `grep` and `awk` work on them."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print(printable("  ".join(map(str.ljust, row, widths)).rstrip()))

@@ -1,4 +1,4 @@
-"""What `--dry-run` prints."""
+"""Prints what `--dry-run` shows."""
 
 import json
 import shlex

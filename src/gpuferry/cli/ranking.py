@@ -34,7 +34,7 @@ def print_trials(rows: Sequence[TrialReport], metric: Metric | None) -> None:
 
 
 def keep_beside_outputs(rows: Sequence[TrialReport], metric: Metric | None, folder: Path) -> None:
-    """Without the table, nothing says which folder had which values. One with figures is kept."""
+    """Write `trials.csv`, which says what values each folder had. One with metrics is kept."""
     table = folder / "trials.csv"
     if metric or not table.exists() or _has_no_figures(table, rows):
         export(rows, metric, table)

@@ -1,4 +1,4 @@
-"""`ferry rerun`"""
+"""`ferry rerun` and `resume`, which start a new job from an earlier one."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""`ferry reservations`"""
+"""`ferry reserve`, `release` and `reservations`, which book GPUs on shared hosts."""
 
 import click
 

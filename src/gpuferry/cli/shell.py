@@ -1,4 +1,4 @@
-"""`ferry shell`"""
+"""`ferry shell` and `notebook`, which open interactive sessions on a leased GPU."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""`ferry show`"""
+"""`ferry show`, which prints all that is known of one job."""
 
 from contextlib import suppress
 from pathlib import Path

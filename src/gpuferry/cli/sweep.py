@@ -1,4 +1,4 @@
-"""`ferry sweep`"""
+"""`ferry sweep`, which runs a job for each combination of values."""
 
 from pathlib import Path
 from typing import Any
@@ -53,7 +53,7 @@ def sweep(
 
 
 def _check_names(planned: Sweep, of_the_grid: list[str], job: spec.Spec) -> None:
-    """Or every trial would be the same, for a whole night."""
+    """Raise if a swept name is unused, since the trials would all be the same."""
     unused = sweeps.unused_names(planned, job)
     missed = unused if unused == planned.names else [n for n in unused if n in of_the_grid]
     if missed:

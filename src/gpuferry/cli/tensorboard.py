@@ -1,4 +1,4 @@
-"""`ferry tensorboard`"""
+"""`ferry tensorboard` and `profile`, which show a job's curves and capture its traces."""
 
 import subprocess
 from contextlib import suppress
@@ -47,7 +47,7 @@ def tensorboard(job: str, port: int | None, **given: Any) -> None:
 
 
 def _catch_up(backend: Backend, job: KnownJob) -> tuple[KnownJob, Pulled]:
-    """The state first, so that the last events of a job that has ended are here."""
+    """Fetch the state and then the events, so that an ended job's last events are here."""
     for report in backend.status([job.id]):
         job = index.update(job, report)
     return job, fetching.fetch(backend.agent, job, WithoutBars(voice), Selection(globs=_EVENTS))

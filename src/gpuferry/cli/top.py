@@ -1,4 +1,4 @@
-"""`ferry top`"""
+"""`ferry top`, which shows GPUs, queues and jobs. No word on its screen depends on its colour."""
 
 import os
 import select

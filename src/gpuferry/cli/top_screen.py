@@ -33,7 +33,10 @@ _Cell = tuple[str, int, str]  # its text, its width (negative: to the right), it
 def lines(
     hosts: Sequence[Host], jobs: Sequence[KnownJob], width: int, height: int | None
 ) -> list[Text]:
-    """Where the GPUs do not fit, each host gets one line."""
+    """Return the screen's lines, fitted to its size.
+
+    If the GPUs do not fit, a host gets one line.
+    """
     active = [job for job in jobs if job.is_active]
     shown = jobs[: len(active) + _ENDED_SHOWN]
     queue = [line for host in hosts for line in _queue(host)]

@@ -1,4 +1,4 @@
-"""`ferry ui`"""
+"""`ferry ui`, which serves the web page and opens it in a browser."""
 
 from contextlib import ExitStack, suppress
 

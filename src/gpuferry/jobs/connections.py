@@ -1,4 +1,4 @@
-"""Asking several hosts the same thing, side by side."""
+"""Keeps connections to several hosts, and queries them in parallel."""
 
 import queue
 import threading
@@ -44,7 +44,7 @@ def query_all(
     is_enough: Callable[[_Answer], bool] = lambda _: False,
     board: ConnectionPool | None = None,
 ) -> dict[str, _Answer | FerryError]:
-    """Each one's answer, or why it gave none, by its address. One that hangs holds up no other.
+    """Ask all targets in parallel, and return each one's answer or error by its address.
 
     Once an answer `is_enough`, the rest get only a moment more.
     """
@@ -79,7 +79,7 @@ def query_all(
 def answered(
     answers: dict[str, _Answer | FerryError], warn: Callable[[str], None]
 ) -> dict[str, _Answer]:
-    """Warns of the others. With none, it is an error."""
+    """Return the answers, and warn of the hosts that gave none. Raise if none answered."""
     failures = {host: error for host, error in answers.items() if isinstance(error, FerryError)}
     if len(failures) == len(answers):
         if len({error.message for error in failures.values()}) == 1:

@@ -1,4 +1,4 @@
-"""Why a job failed, read from its last words, and what to do about it."""
+"""Reads from the end of a failed job's log why it failed, and suggests what to do."""
 
 import os
 import re
@@ -193,7 +193,7 @@ def _how_to_send(path: Path, project: Path, agent: AgentClient, job: KnownJob) -
 
 
 def _words(line: str) -> Iterator[str]:
-    """Whatever in a message could be a path."""
+    """Yield every part of a message that could be a path."""
     yield from (quoted[1:-1] for quoted in re.findall(r"'[^']+'|\"[^\"]+\"", line))
     yield from (
         word.rstrip(".") for word in re.split(r"[\s'\"`:;,=()\[\]]+", line) if word.strip(".")

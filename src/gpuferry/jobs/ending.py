@@ -1,4 +1,4 @@
-"""How following a job to its end concludes: fetch the outputs, and say what happened."""
+"""Concludes a job that has ended: fetches its outputs, and tells the user what happened."""
 
 import math
 import signal
@@ -25,7 +25,7 @@ _LONG_RUN_S = 30
 
 
 def conclude(agent: AgentClient, job: KnownJob, options: Options, voice: ConsoleReporter) -> int:
-    """Returns the exit status."""
+    """Report the job's outcome, fetch its outputs and record, and return the exit status."""
     report = job.last_report
     if report.stale:
         raise FerryError(

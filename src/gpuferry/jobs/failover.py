@@ -1,4 +1,4 @@
-"""Reaching a distributed job on a pool: by another host when its own is gone, and task by task."""
+"""Reaches a distributed job through the other hosts of its pool, when its own is gone."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,7 +12,7 @@ from gpuferry.plan.config import Target, UserConfig
 
 
 def by_any_host(job: KnownJob) -> KnownJob:
-    """With another host as its target, if its own is out of reach and that one has its folder."""
+    """Return the job with another host as its target, if only that one can be reached."""
     with suppress(LinkLost), backends.connect(job.target) as backend:
         backend.agent.now()
         return job
@@ -20,7 +20,10 @@ def by_any_host(job: KnownJob) -> KnownJob:
 
 
 def from_the_others(job: KnownJob) -> KnownJob | None:
-    """What its other hosts can say. Without its folder, only that they have given it up."""
+    """Return the job as its other hosts see it.
+
+    Without its folder, they can only say that they have given it up.
+    """
     nodes = _nodes(job)
     others = [host for host in _hosts(job) if host != job.target and host.address in nodes.values()]
     answers = connections.query_all(
@@ -40,7 +43,7 @@ def from_the_others(job: KnownJob) -> KnownJob | None:
 
 
 def recall_nodes(job: KnownJob) -> None:
-    """Of a job that has ended. One that its coordinator never reached would wait for an hour."""
+    """Kill an ended job's nodes. One that the coordinator never reached would wait an hour."""
     nodes = {host: node for node, host in _nodes(job).items()}
     hosts = [host for host in _hosts(job) if host.address in nodes]
     connections.query_all(

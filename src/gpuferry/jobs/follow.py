@@ -1,4 +1,4 @@
-"""Following a job's logs to its end, across any number of lost connections."""
+"""Follows a job's logs to its end, across any number of lost connections."""
 
 import codecs
 import math
@@ -21,7 +21,7 @@ class Sink(Protocol):
 
 
 class Marked:
-    """A stream on which each line begins with a mark."""
+    """Writes to a stream with a prefix before each line."""
 
     def __init__(self, stream: BinaryIO, mark: bytes) -> None:
         self._stream = stream
@@ -41,7 +41,7 @@ class Marked:
 
 
 class TextSink:
-    """For a stream that may take only text, as a notebook's does. It keeps a copy."""
+    """Writes to a stream that takes only text, as a notebook's does, and keeps a copy."""
 
     def __init__(self, stream: TextIO, copy: BinaryIO) -> None:
         self._stream = stream
@@ -55,7 +55,7 @@ class TextSink:
 
 
 class Follower:
-    """Counts what it has passed on, so that no byte is lost or repeated."""
+    """Streams one job's logs. It counts what it has passed on, so no byte is lost or repeated."""
 
     def __init__(
         self, agent: AgentClient, job_id: str, sinks: Mapping[str, Sink], reporter: Reporter | None
@@ -72,7 +72,7 @@ class Follower:
 
     @property
     def place(self) -> tuple[int, dict[str, int]]:
-        """How far it has come, for another to go on from."""
+        """The attempt and offsets reached, from which another follower can go on."""
         return self._attempt, dict(self._offsets)
 
     @place.setter
@@ -80,7 +80,7 @@ class Follower:
         self._attempt, self._offsets = place
 
     def run(self, *, until_the_end: bool, is_patient: bool = False) -> JobReport:
-        """Returns the host's report, as of the last byte."""
+        """Stream the logs, and return the host's report as of the last byte."""
         patience_s = math.inf if until_the_end or is_patient else PATIENCE_S
         return self._agent.link.persist(lambda: self._stream(until_the_end), patience_s)
 

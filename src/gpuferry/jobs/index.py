@@ -20,6 +20,8 @@ _COMMAND_WIDTH = 50
 
 
 class KnownJob(NamedTuple):
+    """A job in the index: where it is, how it was sent, and its host's latest report."""
+
     id: str
     submitted: float
     target: Target
@@ -119,12 +121,12 @@ def _target(record: Json) -> Target:
 
 
 def every() -> list[KnownJob]:
-    """The newest first."""
+    """Return all jobs, the newest first."""
     return sorted(each(_ids()), key=lambda job: job.submitted, reverse=True)
 
 
 def each(job_ids: Iterable[str]) -> Iterator[KnownJob]:
-    """Read one at a time."""
+    """Yield those of the jobs that are in the index, reading one at a time."""
     return filter(None, map(load, job_ids))
 
 
@@ -133,7 +135,7 @@ def each_cleaned() -> Iterator[KnownJob]:
 
 
 def stubs(warn: Callable[[str], None]) -> list[Stub]:
-    """The newest first, without those that only a later release can read."""
+    """Return a stub for each job, the newest first, except those of a later release."""
     found: list[Stub] = []
     newer = 0
     for job_id in _ids():
@@ -210,7 +212,7 @@ def _current_project() -> Path | None:
 
 
 def _belongs_to(project: Path, job: KnownJob) -> bool:
-    """A job from another computer has another path, so there the folder's name decides."""
+    """Say whether the job is the project's. For another computer's, the folder's name decides."""
     if job.project:
         return job.project == str(project)
     return os.path.basename((job.report and job.report.project) or "") == project.name

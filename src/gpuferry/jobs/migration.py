@@ -1,4 +1,4 @@
-"""Moving a waiting job between the hosts of a pool, so that it runs on exactly one of them.
+"""Moves a waiting job between the hosts of a pool, so that it runs on exactly one of them.
 
 The client notes the successor's id, has the first host hold the job, and submits the successor.
 Then it settles the move: the second host says whether it has the successor, and if not, refuses it

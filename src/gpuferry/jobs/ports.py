@@ -1,4 +1,4 @@
-"""Forwarding a job's ports over the link, to this machine's loopback only."""
+"""Forwards a job's ports over the link, to this machine's loopback only."""
 
 import socket
 import threading
@@ -35,7 +35,7 @@ def forwarded(
 
 
 def leading_to(dial: Callable[[], Channel], port: int) -> socket.socket:
-    """A listener on `port`, or if that is taken on another, until it is closed."""
+    """Listen on `port`, or on another if it is taken, and relay until the socket is closed."""
     try:
         listener = socket.create_server(("127.0.0.1", port))
     except OSError:

@@ -1,4 +1,4 @@
-"""How the library tells the user things."""
+"""Tells the user about progress, warnings and errors, on stderr."""
 
 import sys
 import time
@@ -13,14 +13,16 @@ _PROGRESS_FROM_BYTES = 4 * 10**6
 
 
 class Reporter(Protocol):
+    """What the library needs in order to tell the user things."""
+
     def detail(self, text: str) -> None:
-        """Of interest only when something is being looked into."""
+        """Give a detail that only `-v` shows."""
 
     def say(self, text: str) -> None:
-        """What is happening."""
+        """Say what is happening, unless the user asked for quiet."""
 
     def warn(self, text: str) -> None:
-        """What the user may not expect, and should hear even when asking for quiet."""
+        """Say what the user may not expect, even if they asked for quiet."""
 
     def progress(
         self, verb: str, total_bytes: int
@@ -29,7 +31,7 @@ class Reporter(Protocol):
 
 
 class WithoutBars:
-    """Several at once would garble the terminal."""
+    """A reporter with no progress bars, since several at once would garble the terminal."""
 
     def __init__(self, reporter: Reporter) -> None:
         self.detail, self.say, self.warn = reporter.detail, reporter.say, reporter.warn
@@ -116,5 +118,5 @@ def _write(text: str) -> None:
 
 
 def printable(text: str) -> str:
-    """Names from a host are other people's text, and must not steer the terminal."""
+    """Replace control characters, so that text from a host cannot steer the terminal."""
     return "".join(letter if letter.isprintable() or letter == "\n" else "?" for letter in text)

@@ -1,4 +1,4 @@
-"""Booking GPUs on one host, and words for bookings."""
+"""Reserves GPUs on one host, and describes reservations."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -17,6 +17,8 @@ from gpuferry.plan.units import parse_duration
 
 
 class Wish(NamedTuple):
+    """A reservation as the user asked for it, before a host is chosen."""
+
     options: Options
     at: str | None
     length_s: float
@@ -33,12 +35,12 @@ class Wish(NamedTuple):
         return cls(options, at, length_s, note)
 
     def request_on(self, backend: Backend, target: Target) -> GpuRequest:
-        """Raises if that host could never grant it."""
+        """Return the GPUs to ask that host for. Raise if it could never grant them."""
         backend.reservations()  # which a scheduler refuses
         return gpus.choose(self.options, target, backend.facts())
 
     def submit(self, backend: Backend, request: GpuRequest) -> Json:
-        """The answer has the reservation under `made`, or else is a refusal."""
+        """Ask for the reservation. The answer has it under `made`, or else is a refusal."""
         start = parse_moment(self.at, backend.agent.now()) if self.at else None
         return backend.agent.host.reserve(
             inputs.new_id(), records.to_json(request), start, self.length_s, self.note

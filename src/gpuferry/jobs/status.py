@@ -1,4 +1,4 @@
-"""Bringing the index up to date with the hosts."""
+"""Brings the index up to date with the hosts."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -35,7 +35,7 @@ def refresh(jobs: Sequence[KnownJob], reporter: Reporter) -> list[KnownJob]:
 
 
 def discover(target: Target, reporter: Reporter) -> Iterator[KnownJob]:
-    """Every job of the user's on a target, in no order, now in the index too."""
+    """Yield every job of the user's on a target, in no order, and add it to the index."""
     for job in _discover(target, reporter):
         if migration.try_to_settle(job, reporter).id == job.id:  # else its successor stands for it
             yield job
@@ -68,7 +68,7 @@ def adopt(report: JobReport, host: Target, pool: Target | None) -> KnownJob:
 
 
 def await_stop(job: KnownJob, say: Callable[[str], None] = lambda _: None) -> KnownJob:
-    """The job once it has ended, or as it is when that takes longer than stopping should."""
+    """Return the job once it has ended, or as it is if that takes longer than it should."""
     began, delay_s, has_explained = time.monotonic(), 0.02, False
     with backends.connect(job.target) as backend:
         while reports := backend.status([job.id]):
@@ -95,7 +95,7 @@ def _ask(jobs: list[KnownJob], reporter: Reporter) -> list[KnownJob]:
 
 
 def ask(backend: Backend, jobs: Sequence[KnownJob]) -> list[KnownJob]:
-    """Of one host. One whose folder is gone reads as lost."""
+    """Refresh jobs that are all on one host. A job whose folder is gone reads as lost."""
     reports = {report.id: report for report in backend.status([job.id for job in jobs])}
     answered = []
     for job in jobs:

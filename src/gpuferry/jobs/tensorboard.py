@@ -1,4 +1,4 @@
-"""TensorBoard on this machine: the user's own, or one that uv fetches."""
+"""Runs TensorBoard on this machine: the user's own, or one that uv fetches."""
 
 import os
 import re
@@ -18,7 +18,7 @@ from gpuferry.jobs.reporter import Reporter
 def serving(
     folder: Path, port: int | None, reporter: Reporter
 ) -> Iterator[tuple["subprocess.Popen[str]", str]]:
-    """Its process and its link. It listens on loopback only."""
+    """Run TensorBoard on loopback during the block, and yield its process and its link."""
     # The fast loader would keep reading a file that a newer copy has replaced.
     options = [
         f"--logdir={folder}",

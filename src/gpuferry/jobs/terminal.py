@@ -1,4 +1,4 @@
-"""The user's terminal and input, lent to a job.
+"""Forwards the user's terminal and input to a job.
 
 The terminal here keeps its signal keys and its output processing. Echo and line editing are left to
 the job's pty, so that `getpass` and readline work.
@@ -24,7 +24,7 @@ _LOCAL_MODES, _CONTROL_CHARACTERS = 3, 6  # places in the list that tcgetattr gi
 
 
 def describe() -> Console:
-    """What a job that is started attached should take its streams to be."""
+    """Describe this process's standard streams, for a job that is started attached."""
     terminals = [name for name, number in (("stdout", 1), ("stderr", 2)) if os.isatty(number)]
     if os.isatty(0):
         stdin = TERMINAL if terminals else PIPE
@@ -34,6 +34,8 @@ def describe() -> Console:
 
 
 class InputForwarder:
+    """Sends stdin and the terminal's size to the job, for as long as the block runs."""
+
     def __init__(self, agent: AgentClient, job_id: str, console: Console) -> None:
         self._agent = agent
         self._job_id = job_id
@@ -125,7 +127,7 @@ class InputForwarder:
 
 
 def _is_in_foreground() -> bool:
-    """A background process that touches its terminal is stopped."""
+    """Say whether the terminal may be used. A background process that does is stopped."""
     try:
         return os.tcgetpgrp(0) == os.getpgrp()
     except OSError:

@@ -1,4 +1,4 @@
-"""A job as the commands show it."""
+"""Formats jobs and GPUs for the commands, their `--json`, and the web page."""
 
 import shlex
 import time
@@ -67,7 +67,7 @@ def occupants(gpu: Json) -> str:
 
 
 def wanted(waiting: Json) -> str:
-    """Of a row of a host's queue."""
+    """Format the GPUs that an entry in a host's queue asks for."""
     return str(waiting["gpus"]) + (f" x {waiting['trials']}" if waiting["trials"] > 1 else "")
 
 
@@ -106,6 +106,8 @@ def command(report: JobReport) -> str:
 
 
 class Figure(NamedTuple):
+    """One kind of resource sample, and how it is shown."""
+
     key: str
     title: str
     unit: str
@@ -131,6 +133,7 @@ def sparkline(course: Sequence[float | None], top: float) -> str:
 
 
 def waste(report: JobReport) -> list[str]:
+    """Return remarks on how the job has underused its GPUs."""
     used, gpus = report.usage, report.gpus
     if not used or used["seconds"] < _LONG_ENOUGH_S or not used["gpu_percent"]:
         return []

@@ -1,4 +1,4 @@
-"""The agent, packed for a host that does not have it yet."""
+"""Packs the agent for a host that does not have it yet, and builds the line that boots it."""
 
 import hashlib
 import json
@@ -57,7 +57,7 @@ def boot_code(**arguments: object) -> bytes:
 
 
 def python_arguments() -> list[str]:
-    """For an interpreter, so that it runs `boot_code` from its input, reading nothing beyond."""
+    """Return arguments with which Python runs `boot_code` from stdin, reading no further."""
     code = (
         f"import sys,posix;sys.version_info<(3,8) and sys.exit({NO_PYTHON});"
         "exec(bytes().join(iter(lambda:posix.read(0,1) or sys.exit(1),bytes(1))))"
@@ -66,7 +66,7 @@ def python_arguments() -> list[str]:
 
 
 def shell_line() -> str:
-    """The same for any login shell: one quoted word, with nothing that csh or fish would touch."""
+    """Return the boot line for any login shell: one quoted word that csh and fish leave alone."""
     *flags, code = python_arguments()
     attempt = f'$p {" ".join(flags)} "{code}"'
     return (

@@ -1,4 +1,4 @@
-"""The local process that carries a link, such as `ssh`. This is imported before all else."""
+"""Starts the local process that carries a link, such as `ssh`. It is imported before all else."""
 
 import fcntl
 import io

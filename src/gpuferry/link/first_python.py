@@ -19,7 +19,7 @@ _INSTALL = (
 
 
 def install(host: str, run: Callable[[str, bytes], "CompletedProcess[bytes]"]) -> None:
-    """`run` runs a line in the host's sh, with the given input."""
+    """Install a Python with only the host's shell. `run` runs a line there, with an input."""
     answer = run("echo processor=$(uname -m)", b"").stdout.decode(errors="replace")
     if processor := re.search(r"processor=(\w+)", answer):
         done = run(_INSTALL, micromamba_binary.for_processor(processor[1]).read_bytes())

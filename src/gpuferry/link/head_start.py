@@ -1,4 +1,4 @@
-"""Starting ssh ahead of the imports, on the guess that `ferry run` goes where it went last time.
+"""Starts ssh ahead of the imports, on the guess that `ferry run` goes where it went last time.
 
 The guess is made only while a connection to that host is open, and nothing is sent until the link
 has asked for the very same command. So a wrong guess costs an empty session, and no login.
@@ -14,7 +14,7 @@ from gpuferry.link.carrier import Carrier
 
 
 class _HeadStart:
-    """One for the process, since it begins before there is anything to hand it to."""
+    """The early ssh. It is a global, since it begins before there is anything to hand it to."""
 
     def __init__(self) -> None:
         self._note: str | None = None
@@ -38,7 +38,7 @@ class _HeadStart:
                     os.close(lock)
 
     def hand_over(self) -> Carrier | None:
-        """To the first who asks. Its seat is then free for that one to take."""
+        """Give the early process to the first caller, and free its session slot for that caller."""
         try:
             lock, carrier = self._begun.pop()
         except IndexError:
@@ -47,7 +47,7 @@ class _HeadStart:
         return carrier
 
     def note(self, seat: str, login: str, command: list[str]) -> None:
-        """The process's first command is the one to guess next time."""
+        """Record the process's first command, as the one to guess next time."""
         path, self._note = self._note, None
         if path and self._noted != (words := [seat, login, *command]):
             with suppress(OSError):
@@ -61,7 +61,7 @@ class _HeadStart:
 
 
 def _situation(arguments: list[str]) -> int:
-    """What mostly decides the target."""
+    """Return a hash of what mostly decides the target."""
     pairs = zip(["", *arguments], arguments, strict=False)
     target = [word for before, word in pairs if before == "--on" or word.startswith("--on=")]
     variables = [os.environ.get(name) for name in ("FERRY_SSH", "FERRY_HOME")]

@@ -1,4 +1,4 @@
-"""A link to one host's agent, which connects again when it has to."""
+"""A connection to one host's agent, which reconnects when it has to."""
 
 import os
 import subprocess
@@ -28,7 +28,7 @@ class _AgentUnknown(LinkLost):
 
 
 class Link:
-    """Starts to connect at once, in the background. Calls can be made before it has."""
+    """Carries calls to an agent. It connects in the background, and takes calls meanwhile."""
 
     def __init__(self, transport: Transport, root: str) -> None:
         self.name = transport.name

@@ -28,6 +28,7 @@ sys.stdout.flush(); os._exit(0)
 
 
 def for_processor(processor: str) -> Path:
+    """Return a micromamba that runs on the host: the user's own, or one from conda-forge."""
     is_alike = sys.platform == "linux" and os.uname().machine == processor
     if is_alike and (own := shutil.which("micromamba")):
         return Path(own).resolve()

@@ -1,4 +1,4 @@
-"""The folder of ssh's shared connections, and the locks beside them."""
+"""Finds the sockets of ssh's shared connections, and the locks beside them."""
 
 import _socket  # `socket` takes 2 ms longer
 import os
@@ -10,7 +10,7 @@ _MAX_FOLDER_BYTES = 34
 
 
 def private_folder() -> str | None:
-    """On local disk, and short whatever the user's name and home are."""
+    """Return the sockets' folder, on local disk and short whatever the user's name and home."""
     for parent in filter(None, (os.environ.get("XDG_RUNTIME_DIR"), "/tmp", "/var/tmp")):
         folder = os.path.join(parent, f"ferry-{os.geteuid()}")
         is_plain = all(letter.isalnum() or letter in "_/.-" for letter in folder)
@@ -32,7 +32,7 @@ def has_socket(folder: str, login: str) -> bool:
 
 
 def is_connected(folder: str, login: str) -> bool:
-    """A socket outlasts an ssh that was killed."""
+    """Say whether a socket of this login answers. The file outlasts an ssh that was killed."""
     for name in os.listdir(folder):
         if name.startswith(f"{login}-"):
             with closing(_socket.socket(_socket.AF_UNIX)) as probe:

@@ -1,4 +1,4 @@
-"""Reaching a host through the user's own `ssh`, with one login for many commands."""
+"""The transport over the user's own `ssh`, which shares one login among many commands."""
 
 import fcntl
 import itertools

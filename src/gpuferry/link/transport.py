@@ -1,4 +1,4 @@
-"""The ways to start an agent. A transport is a command, and words for how it can fail."""
+"""The interface of a transport, the command that starts an agent, and the one for this machine."""
 
 import sys
 from collections.abc import Callable
@@ -17,19 +17,19 @@ class Transport(Protocol):
     agent_may_linger: bool
 
     def command(self) -> list[str]:
-        """A command whose standard input and output lead to a Python that runs the boot code."""
+        """Return a command whose stdin and stdout lead to a Python that runs the boot code."""
 
     def settled(self) -> None:
-        """Called when the agent has answered, or cannot any more."""
+        """Note that the agent has answered, or cannot any more."""
 
     def prepare(self, say: Callable[[str], None], *, for_job: bool) -> bool:
-        """After `Unprepared`. False if there is nothing that it may do."""
+        """Provide what the target lacks after `Unprepared`. Return False if it may not."""
 
     def close(self) -> None:
-        """Called when no further command will be asked for."""
+        """Note that no further command will be asked for."""
 
     def explain(self, exit_status: int, complaints: str) -> FerryError:
-        """Why the command ended. `LinkLost` means that trying again may help."""
+        """Return why the command ended. `LinkLost` means that trying again may help."""
 
 
 class LocalTransport:

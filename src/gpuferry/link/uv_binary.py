@@ -1,4 +1,4 @@
-"""A uv that runs on the host: our own if it will, else the same release for the host's platform."""
+"""Finds the programs that a host is sent: uv, micromamba, and a Python if it has none."""
 
 import os
 import subprocess
@@ -15,6 +15,7 @@ _OLDEST_GLIBC = {"x86_64": (2, 17), "aarch64": (2, 28)}  # that uv's usual wheel
 
 
 def for_host(facts: HostFacts) -> Path:
+    """Return a uv that runs on the host: our own, or the same release for its platform."""
     own = Path(_program_of(sys.executable))
     oldest = _OLDEST_GLIBC.get(facts.processor)
     if sys.platform == "linux" and os.uname().machine == facts.processor:

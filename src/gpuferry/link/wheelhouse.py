@@ -1,4 +1,4 @@
-"""Fetching, on this machine, the wheels for a host that cannot reach a package index."""
+"""Downloads, on this machine, the wheels for a host that cannot reach a package index."""
 
 import hashlib
 import shutil
@@ -28,7 +28,7 @@ _BUILD_TOOLS = ("setuptools", "wheel")  # for what is published only as source
 
 
 def fetch(stack: Stack, facts: HostFacts) -> list[Path]:
-    """The files, kept in a cache for the next host."""
+    """Return the files of the stack's packages, which stay in a cache for the next host."""
     python = stack.python if stack.python and stack.python[0].isdigit() else facts.python
     glibc = int((facts.glibc or "2.17").split(".")[1])
     known = max(minor for minor in _MANYLINUX_THAT_UV_KNOWS if minor <= max(glibc, 17))

@@ -1,4 +1,4 @@
-"""What every page has in common: its templates, its monitor, and how it fails."""
+"""Helpers for every page: rendering templates, finding the job, and reporting errors."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -46,7 +46,7 @@ def html(request: Request, template: str, status: int = 200, /, **context: objec
 
 
 def action(act: Callable[[Request, Json], Json]) -> Callable[[Request], Awaitable[Response]]:
-    """`act` is given the form's fields, and returns a `message` or where to `go`."""
+    """Make an endpoint of `act`, which takes a form's fields and returns `message` or `go`."""
 
     async def endpoint(request: Request) -> Response:
         try:
@@ -73,7 +73,7 @@ def monitor_of(request: Request) -> Monitor:
 
 
 def job_of(request: Request) -> KnownJob:
-    """By its id alone. Of a trial, only the host has a report."""
+    """Return the job whose id is in the path. A trial comes without a report."""
     job_id = request.path_params["job"]
     if not (whole := index.load(job_id.partition(".")[0])) or not whole.report:
         raise NoSuchJob(f"there is no job {job_id} here; it may have been cleaned")

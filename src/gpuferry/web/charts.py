@@ -1,4 +1,4 @@
-"""Line charts, as the numbers from which a template draws SVG. Pure."""
+"""Computes the coordinates from which a template draws a line chart as SVG."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -34,7 +34,7 @@ def chart(
     least_top: float | None = None,
     x_label: Callable[[float], str] = lambda x: f"{x:,.10g}",
 ) -> Chart:
-    """With `least_top`, it begins at zero and reaches that at least."""
+    """Lay out a chart. With `least_top`, it begins at zero and reaches at least that."""
     points = [(x, y) for line in lines for x, y in line.points if x is not None and y is not None]
     xs, ys = [x for x, _ in points] or [0], [y for _, y in points] or [0]
     ys += [] if least_top is None else [0, least_top]
@@ -71,7 +71,7 @@ def chart(
 
 
 def _ticks(low: float, high: float, about: int) -> list[float]:
-    """Round numbers, from at most `low` to at least `high`."""
+    """Return round numbers, from at most `low` to at least `high`."""
     low, high = (max(min(end, 1e300), -1e300) for end in (low, high))
     if high - low <= max(abs(high) * 1e-9, 1e-300):
         low, high = low - abs(low) / 10, high + (abs(high) / 10 or 1)

@@ -22,6 +22,12 @@ _HEADERS = {
 
 
 class Guard:
+    """Refuses requests without the token or from other pages, and adds security headers.
+
+    The token is the first part of every path. A cookie would also go to every other port on
+    loopback.
+    """
+
     def __init__(self, app: ASGIApp, token: str, port: int, run_mark: str) -> None:
         self._app = app
         self._token = token.encode()

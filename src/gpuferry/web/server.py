@@ -1,4 +1,4 @@
-"""The application, on a loopback port."""
+"""Serves the page on a loopback port, and only to a browser that has its link."""
 
 import secrets
 import socket

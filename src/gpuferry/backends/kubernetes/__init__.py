@@ -1,1 +1,1 @@
-"""Kubernetes, through the user's kubectl."""
+"""The backend for Kubernetes, which works through the user's kubectl."""

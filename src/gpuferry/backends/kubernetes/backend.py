@@ -1,4 +1,4 @@
-"""The backend. The holder pod has the job folders; the client creates and watches the Jobs."""
+"""Submits and cleans jobs on Kubernetes. The holder pod has their folders."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -183,7 +183,7 @@ class KubernetesBackend(engines.EngineBackend):
         return None
 
     def _ask_for_facts(self) -> Json | None:
-        """A question alone, as a dry run's, makes no holder."""
+        """Ask for the facts without creating a holder, which a dry run must not do."""
         may_create, self._transport.may_create = self._transport.may_create, False
         try:
             return super()._ask_for_facts()

@@ -1,4 +1,4 @@
-"""A cluster's GPUs, as far as the user may see them."""
+"""Lists and selects a Kubernetes cluster's GPUs, as far as the user may see them."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -15,14 +15,14 @@ _ACTIVE = "--field-selector=status.phase!=Succeeded,status.phase!=Failed"
 
 
 def nodes_with_gpus(kubectl: Kubectl) -> list[Json] | None:
-    """None where that takes rights that the user lacks."""
+    """Return the nodes that have GPUs, or None if the user may not list nodes."""
     with suppress(Forbidden):
         return [node for node in kubectl.items("nodes") if _count(node["status"].get("capacity"))]
     return None
 
 
 def affinity(request: GpuRequest, label: str, nodes: Sequence[Json] | None) -> list[Json]:
-    """The model as the nodes spell it, where they can be seen; else as it was typed."""
+    """Return terms that select the GPU model, spelt as on the nodes if those can be seen."""
     terms: list[Json] = []
     if request.model:
         known = sorted({node["metadata"]["labels"].get(label) for node in nodes or ()} - {None})
@@ -39,7 +39,7 @@ def affinity(request: GpuRequest, label: str, nodes: Sequence[Json] | None) -> l
 
 
 def overview(kubectl: Kubectl, label: str, say: Callable[[str], None]) -> list[Json]:
-    """Kubernetes counts them, and knows neither which is whose nor their load."""
+    """Return a row for each GPU. Kubernetes only counts them, and knows no index or load."""
     nodes = nodes_with_gpus(kubectl)
     try:
         pods = kubectl.items("pods", "--all-namespaces", _ACTIVE)

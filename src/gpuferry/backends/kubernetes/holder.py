@@ -1,4 +1,4 @@
-"""The way to the holder pod, which is made when it is first needed."""
+"""The transport to the holder pod, which it creates when that is first needed."""
 
 import re
 import time
@@ -25,6 +25,8 @@ class NoHolder(Unprepared, NoSuchJob):
 
 
 class HolderTransport:
+    """Reaches the agent in the holder, the small pod that keeps a user's job folders."""
+
     agent_may_linger = False  # or the holder would count as in use
 
     def __init__(self, target: Target, place: str) -> None:

@@ -1,4 +1,4 @@
-"""The user's kubectl, aimed at one namespace, and words for how it fails."""
+"""Runs the user's kubectl in one namespace, and turns its failures into ferry's errors."""
 
 import json
 import os
@@ -39,7 +39,7 @@ class Kubectl:
         self._context, self._namespace = place, ""
 
     def identify(self) -> str:
-        """The cluster's name for the user, which is the same from any computer. Asked once."""
+        """Return the cluster's name for the user, the same from any computer. It is cached."""
         key = files.digest_of(os.fsencode(repr((self._place, os.environ.get("KUBECONFIG")))))
         path = homes.cache_folder() / "hosts" / f"k8s-{key[:24]}.json"
         if known := records.read_cache(path):
@@ -65,7 +65,7 @@ class Kubectl:
         return ["kubectl", f"--context={self._context}", *namespace, *arguments]
 
     def run(self, *arguments: str, given: object = None) -> str:
-        """`given` is its input, as JSON."""
+        """Run kubectl with `given` as JSON on its input, and return its output."""
         done = subprocess.run(
             self.command(_TIME_LIMIT, *arguments),
             input=json.dumps(given) if given else "",
@@ -89,7 +89,7 @@ class Kubectl:
         return json.loads(text) if text.strip() else None
 
     def create(self, objects: Sequence[Json], patch: str | None) -> str:
-        """Returns the last one's uid. Twice does no harm."""
+        """Create the objects unless they exist, and return the last one's uid."""
         listing = {"apiVersion": "v1", "kind": "List", "items": objects}
         # Looking for misspelt fields takes time, and only a patch can have any.
         strictness = f"--validate={str(bool(patch)).lower()}"
@@ -113,7 +113,7 @@ class Kubectl:
                 raise
 
     def explain(self, complaints: str) -> FerryError | None:
-        """For what can befall any command."""
+        """Return the error for a failure that any command can have, if it is one of those."""
         said = _said(complaints)
         if re.search(r"context .*(does not exist|not found)|context was not found", complaints):
             return UsageError(
@@ -134,7 +134,7 @@ class Kubectl:
         return None
 
     def _find_context(self) -> None:
-        """A context's own name can have slashes, as on EKS and OpenShift."""
+        """Split off the namespace. A context's own name can have slashes, as on EKS."""
         contexts = self.run("config", "get-contexts", "--output=name").splitlines()
         if self._place not in contexts:
             self._context, _, self._namespace = self._place.rpartition("/")

@@ -1,4 +1,4 @@
-"""The objects that ferry asks Kubernetes for. Pure."""
+"""Builds the Kubernetes objects that ferry creates, without side effects."""
 
 import base64
 import json
@@ -56,7 +56,7 @@ _NOT_TO_BE_MOVED = {
 
 
 class Site(NamedTuple):
-    """One user's corner of a namespace."""
+    """The names, folder and settings of one user's holder in a namespace."""
 
     holder: str  # the name of its Job, and of the claim and the Service that ferry makes for it
     root: str
@@ -111,7 +111,7 @@ def holder(site: Site, image: str, service_address: str | None) -> Json:
 
 
 def as_holder(job: Json, *, has_own_claim: bool) -> Json:
-    """After the patch, whose resources, placement and sidecars are meant for work."""
+    """Remove the patch's resources, placement and sidecars, which are meant for workers."""
     pod = job["spec"]["template"]["spec"]
     for field in ("nodeSelector", "nodeName", "resourceClaims"):
         pod.pop(field, None)
@@ -132,7 +132,7 @@ def as_holder(job: Json, *, has_own_claim: bool) -> Json:
 def jobs(
     site: Site, spec: Spec, job_id: str, shape: Topology | None, gpus: int, affinity: Sequence[Json]
 ) -> list[Json]:
-    """One, and a second for parameter servers that have nodes of their own."""
+    """Return the job's Job, and a second for parameter servers that have nodes of their own."""
     options = spec.options
     count = shape.nodes if shape else len(spec.sweep.rows) if spec.sweep else 1
     at_once = min(spec.sweep.max_parallel or count, count) if spec.sweep else count
@@ -210,7 +210,7 @@ def name_of(job_id: str) -> str:
 
 
 def owned_by(job_name: str, uid: str) -> Json:
-    """Metadata, by which an object goes when that Job does."""
+    """Return the metadata that has an object deleted along with that Job."""
     owner = {"apiVersion": "batch/v1", "kind": "Job", "name": job_name, "uid": uid}
     return {"ownerReferences": [owner]}
 

@@ -1,4 +1,4 @@
-"""Reading from Jobs, pods and events why a job waits, and how its pods ended."""
+"""Reads from Jobs, pods and events why a job waits, and how its pods ended."""
 
 import re
 import time
@@ -31,6 +31,8 @@ _DISRUPTIONS = {
 
 
 class View(NamedTuple):
+    """The Jobs, pods and events that kubectl listed at one moment."""
+
     jobs: list[Json]
     pods: list[Json]
     events: list[Json]
@@ -173,7 +175,7 @@ def _wait(reason: str) -> Outcome:
 
 
 def _ending(pod: Json) -> Outcome | None:
-    """None unless something has cut it short."""
+    """Return how the pod was cut short, or None if it was not."""
     status, ended = pod["status"], _status(pod).get("state", {}).get("terminated", {})
     code, hint = ended.get("exitCode") or None, f"ferry resume; {RETRY_HINT}"
     disruption = _condition(pod, "DisruptionTarget") or {}
@@ -197,7 +199,7 @@ def _ending(pod: Json) -> Outcome | None:
 
 
 def _fits_quota(message: str) -> bool:
-    """Whether it would, once the others have ended. Only counts are compared, such as GPUs."""
+    """Say whether the pod would fit an unused quota. Only counts are compared, such as GPUs."""
     asked, _, limits = message.partition("requested: ")[2].partition("limited: ")
     counts = [
         dict(re.findall(r"([\w./-]+)=(\d+)(?=,|$)", part))
@@ -219,7 +221,7 @@ def _is_slow_to_start(pod: Json) -> bool:
 
 
 def _has_stopped(pod: Json) -> bool:
-    """By its kubelet's word. A pod on a node that is out of reach may be marked failed, and run."""
+    """Say whether the kubelet saw the pod end. On a lost node, a failed pod may still run."""
     return "terminated" in _status(pod).get("state", {})
 
 

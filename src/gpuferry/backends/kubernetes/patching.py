@@ -1,4 +1,4 @@
-"""The user's patch, which kubectl lays over a Job's pod as it would over any."""
+"""Applies the user's patch to a Job's pod, by way of `kubectl patch --local`."""
 
 import json
 from functools import lru_cache

@@ -1,4 +1,4 @@
-"""Telling the holder what Kubernetes says of its jobs, and deleting the objects of ended ones."""
+"""Tells the holder what Kubernetes says of its jobs, and deletes the objects of ended ones."""
 
 import threading
 from contextlib import suppress
@@ -14,7 +14,7 @@ _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 2.0, 15.0
 
 
 class JobWatcher:
-    """Looks for as long as the link is open, since a follower's words come from the holder."""
+    """Polls Kubernetes while the link is open, since a follower hears only from the holder."""
 
     def __init__(self, agent: AgentClient, transport: HolderTransport) -> None:
         self._link, self._holder = agent.link, agent.kubernetes
@@ -30,11 +30,11 @@ class JobWatcher:
             self._look_at(self._holder.unsettled_jobs())
 
     def hurry(self) -> None:
-        """After a submission."""
+        """Poll at the shortest interval again, as after a submission."""
         self._pause_s = _SHORTEST_PAUSE_S
 
     def stop(self) -> None:
-        """With a last look at those that have ended, so that they leave nothing behind."""
+        """Stop polling, after a last look at the ended jobs so that they leave nothing behind."""
         self._is_stopped.set()
         with self._looking, suppress(FerryError):
             self._look_at(self._holder.ended_jobs())
@@ -48,7 +48,7 @@ class JobWatcher:
         self._kubectl.delete(secrets if waits else [*jobs, *secrets], waits=False)
 
     def present(self) -> dict[str, bool]:
-        """By id, all that have a Job, known to the holder or not; and whether a pod of it runs."""
+        """Map each job that has a Job, known to the holder or not, to whether a pod of it runs."""
         view = View.take(self._kubectl, self._selector)
         ids = {job["metadata"]["labels"][manifests.JOB_LABEL] for job in view.jobs}
         return {job: any(map(is_running, view.of_job(job).pods)) for job in ids}
@@ -63,7 +63,7 @@ class JobWatcher:
                         self._look_at(self._holder.poll_unsettled_jobs())
 
     def _look_at(self, job_ids: list[str]) -> None:
-        """They are asked for first, so that none is judged by a listing from before its Job."""
+        """Report on these jobs. They are listed first, so no view can predate a job's Job."""
         if not job_ids:
             return
         view = View.take(self._kubectl, self._selector)

@@ -1,4 +1,4 @@
-"""A sweep is a job array, and a batch script's own array is a sweep."""
+"""Turns a sweep into a Slurm job array, and a batch script's own array into a sweep."""
 
 import re
 from itertools import groupby
@@ -11,7 +11,7 @@ _TASK = "SLURM_ARRAY_TASK_ID"  # the name of the one value that such a sweep's t
 
 
 def as_sweep(sweep: Sweep | None, array: str | None, cluster: Cluster) -> Sweep | None:
-    """`array` is the value of a directive."""
+    """Return the sweep, or the one that the value of an `--array` directive stands for."""
     if array and sweep and list(sweep.names) != [_TASK]:
         raise UsageError("a sweep is a job array already", "leave out --array")
     sweep = sweep or (_from_array(array) if array else None)

@@ -1,4 +1,4 @@
-"""The backend. The agent on the login node is what runs Slurm's commands."""
+"""The backend for Slurm. The agent on the login node runs Slurm's commands."""
 
 import json
 import time

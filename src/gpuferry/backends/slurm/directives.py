@@ -1,4 +1,4 @@
-"""Options of sbatch, from `#SBATCH` lines and `--sbatch`, in one spelling."""
+"""Parses and merges sbatch's options, from `#SBATCH` lines and `--sbatch`, by their long names."""
 
 import re
 import shlex
@@ -101,7 +101,7 @@ def as_line(word: str) -> str:
 
 
 def _before_comment(line: str, origin: str) -> list[str]:
-    """The comment is what has the lone quote, as in `# don't change`."""
+    """Split a line whose comment has a lone quote, as in `# don't change`."""
     try:
         return shlex.split(line, comments=True)
     except ValueError:
@@ -132,6 +132,6 @@ def _read_words(words: list[str], where: str) -> Directives:
 
 
 def _in_full(name: str) -> str:
-    """sbatch takes any clear beginning of a name, such as `--cluster`."""
+    """Expand an abbreviated name, such as `--cluster`, as sbatch does."""
     candidates = [known for known in _MEANINGFUL if known.startswith(name)]
     return candidates[0] if len(candidates) == 1 else name

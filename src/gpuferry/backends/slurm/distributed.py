@@ -1,4 +1,4 @@
-"""What a distributed job asks of Slurm: one task on each node, which is ferry's own."""
+"""The directives for a distributed job, which asks Slurm for one task of ferry's on each node."""
 
 from gpuferry.backends.slurm import directives
 from gpuferry.backends.slurm.directives import Directives
@@ -15,7 +15,7 @@ _OF_THE_WHOLE_ONLY = ("signal", "requeue", "error", "hold", "nodelist", "mail-ty
 
 
 def named(spec: Spec, job_id: str, asked: Directives) -> Topology:
-    """With its nodes, whose number a batch script may give."""
+    """Return the topology with its nodes named. A batch script may give their number."""
     shape = spec.shape
     assert shape
     if "array" in asked:
@@ -41,7 +41,7 @@ def for_workers(shape: Topology, asked: Directives) -> Directives:
 
 
 def for_servers(spec: Spec, final: Directives) -> list[str]:
-    """A second component of the job, so that their nodes come with the workers' and have no GPU."""
+    """Return a second component, so that servers' nodes come with the workers' and have no GPU."""
     if not (spec.shape and spec.shape.server_nodes):
         return []
     own: Directives = {name: value for name, value in final.items() if name in _OF_EVERY_PART}
@@ -54,13 +54,14 @@ def for_servers(spec: Spec, final: Directives) -> list[str]:
 
 
 def for_the_command_line(spec: Spec, options: Directives) -> Directives:
-    """sbatch applies those to every component."""
+    """Keep the options that suit every component, since sbatch applies them to all."""
     if spec.shape and spec.shape.server_nodes:
         return {name: value for name, value in options.items() if name in _OF_EVERY_PART}
     return options
 
 
 def for_annex(spec: Spec, final: Directives) -> list[str]:
+    """Return the options for a job that adds one node to an elastic job."""
     if not (spec.shape and spec.shape.is_elastic):
         return []
     own = {name: value for name, value in final.items() if name not in _OF_THE_WHOLE_ONLY}

@@ -1,4 +1,4 @@
-"""Which of a cluster's nodes could take a job, and refusing one that none could."""
+"""Finds the nodes of a Slurm cluster that could take a job, and refuses a job that fits none."""
 
 import re
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ _MIG_PROFILE = re.compile(r"\dg\.\d+gb")
 
 
 class Demand(NamedTuple):
-    """Of each node."""
+    """What a job needs of each node, as read from its directives."""
 
     gpus: int
     gpu_type: str
@@ -91,7 +91,7 @@ class Demand(NamedTuple):
 
 
 class Spot(NamedTuple):
-    """A kind of node and GPU on which the job may land. What is learned, is learned of these."""
+    """A kind of node and GPU on which the job may land. Node facts are kept for each kind."""
 
     partition: str
     gpu_type: str
@@ -105,7 +105,10 @@ class Spot(NamedTuple):
 
 
 def named_partitions(cluster: Cluster, directives: Directives) -> list[Nodes] | None:
-    """None where Slurm alone can judge: a hidden partition, or another cluster's."""
+    """Return the nodes of the named partitions, or of all.
+
+    Return None where only Slurm can judge: for a hidden partition, or another cluster's.
+    """
     names = set(filter(None, (directives.get("partition") or "").split(",")))
     is_elsewhere = directives.get("clusters", cluster.name) != cluster.name
     if is_elsewhere or not cluster.nodes or names - {nodes.partition for nodes in cluster.nodes}:
@@ -114,7 +117,10 @@ def named_partitions(cluster: Cluster, directives: Directives) -> list[Nodes] | 
 
 
 def spell_model(model: str, cluster: Cluster, among: Sequence[Nodes]) -> tuple[str, str]:
-    """The GPU type and the node feature by which the site knows a model. One or both are empty."""
+    """Return the GPU type and node feature that name a model at this site.
+
+    One or both are empty.
+    """
     types = sorted({kind for nodes in among for kind in nodes.gpus if kind})
     features = sorted({name for nodes in among if nodes.gpus for name in nodes.features})
     seen = {
@@ -135,7 +141,7 @@ def spell_model(model: str, cluster: Cluster, among: Sequence[Nodes]) -> tuple[s
 
 
 def choose_partition(cluster: Cluster, demand: Demand, among: Sequence[Nodes]) -> list[Nodes]:
-    """The nodes that fit: of the named partitions, else the default, else the only one with any."""
+    """Return the nodes that fit, in the named partitions, the default, or the only one with any."""
     fitting = demand.fitting(among)
     if not fitting:
         named = demand.directives.get("partition")
@@ -184,7 +190,7 @@ def _only_match(model: str, names_of: dict[str, list[str]]) -> str | None:
 
 
 def _has_features(nodes: Nodes, constraint: str) -> bool:
-    """For `a&b` and `a|b`. Anything more is left to Slurm."""
+    """Test the nodes against `a&b` or `a|b`. A more complex constraint is left to Slurm."""
     if re.search(r"[\[(*,]", constraint) or ("&" in constraint and "|" in constraint):
         return True
     having = [name in nodes.features for name in re.split("[&|]", constraint) if name]

@@ -1,4 +1,4 @@
-"""What is known of the nodes that a job may land on, and the jobs that would show the rest."""
+"""Plans for the Slurm nodes that a job may land on, and lists probe jobs for the unknown ones."""
 
 from collections.abc import Sequence
 
@@ -22,7 +22,7 @@ _FOR_ADMISSION = ("account", "qos", "reservation", "clusters", "wckey", "comment
 def about(
     spots: Sequence[Spot], asked: Directives, spec: Spec, cluster: Cluster, login: HostFacts
 ) -> Placement:
-    """For the least of them. What a job has seen outranks what the configuration says."""
+    """Plan for the oldest of these kinds of node. Facts from a job override the configuration."""
     by_key = {spot.key(asked): spot for spot in sorted(spots, key=lambda spot: spot.is_up)}
     seen = [HostFacts.from_json(cluster.seen[key]) for key in by_key if key in cluster.seen]
     unseen = [spot for key, spot in by_key.items() if key not in cluster.seen]
@@ -55,7 +55,7 @@ def about(
 def type_with_memory(
     least_mib: int, spots: Sequence[Spot], asked: Directives, cluster: Cluster
 ) -> str | None:
-    """The smallest type of GPU that has enough, where not every one has."""
+    """Return the smallest type of GPU that has enough memory, or None if every type has."""
     sizes = {}
     for spot in spots:
         seen = cluster.seen.get(spot.key(asked))
@@ -75,7 +75,7 @@ def type_with_memory(
 
 
 def is_unlike(node: HostFacts, login: HostFacts) -> bool:
-    """Whether an environment that the login node builds would be of no use on the node."""
+    """Say whether an environment that the login node builds would be useless on the node."""
     return (
         node.processor != login.processor
         or numbers(node.python)[:2] != numbers(login.python)[:2]

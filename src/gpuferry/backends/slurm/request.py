@@ -1,4 +1,4 @@
-"""A spec as a request to Slurm: the batch script, and the machines that it may land on."""
+"""Turns a spec into a request to Slurm: the batch script, and the nodes that it may land on."""
 
 import math
 import os
@@ -104,7 +104,10 @@ def place(spec: Spec, job_id: str, facts: HostFacts) -> Placement:
 
 
 def _own_time_limit(options: Options, extra: Directives) -> float | None:
-    """Slurm's clock knows of suspensions and extensions, but only of whole minutes."""
+    """Return a limit for ferry to enforce, if it is not in whole minutes.
+
+    Otherwise Slurm's clock is better, since it knows of suspensions and extensions.
+    """
     return options.time if options.time and options.time % 60 and "time" not in extra else None
 
 
@@ -150,7 +153,10 @@ def _with_gpus(
     cluster: Cluster,
     among: Sequence[Nodes] | None,
 ) -> tuple[Directives, str]:
-    """Also gives the feature that stands for the model, where the site's GPUs have no types."""
+    """Add the GPUs to the directives.
+
+    Also return the node feature that names the model, at a site whose GPUs have no types.
+    """
     if wish is None:
         return asked, ""
     model, number = wish

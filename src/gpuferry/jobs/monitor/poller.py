@@ -24,7 +24,7 @@ _SILENT_AFTER_S = 8
 
 
 class Host(NamedTuple):
-    """As it was last heard."""
+    """A target's state as of its last answer."""
 
     target: Target
     gpus: Sequence[Json] = ()
@@ -41,6 +41,8 @@ class Host(NamedTuple):
 
 
 class HostPoller:
+    """Polls one host over one connection, in a thread of its own."""
+
     def __init__(self, target: Target, unsettled_jobs: Callable[[], list[KnownJob]]) -> None:
         self.has_tried = threading.Event()
         self.lost: dict[str, KnownJob] = {}  # which the index does not record
@@ -65,7 +67,7 @@ class HostPoller:
         return backend
 
     def ask(self) -> None:
-        """One at a time, or an older answer could land last."""
+        """Poll the host. Polls take turns, or an older answer could land last."""
         with self._asking:
             try:
                 self._answer_due = time.monotonic() + _SILENT_AFTER_S

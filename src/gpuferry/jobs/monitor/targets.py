@@ -1,4 +1,6 @@
-"""The state of all of a user's targets, kept fresh. Each has one connection and one thread.
+"""Keeps the state of all of a user's targets fresh, for `top` and `ui`.
+
+Each target has one connection and one thread, so asking the monitor never waits for a host.
 
 Asking the monitor never waits for a host.
 """
@@ -26,7 +28,7 @@ _RECENT_JOBS = 20  # whose targets count as the user's, configured or not
 
 class Monitor:
     def __init__(self, on: str | None, *, reads_all_first: bool = False) -> None:
-        """Of the target `on`; else of those that are configured, or have had a job of late."""
+        """Watch the target `on`, or else those that are configured or have had a recent job."""
         user = UserConfig()
         self._catalogue = Catalogue()
         self._is_closed = threading.Event()
@@ -58,7 +60,7 @@ class Monitor:
         return list(by_address.values())
 
     def jobs(self, *, all_of_them: bool = False) -> list[KnownJob]:
-        """The active ones first. Without `all_of_them`, old ones appear as they are read."""
+        """Return the jobs, active ones first. Without `all_of_them`, old ones come gradually."""
         self._known_jobs = self._catalogue.jobs(None if all_of_them else _FIRST_JOBS)
         jobs = self._known_jobs
         if self._only is not None:
@@ -68,11 +70,11 @@ class Monitor:
 
     @property
     def count_of_jobs(self) -> int:
-        """With those that have not been read yet, where that can be known."""
+        """The number of jobs, unread ones included; or 0 where that cannot be known."""
         return self._catalogue.total if self._only is None else 0
 
     def marked(self, job: KnownJob) -> KnownJob:
-        """As lost if its folder is gone, and as stale if its host is out of reach."""
+        """Mark the job lost if its folder is gone, and stale if its host is out of reach."""
         station = self._stations.get(job.target.place)
         if job.is_active and station and job.id in station.lost:
             return station.lost[job.id]
@@ -81,11 +83,11 @@ class Monitor:
         return job
 
     def backend(self, target: Target) -> Backend:
-        """Its one connection. Raises at once if that is down."""
+        """Return the target's one connection. Raise at once if that is down."""
         return self._station(target).backend()
 
     def refresh(self, target: Target) -> None:
-        """After a change that the user is waiting to see."""
+        """Poll the target now, after a change that the user is waiting to see."""
         self.jobs()
         with suppress(FerryError, OSError):
             self._station(target).ask()
@@ -118,7 +120,7 @@ class Monitor:
 
 
 def by_model(gpus: Sequence[Json]) -> list[Json]:
-    """A cluster's, which are too many to list: how many of each kind are in each state."""
+    """Count a cluster's GPUs, which are too many to list, by partition, model and state."""
     groups: dict[tuple[str, str], list[str]] = {}
     for gpu in gpus:
         for partition in gpu.get("partitions") or [""]:
@@ -131,6 +133,8 @@ def by_model(gpus: Sequence[Json]) -> list[Json]:
 
 
 class Catalogue:
+    """The index in memory. It reads only the files that have changed."""
+
     def __init__(self) -> None:
         self.total = 0  # also those that have not been read yet
         self._loaded: dict[str, tuple[int, KnownJob | None]] = {}  # by file, with its time
@@ -139,7 +143,7 @@ class Catalogue:
         self._reading = threading.Lock()
 
     def jobs(self, at_most_new: int | None = None) -> list[KnownJob]:
-        """The active ones, and then the newest first. It reads no more files than that."""
+        """Return the jobs, active and then newest first, reading `at_most_new` files."""
         with self._reading, suppress(FileNotFoundError):
             self._catch_up(at_most_new)
         return self._jobs

@@ -1,4 +1,4 @@
-"""Fetching the outputs of any kind of job."""
+"""Fetches the outputs of any kind of job: a single one, a sweep, or a distributed job."""
 
 from gpuferry.core.system.errors import FerryError
 from gpuferry.jobs.connections import ConnectionPool
@@ -19,7 +19,7 @@ def fetch(agent: AgentClient, job: KnownJob, reporter: Reporter, selection: Sele
 def pull_tasks(
     agent: AgentClient, job: KnownJob, reporter: Reporter, selection: Selection
 ) -> Pulled:
-    """The chief's outputs, and each other task's in a folder with its name."""
+    """Fetch the chief's outputs, and each other task's into a folder with its name."""
     whole, limit_bytes = pull.pull(agent, job, reporter, selection), selection.limit_bytes
     # A host's word decides only which of the user's own hosts is asked.
     hosts = {host.address: host for host in _hosts(job) if host != job.target}

@@ -1,4 +1,4 @@
-"""Putting fetched outputs in place: inside their folder, whole, and never over the user's edits."""
+"""Puts fetched outputs in place: inside their folder, whole, and never over the user's edits."""
 
 import os
 from collections.abc import Iterator
@@ -85,7 +85,7 @@ class OutputDir:
         return landed is not None and landed.is_whole_at(self.folder / path, verifies=True)
 
     def is_edited(self, path: str, arriving: Entry, original: str | None, submitted: float) -> bool:
-        """Whether something is at `path` that the user made or changed since submitting."""
+        """Say whether the user has made or changed something at `path` since submitting."""
         target = self.folder / path
         if not os.path.lexists(target) or self.holds_earlier_version(path):
             return False
@@ -105,7 +105,7 @@ class OutputDir:
         return files.hash_of(target).digest() != files.hash_of(staged, size).digest()
 
     def put_file(self, path: str, entry: Entry, ctime_ns: int, staged: Path) -> None:
-        """`staged` has been verified and synced."""
+        """Move `staged`, which has been verified and synced, into place."""
         target = self.place(path)
         twin = self._spellings.setdefault(path.casefold(), path)
         if twin != path and target.exists() and target.samefile(self.folder / twin):

@@ -1,4 +1,4 @@
-"""Fetching what a job wrote."""
+"""Downloads one job's outputs, and decides where each file lands."""
 
 import fcntl
 import os
@@ -47,6 +47,8 @@ class Selection(NamedTuple):
 
 @dataclass
 class Pulled:
+    """What a pull has fetched, and what it has not."""
+
     folder: Path
     files: dict[str, int] = field(default_factory=dict)  # those now here, with their sizes
     unsettled: list[str] = field(default_factory=list)  # of those, the ones still being written
@@ -61,7 +63,7 @@ class Pulled:
         return not (self.files or self.set_aside or self.skipped or self.too_large)
 
     def absorb(self, part: "Pulled") -> None:
-        """`part` went to a folder inside this one."""
+        """Add the result of a pull that went to a folder inside this one."""
         prefix = f"{part.folder.name}/"
         self.unsettled += [prefix + path for path in part.unsettled]
         self.cut_short += [prefix + path for path in part.cut_short]
@@ -88,7 +90,7 @@ def pull(
     selection: Selection,
     task: tuple[str, str] | None = None,
 ) -> Pulled:
-    """With the id of a `task` and a folder's name, its outputs there, in place of the chief's."""
+    """Fetch the job's outputs; or with `task`, an id and a folder's name, that task's."""
     only = Pull(agent, job, reporter, selection, task)
     leave_the_largest([only], selection.limit_bytes)
     return only.run()
@@ -185,7 +187,7 @@ class Pull:
         self._landing.commit()
 
     def _fetch(self, wanted: Tree) -> None:
-        """Takes out of `wanted` what it has dealt with, so that it can be called again."""
+        """Fetch the files, taking each out of `wanted`, so that a retry goes on from there."""
         total = tree.total_size(wanted)
         needed = total - sum(path.stat().st_size for path in self._staging.iterdir())
         if needed > (free := files.free_bytes(self._staging)):
@@ -292,7 +294,7 @@ class Pull:
 
     @contextmanager
     def _staging_area(self) -> Iterator[None]:
-        """Unfinished files stay here, out of sight, for the next try. One pull at a time."""
+        """Lock the hidden folder in which unfinished files wait for the next try."""
         while True:
             try:
                 self._staging.mkdir(parents=True, exist_ok=True)
@@ -316,7 +318,7 @@ class Pull:
 
 
 def _matching(listed: Tree, globs: Sequence[str], folder: str, part: str) -> Tree:
-    """Globs are read as in `.gitignore`, from the top of the project or from where the job ran."""
+    """Filter by globs as in `.gitignore`, from the project's top or from where the job ran."""
     from pathspec import GitIgnoreSpec
 
     patterns = GitIgnoreSpec.from_lines(glob.removeprefix("./") for glob in globs)

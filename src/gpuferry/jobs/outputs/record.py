@@ -34,7 +34,7 @@ class Record(NamedTuple):
 
     @property
     def has_logs(self) -> bool:
-        """False once the user has deleted the folder."""
+        """Whether the logs are still there. The user may have deleted the folder."""
         return Path(self.folder, "job.json").exists()
 
     def replay(self, sinks: Mapping[str, Sink]) -> None:
@@ -147,7 +147,7 @@ def _fetch_logs(agent: AgentClient, job: KnownJob, folder: Path) -> JobReport:
 
 
 def _file_name(stream: str) -> str:
-    """A task's name comes from the host, and must not lead out of the folder."""
+    """Name a stream's file. A task's name comes from the host, and must not leave the folder."""
     return f"{stream.replace('/', '-')}.log"
 
 

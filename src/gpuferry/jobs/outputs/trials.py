@@ -1,4 +1,4 @@
-"""A sweep's trials on the client: fetching them as one, and ranking them."""
+"""Lists and ranks a sweep's trials, and exports them as CSV."""
 
 import csv
 import io
@@ -31,7 +31,7 @@ class Metric(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Metric":
-        """`NAME`, `NAME:min` or `NAME:max`."""
+        """Parse `NAME`, `NAME:min` or `NAME:max`."""
         name, _, direction = text.rpartition(":")
         if name and direction in ("min", "max"):
             return cls(name, direction == "min")
@@ -54,7 +54,7 @@ def fetch(agent: AgentClient, sweep_id: str, metric: Metric | None = None) -> li
 
 
 def ranked(trials: list[TrialReport], metric: Metric | None) -> list[TrialReport]:
-    """With a metric, the best first: those that succeeded, and then those with any value."""
+    """Sort the trials by the metric: those that succeeded first, then others with a value."""
     if metric is None:
         return trials
 
@@ -119,5 +119,5 @@ def _as_cell(value: str) -> str | float:
 
 
 def _as_text(value: str) -> str:
-    """A spreadsheet would run what looks like a formula, quoted or not."""
+    """Escape text that a spreadsheet would run as a formula, quoted or not."""
     return f"'{value}" if value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

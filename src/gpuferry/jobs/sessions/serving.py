@@ -1,4 +1,4 @@
-"""Jobs that serve a client: starting one, and holding a wire to it through lost connections."""
+"""Starts a job that serves a client, and stays connected to it through lost connections."""
 
 import io
 import math
@@ -31,7 +31,7 @@ _STOPPING_S = 15
 
 
 def spec_for(service: str, typed: Json) -> Spec:
-    """What the configuration says of other kinds of job is passed over."""
+    """Return the spec for a service, without the configured options that suit only other jobs."""
     spec = specs.without_program(typed)
     taken = taken_by(Commands.SESSION)
     options = spec.options.without(*(option for option in OPTIONS if option.name not in taken))
@@ -47,7 +47,7 @@ def with_idle_limit(spec: Spec) -> Spec:
 def started(
     spec: Spec, reporter: Reporter, adjust: Callable[[Submission], None] = lambda _: None
 ) -> Iterator["Session"]:
-    """The job is stopped after the block, unless it has been let go."""
+    """Start the job, and stop it after the block unless the session has been detached."""
     with launching.prepared(spec, None, reporter) as (submission, _):
         adjust(submission)
         session = Session(submission.backend, submission.submit(), reporter)
@@ -60,6 +60,8 @@ def started(
 
 
 class Session:
+    """The client's handle on a job that runs a service: a shell, a notebook or a worker."""
+
     def __init__(self, backend: Backend, job: KnownJob, reporter: Reporter | None) -> None:
         """`reporter` gets the job's notes."""
         self.backend = backend
@@ -70,7 +72,7 @@ class Session:
         in_background(self._follow, reporter)
 
     def details(self, is_wanted: Callable[[], bool] = lambda: True) -> Json | None:
-        """What the service says of itself, once it is ready. None if that is no longer wanted."""
+        """Wait for the service, and return its description. Return None if no longer wanted."""
         answers: list[Json | FerryError] = []
 
         def ask() -> None:
@@ -89,7 +91,7 @@ class Session:
         return answers[0]
 
     def dial(self, name: str = MAIN) -> tuple[Json, Channel]:
-        """The service's details, and a channel that is joined to it."""
+        """Return the service's details, and a channel that is joined to it."""
         channel = self.backend.agent.open_service(self.job.id, name)
         details = next(iter(channel))
         assert isinstance(details, dict)
@@ -114,13 +116,13 @@ class Session:
         return wire
 
     def visit(self) -> str:
-        """Start a shell beside the job's program. Returns its service's name."""
+        """Start a shell beside the job's program, and return the name of its service."""
         name = f"shell-{os.urandom(4).hex()}"
         self.backend.agent.start_shell(self.job.id, name)
         return name
 
     def failure(self) -> FerryError:
-        """Why a job that has ended did."""
+        """Return the error that says why the job has ended."""
         stderr, report = io.BytesIO(), self.job.last_report
         with suppress(FerryError):
             Follower(self.backend.agent, self.job.id, {"stderr": stderr}, None).run(
@@ -155,7 +157,7 @@ class Session:
             self._wire.close()
 
     def discard(self) -> None:
-        """For a job that has ended, and that the user has no reason to look at."""
+        """Remove a job that has ended, and that the user has no reason to look at."""
         internal_jobs.discard(self.backend, self.job.id)
 
     def _greeting(self) -> Json:
@@ -171,6 +173,8 @@ class Session:
 
 
 class _Carrier:
+    """Makes a channel look like the socket that a `Wire` expects."""
+
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._items = iter(channel)

@@ -1,4 +1,4 @@
-"""The user's terminal, joined to a shell's service."""
+"""Joins the user's terminal to a shell that runs in a job."""
 
 import json
 import os
@@ -19,7 +19,7 @@ _SILENCE_S = 3
 
 
 def converse(session: Session, name: str = MAIN) -> int | None:
-    """Returns the shell's exit status, or None if the wire died first."""
+    """Relay until the shell ends. Return its exit status, or None if the wire died first."""
     wire = session.connect(Wire(service.PATIENCE_S), name)
     is_terminal = os.isatty(0) and os.isatty(1)
     wish = {"term": os.environ.get("TERM", "dumb"), "size": is_terminal and list(_size())}

@@ -1,4 +1,7 @@
-"""Starting a distributed job: its nodes side by side, and then the whole, which sets them going."""
+"""Submits a distributed job.
+
+On plain hosts its nodes go first, and then the job that starts them.
+"""
 
 import os
 from collections.abc import Sequence
@@ -42,7 +45,10 @@ def submission(
 
 
 class _OnHosts(Submission):
-    """Until the whole is accepted the nodes only get ready, so a launch cut short runs nothing."""
+    """Submits to hosts with no scheduler.
+
+    Nodes only prepare until the job itself is accepted, so a launch that is cut short runs nothing.
+    """
 
     def __init__(
         self, spec: Spec, hosts: Sequence[Recruit], reporter: Reporter, earlier: PreviousJob | None
@@ -71,7 +77,7 @@ class _OnHosts(Submission):
         return super()._known(order)._replace(target=self._hosts[0].spec.target, pool=self._pool)
 
     def _complete(self, order: Order, packer: Packer) -> Order:
-        """Hosts with different drivers would each get the newest release that theirs allows."""
+        """Pin one framework release. Otherwise each host would get the newest for its driver."""
         plans = [self._plan_on(host, order, packer) for host in self._hosts]
         workers = [
             plan for plan, host in zip(plans, self._hosts, strict=True) if not host.is_for_servers

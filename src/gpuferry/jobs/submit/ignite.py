@@ -1,4 +1,4 @@
-"""Before a job is sent: whether it can log in to Ignite, and which hosts hold its cache."""
+"""Checks a job's Ignite login, and finds the hosts that hold its cache, before it is sent."""
 
 from collections.abc import Mapping
 
@@ -26,7 +26,7 @@ _COMPANIONS = {USER: PASSWORD, PASSWORD: USER, CERT_FILE: CA_FILE, KEY_FILE: CER
 
 
 def settings_of(options: Options) -> dict[str, str]:
-    """Those variables and secrets that say how to connect."""
+    """Return the variables and secrets that say how to connect."""
     if PASSWORD in options.env:
         raise UsageError(
             f"--env would keep {PASSWORD} in the job's record", f"--secret {PASSWORD} in its place"
@@ -45,7 +45,10 @@ def settings_of(options: Options) -> dict[str, str]:
 
 
 def holders(cache: Cache, hosts: Mapping[str, tuple[Backend, Options]]) -> tuple[list[str], Census]:
-    """By address. The coordinator asks again when the job starts, and has the last word."""
+    """Return the addresses of the hosts with partitions, and the cache's census.
+
+    The coordinator asks again when the job starts, and its answer overrides this one.
+    """
 
     def look(address: str) -> View | None:
         backend, options = hosts[address]

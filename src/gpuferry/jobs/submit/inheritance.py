@@ -1,4 +1,4 @@
-"""Choosing which of an earlier job's outputs `--from` lays over the project as it is now."""
+"""Chooses which of an earlier job's outputs `--from` lays over the project as it is now."""
 
 import os
 from pathlib import Path

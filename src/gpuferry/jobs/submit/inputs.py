@@ -1,4 +1,4 @@
-"""Gathering what a job consists of: from the project as it is now, or from an earlier job."""
+"""Gathers what a job consists of, from the project as it is now or from an earlier job."""
 
 import os
 import time
@@ -43,7 +43,7 @@ class PreviousJob(NamedTuple):
 
 
 def recall(job: KnownJob, on: str | None, links: ExitStack, *, resume: bool) -> PreviousJob:
-    """From the job's host; or if that is gone, from the target `on`, which may share its home."""
+    """Read a job from its host, or if that is gone, from `on`, which may share its home."""
     from gpuferry.jobs.outputs import record
 
     record.require_on_host(job)
@@ -65,7 +65,7 @@ def recall(job: KnownJob, on: str | None, links: ExitStack, *, resume: bool) -> 
 
 
 def spec_again(earlier: PreviousJob, typed: Json, reporter: Reporter) -> Spec:
-    """The earlier job's spec, with `typed` options over it."""
+    """Return the earlier job's spec, with the `typed` options over it."""
     job, stored = earlier.job, earlier.plan.spec
     project = Path(job.project) if job.project else find_project(Path.cwd())
     earlier_options = job.options or stored["options"]
@@ -91,7 +91,10 @@ def spec_again(earlier: PreviousJob, typed: Json, reporter: Reporter) -> Spec:
 
 
 def what_is_left(spec: Spec, earlier: PreviousJob, only_failed: bool) -> Spec | None:
-    """Of a sweep, the trials to run again: all, the failed, or to resume, the unfinished."""
+    """Return the spec for what is to run again, or None if nothing is.
+
+    Of a sweep, that is all trials, the failed ones, or when resuming, the unfinished.
+    """
     sweep = earlier.plan.sweep
     if only_failed or (sweep and earlier.resume):
         _require_ended(earlier.report)
@@ -110,7 +113,7 @@ def what_is_left(spec: Spec, earlier: PreviousJob, only_failed: bool) -> Spec | 
 
 
 def _folder_to_resume(trial: TrialReport, plan: Plan) -> str | None:
-    """One that never started has none of its own, and starts as it would have."""
+    """Return the job whose folder the trial resumes. An unstarted one has none of its own."""
     own = trial.id
     return own if trial.started else plan.trial(int(own.partition(".")[2])).cargo.resumed_job
 

@@ -1,4 +1,7 @@
-"""Jobs that ferry runs for its own ends: ordinary ones, which leave nothing behind."""
+"""Runs ferry's own short jobs, such as the probes that learn a cluster's drivers.
+
+They are ordinary jobs, which are removed when they end.
+"""
 
 import io
 from collections.abc import Iterator
@@ -59,7 +62,7 @@ def started(
     reporter: Reporter,
     contents: dict[str, bytes] | None = None,
 ) -> Iterator[InternalJob]:
-    """`contents` are the files of its project."""
+    """Start a job whose project is the files in `contents`, and remove it after the block."""
     backend.expect_job(options)
     with TemporaryDirectory(dir=files.private_folder(homes.cache_folder().resolve())) as project:
         for name, content in (contents or {}).items():

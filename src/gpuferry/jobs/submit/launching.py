@@ -1,4 +1,4 @@
-"""From a spec to the submission that suits it. The command line and the Python API both start here.
+"""Connects and makes the submission that suits a spec. The command line and the API start here.
 
 Most imports come after `connect`, so that the host wakes up while they load.
 """
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def prepared(
     spec: Spec, earlier: "PreviousJob | None", reporter: "Reporter", *, has_console: bool = False
 ) -> Iterator[tuple["Submission", Sequence["Offer"]]]:
-    """With a pool's offers, of which the submission takes the first. Its links last the block."""
+    """Yield the submission, connected for the block, and any pool's offers, its own first."""
     if spec.options.from_:  # once, so that every later step means the same job
         from gpuferry.jobs import index
 

@@ -1,4 +1,4 @@
-"""Choosing the hosts of a pool that a distributed job is sent to."""
+"""Chooses the hosts of a pool that a distributed job is sent to."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -29,7 +29,7 @@ class Recruit(NamedTuple):
 
 
 def shaped(spec: Spec, earlier: PreviousJob | None, reporter: Reporter) -> Spec:
-    """A job that is run again has the script that it had, whatever is here now."""
+    """Add the topology to the spec. A rerun goes by its stored script, not the one here now."""
     stored = earlier and earlier.plan.spec.get("usage")
     used = records.from_json(Usage, stored) if stored else usage.of(spec)
     shape = shaping.shape_of(spec, used)
@@ -47,7 +47,7 @@ def shaped(spec: Spec, earlier: PreviousJob | None, reporter: Reporter) -> Spec:
 def recruit(
     spec: Spec, earlier: PreviousJob | None, reporter: Reporter, board: ConnectionPool
 ) -> list[Recruit]:
-    """The coordinator's host first, and then in the order in which they are to be used."""
+    """Return the job's hosts: the coordinator's first, then in the order of their use."""
     shape, members = spec.shape, specs.for_members(spec)
     assert shape
     _require(spec, len(members), "names")
@@ -128,7 +128,7 @@ def _workers(
     reporter: Reporter,
     board: ConnectionPool,
 ) -> list[Recruit]:
-    """With spares: for lost nodes, and all that there are if the job has to wait."""
+    """Return the workers' hosts, with spares for lost nodes; or all, if the job has to wait."""
     shape: Topology | None = spec.shape
     assert shape
     if len(hosts) == shape.nodes:

@@ -1,4 +1,4 @@
-"""Turning local files into trees, and knowing where each blob's bytes can be had."""
+"""Turns local files into trees, and tells the user which of them the job will not have."""
 
 import os
 from collections.abc import Collection, Iterable
@@ -25,6 +25,8 @@ _UNASKED_BYTES = 2 * 1024 * 1024  # what is cheaper to send than to ask about
 
 
 class Packer:
+    """Hashes one submission's files, and knows where each blob's bytes can be read."""
+
     def __init__(self, reporter: Reporter) -> None:
         self.summary: dict[str, tuple[int, int]] = {}  # files and bytes, by what was packed
         self.project_files: dict[str, int] = {}  # those that go, with their sizes
@@ -84,7 +86,7 @@ class Packer:
         return digest
 
     def add_files(self, paths: Iterable[Path]) -> str:
-        """A data tree with these side by side."""
+        """Add a data tree that has these files side by side."""
         entries = {DATA_NAME: tree.Entry(tree.FOLDER)}
         for path in paths:
             entry = tree.Entry(tree.FILE, 0, path.stat().st_size, 0, self.add_file(path))
@@ -93,11 +95,11 @@ class Packer:
         return self.add_tree(entries)
 
     def add_host(self, agent: AgentClient) -> None:
-        """Blobs that are not here are to be had from an earlier job's host."""
+        """Add an earlier job's host as a source of the blobs that are not here."""
         self._hosts.append(agent)
 
     def likely_missing(self) -> list[Blob]:
-        """What has changed since the last job, if that is little."""
+        """Return the small blobs that have changed since the last job, to send unasked."""
         sizes = {digest: len(content) for digest, content in self._contents.items()}
         sizes.update((digest, self._files[digest][1]) for digest in self._new)
         budget, blobs = _UNASKED_BYTES, []
@@ -117,7 +119,7 @@ class Packer:
         return transfer.from_hosts(self._hosts, digest)
 
     def distrust(self, digest: str) -> str:
-        """Forget all hashes, after a file turned out not to match its own. Returns that file."""
+        """Forget all hashes, after a file turned out not to match its own. Return that file."""
         for hashes in self._hashes:
             hashes.forget()
         return self._files.get(digest, ("a file", 0))[0]
@@ -163,7 +165,7 @@ class Packer:
         return entries
 
     def _as_unix_text(self, script: Path, entry: tree.Entry) -> tree.Entry:
-        """A shell chokes on what Windows editors add."""
+        """Strip the byte order mark and line ends that Windows editors add, for the shell."""
         from gpuferry.plan import textfiles
 
         content = script.read_bytes()

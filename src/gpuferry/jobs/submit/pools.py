@@ -1,4 +1,4 @@
-"""Choosing among the hosts of a pool, and moving a waiting job to one that has come free."""
+"""Chooses among the hosts of a pool, and moves a waiting job to one that has come free."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -25,6 +25,8 @@ from gpuferry.plan.spec import Spec
 
 
 class Offer(NamedTuple):
+    """The job's plan for one host of a pool, and how soon it would start there."""
+
     spec: Spec  # for this host
     plan: Json
     outlook: Json
@@ -35,7 +37,7 @@ class Offer(NamedTuple):
 
     @property
     def rank(self) -> tuple[float, ...]:
-        """The least is the best."""
+        """The key by which offers are sorted, the best first."""
         outlook = self.outlook
         return (
             not outlook["starts_now"],
@@ -53,7 +55,7 @@ def offers(
     among: Mapping[str, Spec] | None = None,
     board: ConnectionPool | None = None,
 ) -> list[Offer]:
-    """From the hosts on which the job could run: the best first, and equals as they are named."""
+    """Return an offer from each host that could run the job, the best first, then as named."""
     members = among or specs.for_members(spec)
     with ExitStack() as links:
         order = inputs.gather(spec, earlier, Console(), Packer(reporter), links)
@@ -78,7 +80,7 @@ def offers(
 
 
 def free_among(others: Sequence[Offer]) -> Offer | None:
-    """One on which the job would start now."""
+    """Ask the hosts again, and return the best offer on which the job would start now."""
     by_address = {offer.spec.target.address: offer for offer in others}
 
     def ask(backend: Backend, target: Target) -> Offer:
@@ -94,7 +96,7 @@ def free_among(others: Sequence[Offer]) -> Offer | None:
 def move(
     job: KnownJob, source: AgentClient, offer: Offer, console: Console, reporter: Reporter
 ) -> None:
-    """Submit a successor with the code as it was submitted. `moves.settle` tells what came of it.
+    """Submit a successor with the job's original code. `migration.settle` tells the outcome.
 
     The job is held only once the other host has all its files, so it can start until then.
     """

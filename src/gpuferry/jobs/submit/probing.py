@@ -12,7 +12,7 @@ from gpuferry.plan.program import COMMAND, Program
 
 
 def learn(backend: Backend, target: Target, placement: Placement, voice: Reporter) -> None:
-    """Afterwards, the backend's facts say more."""
+    """Run the placement's probe jobs, after which the backend's facts include those nodes."""
     probes = placement.probes
     voice.say(
         f"learning, once, the driver of {' and '.join(probes)} from a short job; "

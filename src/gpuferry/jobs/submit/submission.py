@@ -1,4 +1,4 @@
-"""Getting a job onto its target, in one flight where the guesses about the host hold."""
+"""Sends a job to its target, in one round trip if the remembered facts about the host hold."""
 
 import math
 import threading
@@ -32,6 +32,8 @@ _FETCHING = threading.Lock()  # several hosts are planned for at once, and share
 
 
 class Preview(NamedTuple):
+    """What a dry run shows."""
+
     order: Order
     sizes: dict[str, tuple[int, int]]
     files: dict[str, int]  # those of the project that go, with their sizes
@@ -42,6 +44,8 @@ class Preview(NamedTuple):
 
 
 class Submission:
+    """One job on its way to a target: it packs, plans, and resends until the host accepts."""
+
     def __init__(
         self,
         backend: Backend,
@@ -115,7 +119,7 @@ class Submission:
         raise FerryError(f"{culprit} keeps changing as it is sent", "name it in .ferryignore")
 
     def withdraw(self) -> None:
-        """After `submit` was cut short: the host may have taken the job."""
+        """Kill the job after `submit` was cut short, since the host may have taken it."""
         if self.sent and self.backend.link.has_connected:
             self.backend.link.on_trouble = lambda _: None
             with suppress(FerryError):
@@ -245,7 +249,7 @@ class Submission:
 
 
 def plan_for(backend: Backend, order: Order, facts: HostFacts, packer: Packer) -> Planned:
-    """With the programs that building its environment takes."""
+    """Plan the job for this host, and pack the tools that build its environment."""
     planned = planner.plan(order, backend.place(order.spec, order.id, facts))
     if not planned.plan.stack.uv:
         return planned

@@ -1,4 +1,4 @@
-"""A week of reservations, to book and release in."""
+"""The page with a week of reservations, on which the user books and releases GPUs."""
 
 import re
 import time
@@ -34,7 +34,7 @@ class Week(NamedTuple):
         return cls(days[:-1], [datetime(day.year, day.month, day.day).timestamp() for day in days])
 
     def percent(self, moment: float) -> float:
-        """Days are equally wide, also one on which the clocks change."""
+        """Return where a moment lies in the week. Days are equally wide, even as clocks change."""
         spans = zip(self.bounds, self.bounds[1:], strict=False)
         days = sum(min(max((moment - start) / (end - start), 0), 1) for start, end in spans)
         return round(100 * days / _DAYS, 3)
@@ -96,7 +96,7 @@ def release(request: Request, fields: Json) -> Json:
 
 
 def _host(request: Request, fields: Json) -> Host:
-    """One of the user's own, whatever the form says."""
+    """Return the host that the form names, if it is one of the user's own."""
     for host in answers.monitor_of(request).hosts():
         if host.target.address == fields.get("host"):
             return host

@@ -1,4 +1,4 @@
-"""One job or sweep. Its page comes from the index at once; each part asks the host for itself."""
+"""The page of one job or sweep. It comes from the index at once, and each part asks the host."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -108,7 +108,7 @@ def rerun(request: Request, _: Json) -> Json:
 
 
 def _status(readings: Sequence[Json]) -> int:
-    """Anything but 200 has the page ask again, also for a job that has ended."""
+    """Return 202 while a curve is incomplete, so that the page asks again, even after the end."""
     return 200 if all(reading["is_whole"] for reading in readings) else 202
 
 
@@ -129,7 +129,7 @@ def _resource_chart(figure: views.Figure, used: Json) -> Chart:
 
 
 def _curve_charts(by_name: dict[tuple[str, str], list[Line]]) -> Sequence[Chart]:
-    """Losses first."""
+    """Return a chart for each curve's name, the losses first."""
     drawn = []
     for (name, axis), lines in sorted(by_name.items(), key=lambda item: "loss" not in item[0][0]):
         gaps = [x for line in lines for x, y in line.points if x is not None and y is None]

@@ -1,4 +1,4 @@
-"""The list of jobs."""
+"""The pages that give an overview: of GPUs, of jobs, and of what `doctor` and `bench` found."""
 
 from starlette.requests import Request
 from starlette.responses import Response

@@ -1,4 +1,4 @@
-"""A job's output files. Each is a picture, plain text or a download, and none can run."""
+"""Serves a job's output files. Each is a picture, plain text or a download, and none can run."""
 
 import os
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Giving a new worker the files that earlier workers wrote, as `--from` does for a job."""
+"""Gives a new worker the files that earlier workers wrote, as `--from` does for a job."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -48,7 +48,7 @@ class Retired:
             internal_jobs.discard(backend, self.job.id)
 
     def _is_from_setup(self, path: str, entry: tree.Entry) -> bool:
-        """The next worker runs the same steps, which may fail on finding their files there."""
+        """Say whether `--setup` made the file. The next worker's setup may fail on finding it."""
         made = self.made_by_setup.get(path)
         return bool(made and made.is_like(entry._replace(content=made.content)))
 

@@ -1,4 +1,4 @@
-"""Pickling a call, and noting what it will need on the other side."""
+"""Pickles a call, and notes the modules and sources that it will need on the worker."""
 
 import dis
 import io

@@ -1,4 +1,4 @@
-"""Calls in a queue, and the workers that come and go for them. Each worker has a thread here."""
+"""Queues remote function calls, and starts and retires the workers that make them."""
 
 import inspect
 import os
@@ -30,6 +30,8 @@ _THREAD_NAME = "gpuferry-worker"
 
 
 class Pool:
+    """The engine behind an `Executor`. Each worker has a thread here."""
+
     def __init__(self, spec: Spec, most_workers: int, voice: ConsoleReporter) -> None:
         worker.check_python(spec)
         self._spec = spec
@@ -90,7 +92,7 @@ class Pool:
                 self._add_thread()
 
     def abandon(self, future: Future[Any] | None = None) -> None:
-        """Cancel it, or interrupt it if it has begun. By default, all."""
+        """Cancel the call, or interrupt it if it has begun. By default, abandon all calls."""
         with self._changed:
             futures = [future] if future else [*(c.future for c in self._queue), *self._running]
             self._abandoned.update(each for each in futures if not each.cancel())
@@ -194,7 +196,7 @@ class Pool:
                 self._queue.appendleft(call)
 
     def _give_up(self, error: Exception) -> None:
-        """A worker could not be had. The last one to find that fails the calls that wait."""
+        """End a thread that could not start a worker. The last to do so fails the queued calls."""
         with self._changed:
             self._seats -= 1
             if self._seats:
@@ -212,7 +214,10 @@ def _begin(call: Call) -> bool:
 
 
 def _slot_for(function: Any) -> str | None:
-    """As in a process pool, globals last from call to call, and what is bound to a function not."""
+    """Return the name under which a worker may keep the function, if it may.
+
+    As in a process pool, globals last from call to call, and what is bound to a function does not.
+    """
     plain = getattr(function, "local", function)
     if type(plain) is not FunctionType or plain.__closure__:
         return None

@@ -1,4 +1,4 @@
-"""The project and its data as they were when a call was made.
+"""Keeps the project and its data as they were when a remote call was made.
 
 A call may wait while its files are edited, so a snapshot keeps a copy of whatever content is new.
 """

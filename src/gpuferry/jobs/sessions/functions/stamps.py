@@ -1,4 +1,4 @@
-"""Telling that a packed tree is still current, at a fraction of the cost of packing it again.
+"""Tells that a packed tree is still current, at a fraction of the cost of packing it again.
 
 A stamp holds what the Packer's answer depends on: the versions of all that is in the folders
 which it listed, whether sent or not, the ignore files above them, and what git says.
@@ -34,7 +34,7 @@ class Stamp(NamedTuple):
 
 
 class Stamping:
-    """Is made just before packing. It gives no stamp to files that may have changed since."""
+    """Makes stamps. It is created just before packing, and refuses files changed since."""
 
     def __init__(self, project: Path) -> None:
         self._project = project

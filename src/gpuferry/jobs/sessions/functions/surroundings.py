@@ -1,4 +1,4 @@
-"""The packages that a worker needs in order to be like this process."""
+"""Finds the packages that a worker needs in order to be like this process."""
 
 import json
 import os
@@ -31,7 +31,7 @@ class Surroundings(NamedTuple):
 
 
 class Surveyor:
-    """Each survey includes the earlier ones, so that workers are replaced as seldom as can be."""
+    """Works out calls' packages. It only ever adds to them, so that workers are seldom replaced."""
 
     def __init__(self, spec: Spec, warn: Callable[[str], None]) -> None:
         self._spec = spec
@@ -57,7 +57,7 @@ class Surveyor:
         return Surroundings(frozenset(self._requirements), self._declared)
 
     def search_path(self) -> list[Path]:
-        """The part of this process's that is in the project."""
+        """Return the entries of `sys.path` that are in the project."""
         return [folder for folder in map(_real, sys.path) if self._is_own(folder)]
 
     def _add(self, module: str) -> None:
@@ -99,7 +99,7 @@ class Surveyor:
 
 
 def pin(package: str, version: str, *, on_cpu: bool) -> str:
-    """The same release, in whichever build suits the host."""
+    """Return a requirement for the same release, in whichever build suits the host."""
     package = package.lower().replace("_", "-")
     if package in _BUILDS_OF_TENSORFLOW and not (on_cpu and package == "tensorflow-cpu"):
         package = "tensorflow"
@@ -107,14 +107,14 @@ def pin(package: str, version: str, *, on_cpu: bool) -> str:
 
 
 def installed_versions() -> list[str]:
-    """For the packages that the imported ones depend on."""
+    """Return a pin for each package here, to prefer for indirect dependencies."""
     found = {each.metadata["Name"]: each.version for each in [*metadata.distributions()][::-1]}
     return sorted(pin(name, version, on_cpu=True) for name, version in found.items() if name)
 
 
 @cache
 def _providers(_missed: str = "") -> dict[str, list[str]]:
-    """By top name. It is slow, so it is read again only for a name that it lacked."""
+    """Map top-level names to packages. It is slow, so it is read again only for a missed name."""
     providers = {top: list(found) for top, found in metadata.packages_distributions().items()}
     if sys.version_info < (3, 11):  # which knows only those with a top_level.txt
         for each in metadata.distributions():
@@ -124,7 +124,7 @@ def _providers(_missed: str = "") -> dict[str, list[str]]:
 
 
 def _origin_of(module: str) -> Path | None:
-    """Without importing anything."""
+    """Return the module's file, without importing anything."""
     if module in sys.modules:
         path = getattr(sys.modules[module], "__file__", None)
     else:

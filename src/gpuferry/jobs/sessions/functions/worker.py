@@ -1,4 +1,4 @@
-"""One worker, from the client's side: a job that makes one call at a time."""
+"""The client's side of one worker, a job that makes one remote call at a time."""
 
 import codecs
 import json
@@ -95,6 +95,8 @@ def started(
 
 
 class Worker:
+    """Sends calls and file changes to a running worker, and turns its replies into results."""
+
     def __init__(
         self,
         session: Session,
@@ -238,7 +240,10 @@ class Worker:
         self._wire.send(service.CALL + pickle.dumps(request))
 
     def _next_result(self, timeout_s: float) -> bytes | None:
-        """None also after output, so that the caller can look up during a flood of it."""
+        """Return the next result, or None after the time-out or any output.
+
+        Returning after output lets the caller notice an interrupt during a flood of it.
+        """
         try:
             while message := self._wire.receive(timeout_s):
                 kind, content = message[:1], message[1:]
