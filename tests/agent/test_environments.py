@@ -9,7 +9,7 @@ import pytest
 from uv import find_uv_bin
 
 from gpuferry.core.model.facts import HostFacts
-from gpuferry.link import uv_binary
+from gpuferry.link import tools
 from tests.bed import needs
 from tests.bed.git import commit, git
 from tests.bed.sshd import free_port
@@ -224,5 +224,5 @@ def test_a_python_that_the_host_lacks_comes_from_conda_forge(lab, gpu6):
 @pytest.mark.heavy
 def test_a_host_of_another_kind_gets_a_uv_of_its_kind(project):
     other, machine_code = ("x86_64", 62) if os.uname().machine == "aarch64" else ("aarch64", 183)
-    header = uv_binary.for_host(HostFacts(other, "2.17", "3.8.0")).read_bytes()[:20]
+    header = tools.uv_for(HostFacts(other, "2.17", "3.8.0")).read_bytes()[:20]
     assert (header[:4], header[18]) == (b"\x7fELF", machine_code)

@@ -6,9 +6,9 @@ import time
 import pexpect
 import pyte
 
-from gpuferry.cli import top_screen
+from gpuferry.cli import top
 from gpuferry.core.system import files
-from gpuferry.jobs.monitor.poller import Host
+from gpuferry.jobs.monitor import Host
 from gpuferry.plan.config import Target
 from tests.bed.waiting import eventually
 
@@ -51,7 +51,7 @@ def test_more_gpus_than_lines_become_a_line_for_each_host():
     gpu = dict.fromkeys(("load_percent", "memory_used_mib", "memory_total_mib", "reserved_by"))
     gpu.update(index=0, name="A100", state="busy", users=["\x1b[2Jada"], fault=None)
     hosts = [Host(Target(f"gpu{n}", ""), [gpu] * 8, heard=time.time()) for n in range(30)]
-    lines = [line.plain for line in top_screen.lines(hosts, [], 80, 24)]
+    lines = [line.plain for line in top.screen_lines(hosts, [], 80, 24)]
     assert len(lines) == 24 and lines[-1] == "and 8 more"
     assert lines[1].split() == ["gpu0", "0/8", "free", "████████", "?[2Jada"]
 

@@ -14,7 +14,7 @@ from gpuferry.agent.schedulers.slurm import commands, endings, queue, site
 from gpuferry.agent.schedulers.slurm.queue import Queue
 from gpuferry.agent.store.root import Root
 from gpuferry.backends.slurm import directives
-from gpuferry.backends.slurm.fitting import Demand
+from gpuferry.backends.slurm.fitting import NodeRequest
 from gpuferry.core.model import hostlist, slurm
 from gpuferry.core.system.errors import FerryError, UsageError
 from tests.fuzz import damage
@@ -127,7 +127,7 @@ def test_a_host_list_names_each_node_of_its_ranges(ranges, width):
 )
 def test_a_directive(line):
     with suppress(UsageError):
-        assert str(Demand.of(directives.read([line], "job.sh")))
+        assert str(NodeRequest.of(directives.read([line], "job.sh")))
 
 
 @given(st.text(st.characters(exclude_characters="\n"), min_size=1))

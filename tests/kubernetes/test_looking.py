@@ -7,7 +7,7 @@ import pytest
 from gpuferry.backends.kubernetes.observation import View, why_unbound
 
 
-def sight(phase, state, job_spec=(), events=(), **status):
+def observed(phase, state, job_spec=(), events=(), **status):
     about = {"name": "p", "uid": "u", "labels": {}, "creationTimestamp": "2020-01-01T00:00:00Z"}
     statuses = [{"name": "ferry", "state": state}]
     pod = {
@@ -16,7 +16,7 @@ def sight(phase, state, job_spec=(), events=(), **status):
         "status": {"phase": phase, "containerStatuses": statuses, **status},
     }
     job = {"metadata": about, "spec": dict(job_spec), "status": {"active": 1}}
-    return View([job], [pod], [{"involvedObject": {"uid": "u"}, **e} for e in events]).sight()
+    return View([job], [pod], [{"involvedObject": {"uid": "u"}, **e} for e in events]).observed()
 
 
 def disrupted(reason):
@@ -32,12 +32,12 @@ def disrupted(reason):
     ],
 )
 def test_endings(ended, status, words):
-    seen = sight("Failed", {"terminated": {"exitCode": 137, "reason": ended}}, **status)
+    seen = observed("Failed", {"terminated": {"exitCode": 137, "reason": ended}}, **status)
     assert seen.endings["p"].reason.endswith(words) and seen.stopped == ["p"]
 
 
 def test_a_pod_that_is_only_marked_failed_may_still_run():
-    seen = sight("Failed", {"running": {}}, **disrupted("DeletionByPodGC"))
+    seen = observed("Failed", {"running": {}}, **disrupted("DeletionByPodGC"))
     assert "lost with its node" in seen.endings["p"].reason and not seen.stopped
 
 
@@ -52,12 +52,14 @@ def test_a_pod_that_is_only_marked_failed_may_still_run():
 )
 def test_a_pull_is_given_up_only_when_that_is_certain(message, tries, is_final):
     events = [{"message": "Failed to pull image", "count": tries}]
-    seen = sight("Pending", {"waiting": {"reason": "ErrImagePull", "message": message}}, (), events)
+    seen = observed(
+        "Pending", {"waiting": {"reason": "ErrImagePull", "message": message}}, (), events
+    )
     assert "cannot pull the image own:1" in seen.waiting and bool(seen.obstacle) == is_final
 
 
 def test_a_suspended_job_waits():
-    assert sight("Pending", {}, {"suspend": True}).waiting == "it is suspended"
+    assert observed("Pending", {}, {"suspend": True}).waiting == "it is suspended"
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
     from gpuferry.api.keywords import Resources
 
-_holdings: list[tuple[Any, subprocess.Popen[str]]] = []  # what was asked for, and its broker
+_open_loans: list[tuple[Any, subprocess.Popen[str]]] = []  # what was asked for, and its broker
 
 
 class Loan:
@@ -33,7 +33,7 @@ class Loan:
     took it.
     """
 
-    _holding: object = None
+    _entry: object = None
     _has_taken_it = False
 
     def __enter__(self) -> Loan:
@@ -45,7 +45,7 @@ class Loan:
 
     def close(self) -> None:
         """Give the GPU back. The tensors and variables on it are lost."""
-        if self._holding in _holdings:
+        if self._entry in _open_loans:
             _give_back()
 
 
@@ -60,17 +60,17 @@ def borrow(
     With `unless_local`, only if this machine has none. Under `ferry run` or `ferry borrow`, which
     have provided one, it does nothing.
     """
-    if "FERRY_JOB" in os.environ or (inside.is_active() and not _holdings):
+    if "FERRY_JOB" in os.environ or (inside.is_active() and not _open_loans):
         return Loan()
     from gpuferry.api import keywords
     from gpuferry.plan.options import Commands
 
-    wish = keywords.typed({**options, "on": on}, Commands.BORROW)
-    loan, place = Loan(), {key: wish[key] for key in wish.keys() - {"quiet", "verbose"}}
-    if _holdings and inside.is_connected():  # as when a notebook's cell is run again
-        if place != _holdings[0][0]:
+    request = keywords.typed({**options, "on": on}, Commands.BORROW)
+    loan, place = Loan(), {key: request[key] for key in request.keys() - {"quiet", "verbose"}}
+    if _open_loans and inside.is_connected():  # as when a notebook's cell is run again
+        if place != _open_loans[0][0]:
             raise FerryError("this program has borrowed a GPU already", "close() that loan first")
-        loan._holding = _holdings[0]
+        loan._entry = _open_loans[0]
         return loan
     _give_back()
     if unless_local and script.has_own_gpu(sys.executable):
@@ -80,9 +80,9 @@ def borrow(
             "this program has TensorFlow variables already, and borrowing would make them unusable",
             "borrow before making any model; in a notebook, restart the kernel first",
         )
-    broker, ticket = _hire_broker(wish)
-    _holdings.append((place, broker))
-    loan._holding, loan._has_taken_it = _holdings[0], True
+    broker, ticket = _start_broker(request)
+    _open_loans.append((place, broker))
+    loan._entry, loan._has_taken_it = _open_loans[0], True
     atexit.register(loan.close)
     try:
         inside.begin(ticket)
@@ -93,15 +93,15 @@ def borrow(
 
 
 def _give_back() -> None:
-    while _holdings:
-        broker = _holdings.pop()[1]
+    while _open_loans:
+        broker = _open_loans.pop()[1]
         try:
             inside.end()
         finally:
-            _dismiss(broker)
+            _stop_broker(broker)
 
 
-def _hire_broker(wish: Any) -> tuple[subprocess.Popen[str], Any]:
+def _start_broker(request: Any) -> tuple[subprocess.Popen[str], Any]:
     """Start the broker, and return it with its answer.
 
     It is another process, since TensorFlow may hold Python's lock while it waits for the host.
@@ -121,21 +121,21 @@ def _hire_broker(wish: Any) -> tuple[subprocess.Popen[str], Any]:
 
     threading.Thread(target=repeat, args=[broker.stderr], daemon=True).start()
     try:
-        print(json.dumps(wish), file=broker.stdin, flush=True)
+        print(json.dumps(request), file=broker.stdin, flush=True)
         answer = json.loads(broker.stdout.readline() or '{"error": ["could not borrow a GPU"]}')
         if "error" in answer:
             raise FerryError(*answer["error"])
     except BaseException:
-        _dismiss(broker)
+        _stop_broker(broker)
         raise
     return broker, answer
 
 
-def _dismiss(broker: subprocess.Popen[str]) -> None:
+def _stop_broker(broker: subprocess.Popen[str]) -> None:
     assert broker.stdin
     with suppress(OSError), broker.stdin:
         print(file=broker.stdin)  # closing is not enough, since a fork may hold the pipe open
     broker.wait()
 
 
-os.register_at_fork(after_in_child=_holdings.clear)  # so that its exit ends no loan
+os.register_at_fork(after_in_child=_open_loans.clear)  # so that its exit ends no loan

@@ -63,8 +63,8 @@ def _train(context: Any, wanted: Spec, folder: str, holdings: dict[str, list[str
             "leave out `nodes`, or repartition it",
         )
     shaped = wanted.options._replace(nodes=(len(holdings), len(holdings)), shards=_STAGED)
-    voice = keywords.voice_for(shaped)
-    with launching.prepared(wanted._replace(options=shaped), None, voice) as (submission, _):
+    reporter = keywords.reporter_for(shaped)
+    with launching.prepared(wanted._replace(options=shaped), None, reporter) as (submission, _):
         assert isinstance(submission.backend, spark.SparkBackend)
         submission.backend.is_in_session = True
         job = Job(submission.submit().id)

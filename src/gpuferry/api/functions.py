@@ -40,7 +40,7 @@ class Executor(concurrent.futures.Executor):
             raise ValueError("max_workers must be greater than 0")
         typed = keywords.typed(options, Commands.SESSION)
         spec = serving.spec_for("functions", typed)
-        self._pool = Pool(spec, max_workers, keywords.voice_for(spec.options))
+        self._pool = Pool(spec, max_workers, keywords.reporter_for(spec.options))
 
     def submit(
         self,

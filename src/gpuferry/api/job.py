@@ -38,7 +38,7 @@ def run(
     `command` is a file and its arguments, or begins with `-m` or `--`.
     """
     wanted = spec_of(command, keywords.typed(options, Commands.API_RUN))
-    with launching.prepared(wanted, None, keywords.voice_for(wanted.options)) as (submission, _):
+    with launching.prepared(wanted, None, keywords.reporter_for(wanted.options)) as (submission, _):
         return Job(submission.submit().id)
 
 
@@ -57,7 +57,7 @@ class Job:
             index.find(reference, say=ConsoleReporter().say), ConsoleReporter()
         )
         self._options = merge(self._known.options or {})
-        self._voice = keywords.voice_for(self._options)
+        self._reporter = keywords.reporter_for(self._options)
 
     def __repr__(self) -> str:
         return f"gpuferry.Job({self.id!r})"
@@ -69,7 +69,7 @@ class Job:
     @property
     def state(self) -> str:
         """The state that `ferry ls` shows now, or the last known if the host is out of reach."""
-        [self._known] = status.refresh([self._known], self._voice) or [self._known]
+        [self._known] = status.refresh([self._known], self._reporter) or [self._known]
         return str(self._known.report.state if self._known.report else State.PREPARING)
 
     def wait(self, timeout: float | None = None) -> int:
@@ -78,17 +78,17 @@ class Job:
         After `timeout` seconds it raises `TimeoutError`, and the job goes on.
         """
         if self._known.is_cleaned:
-            return ending.exit_status_of_cleaned(self._known, self._voice)
+            return ending.exit_status_of_cleaned(self._known, self._reporter)
         began = time.monotonic()
         while timeout is not None and self.state and self._known.is_active:
             if (waited_s := time.monotonic() - began) >= timeout:
                 raise TimeoutError(f"job {self.id} has not ended after {timeout:g} s")
             time.sleep(min(0.05 + waited_s / 10, _LONGEST_POLL_S, timeout - waited_s))
         with self._connect() as backend:
-            notes = self._voice if self._known.is_active else None
+            notes = self._reporter if self._known.is_active else None
             report = Follower(backend.agent, self.id, {}, notes).run(until_the_end=True)
             self._known = index.update(self._known, report)
-            return ending.conclude(backend.agent, self._known, self._options, self._voice)
+            return ending.conclude(backend.agent, self._known, self._options, self._reporter)
 
     def logs(self, *, follow: bool = False) -> str:
         """Return the job's stdout so far, followed by its stderr.
@@ -104,7 +104,7 @@ class Job:
                 follower = Follower(backend.agent, self.id, sinks if follow else kept, None)
                 self._known = index.update(self._known, follower.run(until_the_end=follow))
                 if not self._known.is_active:
-                    record.try_to_fetch(backend.agent, self._known, self._voice)
+                    record.try_to_fetch(backend.agent, self._known, self._reporter)
         return "".join(log.getvalue().decode(errors="replace") for log in kept.values())
 
     def pull(self, *globs: str, to: str | os.PathLike[str] | None = None) -> Path:
@@ -112,7 +112,7 @@ class Job:
         folder = os.path.expanduser(to) if to else self._options.to
         with self._connect() as backend:
             agent = backend.agent
-            return ending.pull_on_request(agent, self._known, folder, globs, self._voice).folder
+            return ending.pull_on_request(agent, self._known, folder, globs, self._reporter).folder
 
     def cancel(self, *, kill: bool = False) -> None:
         """Stop it as `ferry cancel` does. Its outputs stay."""
@@ -126,5 +126,5 @@ class Job:
 
             self._known = failover.by_any_host(self._known)
         backend = backends.connect(self._known.target)
-        backend.link.on_trouble = self._voice.say
+        backend.link.on_trouble = self._reporter.say
         return backend

@@ -99,7 +99,7 @@ def typed(keywords: Mapping[str, Any], function: Commands) -> Json:
     return {names[key]: _plain(value) for key, value in keywords.items() if value is not None}
 
 
-def voice_for(options: Options) -> ConsoleReporter:
+def reporter_for(options: Options) -> ConsoleReporter:
     return ConsoleReporter(quiet=options.quiet, verbose=options.verbose)
 
 

@@ -53,18 +53,18 @@ def placement(spec: Spec, facts: HostFacts, engine: Engine, gpus: GpuRequest) ->
         place = {name: getattr(spec.options, name) for name in MACHINE_FIELDS}
         probe = Options(name="ferry-probe", time=_PROBE_S, **place)._replace(gpus=(gpus.model, 1))
         probes[f"the {gpus.model or ''} GPUs of {spec.target.name}".replace("  ", " ")] = probe
-    notes = ["#SBATCH lines count for nothing there"] * bool(spec.program.directives)
+    notes = ["#SBATCH lines count for nothing there"] if spec.program.directives else []
     return Placement(
         facts, oldest, machine, gpus, engine=engine, probes=probes, notes=notes,
         time_limit_s=spec.options.time,
     )  # fmt: skip
 
 
-def fixed(shape: Topology, job_id: str, engine: str) -> Topology:
+def fixed_topology(topology: Topology, job_id: str, engine: str) -> Topology:
     """Return the topology with its nodes named. Raise if it is elastic."""
-    if shape.is_elastic:
+    if topology.is_elastic:
         raise FerryError(
             f"--nodes cannot be a range: {engine.title()} starts all of a job's nodes together",
-            f"--nodes {shape.most_nodes}",
+            f"--nodes {topology.most_nodes}",
         )
-    return shape.with_unplaced_nodes(job_id)
+    return topology.with_unplaced_nodes(job_id)

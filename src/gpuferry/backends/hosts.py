@@ -55,7 +55,9 @@ class HostBackend(Backend):
     def _objection_to(self, name: str) -> FerryError | None:
         if not (takers := BY_NAME[name].schedulers):
             return None
-        hint = f", or --on slurm:{self.link.name} if that is a login node" * (SLURM in takers)
+        hint = (
+            f", or --on slurm:{self.link.name} if that is a login node" if SLURM in takers else ""
+        )
         return FerryError(
             f"--{name} is for a scheduler, and {self.link.name} has none", f"leave it out{hint}"
         )

@@ -46,24 +46,26 @@ class SparkBackend(engines.EngineBackend):
 
     def place(self, spec: Spec, job_id: str, facts: HostFacts) -> Placement:
         options, edge = spec.options, facts.cluster or {}
-        shape = engines.fixed(self._shape_of(spec), job_id, SPARK)
+        topology = engines.fixed_topology(self._shape_of(spec), job_id, SPARK)
         # The coordinator is on the edge host, so a lone node, too, has to listen beyond its own.
-        shape = shape._replace(is_on_one_network=self._master.startswith("local"))
+        topology = topology._replace(is_on_one_network=self._master.startswith("local"))
         settings = {**edge["defaults"], **options.spark_conf}
         has_gpus = any(".resource.gpu." in name for name in settings)
-        model, number = options.gpus or (None, _count(settings, GPUS) or spec.usual_gpus * has_gpus)
+        usual = spec.usual_gpus if has_gpus else 0
+        model, number = options.gpus or (None, _count(settings, GPUS) or usual)
         if model:
             raise FerryError("Spark cannot choose a model of GPU", f"--gpus {number}")
         engine = Engine(SPARK, json.dumps([self._master, number > 0]), (), self.is_in_session)
         if not self.is_in_session:
-            self._check(edge["program"], settings, shape, spec)
-            engine = engine._replace(arguments=self._arguments(spec, shape, number, settings))
+            self._check(edge["program"], settings, topology, spec)
+            engine = engine._replace(arguments=self._arguments(spec, topology, number, settings))
         placed = engines.placement(spec, facts, engine, GpuRequest(number))
         if self.is_in_session:  # which has all the executors that a probe would need
             placed = placed._replace(probes={})
-        notes = ["Spark is set up for no GPU, so the job runs on the CPU"]
-        notes *= not (number or options.gpus)
-        return placed._replace(shape=shape, notes=[*placed.notes, *notes])
+        notes = list(placed.notes)
+        if not (number or options.gpus):
+            notes.append("Spark is set up for no GPU, so the job runs on the CPU")
+        return placed._replace(shape=topology, notes=notes)
 
     def shown(self, request: Json) -> str:
         return f"spark-submit {shlex.join(request['plan']['engine']['arguments'])}\n"
@@ -81,17 +83,18 @@ class SparkBackend(engines.EngineBackend):
             raise FerryError("a sweep cannot run on Spark", "ferry run -d for each trial")
         if spec.program.kind == SERVICE:
             raise FerryError("interactive jobs cannot run on Spark", "--on with another target")
-        shape = spec.shape or Topology()
-        self.refuse_unsupported(["ps-nodes"] * bool(shape.server_nodes))
-        if shape.shards and not self.is_in_session:
+        topology = spec.shape or Topology()
+        if topology.server_nodes:
+            self.refuse_unsupported(["ps-nodes"])
+        if topology.shards and not self.is_in_session:
             raise FerryError(
                 "--shards cannot be honoured: Spark chooses the hosts",
                 "gpuferry.spark.run(dataframe, ...)",
             )
-        return shape
+        return topology
 
     def _check(
-        self, program: str | None, settings: Mapping[str, str], shape: Topology, spec: Spec
+        self, program: str | None, settings: Mapping[str, str], topology: Topology, spec: Spec
     ) -> None:
         if not program:
             raise FerryError(
@@ -100,17 +103,17 @@ class SparkBackend(engines.EngineBackend):
             )
         refuse_dynamic_allocation(settings.get(DYNAMIC), f"--spark-conf {DYNAMIC}=false")
         if (most := most_executors(self._master, spec.options.cpus or 1)) is not None:
-            refuse_too_few(most, shape.nodes, self._master)
+            refuse_too_few(most, topology.nodes, self._master)
 
     def _arguments(
-        self, spec: Spec, shape: Topology, gpus: int, settings: Mapping[str, str]
+        self, spec: Spec, topology: Topology, gpus: int, settings: Mapping[str, str]
     ) -> list[str]:
         """Return the arguments for spark-submit, which ask for executors of one slot each."""
         options = spec.options
         cpus = options.cpus or _count(settings, "spark.executor.cores") or 1
         ours: dict[str, object] = {
-            "spark.executor.instances": shape.nodes,
-            "spark.cores.max": shape.nodes * cpus,
+            "spark.executor.instances": topology.nodes,
+            "spark.cores.max": topology.nodes * cpus,
             "spark.executor.cores": cpus,
             "spark.task.cpus": cpus,
         }

@@ -22,7 +22,7 @@ from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.core.system.records import Json
 from gpuferry.jobs.reporter import ConsoleReporter
 from gpuferry.jobs.sessions import serving
-from gpuferry.jobs.sessions.functions.surroundings import pin
+from gpuferry.jobs.sessions.functions.packages import pin
 from gpuferry.jobs.sessions.serving import Session
 from gpuferry.plan import homes
 from gpuferry.plan.spec import Spec
@@ -75,7 +75,7 @@ class Broker:
             self._relay.say_goodbye()
             self._session.has_ended.wait(5)
         self._session.stop(1)
-        self._session.is_let_go = True
+        self._session.is_detached = True
         if is_heard and self._session.has_ended.is_set():
             with suppress(FerryError):
                 self._session.discard()

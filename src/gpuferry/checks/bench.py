@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import datetime, timezone
 
 from gpuferry import backends
-from gpuferry.checks import errand, history, verdicts
+from gpuferry.checks import history, scripts, verdicts
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
 from gpuferry.jobs.reporter import Reporter
@@ -23,7 +23,7 @@ def measure(spec: Spec, reporter: Reporter, *, quick: bool, baseline: Json | Non
         reporter.say(
             "measuring takes " + ("under a minute" if quick else "about 3 minutes on a GPU")
         )
-        answer = errand.run(
+        answer = scripts.run(
             backend, spec, ["benchmark.py", scale], "MEASUREMENT", reporter, with_keras=True
         )
     if answer.failure:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gpuferry import backends
 from gpuferry.backends.base import Backend
-from gpuferry.checks import errand
+from gpuferry.checks import scripts
 from gpuferry.core.model.facts import Finding
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError, UsageError
@@ -39,7 +39,7 @@ def examine(spec: Spec, reporter: Reporter) -> Iterator[Finding]:
 
 def _examine_machine(backend: Backend, spec: Spec, reporter: Reporter) -> list[Finding]:
     try:
-        rows = backend.checkup(lambda command: errand.output_of(backend, spec, command, reporter))
+        rows = backend.checkup(lambda command: scripts.output_of(backend, spec, command, reporter))
     except UsageError:
         raise
     except FerryError as error:
@@ -49,7 +49,7 @@ def _examine_machine(backend: Backend, spec: Spec, reporter: Reporter) -> list[F
 
 def _examine_environment(backend: Backend, spec: Spec, reporter: Reporter) -> Iterator[Finding]:
     try:
-        answer = errand.run(backend, spec, ["checkup.py"], "FINDING", reporter)
+        answer = scripts.run(backend, spec, ["checkup.py"], "FINDING", reporter)
     except UsageError:
         raise
     except FerryError as error:

@@ -20,9 +20,9 @@ def main() -> None:
     except KeyboardInterrupt as interrupt:
         status = 128 + (signal.SIGTERM if interrupt.args else signal.SIGINT)
     except Exception as error:
-        from gpuferry.cli.output import voice
+        from gpuferry.cli.output import reporter
 
-        status = voice.failure(error)
+        status = reporter.failure(error)
     head_start.abandon()
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with suppress(OSError):

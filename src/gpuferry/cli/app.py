@@ -10,28 +10,36 @@ import click
 from gpuferry.core.system.errors import UsageError
 from gpuferry.version import __version__
 
-# Each is in the module of its name, which is imported only when it is needed.
-_COMMANDS = (
-    *("run", "sweep", "ls", "show", "logs", "attach", "wait", "cancel", "pull", "rerun", "resume"),
-    *(
-        "clean",
-        "gpus",
-        "top",
-        "ui",
-        "reserve",
-        "release",
-        "reservations",
-        "env",
-        "doctor",
-        "bench",
-        "borrow",
-        "notebook",
-        "shell",
-        "tensorboard",
-        "profile",
-        "completion",
-    ),
-)
+# Each command's module, which is imported only when the command is needed.
+_COMMANDS = {
+    "run": "run",
+    "sweep": "sweep",
+    "ls": "ls",
+    "show": "show",
+    "logs": "logs",
+    "attach": "control",
+    "wait": "control",
+    "cancel": "control",
+    "pull": "control",
+    "rerun": "rerun",
+    "resume": "rerun",
+    "clean": "clean",
+    "gpus": "gpus",
+    "top": "top",
+    "ui": "ui",
+    "reserve": "reservations",
+    "release": "reservations",
+    "reservations": "reservations",
+    "env": "env",
+    "doctor": "checks",
+    "bench": "checks",
+    "borrow": "borrow",
+    "notebook": "sessions",
+    "shell": "sessions",
+    "tensorboard": "tensorboard",
+    "profile": "tensorboard",
+    "completion": "completion",
+}
 _SYNONYMS = {
     **dict.fromkeys(("status", "list", "ps", "jobs"), "ls"),
     **dict.fromkeys(("kill", "stop"), "cancel"),
@@ -48,7 +56,8 @@ class _LazyGroup(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in _COMMANDS:
-            command: click.Command = getattr(import_module(f"gpuferry.cli.{cmd_name}"), cmd_name)
+            module = import_module(f"gpuferry.cli.{_COMMANDS[cmd_name]}")
+            command: click.Command = getattr(module, cmd_name)
             command.short_help = command.get_short_help_str(limit=200)  # wrapped, not cut
             return command
         if ctx.resilient_parsing or cmd_name.startswith("-"):

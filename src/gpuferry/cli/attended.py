@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from gpuferry.backends.base import Backend
-from gpuferry.cli.output import voice
+from gpuferry.cli.output import reporter
 from gpuferry.core.model.plan import Console
 from gpuferry.core.model.state import INTERRUPT, KILL
 from gpuferry.core.system.errors import FerryError
@@ -31,7 +31,7 @@ class Detached(BaseException):
 
 
 def say_detached(job: KnownJob) -> None:
-    voice.warn(f"detached from job {job.id}, which goes on; ferry attach {job.id} returns to it")
+    reporter.warn(f"detached from job {job.id}, which goes on; ferry attach {job.id} returns to it")
 
 
 def attend(
@@ -43,9 +43,9 @@ def attend(
 ) -> int:
     """Follow the job, from `place` if another follower got that far. Return the exit status."""
     agent = backend.agent
-    agent.link.on_trouble = lambda text: voice.say(f"{text} (the job goes on; Ctrl-\\ detaches)")
+    agent.link.on_trouble = lambda text: reporter.say(f"{text} (the job goes on; Ctrl-\\ detaches)")
     follower = Follower(
-        agent, job.id, {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer}, voice
+        agent, job.id, {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer}, reporter
     )
     follower.place = place or follower.place
     keyboard = InputForwarder(agent, job.id, console)
@@ -56,7 +56,7 @@ def attend(
             if options.port:
                 from gpuferry.jobs import ports
 
-                stack.enter_context(ports.forwarded(backend, job.id, options.port, voice))
+                stack.enter_context(ports.forwarded(backend, job.id, options.port, reporter))
             try:
                 report = follower.run(until_the_end=True)
             except BrokenPipeError:
@@ -70,7 +70,7 @@ def attend(
         say_detached(job)
         return leaving.exit_status if isinstance(leaving, Detached) else 128 + signal.SIGPIPE
     _finish_line(follower)
-    from gpuferry.cli.ending import conclude
+    from gpuferry.cli.results import conclude
 
     return conclude(agent, index.update(job, report), options, shows_table=True)
 
@@ -82,7 +82,7 @@ def _signals_go_to(backend: Backend, job: KnownJob) -> Iterator[threading.Event]
 
     def send(how: str) -> None:
         interrupted.set()
-        voice.say(
+        reporter.say(
             "interrupting the job; Ctrl-C again kills it" if how == INTERRUPT else "killing the job"
         )
         with suppress(FerryError):
@@ -95,9 +95,9 @@ def _signals_go_to(backend: Backend, job: KnownJob) -> Iterator[threading.Event]
         else:
             raise Detached.by(number)
 
-    # Under nohup, a hang-up stays ignored.
     numbers = [signal.SIGINT, signal.SIGQUIT, signal.SIGTERM]
-    numbers += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, it stays ignored
+        numbers.append(signal.SIGHUP)
     previous = {number: signal.signal(number, on_signal) for number in numbers}
     try:
         yield interrupted
@@ -107,6 +107,6 @@ def _signals_go_to(backend: Backend, job: KnownJob) -> Iterator[threading.Event]
 
 
 def _finish_line(follower: Follower) -> None:
-    if follower.ended_mid_line and not voice.quiet:
+    if follower.ended_mid_line and not reporter.quiet:
         with suppress(OSError):
             print(file=sys.stderr)

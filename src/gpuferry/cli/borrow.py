@@ -14,7 +14,7 @@ import click
 
 from gpuferry.borrowing import broker, script
 from gpuferry.cli import parameters
-from gpuferry.cli.output import voice
+from gpuferry.cli.output import reporter
 from gpuferry.cli.parameters import WhatCommand, what_parameters
 from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.plan.needs import imports
@@ -40,9 +40,9 @@ def borrow(
     program = _checked(Program(MODULE if given["as_module"] else SCRIPT, what))
     python = os.path.expanduser(local_python) if local_python else _active_python()
     if unless_local and script.has_own_gpu(python):
-        voice.say("this machine has a GPU, so none is borrowed")
+        reporter.say("this machine has a GPU, so none is borrowed")
         os.execvp(python, [python, *program.as_typed])
-    with broker.borrowed(parameters.typed(given), python, voice) as loan:
+    with broker.borrowed(parameters.typed(given), python, reporter) as loan:
         variables = {**os.environ, script.TICKET: json.dumps(loan.ticket)}
         child = subprocess.Popen([python, script.__file__, *program.as_typed], env=variables)
         _pass_signals(loan, child)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import click
 
 from gpuferry.cli import parameters
-from gpuferry.cli.output import print_json, print_table, voice
+from gpuferry.cli.output import print_json, print_table, reporter
 from gpuferry.core.system.errors import UsageError
 from gpuferry.core.system.quantities import count_of, format_size
 from gpuferry.core.system.records import Json
@@ -55,12 +55,12 @@ def clean(
         raise UsageError("these jobs are on different targets", "one command for each")
     target = next(iter(targets.values()), None) or chosen_target(on)
     choices = cleaning.Choices([job.id for job in named], older_than_s, force, dry_run)
-    result = cleaning.clean(target, choices, voice)
+    result = cleaning.clean(target, choices, reporter)
     if as_json:
         print_json({"target": target.name, **result})
         return
     for kept in result["kept"]:
-        voice.say(f"keeping job {kept['id']}: {kept['reason']}")
+        reporter.say(f"keeping job {kept['id']}: {kept['reason']}")
     removed, freed = count_of(len(result["removed"]), "job"), format_size(result["freed_bytes"])
     outcome = f"would remove {removed} and free" if dry_run else f"removed {removed} and freed"
     print(f"{outcome} {freed} on {target.name}")

@@ -6,10 +6,10 @@ import click
 
 from gpuferry import backends
 from gpuferry.cli import parameters
-from gpuferry.cli.output import print_json, print_table, voice
+from gpuferry.cli.output import print_json, print_table, reporter
 from gpuferry.cli.parameters import WhatCommand, kind_of, what_parameters
 from gpuferry.core.system.errors import UsageError
-from gpuferry.jobs.submit import pools, probing
+from gpuferry.jobs.submit import internal_jobs, pools
 from gpuferry.plan import spec
 from gpuferry.plan.needs import discovery
 from gpuferry.plan.needs.model import Needs
@@ -37,7 +37,7 @@ def env(
         machine = _real(job, needs)
     chosen = choice.choose(needs, job.options, machine)
     for warning in (*needs.warnings, *chosen.warnings):
-        voice.warn(warning)
+        reporter.warn(warning)
     stack = chosen.stack
     view = {
         "framework": chosen.framework,
@@ -64,13 +64,13 @@ def env(
 
 def _real(job: spec.Spec, needs: Needs) -> Machine:
     if job.target.is_pool:
-        job = pools.offers(job, None, voice)[0].spec
-        voice.say(f"for {job.target.name}, where the job would go now")
+        job = pools.offers(job, None, reporter)[0].spec
+        reporter.say(f"for {job.target.name}, where the job would go now")
     with backends.connect(job.target) as backend:
         backend.refuse_unsupported(job.typed)
         placement = backend.place(job, "", backend.facts())
         if placement.probes and choice.choose(needs, job.options, placement.machine).frameworks:
-            probing.learn(backend, job.target, placement, voice)
+            internal_jobs.probe_nodes(backend, job.target, placement, reporter)
             placement = backend.place(job, "", backend.facts())
     return placement.machine
 

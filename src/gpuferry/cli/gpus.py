@@ -4,12 +4,12 @@ import click
 
 from gpuferry.backends.base import Backend
 from gpuferry.cli import parameters
-from gpuferry.cli.output import print_json, print_table, voice
+from gpuferry.cli.output import print_json, print_table, reporter
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
 from gpuferry.jobs import views
 from gpuferry.jobs.connections import query_all
-from gpuferry.jobs.monitor import targets
+from gpuferry.jobs.monitor import by_model
 from gpuferry.plan.config import Target, UserConfig
 from gpuferry.plan.spec import chosen_target
 
@@ -24,7 +24,7 @@ def gpus(on: str | None, as_json: bool, **_: bool) -> int:
     def ask(backend: Backend, target: Target) -> list[Json]:
         def qualify(words: str) -> None:
             qualified.append(target.address)
-            voice.say(words)
+            reporter.say(words)
 
         backend.link.on_trouble = qualify
         return backend.gpus()
@@ -33,9 +33,9 @@ def gpus(on: str | None, as_json: bool, **_: bool) -> int:
     rows = []
     for host, answer in answers.items():
         if isinstance(answer, FerryError):
-            voice.warn(f"{host}: {answer.message}")
+            reporter.warn(f"{host}: {answer.message}")
         elif not answer and host not in qualified:
-            voice.say(f"{host} has no NVIDIA GPU")
+            reporter.say(f"{host} has no NVIDIA GPU")
         else:
             rows += [{"host": host, **gpu} for gpu in answer]
     if as_json:
@@ -56,7 +56,7 @@ def _print_hosts(gpus: list[Json]) -> None:
 
 def _print_partitions(gpus: list[Json]) -> None:
     columns = ("partition", "name", "free", "total", "broken")
-    rows = [[str(kind[column]) for column in columns] for kind in targets.by_model(gpus)]
+    rows = [[str(kind[column]) for column in columns] for kind in by_model(gpus)]
     if rows:
         print_table([["PARTITION", "MODEL", "FREE", "TOTAL", "DOWN"], *rows])
 

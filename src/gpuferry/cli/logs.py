@@ -9,13 +9,13 @@ import click
 
 from gpuferry import backends
 from gpuferry.cli import parameters
-from gpuferry.cli.output import voice
+from gpuferry.cli.output import reporter
 from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.topology import CHIEF, TaskId, Topology, cast
 from gpuferry.core.system.errors import UsageError
 from gpuferry.jobs import index
 from gpuferry.jobs.ending import warn_of_gap
-from gpuferry.jobs.follow import Follower, Marked, Sink
+from gpuferry.jobs.follow import Follower, PrefixedSink, Sink
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import record, trials
 from gpuferry.jobs.outputs.record import Record
@@ -35,71 +35,73 @@ def logs(job: str, follow: bool, role: str | None, on: str | None, **_: bool) ->
     found = parameters.find_job(job, on)
     if saved := record.with_logs(found):
         if follow:
-            saved.replay_notes(voice)
+            saved.replay_notes(reporter)
         _print_record(found, saved, role)
         return
     with backends.connect(found.target) as backend:
         agent = backend.agent
-        agent.link.on_trouble = voice.say
+        agent.link.on_trouble = reporter.say
         sinks = _streams()
         if role:
-            shape = agent.plan(found.id).shape
-            sinks = _of_role(role, found.id, shape and cast(shape, [""] * shape.most_nodes))
+            topology = agent.plan(found.id).shape
+            sinks = _of_role(
+                role, found.id, topology and cast(topology, [""] * topology.most_nodes)
+            )
         if found.is_sweep:
             _print_each_trial(agent, found.id, follow)
         else:
-            report = Follower(agent, found.id, sinks, voice if follow else None).run(
+            report = Follower(agent, found.id, sinks, reporter if follow else None).run(
                 until_the_end=follow
             )
             found = index.update(found, report)
             _explain(report)
         if found.is_sweep or not found.is_active:
-            record.try_to_fetch(agent, found, voice)
+            record.try_to_fetch(agent, found, reporter)
 
 
 def _streams() -> dict[str, Sink]:
     return {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer}
 
 
-def _marked_streams(mark: str) -> dict[str, Marked]:
+def _marked_streams(mark: str) -> dict[str, PrefixedSink]:
     streams = {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer}
-    return {name: Marked(stream, f"[{mark}] ".encode()) for name, stream in streams.items()}
+    return {name: PrefixedSink(stream, f"[{mark}] ".encode()) for name, stream in streams.items()}
 
 
 def _explain(report: JobReport) -> None:
-    warn_of_gap(report, voice)
+    warn_of_gap(report, reporter)
     if not report.started:
         why = f": {report.reason}" if report.reason else ""
-        voice.say(f"job {report.id} has not run ({report.state}){why}")
+        reporter.say(f"job {report.id} has not run ({report.state}){why}")
 
 
-def _of_role(role: str, job_id: str, seats: Sequence[TaskId] | None) -> dict[str, Sink]:
+def _of_role(role: str, job_id: str, tasks: Sequence[TaskId] | None) -> dict[str, Sink]:
     """Return the sinks for a role's tasks. If there are several, each line gets a prefix."""
-    known = seats or cast(Topology(), [""])
+    known = tasks or cast(Topology(), [""])
     wanted = re.sub(r"[-: ]+", "-", role.strip().lower())
     chosen = known[:1] if wanted == CHIEF else [s for s in known if wanted in (s.role, s.name)]
     if not chosen:
-        last = {seat.role: seat.number for seat in known}
+        last = {task.role: task.number for task in known}
         has = ", ".join(f"{name}:0 to {name}:{n}" if n else f"{name}:0" for name, n in last.items())
         raise UsageError(f"job {job_id} has no task {role}", f"--role with {has}")
-    if not seats:
+    if not tasks:
         return _streams()
     sinks: dict[str, Sink] = {}
-    for seat in chosen:
-        streams = _marked_streams(seat.title) if chosen[1:] else _streams()
-        sinks.update({f"{seat.name}.{name}": stream for name, stream in streams.items()})
+    for task in chosen:
+        streams = _marked_streams(task.title) if chosen[1:] else _streams()
+        sinks.update({f"{task.name}.{name}": stream for name, stream in streams.items()})
     return sinks
 
 
 def _print_record(job: KnownJob, saved: Record, role: str | None) -> None:
-    seats = [TaskId(task.role, task.index, "") for task in saved.report.tasks or ()]
-    saved.replay(_of_role(role, job.id, seats) if role else _streams())
+    tasks = [TaskId(task.role, task.index, "") for task in saved.report.tasks or ()]
+    saved.replay(_of_role(role, job.id, tasks) if role else _streams())
     _explain(saved.report)
     for trial in saved.trials:
         if of_trial := record.load(trial.id):
             with _lines_of_trial(trial.id) as sinks:
                 of_trial.replay(sinks)
-            warn_of_gap(of_trial.report, voice)
+            warn_of_gap(of_trial.report, reporter)
 
 
 def _print_each_trial(agent: AgentClient, sweep_id: str, follow: bool) -> None:
@@ -107,11 +109,11 @@ def _print_each_trial(agent: AgentClient, sweep_id: str, follow: bool) -> None:
         if follow or trial.started:
             with _lines_of_trial(trial.id) as sinks:
                 report = Follower(agent, trial.id, sinks, None).run(until_the_end=follow)
-            warn_of_gap(report, voice)
+            warn_of_gap(report, reporter)
 
 
 @contextmanager
-def _lines_of_trial(trial_id: str) -> Iterator[dict[str, Marked]]:
+def _lines_of_trial(trial_id: str) -> Iterator[dict[str, PrefixedSink]]:
     sinks = _marked_streams(f"trial {trial_id.partition('.')[2]}")
     yield sinks
     for sink in sinks.values():

@@ -6,13 +6,13 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 import click
 
 from gpuferry.cli import parameters
-from gpuferry.cli.output import print_table, voice
+from gpuferry.cli.output import print_table, reporter
 from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.state import State
 from gpuferry.core.system.records import Json
 from gpuferry.jobs import index, status, views
-from gpuferry.jobs.ending import run_time
 from gpuferry.jobs.index import KnownJob, Stub
+from gpuferry.jobs.views import run_time
 from gpuferry.plan.config import UserConfig
 
 _FINISHED_SHOWN = 20
@@ -33,8 +33,8 @@ def ls(everything: bool, on: str | None, as_json: bool, **_: bool) -> None:
     if on:
         stubs, fresh = _discover(on)
     else:
-        stubs = index.stubs(voice.warn)
-        fresh = status.refresh(list(index.each(s.id for s in stubs if s.is_active)), voice)
+        stubs = index.stubs(reporter.warn)
+        fresh = status.refresh(list(index.each(s.id for s in stubs if s.is_active)), reporter)
         if everything:
             cleaned = list(index.each_cleaned())
             stubs = sorted(
@@ -46,7 +46,7 @@ def ls(everything: bool, on: str | None, as_json: bool, **_: bool) -> None:
         _print_json_list(map(views.as_json, listing.jobs()))
         return
     if not listing.stubs:
-        voice.say("no jobs yet; ferry run train.py starts one")
+        reporter.say("no jobs yet; ferry run train.py starts one")
         return
     finished = [stub.id for stub in listing.stubs if not stub.is_active]
     hidden = set() if everything else set(finished[_FINISHED_SHOWN:])
@@ -55,13 +55,13 @@ def ls(everything: bool, on: str | None, as_json: bool, **_: bool) -> None:
     table = [[*header, "NOTE"], *rows]
     print_table(table if any(row[-1] for row in rows) else [row[:-1] for row in table])
     if hidden:
-        voice.say(f"and {len(hidden):,} older; --all shows them")
+        reporter.say(f"and {len(hidden):,} older; --all shows them")
 
 
 def _discover(on: str) -> tuple[list[Stub], list[KnownJob]]:
     """Return stubs for the target's jobs, and those jobs that are active or not in the index."""
     stubs, fresh = [], []
-    for job in status.discover(UserConfig().target(on), voice):
+    for job in status.discover(UserConfig().target(on), reporter):
         stubs.append(Stub(job.submitted, job.id, job.is_active))
         if job.is_active or not (stored := index.load(job.id)) or stored.report != job.report:
             fresh.append(job)

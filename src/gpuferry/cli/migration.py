@@ -10,7 +10,7 @@ from threading import Thread
 from gpuferry import backends
 from gpuferry.backends.base import Backend
 from gpuferry.cli.attended import Detached, attend, say_detached
-from gpuferry.cli.output import voice
+from gpuferry.cli.output import reporter
 from gpuferry.core.model.plan import Console
 from gpuferry.core.model.state import KILL, WAITING_STATES, State
 from gpuferry.core.system.errors import FerryError
@@ -22,7 +22,7 @@ from gpuferry.jobs.submit.pools import Offer
 
 _LONGEST_POLL_S = 0.5
 _SETTLING_PAUSE_S = 2
-_LONGEST_SURVEY_PAUSE_S = 10
+_LONGEST_SEARCH_PAUSE_S = 10
 
 
 def attend_on_pool(
@@ -30,15 +30,15 @@ def attend_on_pool(
 ) -> int:
     """Follow a job that is on the first offer's host, and return ferry's exit status."""
     with ExitStack() as links:
-        roamer = _Roamer(backend, job, console, offers, links)
+        migrator = _Migrator(backend, job, console, offers, links)
         previous = {n: signal.signal(n, _detach) for n in (signal.SIGQUIT, signal.SIGTERM)}
         try:
-            roamer.until_started()
+            migrator.until_started()
         except Detached as leaving:
-            say_detached(roamer.job_after_any_move())
+            say_detached(migrator.job_after_any_move())
             return leaving.exit_status
         except KeyboardInterrupt:
-            job = roamer.job_after_any_move()
+            job = migrator.job_after_any_move()
             with suppress(FerryError), backends.connect(job.target) as its_host:
                 its_host.cancel(job.id, KILL)
             raise
@@ -46,10 +46,10 @@ def attend_on_pool(
             for number, handler in previous.items():
                 signal.signal(number, handler)
         options = offers[0].spec.options
-        return attend(roamer.backend, roamer.job, console, options, roamer.notes.place)
+        return attend(migrator.backend, migrator.job, console, options, migrator.notes.place)
 
 
-class _Roamer:
+class _Migrator:
     """Watches a queued job, and moves it whenever another host could start it now."""
 
     def __init__(
@@ -62,7 +62,7 @@ class _Roamer:
     ) -> None:
         self.backend = backend
         self.job = job
-        self.notes = Follower(backend.agent, job.id, {}, voice)
+        self.notes = Follower(backend.agent, job.id, {}, reporter)
         self._console = console
         self._offers = list(offers)
         self._links = links
@@ -77,8 +77,8 @@ class _Roamer:
             waited_s = time.monotonic() - began
             if report.state == State.QUEUED:
                 if said != (said := f"on {self.job.target.name}, {report.reason}"):
-                    voice.say(said)
-                search = search or self._search(min(waited_s / 20, _LONGEST_SURVEY_PAUSE_S))
+                    reporter.say(said)
+                search = search or self._search(min(waited_s / 20, _LONGEST_SEARCH_PAUSE_S))
             if search and search.done():
                 if offer := search.result():
                     self._move_to(offer)
@@ -87,7 +87,7 @@ class _Roamer:
 
     def job_after_any_move(self) -> KnownJob:
         """Return the job that is to run, when a key has interrupted what may have been a move."""
-        return migration.try_to_settle(index.load(self.job.id) or self.job, voice)
+        return migration.try_to_settle(index.load(self.job.id) or self.job, reporter)
 
     def _search(self, pause_s: float) -> "Future[Offer | None]":
         """Look for a free host in a thread, so that one that hangs cannot hide the job's start."""
@@ -105,11 +105,11 @@ class _Roamer:
         name = offer.spec.target.name
         with migration.in_progress(self.job):
             try:
-                pools.move(self.job, self.backend.agent, offer, self._console, voice)
+                pools.move(self.job, self.backend.agent, offer, self._console, reporter)
             except migration.AlreadyStarted:
                 pass
             except FerryError as error:
-                voice.warn(f"moving the job to {name} failed: {error.message}")
+                reporter.warn(f"moving the job to {name} failed: {error.message}")
                 self._offers = [each for each in self._offers if each.spec.target.name != name]
             self._settle_move()
 
@@ -120,14 +120,14 @@ class _Roamer:
                 settled = migration.settle(index.load(self.job.id) or self.job)
                 break
             except FerryError as error:
-                voice.warn(f"the job is held until its move can be settled: {error.message}")
+                reporter.warn(f"the job is held until its move can be settled: {error.message}")
                 time.sleep(_SETTLING_PAUSE_S)
         if settled.id != self.job.id:
-            voice.say(
+            reporter.say(
                 f"{settled.target.name} has come free first; the job is now {settled.id} there"
             )
             self.backend = self._links.enter_context(backends.connect(settled.target))
-            self.notes = Follower(self.backend.agent, settled.id, {}, voice)
+            self.notes = Follower(self.backend.agent, settled.id, {}, reporter)
         self.job = settled
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpuferry.jobs.reporter import ConsoleReporter, printable
 
-voice = ConsoleReporter()
+reporter = ConsoleReporter()
 
 
 def print_json(value: Any) -> None:

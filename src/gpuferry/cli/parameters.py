@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from gpuferry.cli.output import voice
+from gpuferry.cli.output import reporter
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
 from gpuferry.plan import program
@@ -121,11 +121,11 @@ def find_job(reference: str, on: str | None) -> "KnownJob":
     from gpuferry.jobs import index
 
     if on is None:
-        job = index.find(reference, say=voice.say)
+        job = index.find(reference, say=reporter.say)
         if job.successor:
             from gpuferry.jobs import migration
 
-            return migration.try_to_settle(job, voice)
+            return migration.try_to_settle(job, reporter)
         if job.pool and not job.is_cleaned:
             from gpuferry.jobs import failover
 
@@ -137,12 +137,12 @@ def find_job(reference: str, on: str | None) -> "KnownJob":
     cleaned = (
         job for job in index.each_cleaned() if (job.pool or job.target).place == target.place
     )
-    return index.find(reference, [*status.discover(target, voice), *cleaned], voice.say)
+    return index.find(reference, [*status.discover(target, reporter), *cleaned], reporter.say)
 
 
 def _set_verbosity(_: click.Context, parameter: click.Parameter, value: bool | None) -> bool | None:
     if value:
-        voice.tune(quiet=parameter.name == "quiet", verbose=parameter.name == "verbose")
+        reporter.tune(quiet=parameter.name == "quiet", verbose=parameter.name == "verbose")
     return value
 
 

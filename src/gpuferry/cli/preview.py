@@ -4,7 +4,7 @@ import json
 import shlex
 from collections.abc import Sequence
 
-from gpuferry.cli.output import print_json, print_table, voice
+from gpuferry.cli.output import print_json, print_table, reporter
 from gpuferry.core.model.gpu import GpuRequest
 from gpuferry.core.model.topology import Topology
 from gpuferry.core.system.quantities import count_of, format_duration, format_size
@@ -17,14 +17,14 @@ def show_preview(preview: Preview, *, as_json: bool) -> None:
     order, planned = preview.order, preview.planned
     spec, options = order.spec, order.spec.options
     sweep = planned.plan.sweep if planned else spec.sweep
-    shape = planned.plan.shape if planned else spec.shape
+    topology = planned.plan.shape if planned else spec.shape
     stack = planned.plan.stack if planned else None
     packages = list(stack.requirements) if stack else [*order.needs.requirements, *options.with_]
     python = (stack.interpreter or stack.python) if stack else options.python or order.needs.python
     for warning in planned.warnings if planned else ():
-        voice.warn(warning)
+        reporter.warn(warning)
     for note in planned.notes if planned else ():
-        voice.say(note)
+        reporter.say(note)
     if as_json:
         print_json(
             {
@@ -32,7 +32,7 @@ def show_preview(preview: Preview, *, as_json: bool) -> None:
                 "command": spec.program.as_typed,
                 "project": str(spec.project),
                 "gpus": planned.plan.gpus.number if planned else None,
-                "launcher": shape and shape.launcher,
+                "launcher": topology and topology.launcher,
                 "python": python,
                 "packages": packages,
                 "trials": sweep and [dict(zip(sweep.names, r, strict=True)) for r in sweep.rows],
@@ -53,7 +53,7 @@ def show_preview(preview: Preview, *, as_json: bool) -> None:
         "project": f"{spec.project}" + (f", starting in {spec.folder}" if spec.folder else ""),
         "files": "; ".join(sent),
         "gpus": _gpus(planned.plan.gpus) if planned else "not known without the host",
-        "tasks": _tasks(shape) if shape else "",
+        "tasks": _tasks(topology) if topology else "",
         "python": python or "the host's",
         "packages": f"{' '.join(packages)} (from {order.needs.source})" if packages else "none",
         "secrets": " ".join([*options.secret, *options.env_file]),
@@ -73,7 +73,7 @@ def show_preview(preview: Preview, *, as_json: bool) -> None:
 
 def _summarised(sizes: dict[str, int]) -> list[tuple[str, str]]:
     """Return a row for each file, or without -v, for each top folder of a large project."""
-    is_large = len(sizes) > _MOST_LISTED and not voice.verbose
+    is_large = len(sizes) > _MOST_LISTED and not reporter.verbose
     groups: dict[str, list[int]] = {}
     for path, size in sorted(sizes.items()):
         groups.setdefault("".join(path.partition("/")[:2]) if is_large else path, []).append(size)
@@ -89,19 +89,23 @@ def _summarised(sizes: dict[str, int]) -> list[tuple[str, str]]:
 def _print_paths(title: str, rows: Sequence[tuple[str, str]]) -> None:
     if not rows:
         return
-    listed = rows if voice.verbose else rows[:_MOST_LISTED]
+    listed = rows if reporter.verbose else rows[:_MOST_LISTED]
     print(f"{title}:")
     print_table([(f"  {path}", remark) for path, remark in listed])
     if rest := len(rows) - len(listed):
         print(f"  and {rest:,} more; -v lists all")
 
 
-def _tasks(shape: Topology) -> str:
-    nodes = count_of(shape.nodes, "node") + f" to {shape.most_nodes}" * shape.is_elastic
-    parts = [f"{count_of(shape.workers_per_node, 'worker')} on each of {nodes}"]
-    parts += [f"a chief and {count_of(shape.servers, 'server')}"] * bool(shape.servers)
-    parts += ["an evaluator"] * shape.has_evaluator
-    return f"{', '.join(parts)}; launcher {shape.launcher}"
+def _tasks(topology: Topology) -> str:
+    nodes = count_of(topology.nodes, "node") + (
+        f" to {topology.most_nodes}" if topology.is_elastic else ""
+    )
+    parts = [f"{count_of(topology.workers_per_node, 'worker')} on each of {nodes}"]
+    if topology.servers:
+        parts.append(f"a chief and {count_of(topology.servers, 'server')}")
+    if topology.has_evaluator:
+        parts.append("an evaluator")
+    return f"{', '.join(parts)}; launcher {topology.launcher}"
 
 
 def _gpus(request: GpuRequest) -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from gpuferry.cli import parameters
-from gpuferry.cli.output import print_json, voice
+from gpuferry.cli.output import print_json, reporter
 from gpuferry.core.model.plan import Console
 from gpuferry.core.system.errors import UsageError
 from gpuferry.core.system.records import Json
@@ -36,7 +36,7 @@ def run(what: tuple[str, ...], as_json: bool, **given: Any) -> int:
     """
     typed = parameters.typed(given)
     if "on" not in typed and "--on" in what:
-        voice.warn(f"--on after {what[0]} is the job's argument; ferry's options come first")
+        reporter.warn(f"--on after {what[0]} is the job's argument; ferry's options come first")
     return start(build(what, parameters.kind_of(given), typed), None, as_json)
 
 
@@ -48,12 +48,14 @@ def start_again(
     from gpuferry.jobs.submit import inputs
 
     with ExitStack() as links:
-        earlier = inputs.recall(
-            index.find(reference, say=voice.say), typed.get("on"), links, resume=resume
+        earlier = inputs.load_previous(
+            index.find(reference, say=reporter.say), typed.get("on"), links, resume=resume
         )
-        spec = inputs.what_is_left(inputs.spec_again(earlier, typed, voice), earlier, only_failed)
+        spec = inputs.what_is_left(
+            inputs.spec_again(earlier, typed, reporter), earlier, only_failed
+        )
         if spec is None:
-            voice.say(f"nothing of job {earlier.job.id} is left to run again")
+            reporter.say(f"nothing of job {earlier.job.id} is left to run again")
             return 0
         return start(spec, earlier, as_json)
 
@@ -61,11 +63,14 @@ def start_again(
 def start(spec: Spec, earlier: "PreviousJob | None", as_json: bool) -> int:
     """Submit the job, follow it unless it is detached, and return ferry's exit status."""
     options = spec.options
-    voice.tune(quiet=options.quiet, verbose=options.verbose)
+    reporter.tune(quiet=options.quiet, verbose=options.verbose)
     if as_json and not (options.detach or options.dry_run):
         raise UsageError("--json needs -d or --dry-run, since stdout is the job's")
     has_console = not (options.detach or spec.sweep)
-    with launching.prepared(spec, earlier, voice, has_console=has_console) as (submission, offers):
+    with launching.prepared(spec, earlier, reporter, has_console=has_console) as (
+        submission,
+        offers,
+    ):
         return _submit(submission, offers[0].spec if offers else spec, as_json, offers)
 
 
@@ -80,7 +85,7 @@ def _submit(submission: "Submission", spec: Spec, as_json: bool, offers: "Sequen
         return 0
     job = submission.submit()
     if offers or not options.detach:
-        voice.say(f"job {job.id} on {spec.target.name}")
+        reporter.say(f"job {job.id} on {spec.target.name}")
     if as_json:
         from gpuferry.jobs import views
 

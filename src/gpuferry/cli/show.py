@@ -7,18 +7,18 @@ from typing import Any
 import click
 
 from gpuferry import backends
-from gpuferry.cli import parameters, ranking
-from gpuferry.cli.output import print_json, print_table, voice
+from gpuferry.cli import parameters, results
+from gpuferry.cli.output import print_json, print_table, reporter
 from gpuferry.core.model.report import JobReport, TrialReport
 from gpuferry.core.model.state import State
 from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob, UsageError
 from gpuferry.core.system.quantities import count_of
 from gpuferry.jobs import diagnosis, status, views
-from gpuferry.jobs.ending import run_time
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import record, trials
 from gpuferry.jobs.outputs.record import Record
 from gpuferry.jobs.outputs.trials import Metric
+from gpuferry.jobs.views import run_time
 from gpuferry.plan.textfiles import shown
 
 
@@ -35,12 +35,12 @@ def show(job: str, as_json: bool, **given: Any) -> None:
     metric = trials.metric_of(report, given["metric"])
     listed = trials.ranked(saved.trials, metric) if saved else _trials(current, metric)
     if listed and given["csv"]:
-        ranking.export(listed, metric, Path(given["csv"]))
+        results.export(listed, metric, Path(given["csv"]))
     elif given["csv"] or (given["metric"] and not listed):
         raise UsageError(f"there are no trials of job {found.id} to list", "the id of a sweep")
     if as_json:
-        results = {"results": list(map(views.trial_as_json, listed))} if listed else {}
-        print_json({**views.as_json(current), **results})
+        ranking = {"results": list(map(views.trial_as_json, listed))} if listed else {}
+        print_json({**views.as_json(current), **ranking})
         return
     _print(current, saved)
     if report.usage:
@@ -51,14 +51,14 @@ def show(job: str, as_json: bool, **given: Any) -> None:
         print_table([("TASK", "HOST", "STATE", "GPUS"), *map(views.task_row, report.tasks)])
     if listed:
         print()
-        ranking.print_trials(listed, metric)
+        results.print_trials(listed, metric)
 
 
 def _from_its_host(job: KnownJob) -> KnownJob:
     """Return the job with its present report, which names the cause of a failure if it can."""
     if job.report is None:
         record.require_on_host(job)
-    current = next(iter(status.refresh([job], voice)), job)
+    current = next(iter(status.refresh([job], reporter)), job)
     report = current.last_report
     if report.state == State.FAILED and (not report.reason or report.culprit):
         with suppress(FerryError), backends.connect(current.target) as backend:
@@ -74,7 +74,7 @@ def _trials(sweep: KnownJob, metric: Metric | None) -> list[TrialReport]:
         with backends.connect(sweep.target) as backend:
             return trials.fetch(backend.agent, sweep.id, metric)
     except (LinkLost, NoSuchJob) as error:
-        voice.warn(error.message)
+        reporter.warn(error.message)
         return []
 
 

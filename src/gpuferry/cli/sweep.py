@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from gpuferry.cli import parameters
-from gpuferry.cli.output import voice
+from gpuferry.cli.output import reporter
 from gpuferry.cli.parameters import WhatCommand, kind_of, what_parameters
 from gpuferry.cli.run import start
 from gpuferry.core.model.plan import Sweep
@@ -47,7 +47,7 @@ def sweep(
     planned, of_the_grid = sweeps.build(grid, draws, trials, seed)
     _check_names(planned, of_the_grid, job)
     if draws and len(planned.rows) < draws:
-        voice.warn(f"there are only {len(planned.rows)} different points to draw")
+        reporter.warn(f"there are only {len(planned.rows)} different points to draw")
     planned = planned._replace(max_parallel=max_parallel, metric=job.options.metric)
     return start(job._replace(sweep=planned), None, as_json)
 
@@ -64,6 +64,6 @@ def _check_names(planned: Sweep, of_the_grid: list[str], job: spec.Spec) -> None
             f"put it where its value belongs, as in --{missed[0]} '{{{missed[0]}}}'",
         )
     if unused:
-        voice.warn(f"the job's arguments do not use {', '.join(unused)}")
+        reporter.warn(f"the job's arguments do not use {', '.join(unused)}")
     for name in sweeps.stray_placeholders(planned, job):
-        voice.warn(f"{{{name}}} is passed on as it is: the sweep has {', '.join(planned.names)}")
+        reporter.warn(f"{{{name}}} is passed on as it is: the sweep has {', '.join(planned.names)}")

@@ -9,14 +9,17 @@ import click
 from gpuferry import backends
 from gpuferry.backends.base import Backend
 from gpuferry.cli import parameters
-from gpuferry.cli.output import voice
-from gpuferry.core.system.errors import FerryError
+from gpuferry.cli.output import print_json, reporter
+from gpuferry.core.model.state import State
+from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.jobs import index
-from gpuferry.jobs import tensorboard as board
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.outputs import fetching
+from gpuferry.jobs.outputs import fetching, pull
 from gpuferry.jobs.outputs.pull import Pulled, Selection
 from gpuferry.jobs.reporter import WithoutBars
+from gpuferry.jobs.tensorboard import serving
+from gpuferry.plan.textfiles import shown
+from gpuferry.plan.units import parse_duration
 
 _EVENTS = ("*.tfevents.*", "*.xplane.pb")
 _PAUSE_S = 5
@@ -33,11 +36,12 @@ def tensorboard(job: str, port: int | None, **given: Any) -> None:
     """
     found = parameters.find_job(job, given["on"])
     with backends.connect(found.target) as backend:
-        backend.link.on_trouble = voice.say
+        backend.link.on_trouble = reporter.say
         found, pulled = _catch_up(backend, found)
         if not pulled.files:
-            voice.say(f"job {found.id} has written no event files{' yet' * found.is_active}")
-        with board.serving(pulled.folder, port, voice) as (server, link):
+            yet = " yet" if found.is_active else ""
+            reporter.say(f"job {found.id} has written no event files{yet}")
+        with serving(pulled.folder, port, reporter) as (server, link):
             print(link, flush=True)
             while found.is_active and server.poll() is None:
                 with suppress(subprocess.TimeoutExpired):
@@ -50,4 +54,33 @@ def _catch_up(backend: Backend, job: KnownJob) -> tuple[KnownJob, Pulled]:
     """Fetch the state and then the events, so that an ended job's last events are here."""
     for report in backend.status([job.id]):
         job = index.update(job, report)
-    return job, fetching.fetch(backend.agent, job, WithoutBars(voice), Selection(globs=_EVENTS))
+    return job, fetching.fetch(backend.agent, job, WithoutBars(reporter), Selection(globs=_EVENTS))
+
+
+@click.command()
+@parameters.job_argument
+@click.option("--for", "length", metavar="DURATION", default="2s", help="How long. [default: 2s]")
+@parameters.run_options("on", "quiet", "verbose")
+@parameters.json_option
+def profile(job: str, length: str, as_json: bool, **given: Any) -> int:
+    """Capture a trace from all workers of a job that was started with --profile."""
+    seconds = parse_duration(length, likely_units=("seconds", "minutes"))
+    if not seconds:
+        raise UsageError("--for must be more than zero")
+    found = parameters.find_job(job, given["on"])
+    with backends.connect(found.target) as backend:
+        for report in backend.status([found.id]):
+            if report.state != State.RUNNING:
+                raise FerryError(f"job {found.id} is not running, but {report.state}")
+        answer = backend.agent.profile(found.id, seconds=seconds)
+        traces = pull.Selection(globs=[f"/{answer['folder']}/"])
+        pulled = pull.pull(backend.agent, found, reporter, traces)
+    for problem in answer["problems"]:
+        reporter.error(f"no trace of {problem}")
+    folder = pulled.folder / answer["folder"]
+    if as_json:
+        print_json({"id": found.id, "folder": str(folder), "files": sorted(pulled.files)})
+    elif pulled.files:
+        print(shown(folder))
+        reporter.say(f"ferry tensorboard {found.id} shows the traces")
+    return FerryError.exit_status if answer["problems"] else 0

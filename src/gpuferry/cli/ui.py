@@ -1,13 +1,19 @@
 """`ferry ui`, which serves the web page and opens it in a browser."""
 
+import html
+import os
+import threading
+import webbrowser
 from contextlib import ExitStack, suppress
 
 import click
 
-from gpuferry.cli import browser, parameters
-from gpuferry.cli.output import voice
+from gpuferry.cli import parameters
+from gpuferry.cli.output import reporter
+from gpuferry.core.system import files
 from gpuferry.core.system.errors import FerryError
-from gpuferry.jobs.monitor.targets import Monitor
+from gpuferry.jobs.monitor import Monitor
+from gpuferry.plan import homes
 
 
 @click.command()
@@ -26,7 +32,16 @@ def ui(on: str | None, port: int | None, no_browser: bool, **_: bool) -> None:
     with ExitStack() as stack, suppress(KeyboardInterrupt):
         server = Server(stack.enter_context(Monitor(on)), port)
         print(server.link, flush=True)
-        voice.say("Ctrl-C ends the page; jobs go on")
+        reporter.say("Ctrl-C ends the page; jobs go on")
         if not no_browser:
-            browser.open_privately(server.link, stack)
+            open_privately(server.link, stack)
         server.serve()
+
+
+def open_privately(link: str, stack: ExitStack) -> None:
+    """Open a link in the browser through a private file, since anyone can read a command line."""
+    page = files.private_folder(homes.cache_folder()) / f"link-{os.getpid()}.html"
+    page.touch(0o600)
+    page.write_text(f'<meta http-equiv="refresh" content="0;url={html.escape(link)}">')
+    stack.callback(page.unlink, missing_ok=True)
+    threading.Thread(target=webbrowser.open, args=[page.absolute().as_uri()], daemon=True).start()

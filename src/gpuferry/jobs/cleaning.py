@@ -13,7 +13,7 @@ from gpuferry.core.system.records import Json
 from gpuferry.jobs import index, status
 from gpuferry.jobs.connections import ConnectionPool
 from gpuferry.jobs.outputs import output_dir, pull, record, trials
-from gpuferry.jobs.outputs.output_dir import Landed
+from gpuferry.jobs.outputs.output_dir import FetchedFile
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.plan import homes
 from gpuferry.plan.config import Target, UserConfig
@@ -29,20 +29,20 @@ class Choices(NamedTuple):
 
 def clean(target: Target, choices: Choices, reporter: Reporter) -> Json:
     """Clean each host of the target, and return what went and what stayed."""
-    with ConnectionPool() as board:
-        hosts = {host: board[host] for host in UserConfig().members(target)}
+    with ConnectionPool() as connection_pool:
+        hosts = {host: connection_pool[host] for host in UserConfig().members(target)}
         # A distributed job has parts on several hosts, and goes only if all of them can.
-        surveys = _ask_each(
+        previews = _ask_each(
             hosts, reporter, {**choices._asdict(), "dry_run": True, "only_jobs": True}
         )
-        kept = {job["id"]: job["reason"] for each in surveys.values() for job in each["kept"]}
+        kept = {job["id"]: job["reason"] for each in previews.values() for job in each["kept"]}
         approved = []
-        for host, survey in surveys.items():
-            candidates = [job_id for job_id in survey["removed"] if job_id not in kept]
+        for host, preview in previews.items():
+            candidates = [job_id for job_id in preview["removed"] if job_id not in kept]
             kept.update(_secure(candidates, hosts[host], host, target, choices))
             approved += candidates
         arguments = {**choices._asdict(), "approved": [job for job in approved if job not in kept]}
-        answers = _ask_each({host: hosts[host] for host in surveys}, reporter, arguments)
+        answers = _ask_each({host: hosts[host] for host in previews}, reporter, arguments)
     accounts: list[Json] = []
     for answer in answers.values():
         kept.update({job["id"]: job["reason"] for job in answer["kept"]})
@@ -83,7 +83,9 @@ def _secure(
         pull_records.setdefault(name.partition(".")[0], []).append(index.pull_records() / name)
 
     def objection_to(job_id: str) -> str | None:
-        paths = (path for each in pull_records.get(job_id, ()) for path in _spoilt(each, job_id))
+        paths = (
+            path for each in pull_records.get(job_id, ()) for path in _damaged_outputs(each, job_id)
+        )
         if not choices.force and (path := next(paths, None)):
             return f"your copy of {path} has changed or gone; ferry pull {job_id} fetches it again"
         try:
@@ -108,16 +110,16 @@ def _fetch_record(job_id: str, backend: Backend, host: Target, target: Target) -
             record.fetch(backend.agent, job)
 
 
-def _spoilt(pull_record: Path, job_id: str) -> list[str]:
+def _damaged_outputs(pull_record: Path, job_id: str) -> list[str]:
     """Return the outputs that were fetched to this machine, and of which no whole copy is left."""
-    copies: dict[tuple[str, int, int], list[tuple[Path, Landed]]] = {}
-    for folder, path, landed in output_dir.landed_by(pull_record):
+    copies: dict[tuple[str, int, int], list[tuple[Path, FetchedFile]]] = {}
+    for folder, path, landed in output_dir.fetched_files(pull_record):
         if landed.digest or landed.mtime_ns:  # else it is a link
             copies.setdefault((path, landed.size, landed.mtime_ns), []).append((folder, landed))
     job = index.load(job_id)
     replaced = list(pull.runs_folder(job).glob(f"*{pull.REPLACED}*")) if job and copies else []
 
-    def has_whole_copy(path: str, known: list[tuple[Path, Landed]]) -> bool:
+    def has_whole_copy(path: str, known: list[tuple[Path, FetchedFile]]) -> bool:
         places = [*known, *((folder, known[0][1]) for folder in replaced)]
         return any(landed.is_whole_at(folder / path, verifies=True) for folder, landed in places)
 
@@ -131,14 +133,14 @@ def _tidy_here(job_ids: Sequence[str]) -> None:
             _tidy_runs(Path(project, RUNS_FOLDER), set(job_ids))
     index.retire(job_ids)
     for folder in (homes.state_folder(), homes.cache_folder()):
-        for draft in tempfiles.abandoned_in(folder, depth=3):
-            files.remove(draft)
+        for temporary in tempfiles.abandoned_in(folder, depth=3):
+            files.remove(temporary)
 
 
 def _tidy_runs(runs: Path, job_ids: set[str]) -> None:
     for folder in (runs, *(runs / job_id / pull.RECORD_FOLDER for job_id in job_ids)):
-        for draft in tempfiles.abandoned_in(folder):
-            files.remove(draft)
+        for temporary in tempfiles.abandoned_in(folder):
+            files.remove(temporary)
     unfinished = runs / ".partial"
     for name in files.names_in(unfinished):
         if name.partition(".")[0] in job_ids:

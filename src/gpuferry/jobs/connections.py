@@ -42,7 +42,7 @@ def query_all(
     targets: Sequence[Target],
     ask: Callable[[Backend, Target], _Answer],
     is_enough: Callable[[_Answer], bool] = lambda _: False,
-    board: ConnectionPool | None = None,
+    connection_pool: ConnectionPool | None = None,
 ) -> dict[str, _Answer | FerryError]:
     """Ask all targets in parallel, and return each one's answer or error by its address.
 
@@ -52,7 +52,11 @@ def query_all(
 
     def visit(target: Target) -> None:
         try:
-            with nullcontext(board[target]) if board else backends.connect(target) as backend:
+            with (
+                nullcontext(connection_pool[target])
+                if connection_pool
+                else backends.connect(target) as backend
+            ):
                 arrivals.put((target.address, ask(backend, target)))
         except Exception as error:
             arrivals.put((target.address, error))

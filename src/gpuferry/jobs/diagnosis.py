@@ -30,7 +30,7 @@ class Diagnosis(NamedTuple):
     hint: str | None = None
 
 
-_TRAPS = (
+_KNOWN_FAILURES = (
     (
         r"^(?=.*Permission denied).*/environments/[0-9a-f]{20}-\d+/",
         Diagnosis(
@@ -74,14 +74,14 @@ def diagnose(agent: AgentClient, job: KnownJob) -> Diagnosis | None:
     report = job.last_report
     if report.state != State.FAILED or (report.reason and not report.culprit):
         return Diagnosis(report.reason, report.hint) if report.reason else None
-    found = _from_last_words(agent, job, report.culprit)
+    found = _from_log_tail(agent, job, report.culprit)
     if not report.reason:
         return found
     reason = ": ".join([report.reason, *(found[:1] if found else ())])
     return Diagnosis(reason, (found and found.hint) or report.hint)
 
 
-def _from_last_words(agent: AgentClient, job: KnownJob, task: str | None) -> Diagnosis | None:
+def _from_log_tail(agent: AgentClient, job: KnownJob, task: str | None) -> Diagnosis | None:
     # The last complaint is the one that ended it; earlier ones may have been survived.
     words = agent.log_tail(job.id, task)
     lines = [line for line in words.splitlines() if line.strip()]
@@ -104,7 +104,7 @@ def _from_message(line: str, job: KnownJob) -> Diagnosis | None:
             f"{what} on {host} is full",
             f"ferry clean --on {job.target.name}, and then ferry resume {job.id}",
         )
-    for symptom, diagnosis in _TRAPS:
+    for symptom, diagnosis in _KNOWN_FAILURES:
         if re.search(symptom, line):
             return diagnosis
     if re.match(r"(\S*\._Array)?MemoryError\b", line) or "std::bad_alloc" in line:

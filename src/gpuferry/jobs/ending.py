@@ -2,20 +2,20 @@
 
 import math
 import signal
-import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from gpuferry.core.model import tree
-from gpuferry.core.model.report import JobReport, TrialReport
+from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.state import State
 from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob
-from gpuferry.core.system.quantities import count_of, format_duration, format_size
+from gpuferry.core.system.quantities import count_of, format_size
 from gpuferry.jobs import diagnosis
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import fetching, pull, record
 from gpuferry.jobs.outputs.pull import Pulled, Selection
 from gpuferry.jobs.reporter import ConsoleReporter
+from gpuferry.jobs.views import run_time
 from gpuferry.link.client import AgentClient
 from gpuferry.plan.options import Options
 from gpuferry.plan.textfiles import shown
@@ -24,7 +24,7 @@ _MOST_NAMED = 10
 _LONG_RUN_S = 30
 
 
-def conclude(agent: AgentClient, job: KnownJob, options: Options, voice: ConsoleReporter) -> int:
+def conclude(agent: AgentClient, job: KnownJob, options: Options, reporter: ConsoleReporter) -> int:
     """Report the job's outcome, fetch its outputs and record, and return the exit status."""
     report = job.last_report
     if report.stale:
@@ -34,55 +34,57 @@ def conclude(agent: AgentClient, job: KnownJob, options: Options, voice: Console
         )
     status = report.exit_status
     if report.started:
-        voice.say(f"job {job.id} {_outcome(report)} after {run_time(report)}")
-    warn_of_gap(report, voice)
+        reporter.say(f"job {job.id} {_outcome(report)} after {run_time(report)}")
+    warn_of_gap(report, reporter)
     with suppress(NoSuchJob):
         if found := diagnosis.diagnose(agent, job):
-            voice.error(*found)
+            reporter.error(*found)
     if job.is_distributed and not report.started:
         from gpuferry.jobs import failover
 
-        failover.recall_nodes(job)
-    warn_of_cut_files(report.cut_short, voice)
+        failover.kill_nodes(job)
+    warn_of_cut_files(report.cut_short, reporter)
     if report.cut_short and report.exit_code == 128 + signal.SIGKILL:
-        voice.say("a longer --grace gives a job more time to save")
+        reporter.say("a longer --grace gives a job more time to save")
     try:
         if report.started and not options.no_pull:
-            fetch_outputs(agent, job, options, voice)
+            fetch_outputs(agent, job, options, reporter)
     except NoSuchJob:  # which takes --force, unless there was nothing left to fetch
-        voice.warn(f"job {job.id} was cleaned as it ended")
+        reporter.warn(f"job {job.id} was cleaned as it ended")
         return status
     except FerryError as error:
-        voice.error(error.message, error.hint)
+        reporter.error(error.message, error.hint)
         status = status or error.exit_status
         if isinstance(error, LinkLost):
             return status
-    record.try_to_fetch(agent, job, voice)
+    record.try_to_fetch(agent, job, reporter)
     return status
 
 
-def warn_of_gap(report: JobReport, voice: ConsoleReporter) -> None:
+def warn_of_gap(report: JobReport, reporter: ConsoleReporter) -> None:
     if report.log_gap:
-        voice.warn(f"a disk was full, so lines of job {report.id} are missing from its log")
+        reporter.warn(f"a disk was full, so lines of job {report.id} are missing from its log")
 
 
-def warn_of_cut_files(paths: Iterable[str], voice: ConsoleReporter) -> None:
+def warn_of_cut_files(paths: Iterable[str], reporter: ConsoleReporter) -> None:
     words = "the job was killed with {} open for writing, so that file may be incomplete"
-    _warn_of(voice, map(words.format, paths))
+    _warn_of(reporter, map(words.format, paths))
 
 
 def fetch_outputs(
-    agent: AgentClient, job: KnownJob, options: Options, voice: ConsoleReporter
+    agent: AgentClient, job: KnownJob, options: Options, reporter: ConsoleReporter
 ) -> None:
     limit_bytes = None if options.outputs else pull.AUTOMATIC_LIMIT_BYTES
-    pulled = fetching.fetch(agent, job, voice, Selection(options.to, options.outputs, limit_bytes))
-    describe_pull(pulled, job, voice)
+    pulled = fetching.fetch(
+        agent, job, reporter, Selection(options.to, options.outputs, limit_bytes)
+    )
+    describe_pull(pulled, job, reporter)
     if options.outputs and not (pulled.files or pulled.set_aside):
-        voice.warn(
+        reporter.warn(
             f"no output matches {' '.join(options.outputs)}; ferry pull {job.id} fetches all"
         )
     elif job.report and (remark := remark_on_outputs(job.report, has_any=not pulled.is_empty)):
-        (voice.warn if pulled.is_empty and _has_run_long(job.report) else voice.say)(remark)
+        (reporter.warn if pulled.is_empty and _has_run_long(job.report) else reporter.say)(remark)
 
 
 def remark_on_outputs(report: JobReport, *, has_any: bool) -> str | None:
@@ -104,55 +106,55 @@ def _has_run_long(report: JobReport) -> bool:
     return bool(run_s >= _LONG_RUN_S and report.command[0] != "ferry")
 
 
-def exit_status_of_cleaned(job: KnownJob, voice: ConsoleReporter) -> int:
+def exit_status_of_cleaned(job: KnownJob, reporter: ConsoleReporter) -> int:
     """Say how a job ended that its host no longer has, and return the exit status for it."""
     report = saved.report if (saved := record.load(job.id)) else job.last_report
-    voice.say(f"job {job.id} {_outcome(report)}, and has been cleaned")
+    reporter.say(f"job {job.id} {_outcome(report)}, and has been cleaned")
     return report.exit_status
 
 
 def pull_on_request(
-    agent: AgentClient, job: KnownJob, to: str | None, globs: Sequence[str], voice: ConsoleReporter
+    agent: AgentClient,
+    job: KnownJob,
+    to: str | None,
+    globs: Sequence[str],
+    reporter: ConsoleReporter,
 ) -> Pulled:
     """Fetch outputs without a limit, replacing damaged copies, and the record of an ended job."""
-    pulled = fetching.fetch(agent, job, voice, Selection(to, globs, verifies=True))
-    describe_pull(pulled, job, voice)
-    record.try_to_fetch(agent, job, voice)
+    pulled = fetching.fetch(agent, job, reporter, Selection(to, globs, verifies=True))
+    describe_pull(pulled, job, reporter)
+    record.try_to_fetch(agent, job, reporter)
     return pulled
 
 
-def describe_pull(pulled: Pulled, job: KnownJob, voice: ConsoleReporter) -> None:
+def describe_pull(pulled: Pulled, job: KnownJob, reporter: ConsoleReporter) -> None:
     if pulled.files:
         size = format_size(sum(pulled.files.values()))
-        voice.say(f"{count_of(len(pulled.files), 'file')} ({size}) in {shown(pulled.folder)}")
+        reporter.say(f"{count_of(len(pulled.files), 'file')} ({size}) in {shown(pulled.folder)}")
     if any(tree.PARENT in path.split("/") for path in pulled.files):
-        voice.say(
+        reporter.say(
             f"what the job wrote beside the project is under {tree.PARENT}, which stands for .."
         )
-    warn_of_cut_files(pulled.cut_short, voice)
+    warn_of_cut_files(pulled.cut_short, reporter)
     _warn_of(
-        voice,
+        reporter,
         (f"kept your {path}; the job's is {shown(p)}" for path, p in pulled.set_aside.items()),
     )
     _warn_of(
-        voice,
+        reporter,
         (f"replaced {path}; the old one is {shown(p)}" for path, p in pulled.replaced.items()),
     )
-    _warn_of(voice, (f"did not fetch {path}: {reason}" for path, reason in pulled.skipped.items()))
-    _warn_of(voice, (f"the job is still writing {path}" for path in pulled.unsettled))
+    _warn_of(
+        reporter, (f"did not fetch {path}: {reason}" for path, reason in pulled.skipped.items())
+    )
+    _warn_of(reporter, (f"the job is still writing {path}" for path in pulled.unsettled))
     if pulled.too_large:
         largest = sorted(pulled.too_large.items(), key=lambda item: -item[1])
         _warn_of(
-            voice, (f"left on the host: {path} ({format_size(size)})" for path, size in largest)
+            reporter, (f"left on the host: {path} ({format_size(size)})" for path, size in largest)
         )
         limit = format_size(pull.AUTOMATIC_LIMIT_BYTES)
-        voice.warn(f"only {limit} is fetched unasked; ferry pull {job.id} fetches the rest")
-
-
-def run_time(report: JobReport | TrialReport) -> str:
-    if not report.started:
-        return "-"
-    return format_duration(max((report.ended or time.time()) - report.started, 0))
+        reporter.warn(f"only {limit} is fetched unasked; ferry pull {job.id} fetches the rest")
 
 
 def _outcome(report: JobReport) -> str:
@@ -166,9 +168,9 @@ def _outcome(report: JobReport) -> str:
     return words.get(report.state, str(report.state))
 
 
-def _warn_of(voice: ConsoleReporter, warnings: Iterable[str]) -> None:
+def _warn_of(reporter: ConsoleReporter, warnings: Iterable[str]) -> None:
     lines = list(warnings)
     for line in lines[:_MOST_NAMED]:
-        voice.warn(line)
+        reporter.warn(line)
     if len(lines) > _MOST_NAMED:
-        voice.warn(f"and {len(lines) - _MOST_NAMED:,} more like that")
+        reporter.warn(f"and {len(lines) - _MOST_NAMED:,} more like that")

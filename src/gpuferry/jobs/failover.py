@@ -25,7 +25,9 @@ def from_the_others(job: KnownJob) -> KnownJob | None:
     Without its folder, they can only say that they have given it up.
     """
     nodes = _nodes(job)
-    others = [host for host in _hosts(job) if host != job.target and host.address in nodes.values()]
+    others = [
+        host for host in pool_hosts(job) if host != job.target and host.address in nodes.values()
+    ]
     answers = connections.query_all(
         others, lambda backend, _: backend.status([job.id, *nodes]), bool
     )
@@ -42,10 +44,10 @@ def from_the_others(job: KnownJob) -> KnownJob | None:
     return None
 
 
-def recall_nodes(job: KnownJob) -> None:
+def kill_nodes(job: KnownJob) -> None:
     """Kill an ended job's nodes. One that the coordinator never reached would wait an hour."""
     nodes = {host: node for node, host in _nodes(job).items()}
-    hosts = [host for host in _hosts(job) if host.address in nodes]
+    hosts = [host for host in pool_hosts(job) if host.address in nodes]
     connections.query_all(
         hosts, lambda backend, host: backend.cancel(nodes[host.address], KILL), bool
     )
@@ -55,5 +57,5 @@ def _nodes(job: KnownJob) -> Mapping[str, str]:
     return (job.report and job.report.nodes) or {}
 
 
-def _hosts(job: KnownJob) -> list[Target]:
+def pool_hosts(job: KnownJob) -> list[Target]:
     return UserConfig().members(job.pool) if job.pool else []

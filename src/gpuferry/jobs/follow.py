@@ -20,7 +20,7 @@ class Sink(Protocol):
     def isatty(self) -> bool: ...
 
 
-class Marked:
+class PrefixedSink:
     """Writes to a stream with a prefix before each line."""
 
     def __init__(self, stream: BinaryIO, mark: bytes) -> None:

@@ -25,7 +25,7 @@ def forwarded(
                 reporter.say(f"port {there} of the job is at http://localhost:{here}")
                 continue
             dial = partial(backend.agent.open_port, job_id, there)
-            listener = listeners.enter_context(leading_to(dial, here))
+            listener = listeners.enter_context(listen(dial, here))
             address = f"port {there} of the job is at http://localhost:{listener.getsockname()[1]}"
             if listener.getsockname()[1] == here:
                 reporter.say(address)
@@ -34,7 +34,7 @@ def forwarded(
         yield
 
 
-def leading_to(dial: Callable[[], Channel], port: int) -> socket.socket:
+def listen(dial: Callable[[], Channel], port: int) -> socket.socket:
     """Listen on `port`, or on another if it is taken, and relay until the socket is closed."""
     try:
         listener = socket.create_server(("127.0.0.1", port))

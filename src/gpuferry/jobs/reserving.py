@@ -16,7 +16,7 @@ from gpuferry.plan.options import Options
 from gpuferry.plan.units import parse_duration
 
 
-class Wish(NamedTuple):
+class ReservationRequest(NamedTuple):
     """A reservation as the user asked for it, before a host is chosen."""
 
     options: Options
@@ -25,7 +25,7 @@ class Wish(NamedTuple):
     note: str
 
     @classmethod
-    def read(cls, options: Options, at: str | None, length: str, note: str) -> "Wish":
+    def read(cls, options: Options, at: str | None, length: str, note: str) -> "ReservationRequest":
         length_s = parse_duration(length, likely_units=("minutes", "hours"))
         spec.check_gpus(options)
         if not length_s or options.gpus == (None, 0):

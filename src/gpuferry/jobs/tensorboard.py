@@ -55,5 +55,5 @@ def _program(folder: Path, reporter: Reporter) -> list[str]:
     from uv import find_uv_bin
 
     reporter.say("there is no tensorboard here, so uv provides one")
-    viewer = ["--with=xprof"] * any(folder.glob("profile/plugins/profile/*"))
+    viewer = ["--with=xprof"] if any(folder.glob("profile/plugins/profile/*")) else []
     return [find_uv_bin(), "tool", "run", "--quiet", *viewer, "tensorboard"]

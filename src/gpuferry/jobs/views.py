@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gpuferry.core.model.report import JobReport, TaskReport, TrialReport
 from gpuferry.core.model.state import State
+from gpuferry.core.system.quantities import format_duration
 from gpuferry.core.system.records import Json
 from gpuferry.jobs.index import KnownJob
 
@@ -152,3 +153,9 @@ def waste(report: JobReport) -> list[str]:
             "a larger batch would fit, or a smaller GPU would do"
         )
     return remarks
+
+
+def run_time(report: JobReport | TrialReport) -> str:
+    if not report.started:
+        return "-"
+    return format_duration(max((report.ended or time.time()) - report.started, 0))

@@ -10,7 +10,7 @@ import zlib
 from contextlib import suppress
 
 from gpuferry.link import socket_files
-from gpuferry.link.carrier import Carrier
+from gpuferry.link.process import TransportProcess
 
 
 class _HeadStart:
@@ -19,7 +19,9 @@ class _HeadStart:
     def __init__(self) -> None:
         self._note: str | None = None
         self._noted: list[str] = []
-        self._begun: list[tuple[int, Carrier]] = []  # at most one, with the lock on its seat
+        self._begun: list[
+            tuple[int, TransportProcess]
+        ] = []  # at most one, with the lock on its session slot
 
     def begin(self, arguments: list[str]) -> None:
         if not (folder := socket_files.private_folder()):
@@ -28,36 +30,36 @@ class _HeadStart:
             self._note = f"{folder}/{_situation(arguments):08x}.last"
             with open(self._note, "rb") as note:
                 self._noted = os.fsdecode(note.read()).split("\0")
-            seat, login, *command = self._noted
+            slot, login, *command = self._noted
             if socket_files.is_connected(folder, login):
-                lock = socket_files.open_lock(f"{folder}/{seat}")
+                lock = socket_files.open_lock(f"{folder}/{slot}")
                 try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    self._begun.append((lock, Carrier(command)))
+                    self._begun.append((lock, TransportProcess(command)))
                 except OSError:
                     os.close(lock)
 
-    def hand_over(self) -> Carrier | None:
+    def hand_over(self) -> TransportProcess | None:
         """Give the early process to the first caller, and free its session slot for that caller."""
         try:
-            lock, carrier = self._begun.pop()
+            lock, started = self._begun.pop()
         except IndexError:
             return None
         os.close(lock)
-        return carrier
+        return started
 
-    def note(self, seat: str, login: str, command: list[str]) -> None:
+    def note(self, slot: str, login: str, command: list[str]) -> None:
         """Record the process's first command, as the one to guess next time."""
         path, self._note = self._note, None
-        if path and self._noted != (words := [seat, login, *command]):
+        if path and self._noted != (words := [slot, login, *command]):
             with suppress(OSError):
-                with open(draft := f"{path}.{os.getpid()}", "wb") as note:
+                with open(temporary := f"{path}.{os.getpid()}", "wb") as note:
                     note.write(os.fsencode("\0".join(words)))
-                os.replace(draft, path)
+                os.replace(temporary, path)
 
     def abandon(self) -> None:
-        if carrier := self.hand_over():
-            carrier.discard()
+        if started := self.hand_over():
+            started.discard()
 
 
 def _situation(arguments: list[str]) -> int:

@@ -13,8 +13,8 @@ from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import FerryError, LinkLost
 from gpuferry.core.system.records import Json
 from gpuferry.link import bundle
-from gpuferry.link.carrier import Carrier
 from gpuferry.link.head_start import head_start
+from gpuferry.link.process import TransportProcess
 from gpuferry.link.transport import Transport, Unprepared
 from gpuferry.plan import homes
 
@@ -140,9 +140,9 @@ class _Session:
         self._transport = transport
         self._on_answer = on_answer
         self._marker = f"gpuferry-{os.urandom(8).hex()}"
-        carrier = _start(transport)
-        self._process, self._complaints = carrier.process, carrier.complaints
-        self._input, self._output = carrier.input, carrier.output
+        started = _start(transport)
+        self._process, self._stderr = started.process, started.stderr
+        self._input, self._output = started.input, started.output
         self.connection = Connection(self._input.fileno())
 
     @property
@@ -197,26 +197,26 @@ class _Session:
         except subprocess.TimeoutExpired:
             self._process.terminate()
             exit_status = self._process.wait()
-        with self._complaints, self._output:
-            complaints = os.pread(self._complaints.fileno(), 64 * 1024, 0).decode(errors="replace")
+        with self._stderr, self._output:
+            stderr = os.pread(self._stderr.fileno(), 64 * 1024, 0).decode(errors="replace")
         if answer == "unknown":
             return _AgentUnknown(f"{name} no longer has ferry's agent")
         if answer and answer.startswith("failed "):
             hint = "free some space there, or set `root` for this target in your configuration"
             return FerryError(f"on {name}: {answer.partition(' ')[2]}", hint)
-        if self.was_ready and "Traceback (most recent" in complaints:
-            return FerryError(f"ferry's agent crashed on {name}:\n{complaints.strip()}")
-        return self._transport.explain(exit_status, complaints)
+        if self.was_ready and "Traceback (most recent" in stderr:
+            return FerryError(f"ferry's agent crashed on {name}:\n{stderr.strip()}")
+        return self._transport.explain(exit_status, stderr)
 
 
-def _start(transport: Transport) -> Carrier:
+def _start(transport: Transport) -> TransportProcess:
     early, command = head_start.hand_over(), transport.command()
     if early and early.command == command:
         return early
     if early:
         early.discard()
     try:
-        return Carrier(command)
+        return TransportProcess(command)
     except OSError as error:
         hint = "install OpenSSH, or correct FERRY_SSH"
         raise FerryError(f"cannot run {command[0]}: {error.strerror}", hint) from None

@@ -40,19 +40,19 @@ class SshTransport:
         self._ssh = [os.path.expanduser(word) for word in words]
         identity = repr((self._ssh, destination, os.environ.get("FERRY_HOME")))
         self._stem = files.digest_of(os.fsencode(identity))[:8]
-        self._seat: tuple[int, int] | None = None  # its number, and the lock that keeps it
+        self._slot: tuple[int, int] | None = None  # its number, and the lock that keeps it
         self._login_lock: int | None = None
 
     def command(self) -> list[str]:
         command = self._running(bundle.shell_line())
-        if self._seat and self._seat[0] == 0 and self._login_lock is None:
-            head_start.note(self._seat_name(0), self._login_name(0), command)
+        if self._slot and self._slot[0] == 0 and self._login_lock is None:
+            head_start.note(self._slot_name(0), self._login_name(0), command)
         return command
 
     def prepare(self, say: Callable[[str], None], *, for_job: bool) -> bool:
         if not for_job:
             return False
-        from gpuferry.link import first_python
+        from gpuferry.link import tools
 
         def run(script: str, stdin: bytes) -> "subprocess.CompletedProcess[bytes]":
             try:
@@ -63,7 +63,7 @@ class SshTransport:
                 self.settled()
 
         say(f"{self.name} has no Python 3.8 or newer; installing one there")
-        first_python.install(self.name, run)
+        tools.install_python(self.name, run)
         return True
 
     def _running(self, line: str) -> list[str]:
@@ -78,24 +78,24 @@ class SshTransport:
             self._login_lock = None
 
     def close(self) -> None:
-        if self._seat:
-            os.close(self._seat[1])
-            self._seat = None
+        if self._slot:
+            os.close(self._slot[1])
+            self._slot = None
 
-    def explain(self, exit_status: int, complaints: str) -> FerryError:
-        host, said = self.name, last_line(complaints)
-        if "IDENTIFICATION HAS CHANGED" in complaints or "Host key for" in complaints:
-            removal = re.search(r"ssh-keygen -f .*", complaints)
+    def explain(self, exit_status: int, stderr: str) -> FerryError:
+        host, said = self.name, last_line(stderr)
+        if "IDENTIFICATION HAS CHANGED" in stderr or "Host key for" in stderr:
+            removal = re.search(r"ssh-keygen -f .*", stderr)
             return FerryError(
                 f"the host key of {host} has changed, so ssh refuses to log in",
                 "ask its administrator whether it was reinstalled, and only then run "
                 + (removal[0].strip() if removal else "ssh-keygen -R HOST"),
             )
-        if "Host key verification failed" in complaints:
+        if "Host key verification failed" in stderr:
             return FerryError(
                 f"ssh does not know the host key of {host}", f"ssh {host}, to check it"
             )
-        if refusal := re.search(r".*(Permission denied \(|authentication failures).*", complaints):
+        if refusal := re.search(r".*(Permission denied \(|authentication failures).*", stderr):
             return FerryError(
                 f"login to {host} was refused: {refusal[0].strip()}",
                 f"check the user name and key with `ssh {host}`; ssh-copy-id installs a key",
@@ -111,9 +111,9 @@ class SshTransport:
         if not (folder := private_folder()):
             hint = "set XDG_RUNTIME_DIR to a short one"
             raise FerryError("found no private folder for ssh's sockets", hint)
-        if self._seat is None:
-            self._seat = self._take_seat(folder)
-        login = self._login_name(self._seat[0])
+        if self._slot is None:
+            self._slot = self._take_slot(folder)
+        login = self._login_name(self._slot[0])
         shared = ["ControlMaster=auto", f"ControlPath={folder}/{login}-%C", "ControlPersist=10m"]
         if not has_socket(folder, login):
             # One process logs in and the others wait for it, or each would prompt.
@@ -126,14 +126,14 @@ class SshTransport:
             self.settled()
         defaults = [s for line, group in _DEFAULTS.items() if line in chosen for s in group]
         shares_already = any(re.fullmatch(r"controlpath (?!none$).*", line) for line in chosen)
-        is_first = self._seat[0] < _SESSIONS_PER_LOGIN
+        is_first = self._slot[0] < _SESSIONS_PER_LOGIN
         return defaults if shares_already and is_first else [*shared, *defaults]
 
-    def _seat_name(self, seat: int) -> str:
-        return f"{self._stem}.seat{seat}"
+    def _slot_name(self, slot: int) -> str:
+        return f"{self._stem}.seat{slot}"
 
-    def _login_name(self, seat: int) -> str:
-        return f"{self._stem}-{seat // _SESSIONS_PER_LOGIN}"
+    def _login_name(self, slot: int) -> str:
+        return f"{self._stem}-{slot // _SESSIONS_PER_LOGIN}"
 
     def _users_settings(self) -> list[str]:
         try:
@@ -144,10 +144,10 @@ class SshTransport:
             return []  # starting the connection will say why
         return done.stdout.decode(errors="replace").splitlines()
 
-    def _take_seat(self, folder: str) -> tuple[int, int]:
+    def _take_slot(self, folder: str) -> tuple[int, int]:
         """Count this link among the sessions of a shared connection, until it is closed."""
         for number in itertools.count():
-            lock = open_lock(f"{folder}/{self._seat_name(number)}")
+            lock = open_lock(f"{folder}/{self._slot_name(number)}")
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

@@ -28,7 +28,7 @@ class Transport(Protocol):
     def close(self) -> None:
         """Note that no further command will be asked for."""
 
-    def explain(self, exit_status: int, complaints: str) -> FerryError:
+    def explain(self, exit_status: int, stderr: str) -> FerryError:
         """Return why the command ended. `LinkLost` means that trying again may help."""
 
 
@@ -50,8 +50,8 @@ class LocalTransport:
     def close(self) -> None:
         pass
 
-    def explain(self, exit_status: int, complaints: str) -> FerryError:
-        return LinkLost(f"ferry's agent ended with status {exit_status}: {last_line(complaints)}")
+    def explain(self, exit_status: int, stderr: str) -> FerryError:
+        return LinkLost(f"ferry's agent ended with status {exit_status}: {last_line(stderr)}")
 
 
 def last_line(text: str) -> str:

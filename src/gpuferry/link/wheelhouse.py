@@ -87,7 +87,7 @@ def _tags(python: str, processor: str, glibc: int) -> Iterable[tags.Tag]:
     names += [name for minor, name in _OLD_MANYLINUX_NAMES.items() if minor <= glibc]
     platforms = [f"{name}_{processor}" for name in (*names, "linux")]
     version = (3, int(python.split(".")[1]))
-    abi = f"cp3{version[1]}{'m' * (version < (3, 8))}"
+    abi = f"cp3{version[1]}m" if version < (3, 8) else f"cp3{version[1]}"
     yield from tags.cpython_tags(version, [abi], platforms)
     yield from tags.compatible_tags(version, f"cp3{version[1]}", platforms)
 
@@ -118,15 +118,18 @@ def _download(file: Json) -> Path:
     key = expected or hashlib.sha256(url.encode()).hexdigest()
     path = files.private_folder(homes.cache_folder() / "wheels" / key[:16]) / _name_of(file)
     if not path.exists():
-        draft = records.temporary_name(path)
+        temporary = records.temporary_name(path)
         try:
-            with urllib.request.urlopen(url, timeout=120) as source, open(draft, "wb") as target:
+            with (
+                urllib.request.urlopen(url, timeout=120) as source,
+                open(temporary, "wb") as target,
+            ):
                 shutil.copyfileobj(source, target)
-            if expected not in (None, files.hash_of(draft).hexdigest()):
+            if expected not in (None, files.hash_of(temporary).hexdigest()):
                 raise OSError("its hash is wrong")
-            draft.rename(path)
+            temporary.rename(path)
         except OSError as error:
             raise FerryError(f"could not download {path.name}: {error}", "again") from None
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
     return path

@@ -66,8 +66,8 @@ class KubernetesBackend(engines.EngineBackend):
 
     def place(self, spec: Spec, job_id: str, facts: HostFacts) -> Placement:
         options, notes = spec.options, []
-        shape = spec.shape and engines.fixed(spec.shape, job_id, KUBERNETES)
-        if shape and shape.shards:
+        topology = spec.shape and engines.fixed_topology(spec.shape, job_id, KUBERNETES)
+        if topology and topology.shards:
             self.refuse_unsupported(["shards"])
         model, number = options.gpus or (None, spec.usual_gpus)
         if options.gpus is None and not options.gpu_memory and self._gpu_nodes == []:
@@ -87,8 +87,8 @@ class KubernetesBackend(engines.EngineBackend):
             )
         kind = json.dumps([options.image, number > 0, request.model, request.memory_mib])
         placed = engines.placement(spec, facts, Engine(KUBERNETES, kind), request)
-        objects = manifests.jobs(self._site, spec, job_id, shape, number, affinity)
-        return placed._replace(shape=shape, objects=objects, notes=[*placed.notes, *notes])
+        objects = manifests.jobs(self._site, spec, job_id, topology, number, affinity)
+        return placed._replace(shape=topology, objects=objects, notes=[*placed.notes, *notes])
 
     def render(self, planned: Planned) -> Json:
         patch = self._settings.patch
@@ -153,7 +153,7 @@ class KubernetesBackend(engines.EngineBackend):
             if needs and not account["kept"] and set(needs["jobs"]) <= set(account["removed"]):
                 account.setdefault("freed", []).append(holder)
             return account
-        present = self._watcher.present()  # first, so that none is newer than the holder's word
+        present = self._watcher.present()  # first, so that none is newer than the holder's list
         known = self.agent.kubernetes.needs()["jobs"] if needs else ()
         strays = sorted(present.keys() - known)
         for job_id in [job_id for job_id in strays if present[job_id] and not choices["force"]]:
@@ -210,10 +210,10 @@ class KubernetesBackend(engines.EngineBackend):
         )
 
     def _create(self, job_id: str, jobs: Sequence[Json], secrets: dict[str, str]) -> None:
-        ticket = records.from_json(HolderAccess, self.agent.kubernetes.holder_access(job_id))
+        access = records.from_json(HolderAccess, self.agent.kubernetes.holder_access(job_id))
         if self._settings.volume:
-            ticket = ticket._replace(holder=None)
-        objects = [manifests.secret(self._site, job_id, ticket, secrets), *jobs]
+            access = access._replace(holder=None)
+        objects = [manifests.secret(self._site, job_id, access, secrets), *jobs]
         uid = self._kubectl.create(objects, self._settings.patch)
         # The Secret had to come first, or the pod would wait for it.
         adoption = json.dumps({"metadata": manifests.owned_by(jobs[-1]["metadata"]["name"], uid)})

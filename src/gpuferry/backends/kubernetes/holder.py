@@ -59,15 +59,15 @@ class HolderTransport:
     def close(self) -> None:
         pass
 
-    def explain(self, exit_status: int, complaints: str) -> FerryError:
-        if known := self._unreachable or self.kubectl.explain(complaints):
+    def explain(self, exit_status: int, stderr: str) -> FerryError:
+        if known := self._unreachable or self.kubectl.explain(stderr):
             return known
-        if _NOT_RUNNING.search(complaints):
+        if _NOT_RUNNING.search(stderr):
             return NoHolder(
                 f"{self.name} holds no jobs of yours: it has no holder pod, and no volume for one",
                 "kubectl logs on a pod of the job that still runs, which says how to copy outputs",
             )
-        return LinkLost(f"lost the holder pod on {self.name}: {last_line(complaints)}")
+        return LinkLost(f"lost the holder pod on {self.name}: {last_line(stderr)}")
 
     def prepare(self, say: Callable[[str], None], *, for_job: bool) -> bool:
         from gpuferry.backends.kubernetes import manifests, observation, storage
@@ -88,12 +88,12 @@ class HolderTransport:
             has_files = self.site.settings.volume or (
                 claim and storage.is_bound(claim) and not is_leaving
             )
-            sight, may_be_restarting = view.sight(), any(map(observation.has_run, view.pods))
+            observed, may_be_restarting = view.observed(), any(map(observation.has_run, view.pods))
             if not (for_job or (self.may_create and has_files) or may_be_restarting):
                 return False  # one that has yet to start holds nothing
             if claim and is_leaving:
                 self.remove()  # the claim goes only after every pod that names it
-                sight = sight._replace(waiting="its earlier volume is being deleted")
+                observed = observed._replace(waiting="its earlier volume is being deleted")
             elif not view.jobs:
                 say(f"starting a small pod on {self.name} that holds your code and outputs")
                 if not claim and for_job and self.site.settings.volume is None:
@@ -105,23 +105,23 @@ class HolderTransport:
             elif not is_ours and (
                 observation.is_backing_off(view.jobs[0])  # which can take minutes
                 # The settings that it was made with may have been mended since.
-                or (observation.is_stuck(sight) and not may_be_restarting)
+                or (observation.is_stuck(observed) and not may_be_restarting)
             ):
                 self.remove()
                 self.remove_pending_claim()
-                sight = sight._replace(waiting=None)
+                observed = observed._replace(waiting=None)
             elif claim and (refusal := self._storage.refusal_to_bind(claim)):
                 self.remove()
                 self.remove_pending_claim()
                 raise refusal
-            elif sight.obstacle:
+            elif observed.obstacle:
                 self.remove(with_claim=is_unused)
-                _, _, reason, hint, *_ = sight.obstacle
+                _, _, reason, hint, *_ = observed.obstacle
                 raise FerryError(f"the holder pod cannot start: {reason}", hint)
             if not for_job and time.monotonic() - began > _PATIENCE_S:
-                raise LinkLost(f"the holder pod is not running: {sight.waiting or 'it is slow'}")
-            if sight.waiting and sight.waiting != told:
-                say(f"waiting for the holder pod: {(told := sight.waiting)}")
+                raise LinkLost(f"the holder pod is not running: {observed.waiting or 'it is slow'}")
+            if observed.waiting and observed.waiting != told:
+                say(f"waiting for the holder pod: {(told := observed.waiting)}")
             time.sleep(min(0.15 + (time.monotonic() - began) / 20, _LONGEST_POLL_S))
 
     def remove(self, *, with_claim: bool = False) -> None:

@@ -61,7 +61,7 @@ class Kubectl:
         return str(user)
 
     def command(self, *arguments: str) -> list[str]:
-        namespace = [f"--namespace={self._namespace}"] * bool(self._namespace)
+        namespace = [f"--namespace={self._namespace}"] if self._namespace else []
         return ["kubectl", f"--context={self._context}", *namespace, *arguments]
 
     def run(self, *arguments: str, given: object = None) -> str:
@@ -112,23 +112,23 @@ class Kubectl:
             if "timed out waiting" not in error.message:  # a lost node keeps its pods for long
                 raise
 
-    def explain(self, complaints: str) -> FerryError | None:
+    def explain(self, stderr: str) -> FerryError | None:
         """Return the error for a failure that any command can have, if it is one of those."""
-        said = _said(complaints)
-        if re.search(r"context .*(does not exist|not found)|context was not found", complaints):
+        said = _said(stderr)
+        if re.search(r"context .*(does not exist|not found)|context was not found", stderr):
             return UsageError(
                 f"kubectl has no context {self._context}", "kubectl config get-contexts"
             )
-        if re.search(r"must be logged in|Unauthorized|provide credentials", complaints):
+        if re.search(r"must be logged in|Unauthorized|provide credentials", stderr):
             return FerryError(f"{self.name} refused your login: {said}", "log in again for kubectl")
-        if re.search(r"\bUser \S+ cannot ", complaints):
+        if re.search(r"\bUser \S+ cannot ", stderr):
             hint = "k8s:CONTEXT/NAMESPACE with your own, or ask for the Role in docs/kubernetes.md"
             return Forbidden(f"{self.name} forbids it: {said}", hint)
-        if re.search(r'namespaces "\S+" not found', complaints):
+        if re.search(r'namespaces "\S+" not found', stderr):
             return UsageError(f"{self.name}: {said}", "k8s:CONTEXT/NAMESPACE")
-        if "forbidden" in complaints.lower():
+        if "forbidden" in stderr.lower():
             return Forbidden(f"{self.name} forbids it: {said}")
-        if _UNREACHABLE.search(complaints):
+        if _UNREACHABLE.search(stderr):
             hint = f"check that `kubectl --context {self._context} get pods` works"
             return LinkLost(f"cannot reach {self.name}: {said}", hint)
         return None
@@ -143,7 +143,7 @@ class Kubectl:
             raise UsageError(f"kubectl has no context {self._context or self._place}", hint)
 
 
-def _said(complaints: str) -> str:
+def _said(stderr: str) -> str:
     return re.sub(
-        r'^(Error from server[^:]*|error): (error when \w+ "STDIN": )?', "", last_line(complaints)
+        r'^(Error from server[^:]*|error): (error when \w+ "STDIN": )?', "", last_line(stderr)
     )

@@ -117,9 +117,11 @@ def as_holder(job: Json, *, has_own_claim: bool) -> Json:
         pod.pop(field, None)
     own = next(container for container in pod["containers"] if container["name"] == CONTAINER)
     elsewhere = {"matchExpressions": [{"key": f"{GPU}.present", "operator": "DoesNotExist"}]}
-    wishes = [{"weight": 100, "preference": elsewhere}]
+    preferences = [{"weight": 100, "preference": elsewhere}]
     pod["containers"] = [{**own, "resources": _HOLDER_RESOURCES}]
-    pod["affinity"] = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": wishes}}
+    pod["affinity"] = {
+        "nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferences}
+    }
     context = pod.get("securityContext") or {}
     user = (own.get("securityContext") or {}).get("runAsUser", context.get("runAsUser"))
     if has_own_claim and (user or own["image"] != STOCK_IMAGE):
@@ -130,14 +132,19 @@ def as_holder(job: Json, *, has_own_claim: bool) -> Json:
 
 
 def jobs(
-    site: Site, spec: Spec, job_id: str, shape: Topology | None, gpus: int, affinity: Sequence[Json]
+    site: Site,
+    spec: Spec,
+    job_id: str,
+    topology: Topology | None,
+    gpus: int,
+    affinity: Sequence[Json],
 ) -> list[Json]:
     """Return the job's Job, and a second for parameter servers that have nodes of their own."""
     options = spec.options
-    count = shape.nodes if shape else len(spec.sweep.rows) if spec.sweep else 1
+    count = topology.nodes if topology else len(spec.sweep.rows) if spec.sweep else 1
     at_once = min(spec.sweep.max_parallel or count, count) if spec.sweep else count
     parts = [("", 0, count, at_once, gpus, options.memory)]
-    if shape and (servers := shape.server_nodes):
+    if topology and (servers := topology.server_nodes):
         parts.append(("-ps", count, servers, servers, 0, options.ps_memory or options.memory))
     labels = {HOLDER_LABEL: site.holder, JOB_LABEL: job_id}
     has_secrets = options.secret or options.env_file
@@ -168,11 +175,11 @@ def jobs(
             completionMode="Indexed",
             completions=completions,
             parallelism=parallelism,
-            backoffLimitPerIndex=options.retries * (completions if shape else 1) + _SPARE_PODS,
+            backoffLimitPerIndex=options.retries * (completions if topology else 1) + _SPARE_PODS,
             podReplacementPolicy="Failed",
             # A Secret goes only with its Job, and with that goes the record of how its pods ended.
             ttlSecondsAfterFinished=_SECRETS_LINGER_S if has_secrets else int(site.settings.hold),
-            **({"maxFailedIndexes": 0} if shape else {}),
+            **({"maxFailedIndexes": 0} if topology else {}),
         )
         if options.queue:
             job["metadata"]["labels"][QUEUE_LABEL] = options.queue

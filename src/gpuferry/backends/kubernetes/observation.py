@@ -53,7 +53,7 @@ class View(NamedTuple):
 
         return View(own(self.jobs), own(self.pods), self.events)
 
-    def sight(self) -> ObservedStatus:
+    def observed(self) -> ObservedStatus:
         troubles = [*map(self._of_job, self.jobs), *map(self._of_pod, self.pods)]
         endings = {pod["metadata"]["name"]: _ending(pod) for pod in self.pods}
         return ObservedStatus(
@@ -133,8 +133,8 @@ def is_running(pod: Json) -> bool:
     return "running" in _status(pod).get("state", {}) and "deletionTimestamp" not in pod["metadata"]
 
 
-def is_stuck(sight: ObservedStatus) -> bool:
-    return bool(sight.waiting and not sight.waiting.startswith(_STARTING))
+def is_stuck(observed: ObservedStatus) -> bool:
+    return bool(observed.waiting and not observed.waiting.startswith(_STARTING))
 
 
 def has_run(pod: Json) -> bool:

@@ -38,7 +38,7 @@ def termination_s(path: str | None) -> int | None:
     return seconds if isinstance(seconds, int) else None
 
 
-@lru_cache(maxsize=4)  # a job is rendered for each flight
+@lru_cache(maxsize=4)  # a job is rendered for each round trip
 def _merged(kubectl: Kubectl, pod: str, patch: str) -> str:
     options = ("--local", "-f-", f"--patch={patch}", "--output=json")
     return kubectl.run("patch", *options, given=json.loads(pod))

@@ -67,7 +67,7 @@ class JobWatcher:
         if not job_ids:
             return
         view = View.take(self._kubectl, self._selector)
-        sights = {job: records.to_json(view.of_job(job).sight()) for job in job_ids}
-        if ended := self._holder.report_observed(sights):
+        statuses = {job: records.to_json(view.of_job(job).observed()) for job in job_ids}
+        if ended := self._holder.report_observed(statuses):
             self.delete(list(ended), waits="cancelled" in ended.values())
             self._holder.mark_deleted(list(ended))

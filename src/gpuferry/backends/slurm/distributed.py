@@ -14,30 +14,28 @@ _OF_EVERY_PART = (
 _OF_THE_WHOLE_ONLY = ("signal", "requeue", "error", "hold", "nodelist", "mail-type", "dependency")
 
 
-def named(spec: Spec, job_id: str, asked: Directives) -> Topology:
+def with_nodes(topology: Topology, spec: Spec, job_id: str, asked: Directives) -> Topology:
     """Return the topology with its nodes named. A batch script may give their number."""
-    shape = spec.shape
-    assert shape
     if "array" in asked:
         raise UsageError("a job array cannot be a distributed job")
     if not spec.options.nodes:
         count = asked.get("nodes") or str(len(hostlist.expand(asked.get("nodelist") or "")) or 1)
         if not count.isdigit():
             raise UsageError(f"ferry has to know the number of nodes, not {count}", "--nodes N")
-        if shape.shards and not asked.keys() & {"nodes", "nodelist"}:
+        if topology.shards and not asked.keys() & {"nodes", "nodelist"}:
             raise UsageError(
                 "only a job can see what a cluster's nodes hold",
                 "--sbatch=--nodelist=NODES for those with the partitions, or --nodes N",
             )
-        shape = shape._replace(nodes=int(count), most_nodes=int(count))
-    return shape.with_unplaced_nodes(job_id)
+        topology = topology._replace(nodes=int(count), most_nodes=int(count))
+    return topology.with_unplaced_nodes(job_id)
 
 
-def for_workers(shape: Topology, asked: Directives) -> Directives:
+def for_workers(topology: Topology, asked: Directives) -> Directives:
     kept = {name: value for name, value in asked.items() if name != "ntasks"}
     if "gpus" in kept:  # which would be for all nodes together
         kept["gpus-per-node"] = kept.pop("gpus")
-    return {**kept, "nodes": str(shape.nodes), "ntasks-per-node": "1"}
+    return {**kept, "nodes": str(topology.nodes), "ntasks-per-node": "1"}
 
 
 def for_servers(spec: Spec, final: Directives) -> list[str]:
@@ -60,7 +58,7 @@ def for_the_command_line(spec: Spec, options: Directives) -> Directives:
     return options
 
 
-def for_annex(spec: Spec, final: Directives) -> list[str]:
+def for_extra_node(spec: Spec, final: Directives) -> list[str]:
     """Return the options for a job that adds one node to an elastic job."""
     if not (spec.shape and spec.shape.is_elastic):
         return []

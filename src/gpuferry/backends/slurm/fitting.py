@@ -23,7 +23,7 @@ from gpuferry.core.system.quantities import count_of, format_duration
 _MIG_PROFILE = re.compile(r"\dg\.\d+gb")
 
 
-class Demand(NamedTuple):
+class NodeRequest(NamedTuple):
     """What a job needs of each node, as read from its directives."""
 
     gpus: int
@@ -35,7 +35,7 @@ class Demand(NamedTuple):
     directives: Directives
 
     @classmethod
-    def of(cls, directives: Directives) -> "Demand":
+    def of(cls, directives: Directives) -> "NodeRequest":
         def number(name: str) -> int:
             return int((re.match(r"\d{1,18}", directives.get(name) or "") or [1])[0])
 
@@ -90,7 +90,7 @@ class Demand(NamedTuple):
         )
 
 
-class Spot(NamedTuple):
+class NodeKind(NamedTuple):
     """A kind of node and GPU on which the job may land. Node facts are kept for each kind."""
 
     partition: str
@@ -140,32 +140,32 @@ def spell_model(model: str, cluster: Cluster, among: Sequence[Nodes]) -> tuple[s
     raise refusal(cluster, f"Slurm knows no GPU as {model} there")
 
 
-def choose_partition(cluster: Cluster, demand: Demand, among: Sequence[Nodes]) -> list[Nodes]:
+def choose_partition(cluster: Cluster, needs: NodeRequest, among: Sequence[Nodes]) -> list[Nodes]:
     """Return the nodes that fit, in the named partitions, the default, or the only one with any."""
-    fitting = demand.fitting(among)
+    fitting = needs.fitting(among)
     if not fitting:
-        named = demand.directives.get("partition")
+        named = needs.directives.get("partition")
         raise refusal(cluster, f"{f'partition {named} has no' if named else 'no partition has'} "
-                      f"room for {demand}")  # fmt: skip
-    if "partition" in demand.directives or not cluster.has_default:
+                      f"room for {needs}")  # fmt: skip
+    if "partition" in needs.directives or not cluster.has_default:
         return fitting
     if by_default := [nodes for nodes in fitting if nodes.is_default]:
         return by_default
     names = list(dict.fromkeys(nodes.partition for nodes in fitting))
     if len(names) > 1:  # they differ in price and pre-emption, which ferry cannot weigh
         choices = " or ".join(f"--partition {name}" for name in names)
-        raise refusal(cluster, f"the default partition has no room for {demand}", choices)
+        raise refusal(cluster, f"the default partition has no room for {needs}", choices)
     return fitting
 
 
-def spots(demand: Demand, fitting: Sequence[Nodes] | None, feature: str) -> list[Spot]:
+def node_kinds(needs: NodeRequest, fitting: Sequence[Nodes] | None, feature: str) -> list[NodeKind]:
     if fitting is None:
-        partition = demand.directives.get("partition") or ""
-        return [Spot(partition, demand.gpu_type if demand.gpus else NO_GPU, feature)]
+        partition = needs.directives.get("partition") or ""
+        return [NodeKind(partition, needs.gpu_type if needs.gpus else NO_GPU, feature)]
     return [
-        Spot(nodes.partition, kind, feature, nodes.names, nodes.is_up)
+        NodeKind(nodes.partition, kind, feature, nodes.names, nodes.is_up)
         for nodes in fitting
-        for kind in (demand.gpu_types_in(nodes) if demand.gpus else [NO_GPU])
+        for kind in (needs.gpu_types_in(nodes) if needs.gpus else [NO_GPU])
     ]
 
 

@@ -6,9 +6,9 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from gpuferry.backends.slurm import arrays, directives, distributed, fitting, knowledge
+from gpuferry.backends.slurm import arrays, directives, distributed, fitting, node_facts
 from gpuferry.backends.slurm.directives import Directives
-from gpuferry.backends.slurm.fitting import Demand
+from gpuferry.backends.slurm.fitting import NodeRequest
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.gpu import GpuRequest
 from gpuferry.core.model.plan import REQUEUEING_S, Batch
@@ -45,8 +45,7 @@ _NOT_HONOURED = {
 
 
 def place(spec: Spec, job_id: str, facts: HostFacts) -> Placement:
-    assert facts.cluster
-    cluster, options = Cluster.from_json(facts.cluster), spec.options
+    cluster, options = Cluster.from_json(facts.cluster or {}), spec.options
     script = directives.read(spec.program.directives, f"{spec.program.path}: #SBATCH")
     extra = directives.read(map(_with_hyphens, options.sbatch), "--sbatch")
     ours = directives.override(_from_options(options), extra)
@@ -57,32 +56,34 @@ def place(spec: Spec, job_id: str, facts: HostFacts) -> Placement:
     notes: list[str] = []
     feature = ""
     if not directives.asks_for_gpus(extra):
-        wish = options.gpus or _default_gpus(spec, among, notes)
-        asked, feature = _with_gpus(asked, wish, cluster, among)
-    shape = spec.shape and distributed.named(spec, job_id, asked)
-    if shape:
-        asked = distributed.for_workers(shape, asked)
+        wanted = options.gpus or _default_gpus(spec, among, notes)
+        asked, feature = _with_gpus(asked, wanted, cluster, among)
+    topology = spec.shape and distributed.with_nodes(spec.shape, spec, job_id, asked)
+    if topology:
+        asked = distributed.for_workers(topology, asked)
     elif not asked.keys() & {"nodes", "ntasks"} and not directives.asks_for_gpus(script):
         asked["nodes"] = "1"
-    demand = Demand.of(asked)
-    nodes = None if among is None else fitting.choose_partition(cluster, demand, among)
+    needs = NodeRequest.of(asked)
+    nodes = None if among is None else fitting.choose_partition(cluster, needs, among)
     if nodes and "partition" not in asked and cluster.has_default and not nodes[0].is_default:
         asked["partition"] = nodes[0].partition
         notes.append(f"only partition {nodes[0].partition} has room for the job")
-    spots = fitting.spots(demand, nodes, feature)
-    known = knowledge.about(spots, asked, spec, cluster, facts)
-    if options.gpu_memory and demand.gpus and not known.probes:
-        smallest = knowledge.type_with_memory(options.gpu_memory, spots, asked, cluster)
+    node_kinds = fitting.node_kinds(needs, nodes, feature)
+    known = node_facts.placement(node_kinds, asked, spec, cluster, facts)
+    if options.gpu_memory and needs.gpus and not known.probes:
+        smallest = node_facts.type_with_memory(options.gpu_memory, node_kinds, asked, cluster)
         if smallest:
-            narrowed = options._replace(gpus=(smallest, demand.gpus), gpu_memory=None)
+            narrowed = options._replace(gpus=(smallest, needs.gpus), gpu_memory=None)
             return place(spec._replace(options=narrowed), job_id, facts)
     sweep = arrays.as_sweep(spec.sweep, asked.get("array"), cluster)
     batch = _batch(
-        spec._replace(sweep=sweep, shape=shape), job_id, cluster, asked, script
+        spec._replace(sweep=sweep, shape=topology), job_id, cluster, asked, script
     )._replace(
-        places=[(spot.key(asked), spot.partition, spot.nodes) for spot in spots],
+        places=[
+            (node_kind.key(asked), node_kind.partition, node_kind.nodes) for node_kind in node_kinds
+        ],
         gpu_option=None if directives.asks_for_gpus(extra | script) else cluster.gpu_option,
-        builds_on_node=knowledge.is_unlike(known.facts, facts),
+        builds_on_node=node_facts.is_unlike(known.facts, facts),
     )
     warnings = [
         f"--{name} is passed over: {why}" for name, why in _NOT_HONOURED.items() if name in asked
@@ -91,12 +92,12 @@ def place(spec: Spec, job_id: str, facts: HostFacts) -> Placement:
         warnings.append("as with sbatch, #SBATCH lines after the first command count for nothing")
     if beaten := {name: value for name, value in script.items() if asked.get(name, "") != value}:
         notes.append(f"your options win over the script's {' '.join(directives.as_words(beaten))}")
-    gpus = GpuRequest(demand.gpus, demand.gpu_type or feature or None)
+    gpus = GpuRequest(needs.gpus, needs.gpu_type or feature or None)
     return known._replace(
         gpus=gpus,
         batch=batch,
         sweep=sweep,
-        shape=shape,
+        shape=topology,
         notes=notes,
         warnings=warnings,
         time_limit_s=_own_time_limit(options, extra),
@@ -131,16 +132,14 @@ def _from_options(options: Options) -> Directives:
 def _as_time_limit(seconds: float) -> str:
     hours, minutes = divmod(math.ceil(seconds / 60), 60)
     days, hours = divmod(hours, 24)
-    return f"{days}-" * bool(days) + f"{hours:02}:{minutes:02}:00"
+    return (f"{days}-" if days else "") + f"{hours:02}:{minutes:02}:00"
 
 
 def _default_gpus(
     spec: Spec, among: Sequence[Nodes] | None, notes: list[str]
 ) -> tuple[str | None, int] | None:
-    if (
-        spec.program.directives or spec.program.has_late_directives
-    ):  # a batch script says what it wants
-        return None
+    if spec.program.directives or spec.program.has_late_directives:
+        return None  # a batch script says what it wants
     if among is None or any(nodes.gpus for nodes in among):
         return None, spec.usual_gpus
     notes.append("Slurm has no GPU there, so the job runs on the CPU")
@@ -149,7 +148,7 @@ def _default_gpus(
 
 def _with_gpus(
     asked: Directives,
-    wish: Sequence[str | int | None] | None,
+    wanted: Sequence[str | int | None] | None,
     cluster: Cluster,
     among: Sequence[Nodes] | None,
 ) -> tuple[Directives, str]:
@@ -157,9 +156,9 @@ def _with_gpus(
 
     Also return the node feature that names the model, at a site whose GPUs have no types.
     """
-    if wish is None:
+    if wanted is None:
         return asked, ""
-    model, number = wish
+    model, number = wanted
     if not number:
         return directives.without_gpus(asked), ""
     gpu_type, feature = str(model or ANY_GPU).lower(), ""
@@ -207,7 +206,7 @@ def _batch(
     repeated = {name: value for name, value in final.items() if script.get(name, "") != value}
     return Batch(
         script=_script(lines, job_id, cluster),
-        annex=distributed.for_annex(spec, final),
+        annex=distributed.for_extra_node(spec, final),
         options=directives.as_words(distributed.for_the_command_line(spec, repeated)),
         site=cluster.name,
         cluster=asked.get("clusters"),

@@ -1,28 +1,31 @@
 """Fetches the outputs of any kind of job: a single one, a sweep, or a distributed job."""
 
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
 from gpuferry.core.system.errors import FerryError
 from gpuferry.jobs.connections import ConnectionPool
-from gpuferry.jobs.failover import _hosts
+from gpuferry.jobs.failover import pool_hosts
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import pull, trials
-from gpuferry.jobs.outputs.pull import Pulled, Selection
-from gpuferry.jobs.reporter import Reporter
+from gpuferry.jobs.outputs.pull import Pull, Pulled, Selection
+from gpuferry.jobs.reporter import Reporter, WithoutBars
 from gpuferry.link.client import AgentClient
 
 
 def fetch(agent: AgentClient, job: KnownJob, reporter: Reporter, selection: Selection) -> Pulled:
     if job.is_distributed:
-        return pull_tasks(agent, job, reporter, selection)
-    return (trials.pull_all if job.is_sweep else pull.pull)(agent, job, reporter, selection)
+        return _pull_tasks(agent, job, reporter, selection)
+    return (_pull_trials if job.is_sweep else pull.pull)(agent, job, reporter, selection)
 
 
-def pull_tasks(
+def _pull_tasks(
     agent: AgentClient, job: KnownJob, reporter: Reporter, selection: Selection
 ) -> Pulled:
     """Fetch the chief's outputs, and each other task's into a folder with its name."""
     whole, limit_bytes = pull.pull(agent, job, reporter, selection), selection.limit_bytes
-    # A host's word decides only which of the user's own hosts is asked.
-    hosts = {host.address: host for host in _hosts(job) if host != job.target}
+    # A host that a report names is asked only if it is one of the user's own.
+    hosts = {host.address: host for host in pool_hosts(job) if host != job.target}
     tasks = []  # each with the name of its folder
     for report in agent.status([job.id]):
         tasks += [(task, task.id.rpartition(":")[2]) for task in report.tasks or ()]
@@ -30,13 +33,13 @@ def pull_tasks(
             (task, f"{task.id.rpartition(':')[2]}-on-{task.host}")
             for task in report.former_tasks or ()
         ]
-    with ConnectionPool() as board:
+    with ConnectionPool() as connection_pool:
         for task, folder in tasks:
             if not task.has_own_outputs:
                 continue
             left = limit_bytes and max(limit_bytes - sum(whole.files.values()), 1)
             rest = selection._replace(limit_bytes=left)
-            own = [board[hosts[task.host]].agent] if task.host in hosts else []
+            own = [connection_pool[hosts[task.host]].agent] if task.host in hosts else []
             problems = []
             for source in (*own, agent):  # the last has them too, if the home is shared
                 try:
@@ -48,4 +51,23 @@ def pull_tasks(
                     break
             else:
                 whole.skipped[f"the outputs of {folder}"] = problems[0]
+    return whole
+
+
+def _pull_trials(
+    agent: AgentClient, sweep: KnownJob, reporter: Reporter, selection: Selection
+) -> Pulled:
+    """Fetch each trial's outputs to a folder with its number. The limit is for all together."""
+    ids, to = [trial.id for trial in trials.fetch(agent, sweep.id) if trial.started], selection.to
+
+    def list_outputs(trial_id: str) -> Pull:
+        own = selection._replace(to=to and str(Path(to, trial_id.partition(".")[2])))
+        return Pull(agent, sweep._replace(id=trial_id), WithoutBars(reporter), own)
+
+    whole = Pulled(Path(to).resolve() if to else pull.runs_folder(sweep) / sweep.id)
+    with ThreadPoolExecutor(trials.CALLS_AT_ONCE) as workers:
+        pulls = list(workers.map(list_outputs, ids))
+        pull.leave_the_largest(pulls, selection.limit_bytes)
+        for part in workers.map(Pull.run, pulls):
+            whole.absorb(part)
     return whole

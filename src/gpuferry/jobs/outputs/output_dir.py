@@ -15,7 +15,7 @@ from gpuferry.jobs import index
 _CLOCK_TICK_S = 0.02  # file times come from a coarser clock than time.time()
 
 
-class Landed(NamedTuple):
+class FetchedFile(NamedTuple):
     """A file that was fetched: its version on the host, and the one that it got here."""
 
     size: int
@@ -44,7 +44,7 @@ def record_path(job_id: str, task: str = "") -> Path:
 def forget_lost_versions(path: Path, on_host: Tree) -> None:
     """Drop the notes on files that are gone both here and there, which no pull could mend."""
     record, lost = records.read(path) or {}, []
-    for folder, name, landed in landed_by(path):
+    for folder, name, landed in fetched_files(path):
         entry = on_host.get(name)
         is_there = entry and (entry.size, entry.mtime_ns) == (landed.size, landed.mtime_ns)
         if not (is_there or landed.is_whole_at(folder / name, verifies=False)):
@@ -53,10 +53,12 @@ def forget_lost_versions(path: Path, on_host: Tree) -> None:
         records.write(path, record)
 
 
-def landed_by(record: Path) -> Iterator[tuple[Path, str, Landed]]:
+def fetched_files(record: Path) -> Iterator[tuple[Path, str, FetchedFile]]:
     """Yield the folder, the path in it and the version of each file in one job's pull record."""
     for folder, rows in (records.read(record) or {}).items():
-        yield from ((Path(folder), path, records.from_row(Landed, r)) for path, r in rows.items())
+        yield from (
+            (Path(folder), path, records.from_row(FetchedFile, r)) for path, r in rows.items()
+        )
 
 
 class OutputDir:
@@ -66,7 +68,7 @@ class OutputDir:
         self.folder = folder
         self._record_path = record
         rows = (records.read(self._record_path) or {}).get(str(folder), {})
-        self._landed = {path: records.from_row(Landed, row) for path, row in rows.items()}
+        self._landed = {path: records.from_row(FetchedFile, row) for path, row in rows.items()}
         self._spellings = {path.casefold(): path for path in self._landed}
         self._touched: set[Path] = set()
         self._has_news = False
@@ -117,16 +119,18 @@ class OutputDir:
         try:
             os.replace(staged, target)
         except OSError:  # a mount point lies between them
-            draft = records.temporary_name(target)
-            files.copy_file(staged, draft, entry.size, entry.mode & 0o777 | 0o400, entry.mtime_ns)
-            files.sync(draft)
-            os.replace(draft, target)
+            temporary = records.temporary_name(target)
+            files.copy_file(
+                staged, temporary, entry.size, entry.mode & 0o777 | 0o400, entry.mtime_ns
+            )
+            files.sync(temporary)
+            os.replace(temporary, target)
             staged.unlink()
         self._touched.update(
             parent for parent in target.parents if parent.is_relative_to(self.folder)
         )
         self._note(
-            path, Landed(entry.size, entry.mtime_ns, ctime_ns=ctime_ns, digest=entry.content)
+            path, FetchedFile(entry.size, entry.mtime_ns, ctime_ns=ctime_ns, digest=entry.content)
         )
 
     def put_folder(self, path: str) -> None:
@@ -146,7 +150,7 @@ class OutputDir:
         if os.path.lexists(target) and not self.holds_earlier_version(path):
             raise FerryError(f"{target} is there already")
         replace_link(target, leads_to)
-        self._note(path, Landed(0, 0))
+        self._note(path, FetchedFile(0, 0))
 
     def commit(self) -> None:
         """Make what has landed survive a power cut, and remember it."""
@@ -170,13 +174,13 @@ class OutputDir:
         except FileExistsError as error:
             raise FerryError(f"{error.filename} is a file here") from None
 
-    def _note(self, path: str, landed: Landed) -> None:
+    def _note(self, path: str, landed: FetchedFile) -> None:
         info = os.lstat(self.folder / path)
         self._landed[path] = landed._replace(size_here=info.st_size, mtime_here_ns=info.st_mtime_ns)
         self._has_news = True
 
 
 def replace_link(link: Path, leads_to: str) -> None:
-    draft = records.temporary_name(link)
-    draft.symlink_to(leads_to)
-    os.replace(draft, link)
+    temporary = records.temporary_name(link)
+    temporary.symlink_to(leads_to)
+    os.replace(temporary, link)

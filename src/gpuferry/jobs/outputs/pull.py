@@ -127,16 +127,18 @@ class Pull:
         answer, record = agent.outputs(self._source), record_path(job.id, part)
         listed = tree.from_json(answer["entries"])
         forget_lost_versions(record, listed)
-        self._own = self._landing = OutputDir(self._runs.joinpath(*job.id.split("."), part), record)
+        self._own = self._destination = OutputDir(
+            self._runs.joinpath(*job.id.split("."), part), record
+        )
         self._staging = self._runs / ".partial" / f"{job.id}{part}"
         if selection.to and (folder := Path(selection.to).resolve()) / part != self._own.folder:
             # `--to .` means "as if it had run here", also from a subfolder of the project.
             folder = project if folder == project / job.folder else folder
-            self._landing = OutputDir(folder / part, record)
+            self._destination = OutputDir(folder / part, record)
             self._staging = folder / ".ferry-partial" / f"{job.id}{part}"
         self._unfinished = OutputDir(self._runs / f"{job.id}{UNFINISHED}" / part, record)
         self._unmarked: dict[str, list[int]] = {}  # a full disk there takes only all at once
-        self.result = Pulled(self._landing.folder)
+        self.result = Pulled(self._destination.folder)
         self.wanted: Tree = {}  # the files that have yet to come
         self._originals: dict[str, str] = answer["originals"]
         self._is_healthy: bool = answer["is_healthy"]
@@ -149,7 +151,7 @@ class Pull:
         for path, entry in self._chosen.items():
             if entry.kind != tree.FILE:
                 continue
-            if self._landing.has(path, entry, ctimes_ns[path], verifies=verifies):
+            if self._destination.has(path, entry, ctimes_ns[path], verifies=verifies):
                 self.result.files[path] = entry.size
                 self._unmarked[path] = [entry.size, entry.mtime_ns, ctimes_ns[path]]
             else:
@@ -167,7 +169,7 @@ class Pull:
         return self.result
 
     def _land_all(self) -> None:
-        if self._landing is self._own and (self._chosen or not self._part):
+        if self._destination is self._own and (self._chosen or not self._part):
             self._open_own_folder()
         self._mark_fetched()
         if self.wanted:
@@ -179,12 +181,12 @@ class Pull:
         for path, entry in self._chosen.items():
             with self._skipping(path):
                 if entry.kind == tree.FOLDER:
-                    self._landing.put_folder(path)
+                    self._destination.put_folder(path)
                 elif entry.kind == tree.LINK:
-                    self._landing.put_link(path, entry.content)
+                    self._destination.put_link(path, entry.content)
                 elif entry.kind == tree.UNREADABLE:
                     raise FerryError("you may not read that folder on the host")
-        self._landing.commit()
+        self._destination.commit()
 
     def _fetch(self, wanted: Tree) -> None:
         """Fetch the files, taking each out of `wanted`, so that a retry goes on from there."""
@@ -213,52 +215,54 @@ class Pull:
             with self._skipping(path):
                 if entry is None:
                     raise FerryError(str(problem))
-                if unsettled and self._landing.would_lose(path, staged):
+                if unsettled and self._destination.would_lose(path, staged):
                     raise FerryError("the job is rewriting it; your earlier copy is kept")
                 if unsettled:
                     self.result.unsettled.append(path)
                 files.sync(staged)
-                landing = self._landing_for(path, entry, staged)
-                self._keep_what_is_there(landing, path, staged)
-                landing.put_file(path, entry, ctime_ns, staged)
-                if landing is self._landing:
+                destination = self._destination_for(path, entry, staged)
+                self._keep_what_is_there(destination, path, staged)
+                destination.put_file(path, entry, ctime_ns, staged)
+                if destination is self._destination:
                     self.result.files[path] = entry.size
                 else:
-                    self.result.set_aside[path] = landing.folder / path
+                    self.result.set_aside[path] = destination.folder / path
                 self._unmarked[path] = [entry.size, entry.mtime_ns, ctime_ns]
             staged.unlink(missing_ok=True)  # if it was skipped
-        for landing in (self._landing, self._own, self._unfinished):
-            landing.commit()
+        for destination in (self._destination, self._own, self._unfinished):
+            destination.commit()
         self._mark_fetched()
 
-    def _landing_for(self, path: str, entry: Entry, staged: Path) -> OutputDir:
+    def _destination_for(self, path: str, entry: Entry, staged: Path) -> OutputDir:
         """Return the chosen destination, unless what it has at `path` must stay in place."""
-        landing = self._landing
-        if landing is not self._own and self._is_the_users(path, entry):
+        destination = self._destination
+        if destination is not self._own and self._is_the_users(path, entry):
             self._open_own_folder()
-            landing = self._own
-        if landing is self._own and tree.is_under(path, [RECORD_FOLDER]):
+            destination = self._own
+        if destination is self._own and tree.is_under(path, [RECORD_FOLDER]):
             raise FerryError("the job's record is kept there; --to DIR fetches it")
-        if path in self.result.cut_short and landing.would_lose(path, staged):
+        if path in self.result.cut_short and destination.would_lose(path, staged):
             make_runs_folder(self._runs)
-            landing = self._unfinished
-        return landing
+            destination = self._unfinished
+        return destination
 
     def _is_the_users(self, path: str, entry: Entry) -> bool:
         try:
-            self._landing.place(path)
+            self._destination.place(path)
         except FerryError:  # a link or a file is in the way
             return True
-        return self._landing.is_edited(path, entry, self._originals.get(path), self._job.submitted)
+        return self._destination.is_edited(
+            path, entry, self._originals.get(path), self._job.submitted
+        )
 
-    def _keep_what_is_there(self, landing: OutputDir, path: str, staged: Path) -> None:
+    def _keep_what_is_there(self, destination: OutputDir, path: str, staged: Path) -> None:
         """Move away the file that `staged` is to replace, unless that is surely of no more use."""
-        target = landing.place(path)
-        if not landing.would_lose(path, staged):
+        target = destination.place(path)
+        if not destination.would_lose(path, staged):
             return
         # A save that was cut off without anyone noticing still shows in its size.
         is_progress = self._is_healthy and staged.stat().st_size >= target.stat().st_size
-        if is_progress and landing.holds_earlier_version(path):
+        if is_progress and destination.holds_earlier_version(path):
             return
         make_runs_folder(self._runs)
         suffixes = (f"-{number}" if number > 1 else "" for number in count(1))

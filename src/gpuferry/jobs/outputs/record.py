@@ -121,9 +121,9 @@ def _fetch(agent: AgentClient, job: KnownJob) -> None:
             list(workers.map(lambda trial: _fetch(agent, trial), started))
         ranked = trials.ranked(rows, trials.metric_of(report, None))
         view["results"] = list(map(views.trial_as_json, ranked))
-    draft = records.temporary_name(folder / "job.json")
-    draft.write_text(json.dumps(view, indent=2) + "\n")
-    draft.replace(folder / "job.json")
+    temporary = records.temporary_name(folder / "job.json")
+    temporary.write_text(json.dumps(view, indent=2) + "\n")
+    temporary.replace(folder / "job.json")
     files.private_folder(_note_path(job.id).parent)
     records.write(_note_path(job.id), records.to_json(Record(str(folder), report, rows)))
 
@@ -132,17 +132,20 @@ def _fetch_logs(agent: AgentClient, job: KnownJob, folder: Path) -> JobReport:
     """Write each stream to a file, and return the host's report as of their ends."""
     tasks = [f"{task.role}-{task.index}." for task in (job.report and job.report.tasks) or ()]
     names = [_NOTES, *(f"{task}{stream}" for task in ("", *tasks) for stream in STREAMS)]
-    drafts = {name: records.temporary_name(folder / _file_name(name)) for name in names}
+    temporaries = {name: records.temporary_name(folder / _file_name(name)) for name in names}
     with ExitStack() as stack:
-        for draft in drafts.values():
-            stack.callback(draft.unlink, missing_ok=True)
-        logs = {name: stack.enter_context(open(draft, "wb")) for name, draft in drafts.items()}
+        for temporary in temporaries.values():
+            stack.callback(temporary.unlink, missing_ok=True)
+        logs = {
+            name: stack.enter_context(open(temporary, "wb"))
+            for name, temporary in temporaries.items()
+        }
         report = Follower(agent, job.id, logs, None).run(until_the_end=False)
         for name, log in logs.items():
             if log.tell():  # `clean` may be about to remove the only other copy
                 os.fsync(log.fileno())
             if log.tell() or name != _NOTES:
-                drafts[name].replace(folder / _file_name(name))
+                temporaries[name].replace(folder / _file_name(name))
     return report
 
 

@@ -4,16 +4,10 @@ import csv
 import io
 import re
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
 from gpuferry.core.model.report import JobReport, TrialReport
 from gpuferry.core.model.state import State
-from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.outputs import pull
-from gpuferry.jobs.outputs.pull import Pull, Pulled, Selection
-from gpuferry.jobs.reporter import Reporter, WithoutBars
 from gpuferry.link.client import AgentClient
 
 CALLS_AT_ONCE = 8
@@ -64,25 +58,6 @@ def ranked(trials: list[TrialReport], metric: Metric | None) -> list[TrialReport
         return value is None, trial.state != State.SUCCEEDED, signed
 
     return sorted(trials, key=rank)
-
-
-def pull_all(
-    agent: AgentClient, sweep: KnownJob, reporter: Reporter, selection: Selection
-) -> Pulled:
-    """Fetch each trial's outputs to a folder with its number. The limit is for all together."""
-    ids, to = [trial.id for trial in fetch(agent, sweep.id) if trial.started], selection.to
-
-    def list_outputs(trial_id: str) -> Pull:
-        own = selection._replace(to=to and str(Path(to, trial_id.partition(".")[2])))
-        return Pull(agent, sweep._replace(id=trial_id), WithoutBars(reporter), own)
-
-    whole = Pulled(Path(to).resolve() if to else pull.runs_folder(sweep) / sweep.id)
-    with ThreadPoolExecutor(CALLS_AT_ONCE) as workers:
-        pulls = list(workers.map(list_outputs, ids))
-        pull.leave_the_largest(pulls, selection.limit_bytes)
-        for part in workers.map(Pull.run, pulls):
-            whole.absorb(part)
-    return whole
 
 
 def as_csv(trials: Sequence[TrialReport], metric: Metric | None) -> bytes:

@@ -55,7 +55,7 @@ def started(
         try:
             yield session
         finally:
-            if not session.is_let_go:
+            if not session.is_detached:
                 session.stop()
 
 
@@ -66,7 +66,7 @@ class Session:
         """`reporter` gets the job's notes."""
         self.backend = backend
         self.job = job
-        self.is_let_go = False
+        self.is_detached = False
         self.has_ended = threading.Event()
         self._wire: Wire | None = None
         in_background(self._follow, reporter)
@@ -104,7 +104,7 @@ class Session:
         def carry() -> None:
             if not wire.is_dead:
                 with self.dial(name)[1] as channel:
-                    wire.carry(_Carrier(channel))
+                    wire.carry(_ChannelSocket(channel))
 
         def keep_up() -> None:
             with suppress(FerryError):
@@ -132,8 +132,8 @@ class Session:
         if said.startswith("error: ") or "\nerror: " in said:
             message, _, hint = said.rpartition("error: ")[2].partition("\n  try: ")
             return FerryError(message, hint or None)
-        last_words = said.rpartition("\n")[2] if report.state == State.FAILED else None
-        why = report.reason or last_words or f"it is {report.state}"
+        last_line = said.rpartition("\n")[2] if report.state == State.FAILED else None
+        why = report.reason or last_line or f"it is {report.state}"
         hint = report.hint or f"ferry logs {self.job.id}"
         return FerryError(f"job {self.job.id} on {self.job.target.name} has ended: {why}", hint)
 
@@ -172,7 +172,7 @@ class Session:
             self.has_ended.set()
 
 
-class _Carrier:
+class _ChannelSocket:
     """Makes a channel look like the socket that a `Wire` expects."""
 
     def __init__(self, channel: Channel) -> None:

@@ -18,13 +18,13 @@ from gpuferry.runtime.services.wire import Wire, WireDead
 _SILENCE_S = 3
 
 
-def converse(session: Session, name: str = MAIN) -> int | None:
+def interact(session: Session, name: str = MAIN) -> int | None:
     """Relay until the shell ends. Return its exit status, or None if the wire died first."""
     wire = session.connect(Wire(service.PATIENCE_S), name)
     is_terminal = os.isatty(0) and os.isatty(1)
-    wish = {"term": os.environ.get("TERM", "dumb"), "size": is_terminal and list(_size())}
+    settings = {"term": os.environ.get("TERM", "dumb"), "size": is_terminal and list(_size())}
     with suppress(WireDead), _raw(wire) if is_terminal else nullcontext():
-        wire.send(service.OPEN + json.dumps(wish).encode())
+        wire.send(service.OPEN + json.dumps(settings).encode())
         in_background(_pass_in, wire, is_terminal)
         for message in iter(wire.receive, None):
             if message[:1] == service.EXIT:

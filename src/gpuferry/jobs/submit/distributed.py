@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from gpuferry.core.model.plan import Console
 from gpuferry.core.model.state import KILL
-from gpuferry.core.model.topology import SECRET, Endpoint, node_id
+from gpuferry.core.model.topology import SECRET, Endpoint, Topology, node_id
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.threads import side_by_side
@@ -17,9 +17,9 @@ from gpuferry.jobs import index
 from gpuferry.jobs.connections import ConnectionPool
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.reporter import Reporter, WithoutBars
-from gpuferry.jobs.submit import node_selection
+from gpuferry.jobs.submit import internal_jobs, node_selection
 from gpuferry.jobs.submit.inputs import PreviousJob
-from gpuferry.jobs.submit.node_selection import Recruit
+from gpuferry.jobs.submit.node_selection import NodeHost
 from gpuferry.jobs.submit.packing import Packer
 from gpuferry.jobs.submit.submission import Submission, plan_for
 from gpuferry.plan.planner import Order, Planned
@@ -28,18 +28,21 @@ from gpuferry.plan.stack.builds import numbers
 
 
 def submission(
-    spec: Spec, earlier: PreviousJob | None, reporter: Reporter, board: ConnectionPool
+    spec: Spec, earlier: PreviousJob | None, reporter: Reporter, connection_pool: ConnectionPool
 ) -> Submission:
-    spec = node_selection.shaped(spec, earlier, reporter)
-    if spec.target.is_pool or not board[spec.target].scheduler:
-        hosts = node_selection.recruit(spec, earlier, reporter, board)
-        started: Submission = _OnHosts(spec, hosts, reporter, earlier)
+    spec, topology = node_selection.with_topology(spec, earlier, reporter)
+    if spec.target.is_pool or not connection_pool[spec.target].scheduler:
+        hosts, topology = node_selection.choose_hosts(
+            spec, topology, earlier, reporter, connection_pool
+        )
+        started: Submission = _OnHosts(spec, topology, hosts, reporter, earlier)
     else:
-        backend = board[spec.target]
+        backend = connection_pool[spec.target]
         backend.link.on_trouble = reporter.say
         if not spec.options.dry_run:
             backend.expect_job(spec.options)
         started = Submission(backend, spec, Console(), reporter, earlier)
+        started.probe_nodes = internal_jobs.probe_nodes
     started.secrets[SECRET] = os.urandom(32).hex()
     return started
 
@@ -51,27 +54,30 @@ class _OnHosts(Submission):
     """
 
     def __init__(
-        self, spec: Spec, hosts: Sequence[Recruit], reporter: Reporter, earlier: PreviousJob | None
+        self,
+        spec: Spec,
+        topology: Topology,
+        hosts: Sequence[NodeHost],
+        reporter: Reporter,
+        earlier: PreviousJob | None,
     ) -> None:
-        shape = hosts[0].spec.shape
-        assert shape
         workers = sum(not host.is_for_servers for host in hosts)
         networks = {host.facts.network for host in hosts}
-        shape = shape._replace(
-            nodes=workers if shape.shards else shape.nodes,
-            most_nodes=workers if shape.shards else min(shape.most_nodes, workers),
+        self._topology = topology = topology._replace(
+            nodes=workers if topology.shards else topology.nodes,
+            most_nodes=workers if topology.shards else min(topology.most_nodes, workers),
             is_on_one_network=len(networks) == 1 and None not in networks,
         )
-        self._hosts = [host._replace(spec=host.spec._replace(shape=shape)) for host in hosts]
+        self._hosts = [host._replace(spec=host.spec._replace(shape=topology)) for host in hosts]
         self._pool = spec.target if spec.target.is_pool else None
-        self._nodes: dict[str, Recruit] = {}
+        self._nodes: dict[str, NodeHost] = {}
         lead = self._hosts[0].spec
         named = lead._replace(target=lead.target._replace(name=spec.target.name))
         super().__init__(hosts[0].backend, named, Console(), reporter, earlier)
 
     def withdraw(self) -> None:
         super().withdraw()
-        self._recall_nodes()
+        self._kill_nodes()
 
     def _known(self, order: Order) -> KnownJob:
         return super()._known(order)._replace(target=self._hosts[0].spec.target, pool=self._pool)
@@ -91,19 +97,19 @@ class _OnHosts(Submission):
         return order
 
     def _send(self, order: Order, packer: Packer) -> KnownJob:
-        shape = order.spec.shape
-        assert shape
         self._nodes = {node_id(order.id, number): host for number, host in enumerate(self._hosts)}
         try:
-            endpoints = side_by_side(lambda node: self._enlist(node, order, packer), self._nodes)
-            whole = order.spec._replace(shape=shape._replace(endpoints=endpoints))
+            endpoints = side_by_side(
+                lambda node: self._submit_node(node, order, packer), self._nodes
+            )
+            whole = order.spec._replace(shape=self._topology._replace(endpoints=endpoints))
             return super()._send(order._replace(spec=whole), packer)
         except FerryError:
             if not index.load(order.id):  # or the reply was lost, and it may be running
-                self._recall_nodes()
+                self._kill_nodes()
             raise
 
-    def _enlist(self, node: str, order: Order, packer: Packer) -> Endpoint:
+    def _submit_node(self, node: str, order: Order, packer: Packer) -> Endpoint:
         host = self._nodes[node]
         part = Submission(host.backend, host.spec, Console(), WithoutBars(self._reporter))
         part.secrets[SECRET] = self.secrets[SECRET]
@@ -112,12 +118,12 @@ class _OnHosts(Submission):
         endpoint = records.from_json(Endpoint, report.endpoint or {})
         return endpoint._replace(is_for_servers=host.is_for_servers)
 
-    def _plan_on(self, host: Recruit, order: Order, packer: Packer) -> Planned:
+    def _plan_on(self, host: NodeHost, order: Order, packer: Packer) -> Planned:
         return plan_for(host.backend, order._replace(spec=host.spec), host.facts, packer)
 
-    def _recall_nodes(self) -> None:
-        def recall(node: str) -> None:
+    def _kill_nodes(self) -> None:
+        def kill(node: str) -> None:
             with suppress(FerryError):
                 self._nodes[node].backend.cancel(node, KILL)
 
-        side_by_side(recall, self._nodes)
+        side_by_side(kill, self._nodes)

@@ -46,6 +46,6 @@ def _pulled_into(project: Path, candidates: Tree) -> set[str]:
     return {
         path
         for name in names
-        for folder, path, landed in output_dir.landed_by(index.pull_records() / name)
+        for folder, path, landed in output_dir.fetched_files(index.pull_records() / name)
         if folder == project and path in candidates and landed.digest == candidates[path].content
     }

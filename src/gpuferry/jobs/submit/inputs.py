@@ -42,7 +42,7 @@ class PreviousJob(NamedTuple):
     as_it_was: bool = False  # it never started, and is to have all that it was submitted with
 
 
-def recall(job: KnownJob, on: str | None, links: ExitStack, *, resume: bool) -> PreviousJob:
+def load_previous(job: KnownJob, on: str | None, links: ExitStack, *, resume: bool) -> PreviousJob:
     """Read a job from its host, or if that is gone, from `on`, which may share its home."""
     from gpuferry.jobs.outputs import record
 
@@ -58,7 +58,9 @@ def recall(job: KnownJob, on: str | None, links: ExitStack, *, resume: bool) -> 
         if on is None:
             raise
         try:
-            return recall(job._replace(target=UserConfig().target(on)), None, links, resume=resume)
+            return load_previous(
+                job._replace(target=UserConfig().target(on)), None, links, resume=resume
+            )
         except NoSuchJob:
             raise unreachable from None
     return PreviousJob(job, backend.agent, plan, backend.status([job.id])[0], resume)
@@ -121,10 +123,10 @@ def _folder_to_resume(trial: TrialReport, plan: Plan) -> str | None:
 def gather(
     spec: Spec, earlier: PreviousJob | None, console: Console, packer: Packer, links: ExitStack
 ) -> Order:
-    cargo = _cargo_again(spec, earlier, packer) if earlier else _cargo(spec, packer)
+    trees = _pack_again(spec, earlier, packer) if earlier else _pack(spec, packer)
     if spec.options.from_ and not (earlier and earlier.as_it_was):
-        cargo = cargo._replace(inherited=_inherited(spec, cargo.code, packer, links))
-    order = Order(new_id(), time.time(), spec, Needs(), cargo, console)
+        trees = trees._replace(inherited=_inherited(spec, trees.code, packer, links))
+    order = Order(new_id(), time.time(), spec, Needs(), trees, console)
     if earlier:
         stored = earlier.plan.spec
         needs = Needs.from_json(stored["needs"])._replace(warnings=())
@@ -163,22 +165,22 @@ def _inherited(spec: Spec, code: str, packer: Packer, links: ExitStack) -> str:
     )
 
 
-def _cargo(spec: Spec, packer: Packer) -> Inputs:
+def _pack(spec: Spec, packer: Packer) -> Inputs:
     code = packer.add_code(spec)
     return Inputs(code, {path: packer.add_data(spec, path) for path in spec.options.data})
 
 
-def _cargo_again(spec: Spec, earlier: PreviousJob, packer: Packer) -> Inputs:
+def _pack_again(spec: Spec, earlier: PreviousJob, packer: Packer) -> Inputs:
     packer.add_host(earlier.agent)
-    cargo = earlier.plan.cargo
-    data = {path: cargo.data.get(path) or packer.add_data(spec, path) for path in spec.options.data}
-    cargo = cargo._replace(data=data, resumed_job=None, resumed_tree=None, wheels=None)
+    trees = earlier.plan.cargo
+    data = {path: trees.data.get(path) or packer.add_data(spec, path) for path in spec.options.data}
+    trees = trees._replace(data=data, resumed_job=None, resumed_tree=None, wheels=None)
     if earlier.as_it_was and (resumed := earlier.plan.cargo.resumed_job):
-        return cargo._replace(resumed_tree=_freeze(earlier.agent, resumed, spec.options))
+        return trees._replace(resumed_tree=_freeze(earlier.agent, resumed, spec.options))
     if earlier.as_it_was:
         return earlier.plan.cargo._replace(data=data, wheels=None)
     if not earlier.resume or spec.sweep:
-        return cargo
+        return trees
     _require_ended(earlier.report)
     for path in earlier.report.cut_short:
         packer.reporter.warn(
@@ -188,9 +190,9 @@ def _cargo_again(spec: Spec, earlier: PreviousJob, packer: Packer) -> Inputs:
     if not earlier.report.started:  # it has no folder of its own: start as it would have
         return earlier.plan.cargo._replace(data=data, wheels=None)
     if spec.target.place == earlier.job.target.place or spec.target.is_pool:  # until one is chosen
-        return cargo._replace(resumed_job=earlier.job.id)
+        return trees._replace(resumed_job=earlier.job.id)
     whole = _freeze(earlier.agent, earlier.job.id, spec.options)
-    return cargo._replace(resumed_tree=whole)
+    return trees._replace(resumed_tree=whole)
 
 
 def _require_ended(report: JobReport) -> None:

@@ -5,7 +5,7 @@ They are ordinary jobs, which are removed when they end.
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from gpuferry.core.model.plan import Console
 from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.state import KILL, State
 from gpuferry.core.system import files
-from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.errors import FerryError, LinkLost
 from gpuferry.jobs import index, status
 from gpuferry.jobs.follow import Follower
 from gpuferry.jobs.reporter import Reporter
@@ -23,7 +23,8 @@ from gpuferry.jobs.submit.submission import Submission
 from gpuferry.plan import homes
 from gpuferry.plan.config import Target
 from gpuferry.plan.options import Options
-from gpuferry.plan.program import Program
+from gpuferry.plan.planner import Placement
+from gpuferry.plan.program import COMMAND, Program
 from gpuferry.plan.spec import Spec
 
 
@@ -36,8 +37,8 @@ class Result(NamedTuple):
     def failure(self) -> FerryError | None:
         if self.report.state == State.SUCCEEDED:
             return None
-        last_words = self.stderr.strip().rpartition("\n")[2]
-        why = self.report.reason or last_words or f"status {self.report.exit_code}"
+        last_line = self.stderr.strip().rpartition("\n")[2]
+        why = self.report.reason or last_line or f"status {self.report.exit_code}"
         return FerryError(why, self.report.hint)
 
 
@@ -68,7 +69,9 @@ def started(
         for name, content in (contents or {}).items():
             Path(project, name).write_bytes(content)
         spec = Spec(Path(project), "", program, options, target, ())
-        job = Submission(backend, spec, Console(), reporter, proves_gpu=False).submit()
+        submission = Submission(backend, spec, Console(), reporter, proves_gpu=False)
+        submission.probe_nodes = probe_nodes
+        job = submission.submit()
     try:
         yield InternalJob(backend, job.id, reporter)
     finally:
@@ -81,3 +84,29 @@ def started(
 def discard(backend: Backend, job_id: str) -> None:
     backend.clean(only=[job_id], older_than_s=0, force=True, dry_run=False)
     index.forget(job_id)
+
+
+def probe_nodes(backend: Backend, target: Target, placement: Placement, reporter: Reporter) -> None:
+    """Run the placement's probe jobs, after which the backend's facts include those nodes."""
+    probes = placement.probes
+    reporter.say(
+        f"learning, once, the driver of {' and '.join(probes)} from a short job; "
+        "`driver` and `capability` in config.toml would spare the wait"
+    )
+    nothing, jobs, refusals = Program(COMMAND, ["true"]), [], {}
+    with ExitStack() as stack:
+        for label, options in probes.items():
+            try:
+                job = started(backend, target, options, nothing, reporter)
+                jobs.append(stack.enter_context(job))
+            except LinkLost:
+                raise
+            except FerryError as refusal:
+                refusals[label] = refusal
+        if not (jobs or placement.machine.driver):
+            raise next(iter(refusals.values()))
+        for label in refusals:  # nor would the job itself be let onto those
+            reporter.warn(f"the scheduler gives you none of {label}, so they are not planned for")
+        for each in jobs:
+            if failure := each.result().failure:
+                raise failure

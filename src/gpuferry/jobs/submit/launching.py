@@ -5,7 +5,7 @@ Most imports come after `connect`, so that the host wakes up while they load.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gpuferry import backends
 from gpuferry.plan.spec import Spec
@@ -31,8 +31,8 @@ def prepared(
         from gpuferry.jobs.connections import ConnectionPool
         from gpuferry.jobs.submit.distributed import submission
 
-        with ConnectionPool() as board:
-            yield submission(spec, earlier, reporter, board), ()
+        with ConnectionPool() as connection_pool:
+            yield submission(spec, earlier, reporter, connection_pool), ()
         return
     offers: Sequence[Offer] = ()
     if spec.target.is_pool:
@@ -49,4 +49,12 @@ def prepared(
         from gpuferry.jobs.submit.submission import Submission
 
         console = terminal.describe() if has_console and backend.has_console else Console()
-        yield Submission(backend, spec, console, reporter, earlier), offers
+        single = Submission(backend, spec, console, reporter, earlier)
+        single.probe_nodes = _probe_nodes
+        yield single, offers
+
+
+def _probe_nodes(*arguments: Any) -> None:
+    from gpuferry.jobs.submit import internal_jobs  # late, since few launches need it
+
+    internal_jobs.probe_nodes(*arguments)

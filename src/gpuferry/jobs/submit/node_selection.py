@@ -21,86 +21,97 @@ from gpuferry.plan.distributed.usage import Usage
 from gpuferry.plan.spec import Spec
 
 
-class Recruit(NamedTuple):
+class NodeHost(NamedTuple):
     spec: Spec  # for this host
     backend: Backend
     facts: HostFacts
     is_for_servers: bool = False
 
 
-def shaped(spec: Spec, earlier: PreviousJob | None, reporter: Reporter) -> Spec:
-    """Add the topology to the spec. A rerun goes by its stored script, not the one here now."""
+def with_topology(
+    spec: Spec, earlier: PreviousJob | None, reporter: Reporter
+) -> tuple[Spec, Topology]:
+    """Return the spec with its topology, and that topology. A rerun goes by its stored script."""
     stored = earlier and earlier.plan.spec.get("usage")
     used = records.from_json(Usage, stored) if stored else usage.of(spec)
-    shape = shaping.shape_of(spec, used)
-    if Cache.named_by(shape.shards):
+    topology = shaping.shape_of(spec, used)
+    if Cache.named_by(topology.shards):
         ignite.settings_of(spec.options)  # also a target that cannot be asked yet needs them right
     if earlier and earlier.resume:
-        shape = shape._replace(resumes=earlier.job.id)
-        if earlier.plan.shape and earlier.plan.shape.shards == shape.shards:
-            shape = shape._replace(census=earlier.plan.shape.census)
-    for warning in shaping.warnings_about(shape, used, spec.options):
+        topology = topology._replace(resumes=earlier.job.id)
+        if earlier.plan.shape and earlier.plan.shape.shards == topology.shards:
+            topology = topology._replace(census=earlier.plan.shape.census)
+    for warning in shaping.warnings_about(topology, used, spec.options):
         reporter.warn(warning)
-    return spec._replace(shape=shape, usage=used._asdict())
+    return spec._replace(shape=topology, usage=used._asdict()), topology
 
 
-def recruit(
-    spec: Spec, earlier: PreviousJob | None, reporter: Reporter, board: ConnectionPool
-) -> list[Recruit]:
-    """Return the job's hosts: the coordinator's first, then in the order of their use."""
-    shape, members = spec.shape, specs.for_members(spec)
-    assert shape
-    _require(spec, len(members), "names")
+def choose_hosts(
+    spec: Spec,
+    topology: Topology,
+    earlier: PreviousJob | None,
+    reporter: Reporter,
+    connection_pool: ConnectionPool,
+) -> tuple[list[NodeHost], Topology]:
+    """Return the job's hosts, and its topology with any census of an Ignite cache.
+
+    The coordinator's host comes first, and the others in the order in which they are to be used.
+    """
+    members = specs.for_members(spec)
+    _require(spec, topology, len(members), "names")
     targets = [member.target for member in members.values()]
-    answers = connections.query_all(targets, lambda backend, _: _greet(backend, spec), board=board)
+    answers = connections.query_all(
+        targets,
+        lambda backend, _: _query_host(backend, spec, topology.shards),
+        connection_pool=connection_pool,
+    )
     for address, answer in answers.items():
-        if isinstance(answer, FerryError) and shape.shards:
+        if isinstance(answer, FerryError) and topology.shards:
             hint = f"--on without {address}, if the others hold all of its partitions"
             raise FerryError(f"cannot tell which partitions {address} has: {answer.message}", hint)
     found = connections.answered(answers, reporter.warn)
     hosts = [
-        Recruit(members[a], board[members[a].target], facts) for a, (facts, _) in found.items()
+        NodeHost(members[a], connection_pool[members[a].target], facts)
+        for a, (facts, _) in found.items()
     ]
-    _require(spec, len(hosts), "reaches")
-    if cache := Cache.named_by(shape.shards):
+    _require(spec, topology, len(hosts), "reaches")
+    if cache := Cache.named_by(topology.shards):
         asked = {host.spec.target.address: (host.backend, host.spec.options) for host in hosts}
         addresses, census = ignite.holders(cache, asked)
-        shape = shape._replace(census=shape.census or census._asdict())
-        hosts = [host._replace(spec=host.spec._replace(shape=shape)) for host in hosts]
+        topology = topology._replace(census=topology.census or census._asdict())
     else:
         addresses = [address for address, (_, has_files) in found.items() if has_files]
     holding = [host for host in hosts if host.spec.target.address in addresses]
     # The servers get the hosts that workers have least use for, and of equals the last.
     servers = sorted(hosts, key=lambda h: (h not in holding, -len(h.facts.gpus)))[::-1][
-        : shape.server_nodes
+        : topology.server_nodes
     ]
     others = [host for host in hosts if host not in servers]
-    if shape.shards:
-        workers = _holders(spec, [host for host in others if host in holding])
+    if topology.shards:
+        workers = _holders(spec, topology, [host for host in others if host in holding])
     else:
-        workers = _workers(spec, others, earlier, reporter, board)
+        workers = _workers(spec, topology, others, earlier, reporter, connection_pool)
     if earlier and earlier.resume:  # where its checkpoints are
         workers.sort(key=lambda host: host.spec.target.place != earlier.job.target.place)
     if cache and spec.options.retries:  # by then partitions may have moved to them
         alike = [host for host in others if bool(host.facts.gpus) == bool(workers[0].facts.gpus)]
         workers += [host for host in alike if host not in holding]
-    return [*workers, *map(_for_servers, servers)]
+    return [*workers, *map(_for_servers, servers)], topology
 
 
-def _greet(backend: Backend, spec: Spec) -> tuple[HostFacts, bool]:
-    assert spec.shape
+def _query_host(backend: Backend, spec: Spec, pattern: str | None) -> tuple[HostFacts, bool]:
+    """Return the host's facts, and whether it has files that match the pattern of the shards."""
     backend.refuse_unsupported(spec.typed)
     if not spec.options.dry_run:
         backend.expect_job(spec.options)
-    facts, pattern = backend.facts(), spec.shape.shards
+    facts = backend.facts()
     if not pattern or Cache.named_by(pattern):
         return facts, False
     return facts, bool(backend.agent.host.count_partitions(pattern))
 
 
-def _require(spec: Spec, count: int, verb: str) -> None:
-    assert spec.shape
-    if count < (needed := spec.shape.nodes + spec.shape.server_nodes):
+def _require(spec: Spec, topology: Topology, count: int, verb: str) -> None:
+    if count < (needed := topology.nodes + topology.server_nodes):
         hint = f"--on with more hosts, fewer --nodes, or --workers-per-node {needed} on one"
         refuse = UsageError if verb == "names" else FerryError
         raise refuse(
@@ -108,14 +119,13 @@ def _require(spec: Spec, count: int, verb: str) -> None:
         )
 
 
-def _holders(spec: Spec, holders: list[Recruit]) -> list[Recruit]:
-    assert spec.shape
+def _holders(spec: Spec, topology: Topology, holders: list[NodeHost]) -> list[NodeHost]:
     if not holders:
         raise FerryError(
-            f"nothing on {spec.target.name} matches {spec.shape.shards}",
+            f"nothing on {spec.target.name} matches {topology.shards}",
             "a path on the hosts, in quotes; one that is relative starts in your home there",
         )
-    if "nodes" in spec.typed and spec.shape.nodes != len(holders):
+    if "nodes" in spec.typed and topology.nodes != len(holders):
         have = count_of(len(holders), "host")
         raise UsageError(f"the partitions are on {have}, and each gets a worker", "no --nodes")
     return holders
@@ -123,25 +133,24 @@ def _holders(spec: Spec, holders: list[Recruit]) -> list[Recruit]:
 
 def _workers(
     spec: Spec,
-    hosts: Sequence[Recruit],
+    topology: Topology,
+    hosts: Sequence[NodeHost],
     earlier: PreviousJob | None,
     reporter: Reporter,
-    board: ConnectionPool,
-) -> list[Recruit]:
+    connection_pool: ConnectionPool,
+) -> list[NodeHost]:
     """Return the workers' hosts, with spares for lost nodes; or all, if the job has to wait."""
-    shape: Topology | None = spec.shape
-    assert shape
-    if len(hosts) == shape.nodes:
+    if len(hosts) == topology.nodes:
         return list(hosts)
     by_address = {host.spec.target.address: host for host in hosts}
     members = {address: host.spec for address, host in by_address.items()}
-    offers = pools.offers(spec, earlier, reporter, members, board)
-    _require(spec, len(offers) + shape.server_nodes, "has fit for it only")
-    if all(offer.outlook["starts_now"] for offer in offers[: shape.most_nodes]):
-        offers = offers[: shape.most_nodes + spec.options.retries]
+    offers = pools.offers(spec, earlier, reporter, members, connection_pool)
+    _require(spec, topology, len(offers) + topology.server_nodes, "has fit for it only")
+    if all(offer.outlook["starts_now"] for offer in offers[: topology.most_nodes]):
+        offers = offers[: topology.most_nodes + spec.options.retries]
     return [by_address[offer.spec.target.address] for offer in offers]
 
 
-def _for_servers(host: Recruit) -> Recruit:
+def _for_servers(host: NodeHost) -> NodeHost:
     options = host.spec.options._replace(gpus=(None, 0), gpu_ids=None)
     return host._replace(spec=host.spec._replace(options=options), is_for_servers=True)

@@ -1,27 +1,33 @@
 """Turns local files into trees, and tells the user which of them the job will not have."""
 
 import os
-from collections.abc import Collection, Iterable
+import shlex
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from gpuferry.core.model import tree
 from gpuferry.core.model.plan import DATA_NAME
-from gpuferry.core.system import files
+from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import ContentChanged
 from gpuferry.jobs.reporter import Reporter
-from gpuferry.jobs.submit import left_out
 from gpuferry.link import transfer
 from gpuferry.link.client import AgentClient
 from gpuferry.link.transfer import Blob, Source
-from gpuferry.plan import credentials, listing
+from gpuferry.plan import credentials, homes, listing
 from gpuferry.plan.git_cache import GitCache
 from gpuferry.plan.hashes import Hashes, version_of
-from gpuferry.plan.listing import CREDENTIAL, Listing
+from gpuferry.plan.listing import CREDENTIAL, IGNORED, OUTSIDE, Listing
 from gpuferry.plan.program import SHELL
 from gpuferry.plan.repository import Repository
 from gpuferry.plan.spec import Spec
 
 _UNASKED_BYTES = 2 * 1024 * 1024  # what is cheaper to send than to ask about
+_MOST_NAMED = 12
+_WAYS_TO_SEND = {
+    IGNORED: "a line !PATH in .ferryignore sends one, and --data PATH a data set",
+    OUTSIDE: f"the job can write there; to read a file, copy it to {tree.PARENT}/, which means ..",
+}
 
 
 class Packer:
@@ -47,7 +53,7 @@ class Packer:
         listing.add_named_folders(spec.project, spec.folder, spec.program, listed)
         entries = self._hash(listed, spec.project)
         self._leave_out(listed.left_out, spec)
-        left_out.name_the_rest(listed.left_out, spec, self.reporter)
+        _warn_of_left_out(listed.left_out, spec, self.reporter)
         if spec.program.kind == SHELL and (path := spec.program.path) in listed.sources:
             entries[path] = self._as_unix_text(spec.project / path, entries[path])
         self._count("code", entries)
@@ -126,7 +132,7 @@ class Packer:
 
     def _leave_out(self, paths: dict[str, str], spec: Spec) -> None:
         self.left_out.update(paths)
-        left_out.name_credentials(paths, spec, self.reporter)
+        _warn_of_credentials(paths, spec, self.reporter)
 
     def _git_folder(
         self, project: Path, repository: Repository, code: tree.Tree, mounts: Collection[str]
@@ -184,3 +190,45 @@ class Packer:
         digest = files.digest_of(content)
         self._contents[digest] = content
         return digest
+
+
+def _warn_of_credentials(left_out: Mapping[str, str], spec: Spec, reporter: Reporter) -> None:
+    """Name the credentials at every launch, and say how the job can have them."""
+    paths = sorted(path for path, why in left_out.items() if why == CREDENTIAL)
+    env_files = [path for path in paths if credentials.is_env_file(path.rpartition("/")[2])]
+    if env_files:
+        typed = shlex.quote(
+            os.path.relpath(spec.project / env_files[0], spec.project / spec.folder)
+        )
+        reporter.warn(
+            f"credentials are not sent: {_listed(env_files)}; "
+            f"--env-file {typed} passes its variables on"
+        )
+    if others := [path for path in paths if path not in env_files]:
+        reporter.warn(
+            f"credentials are not sent: {_listed(others)}; "
+            f"the line !{others[0]} in .ferryignore would send that one"
+        )
+
+
+def _warn_of_left_out(left_out: Mapping[str, str], spec: Spec, reporter: Reporter) -> None:
+    """Name the paths of each kind, if one of them did not stay behind at the last launch."""
+    key = files.digest_of(os.fsencode(spec.project))[:24]
+    memo = homes.cache_folder() / "left-out" / f"{key}.json"
+    named = set(records.read_cache(memo).get("paths", ()))
+    paths = sorted(path for path, why in left_out.items() if why in _WAYS_TO_SEND)
+    # The new ones first, and among them those nearest to the top, in case the line is cut.
+    paths.sort(key=lambda path: (path in named, path[:-1].count("/")))
+    for why, way in _WAYS_TO_SEND.items():
+        if not named.issuperset(of_kind := [path for path in paths if left_out[path] == why]):
+            reporter.warn(f"{why}, so not sent: {_listed(of_kind)}; {way}")
+    if named != set(paths) and not spec.options.dry_run:
+        with suppress(OSError):
+            files.private_folder(memo.parent)
+            records.write(memo, {"paths": paths})
+
+
+def _listed(paths: Sequence[str]) -> str:
+    rest = len(paths) - _MOST_NAMED
+    more = f" and {rest:,} more (see --dry-run)" if rest > 0 else ""
+    return ", ".join(paths[:_MOST_NAMED]) + more

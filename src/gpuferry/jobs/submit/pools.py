@@ -53,7 +53,7 @@ def offers(
     earlier: PreviousJob | None,
     reporter: Reporter,
     among: Mapping[str, Spec] | None = None,
-    board: ConnectionPool | None = None,
+    connection_pool: ConnectionPool | None = None,
 ) -> list[Offer]:
     """Return an offer from each host that could run the job, the best first, then as named."""
     members = among or specs.for_members(spec)
@@ -69,7 +69,7 @@ def offers(
 
     targets = [member.target for member in members.values()]
     answers = connections.query_all(
-        targets, ask, lambda offer: offer.starts_now and not spec.shape, board
+        targets, ask, lambda offer: offer.starts_now and not spec.shape, connection_pool
     )
     found = list(connections.answered(answers, reporter.warn).values())
     on_gpu = [offer for offer in found if offer.plan["gpus"]["number"]]
@@ -101,7 +101,7 @@ def move(
     The job is held only once the other host has all its files, so it can start until then.
     """
     with ExitStack() as links, backends.connect(offer.spec.target) as destination:
-        earlier = inputs.recall(job, None, links, resume=False)._replace(as_it_was=True)
+        earlier = inputs.load_previous(job, None, links, resume=False)._replace(as_it_was=True)
         submission = Submission(destination, offer.spec, console, reporter, earlier)
         submission.before_accepting = lambda successor_id: migration.hold(job, source, successor_id)
         submission.submit()

@@ -23,10 +23,11 @@ from gpuferry.jobs.submit.inputs import PreviousJob
 from gpuferry.jobs.submit.packing import Packer
 from gpuferry.link.transfer import Blob
 from gpuferry.plan import planner
-from gpuferry.plan.planner import Order, Planned
+from gpuferry.plan.config import Target
+from gpuferry.plan.planner import Order, Placement, Planned
 from gpuferry.plan.spec import Spec, read_secrets
 
-_MAX_FRUITLESS_FLIGHTS = 12
+_MAX_FRUITLESS_TRIPS = 12
 _MAX_SNAPSHOTS = 3
 _FETCHING = threading.Lock()  # several hosts are planned for at once, and share what is downloaded
 
@@ -70,6 +71,8 @@ class Submission:
         self.preferred: Sequence[str] = ()  # package versions, kept wherever they fit
         # Called with the job's id once the host has all that it needs. It may raise to stop there.
         self.before_accepting: Callable[[str], None] | None = None
+        # Runs jobs that learn the drivers of a scheduler's nodes, when the plan depends on them.
+        self.probe_nodes: Callable[[Backend, Target, Placement, Reporter], None] | None = None
         self.new_packer: Callable[[], Packer] = lambda: Packer(reporter)
         self.inherited: str | None = None  # a tree that the packer has, to lay over the code
         self.secrets = read_secrets(spec.options)
@@ -147,10 +150,8 @@ class Submission:
 
     def _send(self, order: Order, packer: Packer) -> KnownJob:
         planned = self._plan_on_a_guess(order, packer)
-        if planned.is_guesswork:
-            from gpuferry.jobs.submit.probing import learn
-
-            learn(self.backend, order.spec.target, planned.placement, self._reporter)
+        if planned.is_guesswork and self.probe_nodes:
+            self.probe_nodes(self.backend, order.spec.target, planned.placement, self._reporter)
             planned = self._plan(order, self.backend.facts(), packer)
         job = self._known(order)
         self.sent = index.save(job)  # first, so that a job whose reply is lost can be found
@@ -180,9 +181,11 @@ class Submission:
         blobs, total = packer.likely_missing(), 0
         fruitless, least_missing = 0, math.inf
         gate, has_waited = self.before_accepting, False
-        while fruitless < _MAX_FRUITLESS_FLIGHTS:
+        while fruitless < _MAX_FRUITLESS_TRIPS:
             request = self.backend.render(planned)
-            receipt = self._fly({**request, "only_files": True} if gate else request, blobs, total)
+            receipt = self._round_trip(
+                {**request, "only_files": True} if gate else request, blobs, total
+            )
             if receipt.is_ready and gate:
                 gate(order.id)
                 gate = None
@@ -221,16 +224,16 @@ class Submission:
             wheels = packer.add_files(wheelhouse.fetch(planned.plan.stack, planned.placement.facts))
         return order._replace(cargo=order.cargo._replace(wheels=wheels))
 
-    def _fly(self, request: Json, blobs: Sequence[Blob], total: int) -> Receipt:
+    def _round_trip(self, request: Json, blobs: Sequence[Blob], total: int) -> Receipt:
         self._reporter.detail(f"sending the plan and {count_of(len(blobs), 'file')}")
         pending = [blobs]
 
         def once() -> Receipt:
             # After a break, send nothing: the host then says what it still lacks.
-            cargo = pending.pop() if pending else []
-            with self._reporter.progress("sending", total if cargo else 0) as advance:
+            sending = pending.pop() if pending else []
+            with self._reporter.progress("sending", total if sending else 0) as advance:
                 try:
-                    return self.backend.submit(request, self.secrets, cargo, advance)
+                    return self.backend.submit(request, self.secrets, sending, advance)
                 except LinkLost:
                     self._has_lost_a_reply |= self.backend.link.has_connected
                     raise
@@ -258,16 +261,16 @@ def plan_for(backend: Backend, order: Order, facts: HostFacts, packer: Packer) -
 
 
 def _with_tools(planned: Planned, packer: Packer) -> Planned:
-    from gpuferry.link import uv_binary
+    from gpuferry.link import tools
 
     facts = planned.placement.facts
-    stack = planned.plan.stack._replace(uv=packer.add_file(uv_binary.for_host(facts)))
+    stack = planned.plan.stack._replace(uv=packer.add_file(tools.uv_for(facts)))
     if stack.micromamba:
-        from gpuferry.link import micromamba_binary
+        from gpuferry.link import tools
 
         try:
             stack = stack._replace(
-                micromamba=packer.add_file(micromamba_binary.for_processor(facts.processor))
+                micromamba=packer.add_file(tools.micromamba_for(facts.processor))
             )
         except FerryError:
             if stack.conda:

@@ -14,11 +14,11 @@ from starlette.routing import BaseRoute, Route
 from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.core.system.records import Json
 from gpuferry.jobs import reserving
-from gpuferry.jobs.monitor.poller import Host
+from gpuferry.jobs.monitor import Host
 from gpuferry.plan import spec
 from gpuferry.plan.moments import format_moment
 from gpuferry.plan.options import merge
-from gpuferry.web import answers
+from gpuferry.web import responses
 
 _DAYS = 7
 _AS_ON_THE_FORM = {"--for": "length", "--at": "start", "--gpu-ids": "GPUs", "--gpus": "GPUs"}
@@ -51,8 +51,8 @@ class Week(NamedTuple):
 def calendar(request: Request) -> Response:
     number = request.query_params.get("week", "")
     ahead = int(number) if re.fullmatch(r"[0-9]{1,2}", number) else 0
-    hosts = answers.monitor_of(request).hosts()
-    return answers.html(
+    hosts = responses.monitor_of(request).hosts()
+    return responses.html(
         request,
         "calendar.html",
         hosts=[host for host in hosts if host.reservations is not None and host.gpus],
@@ -66,14 +66,16 @@ def calendar(request: Request) -> Response:
 
 
 def book(request: Request, fields: Json) -> Json:
-    monitor, target = answers.monitor_of(request), _host(request, fields).target
+    monitor, target = responses.monitor_of(request), _host(request, fields).target
     try:
         which = fields.get("gpus", "").lower() or "any 1"
         typed = {"gpus": which[3:]} if which.startswith("any") else {"gpu-ids": which}
         options = merge(spec.read_typed(typed, Path.cwd()))
-        wish = reserving.Wish.read(options, *(fields.get(key, "") for key in ("at", "for", "note")))
+        wanted = reserving.ReservationRequest.read(
+            options, *(fields.get(key, "") for key in ("at", "for", "note"))
+        )
         backend = monitor.backend(target)
-        answer = wish.submit(backend, wish.request_on(backend, target))
+        answer = wanted.submit(backend, wanted.request_on(backend, target))
         if "made" not in answer:
             raise reserving.refusal({target.address: answer})
     except FerryError as error:
@@ -86,7 +88,7 @@ def book(request: Request, fields: Json) -> Json:
 
 
 def release(request: Request, fields: Json) -> Json:
-    monitor, host = answers.monitor_of(request), _host(request, fields)
+    monitor, host = responses.monitor_of(request), _host(request, fields)
     own = [r for r in host.reservations or () if r["id"] == fields.get("id") and r["mine"]]
     if not own:
         raise UsageError(f"you have no such reservation on {host.name}")
@@ -97,7 +99,7 @@ def release(request: Request, fields: Json) -> Json:
 
 def _host(request: Request, fields: Json) -> Host:
     """Return the host that the form names, if it is one of the user's own."""
-    for host in answers.monitor_of(request).hosts():
+    for host in responses.monitor_of(request).hosts():
         if host.target.address == fields.get("host"):
             return host
     raise UsageError("choose a host")
@@ -109,6 +111,6 @@ def _in_its_words(text: str) -> str:
 
 ROUTES: list[BaseRoute] = [
     Route("/calendar", calendar),
-    Route("/calendar/book", answers.action(book), methods=["POST"]),
-    Route("/calendar/release", answers.action(release), methods=["POST"]),
+    Route("/calendar/book", responses.action(book), methods=["POST"]),
+    Route("/calendar/release", responses.action(release), methods=["POST"]),
 ]

@@ -14,7 +14,7 @@ from gpuferry.jobs import views
 from gpuferry.jobs.outputs import trials
 from gpuferry.jobs.reporter import ConsoleReporter
 from gpuferry.jobs.submit import inputs, launching
-from gpuferry.web import answers, charts
+from gpuferry.web import charts, responses
 from gpuferry.web.charts import Chart, Line
 
 _TIME_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
@@ -24,46 +24,46 @@ _MOST_TRIALS_LISTED = 500
 
 
 def page(request: Request) -> Response:
-    job = answers.job_of(request)
+    job = responses.job_of(request)
     if not job.report:
-        if not (reports := answers.monitor_of(request).backend(job.target).status([job.id])):
+        if not (reports := responses.monitor_of(request).backend(job.target).status([job.id])):
             raise NoSuchJob(f"{job.target.name} no longer has job {job.id}")
         job = job._replace(report=reports[0])
-    return answers.html(request, "job.html", job=job, report=job.report)
+    return responses.html(request, "job.html", job=job, report=job.report)
 
 
 def log(request: Request) -> Response:
-    job, asked = answers.job_of(request), request.query_params
+    job, asked = responses.job_of(request), request.query_params
     numbers = {name: int(value) for name, value in asked.items() if value.isdecimal()}
     attempt = numbers.pop("attempt", 0)
-    return JSONResponse(answers.agent_of(request, job).peek_logs(job.id, attempt, numbers))
+    return JSONResponse(responses.agent_of(request, job).peek_logs(job.id, attempt, numbers))
 
 
 def resources(request: Request) -> Response:
-    job = answers.job_of(request)
-    used = answers.agent_of(request, job).resource_usage(job.id) or {}
+    job = responses.job_of(request)
+    used = responses.agent_of(request, job).resource_usage(job.id) or {}
     drawn = [_resource_chart(figure, used) for figure in views.FIGURES if used.get(figure.key)]
     empty = "None. Samples begin a second after the job does."
-    return answers.html(request, "charts.html", charts=drawn, kind="", empty=empty)
+    return responses.html(request, "charts.html", charts=drawn, kind="", empty=empty)
 
 
 def curves(request: Request) -> Response:
-    job = answers.job_of(request)
+    job = responses.job_of(request)
     by_name: dict[tuple[str, str], list[Line]] = {}
-    found = answers.agent_of(request, job).curves(job.id)
+    found = responses.agent_of(request, job).curves(job.id)
     for curve in found["curves"]:
         lines = by_name.setdefault((curve["name"], curve["axis"]), [])
         lines.append(Line(curve["run"], curve["points"], len(lines)))
     drawn = _curve_charts(by_name)
     empty = "None. They come from Keras's CSVLogger, or from TensorBoard scalars."
-    return answers.html(
+    return responses.html(
         request, "charts.html", _status([found]), charts=drawn, kind="curves", empty=empty
     )
 
 
 def ranking(request: Request) -> Response:
-    sweep = answers.job_of(request)
-    agent, typed = answers.agent_of(request, sweep), request.query_params.get("metric")
+    sweep = responses.job_of(request)
+    agent, typed = responses.agent_of(request, sweep), request.query_params.get("metric")
     metric = trials.metric_of(sweep.report, typed) or trials.Metric.parse("val_loss")
     rows = trials.fetch(agent, sweep.id, metric)
     by_name: dict[tuple[str, str], list[Line]] = {}
@@ -74,7 +74,7 @@ def ranking(request: Request) -> Response:
         for curve in found[rank]["curves"]:
             key = f"{curve['name']}: {curve['run']}", curve["axis"]
             by_name.setdefault(key, []).append(Line(label, curve["points"], rank))
-    return answers.html(
+    return responses.html(
         request,
         "trials.html",
         _status(found),
@@ -89,21 +89,21 @@ def ranking(request: Request) -> Response:
 
 
 def cancel(request: Request, _: Json) -> Json:
-    job, monitor = answers.job_of(request), answers.monitor_of(request)
+    job, monitor = responses.job_of(request), responses.monitor_of(request)
     monitor.backend(job.target).cancel(job.id, CANCEL)
     monitor.refresh(job.target)
     return {"message": f"Job {job.id} has been told to stop. Its outputs stay."}
 
 
 def rerun(request: Request, _: Json) -> Json:
-    job, voice = answers.job_of(request), ConsoleReporter(quiet=True)
-    answers.agent_of(request, job)  # which fails at once, if the host is out of reach
+    job, reporter = responses.job_of(request), ConsoleReporter(quiet=True)
+    responses.agent_of(request, job)  # which fails at once, if the host is out of reach
     with ExitStack() as links:
-        earlier = inputs.recall(job, None, links, resume=False)
-        spec = inputs.what_is_left(inputs.spec_again(earlier, {}, voice), earlier, False)
+        earlier = inputs.load_previous(job, None, links, resume=False)
+        spec = inputs.what_is_left(inputs.spec_again(earlier, {}, reporter), earlier, False)
         if spec is None:
             raise FerryError(f"nothing of job {job.id} is left to run again")
-        with launching.prepared(spec, earlier, voice) as (submission, _offers):
+        with launching.prepared(spec, earlier, reporter) as (submission, _offers):
             return {"go": f"/jobs/{submission.submit().id}"}
 
 
@@ -144,6 +144,6 @@ ROUTES: list[BaseRoute] = [
     Route("/jobs/{job}/resources", resources),
     Route("/jobs/{job}/curves", curves),
     Route("/jobs/{job}/ranking", ranking),
-    Route("/jobs/{job}/cancel", answers.action(cancel), methods=["POST"]),
-    Route("/jobs/{job}/rerun", answers.action(rerun), methods=["POST"]),
+    Route("/jobs/{job}/cancel", responses.action(cancel), methods=["POST"]),
+    Route("/jobs/{job}/rerun", responses.action(rerun), methods=["POST"]),
 ]

@@ -13,7 +13,7 @@ from gpuferry.core.model import tree
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import NoSuchJob
 from gpuferry.link.client import AgentClient
-from gpuferry.web import answers
+from gpuferry.web import responses
 
 _PICTURES = {
     ".png": "image/png",
@@ -29,8 +29,8 @@ _MOST_LISTED, _MOST_PREVIEWS, _PREVIEW_BYTES = 200, 12, 5 * 10**6
 
 
 def listing(request: Request) -> Response:
-    job = answers.job_of(request)
-    found = tree.from_json(answers.agent_of(request, job).outputs(job.id)["entries"])
+    job = responses.job_of(request)
+    found = tree.from_json(responses.agent_of(request, job).outputs(job.id)["entries"])
     rows = [
         {
             "path": path,
@@ -44,13 +44,13 @@ def listing(request: Request) -> Response:
     ]
     pictures = [row for row in rows if row["is_picture"]][:_MOST_PREVIEWS]
     context = {"rows": rows[:_MOST_LISTED], "total": len(rows), "pictures": pictures}
-    return answers.html(request, "outputs.html", job=job, **context)
+    return responses.html(request, "outputs.html", job=job, **context)
 
 
 def file(request: Request) -> Response:
-    job, asked = answers.job_of(request), request.scope["query_string"].partition(b"&")[0]
+    job, asked = responses.job_of(request), request.scope["query_string"].partition(b"&")[0]
     path = os.fsdecode(unquote_to_bytes(asked.removeprefix(b"path=")))
-    chunks = _content(answers.agent_of(request, job), job.id, tree.check_path(path))
+    chunks = _content(responses.agent_of(request, job), job.id, tree.check_path(path))
     first = next(chunks, b"")  # before the answer begins, since it may be a refusal
     kind = _PICTURES.get(_suffix(path), "text/plain" if _suffix(path) in _TEXTS else None)
     name = quote(os.fsencode(os.path.basename(path)), safe="")

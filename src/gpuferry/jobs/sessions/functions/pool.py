@@ -16,9 +16,9 @@ from gpuferry.core.system.errors import FerryError
 from gpuferry.jobs.reporter import ConsoleReporter
 from gpuferry.jobs.sessions.functions import worker
 from gpuferry.jobs.sessions.functions.inheritance import RetiredWorkers
+from gpuferry.jobs.sessions.functions.packages import PackageFinder, WorkerPackages
 from gpuferry.jobs.sessions.functions.pickling import pickled
 from gpuferry.jobs.sessions.functions.snapshots import SnapshotLost, Snapshots
-from gpuferry.jobs.sessions.functions.surroundings import Surroundings, Surveyor
 from gpuferry.jobs.sessions.functions.worker import Call, Worker
 from gpuferry.plan.spec import Spec
 from gpuferry.runtime.services.syncing import CODE
@@ -32,20 +32,20 @@ _THREAD_NAME = "gpuferry-worker"
 class Pool:
     """The engine behind an `Executor`. Each worker has a thread here."""
 
-    def __init__(self, spec: Spec, most_workers: int, voice: ConsoleReporter) -> None:
+    def __init__(self, spec: Spec, most_workers: int, reporter: ConsoleReporter) -> None:
         worker.check_python(spec)
         self._spec = spec
         self._most_workers = most_workers
-        self._voice = voice
-        self._snapshots = Snapshots(spec, voice)
-        self._surveyor = Surveyor(spec, voice.warn)
-        self._retired = RetiredWorkers(voice)
+        self._reporter = reporter
+        self._snapshots = Snapshots(spec, reporter)
+        self._package_finder = PackageFinder(spec, reporter.warn)
+        self._retired = RetiredWorkers(reporter)
         self._submitting = threading.Lock()  # held while the project is read, unlike `_changed`
-        self._surroundings = Surroundings()
+        self._packages = WorkerPackages()
         self._changed = threading.Condition()
         self._queue: deque[Call] = deque()
         self._threads: list[threading.Thread] = []
-        self._seats = 0  # threads that will still look at the queue
+        self._active_threads = 0  # threads that will still look at the queue
         self._running: set[Future[Any]] = set()
         self._abandoned: set[Future[Any]] = set()
         self._is_closed = False
@@ -65,8 +65,8 @@ class Pool:
         with self._submitting:
             snapshot = self._snapshots.take()
             modules = code.modules.union(*(each.modules for each in values))
-            needs = self._surveyor.survey(modules, snapshot.trees[CODE])
-            path = [os.path.relpath(each, project) for each in self._surveyor.search_path()]
+            needs = self._package_finder.needs_of(modules, snapshot.trees[CODE])
+            path = [os.path.relpath(each, project) for each in self._package_finder.search_path()]
             calls = [
                 Call(code, slot, each, folder, path, needs, snapshot, Future()) for each in values
             ]
@@ -77,18 +77,20 @@ class Pool:
         project, start, here = self._spec.project, self._spec.folder, Path.cwd()
         if here.is_relative_to(project):
             return "/".join(here.relative_to(project).parts)
-        self._voice.warn(f"{here} is outside the project, so calls run in {project / start}")
+        self._reporter.warn(f"{here} is outside the project, so calls run in {project / start}")
         return start
 
-    def _enqueue(self, calls: Sequence[Call], needs: Surroundings) -> None:
+    def _enqueue(self, calls: Sequence[Call], needs: WorkerPackages) -> None:
         with self._changed:
             if self._is_closed:
                 raise RuntimeError("cannot schedule new futures after shutdown")
-            self._surroundings = needs
+            self._packages = needs
             self._queue.extend(calls)
             self._changed.notify_all()
             open_calls = len(self._queue) + sum(not future.done() for future in self._running)
-            for _ in range(min(len(calls), min(self._most_workers, open_calls) - self._seats)):
+            for _ in range(
+                min(len(calls), min(self._most_workers, open_calls) - self._active_threads)
+            ):
                 self._add_thread()
 
     def abandon(self, future: Future[Any] | None = None) -> None:
@@ -110,15 +112,15 @@ class Pool:
         # No daemon: as with any executor, the program ends once its calls have.
         thread = threading.Thread(target=self._work, name=_THREAD_NAME, daemon=False)
         self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
-        self._seats += 1
+        self._active_threads += 1
         thread.start()
 
     def _work(self) -> None:
-        while first := self._stay_for():
+        while first := self._first_call():
             has_started = False
             try:
                 with worker.started(
-                    self._spec, first, self._retired, self._voice, self._has_work
+                    self._spec, first, self._retired, self._reporter, self._has_work
                 ) as ready:
                     has_started = True
                     while ready and (call := self._next_call(ready)):
@@ -127,19 +129,19 @@ class Pool:
                         ready.retire(is_last=self._is_finished())
             except Exception as error:
                 if has_started:
-                    self._voice.warn(str(error))
+                    self._reporter.warn(str(error))
                 elif isinstance(error, SnapshotLost):
                     self._fail(first, error)
                 else:
                     self._give_up(error)
                     return
 
-    def _stay_for(self) -> Call | None:
+    def _first_call(self) -> Call | None:
         """Return the next call, with the newest needs, if a worker is to be started for it."""
         with self._changed:
             if self._has_work():
-                return self._queue[0]._replace(needs=self._surroundings)
-            self._seats -= 1
+                return self._queue[0]._replace(needs=self._packages)
+            self._active_threads -= 1
             return None
 
     def _is_finished(self) -> bool:
@@ -173,9 +175,9 @@ class Pool:
         while ready.is_usable():
             with self._changed:
                 if self._has_work():
-                    needs = (self._queue[0].needs, self._surroundings)
-                    if not any(map(ready.surroundings.suffice_for, needs)):
-                        self._voice.say("starting a new worker, for other packages")
+                    needs = (self._queue[0].needs, self._packages)
+                    if not any(map(ready.packages.suffice_for, needs)):
+                        self._reporter.say("starting a new worker, for other packages")
                         return None
                     if _begin(call := self._queue.popleft()):
                         self._running.add(call.future)
@@ -198,9 +200,9 @@ class Pool:
     def _give_up(self, error: Exception) -> None:
         """End a thread that could not start a worker. The last to do so fails the queued calls."""
         with self._changed:
-            self._seats -= 1
-            if self._seats:
-                self._voice.warn(error.message if isinstance(error, FerryError) else str(error))
+            self._active_threads -= 1
+            if self._active_threads:
+                self._reporter.warn(error.message if isinstance(error, FerryError) else str(error))
                 return
             waiting, self._queue = self._queue, deque()
         for call in waiting:

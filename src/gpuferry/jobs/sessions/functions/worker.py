@@ -22,9 +22,9 @@ from gpuferry.jobs.outputs import record
 from gpuferry.jobs.reporter import ConsoleReporter
 from gpuferry.jobs.sessions import serving
 from gpuferry.jobs.sessions.functions.inheritance import Inheritance, Retired, RetiredWorkers
+from gpuferry.jobs.sessions.functions.packages import WorkerPackages, installed_versions
 from gpuferry.jobs.sessions.functions.pickling import Pickled
 from gpuferry.jobs.sessions.functions.snapshots import Snapshot, SnapshotPacker, changes_between
-from gpuferry.jobs.sessions.functions.surroundings import Surroundings, installed_versions
 from gpuferry.jobs.sessions.serving import Session
 from gpuferry.jobs.submit.submission import Submission
 from gpuferry.plan.spec import Spec
@@ -46,7 +46,7 @@ class Call(NamedTuple):
     arguments: Pickled
     folder: str  # the current one, in the project
     search_path: list[str]
-    needs: Surroundings
+    needs: WorkerPackages
     snapshot: Snapshot
     future: Future[Any]
 
@@ -63,7 +63,7 @@ def started(
     spec: Spec,
     first: Call,
     retired: RetiredWorkers,
-    voice: ConsoleReporter,
+    reporter: ConsoleReporter,
     is_wanted: Callable[[], bool],
 ) -> Iterator["Worker | None"]:
     """Start a worker for this call. Yield None if it was no longer wanted before it was ready."""
@@ -74,7 +74,9 @@ def started(
 
     def adjust(submission: Submission) -> None:
         submission.preferred = preferred
-        submission.new_packer = lambda: SnapshotPacker(first.snapshot, inheritance.sources, voice)
+        submission.new_packer = lambda: SnapshotPacker(
+            first.snapshot, inheritance.sources, reporter
+        )
         submission.inherited = inheritance.digest
 
     with ExitStack() as job:
@@ -82,7 +84,7 @@ def started(
             if inheritance.workers:  # their files include those of `from_`
                 options = options._replace(from_=None)
             spec = spec._replace(options=options)
-            session = job.enter_context(serving.started(spec, voice, adjust))
+            session = job.enter_context(serving.started(spec, reporter, adjust))
         if (details := session.details(is_wanted)) is None:
             session.stop()
             with suppress(FerryError):
@@ -91,7 +93,7 @@ def started(
         elif (theirs := "{}.{}".format(*details["python"])) != _PYTHON:
             raise _other_python(f"{options.python}, which is {theirs},")
         else:
-            yield Worker(session, spec, first, retired, inheritance, voice)
+            yield Worker(session, spec, first, retired, inheritance, reporter)
 
 
 class Worker:
@@ -104,16 +106,16 @@ class Worker:
         first: Call,
         retired: RetiredWorkers,
         inheritance: Inheritance,
-        voice: ConsoleReporter,
+        reporter: ConsoleReporter,
     ) -> None:
-        self.surroundings = first.needs
+        self.packages = first.needs
         self._session = session
         self._options = options = spec.options
         self._grace_s = DEFAULT_GRACE_S if options.grace is None else options.grace
         self._folder = spec.folder
         self._retired = retired
         self._predecessors = inheritance.workers
-        self._voice = voice
+        self._reporter = reporter
         self._snapshot = first.snapshot  # that its working copy was last brought up to
         self._inherited = dict(inheritance.files)  # where the user has not written since
         self._made_by_setup = self._outputs() if options.setup else {}
@@ -182,13 +184,15 @@ class Worker:
         unneeded = self._retired.replace(self._predecessors, retired)
         if not session.has_ended.is_set():
             job = session.job
-            self._voice.warn(f"job {job.id} does not answer; ferry pull {job.id} fetches its files")
+            self._reporter.warn(
+                f"job {job.id} does not answer; ferry pull {job.id} fetches its files"
+            )
             return
         agent, has_outputs = session.backend.agent, bool(self._outputs())
         if has_outputs and not self._options.no_pull:
-            ending.fetch_outputs(agent, session.job, self._options, self._voice)
+            ending.fetch_outputs(agent, session.job, self._options, self._reporter)
         if has_outputs or self._has_died:
-            record.try_to_fetch(agent, session.job, self._voice)
+            record.try_to_fetch(agent, session.job, self._reporter)
         elif is_last or not self._predecessors:
             self._retired.remove(retired)
             session.discard()
@@ -208,7 +212,7 @@ class Worker:
         self._wire.send(service.CHANGES + json.dumps(changes).encode())
         entries = [after for rows in changes.values() for _, _, after in rows if after]
         sizes = {entry.content: entry.size for entry in entries if entry.kind == tree.FILE}
-        with self._voice.progress("sending", sum(sizes.values())) as advance:
+        with self._reporter.progress("sending", sum(sizes.values())) as advance:
             for digest in sizes:
                 for chunk in snapshot.read(digest):
                     self._next_result(0)
@@ -262,7 +266,7 @@ class Worker:
         job = self._session.job
         if kind == service.STALE:
             self._has_refused = True
-            self._voice.say(f"starting a new worker, since {os.fsdecode(content)} has changed")
+            self._reporter.say(f"starting a new worker, since {os.fsdecode(content)} has changed")
         elif kind == service.UNWRITABLE:
             self._has_refused = True
             self._refusal = FerryError(
@@ -271,7 +275,9 @@ class Worker:
             )
         elif kind == service.SET_ASIDE:
             path, new_path = pickle.loads(content)
-            self._voice.warn(f"you changed {path}, which job {job.id} wrote; its own is {new_path}")
+            self._reporter.warn(
+                f"you changed {path}, which job {job.id} wrote; its own is {new_path}"
+            )
         else:
             name, decoder = self._streams[kind]
             with suppress(OSError, ValueError):
@@ -294,7 +300,7 @@ class Worker:
             if report.reason or report.state != State.FAILED:
                 return self._session.failure()
         how = f"exit status {exit_code}" if exit_code >= 0 else signal.Signals(-exit_code).name
-        why = ", perhaps for lack of memory" * (exit_code == -signal.SIGKILL)
+        why = ", perhaps for lack of memory" if exit_code == -signal.SIGKILL else ""
         message = f"the worker on {job.target.name} died with {how}{why}"
         return FerryError(message, f"ferry logs {job.id}; the next call gets a new worker")
 

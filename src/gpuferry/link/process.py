@@ -10,17 +10,17 @@ from contextlib import suppress
 _PIPE_BYTES = 1024 * 1024
 
 
-class Carrier:
+class TransportProcess:
     def __init__(self, command: list[str]) -> None:
         self.command = command
         # A file, not a pipe: the process behind a shared connection outlives us and keeps it open.
-        self.complaints = _nameless_file()
+        self.stderr = _nameless_file()
         # ssh needs the terminal for prompts, but Ctrl-C and Ctrl-\ are meant for the job. Blocked
         # signals stay blocked in a child, whatever handlers it installs.
         previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGQUIT})
         try:
             self.process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self.complaints
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self.stderr
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, previous)
@@ -31,13 +31,13 @@ class Carrier:
                 fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
     def discard(self) -> None:
-        with self.complaints, self.process:
+        with self.stderr, self.process:
             self.process.kill()
 
 
 def _nameless_file() -> io.BufferedRandom:
     if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("complaints"), "r+b")
+        return open(os.memfd_create("stderr"), "r+b")
     import tempfile
 
     return tempfile.TemporaryFile()

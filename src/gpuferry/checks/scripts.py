@@ -50,10 +50,8 @@ def run(
     contents = {script.name: script.read_bytes() for script in _SCRIPTS.glob("[a-z]*.py")}
     contents["requirements.txt"] = "\n".join(lines).encode()
     program = Program(SCRIPT, words, words[0])
-    with internal_jobs.started(
-        backend, spec.target, options, program, reporter, contents
-    ) as errand:
-        result = errand.result()
+    with internal_jobs.started(backend, spec.target, options, program, reporter, contents) as job:
+        result = job.result()
     reporter.detail(result.stderr.strip())
     said = [line.partition(" ") for line in result.stdout.split("\n")]
     items = [json.loads(rest) for first, _, rest in said if first == label]
@@ -64,8 +62,8 @@ def run(
 def output_of(backend: Backend, spec: Spec, command: Sequence[str], reporter: Reporter) -> str:
     """Run a command that needs no environment as a job, and return its stdout."""
     options, program = _kept(spec, MACHINE_FIELDS), Program(COMMAND, command)
-    with internal_jobs.started(backend, spec.target, options, program, reporter) as errand:
-        result = errand.result()
+    with internal_jobs.started(backend, spec.target, options, program, reporter) as job:
+        result = job.result()
     if result.failure:
         raise result.failure
     return result.stdout

@@ -1,4 +1,4 @@
-"""`ferry bench`"""
+"""`ferry doctor` and `bench`, which check and score a target."""
 
 import os
 import re
@@ -7,16 +7,50 @@ from typing import Any
 
 import click
 
-from gpuferry.checks import page, verdicts
+from gpuferry.checks import history, page, verdicts
 from gpuferry.checks.bench import measure
+from gpuferry.checks.doctor import examine
 from gpuferry.cli import parameters
-from gpuferry.cli.output import print_json, print_table, voice
+from gpuferry.cli.output import print_json, print_table, reporter
+from gpuferry.core.model.facts import Finding
 from gpuferry.core.system.errors import UsageError
 from gpuferry.core.system.records import Json
 from gpuferry.plan import spec
 from gpuferry.plan.options import Commands
 
+_CHECK_WIDTH = 26
 _FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+@click.command(cls=parameters.GroupedCommand)
+@parameters.options_of(Commands.CHECK)
+@parameters.json_option
+def doctor(as_json: bool, **given: Any) -> int:
+    """Check a target's GPU stack. Exits with 1 if a check fails.
+
+    It builds the current project's framework, or else TensorFlow. With --python PATH it checks that
+    environment as it is.
+    """
+    wanted = spec.without_program(parameters.typed(given))
+    findings = []
+    for host, own in spec.for_members(wanted).items():
+        if wanted.target.is_pool and not as_json:
+            print(f"{host}:")
+        for finding in examine(own, reporter):
+            findings.append({"host": host, **finding._asdict()})
+            if not as_json:
+                _print_finding(finding)
+        history.keep_findings(host, [each for each in findings if each["host"] == host])
+    if as_json:
+        print_json(findings)
+    return int(any(finding["status"] == "fail" for finding in findings))
+
+
+def _print_finding(finding: Finding) -> None:
+    rows = [(finding.status.ljust(7), finding.check.ljust(_CHECK_WIDTH), finding.detail)]
+    if finding.fix:
+        rows.append(("", "", f"try: {finding.fix}"))
+    print_table(rows)
 
 
 @click.command(cls=parameters.GroupedCommand)
@@ -34,19 +68,19 @@ def bench(
     if not os.access(report if report.exists() else report.parent, os.W_OK):
         raise UsageError(f"--report: cannot write {report}")
     other = verdicts.read_baseline(baseline, "quick" if quick else "full") if baseline else None
-    result = measure(wanted, voice, quick=quick, baseline=other)
+    result = measure(wanted, reporter, quick=quick, baseline=other)
     if as_json:
         print_json(result)
     else:
-        _show(result)
+        _print_result(result)
     report.write_text(page.render(result), encoding="utf-8")
     if not result["scores"]:
-        voice.warn("that environment has no Keras, so only the hardware was measured")
-    voice.say(f"the report is {report}")
+        reporter.warn("that environment has no Keras, so only the hardware was measured")
+    reporter.say(f"the report is {report}")
     return int(any(verdict["status"] == "fail" for verdict in result["verdicts"]))
 
 
-def _show(result: Json) -> None:
+def _print_result(result: Json) -> None:
     rows = [
         (f"{test['name']} {test['kind']}", f"{page.with_spread(test['samples_per_s'])} samples/s")
         for test in result["tests"]

@@ -1,4 +1,4 @@
-"""`ferry notebook`"""
+"""`ferry shell` and `notebook`, which open interactive sessions on a leased GPU."""
 
 import signal
 from contextlib import ExitStack, suppress
@@ -7,21 +7,64 @@ from typing import Any
 import click
 
 from gpuferry import backends
-from gpuferry.cli import browser, parameters
+from gpuferry.cli import parameters, ui
 from gpuferry.cli.attended import Detached
-from gpuferry.cli.output import voice
+from gpuferry.cli.output import reporter
+from gpuferry.core.model.state import WAITING_STATES
 from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.core.system.records import Json
 from gpuferry.jobs import ending, ports
+from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import fetching, pull
 from gpuferry.jobs.reporter import WithoutBars
 from gpuferry.jobs.sessions import serving
 from gpuferry.jobs.sessions.serving import Session
+from gpuferry.jobs.sessions.shell import interact
 from gpuferry.plan.options import Commands, Options
 
 _EDITS = ("*.ipynb", "*.py", "*.md", "*.toml", "*.yaml", "*.yml")
 _PAUSE_S = 5
 _USUAL_PORT = 8888
+
+
+@click.command(cls=parameters.GroupedCommand)
+@parameters.optional_job_argument
+@parameters.options_of(Commands.SESSION)
+def shell(job: str | None, **given: Any) -> int:
+    """Open a shell on a leased GPU, in the project's environment; or in a running job.
+
+    What you write there lands in ferry-runs/latest when you leave.
+    """
+    typed = parameters.typed(given)
+    if job:
+        for name in typed.keys() - {"on", "quiet", "verbose"}:
+            raise UsageError(f"--{name} is for a new shell, and job {job} has what it has")
+        return _visit(parameters.find_job(job, given["on"]))
+    spec = serving.with_idle_limit(serving.spec_for("shell", typed))
+    with serving.started(spec, reporter) as session:
+        session.details()
+        if interact(session) is None and not session.has_ended.wait(3):
+            session.is_detached = True
+            raise FerryError(
+                f"lost the shell on {session.job.target.name}, which goes on until it is idle",
+                f"ferry shell {session.job.id}, ferry logs or ferry pull, when the link is back",
+            )
+        session.has_ended.wait()
+        return ending.conclude(session.backend.agent, session.job, spec.options, reporter)
+
+
+def _visit(job: KnownJob) -> int:
+    if job.is_sweep:
+        raise UsageError(f"job {job.id} is a sweep", f"one trial, such as {job.id}.1")
+    with backends.connect(job.target) as backend:
+        session = Session(backend, job, None)
+        for report in backend.status([job.id]):
+            if report.state in WAITING_STATES:
+                reporter.say(f"job {job.id} is {report.state}; waiting for it to start")
+        status = interact(session, session.visit())
+    if status is None:
+        raise FerryError(f"lost the shell in job {job.id}", f"ferry show {job.id}")
+    return status
 
 
 @click.command(cls=parameters.GroupedCommand)
@@ -41,32 +84,32 @@ def notebook(job: str | None, here: int | None, no_browser: bool, **given: Any) 
             token = (session.details() or {})["token"]
         except FerryError:
             if job and session.has_ended.is_set():
-                return ending.conclude(session.backend.agent, session.job, options, voice)
+                return ending.conclude(session.backend.agent, session.job, options, reporter)
             raise
-        session.is_let_go = True  # from here on there may be work in it, which only Ctrl-C ends
-        listener = ports.leading_to(lambda: session.dial()[1], here or _USUAL_PORT)
+        session.is_detached = True  # from here on there may be work in it, which only Ctrl-C ends
+        listener = ports.listen(lambda: session.dial()[1], here or _USUAL_PORT)
         link = (
             f"http://127.0.0.1:{stack.enter_context(listener).getsockname()[1]}/lab?token={token}"
         )
         print(link, flush=True)
         if not no_browser:
-            browser.open_privately(link, stack)
+            ui.open_privately(link, stack)
         try:
-            _keep_in_step(session, options)
+            _sync_edits(session, options)
         except Detached as leaving:
-            voice.warn(
+            reporter.warn(
                 f"JupyterLab goes on until it is idle; ferry notebook {session.job.id} returns"
             )
             return leaving.exit_status
         except KeyboardInterrupt:
-            voice.say("ending JupyterLab")
+            reporter.say("ending JupyterLab")
             session.stop()
         if not session.has_ended.is_set():
             host, again = session.job.target.name, f"ferry notebook {session.job.id}, later"
             raise FerryError(
                 f"{host} does not answer, so JupyterLab goes on until it is idle", again
             )
-        status = ending.conclude(session.backend.agent, session.job, options, voice)
+        status = ending.conclude(session.backend.agent, session.job, options, reporter)
         return 0 if status == 128 + signal.SIGTERM else status
 
 
@@ -75,7 +118,7 @@ def _start(given: dict[str, Any], stack: ExitStack) -> tuple[Session, Options]:
     # What the configuration says of a training's outputs is not meant for edits.
     own: Json = {"to": str(spec.project), "outputs": (), "no_pull": False}
     options = spec.options._replace(**{k: v for k, v in own.items() if not given[k]})
-    return stack.enter_context(serving.started(spec._replace(options=options), voice)), options
+    return stack.enter_context(serving.started(spec._replace(options=options), reporter)), options
 
 
 def _rejoin(reference: str, given: dict[str, Any], stack: ExitStack) -> tuple[Session, Options]:
@@ -84,11 +127,11 @@ def _rejoin(reference: str, given: dict[str, Any], stack: ExitStack) -> tuple[Se
     job = parameters.find_job(reference, given["on"])
     if not job.report or list(job.report.command[:2]) != ["ferry", "notebook"]:
         raise UsageError(f"job {job.id} is no notebook", f"ferry shell {job.id}")
-    session = Session(stack.enter_context(backends.connect(job.target)), job, voice)
+    session = Session(stack.enter_context(backends.connect(job.target)), job, reporter)
     return session, parameters.options_for(job, given)
 
 
-def _keep_in_step(session: Session, options: Options) -> None:
+def _sync_edits(session: Session, options: Options) -> None:
     """Fetch the user's edits every few seconds, until the job has ended."""
 
     def detach(number: int, _: object) -> None:
@@ -101,7 +144,7 @@ def _keep_in_step(session: Session, options: Options) -> None:
             if not options.no_pull:
                 edits = pull.Selection(options.to, _EDITS, pull.AUTOMATIC_LIMIT_BYTES)
                 agent = session.backend.agent
-                pulled = fetching.fetch(agent, session.job, WithoutBars(voice), edits)
+                pulled = fetching.fetch(agent, session.job, WithoutBars(reporter), edits)
                 ending.describe_pull(
-                    pull.Pulled(pulled.folder, set_aside=pulled.set_aside), session.job, voice
+                    pull.Pulled(pulled.folder, set_aside=pulled.set_aside), session.job, reporter
                 )

@@ -12,10 +12,9 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from gpuferry.core.system import quantities
 from gpuferry.core.system.errors import FerryError, NoSuchJob, UsageError
 from gpuferry.core.system.records import Json
-from gpuferry.jobs import ending, index, views
+from gpuferry.jobs import index, views
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.monitor import targets
-from gpuferry.jobs.monitor.targets import Monitor
+from gpuferry.jobs.monitor import Monitor, by_model
 from gpuferry.link.client import AgentClient
 
 _templates = jinja2.Environment(
@@ -25,11 +24,11 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.globals.update(views=views, usage=views, by_model=targets.by_model)
+_templates.globals.update(views=views, by_model=by_model)
 _templates.filters.update(
     size=quantities.format_size,
     count_of=quantities.count_of,
-    run_time=ending.run_time,
+    run_time=views.run_time,
     ago=lambda moment: quantities.format_duration(max(time.time() - moment, 0)),
 )
 

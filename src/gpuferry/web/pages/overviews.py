@@ -4,9 +4,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
+from gpuferry.checks import history, page
 from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.state import ACTIVE_STATES, FAILED_STATES, State
-from gpuferry.web import answers
+from gpuferry.web import responses
 
 _PAGE = 50
 _STATES = {
@@ -15,10 +16,11 @@ _STATES = {
     "failed": FAILED_STATES,
     "cancelled": (State.CANCELLED,),
 }
+_MOST_RUNS = 20
 
 
-def listing(request: Request) -> Response:
-    monitor, asked = answers.monitor_of(request), request.query_params
+def jobs(request: Request) -> Response:
+    monitor, asked = responses.monitor_of(request), request.query_params
     text, state, number = asked.get("q", ""), asked.get("state", ""), asked.get("page", "")
     page = max(int(number), 1) if number.isdecimal() and len(number) < 9 else 1
     is_narrowed = bool(text.strip() or state in _STATES)
@@ -26,7 +28,7 @@ def listing(request: Request) -> Response:
     reports = [job.report for job in jobs if job.report]
     if is_narrowed:
         reports = [r for r in reports if _matches(r, text.lower().split(), _STATES.get(state))]
-    return answers.html(
+    return responses.html(
         request,
         "jobs.html",
         reports=reports[(page - 1) * _PAGE : page * _PAGE],
@@ -47,4 +49,19 @@ def _matches(report: JobReport, words: list[str], states: tuple[State, ...] | No
     return (states is None or report.state in states) and all(word in text for word in words)
 
 
-ROUTES: list[BaseRoute] = [Route("/jobs", listing)]
+def gpus(request: Request) -> Response:
+    return responses.html(request, "gpus.html", hosts=responses.monitor_of(request).hosts())
+
+
+def checks(request: Request) -> Response:
+    runs = sorted(history.every(history.BENCH), key=lambda run: run["measured"], reverse=True)
+    return responses.html(
+        request,
+        "checks.html",
+        checkups=sorted(history.every(history.DOCTOR), key=lambda checkup: checkup["host"]),
+        runs=runs[:_MOST_RUNS],
+        bench=page,
+    )
+
+
+ROUTES: list[BaseRoute] = [Route("/", gpus), Route("/jobs", jobs), Route("/checks", checks)]

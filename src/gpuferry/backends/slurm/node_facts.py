@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from gpuferry.backends.slurm import directives
 from gpuferry.backends.slurm.directives import Directives
-from gpuferry.backends.slurm.fitting import Spot
+from gpuferry.backends.slurm.fitting import NodeKind
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.gpu import GpuRequest
 from gpuferry.core.model.slurm import NO_GPU, Cluster
@@ -19,14 +19,21 @@ _PROBE_MIB = 1024
 _FOR_ADMISSION = ("account", "qos", "reservation", "clusters", "wckey", "comment", "uid", "gid")
 
 
-def about(
-    spots: Sequence[Spot], asked: Directives, spec: Spec, cluster: Cluster, login: HostFacts
+def placement(
+    node_kinds: Sequence[NodeKind],
+    asked: Directives,
+    spec: Spec,
+    cluster: Cluster,
+    login: HostFacts,
 ) -> Placement:
     """Plan for the oldest of these kinds of node. Facts from a job override the configuration."""
-    by_key = {spot.key(asked): spot for spot in sorted(spots, key=lambda spot: spot.is_up)}
+    by_key = {
+        node_kind.key(asked): node_kind
+        for node_kind in sorted(node_kinds, key=lambda node_kind: node_kind.is_up)
+    }
     seen = [HostFacts.from_json(cluster.seen[key]) for key in by_key if key in cluster.seen]
-    unseen = [spot for key, spot in by_key.items() if key not in cluster.seen]
-    on_gpu = spots[0].gpu_type != NO_GPU
+    unseen = [node_kind for key, node_kind in by_key.items() if key not in cluster.seen]
+    on_gpu = node_kinds[0].gpu_type != NO_GPU
     drivers = [facts.driver for facts in seen]
     capabilities = {gpu.capability for facts in seen for gpu in facts.gpus}
     if unseen and on_gpu:
@@ -34,7 +41,7 @@ def about(
         capabilities.add(spec.target.capability)
     oldest = min(seen or [login], key=lambda facts: numbers(facts.glibc or ""))
     facts = oldest._replace(driver=min(filter(None, drivers), key=numbers, default=None))
-    partitions = " and ".join(sorted({spot.partition for spot in spots}))
+    partitions = " and ".join(sorted({node_kind.partition for node_kind in node_kinds}))
     machine = Machine(
         name=f"partition {partitions}" if partitions else "the cluster",
         on_gpu=on_gpu,
@@ -45,22 +52,22 @@ def about(
         python=facts.python,
     )
     is_needed = on_gpu and (spec.options.gpu_memory or not spec.target.driver)
-    unknown = [spot for spot in unseen if spot.is_up and is_needed]
-    probes = {_label(spot): _probe(spot, asked, spec.options) for spot in unknown}
+    unknown = [node_kind for node_kind in unseen if node_kind.is_up and is_needed]
+    probes = {_label(node_kind): _probe(node_kind, asked, spec.options) for node_kind in unknown}
     return Placement(
         login, facts, machine, GpuRequest(), probes=probes, is_vague=bool(spec.options.gpu_memory)
     )
 
 
 def type_with_memory(
-    least_mib: int, spots: Sequence[Spot], asked: Directives, cluster: Cluster
+    least_mib: int, node_kinds: Sequence[NodeKind], asked: Directives, cluster: Cluster
 ) -> str | None:
     """Return the smallest type of GPU that has enough memory, or None if every type has."""
     sizes = {}
-    for spot in spots:
-        seen = cluster.seen.get(spot.key(asked))
+    for node_kind in node_kinds:
+        seen = cluster.seen.get(node_kind.key(asked))
         gpus = HostFacts.from_json(seen).gpus if seen else ()
-        sizes[spot.gpu_type] = min((gpu.nominal_mib for gpu in gpus), default=0)
+        sizes[node_kind.gpu_type] = min((gpu.nominal_mib for gpu in gpus), default=0)
     enough = sorted((size, kind) for kind, size in sizes.items() if size >= least_mib)
     if not enough:
         listing = ", ".join(
@@ -83,17 +90,17 @@ def is_unlike(node: HostFacts, login: HostFacts) -> bool:
     )
 
 
-def _label(spot: Spot) -> str:
-    gpus = f"the {spot.gpu_type or spot.constraint} GPUs".replace("  ", " ")
-    return f"{gpus} of partition {spot.partition}" if spot.partition else gpus
+def _label(node_kind: NodeKind) -> str:
+    gpus = f"the {node_kind.gpu_type or node_kind.constraint} GPUs".replace("  ", " ")
+    return f"{gpus} of partition {node_kind.partition}" if node_kind.partition else gpus
 
 
-def _probe(spot: Spot, asked: Directives, options: Options) -> Options:
+def _probe(node_kind: NodeKind, asked: Directives, options: Options) -> Options:
     admission = {name: asked[name] for name in _FOR_ADMISSION if name in asked}
     return Options(
         name="ferry-probe",
-        gpus=(spot.gpu_type or spot.constraint or None, 1),
-        partition=spot.partition or None,
+        gpus=(node_kind.gpu_type or node_kind.constraint or None, 1),
+        partition=node_kind.partition or None,
         time=_PROBE_S,
         memory=_PROBE_MIB if options.memory or "mem" in asked else None,  # some sites insist
         sbatch=[

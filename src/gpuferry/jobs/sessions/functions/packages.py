@@ -22,15 +22,15 @@ _DECLARES_PACKAGES = re.compile(
 )
 
 
-class Surroundings(NamedTuple):
+class WorkerPackages(NamedTuple):
     requirements: frozenset[str] = frozenset()
     declared: Needs = Needs()  # by the project's own files
 
-    def suffice_for(self, needed: "Surroundings") -> bool:
+    def suffice_for(self, needed: "WorkerPackages") -> bool:
         return needed.requirements <= self.requirements and needed.declared == self.declared
 
 
-class Surveyor:
+class PackageFinder:
     """Works out calls' packages. It only ever adds to them, so that workers are seldom replaced."""
 
     def __init__(self, spec: Spec, warn: Callable[[str], None]) -> None:
@@ -44,7 +44,7 @@ class Surveyor:
         self._code: Tree = {}
         self._declared: Needs | None = None
 
-    def survey(self, modules: Iterable[str], code: Tree) -> Surroundings:
+    def needs_of(self, modules: Iterable[str], code: Tree) -> WorkerPackages:
         """Return what a call needs that uses these modules, in a project with these files."""
         edited = [] if code is self._code else _edited(self._code, code)
         if self._declared is None or any(map(_DECLARES_PACKAGES.search, edited)):
@@ -54,7 +54,7 @@ class Surveyor:
         self._code = code
         for module in modules:
             self._add(module)
-        return Surroundings(frozenset(self._requirements), self._declared)
+        return WorkerPackages(frozenset(self._requirements), self._declared)
 
     def search_path(self) -> list[Path]:
         """Return the entries of `sys.path` that are in the project."""

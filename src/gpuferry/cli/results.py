@@ -1,16 +1,38 @@
-"""The table of a sweep's trials."""
+"""Concludes a job for `run`, `attach` and `wait`, and prints and exports a sweep's ranking."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpuferry.cli.output import print_table, voice
+from gpuferry.cli.output import print_table, reporter
 from gpuferry.core.model.report import TrialReport
 from gpuferry.core.system.errors import UsageError
-from gpuferry.jobs import views
-from gpuferry.jobs.ending import run_time
-from gpuferry.jobs.outputs import trials
+from gpuferry.jobs import ending, views
+from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.outputs import pull, trials
 from gpuferry.jobs.outputs.trials import Metric
+from gpuferry.jobs.views import run_time
+from gpuferry.link.client import AgentClient
+from gpuferry.plan.options import Options
 from gpuferry.plan.textfiles import shown
+
+
+def conclude(agent: AgentClient, job: KnownJob, options: Options, *, shows_table: bool) -> int:
+    status = ending.conclude(agent, job, options, reporter)
+    if job.is_sweep and job.report and job.report.started:
+        _rank(agent, job, options, shows_table)
+    return status
+
+
+def _rank(agent: AgentClient, job: KnownJob, options: Options, shows_table: bool) -> None:
+    metric = trials.metric_of(job.report, options.metric)
+    rows = trials.fetch(agent, job.id, metric)
+    if shows_table:
+        print_trials(rows, metric)
+    if options.csv:
+        export(rows, metric, Path(options.csv))
+    folder = Path(options.to) if options.to else pull.runs_folder(job) / job.id
+    if not options.no_pull and folder.exists():
+        keep_beside_outputs(rows, metric, folder)
 
 
 def print_trials(rows: Sequence[TrialReport], metric: Metric | None) -> None:
@@ -25,9 +47,11 @@ def print_trials(rows: Sequence[TrialReport], metric: Metric | None) -> None:
         return
     if metric.name in (found := sorted({name for row in rows for name in row.metrics})):
         best, other = ("lowest", "max") if metric.less_is_better else ("highest", "min")
-        voice.say(f"the {best} {metric.name} is first; --metric {metric.name}:{other} turns that")
+        reporter.say(
+            f"the {best} {metric.name} is first; --metric {metric.name}:{other} turns that"
+        )
     else:
-        voice.warn(
+        reporter.warn(
             f"no trial has written {metric.name} to a metrics.json or a Keras CSV log"
             + (f"; they have {', '.join(found[:20])}" if found else "")
         )

@@ -1,1 +1,0 @@
-"""Keeping the state of all targets fresh, for `top` and `ui`."""

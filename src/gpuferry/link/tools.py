@@ -1,0 +1,130 @@
+"""Finds the programs that a host is sent: uv, micromamba, and a Python if it has none."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from subprocess import CompletedProcess
+
+from gpuferry.core.model.facts import HostFacts, glibc_version
+from gpuferry.core.system import files, records
+from gpuferry.core.system.errors import FerryError
+from gpuferry.link.bundle import OWN_PYTHON
+from gpuferry.link.transport import last_line
+from gpuferry.plan import homes
+from gpuferry.plan.memos import remembered
+
+_OLDEST_GLIBC = {"x86_64": (2, 17), "aarch64": (2, 28)}  # that uv's usual wheels accept
+_CONDA_PLATFORMS = {"x86_64": "linux-64"}  # the others are named after their processor
+
+# micromamba is not on PyPI, but the conda ecosystem's own client library is.
+_FETCH_MICROMAMBA = """
+import asyncio, hashlib, io, os, sys, tarfile, urllib.request, rattler
+platform, target = sys.argv[1:]
+gateway = rattler.Gateway(cache_dir=target + ".index")
+found = asyncio.run(gateway.query(["conda-forge"], [platform], ["micromamba >=2"], recursive=False))
+newest = max((r for r in found[0] if r.url.endswith(".tar.bz2")), key=lambda r: r.version)
+archive = urllib.request.urlopen(newest.url).read()
+assert hashlib.sha256(archive).digest() == newest.sha256
+with open(target, "wb") as program:
+    program.write(tarfile.open(fileobj=io.BytesIO(archive)).extractfile("bin/micromamba").read())
+sys.stdout.flush(); os._exit(0)
+"""
+# Made in place, since a conda prefix cannot be moved. `python3` is what the shell line looks for.
+_INSTALL_PYTHON = (
+    f'umask 077; p="$HOME/{OWN_PYTHON}"; t="$p.$$"; mkdir -p "$t" && cat > "$t/micromamba" && '
+    'chmod +x "$t/micromamba" && HOME="$t" "$t/micromamba" create --yes --quiet --root-prefix "$t" '
+    '--prefix "$p" --override-channels --channel conda-forge python=3.12; '
+    's=$?; rm -rf "$t"; exit $s'
+)
+
+
+def uv_for(facts: HostFacts) -> Path:
+    """Return a uv that runs on the host: our own, or the same release for its platform."""
+    own = Path(_own_uv(sys.executable))
+    oldest = _OLDEST_GLIBC.get(facts.processor)
+    if sys.platform == "linux" and os.uname().machine == facts.processor:
+        glibc = tuple(map(int, facts.glibc.split(".")[:2])) if facts.glibc else ()
+        if facts.glibc == glibc_version() or (oldest and glibc >= oldest):
+            return own
+    return _static_uv(own, facts.processor)
+
+
+@remembered("uv")
+def _own_uv(_python: str) -> str:
+    from uv import find_uv_bin
+
+    return find_uv_bin()
+
+
+def _static_uv(own: Path, processor: str) -> Path:
+    from importlib.metadata import version
+
+    release = version("uv")
+    folder = files.private_folder(homes.cache_folder() / "uv") / f"{release}-{processor}"
+    if not folder.exists():
+        temporary = records.temporary_name(folder)
+        platform = (
+            "--python",
+            sys.executable,
+            "--python-platform",
+            f"{processor}-unknown-linux-musl",
+        )
+        install = ("pip", "install", "--only-binary", ":all:", "--target", str(temporary))
+        done = subprocess.run(
+            [own, *install, *platform, f"uv=={release}"], capture_output=True, text=True
+        )
+        try:
+            if done.returncode:
+                raise FerryError(
+                    f"could not fetch uv for Linux on {processor}: {done.stderr.strip()}",
+                    "--python with the path of an environment that is on the host",
+                )
+            if not folder.exists():
+                temporary.rename(folder)
+        finally:
+            files.remove(temporary)
+    return folder / "bin" / "uv"
+
+
+def micromamba_for(processor: str) -> Path:
+    """Return a micromamba that runs on the host: the user's own, or one from conda-forge."""
+    is_alike = sys.platform == "linux" and os.uname().machine == processor
+    if is_alike and (own := shutil.which("micromamba")):
+        return Path(own).resolve()
+    program = files.private_folder(homes.cache_folder() / "micromamba") / processor
+    if not program.exists():
+        _fetch_micromamba(_CONDA_PLATFORMS.get(processor, f"linux-{processor}"), program)
+    return program
+
+
+def _fetch_micromamba(platform: str, program: Path) -> None:
+    from uv import find_uv_bin
+
+    temporary = records.temporary_name(program)
+    run = ("run", "--no-project", "--python", sys.executable, "--with", "py-rattler")
+    command = [find_uv_bin(), *run, "python", "-Ic", _FETCH_MICROMAMBA, platform, str(temporary)]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    files.remove(Path(f"{temporary}.index"))
+    if done.returncode:
+        files.remove(temporary)
+        problem = done.stderr.strip().rpartition("\n")[2]
+        raise FerryError(f"could not fetch micromamba: {problem}", "install it on this machine")
+    temporary.rename(program)
+
+
+def install_python(host: str, run: Callable[[str, bytes], "CompletedProcess[bytes]"]) -> None:
+    """Install a Python with only the host's shell. `run` runs a line there, with an input."""
+    answer = run("echo processor=$(uname -m)", b"").stdout.decode(errors="replace")
+    if processor := re.search(r"processor=(\w+)", answer):
+        done = run(_INSTALL_PYTHON, micromamba_for(processor[1]).read_bytes())
+        if not done.returncode:
+            return
+        answer = done.stderr.decode(errors="replace")
+    raise FerryError(
+        f"{host} has no Python 3.8 or newer, and installing one failed: {last_line(answer)}",
+        "add one to PATH in your shell's start-up file there",
+    )
