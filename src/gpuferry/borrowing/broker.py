@@ -16,11 +16,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from gpuferry.borrowing.gauge import GaugedWire
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.core.system.records import Json
-from gpuferry.jobs.reporter import ConsoleReporter
+from gpuferry.jobs.reporter import ConsoleReporter, Reporter
 from gpuferry.jobs.sessions import serving
 from gpuferry.jobs.sessions.functions.packages import pin
 from gpuferry.jobs.sessions.serving import Session
@@ -40,22 +39,25 @@ for name in "tensorflow", "tensorflow-cpu":
     try: print(name, m.version(name)); break
     except m.PackageNotFoundError: pass
 """
+_WINDOW_S = 10
+_BACKLOG_BYTES = 1024 * 1024  # with more on its way, the link's width is what the script waits for
+_PROMPT_S = 0.005
 
 
 class Broker:
     def __init__(
-        self, session: Session, gpus: list[Json], folder: str, voice: ConsoleReporter
+        self, session: Session, gpus: list[Json], folder: str, reporter: ConsoleReporter
     ) -> None:
         self._session = session
-        self._voice = voice
-        self._wire = GaugedWire(PATIENCE_S, _round_trip_s(session), voice)
+        self._reporter = reporter
+        self._wire = GaugedWire(PATIENCE_S, _round_trip_s(session), reporter)
         self._relay = Relay(session.connect(self._wire), folder)
         self._is_ending = False
         self.has_failed = False
         self.ticket = {"relay": self._relay.url, "folder": folder, "gpus": gpus}
         what = ", ".join(gpu.get("device_name", "GPU") for gpu in gpus) or "the CPU"
         distance = f"{self._wire.round_trip_s * 1000:.0f} ms away"
-        voice.say(f"/GPU:0 is {what} of {session.job.target.name}, {distance}")
+        reporter.say(f"/GPU:0 is {what} of {session.job.target.name}, {distance}")
         listening.in_background(self._serve)
 
     def on_ctrl_c(self, *, is_final: bool = False) -> None:
@@ -93,11 +95,11 @@ class Broker:
                 f"nothing has come from {host} for {PATIENCE_S} s, so its GPU is given up",
                 "ferry run, which outlives any lost connection",
             )
-        self._voice.error(error.message, error.hint)
+        self._reporter.error(error.message, error.hint)
 
 
 @contextmanager
-def borrowed(typed: Json, python: str, voice: ConsoleReporter) -> Iterator[Broker]:
+def borrowed(typed: Json, python: str, reporter: ConsoleReporter) -> Iterator[Broker]:
     """`python` is the script's interpreter."""
     try:
         privacy.prove_possible()
@@ -107,7 +109,7 @@ def borrowed(typed: Json, python: str, voice: ConsoleReporter) -> Iterator[Broke
     with (
         TemporaryDirectory(dir=files.private_folder(homes.cache_folder().resolve())) as project,
         listening.socket_folder() as sockets,
-        serving.started(spec := _spec(typed, Path(project), package, version), voice) as session,
+        serving.started(spec := _spec(typed, Path(project), package, version), reporter) as session,
     ):
         details, host = session.details() or {}, session.job.target.name
         if "exposed" in details:
@@ -120,7 +122,7 @@ def borrowed(typed: Json, python: str, voice: ConsoleReporter) -> Iterator[Broke
         if not details["gpus"] and spec.options.gpus != (None, 0):
             hint = f"ferry doctor --on {host}; or --gpus 0 to borrow its CPU"
             raise FerryError(f"TensorFlow finds no GPU on {host}", hint)
-        loan = Broker(session, details["gpus"], sockets, voice)
+        loan = Broker(session, details["gpus"], sockets, reporter)
         try:
             yield loan
         finally:
@@ -184,7 +186,7 @@ def _round_trip_s(session: Session) -> float:
 
 
 def _serve_a_parent(typed: Json) -> None:
-    voice = ConsoleReporter(quiet=typed.get("quiet", False), verbose=typed.get("verbose", False))
+    reporter = ConsoleReporter(quiet=typed.get("quiet", False), verbose=typed.get("verbose", False))
     is_lent = threading.Event()
 
     def await_parent() -> None:
@@ -194,7 +196,7 @@ def _serve_a_parent(typed: Json) -> None:
 
     parent = listening.in_background(await_parent)
     try:
-        with borrowed(typed, sys.executable, voice) as loan:
+        with borrowed(typed, sys.executable, reporter) as loan:
             signal.signal(signal.SIGINT, lambda *_: loan.on_ctrl_c())
             is_lent.set()
             print(json.dumps(loan.ticket), flush=True)
@@ -207,3 +209,41 @@ if __name__ == "__main__":
     with suppress(KeyboardInterrupt, BrokenPipeError):
         _serve_a_parent(json.loads(sys.stdin.readline()))
     os._exit(0)
+
+
+class GaugedWire(Wire):
+    """Recommends `ferry run`, once, if waiting takes most of the time."""
+
+    def __init__(self, patience_s: float, round_trip_s: float, reporter: Reporter) -> None:
+        super().__init__(patience_s)
+        self.round_trip_s = round_trip_s
+        self._reporter = reporter
+        self._began = self._sent_at = self._answered_at = time.monotonic()
+        self._waited_s = 0.0
+        self._has_advised = False
+
+    def receive(self, timeout_s: float = float("inf")) -> bytes | None:
+        message, now = super().receive(timeout_s), time.monotonic()
+        if self._answered_at <= self._sent_at < now - 0.8 * self.round_trip_s:
+            self._answered_at = now  # with nothing else on its way
+        return message
+
+    def send(self, message: bytes) -> None:
+        now = time.monotonic()
+        if self.backlog_bytes > _BACKLOG_BYTES:
+            self._waited_s += min(now - self._sent_at, 1)
+        elif self._sent_at < self._answered_at > now - _PROMPT_S:
+            self._waited_s += self.round_trip_s
+        self._sent_at = now
+        if now - self._began > _WINDOW_S:
+            self._advise(min(self._waited_s / (now - self._began), 0.99))
+            self._began, self._waited_s = now, 0
+        super().send(message)
+
+    def _advise(self, share: float) -> None:
+        if share > 0.5 and not self._has_advised:
+            self._has_advised = True
+            self._reporter.warn(
+                f"the script waits for the link {share:.0%} of the time; "
+                "`ferry run` would be much faster"
+            )

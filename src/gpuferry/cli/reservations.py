@@ -14,9 +14,9 @@ from gpuferry.core.system.records import Json
 from gpuferry.jobs import connections, reserving, views
 from gpuferry.plan import spec
 from gpuferry.plan.config import Target, UserConfig
-from gpuferry.plan.moments import format_moment
 from gpuferry.plan.options import merge
 from gpuferry.plan.spec import chosen_target
+from gpuferry.plan.times import format_moment
 
 
 @click.command()

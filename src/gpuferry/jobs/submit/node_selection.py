@@ -16,9 +16,8 @@ from gpuferry.jobs.reporter import Reporter
 from gpuferry.jobs.submit import ignite, pools
 from gpuferry.jobs.submit.inputs import PreviousJob
 from gpuferry.plan import spec as specs
-from gpuferry.plan.distributed import shaping, usage
-from gpuferry.plan.distributed.usage import Usage
 from gpuferry.plan.spec import Spec
+from gpuferry.plan.topology import ScriptTraits, topology_of, traits_of, warnings_about
 
 
 class NodeHost(NamedTuple):
@@ -33,15 +32,15 @@ def with_topology(
 ) -> tuple[Spec, Topology]:
     """Return the spec with its topology, and that topology. A rerun goes by its stored script."""
     stored = earlier and earlier.plan.spec.get("usage")
-    used = records.from_json(Usage, stored) if stored else usage.of(spec)
-    topology = shaping.shape_of(spec, used)
+    used = records.from_json(ScriptTraits, stored) if stored else traits_of(spec)
+    topology = topology_of(spec, used)
     if Cache.named_by(topology.shards):
         ignite.settings_of(spec.options)  # also a target that cannot be asked yet needs them right
     if earlier and earlier.resume:
         topology = topology._replace(resumes=earlier.job.id)
         if earlier.plan.shape and earlier.plan.shape.shards == topology.shards:
             topology = topology._replace(census=earlier.plan.shape.census)
-    for warning in shaping.warnings_about(topology, used, spec.options):
+    for warning in warnings_about(topology, used, spec.options):
         reporter.warn(warning)
     return spec._replace(shape=topology, usage=used._asdict()), topology
 
