@@ -1,7 +1,7 @@
-"""The barrier stage that puts one node on each executor. It runs in the driver's own Python.
+"""The Spark barrier stage that starts one ferry node on each executor.
 
-spark-submit runs this file as a script, so it imports nothing of ferry's. What Spark sends to the
-executors is nested, which makes it travel by value.
+spark-submit runs this file as a script in the driver's own Python, so it imports nothing from
+ferry. The functions sent to the executors are nested, so that they are pickled by value.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import threading
 import time
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
-PATIENCE = "spark.scheduler.maxRegisteredResourcesWaitingTime"
+EXECUTOR_WAIT = "spark.scheduler.maxRegisteredResourcesWaitingTime"
 
 
 class TooFewSlots(Exception):
@@ -23,9 +23,9 @@ class TooFewSlots(Exception):
 
 
 def executors(context: Any, needed: int) -> int:
-    """How many there are, after waiting for `needed` as long as Spark itself would."""
+    """Count the usable executors, after waiting for `needed` as long as Spark itself would."""
     inner = context._jsc.sc()
-    deadline = time.monotonic() + inner.conf().getTimeAsSeconds(PATIENCE, "30s")
+    deadline = time.monotonic() + inner.conf().getTimeAsSeconds(EXECUTOR_WAIT, "30s")
     while True:
         count = 1 if inner.isLocal() else inner.getExecutorMemoryStatus().size() - 1
         if min(count, _slots(context)) >= needed or inner.isLocal() or time.monotonic() > deadline:
@@ -34,7 +34,7 @@ def executors(context: Any, needed: int) -> int:
 
 
 def locator() -> Callable[[], tuple[str, str]]:
-    """A function that gives an executor's name, and a local folder that goes when it does."""
+    """Return a function that gives an executor's name, and a local folder that dies with it."""
 
     def locate() -> tuple[str, str]:
         folder = os.environ["SPARK_LOCAL_DIRS"].split(",")[0]
@@ -49,12 +49,13 @@ def run(
     count: int,
     staged: tuple[str, Mapping[str, Sequence[str]]] | None = None,
 ) -> None:
-    """`node` is `driver.node_arguments`. `staged` is a folder's name, and its files by executor.
+    """Run `count` nodes with the arguments `node`, which come from `driver.node_arguments`.
 
-    Spark cannot be told where a task goes. So the stage takes every slot, and on each executor the
-    first task runs the node with the GPUs of all.
+    `staged` is a folder's name, and its files by executor. Spark cannot be told where a task goes,
+    so the stage takes every slot, and on each executor the first task runs the node with the GPUs
+    of all the tasks there.
     """
-    locate, (name, holdings) = locator(), staged or ("", {})
+    locate, (name, files_by_executor) = locator(), staged or ("", {})
 
     def task(_: object) -> Iterator[None]:
         from pyspark import BarrierTaskContext
@@ -63,7 +64,7 @@ def run(
         gpus = getattr(barrier.resources().get("gpu"), "addresses", [])
         present = [json.loads(each) for each in barrier.allGather(json.dumps([own, gpus]))]
         names = [executor for executor, _ in present]
-        chosen = (sorted(holdings) or list(dict.fromkeys(names)))[:count]
+        chosen = (sorted(files_by_executor) or list(dict.fromkeys(names)))[:count]
         if len(set(chosen) & set(names)) < count:
             raise RuntimeError("ferry: an executor that the job needs has no slot, or is gone")
         if own in chosen and names.index(own) == barrier.partitionId():
@@ -78,17 +79,13 @@ def run(
                 raise RuntimeError(f"ferry: {socket.gethostname()} does not share {root}") from None
             variables = {k: v for k, v in os.environ.items() if not k.startswith("PYTHON")}
             devices = [gpu for executor, some in present if executor == own for gpu in some]
+            visible = ",".join(dict.fromkeys(devices))
+            command = [sys.executable, *node, str(chosen.index(own)), visible]
             if staged:
-                for file in set(os.listdir(f"{folder}/{name}")) - set(holdings[own]):
-                    os.unlink(f"{folder}/{name}/{file}")  # of a try that Spark did not count
-            command = [
-                sys.executable,
-                *node,
-                str(chosen.index(own)),
-                ",".join(dict.fromkeys(devices)),
-            ]
-            command += [f"{folder}/{name}/*"] * bool(staged)
-            # Spark kills a task without warning. The node hears of it by the end of its input.
+                for file in set(os.listdir(f"{folder}/{name}")) - set(files_by_executor[own]):
+                    os.unlink(f"{folder}/{name}/{file}")  # from an attempt that Spark discarded
+                command.append(f"{folder}/{name}/*")
+            # Spark kills a task without warning. The node notices because its stdin closes.
             child = subprocess.Popen(
                 command, env=variables, stdin=subprocess.PIPE, stdout=2, start_new_session=True
             )
@@ -102,7 +99,7 @@ def run(
 
 
 def remove_everywhere(context: Any, name: str) -> None:
-    """Spark deals tasks to its free executors in turn, so one for each slot reaches all."""
+    """Remove a folder on every executor. Spark deals tasks in turn, so one per slot reaches all."""
     locate, slots = locator(), _slots(context)
 
     def remove(_: object) -> None:
@@ -115,7 +112,7 @@ def remove_everywhere(context: Any, name: str) -> None:
 
 
 def error_summary(error: BaseException) -> str:
-    """The one line of a Python and a Java stack trace that says what happened."""
+    """Return the one line of a Python and Java stack trace that says what happened."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [repr(error)]
     own = [line for line in lines if line.startswith("RuntimeError: ferry: ")]
     causes = [line for line in lines if "Exception: " in line or "Error: " in line]

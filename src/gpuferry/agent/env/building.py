@@ -1,4 +1,4 @@
-"""Building environments with uv, each once, for every job that resolves to it."""
+"""Building environments with uv and micromamba, once for all the jobs that resolve to each."""
 
 from __future__ import annotations
 
@@ -40,6 +40,8 @@ def provide(
 
 
 class _Builder:
+    """Resolves one job's requirements, and builds the environment unless it exists."""
+
     def __init__(
         self, job: Job, uv: str, pause: Callable[[float], None], note: Callable[[str], None]
     ) -> None:
@@ -58,9 +60,9 @@ class _Builder:
             environment = environments.resolved(self._root, self._stack)
             is_usable = environment and not has_changed(self._root, environment)
             if not (environment and is_usable and environments.is_built(environment)):
-                with self._exclusively(f"resolution-{environments.request_key(self._stack, ())}"):
+                with self._locked(f"resolution-{environments.request_key(self._stack, ())}"):
                     environment = environments.resolved(self._root, self._stack) or self._resolve()
-                with self._exclusively(f"environment-{environment.key}"):
+                with self._locked(f"environment-{environment.key}"):
                     if not environments.is_built(environment):
                         self._build(environment)
             for package in self._stack.local_packages:
@@ -78,7 +80,7 @@ class _Builder:
         finally:
             files.remove(self._scratch)
 
-    def _exclusively(self, name: str) -> ContextManager[None]:
+    def _locked(self, name: str) -> ContextManager[None]:
         def wait() -> None:
             self._note("waiting for the environment that another job is building")
             self._pause(0.2)
@@ -103,14 +105,15 @@ class _Builder:
         return environments.save_resolution(self._root, self._stack, version, base, packages)
 
     def _base_python(self) -> str | Path:
-        """The host's, else conda-forge's. Given only a version, uv downloads one from GitHub."""
+        """Find the Python on the host, else on conda-forge, else let uv download it from GitHub."""
         wanted = self._stack.python
         if not wanted or not self._stack.micromamba:
             return wanted or sys.executable
         with suppress(ToolFailed):
             return self._uv("python", "find", "--no-project", "--system", wanted).strip()
         try:
-            return self._conda([f"python{'=' * wanted[0].isdigit()}{wanted}"]) / "bin" / "python"
+            spec = f"python={wanted}" if wanted[0].isdigit() else f"python{wanted}"
+            return self._conda([spec]) / "bin" / "python"
         except ToolFailed as failure:
             self._note(f"warning: that failed: {' '.join(str(failure).split())[:300]}")
             return wanted
@@ -150,16 +153,9 @@ class _Builder:
             self._uv("venv", "--no-project", "--python", str(environment.base), folder)
             if packages:
                 pins = self._write("pins.txt", [*self._index_lines, *packages])
-                install = (
-                    "pip",
-                    "install",
-                    "--no-deps",
-                    "--compile-bytecode",
-                    "--requirement",
-                    pins,
-                )
-                self._uv(*install, *self._shared_options(environment.python))
-            _mend_nvidia_wheels(folder)
+                install = ("pip", "install", "--no-deps", "--compile-bytecode")
+                self._uv(*install, "--requirement", pins, *self._shared_options(environment.python))
+            _link_nvrtc(folder)
             integrity.seal(folder)
             records.write(folder / "ready.json", environment._asdict())
         except BaseException:
@@ -169,14 +165,14 @@ class _Builder:
 
     def _drop_suspect_cache(self) -> None:
         """Empty uv's cache if a write to any environment may have reached it through a link."""
-        with self._exclusively("uv-cache"):
+        with self._locked("uv-cache"):
             for ready in self._root.environments.glob("*/ready.json"):
                 integrity.retire_if_changed(self._root, ready.parent)
-            mark = integrity.suspect_cache_marker(self._root)
-            if mark.exists():
+            marker = integrity.suspect_cache_marker(self._root)
+            if marker.exists():
                 self._note("fetching the packages anew, since a job may have changed them")
                 self._uv("cache", "clean", "--cache-dir", cache_folder(self._root))
-                mark.unlink(missing_ok=True)
+                marker.unlink(missing_ok=True)
 
     def _shared_options(self, python: str | Path) -> list[str | Path]:
         options: list[str | Path] = ["--python", python]
@@ -195,7 +191,7 @@ class _Builder:
         return shared_view(self._root, store, digest, lambda: self._pause(0.2)) if digest else None
 
     def _check_space(self) -> None:
-        """Only for the first with CUDA: later ones share most of their files with uv's cache."""
+        """Fail if the disk is too small. Skip that once a CUDA build has filled uv's cache."""
         free = files.free_bytes(self._root.path)
         if free < self._stack.disk_bytes and not any(self._root.environments.glob(_WITH_CUDA)):
             raise FerryError(
@@ -205,7 +201,7 @@ class _Builder:
             )
 
     def _without_secrets(self, line: str) -> str:
-        """Put back the `${NAME}` in a URL that uv expanded."""
+        """Put back each `${NAME}` that uv expanded in a URL."""
         name, at, url = line.partition(" @ ")
         for variable, value in self._job.secrets().items():
             if value and any(f"${{{variable}}}" in asked for asked in self._stack.requirements):
@@ -225,8 +221,8 @@ class _Builder:
         return self._started_uv.run(*arguments, cwd=files.private_folder(self._scratch))
 
 
-def _mend_nvidia_wheels(prefix: Path) -> None:
-    """cuDNN 8 loads NVRTC by a name that the wheel lacks."""
+def _link_nvrtc(prefix: Path) -> None:
+    """Add the name by which cuDNN 8 loads NVRTC, which the wheel lacks."""
     for library in prefix.glob("lib/python*/site-packages/nvidia/cuda_nvrtc/lib/libnvrtc.so.*"):
         with suppress(FileExistsError):
             library.with_name("libnvrtc.so").symlink_to(library.name)
@@ -251,12 +247,10 @@ _HINTS = (
 )
 
 
-def _explain(complaints: str) -> FerryError:
-    lines = [
-        line for line in complaints.splitlines() if line.strip() and not line.startswith("Using ")
-    ]
+def _explain(stderr: str) -> FerryError:
+    lines = [line for line in stderr.splitlines() if line.strip() and not line.startswith("Using ")]
     details = "".join(f"\n    {line}" for line in lines[-25:])
-    hint = next(hint for pattern, hint in _HINTS if re.search(pattern, complaints))
+    hint = next(hint for pattern, hint in _HINTS if re.search(pattern, stderr))
     return FerryError(f"could not build the environment on {host_name()}:{details}", hint)
 
 
@@ -267,7 +261,7 @@ def _conda_prefix(
     pause: Callable[[float], None],
     note: Callable[[str], None],
 ) -> Path:
-    """A prefix with these packages in it, made once."""
+    """Install from conda-forge, once: a Python that the host lacks, or an old TensorFlow's CUDA."""
     top = files.private_folder(root.tools / "conda")
     prefix = top / files.digest_of(repr((os.uname().machine, list(specs))).encode())[:16]
     if records.read(prefix / "ready.json") is not None:

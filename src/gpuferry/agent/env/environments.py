@@ -1,4 +1,9 @@
-"""The record of the Python environment that a job runs in."""
+"""Finding the Python environment that a job has, or that its requirements resolve to.
+
+Requirements are resolved once, and the result is saved. The environment is keyed by that result, so
+differently worded requirements can share one. Its folder's name is the key and a number, which goes
+up when the environment is retired.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +31,7 @@ class Environment(NamedTuple):
     packages: Sequence[str] = ()
     base: str | None = None  # the interpreter that it is built on
     cuda_prefix: str | None = None  # a conda prefix with CUDA and cuDNN
-    conda_packages: Sequence[str] = ()  # exactly what is in it
+    conda_packages: Sequence[str] = ()  # the exact packages in that prefix
     modules: Sequence[str] = ()
 
     @property
@@ -35,6 +40,7 @@ class Environment(NamedTuple):
 
 
 def recorded(job: Job) -> Environment | None:
+    """Return the environment recorded in the job's folder, if it has been given one."""
     record = records.read(job.task.environment_record)
     return records.from_json(Environment, record) if record else None
 
@@ -54,6 +60,7 @@ def request_key(stack: Stack, preferred: Sequence[str]) -> str:
 
 
 def resolved(root: Root, stack: Stack) -> Environment | None:
+    """Return the environment that the stack resolved to before, which may not be built."""
     preferred = list(stack.preferred)
     for asked_with in ([], preferred):
         found = records.read(root.resolutions / f"{request_key(stack, asked_with)}.json")
@@ -78,10 +85,11 @@ def is_built(environment: Environment) -> bool:
     return is_ready and os.path.exists(environment.python)
 
 
-def _current(root: Root, resolved: Environment) -> Environment:
-    names = (f"{resolved.key}-{number}" for number in itertools.count(1))
+def _current(root: Root, resolution: Environment) -> Environment:
+    """Point a resolution at the first numbered folder that has not been retired."""
+    names = (f"{resolution.key}-{number}" for number in itertools.count(1))
     name = next(name for name in names if not integrity.is_retired(root.environments / name))
-    return resolved._replace(key=name, python=_python(root, name))
+    return resolution._replace(key=name, python=_python(root, name))
 
 
 def _python(root: Root, key: str) -> str:

@@ -1,8 +1,8 @@
-"""Keeping an environment that jobs share as it was built.
+"""Keeping a shared environment as it was built: sealing it read-only, and auditing it for changes.
 
 Its files are hard links into uv's cache and into other environments, so one write would reach them
 all. A seal makes the files and folders read-only, and records a fingerprint of them, which an audit
-compares after each job. Modes do not bind root, so while a job of root's awaits its audit, the
+compares after each job. Root ignores file modes, so while a job of root's is unaudited, the
 fingerprint is also compared before each launch. An environment that has changed is retired: the
 jobs in it go on, and later jobs get a new one.
 """
@@ -62,7 +62,7 @@ def mark_unaudited(prefix: Path, job_id: str) -> None:
 
 
 def is_any_audit_due(root: Root) -> bool:
-    """A job in any environment counts, since they all share files."""
+    """Say whether any environment has an unaudited job. All count, since they share files."""
     names = files.names_in(root.environments)
     return any(files.names_in(root.environments / name / _UNAUDITED) for name in names)
 
@@ -80,8 +80,8 @@ def retire_if_changed(root: Root, prefix: Path) -> bool:
 def audit(root: Root, prefix: Path, job_id: str) -> bool:
     """Return True if the environment has changed, and retire every one that the change reached.
 
-    Where the modes bind, only a `chmod` gets past them. That is too rare to be worth a walk over a
-    slow file server after every job, so there the comparison is given up after a moment.
+    Where it is write-protected, only a `chmod` allows a change. That is too rare to be worth a walk
+    over a slow file server after every job, so there the comparison is given up after a moment.
     """
     deadline = time.monotonic() + (_LONGEST_AUDIT_S if is_write_protected(prefix) else math.inf)
     try:

@@ -1,4 +1,4 @@
-"""The project's own packages. They stay out of the shared environment: each job has its copy."""
+"""Installing the project's own packages for one job. They stay out of the shared environment."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def describe(job: Job) -> None:
 
 
 def requirement_lines(job: Job) -> list[str]:
-    """Lines that make the resolver ask a package's build backend what it needs."""
+    """Return requirements that make the resolver ask each package's build backend what it needs."""
     return [
         (job.task.work / package.path).as_uri()
         + (f"[{','.join(package.extras)}]" if package.extras else "")

@@ -8,7 +8,14 @@ from pathlib import Path
 from typing import Callable
 
 from gpuferry.agent.env import local_packages
-from gpuferry.agent.env.environments import AGENT_VERSION, Environment, has_changed, recorded
+from gpuferry.agent.env.environments import (
+    AGENT_VERSION,
+    Environment,
+    has_changed,
+    is_built,
+    recorded,
+    resolved,
+)
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.system import records
@@ -17,19 +24,17 @@ from gpuferry.core.system.hostname import host_name
 
 
 def needs_building(job: Job) -> bool:
-    """Whether `provide` has real work to do."""
-    from gpuferry.agent.env import environments
-
+    """Say whether `provide` would have to resolve or build an environment."""
     stack = job.plan.stack
     if recorded(job) or stack.interpreter or not stack.uv:
         return False
-    known = environments.resolved(job.root, stack)
-    return not (known and environments.is_built(known))
+    known = resolved(job.root, stack)
+    return not (known and is_built(known))
 
 
 def provide(job: Job, pause: Callable[[float], None], note: Callable[[str], None]) -> Environment:
-    """The job's environment, built if need be, and recorded with the job."""
-    if (environment := recorded(job)) and _still_serves(job.root, environment):
+    """Return the job's environment, building it if need be, and record it with the job."""
+    if (environment := recorded(job)) and _is_usable(job.root, environment):
         return environment
     stack = job.plan.stack
     of_sweep = recorded(job.sweep) if job.sweep else None
@@ -54,7 +59,7 @@ def provide(job: Job, pause: Callable[[float], None], note: Callable[[str], None
     return environment
 
 
-def _still_serves(root: Root, environment: Environment) -> bool:
+def _is_usable(root: Root, environment: Environment) -> bool:
     # A node may lack the interpreter on which the login node has built it.
     return os.path.exists(environment.python) and not has_changed(root, environment)
 

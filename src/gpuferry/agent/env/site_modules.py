@@ -1,4 +1,4 @@
-"""A site's modules: Lmod, Environment Modules or `uenv`. All are shell functions."""
+"""Choosing and loading a site's modules, with Lmod, Environment Modules or `uenv`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from gpuferry.core.system.hostname import host_name
 
 AUTO = "auto"
 
-# A plain ssh command has read no profile, which is where sites define these functions.
+# `module` and `uenv` are shell functions, defined in profiles that a plain ssh command never reads.
 _DEFINE = """\
 shopt -s expand_aliases
 if ! type module >/dev/null 2>&1 && ! type uenv >/dev/null 2>&1; then
@@ -35,7 +35,7 @@ def load_command(names: Sequence[str]) -> str:
 
 
 def resolve(names: Sequence[str], cuda: str | None, cudnn: str | None) -> list[str]:
-    """`names`, with `auto` replaced by the modules that have this CUDA and cuDNN."""
+    """Return `names`, with `auto` replaced by the modules that have this CUDA and cuDNN."""
     if AUTO not in names or not cuda:
         return [name for name in names if name != AUTO]
     listing = subprocess.run(
@@ -47,7 +47,7 @@ def resolve(names: Sequence[str], cuda: str | None, cudnn: str | None) -> list[s
 
 
 def matching(offered: Sequence[str], cuda: str, cudnn: str | None) -> list[str]:
-    """The oldest that are new enough: both libraries are compatible upward within a major."""
+    """Choose the oldest modules that are new enough: a major version is compatible upward."""
     chosen = [_oldest_from(offered, "cuda(?:[-_]?toolkit)?", cuda, "CUDA")]
     if cudnn:
         major = cuda.partition(".")[0]
@@ -72,7 +72,7 @@ def _oldest_from(offered: Sequence[str], stem: str, version: str, label: str) ->
 
 
 def _cuda_of_cudnn(name: str) -> str | None:
-    """As in `cudnn-11.x-8.6.0`, `cuDNN/8.6.0.163-CUDA-11.8.0` and `cudnn/8.9.7-12`."""
+    """Find the CUDA in `cudnn-11.x-8.6.0`, `cuDNN/8.6.0.163-CUDA-11.8.0` or `cudnn/8.9.7-12`."""
     match = re.search(r"cudnn-(\d+)\.x|(?:cuda[-_]?|\d-)(1\d)(?!\d)", name, re.IGNORECASE)
     return match[1] or match[2] if match else None
 

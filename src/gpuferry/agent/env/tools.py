@@ -1,4 +1,4 @@
-"""Running programs on a job's behalf, such as those that the client sent."""
+"""Installing the programs that the client sent, such as uv, and running programs for a job."""
 
 from __future__ import annotations
 
@@ -15,21 +15,21 @@ from gpuferry.core.system import files, processes, records
 
 
 class ToolFailed(Exception):
-    """Its text is what the program wrote to stderr."""
+    """A program exited with an error. The message is what it wrote to stderr."""
 
-    def __init__(self, complaints: str, output: str) -> None:
-        super().__init__(complaints)
+    def __init__(self, errors: str, output: str) -> None:
+        super().__init__(errors)
         self.output = output
 
 
 def install(root: Root, name: str, digest: str) -> Path:
     program = files.private_folder(root.tools / digest[:16]) / name
     if not program.exists():
-        blob, draft = BlobStore(root).path(digest), records.temporary_name(program)
+        blob, temporary = BlobStore(root).path(digest), records.temporary_name(program)
         info = os.stat(blob)
-        files.copy_file(blob, draft, info.st_size, 0o700, info.st_mtime_ns)
-        files.sync(draft)
-        draft.rename(program)
+        files.copy_file(blob, temporary, info.st_size, 0o700, info.st_mtime_ns)
+        files.sync(temporary)
+        temporary.rename(program)
     return program
 
 
@@ -39,7 +39,7 @@ def run(
     cwd: Path,
     check: Callable[[], None],
 ) -> str:
-    """Returns its output. `check` is called while it runs; if that raises, it is killed."""
+    """Run a program and return its output. It is killed if `check`, called meanwhile, raises."""
     with subprocess.Popen(
         command,
         cwd=cwd,
@@ -53,13 +53,13 @@ def run(
         try:
             while True:
                 with suppress(subprocess.TimeoutExpired):
-                    output, complaints = process.communicate(timeout=0.2)
+                    output, errors = process.communicate(timeout=0.2)
                     break
                 check()
         except BaseException:
             os.killpg(process.pid, signal.SIGKILL)
             raise
-    said, complained = (text.decode(errors="replace").strip() for text in (output, complaints))
+    stdout, stderr = (text.decode(errors="replace").strip() for text in (output, errors))
     if process.returncode:
-        raise ToolFailed(complained, said)
-    return said
+        raise ToolFailed(stderr, stdout)
+    return stdout

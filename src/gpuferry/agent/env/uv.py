@@ -48,29 +48,21 @@ class Uv:
 
 
 def reaches_index(root: Root, stack: Stack, variables: Mapping[str, str]) -> bool:
-    """Whether the index answers at all; that it lacks the package asked for is an answer."""
+    """Say whether the package index answers at all, even if only to say that it lacks a package."""
     assert stack.uv
     impatient = {**variables, "UV_HTTP_TIMEOUT": "10", "UV_HTTP_RETRIES": "0"}
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "probe.txt").write_text("\n".join([*stack.index_options, "wheel"]))
-        probe = (
-            "pip",
-            "compile",
-            "--no-deps",
-            "--no-cache",
-            "--python",
-            sys.executable,
-            "probe.txt",
-        )
+        probe = ("pip", "compile", "--no-deps", "--no-cache", "--python", sys.executable)
         try:
-            Uv(root, stack.uv, impatient, lambda: None).run(*probe, cwd=Path(scratch))
+            Uv(root, stack.uv, impatient, lambda: None).run(*probe, "probe.txt", cwd=Path(scratch))
         except tools.ToolFailed as failure:
             return not re.search(UNREACHABLE, str(failure))
     return True
 
 
 def cache_folder(root: Root) -> Path:
-    """Beside the environments, so that they can share its files; but uv needs `flock` there."""
+    """Return uv's cache: beside the environments, which share its files, if `flock` works there."""
     if _can_lock(files.private_folder(root.uv_cache)):
         return root.uv_cache
     local = files.private_folder(Path(f"/var/tmp/gpuferry-uv-cache-{os.geteuid()}"))
@@ -80,7 +72,7 @@ def cache_folder(root: Root) -> Path:
 
 
 def _link_mode(variables: Mapping[str, str]) -> str:
-    """A cache that the user names also feeds the user's own environments, which have no seal."""
+    """Copy from a cache that the user names, since it also feeds their unsealed environments."""
     is_unwanted = variables.get("UV_LINK_MODE") in ("copy", "clone")
     return "copy" if is_unwanted or "UV_CACHE_DIR" in variables else "hardlink"
 
@@ -95,7 +87,7 @@ def _can_lock(folder: Path) -> bool:
 
 
 def _site_mirror(variables: Mapping[str, str]) -> dict[str, str]:
-    """Sites tell pip about their mirror. uv does not read pip's settings."""
+    """Return the variable that points uv at pip's mirror, since uv does not read pip's settings."""
     import configparser
 
     if "UV_INDEX_URL" in variables or any(map(os.path.exists, _expanded(_UV_CONFIGURATIONS))):

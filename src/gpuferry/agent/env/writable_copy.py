@@ -1,4 +1,9 @@
-"""A writable copy of the shared environment, for one attempt of a job that changes its packages."""
+"""A writable copy of the shared environment, for one attempt of a job that changes its packages.
+
+To tell whether a job will, its files are read and never run. A text counts as a patch if it both
+finds where packages are installed and writes files. A false positive costs a copy of the
+environment; after a false negative, the job's write meets the read-only seal.
+"""
 
 from __future__ import annotations
 
@@ -20,10 +25,11 @@ VARIABLE = "FERRY_OWN_ENVIRONMENT"
 
 _LARGE_BYTES = 2**20
 _LONGEST_SHEBANG = 127
-_MOST_FILES = 40
-_MOST_BYTES = 256 * 1024
 
-# Every patch has one of these words, and most jobs are spared the compiling of the patterns.
+_MAX_SCANNED_FILES = 40
+_MAX_SCANNED_BYTES = 256 * 1024
+
+# Every patch has one of these words, so most jobs never need the patterns below compiled.
 _CLUES = (
     *("-packages", "sitepackages", "purelib", "platlib", "VIRTUAL_ENV", "sys.prefix"),
     *(".__file__", ".__path__", "inspect.get", "find_spec", "pip ", "pip'", 'pip"', "--active"),
@@ -102,7 +108,7 @@ def release(job: Job, note: Callable[[str], None]) -> None:
 
 
 def _copy_folder(job: Job, shared: Environment) -> Path:
-    """Return the copy's place. PATH cannot hold the colon in the id of a distributed job's task."""
+    """Return the copy's folder. PATH cannot hold the colon in a distributed task's id."""
     return shared.prefix / integrity.COPIES / job.id.replace(":", "-")
 
 
@@ -168,7 +174,7 @@ def find_patch(
         if _is_patch(text, near):
             return name, text
         for file in _files_named(text, near, is_python=name.endswith(".py")):
-            if file not in seen and len(seen) < _MOST_FILES and top in file.parents:
+            if file not in seen and len(seen) < _MAX_SCANNED_FILES and top in file.parents:
                 seen.add(file)
                 pending.append((str(file.relative_to(top)), _read(file), file.parent))
     return None
@@ -228,7 +234,7 @@ def _existing(names: Sequence[str], folders: Sequence[Path]) -> Iterator[Path]:
 def _read(file: Path) -> str:
     try:
         with open(file, "rb") as stream:
-            content = stream.read(_MOST_BYTES)
+            content = stream.read(_MAX_SCANNED_BYTES)
     except OSError:
         return ""
     return "" if b"\0" in content else content.decode(errors="replace")

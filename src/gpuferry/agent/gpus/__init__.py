@@ -1,1 +1,1 @@
-"""Reading a host's GPUs, and sharing them with its other users."""
+"""Reading a host's GPUs through NVML, nvidia-smi and the CUDA driver."""

@@ -1,4 +1,4 @@
-"""What deviceQuery shows, through the driver's own library: no toolkit and no compiler."""
+"""Querying GPUs as deviceQuery does, through libcuda alone: no toolkit and no compiler."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _ATTRIBUTES = {
 
 
 def print_devices() -> None:
-    """In a child process, like every call into the driver."""
+    """Print the devices as JSON. Like every call into the driver, this runs in a child process."""
     try:
         answer = {"devices": _Driver().devices()}
     except OSError as error:
@@ -41,10 +41,10 @@ class _Driver:
         name, memory = ctypes.create_string_buffer(256), ctypes.c_size_t()
         self._call("cuDeviceGetName", name, len(name), device)
         self._call("cuDeviceTotalMem_v2", ctypes.byref(memory), device)
-        figures = {
+        attributes = {
             k: self._number("cuDeviceGetAttribute", a, device) for k, a in _ATTRIBUTES.items()
         }
-        return {"name": name.value.decode(), "memory_mib": memory.value >> 20, **figures}
+        return {"name": name.value.decode(), "memory_mib": memory.value >> 20, **attributes}
 
     def _number(self, function: str, *arguments: int) -> int:
         result = ctypes.c_int()

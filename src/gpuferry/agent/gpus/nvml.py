@@ -1,4 +1,4 @@
-"""GPUs through NVIDIA's management library. Any call here can hang or crash the process."""
+"""Reading GPUs through NVIDIA's management library. Any call can hang or crash the process."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _MIB = 1024 * 1024
 
 
 def read() -> Report | None:
-    """None where the library cannot give a trustworthy answer."""
+    """Read all GPUs. Return None if the library cannot give a trustworthy answer."""
     try:
         pynvml.nvmlInit()
         driver = pynvml.nvmlSystemGetDriverVersion()
@@ -35,7 +35,7 @@ def _garbles_processes(driver: str) -> bool:
 
 
 def _read_gpu(index: int) -> list[Gpu]:
-    """The GPU, or in MIG mode its instances."""
+    """Return the GPU or, in MIG mode, its instances."""
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         capability = _if_available(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
@@ -92,7 +92,7 @@ def _if_supported(query: Callable[[Any], Any], handle: Any) -> Any:
 
 
 def _if_available(query: Callable[[Any], Any], handle: Any) -> Any:
-    """For a figure that ferry can do without, whatever the reason for its absence."""
+    """Query a value that ferry can do without, and return None on any error."""
     try:
         return query(handle)
     except pynvml.NVMLError:

@@ -30,7 +30,7 @@ def read_gpus() -> Report:
 
 
 class Reading:
-    """One reading in progress: through NVML, and where that gives no answer, nvidia-smi."""
+    """A query of the driver in progress. It tries NVML, and nvidia-smi if that has no answer."""
 
     def __init__(self) -> None:
         self._sources = list(_sources())
@@ -38,7 +38,7 @@ class Reading:
         self._start_next()
 
     def poll(self, wait_s: float = 0) -> Report | None:
-        """The report, or None if it is not ready within `wait_s`."""
+        """Return the report, or None if it is not ready within `wait_s`."""
         while self._child:
             pid, answer = self._child
             if not select.select([answer], [], [], wait_s)[0]:
@@ -58,7 +58,7 @@ class Reading:
         return Report(fault="no NVIDIA driver is installed") if _has_nvidia_device() else Report()
 
     def abandon(self) -> None:
-        """Kill the child, but do not wait: stuck in the driver, it may never die."""
+        """Kill the child without waiting for it: if it is stuck in the driver, it may never die."""
         if self._child and not self._child[1].closed:
             for kill in (os.killpg, os.kill):  # it may not have its group yet
                 with suppress(ProcessLookupError):
@@ -66,7 +66,7 @@ class Reading:
             self._child[1].close()
 
     def _start_next(self) -> None:
-        """A fork, since starting Python and importing NVIDIA's binding take longer than reading."""
+        """Fork a reader. Starting Python and importing NVML would take longer than the read."""
         self._child: tuple[int, BinaryIO] | None = None
         if self._sources:
             read = _reader(self._sources.pop(0))
@@ -78,7 +78,7 @@ class Reading:
 
 
 def preload() -> None:
-    """Do the imports, for a process that will fork later."""
+    """Import the reader now, in a process that will fork later."""
     for source in _sources()[:1]:
         _reader(source)
 
@@ -96,7 +96,7 @@ def _reader(source: str) -> Callable[[], Report | None]:
 
 
 def _answer(read: Callable[[], Report | None], output: int) -> NoReturn:
-    """Stuck, it must keep nothing open: no connection, and no lock on a lease."""
+    """Read in the child, having closed the connection and any lease's lock in case it hangs."""
     try:
         os.setsid()
         signal.set_wakeup_fd(-1)
@@ -136,7 +136,7 @@ def _smi_program() -> str | None:
 
 
 def _has_nvidia_device() -> bool:
-    """Whether the PCI bus has an NVIDIA GPU, which it shows with or without a driver."""
+    """Say whether the PCI bus has an NVIDIA GPU, which it shows with or without a driver."""
     return any(
         (device / "vendor").read_text().startswith(_NVIDIA_VENDOR)
         and (device / "class").read_text().startswith(_DISPLAY_CLASS)

@@ -1,4 +1,4 @@
-"""GPUs through `nvidia-smi -q -x`."""
+"""Reading GPUs from the output of `nvidia-smi -q -x`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 from gpuferry.core.model.gpu import NO_INSTANCES, Gpu, GpuProcess, Report
 
-# Other people's text, which is not always escaped and can have several lines.
+# A process name is another user's text, which is not always escaped and can have several lines.
 _PROCESS_NAME = re.compile(
     r"<process_name>(?:(?!</process_info>)[\s\S])*</process_name>(?!.*</process_name>)"
     r"|<process_name>.*</process_name>"
@@ -33,7 +33,7 @@ def read(program: str) -> Report:
 
 
 def parse(output: str, listing: str = "") -> Report:
-    # With a GPU lost, complaints surround the XML and the exit status is not 0.
+    # With a GPU lost, warnings surround the XML and the exit status is not 0.
     document = re.search(r"<nvidia_smi_log>.*</nvidia_smi_log>", output, re.DOTALL)
     if not document:
         if "No devices were found" in output:
@@ -70,7 +70,7 @@ def _parse_gpu(index: int, element: ElementTree.Element) -> Gpu:
 
 
 def _devices(gpu: Gpu, element: ElementTree.Element, listing: str) -> list[Gpu]:
-    """The GPU, or in MIG mode its instances."""
+    """Return the GPU or, in MIG mode, its instances."""
     if element.findtext("mig_mode/current_mig", "").strip() != "Enabled":
         return [gpu]
     own_lines = listing.partition(gpu.uuid)[2].partition("\nGPU ")[0]

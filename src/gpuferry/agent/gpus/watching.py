@@ -1,4 +1,4 @@
-"""Noticing a job on a GPU that it does not hold, or never on the one that it does."""
+"""Noticing when a job uses a GPU that it has not leased, or never uses those that it has."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _READINGS_THAT_COUNT = 2
 
 class GpuWatch:
     def __init__(self, leased: Sequence[str]) -> None:
-        self.latest: list[Gpu] = []  # the leased ones, as they were last read
+        self.latest: list[Gpu] = []  # the leased GPUs, as last read
         self._leased = leased
         self._reading: Reading | None = None
         self._interval_s = _FIRST_INTERVAL_S
@@ -30,7 +30,7 @@ class GpuWatch:
         return self._readings >= _READINGS_THAT_COUNT and not self._was_busy and bool(self._leased)
 
     def unleased_gpu_in_use(self, pids: Collection[int]) -> Gpu | None:
-        """A GPU outside the lease on which one of `pids` computes. Never waits for the driver."""
+        """Return a GPU outside the lease on which one of `pids` computes. This never blocks."""
         if not self._needed or time.monotonic() < self._due:
             return None
         try:

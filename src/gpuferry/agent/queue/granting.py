@@ -1,4 +1,4 @@
-"""Applying the rule to this user's own jobs."""
+"""Applying the scheduling rule to this user's own jobs, and leasing what it grants."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ _FRESH_S = 0.1
 
 
 class Observation:
-    """At the ledger and then at the driver, which so shows what a lease has left behind."""
+    """A ledger snapshot and a driver reading, in that order.
+
+    The order matters: the driver then shows whatever an ended lease has left running.
+    """
 
     def __init__(self) -> None:
         self._began = time.monotonic()
@@ -32,7 +35,7 @@ class Observation:
         self.reading = Reading()
 
     def renewed(self) -> Observation:
-        """Itself, while it is fresh."""
+        """Return this observation while it is fresh, and otherwise a new one."""
         if time.monotonic() - self._began < _FRESH_S:
             return self
         self.reading.abandon()
@@ -63,7 +66,7 @@ def own_queue(
 def own_schedule(
     snapshot: LedgerSnapshot, gpu_states: Sequence[GpuState], queue: UserQueue
 ) -> Schedule:
-    """Of the schedule, with `waiter` among the others."""
+    """Add `queue` to the ledger's queues, and return its part of the schedule."""
     ours = {(queue.uid, request.job) for request in queue.requests}
     grants, favoured = rule.schedule(snapshot.with_queue(queue), gpu_states, time.time())
     return Schedule(
@@ -77,9 +80,10 @@ def eligible(
     snapshot: LedgerSnapshot,
     gpu_states: Sequence[GpuState],
 ) -> list[Request]:
-    """A ready job overtakes an earlier one that is being prepared only if both have room.
+    """Return the ready requests that may compete for GPUs now.
 
-    Other users are not shown the latter, so no GPU idles on them through a build.
+    A ready job overtakes an earlier one that is being prepared only if there is room for both. Jobs
+    being prepared are not published, so no GPU idles through a build.
     """
     first = min((request.ticket for request in preparing), default=float("inf"))
     if all(request.ticket < first for request in ready):
@@ -95,6 +99,7 @@ def eligible(
 
 
 def being_prepared(root: Root, waitlist: Waitlist) -> list[Request]:
+    """Return the GPU requests of the jobs that a supervisor is still preparing."""
     requests = []
     for request in waitlist.requests(PREPARING):
         try:
@@ -114,7 +119,7 @@ def take_lease(ledger: Ledger, grant: Grant, gpu_states: Sequence[GpuState]) -> 
 def take_at_once(
     root: Root, waitlist: Waitlist, request: Request, snapshot: LedgerSnapshot, gpus: Sequence[Gpu]
 ) -> Lease | None:
-    """With nobody waiting, a supervisor needs no dispatcher."""
+    """Lease GPUs without a dispatcher, which is fair only while nobody is waiting."""
     if snapshot.queues or waitlist.has_parked_jobs():
         return None
     gpu_states = occupancy.gpu_states(gpus, snapshot)
@@ -128,7 +133,7 @@ def take_at_once(
 def outlook(
     waitlist: Waitlist, request: Request, snapshot: LedgerSnapshot, gpus: Sequence[Gpu]
 ) -> Json:
-    """What a job would meet if it came now."""
+    """Say whether a job submitted now would start, and how many jobs would be ahead of it."""
     gpu_states, now = occupancy.gpu_states(gpus, snapshot), time.time()
     is_published = any(queue.uid == os.geteuid() for queue in snapshot.queues)
     unpublished = waitlist.requests(PREPARING) + ([] if is_published else waitlist.requests(PARKED))

@@ -1,7 +1,11 @@
-"""The one thing that a host's users share: advisory, on local disk, and never trusted.
+"""The ledger: the files in which a host's users publish their leases, reservations and queues.
 
-Each user writes in a folder of their own, so nobody can forge or delete another's entry. To claim
-something, publish, look again, and withdraw on conflict: of two rivals, one sees the other.
+It is advisory and on local disk. Each user writes in a folder of their own, so nobody can forge or
+delete another's entry. An entry is `NAME.json` beside `NAME.lock`; both must belong to the folder's
+owner. Readers trust nothing, since a folder may hold anything at all.
+
+To take a GPU, publish the entry, read the ledger again, and withdraw on conflict. Of two rivals, at
+least one sees the other.
 """
 
 from __future__ import annotations
@@ -39,13 +43,13 @@ _PREFIX = "gpuferry-ledger-"
 _MAX_RECORDED_PROCESSES = 1000
 _CLOCK_TICK_S = 0.03
 _Entry = Union[LeaseRecord, Reservation, UserQueue]
-_Dated = Tuple[int, _Entry]  # with when it was written, which no user can set back
+_Dated = Tuple[int, _Entry]  # with its ctime, which no user can set back
 
 LEASE, RESERVATION, QUEUE = "lease", "reservation", "queue"
 MAX_ENTRY_BYTES = 64 * 1024
-HORIZON_S = 14 * 86400  # for reservations: systemd deletes what lies in /var/tmp for 30 days
+HORIZON_S = 14 * 86400  # the latest end of a reservation; systemd sweeps /var/tmp after 30 days
 MAX_COPIES = 10_000
-SILENCE_S = 4  # after which a waiter is taken to be stopped
+SILENCE_S = 4  # without a heartbeat, after which a queue's dispatcher counts as stopped
 
 # Locks that belong to an open file, so they pass to a forked child. Python 3.8 lacks the names.
 F_OFD_GETLK, F_OFD_SETLK = 36, 37
@@ -57,6 +61,8 @@ _MALFORMED = (OSError, ValueError, TypeError, LookupError, AttributeError, Arith
 
 
 class _OwnEntry:
+    """An entry that this process wrote, and whose lock file it holds."""
+
     def __init__(self, folder: Path, name: str, body: Json) -> None:
         self.name = name
         self._record = folder / f"{name}.json"
@@ -91,7 +97,7 @@ class _OwnEntry:
 
 
 class Lease(_OwnEntry):
-    """In force while any process has its lock, or a process that it records lives."""
+    """A job's hold on GPUs, in force while its lock is held or a process that it records lives."""
 
     @property
     def gpus(self) -> list[str]:
@@ -103,14 +109,15 @@ class Lease(_OwnEntry):
 
 
 class QueueEntry(_OwnEntry):
-    """In force while it is locked and its holder beats, so a stopped one blocks nobody."""
+    """A user's published queue. It lapses without a heartbeat, so a stopped one blocks nobody."""
 
     def publish(self, queue: UserQueue) -> None:
+        """Write a row for each request, naming its GPUs by their positions in `among`."""
         requests = queue.requests
         among = sorted({uuid for request in requests for uuid in request.candidates})
         rows = [[r.job, r.ticket, list(map(among.index, r.candidates)), *r[3:]] for r in requests]
         while len(json.dumps([among, rows])) > MAX_ENTRY_BYTES - 1024:
-            del rows[len(rows) // 2 :]  # the first are what matters to others
+            del rows[len(rows) // 2 :]  # the earliest matter most to other users
         self._write(since=queue.since, kept_since=queue.kept_since, among=among, wants=rows)
 
 
@@ -133,6 +140,7 @@ class Ledger:
         return Lease(self._own_folder(), f"{request.job}-{os.urandom(4).hex()}", body)
 
     def try_lease(self, request: Request, gpu_states: Sequence[GpuState]) -> Lease | None:
+        """Publish a lease, and withdraw it if a rival or a reservation is in the way."""
         lease = self.publish(request, [gpu.uuid for gpu in gpu_states])
         snapshot, uid, now = self.snapshot().without(lease.name), os.geteuid(), time.time()
         if all(
@@ -149,6 +157,7 @@ class Ledger:
         return QueueEntry(self._own_folder(), f"queue-{os.urandom(4).hex()}", body)
 
     def try_reserve(self, wanted: Reservation) -> bool:
+        """Publish a reservation, and withdraw it if an older one overlaps it."""
         body: Json = {"kind": RESERVATION, "gpus": list(wanted.gpus), "note": wanted.note}
         body.update({"from": wanted.start, "until": wanted.end})
         entry = _OwnEntry(self._own_folder(), wanted.id, body)
@@ -222,12 +231,13 @@ def _read_folder(path: Path) -> list[_Dated]:
 
 
 def printable(text: object) -> str:
-    """Other people's words must not steer a terminal, nor pass for lines of ferry's."""
+    """Sanitise another user's text, which must not steer a terminal or pass for ferry's."""
     return "".join(letter if letter.isprintable() else "?" for letter in str(text)[:_MAX_TEXT])
 
 
 def _read_entry(folder: int, name: str, author: int) -> _Dated | None:
-    # The lock first: once it is free, the record is final.
+    """Return an entry if it is in force. Delete it if it has lapsed and is this user's."""
+    # Check the lock first: once it is free, the record is final.
     with _own_file(folder, f"{name}.lock", author) as lock:
         probe = fcntl.fcntl(lock, F_OFD_GETLK, FLOCK.pack(fcntl.F_RDLCK, 0, 0, 0, 0))
         is_locked = FLOCK.unpack(probe)[0] != fcntl.F_UNLCK
@@ -279,6 +289,7 @@ def _user_queue(name: str, author: int, record: Any) -> UserQueue:
 
 
 def _from_later_release(name: str, author: int, record: Any, is_locked: bool) -> LeaseRecord | None:
+    """Treat an entry of an unknown format as a lease on whatever GPUs it may mean."""
     if not isinstance(record.get("gpus"), list):
         return LeaseRecord(name, author, None) if is_locked else None
     if isinstance(until := record.get("until"), (int, float)):
@@ -295,7 +306,7 @@ def _uuids(items: Any) -> list[str]:
 
 
 def _bounded(value: Any) -> float:
-    """Kept within what a calendar can show."""
+    """Clamp a time or a size to the range that a calendar can show."""
     if not math.isfinite(value):
         raise ValueError
     return float(min(max(value, 0), 2**36))
@@ -331,7 +342,7 @@ def _is_running(pid: int, start: int, author: int) -> bool:
 
 @contextmanager
 def _own_file(folder: int, name: str, author: int) -> Iterator[int]:
-    """Not a pipe or a device, and not a hard link to someone else's entry."""
+    """Open a regular file of the author's: no pipe, device, or hard link to another's entry."""
     with _opened(name, os.O_NONBLOCK | os.O_NOCTTY, folder) as descriptor:
         info = os.fstat(descriptor)
         if not stat.S_ISREG(info.st_mode) or info.st_uid != author:

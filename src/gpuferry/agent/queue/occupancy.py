@@ -1,4 +1,4 @@
-"""Who is on each GPU, by the ledger and by the driver."""
+"""Who is using each GPU according to the ledger and the driver, for the rule and for display."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def gpu_states(gpus: Sequence[Gpu], snapshot: LedgerSnapshot) -> list[GpuState]:
 
 
 def occupant(gpu: Gpu, snapshot: LedgerSnapshot) -> str | None:
-    """Who is on it now, in words that follow its name."""
+    """Say who is using the GPU, in words that follow its name: "is held by ada"."""
     leases = snapshot.leases_on(gpu.uuid)
     if leases and not _is_used_outside(gpu, snapshot):
         verb = "shared" if all(lease.share_mib for lease in leases) else "held"
@@ -74,6 +74,7 @@ def why_waiting(request: Request, gpus: Sequence[Gpu], snapshot: LedgerSnapshot)
 
 
 def overview() -> list[Json]:
+    """Return a row for each GPU, for `ferry gpus`."""
     snapshot, report, now = Ledger().snapshot(), read_gpus(), time.time()
     if report.fault:
         raise FerryError(f"its GPUs cannot be read: {report.fault}")
@@ -102,6 +103,7 @@ def overview() -> list[Json]:
 
 
 def waiting_jobs() -> list[Json]:
+    """Return a row for each waiting job of every user, oldest first."""
     rows: list[Json] = [
         {
             "user": user_name(queue.uid),
@@ -118,14 +120,14 @@ def waiting_jobs() -> list[Json]:
 
 
 def others_on(gpu: Gpu, snapshot: LedgerSnapshot, uid: int) -> bool:
-    """Whether anyone but `uid` is using it."""
+    """Say whether anyone but `uid` is using the GPU."""
     holders = snapshot.holders_of(gpu.uuid)
     users = holders | set(map(owner_of, gpu.computing_pids))
     return bool(users - {uid}) or (gpu.is_busy and not users)
 
 
 def _is_used_outside(gpu: Gpu, snapshot: LedgerSnapshot) -> bool:
-    """A leased GPU is, only if a user with no lease on it is seen there."""
+    """Say whether the GPU runs work outside ferry. If leased, only a non-holder's work counts."""
     holders = snapshot.holders_of(gpu.uuid)
     if not holders:
         return gpu.is_busy
@@ -148,6 +150,6 @@ def _describe(pid: int) -> str:
 
 
 def _roughly(seconds: float) -> str:
-    """In steps, so that a reason does not change with every look."""
+    """Format a duration in coarse steps, so that a job's reason does not change at every poll."""
     step_s = 60 if seconds < 600 else 600 if seconds < 7200 else 3600
     return format_duration(max(round(seconds / step_s), 1) * step_s)

@@ -1,4 +1,4 @@
-"""Reservations: making, listing and giving up. Times are the host's."""
+"""Making, listing and releasing reservations of GPUs. Times are by the host's clock."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _TRIES = 5
 
 
 def reserve(name: str, request: Json, start: float | None, length_s: float, note: str) -> Json:
-    """The reservation; or else those that are in its way, and when there is next room."""
+    """Reserve GPUs. If there is no room, return the reservations in the way and the next slot."""
     ledger, gpus, wanted = Ledger(), read_gpus().gpus, records.from_json(GpuRequest, request)
     candidates = wanted.candidates(gpus)
     if len(candidates) < wanted.number:

@@ -1,4 +1,4 @@
-"""The scheduling rule: a pure function of the board, the GPUs and the time.
+"""The scheduling rule: a pure function of the ledger, the GPUs and the time.
 
 Every user's dispatcher works out the same schedule, and acts on its own part of it.
 
@@ -42,7 +42,7 @@ class Schedule(NamedTuple):
 
 
 class _Turns:
-    """Whose turn it is."""
+    """The waiting jobs in fair-share order, which changes as jobs are served."""
 
     def __init__(self, snapshot: LedgerSnapshot, gpus: Sequence[GpuState]) -> None:
         self._capacities = {gpu.uuid: gpu.capacity_mib for gpu in gpus}
@@ -64,7 +64,7 @@ class _Turns:
             pending.sort(key=lambda request: (request.ticket, request.job), reverse=True)
 
     def __iter__(self) -> Iterator[tuple[int, Request]]:
-        """Each must be answered with `serve` or `skip`."""
+        """Yield the next user and request. The caller must answer each with `serve` or `skip`."""
         while waiting := [uid for uid, pending in self._pending.items() if pending]:
             uid = min(waiting, key=self._rank)
             yield uid, self._pending[uid][-1]
@@ -120,7 +120,7 @@ def schedule(snapshot: LedgerSnapshot, gpus: Sequence[GpuState], now: float) -> 
 def usable_for(
     request: Request, uid: int, snapshot: LedgerSnapshot, gpus: Sequence[GpuState], now: float
 ) -> list[GpuState]:
-    """The GPUs that it could have, once their leases had ended."""
+    """Return the GPUs that the request could have once their leases had ended."""
     return [
         gpu
         for gpu in gpus
@@ -133,7 +133,7 @@ def usable_for(
 def start_order(
     snapshot: LedgerSnapshot, gpus: Sequence[GpuState]
 ) -> Iterator[tuple[int, Request]]:
-    """The waiting jobs as they would be served if no running one ended."""
+    """Yield the waiting jobs in the order in which they would start if no running one ended."""
     turns = _Turns(snapshot, gpus)
     for uid, request in turns:
         yield uid, request
@@ -152,7 +152,10 @@ def has_room(gpu: GpuState, leases: Sequence[LeaseRecord], share_mib: int | None
 def reservation_in_the_way(
     snapshot: LedgerSnapshot, uuid: str, uid: int, limit_s: float | None, now: float
 ) -> Reservation | None:
-    """Ferry makes none that overlap. One written by hand cannot keep a holder off their own."""
+    """Return another user's reservation of the GPU that falls within the job's time limit.
+
+    Ferry makes no overlapping reservations. One written by hand cannot keep a user off their own.
+    """
     during = [r for r in snapshot.reservations if r.overlaps([uuid], now, now + (limit_s or 0))]
     own = [reservation for reservation in during if reservation.uid == uid]
     return next(
@@ -163,7 +166,7 @@ def reservation_in_the_way(
 def _preference(
     gpu: GpuState, snapshot: LedgerSnapshot, leases: Sequence[LeaseRecord], uid: int, now: float
 ) -> tuple[float, ...]:
-    """The least is taken: the user's own reserved GPU; the fullest; one that nobody has booked."""
+    """Rank a GPU, lowest first: the user's own reserved one, then the fullest, then unreserved."""
     reserved = [r for r in snapshot.reservations if gpu.uuid in r.gpus and r.end > now]
     return (
         not any(r.uid == uid and r.start <= now for r in reserved),

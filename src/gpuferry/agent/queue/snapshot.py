@@ -1,4 +1,4 @@
-"""What the ledger says at one moment: who holds, who has reserved, and who waits."""
+"""What the ledger says at one moment: who holds GPUs, who has reserved them, and who waits."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import NamedTuple, Sequence
 
 
 class LeaseRecord(NamedTuple):
-    name: str  # of its entry
+    name: str  # of its ledger entry
     uid: int
     gpus: Sequence[str] | None  # None: an entry from a later release, which may mean any
     job: str = ""
@@ -25,17 +25,17 @@ class Reservation(NamedTuple):
     note: str = ""
 
     def overlaps(self, gpus: Sequence[str], start: float, end: float) -> bool:
-        """Windows include their start and not their end. An empty one is that instant."""
+        """Windows include their start and exclude their end. An empty window is one instant."""
         meets = self.start < end or self.start <= start
         return meets and start < self.end and any(uuid in self.gpus for uuid in gpus)
 
 
 class Request(NamedTuple):
-    """A waiting job, or with `copies`, the trials of a sweep."""
+    """A waiting job's request for GPUs. With `copies`, it stands for the trials of a sweep."""
 
     job: str
-    ticket: float
-    candidates: Sequence[str]  # the GPUs that would do
+    ticket: float  # when the job joined the queue, which sets its order
+    candidates: Sequence[str]  # the UUIDs of the GPUs that would do
     number: int
     share_mib: int | None = None
     limit_s: float | None = None
@@ -43,11 +43,13 @@ class Request(NamedTuple):
 
 
 class UserQueue(NamedTuple):
-    name: str  # of its entry
+    """The jobs that one user has waiting, as that user's dispatcher publishes them."""
+
+    name: str  # of its ledger entry
     uid: int
-    since: float  # it began to wait, or a lease of its user's last began or ended
+    since: float  # when the user began to wait, or a lease of theirs last began or ended
     requests: Sequence[Request]
-    kept_since: float | None = None  # others have been turned away from GPUs that are kept for it
+    kept_since: float | None = None  # since when GPUs kept for this user have made others wait
 
 
 class LedgerSnapshot(NamedTuple):
@@ -65,6 +67,7 @@ class LedgerSnapshot(NamedTuple):
         return self._replace(queues=[*self.queues, queue])
 
     def without(self, name: str) -> LedgerSnapshot:
+        """Return the snapshot without the entry called `name`."""
         return LedgerSnapshot(
             [lease for lease in self.leases if lease.name != name],
             [reservation for reservation in self.reservations if reservation.id != name],

@@ -1,10 +1,10 @@
-"""One user's waiting jobs on one host. A job that waits is a file here, and no process.
+"""One user's waiting jobs on one host. A waiting job is a file here, and has no process.
 
 queues/MACHINE/
-    dispatcher/            a claim
-    standings.json         the dispatcher: each job's place, and what it waits for
-    jobs/ID.preparing      it has its ticket, and a supervisor that is getting it ready
-    jobs/ID.parked         it is the dispatcher's
+    dispatcher/            the dispatcher's lock
+    standings.json         each job's place in the queue and why it waits, from the dispatcher
+    jobs/ID.preparing      the request of a job that a supervisor is preparing
+    jobs/ID.parked         the request of a prepared job, which the dispatcher will start
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from gpuferry.core.system.locks import FileLock
 from gpuferry.core.system.processes import this_machine
 
 PREPARING, PARKED = ".preparing", ".parked"
-_FIRST_KINDS = ("sweep", "gpu-memory", "distributed")  # known to a dispatcher that names none
+_FIRST_KINDS = ("sweep", "gpu-memory", "distributed")  # for a dispatcher whose lock lists none
 
 
 class Position(NamedTuple):
@@ -41,7 +41,7 @@ class Waitlist:
         self.dispatcher = FileLock(self._folder / "dispatcher")
 
     def add(self, job: Job, gpus: Sequence[Gpu]) -> Request:
-        """Give it a ticket, by this host's clock. A trial that waits again has its sweep's."""
+        """Queue a job as of now, by this host's clock. A requeued trial keeps its sweep's place."""
         self.stop_older_dispatcher(job)
         request = (job.sweep and self.request_of(job.sweep.id)) or request_for(job.plan, gpus)
         request = request._replace(job=job.id)
@@ -49,18 +49,18 @@ class Waitlist:
         return request
 
     def request_of(self, job_id: str) -> Request | None:
-        for stage in (PREPARING, PARKED, PREPARING):  # it may be renamed as we look
+        for stage in (PREPARING, PARKED, PREPARING):  # it may be renamed meanwhile
             if record := records.read(self._jobs / f"{job_id}{stage}"):
                 return records.from_json(Request, record)
         return None
 
     def requests(self, stage: str) -> list[Request]:
-        """In order."""
+        """Return the requests at a stage, PREPARING or PARKED, oldest first."""
         ids = [name[: -len(stage)] for name in files.names_in(self._jobs) if name.endswith(stage)]
         for job_id in set(ids) - self._requests.keys():
             if request := self.request_of(job_id):
                 self._requests[job_id] = request
-            else:  # as a power cut can leave it; the job's next supervisor enlists it anew
+            else:  # a power cut left it unreadable; the job's next supervisor adds it again
                 self.remove(job_id)
         known = (self._requests[job_id] for job_id in ids if job_id in self._requests)
         return sorted(known, key=lambda request: (request.ticket, request.job))
@@ -83,16 +83,16 @@ class Waitlist:
             (self._jobs / f"{job_id}{stage}").unlink(missing_ok=True)
 
     def wake_dispatcher(self) -> bool:
-        """False if there is none."""
+        """Signal the dispatcher to read the list again. Return False if none is running."""
         dispatcher = self.dispatcher.last_holder()
         if dispatcher:
             dispatcher.signal(signal.SIGUSR1)
         return bool(dispatcher and dispatcher.is_alive)
 
     def stop_older_dispatcher(self, job: Job) -> None:
-        """End a dispatcher of an earlier release, which would drop this job from the list.
+        """Kill a dispatcher of an earlier release if it would drop this job from the list.
 
-        A dispatcher keeps nothing of its own, and its successor serves the older jobs too.
+        A dispatcher keeps no state of its own, and its successor serves the older jobs too.
         """
         dispatcher = self.dispatcher.last_holder()
         understood = self.dispatcher.last_note().get("understands", _FIRST_KINDS)

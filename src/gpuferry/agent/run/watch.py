@@ -88,7 +88,7 @@ class Watch:
             self._allocation.poll(self)
             self._stop_if_due()
             self._send_signals()
-            self._writes.look_if_due(self._processes)
+            self._writes.poll_if_due(self._processes)
             if self._sampler and self.exit_code is None:
                 self._sampler.take_if_due(
                     lambda: self._meter.read(self._processes, self._gpus.latest)

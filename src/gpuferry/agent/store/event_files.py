@@ -1,4 +1,4 @@
-"""The scalars in a TensorBoard event file. A host has no protobuf to read it with."""
+"""Reading the scalars in a TensorBoard event file by hand, since a host has no protobuf library."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import BinaryIO, Iterator, Union
 
 _HEADER = struct.Struct("<QI")  # a record's length, and that length's checksum
 _CHECKSUM_BYTES = 4
-_LARGEST_OF_SCALARS = 256 * 1024  # larger records are pictures and graphs
+_MAX_SCALAR_RECORD_BYTES = 256 * 1024  # larger records are pictures and graphs
 
 # Field numbers, from TensorFlow's event.proto, summary.proto and tensor.proto.
 _STEP, _SUMMARY, _VALUE = 2, 5, 1
@@ -21,30 +21,30 @@ _Field = Union[int, bytes]
 
 
 def records_in(file: BinaryIO) -> Iterator[bytes]:
-    """From where the file is, up to a record that is unfinished."""
+    """Yield the records from the file's current position, stopping before an unfinished one."""
     size = os.fstat(file.fileno()).st_size
     while (start := file.tell()) + _HEADER.size <= size:
         length, _ = _HEADER.unpack(file.read(_HEADER.size))
         if (end := file.tell() + length + _CHECKSUM_BYTES) > size:
             file.seek(start)
             return
-        record = file.read(length) if length <= _LARGEST_OF_SCALARS else b""
+        record = file.read(length) if length <= _MAX_SCALAR_RECORD_BYTES else b""
         file.seek(end)
         yield record
 
 
 def scalars_in(record: bytes) -> Iterator[tuple[str, int, float]]:
-    """Each one's tag, step and value. A damaged record has none."""
+    """Yield the tag, step and value of each scalar in a record. A damaged record has none."""
     with suppress(IndexError, ValueError, struct.error):
         event = dict(_fields(record))
         step = event.get(_STEP, 0)
         for number, content in _fields(_bytes(event.get(_SUMMARY))):
             value = dict(_fields(_bytes(content))) if number == _VALUE else {}
-            if isinstance(step, int) and (figure := _figure(value)) is not None:
-                yield _bytes(value.get(_TAG)).decode(errors="replace"), step, figure
+            if isinstance(step, int) and (scalar := _scalar(value)) is not None:
+                yield _bytes(value.get(_TAG)).decode(errors="replace"), step, scalar
 
 
-def _figure(value: dict[int, _Field]) -> float | None:
+def _scalar(value: dict[int, _Field]) -> float | None:
     if _SIMPLE_VALUE in value:
         return float(struct.unpack("<f", _bytes(value[_SIMPLE_VALUE]))[0])
     tensor = dict(_fields(_bytes(value.get(_TENSOR))))
@@ -56,28 +56,28 @@ def _figure(value: dict[int, _Field]) -> float | None:
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, _Field]]:
-    place = 0
-    while place < len(message):
-        key, place = _varint(message, place)
+    offset = 0
+    while offset < len(message):
+        key, offset = _varint(message, offset)
         if key & 7 == 0:
-            number, place = _varint(message, place)
+            number, offset = _varint(message, offset)
             yield key >> 3, number
             continue
         if key & 7 == 2:
-            length, place = _varint(message, place)
+            length, offset = _varint(message, offset)
         elif not (length := {1: 8, 5: 4}.get(key & 7, 0)):
             raise ValueError("no such wire type")
-        yield key >> 3, message[place : place + length]
-        place += length
+        yield key >> 3, message[offset : offset + length]
+        offset += length
 
 
-def _varint(message: bytes, place: int) -> tuple[int, int]:
+def _varint(message: bytes, offset: int) -> tuple[int, int]:
     number = 0
     for shift in range(0, 70, 7):
-        number |= (message[place] & 0x7F) << shift
-        place += 1
-        if message[place - 1] < 0x80:
-            return number, place
+        number |= (message[offset] & 0x7F) << shift
+        offset += 1
+        if message[offset - 1] < 0x80:
+            return number, offset
     raise ValueError("too long for a number")
 
 

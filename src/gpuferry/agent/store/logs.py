@@ -27,7 +27,7 @@ def stream(
     remark: Callable[[], str | None],
     pace: PollInterval,
 ) -> None:
-    """Send each piece as a message that says where it is from, and then its bytes."""
+    """Send each chunk of the logs as a message that says where it is from, and then its bytes."""
     attempt = job.task.attempt(attempt_number)
     while True:
         # Asked before reading, so that what was written just before the end is not missed.
@@ -47,7 +47,7 @@ def stream(
 
 
 def peek(job: Job, attempt_number: int, offsets: dict[str, int]) -> Json:
-    """What is new in each log of the last attempt; of too much, only the last lines."""
+    """Return what is new in each log of the last attempt, or only its last lines if much is."""
     attempt, pieces = job.task.last_attempt(), {}
     for name in ("notes", "stdout", "stderr"):
         with suppress(FileNotFoundError), open(attempt.path / name, "rb") as log:
@@ -80,6 +80,7 @@ def send_news(
     all_of_it: bool,
     **marks: str,
 ) -> bool:
+    """Send what a log has gained since `offsets[name]`, and say whether there was anything."""
     try:
         # Opened anew each time, because that is when NFS looks for another host's writes.
         with open(attempt.path / name, "rb", buffering=0) as log:

@@ -1,4 +1,4 @@
-"""The figures that a job has written down, in `metrics.json` or a Keras CSV log."""
+"""Reading a job's metrics and curves from `metrics.json`, Keras CSV logs and TensorBoard files."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from gpuferry.core.system.records import Json
 _MAX_BYTES = 20 * 10**6
 _LOG_SUFFIXES = (".csv", ".tsv", ".log")
 MOST_STRETCHES = 200
-_MOST_CURVES = 60
-_MOST_FILES = 200
+_MAX_CURVES = 60
+_MAX_FILES = 200
 _READING_S = 1  # for each call; a long file is finished in later ones
 
 
@@ -31,14 +31,14 @@ _Point = Tuple[float, Optional[float]]  # None for what is not finite
 
 
 def final_values(job: Job) -> dict[str, float | None]:
-    """By name, the last value of each. Only from files that the job made or changed."""
+    """Return the last value of each metric, from the files that the job made or changed."""
     written = [
         job.task.locate(path)
         for path, entry in outputs.find(job, BlobStore(job.root)).items()
         if entry.kind == tree.FILE and entry.size <= _MAX_BYTES
     ]
     found: dict[str, float | None] = {}
-    # The nearest to the top comes last, and so counts; and JSON after CSV.
+    # Later files win: JSON comes after CSV, and shallow files after deep ones.
     for path in sorted(written, key=lambda path: (path.suffix == ".json", -len(path.parts))):
         with suppress(OSError, ValueError, csv.Error, RecursionError):
             if path.name == "metrics.json":
@@ -68,7 +68,7 @@ def _flatten(value: Any, name: str) -> dict[str, float | None]:
         parts = [_flatten(item, name) for item in value]
     else:
         parts = [_number(name, value)]
-    return {key: figure for part in parts for key, figure in part.items()}
+    return {key: number for part in parts for key, number in part.items()}
 
 
 def _may_be_log(path: str, size: int) -> bool:
@@ -86,7 +86,7 @@ def _rows_of_log(path: Path) -> Iterator[dict[str, float | None]]:
 
 
 def _number(name: str, value: Any) -> dict[str, float | None]:
-    """None for a run that has diverged; nothing for what is no figure, such as Keras's `NA`."""
+    """Return a metric: None if it has diverged, and nothing for text such as Keras's `NA`."""
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
@@ -95,7 +95,7 @@ def _number(name: str, value: Any) -> dict[str, float | None]:
 
 
 class _Points:
-    """However many there are: the extremes of each stretch, so that no spike is lost."""
+    """A curve of bounded size. It keeps the extremes of each stretch, so that no spike is lost."""
 
     def __init__(self) -> None:
         self._stretches: list[list[_Point]] = []
@@ -104,7 +104,7 @@ class _Points:
 
     def add(self, step: float, value: float | None) -> None:
         while self._stretches and self._stretches[-1][-1][0] >= step:
-            self._stretches.pop()  # it went on from an earlier checkpoint
+            self._stretches.pop()  # the job resumed from an earlier checkpoint
         self._last = [(step, value if value is not None and math.isfinite(value) else None)]
         is_open = self._stretches and self._count % self._length
         self._stretches.append(
@@ -127,7 +127,7 @@ def _extremes(points: list[_Point]) -> list[_Point]:
 
 
 class _Run:
-    """A folder of event files, which is read on from where the last call left it."""
+    """A folder of event files. Each call reads on from where the last one stopped."""
 
     def __init__(self) -> None:
         self.curves: dict[str, _Points] = {}
@@ -140,7 +140,7 @@ class _Run:
                 for record in event_files.records_in(file):
                     self._offsets[path] = file.tell()
                     for tag, step, value in event_files.scalars_in(record):
-                        if tag in self.curves or len(self.curves) < _MOST_CURVES:
+                        if tag in self.curves or len(self.curves) < _MAX_CURVES:
                             self.curves.setdefault(tag, _Points()).add(step, value)
                     if time.monotonic() > deadline:
                         return
@@ -151,13 +151,13 @@ _reading = threading.Lock()
 
 
 def learning_curves(job: Job) -> Json:
-    """Each of `curves` has a `name`, `run`, `axis` and `points`. Until `is_whole`, ask again."""
+    """Return `curves`, each with `name`, `run`, `axis` and `points`. Repeat until `is_whole`."""
     locate, found = job.task.locate, outputs.find(job, BlobStore(job.root))
     written = {path: entry for path, entry in found.items() if entry.kind == tree.FILE}
     logs = [path for path, entry in written.items() if _may_be_log(path, entry.size)]
-    curves = [curve for path in logs[:_MOST_FILES] for curve in _of_log(locate(path), path)]
+    curves = [curve for path in logs[:_MAX_FILES] for curve in _curves_of_log(locate(path), path)]
     folders: dict[str, list[Path]] = {}
-    for path in [path for path in written if ".tfevents." in path][:_MOST_FILES]:
+    for path in [path for path in written if ".tfevents." in path][:_MAX_FILES]:
         folders.setdefault(str(Path(path).parent), []).append(locate(path))
     with _reading:
         deadline = time.monotonic() + _READING_S
@@ -165,10 +165,10 @@ def learning_curves(job: Job) -> Json:
             run = _runs.setdefault(paths[0].parent, _Run())
             run.catch_up(paths, deadline)
             curves += [_curve(tag, name, "step", points) for tag, points in run.curves.items()]
-    return {"curves": curves[:_MOST_CURVES], "is_whole": time.monotonic() < deadline}
+    return {"curves": curves[:_MAX_CURVES], "is_whole": time.monotonic() < deadline}
 
 
-def _of_log(file: Path, path: str) -> Iterator[Json]:
+def _curves_of_log(file: Path, path: str) -> Iterator[Json]:
     columns: dict[str, _Points] = {}
     with suppress(OSError, csv.Error):
         for row in _rows_of_log(file):

@@ -1,7 +1,7 @@
-"""What a job that is still being sent needs, kept safe from `clean`.
+"""Pins, which keep `clean` from deleting the blobs, trees and jobs that a transfer is using.
 
-The sender writes its pin and then waits for any cleaning to end. The cleaner takes its claim and
-then reads the pins. Whichever comes second sees the other.
+A sender writes its pin and then waits for any cleaning to end. The cleaner takes its lock and then
+reads the pins. Whichever comes second sees the other.
 """
 
 from __future__ import annotations
@@ -35,13 +35,14 @@ def _clean_lock(root: Root) -> FileLock:
 
 @contextmanager
 def blocking_uploads(root: Root) -> Iterator[None]:
+    """Make senders wait while the block cleans."""
     with ExitStack() as held:
         try:
             held.enter_context(_clean_lock(root).holding(lambda: time.sleep(0.1)))
         except OSError as error:
             if error.errno not in DISK_FULL:
                 raise
-            # There is no room even for a claim, and yet uploads will land once some is freed.
+            # There is no room even for the lock, and yet uploads will arrive once some is freed.
             held.enter_context(tempfiles.mark(root.path, _CLEANING))
         yield
 
@@ -52,7 +53,7 @@ def wait_for_cleaning(root: Root) -> None:
 
 
 def following(job_folder: Path) -> ContextManager[None]:
-    """Keeps a job that ends while its logs are being sent."""
+    """Keep `clean` from removing a job that ends while its logs are being sent."""
     return tempfiles.mark(job_folder, _FOLLOWED)
 
 
@@ -84,7 +85,7 @@ class Pins:
 
 
 def live_pins(root: Root) -> list[Pin]:
-    """Every pin in force. Those whose owner has died are removed."""
+    """Return every pin in force, and remove those whose owner has died."""
     pins = []
     for name in names_in(root.pins):
         path = root.pins / name

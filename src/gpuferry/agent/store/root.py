@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 class Root:
-    """It may be on a network filesystem and in use from several hosts at once."""
+    """The paths under ferry's root, which several hosts may share over a network filesystem."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

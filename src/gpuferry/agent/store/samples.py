@@ -1,4 +1,4 @@
-"""What a job has used over its run, in the same space however long that is."""
+"""A job's use of GPUs, CPUs and memory over time, stored in constant space however long it runs."""
 
 from __future__ import annotations
 
@@ -12,36 +12,39 @@ from gpuferry.core.system.records import Json
 
 MOST_SPANS = 120
 _FIRST_STEP_S = 2.0
-_SKETCH_POINTS = 30
+_SUMMARY_POINTS = 30
 
 
 class Sample(NamedTuple):
-    """None where it has no GPU, or the driver does not say."""
+    """One measurement. A value is None if the job has no GPU or the driver does not report it."""
 
-    gpu_percent: float | None = None  # the mean of its GPUs
-    gpu_memory_mib: float | None = None  # on the fullest
+    gpu_percent: float | None = None  # the mean over the job's GPUs
+    gpu_memory_mib: float | None = None  # on the fullest GPU
     cpu_percent: float | None = None  # of one processor
     ram_mib: float | None = None
     busy_gpus: float | None = None
 
     @classmethod
     def of_all(cls, parts: Sequence[Sample]) -> Sample:
-        """Of several tasks together."""
-        ways: list[Callable[[Any], float]] = [lambda xs: sum(xs) / len(xs), max, sum, sum, sum]
-        columns = ([part[n] for part in parts if part[n] is not None] for n in range(len(ways)))
-        return cls(*(way(column) if column else None for way, column in zip(ways, columns)))
+        """Combine the samples of several tasks."""
+        reducers: list[Callable[[Any], float]] = [lambda xs: sum(xs) / len(xs), max, sum, sum, sum]
+        columns = ([part[n] for part in parts if part[n] is not None] for n in range(len(reducers)))
+        return cls(*(f(column) if column else None for f, column in zip(reducers, columns)))
 
 
-Span = Sequence[Optional[float]]  # its length in seconds, and then the means of a sample's figures
+Span = Sequence[Optional[float]]  # its length in seconds, and then the mean of each measure
 
 
 class ResourceHistory:
-    """When it is full, each two spans become one. Peaks are kept apart."""
+    """A task's samples, averaged over spans of time that merge in pairs as the run grows.
+
+    Peaks are kept separately, so averaging does not lose them.
+    """
 
     def __init__(self, task: Task) -> None:
         self._path = task.path / "usage.json"
         record: Json = {}
-        with suppress(OSError, FerryError):  # no figure is worth a job, or its report
+        with suppress(OSError, FerryError):  # a bad file must not fail the job or its report
             record = records.read(self._path) or {}
         self.step_s: float = record.get("step_s", _FIRST_STEP_S)
         self.spans: list[Span] = record.get("spans", [])
@@ -61,19 +64,19 @@ class ResourceHistory:
             parts = {"spans": self.spans, "peaks": self.peaks, "latest": sample}
             records.write(self._path, {"step_s": self.step_s, **parts})
 
-    def summary(self, points: int = _SKETCH_POINTS) -> Json | None:
-        """For each figure its peak, its mean, and its course in up to so many even points."""
+    def summary(self, points: int = _SUMMARY_POINTS) -> Json | None:
+        """Return each measure's peak, its mean, and its course in up to `points` even steps."""
         if not self.spans:
             return None
         seconds, *means = _joined(self.spans)
-        sketch = _in_groups(self.spans, -(-len(self.spans) // points))
-        figures = {
+        groups = _in_groups(self.spans, -(-len(self.spans) // points))
+        measures = {
             name: peak is not None and {"peak": peak, "mean": mean, "course": course}
             for name, peak, mean, course in zip(
-                Sample._fields, self.peaks, means, list(zip(*sketch))[1:]
+                Sample._fields, self.peaks, means, list(zip(*groups))[1:]
             )
         }
-        return {"seconds": seconds, **{name: figure or None for name, figure in figures.items()}}
+        return {"seconds": seconds, **{name: measure or None for name, measure in measures.items()}}
 
 
 def _in_groups(spans: Sequence[Span], size: int) -> list[Span]:

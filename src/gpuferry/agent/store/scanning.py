@@ -1,4 +1,4 @@
-"""What is in a job's sandbox right now, while the job may be changing it."""
+"""Listing what is in a job's sandbox, while the job may be changing it."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from gpuferry.core.model.tree import Entry, Tree
 from gpuferry.core.system.processes import Process
 
 # Ferry's own files in the task's folder, which lie beside a copy that has no `project_path`.
-_OF_THE_TASK = {
+_TASK_FILES = {
     *("attempts", "ballast", "bin", "build", "checked-out", "probe", "site", "supervisor", "work"),
     *("borrowed.json", "environment.json", "state.json", "usage.json", "writes.json"),
 }
 
 
 class Scan:
-    """All that is in a sandbox but mounts and Python's by-products. Files are not hashed."""
+    """A listing of a sandbox, without mounts and Python's by-products. Files are not hashed."""
 
     def __init__(self, job: Job) -> None:
         self.entries: Tree = {}
@@ -31,15 +31,15 @@ class Scan:
         self._walk(folders[0], "", ())
         for steps, (inner, folder) in enumerate(zip(folders, folders[1:]), 1):
             count, prefix = len(self.entries), f"{tree.PARENT}/" * steps
-            self._walk(folder, prefix, self._not_the_jobs(folder, inner))
+            self._walk(folder, prefix, self._names_to_skip(folder, inner))
             if len(self.entries) > count:
                 self.entries.update(dict.fromkeys(tree.parents(prefix), Entry(tree.FOLDER)))
 
-    def _not_the_jobs(self, folder: Path, inner: Path) -> Collection[str]:
+    def _names_to_skip(self, folder: Path, inner: Path) -> Collection[str]:
         if folder != self._task.path:
             return [inner.name]
         hidden = (path.name for pattern in (".*", "work.*") for path in folder.glob(pattern))
-        return {*_OF_THE_TASK, *hidden}
+        return {*_TASK_FILES, *hidden}
 
     def _walk(self, top: Path, top_prefix: str, skipped: Collection[str]) -> None:
         pending = [(str(top), top_prefix)]
@@ -61,7 +61,7 @@ class Scan:
                     pending.append((f"{folder}/{name}", f"{path}/"))
 
     def _relative(self, entry: Entry, folder: str) -> Entry:
-        """`ln -s $PWD/epoch9 best` has to mean the same in a copy of the folder."""
+        """Make a link into the sandbox relative, so that it means the same in a copy of it."""
         if entry.kind != tree.LINK or not tree.is_under(entry.content, [str(self._task.sandbox)]):
             return entry
         return entry._replace(content=os.path.relpath(entry.content, folder))
@@ -76,7 +76,7 @@ def readable(content: Tree) -> Tree:
 
 
 def open_for_writing(job: Job) -> set[str]:
-    """The files that the job's processes on this host have open to write."""
+    """Return the files that the job's processes on this host have open to write."""
     return written_by(job.task.last_attempt().processes())
 
 

@@ -1,4 +1,7 @@
-"""Making a job's working copy."""
+"""Making a job's working copy from trees: checking out its code and mounting its data.
+
+While a job runs, a copy is prefetched, so that the project's next job only has to apply its edits.
+"""
 
 from __future__ import annotations
 
@@ -28,19 +31,19 @@ _PREFETCH_MAX_AGE_S = 24 * 3600  # scratch filesystems purge old files
 
 
 def baseline(store: BlobStore, plan: Plan) -> Tree:
-    """What the working copy holds that the job did not make."""
+    """Return the files of the working copy that the job did not make."""
     layered = tree.overlay(*map(store.tree_if_intact, (plan.cargo.code, plan.cargo.inherited)))
     return tree.without(layered, plan.mounts)
 
 
 def starting_tree(root: Root, store: BlobStore, plan: Plan) -> Tree:
-    cargo = plan.cargo
-    if cargo.resumed_job:
-        content = scanning.readable(scanning.scan(Job.open(root, cargo.resumed_job)))
-    elif cargo.resumed_tree:
-        content = store.tree(cargo.resumed_tree)
+    inputs = plan.cargo
+    if inputs.resumed_job:
+        content = scanning.readable(scanning.scan(Job.open(root, inputs.resumed_job)))
+    elif inputs.resumed_tree:
+        content = store.tree(inputs.resumed_tree)
     else:
-        content = tree.overlay(store.tree(cargo.code), store.tree(cargo.inherited))
+        content = tree.overlay(store.tree(inputs.code), store.tree(inputs.inherited))
     return tree.without(content, plan.mounts)
 
 
@@ -59,16 +62,16 @@ def make(job: Job, wait: Callable[[], None]) -> None:
     task = job.task
     if task.sandbox.exists():
         return
-    draft = task.sandbox.with_name("work.draft")
-    files.remove(draft)
+    temporary = task.sandbox.with_name("work.draft")
+    files.remove(temporary)
     try:
-        _fill(job, draft, wait)
+        _fill(job, temporary, wait)
         _hide_repositories_above(task.path)
         if not job.plan.cargo.resumed_job and not job.plan.cargo.resumed_tree:
             task.checkout_mark.touch(0o600)  # all files older than this are as they were sent
-        draft.rename(task.sandbox)
+        temporary.rename(task.sandbox)
     finally:
-        files.remove(draft)  # half a copy must not keep a full disk full
+        files.remove(temporary)  # half a copy must not keep a full disk full
 
 
 def _fill(job: Job, sandbox: Path, wait: Callable[[], None]) -> None:
@@ -110,7 +113,7 @@ def add_mounts(job: Job, folder: Path, wait: Callable[[], None]) -> None:
 
 
 def shared_view(root: Root, store: BlobStore, digest: str, wait: Callable[[], None]) -> Path:
-    """A read-only view of a tree, which takes no more space and which all jobs share."""
+    """Return a read-only view of a tree, which takes no extra space and which all jobs share."""
     data = store.tree(digest)
 
     def views() -> list[Path]:
@@ -129,22 +132,22 @@ def shared_view(root: Root, store: BlobStore, digest: str, wait: Callable[[], No
     seen = views()
     if intact := next((view for view in seen if _is_intact(view, data)), None):
         return intact / DATA_NAME
-    # One that was written to stays as it is, since a job may be reading it.
+    # A view that was written to stays as it is, since a job may be reading it.
     with FileLock(root.locks / f"data-{digest}").holding(wait):
         if made_meanwhile := set(views()) - set(seen):
             return made_meanwhile.pop() / DATA_NAME
         view = root.data / f"{digest}.{os.urandom(4).hex()}"
-        draft = records.temporary_name(view)
-        check_out(data, draft, link, {})
-        _set_folder_modes(data, draft, 0o555)
-        draft.rename(view)
+        temporary = records.temporary_name(view)
+        check_out(data, temporary, link, {})
+        _set_folder_modes(data, temporary, 0o555)
+        temporary.rename(view)
     return view / DATA_NAME
 
 
 def keep_writes_to_data(job: Job) -> list[str]:
     """Copy what has been written into the job's `--data` to `PATH.written`, where it is an output.
 
-    Data is read-only by its modes, which do not bind root. Return the paths that had such files.
+    Data is read-only by its modes, which root ignores. Return the paths that had such files.
     """
     written = []
     for path, digest in job.plan.cargo.data.items() if os.geteuid() == 0 else ():
@@ -190,7 +193,10 @@ def _copying_between(locate_source: Callable[[str], Path], top: Path) -> MakeFil
 
 
 def check_out(content: Tree, top: Path, make_file: MakeFile, present: Tree) -> None:
-    """Turn `top`, in which `present` was laid out, into `content`. Folders stay writable."""
+    """Turn `top`, which holds the tree `present`, into `content`. Folders stay writable.
+
+    Each entry goes into a folder made here, so nothing is ever written through a link.
+    """
     top.mkdir(0o700, exist_ok=True)
     kept = {path for path, entry in present.items() if _is_same(entry, content.get(path))}
     for path in sorted(present.keys() - kept, reverse=True):
@@ -212,7 +218,7 @@ def check_out(content: Tree, top: Path, make_file: MakeFile, present: Tree) -> N
 
 
 def _set_folder_modes(content: Tree, top: Path, mode: int | None = None) -> None:
-    """To `mode`, or else to each folder's own."""
+    """Give the tree's folders `mode`, or else each its own mode."""
     for path, entry in content.items():
         if entry.kind == tree.FOLDER:
             os.chmod(f"{top}/{path}", mode or entry.mode | 0o500)
@@ -223,11 +229,11 @@ def _is_same(one: Entry, other: Entry | None) -> bool:
 
 
 def _take_prefetched(job: Job, store: BlobStore, target: Path) -> Tree:
-    """Move the project's spare to `target`, and return what is in it; nothing if there is none."""
-    holder = records.temporary_name(target)
+    """Move the project's prefetched copy to `target` if there is one, and return its tree."""
+    taken = records.temporary_name(target)
     try:
-        os.rename(_prefetch_folder(job), holder)
-        record = records.read(holder / "spare.json")
+        os.rename(_prefetch_folder(job), taken)
+        record = records.read(taken / "spare.json")
         # It was never synced, so it is good only as long as the page cache is.
         if (
             record
@@ -235,18 +241,18 @@ def _take_prefetched(job: Job, store: BlobStore, target: Path) -> Tree:
             and time.time() - record["made"] < _PREFETCH_MAX_AGE_S
         ):
             content = store.tree(record["tree"])
-            os.rename(holder / "copy", target)
+            os.rename(taken / "copy", target)
             return content
     except OSError:
         pass
     finally:
-        files.remove(holder)
+        files.remove(taken)
     return {}
 
 
-def prefetched_tree(spare: Path) -> str | None:
-    """Return the hash of the code that a spare is a copy of."""
-    return records.read_cache(spare / "spare.json").get("tree")
+def prefetched_tree(folder: Path) -> str | None:
+    """Return the hash of the code in a prefetched copy."""
+    return records.read_cache(folder / "spare.json").get("tree")
 
 
 def prefetch_in_background(job: Job) -> None:
@@ -269,13 +275,13 @@ def _prefetch(job: Job) -> None:
         or _prefetch_folder(job).exists()
     ):
         return
-    draft = files.private_folder(records.temporary_name(_prefetch_folder(job)))
+    temporary = files.private_folder(records.temporary_name(_prefetch_folder(job)))
     with suppress(OSError):
-        check_out(code, draft / "copy", _copying_from(store), {})
+        check_out(code, temporary / "copy", _copying_from(store), {})
         record = {"tree": job.plan.cargo.code, "boot": this_boot(), "made": time.time()}
-        records.write(draft / "spare.json", record)
-        os.rename(draft, _prefetch_folder(job))
-    files.remove(draft)
+        records.write(temporary / "spare.json", record)
+        os.rename(temporary, _prefetch_folder(job))
+    files.remove(temporary)
 
 
 def _prefetch_folder(job: Job) -> Path:

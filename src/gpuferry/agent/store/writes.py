@@ -1,4 +1,4 @@
-"""What a job was seen writing: files that a kill cut short, and files outside its sandbox."""
+"""Recording a job's risky writes: files that a kill cut short, and files outside its sandbox."""
 
 from __future__ import annotations
 
@@ -22,27 +22,27 @@ from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.processes import Process
 from gpuferry.core.system.records import Json
 
-_LOOK_S = 10
-_MOST_ELSEWHERE, _MOST_NAMED, _MOST_IN_A_FOLDER = 20, 30, 500
+_POLL_S = 10
+_MAX_ELSEWHERE, _MAX_NAMED, _MAX_IN_A_FOLDER = 20, 30, 500
 _ABSOLUTE_PATH = r"(?<![\w./:}])(?:~|\$\{?\w+\}?)?/\w[\w./-]*"
 _NOT_FILES = ("/dev", "/proc", "/sys", "/run")
 
 
 class WriteMonitor:
-    """Collects both kinds during one attempt, and records them at its end."""
+    """Collects both kinds of file during one attempt, and records them at its end."""
 
     def __init__(self, job: Job, attempt: Attempt) -> None:
         self._job = job
         self._attempt = attempt
         self._seen: set[str] = set()
         self._open_when_killed: set[str] = set()
-        self._look_at = time.monotonic() + 1
+        self._poll_at = time.monotonic() + 1
 
-    def look_if_due(self, processes: Iterable[Process]) -> None:
+    def poll_if_due(self, processes: Iterable[Process]) -> None:
         """Note the files that the job keeps open to write."""
-        if time.monotonic() >= self._look_at and len(self._seen) < 1000:
+        if time.monotonic() >= self._poll_at and len(self._seen) < 1000:
             self._seen |= scanning.written_by(processes)
-            self._look_at = time.monotonic() + _LOOK_S
+            self._poll_at = time.monotonic() + _POLL_S
 
     def before_killing(self, processes: Iterable[Process]) -> None:
         self._open_when_killed |= scanning.written_by(processes)
@@ -63,7 +63,7 @@ class WriteMonitor:
                 earlier = _read(task)
                 record = {
                     "cut_short": {**earlier["cut_short"], **cut},
-                    "elsewhere": sorted({*earlier["elsewhere"], *outside})[:_MOST_ELSEWHERE],
+                    "elsewhere": sorted({*earlier["elsewhere"], *outside})[:_MAX_ELSEWHERE],
                 }
                 records.write(_record_path(task), record)
 
@@ -81,7 +81,7 @@ class WriteMonitor:
     def _changed_in_likely_places(self) -> Iterator[str]:
         """Yield the user's new entries in the home, and at the paths that the job's text names.
 
-        Hearing of each write as it happens would slow the job's Python.
+        Intercepting each write as it happens would slow the job's Python.
         """
         began = (self._attempt.path / "start.json").stat().st_mtime
         for place in [Path.home(), *self._named_paths()]:
@@ -89,7 +89,7 @@ class WriteMonitor:
                 # The last part of a name may be filled in as the job runs, as in `run-{seed}`.
                 pattern = "*" if place.is_dir() else f"{glob.escape(place.name)}*"
                 found = (place if place.is_dir() else place.parent).glob(pattern)
-                for path in islice(found, _MOST_IN_A_FOLDER):
+                for path in islice(found, _MAX_IN_A_FOLDER):
                     info = path.lstat()
                     # Much else happens in the folders of a home.
                     may_count = place != Path.home() or stat.S_ISREG(info.st_mode)
@@ -104,7 +104,7 @@ class WriteMonitor:
                 texts.append(self._job.task.locate(script).read_text(errors="replace"))
         mentions = dict.fromkeys(re.findall(_ABSOLUTE_PATH, " ".join(texts)))
         paths = (os.path.expanduser(os.path.expandvars(mention)) for mention in mentions)
-        return [Path(path) for path in islice(filter(os.path.isabs, paths), _MOST_NAMED)]
+        return [Path(path) for path in islice(filter(os.path.isabs, paths), _MAX_NAMED)]
 
 
 def cut_short(task: Task) -> list[str]:

@@ -34,7 +34,7 @@ def glibc_version() -> str | None:
 
 
 def network_identity() -> str | None:
-    """Equal for two processes that mean the same thing by `localhost`."""
+    """Return a value that is equal for two processes if they mean the same by `localhost`."""
     try:
         return f"{this_boot()}/{os.readlink('/proc/self/ns/net')}"
     except OSError:

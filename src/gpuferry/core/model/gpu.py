@@ -1,4 +1,4 @@
-"""GPUs as ferry sees them. Any figure can be unknown."""
+"""GPUs as the driver reports them, and requests for them. Any measurement can be unknown."""
 
 from __future__ import annotations
 
@@ -11,27 +11,10 @@ from gpuferry.core.system.records import Json, from_json
 # A desktop and the driver's own reserve stay below this.
 _UNEXPLAINED_MEMORY_MIB = 1280
 
-# Cards report up to 8% less than the size that they are sold as.
+# GPUs report up to 8% less than the size that they are sold as.
 _NOMINAL_GIB = (
-    *range(1, 7),
-    8,
-    10,
-    11,
-    12,
-    16,
-    20,
-    24,
-    32,
-    40,
-    48,
-    64,
-    72,
-    80,
-    94,
-    96,
-    141,
-    180,
-    192,
+    *(1, 2, 3, 4, 5, 6, 8, 10, 11, 12, 16, 20, 24),
+    *(32, 40, 48, 64, 72, 80, 94, 96, 141, 180, 192),
 )
 
 LEAST_SHARE_MIB = 512  # about what CUDA itself takes
@@ -64,7 +47,7 @@ class Gpu(NamedTuple):
 
     @property
     def nominal_mib(self) -> int:
-        """0 if its memory is not known."""
+        """The memory size that the GPU is sold as, or 0 if it is unknown."""
         total = self.memory_total_mib or 0
         return next((g * 1024 for g in _NOMINAL_GIB if 0.92 * g <= total / 1024 <= g), total)
 
@@ -75,7 +58,7 @@ class Gpu(NamedTuple):
         return bool(self.computing_pids) or unexplained > _UNEXPLAINED_MEMORY_MIB
 
     def in_brief(self) -> Json:
-        """As a job's state has it."""
+        """Return the fields that are stored in a job's status."""
         return {
             "index": self.id,
             "uuid": self.uuid,
@@ -90,6 +73,8 @@ class Gpu(NamedTuple):
 
 
 class Report(NamedTuple):
+    """The result of one query of a host's driver."""
+
     gpus: Sequence[Gpu] = ()
     driver: str | None = None
     fault: str | None = None  # why nothing could be read
@@ -100,14 +85,14 @@ class GpuRequest(NamedTuple):
     model: str | None = None
     ids: Sequence[int] | None = None  # the only ones that may be taken
     memory_mib: int | None = None  # the least that each must have
-    shares: bool = False  # it takes only that much of each
+    shares: bool = False  # the job takes only `memory_mib` of each
 
     @property
     def share_mib(self) -> int | None:
         return max(self.memory_mib or 0, LEAST_SHARE_MIB) if self.shares else None
 
     def candidates(self, gpus: Sequence[Gpu]) -> list[Gpu]:
-        """The GPUs that would do, whether free or not."""
+        """Return the GPUs that would satisfy the request, whether or not they are free."""
         return [
             gpu
             for gpu in gpus
@@ -140,6 +125,6 @@ def remedy_for(fault: str) -> str:
 
 
 def is_model(name: str, model: str) -> bool:
-    """Match whole words, however spaced: `a100` and `rtx3090` do, `A10` does not match an A100."""
+    """Match whole words, however spaced: `a100` and `rtx3090` match, but `A10` is not an A100."""
     letters = re.findall(r"[a-z0-9]", model.lower())
     return bool(re.search(r"(?<![0-9])" + r"[\W_]*".join(letters) + r"(?![0-9])", name.lower()))

@@ -1,4 +1,4 @@
-"""What the client, the holder and a job's pods agree on."""
+"""Constants and records that the client, a job's pods and the pod that holds its files share."""
 
 from __future__ import annotations
 
@@ -12,31 +12,35 @@ from gpuferry.core.system.records import Json
 RETRY_HINT = "--retries N starts it again by itself"
 SECRET_FOLDER = "/etc/ferry"
 HOLDER_PORT = 7411
-DELIVERY_S = 120  # what a pod that is taken away has, after the job's grace, to deliver its files
+DELIVERY_S = 120  # an evicted pod's time to deliver its files, after the job's grace period
 
 # Variables, which Kubernetes fills in.
 POD_NAME, POD_ADDRESS, NODE_NAME = "_FERRY_POD", "_FERRY_IP", "_FERRY_NODE"
-SERVICE_ADDRESS = "_FERRY_SERVICE"  # set only in a holder that has a claim of its own
+SERVICE_ADDRESS = "_FERRY_SERVICE"  # set only in a holder that has its own volume claim
 
 
 class ObservedStatus(NamedTuple):
+    """What the client has seen of a job in the Kubernetes API, which the agent cannot query."""
+
     is_gone: bool = False  # there is no Job
     is_finished: bool = False  # Kubernetes will start no more pods
-    waiting: str | None = None  # why one is not running yet
-    obstacle: Outcome | None = None  # why none ever will
+    waiting: str | None = None  # why a pod is not running yet
+    obstacle: Outcome | None = None  # why no pod will ever run
     endings: Mapping[str, Outcome] = {}  # of the pods that were cut short, the oldest first
     stopped: Sequence[str] = ()  # the pods in which nothing runs any more
 
     @classmethod
     def from_json(cls, record: Json) -> ObservedStatus:
-        sight = records.from_json(cls, record)
-        return sight._replace(
-            obstacle=sight.obstacle and Outcome.from_json(record["obstacle"]),
+        status = records.from_json(cls, record)
+        return status._replace(
+            obstacle=status.obstacle and Outcome.from_json(record["obstacle"]),
             endings={p: Outcome.from_json(e) for p, e in record["endings"].items()},
         )
 
 
 class HolderAccess(NamedTuple):
+    """How a job's pod reaches the holder, the pod that keeps the job's files."""
+
     key: str
     holder: str | None = None  # its address, unless a volume makes it unnecessary
     is_durable: bool = False  # a replacement holder has the same address and the same files

@@ -64,7 +64,7 @@ class Stack(NamedTuple):
 
     @property
     def index_arguments(self) -> list[str]:
-        """For uv, on whichever side reaches the index."""
+        """The uv options that choose the index, on whichever side can reach it."""
         backend = ["--torch-backend", self.torch_backend] if self.torch_backend else []
         if any(line.startswith("--extra-index-url") for line in self.index_options):
             return [*backend, "--index-strategy", "unsafe-best-match"]  # what it means to pip
@@ -72,7 +72,10 @@ class Stack(NamedTuple):
 
     @property
     def date_arguments(self) -> list[str]:
-        """NVIDIA's wheels for an old CUDA came out after the frameworks that load them."""
+        """The uv options for `as_of`, which exempt NVIDIA's wheels.
+
+        The wheels for an old CUDA were published after the frameworks that load them.
+        """
         if not self.as_of:
             return []
         late = re.findall(r"^(?:nvidia-[\w-]+|tensorrt)", "\n".join(self.requirements), re.M)
@@ -106,20 +109,20 @@ class Inputs(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """What Slurm is asked for."""
+    """What Slurm is asked for: the batch script and the settings that go with it."""
 
     script: str
-    options: Sequence[str]  # those of its #SBATCH lines that ferry answers for
+    options: Sequence[str]  # those of its #SBATCH lines that ferry sets
     site: str  # the name of the login node's cluster
     cluster: str | None = None  # another, if the user named one
-    places: Sequence[Sequence[str]] = ()  # where it may land: sighting key, partition, host list
+    places: Sequence[Sequence[str]] = ()  # where it may run: node facts key, partition, host list
     gpu_option: str | None = None  # if ferry chose between `gres` and `gpus`
     warning_s: int = 0  # how long before its limit it is warned
     builds_on_node: bool = False  # what the login node builds would not run there
     log_copies: Mapping[str, str] = {}  # a file name pattern, by stream
     tasks: Sequence[int] = ()  # of a job array, by trial
     # By the user's own directives:
-    script_signal: int | None = None  # what its warning is to be, in place of ferry's TERM
+    script_signal: int | None = None  # the signal that warns it, in place of ferry's TERM
     appends_to_logs: bool = False
     is_held: bool = False
     may_be_requeued: bool = False
@@ -127,20 +130,20 @@ class Batch(NamedTuple):
 
 
 class Engine(NamedTuple):
-    """The scheduler of a job that Kubernetes or Spark places."""
+    """The settings of a job that Kubernetes or Spark places."""
 
     name: str
-    machines: str  # the kind that it asks for; see `sightings`
+    machines: str  # the kind that it asks for, by which node facts are kept
     arguments: Sequence[str] = ()  # for spark-submit
-    is_in_session: bool = False  # the user's own, which is then the driver
+    is_in_session: bool = False  # it runs in the user's Spark session, which is then the driver
 
 
 class Sweep(NamedTuple):
     names: Sequence[str]
-    rows: Sequence[Sequence[str]]  # a trial's values in each
+    rows: Sequence[Sequence[str]]  # each trial's values, in the order of `names`
     max_parallel: int | None = None
     metric: str | None = None
-    resumed: Sequence[str | None] = ()  # by trial: a job here, whose folder it goes on from
+    resumed: Sequence[str | None] = ()  # by trial: the job on this host whose folder it resumes
 
 
 class Kind(Enum):
@@ -176,11 +179,11 @@ class Plan(NamedTuple):
     modules: Sequence[str] = ()
     cuda: str | None = None  # the versions that the module `auto` is to match
     cudnn: str | None = None
-    frameworks: Sequence[str] = ()  # those that have to prove themselves on the GPU
+    frameworks: Sequence[str] = ()  # those that must pass a check on the GPU first
     driver: str | None = None
     batch: Batch | None = None
     sweep: Sweep | None = None
-    parameters: Mapping[str, str] = {}  # a trial's
+    parameters: Mapping[str, str] = {}  # a trial's values, by name
     shape: Topology | None = None
     engine: Engine | None = None
     warm: bool = False
@@ -228,7 +231,7 @@ class Plan(NamedTuple):
 
     @property
     def requires(self) -> list[str]:
-        """What a release has to understand before it may touch this job."""
+        """The features that a release must understand before it may touch this job."""
         needs = {
             self.scheduler: self.scheduler != HOST,
             "sweep": self.sweep,
@@ -239,7 +242,7 @@ class Plan(NamedTuple):
         return [name for name in needs if needs[name]]
 
     def for_node(self, node_id: str) -> Plan:
-        """Only the chief goes on in an earlier job's folder. The others get its files from it."""
+        """Return a node's plan. Only the chief resumes a folder; the others copy its files."""
         return self._replace(
             id=node_id,
             name=None,
@@ -250,7 +253,7 @@ class Plan(NamedTuple):
         )
 
     def trial(self, number: int) -> Plan:
-        """From 1."""
+        """Return the plan of one of the sweep's trials, which are numbered from 1."""
         values = dict(zip(self.trial_table.names, self.trial_table.rows[number - 1]))
         program, options = self.spec["program"], self.spec["options"]
         arguments = [fill_in(word, values) for word in program["words"][1:]]
@@ -277,7 +280,7 @@ class Plan(NamedTuple):
 
     @property
     def mounts(self) -> list[str]:
-        """Paths in the working copy that lead out of it, and so hold no outputs."""
+        """The paths in the working copy that lead out of it, and so hold no outputs."""
         return [*self.cargo.data, *self.links, *self.caches]
 
     @property

@@ -1,4 +1,4 @@
-"""A cluster as planning sees it, and Slurm's notations for it."""
+"""A Slurm cluster as planning sees it, and parsers for Slurm's GRES, time and host notations."""
 
 from __future__ import annotations
 
@@ -38,11 +38,11 @@ class Cluster(NamedTuple):
     gpu_option: str  # `gres` or `gpus`
     largest_array: int
     root: str
-    agent: Sequence[str]  # the command that starts it
+    agent: Sequence[str]  # the command that starts the agent there
 
     @property
     def has_default(self) -> bool:
-        """Without one, a plug-in of the site's is likely to choose the partition."""
+        """Whether a partition is the default. If none is, a site plug-in probably chooses one."""
         return any(nodes.is_default for nodes in self.nodes)
 
     @classmethod
@@ -55,12 +55,12 @@ def node_facts_key(partition: str, gpu_type: str) -> str:
 
 
 def is_number(text: str) -> bool:
-    """Unlike with `str.isdigit`, `int` takes all that passes."""
+    """Say whether `int` accepts the text, which `str.isdigit` does not guarantee."""
     return bool(re.fullmatch(r"[0-9]{1,18}", text))
 
 
 def gpus_in(gres: str) -> dict[str, int]:
-    """From `gpu:a100:4(S:0-1),gpu:2,shard:8`, by type."""
+    """Count the GPUs by type in a GRES string such as `gpu:a100:4(S:0-1),gpu:2,shard:8`."""
     found: Counter[str] = Counter()
     for item in re.sub(r"\([^)]*\)", "", gres).split(","):
         name, *rest = item.strip().split(":")
@@ -71,7 +71,7 @@ def gpus_in(gres: str) -> dict[str, int]:
 
 
 def seconds_in(limit: str) -> int | None:
-    """None for no limit. In Slurm, `30` is minutes, `1:30` minutes and seconds, `1-2` has hours."""
+    """Parse a limit: `30` is minutes, `1:30` has seconds, `1-2` has hours. None is no limit."""
     match = re.fullmatch(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", limit.strip())
     if not (match and all(map(is_number, filter(None, match.groups())))):
         return None
@@ -82,13 +82,13 @@ def seconds_in(limit: str) -> int | None:
 
 
 def offers(nodes: Sequence[Nodes]) -> str:
-    """Indented lines, for an error."""
+    """Describe what each partition has, as indented lines for an error message."""
     counts: Counter[tuple[str, str]] = Counter()
     for group in nodes:
         gpus = " and ".join(f"{n} {kind or 'GPU'}" for kind, n in group.gpus.items()) or NO_GPU
         limit = format_duration(group.time_limit_s) if group.time_limit_s else None
         each = f"{gpus}, {count_of(group.cpus, 'CPU')}, {group.memory_mib / 1024:.3g}G of memory"
-        name = group.partition + " (the default)" * group.is_default
+        name = f"{group.partition} (the default)" if group.is_default else group.partition
         counts[name, each + (f"; up to {limit}" if limit else "")] += group.number
     return "".join(
         f"\n    {name}: {count_of(number, 'node')} with {each}"
@@ -97,11 +97,12 @@ def offers(nodes: Sequence[Nodes]) -> str:
 
 
 def expand_hostlist(hostlist: str) -> list[str]:
+    """List the names in a host list such as `gpu[01-03,07],big1`."""
     names: list[str] = []
     for pattern in re.findall(r"(?:[^,\[\s]|\[[^\]]*\])+", hostlist):
         choices, combinations = [], 1
-        for place, piece in enumerate(re.split(r"\[([^\]]*)\]", pattern)):
-            choices.append(expand_ranges(piece) if place % 2 else [piece])
+        for index, piece in enumerate(re.split(r"\[([^\]]*)\]", pattern)):
+            choices.append(expand_ranges(piece) if index % 2 else [piece])
             combinations *= len(choices[-1])
             _check_count(len(names) + combinations, hostlist)
         names += map("".join, product(*choices))
@@ -109,7 +110,7 @@ def expand_hostlist(hostlist: str) -> list[str]:
 
 
 def expand_ranges(ranges: str) -> list[str]:
-    """`01-03,07`. The first number of a range sets the width."""
+    """List the numbers in ranges such as `01-03,07`. A range's first number sets the width."""
     found: list[str] = []
     for first, last in re.findall(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", ranges):
         low, high = int(first), int(last or first)

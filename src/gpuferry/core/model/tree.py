@@ -14,7 +14,7 @@ from gpuferry.core.system.errors import FerryError, NewerFormat
 
 FILE, FOLDER, LINK = "file", "folder", "link"
 UNREADABLE = "unreadable"  # a folder in a working copy that cannot be listed
-# In a path, this stands for `..`. So what lies beside a project can travel, and land in a folder.
+# This stands for `..` in a path, so that files beside a project fit into a tree.
 PARENT = "ferry-parent"
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
@@ -29,7 +29,7 @@ class Entry(NamedTuple):
 
     @classmethod
     def from_stat(cls, info: os.stat_result, path: str) -> Entry | None:
-        """Describe `path`, all but a file's hash. None for a socket, a pipe or a device."""
+        """Describe `path`, except for a file's hash. Return None for a socket, pipe or device."""
         if stat.S_ISREG(info.st_mode):
             return cls(FILE, info.st_mode & 0o777, info.st_size, info.st_mtime_ns)
         if stat.S_ISDIR(info.st_mode):
@@ -39,7 +39,7 @@ class Entry(NamedTuple):
         return None
 
     def is_like(self, other: Entry) -> bool:
-        """As far as shows without reading it."""
+        """Say whether two entries are equal apart from their modes."""
         return self._replace(mode=0) == other._replace(mode=0)
 
 
@@ -58,7 +58,7 @@ def decode(content: bytes) -> Tree:
 
 
 def from_json(entries: records.Json) -> Tree:
-    """In bulk, since every launch waits for it. A later release may have longer rows."""
+    """Decode entries in bulk, since every launch waits for it. Later releases may add columns."""
     if entries and _is_unsafe("/".join(entries)):
         check_path(next(filter(_is_unsafe, entries)))
     width = len(Entry._fields)
@@ -69,7 +69,7 @@ def from_json(entries: records.Json) -> Tree:
 
 
 def overlay(base: Tree, top: Tree) -> Tree:
-    """`base` with `top` laid over it. A file or link replaces a folder with all its content."""
+    """Lay `top` over `base`. A file or link replaces a folder with all its content."""
     replaced = [path for path, entry in top.items() if entry.kind != FOLDER and path in base]
     return {**without(base, [path for path in replaced if base[path].kind == FOLDER]), **top}
 
@@ -81,7 +81,7 @@ def without(tree: Tree, tops: Collection[str]) -> Tree:
 
 
 def is_under(path: str, tops: Iterable[str]) -> bool:
-    """Whether `path` is one of `tops`, or inside one."""
+    """Say whether `path` is one of `tops`, or inside one."""
     return any(path == top or path.startswith(f"{top}/") for top in tops)
 
 
@@ -123,7 +123,7 @@ def check_digest(digest: str) -> str:
 
 
 def place_in(folder: Path, path: str) -> Path:
-    """Where `path` goes under `folder`, with its parents made, and none of them a link."""
+    """Return `folder / path` with its parents created, refusing to pass through a link."""
     *parents, name = check_path(path).split("/")
     for parent in parents:
         folder = folder / parent

@@ -1,4 +1,4 @@
-"""How the agent starts another copy of itself."""
+"""The command line with which the agent starts another copy of itself."""
 
 from __future__ import annotations
 

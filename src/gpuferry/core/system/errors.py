@@ -8,7 +8,7 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class FerryError(Exception):
-    """Says what happened and where; `hint` says what to try next."""
+    """An error whose message says what happened and where, and whose `hint` says what to try."""
 
     exit_status = 125
 
@@ -28,7 +28,7 @@ class UsageError(FerryError):
 
 
 class LinkLost(FerryError):
-    """The connection failed in a way that trying again may mend."""
+    """The connection failed in a way that a retry may fix."""
 
 
 class NoSuchJob(FerryError):
@@ -47,7 +47,7 @@ class ContentChanged(FerryError):
 
 
 def from_host_failure(error: Exception, host: str) -> FerryError:
-    """Words for any exception raised on a host."""
+    """Turn any exception raised on a host into an error for the user."""
     if isinstance(error, FerryError):
         return error
     if isinstance(error, OSError) and error.errno in DISK_FULL:

@@ -16,7 +16,7 @@ _REFLINK_FROM_BYTES = 64 * 1024
 
 
 def private_folder(path: Path) -> Path:
-    """Make `path`, and any missing parent, for its owner's eyes only."""
+    """Create `path` and any missing parents, accessible only to their owner."""
     try:
         path.mkdir(0o700, exist_ok=True)
     except FileNotFoundError:
@@ -26,7 +26,7 @@ def private_folder(path: Path) -> Path:
 
 
 def names_in(folder: Path) -> list[str]:
-    """The finished entries of a folder that may not exist."""
+    """List a folder that may not exist, leaving out hidden names such as temporary files."""
     try:
         return [name for name in os.listdir(folder) if not name.startswith(".")]
     except (FileNotFoundError, NotADirectoryError):
@@ -45,7 +45,7 @@ def read_chunks(path: str | Path, start: int = 0, stop: int | None = None) -> It
 
 
 def hash_of(path: str | Path, size: int | None = None) -> hashlib._Hash:
-    """The running hash of a file, or of its first `size` bytes."""
+    """Hash a file or its first `size` bytes, and return the hasher so that more can be added."""
     hasher = hashlib.sha256()
     for chunk in read_chunks(path, stop=size):
         hasher.update(chunk)
@@ -88,7 +88,7 @@ def write_all(descriptor: int, data: bytes) -> None:
 
 
 def start_writeback(descriptor: int) -> None:
-    """Have the disk begin now on what a later `sync` would wait for. Only Linux can."""
+    """Start writing a file to disk now, so that a later `sync` waits less. Only Linux can."""
     if hasattr(os, "posix_fadvise"):
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 

@@ -1,12 +1,12 @@
-"""What messages call this host."""
+"""The name by which messages call this host."""
 
 import os
 
-_VARIABLE = "_FERRY_HOST"  # set at boot, and inherited by every process of the agent's
+_VARIABLE = "_FERRY_HOST"  # set at boot, and inherited by all the agent's processes
 
 
 def host_name() -> str:
-    """The name that the user knows it by, which is often not its own."""
+    """Return the name that the user knows this host by, which is often not its own hostname."""
     return os.environ.get(_VARIABLE) or os.uname().nodename
 
 

@@ -1,6 +1,6 @@
-"""Mutual exclusion on a filesystem whose locks cannot be trusted.
+"""A lock between processes and hosts, for filesystems whose own locks cannot be trusted.
 
-A claim is a folder of numbered files, and the highest number is the holder. To take over from a
+A lock is a folder of numbered files, and the highest number names the holder. To take over from a
 holder that is dead or done, create the next number: `link()` lets only one contender do that.
 """
 
@@ -30,7 +30,7 @@ class FileLock:
         self._held: Path | None = None
 
     def generation(self) -> int:
-        """How many times it has been taken."""
+        """Return how many times the lock has been taken."""
         return max(map(int, names_in(self._folder)), default=0)
 
     def last_holder(self) -> Process | None:
@@ -40,7 +40,7 @@ class FileLock:
         return self._is_held_by(self.generation())
 
     def last_note(self) -> Json:
-        """Return what the last holder said of itself when it took the claim."""
+        """Return the note that the last holder passed to `take`."""
         return records.read(self._folder / str(self.generation())) or {}
 
     def take(self, **note: Any) -> bool:
@@ -51,7 +51,7 @@ class FileLock:
         if not records.create(path, {"holder": Process.current(), **note}):
             return False
         self._held = path
-        # No contender is so far behind, and a claim that is taken for ever must not grow for ever.
+        # Keep the folder from growing without end. No contender can be this far behind.
         if generation > _GENERATIONS_KEPT:
             (self._folder / str(generation - _GENERATIONS_KEPT)).unlink(missing_ok=True)
         return True
@@ -65,7 +65,7 @@ class FileLock:
         self._held = None
 
     def revoke(self) -> None:
-        """Free it, whoever holds it. For when a scheduler has said that the holder is done."""
+        """Free the lock whoever holds it, once a scheduler has said that the holder is done."""
         (private_folder(self._folder) / str(self.generation() + 1)).touch(0o600)
 
     def last_beat(self) -> float:
@@ -73,31 +73,31 @@ class FileLock:
         return (self._folder / str(generation)).stat().st_mtime if generation else 0
 
     def beat(self) -> None:
-        """Show other hosts, which cannot see this process, that it lives."""
+        """Send a heartbeat to other hosts, which cannot see whether this process is alive."""
         if self._held:
             with suppress(OSError):
                 os.utime(self._held)
 
     @contextmanager
     def beating(self) -> Iterator[None]:
-        """Keep up the heartbeat during work that cannot stop for it."""
+        """Send heartbeats from a thread, during work that cannot pause to send them."""
         done = threading.Event()
 
         def beat_until_done() -> None:
             while not done.wait(HEARTBEAT_S):
                 self.beat()
 
-        heart = threading.Thread(target=beat_until_done, daemon=True)
-        heart.start()
+        thread = threading.Thread(target=beat_until_done, daemon=True)
+        thread.start()
         try:
             yield
         finally:
             done.set()
-            heart.join()
+            thread.join()
 
     @contextmanager
     def holding(self, wait: Callable[[], None]) -> Iterator[None]:
-        """Hold the claim for a block, calling `wait` for as long as another does."""
+        """Hold the lock for a block, calling `wait` for as long as another process holds it."""
         while not self.take():
             wait()
         try:

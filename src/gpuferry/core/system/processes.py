@@ -19,7 +19,7 @@ _CREDENTIALS = struct.Struct("3i")  # process, user, group
 
 
 class Process(NamedTuple):
-    """A process id means nothing without its machine, its boot and its start time."""
+    """A process's identity. A pid means nothing without its machine, boot and start time."""
 
     machine: str
     boot: str
@@ -47,7 +47,7 @@ class Process(NamedTuple):
 
     @property
     def is_alive(self) -> bool:
-        """False for a process on another machine, of which nothing can be known from here."""
+        """Whether the process is running. It is False for one on another machine."""
         return Process.find(self.pid) == self
 
     @property
@@ -63,7 +63,7 @@ class Process(NamedTuple):
 
     @property
     def processor_s(self) -> float:
-        """What it and its ended children have used."""
+        """The CPU time used by the process and its ended children."""
         with suppress(OSError):
             fields = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b")")[2].split()
             return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
@@ -97,7 +97,7 @@ class Process(NamedTuple):
 
 @lru_cache(maxsize=None)
 def this_machine() -> str:
-    """Names alone can collide, and cloned machines share an id; together they rarely do."""
+    """Identify the machine by name and id: names can collide, and cloned machines share an id."""
     try:
         return f"{os.uname().nodename}/{Path('/etc/machine-id').read_text()[:8]}"
     except OSError:
@@ -117,7 +117,7 @@ def owner_of(pid: int) -> int | None:
 
 
 def process_tree(ancestors: Iterable[Process], mark: str) -> set[Process]:
-    """`ancestors`, every process with `mark` in its environment, and all their descendants.
+    """Return `ancestors`, every process with `mark` in its environment, and all their descendants.
 
     Ancestry finds those that cleared their environment, and the mark those whose parents are gone.
     """
@@ -130,7 +130,7 @@ def process_tree(ancestors: Iterable[Process], mark: str) -> set[Process]:
     for pid, status in statuses.items():
         children.setdefault(status.parent, []).append(pid)
     pending = [process.pid for process in ancestors if process.is_alive]
-    pending += [pid for pid in statuses if _carries(pid, mark)]
+    pending += [pid for pid in statuses if _has_mark(pid, mark)]
     found: set[int] = set()
     while pending:
         pid = pending.pop()
@@ -141,7 +141,7 @@ def process_tree(ancestors: Iterable[Process], mark: str) -> set[Process]:
 
 
 def set_name(name: str) -> None:
-    """What `top` shows for this process."""
+    """Set the name that `top` shows for this process."""
     with suppress(OSError):
         Path("/proc/self/comm").write_text(name)
 
@@ -160,7 +160,7 @@ def die_with_parent() -> None:
 
 
 def reap_children() -> tuple[dict[int, int], bool]:
-    """The shell-style exit status of each child that has ended, and whether any is left."""
+    """Reap ended children. Return their shell-style exit statuses, and whether any is left."""
     ended: dict[int, int] = {}
     while True:
         try:
@@ -173,7 +173,7 @@ def reap_children() -> tuple[dict[int, int], bool]:
 
 
 def out_of_memory_kills() -> int:
-    """How many processes the kernel has killed for memory since boot."""
+    """Count the processes that the kernel has killed for lack of memory since boot."""
     for line in Path("/proc/vmstat").read_text().splitlines():
         if line.startswith("oom_kill "):
             return int(line.split()[1])
@@ -181,7 +181,7 @@ def out_of_memory_kills() -> int:
 
 
 def out_of_memory_kills_in_cgroup() -> int:
-    """The same in this process's control group, of either version."""
+    """Count the out-of-memory kills in this process's control group, of version 1 or 2."""
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, group = line.split(":", 2)
         counters = {"": f"{group}/memory.events", "memory": f"/memory{group}/memory.oom_control"}
@@ -208,7 +208,7 @@ def _read_status(pid: int) -> _Status | None:
     return _Status(parent=int(fields[1]), start=int(fields[19]))
 
 
-def _carries(pid: int, mark: str) -> bool:
+def _has_mark(pid: int, mark: str) -> bool:
     try:
         with open(f"/proc/{pid}/environ", "rb") as file:
             return os.fsencode(mark) in file.read().split(b"\0")

@@ -1,4 +1,4 @@
-"""Byte counts and durations, as messages show them."""
+"""Formatting byte counts, durations and plurals for messages."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def format_size(size: float) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    """The two largest units: `45s`, `1h30m`, `2d4h`. Clocks that disagree can give less than 0."""
+    """Show the two largest units, as in `1h30m`. A negative time, from clock skew, is `0s`."""
     minutes, whole_seconds = divmod(max(round(seconds), 0), 60)
     hours, minutes = divmod(minutes, 60)
     days, hours = divmod(hours, 24)

@@ -19,7 +19,7 @@ _Fields = TypeVar("_Fields", bound=NamedTuple)
 
 
 def read(path: Path) -> Json | None:
-    """The record at `path`; None if it is missing, or a power cut left it unreadable."""
+    """Return the record at `path`, or None if it is missing or a power cut left it unreadable."""
     try:
         record = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -32,40 +32,40 @@ def read(path: Path) -> Json | None:
 
 
 def read_cache(path: Path) -> Json:
-    """Empty where a record that only saves time is missing, or a later release's."""
+    """Read a record that only saves time. Return {} if it is missing or from a later release."""
     with suppress(NewerFormat):
         return read(path) or {}
     return {}
 
 
 def write(path: Path, record: Json, *, mode: int = 0o600, durable: bool = False) -> None:
-    with _draft(path, record, mode, durable) as draft:
-        os.replace(draft, path)
+    with _temporary_record(path, record, mode, durable) as temporary:
+        os.replace(temporary, path)
 
 
 def create(path: Path, record: Json) -> bool:
     """Write `path` unless it exists. Of many who try, on any host, exactly one gets True."""
-    with _draft(path, record, 0o600, durable=False) as draft:
+    with _temporary_record(path, record, 0o600, durable=False) as temporary:
         # NFS can report failure for a link that it made; the link count tells the truth.
         with suppress(FileExistsError):
-            os.link(draft, path)
+            os.link(temporary, path)
             return True
-        return draft.stat().st_nlink == 2
+        return temporary.stat().st_nlink == 2
 
 
 @contextmanager
-def _draft(path: Path, record: Json, mode: int, durable: bool) -> Iterator[Path]:
-    draft = temporary_name(path)
+def _temporary_record(path: Path, record: Json, mode: int, durable: bool) -> Iterator[Path]:
+    temporary = temporary_name(path)
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             os.fchmod(file.fileno(), mode)
             file.write(json.dumps({"version": VERSION, **record}).encode())
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        yield draft
+        yield temporary
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def temporary_name(path: Path) -> Path:
@@ -73,7 +73,7 @@ def temporary_name(path: Path) -> Path:
 
 
 def to_json(value: Any) -> Any:
-    """Named tuples as objects, at any depth."""
+    """Convert named tuples to dictionaries, at any depth."""
     if hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, dict):
@@ -84,14 +84,14 @@ def to_json(value: Any) -> Any:
 
 
 def from_json(kind: type[_Fields], record: Json) -> _Fields:
-    """One level of `to_json` undone, passing over fields that a later release added."""
+    """Build one named tuple from a dictionary, ignoring fields that a later release added."""
     make: Any = kind
     fields: _Fields = make(**{key: record[key] for key in kind._fields if key in record})
     return fields
 
 
 def from_row(kind: type[_Fields], row: Sequence[Any]) -> _Fields:
-    """The same for a named tuple that is stored as a list, as the small and many are."""
+    """Build one named tuple from a list, the form in which small, numerous ones are stored."""
     make: Any = kind
     fields: _Fields = make(*row[: len(kind._fields)])
     return fields

@@ -1,4 +1,4 @@
-"""Names for what is unfinished. Each says whose it is, so that what a killed process left shows."""
+"""Temporary files named after their process, so that those of a killed process can be found."""
 
 from __future__ import annotations
 
@@ -27,14 +27,14 @@ def is_temporary(name: str) -> bool:
 
 
 def is_abandoned(path: Path, silence_s: float = DAY_S) -> bool:
-    """Of another machine's process nothing can be known, so its draft lasts for `silence_s`."""
+    """Say whether the file's process has died. One on another machine is given `silence_s`."""
     match = _NAME.fullmatch(path.name)
     assert match
     try:
         if match[1] == _process_space():
             if not _is_running(int(match[2])):
                 return True
-            silence_s = max(silence_s, DAY_S)  # by when the id may be another process's
+            silence_s = max(silence_s, DAY_S)  # by then the pid may have been reused
         return time.time() - path.lstat().st_mtime > silence_s
     except FileNotFoundError:
         return True
@@ -51,7 +51,7 @@ def abandoned_in(folder: Path, depth: int = 1) -> Iterator[Path]:
 
 @contextmanager
 def mark(folder: Path, what: str) -> Iterator[None]:
-    """Show for a block, or until this process dies, what it is doing. A full disk allows that."""
+    """Keep a marker file for a block, or until this process dies. It works on a full disk."""
     path = name_for(folder / what)
     with suppress(OSError):
         path.touch(0o600)
@@ -79,7 +79,7 @@ def _is_running(pid: int) -> bool:
 
 
 def _process_space() -> str:
-    """Where a process id means what it does here. Containers can share a name, but not this."""
+    """Identify the machine and pid namespace. Containers can share a hostname, but not this."""
     space = os.uname().nodename
     with suppress(OSError):
         space += os.readlink("/proc/self/ns/pid")

@@ -1,4 +1,4 @@
-"""Threads that never keep a process from ending."""
+"""Running functions in daemon threads, which never keep a process from ending."""
 
 from __future__ import annotations
 
@@ -16,17 +16,17 @@ def in_background(action: Callable[..., object], *arguments: object) -> threadin
 
 
 def side_by_side(action: Callable[[_Item], _Result], items: Iterable[_Item]) -> Sequence[_Result]:
-    """The results in order, or the first error."""
+    """Call `action` on all items at once. Return the results in order, or raise the first error."""
     items = list(items)
     results: list[Any] = [None] * len(items)
 
-    def run(place: int) -> None:
+    def run(index: int) -> None:
         try:
-            results[place] = action(items[place])
+            results[index] = action(items[index])
         except Exception as error:
-            results[place] = error
+            results[index] = error
 
-    for thread in [in_background(run, place) for place in range(len(items))]:
+    for thread in [in_background(run, index) for index in range(len(items))]:
         thread.join()
     for result in results:
         if isinstance(result, Exception):

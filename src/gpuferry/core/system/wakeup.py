@@ -21,7 +21,7 @@ class Wakeup:
     def sleep(
         self, seconds: float, readable: Sequence[int] = (), writable: Sequence[int] = ()
     ) -> list[int]:
-        """Returns those of `readable` that are."""
+        """Sleep until a signal comes or a descriptor is ready. Return the readable descriptors."""
         ready = select.select([self._reader, *readable], writable, [], seconds)[0]
         with suppress(BlockingIOError):
             os.read(self._reader, 4096)

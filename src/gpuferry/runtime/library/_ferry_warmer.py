@@ -61,8 +61,8 @@ def _serve_job(
     _renumber(received, request["descriptors"])
     leader = os.fork()
     if leader:
-        keeper = [*request["keeper"], str(leader)]
-        os.execve(keeper[0], keeper, request["keeper_variables"])
+        shim = [*request["shim"], str(leader)]
+        os.execve(shim[0], shim, request["shim_variables"])
     _ferry_forked.become_job(request, variables, said)
 
 

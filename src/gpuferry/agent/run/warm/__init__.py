@@ -1,5 +1,5 @@
-"""`--warm`: a job forked from a process that has already imported its framework."""
+"""Warm starts (`--warm`): forking a job from a process that has already imported its framework."""
 
 
 class ColdStart(Exception):
-    """Why a forked job could behave differently from a new interpreter."""
+    """The job must start cold. The message says why a fork could differ from a new interpreter."""

@@ -1,7 +1,7 @@
-"""Turning a warmer's fork into an attempt.
+"""Turning a fork of a warmer into a job's attempt.
 
-The fork forks the job, which waits at a gate, and then replaces itself with the usual keeper. So a
-warm job has the same parent as any other, and runs only once that has claimed the attempt.
+The fork forks the job, which waits at a gate, and then replaces itself with the usual shim. So a
+warm job has the same parent as any other, and runs only once the shim has claimed the attempt.
 """
 
 from __future__ import annotations
@@ -24,17 +24,17 @@ from gpuferry.core.system.agent_command import agent_command
 
 
 def start(
-    line: socket.socket, job: Job, attempt: Attempt, launch: Launch, streams: Streams
+    connection: socket.socket, job: Job, attempt: Attempt, launch: Launch, streams: Streams
 ) -> None:
-    """As `keeper.start`, with the fork at the other end of `line`."""
+    """Start an attempt as `shim.start` does, but in the fork at the other end of `connection`."""
     started, announce = os.pipe()
     gate, opener = os.pipe()
-    brief = pickle.dumps((str(job.root.path), job.id, attempt.number, streams, announce, opener))
+    pickled = pickle.dumps((str(job.root.path), job.id, attempt.number, streams, announce, opener))
     descriptors = [*streams.descriptors, *launch.inherited, announce, gate, opener]
     request = {
         "descriptors": descriptors,
-        "keeper": agent_command("keep-warm", brief.hex()),
-        "keeper_variables": dict(os.environ),
+        "shim": agent_command("keep-warm", pickled.hex()),
+        "shim_variables": dict(os.environ),
         "command": launch.command,
         "folder": str(launch.folder),
         "variables": launch.variables,
@@ -43,10 +43,10 @@ def start(
         "inherited": launch.inherited,
         "gate": gate,
     }
-    with line, suppress(OSError):
+    with connection, suppress(OSError):
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))
-        line.sendmsg([b" "], [rights])
-        line.sendall(json.dumps(request).encode() + b"\n")
+        connection.sendmsg([b" "], [rights])
+        connection.sendall(json.dumps(request).encode() + b"\n")
     for descriptor in (announce, gate, opener):
         os.close(descriptor)
     os.read(started, 1)
@@ -58,9 +58,9 @@ def start(
         shim.start(job, attempt, launch, streams)
 
 
-def keep(brief: str, leader: str) -> None:
-    """The keeper's side, in the process whose child `leader` waits at the gate."""
-    root, job_id, number, streams, announce, opener = pickle.loads(bytes.fromhex(brief))
+def keep(pickled: str, leader: str) -> None:
+    """Become the shim, in the process whose child `leader` waits at the gate."""
+    root, job_id, number, streams, announce, opener = pickle.loads(bytes.fromhex(pickled))
     job = Job.open(Root(Path(root)), job_id)
 
     def open_gate() -> int:

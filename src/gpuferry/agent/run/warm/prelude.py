@@ -1,4 +1,4 @@
-"""Which imports can be done ahead of a script: those before its first line that does anything.
+"""Finding the imports that a warmer can do ahead: those before a script's first side effect.
 
 The script is read and never run. What is not known to be harmless counts as harmful.
 """
@@ -33,7 +33,10 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 def imports_ahead(
     command: Sequence[str], folders: Sequence[Path], top: Path, variables: Mapping[str, str]
 ) -> list[str]:
-    """`command` is an absolute script or `-m`; `folders` are the project's part of `sys.path`."""
+    """Return the modules to import ahead, or raise `ColdStart` if they include no framework.
+
+    `command` is an absolute script or `-m`, and `folders` are the project's part of `sys.path`.
+    """
     reader = _Reader(folders, top, variables)
     try:
         if command[0] == "-m":
@@ -55,7 +58,7 @@ def module_file(name: str, folders: Sequence[Path]) -> Path | None:
 
 
 class _Reader:
-    """Follows the imports in the order of execution, and raises `Cold` where it has to stop."""
+    """Follows imports in the order of execution, and raises `ColdStart` where it has to stop."""
 
     def __init__(self, folders: Sequence[Path], top: Path, variables: Mapping[str, str]) -> None:
         self.modules: list[str] = []
@@ -127,7 +130,7 @@ class _Reader:
 
 
 def _parse(file: Path) -> tuple[list[ast.stmt], int | None]:
-    """As much as this Python can read, which may be older than the job's; and where that ends."""
+    """Parse what this Python can, which may be older than the job's, and say where it stopped."""
     lines = file.read_bytes().splitlines(keepends=True)
     unreadable_line = None
     while True:
@@ -146,7 +149,7 @@ def _is_standard(package: str) -> bool:
 
 
 def _variable_set_by(statement: ast.stmt) -> tuple[str, str] | None:
-    """Of `os.environ["NAME"] = "value"`."""
+    """Return the name and value from a statement of the form `os.environ["NAME"] = "value"`."""
     if not (isinstance(statement, ast.Assign) and len(statement.targets) == 1):
         return None
     target = statement.targets[0]
@@ -160,7 +163,7 @@ def _variable_set_by(statement: ast.stmt) -> tuple[str, str] | None:
 
 
 def _is_inert(statement: ast.stmt) -> bool:
-    """Whether it only gives names to things."""
+    """Say whether the statement only gives names to things."""
     if isinstance(statement, ast.If):
         return _last_name(statement.test) == "TYPE_CHECKING" and not statement.orelse
     if isinstance(statement, (*_FUNCTIONS, ast.ClassDef)):
@@ -168,10 +171,10 @@ def _is_inert(statement: ast.stmt) -> bool:
             return False
         if isinstance(statement, ast.ClassDef):
             header = [*statement.bases, *statement.keywords]
-            return not any(map(_acts, header)) and all(map(_is_inert, statement.body))
-        return not any(map(_acts, _signature_of(statement)))
+            return not any(map(_has_effects, header)) and all(map(_is_inert, statement.body))
+        return not any(map(_has_effects, _signature_of(statement)))
     is_simple = isinstance(statement, (ast.Assign, ast.AnnAssign, ast.Expr, ast.Pass))
-    return is_simple and not _acts(statement)
+    return is_simple and not _has_effects(statement)
 
 
 def _signature_of(function: ast.FunctionDef | ast.AsyncFunctionDef) -> Iterator[ast.AST]:
@@ -180,8 +183,8 @@ def _signature_of(function: ast.FunctionDef | ast.AsyncFunctionDef) -> Iterator[
         yield function.returns
 
 
-def _acts(tree: ast.AST) -> bool:
-    """Whether it calls something, or stores into something."""
+def _has_effects(tree: ast.AST) -> bool:
+    """Say whether the code calls something, or stores into an attribute or an item."""
     return any(
         (isinstance(node, ast.Call) and _last_name(node.func) not in _PLAIN_CALLS)
         or (isinstance(node, (ast.Attribute, ast.Subscript)) and isinstance(node.ctx, ast.Store))

@@ -1,4 +1,8 @@
-"""Finding the warmer that suits a job, and starting one where there is none."""
+"""Finding or starting a warmer: a process that has imported a job's framework and can fork it.
+
+A warmer suits a job only if all that its imports may have depended on is unchanged: the variables,
+the process's settings and the files that were read. These are its conditions.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +38,9 @@ _GPUS = "CUDA_VISIBLE_DEVICES"
 _SETTINGS_OF_A_PROCESS = ("Umask", "Groups", "Cpus_allowed")
 
 
-class _Need(NamedTuple):
+class _WarmerSpec(NamedTuple):
+    """What a job needs a warmer to have imported, and with which Python and variables."""
+
     python: str
     modules: Sequence[str]
     variables: dict[str, str]
@@ -42,7 +48,7 @@ class _Need(NamedTuple):
 
     @property
     def address(self) -> str:
-        """Not by the variables: a warmer with others is replaced, so that they do not pile up."""
+        """The warmer's socket. Variables are left out, so that warmers do not pile up."""
         spaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("mnt", "pid")]
         key = json.dumps([os.geteuid(), spaces, __file__, self.root, self.python, self.modules])
         return f"\0gpuferry-warm-{files.digest_of(key.encode())[:24]}"
@@ -56,34 +62,34 @@ class _Need(NamedTuple):
 def connect(
     job: Job, launch: Launch, pause: Callable[[float], None], note: Callable[[str], None]
 ) -> socket.socket:
-    """A line to a fork that waits to become this job. Raises `Cold` if there should be none."""
+    """Return a socket to a fork that waits to become this job, or raise `ColdStart`."""
     _check_kind(job)
     command, folders = _import_context(job, launch)
     modules = prelude.imports_ahead(command, folders, job.task.work.resolve(), launch.variables)
     variables = _shared_variables(launch, job.path)
     if name := _relative_variable(variables, launch.folder):
         raise ColdStart(f"the variable {name} names a path in the project")
-    need = _Need(launch.command[0], modules, variables, str(job.root.path))
-    present = _hash_conditions(variables)
+    spec = _WarmerSpec(launch.command[0], modules, variables, str(job.root.path))
+    conditions = _hash_conditions(variables)
     change = None
     for tries_left in reversed(range(_TRIES)):
         with ExitStack() as unless_suitable:
-            line = unless_suitable.enter_context(socket.socket(socket.AF_UNIX))
-            if _reach(line, need, present):
+            connection = unless_suitable.enter_context(socket.socket(socket.AF_UNIX))
+            if _connect_or_start(connection, spec, conditions):
                 why = f"{change} has changed" if change else "later jobs with --warm can skip this"
-                note(f"importing {need.framework}: {why}")
-            if not (greeting := _await_greeting(line, pause)):
+                note(f"importing {spec.framework}: {why}")
+            if not (greeting := _await_greeting(connection, pause)):
                 continue
             if file := _shadowing_file(greeting["looked_up"], folders, launch.folder):
                 raise ColdStart(
-                    f"the project's {file.name} would be used in importing {need.framework}"
+                    f"the project's {file.name} would be used in importing {spec.framework}"
                 )
-            change = _first_change(greeting["conditions"], present, greeting["stamps"])
+            change = _first_change(greeting["conditions"], conditions, greeting["stamps"])
             if not change and greeting["objection"]:
                 raise ColdStart(greeting["objection"])
             if not change:
                 unless_suitable.pop_all()
-                return line
+                return connection
             if tries_left:
                 _retire(greeting["pid"], pause)
     raise ColdStart(f"{change} keeps changing" if change else "the warm process keeps ending")
@@ -108,7 +114,7 @@ def _check_kind(job: Job) -> None:
 
 
 def _import_context(job: Job, launch: Launch) -> tuple[list[str], list[Path]]:
-    """The command with its script's real path, and the project's folders on `sys.path`."""
+    """Return the command with its script's real path, and the project's folders on `sys.path`."""
     command = list(job.plan.command)
     first = launch.folder
     if command[0] != "-m":
@@ -118,30 +124,32 @@ def _import_context(job: Job, launch: Launch) -> tuple[list[str], list[Path]]:
     return command, [folder.resolve() for folder in folders]
 
 
-def _reach(line: socket.socket, need: _Need, present: dict[str, str]) -> bool:
-    """True if a warmer had to be started. It is handed a socket with this line already waiting."""
-    if line.connect_ex(need.address) == 0:
+def _connect_or_start(
+    connection: socket.socket, spec: _WarmerSpec, conditions: dict[str, str]
+) -> bool:
+    """Connect to the warmer, or start one with this connection already waiting and return True."""
+    if connection.connect_ex(spec.address) == 0:
         return False
     with socket.socket(socket.AF_UNIX) as listener:
         try:
-            listener.bind(need.address)
+            listener.bind(spec.address)
         except OSError:  # another job was quicker
-            line.connect_ex(need.address)
+            connection.connect_ex(spec.address)
             return False
         listener.listen(socket.SOMAXCONN)
-        line.connect(need.address)
-        order = {
+        connection.connect(spec.address)
+        settings = {
             "listener": listener.fileno(),
-            "modules": need.modules,
-            "conditions": present,
-            "root": need.root,
+            "modules": spec.modules,
+            "conditions": conditions,
+            "root": spec.root,
             "idle_s": IDLE_S,
         }
         with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
             subprocess.Popen(
-                [need.python, "-c", "__import__('_ferry_warmer').main()"],
+                [spec.python, "-c", "__import__('_ferry_warmer').main()"],
                 cwd="/",
-                env={**need.variables, "FERRY_WARMER": json.dumps(order)},
+                env={**spec.variables, "FERRY_WARMER": json.dumps(settings)},
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
                 stderr=stderr,
@@ -151,14 +159,14 @@ def _reach(line: socket.socket, need: _Need, present: dict[str, str]) -> bool:
     return True
 
 
-def _await_greeting(line: socket.socket, pause: Callable[[float], None]) -> Json | None:
-    """None if the warmer has gone."""
+def _await_greeting(connection: socket.socket, pause: Callable[[float], None]) -> Json | None:
+    """Read the warmer's greeting. Return None if the warmer has gone."""
     try:
-        if not is_same_user(line):
+        if not is_same_user(connection):
             return None
-        while not select.select([line], [], [], 0.2)[0]:
+        while not select.select([connection], [], [], 0.2)[0]:
             pause(0)
-        with line.makefile("rb") as incoming:
+        with connection.makefile("rb") as incoming:
             greeting: Json = json.loads(incoming.readline())
     except (OSError, ValueError):
         return None
@@ -166,7 +174,7 @@ def _await_greeting(line: socket.socket, pause: Callable[[float], None]) -> Json
 
 
 def _retire(pid: int, pause: Callable[[float], None]) -> None:
-    """The jobs that it has forked go on without it."""
+    """Kill a warmer. The jobs that it has forked go on without it."""
     if warmer := Process.find(pid):
         warmer.signal(signal.SIGKILL)
         while warmer.is_alive:
@@ -174,13 +182,13 @@ def _retire(pid: int, pause: Callable[[float], None]) -> None:
 
 
 def _own_folders(launch: Launch, job_folder: Path) -> list[Path]:
-    """The entries of PYTHONPATH that lead into this job."""
+    """Return the entries of PYTHONPATH that lead into this job's folder."""
     entries = launch.variables.get("PYTHONPATH", "").split(os.pathsep)
     return [launch.folder / entry for entry in entries if _is_own(entry, job_folder)]
 
 
 def _shared_variables(launch: Launch, job_folder: Path) -> dict[str, str]:
-    """The job's, without whatever names this one job or its login."""
+    """Return the job's variables, without those that are specific to this job or its login."""
     shared = {
         name: value for name, value in launch.variables.items() if not _OF_ONE_JOB.fullmatch(name)
     }
@@ -191,9 +199,9 @@ def _shared_variables(launch: Launch, job_folder: Path) -> dict[str, str]:
 
 
 def _hash_conditions(variables: Mapping[str, str]) -> dict[str, str]:
-    """A hash of each condition, by what to call it."""
+    """Return a hash of each condition, keyed by the words with which a message names it."""
     values = {f"the variable {name}": value for name, value in variables.items() if name != _GPUS}
-    # Which they are is read only at the first op.
+    # Which GPUs they are is read only at the first operation, after the fork.
     values["the number of GPUs"] = str(len(re.findall("[^,]+", variables.get(_GPUS, ""))))
     status = Path("/proc/self/status").read_text().splitlines()
     settings = "".join(line for line in status if line.startswith(_SETTINGS_OF_A_PROCESS))
@@ -205,13 +213,14 @@ def _hash_conditions(variables: Mapping[str, str]) -> dict[str, str]:
 def _first_change(
     then: Mapping[str, str], now: Mapping[str, str], stamps: Mapping[str, str | None]
 ) -> str | None:
+    """Name a condition or a file that has changed since the warmer's imports, if any has."""
     changed = sorted(what for what in {*then, *now} if then.get(what) != now.get(what))
     touched = (path for path, stamp in stamps.items() if _stamp(path) != stamp)
     return changed[0] if changed else next(touched, None)
 
 
 def _shadowing_file(looked_up: Sequence[str], folders: Sequence[Path], cwd: Path) -> Path | None:
-    """A file of the project's that the import would have taken in place of what it took."""
+    """Return a file of the project that a cold import would load in place of the warmer's."""
     wanted = set(looked_up)
     if "matplotlib" in wanted and (cwd / "matplotlibrc").exists():
         return cwd / "matplotlibrc"
@@ -223,7 +232,7 @@ def _shadowing_file(looked_up: Sequence[str], folders: Sequence[Path], cwd: Path
 
 
 def _relative_variable(variables: Mapping[str, str], cwd: Path) -> str | None:
-    """One that leads the import to a path in the job."""
+    """Return a variable that is read at import and names a path inside the job."""
     for name in filter(_READ_AT_IMPORT.match, variables):
         paths = filter(None, variables[name].split(os.pathsep))
         if any(not os.path.isabs(path) and os.path.exists(cwd / path) for path in paths):
@@ -236,7 +245,7 @@ def _is_own(entry: str, job_folder: Path) -> bool:
 
 
 def _stamp(path: str) -> str | None:
-    """As the warmer takes it. Not by ctime, which changes when uv links a file elsewhere."""
+    """Stamp a file as the warmer does. The ctime is left out: it changes when uv links the file."""
     try:
         info = os.stat(path)
     except OSError:

@@ -1,4 +1,4 @@
-"""A job on a host without a scheduler, judged by its processes."""
+"""The status and control of jobs on a host without a scheduler, judged by their processes."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from gpuferry.core.system.quantities import format_duration
 from gpuferry.core.system.records import Json
 
 _RESTART_TIMEOUT_S = 2
-_FIRST_SUPERVISOR_S = 5  # for a trial, between leaving its sweep and being taken up
+_FIRST_SUPERVISOR_S = 5  # how long a trial that has left its sweep may await a supervisor
 
 
 class HostJobController(JobController):
@@ -27,7 +27,7 @@ class HostJobController(JobController):
         self._root = root
 
     def admit(self, job: Job, facts: HostFacts) -> None:
-        """Its ticket is from now, however long it takes to get ready."""
+        """Queue a new job now, so that the time spent preparing it does not cost it its place."""
         is_new = not job.task.supervisor.generation()
         if is_new and (job.plan.gpus.number or job.plan.sweep):
             Waitlist(self._root).add(job, facts.gpus)
@@ -57,7 +57,7 @@ class HostJobController(JobController):
         return status._replace(reason=position.reason) if position else status
 
     def is_unheard_of(self, job: Job) -> bool:
-        """Its host, which is another that shares this home, has gone silent."""
+        """Say whether the job's host, another that shares this home, has gone silent."""
         if (job.task.supervisor.last_holder() or job.accepted_by).is_here:
             return False
         waitlist, waiting = _waitlist_of(job), job.sweep if job.is_waiting_trial() else job
@@ -105,7 +105,7 @@ class HostJobController(JobController):
         return status
 
     def _lock_out_runner(self, job: Job) -> bool:
-        """Take the job's lock, since here a runner that lives is always right."""
+        """Take the job's lock, since on this kind of host a live runner is never overruled."""
         return job.task.supervisor.take() and job.task.status().is_active
 
     def _position(self, job: Job) -> Position | None:
@@ -113,7 +113,7 @@ class HostJobController(JobController):
         return waitlist.position(job.id) if waitlist.is_parked(job.id) else None
 
     def _reconcile(self, job: Job) -> Status:
-        """Only its own host can tell that a job's supervisor is gone."""
+        """Restart a lost supervisor, or declare the job lost. Only the job's own host can tell."""
         supervisor, holder = job.task.supervisor, job.task.supervisor.last_holder()
         if not (holder or job.accepted_by).is_here or (holder and holder.is_alive):
             return job.status()

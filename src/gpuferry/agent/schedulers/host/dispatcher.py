@@ -1,7 +1,8 @@
-"""The dispatcher: one for each user and host, for as long as a job of theirs is parked.
+"""The dispatcher, which starts a user's queued jobs on a host as GPUs come free.
 
-It shows the other users what waits, and starts a supervisor for whatever the rule grants. It keeps
-nothing that matters, so one that is killed is simply started again.
+There is one for each user and host, for as long as a job of theirs is parked. It publishes the
+user's queue in the ledger, and starts a supervisor for whatever the rule grants. It keeps no state
+that matters, so one that is killed is simply started again.
 """
 
 from __future__ import annotations
@@ -46,7 +47,7 @@ _FAULT_TIMEOUT_S = 60
 
 def dispatch(root: Root, spawner: DirectSpawner) -> None:
     waitlist, wakeup = Waitlist(root), Wakeup(signal.SIGUSR1, signal.SIGCHLD, signal.SIGHUP)
-    # Once more after letting go: a job that was parked just then counted on this process.
+    # Check again after releasing the lock: a job parked just then counted on this process.
     while waitlist.has_parked_jobs() and waitlist.dispatcher.take(understands=[*UNDERSTOOD]):
         processes.set_name("ferry-dispatch")
         _Dispatcher(root, spawner, waitlist, wakeup).run()
@@ -109,7 +110,7 @@ class _Dispatcher:
             self._entry.release()
 
     def _scan_waitlist(self) -> list[Request]:
-        """Look after the sweeps, start trials that need no GPU, and return what waits for one."""
+        """Update the sweeps, start trials that need no GPU, and return the requests for GPUs."""
         requests = []
         for request in self._waitlist.requests(PARKED):
             if request.job not in self._feeders and request.job not in self._positions:
@@ -131,7 +132,7 @@ class _Dispatcher:
         return requests
 
     def _being_prepared(self) -> list[Request]:
-        """Not one that has just been given its GPUs: it would hide the jobs behind it."""
+        """Return the requests being prepared, except granted ones, which would block others."""
         leased = {lease.job for lease in self._snapshot().leases if lease.uid == os.geteuid()}
         requests = granting.being_prepared(self._root, self._waitlist)
         return [request for request in requests if request.job not in leased]
@@ -139,7 +140,7 @@ class _Dispatcher:
     def _schedule(
         self, ready: Sequence[Request], preparing: Sequence[Request], snapshot: LedgerSnapshot
     ) -> bool:
-        """Whether the waitlist has to be read again."""
+        """Start the jobs that the rule grants. Return True if the waitlist must be read again."""
         if not ready:
             self._publish(self._own_queue([]))
             return False
@@ -152,7 +153,7 @@ class _Dispatcher:
             grants, gpu_states = self._decide(ready, preparing, snapshot)
         if [grant for grant in grants if self._start(grant, gpu_states)]:
             return True
-        if grants:  # rivals that both withdrew must not meet again
+        if grants:  # back off at random, so that two rivals that both withdrew do not collide again
             time.sleep(os.urandom(1)[0] / 255 * _LEDGER_POLL_S)
         self._fail_those_without_gpus(ready, gpu_states)
         self._write_positions(ready, snapshot, gpu_states)
@@ -173,7 +174,7 @@ class _Dispatcher:
         return granting.own_queue(requests, self._since, min(self._favoured.values(), default=None))
 
     def _start(self, grant: Grant, gpu_states: Sequence[GpuState]) -> bool:
-        """False if a rival was quicker."""
+        """Lease the granted GPUs and start a supervisor. Return False if a rival was quicker."""
         feeder = self._feeders.get(grant.request.job)
         job = feeder.peek() if feeder else self._active_job(grant.request.job)
         if job and not feeder and (job.task.supervisor.is_held() or job.holds()):
@@ -196,7 +197,7 @@ class _Dispatcher:
         return True
 
     def _active_job(self, job_id: str) -> Job | None:
-        """If it still has to run. Otherwise it leaves the list."""
+        """Return the job if it still has to run, and otherwise drop it from the waitlist."""
         try:
             if (job := Job.open(self._root, job_id)).status().is_active:
                 return job
@@ -206,6 +207,7 @@ class _Dispatcher:
         return None
 
     def _snapshot(self) -> LedgerSnapshot:
+        """Read the ledger, leaving out this dispatcher's own queue."""
         snapshot = self._ledger.snapshot()
         return snapshot.without(self._entry.name) if self._entry else snapshot
 
@@ -272,6 +274,8 @@ class _Dispatcher:
 
 
 class _TrialFeeder:
+    """Hands out a sweep's trials in order, no more at once than the sweep allows."""
+
     def __init__(self, sweep: Job, controller: JobController) -> None:
         self._sweep = sweep
         self._controller = controller
@@ -284,7 +288,7 @@ class _TrialFeeder:
         self.is_done = False
 
     def update(self) -> None:
-        """Revive trials that have lost their supervisor, and end the sweep when it is over."""
+        """Restart lost supervisors of trials, and conclude the sweep once all trials have ended."""
         self._started = [
             trial for trial in self._started if self._controller.status(trial).is_active
         ]
@@ -296,18 +300,18 @@ class _TrialFeeder:
 
     @property
     def room(self) -> int:
-        """How many trials may start now."""
+        """The number of trials that may start now."""
         if self._limit is None:
             return len(self._waiting)
         return max(min(len(self._waiting), self._limit - len(self._started)), 0)
 
     def peek(self) -> Job | None:
-        while self._waiting and not self._waiting[0].status().is_active:  # cancelled by itself
+        while self._waiting and not self._waiting[0].status().is_active:  # cancelled on its own
             self._waiting.popleft()
         return self._waiting[0] if self._waiting else None
 
     def next_trial(self) -> Job | None:
-        """From here on it is a job like any other, which needs a supervisor."""
+        """Turn the next waiting trial into an ordinary job, for which a supervisor must start."""
         if trial := self.peek():
             files.private_folder(trial.task.path)
             trial.task.write_status(Status())

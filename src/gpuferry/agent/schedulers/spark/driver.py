@@ -97,7 +97,7 @@ class Driver:
         if "too few slots" in why:
             if "more resource than" in _tail(self._log):
                 why += "; no worker has all that one needs"
-            waiting = f"--spark-conf {spark_stage.PATIENCE}=1h"
+            waiting = f"--spark-conf {spark_stage.EXECUTOR_WAIT}=1h"
             hint = f"fewer --nodes, --cpus or --gpus; or to wait, {waiting}"
         elif "does not share" in why:
             hint = "set `root` for this target in config.toml to a folder that the executors share"
