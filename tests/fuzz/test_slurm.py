@@ -14,7 +14,7 @@ from gpuferry.agent.schedulers.slurm import commands, endings, queue, site
 from gpuferry.agent.schedulers.slurm.queue import Queue
 from gpuferry.agent.store.root import Root
 from gpuferry.backends.slurm import directives
-from gpuferry.backends.slurm.fitting import Demand
+from gpuferry.backends.slurm.fitting import NodeRequest
 from gpuferry.core.model import slurm
 from gpuferry.core.model.slurm import MAX_HOSTLIST_NAMES, expand_hostlist
 from gpuferry.core.system.errors import FerryError, UsageError
@@ -128,7 +128,7 @@ def test_a_host_list_names_each_node_of_its_ranges(ranges, width):
 )
 def test_a_directive(line):
     with suppress(UsageError):
-        assert str(Demand.of(directives.read([line], "job.sh")))
+        assert str(NodeRequest.of(directives.read([line], "job.sh")))
 
 
 @given(st.text(st.characters(exclude_characters="\n"), min_size=1))

@@ -1,4 +1,4 @@
-"""A job as the commands show it."""
+"""Formats jobs and GPUs for the commands, their `--json`, and the web page."""
 
 import shlex
 import time
@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gpuferry.core.model.report import JobReport, TaskReport, TrialReport
 from gpuferry.core.model.state import State
+from gpuferry.core.system.quantities import format_duration
 from gpuferry.core.system.records import Json
 from gpuferry.jobs.index import KnownJob
 
@@ -67,7 +68,7 @@ def occupants(gpu: Json) -> str:
 
 
 def wanted(waiting: Json) -> str:
-    """Of a row of a host's queue."""
+    """Format the GPUs that an entry in a host's queue asks for."""
     return str(waiting["gpus"]) + (f" x {waiting['trials']}" if waiting["trials"] > 1 else "")
 
 
@@ -106,6 +107,8 @@ def command(report: JobReport) -> str:
 
 
 class Figure(NamedTuple):
+    """One kind of resource sample, and how it is shown."""
+
     key: str
     title: str
     unit: str
@@ -131,6 +134,7 @@ def sparkline(course: Sequence[float | None], top: float) -> str:
 
 
 def waste(report: JobReport) -> list[str]:
+    """Return remarks on how the job has underused its GPUs."""
     used, gpus = report.usage, report.gpus
     if not used or used["seconds"] < _LONG_ENOUGH_S or not used["gpu_percent"]:
         return []
@@ -149,3 +153,9 @@ def waste(report: JobReport) -> list[str]:
             "a larger batch would fit, or a smaller GPU would do"
         )
     return remarks
+
+
+def run_time(report: JobReport | TrialReport) -> str:
+    if not report.started:
+        return "-"
+    return format_duration(max((report.ended or time.time()) - report.started, 0))

@@ -1,4 +1,4 @@
-"""Jobs that serve a client: starting one, and holding a wire to it through lost connections."""
+"""Starts a job that serves a client, and stays connected to it through lost connections."""
 
 import io
 import math
@@ -31,7 +31,7 @@ _STOPPING_S = 15
 
 
 def spec_for(service: str, typed: Json) -> Spec:
-    """What the configuration says of other kinds of job is passed over."""
+    """Return the spec for a service, without the configured options that suit only other jobs."""
     spec = specs.without_program(typed)
     taken = taken_by(Commands.SESSION)
     options = spec.options.without(*(option for option in OPTIONS if option.name not in taken))
@@ -47,7 +47,7 @@ def with_idle_limit(spec: Spec) -> Spec:
 def started(
     spec: Spec, reporter: Reporter, adjust: Callable[[Submission], None] = lambda _: None
 ) -> Iterator["Session"]:
-    """The job is stopped after the block, unless it has been let go."""
+    """Start the job, and stop it after the block unless the session has been detached."""
     with launching.prepared(spec, None, reporter) as (submission, _):
         adjust(submission)
         session = Session(submission.backend, submission.submit(), reporter)
@@ -55,22 +55,24 @@ def started(
         try:
             yield session
         finally:
-            if not session.is_let_go:
+            if not session.is_detached:
                 session.stop()
 
 
 class Session:
+    """The client's handle on a job that runs a service: a shell, a notebook or a worker."""
+
     def __init__(self, backend: Backend, job: KnownJob, reporter: Reporter | None) -> None:
         """`reporter` gets the job's notes."""
         self.backend = backend
         self.job = job
-        self.is_let_go = False
+        self.is_detached = False
         self.has_ended = threading.Event()
         self._wire: Wire | None = None
         in_background(self._follow, reporter)
 
     def details(self, is_wanted: Callable[[], bool] = lambda: True) -> Json | None:
-        """What the service says of itself, once it is ready. None if that is no longer wanted."""
+        """Wait for the service, and return its description. Return None if no longer wanted."""
         answers: list[Json | FerryError] = []
 
         def ask() -> None:
@@ -89,7 +91,7 @@ class Session:
         return answers[0]
 
     def dial(self, name: str = MAIN) -> tuple[Json, Channel]:
-        """The service's details, and a channel that is joined to it."""
+        """Return the service's details, and a channel that is joined to it."""
         channel = self.backend.agent.open_service(self.job.id, name)
         details = next(iter(channel))
         assert isinstance(details, dict)
@@ -102,7 +104,7 @@ class Session:
         def carry() -> None:
             if not wire.is_dead:
                 with self.dial(name)[1] as channel:
-                    wire.carry(_Carrier(channel))
+                    wire.carry(_ChannelSocket(channel))
 
         def keep_up() -> None:
             with suppress(FerryError):
@@ -114,13 +116,13 @@ class Session:
         return wire
 
     def visit(self) -> str:
-        """Start a shell beside the job's program. Returns its service's name."""
+        """Start a shell beside the job's program, and return the name of its service."""
         name = f"shell-{os.urandom(4).hex()}"
         self.backend.agent.start_shell(self.job.id, name)
         return name
 
     def failure(self) -> FerryError:
-        """Why a job that has ended did."""
+        """Return the error that says why the job has ended."""
         stderr, report = io.BytesIO(), self.job.last_report
         with suppress(FerryError):
             Follower(self.backend.agent, self.job.id, {"stderr": stderr}, None).run(
@@ -130,8 +132,8 @@ class Session:
         if said.startswith("error: ") or "\nerror: " in said:
             message, _, hint = said.rpartition("error: ")[2].partition("\n  try: ")
             return FerryError(message, hint or None)
-        last_words = said.rpartition("\n")[2] if report.state == State.FAILED else None
-        why = report.reason or last_words or f"it is {report.state}"
+        last_line = said.rpartition("\n")[2] if report.state == State.FAILED else None
+        why = report.reason or last_line or f"it is {report.state}"
         hint = report.hint or f"ferry logs {self.job.id}"
         return FerryError(f"job {self.job.id} on {self.job.target.name} has ended: {why}", hint)
 
@@ -155,7 +157,7 @@ class Session:
             self._wire.close()
 
     def discard(self) -> None:
-        """For a job that has ended, and that the user has no reason to look at."""
+        """Remove a job that has ended, and that the user has no reason to look at."""
         internal_jobs.discard(self.backend, self.job.id)
 
     def _greeting(self) -> Json:
@@ -170,7 +172,9 @@ class Session:
             self.has_ended.set()
 
 
-class _Carrier:
+class _ChannelSocket:
+    """Makes a channel look like the socket that a `Wire` expects."""
+
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._items = iter(channel)

@@ -1,4 +1,4 @@
-"""Choosing among the hosts of a pool, and moving a waiting job to one that has come free."""
+"""Chooses among the hosts of a pool, and moves a waiting job to one that has come free."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -25,6 +25,8 @@ from gpuferry.plan.spec import Spec
 
 
 class Offer(NamedTuple):
+    """The job's plan for one host of a pool, and how soon it would start there."""
+
     spec: Spec  # for this host
     plan: Json
     outlook: Json
@@ -35,7 +37,7 @@ class Offer(NamedTuple):
 
     @property
     def rank(self) -> tuple[float, ...]:
-        """The least is the best."""
+        """The key by which offers are sorted, the best first."""
         outlook = self.outlook
         return (
             not outlook["starts_now"],
@@ -51,9 +53,9 @@ def offers(
     earlier: PreviousJob | None,
     reporter: Reporter,
     among: Mapping[str, Spec] | None = None,
-    board: ConnectionPool | None = None,
+    connection_pool: ConnectionPool | None = None,
 ) -> list[Offer]:
-    """From the hosts on which the job could run: the best first, and equals as they are named."""
+    """Return an offer from each host that could run the job, the best first, then as named."""
     members = among or specs.for_members(spec)
     with ExitStack() as links:
         order = inputs.gather(spec, earlier, Console(), Packer(reporter), links)
@@ -67,7 +69,7 @@ def offers(
 
     targets = [member.target for member in members.values()]
     answers = connections.query_all(
-        targets, ask, lambda offer: offer.starts_now and not spec.shape, board
+        targets, ask, lambda offer: offer.starts_now and not spec.shape, connection_pool
     )
     found = list(connections.answered(answers, reporter.warn).values())
     on_gpu = [offer for offer in found if offer.plan["gpus"]["number"]]
@@ -78,7 +80,7 @@ def offers(
 
 
 def free_among(others: Sequence[Offer]) -> Offer | None:
-    """One on which the job would start now."""
+    """Ask the hosts again, and return the best offer on which the job would start now."""
     by_address = {offer.spec.target.address: offer for offer in others}
 
     def ask(backend: Backend, target: Target) -> Offer:
@@ -94,12 +96,12 @@ def free_among(others: Sequence[Offer]) -> Offer | None:
 def move(
     job: KnownJob, source: AgentClient, offer: Offer, console: Console, reporter: Reporter
 ) -> None:
-    """Submit a successor with the code as it was submitted. `moves.settle` tells what came of it.
+    """Submit a successor with the job's original code. `migration.settle` tells the outcome.
 
     The job is held only once the other host has all its files, so it can start until then.
     """
     with ExitStack() as links, backends.connect(offer.spec.target) as destination:
-        earlier = inputs.recall(job, None, links, resume=False)._replace(as_it_was=True)
+        earlier = inputs.load_previous(job, None, links, resume=False)._replace(as_it_was=True)
         submission = Submission(destination, offer.spec, console, reporter, earlier)
         submission.before_accepting = lambda successor_id: migration.hold(job, source, successor_id)
         submission.submit()
