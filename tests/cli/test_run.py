@@ -6,6 +6,7 @@ import stat
 
 import pytest
 
+from gpuferry.cli.app import run_command
 from tests.bed.waiting import eventually
 
 ECHO = "import json, sys; print(json.dumps(sys.argv[1:]))"
@@ -178,3 +179,10 @@ def test_completion_knows_commands_jobs_and_targets(lab):
     assert complete("ferry logs basel") == ["baseline"]
     assert complete("ferry run --on bi") == ["bigbox"]
     assert "_FERRY_COMPLETE" in lab.ferry("completion", "zsh").stdout
+
+
+def test_help_lists_commands_and_options_under_headings(capsys):
+    assert run_command(["--help"]) == run_command(["run", "--help"]) == 0
+    shown = capsys.readouterr().out
+    assert "\nStarting jobs:\n  run " in shown
+    assert "\nGPUs:\n  --gpus " in shown

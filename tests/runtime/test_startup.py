@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuferry.runtime.startup import _ferry_gpus
+from gpuferry.runtime.startup import _ferry_job
 
 LEASE = ["GPU-aa", "MIG-bb"]
 
@@ -26,8 +26,8 @@ LEASE = ["GPU-aa", "MIG-bb"]
     ],
 )
 def test_translation(wanted, result):
-    assert _ferry_gpus.translate(wanted, LEASE) == result
-    assert _ferry_gpus.translate(wanted, []) in ("", "-1")
+    assert _ferry_job.translate(wanted, LEASE) == result
+    assert _ferry_job.translate(wanted, []) in ("", "-1")
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_translation(wanted, result):
 )
 def test_what_the_c_library_sees(tmp_path, statement, seen):
     (tmp_path / "sitecustomize.py").write_text("print('the site has its own')")
-    hooks = Path(_ferry_gpus.__file__).parent
+    hooks = Path(_ferry_job.__file__).parent
     env = {"FERRY_LEASE": ",".join(LEASE), "PYTHONPATH": f"{hooks}:{tmp_path}"}
     code = f"import os; NAME = 'CUDA_VISIBLE_DEVICES'; {statement}; os.system('echo $' + NAME)"
     out = subprocess.check_output([sys.executable, "-uBc", code], env=env, text=True)

@@ -1,4 +1,4 @@
-"""Holding a loan: the job on the host, the wire to it, and the relay that the script dials.
+"""Holds a borrowed GPU: the job on the host, the wire to it, and the relay that the script dials.
 
 Run as a module, it reads a line of options, prints the ticket or an error,
 and holds the loan until another line, or none, follows.
@@ -45,6 +45,8 @@ _PROMPT_S = 0.005
 
 
 class Broker:
+    """Relays the script's connections to the host, and reports when the host is lost."""
+
     def __init__(
         self, session: Session, gpus: list[Json], folder: str, reporter: ConsoleReporter
     ) -> None:
@@ -61,7 +63,7 @@ class Broker:
         listening.in_background(self._serve)
 
     def on_ctrl_c(self, *, is_final: bool = False) -> None:
-        """A script that waits for the host notices Ctrl-C only when that wait ends."""
+        """Cut a silent link, since a script that waits for the host cannot notice Ctrl-C."""
 
         def sever_if_silent() -> None:
             if is_final or _falls_silent(self._wire):
@@ -100,7 +102,7 @@ class Broker:
 
 @contextmanager
 def borrowed(typed: Json, python: str, reporter: ConsoleReporter) -> Iterator[Broker]:
-    """`python` is the script's interpreter."""
+    """Borrow a GPU for the block, for a script whose interpreter is `python`."""
     try:
         privacy.prove_possible()
     except privacy.Exposed as obstacle:
@@ -130,7 +132,7 @@ def borrowed(typed: Json, python: str, reporter: ConsoleReporter) -> Iterator[Br
 
 
 def _falls_silent(wire: Wire) -> bool:
-    """What comes in the first moments may have been under way when the link froze."""
+    """Say whether the wire goes silent. Early data may have been under way when it froze."""
     proof_after = time.monotonic() + _SILENCE_S
     while (silence_s := wire.silence_s) < _SILENCE_S:
         if time.monotonic() - silence_s > proof_after:
@@ -140,7 +142,7 @@ def _falls_silent(wire: Wire) -> bool:
 
 
 def _spec(typed: Json, project: Path, package: str, version: str) -> Spec:
-    """Nothing of the user's project is sent."""
+    """Return the spec of the host's job, which gets nothing of the user's project."""
     spec = serving.spec_for("borrow", typed)
     options = spec.options._replace(data=(), link={}, cache=(), from_=None)
     if not (options.gpus or options.gpu_ids):
@@ -212,7 +214,7 @@ if __name__ == "__main__":
 
 
 class GaugedWire(Wire):
-    """Recommends `ferry run`, once, if waiting takes most of the time."""
+    """A wire that recommends `ferry run`, once, if the script spends most of its time waiting."""
 
     def __init__(self, patience_s: float, round_trip_s: float, reporter: Reporter) -> None:
         super().__init__(patience_s)

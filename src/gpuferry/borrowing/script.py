@@ -18,7 +18,7 @@ _HAS_GPU = "import tensorflow as tf; exit(not tf.config.list_physical_devices('G
 
 
 def has_own_gpu(python: str) -> bool:
-    """One that its TensorFlow can use. Asked in another process, to leave this one's untouched."""
+    """Say whether that Python's TensorFlow has a GPU, without importing it in this process."""
     return subprocess.run([python, "-c", _HAS_GPU], capture_output=True).returncode == 0
 
 
@@ -50,7 +50,7 @@ def _run(words: list[str]) -> None:
 
 
 def _import_gpuferry() -> None:
-    """This one, and without the other packages that are installed beside it."""
+    """Import this copy of gpuferry, without exposing the packages installed beside it."""
     path = os.path.join(os.path.dirname(os.path.dirname(__file__)), "__init__.py")
     spec: Any = importlib.util.spec_from_file_location("gpuferry", path)
     sys.modules["gpuferry"] = importlib.util.module_from_spec(spec)

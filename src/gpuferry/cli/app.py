@@ -1,4 +1,4 @@
-"""The group of commands."""
+"""The table of commands, and `ferry --help`."""
 
 import io
 import sys
@@ -10,36 +10,47 @@ import click
 from gpuferry.core.system.errors import UsageError
 from gpuferry.version import __version__
 
-# Each command's module, which is imported only when the command is needed.
-_COMMANDS = {
-    "run": "run",
-    "sweep": "sweep",
-    "ls": "ls",
-    "show": "show",
-    "logs": "logs",
-    "attach": "control",
-    "wait": "control",
-    "cancel": "control",
-    "pull": "control",
-    "rerun": "rerun",
-    "resume": "rerun",
-    "clean": "clean",
-    "gpus": "gpus",
-    "top": "top",
-    "ui": "ui",
-    "reserve": "reservations",
-    "release": "reservations",
-    "reservations": "reservations",
-    "env": "env",
-    "doctor": "checks",
-    "bench": "checks",
-    "borrow": "borrow",
-    "notebook": "sessions",
-    "shell": "sessions",
-    "tensorboard": "tensorboard",
-    "profile": "tensorboard",
-    "completion": "completion",
+# By heading of `--help`, each command's module, which is imported only when it is needed.
+_SECTIONS = {
+    "Starting jobs": {
+        "run": "run",
+        "sweep": "sweep",
+        "rerun": "rerun",
+        "resume": "rerun",
+    },
+    "Following and ending jobs": {
+        "ls": "ls",
+        "show": "show",
+        "logs": "logs",
+        "attach": "control",
+        "wait": "control",
+        "cancel": "control",
+        "pull": "control",
+        "clean": "clean",
+        "tensorboard": "tensorboard",
+        "profile": "tensorboard",
+    },
+    "Interactive work": {
+        "shell": "sessions",
+        "notebook": "sessions",
+        "borrow": "borrow",
+    },
+    "GPUs and hosts": {
+        "gpus": "gpus",
+        "top": "top",
+        "ui": "ui",
+        "reserve": "reservations",
+        "reservations": "reservations",
+        "release": "reservations",
+    },
+    "Checks and setup": {
+        "env": "env",
+        "doctor": "checks",
+        "bench": "checks",
+        "completion": "completion",
+    },
 }
+_COMMANDS = {name: module for section in _SECTIONS.values() for name, module in section.items()}
 _SYNONYMS = {
     **dict.fromkeys(("status", "list", "ps", "jobs"), "ls"),
     **dict.fromkeys(("kill", "stop"), "cancel"),
@@ -51,15 +62,14 @@ _SYNONYMS = {
 
 
 class _LazyGroup(click.Group):
+    """Imports a command only when it runs, and lists the commands under headings."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in _COMMANDS:
-            module = import_module(f"gpuferry.cli.{_COMMANDS[cmd_name]}")
-            command: click.Command = getattr(module, cmd_name)
-            command.short_help = command.get_short_help_str(limit=200)  # wrapped, not cut
-            return command
+            return _load(cmd_name)
         if ctx.resilient_parsing or cmd_name.startswith("-"):
             return None
         import difflib
@@ -71,6 +81,19 @@ class _LazyGroup(click.Group):
         )
         hint = f"run {cmd_name}" if "." in cmd_name else next(iter(nearest), "--help")
         raise UsageError(f"there is no command {cmd_name}", f"ferry {hint}")
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        from gpuferry.cli.parameters import write_sections
+
+        rows = {name: (name, _load(name).get_short_help_str()) for name in _COMMANDS}
+        sections = {heading: [rows[n] for n in names] for heading, names in _SECTIONS.items()}
+        write_sections(formatter, sections)
+
+
+def _load(name: str) -> click.Command:
+    command: click.Command = getattr(import_module(f"gpuferry.cli.{_COMMANDS[name]}"), name)
+    command.short_help = command.get_short_help_str(limit=200)  # wrapped, not cut
+    return command
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
@@ -84,6 +107,7 @@ def ferry() -> None:
 
 
 def run_command(arguments: Sequence[str]) -> int:
+    """Run a command line, and return ferry's exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="replace")  # not every encoding has a sparkline's letters
     try:

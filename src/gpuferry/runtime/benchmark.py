@@ -1,4 +1,4 @@
-"""`ferry bench`'s measurements, run as a job. It prints a line of JSON for each.
+"""Takes the measurements of `ferry bench`, as a job, and prints a line of JSON for each.
 
 Weights and data are random. Nothing is downloaded, and nothing is sent anywhere.
 """
@@ -32,7 +32,7 @@ def report(**measurement: Any) -> None:
 
 
 def rates(step: Callable[[], Any], work: float, seconds: float) -> List[float]:
-    """`work` per second, in five passes or more, after a first that compiles."""
+    """Return `work` per second for five passes or more, after a first pass that compiles."""
     step()
     found: List[float] = []
     deadline = time.perf_counter() + seconds
@@ -86,14 +86,14 @@ def main(scale_name: str) -> None:
     scale, numpy = SCALES[scale_name], importlib.import_module("numpy")
     leased = os.environ.get("CUDA_VISIBLE_DEVICES", "")
     gpus = range(len(leased.split(","))) if leased else [None]
-    everyone = [devices.device(framework, gpu) for gpu in gpus]  # fails rather than use the CPU
-    module = everyone[0].module
+    all_devices = [devices.device(framework, gpu) for gpu in gpus]  # fails rather than use the CPU
+    module = all_devices[0].module
     report(kind="about", suite=SUITE, framework=framework, version=module.__version__)
     if framework == "tensorflow" or importlib.util.find_spec("keras"):
         keras = module.keras if framework == "tensorflow" else importlib.import_module("keras")
         for network in networks.NETWORKS:
-            measure_network(everyone[0], keras, numpy, network, scale)
-    for device in everyone:
+            measure_network(all_devices[0], keras, numpy, network, scale)
+    for device in all_devices:
         measure_hardware(device, numpy, scale)
 
 

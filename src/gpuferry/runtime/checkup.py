@@ -1,4 +1,4 @@
-"""`ferry doctor`'s look at an environment, run as a job. Each check prints a line of JSON."""
+"""Checks an environment for `ferry doctor`, as a job, and prints a line of JSON for each check."""
 
 import ctypes
 import glob
@@ -73,7 +73,10 @@ def check_framework(name: str) -> None:
 
 
 def _check_xla(tf: Any) -> None:
-    """From 2.11 the optimizers use XLA, which needs `ptxas`, and `libdevice` for a power."""
+    """Check XLA, which the optimizers use from 2.11.
+
+    It needs `ptxas`, and `libdevice` for powers.
+    """
     try:
         values = devices.device("tensorflow", 0).put([1.5, 2.5])
         with tf.device("/GPU:0"):

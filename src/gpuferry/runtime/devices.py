@@ -24,18 +24,18 @@ class Device:
         raise NotImplementedError
 
     def wait(self, tensor: Any) -> None:
-        """Until `tensor` has been computed."""
+        """Wait until `tensor` has been computed."""
         self.fetch(tensor[(0,) * len(tensor.shape)])
 
     def multiply(self, left: Any, right: Any) -> Any:
-        """At full precision, which for float32 is not every framework's default."""
+        """Multiply at full precision, which for float32 is not every framework's default."""
         return left @ right
 
     def add(self, left: Any, right: Any) -> Any:
         return left + right
 
     def convolve(self, images: Any, kernels: Any) -> Any:
-        """Both have their channels first."""
+        """Convolve images with kernels, both with their channels first."""
         raise NotImplementedError
 
 
@@ -124,14 +124,14 @@ def device(framework: str, gpu: "int | None") -> Device:
 
 
 def installed() -> List[str]:
-    """The frameworks here, without a TensorFlow that is only there for its data pipeline."""
+    """Return the installed frameworks, without a TensorFlow that is only there to read data."""
     found = [name for name in FRAMEWORKS if importlib.util.find_spec(name)]
     is_cpu_build = any(glob.glob(f"{folder}/tensorflow_cpu-*") for folder in sys.path)
     return found[1:] if is_cpu_build and found[1:] else found
 
 
 def relative_error(on: Device, operation: str) -> float:
-    """How far `multiply` or `convolve` is from numpy's answer in double precision."""
+    """Return how far `multiply` or `convolve` is from numpy's answer in double precision."""
     numpy = importlib.import_module("numpy")
     random = numpy.random.RandomState(0)
     if operation == "multiply":

@@ -1,4 +1,4 @@
-"""Run as a script in a job's environment: does its framework compute on the GPU?
+"""A script that checks whether the framework in a job's environment computes on the GPU.
 
 It exits with 0 if so. If not, it prints REFUTED and why. Any other failure means it could not tell.
 """

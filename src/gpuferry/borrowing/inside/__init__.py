@@ -1,4 +1,4 @@
-"""All that patches TensorFlow and Keras for a loan.
+"""Patches TensorFlow and Keras so that they use a borrowed GPU.
 
 It runs in the script's own Python, 3.9 or newer, and imports nothing of ferry's but `runtime`.
 """
@@ -21,7 +21,7 @@ _current: list[tuple[Lender, Patches]] = []
 
 
 def begin(ticket: dict[str, Any]) -> None:
-    """Each is patched once it has been imported, so that the script can set variables first."""
+    """Patch each library once it is imported, so that the script can set variables first."""
     lender, patches = loan = Lender(ticket), Patches()
     _current[:] = [loan]
 

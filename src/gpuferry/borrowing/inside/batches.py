@@ -1,4 +1,4 @@
-"""Running several of `fit`'s steps in one request, where nothing could tell the difference."""
+"""Runs several of `fit`'s steps in one request, where nothing could tell the difference."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class Feed:
 
 
 class _Arrays(Feed):
-    """Sent once rather than in every epoch. Keras's own dataset still chooses each batch's rows."""
+    """Arrays that are sent once, not every epoch. Keras's own dataset still chooses the rows."""
 
     def __init__(self, adapter: Any, dataset: Any) -> None:
         of_numbers = copy.copy(adapter)
@@ -87,7 +87,7 @@ class Items:
 
 
 class Stepper:
-    """In place of a model's `train_function` or `test_function`, which it calls for each step."""
+    """Replaces a model's `train_function` or `test_function`, and bundles the calls to it."""
 
     def __init__(self, plain: Callable[[Any], Any], is_watched: Callable[[], bool]) -> None:
         self._plain = plain
@@ -132,7 +132,7 @@ class Stepper:
             self._logs.update(self._pace.follow(logs, len(waiting)))  # Keras holds that dict
 
     def _loop_for(self, feed: Feed, item: Any) -> Any:
-        """A function that takes a stack of items. None if that might not give the same result."""
+        """Return a function that takes a stack of items, or None if its result might differ."""
         if self._loop is _UNKNOWN:
             key = repr(
                 tf.nest.map_structure(tf.TensorSpec.from_tensor, [feed.source_there(), item])

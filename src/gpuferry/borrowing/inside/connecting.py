@@ -1,4 +1,4 @@
-"""Joining the host's server, as late as can be: until then a script may configure its runtime."""
+"""Connects to the host's server as late as possible, so a script can first configure itself."""
 
 from __future__ import annotations
 
@@ -91,8 +91,10 @@ def _cluster(tf: Any, worker: str | None) -> Any:
 
 
 def would_spoil_variables() -> bool:
-    """The first loan replaces the local devices, and TensorFlow then ignores, without a word,
-    whatever is assigned to a variable that was made on them.
+    """Say whether variables exist that the first loan would break.
+
+    The first loan replaces the local devices, and TensorFlow then silently ignores whatever is
+    assigned to a variable that was made on them.
     """
     if _own_address or not internal("eager.context").context()._initialized:
         return False
@@ -102,7 +104,10 @@ def would_spoil_variables() -> bool:
 
 
 def _prove_that_files_stay(tf: Any) -> None:
-    """With a release that has moved what `placement` patches, they would be lost in silence."""
+    """Check that file ops run here.
+
+    A release that moved what `placement` patches would lose files.
+    """
     with tempfile.NamedTemporaryFile() as file, tf.init_scope():
         eager = tf.io.read_file(file.name)
         traced = tf.function(lambda: tf.io.read_file(file.name), autograph=False)

@@ -1,4 +1,4 @@
-"""Traced functions: pinning the ops that belong here, and calling those that a server cannot run.
+"""Pins the local ops of traced functions, and wraps the functions that a server cannot start.
 
 A server cannot start a function that XLA compiles, nor one with a part on the client. So each of
 those is called by a function of one step, which names the device for whatever is not pinned.
@@ -29,7 +29,7 @@ class Functions:
         return name.startswith(("__inference", "__forward", "__backward"))
 
     def way_to_call(self, name: str, device: str, inputs: Any) -> tuple[str, str]:
-        """The device that is to start it, and the function to start."""
+        """Return the device that is to start a function, and the name of the function to start."""
         if not device.startswith(THERE):
             return device, name
         if name not in self._callers:  # it was traced before the loan
@@ -70,7 +70,7 @@ class Functions:
             original(context, each)
 
     def _device_for(self, node: Any) -> str:
-        """Without the host's name, which would end up in an export."""
+        """Return a node's device without the host's name, which would end up in an export."""
         if node.op in self._host_ops:
             return HERE
         _, gpu, number = node.device.rpartition("/device:GPU:")

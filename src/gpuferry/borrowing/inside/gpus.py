@@ -1,4 +1,4 @@
-"""Making `tf.config` list the borrowed GPUs, and passing on what a script sets for them."""
+"""Makes `tf.config` list the borrowed GPUs, and passes on what a script sets for them."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def install(tf: Any, lender: Lender, patches: Patches) -> None:
 
 
 def settings(tf: Any) -> list[Any]:
-    """For each GPU, as `runtime.services.device` takes them."""
+    """Return each GPU's settings, in the form that `runtime.services.device` takes."""
     config = tf.config
     return [
         (
@@ -77,7 +77,7 @@ def settings(tf: Any) -> list[Any]:
 
 
 def pass_on_switches(tf: Any, lender: Lender) -> None:
-    """Those that TensorFlow keeps for a whole process."""
+    """Send the host the settings that TensorFlow keeps for a whole process."""
     is_deterministic = internal("util._pywrap_determinism").is_enabled()
     lender.ask(
         "switch", is_deterministic, tf.config.experimental.tensor_float_32_execution_enabled()
@@ -85,7 +85,7 @@ def pass_on_switches(tf: Any, lender: Lender) -> None:
 
 
 def name_logical_devices(tf: Any, lender: Lender) -> None:
-    """Once connected: the host's GPUs by the names that local ones would have."""
+    """Give the host's GPUs the names that local ones would have. Call this once connected."""
     context = internal("eager.context").context()
     count = sum(name.startswith(f"{THERE}/device:GPU") for name in context._context_devices)
     if lender.lends_cpu:

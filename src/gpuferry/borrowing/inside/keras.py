@@ -1,4 +1,4 @@
-"""Keras 3 on a borrowed GPU."""
+"""Patches Keras 3 for a borrowed GPU."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def adapt(lender: Lender, patches: Patches) -> None:
 
 
 def stop_waiting_for_each_step(lender: Lender, patches: Patches) -> None:
-    """The same batches go through the same step in the same order. Only the waits are gone."""
+    """Remove `fit`'s round trips. The same batches go through the same step in the same order."""
     step = threading.local()  # the one that this thread is at
     for phase in ("train", "test"):
         _fetch_logs_seldom(phase, step, patches)
@@ -36,7 +36,7 @@ def stop_waiting_for_each_step(lender: Lender, patches: Patches) -> None:
 
 
 def _fetch_logs_seldom(phase: str, step: Any, patches: Patches) -> None:
-    """A step is sent without waiting. It is reading its logs that takes round trips."""
+    """Read a step's logs only when they are needed, since that is what takes round trips."""
     callbacks, utilities = sys.modules["keras"].callbacks, sys.modules["keras.src.utils"]
     begin, end = f"on_{phase}_batch_begin", f"on_{phase}_batch_end"
 

@@ -1,4 +1,4 @@
-"""The host's TensorFlow as the script sees it: its devices, and the requests that it takes."""
+"""The script's handle on the host's TensorFlow: its devices, and the requests that it takes."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Lender:
         return f"{THERE}/device:{'CPU' if self.lends_cpu else 'GPU'}:{gpu}"
 
     def ask(self, *request: Any) -> Any:
-        """See `runtime.services.device`."""
+        """Call a method of the server in `runtime.services.device`, and return its answer."""
         with self._asking:
             self._control = self._control or relay.dial(self.relay_url, relay.CONTROL)
             self._control.sendall(json.dumps(request).encode() + b"\n")

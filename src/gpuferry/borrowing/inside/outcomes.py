@@ -1,4 +1,4 @@
-"""Seeing to it that an op's failure is raised.
+"""Makes sure that the failure of a remote op is raised.
 
 An op is sent without waiting, and TensorFlow tells of its failure only to whoever reads its result.
 So each result is looked at: some ops later, or before anything else comes back from the host.
@@ -29,7 +29,7 @@ class Outcomes:
         patches.around(internal("framework.ops")._EagerTensorBase, "_numpy")(self._read)
 
     def before_op(self) -> None:
-        """After a failure there, all that follows it fails alike, until gRPC has begun anew."""
+        """Wait for gRPC to recover from a remote failure. Until then, every op fails alike."""
         if (raised := self._raised) is None:
             return
         self._raised = None
@@ -64,7 +64,7 @@ class Outcomes:
             raise
 
     def wait(self) -> None:
-        """For all that this thread has sent."""
+        """Wait for every op that this thread has sent."""
         self.look()
         runtime = internal("pywrap_tfe")
         executor = runtime.TFE_ContextGetExecutorForThread(

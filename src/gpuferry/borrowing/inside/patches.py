@@ -1,4 +1,4 @@
-"""Changes to other people's modules that can be taken back."""
+"""Patches other people's modules in a way that can be undone."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Patches:
         setattr(owner, name, value)
 
     def around(self, owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-        """A decorator. What it replaces becomes the function's first argument."""
+        """Return a decorator that replaces `owner.name`, and is passed the original first."""
         original = getattr(owner, name)
 
         def replace(function: Callable[..., Any]) -> None:

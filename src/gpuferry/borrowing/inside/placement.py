@@ -1,4 +1,4 @@
-"""Where each op runs: on the borrowed GPU, unless it is one that belongs to the script's machine.
+"""Places each op on the borrowed GPU, unless it belongs on the script's machine.
 
 No device scope is entered, so constants stay here until they are used, and every thread is alike.
 """
@@ -28,7 +28,7 @@ def install(tf: Any, lender: Lender, patches: Patches) -> None:
 
     @patches.around(internal("training.saving.saveable_object_util"), "set_cpu0")
     def set_cpu0(original: Any, device: str) -> Any:
-        """Or a checkpoint would have a file for each machine."""
+        """Save everything locally, or a checkpoint would have a file for each machine."""
         return original(device.replace("/job:worker", "/job:localhost"))
 
 
@@ -129,14 +129,14 @@ def _keep_callbacks_here(patches: Patches) -> None:
 
     @patches.around(internal("ops.script_ops").FuncRegistry, "__call__")
     def call_python(original: Any, *arguments: Any) -> Any:
-        """Its requests must not queue behind a function that is waiting for it."""
+        """Run a callback unqueued, so that it is not behind a function that waits for it."""
         unqueued = internal("eager.executor").new_executor(False, enable_streaming_enqueue=False)
         with eager.executor_scope(unqueued), eager.device(HERE):
             return original(*arguments)
 
 
 def _read_batches_without_waiting(patches: Patches) -> None:
-    """An iterator switches to the mode that is already on, and for that waits for the host."""
+    """Skip an iterator's switch to the mode that is already on, which would wait for the host."""
     eager, runtime = internal("eager.context"), internal("pywrap_tfe")
 
     @patches.around(eager, "execution_mode")

@@ -1,4 +1,4 @@
-"""An import done ahead of the jobs that need it: what it depended on, and what it left behind."""
+"""Imports a framework ahead of its jobs, and reports what the import read and left behind."""
 
 import os
 import shutil
@@ -16,7 +16,7 @@ _SETTINGS = (
 )
 
 
-class _Spy:
+class _ImportWatcher:
     """Notes the modules that are looked for and the temporary folders that are made."""
 
     def __init__(self) -> None:
@@ -24,7 +24,7 @@ class _Spy:
         self.folders: List[str] = []
         self._make_folder = tempfile.mkdtemp
 
-    def __enter__(self) -> "_Spy":
+    def __enter__(self) -> "_ImportWatcher":
         sys.meta_path.insert(0, self)
         vars(tempfile)["mkdtemp"] = self._mkdtemp
         return self
@@ -42,15 +42,18 @@ class _Spy:
 
 
 def import_ahead(modules: Sequence[str]) -> Dict[str, Any]:
-    """A report, with an `objection` if forks would not be as good as new interpreters."""
+    """Import the modules.
+
+    The report has an `objection` if a fork would differ from a cold start.
+    """
     files, variables = _open_files(), dict(os.environ)
-    with _Spy() as spy:
-        objection = _import(modules) or _residue(files, variables, spy.folders)
-    for folder in spy.folders:
+    with _ImportWatcher() as watcher:
+        objection = _import(modules) or _residue(files, variables, watcher.folders)
+    for folder in watcher.folders:
         shutil.rmtree(folder, ignore_errors=True)
     return {
         "objection": objection,
-        "looked_up": sorted({name.partition(".")[0] for name in (*spy.modules, *sys.modules)}),
+        "looked_up": sorted({name.partition(".")[0] for name in (*watcher.modules, *sys.modules)}),
         "stamps": {path: _stamp(path) for path in _files_read()},
     }
 

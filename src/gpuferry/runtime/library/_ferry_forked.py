@@ -1,4 +1,4 @@
-"""Makes a fork of the warmer into what a new interpreter would be, and runs the job in it."""
+"""Makes a fork of the warm process look like a new interpreter, and runs the job in it."""
 
 import fcntl
 import importlib
@@ -13,8 +13,8 @@ from importlib.machinery import SourceFileLoader
 from typing import Any, Dict, List, Sequence
 
 
-def become_job(request: Dict[str, Any], earlier: Dict[str, str], said: Sequence[bytes]) -> None:
-    """`earlier` are the variables that the warmer began with; `said` is its import's output."""
+def become_job(request: Dict[str, Any], earlier: Dict[str, str], printed: Sequence[bytes]) -> None:
+    """Run the job. `earlier` has the warm process's first variables; `printed`, its output."""
     _take_streams(request)
     os.chdir(request["folder"])
     _take_variables(earlier, request["variables"])
@@ -22,9 +22,9 @@ def become_job(request: Dict[str, Any], earlier: Dict[str, str], said: Sequence[
     set_name(os.path.basename(python))
     _take_arguments(python, arguments)
     sys.modules["_ferry_job"].enter()
-    _part_from_siblings()
-    _begin_now()
-    for standard, output in enumerate(said, 1):
+    _reseed()
+    _reset_process_facts()
+    for standard, output in enumerate(printed, 1):
         with suppress(OSError):
             os.write(standard, output)
     _run(arguments)
@@ -36,7 +36,7 @@ def set_name(name: str) -> None:
 
 
 def _take_streams(request: Dict[str, Any]) -> None:
-    """Returns once the keeper has claimed the attempt."""
+    """Take over the job's streams, and wait until the shim has claimed the attempt."""
     os.setsid()
     if request["terminal"] is not None:
         fcntl.ioctl(request["terminal"], termios.TIOCSCTTY, 0)
@@ -55,7 +55,7 @@ def _take_streams(request: Dict[str, Any]) -> None:
 
 
 def _take_variables(earlier: Dict[str, str], wanted: Dict[str, str]) -> None:
-    """Only the differences, since the import has set some of its own."""
+    """Apply only the differences, since the import has set some variables of its own."""
     for name in earlier.keys() - wanted.keys() - {"LC_CTYPE"}:  # which Python sets by itself
         os.environ.pop(name, None)
     os.environ.update(wanted.items() - earlier.items())
@@ -72,8 +72,8 @@ def _take_arguments(python: str, arguments: List[str]) -> None:
     importlib.invalidate_caches()
 
 
-def _part_from_siblings() -> None:
-    """Draw anew whatever the import drew at random."""
+def _reseed() -> None:
+    """Reseed whatever the import drew at random, so that forks differ."""
     modules = sys.modules
     if "random" in modules:
         modules["random"].seed()
@@ -87,8 +87,8 @@ def _part_from_siblings() -> None:
         process.ORIGINAL_DIR = os.getcwd()
 
 
-def _begin_now() -> None:
-    """What the standard library noted of the process when it was imported."""
+def _reset_process_facts() -> None:
+    """Reset the start time and the thread id that the standard library noted at import."""
     if "logging" in sys.modules:
         space = vars(sys.modules["logging"])
         is_in_ns = isinstance(space["_startTime"], int)  # from Python 3.13

@@ -1,4 +1,4 @@
-"""Acting just after a module's import, so that a script can set variables before it."""
+"""Calls a function just after a module's import, so that a script can set variables before it."""
 
 import sys
 
@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 
 def after_import(name: str, action: "Callable[[Any], object]") -> None:
-    """Give `action` the module: now, if it has been imported."""
+    """Call `action` with the module once it is imported, which may be at once."""
     if name in sys.modules:
         action(sys.modules[name])
     else:

@@ -13,25 +13,29 @@ from typing import Any, List, Tuple
 
 def main(command: List[str]) -> int:
     worker, count = int(os.environ["HOROVOD_CROSS_RANK"]), int(os.environ["HOROVOD_LOCAL_SIZE"])
-    meeting = (
+    rendezvous = (
         os.environ["HOROVOD_GLOO_RENDEZVOUS_ADDR"],
         int(os.environ["HOROVOD_GLOO_RENDEZVOUS_PORT"]),
     )
     has_gloo = import_module("horovod.common.util").gloo_built()
-    server = _server(meeting, has_gloo) if worker == 0 else None
+    server = _server(rendezvous, has_gloo) if worker == 0 else None
     if server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
     for local in range(count):
         rank = str(worker * count + local)
         variables = dict(os.environ, HOROVOD_RANK=rank, HOROVOD_LOCAL_RANK=str(local))
-        with _connect(meeting) as line:  # a rank itself would not wait for the server
+        with _connect(rendezvous) as connection:  # a rank itself would not wait for the server
             if has_gloo:
                 variables.update(HOROVOD_CONTROLLER="gloo", HOROVOD_CPU_OPERATIONS="gloo")
             else:
                 variables.update(
-                    PMI_FD=str(line.fileno()), PMI_RANK=rank, PMI_SIZE=os.environ["HOROVOD_SIZE"]
+                    PMI_FD=str(connection.fileno()),
+                    PMI_RANK=rank,
+                    PMI_SIZE=os.environ["HOROVOD_SIZE"],
                 )
-            subprocess.Popen(command, env=variables, pass_fds=[line.fileno()] * (not has_gloo))
+            subprocess.Popen(
+                command, env=variables, pass_fds=[] if has_gloo else [connection.fileno()]
+            )
     for number in (signal.SIGINT, signal.SIGTERM):  # the ranks get them too, and may be saving
         signal.signal(number, lambda *_: None)
     for _ in range(count):
@@ -44,7 +48,7 @@ def main(command: List[str]) -> int:
 
 
 def refuse_to_train_alone(basics: Any) -> None:
-    """Open MPI, started by anything but its own launcher, makes each rank a world of its own."""
+    """Exit if a rank finds itself alone, as under Open MPI without its own launcher."""
     initialize = basics.HorovodBasics.init
 
     def initialize_and_count(self: Any, *arguments: Any, **keywords: Any) -> None:

@@ -1,22 +1,22 @@
-"""Adapting a framework to a distributed job just after its import, with the script unchanged."""
+"""Patches a framework for a distributed job just after its import, so the script is unchanged."""
 
 import os
 import sys
 
-# A variable that calls for it, the module to wait for, and the function of ours to give that to.
-_ADAPTERS = (
-    ("FERRY_CHECKPOINT_DEVICE", "tensorflow", "_ferry_servers", "save_on_the_chief"),
-    ("FERRY_MOST_WORKERS", "tensorflow", "_ferry_servers", "admit_later_workers"),
-    ("FERRY_MEND_KERAS", "keras", "_ferry_keras", "mend_fit"),
+# The variable that asks for a patch, the module to patch, and the patch's module and function.
+_PATCHES = (
+    ("FERRY_CHECKPOINT_DEVICE", "tensorflow", "_ferry_patches", "save_on_the_chief"),
+    ("FERRY_MOST_WORKERS", "tensorflow", "_ferry_patches", "admit_later_workers"),
+    ("FERRY_MEND_KERAS", "keras", "_ferry_patches", "fix_multi_worker_fit"),
     ("FERRY_PROFILE_TF", "tensorflow", "_ferry_profile", "of_tensorflow"),
     ("FERRY_PROFILE_JAX", "jax", "_ferry_profile", "of_jax"),
-    ("JAX_PROCESS_ID", "jax", "_ferry_jax", "fill_in_the_cluster"),
+    ("JAX_PROCESS_ID", "jax", "_ferry_patches", "fill_in_the_cluster"),
     ("HOROVOD_RANK", "horovod.common.basics", "_ferry_horovod", "refuse_to_train_alone"),
 )
 
 
 def install() -> None:
-    for variable, module, ours, function in _ADAPTERS:
+    for variable, module, ours, function in _PATCHES:
         if variable in os.environ:
             _adapt(module, ours, function)
 

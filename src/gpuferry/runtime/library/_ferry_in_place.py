@@ -1,4 +1,4 @@
-"""The Python API inside a job, which is already where the GPU is."""
+"""The Python API inside a job, where remote calls run locally because the GPU is here."""
 
 import functools
 from concurrent.futures import Future, ThreadPoolExecutor

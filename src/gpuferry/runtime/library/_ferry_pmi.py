@@ -1,4 +1,4 @@
-"""Where MPICH's ranks swap addresses: the server's side of PMI-1, as far as MPI_Init needs it.
+"""A PMI-1 server, through which MPICH's ranks swap addresses during MPI_Init.
 
 MPICH's own would start the ranks by ssh, in one folder and with one log.
 """
@@ -27,7 +27,7 @@ class Server(socketserver.ThreadingTCPServer):
         self.departures = threading.Semaphore(0)
 
     def outlast_ranks(self) -> None:
-        """MPICH says goodbye as its process exits, and crashes if nobody answers."""
+        """Wait for every rank to leave. MPICH finalizes at exit, and crashes if nobody answers."""
         for _ in range(self._barrier.parties):
             self.departures.acquire()
 

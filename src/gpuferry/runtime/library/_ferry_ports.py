@@ -1,4 +1,4 @@
-"""Which users are behind a TCP port of this machine. The kernel tells anyone who asks."""
+"""Finds which users own a TCP port of this machine, from the kernel's public tables."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Taking a trace when `ferry profile` leaves a request in the attempt's folder."""
+"""Takes a trace when `ferry profile` leaves a request in the attempt's folder."""
 
 import json
 import os
@@ -11,7 +11,7 @@ _POLL_S = 0.25
 
 
 def of_tensorflow(tf: Any) -> None:
-    _stand_by(tf.profiler.experimental.start, tf.profiler.experimental.stop)
+    _serve_requests(tf.profiler.experimental.start, tf.profiler.experimental.stop)
 
 
 def of_jax(jax: Any) -> None:
@@ -21,22 +21,22 @@ def of_jax(jax: Any) -> None:
             raise RuntimeError("it has not begun to compute")
         jax.profiler.start_trace(folder)
 
-    _stand_by(start, jax.profiler.stop_trace)
+    _serve_requests(start, jax.profiler.stop_trace)
 
 
-def _stand_by(start: Callable[[str], Any], stop: Callable[[], Any]) -> None:
+def _serve_requests(start: Callable[[str], Any], stop: Callable[[], Any]) -> None:
     attempt = os.environ["FERRY_ATTEMPT_FOLDER"]
     for name in ("FERRY_PROFILE_TF", "FERRY_PROFILE_JAX"):  # a data loader is not to answer
         os.environ.pop(name, None)
 
     def answer() -> None:
         with open(attempt + "/profile.json") as request:
-            wish = json.load(request)
+            settings = json.load(request)
         os.unlink(request.name)
-        folder, problem = os.path.join(attempt, wish["name"]), None
+        folder, problem = os.path.join(attempt, settings["name"]), None
         try:
             start(folder)
-            time.sleep(wish["seconds"])
+            time.sleep(settings["seconds"])
             stop()
         except Exception as error:  # such as that the script is profiling itself
             problem = str(error)

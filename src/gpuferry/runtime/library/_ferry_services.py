@@ -1,4 +1,4 @@
-"""The package `runtime.services`, by a name that a job's own gpuferry cannot hide."""
+"""Exposes the package `runtime.services` under a name that a job's own gpuferry cannot hide."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""A worker or a parameter server, for a script that is only their coordinator."""
+"""Runs a TensorFlow worker or parameter server, for a script that is only their coordinator."""
 
 if __name__ == "__main__":
     tf = __import__("tensorflow")

@@ -1,4 +1,4 @@
-"""Making the calls that a client has pickled."""
+"""Makes the function calls that a client has pickled."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _BUNDLED = os.path.join(os.path.dirname(os.path.dirname(__file__)), "cloudpickle
 
 
 def answer(connection: Connection) -> None:
-    """A reply has whether it returned, the value's pickle, and any traceback."""
+    """Make each call, and reply with whether it returned, the pickled value, and any traceback."""
     cloudpickle = _clients_cloudpickle()
     functions: dict[str, Any] = {}  # kept, so that their globals last from call to call
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -71,7 +71,7 @@ def _traceback_of(error: BaseException) -> str:
 
 
 def _clients_cloudpickle() -> Any:
-    """Its pickles name its own functions, so both ends need the same release."""
+    """Load the cloudpickle that the client sent, since both ends need the same release."""
     spec: Any = importlib.util.spec_from_file_location("cloudpickle", _BUNDLED)
     module = sys.modules["cloudpickle"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -1,4 +1,4 @@
-"""Running a notebook's cells in order, for `ferry run`. It is saved in place as they finish.
+"""Runs a notebook's cells in order, for `ferry run`, and saves it in place as they finish.
 
 Usage: NOTEBOOK [ARG...]
 """
@@ -66,7 +66,7 @@ def main(arguments: list[str], folder: str) -> int:
 
 
 def _kernel_manager(folder: str) -> Any:
-    """The job's Python, whichever kernel the notebook names, on sockets that are private."""
+    """Manage a kernel in the job's Python, whichever the notebook names, on private sockets."""
     jupyter = require("jupyter_client", "nbclient")
     return jupyter.AsyncKernelManager(
         kernel_spec_manager=jupyter.kernelspec.KernelSpecManager(kernel_dirs=[]),

@@ -1,4 +1,4 @@
-"""TensorFlow's server for a borrower, started once the script has had its say on the GPUs.
+"""Runs TensorFlow's server for `ferry borrow`, once the script has configured its GPUs.
 
 Usage: FOLDER DESCRIPTOR. It tells its GPUs to the descriptor, and then reads the relay's URL.
 """
@@ -29,7 +29,7 @@ class _Server:
         return {"version": self._tf.__version__, "gpus": gpus}
 
     def start(self, gpus: list[Any], variables: dict[str, str]) -> str:
-        """`gpus` has (visible, grows, limits) for each. Returns the server's address."""
+        """Start the server and return its address. `gpus` has (visible, grows, limits) for each."""
         tf, config = self._tf, self._tf.config
         os.environ.update(variables)
         config.set_visible_devices([g for g, (shown, *_) in zip(self._gpus, gpus) if shown], "GPU")
@@ -50,7 +50,7 @@ class _Server:
         self._tf.config.experimental.enable_tensor_float_32_execution(uses_tensor_float)
 
     def call(self, name: str, *arguments: Any) -> Any:
-        """A function of TensorFlow's whose effect or answer belongs to the GPU's process."""
+        """Call a function of TensorFlow's whose effect or answer belongs to the GPU's process."""
         return reduce(getattr, name.split("."), self._tf)(*arguments)
 
 

@@ -1,4 +1,4 @@
-"""The worker behind remote functions.
+"""The worker that runs remote functions.
 
 A child makes the calls. This process passes messages and output along, so it keeps the wire alive
 whatever a function does, and can tell how the child died. Between calls it also brings the working

@@ -1,4 +1,4 @@
-"""Telling when nobody has a use for an interactive job any more."""
+"""Detects when an interactive job has been idle for its limit."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _LONGEST_SAMPLE_S = 10
 
 
 class Idleness:
-    """It is busy while it is touched, or while the job's other processes compute."""
+    """A job counts as busy when `touch` is called, or while its other processes compute."""
 
     def __init__(self, limit_s: float) -> None:
         self._limit_s = limit_s
@@ -39,7 +39,7 @@ class Idleness:
 
 
 def _processor_s() -> float:
-    """Of all below the job's keeper, which is this process's parent, but for this one's own."""
+    """Return the CPU time of all below the job's shim, this process's parent, except its own."""
     children: dict[int, list[tuple[int, int]]] = {}
     for path in glob.iglob("/proc/[0-9]*/stat"):
         with suppress(OSError, IndexError), open(path, "rb") as stat:

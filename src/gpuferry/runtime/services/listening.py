@@ -1,4 +1,4 @@
-"""How a service is found: it leaves its address in the attempt's folder, for an agent to dial."""
+"""Lets a service listen, and leaves its address in the attempt's folder for an agent to dial."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ def log_path(stream: str) -> str:
 
 
 def announce(address: str, details: dict[str, Any], name: str = MAIN) -> None:
-    """`details` go to each client that dials."""
+    """Publish a service's address, with `details` for each client that dials it."""
     path = log_path(f"service-{name}.json")
-    with open(os.open(f"{path}.tmp", os.O_WRONLY | os.O_CREAT, 0o600), "w") as draft:
-        json.dump({"address": address, "details": details}, draft)
+    with open(os.open(f"{path}.tmp", os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
+        json.dump({"address": address, "details": details}, file)
     os.replace(f"{path}.tmp", path)
 
 
@@ -58,7 +58,7 @@ def listen(address: str) -> socket.socket:
 
 
 def socket_folder() -> tempfile.TemporaryDirectory[str]:
-    """Private, and not under TMPDIR, which may be on NFS or too long for a socket's path."""
+    """Make a private folder outside TMPDIR, which may be on NFS or too long for a socket's path."""
     return tempfile.TemporaryDirectory(prefix="ferry-", dir="/tmp")
 
 
@@ -73,6 +73,6 @@ def unwind_on_term() -> None:
 
 
 def note(text: str) -> None:
-    """Tell whoever follows the job, in ferry's voice."""
+    """Show a message from ferry to whoever follows the job."""
     with open(log_path("notes"), "a", encoding="utf-8") as notes:
         notes.write(text + "\n")

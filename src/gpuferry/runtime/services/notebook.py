@@ -1,4 +1,4 @@
-"""JupyterLab for `ferry notebook`, on private unix sockets: its own, and its kernels'.
+"""Runs JupyterLab for `ferry notebook`, with it and its kernels on private unix sockets.
 
 Usage: IDLE_S
 """
@@ -50,7 +50,7 @@ def main(idle_s: float, folder: str) -> None:
 
 
 def _end_when_idle(server: Any, idleness: Idleness) -> None:
-    """An open page keeps asking, so requests say nothing. Kernels, terminals and saves do."""
+    """Stop when kernels, terminals and saves are idle. Requests do not count: a page polls."""
     latest: list[object] = [None]
     server.contents_manager.register_post_save_hook(lambda **_: idleness.touch())
 

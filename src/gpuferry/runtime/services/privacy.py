@@ -1,4 +1,4 @@
-"""Starting a TensorFlow server that nobody else can reach, not even for a moment.
+"""Starts a TensorFlow server that nobody else can reach, not even for a moment.
 
 It always listens on every interface, and runs anyone's code. So a decoy takes its port first, and
 has the kernel give every connection to the decoy (socket(7), SO_ATTACH_REUSEPORT_CBPF). Once the
@@ -29,14 +29,17 @@ class Exposed(Exception):
 
 
 def use_relay(url: str) -> None:
-    """Before gRPC makes its channels. Without the last, a call to a dead peer waits for ever."""
+    """Route gRPC through the relay. Call this before gRPC makes its channels.
+
+    Without GRPC_FAIL_FAST, a call to a dead peer would wait for ever.
+    """
     exempt = os.environ.get("no_grpc_proxy") or "localhost,127.0.0.1"  # noqa: SIM112
     os.environ.update(grpc_proxy=url, no_grpc_proxy=exempt, GRPC_FAIL_FAST="true")
 
 
 @contextmanager
 def private_port(path: str) -> Iterator[int]:
-    """A port for a server that is started in the block. After it, the server is at `path` only."""
+    """Yield a port for a server started in the block. Afterwards the server is only at `path`."""
     os.environ["TF_GRPC_REUSE_PORT"] = "true"
     with _decoy() as decoy:
         try:
@@ -46,7 +49,7 @@ def private_port(path: str) -> Iterator[int]:
 
 
 def prove_possible() -> None:
-    """Some kernels, and sandboxes that imitate one, take the option and ignore it."""
+    """Raise unless the decoy works. Some kernels and sandboxes accept the option and ignore it."""
     with _decoy() as decoy, _sharing_socket() as rival:
         rival.bind(decoy.getsockname())
         rival.listen()
@@ -60,7 +63,7 @@ def prove_possible() -> None:
 
 
 def _sharing_socket() -> socket.socket:
-    """Of the family that gRPC would choose."""
+    """Return a socket that can share its port, of the family that gRPC would choose."""
     try:
         with socket.socket(socket.AF_INET6) as trial:
             trial.bind(("::1", 0))
@@ -116,7 +119,7 @@ def _descriptors_on(port: int) -> set[int]:
 
 
 def _replace(descriptor: int, by: int) -> None:
-    """epoll watches the socket rather than its number, so each watch is made anew."""
+    """Point a descriptor at another socket, and renew epoll's watches, which follow sockets."""
     watches = []
     for epoll in os.listdir("/proc/self/fdinfo"):
         with suppress(OSError), open(f"/proc/self/fdinfo/{epoll}") as info:

@@ -1,4 +1,4 @@
-"""Which of the project's files a worker has used, so that an edit to one can replace the worker."""
+"""Records which project files a worker has read, so that an edit to one replaces the worker."""
 
 from __future__ import annotations
 

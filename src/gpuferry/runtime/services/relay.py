@@ -1,4 +1,4 @@
-"""Carrying gRPC's connections over a wire, in both directions.
+"""Carries gRPC's connections over a wire, in both directions.
 
 gRPC dials only TCP, but it will go through a proxy. This one wants a password, and leads each name
 that begins with `ferry-` to the socket of that name in the other end's private folder.
@@ -27,6 +27,8 @@ _CHUNK_BYTES = 200 * 1024
 
 
 class Relay:
+    """One end's HTTP proxy, which multiplexes the connections that it accepts onto the wire."""
+
     def __init__(self, wire: Wire, folder: str) -> None:
         self._wire = wire
         self._folder = folder
@@ -40,7 +42,7 @@ class Relay:
         in_background(self._accept)
 
     def run(self) -> bool:
-        """Until the other end says goodbye, which gives True, or is gone."""
+        """Relay until the other end leaves. Return True if it said goodbye first."""
         try:
             for message in iter(self._wire.receive, None):
                 kind, number = _HEADER.unpack_from(message)
@@ -57,7 +59,7 @@ class Relay:
         self._send(_GOODBYE, 0)
 
     def sever(self) -> None:
-        """Whatever waits for an answer then fails."""
+        """Close the wire and every stream, so that whatever waits for an answer fails."""
         self._wire.close()
         for stream in list(self._streams.values()):
             _hang_up(stream)

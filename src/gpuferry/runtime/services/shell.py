@@ -1,4 +1,4 @@
-"""A shell for `ferry shell`: the job itself, or a visitor beside a running job's program.
+"""Serves `ferry shell`, either as the job itself or beside a running job's program.
 
 Usage: IDLE_S, or --beside PID NAME
 """
@@ -64,7 +64,7 @@ def _serve(wire: Wire, is_over: Callable[[], bool], touch: Callable[[], None]) -
                 touch()
                 _take(message[:1], message[1:], keys)
 
-    passers = [listening.in_background(pass_out, *output) for output in outputs.items()]
+    pumps = [listening.in_background(pass_out, *output) for output in outputs.items()]
     listening.in_background(pass_in)
     while shell.poll() is None and not is_over():
         with suppress(subprocess.TimeoutExpired):
@@ -73,24 +73,24 @@ def _serve(wire: Wire, is_over: Callable[[], bool], touch: Callable[[], None]) -
     status = 128 - status if status < 0 else status
     if shell.returncode is None:
         os.killpg(shell.pid, signal.SIGHUP)
-    for passer in passers:  # not for ever: what it has left running may hold them open
-        passer.join(0.5)
-        while passer.is_alive() and wire.backlog_bytes >= _WINDOW_BYTES and not wire.is_dead:
-            passer.join(0.5)
+    for pump in pumps:  # not for ever: what it has left running may hold them open
+        pump.join(0.5)
+        while pump.is_alive() and wire.backlog_bytes >= _WINDOW_BYTES and not wire.is_dead:
+            pump.join(0.5)
     with suppress(WireDead):
         wire.send(EXIT + bytes([status]))
     wire.drain(1)
     return status
 
 
-def _start(wish: dict[str, Any]) -> tuple[subprocess.Popen[bytes], int, dict[bytes, int]]:
-    """The shell, the descriptor that feeds it, and those that it writes to."""
+def _start(request: dict[str, Any]) -> tuple[subprocess.Popen[bytes], int, dict[bytes, int]]:
+    """Start the shell. Return it, the descriptor that feeds it, and those that it writes to."""
     command = [shutil.which("bash") or "/bin/sh"]
-    os.environ.update(TERM=wish["term"], FERRY_FOLDER=os.getcwd())
-    if wish["size"]:
+    os.environ.update(TERM=request["term"], FERRY_FOLDER=os.getcwd())
+    if request["size"]:
         keys, theirs = os.openpty()
         ends, outputs = [theirs] * 3, {STDOUT: keys}
-        _take(SIZE, bytes(wish["size"]), keys)
+        _take(SIZE, bytes(request["size"]), keys)
         with open(listening.log_path("bashrc"), "w") as bashrc:
             bashrc.write(_BASHRC)
         command += ["--rcfile", bashrc.name] if command[0].endswith("bash") else []
@@ -103,7 +103,7 @@ def _start(wish: dict[str, Any]) -> tuple[subprocess.Popen[bytes], int, dict[byt
         stdout=ends[1],
         stderr=ends[2],
         start_new_session=True,
-        preexec_fn=lambda: wish["size"] and fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+        preexec_fn=lambda: request["size"] and fcntl.ioctl(0, termios.TIOCSCTTY, 0),
     )
     for end in set(ends):
         os.close(end)

@@ -1,4 +1,4 @@
-"""Bringing a function worker's working copy and data up to date with the user's, between calls.
+"""Brings a function worker's working copy and data up to date with the user's, between calls.
 
 What arrives is recorded as borrowed, so that it is not an output. What the worker wrote in its
 place is renamed, and stays an output.
@@ -54,6 +54,8 @@ def project_path(top: str, path: str) -> str:
 
 
 class WorkingCopy:
+    """The worker's copy of the project and of its data, which the client's changes update."""
+
     def __init__(self) -> None:
         self._task = os.path.realpath(os.path.join(os.environ["FERRY_ATTEMPT_FOLDER"], "..", ".."))
         self._tops = {CODE: os.path.realpath(os.environ["FERRY_PROJECT_FOLDER"])}
@@ -202,10 +204,10 @@ class WorkingCopy:
                 self._borrowed[path] = after._replace(mtime_ns=mtime_ns, content="")
             else:
                 self._borrowed[path] = after
-        draft = os.path.join(self._task, ".borrowed.json")
-        with open(draft, "w") as file:
+        temporary = os.path.join(self._task, ".borrowed.json")
+        with open(temporary, "w") as file:
             json.dump({"version": 1, "files": self._borrowed}, file)
-        os.replace(draft, os.path.join(self._task, "borrowed.json"))
+        os.replace(temporary, os.path.join(self._task, "borrowed.json"))
 
 
 def _is_folder(path: str) -> bool:

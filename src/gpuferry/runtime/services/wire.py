@@ -1,4 +1,4 @@
-"""Messages that arrive once and in order, over one connection after another.
+"""Delivers messages once and in order, over one connection after another.
 
 Each end keeps what it has sent until the other has taken it, and sends that again on a new
 connection. Both speak every second, so silence means that the other is gone.
@@ -32,10 +32,12 @@ _BOTH_WAYS = 2
 
 
 class WireDead(Exception):
-    pass
+    """The wire was closed, or the other end has been silent for too long."""
 
 
 class Wire:
+    """One end of a message channel that survives reconnection."""
+
     def __init__(self, patience_s: float, window_bytes: int = 16 * 1024 * 1024) -> None:
         self.backlog_bytes = 0  # sent, and not yet taken
         self._patience_s = patience_s
@@ -45,7 +47,7 @@ class Wire:
         self._carrier: Carrier | None = None
         self._outbox: deque[tuple[bool, bytes]] = deque()
         self._inbox: deque[tuple[bool, bytes]] = deque()
-        self._acknowledged = self._arrived = self._taken = self._untold_bytes = 0
+        self._acknowledged = self._arrived = self._taken = self._unacknowledged_bytes = 0
         self._half_message: list[bytes] = []
         self._heard_at = time.monotonic()
         self._is_closed = False
@@ -79,14 +81,14 @@ class Wire:
                 self._changed.notify_all()
 
     def receive(self, timeout_s: float = float("inf")) -> bytes | None:
-        """For one thread. None if nothing came in time."""
+        """Return the next message, or None on a time-out. Only one thread may call this."""
         with self._changed:
             while self._wait(lambda: self._inbox, timeout_s):
                 more_follows, piece = self._inbox.popleft()
                 self._half_message.append(piece)
                 self._taken += 1
-                self._untold_bytes += len(piece)
-                if self._owes_word():
+                self._unacknowledged_bytes += len(piece)
+                if self._should_acknowledge():
                     self._changed.notify_all()
                 if not more_follows:
                     pieces, self._half_message = self._half_message, []
@@ -99,7 +101,7 @@ class Wire:
             self._wait(lambda: not self._outbox, timeout_s)
 
     def close(self) -> None:
-        """What has arrived can still be received."""
+        """Close the wire. What has already arrived can still be received."""
         self._is_closed = True
         self._switch(None)
 
@@ -120,8 +122,8 @@ class Wire:
             self._changed.wait(min(_TICK_S, timeout_s))
         return True
 
-    def _owes_word(self) -> bool:
-        return self._untold_bytes >= _PIECE_BYTES // 16
+    def _should_acknowledge(self) -> bool:
+        return self._unacknowledged_bytes >= _PIECE_BYTES // 16
 
     def _write(self, carrier: Carrier) -> None:
         written = 0
@@ -139,11 +141,15 @@ class Wire:
                         written, (more, piece) = self._acknowledged + place + 1, self._outbox[place]
                         frames += [_HEADER.pack(written, self._taken, more, len(piece)), piece]
                     data = b"".join(frames) or _HEADER.pack(0, self._taken, False, 0)
-                    self._untold_bytes = 0
+                    self._unacknowledged_bytes = 0
                 carrier.sendall(data)
                 with self._changed:
                     self._changed.wait_for(
-                        lambda: unwritten() or self._owes_word() or self._carrier is not carrier,
+                        lambda: (
+                            unwritten()
+                            or self._should_acknowledge()
+                            or self._carrier is not carrier
+                        ),
                         _HEARTBEAT_S,
                     )
 

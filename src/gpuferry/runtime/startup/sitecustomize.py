@@ -1,4 +1,4 @@
-"""Python imports this by itself, in every interpreter that a job starts."""
+"""Starts ferry's hooks in every interpreter of a job. Python imports this file by itself."""
 
 import os
 import sys

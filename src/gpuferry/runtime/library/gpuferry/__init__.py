@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def shards() -> "list[Any]":
-    """This worker's partitions under `--shards`: absolute paths, or Ignite's numbers."""
+    """Return this worker's partitions under `--shards`: absolute paths, or Ignite's numbers."""
     if "FERRY_SHARDS" not in os.environ:
         raise RuntimeError("this is no worker of a job started with `ferry run --shards GLOB`")
     with open(os.environ["FERRY_SHARDS"], encoding="utf-8") as listing:

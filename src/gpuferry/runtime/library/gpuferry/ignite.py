@@ -1,4 +1,4 @@
-"""A worker's rows of an Ignite cache, read from the node on its own machine."""
+"""Reads a worker's rows of an Ignite cache from the node on its own machine."""
 
 import decimal
 import json
@@ -20,7 +20,7 @@ _DTYPES = {bool: "bool", int: "int64", float: "float64", str: "string", bytes: "
 
 
 def dataset(*, fields: "Sequence[str] | None" = None, keys: bool = True) -> "Any":
-    """This worker's rows, as a `tf.data.Dataset` of `(key, value)`, or of values without `keys`.
+    """Return this worker's rows as a `tf.data.Dataset` of `(key, value)`, or of values alone.
 
     A binary object or a table's row becomes a dictionary: of all its fields, or of `fields`.
     """
@@ -58,7 +58,7 @@ def dataset(*, fields: "Sequence[str] | None" = None, keys: bool = True) -> "Any
 
 
 def _own_partitions() -> "list[int]":
-    """Horovod and torchrun make a worker of several processes."""
+    """Return this process's share of the worker's partitions, which Horovod and torchrun split."""
     for rank, size in _LOCAL_RANKS:
         if rank in os.environ and size in os.environ:
             return shards()[int(os.environ[rank]) :: int(os.environ[size])]
@@ -121,7 +121,7 @@ def _guard_login(connection_class: "Any") -> None:
 
 
 def _scan(partitions: "Sequence[int | None]", page_rows: int) -> "Iterator[tuple[Any, Any]]":
-    """None stands for the whole cache. Ignite refuses a partition that has left this node."""
+    """Yield the partitions' rows; None is the whole cache. Ignite refuses one that has moved."""
     planned = uuid.UUID(_source()["node"])
     with _cache() as cache:
         for partition in partitions:
@@ -133,7 +133,7 @@ def _scan(partitions: "Sequence[int | None]", page_rows: int) -> "Iterator[tuple
 
 
 def _plain(value: "Any", name: str, fields: "Sequence[str] | None" = None) -> "Any":
-    """As numbers, strings, and lists and dictionaries of them."""
+    """Convert an Ignite value to numbers, strings, and lists and dictionaries of them."""
     known = list(getattr(value, "schema", ()))
     for field in fields or ():
         if field not in known:
@@ -153,7 +153,7 @@ def _plain(value: "Any", name: str, fields: "Sequence[str] | None" = None) -> "A
 
 
 def _fits(value: "Any", like: "Any") -> bool:
-    """TensorFlow would cut a float down to an integer without a word."""
+    """Say whether the value has the types of `like`. TensorFlow would silently truncate a float."""
     if type(value) is not type(like):
         return type(value) is int and type(like) is float
     if isinstance(like, dict):
