@@ -6,7 +6,7 @@ import time
 
 from benchmarks.figures import Figure, medians
 from gpuferry.agent.distributed.data import shards
-from gpuferry.core.model.topology import Topology, cast
+from gpuferry.core.model.topology import Topology, place_tasks
 
 FEW, MANY = 2, 8
 REPLICAS = 3
@@ -55,7 +55,7 @@ def _planning():
 
         def plan():
             began = time.perf_counter()
-            cast(Topology(nodes=nodes), list(shards.assign(holdings)))
+            place_tasks(Topology(nodes=nodes), list(shards.assign(holdings)))
             return time.perf_counter() - began
 
         return plan

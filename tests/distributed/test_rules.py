@@ -9,7 +9,7 @@ from gpuferry.agent.distributed.coordinator.progress import Progress
 from gpuferry.agent.distributed.data import shards
 from gpuferry.agent.distributed.data.mirror import displaced
 from gpuferry.agent.distributed.data.shards import Partition
-from gpuferry.core.model.topology import Topology, cast, gpus_of
+from gpuferry.core.model.topology import Topology, gpus_of, place_tasks
 from gpuferry.core.system.errors import FerryError
 
 NODES = "abcdef"
@@ -69,7 +69,7 @@ def test_a_loss_fails_the_job_just_when_it_takes_a_last_copy(layout, lost):
 @given(st.integers(1, 4), st.sampled_from([1, 2, 4]), st.integers(0, 5), st.booleans())
 def test_every_gpu_is_one_workers_and_no_other_roles(nodes, on_each, servers, has_evaluator):
     shape = Topology(workers_per_node=on_each, servers=servers, has_evaluator=has_evaluator)
-    seats = cast(shape, NODES[:nodes])
+    seats = place_tasks(shape, NODES[:nodes])
     assert len({seat.name for seat in seats}) == len(seats) and seats[0].node == "a"
     for node in NODES[:nodes]:
         own = [

@@ -11,7 +11,7 @@ from gpuferry import backends
 from gpuferry.cli import parameters
 from gpuferry.cli.output import voice
 from gpuferry.core.model.plan import Plan
-from gpuferry.core.model.topology import CHIEF, TaskId, Topology, cast
+from gpuferry.core.model.topology import CHIEF, TaskId, Topology, place_tasks
 from gpuferry.core.system.errors import UsageError
 from gpuferry.core.system.records import Json
 from gpuferry.jobs import index
@@ -45,7 +45,7 @@ def logs(job: str, follow: bool, role: str | None, on: str | None, **_: bool) ->
         sinks = _streams()
         if role:
             shape = Plan.from_json(link.call("plan", job=found.id, keep=False)).shape
-            sinks = _of_role(role, found.id, shape and cast(shape, [""] * shape.most_nodes))
+            sinks = _of_role(role, found.id, shape and place_tasks(shape, [""] * shape.most_nodes))
         if found.is_sweep:
             _print_each_trial(link, found.id, follow)
         else:
@@ -76,7 +76,7 @@ def _explain(report: Json) -> None:
 
 def _of_role(role: str, job_id: str, seats: Sequence[TaskId] | None) -> dict[str, Sink]:
     """One task's logs are as it wrote them. The lines of several are marked."""
-    known = seats or cast(Topology(), [""])
+    known = seats or place_tasks(Topology(), [""])
     wanted = re.sub(r"[-: ]+", "-", role.strip().lower())
     chosen = known[:1] if wanted == CHIEF else [s for s in known if wanted in (s.role, s.name)]
     if not chosen:

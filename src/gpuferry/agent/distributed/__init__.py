@@ -1,1 +1,1 @@
-"""A job of several tasks: one coordinator, and on each machine a node that does as it is told."""
+"""Distributed jobs: one coordinator, and on each machine a node that runs tasks for it."""

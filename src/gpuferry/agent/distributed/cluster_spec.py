@@ -1,4 +1,4 @@
-"""The variables by which each framework learns of the job's other tasks. Pure."""
+"""The environment variables that tell each framework about the job's other tasks."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _PROXY_EXEMPTIONS = ("no_proxy", "NO_PROXY", "no_grpc_proxy")
 
 
 class ClusterSpec(NamedTuple):
-    """What a task is told, once every task is ready."""
+    """The addresses of all tasks and this task's share of the data, sent once all are ready."""
 
     cluster: Cluster
     interface: str
@@ -35,27 +35,27 @@ class ClusterSpec(NamedTuple):
 
 
 def variables_for(
-    shape: Topology, seat: TaskId, wiring: ClusterSpec, gpu_count: int, given: Mapping[str, str]
+    topology: Topology, task: TaskId, spec: ClusterSpec, gpu_count: int, given: Mapping[str, str]
 ) -> dict[str, str]:
-    """`given` is the task's environment so far. The user's word on networks stands."""
+    """Return a task's variables. Network settings that are already in `given` are kept."""
     defaults = {
-        "NCCL_SOCKET_IFNAME": f"={wiring.interface}",  # or it would be taken as a prefix
-        "GLOO_SOCKET_IFNAME": wiring.interface,
-        **({"NCCL_IB_DISABLE": "1"} if wiring.mixes_fabrics else {}),
+        "NCCL_SOCKET_IFNAME": f"={spec.interface}",  # or it would be taken as a prefix
+        "GLOO_SOCKET_IFNAME": spec.interface,
+        **({"NCCL_IB_DISABLE": "1"} if spec.mixes_fabrics else {}),
     }
     by_launcher = {TF: _for_tf, TORCHRUN: _for_torchrun, JAX: _for_jax, HOROVOD: _for_horovod}
-    if wiring.ignite and seat.role == WORKER:
-        defaults["FERRY_IGNITE"] = json.dumps(wiring.ignite)
-    make = by_launcher.get(shape.launcher)
+    if spec.ignite and task.role == WORKER:
+        defaults["FERRY_IGNITE"] = json.dumps(spec.ignite)
+    make = by_launcher.get(topology.launcher)
     return {
         **{name: value for name, value in defaults.items() if name not in given},
-        **_past_the_proxy(wiring.cluster, given),
-        **(make(shape, seat, wiring, max(gpu_count, 1)) if make else {}),
+        **_proxy_exemptions(spec.cluster, given),
+        **(make(topology, task, spec, max(gpu_count, 1)) if make else {}),
     }
 
 
-def _past_the_proxy(cluster: Cluster, given: Mapping[str, str]) -> dict[str, str]:
-    """gRPC hangs without a word on a proxy that cannot reach a peer. Downloads still use it."""
+def _proxy_exemptions(cluster: Cluster, given: Mapping[str, str]) -> dict[str, str]:
+    """Exempt the tasks from the proxy, since gRPC hangs silently on one that cannot reach them."""
     if not any(name.lower().endswith("_proxy") and name not in _PROXY_EXEMPTIONS for name in given):
         return {}
     peers = [task.partition(":")[0] for tasks in cluster.values() for task in tasks]
@@ -68,62 +68,62 @@ def _past_the_proxy(cluster: Cluster, given: Mapping[str, str]) -> dict[str, str
     }
 
 
-def _for_tf(shape: Topology, seat: TaskId, wiring: ClusterSpec, _: int) -> dict[str, str]:
+def _for_tf(topology: Topology, task: TaskId, spec: ClusterSpec, _: int) -> dict[str, str]:
     # A chief would wait for ever for a listed evaluator that does not serve.
     cluster: dict[str, object] = {
         role: tasks
-        for role, tasks in wiring.cluster.items()
-        if role != EVALUATOR or role == seat.role
+        for role, tasks in spec.cluster.items()
+        if role != EVALUATOR or role == task.role
     }
-    if shape.is_elastic and seat.role == WORKER:  # which knows no other, and so misses none
-        cluster[WORKER] = {str(seat.number): wiring.cluster[WORKER][seat.number]}
-    task = {"type": seat.role, "index": seat.number}
-    variables = {"TF_CONFIG": json.dumps({"cluster": cluster, "task": task})}
-    if shape.servers:
+    if topology.is_elastic and task.role == WORKER:  # which knows no other, and so misses none
+        cluster[WORKER] = {str(task.number): spec.cluster[WORKER][task.number]}
+    own = {"type": task.role, "index": task.number}
+    variables = {"TF_CONFIG": json.dumps({"cluster": cluster, "task": own})}
+    if topology.servers:
         variables["GRPC_FAIL_FAST"] = "use_caller"  # lets a chief notice a worker's restart
-    if seat.role == CHIEF and shape.is_elastic:
-        variables["FERRY_MOST_WORKERS"] = str(shape.most_nodes * shape.workers_per_node)
-    if seat.role == CHIEF and not wiring.servers_see_chief:
+    if task.role == CHIEF and topology.is_elastic:
+        variables["FERRY_MOST_WORKERS"] = str(topology.most_nodes * topology.workers_per_node)
+    if task.role == CHIEF and not spec.servers_see_chief:
         variables["FERRY_CHECKPOINT_DEVICE"] = "/job:chief"
     return variables
 
 
-def _for_torchrun(_: Topology, seat: TaskId, wiring: ClusterSpec, processes: int) -> dict[str, str]:
-    """torchrun reads each of its options from PET_NAME too, also when a shell script starts it."""
-    workers = wiring.cluster[WORKER]
+def _for_torchrun(_: Topology, task: TaskId, spec: ClusterSpec, processes: int) -> dict[str, str]:
+    """Set torchrun's options as PET_NAME, which it reads even when a shell script starts it."""
+    workers = spec.cluster[WORKER]
     address, _colon, port = workers[0].partition(":")
     return {
         "PET_NNODES": str(len(workers)),
-        "PET_NODE_RANK": str(seat.number),
+        "PET_NODE_RANK": str(task.number),
         "PET_NPROC_PER_NODE": str(processes),
         "PET_MASTER_ADDR": address,
         "PET_MASTER_PORT": port,
     }
 
 
-def _for_jax(_: Topology, seat: TaskId, wiring: ClusterSpec, devices: int) -> dict[str, str]:
-    workers = wiring.cluster[WORKER]
+def _for_jax(_: Topology, task: TaskId, spec: ClusterSpec, devices: int) -> dict[str, str]:
+    workers = spec.cluster[WORKER]
     return {
         "JAX_COORDINATOR_ADDRESS": workers[0],
         "JAX_COORDINATOR_BIND_ADDRESS": workers[0],
         "JAX_NUM_PROCESSES": str(len(workers)),
-        "JAX_PROCESS_ID": str(seat.number),
+        "JAX_PROCESS_ID": str(task.number),
         # Under Slurm it would take one GPU of the node's.
         "JAX_LOCAL_DEVICE_IDS": ",".join(map(str, range(devices))),
     }
 
 
-def _for_horovod(_: Topology, seat: TaskId, wiring: ClusterSpec, processes: int) -> dict[str, str]:
-    """All but a process's rank and the choice of Gloo or MPI, which `_ferry_horovod.py` adds."""
-    workers = wiring.cluster[WORKER]
+def _for_horovod(_: Topology, task: TaskId, spec: ClusterSpec, processes: int) -> dict[str, str]:
+    """Set all but the rank and the choice of Gloo or MPI, which `_ferry_horovod.py` adds."""
+    workers = spec.cluster[WORKER]
     address, _colon, port = workers[0].partition(":")
     return {
         "HOROVOD_GLOO_RENDEZVOUS_ADDR": address,
         "HOROVOD_GLOO_RENDEZVOUS_PORT": port,
-        "HOROVOD_GLOO_IFACE": wiring.interface,
-        "HOROVOD_HOSTNAME": seat.name,
+        "HOROVOD_GLOO_IFACE": spec.interface,
+        "HOROVOD_HOSTNAME": task.name,
         "HOROVOD_SIZE": str(len(workers) * processes),
         "HOROVOD_LOCAL_SIZE": str(processes),
-        "HOROVOD_CROSS_RANK": str(seat.number),
+        "HOROVOD_CROSS_RANK": str(task.number),
         "HOROVOD_CROSS_SIZE": str(len(workers)),
     }

@@ -1,4 +1,4 @@
-"""A distributed job, and a node of one, as seen from outside."""
+"""The controllers of a distributed job and of its nodes, which wrap the scheduler's own."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class _Wrapper(JobController):
         self.keeps_secrets = inner.keeps_secrets
 
     def admit(self, job: Job, facts: HostFacts) -> None:
-        """Neither waits in a host's own queue."""
+        """Do nothing: neither a distributed job nor a node waits in the host's own queue."""
 
     def start(self, job: Job) -> None:
         self._inner.start(job)
@@ -52,8 +52,10 @@ class _Wrapper(JobController):
 
 
 class DistributedJobController(_Wrapper):
+    """Adds the coordinator's record of the tasks to what the scheduler knows."""
+
     def status(self, job: Job) -> Status:
-        """To its supervisor, it runs from when the coordinator does."""
+        """Report the job as running only once its tasks are, not when its coordinator starts."""
         status, progress = self._inner.status(job), Progress.of(job)
         gpus = {
             (task["host"], gpu["uuid"], gpu["index"]): {**gpu, "host": task["host"]}
@@ -91,13 +93,12 @@ class DistributedJobController(_Wrapper):
         return self._inner.remark(job)
 
     def warning(self, job: Job) -> str | None:
-        shape = job.plan.shape
-        assert shape
+        topology = job.plan.topology
         if job.plan.scheduler != HOST:
-            is_exposed = shape.launcher != NO_LAUNCHER
+            is_exposed = topology.launcher != NO_LAUNCHER
             lines = [self._inner.warning(job), WARNING if is_exposed else None]
             return "\n".join(filter(None, lines)) or None
-        if all((job.root.jobs / endpoint.node).exists() for endpoint in shape.endpoints):
+        if all((job.root.jobs / endpoint.node).exists() for endpoint in topology.endpoints):
             return None
         return (
             f"ferry's folder is not on shared storage, so the job cannot survive the loss of "
@@ -115,8 +116,10 @@ class DistributedJobController(_Wrapper):
 
 
 class NodeController(_Wrapper):
+    """Looks after one node, which is a job of its own on its machine."""
+
     def start(self, job: Job) -> None:
-        """Returns once it listens."""
+        """Start the node, and wait until it listens."""
         super().start(job)
         began = time.monotonic()
         while not endpoint_of(job):
@@ -127,10 +130,8 @@ class NodeController(_Wrapper):
 
     def status(self, job: Job) -> Status:
         with suppress(NoSuchJob, OSError):
-            whole, holder = (
-                Job.open(job.root, job.plan.topology.job),
-                job.task.supervisor.last_holder(),
-            )
+            whole = Job.open(job.root, job.plan.topology.job)
+            holder = job.task.supervisor.last_holder()
             is_alive = holder and holder.is_alive
             if job.status().is_active and not (is_alive or whole.status().is_active):
                 finish(job, Outcome(State.CANCELLED))  # its machine went down, or was taken away
@@ -149,7 +150,7 @@ class NodeController(_Wrapper):
 
 
 def has_other_users() -> bool:
-    """Anyone who has a process here, or a home beside this user's."""
+    """Say whether another person has a process here, or a home beside this user's."""
     owners = {owner_of(int(name)) for name in os.listdir("/proc") if name.isdigit()}
     with suppress(OSError), os.scandir(Path.home().parent) as homes:
         owners.update(home.stat().st_uid for _, home in zip(range(20), homes))

@@ -1,16 +1,21 @@
-"""This machine's addresses, and ports that no other job will be given."""
+"""A node's addresses and ports, and probing for an address that all other nodes reach."""
 
 from __future__ import annotations
 
 import array
 import fcntl
 import os
+import queue
 import socket
 import struct
+import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Mapping, NamedTuple
+from typing import Dict, Mapping, NamedTuple, Optional, Sequence
 
+from gpuferry.agent.distributed import peers
+from gpuferry.core.model.topology import Endpoint
+from gpuferry.core.system import threads
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.hostname import host_name
 
@@ -22,10 +27,14 @@ _MOST_INTERFACES = 1024
 # Below what the kernel hands out by itself, which it could do before a framework has bound ours.
 _USUAL_PORTS = "20000-29999"
 _TRIES = 2000
+Findings = Dict[str, Dict[str, Optional[str]]]  # by node and address: what is wrong, if anything
+
+_STRAGGLING_S = 0.1
+_AT_ONCE = 64
 
 
 def interfaces(settings: Mapping[str, str], *, only_loopback: bool) -> dict[str, str]:
-    """Names by address, the fastest first."""
+    """Return the name of each interface by its address, the fastest first."""
     found = _configured()
     if wanted := settings.get("FERRY_INTERFACE"):
         names = wanted.split(",")
@@ -41,7 +50,7 @@ def interfaces(settings: Mapping[str, str], *, only_loopback: bool) -> dict[str,
 
 
 def has_rdma() -> bool:
-    """For NCCL: an active port, and a device file that this user may open."""
+    """Say whether NCCL can use RDMA: a port is active, and this user may open its device."""
     ports = Path("/sys/class/infiniband").glob("*/ports/*/state")
     devices = Path("/dev/infiniband").glob("uverbs*")
     with suppress(OSError):
@@ -51,7 +60,7 @@ def has_rdma() -> bool:
 
 
 class Port(NamedTuple):
-    """Closing the listener frees it for a task. The mark keeps other jobs off it."""
+    """A reserved port. Closing the listener frees it for a task; the mark keeps other jobs off."""
 
     number: int
     listener: socket.socket
@@ -59,6 +68,7 @@ class Port(NamedTuple):
 
 
 def reserve(address: str, settings: Mapping[str, str]) -> Port:
+    """Listen on a random free port in the range FERRY_PORTS."""
     wanted = settings.get("FERRY_PORTS", _USUAL_PORTS)
     low, _, high = wanted.partition("-")
     if not (low.isdigit() and high.isdigit() and 0 < int(low) <= int(high) < 65536):
@@ -71,7 +81,7 @@ def reserve(address: str, settings: Mapping[str, str]) -> Port:
 
 
 def listen(address: str, number: int, *, again: bool = False) -> Port:
-    """The mark is a name that every user's ferry sees, and that goes with its holder."""
+    """Listen on a port, and mark it with a socket name that every user's ferry can see."""
     mark, listener = socket.socket(socket.AF_UNIX), socket.socket()
     try:
         mark.bind(f"\0gpuferry-port-{number}")
@@ -101,8 +111,68 @@ def _configured() -> dict[str, str]:
 
 
 def _speed(name: str) -> int:
-    """In Mbit/s. A bridge for containers claims a speed too, but leads to no other machine."""
+    """Return Mbit/s, or 0 for a container bridge, which claims a speed but leads nowhere."""
     with suppress(OSError, ValueError):
         if not name.startswith(("docker", "virbr", "br-", "cni", "lxc", "podman")):
             return max(int(Path(f"/sys/class/net/{name}/speed").read_text()), 0)
     return 0
+
+
+def probe(
+    targets: Sequence[tuple[Endpoint, Sequence[int]]], secret: bytes, *, is_patient: bool
+) -> Findings:
+    """Try each node's own port and its tasks' at each of its addresses.
+
+    Unless patient, it waits only a moment for the rest once every node has been reached somehow.
+    """
+    trials = [(node, ports, address) for node, ports in targets for address in node.addresses]
+    pending = iter(trials)
+    answers: queue.SimpleQueue[tuple[str, str, str | None]] = queue.SimpleQueue()
+
+    def work() -> None:
+        for node, ports, address in pending:
+            answers.put((node.node, address, _try_address(node, ports, address, secret)))
+
+    for _ in trials[:_AT_ONCE]:
+        threads.in_background(work)
+    findings: Findings = {node.node: {} for node, _ in targets}
+    unreached, deadline = set(findings), None
+    with suppress(queue.Empty):
+        for _ in trials:
+            name, address, problem = answers.get(
+                timeout=deadline and max(deadline - time.monotonic(), 0)
+            )
+            findings[name][address] = problem
+            unreached -= set() if problem else {name}
+            if not (unreached or is_patient or deadline):
+                deadline = time.monotonic() + _STRAGGLING_S
+    return findings
+
+
+def common_address(target: Endpoint, seen_from: Sequence[tuple[str, Findings]]) -> str:
+    """Return an address that every host in `seen_from` reached, or raise, naming who could not."""
+    views = [(host, found[target.node]) for host, found in seen_from if target.node in found]
+    for address in target.addresses:
+        if all(view.get(address, "untried") is None for _, view in views):
+            return address
+    hint = "open the ports between them (FERRY_PORTS names the range), or leave one out of --on"
+    for host, view in views:
+        if None not in view.values():
+            tried = ", ".join(f"{address}: {problem}" for address, problem in sorted(view.items()))
+            raise FerryError(f"{host} cannot connect to {target.host} ({tried})", hint)
+    reached = "; ".join(
+        f"{host} at {', '.join(address for address in view if view[address] is None)}"
+        for host, view in views
+    )
+    raise FerryError(f"no one address of {target.host} is reached by all: {reached}", hint)
+
+
+def _try_address(node: Endpoint, ports: Sequence[int], address: str, secret: bytes) -> str | None:
+    port = node.port
+    try:
+        peers.dial_at(address, node, secret).close()
+        for port in ports:
+            socket.create_connection((address, port), peers.DIALLING_S).close()
+    except OSError as error:
+        return f"{peers.describe_error(error)} on port {port}"
+    return None

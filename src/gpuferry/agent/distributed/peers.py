@@ -1,4 +1,4 @@
-"""Connections between a job's machines. Each end proves that it knows the job's secret."""
+"""TCP connections between a job's machines. Each end proves that it knows the job's secret."""
 
 from __future__ import annotations
 
@@ -30,33 +30,33 @@ def secret_of(job: Job) -> bytes:
 
 
 def silence_s(job: Job) -> float:
-    """After how long without a word either end gives the other up."""
+    """Return how long a peer may be silent before it counts as lost."""
     return float(job.plan.variables.get("FERRY_NODE_TIMEOUT", _USUAL_SILENCE_S))
 
 
 class Peer:
-    """Calls in either direction, and a pulse by which silence means trouble."""
+    """An authenticated connection, with heartbeats so that silence means a failure."""
 
-    def __init__(self, line: socket.socket, patience_s: float) -> None:
-        line.settimeout(None)
-        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        timeval = struct.pack("ll", int(patience_s), int(patience_s % 1 * 1e6))
-        line.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
-        self.connection = Connection(line.fileno())
+    def __init__(self, sock: socket.socket, timeout_s: float) -> None:
+        sock.settimeout(None)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        timeval = struct.pack("ll", int(timeout_s), int(timeout_s % 1 * 1e6))
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
+        self.connection = Connection(sock.fileno())
         self.fell_silent = False
-        self._line = line
-        self._patience_s = patience_s
+        self._sock = sock
+        self._timeout_s = timeout_s
         self._closed = threading.Event()
 
     def serve(self, dispatcher: Dispatcher | None = None) -> None:
         """Read frames until the connection ends. With a dispatcher, answer calls too."""
-        in_background(self._pulse)
+        in_background(self._send_heartbeats)
         on_open = dispatcher.start_call if dispatcher else None
         with suppress(OSError, ValueError, KeyError):
             self.connection.read_until_closed(cast(IO[bytes], self), on_open)
         self.connection.fail(LinkLost("the connection has ended"))
         self.hang_up()
-        self.connection.close_output(self._line.close)
+        self.connection.close_output(self._sock.close)
 
     def call(self, operation: str, **arguments: Any) -> Any:
         with self.connection.open(operation, **arguments) as channel:
@@ -65,18 +65,18 @@ class Peer:
     def hang_up(self) -> None:
         self._closed.set()
         with suppress(OSError):
-            self._line.shutdown(socket.SHUT_RDWR)
+            self._sock.shutdown(socket.SHUT_RDWR)
 
     def read(self, size: int) -> bytes:
         try:
-            return _receive(self._line, size)
+            return _receive(self._sock, size)
         except BlockingIOError:
             self.fell_silent = True
             raise
 
-    def _pulse(self) -> None:
-        while not self._closed.wait(self._patience_s / 10):
-            self.connection.write(CREDIT, 0, b"")  # for no call, so it is passed over
+    def _send_heartbeats(self) -> None:
+        while not self._closed.wait(self._timeout_s / 10):
+            self.connection.write(CREDIT, 0, b"")  # channel 0 is no call, so it is ignored
 
 
 def keep_accepting(listener: socket.socket, answer: Callable[[socket.socket], object]) -> None:
@@ -87,57 +87,57 @@ def keep_accepting(listener: socket.socket, answer: Callable[[socket.socket], ob
             time.sleep(0.1)
 
 
-def greet(line: socket.socket, secret: bytes, node: str) -> bool:
-    """The node's half of the handshake. It says nothing of itself to a stranger."""
+def authenticate(sock: socket.socket, secret: bytes, node: str) -> bool:
+    """Do the listener's half of the handshake, which reveals nothing to a stranger."""
     with suppress(OSError):
-        line.settimeout(DIALLING_S)
-        line.sendall(ours := os.urandom(_NONCE_BYTES))
-        theirs, proof = _receive(line, _NONCE_BYTES), _receive(line, _PROOF_BYTES)
+        sock.settimeout(DIALLING_S)
+        sock.sendall(ours := os.urandom(_NONCE_BYTES))
+        theirs, proof = _receive(sock, _NONCE_BYTES), _receive(sock, _PROOF_BYTES)
         if hmac.compare_digest(proof, _proof(secret, "caller", node, ours + theirs)):
-            line.sendall(_proof(secret, "node", node, ours + theirs))
+            sock.sendall(_proof(secret, "node", node, ours + theirs))
             return True
     return False
 
 
 def dial_at(address: str, endpoint: Endpoint, secret: bytes, opening: bytes = b"") -> socket.socket:
-    """An address such as docker0's leads to another machine from each, so the node is named."""
-    line = socket.create_connection((address, endpoint.port), DIALLING_S)
+    """Connect, and check that it is this node: docker0's address, say, exists on many machines."""
+    sock = socket.create_connection((address, endpoint.port), DIALLING_S)
     try:
-        line.sendall(opening)
-        theirs, ours = _receive(line, _NONCE_BYTES), os.urandom(_NONCE_BYTES)
-        line.sendall(ours + _proof(secret, "caller", endpoint.node, theirs + ours))
+        sock.sendall(opening)
+        theirs, ours = _receive(sock, _NONCE_BYTES), os.urandom(_NONCE_BYTES)
+        sock.sendall(ours + _proof(secret, "caller", endpoint.node, theirs + ours))
         expected = _proof(secret, "node", endpoint.node, theirs + ours)
-        if not hmac.compare_digest(_receive(line, _PROOF_BYTES), expected):
+        if not hmac.compare_digest(_receive(sock, _PROOF_BYTES), expected):
             raise ConnectionError(0, "something else answers there")
     except OSError:
-        line.close()
+        sock.close()
         raise
-    return line
+    return sock
 
 
-def dial(endpoint: Endpoint, secret: bytes, patience_s: float, opening: bytes = b"") -> Peer:
-    """By whichever of its addresses answers first. `opening` is said before the handshake."""
+def dial(endpoint: Endpoint, secret: bytes, timeout_s: float, opening: bytes = b"") -> Peer:
+    """Connect to whichever address answers first. `opening` is sent before the handshake."""
     answers: queue.SimpleQueue[socket.socket | str] = queue.SimpleQueue()
 
     def try_one(address: str) -> None:
         try:
             answers.put(dial_at(address, endpoint, secret, opening))
         except OSError as error:
-            answers.put(f"{address}: {words_for(error)}")
+            answers.put(f"{address}: {describe_error(error)}")
 
     for address in endpoint.addresses:
         in_background(try_one, address)
     problems = []
     for _ in endpoint.addresses:
         if isinstance(answer := answers.get(), socket.socket):
-            peer = Peer(answer, patience_s)
+            peer = Peer(answer, timeout_s)
             in_background(peer.serve)
             return peer
         problems.append(answer)
     raise LinkLost(f"port {endpoint.port} at {', '.join(sorted(problems))}")
 
 
-def words_for(error: OSError) -> str:
+def describe_error(error: OSError) -> str:
     return (error.strerror or "no answer").lower()
 
 
@@ -145,9 +145,9 @@ def _proof(secret: bytes, who: str, node: str, nonces: bytes) -> bytes:
     return hmac.digest(secret, f"{who} {node} ".encode() + nonces, "sha256")
 
 
-def _receive(line: socket.socket, size: int) -> bytes:
-    """Fewer only at the end."""
+def _receive(sock: socket.socket, size: int) -> bytes:
+    """Read `size` bytes, or fewer if the stream ends."""
     received = bytearray()
-    while len(received) < size and (chunk := line.recv(size - len(received))):
+    while len(received) < size and (chunk := sock.recv(size - len(received))):
         received += chunk
     return bytes(received)

@@ -18,7 +18,7 @@ def boot(name: str, root: str, bundle: str, bundle_bytes: int, marker: str, ling
     root = os.path.realpath(os.path.join(os.path.expanduser("~"), os.path.expanduser(root)))
     folder = os.path.join(root, "agents", bundle)
     answer = install(packed, root, folder)
-    # The marker parts whatever the login printed from the protocol.
+    # The marker separates whatever the login printed from the protocol.
     os.write(1, f"\n{marker} {answer}\n".encode(errors="replace"))
     if answer != "ready":
         return
@@ -50,23 +50,23 @@ def unpack(packed: bytes, root: str, folder: str) -> None:
 
     os.makedirs(root, 0o700, exist_ok=True)
     os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
-    draft = f"{folder}.{os.urandom(6).hex()}.tmp"
+    temporary = f"{folder}.{os.urandom(6).hex()}.tmp"
     try:
         for name, text in json.loads(zlib.decompress(packed)).items():
-            os.makedirs(os.path.dirname(os.path.join(draft, name)), exist_ok=True)
-            with open(os.path.join(draft, name), "w", encoding="utf-8") as file:
+            os.makedirs(os.path.dirname(os.path.join(temporary, name)), exist_ok=True)
+            with open(os.path.join(temporary, name), "w", encoding="utf-8") as file:
                 file.write(text)
                 file.flush()
                 os.fsync(file.fileno())
-        os.rename(draft, folder)
+        os.rename(temporary, folder)
     except OSError:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)
         if not os.path.isdir(folder):  # else another login was quicker
             raise
 
 
 def standby_address(folder: str) -> str:
-    """One for each ssh connection and set of variables, so that a fork is as good as a start."""
+    """Return an address unique to this login's variables, so a fork is as good as a new start."""
     login = os.fsencode(repr((folder, sys.executable, sorted(os.environ.items()))))
     return f"\0gpuferry-{os.geteuid()}-{zlib.crc32(login):x}{zlib.adler32(login):x}"
 

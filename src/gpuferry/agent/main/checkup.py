@@ -1,4 +1,4 @@
-"""`ferry doctor`'s look at a host: all that needs no framework."""
+"""The checks of `ferry doctor` that run on a host and need no framework."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def examine(root: Root, facts: HostFacts) -> list[Finding]:
 
 
 def print_node_findings(root: str) -> None:
-    """From inside an allocation, where leases and logouts are the scheduler's business."""
+    """Check a node inside an allocation, where the ledger and logouts do not matter."""
     facts = gather()
     facts = facts._replace(gpus=[gpu for gpu in facts.gpus if not gpu.hidden])
     node = f"{host_name()}: {facts.processor}, glibc {facts.glibc}, Python {facts.python}"
@@ -141,7 +141,7 @@ def _rdma() -> Finding:
 
 
 def _output(*command: str) -> str | None:
-    """None if it hangs. It is not waited for then: stuck in a driver, it may never die."""
+    """Return a command's output, or None if it hangs. One stuck in a driver is not waited for."""
     child = subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
     )

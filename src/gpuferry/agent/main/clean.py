@@ -1,4 +1,4 @@
-"""Freeing disk on a host, without touching what a job needs or what nobody has fetched."""
+"""`ferry clean` on a host: freeing disk, but never what a job needs or nobody has fetched."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Callable, Collection, Iterable, Sequence
 
 from gpuferry.agent.distributed.node.tasks import writers_of
-from gpuferry.agent.main import debris, unused
-from gpuferry.agent.main.unused import Garbage, Users
+from gpuferry.agent.main import garbage
+from gpuferry.agent.main.garbage import Garbage, Users
 from gpuferry.agent.run.controller import JobController
 from gpuferry.agent.store import outputs, pins
 from gpuferry.agent.store.blobs import BlobStore
@@ -46,7 +46,7 @@ def clean(
     chosen, allowed = set(only), None if approved is None else set(approved)
     with pins.keeping_senders_waiting(root):
         pinned = pins.live_pins(root)  # first: a pin turns into a job
-        wholes, active, newer = _take_stock(root, states)
+        groups, active, newer = _list_jobs(root, states)
         if force:  # a job that is named, and whose host has gone silent, is given up
             named = [job for job in active if job.id in chosen]
             active -= {job for job in named if controller_of(job).is_unheard_of(job)}
@@ -67,7 +67,7 @@ def clean(
         spared = [{"id": job_id, "reason": "a newer ferry made it"} for job_id in newer]
         spared += [{"id": id, "reason": "a sweep is cleaned whole"} for id in only if "." in id]
         removed: list[str] = []
-        for name, ids in wholes.items():
+        for name, ids in groups.items():
             ended = max(states.get(job_id, Status()).ended or 0 for job_id in ids)
             if (only and name not in chosen) or time.time() - ended < older_than_s:
                 continue
@@ -77,20 +77,20 @@ def clean(
                 removed.append(name)
         if only_jobs:
             return {"removed": removed, "kept": spared, "freed_bytes": 0}
-        gone = {job_id for name in removed for job_id in wholes[name]}
-        garbage = [Garbage("jobs", "", _folders_of(root, gone))]
+        gone = {job_id for name in removed for job_id in groups[name]}
+        found = [Garbage("jobs", "", _folders_of(root, gone))]
         users = Users(root, gone, active, pinned)
         # Nothing is known of what a later release's job uses.
         if (only or older_than_s) and gone and not newer:
-            garbage += unused.content_of_removed_jobs(users)
+            found += garbage.content_of_removed_jobs(users)
         elif not (only or older_than_s or newer):
-            all_ids = {job_id for ids in wholes.values() for job_id in ids}
-            garbage += unused.everything(users, force)
-            garbage += [Garbage("leftovers", "", _debris(root, all_ids, active_ids, bool(pinned)))]
-        account = _account(garbage)
+            all_ids = {job_id for ids in groups.values() for job_id in ids}
+            found += garbage.everything_unused(users, force)
+            found += [Garbage("leftovers", "", _leftovers(root, all_ids, active_ids, bool(pinned)))]
+        account = _account(found)
         if not dry_run:
             _remember(root, gone)
-            _remove(path for each in garbage for path in each.paths)
+            _remove(path for each in found for path in each.paths)
             for job_id in gone:
                 with suppress(OSError):  # others of its group remain
                     (root.jobs / job_id).rmdir()
@@ -99,7 +99,7 @@ def clean(
 
 
 def remove_blobs(root: Root, digests: Collection[str]) -> None:
-    """Remove what an upload has brought, but for the blobs that a job or another upload needs."""
+    """Remove the blobs of a failed upload, except those that a job or another upload needs."""
     store = BlobStore(root)
     store.drop_partials(digests)
     with pins.keeping_senders_waiting(root):
@@ -127,18 +127,18 @@ def _folders_of(root: Root, job_ids: Iterable[str]) -> list[Path]:
     return [each.path for job in jobs for each in (job, *job.trials_with_folders())]
 
 
-def _take_stock(
+def _list_jobs(
     root: Root, statuses: dict[str, Status]
 ) -> tuple[dict[str, list[str]], set[Job], list[str]]:
-    """The ids, a distributed job's with its nodes'; the active jobs; and a later release's."""
-    wholes: dict[str, list[str]] = {}
+    """Return job ids grouped with their nodes' ids, the active jobs, and a later release's ids."""
+    groups: dict[str, list[str]] = {}
     newer: list[str] = []
     active = set()
     for job in Job.each(root, on_newer=newer.append):
-        wholes.setdefault(job.plan.shape.job if job.plan.shape else job.id, []).append(job.id)
+        groups.setdefault(job.plan.shape.job if job.plan.shape else job.id, []).append(job.id)
         if statuses.get(job.id, Status()).is_active:
             active.add(job)
-    return wholes, active, newer
+    return groups, active, newer
 
 
 def _has_unfetched(parts: Sequence[Job], store: BlobStore) -> str | None:
@@ -148,19 +148,21 @@ def _has_unfetched(parts: Sequence[Job], store: BlobStore) -> str | None:
     return None
 
 
-def _debris(root: Root, ids: set[str], active_ids: set[str], is_receiving: bool) -> list[Path]:
-    found = [*debris.abandoned_drafts(root), *debris.in_ledger()]
-    found += debris.stale_tickets(root, ids - active_ids)
-    return found if is_receiving else [*found, *debris.ruins(root, ids, tuple(active_ids))]
+def _leftovers(root: Root, ids: set[str], active_ids: set[str], is_receiving: bool) -> list[Path]:
+    found = [*garbage.abandoned_temporary_files(root), *garbage.abandoned_ledger_files()]
+    found += garbage.stale_queue_entries(root, ids - active_ids)
+    if not is_receiving:
+        found += garbage.incomplete_jobs(root, ids, tuple(active_ids))
+    return found
 
 
-def _account(garbage: Sequence[Garbage]) -> list[Json]:
+def _account(parts: Sequence[Garbage]) -> list[Json]:
     """Return the bytes that each part frees. A file counts for the part with its last link."""
-    everything = {path for each in garbage for path in each.paths}
+    everything = {path for each in parts for path in each.paths}
     counted: set[Path] = set()
     links_seen: Counter[int] = Counter()
     rows = []
-    for kind, name, paths in garbage:
+    for kind, name, paths in parts:
         total, tops = 0, {p for p in paths if everything.isdisjoint(p.parents)} - counted
         counted |= tops
         for top in tops:
@@ -178,7 +180,7 @@ def _account(garbage: Sequence[Garbage]) -> list[Json]:
 
 
 def _remember(root: Root, job_ids: Iterable[str]) -> None:
-    """A client that lost the host's reply sends its job again, which must not run again."""
+    """Record cleaned ids: a client that lost a reply resends its job, which must not run twice."""
     since = time.time() - _RESENT_WITHIN_S
     with suppress(OSError):
         for name in files.names_in(root.cleaned):

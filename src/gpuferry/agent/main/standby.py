@@ -1,4 +1,4 @@
-"""An agent that lingers with its imports done, and forks for the same login's next command."""
+"""An idle agent with its imports done, which forks to serve the same login's next command."""
 
 from __future__ import annotations
 
@@ -57,6 +57,7 @@ def _stand_by(root: str, address: str) -> None:
 
 
 def _take_over(boot: socket.socket) -> None:
+    """Adopt the standard streams that `boot.hand_over` sends."""
     processes.set_name("ferry-agent")
     [(_, _, streams)] = boot.recvmsg(1, socket.CMSG_LEN(_STREAMS.size))[1]
     for standard, received in enumerate(_STREAMS.unpack(streams)):

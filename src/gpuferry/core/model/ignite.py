@@ -1,4 +1,4 @@
-"""What `--shards ignite:CACHE[:PORT]` names."""
+"""An Ignite cache named by `--shards ignite:CACHE[:PORT]`, and where its partitions are."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Cache(NamedTuple):
 
     @classmethod
     def named_by(cls, shards: str | None) -> Cache | None:
-        """None for a pattern of files."""
+        """Parse the value of `--shards`. Return None if it is a pattern of files."""
         if not shards or not shards.startswith(_PREFIX):
             return None
         match = re.fullmatch(r"([^:].*?)(?::([0-9]+))?", shards[len(_PREFIX) :])
@@ -36,11 +36,11 @@ class Cache(NamedTuple):
 
 
 class Disagreement(FerryError):
-    """For a moment, that is usual when a node joins or leaves."""
+    """Ignite's nodes disagree about a cache, as they briefly do when one joins or leaves."""
 
 
 class Census(NamedTuple):
-    """The cache as it was found at one time."""
+    """A cache's nodes and size at one time, kept to notice lost data later."""
 
     nodes: Sequence[str]
     generation: int  # goes up whenever a node joins or leaves
@@ -48,7 +48,7 @@ class Census(NamedTuple):
 
 
 def readers(cache: Cache, views: Sequence[tuple[str, View | None]]) -> list[int]:
-    """Of hosts and their views, the places of those that between them have every partition."""
+    """Return the positions in `views` of hosts that between them have every partition."""
     seen = [(host, view) for host, view in views if view]
     if not seen:
         raise FerryError(
@@ -86,7 +86,7 @@ def census_of(view: View) -> Census:
 
 
 def require_whole(cache: Cache, earlier: Census, now: Census) -> None:
-    """Without backups or persistence, Ignite replaces a lost partition with an empty one."""
+    """Raise if rows went with a node: Ignite can replace a lost partition with an empty one."""
     if now.rows < earlier.rows and now._replace(rows=earlier.rows) != earlier:
         raise FerryError(
             f"Ignite's nodes have changed, and {cache.name} has {now.rows:,} of its "
@@ -97,17 +97,19 @@ def require_whole(cache: Cache, earlier: Census, now: Census) -> None:
 
 def _listed(partitions: Sequence[int]) -> str:
     numbers = ", ".join(map(str, partitions[:_MOST_NAMED]))
-    more = ", …" * (len(partitions) > _MOST_NAMED)
+    more = ", …" if len(partitions) > _MOST_NAMED else ""
     return f"{count_of(len(partitions), 'partition')} ({numbers}{more})"
 
 
 def _name(view: View, node: str) -> str:
     addresses = sorted(set(view.addresses.get(node, ())))
-    telling = [a for a in addresses if not a.startswith(("127.", "0:0:0:0:0:0:0:1"))]
-    return " or ".join(telling or addresses) or f"the node {node}"
+    routable = [a for a in addresses if not a.startswith(("127.", "0:0:0:0:0:0:0:1"))]
+    return " or ".join(routable or addresses) or f"the node {node}"
 
 
 class View(NamedTuple):
+    """What one Ignite node reports about itself and a cache."""
+
     node: str  # its id in the cluster
     access: Json  # for `gpuferry.ignite`
     topology: Sequence[int]

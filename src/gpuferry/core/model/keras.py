@@ -6,7 +6,7 @@ from gpuferry.core.system.errors import FerryError
 
 LEGACY = "TF_USE_LEGACY_KERAS"
 NOTE = "the script's tf.keras is tf_keras (Keras 2), since Keras 3 cannot `fit` under a strategy"
-# Those on which weights and logs equal a single worker's, with `runtime/library/_ferry_keras.py`.
+# The versions on which `runtime/library/_ferry_keras.py` gives a single worker's weights and logs.
 # In 3.9 the weights do, and the validation loss does not.
 MENDED = ((3, 10), (3, 16))
 

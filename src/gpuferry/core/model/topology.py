@@ -14,17 +14,19 @@ STEP_FAILURE = "step-failed"  # a file in the job's folder: Slurm will start no 
 
 
 class Endpoint(NamedTuple):
-    """Where a node answers."""
+    """The addresses and the port at which a node listens."""
 
     node: str  # its id as a job
     host: str = ""
     addresses: Sequence[str] = ()  # the fastest first
-    port: int = 0  # none until it has started; a scheduler's leave theirs in their folders
+    port: int = 0  # 0 if a scheduler starts the node, which then records it in its folder
     is_for_servers: bool = False
 
 
 class Topology(NamedTuple):
-    job: str = ""  # the id of the whole
+    """How many tasks of each role a job has, and how they start. Stored as a plan's `shape`."""
+
+    job: str = ""  # the id of the distributed job, also in a node's plan
     launcher: str = NO_LAUNCHER
     starter: Sequence[str] = ()  # arguments for Python, which then runs the job's command
     nodes: int = 1  # with workers
@@ -35,20 +37,20 @@ class Topology(NamedTuple):
     has_evaluator: bool = False
     shards: str | None = None
     may_profile: bool = False
-    runs_servers: bool = False  # the script is only a coordinator, so ferry is the rest
+    runs_servers: bool = False  # the script is only the chief; ferry runs the other roles
     keras: str | None = None  # what the script calls it, if it is used under a strategy
     keras_fits: bool = False
-    is_on_one_network: bool = False  # all mean the same by `localhost`
+    is_on_one_network: bool = False  # all nodes share one `localhost`
     resumes: str | None = None
-    census: Json | None = None  # of its Ignite cache, when the first of its line was submitted
-    endpoints: Sequence[Endpoint] = ()  # only the whole knows them, the preferred first
+    census: Json | None = None  # of its Ignite cache, at the first submission before any resume
+    endpoints: Sequence[Endpoint] = ()  # the preferred first; empty in a node's plan
 
     @property
     def is_elastic(self) -> bool:
         return self.most_nodes > self.nodes and not self.shards
 
     def with_unplaced_nodes(self, job_id: str) -> Topology:
-        """For a scheduler to start: the workers', those that may join, and then the servers'."""
+        """List the nodes for a scheduler to start: workers, those that may join, then servers."""
         everyone = range(self.most_nodes + self.server_nodes)
         return self._replace(
             endpoints=[
@@ -70,7 +72,7 @@ class TaskId(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Of its folder."""
+        """The name of the task's folder."""
         return f"{self.role}-{self.number}"
 
     @property
@@ -86,31 +88,33 @@ def node_id(job_id: str, number: int) -> str:
     return f"{job_id}n{number}"
 
 
-def cast(shape: Topology, nodes: Sequence[str], server_nodes: Sequence[str] = ()) -> list[TaskId]:
-    """The first seat is the chief's, and on the first node. The other roles go round the rest."""
-    seats = [TaskId(CHIEF, 0, nodes[0])] if shape.servers else []
+def place_tasks(
+    topology: Topology, nodes: Sequence[str], server_nodes: Sequence[str] = ()
+) -> list[TaskId]:
+    """Put each task on a node. The chief comes first, on the first node; other roles take turns."""
+    tasks = [TaskId(CHIEF, 0, nodes[0])] if topology.servers else []
     for place, node in enumerate(nodes):
-        seats += workers_on(shape, node, place)
+        tasks += workers_on(topology, node, place)
     in_turn = [*nodes[1:], nodes[0]]
-    homes = server_nodes or in_turn
-    seats += [TaskId(SERVER, n, homes[n % len(homes)]) for n in range(shape.servers)]
-    if shape.has_evaluator:
-        turn = 0 if server_nodes else shape.servers
-        seats.append(TaskId(EVALUATOR, 0, in_turn[turn % len(in_turn)]))
-    return seats
+    hosts = server_nodes or in_turn
+    tasks += [TaskId(SERVER, n, hosts[n % len(hosts)]) for n in range(topology.servers)]
+    if topology.has_evaluator:
+        turn = 0 if server_nodes else topology.servers
+        tasks.append(TaskId(EVALUATOR, 0, in_turn[turn % len(in_turn)]))
+    return tasks
 
 
-def workers_on(shape: Topology, node: str, place: int) -> list[TaskId]:
-    first = place * shape.workers_per_node
-    return [TaskId(WORKER, first + n, node) for n in range(shape.workers_per_node)]
+def workers_on(topology: Topology, node: str, place: int) -> list[TaskId]:
+    first = place * topology.workers_per_node
+    return [TaskId(WORKER, first + n, node) for n in range(topology.workers_per_node)]
 
 
-def gpus_of(seat: TaskId, shape: Topology, gpus: Sequence[Json], for_workers: int) -> list[Json]:
-    """Of its node's `gpus`. Any beyond the first `for_workers` is the evaluator's."""
-    if seat.role == EVALUATOR:
+def gpus_of(task: TaskId, topology: Topology, gpus: Sequence[Json], for_workers: int) -> list[Json]:
+    """Return the task's part of its node's `gpus`. Any past `for_workers` is the evaluator's."""
+    if task.role == EVALUATOR:
         return list(gpus[for_workers:])
-    if seat.role != WORKER:
+    if task.role != WORKER:
         return []
-    each = max(for_workers // shape.workers_per_node, 1)
-    first = seat.number % shape.workers_per_node * for_workers // shape.workers_per_node
+    each = max(for_workers // topology.workers_per_node, 1)
+    first = task.number % topology.workers_per_node * for_workers // topology.workers_per_node
     return list(gpus[:for_workers][first : first + each])

@@ -1,4 +1,4 @@
-"""The coordinator: one attempt of a distributed job.
+"""The coordinator process, which runs one attempt of a distributed job.
 
 To the job's supervisor it is the job's program. Its output is the tasks', its exit status is the
 job's, and the signals that it gets are meant for them.
@@ -15,13 +15,12 @@ from pathlib import Path
 from typing import Any, NoReturn, Sequence
 
 from gpuferry.agent.distributed import peers
-from gpuferry.agent.distributed.coordinator import causes, locality, profiling
-from gpuferry.agent.distributed.coordinator.evaluation import Feed
+from gpuferry.agent.distributed.coordinator import locality, profiling
 from gpuferry.agent.distributed.coordinator.gang_scheduler import GangScheduler, TooFewNodes
 from gpuferry.agent.distributed.coordinator.merged_log import MergedLog
 from gpuferry.agent.distributed.coordinator.node_client import NodeClient, NodeLost
 from gpuferry.agent.distributed.coordinator.progress import Progress
-from gpuferry.agent.distributed.coordinator.task_group import TaskFailed, TaskGroup
+from gpuferry.agent.distributed.coordinator.task_group import EvaluatorFeed, TaskFailed, TaskGroup
 from gpuferry.agent.run.sampling import Sampler
 from gpuferry.agent.run.watch import WINDING_DOWN_S, out_of_time
 from gpuferry.agent.store.jobs import Job
@@ -32,8 +31,7 @@ from gpuferry.core.model.topology import (
     EVALUATOR,
     WORKER,
     TaskId,
-    Topology,
-    cast,
+    place_tasks,
     workers_on,
 )
 from gpuferry.core.system import processes, records
@@ -47,10 +45,11 @@ _IDLE_S = 10  # after which a task that outlives the chief is taken to wait for 
 _IDLE_SHARE = 0.05  # of a processor
 _LINGERING_S = 600
 _ADMISSION_POLL_S = 2
+_MEASURABLE_SKEW_S = 0.05  # less may be only the time that a report took
 
 
 class _Stopped(Exception):
-    """By the job's supervisor, which knows why."""
+    """The job's supervisor has stopped the attempt, and will record why."""
 
 
 def coordinate(root: str, job_id: str) -> NoReturn:
@@ -65,20 +64,20 @@ def coordinate(root: str, job_id: str) -> NoReturn:
 class _Coordinator:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._shape: Topology = job.plan.topology
+        self._topology = job.plan.topology
         self._attempt = job.task.last_attempt()
         self._signals: list[int] = []
         self._wakeup = Wakeup(signal.SIGUSR1, signal.SIGHUP)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda number, _: self._signals.append(number))
         self._log = MergedLog(self._attempt)
-        self._members = [
+        self._nodes = [
             NodeClient(job, endpoint, self._attempt.number, self._log, _wake)
-            for endpoint in self._shape.endpoints
+            for endpoint in self._topology.endpoints
         ]
-        self._gang_scheduler = GangScheduler(job, self._members, self._pause, self._on_waiting)
-        self._task_group = TaskGroup(job, self._attempt.number, self._members, self._pause)
-        self._feed = Feed(job, self._task_group)
+        self._gang_scheduler = GangScheduler(job, self._nodes, self._pause, self._on_waiting)
+        self._task_group = TaskGroup(job, self._attempt.number, self._nodes, self._pause)
+        self._feed = EvaluatorFeed(job, self._task_group)
         earlier = Progress.of(job)
         self._progress = Progress(
             self._attempt.number,
@@ -93,7 +92,7 @@ class _Coordinator:
 
     @property
     def _is_interrupted(self) -> bool:
-        """A script can shrug off Ctrl-C, and a failure long after is then a failure."""
+        """Whether Ctrl-C was recent. A script can ignore it, and a later failure is real."""
         return time.monotonic() - self._interrupted_at < WINDING_DOWN_S
 
     def run(self) -> Outcome:
@@ -103,77 +102,78 @@ class _Coordinator:
         except _Stopped:
             outcome = Outcome(State.CANCELLED, 128 + (self._signals or [signal.SIGINT])[-1])
         except TaskFailed as failure:
-            outcome = self._blame(failure.seat)
+            outcome = self._blame(failure.task)
         except NodeLost as loss:
-            outcome = causes.of_loss(self._job, loss)
+            outcome = _outcome_of_loss(self._job, loss)
         except TooFewNodes as shortage:
             outcome = self._job.lost(shortage.message)
         except Exception as failure:
             error = from_host_failure(failure, host_name())
             outcome = Outcome(State.FAILED, None, self._job.redact(error.message), error.hint)
-        # A lost node shows first as an error in the tasks that depended on it.
         # Once the training has succeeded, the tasks that remain have nothing to save.
         grace_s = self._job.plan.grace_s
         self._stop_all(min(grace_s, _IDLE_S) if outcome.state == State.SUCCEEDED else grace_s)
-        lost = next((member for member in self._task_group.nodes if member.is_lost), None)
+        # A lost node shows first as an error in the tasks that depended on it.
+        lost = next((node for node in self._task_group.nodes if node.is_lost), None)
         if lost and outcome.state == State.FAILED and outcome.may_retry:
             self._save(culprit=None)
-            outcome = causes.of_loss(self._job, NodeLost(lost))
-        elif outcome.state == State.CANCELLED and self._task_group.seats:
-            chiefs = self._task_group.status(self._task_group.seats[0]).exit_code
-            outcome = outcome._replace(exit_code=outcome.exit_code if chiefs is None else chiefs)
+            outcome = _outcome_of_loss(self._job, NodeLost(lost))
+        elif outcome.state == State.CANCELLED and self._task_group.tasks:
+            chief_code = self._task_group.status(self._task_group.tasks[0]).exit_code
+            if chief_code is not None:
+                outcome = outcome._replace(exit_code=chief_code)
         self._log.flush(is_final=True)
         return outcome
 
     def _start(self) -> None:
-        shape, task_group = self._shape, self._task_group
-        candidates = [member for member in self._members if not member.endpoint.is_for_servers]
-        least, most = shape.nodes, shape.most_nodes
-        if shape.shards:
+        topology, task_group = self._topology, self._task_group
+        candidates = [node for node in self._nodes if not node.endpoint.is_for_servers]
+        least, most = topology.nodes, topology.most_nodes
+        if topology.shards:
             is_first = self._attempt.number == 1
-            present = self._gang_scheduler.attendance(candidates, needs_all=is_first)
-            task_group.shares = locality.share_out(self._job, present, self._pause)
-            candidates = [member for member in present if member.id in task_group.shares]
+            present = self._gang_scheduler.ready_nodes(candidates, needs_all=is_first)
+            task_group.shares = locality.assign_partitions(self._job, present, self._pause)
+            candidates = [node for node in present if node.id in task_group.shares]
             least = most = len(candidates)
-        elif shape.servers and self._attempt.number > 1:  # any number of workers trains alike
+        elif topology.servers and self._attempt.number > 1:  # any number of workers trains alike
             least = max(min(least, self._gang_scheduler.survivors(candidates)), 1)
-        crew = self._gang_scheduler.gather(candidates, least, most)
-        seats = cast(shape, [m.id for m in crew.workers], [m.id for m in crew.servers])
-        self._log.marks_lines = len(seats) > 1
-        task_group.connect(seats, crew.leases)
-        for line in self._announcements(len(crew.workers)):
+        gang = self._gang_scheduler.gather(candidates, least, most)
+        tasks = place_tasks(topology, [n.id for n in gang.workers], [n.id for n in gang.servers])
+        self._log.marks_lines = len(tasks) > 1
+        task_group.connect(tasks, gang.leases)
+        for line in self._announcements(len(gang.workers)):
             self._attempt.note(line)
-        task_group.start(seats)
+        task_group.start(tasks)
         self._save(is_running=True, reason=None, started=self._progress.started or time.time())
         self._deadline = time.monotonic() + (self._job.plan.time_limit_s or math.inf)
         self._feed.begin()
         profiling.serve_requests(self._job, task_group)
 
-    def _announcements(self, nodes: int) -> list[str]:
+    def _announcements(self, node_count: int) -> list[str]:
         task_group = self._task_group
-        lines = [task_group.whereabouts(task_group.seats)]
+        lines = [task_group.describe_placement(task_group.tasks)]
         has_gpus = any(map(task_group.gpus, task_group.with_role(WORKER)))
         if has_gpus and not all(map(task_group.gpus, task_group.with_role(EVALUATOR))):
             lines.append("the evaluator's node has no GPU to spare, so it runs on the CPU")
         if has_gpus and len(task_group.nodes) > 1:
-            with_rdma = [member.host for member in task_group.nodes if member.report["has_rdma"]]
+            with_rdma = [node.host for node in task_group.nodes if node.report["has_rdma"]]
             if len(with_rdma) == len(task_group.nodes):
                 lines.append("every node has RDMA, for NCCL to use")
             elif with_rdma:
                 lines.append(f"only {', '.join(with_rdma)} has RDMA, so NCCL uses plain sockets")
-        if nodes < self._shape.nodes and not self._shape.shards:
-            lines.append(f"warning: going on with workers on only {count_of(nodes, 'node')}")
+        if node_count < self._topology.nodes and not self._topology.shards:
+            lines.append(f"warning: going on with workers on only {count_of(node_count, 'node')}")
         return lines
 
     def _supervise(self) -> Outcome:
-        task_group, chief = self._task_group, self._task_group.seats[0]
+        task_group, chief = self._task_group, self._task_group.tasks[0]
         sampler = Sampler(self._job.task)
         while True:
-            for member in task_group.nodes:
-                if member.is_lost:
-                    raise NodeLost(member)
-            needed = [chief] if self._shape.servers else task_group.with_role(WORKER)
-            if all(task_group.status(seat).state == State.SUCCEEDED for seat in needed):
+            for node in task_group.nodes:
+                if node.is_lost:
+                    raise NodeLost(node)
+            needed = [chief] if self._topology.servers else task_group.with_role(WORKER)
+            if all(task_group.status(task).state == State.SUCCEEDED for task in needed):
                 return self._wind_down()
             if self._is_interrupted:
                 if not task_group.status(chief).is_active and self._failed():
@@ -187,105 +187,105 @@ class _Coordinator:
             self._pause(_TICK_S)
 
     def _failed(self) -> list[TaskId]:
-        states = {seat: self._task_group.status(seat) for seat in self._task_group.seats}
+        states = {task: self._task_group.status(task) for task in self._task_group.tasks}
         return [
-            seat
-            for seat, status in states.items()
+            task
+            for task, status in states.items()
             if not status.is_active
             and status.state != State.SUCCEEDED
-            and seat != self._feed.given_up
+            and task != self._feed.given_up
         ]
 
     def _recover(self, failed: Sequence[TaskId]) -> None:
-        """Start again those that the others can do without for a while, or raise."""
+        """Restart failed tasks that the others can do without for a while, or raise."""
         task_group, retries = self._task_group, self._job.plan.retries
-        alone = (EVALUATOR, WORKER) if self._shape.servers else (EVALUATOR,)
-        if any(seat.role not in alone for seat in failed):
+        restartable = (EVALUATOR, WORKER) if self._topology.servers else (EVALUATOR,)
+        if any(task.role not in restartable for task in failed):
             # An earlier failure may be slower to be reported.
-            self._pause_for(_TICK_S, unless_ended=task_group.seats)
-            vital = [seat for seat in self._failed() if seat.role not in alone]
-            raise TaskFailed(causes.first_of(task_group, vital))
-        for seat in failed:
-            cause, restarts = (
-                causes.of_task(self._job, task_group, seat),
-                task_group.restarts.get(seat, 0),
-            )
+            self._pause_for(_TICK_S, unless_ended=task_group.tasks)
+            vital = [task for task in self._failed() if task.role not in restartable]
+            raise TaskFailed(_first_to_fail(task_group, vital))
+        for task in failed:
+            cause = _outcome_of_task(self._job, task_group, task)
+            restarts = task_group.restarts.get(task, 0)
             if restarts < retries:
                 self._attempt.note(
                     f"{cause.reason}; starting it again ({restarts + 1} of {retries})"
                 )
-                task_group.restart(seat)
-            elif seat.role == EVALUATOR:
+                task_group.restart(task)
+            elif task.role == EVALUATOR:
                 self._attempt.note(f"warning: {cause.reason}; the training goes on without it")
-                self._feed.given_up = seat
+                self._feed.given_up = task
             else:
-                raise TaskFailed(seat)
+                raise TaskFailed(task)
 
     def _admit_workers(self) -> None:
-        shape, task_group = self._shape, self._task_group
-        place = len(task_group.with_role(WORKER)) // shape.workers_per_node
-        if not shape.is_elastic or place >= shape.most_nodes or self._is_interrupted:
+        topology, task_group = self._topology, self._task_group
+        place = len(task_group.with_role(WORKER)) // topology.workers_per_node
+        if not topology.is_elastic or place >= topology.most_nodes or self._is_interrupted:
             return
         if time.monotonic() < self._admissions_at:
             return
         self._admissions_at = time.monotonic() + _ADMISSION_POLL_S
-        if newcomer := self._gang_scheduler.one_more(task_group.nodes):
-            member, lease = newcomer
-            seats = workers_on(shape, member.id, place)
+        if newcomer := self._gang_scheduler.take_spare(task_group.nodes):
+            node, lease = newcomer
+            tasks = workers_on(topology, node.id, place)
             try:
-                task_group.admit(seats, lease)
+                task_group.admit(tasks, lease)
             except FerryError as error:
-                self._attempt.note(f"warning: {member.host} cannot join: {error.message}")
-                self._gang_scheduler.pass_over(member)
+                self._attempt.note(f"warning: {node.host} cannot join: {error.message}")
+                self._gang_scheduler.exclude(node)
             else:
-                self._attempt.note(f"admitted {task_group.whereabouts(seats)}")
+                self._attempt.note(f"admitted {task_group.describe_placement(tasks)}")
 
     def _wind_down(self) -> Outcome:
-        """The training is done. What still computes may finish; what only serves never would."""
+        """After training, wait for tasks that still compute, but not for those that only serve."""
         task_group = self._task_group
         self._feed.end()
-        roles = (EVALUATOR,) if self._shape.runs_servers else (EVALUATOR, WORKER)
+        roles = (EVALUATOR,) if self._topology.runs_servers else (EVALUATOR, WORKER)
         began, used = time.monotonic(), dict.fromkeys(task_group.with_role(*roles), -math.inf)
-        while busy := [seat for seat in used if task_group.status(seat).is_active]:
-            now = {seat: task_group.report(seat).get("processor_s", 0) for seat in busy}
-            is_idle = all(now[seat] - used[seat] < _IDLE_S * _IDLE_SHARE for seat in busy)
+        while busy := [task for task in used if task_group.status(task).is_active]:
+            now = {task: task_group.report(task).get("processor_s", 0) for task in busy}
+            is_idle = all(now[task] - used[task] < _IDLE_S * _IDLE_SHARE for task in busy)
             if is_idle or time.monotonic() - began > _LINGERING_S:
-                self._attempt.note(f"the chief has ended; stopping {task_group.whereabouts(busy)}")
+                self._attempt.note(
+                    f"the chief has ended; stopping {task_group.describe_placement(busy)}"
+                )
                 break
             used = now
             self._pause_for(_IDLE_S, unless_ended=busy)
-        # Those that lose their servers as the chief ends have not spoilt its work.
-        for seat in task_group.with_role(EVALUATOR):
-            if task_group.status(seat).state == State.FAILED:
-                return self._blame(seat)._replace(may_retry=False)
+        # Workers may fail as the chief ends and their servers go. Only an evaluator counts.
+        for task in task_group.with_role(EVALUATOR):
+            if task_group.status(task).state == State.FAILED:
+                return self._blame(task)._replace(may_retry=False)
         return Outcome(State.SUCCEEDED, 0)
 
     def _stop_all(self, grace_s: float) -> None:
-        """The chief first, since it needs the servers to save its work."""
+        """Stop every task, the chief first, since it needs the servers to save its work."""
         task_group, self._is_stopping = self._task_group, True
         if signal.SIGTERM in self._signals:
-            grace_s = math.inf  # the job's supervisor sees to the time
-        for seats in (task_group.with_role(CHIEF), task_group.seats):
+            grace_s = math.inf  # the job's supervisor enforces the grace period
+        for tasks in (task_group.with_role(CHIEF), task_group.tasks):
             for request, patience_s in ((CANCEL, grace_s), (KILL, 2 * peers.silence_s(self._job))):
-                task_group.ask(seats, request)
-                self._pause_for(patience_s, unless_ended=seats)
+                task_group.ask(tasks, request)
+                self._pause_for(patience_s, unless_ended=tasks)
         self._save()
 
-    def _blame(self, seat: TaskId) -> Outcome:
-        if self._task_group.member(seat).is_lost:
-            return causes.of_loss(self._job, NodeLost(self._task_group.member(seat)))
-        self._save(culprit=seat.name)
-        return causes.of_task(self._job, self._task_group, seat)
+    def _blame(self, task: TaskId) -> Outcome:
+        if self._task_group.node_of(task).is_lost:
+            return _outcome_of_loss(self._job, NodeLost(self._task_group.node_of(task)))
+        self._save(culprit=task.name)
+        return _outcome_of_task(self._job, self._task_group, task)
 
     def _pause_for(self, seconds: float, unless_ended: Sequence[TaskId]) -> None:
         deadline, state = time.monotonic() + seconds, self._task_group.status
         while (left_s := deadline - time.monotonic()) > 0:
-            if not any(state(seat).is_active for seat in unless_ended):
+            if not any(state(task).is_active for task in unless_ended):
                 return
             self._pause(min(left_s, _TICK_S))
 
     def _pause(self, seconds: float) -> None:
-        """Until there is news. Raises if the job is to stop."""
+        """Sleep until a node has news. Raise if the job is to stop."""
         self._save()
         self._wakeup.sleep(seconds)
         self._log.flush()
@@ -296,7 +296,7 @@ class _Coordinator:
         if self._signals:
             self._signals.clear()
             self._interrupted_at = time.monotonic()
-            roles = (CHIEF,) if self._shape.servers else (WORKER,)
+            roles = (CHIEF,) if self._topology.servers else (WORKER,)
             self._task_group.ask(self._task_group.with_role(*roles), INTERRUPT)
 
     def _on_waiting(self, reason: str) -> None:
@@ -305,11 +305,42 @@ class _Coordinator:
             self._save(reason=reason)
 
     def _save(self, **changes: Any) -> None:
-        tasks = list(map(self._task_group.describe, self._task_group.seats))
-        progress = self._progress.with_tasks(tasks)._replace(**changes)
+        described = list(map(self._task_group.describe, self._task_group.tasks))
+        progress = self._progress.with_tasks(described)._replace(**changes)
         if progress != self._progress:
             self._progress = progress.save(self._job)
 
 
 def _wake() -> None:
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
+
+
+def _first_to_fail(task_group: TaskGroup, failed: Sequence[TaskId]) -> TaskId:
+    """Return the task that failed first. One failure causes others, so only that one counts."""
+
+    def end(task: TaskId) -> float:
+        skew_s = task_group.node_of(task).clock_ahead_s
+        ended = task_group.status(task).ended or 0
+        return ended - skew_s if abs(skew_s) > _MEASURABLE_SKEW_S else ended
+
+    return min(failed, key=end)
+
+
+def _outcome_of_task(job: Job, task_group: TaskGroup, task: TaskId) -> Outcome:
+    status = task_group.status(task)
+    who = f"{task.title} on {task_group.node_of(task).host}"
+    if status.reason:
+        reason = f"{who} failed: {status.reason}"
+    elif status.exit_code == 128 + signal.SIGKILL:
+        reason = f"{who} was killed"
+    else:
+        reason = f"{who} exited with status {status.exit_code}"
+    hint = status.hint or f"ferry logs --role {task.role}:{task.number} {job.id}"
+    # A task that could not start would not start the next time either.
+    return Outcome(
+        State.FAILED, status.exit_code, reason, hint, may_retry=status.started is not None
+    )
+
+
+def _outcome_of_loss(job: Job, loss: NodeLost) -> Outcome:
+    return job.lost(loss.message)._replace(may_retry=True, lost_node=loss.node.host)

@@ -1,4 +1,4 @@
-"""Getting enough nodes, with their GPUs, all at once.
+"""Gang scheduling: taking enough nodes, with their GPUs, all at once.
 
 No node holds a GPU while another waits for one, so two jobs cannot hold half each. A job that has
 waited long gets in line, but at one host after another, in an order that all jobs share: so no two
@@ -16,7 +16,7 @@ from gpuferry.agent.distributed.coordinator.node_client import NodeClient, NodeL
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.plan import HOST
 from gpuferry.core.model.state import Outcome
-from gpuferry.core.model.topology import EVALUATOR, STEP_FAILURE, Topology, cast
+from gpuferry.core.model.topology import EVALUATOR, STEP_FAILURE, place_tasks
 from gpuferry.core.system import threads
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.hostname import host_name
@@ -29,10 +29,10 @@ _LONGEST_POLL_S = 1
 
 
 class TooFewNodes(FerryError):
-    """Waiting longer would not bring them."""
+    """Too few nodes answer, and waiting longer would not help."""
 
 
-class Crew(NamedTuple):
+class Gang(NamedTuple):
     workers: list[NodeClient]
     servers: list[NodeClient]
     leases: dict[str, Json]  # by node
@@ -43,7 +43,7 @@ class Crew(NamedTuple):
 
 
 def in_line_at(obstacles: Mapping[str, str | None]) -> set[str]:
-    """Of hosts by their lasting names: those that are free, in order, and the first that is not."""
+    """Return the hosts to queue at: in name order, up to and including the first busy one."""
     chosen = set()
     for host in sorted(obstacles):
         chosen.add(host)
@@ -52,116 +52,119 @@ def in_line_at(obstacles: Mapping[str, str | None]) -> set[str]:
     return chosen
 
 
-def failure_of(member: NodeClient) -> FerryError | None:
-    if not (record := member.report.get("failure")):
+def failure_of(node: NodeClient) -> FerryError | None:
+    if not (record := node.report.get("failure")):
         return None
     outcome = Outcome.from_json(record)
     reason = outcome.reason or "it failed"
-    return FerryError(
-        reason if member.host in reason else f"on {member.host}: {reason}", outcome.hint
-    )
+    return FerryError(reason if node.host in reason else f"on {node.host}: {reason}", outcome.hint)
 
 
 class GangScheduler:
+    """Picks an attempt's nodes, and has all of them take their GPUs or none."""
+
     def __init__(
         self,
         job: Job,
-        members: Sequence[NodeClient],
+        nodes: Sequence[NodeClient],
         pause: Callable[[float], None],
         on_waiting: Callable[[str], None],
     ) -> None:
         self._job = job
-        self._shape: Topology = job.plan.topology
-        self._members = members
+        self._topology = job.plan.topology
+        self._nodes = nodes
         self._pause = pause
         self._on_waiting = on_waiting
         self._began = time.monotonic()
         self._in_line: set[str] = set()
-        self._passed_over: list[NodeClient] = []
+        self._excluded: list[NodeClient] = []
 
-    def attendance(self, candidates: Sequence[NodeClient], *, needs_all: bool) -> list[NodeClient]:
-        """Those that are ready, once that is known of every one."""
-        while not all(m.is_ready or failure_of(m) or self._is_given_up(m) for m in candidates):
+    def ready_nodes(self, candidates: Sequence[NodeClient], *, needs_all: bool) -> list[NodeClient]:
+        """Wait until each candidate is ready or has failed, and return those that are ready."""
+        while not all(n.is_ready or failure_of(n) or self._is_given_up(n) for n in candidates):
             self._pause(_LONGEST_POLL_S)
-        self._require(candidates, len(candidates) * needs_all)
-        return [member for member in candidates if member.is_ready]
+        self._require(candidates, len(candidates) if needs_all else 0)
+        return [node for node in candidates if node.is_ready]
 
     def survivors(self, candidates: Sequence[NodeClient]) -> int:
-        """How many answer, of those that a scheduler is not still to start."""
+        """Count the nodes that answer, leaving out those that a scheduler has yet to start."""
         expected = (
-            candidates if self._job.plan.scheduler == HOST else candidates[: self._shape.nodes]
+            candidates if self._job.plan.scheduler == HOST else candidates[: self._topology.nodes]
         )
-        while not all(m.report or m.trouble or self._is_given_up(m) for m in expected):
+        while not all(n.report or n.trouble or self._is_given_up(n) for n in expected):
             self._pause(_LONGEST_POLL_S)
-        return sum(bool(m.report) and not (m.trouble or failure_of(m)) for m in expected)
+        return sum(bool(n.report) and not (n.trouble or failure_of(n)) for n in expected)
 
-    def one_more(self, present: Sequence[NodeClient]) -> tuple[NodeClient, Json] | None:
-        """A node that has just taken its GPUs."""
-        for member in self._members:
-            is_open = member not in (*present, *self._passed_over) and member.is_ready
-            if is_open and not member.endpoint.is_for_servers and (lease := _take(member)):
-                return member, lease
+    def take_spare(self, present: Sequence[NodeClient]) -> tuple[NodeClient, Json] | None:
+        """Return an unused node that could take its GPUs now, with its lease."""
+        for node in self._nodes:
+            is_open = node not in (*present, *self._excluded) and node.is_ready
+            if is_open and not node.endpoint.is_for_servers and (lease := _take(node)):
+                return node, lease
         return None
 
-    def pass_over(self, member: NodeClient) -> None:
-        self._passed_over.append(member)
-        _let_go(member)
+    def exclude(self, node: NodeClient) -> None:
+        self._excluded.append(node)
+        _release(node)
 
-    def gather(self, candidates: Sequence[NodeClient], least: int, most: int) -> Crew:
-        """The preferred first. The job cannot do without the very first, which has its folder."""
+    def gather(self, candidates: Sequence[NodeClient], least: int, most: int) -> Gang:
+        """Wait for `least` to `most` nodes, always with the first, which has the job's folder."""
         while True:
-            if crew := self._try(candidates, least, most):
-                threads.side_by_side(_let_go, set(self._members) - set(crew.everyone))
-                return crew
+            if gang := self._try(candidates, least, most):
+                threads.side_by_side(_release, set(self._nodes) - set(gang.everyone))
+                return gang
             # At random, or two jobs that got in each other's way would do so again.
             self._pause(_LONGEST_POLL_S * (0.5 + os.urandom(1)[0] / 512))
 
-    def _try(self, candidates: Sequence[NodeClient], least: int, most: int) -> Crew | None:
-        servers = [member for member in self._members if member.endpoint.is_for_servers]
-        self._require(servers, self._shape.server_nodes)
+    def _try(self, candidates: Sequence[NodeClient], least: int, most: int) -> Gang | None:
+        servers = [node for node in self._nodes if node.endpoint.is_for_servers]
+        self._require(servers, self._topology.server_nodes)
         self._require(candidates[:1], 1)
         present = self._require(candidates, least)
-        servers = [member for member in servers if member.is_ready][: self._shape.server_nodes]
-        ready = [member for member in present if member.is_ready]
+        servers = [node for node in servers if node.is_ready][: self._topology.server_nodes]
+        ready = [node for node in present if node.is_ready]
         obstacles = dict(zip(ready, threads.side_by_side(self._obstacle, ready)))
-        hopeful = [member for member in present if not obstacles.get(member)]
+        available = [node for node in present if not obstacles.get(node)]
         if candidates[0] in obstacles and obstacles[candidates[0]]:
-            hopeful = []
-        if len(hopeful) < least:
+            available = []
+        if len(available) < least:
             self._wait_for(present[:least], obstacles)
             return None
         # One that is still getting ready is waited for, rather than passed over for a spare.
-        if len(servers) < self._shape.server_nodes or not set(hopeful[:least]) <= obstacles.keys():
+        if (
+            len(servers) < self._topology.server_nodes
+            or not set(available[:least]) <= obstacles.keys()
+        ):
             return None
-        return self._take([m for m in hopeful if m in obstacles][:most], servers)
+        return self._take([n for n in available if n in obstacles][:most], servers)
 
-    def _require(self, members: Sequence[NodeClient], least: int) -> list[NodeClient]:
-        """Those that are connected, or have not been missed yet."""
-        possible = [m for m in members if not (failure_of(m) or self._is_given_up(m))]
+    def _require(self, nodes: Sequence[NodeClient], least: int) -> list[NodeClient]:
+        """Return the nodes that are not known to be absent. Raise if `least` is out of reach."""
+        possible = [n for n in nodes if not (failure_of(n) or self._is_given_up(n))]
         if len(possible) >= least:
-            return [member for member in possible if not member.trouble]
-        for member in members:
-            if failure := failure_of(member):
+            return [node for node in possible if not node.trouble]
+        for node in nodes:
+            if failure := failure_of(node):
                 raise failure
         absent = dict.fromkeys(
-            f"{host_name()} cannot connect to {m.host} ({m.trouble})"
-            if m.trouble
+            f"{host_name()} cannot connect to {n.host} ({n.trouble})"
+            if n.trouble
             else f"its scheduler did not start all of them (see the log in {self._job.path})"
-            for m in members
-            if m not in possible
+            for n in nodes
+            if n not in possible
         )
         raise TooFewNodes(f"it needs {count_of(least, 'node')}, and {'; '.join(absent)}")
 
-    def _is_given_up(self, member: NodeClient) -> bool:
+    def _is_given_up(self, node: NodeClient) -> bool:
         waited_s = time.monotonic() - self._began
-        if not member.endpoint.port:
+        if not node.endpoint.port:
             return waited_s > _SCHEDULER_START_S or (self._job.path / STEP_FAILURE).exists()
         is_first_attempt = self._job.task.last_attempt().number == 1
-        return bool(member.trouble) and (is_first_attempt or waited_s > peers.silence_s(self._job))
+        return bool(node.trouble) and (is_first_attempt or waited_s > peers.silence_s(self._job))
 
-    def _obstacle(self, member: NodeClient) -> str | None:
+    def _obstacle(self, node: NodeClient) -> str | None:
         try:
-            obstacle: str | None = member.call("obstacle", in_line=_key(member) in self._in_line)
+            obstacle: str | None = node.call("obstacle", in_line=_machine_of(node) in self._in_line)
         except NodeLost as loss:
             return loss.message
         return obstacle
@@ -170,39 +173,43 @@ class GangScheduler:
         self, needed: Sequence[NodeClient], obstacles: Mapping[NodeClient, str | None]
     ) -> None:
         if time.monotonic() - self._began > _PATIENCE_S:
-            self._in_line = in_line_at({_key(m): obstacles.get(m, "not ready") for m in needed})
-        threads.side_by_side(_let_go, [m for m in obstacles if _key(m) not in self._in_line])
-        if reasons := [f"on {m.host}, {reason}" for m, reason in obstacles.items() if reason]:
+            self._in_line = in_line_at(
+                {_machine_of(n): obstacles.get(n, "not ready") for n in needed}
+            )
+        threads.side_by_side(
+            _release, [n for n in obstacles if _machine_of(n) not in self._in_line]
+        )
+        if reasons := [f"on {n.host}, {reason}" for n, reason in obstacles.items() if reason]:
             self._on_waiting("; ".join(reasons))
 
-    def _take(self, workers: list[NodeClient], servers: list[NodeClient]) -> Crew | None:
-        seats = cast(self._shape, [m.id for m in workers], [m.id for m in servers])
-        with_evaluator = {seat.node for seat in seats if seat.role == EVALUATOR}
-        leases = threads.side_by_side(lambda m: _take(m, m.id in with_evaluator), workers)
+    def _take(self, workers: list[NodeClient], servers: list[NodeClient]) -> Gang | None:
+        tasks = place_tasks(self._topology, [n.id for n in workers], [n.id for n in servers])
+        with_evaluator = {task.node for task in tasks if task.role == EVALUATOR}
+        leases = threads.side_by_side(lambda n: _take(n, n.id in with_evaluator), workers)
         if all(leases):
-            return Crew(
-                workers, servers, {m.id: lease for m, lease in zip(workers, leases) if lease}
+            return Gang(
+                workers, servers, {n.id: lease for n, lease in zip(workers, leases) if lease}
             )
-        threads.side_by_side(_let_go, workers)
+        threads.side_by_side(_release, workers)
         return None
 
 
-def _take(member: NodeClient, with_one_more: bool = False) -> Json | None:
+def _take(node: NodeClient, with_one_more: bool = False) -> Json | None:
     try:
-        lease: Json | None = member.call("take", with_one_more=with_one_more)
+        lease: Json | None = node.call("take", with_one_more=with_one_more)
     except NodeLost:
         return None
     return lease
 
 
-def _let_go(member: NodeClient) -> None:
-    if member.is_ready:
+def _release(node: NodeClient) -> None:
+    if node.is_ready:
         try:
-            member.call("give_back")
+            node.call("give_back")
         except NodeLost:  # it does so by itself
             return
 
 
-def _key(member: NodeClient) -> str:
-    """Users call a host by different names."""
-    return str(member.report.get("machine", member.host))
+def _machine_of(node: NodeClient) -> str:
+    """Return a name for the node's machine that all users share, unlike their ssh aliases."""
+    return str(node.report.get("machine", node.host))

@@ -1,4 +1,4 @@
-"""The tasks' logs on the coordinator's machine: each as it was written, and all in one."""
+"""Writing the tasks' output on the coordinator's machine: one log per task, and one merged."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _LONGEST_HELD_BYTES = 64 * 1024
 
 
 class MergedLog:
+    """Prefixes each line with its task's name, so that many tasks can share one stream."""
+
     def __init__(self, attempt: Attempt) -> None:
         self.marks_lines = True
         self._attempt = attempt
@@ -29,13 +31,13 @@ class MergedLog:
         title = title_of(role, int(number))
         if stream == "notes":
             for line in data.decode(errors="replace").splitlines():
-                warning = WARNING * line.startswith(WARNING)
+                warning = WARNING if line.startswith(WARNING) else ""
                 self.note_once(f"{warning}{title}: {line[len(warning) :]}")
             return
         with self._lock, suppress(OSError):  # a full disk must not stop the training
             with open(self._attempt.path / f"{task}.{stream}", "ab") as own:
                 own.write(data)
-            self._streams[stream].write(f"[{title}] ".encode() * self.marks_lines, data)
+            self._streams[stream].write(f"[{title}] ".encode() if self.marks_lines else b"", data)
 
     def note_once(self, text: str) -> None:
         if text not in self._noted:
@@ -49,12 +51,12 @@ class MergedLog:
 
 
 class _Stream:
-    """Half a line waits a moment for its end. Then it is shown, as a progress bar has to be."""
+    """Holds half a line for a moment, and then shows it anyway, as a progress bar needs."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._held: dict[bytes, tuple[float, bytes]] = {}  # by mark: since when, and what
-        self._mid_line: bytes | None = None  # whose
+        self._mid_line: bytes | None = None  # the mark of the line that is half shown
 
     def write(self, mark: bytes, data: bytes) -> None:
         if not mark:
@@ -78,7 +80,8 @@ class _Stream:
             self._show(self._mid_line, b"\n")
 
     def _show(self, mark: bytes, text: bytes) -> None:
-        start = b"" if self._mid_line == mark else b"\n" * bool(self._mid_line) + mark
+        line_break = b"\n" if self._mid_line else b""
+        start = b"" if self._mid_line == mark else line_break + mark
         marked = re.sub(rb"(\n|\r(?!\n))(?!\Z)", lambda match: match[0] + mark, text)
         self._mid_line = None if text.endswith(b"\n") else mark
         files.write_all(self._descriptor, start + marked)

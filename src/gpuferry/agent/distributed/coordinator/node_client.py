@@ -1,4 +1,4 @@
-"""A node as the coordinator sees it: one thread keeps up the connection, and takes in its news."""
+"""The coordinator's connection to one node."""
 
 from __future__ import annotations
 
@@ -26,13 +26,13 @@ _NOTES_BYTES = 64 * 1024
 
 
 class NodeLost(FerryError):
-    def __init__(self, member: NodeClient) -> None:
-        super().__init__(f"the node {member.host} was lost: {member.trouble or 'it hung up'}")
-        self.member = member
+    def __init__(self, node: NodeClient) -> None:
+        super().__init__(f"the node {node.host} was lost: {node.trouble or 'it hung up'}")
+        self.node = node
 
 
 def locate(job: Job, endpoint: Endpoint) -> Endpoint | None:
-    """None while its scheduler has yet to start it."""
+    """Return the node's endpoint, or None until its scheduler has started it."""
     if endpoint.port:
         return endpoint
     record = records.read(job.root.jobs / endpoint.node / "0" / "endpoint.json")
@@ -41,6 +41,8 @@ def locate(job: Job, endpoint: Endpoint) -> Endpoint | None:
 
 
 class NodeClient:
+    """Makes calls on a node. A thread reconnects to it, and takes in its reports and logs."""
+
     def __init__(
         self,
         job: Job,
@@ -62,7 +64,7 @@ class NodeClient:
         self._offsets: dict[str, dict[str, int]] = {}
         self._peer: Peer | None = None
         self._settled = threading.Event()  # connected, or absent
-        threads.in_background(self._keep_in_touch)
+        threads.in_background(self._stay_connected)
 
     @property
     def host(self) -> str:
@@ -88,7 +90,7 @@ class NodeClient:
             time.sleep(_REDIAL_S)  # for the other thread to find out why
             raise NodeLost(self) from None
 
-    def _keep_in_touch(self) -> None:
+    def _stay_connected(self) -> None:
         secret, silence_s = peers.secret_of(self._job), peers.silence_s(self._job)
         while not (endpoint := locate(self._job, self.endpoint)):
             time.sleep(0.02 if time.time() - self._job.plan.submitted < 60 else _REDIAL_S)
@@ -119,7 +121,7 @@ class NodeClient:
         return "it hung up"
 
     def _give_up(self, why: str) -> None:
-        """One that has no part in this attempt so far may yet come back."""
+        """Mark the node absent. It is lost for good only if it had tasks in this attempt."""
         self.trouble, self.is_lost = why, bool(self.report.get("tasks"))
         self._settled.set()
         self._on_news()
@@ -134,13 +136,13 @@ class NodeClient:
                     continue
                 self.clock_ahead_s = max(self.clock_ahead_s, item["now"] - time.time())
                 if item["note"] and item["note"] != self.report.get("note"):
-                    self._pass_on(item["note"])
+                    self._log_note(item["note"])
                 self.report, self.trouble, self._peer = item, None, peer
                 self._settled.set()
                 self._on_news()
 
-    def _pass_on(self, note: str) -> None:
-        """Unless an earlier attempt has: a node that starts again says the same."""
+    def _log_note(self, note: str) -> None:
+        """Log a node's note, unless an earlier attempt has: a restarted node repeats it."""
         earlier = map(self._job.task.attempt, range(1, self._attempt))
         if not any(note in logs.tail(attempt, "notes", _NOTES_BYTES) for attempt in earlier):
             self._log.note_once(note)

@@ -1,4 +1,4 @@
-"""`ferry profile`: a request goes from file to file, so that no profiler listens on a port.
+"""`ferry profile`: requests are passed in files, so that no profiler listens on a port.
 
 The client's agent writes `profile.json` beside the job. The coordinator has each node write one
 beside its tasks, where `runtime/library/_ferry_profile.py` finds it. Each answers with a file.
@@ -27,45 +27,48 @@ _PATIENCE_S = 120  # beyond the trace's own length
 
 
 def request(job: Job, channel: Channel, seconds: float) -> Json:
-    """For a client: the folder among the outputs that has the traces, and what went wrong."""
+    """Profile the job. Return the output folder that has the traces, and any problems."""
     if not (job.plan.shape and job.plan.shape.may_profile):
         raise FerryError(f"job {job.id} was not started with --profile", "ferry rerun --profile")
     return _ask(job, seconds, 2 * _PATIENCE_S, channel.sleep)[1]
 
 
 def serve_requests(job: Job, task_group: TaskGroup) -> None:
-    def fetch(seat: TaskId, folder: str, seconds: float) -> str | None:
-        target = tree.place_in(job.task.work, f"{folder}/{seat.name}.xplane.pb")
+    """Have the coordinator watch for requests, and collect a trace from each task."""
+
+    def fetch(task: TaskId, folder: str, seconds: float) -> str | None:
+        target = tree.place_in(job.task.work, f"{folder}/{task.name}.xplane.pb")
         try:
-            with task_group.member(seat).open(
-                "profile", task=seat.name, seconds=seconds
+            with task_group.node_of(task).open(
+                "profile", task=task.name, seconds=seconds
             ) as channel:
-                target.write_bytes(b"".join(item for item in channel if isinstance(item, bytes)))
+                target.write_bytes(b"".join(channel.chunks()))
         except FerryError as error:
-            return f"{seat.title}: {error.message}"
+            return f"{task.title}: {error.message}"
         return None
 
-    def answer(wish: Json) -> None:
+    def answer(asked: Json) -> None:
         folder = f"profile/plugins/profile/{time.strftime('%Y_%m_%d_%H_%M_%S')}"  # TensorBoard's
-        seats = task_group.with_role(WORKER, SERVER)
-        problems = threads.side_by_side(lambda seat: fetch(seat, folder, wish["seconds"]), seats)
+        tasks = task_group.with_role(WORKER, SERVER)
+        problems = threads.side_by_side(lambda task: fetch(task, folder, asked["seconds"]), tasks)
         record = {"folder": folder, "problems": list(filter(None, problems))}
-        records.write(attempt.path / wish["name"] / "done.json", record)
+        records.write(attempt.path / asked["name"] / "done.json", record)
 
     def keep_answering() -> None:
         while True:
             time.sleep(_POLL_S)
             with suppress(OSError):
-                if wish := records.read(attempt.path / "profile.json"):
+                if asked := records.read(attempt.path / "profile.json"):
                     (attempt.path / "profile.json").unlink()
-                    answer(wish)
+                    answer(asked)
 
     attempt = job.task.last_attempt()
-    if job.plan.shape and job.plan.shape.may_profile:
+    if job.plan.topology.may_profile:
         threads.in_background(keep_answering)
 
 
 def capture(task: Job, channel: Channel, seconds: float) -> None:
+    """On a node, ask one task for a trace and send it to the coordinator."""
     folder, answer = _ask(task, seconds, _PATIENCE_S, channel.sleep)
     try:
         if not (trace := next(folder.rglob("*.xplane.pb"), None)):

@@ -1,4 +1,4 @@
-"""What the coordinator leaves in the job's folder, for clients and for the next attempt."""
+"""The coordinator's record of the job's tasks, for clients and for the next attempt."""
 
 from __future__ import annotations
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import threading
+import time
+from contextlib import suppress
 from typing import Callable, Mapping, Sequence
 
-from gpuferry.agent.distributed import probing
+from gpuferry.agent.distributed import network
 from gpuferry.agent.distributed.cluster_spec import Cluster, ClusterSpec
 from gpuferry.agent.distributed.coordinator.locality import Share
 from gpuferry.agent.distributed.coordinator.node_client import NodeClient, NodeLost
@@ -12,7 +15,7 @@ from gpuferry.agent.distributed.data import mirror
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.samples import Sample
 from gpuferry.core.model.state import KILL, State, Status
-from gpuferry.core.model.topology import SERVER, TaskId, Topology, gpus_of
+from gpuferry.core.model.topology import EVALUATOR, SERVER, TaskId, gpus_of
 from gpuferry.core.model.tree import Tree
 from gpuferry.core.system import threads
 from gpuferry.core.system.errors import FerryError
@@ -20,24 +23,27 @@ from gpuferry.core.system.records import Json
 
 _MOST_NAMED = 16
 _NO_GPUS: Json = {"gpus": [], "for_workers": 0}
+_SHORTEST_PAUSE_S = 1
 
 
 class TaskFailed(Exception):
-    def __init__(self, seat: TaskId) -> None:
-        self.seat = seat
+    def __init__(self, task: TaskId) -> None:
+        self.task = task
 
 
 class TaskGroup:
+    """Lets the coordinator treat tasks on many nodes as one set."""
+
     def __init__(
-        self, job: Job, attempt: int, members: Sequence[NodeClient], pause: Callable[[float], None]
+        self, job: Job, attempt: int, nodes: Sequence[NodeClient], pause: Callable[[float], None]
     ) -> None:
-        self.seats: list[TaskId] = []  # the chief's first
+        self.tasks: list[TaskId] = []  # the chief's first
         self.restarts: dict[TaskId, int] = {}
         self.shares: dict[str, Share] = {}  # by node
         self._job = job
-        self._shape: Topology = job.plan.topology
+        self._topology = job.plan.topology
         self._attempt = attempt
-        self._members = {member.id: member for member in members}
+        self._nodes = {node.id: node for node in nodes}
         self._pause = pause
         self._leases: dict[str, Json] = {}
         self._addresses: dict[str, str] = {}
@@ -46,177 +52,212 @@ class TaskGroup:
 
     @property
     def nodes(self) -> list[NodeClient]:
-        return self._nodes_of(self.seats)
+        return self._nodes_of(self.tasks)
 
-    def member(self, seat: TaskId) -> NodeClient:
-        return self._members[seat.node]
+    def node_of(self, task: TaskId) -> NodeClient:
+        return self._nodes[task.node]
 
     def with_role(self, *roles: str) -> list[TaskId]:
-        return [seat for seat in self.seats if seat.role in roles]
+        return [task for task in self.tasks if task.role in roles]
 
-    def report(self, seat: TaskId) -> Json:
-        """Nothing until its node has told of the present run."""
-        report: Json = self.member(seat).report.get("tasks", {}).get(seat.name, {})
-        return report if report.get("run") == self._runs.get(seat) else {}
+    def report(self, task: TaskId) -> Json:
+        """Return the node's report on the task's present run, or nothing if none has come."""
+        report: Json = self.node_of(task).report.get("tasks", {}).get(task.name, {})
+        return report if report.get("run") == self._runs.get(task) else {}
 
-    def status(self, seat: TaskId) -> Status:
-        status = Status.from_json(self.report(seat))
-        is_gone = self.member(seat).is_lost or seat not in self._runs
+    def status(self, task: TaskId) -> Status:
+        status = Status.from_json(self.report(task))
+        is_gone = self.node_of(task).is_lost or task not in self._runs
         return Status(State.LOST) if status.is_active and is_gone else status
 
     def sample(self) -> Sample:
-        running = (self.report(seat) for seat in self.seats if self.status(seat).is_active)
+        running = (self.report(task) for task in self.tasks if self.status(task).is_active)
         return Sample.of_all([Sample(*report.get("sample", ())) for report in running])
 
-    def gpus(self, seat: TaskId) -> list[Json]:
-        return gpus_of(seat, self._shape, **self._leases.get(seat.node, _NO_GPUS))
+    def gpus(self, task: TaskId) -> list[Json]:
+        return gpus_of(task, self._topology, **self._leases.get(task.node, _NO_GPUS))
 
-    def connect(self, seats: Sequence[TaskId], leases: Mapping[str, Json]) -> None:
-        """Give them ports, and prove the way between their nodes and every other."""
-        newcomers = self._nodes_of(seats)
+    def connect(self, tasks: Sequence[TaskId], leases: Mapping[str, Json]) -> None:
+        """Give the tasks ports, and find addresses at which all nodes reach each other."""
+        newcomers = self._nodes_of(tasks)
 
-        def open_ports(member: NodeClient) -> None:
-            own = [seat for seat in seats if seat.node == member.id]
-            self._ports.update(zip(own, member.call("open_ports", count=len(own))))
+        def open_ports(node: NodeClient) -> None:
+            own = [task for task in tasks if task.node == node.id]
+            self._ports.update(zip(own, node.call("open_ports", count=len(own))))
 
         threads.side_by_side(open_ports, newcomers)
         try:
-            self._addresses.update(self._find_addresses(newcomers, seats, is_patient=False))
+            self._addresses.update(self._find_addresses(newcomers, tasks, is_patient=False))
         except NodeLost:
             raise
         except FerryError:  # an address that all reach may only have been slow
-            self._addresses.update(self._find_addresses(newcomers, seats, is_patient=True))
+            self._addresses.update(self._find_addresses(newcomers, tasks, is_patient=True))
         self._leases.update(leases)
-        self.seats += seats
+        self.tasks += tasks
 
-    def start(self, seats: Sequence[TaskId]) -> None:
-        """None runs the script before all are ready to."""
-        threads.side_by_side(self._prepare, seats)
-        while unready := [seat for seat in seats if self.status(seat).state != State.QUEUED]:
-            for seat in unready:
-                if not self.status(seat).is_active:
-                    raise TaskFailed(seat)
+    def start(self, tasks: Sequence[TaskId]) -> None:
+        """Prepare the tasks, and let them run the script once all are ready."""
+        threads.side_by_side(self._prepare, tasks)
+        while unready := [task for task in tasks if self.status(task).state != State.QUEUED]:
+            for task in unready:
+                if not self.status(task).is_active:
+                    raise TaskFailed(task)
             self._pause(1)
-        borrowers = [seat for seat in seats if not self.works_with_chief(seat)]
+        borrowers = [task for task in tasks if not self.works_with_chief(task)]
         listing = mirror.listing(self._job) if borrowers else {}
         if listing or self._attempt > 1:
-            threads.side_by_side(lambda seat: self.mirror(seat, listing, is_idle=True), borrowers)
-        self.wire(seats)
+            threads.side_by_side(lambda task: self.mirror(task, listing, is_idle=True), borrowers)
+        self.send_cluster_spec(tasks)
 
-    def admit(self, seats: Sequence[TaskId], lease: Json) -> None:
-        """Workers of one more node. The chief hears of them once they have started."""
-        self.connect(seats, {seats[0].node: lease})
+    def admit(self, tasks: Sequence[TaskId], lease: Json) -> None:
+        """Start the workers of one more node, and then tell the chief about them."""
+        self.connect(tasks, {tasks[0].node: lease})
         try:
-            self.start(seats)
+            self.start(tasks)
         except (FerryError, TaskFailed) as failure:
-            self.ask(seats, KILL)
-            self.seats = [seat for seat in self.seats if seat not in seats]
+            self.ask(tasks, KILL)
+            self.tasks = [task for task in self.tasks if task not in tasks]
             if isinstance(failure, TaskFailed):
-                raise FerryError(self.status(failure.seat).reason or "its worker failed") from None
+                raise FerryError(self.status(failure.task).reason or "its worker failed") from None
             raise
-        self.wire(self.seats[:1])
+        self.send_cluster_spec(self.tasks[:1])
 
-    def restart(self, seat: TaskId) -> None:
-        self.restarts[seat] = self.restarts.get(seat, 0) + 1
-        self.start([seat])
+    def restart(self, task: TaskId) -> None:
+        self.restarts[task] = self.restarts.get(task, 0) + 1
+        self.start([task])
 
-    def wire(self, seats: Sequence[TaskId]) -> None:
+    def send_cluster_spec(self, tasks: Sequence[TaskId]) -> None:
+        """Tell the tasks where all the others are. One that was waiting for that starts."""
         cluster: Cluster = {}
-        for seat in self.seats:
-            address = f"{self._addresses[seat.node]}:{self._ports[seat]}"
-            cluster.setdefault(seat.role, []).append(address)
-        mixes_fabrics = len({member.report["has_rdma"] for member in self.nodes}) > 1
+        for task in self.tasks:
+            address = f"{self._addresses[task.node]}:{self._ports[task]}"
+            cluster.setdefault(task.role, []).append(address)
+        mixes_fabrics = len({node.report["has_rdma"] for node in self.nodes}) > 1
         servers_see_chief = all(map(self.works_with_chief, self.with_role(SERVER)))
 
-        def wire_node(member: NodeClient) -> None:
-            interface = member.report["interfaces"][self._addresses[member.id]]
-            wiring = ClusterSpec(cluster, interface, mixes_fabrics, servers_see_chief)
-            if share := self.shares.get(member.id):
-                wiring = wiring._replace(shards=share.partitions, ignite=share.ignite)
-            names = [seat.name for seat in seats if seat.node == member.id]
-            member.call("wire", tasks=names, wiring=wiring._asdict())
+        def send_to_node(node: NodeClient) -> None:
+            interface = node.report["interfaces"][self._addresses[node.id]]
+            spec = ClusterSpec(cluster, interface, mixes_fabrics, servers_see_chief)
+            if share := self.shares.get(node.id):
+                spec = spec._replace(shards=share.partitions, ignite=share.ignite)
+            names = [task.name for task in tasks if task.node == node.id]
+            node.call("cluster_spec", tasks=names, spec=spec._asdict())
 
-        threads.side_by_side(wire_node, self._nodes_of(seats))
+        threads.side_by_side(send_to_node, self._nodes_of(tasks))
 
-    def mirror(self, seat: TaskId, listing: Tree, *, is_idle: bool) -> None:
-        attempt = self._attempt + self.restarts.get(seat, 0) if is_idle else None
-        arguments = {"task": seat.name, "listing": listing, "attempt": attempt}
-        with self.member(seat).open("mirror", **arguments) as channel:
+    def mirror(self, task: TaskId, listing: Tree, *, is_idle: bool) -> None:
+        attempt = self._attempt + self.restarts.get(task, 0) if is_idle else None
+        arguments = {"task": task.name, "listing": listing, "attempt": attempt}
+        with self.node_of(task).open("mirror", **arguments) as channel:
             mirror.send(self._job, channel)
 
-    def ask(self, seats: Sequence[TaskId], request: str) -> None:
-        """In the background, since a node may be out of reach."""
-        active = [seat for seat in seats if self.status(seat).is_active]
+    def ask(self, tasks: Sequence[TaskId], request: str) -> None:
+        """Pass a request to the tasks in the background, since a node may be out of reach."""
+        active = [task for task in tasks if self.status(task).is_active]
 
-        def ask_node(member: NodeClient) -> None:
-            names = [seat.name for seat in active if seat.node == member.id]
+        def ask_node(node: NodeClient) -> None:
+            names = [task.name for task in active if task.node == node.id]
             try:
-                member.call("ask", tasks=names, request=request)
+                node.call("ask", tasks=names, request=request)
             except FerryError:  # it then stops them by itself
                 return
 
-        for member in self._nodes_of(active):
-            threads.in_background(ask_node, member)
+        for node in self._nodes_of(active):
+            threads.in_background(ask_node, node)
 
-    def works_with_chief(self, seat: TaskId) -> bool:
-        """A server writes its part of each checkpoint, which belongs with the rest."""
-        is_beside = seat.role == SERVER and self.member(seat).report["sees_chief"]
-        return bool(seat == self.seats[0] or is_beside)
+    def works_with_chief(self, task: TaskId) -> bool:
+        """Say whether the task uses the chief's folder. A server writes checkpoint parts there."""
+        is_beside = task.role == SERVER and self.node_of(task).report["sees_chief"]
+        return bool(task == self.tasks[0] or is_beside)
 
-    def whereabouts(self, seats: Sequence[TaskId]) -> str:
+    def describe_placement(self, tasks: Sequence[TaskId]) -> str:
         by_host: dict[str, list[str]] = {}
-        for seat in seats[:_MOST_NAMED]:
-            gpus = ",".join(str(gpu["index"]) for gpu in self.gpus(seat))
-            words = seat.title + f" (GPU {gpus})" * bool(gpus)
-            by_host.setdefault(self.member(seat).host, []).append(words)
-        more = [f"and {len(seats) - _MOST_NAMED} more"] * (len(seats) > _MOST_NAMED)
+        for task in tasks[:_MOST_NAMED]:
+            gpus = ",".join(str(gpu["index"]) for gpu in self.gpus(task))
+            label = f"{task.title} (GPU {gpus})" if gpus else task.title
+            by_host.setdefault(self.node_of(task).host, []).append(label)
+        more = [f"and {len(tasks) - _MOST_NAMED} more"] if len(tasks) > _MOST_NAMED else []
         return "; ".join([*(f"{', '.join(on)} on {host}" for host, on in by_host.items()), *more])
 
-    def describe(self, seat: TaskId) -> Json:
-        status = self.status(seat)
+    def describe(self, task: TaskId) -> Json:
+        status = self.status(task)
         return {
-            "role": seat.role,
-            "index": seat.number,
-            "host": self.member(seat).host,
+            "role": task.role,
+            "index": task.number,
+            "host": self.node_of(task).host,
             "state": State.PREPARING if status.state == State.QUEUED else status.state,
             "exit_code": status.exit_code,
-            "gpus": self.gpus(seat),
-            "id": f"{seat.node}:{seat.name}",
-            "has_own_outputs": not self.works_with_chief(seat),
+            "gpus": self.gpus(task),
+            "id": f"{task.node}:{task.name}",
+            "has_own_outputs": not self.works_with_chief(task),
         }
 
-    def _prepare(self, seat: TaskId) -> None:
-        self._runs[seat] = self.member(seat).call(
+    def _prepare(self, task: TaskId) -> None:
+        self._runs[task] = self.node_of(task).call(
             "prepare",
-            task=seat.name,
+            task=task.name,
             attempt=self._attempt,
-            restarts=self.restarts.get(seat, 0),
-            gpus=self.gpus(seat),
-            works_with_chief=self.works_with_chief(seat),
+            restarts=self.restarts.get(task, 0),
+            gpus=self.gpus(task),
+            works_with_chief=self.works_with_chief(task),
         )
 
     def _find_addresses(
-        self, newcomers: Sequence[NodeClient], seats: Sequence[TaskId], *, is_patient: bool
+        self, newcomers: Sequence[NodeClient], tasks: Sequence[TaskId], *, is_patient: bool
     ) -> dict[str, str]:
         ports: dict[str, list[int]] = {}
-        for seat in seats:
-            ports.setdefault(seat.node, []).append(self._ports[seat])
-        new = [(member.endpoint, ports[member.id]) for member in newcomers]
-        settled = [m.endpoint._replace(addresses=[self._addresses[m.id]]) for m in self.nodes]
+        for task in tasks:
+            ports.setdefault(task.node, []).append(self._ports[task])
+        new = [(node.endpoint, ports[node.id]) for node in newcomers]
+        settled = [n.endpoint._replace(addresses=[self._addresses[n.id]]) for n in self.nodes]
 
-        def probe_from(member: NodeClient) -> probing.Findings:
-            targets = [*new, *((endpoint, []) for endpoint in settled if member in newcomers)]
-            found: probing.Findings = member.call("probe", targets=targets, is_patient=is_patient)
+        def probe_from(node: NodeClient) -> network.Findings:
+            targets = [*new, *((endpoint, []) for endpoint in settled if node in newcomers)]
+            found: network.Findings = node.call("probe", targets=targets, is_patient=is_patient)
             return found
 
         everyone = [*self.nodes, *newcomers]
         seen_from = list(
-            zip((m.host for m in everyone), threads.side_by_side(probe_from, everyone))
+            zip((n.host for n in everyone), threads.side_by_side(probe_from, everyone))
         )
-        endpoints = [*settled, *(member.endpoint for member in newcomers)]
+        endpoints = [*settled, *(node.endpoint for node in newcomers)]
         return {
-            endpoint.node: probing.common_address(endpoint, seen_from) for endpoint in endpoints
+            endpoint.node: network.common_address(endpoint, seen_from) for endpoint in endpoints
         }
 
-    def _nodes_of(self, seats: Sequence[TaskId]) -> list[NodeClient]:
-        return [self._members[node] for node in dict.fromkeys(seat.node for seat in seats)]
+    def _nodes_of(self, tasks: Sequence[TaskId]) -> list[NodeClient]:
+        return [self._nodes[node_id] for node_id in dict.fromkeys(task.node for task in tasks)]
+
+
+class EvaluatorFeed:
+    """Keeps copying the chief's checkpoints to the evaluator, wherever that runs."""
+
+    def __init__(self, job: Job, task_group: TaskGroup) -> None:
+        self.given_up: TaskId | None = None  # the evaluator, once it has failed for good
+        self._job = job
+        self._task_group = task_group
+        self._sent: Tree = {}
+        self._ended = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def begin(self) -> None:
+        if self._task_group.with_role(EVALUATOR):
+            self._thread = threads.in_background(self._keep_copying)
+
+    def end(self) -> None:
+        """Copy the last checkpoint, and stop."""
+        self._ended.set()
+        if self._thread:
+            self._thread.join()
+
+    def _keep_copying(self) -> None:
+        took_s, is_last = 0.0, False
+        while not is_last:
+            is_last = self._ended.wait(max(_SHORTEST_PAUSE_S, 3 * took_s))
+            began, [task] = time.monotonic(), self._task_group.with_role(EVALUATOR)
+            with suppress(FerryError, OSError):  # the next round makes up for it
+                if self._task_group.status(task).state == State.RUNNING:
+                    if (listing := mirror.listing(self._job)) != self._sent:
+                        self._task_group.mirror(task, listing, is_idle=False)
+                    self._sent = listing
+            took_s = time.monotonic() - began

@@ -1,4 +1,4 @@
-"""What the Ignite node on this machine says of itself and of a cache."""
+"""Asking this machine's Ignite node where a cache's partitions are."""
 
 from __future__ import annotations
 
@@ -33,20 +33,20 @@ _FIRST_PERSONAL_UID = 1000  # below it are root and the accounts of services
 
 
 def look(cache: Cache, settings: Mapping[str, str]) -> View | None:
-    """None if no node listens here. `settings` are the job's variables and secrets."""
-    if not (line := _connect(cache.port)):
+    """Return the node's view, or None if none listens. `settings` are variables and secrets."""
+    if not (sock := _connect(cache.port)):
         return None
     where, files = f"Ignite on {host_name()}", _tls_files(settings)
     try:
         with ExitStack() as stack:
-            address = stack.enter_context(line).getpeername()[0]
+            address = stack.enter_context(sock).getpeername()[0]
             access: Json = {"address": address, "tls_files": files}
             if files:
-                line = stack.enter_context(_secured(line, files))
+                sock = stack.enter_context(_secured(sock, files))
             elif settings.get(PASSWORD):
-                access["owners"] = _trusted_owners(line, cache.port, settings.get(OWNER, ""))
+                access["owners"] = _trusted_owners(sock, cache.port, settings.get(OWNER, ""))
             login = [settings[name] for name in (USER, PASSWORD) if settings.get(name)]
-            return _ask(ignite_protocol.Client(line, login), cache, access)
+            return _ask(ignite_protocol.Client(sock, login), cache, access)
     except ignite_protocol.NotAuthenticated as refusal:
         hint = f"--secret {USER} --secret {PASSWORD}, with a login that it knows"
         raise FerryError(f"{where} refused the login: {refusal}", hint) from None
@@ -56,19 +56,19 @@ def look(cache: Cache, settings: Mapping[str, str]) -> View | None:
         tls = f"a {CERT_FILE} that it trusts" if files else f"--env {CA_FILE}=PATH if it uses TLS"
         raise FerryError(
             f"port {cache.port} of {host_name()} does not answer as Ignite does"
-            + f" ({error})" * bool(str(error)),
+            + (f" ({error})" if str(error) else ""),
             f"{tls}, or ignite:{cache.name}:PORT with its port for thin clients",
         ) from None
 
 
-def _trusted_owners(line: socket.socket, port: int, named: str) -> list[int]:
+def _trusted_owners(sock: socket.socket, port: int, named: str) -> list[int]:
     """Return the uids behind the port, or refuse: any user of the host can listen on it."""
     import runpy
 
     owners = runpy.run_path(_PORTS)["owners"]
     with_tls = f"--env {CA_FILE}=PATH, for TLS"
     try:
-        uids = sorted(owners(port, line.getsockname()[1]))
+        uids = sorted(owners(port, sock.getsockname()[1]))
     except OSError:
         raise FerryError(
             f"{host_name()} does not tell who listens on port {port}, so {PASSWORD} was not sent",
@@ -89,7 +89,7 @@ def _trusted_owners(line: socket.socket, port: int, named: str) -> list[int]:
 
 
 def _tls_files(settings: Mapping[str, str]) -> dict[str, str]:
-    """By variable, absolute paths. One that is relative begins in the home."""
+    """Return the absolute path that each TLS variable names. Relative ones start in the home."""
     return {
         name: os.path.join(os.path.expanduser("~"), os.path.expanduser(settings[name]))
         for name in TLS_FILES
@@ -98,7 +98,7 @@ def _tls_files(settings: Mapping[str, str]) -> dict[str, str]:
 
 
 def _connect(port: int) -> socket.socket | None:
-    """A node may be bound to only one of the machine's addresses."""
+    """Try each of the machine's addresses, since Ignite may be bound to only one."""
     for address in dict.fromkeys([network.LOOPBACK, *network.interfaces({}, only_loopback=False)]):
         try:
             return socket.create_connection((address, port), _PATIENCE_S)
@@ -107,7 +107,7 @@ def _connect(port: int) -> socket.socket | None:
     return None
 
 
-def _secured(line: socket.socket, files: Mapping[str, str]) -> socket.socket:
+def _secured(sock: socket.socket, files: Mapping[str, str]) -> socket.socket:
     import ssl
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -124,7 +124,7 @@ def _secured(line: socket.socket, files: Mapping[str, str]) -> socket.socket:
             "PEM files that are on every host, the key without a passphrase",
         ) from None
     try:
-        return context.wrap_socket(line)
+        return context.wrap_socket(sock)
     except ssl.SSLCertVerificationError as error:
         raise FerryError(
             f"the certificate of Ignite on {host_name()} is not trusted: {error.verify_message}",

@@ -19,7 +19,7 @@ _LONGEST_REPLY = 16 << 20
 
 
 class Refused(Exception):
-    """In Ignite's words."""
+    """Ignite refused a request. The message is its own."""
 
 
 class NotAuthenticated(Refused):
@@ -36,21 +36,21 @@ class Placement(NamedTuple):
 
 
 class Client:
-    def __init__(self, line: socket.socket, login: Sequence[str]) -> None:
-        """`login` is a user and a password, or empty."""
-        self._line = line
+    def __init__(self, sock: socket.socket, login: Sequence[str]) -> None:
+        """Shake hands. `login` is a user and a password, or empty."""
+        self._sock = sock
         no_features = struct.pack("<Bi", _BYTES, 0)
         greeting = struct.pack("<B3hB", _HANDSHAKE, *_VERSION, _THIN_CLIENT) + no_features
         reply = self._exchange(greeting + b"".join(map(_string, login)))
         if not reply.take("?"):
             reply.take("3h")
-            words = reply.string()
-            raise (NotAuthenticated if reply.take("i") == _NOT_AUTHENTICATED else Refused)(words)
+            message = reply.string()
+            raise (NotAuthenticated if reply.take("i") == _NOT_AUTHENTICATED else Refused)(message)
         reply.take(f"{reply.take('xi')}x")
         self.node = reply.uuid(is_tagged=True)
 
     def placement(self, cache: str) -> Placement | None:
-        """None if there is no such cache."""
+        """Return which node has each partition, or None if there is no such cache."""
         reply = self._request(_PARTITIONS, struct.pack("<iI", 1, _cache_id(cache)))
         topology = reply.take("qi")
         if not reply.take("i"):  # groups of caches that are placed alike
@@ -66,7 +66,7 @@ class Client:
         return Placement(topology, primaries)
 
     def addresses(self) -> dict[str, list[str]]:
-        """Of every server node, each as `HOST:PORT`."""
+        """Return the `HOST:PORT` addresses of every server node."""
         reply = self._request(_ENDPOINTS, struct.pack("<qq", -1, -1))
         found = {}
         for _ in range(reply.take("8xi")):
@@ -88,8 +88,8 @@ class Client:
         return reply
 
     def _exchange(self, message: bytes) -> _Reply:
-        self._line.sendall(struct.pack("<i", len(message)) + message)
-        with self._line.makefile("rb") as stream:
+        self._sock.sendall(struct.pack("<i", len(message)) + message)
+        with self._sock.makefile("rb") as stream:
             size = _Reply(stream.read(4)).take("i")
             if not 0 < size <= _LONGEST_REPLY:
                 raise Garbled
@@ -101,7 +101,7 @@ class _Reply:
         self._data = io.BytesIO(data)
 
     def take(self, layout: str) -> Any:
-        """The one value that this `struct` layout has, or a tuple of them."""
+        """Read a `struct` layout, and return its one value or a tuple of them."""
         try:
             values = struct.unpack(f"<{layout}", self._data.read(struct.calcsize(f"<{layout}")))
         except struct.error:
@@ -114,7 +114,7 @@ class _Reply:
         return str(self.take(f"{self.take('i')}s"), errors="replace")
 
     def uuid(self, *, is_tagged: bool) -> str:
-        return "{:016x}{:016x}".format(*self.take("x" * is_tagged + "QQ"))
+        return "{:016x}{:016x}".format(*self.take("xQQ" if is_tagged else "QQ"))
 
 
 def _string(text: str) -> bytes:
@@ -123,7 +123,7 @@ def _string(text: str) -> bytes:
 
 
 def _cache_id(name: str) -> int:
-    """Java's hash of the name, which must not be 0."""
+    """Return Java's hash of the name, with 1 in place of 0."""
     value = 0
     for (unit,) in struct.iter_unpack("<H", name.encode("utf-16-le")):
         value = (31 * value + unit) & 0xFFFFFFFF

@@ -30,7 +30,7 @@ Assignment = Dict[str, "list[str]"]
 
 
 def find(pattern: str) -> tuple[str, dict[str, Partition]]:
-    """The folder in which the pattern begins, and what matches, by its path from there."""
+    """Return the folder in which the pattern begins, and its matches by their paths from there."""
     whole = Path.home() / os.path.expanduser(pattern)
     top = next(folder for folder in whole.parents if not re.search(r"[*?[]", str(folder)))
     found = {}
@@ -44,7 +44,10 @@ def find(pattern: str) -> tuple[str, dict[str, Partition]]:
 
 
 def assign(holdings: Holdings, host_of: Callable[[str], str] = str) -> Assignment:
-    """The least choice first, and the large before the small: each to its least loaded holder."""
+    """Give each partition to the least loaded node that has it, then even out the loads.
+
+    Partitions with the fewest copies go first, and among those the largest.
+    """
     by_choice: dict[int, list[_Item]] = {}
     for item in _items(holdings, host_of):
         by_choice.setdefault(len(item.holders), []).append(item)
@@ -65,7 +68,7 @@ def assign(holdings: Holdings, host_of: Callable[[str], str] = str) -> Assignmen
 def require_all(names: Iterable[str], holdings: Holdings) -> None:
     if missing := set(names).difference(*holdings.values()):
         listed = ", ".join(heapq.nsmallest(_MOST_NAMED, missing))
-        more = f", and {len(missing) - _MOST_NAMED:,} more" * (len(missing) > _MOST_NAMED)
+        more = f", and {len(missing) - _MOST_NAMED:,} more" if len(missing) > _MOST_NAMED else ""
         raise FerryError(
             f"no node that is left has a copy of {listed}{more}",
             "ferry resume, once a node with those partitions is back",
@@ -84,7 +87,7 @@ class _Item:
 
 
 def _items(holdings: Holdings, host_of: Callable[[str], str]) -> Iterable[_Item]:
-    """Taking two different files for copies would leave one of them out of the training."""
+    """Group copies by name, and refuse two that differ: one would be left out of the training."""
     items: dict[str, _Item] = {}
     for number, (node, partitions) in enumerate(holdings.items()):
         for name, partition in partitions.items():
@@ -102,7 +105,7 @@ def _items(holdings: Holdings, host_of: Callable[[str], str]) -> Iterable[_Item]
 
 
 def _even_out(small_first: Iterable[_Item], loads: list[int]) -> bool:
-    """Move each partition whose move narrows a gap. False if there was none."""
+    """Move each partition whose move narrows a gap. Return whether any moved."""
     has_moved, widest_gap = False, max(loads, default=0) - min(loads, default=0)
     for item in takewhile(lambda item: item.size < widest_gap, small_first):
         lightest = min(item.holders, key=loads.__getitem__)

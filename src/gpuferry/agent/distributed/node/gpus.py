@@ -1,4 +1,4 @@
-"""A node's GPUs. It waits for them empty-handed, and takes them when all nodes can."""
+"""A node's GPUs. It holds none while it waits, and takes them when every node can."""
 
 from __future__ import annotations
 
@@ -22,17 +22,17 @@ _DRIVER_POLL_S = 3
 
 
 class NodeGpus:
-    """Those that a scheduler has given, which are the node's for as long as it runs."""
+    """GPUs that a scheduler has allocated, which are the node's for as long as it runs."""
 
     def __init__(self, gpus: Sequence[Json] = ()) -> None:
         self.gpus = list(gpus)
 
     def obstacle(self, *, in_line: bool) -> str | None:
-        """Why `take` would fail now. In line, it has its turn, and GPUs are kept for it."""
+        """Return why `take` would fail now. With `in_line`, join the host's queue for GPUs."""
         return None
 
     def take(self, *, with_one_more: bool) -> bool:
-        """The one more is taken only if it is free too."""
+        """Take the GPUs, and with `with_one_more` an extra one for the evaluator if it is free."""
         return True
 
     def give_back(self) -> None:
@@ -43,7 +43,7 @@ class NodeGpus:
 
 
 class LeasedGpus(NodeGpus):
-    """On a host without a scheduler, by the same rule as any job's."""
+    """GPUs of an unmanaged host, leased from its ledger by the same rule as any job's."""
 
     def __init__(self, job: Job, still_in_use: Sequence[Json]) -> None:
         super().__init__(still_in_use)
@@ -51,11 +51,11 @@ class LeasedGpus(NodeGpus):
         self._ledger = Ledger()
         self._lock = threading.RLock()
         self._report, self._read_at = Report(), -float(_DRIVER_POLL_S)
-        self._ticket = time.time()
+        self._queued_at = time.time()
         self._place: PlaceInLine | None = None
         self._recorded: set[Process] = set()
         uuids = [gpu["uuid"] for gpu in still_in_use]
-        self._lease: Lease | None = self._ledger.publish(self._want(), uuids) if uuids else None
+        self._lease: Lease | None = self._ledger.publish(self._request(), uuids) if uuids else None
 
     def obstacle(self, *, in_line: bool) -> str | None:
         with self._lock:
@@ -63,26 +63,28 @@ class LeasedGpus(NodeGpus):
                 return None
             if self._lease:
                 self.give_back()
-            board = self._look(_DRIVER_POLL_S)
-            want = self._want()
-            granting.require_enough(want, self._report)
-            self._stand_in_line(want if in_line else None)
-            if self._grant(want, board):
+            snapshot = self._read_state(_DRIVER_POLL_S)
+            request = self._request()
+            granting.require_enough(request, self._report)
+            self._set_place_in_line(request if in_line else None)
+            if self._grant(request, snapshot):
                 return None
-            return occupancy.why_waiting(want, self._report.gpus, board)
+            return occupancy.why_waiting(request, self._report.gpus, snapshot)
 
     def take(self, *, with_one_more: bool) -> bool:
         with self._lock:
             if not self._lease:
-                board, want = self._look(0), self._want()
-                more = with_one_more and self._grant(want._replace(number=want.number + 1), board)
-                if grant := more or self._grant(want, board):
-                    self._hold(grant, board)
+                snapshot, request = self._read_state(0), self._request()
+                more = with_one_more and self._grant(
+                    request._replace(number=request.number + 1), snapshot
+                )
+                if grant := more or self._grant(request, snapshot):
+                    self._hold(grant, snapshot)
             return bool(self._lease)
 
     def give_back(self) -> None:
         with self._lock:
-            self._stand_in_line(None)
+            self._set_place_in_line(None)
             if self._lease:
                 self._lease.release()
                 self._lease, self.gpus, self._recorded = None, [], set()
@@ -95,39 +97,40 @@ class LeasedGpus(NodeGpus):
                 self._recorded = found
 
     def _still_work(self) -> bool:
-        self._look(0)
+        self._read_state(0)
         working = {gpu.uuid for gpu in self._report.gpus if not gpu.fault}
         return working.issuperset(gpu["uuid"] for gpu in self.gpus)
 
-    def _hold(self, grant: Grant, board: LedgerSnapshot) -> None:
-        self._lease = granting.lease(self._ledger, grant, occupancy.cards(self._report.gpus, board))
+    def _hold(self, grant: Grant, snapshot: LedgerSnapshot) -> None:
+        self._lease = granting.lease(
+            self._ledger, grant, occupancy.cards(self._report.gpus, snapshot)
+        )
         if self._lease:
-            self._stand_in_line(None)
+            self._set_place_in_line(None)
             self.gpus = [gpu.in_brief() for gpu in self._report.gpus if gpu.uuid in grant.gpus]
 
-    def _look(self, oldest_s: float) -> LedgerSnapshot:
-        board = self._ledger.board()  # before the driver, which then shows what a lease left behind
+    def _read_state(self, oldest_s: float) -> LedgerSnapshot:
+        # The ledger first, so that the driver then shows what an ended lease left behind.
+        snapshot = self._ledger.board()
         if time.monotonic() - self._read_at >= oldest_s:
             self._report, self._read_at = read_gpus(), time.monotonic()
-        return board.without(self._place.name) if self._place else board
+        return snapshot.without(self._place.name) if self._place else snapshot
 
-    def _want(self) -> Request:
-        plan, want = self._job.plan, want_for(self._job, self._report.gpus)
-        on_each = max(plan.topology.workers_per_node // want.number, 1)
-        share_mib = want.share_mib and want.share_mib * on_each
-        return want._replace(job=plan.topology.job, ticket=self._ticket, share_mib=share_mib)
+    def _request(self) -> Request:
+        plan, request = self._job.plan, want_for(self._job, self._report.gpus)
+        on_each = max(plan.topology.workers_per_node // request.number, 1)
+        share_mib = request.share_mib and request.share_mib * on_each
+        return request._replace(job=plan.topology.job, ticket=self._queued_at, share_mib=share_mib)
 
-    def _grant(self, want: Request, board: LedgerSnapshot) -> Grant | None:
-        cards, waiter = (
-            occupancy.cards(self._report.gpus, board),
-            granting.as_waiter([want], want.ticket),
-        )
-        return next(iter(granting.own_part(board, cards, waiter).grants), None)
+    def _grant(self, request: Request, snapshot: LedgerSnapshot) -> Grant | None:
+        states = occupancy.cards(self._report.gpus, snapshot)
+        queue = granting.as_waiter([request], request.ticket)
+        return next(iter(granting.own_part(snapshot, states, queue).grants), None)
 
-    def _stand_in_line(self, want: Request | None) -> None:
-        if want:
+    def _set_place_in_line(self, request: Request | None) -> None:
+        if request:
             self._place = self._place or self._ledger.join_line()
-            self._place.show(granting.as_waiter([want], want.ticket))
+            self._place.show(granting.as_waiter([request], request.ticket))
         elif self._place:
             self._place.release()
             self._place = None

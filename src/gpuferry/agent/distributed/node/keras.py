@@ -1,4 +1,4 @@
-"""Keras under a strategy: which of its versions can `fit` there, and which one a script gets."""
+"""Choosing the Keras that a script gets under a distribution strategy."""
 
 from __future__ import annotations
 
@@ -24,27 +24,27 @@ _LISTER = (
 def variables_for(
     job: Job, environment: Environment, note: Callable[[str], None]
 ) -> dict[str, str]:
-    """Raises if the script would fail, or train wrongly."""
-    shape = job.plan.shape
-    if not (shape and shape.keras):
+    """Return the variables that choose or patch Keras. Raise if training would fail or be wrong."""
+    topology = job.plan.shape
+    if not (topology and topology.keras):
         return {}
     versions = _versions(job, environment)
     is_legacy = job.plan.variables.get(LEGACY, os.environ.get(LEGACY, "")).lower() in ("1", "true")
-    if versions.get("keras", (2,)) < (3,) or (shape.keras == TF_KERAS and is_legacy):
+    if versions.get("keras", (2,)) < (3,) or (topology.keras == TF_KERAS and is_legacy):
         return {}
-    if shape.keras == TF_KERAS and "tf_keras" in versions and LEGACY not in job.plan.variables:
+    if topology.keras == TF_KERAS and "tf_keras" in versions and LEGACY not in job.plan.variables:
         note(NOTE)
         return {LEGACY: "1"}
-    return _for_keras_3(shape, versions)
+    return _for_keras_3(topology, versions)
 
 
-def _for_keras_3(shape: Topology, versions: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
-    if shape.servers and shape.keras == KERAS:
+def _for_keras_3(topology: Topology, versions: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
+    if topology.servers and topology.keras == KERAS:
         raise refusal_under_servers()
     way_out = "tf.keras in the script, and tf_keras in its environment"
-    if shape.servers:
+    if topology.servers:
         raise FerryError(refusal_under_servers().message, way_out)
-    if not shape.keras_fits:
+    if not topology.keras_fits:
         return {}
     if not MENDED[0] <= versions["keras"] <= MENDED[1]:
         present, oldest, newest = (f"{v[0]}.{v[1]}" for v in (versions["keras"], *MENDED))

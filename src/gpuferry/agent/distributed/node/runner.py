@@ -1,4 +1,4 @@
-"""A node: the runner of one machine's part in a distributed job.
+"""The process that runs one machine's part of a distributed job: a node.
 
 It builds the environment, and then answers the coordinator's calls. Left without one, it stops its
 tasks and gives back its GPUs.
@@ -36,7 +36,7 @@ from gpuferry.core.system.wakeup import Wakeup
 
 _TICK_S = 1
 _FIRST_CALL_S = 3600  # the coordinator's machine may be building an environment
-_SILENCES_TO_THE_END = 3
+_TIMEOUTS_BEFORE_EXIT = 3
 
 
 class _Abandoned(Exception):
@@ -49,7 +49,7 @@ def endpoint_of(node: Job) -> Endpoint | None:
 
 
 def make_node(whole: Job, number: int) -> Job:
-    """For a job whose scheduler starts its nodes. Those of the servers have no GPU."""
+    """Create the folder of a node that a scheduler will start. A server's node gets no GPU."""
     plan = whole.plan.for_node(node_id(whole.id, number))._replace(host=host_name())
     if number >= whole.plan.topology.most_nodes:
         plan = plan._replace(gpus=GpuRequest())
@@ -57,7 +57,7 @@ def make_node(whole: Job, number: int) -> Job:
 
 
 def renew(node: Job) -> None:
-    """Whatever ran in its folder is over, and the folder is to be used again."""
+    """Reset a node's folder for reuse, once everything that ran in it has ended."""
     (node.path / "endpoint.json").unlink(missing_ok=True)
     node.forget_requests()
     for each in (node, *tasks_of(node)):
@@ -66,18 +66,20 @@ def renew(node: Job) -> None:
 
 
 class NodeRunner(JobRunner):
+    """Keeps a node alive for as long as a coordinator talks to it."""
+
     def __init__(
         self, job: Job, wakeup: Wakeup, allocated: Callable[[Job], NodeGpus] | None = None
     ) -> None:
         super().__init__(job, wakeup)
-        self._shape = job.plan.topology
+        self._topology = job.plan.topology
         self._allocated = allocated
         self._silence_s = peers.silence_s(job)
         self._secret = peers.secret_of(job)
         self._began = time.monotonic()
         _let_rdma_pin_memory()
         self._tasks = Tasks(job, ForkServer(job.root, supervise_task, survives_logout=True))
-        self._calls = NodeServer(job, self._tasks, has_been_called=bool(self.status.started))
+        self._server = NodeServer(job, self._tasks, has_been_called=bool(self.status.started))
 
     def run(self) -> None:
         try:
@@ -87,24 +89,24 @@ class NodeRunner(JobRunner):
                 self.pause(_TICK_S)
         except _Abandoned:
             outcome = Outcome(State.LOST, None, "the coordinating node fell silent")
-            self._declare_the_whole_lost()
+            self._declare_job_lost()
         except Exception as failure:
             outcome = self.outcome_of(failure)
         self._tasks.kill_all()
-        self._calls.gpus.give_back()
+        self._server.gpus.give_back()
         self.finish(outcome)
 
     def _open(self) -> None:
         settings = self.job.plan.variables
-        names = network.interfaces(settings, only_loopback=self._shape.is_on_one_network)
+        names = network.interfaces(settings, only_loopback=self._topology.is_on_one_network)
         address = next(iter(names)) if len(names) == 1 else ""
         if earlier := endpoint_of(self.job):
             port = network.listen(address, earlier.port, again=True)
         else:
             port = network.reserve(address, settings)
-        self._calls.listens_at(address, names)
+        self._server.set_address(address, names)
         if self.job.plan.gpus.number and not self._allocated:
-            self._calls.gpus = LeasedGpus(
+            self._server.gpus = LeasedGpus(
                 self.job, self.status.gpus if self._tasks.active() else ()
             )
         endpoint = Endpoint(self.job.id, host_name(), list(names), port.number)
@@ -113,30 +115,30 @@ class NodeRunner(JobRunner):
         threads.in_background(peers.keep_accepting, port.listener, self._answer)
 
     def _get_ready(self) -> None:
-        """A failure is for the coordinator to report, so the node stays to tell it."""
+        """Build the environment. On failure the node stays up, so the coordinator can report it."""
         try:
             if self._allocated:
-                self._calls.gpus = self._allocated(self.job)
+                self._server.gpus = self._allocated(self.job)
             wait_for_cleaning(self.job.root)
             if any(package.build_key for package in self.job.plan.stack.local_packages):
                 with self.job.task.supervisor.beating():
                     working_copy.make(self.job, lambda: self.pause(0.2))
             environment = provision.provide(self.job, self.pause, self.note)
-            self._calls.is_ready(keras.variables_for(self.job, environment, self.note))
+            self._server.set_ready(keras.variables_for(self.job, environment, self.note))
         except _Abandoned:
             raise
         except Exception as failure:
             self.pause(0)
-            self._calls.has_failed(self.outcome_of(failure))
+            self._server.set_failed(self.outcome_of(failure))
 
     def note(self, text: str) -> None:
         super().note(text)
-        self._calls.tell(text)
+        self._server.set_note(text)
 
     def pause(self, seconds: float) -> None:
         super().pause(seconds)
-        gpus, alone_s = self._calls.gpus, self._calls.alone_s
-        gpus.record(self._tasks.take_census())
+        gpus, alone_s = self._server.gpus, self._server.alone_s
+        gpus.record(self._tasks.check_processes())
         if alone_s is None:
             if self.job.accepted_by.is_alive:  # the client may be uploading to another host
                 self._began = time.monotonic()
@@ -150,19 +152,19 @@ class NodeRunner(JobRunner):
             # Not TERM: a checkpoint saved now could land on one of the next attempt's.
             self._tasks.kill_all()
             gpus.give_back()
-        if alone_s > _SILENCES_TO_THE_END * self._silence_s:
+        if alone_s > _TIMEOUTS_BEFORE_EXIT * self._silence_s:
             raise _Abandoned
 
-    def _answer(self, line: socket.socket) -> None:
-        if peers.greet(line, self._secret, self.job.id):
-            self._calls.serve(peers.Peer(line, self._silence_s))
+    def _answer(self, sock: socket.socket) -> None:
+        if peers.authenticate(sock, self._secret, self.job.id):
+            self._server.serve(peers.Peer(sock, self._silence_s))
         else:
-            line.close()
+            sock.close()
 
-    def _declare_the_whole_lost(self) -> None:
-        """Where the home is shared, and its heartbeat there has stopped too."""
+    def _declare_job_lost(self) -> None:
+        """End the job as lost, if its folder is shared and its supervisor's heartbeat stopped."""
         with suppress(NoSuchJob, OSError):
-            whole = Job.open(self.job.root, self._shape.job)
+            whole = Job.open(self.job.root, self._topology.job)
             claim = whole.task.supervisor
             is_dead = time.time() - claim.last_beat() > max(2 * self._silence_s, 10)
             if is_dead and whole.status().is_active and whole.plan.scheduler == HOST:
@@ -171,6 +173,6 @@ class NodeRunner(JobRunner):
 
 
 def _let_rdma_pin_memory() -> None:
-    """Logins often get 64 KB, and Slurm hands that on to its jobs."""
+    """Raise the limit on locked memory. Logins often get 64 KB, and Slurm passes that on."""
     _, most = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))

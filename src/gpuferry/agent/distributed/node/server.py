@@ -1,4 +1,4 @@
-"""The calls that the coordinator can make on a node. Each runs in a thread of its own."""
+"""The calls that the coordinator can make on a node."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import threading
 import time
 from typing import Any, Mapping
 
-from gpuferry.agent.distributed import network, peers, probing
+from gpuferry.agent.distributed import network, peers
 from gpuferry.agent.distributed.cluster_spec import ClusterSpec
 from gpuferry.agent.distributed.coordinator import profiling
 from gpuferry.agent.distributed.data import ignite, mirror, shards
@@ -37,7 +37,7 @@ _SHORTEST_POLL_S = 0.01
 
 
 class NodeServer:
-    """Each `on_NAME` method is the call NAME."""
+    """Answers the coordinator, and streams the node's state to it."""
 
     def __init__(self, job: Job, tasks: Tasks, *, has_been_called: bool) -> None:
         self.gpus = NodeGpus()
@@ -49,29 +49,31 @@ class NodeServer:
         self._attempt = 0
         self._coordinator: Peer | None = None
         self._alone_since = time.monotonic() if has_been_called else None
-        self._stirred = threading.Event()
+        self._changed = threading.Event()
         self._fencing = threading.Lock()
 
     @property
     def alone_s(self) -> float | None:
-        """For how long no coordinator has been heard. None before the first."""
+        """The seconds since a coordinator was last heard, or None before the first."""
         if self._coordinator:
             return 0
         return self._alone_since and time.monotonic() - self._alone_since
 
-    def listens_at(self, address: str, interfaces: Mapping[str, str]) -> None:
+    def set_address(self, address: str, interfaces: Mapping[str, str]) -> None:
         self._address = address
-        self._change(interfaces=interfaces, has_rdma=network.has_rdma(), machine=this_machine())
+        self._update_report(
+            interfaces=interfaces, has_rdma=network.has_rdma(), machine=this_machine()
+        )
 
-    def is_ready(self, variables: dict[str, str]) -> None:
+    def set_ready(self, variables: dict[str, str]) -> None:
         self._variables = variables
-        self._change(is_ready=True)
+        self._update_report(is_ready=True)
 
-    def has_failed(self, outcome: Outcome) -> None:
-        self._change(failure=outcome._asdict())
+    def set_failed(self, outcome: Outcome) -> None:
+        self._update_report(failure=outcome._asdict())
 
-    def tell(self, text: str) -> None:
-        self._change(note=text)
+    def set_note(self, text: str) -> None:
+        self._update_report(note=text)
 
     def serve(self, peer: Peer) -> None:
         """Answer one connection. Only the latest attempt's coordinator may give orders."""
@@ -79,12 +81,12 @@ class NodeServer:
         def handle(channel: Channel, name: str, arguments: Json) -> Any:
             try:
                 if name == "watch":
-                    self._submit_to(peer, arguments["attempt"])
+                    self._accept_coordinator(peer, arguments["attempt"])
                 elif name != "dismiss" and peer is not self._coordinator:
                     raise FerryError("a later attempt has taken this node over")
                 return methods_of(self)(channel, name, arguments)
             finally:
-                self._stirred.set()
+                self._changed.set()
 
         peer.serve(Dispatcher(handle))
         with self._fencing:
@@ -93,12 +95,12 @@ class NodeServer:
                 self._coordinator, self._alone_since = None, time.monotonic() - unheard_s
 
     def on_watch(self, channel: Channel, attempt: int, offsets: dict[str, dict[str, int]]) -> None:
-        """Pieces of logs, and a report after each change. `offsets` are by task and run."""
+        """Stream the logs, and a report after each change. `offsets` are by task and run."""
         sees_chief = (self._job.root.jobs / self._job.plan.topology.job).exists()
         sent, pace = None, PollInterval(_SHORTEST_POLL_S)
         while True:
             tasks, had_news = self._tasks.of_attempt(attempt), False
-            # Before the logs are read, so that a task's last words come before its end.
+            # Before the logs are read, so that a task's last output comes before its end.
             reports = {name: self._tasks.report(name, task) for name, task in tasks.items()}
             for name, task in tasks.items():
                 run, has_ended = task.task.attempt(reports[name]["run"]), reports[name]["ended"]
@@ -107,26 +109,23 @@ class NodeServer:
                     had_news |= logs.send_news(channel, run, stream, place, has_ended, task=name)
             if (report := {**self._report, "tasks": reports, "sees_chief": sees_chief}) != sent:
                 channel.send({**(sent := report), "now": time.time()})
-            if self._stirred.wait(pace.delay_s(had_news)):
-                self._stirred.clear()
+            if self._changed.wait(pace.delay_s(had_news)):
+                self._changed.clear()
                 pace.hurry()
             channel.sleep(0)
 
     def on_partitions(self, _: Channel, pattern: str) -> Any:
         return shards.find(os.environ.get(shards.STAGED, pattern))
 
-    def on_ignite(self, _: Channel) -> Json | None:
-        plan = self._job.plan
-        cache = Cache.named_by(plan.shape and plan.shape.shards)
-        assert cache
-        view = ignite.look(cache, {**plan.variables, **self._job.secrets()})
+    def on_ignite(self, _: Channel, cache: Json) -> Json | None:
+        view = ignite.look(Cache(**cache), {**self._job.plan.variables, **self._job.secrets()})
         return view._asdict() if view else None
 
     def on_obstacle(self, _: Channel, in_line: bool) -> str | None:
         try:
             return self.gpus.obstacle(in_line=in_line)
         except FerryError as error:  # a spare may take this node's place
-            self.has_failed(Outcome(State.FAILED, None, error.message))
+            self.set_failed(Outcome(State.FAILED, None, error.message))
             return error.message
 
     def on_take(self, _: Channel, with_one_more: bool) -> Json | None:
@@ -139,7 +138,7 @@ class NodeServer:
         self.gpus.give_back()
 
     def on_open_ports(self, _: Channel, count: int) -> list[int]:
-        """They listen, to be probed, until the tasks start."""
+        """Reserve ports for tasks. They listen, so they can be probed, until the tasks start."""
         earlier, settings = self._ports, self._job.plan.variables
         for port in earlier:
             port.listener.close()
@@ -147,9 +146,9 @@ class NodeServer:
         self._ports = [network.reserve(self._address, settings) for _ in range(count)]
         return [port.number for port in self._ports]
 
-    def on_probe(self, _: Channel, targets: list[Any], is_patient: bool) -> probing.Findings:
+    def on_probe(self, _: Channel, targets: list[Any], is_patient: bool) -> network.Findings:
         nodes = [(records.from_row(Endpoint, row), ports) for row, ports in targets]
-        return probing.probe(nodes, peers.secret_of(self._job), is_patient=is_patient)
+        return network.probe(nodes, peers.secret_of(self._job), is_patient=is_patient)
 
     def on_prepare(self, _: Channel, task: str, **order: Any) -> int:
         return self._tasks.prepare(task, Order(**order, variables=self._variables))
@@ -157,11 +156,11 @@ class NodeServer:
     def on_mirror(self, channel: Channel, task: str, listing: Json, attempt: int | None) -> None:
         mirror.receive(self._tasks[task], channel, tree.from_json(listing), attempt)
 
-    def on_wire(self, _: Channel, tasks: list[str], wiring: Json) -> None:
+    def on_cluster_spec(self, _: Channel, tasks: list[str], spec: Json) -> None:
         for port in self._ports:
             port.listener.close()
         for name in tasks:
-            self._tasks.wire(name, records.from_json(ClusterSpec, wiring))
+            self._tasks.set_cluster_spec(name, records.from_json(ClusterSpec, spec))
 
     def on_ask(self, _: Channel, tasks: list[str], request: str) -> None:
         self._tasks.ask(tasks, request)
@@ -176,8 +175,8 @@ class NodeServer:
         os.kill(os.getpid(), signal.SIGUSR1)
         time.sleep(peers.DIALLING_S)  # the process ends meanwhile, which is the answer
 
-    def _submit_to(self, peer: Peer, attempt: int) -> None:
-        """Whatever an earlier attempt left running has to go first."""
+    def _accept_coordinator(self, peer: Peer, attempt: int) -> None:
+        """Make `peer` the coordinator, and kill whatever an earlier attempt left running."""
         with self._fencing:
             if attempt < self._attempt:
                 raise FerryError("a later attempt has taken this node over")
@@ -192,8 +191,8 @@ class NodeServer:
             self._tasks.kill_all()
         if has_leftovers():
             reason = f"a process on {host_name()} cannot be killed, as when a GPU's driver hangs"
-            self.has_failed(Outcome(State.FAILED, None, reason))
+            self.set_failed(Outcome(State.FAILED, None, reason))
 
-    def _change(self, **changes: object) -> None:
+    def _update_report(self, **changes: object) -> None:
         self._report = {**self._report, **changes}
-        self._stirred.set()
+        self._changed.set()

@@ -1,4 +1,4 @@
-"""The tasks on one node. All that is known of them is in their folders."""
+"""Starting, stopping and reporting on the tasks of one node."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ def tasks_of(node: Job) -> list[Job]:
 
 
 class Tasks:
+    """The node's tasks. Their state is in their folders, so a restarted node finds it again."""
+
     def __init__(self, node: Job, spawner: Spawner) -> None:
         self._node = node
         self._spawner = spawner
@@ -56,7 +58,7 @@ class Tasks:
         return {n: task for n, task in list(self._by_name.items()) if task.status().is_active}
 
     def prepare(self, name: str, order: Order) -> int:
-        """Have it get ready for a new run, whose number is returned."""
+        """Start a supervisor for a new run of the task, and return the run's number."""
         task = self._by_name.get(name) or Job.open(self._node.root, f"{self._node.id}:{name}")
         deadline = time.monotonic() + _DYING_S
         while task.task.supervisor.is_held():  # the last run's, which has only to exit
@@ -75,8 +77,8 @@ class Tasks:
             self._spawner.start(task, again=True)
         return run
 
-    def wire(self, name: str, wiring: ClusterSpec) -> None:
-        task_supervisor.wire(self[name].task.last_attempt(), wiring)
+    def set_cluster_spec(self, name: str, spec: ClusterSpec) -> None:
+        task_supervisor.wire(self[name].task.last_attempt(), spec)
         self[name].wake_runner()
 
     def ask(self, names: Iterable[str], request: str) -> None:
@@ -89,11 +91,11 @@ class Tasks:
         self.ask(self.active(), KILL)
         deadline = time.monotonic() + _DYING_S
         while self.active() and time.monotonic() < deadline:
-            self.take_census()
+            self.check_processes()
             time.sleep(0.05)
 
-    def take_census(self) -> set[Process]:
-        """All that may be on the GPUs. Ends a task that has had no supervisor for long."""
+    def check_processes(self) -> set[Process]:
+        """Return the tasks' processes. Restart a missing supervisor, and in time end its task."""
         found: set[Process] = set()
         with self._lock:
             for name, task in self.active().items():

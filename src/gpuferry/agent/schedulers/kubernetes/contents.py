@@ -34,7 +34,7 @@ def tasks_in(jobs: Iterable[Job]) -> list[Job]:
 
 
 def records_of(jobs: list[Job]) -> Tree:
-    """States first, so that no log is older than the state that is listed with it."""
+    """List states and logs. States are read first, so that no log is older than its state."""
     tasks = [job.task for job in tasks_in(jobs)]
     paths = [task.path / name for task in tasks for name in _OF_A_TASK]
     paths += [job.path / name for job in jobs for name in _OF_A_JOB]
@@ -48,6 +48,7 @@ def records_of(jobs: list[Job]) -> Tree:
 
 
 def work_of(jobs: Iterable[Job]) -> Tree:
+    """List the files in the jobs' working copies."""
     found: Tree = {}
     for job in tasks_in(jobs):
         found.update(_entries(job.root, [job.task.sandbox]))
@@ -59,7 +60,7 @@ def work_of(jobs: Iterable[Job]) -> Tree:
 
 
 def inheritance_of(jobs: list[Job]) -> Tree:
-    """What a new pod starts from: their plans, and what earlier pods or a resumed job have left."""
+    """List what a new pod starts from: plans, and what earlier pods or a resumed job left."""
     starting = (job.plan.cargo.resumed_job for job in jobs if not job.task.work.exists())
     resumed = [Job.open(jobs[0].root, job_id) for job_id in starting if job_id]
     plans = [(job.sweep or job).path / "job.json" for job in (*jobs, *resumed)]

@@ -13,7 +13,7 @@ from gpuferry.agent.run.controller import JobController
 from gpuferry.agent.run.spawning import Spawner
 from gpuferry.agent.schedulers.kubernetes import folder, pod_server
 from gpuferry.agent.schedulers.kubernetes.allocation import disappearance
-from gpuferry.agent.schedulers.kubernetes.pod_lease import LeaseHolder, PodLease
+from gpuferry.agent.schedulers.kubernetes.pod_lease import PodLease, PodRecord
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.kubernetes import ObservedStatus
 from gpuferry.core.model.state import Outcome, State, Status, deserves_retry
@@ -67,7 +67,7 @@ class KubernetesJobController(JobController):
         """Draw the consequences of what a client has seen."""
         for job in group.trials_with_folders() if group.plan.sweep else [group]:
             for pod_lease in _tenancies(job):
-                for tenant in pod_lease.tenants():
+                for tenant in pod_lease.pods():
                     if tenant.pod in sight.stopped and not tenant.left:
                         pod_lease.give_up(tenant.number)
         if group.trials_with_folders():  # its pods can start, so this one's trouble may pass
@@ -113,7 +113,7 @@ class KubernetesJobController(JobController):
 
     def _lock_out_runner(self, job: Job) -> bool:
         pod_lease = _tenancies(job)[0]
-        for tenant in pod_lease.tenants():  # one that was only silent must not undo the end
+        for tenant in pod_lease.pods():  # one that was only silent must not undo the end
             pod_lease.give_up(tenant.number)
         return super()._lock_out_runner(job)
 
@@ -137,10 +137,10 @@ class KubernetesJobController(JobController):
                 return status._replace(reason=ending.reason, hint=ending.hint)
         return status
 
-    def _door(self, job: Job, tenant: LeaseHolder) -> Peer:
+    def _door(self, job: Job, tenant: PodRecord) -> Peer:
         with self._knocking:
             if tenant.pod not in self._doors or self._doors[tenant.pod].connection.failure:
-                self._doors[tenant.pod] = pod_server.knock(folder.group_of(job), tenant)
+                self._doors[tenant.pod] = pod_server.connect(folder.group_of(job), tenant)
             return self._doors[tenant.pod]
 
 
@@ -148,13 +148,13 @@ def _tenancies(job: Job) -> list[PodLease]:
     return [PodLease(folder.group_of(job), index) for index in folder.indexes_of(job)]
 
 
-def _cut_short(job: Job) -> list[LeaseHolder]:
+def _cut_short(job: Job) -> list[PodRecord]:
     """The pods that were, during its last attempt."""
     try:
         began = (job.task.last_attempt().path / "start.json").stat().st_mtime
     except FileNotFoundError:
         return []
-    everyone = (tenant for pod_lease in _tenancies(job) for tenant in pod_lease.tenants())
+    everyone = (tenant for pod_lease in _tenancies(job) for tenant in pod_lease.pods())
     return [tenant for tenant in everyone if tenant.is_cut_short and tenant.heard + 2 > began]
 
 
@@ -173,7 +173,7 @@ def _verdict(job: Job, sight: ObservedStatus) -> Outcome | None:
         return sight.obstacle
     if pod_lease.present():
         return None
-    last = pod_lease.tenants()[-1:]
+    last = pod_lease.pods()[-1:]
     ending = next((sight.endings[t.pod] for t in last if t.pod in sight.endings), None)
     if sight.is_gone and all(tenant.left for tenant in last):  # else it may have expired
         if not (folder.folder_of(folder.group_of(job)) / "handed-over").exists():

@@ -1,4 +1,4 @@
-"""What a job's pods are given, and what its folder keeps about them.
+"""Which pod runs which part of a job, and what the job's folder records about its pods.
 
 jobs/GROUP/0/pods/
     key.json       by which the holder and the pods know each other
@@ -31,31 +31,32 @@ def key_of(group: Job) -> str:
 
 
 def group_of(job: Job) -> Job:
-    """The one that was submitted: a trial's sweep, or a node's whole."""
+    """Return the job that was submitted: a trial's sweep, a node's distributed job, or itself."""
     return job.sweep or (Job.open(job.root, job.plan.shape.job) if job.plan.shape else job)
 
 
 def indexes_of(job: Job) -> range:
-    """The pods that work for a job or a trial."""
+    """Return the indexes of the pods that work for a job or a trial."""
     if job.plan.shape:
         return range(len(job.plan.shape.endpoints))
     return range(0) if job.plan.sweep else range(max(job.number - 1, 0), max(job.number, 1))
 
 
 def served_by(group: Job, index: int) -> Job:
-    """The job or trial whose end is that pod's."""
+    """Return the job or trial whose end also ends the pod at this index."""
     return group.trial(index + 1) if group.plan.sweep else group
 
 
-def charges_of(group: Job, index: int) -> list[str]:
-    """The ids of those whose runners run in that pod."""
+def jobs_in_pod(group: Job, index: int) -> list[str]:
+    """Return the ids of the jobs that have a runner in the pod at this index."""
     if not group.plan.shape:
         return [served_by(group, index).id]
-    return [node_id(group.id, index), *[group.id] * (index == 0)]
+    node = node_id(group.id, index)
+    return [node, group.id] if index == 0 else [node]
 
 
 def eviction_notice(job: Job) -> Path:
-    """A file by which this pod tells its runners that it is being taken away."""
+    """Return the file by which this pod tells its runners that it is being evicted."""
     return job.path / f"evicted-{os.environ[POD_NAME]}"
 
 
@@ -65,7 +66,7 @@ def last_observed(group: Job) -> ObservedStatus:
 
 
 def save_observed(group: Job, observed: ObservedStatus) -> ObservedStatus:
-    """Save and return it with the endings seen earlier, since a deleted pod is soon gone."""
+    """Save and return the status with the endings seen earlier, since deleted pods soon vanish."""
     earlier = last_observed(group)
     merged = observed._replace(endings={**earlier.endings, **observed.endings})
     if merged != earlier:

@@ -80,15 +80,15 @@ class _Pod:
 
     def run(self) -> bool:
         """Whether the job needs another pod in this one's place."""
-        if self._home.standing() == WANTED:
+        if self._home.lease_state() == WANTED:
             self._start()
-        while self._is_needed() and self._home.standing() == WANTED and not self._is_told_to_end:
+        while self._is_needed() and self._home.lease_state() == WANTED and not self._is_told_to_end:
             if (
                 self._node and self._node.status().state == State.LOST
             ):  # it had no coordinator for long
                 self._start_node(self._node)
             self._pause()
-        is_cut_short = self._is_needed() and self._home.standing() != OVER
+        is_cut_short = self._is_needed() and self._home.lease_state() != OVER
         if is_cut_short:
             self._evict()
         self._kill_the_rest()
@@ -163,7 +163,7 @@ class _Pod:
         return {process for task in tasks for process in task.task.last_attempt().processes()}
 
     def _pause(self) -> None:
-        self._home.standing()
+        self._home.lease_state()
         self._wakeup.sleep(_TICK_S)
         processes.reap_children()
 

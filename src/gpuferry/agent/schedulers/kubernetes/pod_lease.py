@@ -1,4 +1,4 @@
-"""Which pod has an index of a job. Kubernetes can start a second while the first still runs.
+"""The lease on one index of a job. Kubernetes can start a second pod while the first runs.
 
 pods/INDEX/N        the Nth pod to have it; the file's time is its heartbeat
 pods/INDEX/N.left   that pod has stopped, or has been given up, and may write no more
@@ -21,9 +21,11 @@ WANTED, REPLACED, OVER = "wanted", "replaced", "over"
 _BEAT_S = 1
 
 
-class LeaseHolder(NamedTuple):
+class PodRecord(NamedTuple):
+    """One pod that has or had the lease."""
+
     pod: str
-    door: Sequence[Any]  # its address and port
+    address: Sequence[Any]  # the IP address and port of its `PodServer`
     number: int = 0
     heard: float = 0
     left: float | None = None
@@ -31,6 +33,8 @@ class LeaseHolder(NamedTuple):
 
 
 class PodLease:
+    """Makes sure that only one pod at a time runs an index and writes to its folder."""
+
     def __init__(self, group: Job, index: int) -> None:
         self._folder = folder.folder_of(group) / str(index)
         self._served = folder.served_by(group, index)
@@ -39,31 +43,31 @@ class PodLease:
         self._own = 0
         self._beat_at = 0.0
 
-    def tenants(self) -> list[LeaseHolder]:
-        """The latest last."""
+    def pods(self) -> list[PodRecord]:
+        """Return every pod that has had the lease, the latest last."""
         numbers = sorted(map(int, filter(str.isdigit, files.names_in(self._folder))))
-        return list(filter(None, map(self._tenant, numbers)))
+        return list(filter(None, map(self._record, numbers)))
 
-    def present(self) -> LeaseHolder | None:
-        """The one that may be running the job."""
-        return next((each for each in self.tenants() if self._is_present(each, time.time())), None)
+    def present(self) -> PodRecord | None:
+        """Return the pod that may be running the job now."""
+        return next((each for each in self.pods() if self._is_present(each, time.time())), None)
 
-    def enter(self, pod: str, door: Sequence[object], sleep: Callable[[float], None]) -> None:
-        """Returns once every earlier one has left or fallen silent. Twice does no harm."""
+    def enter(self, pod: str, address: Sequence[object], sleep: Callable[[float], None]) -> None:
+        """Take the lease once every earlier pod has left or fallen silent. Repeating it is safe."""
         files.private_folder(self._folder)
-        while not (own := next((t for t in self.tenants() if t.pod == pod), None)):
-            number = max((tenant.number for tenant in self.tenants()), default=0) + 1
-            records.create(self._folder / str(number), {"pod": pod, "door": door})
+        while not (own := next((t for t in self.pods() if t.pod == pod), None)):
+            number = max((record.number for record in self.pods()), default=0) + 1
+            records.create(self._folder / str(number), {"pod": pod, "door": address})
         self._own = own.number
         for earlier in range(1, own.number):
-            # By the time of its own heartbeat, since a file server has a clock of its own.
-            while self._is_present(self._tenant(earlier), (self._tenant(own.number) or own).heard):
+            # Measured against this pod's heartbeat, since a file server has its own clock.
+            while self._is_present(self._record(earlier), (self._record(own.number) or own).heard):
                 self._beat()
                 sleep(0.2)
             self.give_up(earlier)
 
-    def standing(self) -> str:
-        """Asking keeps up the heartbeat."""
+    def lease_state(self) -> str:
+        """Renew the heartbeat, and say whether this pod is WANTED, REPLACED, or the job is OVER."""
         self._beat()
         if not self._served.exists() or not self._served.status().is_active:
             return OVER
@@ -86,17 +90,17 @@ class PodLease:
             with suppress(OSError):
                 os.utime(self._folder / str(self._own))
 
-    def _is_present(self, tenant: LeaseHolder | None, now: float) -> bool:
-        if tenant is None or tenant.left:
+    def _is_present(self, record: PodRecord | None, now: float) -> bool:
+        if record is None or record.left:
             return False
         # No pod could be heard while there was no holder.
-        return now - max(tenant.heard, self._holder_started) < self._silence_s
+        return now - max(record.heard, self._holder_started) < self._silence_s
 
-    def _tenant(self, number: int) -> LeaseHolder | None:
-        path, farewell = self._folder / str(number), self._folder / f"{number}.left"
-        if not (record := records.read(path)):  # opening it also makes NFS look at its time anew
+    def _record(self, number: int) -> PodRecord | None:
+        path, left_file = self._folder / str(number), self._folder / f"{number}.left"
+        if not (stored := records.read(path)):  # opening it also makes NFS refresh its mtime
             return None
-        tenant = LeaseHolder(record["pod"], record["door"], number, path.stat().st_mtime)
-        if parting := records.read(farewell):
-            return tenant._replace(left=farewell.stat().st_mtime, **parting)
-        return tenant
+        record = PodRecord(stored["pod"], stored["door"], number, path.stat().st_mtime)
+        if departure := records.read(left_file):
+            return record._replace(left=left_file.stat().st_mtime, **departure)
+        return record

@@ -7,7 +7,7 @@ import socket
 
 from gpuferry.agent.distributed import network, peers
 from gpuferry.agent.schedulers.kubernetes import folder
-from gpuferry.agent.schedulers.kubernetes.pod_lease import LeaseHolder
+from gpuferry.agent.schedulers.kubernetes.pod_lease import PodRecord
 from gpuferry.agent.schedulers.kubernetes.storage import JobStorage
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
@@ -36,17 +36,17 @@ class PodServer:
     def on_flush(self, _: Channel) -> None:
         self._storage.flush()
 
-    def _serve(self, line: socket.socket) -> None:
-        if peers.greet(line, self._key, os.environ[kubernetes.POD_NAME]):
+    def _serve(self, sock: socket.socket) -> None:
+        if peers.authenticate(sock, self._key, os.environ[kubernetes.POD_NAME]):
             from gpuferry.agent.schedulers.attach import AttachCalls
 
             dispatcher = Dispatcher(methods_of(self, AttachCalls(self._root)))
-            peers.Peer(line, _SILENCE_S).serve(dispatcher)
+            peers.Peer(sock, _SILENCE_S).serve(dispatcher)
         else:
-            line.close()
+            sock.close()
 
 
-def knock(group: Job, tenant: LeaseHolder) -> peers.Peer:
-    address, port = tenant.door
-    endpoint = Endpoint(tenant.pod, tenant.pod, [address], port)
+def connect(group: Job, record: PodRecord) -> peers.Peer:
+    address, port = record.address
+    endpoint = Endpoint(record.pod, record.pod, [address], port)
     return peers.dial(endpoint, folder.key_of(group).encode(), _SILENCE_S)

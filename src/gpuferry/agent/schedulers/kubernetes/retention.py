@@ -1,4 +1,4 @@
-"""What a holder must stay for, and what it inherits from the holder that it replaces."""
+"""Deciding whether the holder pod is still needed, and tidying up after an earlier one."""
 
 from __future__ import annotations
 

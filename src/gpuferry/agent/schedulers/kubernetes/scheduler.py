@@ -1,4 +1,4 @@
-"""Kubernetes, to the agent in the holder pod."""
+"""The Kubernetes scheduler, as the agent in the holder pod sees it."""
 
 from __future__ import annotations
 
@@ -32,6 +32,8 @@ _TICK_S = 0.2
 
 
 class Kubernetes(Scheduler):
+    """Keeps the jobs' folders. Only clients talk to the API server, and report what they see."""
+
     controller: KubernetesJobController
 
     def __init__(self, root: Root, spawner: Spawner) -> None:
@@ -50,7 +52,7 @@ class Kubernetes(Scheduler):
         return node_facts.facts_with(self._root)
 
     def on_ticket(self, _: Channel, job: str) -> Json:
-        """What the client puts into the job's objects."""
+        """Return the holder's address and the job's key, for the client to put in its Secret."""
         address = os.environ.get(kubernetes.SERVICE_ADDRESS) or os.environ[kubernetes.POD_ADDRESS]
         key = folder.key_of(Job.open(self._root, job))
         return HolderAccess(key, address, retention.has_own_claim())._asdict()
@@ -65,7 +67,7 @@ class Kubernetes(Scheduler):
         (folder.folder_of(Job.open(self._root, job)) / "handed-over").touch()
 
     def on_withdraw(self, _: Channel, job: str) -> None:
-        """Kubernetes has refused it."""
+        """Discard a job that Kubernetes has refused."""
         with suppress(NoSuchJob):
             group = Job.open(self._root, job)
             for endpoint in group.plan.shape.endpoints if group.plan.shape else ():
@@ -74,19 +76,21 @@ class Kubernetes(Scheduler):
         self.on_cleared(_, [job])
 
     def on_stir(self, channel: Channel, patience_s: float) -> None:
-        """Returns early if a pod leaves its job."""
+        """Wait for `patience_s`, or until a pod leaves its job."""
         deadline, before = time.monotonic() + patience_s, self._departures()
         while time.monotonic() < deadline and self._departures() <= before:
             channel.sleep(_TICK_S)
 
     def on_unsettled(self, _: Channel) -> list[str]:
-        """The jobs that may have objects."""
-        return [job for job in files.names_in(self._root.kubernetes) if self._may_be_judged(job)]
+        """Return the jobs that may still have objects in the cluster."""
+        return [
+            job for job in files.names_in(self._root.kubernetes) if self._can_be_reconciled(job)
+        ]
 
-    def on_seen(self, _: Channel, sights: dict[str, Json]) -> dict[str, str]:
-        """Returns the states of those whose objects are to be deleted."""
+    def on_seen(self, _: Channel, observed: dict[str, Json]) -> dict[str, str]:
+        """Record what a client observed. Return the states of jobs whose objects can be deleted."""
         ended: dict[str, str] = {}
-        for job_id, record in sights.items():
+        for job_id, record in observed.items():
             try:
                 group = Job.open(self._root, job_id)
             except NoSuchJob:
@@ -103,16 +107,17 @@ class Kubernetes(Scheduler):
         return ended
 
     def on_ended(self, _: Channel) -> list[str]:
-        """Those of the unsettled that need no pod any more."""
+        """Return the jobs that may still have objects, but need no pod any more."""
         jobs = files.names_in(self._root.kubernetes)
         return [job for job in jobs if not self._is_active(job)]
 
     def on_cleared(self, _: Channel, jobs: list[str]) -> None:
+        """Record that these jobs' objects have been deleted."""
         for job in set(jobs) & set(files.names_in(self._root.kubernetes)):
             (self._root.kubernetes / job).unlink(missing_ok=True)
 
     def on_needs(self, _: Channel) -> Json:
-        """The jobs that may still have objects, and whether the holder itself is needed."""
+        """Return the jobs that may still have objects, and whether the holder is in use."""
         is_in_use = files.names_in(self._root.jobs) or files.names_in(self._root.caches)
         return {
             "jobs": files.names_in(self._root.kubernetes),
@@ -125,8 +130,8 @@ class Kubernetes(Scheduler):
             return Job.open(self._root, job_id).status().is_active
         return False
 
-    def _may_be_judged(self, job_id: str) -> bool:
-        """Not while a client is still creating its objects."""
+    def _can_be_reconciled(self, job_id: str) -> bool:
+        """Return False while a client is still creating the job's objects."""
         with suppress(NoSuchJob):
             job = Job.open(self._root, job_id)
             if not (folder.folder_of(job) / "handed-over").exists() and job.status().is_active:

@@ -43,41 +43,43 @@ _REMOVALS_WAIT_S = 600
 
 
 class SyncClient(JobStorage):
+    """The job's folder is on the pod's own disk, and is copied to the holder in the background."""
+
     def __init__(
-        self, root: Root, job_id: str, index: int, ticket: HolderAccess, bundle: str
+        self, root: Root, job_id: str, index: int, access: HolderAccess, bundle: str
     ) -> None:
         self._root = root
         self._index = index
-        self._holder = Endpoint(job_id, "holder", [ticket.holder or ""], HOLDER_PORT)
-        self._is_durable = ticket.is_durable
-        self._key = ticket.key.encode()
-        self._opening = f"{bundle} {job_id}".ljust(64).encode()  # see `holder`
+        self._holder = Endpoint(job_id, "holder", [access.holder or ""], HOLDER_PORT)
+        self._is_durable = access.is_durable
+        self._key = access.key.encode()
+        self._opening = f"{bundle} {job_id}".ljust(64).encode()  # which `holder.hand_over` reads
         self._peer: peers.Peer | None = None
-        self._standing = WANTED
+        self._lease_state = WANTED
         self._jobs: list[Job] = []
         self._copies = copying.Copies(root.path)
         self._removed_at = time.monotonic()
         self._is_ending = False
-        self._complaint = ""
+        self._first_problem = ""
         self._connecting, self._recording, self._working = (threading.Lock() for _ in range(3))
 
-    def enter(self, pod: str, door: Sequence[object]) -> list[Job]:
-        self._introduction = {"index": self._index, "pod": pod, "door": door}
-        self._persist(self._inherit)
+    def enter(self, pod: str, address: Sequence[object]) -> list[Job]:
+        self._identity = {"index": self._index, "pod": pod, "address": address}
+        self._retry_until_connected(self._inherit)
         self._jobs = [Job.open(self._root, name) for name in self._job_ids]
         threads.in_background(self._keep_watching)
         threads.in_background(self._keep_sending_records)
         return self._jobs
 
     def unpack(self) -> None:
-        self._persist(self._fetch_blobs)
+        self._retry_until_connected(self._fetch_blobs)
         for task in contents.tasks_in(self._jobs):
             if task.task.work.is_dir() and not task.task.shares_sandbox:
                 working_copy.add_mounts(task, task.task.work, lambda: None)
         threads.in_background(self._keep_sending_work)
 
-    def standing(self) -> str:
-        return self._standing
+    def lease_state(self) -> str:
+        return self._lease_state
 
     def flush(self) -> None:
         self._send_work()
@@ -86,7 +88,7 @@ class SyncClient(JobStorage):
         self._is_ending = True
 
     def leave(self, *, is_cut_short: bool) -> None:
-        """The pod has the only copy, so it waits for a holder that is away or full."""
+        """Send the last outputs, waiting for a holder that is away or full: no other has them."""
         self._is_ending, answered_at = True, time.monotonic()
         # A holder on a scratch disk that has been away for so long has gone with all that it had.
         while self._is_durable or time.monotonic() - answered_at < _ABSENCE_S:
@@ -98,19 +100,19 @@ class SyncClient(JobStorage):
                 self._connected().call("leave", is_cut_short=is_cut_short)
                 return
             except FerryError as error:
-                self._complain(error)
+                self._warn_once(error)
                 # Each try fills a full disk again, which other jobs need for their logs.
                 time.sleep(2 if isinstance(error, LinkLost) else _FULL_DISK_PAUSE_S)
-        raise FerryError(f"its outputs could not be delivered: {self._complaint}")
+        raise FerryError(f"its outputs could not be delivered: {self._first_problem}")
 
-    def _complain(self, error: FerryError | OSError) -> None:
-        words = error.message if isinstance(error, FerryError) else str(error)
-        if not self._complaint:
-            self._complaint, served = words, self._jobs[-1]
-            source = f"{self._introduction['pod']}:{served.task.work}"
+    def _warn_once(self, error: FerryError | OSError) -> None:
+        problem = error.message if isinstance(error, FerryError) else str(error)
+        if not self._first_problem:
+            self._first_problem, served = problem, self._jobs[-1]
+            source = f"{self._identity['pod']}:{served.task.work}"
             is_hopeless = isinstance(error, LinkLost) and not self._is_durable
             warning = (
-                f"warning: its outputs do not reach the holder for now ({words}); at its end the "
+                f"warning: its outputs do not reach the holder for now ({problem}); at its end the "
                 f"pod waits {'an hour' if is_hopeless else 'until they do'}, and meanwhile they "
                 f"can be had by kubectl cp {source} DIR"
             )
@@ -139,7 +141,7 @@ class SyncClient(JobStorage):
             time.sleep(1)
 
     def _take(self, news: Json) -> None:
-        self._standing, served = news["standing"], self._jobs[-1]
+        self._lease_state, served = news["lease_state"], self._jobs[-1]
         if news["request"]:
             served.request(news["request"])
             if runner := served.task.supervisor.last_holder():
@@ -166,14 +168,14 @@ class SyncClient(JobStorage):
             try:
                 self._send_work()
             except (FerryError, OSError) as error:
-                self._complain(error)
+                self._warn_once(error)
             took_s = min(time.monotonic() - began, _LONGEST_ROUND_S)
             time.sleep(max(_WORK_EVERY_S, _RESTS_PER_ROUND * took_s))
 
     def _send_records(self, *, is_last: bool = False) -> bool:
         with self._recording:
             present, served = contents.records_of(self._jobs), self._jobs[-1]
-            if not is_last:  # its end follows its outputs
+            if not is_last:  # the job's end must not arrive before its outputs
                 ends = [served.task.last_attempt().exit_record]
                 ends += [] if served.status().is_active else [served.task.path / "state.json"]
                 for end in ends:
@@ -232,15 +234,15 @@ class SyncClient(JobStorage):
         with self._connecting:
             if self._peer is None or self._peer.connection.failure:
                 peer = peers.dial(self._holder, self._key, _SILENCE_S, self._opening)
-                welcome = peer.call("enter", **self._introduction)
-                self._job_ids, self._standing = welcome["jobs"], welcome["standing"]
+                reply = peer.call("enter", **self._identity)
+                self._job_ids, self._lease_state = reply["jobs"], reply["lease_state"]
                 # A round may have taken effect without its answer arriving, and a holder whose
                 # node failed may have lost the latest ones.
                 self._copies.reconcile(tree.from_json(peer.call("copies")))
                 self._peer = peer
             return self._peer
 
-    def _persist(self, action: Callable[[], None]) -> None:
+    def _retry_until_connected(self, action: Callable[[], None]) -> None:
         began = time.monotonic()
         while True:
             try:

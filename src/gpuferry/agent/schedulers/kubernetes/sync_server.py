@@ -1,4 +1,4 @@
-"""In the holder: the calls of one pod that shares no volume. Each runs in a thread of its own."""
+"""In the holder: answering a pod that shares no volume, and keeping a copy of its folder."""
 
 from __future__ import annotations
 
@@ -26,33 +26,40 @@ _TICK_S = 0.15
 
 
 def receive(root: str, job_id: str) -> None:
-    """The pod's connection is standard input."""
-    group, line = Job.open(Root(Path(root)), job_id), socket.socket(fileno=0)
-    if peers.greet(line, folder.key_of(group).encode(), job_id):
+    """Serve one pod, whose connection is standard input."""
+    group, sock = Job.open(Root(Path(root)), job_id), socket.socket(fileno=0)
+    if peers.authenticate(sock, folder.key_of(group).encode(), job_id):
         dispatcher = Dispatcher(methods_of(SyncServer(group)), "the holder pod")
-        peers.Peer(line, peers.silence_s(group)).serve(dispatcher)
+        peers.Peer(sock, peers.silence_s(group)).serve(dispatcher)
         dispatcher.wait()  # so that a round that has arrived takes effect whole
 
 
 class SyncServer:
-    """Each `on_NAME` method is the call NAME. `enter` comes first."""
+    """The calls of one pod's `SyncClient`, of which `enter` comes first."""
 
     def __init__(self, group: Job) -> None:
         self._group = group
         self._root = group.root
 
-    def on_enter(self, channel: Channel, index: int, pod: str, door: list[Any]) -> Json:
+    def on_enter(self, channel: Channel, index: int, pod: str, address: list[Any]) -> Json:
         self._pod_lease = PodLease(self._group, index)
-        self._pod_lease.enter(pod, door, channel.sleep)
-        self._jobs = [Job.open(self._root, name) for name in folder.charges_of(self._group, index)]
+        self._pod_lease.enter(pod, address, channel.sleep)
+        self._jobs = [Job.open(self._root, name) for name in folder.jobs_in_pod(self._group, index)]
         self._served = folder.served_by(self._group, index)
-        return {"jobs": [job.id for job in self._jobs], "standing": self._pod_lease.standing()}
+        return {
+            "jobs": [job.id for job in self._jobs],
+            "lease_state": self._pod_lease.lease_state(),
+        }
 
     def on_watch(self, channel: Channel) -> None:
-        """What the pod has to know, after each change."""
+        """Send the lease's state, any request and the other nodes' addresses, after each change."""
         sent = None
         while True:
-            news: Json = {"standing": self._pod_lease.standing(), "request": None, "endpoints": {}}
+            news: Json = {
+                "lease_state": self._pod_lease.lease_state(),
+                "request": None,
+                "endpoints": {},
+            }
             if self._served.id == self._jobs[-1].id:
                 news.update(request=self._take_request(), endpoints=self._other_endpoints())
             if news != sent:
@@ -91,7 +98,7 @@ class SyncServer:
             raise FerryError("the job is no longer this pod's")
 
     def _take_request(self) -> str | None:
-        """An interrupt is passed on once, so that another can follow."""
+        """Return the job's request. An interrupt is passed on once, so that another can follow."""
         request = self._served.firmest_request()
         if request == INTERRUPT and self._served.task.last_attempt().start():
             (self._served.path / f"request-{INTERRUPT}").unlink(missing_ok=True)

@@ -1,19 +1,25 @@
-"""Finding what no remaining job uses: code, data, environments and caches."""
+"""Finding what `clean` can remove: what no job uses, and what killed processes left behind."""
 
 from __future__ import annotations
 
+import fcntl
+import os
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Collection, Container, Iterable, Iterator, NamedTuple, Sequence
 
 from gpuferry.agent.env import environments, uv
+from gpuferry.agent.queue import entries
+from gpuferry.agent.queue.ledger import Ledger
+from gpuferry.agent.queue.waitlist import PARKED, PREPARING
 from gpuferry.agent.store import outputs, prefetch
 from gpuferry.agent.store.blobs import BlobStore
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.pins import Pin
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model import tree
-from gpuferry.core.system import records
+from gpuferry.core.system import files, records, tempfiles
 from gpuferry.core.system.quantities import count_of
 
 _FRAMEWORKS = ("tensorflow", "torch", "jax")
@@ -73,8 +79,8 @@ def content_of_removed_jobs(users: Users) -> Iterator[Garbage]:
     yield Garbage("code", "", paths_of(code.difference(*data.values())))
 
 
-def everything(users: Users, force: bool) -> Iterator[Garbage]:
-    """Yield all that no remaining job uses. The folders of `--cache` take `force`."""
+def everything_unused(users: Users, force: bool) -> Iterator[Garbage]:
+    """Yield all that no remaining job uses. The folders of `--cache` go only with `force`."""
     root, active = users.root, users.active
     yield from content_of_removed_jobs(users)
     uploaded = [blob for shard in root.store.glob("*") for blob in _all_but(shard, users.blobs)]
@@ -115,12 +121,52 @@ def _describe_environment(folder: Path) -> str:
 def _blobs_of(root: Root, trees: Iterable[str]) -> set[str]:
     blobs = set(trees)
     for digest in list(blobs):
-        entries = (
-            BlobStore(root).tree_if_intact(digest).values()
-        )  # one store would remember them all
-        blobs.update(entry.content for entry in entries if entry.kind == tree.FILE)
+        # A new store each time, since one would keep every tree in memory.
+        listing = BlobStore(root).tree_if_intact(digest)
+        blobs.update(entry.content for entry in listing.values() if entry.kind == tree.FILE)
     return blobs
 
 
 def _all_but(folder: Path, keep: Container[str]) -> list[Path]:
     return [path for path in folder.glob("*") if path.name not in keep]
+
+
+def abandoned_temporary_files(root: Root) -> Iterator[Path]:
+    """Yield dead processes' temporary files. Those in a job's folder go with the job."""
+    for folder in (root.path, root.path / "agents", root.data, root.spares, root.partial):
+        yield from tempfiles.abandoned_in(folder)
+    for folder in (root.pins, root.claims, root.queues, root.slurm, root.sightings):
+        yield from tempfiles.abandoned_in(folder, depth=3)
+
+
+def incomplete_jobs(root: Root, known: Container[str], active: tuple[str, ...]) -> Iterator[Path]:
+    """Yield job folders that were half made or half removed. No job may be arriving."""
+    for name in files.names_in(root.jobs):
+        group = root.jobs / name
+        # An active job may be making the folders of its nodes.
+        if name in known or name.startswith(active) or (group / "0" / "job.json").exists():
+            continue
+        if not (tempfiles.is_marked(group, "0") or tempfiles.is_marked(group / "0", "job.json")):
+            yield group
+
+
+def stale_queue_entries(root: Root, ended: Container[str]) -> Iterator[Path]:
+    for stage in (PREPARING, PARKED):
+        for entry in root.queues.glob(f"*/jobs/*{stage}"):
+            group = entry.name.partition(".")[0]
+            if group in ended or not (root.jobs / group / "0" / "job.json").exists():
+                yield entry
+
+
+def abandoned_ledger_files() -> Iterator[Path]:
+    """Yield the halves of ledger entries, which reading the ledger does not drop."""
+    ledger = Ledger()
+    ledger.board()
+    for folder in ledger.own_folders():
+        yield from tempfiles.abandoned_in(folder)
+        for lock in folder.glob("*.lock"):
+            with suppress(OSError), open(lock, "rb") as file:
+                asked = entries.FLOCK.pack(fcntl.F_RDLCK, 0, 0, 0, 0)
+                kind = entries.FLOCK.unpack(fcntl.fcntl(file, entries.F_OFD_GETLK, asked))[0]
+                if kind == fcntl.F_UNLCK and not os.path.lexists(lock.with_suffix(".json")):
+                    yield lock
