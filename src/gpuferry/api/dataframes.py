@@ -12,9 +12,11 @@ from gpuferry.api import keywords
 from gpuferry.api.job import Job, spec_of
 from gpuferry.backends import spark
 from gpuferry.core import spark_stage
+from gpuferry.core.model.state import State
 from gpuferry.core.system.errors import FerryError
 from gpuferry.jobs.submit import launching
 from gpuferry.plan.config import UserConfig
+from gpuferry.plan.options import Commands
 from gpuferry.plan.spec import Spec
 
 if TYPE_CHECKING:
@@ -38,7 +40,7 @@ def run(
     """
     if format not in ("parquet", "arrow"):
         raise ValueError(f"format is 'parquet' or 'arrow', not {format!r}")
-    typed = keywords.typed(options, keywords.ForDataFrames.__optional_keys__)
+    typed = keywords.typed(options, Commands.DATAFRAME)
     context = _context_of(dataframe)
     typed = {"gpus": _gpus(context), "on": _target_for(context.master), **typed}
     wanted = spec_of(command, typed)
@@ -66,7 +68,7 @@ def _train(context: Any, wanted: Spec, folder: str, holdings: dict[str, list[str
         assert isinstance(submission.backend, spark.SparkBackend)
         submission.backend.is_in_session = True
         job = Job(submission.submit().id)
-        node = submission.backend.storage.call("spark.node", job=job.id)
+        node = submission.backend.agent.spark_node_command(job.id)
         failures = _attend(
             job, lambda: spark_stage.run(context, node, len(holdings), (folder, holdings))
         )
@@ -151,7 +153,7 @@ def _attend(job: Job, run_stage: Callable[[], None]) -> list[Exception]:
         except Exception as error:
             failures.append(error)
             with suppress(FerryError):
-                if job.state != "running":  # else the coordinator says which node was lost
+                if job.state != State.RUNNING:  # else the coordinator says which node was lost
                     job.cancel(kill=True)
 
     driver = threading.Thread(target=drive, daemon=True)

@@ -31,11 +31,6 @@ from gpuferry.runtime.services.relay import Relay
 from gpuferry.runtime.services.wire import Wire
 
 PATIENCE_S = 12
-OPTION_NAMES = [
-    name
-    for name in serving.OPTION_NAMES
-    if name not in ("data", "link", "cache", "from", "to", "outputs", "no-pull", "idle")
-]
 
 _SILENCE_S = 2  # after which Ctrl-C takes the link for dead
 _READ_AT_IMPORT = ("TF_ENABLE_ONEDNN_OPTS", "TF_CPP_MIN_LOG_LEVEL")
@@ -182,7 +177,7 @@ def _exposure(where: str, why: str) -> FerryError:
 def _round_trip_s(session: Session) -> float:
     def once() -> float:
         began = time.monotonic()
-        session.backend.storage.call("now")
+        session.backend.agent.now()
         return time.monotonic() - began
 
     return min(once(), once())
