@@ -80,8 +80,8 @@ def test_a_task_that_is_prepared_for_a_retry_is_never_taken_for_its_last_run(tmp
     node, attempts_started, reports, threads = Job.open(Root(tmp_path), "jn0"), [], [], []
 
     class Supervisors(Spawner):
-        def _start_guard(self, charge):
-            task = Job.open(node.root, charge).task
+        def _spawn(self, job_id):
+            task = Job.open(node.root, job_id).task
             if task.status().is_active:
                 attempts_started.append(Order.of(task.last_attempt()).attempt)
 

@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Collection, Container, Iterable, Iterator, NamedTuple, Sequence
 
 from gpuferry.agent.env import environments, uv
-from gpuferry.agent.queue import entries
-from gpuferry.agent.queue.ledger import Ledger
+from gpuferry.agent.queue.ledger import F_OFD_GETLK, FLOCK, Ledger
 from gpuferry.agent.queue.waitlist import PARKED, PREPARING
-from gpuferry.agent.store import outputs, prefetch
+from gpuferry.agent.store import outputs, working_copy
 from gpuferry.agent.store.blobs import BlobStore
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.pins import Pin
@@ -72,7 +71,7 @@ def content_of_removed_jobs(users: Users) -> Iterator[Garbage]:
     def paths_of(trees: set[str]) -> list[Path]:
         trees = trees - users.trees
         blobs = (Path(store.path(digest)) for digest in _blobs_of(root, trees) - users.blobs)
-        copies = (path for path in root.spares.glob("*") if prefetch.tree_of(path) in trees)
+        copies = (p for p in root.prefetched.glob("*") if working_copy.prefetched_tree(p) in trees)
         return [*blobs, *copies, *(view for view in root.data.glob("*") if view.stem in trees)]
 
     yield from (Garbage("data", path, paths_of(trees)) for path, trees in sorted(data.items()))
@@ -95,11 +94,10 @@ def everything_unused(users: Users, force: bool) -> Iterator[Garbage]:
     if users.pinned or None in in_use:
         return
     views = [view for view in root.data.glob("*") if view.stem not in users.trees]
-    copies = (
-        path for folder in (root.partial, root.uploads, root.spares) for path in folder.glob("*")
-    )
+    folders = (root.partial, root.uploads, root.prefetched)
+    copies = (path for folder in folders for path in folder.glob("*"))
     yield Garbage(
-        "leftovers", "", [*views, *copies, *root.resolutions.glob("*"), *root.proofs.glob("*")]
+        "leftovers", "", [*views, *copies, *root.resolutions.glob("*"), *root.gpu_proofs.glob("*")]
     )
     # First, so that the files which they share count for the environments.
     tools = _all_but(root.tools, ["python", "conda"] if active else [])
@@ -133,9 +131,9 @@ def _all_but(folder: Path, keep: Container[str]) -> list[Path]:
 
 def abandoned_temporary_files(root: Root) -> Iterator[Path]:
     """Yield dead processes' temporary files. Those in a job's folder go with the job."""
-    for folder in (root.path, root.path / "agents", root.data, root.spares, root.partial):
+    for folder in (root.path, root.path / "agents", root.data, root.prefetched, root.partial):
         yield from tempfiles.abandoned_in(folder)
-    for folder in (root.pins, root.claims, root.queues, root.slurm, root.sightings):
+    for folder in (root.pins, root.locks, root.queues, root.slurm, root.node_facts):
         yield from tempfiles.abandoned_in(folder, depth=3)
 
 
@@ -161,12 +159,12 @@ def stale_queue_entries(root: Root, ended: Container[str]) -> Iterator[Path]:
 def abandoned_ledger_files() -> Iterator[Path]:
     """Yield the halves of ledger entries, which reading the ledger does not drop."""
     ledger = Ledger()
-    ledger.board()
+    ledger.snapshot()
     for folder in ledger.own_folders():
         yield from tempfiles.abandoned_in(folder)
         for lock in folder.glob("*.lock"):
             with suppress(OSError), open(lock, "rb") as file:
-                asked = entries.FLOCK.pack(fcntl.F_RDLCK, 0, 0, 0, 0)
-                kind = entries.FLOCK.unpack(fcntl.fcntl(file, entries.F_OFD_GETLK, asked))[0]
+                asked = FLOCK.pack(fcntl.F_RDLCK, 0, 0, 0, 0)
+                kind = FLOCK.unpack(fcntl.fcntl(file, F_OFD_GETLK, asked))[0]
                 if kind == fcntl.F_UNLCK and not os.path.lexists(lock.with_suffix(".json")):
                     yield lock

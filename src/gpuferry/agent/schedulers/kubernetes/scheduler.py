@@ -87,10 +87,10 @@ class Kubernetes(Scheduler):
             job for job in files.names_in(self._root.kubernetes) if self._can_be_reconciled(job)
         ]
 
-    def on_seen(self, _: Channel, observed: dict[str, Json]) -> dict[str, str]:
+    def on_seen(self, _: Channel, sights: dict[str, Json]) -> dict[str, str]:
         """Record what a client observed. Return the states of jobs whose objects can be deleted."""
         ended: dict[str, str] = {}
-        for job_id, record in observed.items():
+        for job_id, record in sights.items():
             try:
                 group = Job.open(self._root, job_id)
             except NoSuchJob:
