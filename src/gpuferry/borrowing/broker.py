@@ -21,7 +21,7 @@ from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.core.system.records import Json
 from gpuferry.jobs.reporter import ConsoleReporter, Reporter
 from gpuferry.jobs.sessions import serving
-from gpuferry.jobs.sessions.functions.surroundings import pin
+from gpuferry.jobs.sessions.functions.packages import pin
 from gpuferry.jobs.sessions.serving import Session
 from gpuferry.plan import homes
 from gpuferry.plan.spec import Spec
@@ -46,18 +46,18 @@ _PROMPT_S = 0.005
 
 class Broker:
     def __init__(
-        self, session: Session, gpus: list[Json], folder: str, voice: ConsoleReporter
+        self, session: Session, gpus: list[Json], folder: str, reporter: ConsoleReporter
     ) -> None:
         self._session = session
-        self._voice = voice
-        self._wire = GaugedWire(PATIENCE_S, _round_trip_s(session), voice)
+        self._reporter = reporter
+        self._wire = GaugedWire(PATIENCE_S, _round_trip_s(session), reporter)
         self._relay = Relay(session.connect(self._wire), folder)
         self._is_ending = False
         self.has_failed = False
         self.ticket = {"relay": self._relay.url, "folder": folder, "gpus": gpus}
         what = ", ".join(gpu.get("device_name", "GPU") for gpu in gpus) or "the CPU"
         distance = f"{self._wire.round_trip_s * 1000:.0f} ms away"
-        voice.say(f"/GPU:0 is {what} of {session.job.target.name}, {distance}")
+        reporter.say(f"/GPU:0 is {what} of {session.job.target.name}, {distance}")
         listening.in_background(self._serve)
 
     def on_ctrl_c(self, *, is_final: bool = False) -> None:
@@ -77,7 +77,7 @@ class Broker:
             self._relay.say_goodbye()
             self._session.has_ended.wait(5)
         self._session.stop(1)
-        self._session.is_let_go = True
+        self._session.is_detached = True
         if is_heard and self._session.has_ended.is_set():
             with suppress(FerryError):
                 self._session.discard()
@@ -95,11 +95,11 @@ class Broker:
                 f"nothing has come from {host} for {PATIENCE_S} s, so its GPU is given up",
                 "ferry run, which outlives any lost connection",
             )
-        self._voice.error(error.message, error.hint)
+        self._reporter.error(error.message, error.hint)
 
 
 @contextmanager
-def borrowed(typed: Json, python: str, voice: ConsoleReporter) -> Iterator[Broker]:
+def borrowed(typed: Json, python: str, reporter: ConsoleReporter) -> Iterator[Broker]:
     """`python` is the script's interpreter."""
     try:
         privacy.prove_possible()
@@ -109,7 +109,7 @@ def borrowed(typed: Json, python: str, voice: ConsoleReporter) -> Iterator[Broke
     with (
         TemporaryDirectory(dir=files.private_folder(homes.cache_folder().resolve())) as project,
         listening.socket_folder() as sockets,
-        serving.started(spec := _spec(typed, Path(project), package, version), voice) as session,
+        serving.started(spec := _spec(typed, Path(project), package, version), reporter) as session,
     ):
         details, host = session.details() or {}, session.job.target.name
         if "exposed" in details:
@@ -122,7 +122,7 @@ def borrowed(typed: Json, python: str, voice: ConsoleReporter) -> Iterator[Broke
         if not details["gpus"] and spec.options.gpus != (None, 0):
             hint = f"ferry doctor --on {host}; or --gpus 0 to borrow its CPU"
             raise FerryError(f"TensorFlow finds no GPU on {host}", hint)
-        loan = Broker(session, details["gpus"], sockets, voice)
+        loan = Broker(session, details["gpus"], sockets, reporter)
         try:
             yield loan
         finally:
@@ -186,7 +186,7 @@ def _round_trip_s(session: Session) -> float:
 
 
 def _serve_a_parent(typed: Json) -> None:
-    voice = ConsoleReporter(quiet=typed.get("quiet", False), verbose=typed.get("verbose", False))
+    reporter = ConsoleReporter(quiet=typed.get("quiet", False), verbose=typed.get("verbose", False))
     is_lent = threading.Event()
 
     def await_parent() -> None:
@@ -196,7 +196,7 @@ def _serve_a_parent(typed: Json) -> None:
 
     parent = listening.in_background(await_parent)
     try:
-        with borrowed(typed, sys.executable, voice) as loan:
+        with borrowed(typed, sys.executable, reporter) as loan:
             signal.signal(signal.SIGINT, lambda *_: loan.on_ctrl_c())
             is_lent.set()
             print(json.dumps(loan.ticket), flush=True)

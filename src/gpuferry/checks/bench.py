@@ -1,11 +1,11 @@
-"""Scoring a target. A result is JSON from the start, since users keep it as a baseline."""
+"""Benchmarks a target. A result is JSON from the start, since users keep it as a baseline."""
 
 import statistics
 from collections.abc import Sequence
 from datetime import datetime, timezone
 
 from gpuferry import backends
-from gpuferry.checks import errand, history, verdicts
+from gpuferry.checks import history, scripts, verdicts
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
 from gpuferry.jobs.reporter import Reporter
@@ -23,7 +23,7 @@ def measure(spec: Spec, reporter: Reporter, *, quick: bool, baseline: Json | Non
         reporter.say(
             "measuring takes " + ("under a minute" if quick else "about 3 minutes on a GPU")
         )
-        answer = errand.run(
+        answer = scripts.run(
             backend, spec, ["benchmark.py", scale], "MEASUREMENT", reporter, with_keras=True
         )
     if answer.failure:
@@ -60,7 +60,7 @@ def _summarise(measurements: Sequence[Json], gpus: Sequence[Json]) -> Json:
 
 
 def scores(tests: Sequence[Json]) -> Json:
-    """Each is the geometric mean of its networks' samples per second. The total is their sum."""
+    """Return each kind's geometric mean of samples per second, and their sum as the total."""
     if not tests:
         return {}
     found = {

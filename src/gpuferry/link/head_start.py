@@ -1,4 +1,4 @@
-"""Starting ssh ahead of the imports, on the guess that `ferry run` goes where it went last time.
+"""Starts ssh ahead of the imports, on the guess that `ferry run` goes where it went last time.
 
 The guess is made only while a connection to that host is open, and nothing is sent until the link
 has asked for the very same command. So a wrong guess costs an empty session, and no login.
@@ -10,16 +10,18 @@ import zlib
 from contextlib import suppress
 
 from gpuferry.link import socket_files
-from gpuferry.link.carrier import Carrier
+from gpuferry.link.process import TransportProcess
 
 
 class _HeadStart:
-    """One for the process, since it begins before there is anything to hand it to."""
+    """The early ssh. It is a global, since it begins before there is anything to hand it to."""
 
     def __init__(self) -> None:
         self._note: str | None = None
         self._noted: list[str] = []
-        self._begun: list[tuple[int, Carrier]] = []  # at most one, with the lock on its seat
+        self._begun: list[
+            tuple[int, TransportProcess]
+        ] = []  # at most one, with the lock on its session slot
 
     def begin(self, arguments: list[str]) -> None:
         if not (folder := socket_files.private_folder()):
@@ -28,40 +30,40 @@ class _HeadStart:
             self._note = f"{folder}/{_situation(arguments):08x}.last"
             with open(self._note, "rb") as note:
                 self._noted = os.fsdecode(note.read()).split("\0")
-            seat, login, *command = self._noted
+            slot, login, *command = self._noted
             if socket_files.is_connected(folder, login):
-                lock = socket_files.open_lock(f"{folder}/{seat}")
+                lock = socket_files.open_lock(f"{folder}/{slot}")
                 try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    self._begun.append((lock, Carrier(command)))
+                    self._begun.append((lock, TransportProcess(command)))
                 except OSError:
                     os.close(lock)
 
-    def hand_over(self) -> Carrier | None:
-        """To the first who asks. Its seat is then free for that one to take."""
+    def hand_over(self) -> TransportProcess | None:
+        """Give the early process to the first caller, and free its session slot for that caller."""
         try:
-            lock, carrier = self._begun.pop()
+            lock, started = self._begun.pop()
         except IndexError:
             return None
         os.close(lock)
-        return carrier
+        return started
 
-    def note(self, seat: str, login: str, command: list[str]) -> None:
-        """The process's first command is the one to guess next time."""
+    def note(self, slot: str, login: str, command: list[str]) -> None:
+        """Record the process's first command, as the one to guess next time."""
         path, self._note = self._note, None
-        if path and self._noted != (words := [seat, login, *command]):
+        if path and self._noted != (words := [slot, login, *command]):
             with suppress(OSError):
-                with open(draft := f"{path}.{os.getpid()}", "wb") as note:
+                with open(temporary := f"{path}.{os.getpid()}", "wb") as note:
                     note.write(os.fsencode("\0".join(words)))
-                os.replace(draft, path)
+                os.replace(temporary, path)
 
     def abandon(self) -> None:
-        if carrier := self.hand_over():
-            carrier.discard()
+        if started := self.hand_over():
+            started.discard()
 
 
 def _situation(arguments: list[str]) -> int:
-    """What mostly decides the target."""
+    """Return a hash of what mostly decides the target."""
     pairs = zip(["", *arguments], arguments, strict=False)
     target = [word for before, word in pairs if before == "--on" or word.startswith("--on=")]
     variables = [os.environ.get(name) for name in ("FERRY_SSH", "FERRY_HOME")]

@@ -1,4 +1,4 @@
-"""The user's kubectl, aimed at one namespace, and words for how it fails."""
+"""Runs the user's kubectl in one namespace, and turns its failures into ferry's errors."""
 
 import json
 import os
@@ -39,7 +39,7 @@ class Kubectl:
         self._context, self._namespace = place, ""
 
     def identify(self) -> str:
-        """The cluster's name for the user, which is the same from any computer. Asked once."""
+        """Return the cluster's name for the user, the same from any computer. It is cached."""
         key = files.digest_of(os.fsencode(repr((self._place, os.environ.get("KUBECONFIG")))))
         path = homes.cache_folder() / "hosts" / f"k8s-{key[:24]}.json"
         if known := records.read_cache(path):
@@ -61,11 +61,11 @@ class Kubectl:
         return str(user)
 
     def command(self, *arguments: str) -> list[str]:
-        namespace = [f"--namespace={self._namespace}"] * bool(self._namespace)
+        namespace = [f"--namespace={self._namespace}"] if self._namespace else []
         return ["kubectl", f"--context={self._context}", *namespace, *arguments]
 
     def run(self, *arguments: str, given: object = None) -> str:
-        """`given` is its input, as JSON."""
+        """Run kubectl with `given` as JSON on its input, and return its output."""
         done = subprocess.run(
             self.command(_TIME_LIMIT, *arguments),
             input=json.dumps(given) if given else "",
@@ -89,7 +89,7 @@ class Kubectl:
         return json.loads(text) if text.strip() else None
 
     def create(self, objects: Sequence[Json], patch: str | None) -> str:
-        """Returns the last one's uid. Twice does no harm."""
+        """Create the objects unless they exist, and return the last one's uid."""
         listing = {"apiVersion": "v1", "kind": "List", "items": objects}
         # Looking for misspelt fields takes time, and only a patch can have any.
         strictness = f"--validate={str(bool(patch)).lower()}"
@@ -112,29 +112,29 @@ class Kubectl:
             if "timed out waiting" not in error.message:  # a lost node keeps its pods for long
                 raise
 
-    def explain(self, complaints: str) -> FerryError | None:
-        """For what can befall any command."""
-        said = _said(complaints)
-        if re.search(r"context .*(does not exist|not found)|context was not found", complaints):
+    def explain(self, stderr: str) -> FerryError | None:
+        """Return the error for a failure that any command can have, if it is one of those."""
+        said = _said(stderr)
+        if re.search(r"context .*(does not exist|not found)|context was not found", stderr):
             return UsageError(
                 f"kubectl has no context {self._context}", "kubectl config get-contexts"
             )
-        if re.search(r"must be logged in|Unauthorized|provide credentials", complaints):
+        if re.search(r"must be logged in|Unauthorized|provide credentials", stderr):
             return FerryError(f"{self.name} refused your login: {said}", "log in again for kubectl")
-        if re.search(r"\bUser \S+ cannot ", complaints):
+        if re.search(r"\bUser \S+ cannot ", stderr):
             hint = "k8s:CONTEXT/NAMESPACE with your own, or ask for the Role in docs/kubernetes.md"
             return Forbidden(f"{self.name} forbids it: {said}", hint)
-        if re.search(r'namespaces "\S+" not found', complaints):
+        if re.search(r'namespaces "\S+" not found', stderr):
             return UsageError(f"{self.name}: {said}", "k8s:CONTEXT/NAMESPACE")
-        if "forbidden" in complaints.lower():
+        if "forbidden" in stderr.lower():
             return Forbidden(f"{self.name} forbids it: {said}")
-        if _UNREACHABLE.search(complaints):
+        if _UNREACHABLE.search(stderr):
             hint = f"check that `kubectl --context {self._context} get pods` works"
             return LinkLost(f"cannot reach {self.name}: {said}", hint)
         return None
 
     def _find_context(self) -> None:
-        """A context's own name can have slashes, as on EKS and OpenShift."""
+        """Split off the namespace. A context's own name can have slashes, as on EKS."""
         contexts = self.run("config", "get-contexts", "--output=name").splitlines()
         if self._place not in contexts:
             self._context, _, self._namespace = self._place.rpartition("/")
@@ -143,7 +143,7 @@ class Kubectl:
             raise UsageError(f"kubectl has no context {self._context or self._place}", hint)
 
 
-def _said(complaints: str) -> str:
+def _said(stderr: str) -> str:
     return re.sub(
-        r'^(Error from server[^:]*|error): (error when \w+ "STDIN": )?', "", last_line(complaints)
+        r'^(Error from server[^:]*|error): (error when \w+ "STDIN": )?', "", last_line(stderr)
     )

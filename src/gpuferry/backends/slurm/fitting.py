@@ -1,4 +1,4 @@
-"""Which of a cluster's nodes could take a job, and refusing one that none could."""
+"""Finds the nodes of a Slurm cluster that could take a job, and refuses a job that fits none."""
 
 import re
 from collections.abc import Sequence
@@ -23,8 +23,8 @@ from gpuferry.core.system.quantities import count_of, format_duration
 _MIG_PROFILE = re.compile(r"\dg\.\d+gb")
 
 
-class Demand(NamedTuple):
-    """Of each node."""
+class NodeRequest(NamedTuple):
+    """What a job needs of each node, as read from its directives."""
 
     gpus: int
     gpu_type: str
@@ -35,7 +35,7 @@ class Demand(NamedTuple):
     directives: Directives
 
     @classmethod
-    def of(cls, directives: Directives) -> "Demand":
+    def of(cls, directives: Directives) -> "NodeRequest":
         def number(name: str) -> int:
             return int((re.match(r"\d{1,18}", directives.get(name) or "") or [1])[0])
 
@@ -90,8 +90,8 @@ class Demand(NamedTuple):
         )
 
 
-class Spot(NamedTuple):
-    """A kind of node and GPU on which the job may land. What is learned, is learned of these."""
+class NodeKind(NamedTuple):
+    """A kind of node and GPU on which the job may land. Node facts are kept for each kind."""
 
     partition: str
     gpu_type: str
@@ -105,7 +105,10 @@ class Spot(NamedTuple):
 
 
 def named_partitions(cluster: Cluster, directives: Directives) -> list[Nodes] | None:
-    """None where Slurm alone can judge: a hidden partition, or another cluster's."""
+    """Return the nodes of the named partitions, or of all.
+
+    Return None where only Slurm can judge: for a hidden partition, or another cluster's.
+    """
     names = set(filter(None, (directives.get("partition") or "").split(",")))
     is_elsewhere = directives.get("clusters", cluster.name) != cluster.name
     if is_elsewhere or not cluster.nodes or names - {nodes.partition for nodes in cluster.nodes}:
@@ -114,7 +117,10 @@ def named_partitions(cluster: Cluster, directives: Directives) -> list[Nodes] | 
 
 
 def spell_model(model: str, cluster: Cluster, among: Sequence[Nodes]) -> tuple[str, str]:
-    """The GPU type and the node feature by which the site knows a model. One or both are empty."""
+    """Return the GPU type and node feature that name a model at this site.
+
+    One or both are empty.
+    """
     types = sorted({kind for nodes in among for kind in nodes.gpus if kind})
     features = sorted({name for nodes in among if nodes.gpus for name in nodes.features})
     seen = {
@@ -134,32 +140,32 @@ def spell_model(model: str, cluster: Cluster, among: Sequence[Nodes]) -> tuple[s
     raise refusal(cluster, f"Slurm knows no GPU as {model} there")
 
 
-def choose_partition(cluster: Cluster, demand: Demand, among: Sequence[Nodes]) -> list[Nodes]:
-    """The nodes that fit: of the named partitions, else the default, else the only one with any."""
-    fitting = demand.fitting(among)
+def choose_partition(cluster: Cluster, needs: NodeRequest, among: Sequence[Nodes]) -> list[Nodes]:
+    """Return the nodes that fit, in the named partitions, the default, or the only one with any."""
+    fitting = needs.fitting(among)
     if not fitting:
-        named = demand.directives.get("partition")
+        named = needs.directives.get("partition")
         raise refusal(cluster, f"{f'partition {named} has no' if named else 'no partition has'} "
-                      f"room for {demand}")  # fmt: skip
-    if "partition" in demand.directives or not cluster.has_default:
+                      f"room for {needs}")  # fmt: skip
+    if "partition" in needs.directives or not cluster.has_default:
         return fitting
     if by_default := [nodes for nodes in fitting if nodes.is_default]:
         return by_default
     names = list(dict.fromkeys(nodes.partition for nodes in fitting))
     if len(names) > 1:  # they differ in price and pre-emption, which ferry cannot weigh
         choices = " or ".join(f"--partition {name}" for name in names)
-        raise refusal(cluster, f"the default partition has no room for {demand}", choices)
+        raise refusal(cluster, f"the default partition has no room for {needs}", choices)
     return fitting
 
 
-def spots(demand: Demand, fitting: Sequence[Nodes] | None, feature: str) -> list[Spot]:
+def node_kinds(needs: NodeRequest, fitting: Sequence[Nodes] | None, feature: str) -> list[NodeKind]:
     if fitting is None:
-        partition = demand.directives.get("partition") or ""
-        return [Spot(partition, demand.gpu_type if demand.gpus else NO_GPU, feature)]
+        partition = needs.directives.get("partition") or ""
+        return [NodeKind(partition, needs.gpu_type if needs.gpus else NO_GPU, feature)]
     return [
-        Spot(nodes.partition, kind, feature, nodes.names, nodes.is_up)
+        NodeKind(nodes.partition, kind, feature, nodes.names, nodes.is_up)
         for nodes in fitting
-        for kind in (demand.gpu_types_in(nodes) if demand.gpus else [NO_GPU])
+        for kind in (needs.gpu_types_in(nodes) if needs.gpus else [NO_GPU])
     ]
 
 
@@ -184,7 +190,7 @@ def _only_match(model: str, names_of: dict[str, list[str]]) -> str | None:
 
 
 def _has_features(nodes: Nodes, constraint: str) -> bool:
-    """For `a&b` and `a|b`. Anything more is left to Slurm."""
+    """Test the nodes against `a&b` or `a|b`. A more complex constraint is left to Slurm."""
     if re.search(r"[\[(*,]", constraint) or ("&" in constraint and "|" in constraint):
         return True
     having = [name in nodes.features for name in re.split("[&|]", constraint) if name]

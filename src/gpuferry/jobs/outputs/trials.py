@@ -1,18 +1,13 @@
-"""A sweep's trials on the client: fetching them as one, and ranking them."""
+"""Lists and ranks a sweep's trials, and exports them as CSV."""
 
 import csv
 import io
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from gpuferry.core.model.report import JobReport, TrialReport
 from gpuferry.core.model.state import State
-from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.outputs import pull
-from gpuferry.jobs.outputs.pull import Pull, Pulled, Selection
-from gpuferry.jobs.reporter import Reporter, WithoutBars
 from gpuferry.link.client import AgentClient
 
 CALLS_AT_ONCE = 8
@@ -30,7 +25,7 @@ class Metric(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Metric":
-        """`NAME`, `NAME:min` or `NAME:max`."""
+        """Parse `NAME`, `NAME:min` or `NAME:max`."""
         name, _, direction = text.rpartition(":")
         if name and direction in ("min", "max"):
             return cls(name, direction == "min")
@@ -53,7 +48,7 @@ def fetch(agent: AgentClient, sweep_id: str, metric: Metric | None = None) -> li
 
 
 def ranked(trials: list[TrialReport], metric: Metric | None) -> list[TrialReport]:
-    """With a metric, the best first: those that succeeded, and then those with any value."""
+    """Sort the trials by the metric: those that succeeded first, then others with a value."""
     if metric is None:
         return trials
 
@@ -63,27 +58,6 @@ def ranked(trials: list[TrialReport], metric: Metric | None) -> list[TrialReport
         return value is None, trial.state != State.SUCCEEDED, signed
 
     return sorted(trials, key=rank)
-
-
-def pull_all(
-    agent: AgentClient, sweep: KnownJob, reporter: Reporter, selection: Selection
-) -> Pulled:
-    """Fetch each trial's outputs to a folder with its number. The limit is for all together."""
-    ids, to = [trial.id for trial in fetch(agent, sweep.id) if trial.started], selection.to
-
-    def list_outputs(trial_id: str) -> Pull:
-        own = selection._replace(to=to and str(Path(to, trial_id.partition(".")[2])))
-        return Pull(agent, sweep._replace(id=trial_id), WithoutBars(reporter), own)
-
-    whole = Pulled(Path(to).resolve() if to else pull.runs_folder(sweep) / sweep.id)
-    from concurrent.futures import ThreadPoolExecutor  # slow, and only sweeps need it
-
-    with ThreadPoolExecutor(CALLS_AT_ONCE) as workers:
-        pulls = list(workers.map(list_outputs, ids))
-        pull.leave_the_largest(pulls, selection.limit_bytes)
-        for part in workers.map(Pull.run, pulls):
-            whole.absorb(part)
-    return whole
 
 
 def as_csv(trials: Sequence[TrialReport], metric: Metric | None) -> bytes:
@@ -120,5 +94,5 @@ def _as_cell(value: str) -> str | float:
 
 
 def _as_text(value: str) -> str:
-    """A spreadsheet would run what looks like a formula, quoted or not."""
+    """Escape text that a spreadsheet would run as a formula, quoted or not."""
     return f"'{value}" if value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

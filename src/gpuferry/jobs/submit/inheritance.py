@@ -1,4 +1,4 @@
-"""Choosing which of an earlier job's outputs `--from` lays over the project as it is now."""
+"""Chooses which of an earlier job's outputs `--from` lays over the project as it is now."""
 
 import os
 from pathlib import Path
@@ -46,6 +46,6 @@ def _pulled_into(project: Path, candidates: Tree) -> set[str]:
     return {
         path
         for name in names
-        for folder, path, landed in output_dir.landed_by(index.pull_records() / name)
+        for folder, path, landed in output_dir.fetched_files(index.pull_records() / name)
         if folder == project and path in candidates and landed.digest == candidates[path].content
     }

@@ -1,11 +1,11 @@
-"""From a spec to the submission that suits it. The command line and the Python API both start here.
+"""Connects and makes the submission that suits a spec. The command line and the API start here.
 
 Most imports come after `connect`, so that the host wakes up while they load.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gpuferry import backends
 from gpuferry.plan.spec import Spec
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def prepared(
     spec: Spec, earlier: "PreviousJob | None", reporter: "Reporter", *, has_console: bool = False
 ) -> Iterator[tuple["Submission", Sequence["Offer"]]]:
-    """With a pool's offers, of which the submission takes the first. Its links last the block."""
+    """Yield the submission, connected for the block, and any pool's offers, its own first."""
     if spec.options.from_:  # once, so that every later step means the same job
         from gpuferry.jobs import index
 
@@ -31,8 +31,8 @@ def prepared(
         from gpuferry.jobs.connections import ConnectionPool
         from gpuferry.jobs.submit.distributed import submission
 
-        with ConnectionPool() as board:
-            yield submission(spec, earlier, reporter, board), ()
+        with ConnectionPool() as connection_pool:
+            yield submission(spec, earlier, reporter, connection_pool), ()
         return
     offers: Sequence[Offer] = ()
     if spec.target.is_pool:
@@ -49,4 +49,12 @@ def prepared(
         from gpuferry.jobs.submit.submission import Submission
 
         console = terminal.describe() if has_console and backend.has_console else Console()
-        yield Submission(backend, spec, console, reporter, earlier), offers
+        single = Submission(backend, spec, console, reporter, earlier)
+        single.probe_nodes = _probe_nodes
+        yield single, offers
+
+
+def _probe_nodes(*arguments: Any) -> None:
+    from gpuferry.jobs.submit import internal_jobs  # late, since few launches need it
+
+    internal_jobs.probe_nodes(*arguments)

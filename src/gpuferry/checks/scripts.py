@@ -1,4 +1,4 @@
-"""Running one of ferry's checking scripts on a target, in the project's framework."""
+"""Runs one of ferry's checking scripts on a target, in the project's framework."""
 
 import json
 import re
@@ -39,7 +39,7 @@ def run(
     *,
     with_keras: bool = False,
 ) -> Answer:
-    """`spec` gives the target and the options; `words`, the script and its arguments."""
+    """Run the script and arguments in `words`, on the target and with the options of `spec`."""
     options = _kept(spec, (*MACHINE_FIELDS, *STACK_FIELDS))
     needs = _framework_needs(spec)
     lines = [*needs.index_options, *needs.requirements]
@@ -50,10 +50,8 @@ def run(
     contents = {script.name: script.read_bytes() for script in _SCRIPTS.glob("[a-z]*.py")}
     contents["requirements.txt"] = "\n".join(lines).encode()
     program = Program(SCRIPT, words, words[0])
-    with internal_jobs.started(
-        backend, spec.target, options, program, reporter, contents
-    ) as errand:
-        result = errand.result()
+    with internal_jobs.started(backend, spec.target, options, program, reporter, contents) as job:
+        result = job.result()
     reporter.detail(result.stderr.strip())
     said = [line.partition(" ") for line in result.stdout.split("\n")]
     items = [json.loads(rest) for first, _, rest in said if first == label]
@@ -62,10 +60,10 @@ def run(
 
 
 def output_of(backend: Backend, spec: Spec, command: Sequence[str], reporter: Reporter) -> str:
-    """Of a command that needs no environment."""
+    """Run a command that needs no environment as a job, and return its stdout."""
     options, program = _kept(spec, MACHINE_FIELDS), Program(COMMAND, command)
-    with internal_jobs.started(backend, spec.target, options, program, reporter) as errand:
-        result = errand.result()
+    with internal_jobs.started(backend, spec.target, options, program, reporter) as job:
+        result = job.result()
     if result.failure:
         raise result.failure
     return result.stdout
@@ -77,7 +75,7 @@ def _kept(spec: Spec, names: Sequence[str]) -> Options:
 
 
 def _framework_needs(spec: Spec) -> Needs:
-    """The current project's framework with the pins that bear on it; else TensorFlow."""
+    """Return the project's framework with the pins that bear on it, or else TensorFlow."""
     needs = discovery.for_spec(spec)
     lines = with_implied_frameworks(needs.requirements)
     if any(map(names_framework, spec.options.with_)):

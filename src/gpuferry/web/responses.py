@@ -1,4 +1,4 @@
-"""What every page has in common: its templates, its monitor, and how it fails."""
+"""Helpers for every page: rendering templates, finding the job, and reporting errors."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -12,10 +12,9 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from gpuferry.core.system import quantities
 from gpuferry.core.system.errors import FerryError, NoSuchJob, UsageError
 from gpuferry.core.system.records import Json
-from gpuferry.jobs import ending, index, views
+from gpuferry.jobs import index, views
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.monitor import targets
-from gpuferry.jobs.monitor.targets import Monitor
+from gpuferry.jobs.monitor import Monitor, by_model
 from gpuferry.link.client import AgentClient
 
 _templates = jinja2.Environment(
@@ -25,11 +24,11 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.globals.update(views=views, usage=views, by_model=targets.by_model)
+_templates.globals.update(views=views, by_model=by_model)
 _templates.filters.update(
     size=quantities.format_size,
     count_of=quantities.count_of,
-    run_time=ending.run_time,
+    run_time=views.run_time,
     ago=lambda moment: quantities.format_duration(max(time.time() - moment, 0)),
 )
 
@@ -46,7 +45,7 @@ def html(request: Request, template: str, status: int = 200, /, **context: objec
 
 
 def action(act: Callable[[Request, Json], Json]) -> Callable[[Request], Awaitable[Response]]:
-    """`act` is given the form's fields, and returns a `message` or where to `go`."""
+    """Make an endpoint of `act`, which takes a form's fields and returns `message` or `go`."""
 
     async def endpoint(request: Request) -> Response:
         try:
@@ -73,7 +72,7 @@ def monitor_of(request: Request) -> Monitor:
 
 
 def job_of(request: Request) -> KnownJob:
-    """By its id alone. Of a trial, only the host has a report."""
+    """Return the job whose id is in the path. A trial comes without a report."""
     job_id = request.path_params["job"]
     if not (whole := index.load(job_id.partition(".")[0])) or not whole.report:
         raise NoSuchJob(f"there is no job {job_id} here; it may have been cleaned")
