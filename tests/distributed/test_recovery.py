@@ -85,19 +85,20 @@ def test_a_task_that_is_prepared_for_a_retry_is_never_taken_for_its_last_run(tmp
             if task.status().is_active:
                 attempts_started.append(Order.of(task.last_attempt()).attempt)
 
-    Tasks(node, Supervisors()).prepare("ps-0", Order(1, 0, [], {}, False))
-    tasks = Tasks(node, Supervisors())
+    spawner = Supervisors(node.root, None)
+    Tasks(node, spawner).prepare("ps-0", Order(1, 0, [], {}, False))
+    tasks = Tasks(node, spawner)
     tasks["ps-0"].task.supervisor.revoke()
     tasks["ps-0"].record_end(Outcome("failed", 1))
     attempts_started.clear()
 
     def look():
-        tasks.take_census()
+        tasks.check_processes()
         reports.append(tasks.report("ps-0", tasks["ps-0"]))
 
     def write_and_yield(*arguments, write=records.write, **options):
         write(*arguments, **options)
-        Supervisors().start(tasks["ps-0"])  # as a guard that was slow to start would
+        spawner.start(tasks["ps-0"], again=True)  # as a watchdog that was slow to start would
         threads.append(threading.Thread(target=look))
         threads[-1].start()
         threads[-1].join(0.2)

@@ -138,15 +138,16 @@ class LiveCalls(_Calls):
         follow: bool,
     ) -> Json:
         found = self._job(job)
-        controller, gists = self._controller_of(found), [object()]
+        controller, last_key = self._controller_of(found), object()
 
         def keep_waiting() -> bool:
             return follow and controller.is_going(found) and found.exists()
 
         def new_remark() -> str | None:
-            gist, words = controller.remark(found) or (gists[-1], None)
-            is_new, gists[-1] = gist != gists[-1], gist
-            return words if is_new else None
+            nonlocal last_key
+            key, text = controller.remark(found) or (last_key, None)
+            is_new, last_key = key != last_key, key
+            return text if is_new else None
 
         pace = self._paces[job] = PollInterval(_SHORTEST_POLL_S)
         with following(found.path):

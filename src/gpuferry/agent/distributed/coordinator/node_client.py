@@ -128,11 +128,9 @@ class NodeClient:
 
     def _listen_to(self, peer: Peer) -> None:
         with peer.connection.open("watch", attempt=self._attempt, offsets=self._offsets) as channel:
-            items = iter(channel)
-            for item in items:
-                assert isinstance(item, dict)
+            for item in channel.messages():
                 if "end" in item:
-                    self._take_log(item, next(items))
+                    self._take_log(item, next(channel.chunks()))
                     continue
                 self.clock_ahead_s = max(self.clock_ahead_s, item["now"] - time.time())
                 if item["note"] and item["note"] != self.report.get("note"):
@@ -147,8 +145,7 @@ class NodeClient:
         if not any(note in logs.tail(attempt, "notes", _NOTES_BYTES) for attempt in earlier):
             self._log.note_once(note)
 
-    def _take_log(self, origin: Json, data: Json | bytes) -> None:
-        assert isinstance(data, bytes)
+    def _take_log(self, origin: Json, data: bytes) -> None:
         self._log.write(origin["task"], origin["name"], data)
         place = self._offsets.setdefault(f"{origin['task']}/{origin['attempt']}", {})
         place[origin["name"]] = origin["end"]
