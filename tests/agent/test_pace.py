@@ -1,6 +1,6 @@
 import pytest
 
-from gpuferry.core.system.polling import PollInterval
+from gpuferry.core.system.waiting import PollInterval
 
 SHORTEST_S = 0.002
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from subprocess import CompletedProcess
 
 from gpuferry.core.model.facts import HostFacts, glibc_version
-from gpuferry.core.system import files, records
+from gpuferry.core.system import files, tempfiles
 from gpuferry.core.system.errors import FerryError
 from gpuferry.link.bundle import OWN_PYTHON
 from gpuferry.link.transport import last_line
@@ -66,7 +66,7 @@ def _static_uv(own: Path, processor: str) -> Path:
     release = version("uv")
     folder = files.private_folder(homes.cache_folder() / "uv") / f"{release}-{processor}"
     if not folder.exists():
-        temporary = records.temporary_name(folder)
+        temporary = tempfiles.name_for(folder)
         platform = (
             "--python",
             sys.executable,
@@ -104,7 +104,7 @@ def micromamba_for(processor: str) -> Path:
 def _fetch_micromamba(platform: str, program: Path) -> None:
     from uv import find_uv_bin
 
-    temporary = records.temporary_name(program)
+    temporary = tempfiles.name_for(program)
     run = ("run", "--no-project", "--python", sys.executable, "--with", "py-rattler")
     command = [find_uv_bin(), *run, "python", "-Ic", _FETCH_MICROMAMBA, platform, str(temporary)]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)

@@ -17,7 +17,7 @@ from uv import find_uv_bin
 
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.plan import Stack
-from gpuferry.core.system import files, records
+from gpuferry.core.system import files, tempfiles
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
 from gpuferry.plan import homes, textfiles
@@ -118,7 +118,7 @@ def _download(file: Json) -> Path:
     key = expected or hashlib.sha256(url.encode()).hexdigest()
     path = files.private_folder(homes.cache_folder() / "wheels" / key[:16]) / _name_of(file)
     if not path.exists():
-        temporary = records.temporary_name(path)
+        temporary = tempfiles.name_for(path)
         try:
             with (
                 urllib.request.urlopen(url, timeout=120) as source,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gpuferry.core.model import tree
 from gpuferry.core.model.tree import Entry, Tree
-from gpuferry.core.system import files, records
+from gpuferry.core.system import files, records, tempfiles
 from gpuferry.plan import homes, listing
 from gpuferry.plan.repository import Repository
 from gpuferry.version import __version__
@@ -109,7 +109,7 @@ class GitCache:
         path = files.private_folder(self.folder) / digest
         if not self._has((digest, len(content))):
             self.new.add(digest)
-        draft = records.temporary_name(path)
+        draft = tempfiles.name_for(path)
         draft.write_bytes(content)
         draft.replace(path)
         return digest

@@ -11,7 +11,7 @@ from typing import Callable, Mapping, Sequence
 
 from gpuferry.agent.store.blobs import BlobStore
 from gpuferry.agent.store.root import Root
-from gpuferry.core.system import files, processes, records
+from gpuferry.core.system import files, processes, tempfiles
 
 
 class ToolFailed(Exception):
@@ -25,7 +25,7 @@ class ToolFailed(Exception):
 def install(root: Root, name: str, digest: str) -> Path:
     program = files.private_folder(root.tools / digest[:16]) / name
     if not program.exists():
-        blob, temporary = BlobStore(root).path(digest), records.temporary_name(program)
+        blob, temporary = BlobStore(root).path(digest), tempfiles.name_for(program)
         info = os.stat(blob)
         files.copy_file(blob, temporary, info.st_size, 0o700, info.st_mtime_ns)
         files.sync(temporary)

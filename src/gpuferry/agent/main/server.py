@@ -29,8 +29,8 @@ from gpuferry.core.system.errors import (
     FerryError,
     NoSuchJob,
 )
-from gpuferry.core.system.polling import PollInterval
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.waiting import PollInterval
 
 _TAIL_BYTES = 16 * 1024
 _SHORTEST_POLL_S = 0.002

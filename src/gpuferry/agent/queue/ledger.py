@@ -33,7 +33,7 @@ from gpuferry.agent.queue.snapshot import (
     UserQueue,
 )
 from gpuferry.core.model.gpu import LEAST_SHARE_MIB
-from gpuferry.core.system import records
+from gpuferry.core.system import records, tempfiles
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.processes import Process, owner_of, this_boot
@@ -69,7 +69,7 @@ class _OwnEntry:
         self._lock_path = folder / f"{name}.lock"
         self._body = {"gpus": [], "until": None, "boot": this_boot(), "processes": [], **body}
         # Locked before it gets its name, so that no reader takes it for abandoned.
-        temporary = records.temporary_name(self._lock_path)
+        temporary = tempfiles.name_for(self._lock_path)
         self.lock = os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         fcntl.fcntl(self.lock, F_OFD_SETLK, FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
         os.fchmod(self.lock, 0o644)

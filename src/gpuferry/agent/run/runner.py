@@ -14,7 +14,7 @@ from gpuferry.core.model.state import Outcome, State
 from gpuferry.core.system import processes
 from gpuferry.core.system.errors import from_host_failure
 from gpuferry.core.system.hostname import host_name
-from gpuferry.core.system.wakeup import Wakeup
+from gpuferry.core.system.waiting import Wakeup
 
 
 class _Cancelled(Exception):

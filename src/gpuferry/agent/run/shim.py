@@ -22,7 +22,7 @@ from gpuferry.agent.store.attempts import Attempt, Start
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.system import processes
 from gpuferry.core.system.processes import Process
-from gpuferry.core.system.wakeup import Wakeup
+from gpuferry.core.system.waiting import Wakeup
 
 _TICK_S = 0.5
 

@@ -25,7 +25,7 @@ from gpuferry.core.model.state import Outcome, State
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.hostname import host_name
-from gpuferry.core.system.wakeup import Wakeup
+from gpuferry.core.system.waiting import Wakeup
 
 _PAUSE_BEFORE_RETRY_S = 1
 

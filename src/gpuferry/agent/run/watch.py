@@ -22,7 +22,7 @@ from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.locks import HEARTBEAT_S
 from gpuferry.core.system.processes import Process
 from gpuferry.core.system.quantities import format_duration
-from gpuferry.core.system.wakeup import Wakeup
+from gpuferry.core.system.waiting import Wakeup
 
 _LEFTOVER_GRACE_S = 2  # for helpers that end by themselves once the main process has
 WINDING_DOWN_S = 300

@@ -14,7 +14,7 @@ from gpuferry.agent.store.root import Root
 from gpuferry.core.model.plan import Plan
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system.records import Json
-from gpuferry.core.system.wakeup import Wakeup
+from gpuferry.core.system.waiting import Wakeup
 
 
 class Scheduler(ABC):

@@ -13,7 +13,7 @@ from gpuferry.agent.store.root import Root
 from gpuferry.core.model import tree
 from gpuferry.core.model.tree import Entry, Tree
 from gpuferry.core.rpc.file_stream import tap, write_chunks
-from gpuferry.core.system import files, records
+from gpuferry.core.system import files, tempfiles
 from gpuferry.core.system.errors import ContentChanged, FerryError
 from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.processes import owner_of
@@ -115,7 +115,7 @@ class BlobStore:
 
     def add_copy(self, source: Path, entry: Entry) -> None:
         if not self.has(entry.content, entry.size):
-            temporary = records.temporary_name(files.private_folder(self._partial) / entry.content)
+            temporary = tempfiles.name_for(files.private_folder(self._partial) / entry.content)
             files.copy_file(source, temporary, entry.size, 0o600, 0)
             self._seal(temporary, entry.content)
 

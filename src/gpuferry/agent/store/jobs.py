@@ -48,7 +48,7 @@ from gpuferry.core.model.state import (
     State,
     Status,
 )
-from gpuferry.core.system import files, records
+from gpuferry.core.system import files, records, tempfiles
 from gpuferry.core.system.errors import FerryError, NewerFormat, NoSuchJob
 from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.processes import Process
@@ -134,7 +134,7 @@ class Job:
         path = _folder_of(root, plan.id)
         if (root.cleaned / plan.id).exists():
             raise FerryError(f"job {plan.id} has ended already, and has been cleaned")
-        draft = files.private_folder(records.temporary_name(path))
+        draft = files.private_folder(tempfiles.name_for(path))
         try:
             record = {
                 "plan": records.to_json(plan),
@@ -172,7 +172,7 @@ class Job:
 
     def take_back(self) -> bool:
         """Discard the job unless a runner has taken it. A later runner sees that it is gone."""
-        record, aside = self.path / "job.json", records.temporary_name(self.path / "job.json")
+        record, aside = self.path / "job.json", tempfiles.name_for(self.path / "job.json")
         record.rename(aside)
         if self.task.supervisor.generation():
             aside.rename(record)
@@ -184,7 +184,7 @@ class Job:
     def forbid(cls, root: Root, job_id: str) -> bool:
         """Take the job's place, so that no `create` can succeed. Return False if one has."""
         path = _folder_of(root, job_id)
-        draft = files.private_folder(records.temporary_name(path))
+        draft = files.private_folder(tempfiles.name_for(path))
         try:
             (draft / "forbidden").touch(0o600)
             os.rename(draft, path)

@@ -11,8 +11,8 @@ from gpuferry.agent.store.attempts import Attempt
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system.files import CHUNK_BYTES
-from gpuferry.core.system.polling import PollInterval
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.waiting import PollInterval
 
 _PEEK_BYTES = 64 * 1024
 

@@ -18,7 +18,7 @@ from gpuferry.agent.store.root import Root
 from gpuferry.core.model import tree
 from gpuferry.core.model.plan import DATA_NAME, Plan
 from gpuferry.core.model.tree import Entry, Tree
-from gpuferry.core.system import files, records
+from gpuferry.core.system import files, records, tempfiles
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.locks import FileLock
@@ -137,7 +137,7 @@ def shared_view(root: Root, store: BlobStore, digest: str, wait: Callable[[], No
         if made_meanwhile := set(views()) - set(seen):
             return made_meanwhile.pop() / DATA_NAME
         view = root.data / f"{digest}.{os.urandom(4).hex()}"
-        temporary = records.temporary_name(view)
+        temporary = tempfiles.name_for(view)
         check_out(data, temporary, link, {})
         _set_folder_modes(data, temporary, 0o555)
         temporary.rename(view)
@@ -230,7 +230,7 @@ def _is_same(one: Entry, other: Entry | None) -> bool:
 
 def _take_prefetched(job: Job, store: BlobStore, target: Path) -> Tree:
     """Move the project's prefetched copy to `target` if there is one, and return its tree."""
-    taken = records.temporary_name(target)
+    taken = tempfiles.name_for(target)
     try:
         os.rename(_prefetch_folder(job), taken)
         record = records.read(taken / "spare.json")
@@ -275,7 +275,7 @@ def _prefetch(job: Job) -> None:
         or _prefetch_folder(job).exists()
     ):
         return
-    temporary = files.private_folder(records.temporary_name(_prefetch_folder(job)))
+    temporary = files.private_folder(tempfiles.name_for(_prefetch_folder(job)))
     with suppress(OSError):
         check_out(code, temporary / "copy", _copying_from(store), {})
         record = {"tree": job.plan.cargo.code, "boot": this_boot(), "made": time.time()}

@@ -55,7 +55,7 @@ def create(path: Path, record: Json) -> bool:
 
 @contextmanager
 def _temporary_record(path: Path, record: Json, mode: int, durable: bool) -> Iterator[Path]:
-    temporary = temporary_name(path)
+    temporary = tempfiles.name_for(path)
     try:
         with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             os.fchmod(file.fileno(), mode)
@@ -66,10 +66,6 @@ def _temporary_record(path: Path, record: Json, mode: int, durable: bool) -> Ite
         yield temporary
     finally:
         temporary.unlink(missing_ok=True)
-
-
-def temporary_name(path: Path) -> Path:
-    return tempfiles.name_for(path)
 
 
 def to_json(value: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpuferry.core.model import tree
 from gpuferry.core.model.tree import Entry, Tree
-from gpuferry.core.system import files, records
+from gpuferry.core.system import files, records, tempfiles
 from gpuferry.core.system.errors import FerryError
 from gpuferry.jobs import index
 
@@ -119,7 +119,7 @@ class OutputDir:
         try:
             os.replace(staged, target)
         except OSError:  # a mount point lies between them
-            temporary = records.temporary_name(target)
+            temporary = tempfiles.name_for(target)
             files.copy_file(
                 staged, temporary, entry.size, entry.mode & 0o777 | 0o400, entry.mtime_ns
             )
@@ -181,6 +181,6 @@ class OutputDir:
 
 
 def replace_link(link: Path, leads_to: str) -> None:
-    temporary = records.temporary_name(link)
+    temporary = tempfiles.name_for(link)
     temporary.symlink_to(leads_to)
     os.replace(temporary, link)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuferry.core.model.report import JobReport, TrialReport
-from gpuferry.core.system import files, records
+from gpuferry.core.system import files, records, tempfiles
 from gpuferry.core.system.errors import DISK_FULL, FerryError, NoSuchJob
 from gpuferry.jobs import diagnosis, index, views
 from gpuferry.jobs.follow import Follower, Sink, report_note, write_all
@@ -121,7 +121,7 @@ def _fetch(agent: AgentClient, job: KnownJob) -> None:
             list(workers.map(lambda trial: _fetch(agent, trial), started))
         ranked = trials.ranked(rows, trials.metric_of(report, None))
         view["results"] = list(map(views.trial_as_json, ranked))
-    temporary = records.temporary_name(folder / "job.json")
+    temporary = tempfiles.name_for(folder / "job.json")
     temporary.write_text(json.dumps(view, indent=2) + "\n")
     temporary.replace(folder / "job.json")
     files.private_folder(_note_path(job.id).parent)
@@ -132,7 +132,7 @@ def _fetch_logs(agent: AgentClient, job: KnownJob, folder: Path) -> JobReport:
     """Write each stream to a file, and return the host's report as of their ends."""
     tasks = [f"{task.role}-{task.index}." for task in (job.report and job.report.tasks) or ()]
     names = [_NOTES, *(f"{task}{stream}" for task in ("", *tasks) for stream in STREAMS)]
-    temporaries = {name: records.temporary_name(folder / _file_name(name)) for name in names}
+    temporaries = {name: tempfiles.name_for(folder / _file_name(name)) for name in names}
     with ExitStack() as stack:
         for temporary in temporaries.values():
             stack.callback(temporary.unlink, missing_ok=True)

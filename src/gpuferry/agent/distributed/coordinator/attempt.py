@@ -38,7 +38,7 @@ from gpuferry.core.system import processes, records
 from gpuferry.core.system.errors import FerryError, from_host_failure
 from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.quantities import count_of
-from gpuferry.core.system.wakeup import Wakeup
+from gpuferry.core.system.waiting import Wakeup
 
 _TICK_S = 0.5
 _IDLE_S = 10  # after which a task that outlives the chief is taken to wait for ever

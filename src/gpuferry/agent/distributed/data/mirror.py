@@ -19,7 +19,7 @@ from gpuferry.core.model import tree
 from gpuferry.core.model.tree import Entry, Tree
 from gpuferry.core.rpc.file_stream import FileReceiver, send_file, write_chunks
 from gpuferry.core.rpc.protocol import Channel
-from gpuferry.core.system import files, records
+from gpuferry.core.system import files, tempfiles
 
 _SET_ASIDE = "before-attempt-"
 _NUMBER = re.compile(r"[0-9]+")
@@ -119,7 +119,7 @@ def _make_unless_file(task: Task, path: str, entry: Entry, borrowed: Tree) -> No
 
 
 def _receive_file(target: Path, mode: int, receiver: FileReceiver) -> Entry:
-    temporary = records.temporary_name(target)
+    temporary = tempfiles.name_for(target)
     try:
         write_chunks(temporary, receiver.chunks())
         temporary.chmod(mode & 0o777)

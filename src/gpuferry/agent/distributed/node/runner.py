@@ -32,7 +32,7 @@ from gpuferry.core.model.topology import Endpoint, node_id
 from gpuferry.core.system import records, threads
 from gpuferry.core.system.errors import NoSuchJob
 from gpuferry.core.system.hostname import host_name
-from gpuferry.core.system.wakeup import Wakeup
+from gpuferry.core.system.waiting import Wakeup
 
 _TICK_S = 1
 _FIRST_CALL_S = 3600  # the coordinator's machine may be building an environment

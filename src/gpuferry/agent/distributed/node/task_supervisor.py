@@ -24,7 +24,7 @@ from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.state import CANCEL, Outcome, State
 from gpuferry.core.model.topology import CHIEF, EVALUATOR, SECRET, TaskId
-from gpuferry.core.system import files, records
+from gpuferry.core.system import files, records, tempfiles
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
 
@@ -52,7 +52,7 @@ def wire(attempt: Attempt, told: ClusterSpec) -> None:
     """Let a ready task start. The script reads them at FERRY_CLUSTER and FERRY_SHARDS."""
     for name, value in (("cluster", told.cluster), ("shards", told.shards)):
         if value is not None:
-            draft = records.temporary_name(attempt.path / name)
+            draft = tempfiles.name_for(attempt.path / name)
             draft.write_text(json.dumps(value))
             draft.replace(attempt.path / f"{name}.json")
     records.write(attempt.path / "wiring.json", told._asdict())

@@ -36,7 +36,7 @@ from gpuferry.core.model.state import Outcome, State, Status
 from gpuferry.core.system import files, processes
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.hostname import host_name
-from gpuferry.core.system.wakeup import Wakeup
+from gpuferry.core.system.waiting import Wakeup
 
 _LEDGER_POLL_S = 0.03  # on local disk
 _WAITLIST_POLL_S = 1  # perhaps on a file server; whoever changes it from here also sends a signal

@@ -23,7 +23,7 @@ from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import NoSuchJob
 from gpuferry.core.system.records import Json
-from gpuferry.core.system.wakeup import Wakeup
+from gpuferry.core.system.waiting import Wakeup
 
 
 class Host(Scheduler):

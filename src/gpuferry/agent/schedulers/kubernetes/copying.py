@@ -24,7 +24,7 @@ from gpuferry.core.rpc.file_stream import (
     write_chunks,
 )
 from gpuferry.core.rpc.protocol import Channel
-from gpuferry.core.system import files, records
+from gpuferry.core.system import files, records, tempfiles
 
 _TICK_NS = 20 * 10**6  # within which two writes can leave the same time
 _ADDED_TO = re.compile(r"\.(csv|tsv|log|out|txt|jsonl)$|\.tfevents\.")  # open for the whole run
@@ -161,7 +161,7 @@ class _Source(NamedTuple):
 
 def receive(channel: Channel, top: Path, check: Callable[[Sequence[str]], None]) -> Tree:
     """Receive a whole round and then apply it. `check` sees its paths first, and may raise."""
-    staging = files.private_folder(records.temporary_name(top / "partial" / "round"))
+    staging = files.private_folder(tempfiles.name_for(top / "partial" / "round"))
     try:
         arrived: dict[str, tuple[Entry, Path, int]] = {}
         receiver = FileReceiver(channel)

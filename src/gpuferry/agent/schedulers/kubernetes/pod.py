@@ -29,7 +29,7 @@ from gpuferry.core.model.state import KILL, Outcome, State, deserves_retry
 from gpuferry.core.system import files, hostname, processes
 from gpuferry.core.system.errors import FerryError, NoSuchJob, from_host_failure
 from gpuferry.core.system.processes import Process
-from gpuferry.core.system.wakeup import Wakeup
+from gpuferry.core.system.waiting import Wakeup
 
 _TICK_S = 0.1
 _DYING_S = 5

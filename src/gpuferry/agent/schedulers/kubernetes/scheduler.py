@@ -25,7 +25,7 @@ from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import NoSuchJob
 from gpuferry.core.system.records import Json
-from gpuferry.core.system.wakeup import Wakeup
+from gpuferry.core.system.waiting import Wakeup
 
 _HANDING_OVER_S = 60
 _TICK_S = 0.2

@@ -28,8 +28,8 @@ from gpuferry.core.rpc.file_stream import FileReceiver
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import files, records, threads
 from gpuferry.core.system.errors import FerryError, LinkLost
-from gpuferry.core.system.polling import PollInterval
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.waiting import PollInterval
 
 _SILENCE_S = 30
 _ARRIVING_S = 120  # for how long a new pod tries to reach the holder

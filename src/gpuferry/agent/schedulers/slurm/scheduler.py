@@ -17,7 +17,7 @@ from gpuferry.agent.store.root import Root
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import records
 from gpuferry.core.system.records import Json
-from gpuferry.core.system.wakeup import Wakeup
+from gpuferry.core.system.waiting import Wakeup
 
 
 class Slurm(Scheduler):

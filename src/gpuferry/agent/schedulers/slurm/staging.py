@@ -23,9 +23,9 @@ from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.pins import wait_for_cleaning
 from gpuferry.core.model.slurm import offers
 from gpuferry.core.model.state import Outcome, State
-from gpuferry.core.system import records
+from gpuferry.core.system import tempfiles
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.wakeup import Wakeup
+from gpuferry.core.system.waiting import Wakeup
 
 _Result = TypeVar("_Result")
 
@@ -152,7 +152,7 @@ def submit_once(
             pause(_SETTLING_S)
             _recover(job, submission)
     if not submission.slurm_job():
-        script = records.temporary_name(job.path / "batch.sh")
+        script = tempfiles.name_for(job.path / "batch.sh")
         script.write_text(batch.script, errors="surrogateescape")
         script = script.replace(job.path / "batch.sh")
         # On the command line too, or the user's SBATCH_* variables would win over them.

@@ -26,7 +26,7 @@ from gpuferry.core.system import processes
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.records import Json
-from gpuferry.core.system.wakeup import Wakeup
+from gpuferry.core.system.waiting import Wakeup
 
 # Only these, since others can hold passwords.
 _BEARS_ON_PLANNING = re.compile(

@@ -1,0 +1,66 @@
+"""Waiting for something to happen: sleeping until a signal comes, and polling files."""
+
+from __future__ import annotations
+
+import math
+import os
+import select
+import signal
+import time
+from contextlib import suppress
+from typing import Callable, Sequence
+
+_LONGEST_S = 0.2
+_PER_SILENCE = 0.03
+_STEADY_S = 0.04
+_BURST_POLLS = 200
+
+
+class Wakeup:
+    """A sleep that signals interrupt, with no race between checking for work and sleeping."""
+
+    def __init__(self, *numbers: int) -> None:
+        self._reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        # Handled rather than ignored, because a job would inherit the ignoring.
+        for number in numbers:
+            signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    def sleep(
+        self, seconds: float, readable: Sequence[int] = (), writable: Sequence[int] = ()
+    ) -> list[int]:
+        """Sleep until a signal comes or a descriptor is ready. Return the readable descriptors."""
+        ready = select.select([self._reader, *readable], writable, [], seconds)[0]
+        with suppress(BlockingIOError):
+            os.read(self._reader, 4096)
+        return ready
+
+    def is_signalled_within(self, seconds: float) -> bool:
+        return self._reader in self.sleep(seconds)
+
+
+class PollInterval:
+    """A delay between polls that is short just after a change, and grows while nothing changes.
+
+    Polling, unlike inotify, works on every filesystem. Quick polls are rate-limited, or following a
+    job that prints at every step would take a third of a core from it.
+    """
+
+    def __init__(self, shortest_s: float, clock: Callable[[], float] = time.monotonic) -> None:
+        self._shortest_s = shortest_s
+        self._clock = clock
+        self.hurry()
+
+    def hurry(self) -> None:
+        """Go back to the shortest delay, because someone is waiting for an answer."""
+        self._last_news, self._allowed_at = self._clock(), -math.inf
+
+    def delay_s(self, had_news: bool) -> float:
+        """Return how long to sleep between the poll that has just ended and the next."""
+        now = self._clock()
+        if had_news:
+            self._last_news = now
+        self._allowed_at = max(self._allowed_at, now - _BURST_POLLS * _STEADY_S) + _STEADY_S
+        by_silence_s = (now - self._last_news) * _PER_SILENCE
+        return min(max(self._shortest_s, by_silence_s, self._allowed_at - now), _LONGEST_S)
