@@ -18,10 +18,10 @@ from tests.bed.waiting import eventually
 
 LEAVE_DRAFTS = """
 import pathlib, sys
-from gpuferry.agent import drafts
+from gpuferry.core.system import tempfiles
 for path in map(pathlib.Path, sys.argv[1:]):
     path.parent.mkdir(parents=True, exist_ok=True)
-    drafts.name_for(path).touch()
+    tempfiles.name_for(path).touch()
 """
 
 

@@ -11,7 +11,7 @@ from gpuferry import backends
 from gpuferry.cli import parameters
 from gpuferry.cli.output import reporter
 from gpuferry.core.model.report import JobReport
-from gpuferry.core.model.topology import CHIEF, TaskId, Topology, cast
+from gpuferry.core.model.topology import CHIEF, TaskId, Topology, place_tasks
 from gpuferry.core.system.errors import UsageError
 from gpuferry.jobs import index
 from gpuferry.jobs.ending import warn_of_gap
@@ -45,7 +45,7 @@ def logs(job: str, follow: bool, role: str | None, on: str | None, **_: bool) ->
         if role:
             topology = agent.plan(found.id).shape
             sinks = _of_role(
-                role, found.id, topology and cast(topology, [""] * topology.most_nodes)
+                role, found.id, topology and place_tasks(topology, [""] * topology.most_nodes)
             )
         if found.is_sweep:
             _print_each_trial(agent, found.id, follow)
@@ -77,7 +77,7 @@ def _explain(report: JobReport) -> None:
 
 def _of_role(role: str, job_id: str, tasks: Sequence[TaskId] | None) -> dict[str, Sink]:
     """Return the sinks for a role's tasks. If there are several, each line gets a prefix."""
-    known = tasks or cast(Topology(), [""])
+    known = tasks or place_tasks(Topology(), [""])
     wanted = re.sub(r"[-: ]+", "-", role.strip().lower())
     chosen = known[:1] if wanted == CHIEF else [s for s in known if wanted in (s.role, s.name)]
     if not chosen:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gpuferry.core.model import tree
 from gpuferry.core.model.tree import Entry, Tree
-from gpuferry.core.system import files, records
+from gpuferry.core.system import files, records, tempfiles
 from gpuferry.plan import homes, listing
 from gpuferry.plan.repository import Repository
 from gpuferry.version import __version__
@@ -109,9 +109,9 @@ class GitCache:
         path = files.private_folder(self.folder) / digest
         if not self._has((digest, len(content))):
             self.new.add(digest)
-        temporary = records.temporary_name(path)
-        temporary.write_bytes(content)
-        temporary.replace(path)
+        draft = tempfiles.name_for(path)
+        draft.write_bytes(content)
+        draft.replace(path)
         return digest
 
     def _prune(self) -> None:

@@ -27,7 +27,7 @@ class JobRequest(NamedTuple):
     submitted: float
     spec: Spec
     needs: Needs
-    cargo: Inputs
+    inputs: Inputs
     console: Console
     preferred: Sequence[str] = ()
     proves_gpu: bool = True
@@ -91,7 +91,7 @@ def plan(request: JobRequest, placement: Placement) -> Planned:
         command=spec.program.command,
         in_python=spec.program.in_python,
         folder=spec.folder,
-        cargo=request.cargo,
+        cargo=request.inputs,
         links=dict(options.link),
         caches=list(options.cache),
         project_key=files.digest_of(os.fsencode(spec.project))[:16],

@@ -43,7 +43,7 @@ _MOUNT = "/ferry"
 _SPARE_PODS = 3  # for those that are lost before their attempt starts
 _IDLE_WITH_A_VOLUME_S = 600
 _SECRETS_LINGER_S = 60
-_SCRIPTS = Path(PACKAGE_FOLDER, "agent", "schedulers", "kubernetes")
+_AGENT = Path(PACKAGE_FOLDER, "agent")
 # Where GKE puts the driver, which only NVIDIA's own images look for.
 _FIND_DRIVER = (
     '[ -d /usr/local/nvidia ] && export PATH="$PATH:/usr/local/nvidia/bin" '
@@ -97,7 +97,7 @@ def holder(site: Site, image: str, service_address: str | None) -> Json:
     port = 0 if site.settings.volume else kubernetes.HOLDER_PORT
     idle_s = _IDLE_WITH_A_VOLUME_S if site.settings.volume else site.settings.hold
     call = f"hold({site.root!r}, {port}, {idle_s}, {bundle.digest()!r})"
-    code = f"{(_SCRIPTS / 'holder.py').read_text()}{call}\n"
+    code = f"{(_AGENT / 'schedulers/kubernetes/holder.py').read_text()}{call}\n"
     volume = site.holder if service_address else site.settings.volume or None
     pod = _pod(site, image, ["-c", code], _HOLDER_RESOURCES, volume)
     if service_address:
@@ -198,7 +198,7 @@ def secret(site: Site, job_id: str, given: HolderAccess, secrets: Mapping[str, s
         return json.dumps({"version": records.VERSION, **content}).encode()
 
     contents = {
-        "start.py": (_SCRIPTS / "start.py").read_bytes(),
+        "start.py": (_AGENT / "main/pod_boot.py").read_bytes(),
         "ticket.json": record(given._asdict()),
         "secrets.json": record({"values": secrets}),
         **({} if site.settings.volume else {"agent": bundle.packed()}),

@@ -133,7 +133,7 @@ class Submission:
         for warning in order.needs.warnings:
             self._reporter.warn(warning)
         if self.inherited:
-            order = order._replace(cargo=order.cargo._replace(inherited=self.inherited))
+            order = order._replace(inputs=order.inputs._replace(inherited=self.inherited))
         preferred = order.preferred or self.preferred
         order = order._replace(proves_gpu=self._proves_gpu, preferred=preferred)
         return self._complete(order, packer)
@@ -224,7 +224,7 @@ class Submission:
         self._reporter.say(f"{why}; fetching the job's packages from here")
         with _FETCHING:
             wheels = packer.add_files(wheelhouse.fetch(planned.plan.stack, planned.placement.facts))
-        return order._replace(cargo=order.cargo._replace(wheels=wheels))
+        return order._replace(inputs=order.inputs._replace(wheels=wheels))
 
     def _round_trip(self, request: Json, blobs: Sequence[Blob], total: int) -> Receipt:
         self._reporter.detail(f"sending the plan and {count_of(len(blobs), 'file')}")

@@ -1,4 +1,4 @@
-"""A node's GPUs. It waits for them empty-handed, and takes them when all nodes can."""
+"""A node's GPUs. It holds none while it waits, and takes them when every node can."""
 
 from __future__ import annotations
 
@@ -22,17 +22,17 @@ _DRIVER_POLL_S = 3
 
 
 class NodeGpus:
-    """Those that a scheduler has given, which are the node's for as long as it runs."""
+    """GPUs that a scheduler has allocated, which are the node's for as long as it runs."""
 
     def __init__(self, gpus: Sequence[Json] = ()) -> None:
         self.gpus = list(gpus)
 
     def obstacle(self, *, in_line: bool) -> str | None:
-        """Why `take` would fail now. In line, it has its turn, and GPUs are kept for it."""
+        """Return why `take` would fail now. With `in_line`, join the host's queue for GPUs."""
         return None
 
     def take(self, *, with_one_more: bool) -> bool:
-        """The one more is taken only if it is free too."""
+        """Take the GPUs, and with `with_one_more` an extra one for the evaluator if it is free."""
         return True
 
     def give_back(self) -> None:
@@ -43,7 +43,7 @@ class NodeGpus:
 
 
 class LeasedGpus(NodeGpus):
-    """On a host without a scheduler, by the same rule as any job's."""
+    """GPUs of an unmanaged host, leased from its ledger by the same rule as any job's."""
 
     def __init__(self, job: Job, still_in_use: Sequence[Json]) -> None:
         super().__init__(still_in_use)

@@ -13,7 +13,7 @@ from gpuferry.agent.run.controller import JobController
 from gpuferry.agent.run.spawning import Spawner
 from gpuferry.agent.schedulers.kubernetes import folder, pod_server
 from gpuferry.agent.schedulers.kubernetes.allocation import disappearance
-from gpuferry.agent.schedulers.kubernetes.pod_lease import LeaseHolder, PodLease
+from gpuferry.agent.schedulers.kubernetes.pod_lease import PodLease, PodRecord
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.kubernetes import ObservedStatus
 from gpuferry.core.model.state import Outcome, State, Status, deserves_retry
@@ -67,7 +67,7 @@ class KubernetesJobController(JobController):
         """End the jobs that, by what a client has observed, no pod will end."""
         for job in group.trials_with_folders() if group.plan.sweep else [group]:
             for pod_lease in _pod_leases(job):
-                for tenant in pod_lease.tenants():
+                for tenant in pod_lease.pods():
                     if tenant.pod in observed.stopped and not tenant.left:
                         pod_lease.give_up(tenant.number)
         if group.trials_with_folders():  # its pods can start, so this one's trouble may pass
@@ -113,7 +113,7 @@ class KubernetesJobController(JobController):
 
     def _lock_out_runner(self, job: Job) -> bool:
         pod_lease = _pod_leases(job)[0]
-        for tenant in pod_lease.tenants():  # one that was only silent must not undo the end
+        for tenant in pod_lease.pods():  # one that was only silent must not undo the end
             pod_lease.give_up(tenant.number)
         return super()._lock_out_runner(job)
 
@@ -137,13 +137,13 @@ class KubernetesJobController(JobController):
                 return status._replace(reason=ending.reason, hint=ending.hint)
         return status
 
-    def _connection_to(self, job: Job, tenant: LeaseHolder) -> Peer:
+    def _connection_to(self, job: Job, tenant: PodRecord) -> Peer:
         with self._connecting:
             if (
                 tenant.pod not in self._pod_connections
                 or self._pod_connections[tenant.pod].connection.failure
             ):
-                self._pod_connections[tenant.pod] = pod_server.knock(folder.group_of(job), tenant)
+                self._pod_connections[tenant.pod] = pod_server.connect(folder.group_of(job), tenant)
             return self._pod_connections[tenant.pod]
 
 
@@ -151,13 +151,13 @@ def _pod_leases(job: Job) -> list[PodLease]:
     return [PodLease(folder.group_of(job), index) for index in folder.indexes_of(job)]
 
 
-def _cut_short(job: Job) -> list[LeaseHolder]:
+def _cut_short(job: Job) -> list[PodRecord]:
     """Return the pods evicted or lost during the latest attempt."""
     try:
         began = (job.task.last_attempt().path / "start.json").stat().st_mtime
     except FileNotFoundError:
         return []
-    everyone = (tenant for pod_lease in _pod_leases(job) for tenant in pod_lease.tenants())
+    everyone = (tenant for pod_lease in _pod_leases(job) for tenant in pod_lease.pods())
     return [tenant for tenant in everyone if tenant.is_cut_short and tenant.heard + 2 > began]
 
 
@@ -176,7 +176,7 @@ def _verdict(job: Job, observed: ObservedStatus) -> Outcome | None:
         return observed.obstacle
     if pod_lease.present():
         return None
-    last = pod_lease.tenants()[-1:]
+    last = pod_lease.pods()[-1:]
     ending = next((observed.endings[t.pod] for t in last if t.pod in observed.endings), None)
     if observed.is_gone and all(tenant.left for tenant in last):  # else it may have expired
         if not (folder.folder_of(folder.group_of(job)) / "handed-over").exists():
