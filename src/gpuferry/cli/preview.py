@@ -14,13 +14,17 @@ _MOST_LISTED = 60
 
 
 def show_preview(preview: Preview, *, as_json: bool) -> None:
-    order, planned = preview.order, preview.planned
-    spec, options = order.spec, order.spec.options
+    job_request, planned = preview.job_request, preview.planned
+    spec, options = job_request.spec, job_request.spec.options
     sweep = planned.plan.sweep if planned else spec.sweep
     topology = planned.plan.shape if planned else spec.shape
     stack = planned.plan.stack if planned else None
-    packages = list(stack.requirements) if stack else [*order.needs.requirements, *options.with_]
-    python = (stack.interpreter or stack.python) if stack else options.python or order.needs.python
+    packages = (
+        list(stack.requirements) if stack else [*job_request.needs.requirements, *options.with_]
+    )
+    python = (
+        (stack.interpreter or stack.python) if stack else options.python or job_request.needs.python
+    )
     for warning in planned.warnings if planned else ():
         reporter.warn(warning)
     for note in planned.notes if planned else ():
@@ -55,7 +59,9 @@ def show_preview(preview: Preview, *, as_json: bool) -> None:
         "gpus": _gpus(planned.plan.gpus) if planned else "not known without the host",
         "tasks": _tasks(topology) if topology else "",
         "python": python or "the host's",
-        "packages": f"{' '.join(packages)} (from {order.needs.source})" if packages else "none",
+        "packages": f"{' '.join(packages)} (from {job_request.needs.source})"
+        if packages
+        else "none",
         "secrets": " ".join([*options.secret, *options.env_file]),
         "time": format_duration(options.time) if options.time else "",
     }

@@ -79,12 +79,14 @@ class _OnHosts(Submission):
         super().withdraw()
         self._kill_nodes()
 
-    def _known(self, order: JobRequest) -> KnownJob:
-        return super()._known(order)._replace(target=self._hosts[0].spec.target, pool=self._pool)
+    def _known(self, job_request: JobRequest) -> KnownJob:
+        return (
+            super()._known(job_request)._replace(target=self._hosts[0].spec.target, pool=self._pool)
+        )
 
-    def _complete(self, order: JobRequest, packer: Packer) -> JobRequest:
+    def _complete(self, job_request: JobRequest, packer: Packer) -> JobRequest:
         """Pin one framework release. Otherwise each host would get the newest for its driver."""
-        plans = [self._plan_on(host, order, packer) for host in self._hosts]
+        plans = [self._plan_on(host, job_request, packer) for host in self._hosts]
         workers = [
             plan for plan, host in zip(plans, self._hosts, strict=True) if not host.is_for_servers
         ]
@@ -93,33 +95,37 @@ class _OnHosts(Submission):
             raise FerryError(f"{without} has no GPU, unlike the others", "--gpus 0, or other hosts")
         if releases := [planned.release for planned in plans if planned.release]:
             name, version = min(releases, key=lambda release: numbers(release[1]))
-            order = order._replace(preferred=order.preferred or [f"{name}=={version}"])
-        return order
+            job_request = job_request._replace(
+                preferred=job_request.preferred or [f"{name}=={version}"]
+            )
+        return job_request
 
-    def _send(self, order: JobRequest, packer: Packer) -> KnownJob:
-        self._nodes = {node_id(order.id, number): host for number, host in enumerate(self._hosts)}
+    def _send(self, job_request: JobRequest, packer: Packer) -> KnownJob:
+        self._nodes = {
+            node_id(job_request.id, number): host for number, host in enumerate(self._hosts)
+        }
         try:
             endpoints = side_by_side(
-                lambda node: self._submit_node(node, order, packer), self._nodes
+                lambda node: self._submit_node(node, job_request, packer), self._nodes
             )
-            whole = order.spec._replace(shape=self._topology._replace(endpoints=endpoints))
-            return super()._send(order._replace(spec=whole), packer)
+            whole = job_request.spec._replace(shape=self._topology._replace(endpoints=endpoints))
+            return super()._send(job_request._replace(spec=whole), packer)
         except FerryError:
-            if not index.load(order.id):  # or the reply was lost, and it may be running
+            if not index.load(job_request.id):  # or the reply was lost, and it may be running
                 self._kill_nodes()
             raise
 
-    def _submit_node(self, node: str, order: JobRequest, packer: Packer) -> Endpoint:
+    def _submit_node(self, node: str, job_request: JobRequest, packer: Packer) -> Endpoint:
         host = self._nodes[node]
         part = Submission(host.backend, host.spec, Console(), WithoutBars(self._reporter))
         part.secrets[SECRET] = self.secrets[SECRET]
-        own = order._replace(spec=host.spec, node=node)
+        own = job_request._replace(spec=host.spec, node=node)
         _, report = part.deliver(own, self._plan_on(host, own, packer), packer)
         endpoint = records.from_json(Endpoint, report.endpoint or {})
         return endpoint._replace(is_for_servers=host.is_for_servers)
 
-    def _plan_on(self, host: NodeHost, order: JobRequest, packer: Packer) -> Planned:
-        return plan_for(host.backend, order._replace(spec=host.spec), host.facts, packer)
+    def _plan_on(self, host: NodeHost, job_request: JobRequest, packer: Packer) -> Planned:
+        return plan_for(host.backend, job_request._replace(spec=host.spec), host.facts, packer)
 
     def _kill_nodes(self) -> None:
         def kill(node: str) -> None:

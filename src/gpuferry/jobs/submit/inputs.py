@@ -126,21 +126,23 @@ def gather(
     trees = _pack_again(spec, earlier, packer) if earlier else _pack(spec, packer)
     if spec.options.from_ and not (earlier and earlier.as_it_was):
         trees = trees._replace(inherited=_inherited(spec, trees.code, packer, links))
-    order = JobRequest(new_id(), time.time(), spec, Needs(), trees, console)
+    job_request = JobRequest(new_id(), time.time(), spec, Needs(), trees, console)
     if earlier:
         stored = earlier.plan.spec
         needs = Needs.from_json(stored["needs"])._replace(warnings=())
         if (version := earlier.report.python) and not earlier.as_it_was:
             needs = needs._replace(python=version.rpartition(".")[0])
-        return order._replace(
+        return job_request._replace(
             needs=discovery.with_what_options_add(needs, spec),
             preferred=earlier.report.packages or earlier.plan.stack.preferred,
             commit=stored.get("commit"),
             is_dirty=stored.get("dirty"),
         )
     if repository := packer.repository:
-        order = order._replace(commit=repository.commit, is_dirty=bool(repository.changes))
-    return order._replace(needs=discovery.for_spec(spec))
+        job_request = job_request._replace(
+            commit=repository.commit, is_dirty=bool(repository.changes)
+        )
+    return job_request._replace(needs=discovery.for_spec(spec))
 
 
 def _inherited(spec: Spec, code: str, packer: Packer, links: ExitStack) -> str:

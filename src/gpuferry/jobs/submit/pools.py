@@ -58,12 +58,12 @@ def offers(
     """Return an offer from each host that could run the job, the best first, then as named."""
     members = among or specs.for_members(spec)
     with ExitStack() as links:
-        order = inputs.gather(spec, earlier, Console(), Packer(reporter), links)
+        job_request = inputs.gather(spec, earlier, Console(), Packer(reporter), links)
 
     def ask(backend: Backend, target: Target) -> Offer:
         backend.refuse_unsupported(spec.typed)
         own, facts = members[target.address], backend.facts()
-        planned = plan_for(backend, order._replace(spec=own), facts, Packer(reporter))
+        planned = plan_for(backend, job_request._replace(spec=own), facts, Packer(reporter))
         plan = records.to_json(planned.plan._replace(sweep=None))
         return Offer(own, plan, backend.outlook(plan))
 

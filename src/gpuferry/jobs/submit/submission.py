@@ -35,7 +35,7 @@ _FETCHING = threading.Lock()  # several hosts are planned for at once, and share
 class Preview(NamedTuple):
     """What a dry run shows."""
 
-    order: JobRequest
+    job_request: JobRequest
     sizes: dict[str, tuple[int, int]]
     files: dict[str, int]  # those of the project that go, with their sizes
     left_out: dict[str, str]  # why each other path stays
@@ -80,21 +80,27 @@ class Submission:
     def preview(self) -> Preview:
         with ExitStack() as links:
             packer = Packer(self._reporter)
-            order = self._gather(packer, links)
+            job_request = self._gather(packer, links)
         try:
             facts: HostFacts | None = self.backend.facts()
         except LinkLost as error:
             facts = self.backend.remembered_facts()
             basis = "what it was like last time" if facts else "what is known without it"
             self._reporter.warn(f"{error.message}; showing {basis}")
-        planned = self._plan(order, facts, packer) if facts else None
+        planned = self._plan(job_request, facts, packer) if facts else None
         if planned and planned.is_guesswork:
             unknown = " and ".join(planned.placement.probes)
             self._reporter.warn(f"a run would first learn the driver of {unknown}, and plan for it")
         request = self.backend.render(planned) if planned else None
         shown = self.backend.shown(request) if request else ""
         return Preview(
-            order, packer.summary, packer.project_files, packer.left_out, planned, request, shown
+            job_request,
+            packer.summary,
+            packer.project_files,
+            packer.left_out,
+            planned,
+            request,
+            shown,
         )
 
     def submit(self) -> KnownJob:
@@ -109,10 +115,10 @@ class Submission:
             packer = self.new_packer()
             try:
                 with ExitStack() as links:
-                    order = self._gather(packer, links)
+                    job_request = self._gather(packer, links)
                     # Under one id, the host starts only one snapshot, should two reach it.
                     return self._send(
-                        order._replace(id=self.sent.id) if self.sent else order, packer
+                        job_request._replace(id=self.sent.id) if self.sent else job_request, packer
                     )
             except ContentChanged as change:
                 culprit = packer.distrust(change.message)
@@ -129,34 +135,38 @@ class Submission:
                 self.backend.cancel(self.sent.id, KILL)
 
     def _gather(self, packer: Packer, links: ExitStack) -> JobRequest:
-        order = inputs.gather(self._spec, self._earlier, self.console, packer, links)
-        for warning in order.needs.warnings:
+        job_request = inputs.gather(self._spec, self._earlier, self.console, packer, links)
+        for warning in job_request.needs.warnings:
             self._reporter.warn(warning)
         if self.inherited:
-            order = order._replace(cargo=order.cargo._replace(inherited=self.inherited))
-        preferred = order.preferred or self.preferred
-        order = order._replace(proves_gpu=self._proves_gpu, preferred=preferred)
-        return self._complete(order, packer)
+            job_request = job_request._replace(
+                cargo=job_request.cargo._replace(inherited=self.inherited)
+            )
+        preferred = job_request.preferred or self.preferred
+        job_request = job_request._replace(proves_gpu=self._proves_gpu, preferred=preferred)
+        return self._complete(job_request, packer)
 
-    def _complete(self, order: JobRequest, packer: Packer) -> JobRequest:
-        return order
+    def _complete(self, job_request: JobRequest, packer: Packer) -> JobRequest:
+        return job_request
 
-    def _known(self, order: JobRequest) -> KnownJob:
-        spec = order.spec
+    def _known(self, job_request: JobRequest) -> KnownJob:
+        spec = job_request.spec
         return KnownJob(
-            order.id, order.submitted, spec.target, None,
+            job_request.id, job_request.submitted, spec.target, None,
             str(spec.project), spec.folder, records.to_json(spec.options),
         )  # fmt: skip
 
-    def _send(self, order: JobRequest, packer: Packer) -> KnownJob:
-        planned = self._plan_on_a_guess(order, packer)
+    def _send(self, job_request: JobRequest, packer: Packer) -> KnownJob:
+        planned = self._plan_on_a_guess(job_request, packer)
         if planned.is_guesswork and self.probe_nodes:
-            self.probe_nodes(self.backend, order.spec.target, planned.placement, self._reporter)
-            planned = self._plan(order, self.backend.facts(), packer)
-        job = self._known(order)
+            self.probe_nodes(
+                self.backend, job_request.spec.target, planned.placement, self._reporter
+            )
+            planned = self._plan(job_request, self.backend.facts(), packer)
+        job = self._known(job_request)
         self.sent = index.save(job)  # first, so that a job whose reply is lost can be found
         try:
-            planned, report = self.deliver(order, planned, packer)
+            planned, report = self.deliver(job_request, planned, packer)
         except ContentChanged:
             raise
         except LinkLost as error:
@@ -177,7 +187,7 @@ class Submission:
         return index.update(job, report)
 
     def deliver(
-        self, order: JobRequest, planned: Planned, packer: Packer
+        self, job_request: JobRequest, planned: Planned, packer: Packer
     ) -> tuple[Planned, JobReport]:
         """Send until the host has taken the job."""
         blobs, total = packer.likely_missing(), 0
@@ -189,7 +199,7 @@ class Submission:
                 {**request, "only_files": True} if gate else request, blobs, total
             )
             if receipt.is_ready and gate:
-                gate(order.id)
+                gate(job_request.id)
                 gate = None
             if receipt.is_waiting:
                 if not has_waited:
@@ -201,10 +211,10 @@ class Submission:
                     self._reporter.warn(warning)
                 return planned, receipt.job
             if receipt.facts:
-                planned = self._plan(order, HostFacts.from_json(receipt.facts), packer)
+                planned = self._plan(job_request, HostFacts.from_json(receipt.facts), packer)
             if receipt.needs_wheels:
-                order = self._with_wheels(order, planned, packer)
-                planned = self._plan(order, planned.placement.basis, packer)
+                job_request = self._with_wheels(job_request, planned, packer)
+                planned = self._plan(job_request, planned.placement.basis, packer)
             blobs = [
                 Blob(m["digest"], packer.source(m["digest"]), m["offset"]) for m in receipt.missing
             ]
@@ -215,7 +225,7 @@ class Submission:
                 self._reporter.say(f"going on with an earlier upload, {format_size(had)} in")
         raise FerryError(f"the upload to {self.backend.link.name} makes no headway", "again later")
 
-    def _with_wheels(self, order: JobRequest, planned: Planned, packer: Packer) -> JobRequest:
+    def _with_wheels(self, job_request: JobRequest, planned: Planned, packer: Packer) -> JobRequest:
         from gpuferry.link import wheelhouse
 
         why = f"{self.backend.link.name} cannot reach a package index"
@@ -224,7 +234,7 @@ class Submission:
         self._reporter.say(f"{why}; fetching the job's packages from here")
         with _FETCHING:
             wheels = packer.add_files(wheelhouse.fetch(planned.plan.stack, planned.placement.facts))
-        return order._replace(cargo=order.cargo._replace(wheels=wheels))
+        return job_request._replace(cargo=job_request.cargo._replace(wheels=wheels))
 
     def _round_trip(self, request: Json, blobs: Sequence[Blob], total: int) -> Receipt:
         self._reporter.detail(f"sending the plan and {count_of(len(blobs), 'file')}")
@@ -242,20 +252,22 @@ class Submission:
 
         return self.backend.link.persist(once)
 
-    def _plan_on_a_guess(self, order: JobRequest, packer: Packer) -> Planned:
+    def _plan_on_a_guess(self, job_request: JobRequest, packer: Packer) -> Planned:
         if facts := self.backend.remembered_facts():
             with suppress(FerryError):  # a refusal has to rest on what is true now
-                if not (planned := self._plan(order, facts, packer)).is_guesswork:
+                if not (planned := self._plan(job_request, facts, packer)).is_guesswork:
                     return planned
-        return self._plan(order, self.backend.facts(), packer)
+        return self._plan(job_request, self.backend.facts(), packer)
 
-    def _plan(self, order: JobRequest, facts: HostFacts, packer: Packer) -> Planned:
-        return plan_for(self.backend, order, facts, packer)
+    def _plan(self, job_request: JobRequest, facts: HostFacts, packer: Packer) -> Planned:
+        return plan_for(self.backend, job_request, facts, packer)
 
 
-def plan_for(backend: Backend, order: JobRequest, facts: HostFacts, packer: Packer) -> Planned:
+def plan_for(
+    backend: Backend, job_request: JobRequest, facts: HostFacts, packer: Packer
+) -> Planned:
     """Plan the job for this host, and pack the tools that build its environment."""
-    planned = planner.plan(order, backend.place(order.spec, order.id, facts))
+    planned = planner.plan(job_request, backend.place(job_request.spec, job_request.id, facts))
     if not planned.plan.stack.uv:
         return planned
     with _FETCHING:
