@@ -109,9 +109,9 @@ class GitCache:
         path = files.private_folder(self.folder) / digest
         if not self._has((digest, len(content))):
             self.new.add(digest)
-        draft = tempfiles.name_for(path)
-        draft.write_bytes(content)
-        draft.replace(path)
+        temporary = tempfiles.name_for(path)
+        temporary.write_bytes(content)
+        temporary.replace(path)
         return digest
 
     def _prune(self) -> None:
