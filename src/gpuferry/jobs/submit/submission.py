@@ -140,7 +140,7 @@ class Submission:
             self._reporter.warn(warning)
         if self.inherited:
             job_request = job_request._replace(
-                cargo=job_request.cargo._replace(inherited=self.inherited)
+                inputs=job_request.inputs._replace(inherited=self.inherited)
             )
         preferred = job_request.preferred or self.preferred
         job_request = job_request._replace(proves_gpu=self._proves_gpu, preferred=preferred)
@@ -234,7 +234,7 @@ class Submission:
         self._reporter.say(f"{why}; fetching the job's packages from here")
         with _FETCHING:
             wheels = packer.add_files(wheelhouse.fetch(planned.plan.stack, planned.placement.facts))
-        return job_request._replace(cargo=job_request.cargo._replace(wheels=wheels))
+        return job_request._replace(inputs=job_request.inputs._replace(wheels=wheels))
 
     def _round_trip(self, request: Json, blobs: Sequence[Blob], total: int) -> Receipt:
         self._reporter.detail(f"sending the plan and {count_of(len(blobs), 'file')}")
