@@ -69,7 +69,7 @@ def test_a_folder_with_a_space_and_a_percent_sign(lab, slurm):
     )
     lab.write("my runs/it's.py", "import os; print(os.getcwd())")
     done = lab.ferry("run", "--name", "a name", "it's.py", cwd=lab.project / "my runs")
-    assert re.fullmatch(r".*/my 100%j files #1/jobs/.*/work/my runs\n", done.stdout)
+    assert re.fullmatch(r".*/my 100%j files #1/jobs/.*/work/.*/project/my runs\n", done.stdout)
     assert slurm.jobs("%j") == ["a name"]
 
 

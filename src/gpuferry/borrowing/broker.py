@@ -152,7 +152,7 @@ def _spec(typed: Json, project: Path, package: str, version: str) -> Spec:
     (project / "requirements.txt").write_text(requirement)
     extras = options.with_ if "with" in typed else ()
     options = options._replace(env={**variables, **options.env}, with_=extras)
-    return spec._replace(project=project, folder="", options=options)
+    return spec._replace(project=project, stands_in_for=spec.project, folder="", options=options)
 
 
 def _tensorflow_of(python: str) -> tuple[str, str]:

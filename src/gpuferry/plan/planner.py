@@ -116,7 +116,7 @@ def plan(request: JobRequest, placement: Placement) -> Planned:
         shape=shape and shape._replace(job=request.id),
         spec={
             "command": spec.program.as_typed,
-            "project": str(spec.project),
+            "project": str(spec.stands_in_for or spec.project),
             "program": to_json(spec.program),
             "options": to_json(options),
             "needs": to_json(request.needs),

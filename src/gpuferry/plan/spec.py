@@ -32,6 +32,7 @@ class Spec(NamedTuple):
     sweep: Sweep | None = None
     shape: Topology | None = None
     usage: Json | None = None  # the `ScriptTraits` from which the topology was chosen
+    stands_in_for: Path | None = None  # the user's project, where `project` is a temporary one
 
     @property
     def usual_gpus(self) -> int:

@@ -153,7 +153,7 @@ class Submission:
         spec = job_request.spec
         return KnownJob(
             job_request.id, job_request.submitted, spec.target, None,
-            str(spec.project), spec.folder, records.to_json(spec.options),
+            str(spec.stands_in_for or spec.project), spec.folder, records.to_json(spec.options),
         )  # fmt: skip
 
     def _send(self, job_request: JobRequest, packer: Packer) -> KnownJob:
