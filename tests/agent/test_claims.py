@@ -16,7 +16,7 @@ folder = pathlib.Path(sys.argv[1])
 for _ in range(25):
     with FileLock(folder / "claim").holding(lambda: time.sleep(0.001)):
         (folder / "count").write_text(str(int((folder / "count").read_text()) + 1))
-Claim(folder / "left").take()
+FileLock(folder / "left").take()
 """
 
 

@@ -206,7 +206,8 @@ def test_a_chief_two_workers_and_a_server_recover_from_deleted_pods(lab, k8s):
     def progress_once_both_work(beyond):
         shown = lab.json("show", job)
         assert not shown["ended"], f"{shown['state']}: {shown['reason']}\n{notes(lab, job)}"
-        assert "workers on only" not in (told := notes(lab, job)), told
+        workers = [task for task in shown["tasks"] or () if task["role"] == "worker"]
+        assert len(workers) != 1, "it goes on without the pod that Kubernetes replaces"
         rounds = said(lab.ferry("logs", job).stdout).get("chief", [])
         return [total for total, working in rounds if working == [0, 1] and total > beyond]
 
