@@ -4,7 +4,7 @@ SEED ?= 1
 JOBS ?= 500
 BIN := $(CURDIR)/.venv/bin
 READY := .venv/ready
-PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadgroup
+PYTEST := $(BIN)/pytest --dist loadgroup
 
 .PHONY: demo test test-heavy test-all test-stacks test-gpu drill lint bench servers pins
 
@@ -12,10 +12,10 @@ demo: $(READY)
 	cd examples/mnist && $(BIN)/ferry run --on local train.py
 
 test: $(READY)
-	$(PYTEST)
+	$(PYTEST) --numprocesses 4
 
 test-heavy: servers
-	FERRY_TEST_PYTHON38=$(CURDIR)/.venv/python3.8 $(PYTEST) -m heavy --timeout 900
+	FERRY_TEST_PYTHON38=$(CURDIR)/.venv/python3.8 $(PYTEST) --numprocesses 3 -m heavy --timeout 900
 
 test-all: servers
 	$(MAKE) test test-heavy

@@ -12,7 +12,7 @@ import textwrap
 from contextlib import suppress
 from pathlib import Path
 
-from tests.bed import agent_copy
+from tests.bed import agent_copy, preloaded
 from tests.bed.gpus import StandInGpus
 from tests.bed.index import Index
 from tests.bed.relay import Relay
@@ -22,6 +22,8 @@ from tests.bed.switch import Switch
 from tests.bed.waiting import eventually, is_running
 
 _MARK = "FERRY_TEST_LAB"
+_FERRY = [str(Path(sys.executable).with_name("ferry"))]
+_SHORT_WAITS = "retry-pause=0.1,gpu-poll=0.5"
 
 
 class Lab:
@@ -31,14 +33,18 @@ class Lab:
         self.home = folder / "laptop"
         self.runs = self.project / "ferry-runs"
         self.ssh_config = folder / "ssh_config"
-        self.command = [str(Path(sys.executable).with_name("ferry"))]
+        self.command = _FERRY
         self.sockets = Path(tempfile.mkdtemp(prefix="", dir="/tmp"))  # short, as they must be
         self.index = Index(folder / "index")
         for path in (self.project, self.home / "ferry"):
             path.mkdir(parents=True)
         (self.project / "ferry.toml").touch()
         self.ssh_config.touch()
-        self._on_every_machine = {_MARK: str(folder), "UV_DEFAULT_INDEX": self.index.url}
+        self._on_every_machine = {
+            _MARK: str(folder),
+            "UV_DEFAULT_INDEX": self.index.url,
+            "FERRY_TEST_WAITS": _SHORT_WAITS,
+        }
         self.env = {
             **self._on_every_machine,
             "PATH": os.environ["PATH"],
@@ -56,7 +62,7 @@ class Lab:
         self._hosts, self._relays, self._clients, self._clusters = [], [], [], []
         self._key = self.switch = None
         self.on_laptop = []
-        self._has_agents = False
+        self._has_agents, self._lacking_uv = False, []
 
     def skip_first_contact(self):
         """The laptop, and each host that gets a home of its own, has the agent already."""
@@ -71,6 +77,7 @@ class Lab:
         host = Host(self.folder / name, self._key, env=env, **options)
         if self._has_agents and not options.get("home"):
             agent_copy.leave_in(host.root)
+            self._lacking_uv.append(host.root)
         if gpus and (gpus.folder / "nvidia-smi").exists():
             (host.bin / "nvidia-smi").symlink_to(gpus.folder / "nvidia-smi")
         self._hosts.append(host.start())
@@ -87,6 +94,7 @@ class Lab:
                 HostKeyAlias {name}
                 IdentityFile {self._key}
                 IdentitiesOnly yes
+                KexAlgorithms curve25519-sha256
                 UserKnownHostsFile {self.folder}/known_hosts
                 StrictHostKeyChecking yes
                 UpdateHostKeys no
@@ -165,6 +173,7 @@ class Lab:
         )
 
     def start(self, *arguments, cwd=None, env=(), stdin=subprocess.DEVNULL, prefix=()):
+        self._seed_uv()
         client = subprocess.Popen(
             [*prefix, *self.command, *arguments],
             cwd=cwd or self.project,
@@ -182,12 +191,22 @@ class Lab:
         return process
 
     def ferry(self, *arguments, status=0, input=None, **how):
-        stdin = subprocess.DEVNULL if input is None else subprocess.PIPE
-        client = self.start(*arguments, stdin=stdin, **how)
-        stdout, stderr = client.communicate(input)
-        texts = [stream.decode(errors="surrogateescape") for stream in (stdout, stderr)]
-        assert status in (None, client.returncode), f"exit {client.returncode}\n{''.join(texts)}"
-        return subprocess.CompletedProcess(arguments, client.returncode, *texts)
+        if self._has_agents and self.command == _FERRY and input is None and set(how) <= {"cwd"}:
+            self._seed_uv()
+            cwd = how.get("cwd") or self.project
+            code, *streams = preloaded.run([*_FERRY, *arguments], cwd, self.env)
+        else:
+            stdin = subprocess.DEVNULL if input is None else subprocess.PIPE
+            client = self.start(*arguments, stdin=stdin, **how)
+            streams, code = client.communicate(input), client.wait()
+        texts = [stream.decode(errors="surrogateescape") for stream in streams]
+        assert status in (None, code), f"exit {code}\n{''.join(texts)}"
+        return subprocess.CompletedProcess(arguments, code, *texts)
+
+    def _seed_uv(self):
+        """Once a test has packages, its hosts have uv already."""
+        while self._lacking_uv and any(self.index.folder.iterdir()):
+            agent_copy.leave_uv_in(self._lacking_uv.pop())
 
     def terminal(self, *arguments):
         import pexpect

@@ -10,7 +10,7 @@ def eventually(condition, timeout_s=40):
     while not (result := condition()):
         waited_s = time.monotonic() - began
         assert waited_s < timeout_s, "the condition never came true"
-        time.sleep(min(0.05 + waited_s / 5, 2))
+        time.sleep(min(0.05 + waited_s / 8, 2))
     return result
 
 

@@ -218,7 +218,11 @@ def test_a_chief_two_workers_and_a_server_recover_from_deleted_pods(lab, k8s):
     total = 0
     for index in (1, 0):  # a worker's and the server's, and then the chief's
         k8s.kubectl("delete", "pod", k8s.pods(job)[index], "--wait=false")
-        [total, *_] = eventually(lambda total=total: progress_once_both_work(total), 300)
+        try:
+            [total, *_] = eventually(lambda total=total: progress_once_both_work(total), 300)
+        except AssertionError:
+            print(index, lab.ferry("show", job).stdout, lab.ferry("logs", job).stderr[-6000:])
+            raise
     gate.touch()
     lab.ferry("wait", job)
     assert (

@@ -7,9 +7,10 @@ from typing import Collection, Sequence
 
 from gpuferry.agent.gpus.reading import Reading
 from gpuferry.core.model.gpu import UNLISTED_MIG, Gpu, Report
+from gpuferry.core.system.waiting import duration_s
 
 # Jobs pick their GPUs as they start, so the checks are frequent at first and then thin out.
-_FIRST_INTERVAL_S = 2.0
+_FIRST_INTERVAL_S = duration_s("gpu-poll", 2)
 _LONGEST_INTERVAL_S = 30.0
 _READINGS_THAT_COUNT = 2
 

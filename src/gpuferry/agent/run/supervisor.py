@@ -25,9 +25,9 @@ from gpuferry.core.model.state import Outcome, State
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.hostname import host_name
-from gpuferry.core.system.waiting import Wakeup
+from gpuferry.core.system.waiting import Wakeup, duration_s
 
-_PAUSE_BEFORE_RETRY_S = 1
+_PAUSE_BEFORE_RETRY_S = duration_s("retry-pause", 1)
 
 
 class Supervisor(JobRunner):

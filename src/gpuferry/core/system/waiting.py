@@ -64,3 +64,9 @@ class PollInterval:
         self._allowed_at = max(self._allowed_at, now - _BURST_POLLS * _STEADY_S) + _STEADY_S
         by_silence_s = (now - self._last_news) * _PER_SILENCE
         return min(max(self._shortest_s, by_silence_s, self._allowed_at - now), _LONGEST_S)
+
+
+def duration_s(name: str, usual_s: float) -> float:
+    """Return a wait's length. Tests shorten it with FERRY_TEST_WAITS=NAME=SECONDS,..."""
+    chosen = dict(item.partition("=")[::2] for item in os.getenv("FERRY_TEST_WAITS", "").split(","))
+    return float(chosen.get(name, usual_s))

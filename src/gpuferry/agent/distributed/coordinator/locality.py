@@ -91,7 +91,7 @@ def _once_settled(
 
 
 def _of_cache(job: Job, cache: Cache, nodes: Sequence[NodeClient]) -> dict[str, Share]:
-    answers = threads.side_by_side(lambda node: node.call("ignite", cache=cache._asdict()), nodes)
+    answers = threads.side_by_side(lambda node: node.call("ignite"), nodes)
     views = [answer and records.from_json(View, answer) for answer in answers]
     places = ignite.readers(cache, [(node.host, view) for node, view in zip(nodes, views)])
     census = ignite.census_of(views[places[0]])

@@ -141,7 +141,7 @@ class TaskGroup:
             if share := self.shares.get(node.id):
                 spec = spec._replace(shards=share.partitions, ignite=share.ignite)
             names = [task.name for task in tasks if task.node == node.id]
-            node.call("cluster_spec", tasks=names, spec=spec._asdict())
+            node.call("wire", tasks=names, wiring=spec._asdict())
 
         threads.side_by_side(send_to_node, self._nodes_of(tasks))
 

@@ -1,4 +1,8 @@
-"""The calls that the coordinator can make on a node."""
+"""The calls that the coordinator can make on a node.
+
+These calls cross releases, since a coordinator or node that is restarted runs the newest agent.
+So their names and arguments never change.
+"""
 
 from __future__ import annotations
 
@@ -117,8 +121,10 @@ class NodeServer:
     def on_partitions(self, _: Channel, pattern: str) -> Any:
         return shards.find(os.environ.get(shards.STAGED, pattern))
 
-    def on_ignite(self, _: Channel, cache: Json) -> Json | None:
-        view = ignite.look(Cache(**cache), {**self._job.plan.variables, **self._job.secrets()})
+    def on_ignite(self, _: Channel) -> Json | None:
+        plan = self._job.plan
+        cache = Cache.named_by(plan.topology.shards)
+        view = cache and ignite.look(cache, {**plan.variables, **self._job.secrets()})
         return view._asdict() if view else None
 
     def on_obstacle(self, _: Channel, in_line: bool) -> str | None:
@@ -156,11 +162,11 @@ class NodeServer:
     def on_mirror(self, channel: Channel, task: str, listing: Json, attempt: int | None) -> None:
         mirror.receive(self._tasks[task], channel, tree.from_json(listing), attempt)
 
-    def on_cluster_spec(self, _: Channel, tasks: list[str], spec: Json) -> None:
+    def on_wire(self, _: Channel, tasks: list[str], wiring: Json) -> None:
         for port in self._ports:
             port.listener.close()
         for name in tasks:
-            self._tasks.set_cluster_spec(name, records.from_json(ClusterSpec, spec))
+            self._tasks.set_cluster_spec(name, records.from_json(ClusterSpec, wiring))
 
     def on_ask(self, _: Channel, tasks: list[str], request: str) -> None:
         self._tasks.ask(tasks, request)
