@@ -17,6 +17,7 @@ signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 @pytest.fixture
 def lab(request, tmp_path):
     lab = Lab(tmp_path)
+    lab.shorten_waits()
     if not request.node.get_closest_marker("first_contact"):
         lab.skip_first_contact()
     yield lab

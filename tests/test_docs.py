@@ -80,3 +80,10 @@ def test_the_reference_explains_every_option():
         for spelling in (*option.opts, *option.secondary_opts)
     }
     assert explained == known
+
+
+def test_the_architecture_names_only_source_files_that_exist():
+    top = Path(__file__).parents[1]
+    named = set(re.findall(r"`([a-z_/]+\.py)`", (top / "docs/architecture.md").read_text()))
+    assert len(named) > 20
+    assert {name for name in named if not (top / "src/gpuferry" / name).exists()} == set()

@@ -23,7 +23,6 @@ from tests.bed.waiting import eventually, is_running
 
 _MARK = "FERRY_TEST_LAB"
 _FERRY = [str(Path(sys.executable).with_name("ferry"))]
-_SHORT_WAITS = "retry-pause=0.1,gpu-poll=0.5"
 
 
 class Lab:
@@ -40,11 +39,7 @@ class Lab:
             path.mkdir(parents=True)
         (self.project / "ferry.toml").touch()
         self.ssh_config.touch()
-        self._on_every_machine = {
-            _MARK: str(folder),
-            "UV_DEFAULT_INDEX": self.index.url,
-            "FERRY_TEST_WAITS": _SHORT_WAITS,
-        }
+        self._on_every_machine = {_MARK: str(folder), "UV_DEFAULT_INDEX": self.index.url}
         self.env = {
             **self._on_every_machine,
             "PATH": os.environ["PATH"],
@@ -63,6 +58,10 @@ class Lab:
         self._key = self.switch = None
         self.on_laptop = []
         self._has_agents, self._lacking_uv = False, []
+
+    def shorten_waits(self):
+        for variables in (self.env, self._on_every_machine):
+            variables["FERRY_TEST_WAITS"] = "retry-pause=0.1,gpu-poll=0.5"
 
     def skip_first_contact(self):
         """The laptop, and each host that gets a home of its own, has the agent already."""

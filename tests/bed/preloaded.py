@@ -47,11 +47,7 @@ def _server():
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
         server = subprocess.Popen(
-            [
-                sys.executable,
-                "-Ic",
-                f"import runpy; runpy.run_path({__file__!r}, {{}}, '__main__')",
-            ],
+            [sys.executable, "-I", __file__],
             env={"LANG": "C.UTF-8"},
             stdin=theirs,
             stdout=subprocess.DEVNULL,

@@ -12,7 +12,7 @@ import click
 from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, reporter
 from gpuferry.core.model.plan import Console
-from gpuferry.core.system.errors import UsageError
+from gpuferry.core.system.errors import FerryError, LinkLost, UsageError
 from gpuferry.core.system.records import Json
 from gpuferry.jobs.submit import launching
 from gpuferry.plan.options import Commands
@@ -83,7 +83,14 @@ def _submit(submission: "Submission", spec: Spec, as_json: bool, offers: "Sequen
 
         show_preview(submission.preview(), as_json=as_json)
         return 0
-    job = submission.submit()
+    try:
+        job = submission.submit()
+    except FerryError as error:
+        if submission.sent and not isinstance(error, LinkLost):
+            from gpuferry.jobs.ending import show_host_errors
+
+            show_host_errors(backend.agent, submission.sent.submitted, reporter)
+        raise
     if offers or not options.detach:
         reporter.say(f"job {job.id} on {spec.target.name}")
     if as_json:

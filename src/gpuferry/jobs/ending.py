@@ -2,6 +2,7 @@
 
 import math
 import signal
+import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
@@ -36,6 +37,7 @@ def conclude(agent: AgentClient, job: KnownJob, options: Options, reporter: Cons
     if report.started:
         reporter.say(f"job {job.id} {_outcome(report)} after {run_time(report)}")
     warn_of_gap(report, reporter)
+    show_host_errors(agent, job.submitted, reporter)
     with suppress(NoSuchJob):
         if found := diagnosis.diagnose(agent, job):
             reporter.error(*found)
@@ -59,6 +61,14 @@ def conclude(agent: AgentClient, job: KnownJob, options: Options, reporter: Cons
             return status
     record.try_to_fetch(agent, job, reporter)
     return status
+
+
+def show_host_errors(agent: AgentClient, since: float, reporter: ConsoleReporter) -> None:
+    """With -v, print the errors that ferry's own processes on the host have logged."""
+    if reporter.verbose:
+        with suppress(FerryError):
+            for error in agent.recent_errors(time.time() - since):
+                reporter.detail(f"an error in {error}")
 
 
 def warn_of_gap(report: JobReport, reporter: ConsoleReporter) -> None:

@@ -37,6 +37,10 @@ class AgentClient:
         """Return the time by the host's clock."""
         return self.link.call("now")
 
+    def recent_errors(self, within_s: float) -> list[str]:
+        """Return the tracebacks of ferry's own processes on the host."""
+        return self.link.call("recent_errors", within_s=within_s)
+
     def clean(self, **choices: Any) -> Json:
         return self.link.call("clean", **choices)
 

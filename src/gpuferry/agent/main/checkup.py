@@ -13,6 +13,7 @@ from typing import Iterator
 from gpuferry.agent.queue.ledger import Ledger
 from gpuferry.agent.run import logout
 from gpuferry.agent.schedulers.node_facts import gather
+from gpuferry.agent.store import error_log
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.facts import Finding, HostFacts
 from gpuferry.core.model.gpu import DRIVER_TIME_LIMIT_S, remedy_for
@@ -24,6 +25,7 @@ from gpuferry.core.system.records import Json
 
 _ROOM_FOR_A_STACK = 15 * 10**9
 _LEAST_ROOM = 10**9
+_WEEK_S = 7 * 24 * 3600
 
 
 def examine(root: Root, facts: HostFacts) -> list[Finding]:
@@ -36,16 +38,23 @@ def examine(root: Root, facts: HostFacts) -> list[Finding]:
         _ledger(),
         _logout(),
         _rdma(),
+        _own_errors(root),
     ]
 
 
 def print_node_findings(root: str) -> None:
     """Check a node inside an allocation, where the ledger and logouts do not matter."""
-    facts = gather()
+    folder, facts = Root(Path(root)), gather()
     facts = facts._replace(gpus=[gpu for gpu in facts.gpus if not gpu.hidden])
     node = f"{host_name()}: {facts.processor}, glibc {facts.glibc}, Python {facts.python}"
-    findings = [Finding("node", "ok", node), _disk(Root(Path(root))), _quota()]
-    findings += [*_driver(facts), *_device_query(facts), _nvcc(), _rdma()]
+    findings = [Finding("node", "ok", node), _disk(folder), _quota()]
+    findings += [
+        *_driver(facts),
+        *_device_query(facts),
+        _nvcc(),
+        _rdma(),
+        _own_errors(folder),
+    ]
     print(json.dumps(findings))
 
 
@@ -56,6 +65,13 @@ def _disk(root: Root) -> Finding:
         return Finding("disk", "ok", detail)
     fix = "ferry clean, or set `root` to a larger disk: a GPU environment takes up to 8 GB"
     return Finding("disk", "warn" if free >= _LEAST_ROOM else "fail", detail, fix)
+
+
+def _own_errors(root: Root) -> Finding:
+    if not (errors := error_log.recent(root, _WEEK_S)):
+        return Finding("ferry's errors", "ok", "none in the last week")
+    detail = f"{len(errors)} in the last week; the latest is {errors[-1].splitlines()[-1][:200]}"
+    return Finding("ferry's errors", "warn", detail, f"read {root.error_log}")
 
 
 def _quota() -> Finding:

@@ -13,7 +13,7 @@ from gpuferry.agent.main.submission import SubmitCalls
 from gpuferry.agent.run.spawning import Spawner
 from gpuferry.agent.schedulers.base import Schedulers
 from gpuferry.agent.schedulers.host.scheduler import Host
-from gpuferry.agent.store import logs, outputs, samples, working_copy
+from gpuferry.agent.store import error_log, logs, outputs, samples, working_copy
 from gpuferry.agent.store.blobs import BlobStore
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.pins import Pins, following
@@ -243,6 +243,9 @@ class MachineCalls(_Calls):
 
         facts = cast(Host, self._schedulers[HOST]).on_facts(channel)
         return examine(self._root, HostFacts.from_json(facts))
+
+    def on_recent_errors(self, _: Channel, within_s: float) -> list[str]:
+        return error_log.recent(self._root, within_s)
 
     def on_clean(self, _: Channel, **choices: Any) -> Json:
         from gpuferry.agent.main.clean import clean

@@ -27,9 +27,9 @@ def record(root: Root, process: str) -> None:
             file.write(f"{heading}\n{traceback.format_exc()[-_HALF_BYTES // 4 :]}")
 
 
-def since(root: Root, moment: float) -> list[str]:
-    """Return the errors that were recorded at that time or later, the oldest first."""
-    text = ""
+def recent(root: Root, within_s: float) -> list[str]:
+    """Return the errors that were recorded in the last `within_s`, the oldest first."""
+    text, moment = "", time.time() - within_s
     for log in (root.error_log.with_suffix(".old"), root.error_log):
         with suppress(OSError):
             text += log.read_text(encoding="utf-8", errors="replace")
