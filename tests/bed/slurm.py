@@ -70,6 +70,11 @@ class Cluster:
     def jobs(self, fields="%T"):
         return self.run("squeue", "-hr", "-t", "all", "-S", "i", "-o", fields).splitlines()
 
+    def drop_cached_queue(self):
+        """Make the next agent ask `squeue`, as it would once the last answer is too old."""
+        for answer in self.login.root.glob("slurm/logins/*/queue*.json"):
+            answer.unlink()
+
     def calls(self, program):
         lines = self.calls_log.read_text().splitlines() if self.calls_log.exists() else []
         return [line for line in lines if line.split()[0] == program]

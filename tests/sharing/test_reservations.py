@@ -8,6 +8,7 @@ import pytest
 
 from gpuferry.core.system.errors import UsageError
 from gpuferry.plan.times import parse_moment
+from tests.bed.waiting import eventually
 
 
 @pytest.fixture
@@ -81,8 +82,8 @@ def test_the_horizon_is_limited_and_what_is_over_goes_away(lab, rig):
     gpus = rig(1)
     assert "within 14d" in lab.ferry("reserve", "--for", "15d", status=125).stderr
     lab.ferry("reserve", "--for", "1s")
-    time.sleep(1)
-    assert lab.json("reservations") == [] and not list(gpus.host.ledger.glob("*/*"))
+    eventually(lambda: lab.json("reservations") == [])
+    assert not list(gpus.host.ledger.glob("*/*"))
 
 
 def test_a_laptop_whose_clock_is_days_off(lab, rig):

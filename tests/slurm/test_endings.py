@@ -217,7 +217,7 @@ def test_a_listing_that_lacks_a_job_does_not_end_it(lab, slurm):
     slurm.occupy()
     jobs = [lab.detach("--", "true"), running(lab, "--partition=old")]
     slurm.wrap("squeue", "true")
-    time.sleep(3)  # until the last answer is too old
+    slurm.drop_cached_queue()
     assert [lab.json("show", job)["state"] for job in jobs] == ["queued", "running"]
 
 

@@ -100,7 +100,7 @@ def test_waiting_jobs_cost_the_login_node_nothing_and_slurm_one_query(lab, slurm
     slurm.occupy()
     jobs = [lab.detach("--", "true") for _ in range(6)]
     eventually(lambda: not [n for n in lab.processes().values() if n.startswith(("ferry", "py"))])
-    time.sleep(2)  # until the last answer is too old
+    slurm.drop_cached_queue()
     before = len(slurm.calls("squeue"))
     assert [job["state"] for job in lab.json("ls")] == ["queued"] * 6
     assert len(slurm.calls("squeue")) == before + 1
@@ -108,7 +108,7 @@ def test_waiting_jobs_cost_the_login_node_nothing_and_slurm_one_query(lab, slurm
     began = time.monotonic()
     for job in jobs:
         read_until(lab.start("wait", job).stderr, "queued")
-    time.sleep(6)
+    time.sleep(6)  # the period over which the queries are counted
     assert len(slurm.calls("squeue")) - before <= 3 + (time.monotonic() - began) / 2
 
 

@@ -4,7 +4,6 @@ import json
 import re
 import socket
 import sys
-import time
 import urllib.request
 
 import pytest
@@ -235,5 +234,4 @@ def test_doctor_examines_a_node(lab, slurm):
 def test_clean_spares_the_folder_of_a_job_that_has_submitted_another(lab, slurm):
     lab.write("chain.sh", "sbatch -o /dev/null --wrap 'sleep 99'")
     lab.ferry("run", "chain.sh")
-    time.sleep(2)  # until the last answer is too old
     assert "that it submitted" in lab.json("clean", "--force")["kept"][0]["reason"]

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 
 import tensorflow as tf
 
@@ -43,3 +44,4 @@ while not os.path.exists(sys.argv[1]):
     saved.save()
     if sorted(working) != told:
         print(json.dumps([at_first, told := sorted(working)]))
+    time.sleep(0.5)  # so that waiting for the test leaves the processor to others
