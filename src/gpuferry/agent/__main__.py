@@ -20,6 +20,8 @@ _ROLES = {
 
 if __name__ == "__main__":
     sys.path.insert(0, os.path.normpath(os.path.join(__file__, "..", "..", "..")))
-    role, *arguments = sys.argv[1:]
+    role, *arguments = sys.argv[1:] or [""]
+    if role not in _ROLES:
+        sys.exit(f"ferry's agent has no role {role!r}; it has {', '.join(_ROLES)}")
     module, function = _ROLES[role].split(":")
     getattr(import_module(f"gpuferry.agent.{module}"), function)(*arguments)

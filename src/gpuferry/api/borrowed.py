@@ -80,12 +80,12 @@ def borrow(
             "this program has TensorFlow variables already, and borrowing would make them unusable",
             "borrow before making any model; in a notebook, restart the kernel first",
         )
-    broker, ticket = _start_broker(request)
+    broker, access = _start_broker(request)
     _open_loans.append((place, broker))
     loan._entry, loan._has_taken_it = _open_loans[0], True
     atexit.register(loan.close)
     try:
-        inside.begin(ticket)
+        inside.begin(access)
     except BaseException:
         loan.close()
         raise

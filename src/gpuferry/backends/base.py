@@ -12,7 +12,7 @@ from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError, LinkLost
 from gpuferry.core.system.records import Json
 from gpuferry.link import transfer
-from gpuferry.link.client import AgentClient, facts_key
+from gpuferry.link.client import AgentClient
 from gpuferry.link.link import Link
 from gpuferry.link.transfer import Advance, Blob
 from gpuferry.plan.options import BY_NAME, OPTIONS, Options
@@ -35,14 +35,14 @@ class Receipt(NamedTuple):
 class Backend(ABC):
     """The client's side of one kind of target: a plain host, Slurm, Kubernetes or Spark."""
 
-    scheduler: ClassVar[str | None] = None  # which also starts a distributed job's nodes
+    scheduler: ClassVar[str]  # one of `plan.SCHEDULERS`
     has_console: ClassVar[bool] = True  # a job can have the user's terminal and input
     unsupported: Mapping[str, tuple[str, str]] = {}  # by option: why, and the way out
 
     def __init__(self, link: Link) -> None:
         self.link = link  # to where the job folders are, which need not be where tasks run
         self.agent = AgentClient(link)
-        self._facts_key = facts_key(self.scheduler)
+        self._facts_key = f"{self.scheduler}.facts"
 
     def __enter__(self) -> "Backend":
         return self
@@ -170,9 +170,7 @@ class Backend(ABC):
         if not takers or self.scheduler in takers:
             return None
         names = " and ".join(map(str.title, takers))
-        return FerryError(
-            f"--{name} is for {names}, not {str(self.scheduler).title()}", "leave it out"
-        )
+        return FerryError(f"--{name} is for {names}, not {self.scheduler.title()}", "leave it out")
 
     def _ask_for_facts(self) -> Json | None:
         return self.agent.facts(self.scheduler)

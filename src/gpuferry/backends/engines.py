@@ -22,7 +22,7 @@ _PROBE_S = 120
 
 class EngineBackend(Backend, ABC):
     def reservations(self) -> list[Json]:
-        raise FerryError(f"{str(self.scheduler).title()} deals out its GPUs, and takes no bookings")
+        raise FerryError(f"{self.scheduler.title()} allocates GPUs itself, and has no reservations")
 
     def checkup(self, run_there: Callable[[Sequence[str]], str]) -> list[Any]:
         command = (self.facts().cluster or {})["checkup"]

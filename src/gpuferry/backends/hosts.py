@@ -5,7 +5,7 @@ from typing import Any
 
 from gpuferry.backends.base import Backend
 from gpuferry.core.model.facts import HostFacts
-from gpuferry.core.model.plan import SLURM
+from gpuferry.core.model.plan import HOST, SLURM
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
 from gpuferry.plan import gpus
@@ -16,6 +16,8 @@ from gpuferry.plan.stack.builds import Machine
 
 
 class HostBackend(Backend):
+    scheduler = HOST
+
     def place(self, spec: Spec, job_id: str, facts: HostFacts) -> Placement:
         request = gpus.choose(spec.options, spec.target, facts, spec.usual_gpus)
         capabilities = {gpu.capability for gpu in request.candidates(facts.gpus)}

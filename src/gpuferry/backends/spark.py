@@ -99,7 +99,7 @@ class SparkBackend(engines.EngineBackend):
         if not program:
             raise FerryError(
                 f"{self.link.name} has no spark-submit on its PATH, nor SPARK_HOME",
-                "--via with an edge host that has, or pip install 'gpuferry[spark]'",
+                "--via with an edge host that has, or pip install '.[spark]' in a clone of ferry",
             )
         refuse_dynamic_allocation(settings.get(DYNAMIC), f"--spark-conf {DYNAMIC}=false")
         if (most := most_executors(self._master, spec.options.cpus or 1)) is not None:

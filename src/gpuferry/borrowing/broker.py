@@ -1,6 +1,6 @@
 """Holds a borrowed GPU: the job on the host, the wire to it, and the relay that the script dials.
 
-Run as a module, it reads a line of options, prints the ticket or an error,
+Run as a module, it reads a line of options, prints how to reach the GPU or an error,
 and holds the loan until another line, or none, follows.
 """
 
@@ -56,7 +56,7 @@ class Broker:
         self._relay = Relay(session.connect(self._wire), folder)
         self._is_ending = False
         self.has_failed = False
-        self.ticket = {"relay": self._relay.url, "folder": folder, "gpus": gpus}
+        self.access = {"relay": self._relay.url, "folder": folder, "gpus": gpus}
         what = ", ".join(gpu.get("device_name", "GPU") for gpu in gpus) or "the CPU"
         distance = f"{self._wire.round_trip_s * 1000:.0f} ms away"
         reporter.say(f"/GPU:0 is {what} of {session.job.target.name}, {distance}")
@@ -201,7 +201,7 @@ def _serve_a_parent(typed: Json) -> None:
         with borrowed(typed, sys.executable, reporter) as loan:
             signal.signal(signal.SIGINT, lambda *_: loan.on_ctrl_c())
             is_lent.set()
-            print(json.dumps(loan.ticket), flush=True)
+            print(json.dumps(loan.access), flush=True)
             parent.join()
     except FerryError as error:
         print(json.dumps({"error": [error.message, error.hint]}), flush=True)

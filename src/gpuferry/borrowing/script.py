@@ -12,7 +12,7 @@ import sys
 from types import TracebackType
 from typing import Any
 
-TICKET = "FERRY_TICKET"
+ACCESS_VARIABLE = "FERRY_TICKET"
 
 _HAS_GPU = "import tensorflow as tf; exit(not tf.config.list_physical_devices('GPU'))"
 
@@ -26,7 +26,7 @@ def _main(words: list[str]) -> None:
     sys.path[0] = os.getcwd() if words[0] == "-m" else os.path.dirname(os.path.realpath(words[0]))
     _import_gpuferry()
     inside = importlib.import_module("gpuferry.borrowing.inside")
-    inside.begin(json.loads(os.environ.pop(TICKET)))
+    inside.begin(json.loads(os.environ.pop(ACCESS_VARIABLE)))
     report = sys.excepthook
     sys.excepthook = lambda kind, error, frames: report(
         kind, error.with_traceback(_the_scripts(frames)), _the_scripts(frames)

@@ -43,7 +43,7 @@ def borrow(
         reporter.say("this machine has a GPU, so none is borrowed")
         os.execvp(python, [python, *program.as_typed])
     with broker.borrowed(parameters.typed(given), python, reporter) as loan:
-        variables = {**os.environ, script.TICKET: json.dumps(loan.ticket)}
+        variables = {**os.environ, script.ACCESS_VARIABLE: json.dumps(loan.access)}
         child = subprocess.Popen([python, script.__file__, *program.as_typed], env=variables)
         _pass_signals(loan, child)
         status = child.wait()

@@ -46,7 +46,7 @@ def ls(everything: bool, on: str | None, as_json: bool, **_: bool) -> None:
         _print_json_list(map(views.as_json, listing.jobs()))
         return
     if not listing.stubs:
-        reporter.say("no jobs yet; ferry run train.py starts one")
+        reporter.say("no jobs to list; ferry run train.py starts one")
         return
     finished = [stub.id for stub in listing.stubs if not stub.is_active]
     hidden = set() if everything else set(finished[_FINISHED_SHOWN:])

@@ -48,7 +48,7 @@ def print_trials(rows: Sequence[TrialReport], metric: Metric | None) -> None:
     if metric.name in (found := sorted({name for row in rows for name in row.metrics})):
         best, other = ("lowest", "max") if metric.less_is_better else ("highest", "min")
         reporter.say(
-            f"the {best} {metric.name} is first; --metric {metric.name}:{other} turns that"
+            f"the {best} {metric.name} is first; --metric {metric.name}:{other} reverses the order"
         )
     else:
         reporter.warn(

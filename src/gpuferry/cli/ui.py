@@ -28,7 +28,9 @@ def ui(on: str | None, port: int | None, no_browser: bool, **_: bool) -> None:
     try:
         from gpuferry.web.server import Server
     except ModuleNotFoundError as missing:
-        raise FerryError(f"the page needs {missing.name}", "pip install 'gpuferry[ui]'") from None
+        raise FerryError(
+            f"the page needs {missing.name}", "pip install '.[ui]' in a clone of ferry"
+        ) from None
     with ExitStack() as stack, suppress(KeyboardInterrupt):
         server = Server(stack.enter_context(Monitor(on)), port)
         print(server.link, flush=True)

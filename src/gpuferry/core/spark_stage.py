@@ -99,7 +99,7 @@ def run(
 
 
 def remove_everywhere(context: Any, name: str) -> None:
-    """Remove a folder on every executor. Spark deals tasks in turn, so one per slot reaches all."""
+    """Remove a folder on every executor. Spark places tasks in turn: one per slot reaches all."""
     locate, slots = locator(), _slots(context)
 
     def remove(_: object) -> None:

@@ -180,7 +180,7 @@ def find(
     if of_sweep and re.fullmatch(r"[0-9]{1,9}", number):
         return _trial(find(of_sweep, among, say), int(number))
     if other := newest.get(False):
-        which = "no jobs yet" if reference == "latest" else f"no job {reference}"
+        which = "no jobs" if reference == "latest" else f"no job {reference}"
         raise UsageError(
             f"the project {project} has {which}",
             f"{other.id}, if you mean that job of another project ({_command_of(other)})",
@@ -190,7 +190,7 @@ def find(
         raise UsageError(f"{reference} could be any of {ids}", "more of the id")
     if not matches:
         raise UsageError(
-            "there are no jobs yet" if reference == "latest" else f"there is no job {reference}",
+            "there are no jobs" if reference == "latest" else f"there is no job {reference}",
             "ferry ls, or ferry ls --on TARGET for jobs sent from another computer",
         )
     return matches[0]

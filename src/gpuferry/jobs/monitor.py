@@ -15,6 +15,7 @@ from typing import NamedTuple
 from gpuferry import backends
 from gpuferry.backends.base import Backend
 from gpuferry.core.model.gpu import DRIVER_TIME_LIMIT_S
+from gpuferry.core.model.plan import HOST
 from gpuferry.core.model.state import State
 from gpuferry.core.system.errors import FerryError, LinkLost
 from gpuferry.core.system.records import Json
@@ -105,11 +106,11 @@ class HostPoller:
 
     def _ask_about_jobs(self, backend: Backend) -> None:
         own = [job for job in self._unsettled_jobs() if job.target.place == self._host.target.place]
-        answered = status.ask(backend, own) if own or not backend.scheduler else ()
+        answered = status.ask(backend, own) if own or backend.scheduler == HOST else ()
         self.lost = {j.id: j for j in answered if j.report and j.report.state == State.LOST}
 
     def _read_host(self, backend: Backend) -> Host:
-        host, remarks = Host(self._host.target, is_cluster=bool(backend.scheduler)), list[str]()
+        host, remarks = Host(self._host.target, is_cluster=backend.scheduler != HOST), list[str]()
         backend.link.on_trouble = remarks.append
         try:
             if not host.is_cluster:

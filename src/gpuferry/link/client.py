@@ -15,6 +15,8 @@ class AgentClient:
 
     A method that returns a result is repeated if the link fails, so it must be safe to run twice.
     One named `open_...` returns a channel for streaming, and its caller decides about repeating.
+
+    The handler of NAME is `on_NAME`: in `agent/main`, or for SCHEDULER.NAME in that scheduler.
     """
 
     def __init__(self, link: Link) -> None:
@@ -25,13 +27,13 @@ class AgentClient:
 
     # The target
 
-    def facts(self, scheduler: str | None) -> Json | None:
+    def facts(self, scheduler: str) -> Json | None:
         """Return the target's `HostFacts` as JSON, or None while its scheduler does not answer."""
-        return self.link.call(facts_key(scheduler))
+        return self.link.call(f"{scheduler}.facts")
 
-    def prefetch_facts(self, scheduler: str | None) -> None:
+    def prefetch_facts(self, scheduler: str) -> None:
         """Have the agent start reading its facts, which takes a while. It keeps the answer."""
-        self.link.tell(facts_key(scheduler))
+        self.link.tell(f"{scheduler}.facts")
 
     def now(self) -> float:
         """Return the time by the host's clock."""
@@ -49,21 +51,21 @@ class AgentClient:
 
     def spark_node_command(self, job: str) -> list[str]:
         """Return the command with which an executor runs one node of the job."""
-        return self.link.call("spark.node", job=job)
+        return self.link.call("spark.node_command", job=job)
 
     # Starting and stopping jobs
 
     def open_submit(self, request: Json, secrets: Mapping[str, str]) -> Channel:
-        return self.link.open("submit", **request, secrets=secrets)
+        return self.link.open("open_submit", **request, secrets=secrets)
 
     def acknowledge_refusal(self) -> None:
         """Let the agent discard a job that it refused. Only the same connection knows which."""
-        with self.link.open("heard_refusal") as channel:
+        with self.link.open("acknowledge_refusal") as channel:
             channel.result()
 
     def request_stop(self, job: str, how: str) -> None:
         """Ask the job to stop. `how` is one of `state.REQUESTS`."""
-        self.link.call("request", job=job, what=how)
+        self.link.call("request_stop", job=job, how=how)
 
     # The state of jobs
 
@@ -80,7 +82,7 @@ class AgentClient:
         return Plan.from_json(self.link.call("plan", job=job, keep=keep))
 
     def resource_usage(self, job: str) -> Json | None:
-        return self.link.call("usage", job=job)
+        return self.link.call("resource_usage", job=job)
 
     def curves(self, job: str) -> Json:
         return self.link.call("curves", job=job)
@@ -91,15 +93,15 @@ class AgentClient:
         self, job: str, names: Sequence[str], attempt: int, offsets: Json, *, follow: bool
     ) -> Channel:
         return self.link.open(
-            "logs", job=job, names=names, attempt=attempt, offsets=offsets, follow=follow
+            "open_logs", job=job, names=names, attempt=attempt, offsets=offsets, follow=follow
         )
 
     def peek_logs(self, job: str, attempt: int, offsets: Mapping[str, int]) -> Json:
-        return self.link.call("peek", job=job, attempt=attempt, offsets=offsets)
+        return self.link.call("peek_logs", job=job, attempt=attempt, offsets=offsets)
 
     def log_tail(self, job: str, task: str | None) -> str:
         """Return the end of the latest attempt's stdout and stderr."""
-        return self.link.call("last_words", job=job, task=task)
+        return self.link.call("log_tail", job=job, task=task)
 
     # Files
 
@@ -107,10 +109,10 @@ class AgentClient:
         return self.link.call("outputs", job=job)
 
     def open_download(self, job: str, wanted: Sequence[Json]) -> Channel:
-        return self.link.open("download", job=job, wanted=wanted)
+        return self.link.open("open_download", job=job, wanted=wanted)
 
     def mark_fetched(self, job: str, versions: Json) -> None:
-        self.link.call("fetched", job=job, versions=versions)
+        self.link.call("mark_fetched", job=job, versions=versions)
 
     def was_sent(self, job: str, path: str) -> bool:
         return self.link.call("was_sent", job=job, path=path)
@@ -124,22 +126,22 @@ class AgentClient:
         return self.link.call("freeze_sandbox", job=job)
 
     def open_blob(self, digest: str, offset: int) -> Channel:
-        return self.link.open("blob", digest=digest, offset=offset)
+        return self.link.open("open_blob", digest=digest, offset=offset)
 
     # Reaching into a running job
 
     def open_input(self, job: str, header: Sequence[object]) -> Channel:
-        return self.link.open("input", job=job, header=header)
+        return self.link.open("open_input", job=job, header=header)
 
     def open_port(self, job: str, port: int) -> Channel:
-        return self.link.open("connect", job=job, port=port)
+        return self.link.open("open_port", job=job, port=port)
 
     def open_service(self, job: str, name: str) -> Channel:
-        return self.link.open("dial", job=job, name=name)
+        return self.link.open("open_service", job=job, name=name)
 
     def start_shell(self, job: str, name: str) -> None:
         """Start a shell beside the job's program, as the service `name`."""
-        with self.link.open("visit", job=job, name=name) as channel:
+        with self.link.open("start_shell", job=job, name=name) as channel:
             channel.end()
             channel.result()
 
@@ -148,53 +150,53 @@ class AgentClient:
 
 
 class HostCalls:
-    """The calls for a host on which ferry itself deals out the GPUs."""
+    """The calls for a host on which ferry's own queue allocates the GPUs."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
 
     def gpus(self) -> list[Json]:
-        return self._link.call("gpus")
+        return self._link.call("host.gpus")
 
     def queue(self) -> list[Json]:
-        return self._link.call("queue")
+        return self._link.call("host.queue")
 
     def checkup(self) -> list[Any]:
         return self._link.call("checkup")
 
     def reservations(self) -> list[Json]:
-        return self._link.call("reservations")
+        return self._link.call("host.reservations")
 
     def reserve(
         self, name: str, request: Json, start: float | None, length_s: float, note: str
     ) -> Json:
         return self._link.call(
-            "reserve", name=name, request=request, start=start, length_s=length_s, note=note
+            "host.reserve", name=name, request=request, start=start, length_s=length_s, note=note
         )
 
     def release(self, reservation: str) -> None:
-        self._link.call("release", ids=[reservation])
+        self._link.call("host.release", reservation=reservation)
 
     def outlook(self, plan: Json) -> Json:
-        return self._link.call("outlook", plan=plan)
+        return self._link.call("host.outlook", plan=plan)
 
     def hold(self, job: str, successor: str) -> bool:
         """Keep a queued job from starting while it is moved. Return False if it has started."""
-        return self._link.call("hold", job=job, move=successor)
+        return self._link.call("host.hold", job=job, successor=successor)
 
     def has_arrived(self, job: str) -> bool:
         """Say whether the host has the job. If not, it will refuse that job from now on."""
-        return self._link.call("has_arrived", job=job)
+        return self._link.call("host.has_arrived", job=job)
 
     def end_move(self, job: str, successor: str, *, has_moved: bool) -> None:
         """Discard a held job that has moved, or let it start again."""
-        self._link.call("end_move", job=job, move=successor, has_moved=has_moved)
+        self._link.call("host.end_move", job=job, successor=successor, has_moved=has_moved)
 
     def count_partitions(self, pattern: str) -> int:
         return self._link.call("count_partitions", pattern=pattern)
 
     def ignite_view(self, cache: Json, settings: Mapping[str, str]) -> Json | None:
-        return self._link.call("ignite", cache=cache, settings=settings)
+        return self._link.call("ignite_view", cache=cache, settings=settings)
 
 
 class KubernetesCalls:
@@ -208,11 +210,11 @@ class KubernetesCalls:
 
     def holder_access(self, job: str) -> Json:
         """Return what the job's pods need in order to reach the holder."""
-        return self._link.call("kubernetes.ticket", job=job)
+        return self._link.call("kubernetes.holder_access", job=job)
 
     def mark_created(self, job: str) -> None:
         """Tell the holder that the job's objects exist."""
-        self._link.call("kubernetes.handed_over", job=job)
+        self._link.call("kubernetes.mark_created", job=job)
 
     def withdraw(self, job: str) -> None:
         """Discard a job whose objects could not be created."""
@@ -227,33 +229,28 @@ class KubernetesCalls:
 
     def unsettled_jobs(self) -> list[str]:
         """Return the jobs whose objects the client should look at."""
-        return self._link.call("kubernetes.unsettled")
+        return self._link.call("kubernetes.unsettled_jobs")
 
     # The rest serve a background thread, and do nothing while the link is down.
 
     def poll_unsettled_jobs(self) -> list[str]:
-        return self._if_connected("kubernetes.unsettled") or []
+        return self._if_connected("kubernetes.unsettled_jobs") or []
 
     def wait_for_change(self, patience_s: float) -> None:
-        self._if_connected("kubernetes.stir", patience_s=patience_s)
+        self._if_connected("kubernetes.wait_for_change", patience_s=patience_s)
 
     def ended_jobs(self) -> list[str]:
-        return self._if_connected("kubernetes.ended") or []
+        return self._if_connected("kubernetes.ended_jobs") or []
 
     def report_observed(self, statuses: Mapping[str, Json]) -> dict[str, str]:
         """Send each job's `ObservedStatus`. Return the states of those whose objects can go."""
-        return self._if_connected("kubernetes.seen", sights=statuses) or {}
+        return self._if_connected("kubernetes.report_observed", statuses=statuses) or {}
 
     def mark_deleted(self, jobs: Sequence[str]) -> None:
-        self._if_connected("kubernetes.cleared", jobs=jobs)
+        self._if_connected("kubernetes.mark_deleted", jobs=jobs)
 
     def _if_connected(self, operation: str, **arguments: object) -> Any:
         if not self._link.is_up:
             return None
         with self._link.open(operation, **arguments) as channel:
             return channel.result()
-
-
-def facts_key(scheduler: str | None) -> str:
-    """Return the name of the call for a target's facts, under which a link also remembers them."""
-    return f"{scheduler}.facts" if scheduler else "facts"

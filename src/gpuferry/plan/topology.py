@@ -198,7 +198,7 @@ def _check_gpus(options: Options) -> None:
             f"--gpus {workers}, or --share with the --gpu-memory that each takes",
         )
     if gpus and max(gpus, workers) % min(gpus, workers):
-        raise UsageError(f"{gpus} GPUs cannot be dealt evenly to {workers} workers")
+        raise UsageError(f"{gpus} GPUs cannot be divided evenly among {workers} workers")
 
 
 def _check_strategy(options: Options, traits: ScriptTraits) -> None:

@@ -41,8 +41,8 @@ class _Wrapper(JobController):
     def start(self, job: Job) -> None:
         self._inner.start(job)
 
-    def is_unheard_of(self, job: Job) -> bool:
-        return self._inner.is_unheard_of(job)
+    def is_status_stale(self, job: Job) -> bool:
+        return self._inner.is_status_stale(job)
 
     def deliver_request(self, job: Job) -> None:
         self._inner.deliver_request(job)
@@ -71,8 +71,8 @@ class DistributedJobController(_Wrapper):
             state=State.QUEUED if reason else State.PREPARING, reason=reason, gpus=[]
         )
 
-    def is_going(self, job: Job) -> bool:
-        return self._inner.is_going(job)
+    def is_active_now(self, job: Job) -> bool:
+        return self._inner.is_active_now(job)
 
     def details(self, job: Job) -> Json:
         inner, progress, tasks = self._inner.details(job), Progress.of(job), []
@@ -89,8 +89,8 @@ class DistributedJobController(_Wrapper):
             "nodes": {endpoint.node: endpoint.host for endpoint in job.plan.topology.endpoints},
         }
 
-    def remark(self, job: Job) -> tuple[object, str] | None:
-        return self._inner.remark(job)
+    def notice(self, job: Job) -> tuple[object, str] | None:
+        return self._inner.notice(job)
 
     def warning(self, job: Job) -> str | None:
         topology = job.plan.topology
@@ -105,8 +105,8 @@ class DistributedJobController(_Wrapper):
             f"{job.plan.host}, the node that has its checkpoints"
         )
 
-    def has_offspring(self, job: Job) -> bool:
-        return self._inner.has_offspring(job)
+    def has_child_jobs(self, job: Job) -> bool:
+        return self._inner.has_child_jobs(job)
 
     def is_elsewhere(self) -> bool:
         return self._inner.is_elsewhere()

@@ -49,14 +49,14 @@ def clean(
         groups, active, newer = _list_jobs(root, states)
         if force:  # a job that is named, and whose host has gone silent, is given up
             named = [job for job in active if job.id in chosen]
-            active -= {job for job in named if controller_of(job).is_unheard_of(job)}
+            active -= {job for job in named if controller_of(job).is_status_stale(job)}
         needed, active_ids = _starting_points(active, pinned), {job.id for job in active}
 
         def reason_to_keep(name: str, ids: list[str]) -> str | None:
             if going := next((job_id for job_id in ids if job_id in active_ids), None):
                 return f"it is {states.get(going, Status()).state}"
             parts = [Job.open(root, job_id) for job_id in ids]
-            if controller_of(parts[0]).has_offspring(parts[0]):
+            if controller_of(parts[0]).has_child_jobs(parts[0]):
                 return "a job that it submitted works in its folder"
             if name in needed:
                 return "another job is starting from it"

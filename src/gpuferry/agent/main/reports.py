@@ -33,7 +33,7 @@ def report(job: Job, controller: JobController) -> Json:
         grace_s=plan.grace_s,
         shares=plan.gpus.shares,
         attempt=job.task.last_attempt().number,
-        stale=status.is_active and controller.is_unheard_of(job),
+        stale=status.is_active and controller.is_status_stale(job),
         folder=str(job.task.work),
         python=environment.python_version if environment else None,
         packages=environment.packages if environment else [],

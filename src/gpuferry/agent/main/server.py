@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -25,10 +26,7 @@ from gpuferry.core.model.tree import is_under
 from gpuferry.core.rpc.dispatch import methods_of, serve_stdio
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import files, records
-from gpuferry.core.system.errors import (
-    FerryError,
-    NoSuchJob,
-)
+from gpuferry.core.system.errors import FerryError, NoSuchJob
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.waiting import PollInterval
 
@@ -40,15 +38,14 @@ def serve(root_path: str, spawner: Spawner | None = None) -> NoReturn:
     """Answer on stdin and stdout until the client goes away. `slurm.gpus` goes to a scheduler."""
     root = Root(Path(root_path))
     schedulers, pins = Schedulers(root, spawner or roles.fork_server(root)), Pins(root)
-    host = cast(Host, schedulers[HOST])
     with suppress(OSError, FerryError):
-        host.controller.revive_dispatcher()
+        cast(Host, schedulers[HOST]).controller.revive_dispatcher()
     subjects = (SubmitCalls, JobCalls, LiveCalls, FileCalls, MachineCalls)
     services = [subject(root, schedulers, pins) for subject in subjects]
 
     def handle(channel: Channel, full_name: str, arguments: Json) -> Any:
         scheduler, _, name = full_name.rpartition(".")
-        handler = methods_of(schedulers[scheduler]) if scheduler else methods_of(*services, host)
+        handler = methods_of(schedulers[scheduler]) if scheduler else methods_of(*services)
         return handler(channel, name, arguments)
 
     serve_stdio(handle)
@@ -91,16 +88,16 @@ class JobCalls(_Calls):
             self._pins.add(jobs=[job])
         return records.to_json(self._job(job).plan)
 
-    def on_request(self, _: Channel, job: str, what: str) -> None:
+    def on_request_stop(self, _: Channel, job: str, how: str) -> None:
         found = self._job(job)
         if self._controller_of(found).status(found).is_active:
-            found.request(what)
+            found.request(how)
             self._controller_of(found).deliver_request(found)
 
-    def on_peek(self, _: Channel, job: str, attempt: int, offsets: dict[str, int]) -> Json:
+    def on_peek_logs(self, _: Channel, job: str, attempt: int, offsets: dict[str, int]) -> Json:
         return logs.peek(self._job(job), attempt, offsets)
 
-    def on_usage(self, _: Channel, job: str) -> Json | None:
+    def on_resource_usage(self, _: Channel, job: str) -> Json | None:
         return samples.ResourceHistory(self._job(job).task).summary(samples.MOST_SPANS)
 
     def on_curves(self, _: Channel, job: str) -> Json:
@@ -108,7 +105,7 @@ class JobCalls(_Calls):
 
         return metrics.learning_curves(self._job(job))
 
-    def on_last_words(self, _: Channel, job: str, task: str | None) -> str:
+    def on_log_tail(self, _: Channel, job: str, task: str | None) -> str:
         attempt, prefix = self._job(job).task.last_attempt(), f"{task}." if task else ""
         return "\n".join(
             logs.tail(attempt, prefix + name, _TAIL_BYTES) for name in ("stdout", "stderr")
@@ -128,7 +125,7 @@ class LiveCalls(_Calls):
         super().__init__(root, schedulers, pins)
         self._paces: dict[str, PollInterval] = {}  # at which each job's logs are followed
 
-    def on_logs(
+    def on_open_logs(
         self,
         channel: Channel,
         job: str,
@@ -141,18 +138,18 @@ class LiveCalls(_Calls):
         controller, last_key = self._controller_of(found), object()
 
         def keep_waiting() -> bool:
-            return follow and controller.is_going(found) and found.exists()
+            return follow and controller.is_active_now(found) and found.exists()
 
-        def new_remark() -> str | None:
+        def new_notice() -> str | None:
             nonlocal last_key
-            key, text = controller.remark(found) or (last_key, None)
+            key, text = controller.notice(found) or (last_key, None)
             is_new, last_key = key != last_key, key
             return text if is_new else None
 
         pace = self._paces[job] = PollInterval(_SHORTEST_POLL_S)
         with following(found.path):
             reaches_end = follow or not found.status().is_active
-            logs.stream(found, channel, names, attempt, offsets, keep_waiting, new_remark, pace)
+            logs.stream(found, channel, names, attempt, offsets, keep_waiting, new_notice, pace)
             if reaches_end and {"stdout", "stderr"} <= set(names) and not found.status().is_active:
                 with suppress(OSError):
                     found.logs_receipt.touch(0o600)
@@ -163,7 +160,7 @@ class LiveCalls(_Calls):
 
         return profiling.request(self._job(job), channel, seconds)
 
-    def on_input(self, channel: Channel, job: str, header: list[Any]) -> bool:
+    def on_open_input(self, channel: Channel, job: str, header: list[Any]) -> bool:
         if pace := self._paces.get(job):
             pace.hurry()
         found = self._job(job)
@@ -174,13 +171,13 @@ class LiveCalls(_Calls):
                 return False  # it does not run yet, or not any more
             raise
 
-    def on_connect(self, channel: Channel, job: str, port: int) -> None:
+    def on_open_port(self, channel: Channel, job: str, port: int) -> None:
         self._attach(self._job(job), channel, "connect", port=port)
 
-    def on_dial(self, channel: Channel, job: str, name: str) -> None:
+    def on_open_service(self, channel: Channel, job: str, name: str) -> None:
         self._attach(self._once_placed(job, channel), channel, "dial", name=name)
 
-    def on_visit(self, channel: Channel, job: str, name: str) -> None:
+    def on_start_shell(self, channel: Channel, job: str, name: str) -> None:
         self._attach(self._once_placed(job, channel), channel, "visit", name=name)
 
     def _once_placed(self, job_id: str, channel: Channel) -> Job:
@@ -209,10 +206,10 @@ class FileCalls(_Calls):
         self._controller_of(found).gather_outputs(found)
         return outputs.describe(found, BlobStore(self._root))
 
-    def on_download(self, channel: Channel, job: str, wanted: list[Json]) -> None:
+    def on_open_download(self, channel: Channel, job: str, wanted: list[Json]) -> None:
         outputs.send(self._job(job), channel, wanted)
 
-    def on_fetched(self, _: Channel, job: str, versions: Json) -> None:
+    def on_mark_fetched(self, _: Channel, job: str, versions: Json) -> None:
         outputs.mark_fetched(self._job(job), versions)
 
     def on_was_sent(self, _: Channel, job: str, path: str) -> bool:
@@ -226,7 +223,7 @@ class FileCalls(_Calls):
     def on_freeze_outputs(self, _: Channel, job: str) -> Json:
         return outputs.freeze_outputs(self._job(job), BlobStore(self._root), self._pins)
 
-    def on_blob(self, channel: Channel, digest: str, offset: int) -> bool:
+    def on_open_blob(self, channel: Channel, digest: str, offset: int) -> bool:
         store = BlobStore(self._root)
         if not store.has(digest):
             return False
@@ -237,6 +234,9 @@ class FileCalls(_Calls):
 
 class MachineCalls(_Calls):
     """Checking and cleaning this machine, and looking at the data that it holds."""
+
+    def on_now(self, _: Channel) -> float:
+        return time.time()
 
     def on_checkup(self, channel: Channel) -> Sequence[Any]:
         from gpuferry.agent.main.checkup import examine
@@ -257,7 +257,7 @@ class MachineCalls(_Calls):
 
         return len(shards.find(pattern)[1])
 
-    def on_ignite(self, _: Channel, cache: Json, settings: dict[str, str]) -> Json | None:
+    def on_ignite_view(self, _: Channel, cache: Json, settings: dict[str, str]) -> Json | None:
         from gpuferry.agent.distributed.data import ignite
         from gpuferry.core.model.ignite import Cache
 

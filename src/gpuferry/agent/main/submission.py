@@ -30,7 +30,7 @@ class NoRoom(FerryError):
 
 
 class SubmitCalls:
-    """The call `submit`, which a client repeats until the host has all that the job needs."""
+    """The call `open_submit`, which a client repeats until the host has all that the job needs."""
 
     def __init__(self, root: Root, schedulers: Schedulers, pins: Pins) -> None:
         self._root = root
@@ -39,7 +39,7 @@ class SubmitCalls:
         self._uploads: dict[str, Upload] = {}  # by job
         self._refused: list[Job] = []
 
-    def on_submit(
+    def on_open_submit(
         self,
         channel: Channel,
         plan: Json,
@@ -77,7 +77,7 @@ class SubmitCalls:
         except FerryError:
             self._refused.append(job)
             if (current := read_facts(channel)) not in (planned_for, None):
-                self.on_heard_refusal(channel)
+                self.on_acknowledge_refusal(channel)
                 return {"facts": current}  # the refusal has corrected them
             raise
         self._pins.release()
@@ -97,7 +97,7 @@ class SubmitCalls:
                 remove_blobs(self._root, upload.received)
             raise
 
-    def on_heard_refusal(self, _: Channel) -> None:
+    def on_acknowledge_refusal(self, _: Channel) -> None:
         """Discard refused jobs. Until now they stayed as failed, in case the client was killed."""
         while self._refused:
             if (job := self._refused.pop()).exists() and not job.status().is_active:

@@ -57,10 +57,10 @@ def listing() -> list[Json]:
     return [_describe(reservation, gpus, snapshot) for reservation in by_start]
 
 
-def release(names: Sequence[str]) -> None:
+def release(reservation_id: str) -> None:
     ledger = Ledger()
     for reservation in ledger.snapshot().reservations:
-        if reservation.id in names and reservation.uid == os.geteuid():
+        if reservation.id == reservation_id and reservation.uid == os.geteuid():
             ledger.unreserve(reservation.id)
 
 

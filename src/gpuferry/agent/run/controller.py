@@ -35,7 +35,7 @@ class JobController(ABC):
             self.admit(job, facts)
             self.start(job)
         except OSError:
-            if not job.exists() or job.take_back():
+            if not job.exists() or job.withdraw():
                 raise
 
     def admit(self, job: Job, facts: HostFacts) -> None:
@@ -50,7 +50,7 @@ class JobController(ABC):
             job.require()
             self._spawner.start(job)  # now and then, in case what was to start it has been killed
             waited_s = time.monotonic() - began
-            if waited_s > _SUPERVISOR_START_S and job.take_back():
+            if waited_s > _SUPERVISOR_START_S and job.withdraw():
                 raise FerryError(
                     f"could not start the job's supervisor on {host_name()}",
                     "check your disk quota and your limit on processes there",
@@ -62,19 +62,19 @@ class JobController(ABC):
         """Return the job's status, after restarting a lost runner or declaring the job ended."""
 
     @abstractmethod
-    def is_unheard_of(self, job: Job) -> bool:
+    def is_status_stale(self, job: Job) -> bool:
         """Say whether the job's status is only the last that was known."""
 
-    def is_going(self, job: Job) -> bool:
+    def is_active_now(self, job: Job) -> bool:
         """Say whether the job is active, cheaply enough to ask between reads of its logs."""
-        return self.status(job).is_active and not self.is_unheard_of(job)
+        return self.status(job).is_active and not self.is_status_stale(job)
 
     def details(self, job: Job) -> Json:
         """Return what the scheduler adds to the job's report."""
         return {"hosts": [job.plan.host]}
 
-    def remark(self, job: Job) -> tuple[object, str] | None:
-        """Return news for a follower that is in no log: a key that changes with it, and words."""
+    def notice(self, job: Job) -> tuple[object, str] | None:
+        """Return a key and a text for followers, beside the logs. It is shown once for each key."""
         return None
 
     def deliver_request(self, job: Job) -> None:
@@ -84,7 +84,7 @@ class JobController(ABC):
         """Return a warning for the user who has just submitted the job."""
         return logout.warning()
 
-    def has_offspring(self, job: Job) -> bool:
+    def has_child_jobs(self, job: Job) -> bool:
         """Say whether jobs that this job submitted still work in its folder."""
         return False
 

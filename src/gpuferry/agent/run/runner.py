@@ -61,7 +61,7 @@ class JobRunner(ABC):
         self.job.task.supervisor.beat()
         if seconds:
             self.wakeup.sleep(seconds)
-        if self.job.firmest_request():
+        if self.job.stop_request():
             raise _Cancelled
 
     def sleep(self, seconds: float) -> None:

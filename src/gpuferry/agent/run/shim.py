@@ -89,7 +89,9 @@ class Shim:
             return
         with suppress(OSError):
             if process := Process.find(leader):
-                self._job.task.write_surely(self._attempt.leader_record, {"process": process})
+                self._job.task.write_using_ballast(
+                    self._attempt.leader_record, {"process": process}
+                )
         os.close(announce)
         self._serve(leader)
 

@@ -58,23 +58,23 @@ class SweepController(JobController):
         waiting = next((each.reason for each in statuses if each.is_active and each.reason), None)
         return status._replace(started=started, reason=status.reason or waiting)
 
-    def is_going(self, job: Job) -> bool:
+    def is_active_now(self, job: Job) -> bool:
         if time.monotonic() < self._next_look.get(job.id, 0):
             return job.status().is_active
-        return super().is_going(job)
+        return super().is_active_now(job)
 
-    def is_unheard_of(self, job: Job) -> bool:
-        return self._inner.is_unheard_of(job)
+    def is_status_stale(self, job: Job) -> bool:
+        return self._inner.is_status_stale(job)
 
     def details(self, job: Job) -> Json:
         tally = {"trials": self._tallies[job.id], "metric": job.plan.trial_table.metric}
         return {**self._inner.details(job), **tally}
 
-    def remark(self, job: Job) -> tuple[object, str] | None:
+    def notice(self, job: Job) -> tuple[object, str] | None:
         tally = dict(self._tallies.get(job.id, {}))
         if set(tally) <= {State.QUEUED}:
             has_begun = not job.trial(1).is_waiting_trial()  # since the tally was taken
-            return None if has_begun else self._inner.remark(job)
+            return None if has_begun else self._inner.notice(job)
         tally[State.QUEUED] = tally.get(State.QUEUED, 0) + tally.pop(State.PREPARING, 0)
         words = ", ".join(f"{count} {state}" for state, count in tally.items() if count)
         return words, f"trials: {words}"
@@ -86,8 +86,8 @@ class SweepController(JobController):
     def warning(self, job: Job) -> str | None:
         return self._inner.warning(job)
 
-    def has_offspring(self, job: Job) -> bool:
-        return self._inner.has_offspring(job)
+    def has_child_jobs(self, job: Job) -> bool:
+        return self._inner.has_child_jobs(job)
 
     def _status_of_trial(self, trial: Job) -> Status:
         status = self._ended.get(trial.id) or self._inner.status(trial)

@@ -103,7 +103,7 @@ class Watch:
         if self.verdict is None:
             self.verdict = verdict
             with suppress(OSError):
-                self._job.task.write_surely(self._attempt.verdict_record, verdict._asdict())
+                self._job.task.write_using_ballast(self._attempt.verdict_record, verdict._asdict())
             self._terminate_in(0)
             self._list_processes()
 
@@ -133,7 +133,7 @@ class Watch:
         self._listing_at = time.monotonic() + _LISTING_S
 
     def _stop_if_due(self) -> None:
-        request, plan = self._job.firmest_request(), self._job.plan
+        request, plan = self._job.stop_request(), self._job.plan
         # A coordinator keeps the limit itself, from when all tasks have started.
         limit_s = None if plan.shape else plan.time_limit_s
         if request == KILL:
@@ -208,7 +208,7 @@ class Watch:
             return self._job.lost("ferry's processes were killed, so its exit status is unknown")
         if code == 0:
             return Outcome(State.SUCCEEDED, 0)
-        if self._job.firmest_request() or self._ended_by_interrupt(code):
+        if self._job.stop_request() or self._ended_by_interrupt(code):
             return Outcome(State.CANCELLED, code)
         if cause := self._attempt.cause():
             return cause

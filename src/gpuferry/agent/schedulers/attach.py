@@ -2,6 +2,9 @@
 
 On an unmanaged host the client's agent answers these calls itself. Under Slurm and Kubernetes it
 relays them to an agent inside the allocation or the pod. See also `runtime.services`.
+
+These calls cross releases, since a job keeps the agent that started it.
+So their names and arguments never change.
 """
 
 from __future__ import annotations

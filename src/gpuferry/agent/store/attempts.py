@@ -79,7 +79,9 @@ class Task:
         return (self.path / "state.json").exists()
 
     def write_status(self, status: Status) -> None:
-        self.write_surely(self.path / "state.json", status._asdict(), durable=not status.is_active)
+        self.write_using_ballast(
+            self.path / "state.json", status._asdict(), durable=not status.is_active
+        )
 
     def attempt(self, number: int) -> Attempt:
         return Attempt(self.path / "attempts" / str(number), number)
@@ -116,7 +118,7 @@ class Task:
             probe.unlink(missing_ok=True)
         return False
 
-    def write_surely(self, path: Path, record: Json, *, durable: bool = False) -> None:
+    def write_using_ballast(self, path: Path, record: Json, *, durable: bool = False) -> None:
         """Write a record, at the cost of the ballast if the disk is full."""
         try:
             records.write(path, record, durable=durable)

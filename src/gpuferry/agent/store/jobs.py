@@ -134,7 +134,7 @@ class Job:
         path = _folder_of(root, plan.id)
         if (root.cleaned / plan.id).exists():
             raise FerryError(f"job {plan.id} has ended already, and has been cleaned")
-        draft = files.private_folder(tempfiles.name_for(path))
+        temporary = files.private_folder(tempfiles.name_for(path))
         try:
             record = {
                 "plan": records.to_json(plan),
@@ -142,12 +142,12 @@ class Job:
                 "requires": plan.requires,
                 "accepted_by": Process.current(),
             }
-            records.write(draft / "job.json", record)
+            records.write(temporary / "job.json", record)
             if secrets:
-                records.write(draft / "secrets.json", {"values": secrets})
-            os.rename(draft, path)
+                records.write(temporary / "secrets.json", {"values": secrets})
+            os.rename(temporary, path)
         except OSError as error:
-            files.remove(draft)
+            files.remove(temporary)
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise
         return cls.open(root, plan.id)
@@ -170,7 +170,7 @@ class Job:
         (self.path / "job.json").unlink()
         files.remove(self.path.parent)
 
-    def take_back(self) -> bool:
+    def withdraw(self) -> bool:
         """Discard the job unless a runner has taken it. A later runner sees that it is gone."""
         record, aside = self.path / "job.json", tempfiles.name_for(self.path / "job.json")
         record.rename(aside)
@@ -184,12 +184,12 @@ class Job:
     def forbid(cls, root: Root, job_id: str) -> bool:
         """Take the job's place, so that no `create` can succeed. Return False if one has."""
         path = _folder_of(root, job_id)
-        draft = files.private_folder(tempfiles.name_for(path))
+        temporary = files.private_folder(tempfiles.name_for(path))
         try:
-            (draft / "forbidden").touch(0o600)
-            os.rename(draft, path)
+            (temporary / "forbidden").touch(0o600)
+            os.rename(temporary, path)
         except OSError as error:
-            files.remove(draft)
+            files.remove(temporary)
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise
         return (path / "forbidden").exists()
@@ -247,7 +247,8 @@ class Job:
         for what in REQUESTS:
             (self._inbox / f"request-{what}").unlink(missing_ok=True)
 
-    def firmest_request(self) -> str | None:
+    def stop_request(self) -> str | None:
+        """Return the strongest request to stop that the job has had, if any."""
         made = self._requests()
         return next((what for what in reversed(REQUESTS) if f"request-{what}" in made), None)
 
@@ -270,7 +271,7 @@ class Job:
         )
 
     def cancelled_while_waiting(self) -> Outcome:
-        exit_code = 128 + _SIGNALS[self.firmest_request() or CANCEL]
+        exit_code = 128 + _SIGNALS[self.stop_request() or CANCEL]
         again = " again" if self.task.status().started else ""
         return Outcome(State.CANCELLED, exit_code, f"it was cancelled before it started{again}")
 
@@ -342,7 +343,7 @@ class Trial(Job):
         whole = self.sweep.status()
         if whole.state in (State.FAILED, State.LOST) and not whole.trials:  # while being prepared
             return Status(whole.state, reason=whole.reason, hint=whole.hint)
-        if self.firmest_request() or not whole.is_active:
+        if self.stop_request() or not whole.is_active:
             state, exit_code, reason, *_ = self.cancelled_while_waiting()
             return Status(state, exit_code, reason=reason)
         return Status(State.QUEUED)
@@ -351,7 +352,7 @@ class Trial(Job):
         """Do nothing, since a trial runs with its sweep's variables."""
 
     def _requests(self) -> list[str]:
-        own, of_sweep = super()._requests(), self.sweep.firmest_request()
+        own, of_sweep = super()._requests(), self.sweep.stop_request()
         if of_sweep and (of_sweep != INTERRUPT or not self.task.last_attempt().start()):
             return [*own, f"request-{of_sweep}"]
         return own

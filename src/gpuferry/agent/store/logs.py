@@ -24,7 +24,7 @@ def stream(
     attempt_number: int,
     offsets: dict[str, int],
     keep_waiting: Callable[[], bool],
-    remark: Callable[[], str | None],
+    notice: Callable[[], str | None],
     pace: PollInterval,
 ) -> None:
     """Send each chunk of the logs as a message that says where it is from, and then its bytes."""
@@ -35,7 +35,7 @@ def stream(
         superseded = job.task.attempt(attempt.number + 1).path.exists()
         complete = superseded or not waiting
         news = [send_news(channel, attempt, name, offsets, complete) for name in names]
-        if waiting and "notes" in names and (words := remark()):
+        if waiting and "notes" in names and (words := notice()):
             channel.send({"attempt": attempt.number, "name": "remarks", "end": 0})
             channel.send_bytes(f"{words}\n".encode())
         if superseded:

@@ -20,9 +20,9 @@ TESTED = {"tensorflow": ((2, 19), (2, 22)), "keras": ((3, 16), (3, 16))}
 _current: list[tuple[Lender, Patches]] = []
 
 
-def begin(ticket: dict[str, Any]) -> None:
+def begin(access: dict[str, Any]) -> None:
     """Patch each library once it is imported, so that the script can set variables first."""
-    lender, patches = loan = Lender(ticket), Patches()
+    lender, patches = loan = Lender(access), Patches()
     _current[:] = [loan]
 
     imported = set()

@@ -22,11 +22,11 @@ def is_there(tensor: Any) -> bool:
 
 
 class Lender:
-    def __init__(self, ticket: dict[str, Any]) -> None:
-        self.relay_url: str = ticket["relay"]
-        self.socket_folder: str = ticket["folder"]
-        self.lends_cpu = not ticket["gpus"]  # which then stands in for one GPU
-        self.gpus: list[dict[str, Any]] = ticket["gpus"] or [{"device_name": "a remote CPU"}]
+    def __init__(self, access: dict[str, Any]) -> None:
+        self.relay_url: str = access["relay"]
+        self.socket_folder: str = access["folder"]
+        self.lends_cpu = not access["gpus"]  # which then stands in for one GPU
+        self.gpus: list[dict[str, Any]] = access["gpus"] or [{"device_name": "a remote CPU"}]
         self.default_device = ""  # until it is connected, and if the script hides every GPU
         self.failure: str | None = None  # to connect, which every op is then to raise
         self.settle: Callable[[], None] = lambda: None  # raises if an op has failed unseen

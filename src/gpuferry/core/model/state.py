@@ -9,7 +9,7 @@ from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
 
-INTERRUPT, CANCEL, KILL = REQUESTS = ("interrupt", "cancel", "kill")  # from mildest to firmest
+INTERRUPT, CANCEL, KILL = REQUESTS = ("interrupt", "cancel", "kill")  # from mildest to strongest
 WARNING = "warning: "  # begins a note that even --quiet shows
 PAGE_OF_JOBS = 200  # in one answer, so that neither side holds the reports on all
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 
-from gpuferry.core.model.plan import Console
+from gpuferry.core.model.plan import HOST, Console
 from gpuferry.core.model.state import KILL
 from gpuferry.core.model.topology import SECRET, Endpoint, Topology, node_id
 from gpuferry.core.system import records
@@ -31,7 +31,7 @@ def submission(
     spec: Spec, earlier: PreviousJob | None, reporter: Reporter, connection_pool: ConnectionPool
 ) -> Submission:
     spec, topology = node_selection.with_topology(spec, earlier, reporter)
-    if spec.target.is_pool or not connection_pool[spec.target].scheduler:
+    if spec.target.is_pool or connection_pool[spec.target].scheduler == HOST:
         hosts, topology = node_selection.choose_hosts(
             spec, topology, earlier, reporter, connection_pool
         )

@@ -14,7 +14,7 @@ from typing import Callable, Dict, Iterable, Mapping, NamedTuple
 
 from gpuferry.core.system.errors import FerryError
 
-STAGED = "_FERRY_PARTITIONS"  # a variable: the pattern, if a node's starter has put them there
+STAGED = "_FERRY_PARTITIONS"  # a variable: the pattern, if the scheduler has put them there
 
 _SAMPLE_BYTES = 4096
 _MOST_NAMED = 8

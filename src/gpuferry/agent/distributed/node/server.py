@@ -95,8 +95,8 @@ class NodeServer:
         peer.serve(Dispatcher(handle))
         with self._fencing:
             if peer is self._coordinator:
-                unheard_s = peers.silence_s(self._job) if peer.fell_silent else 0
-                self._coordinator, self._alone_since = None, time.monotonic() - unheard_s
+                silent_s = peers.silence_s(self._job) if peer.fell_silent else 0
+                self._coordinator, self._alone_since = None, time.monotonic() - silent_s
 
     def on_watch(self, channel: Channel, attempt: int, offsets: dict[str, dict[str, int]]) -> None:
         """Stream the logs, and a report after each change. `offsets` are by task and run."""

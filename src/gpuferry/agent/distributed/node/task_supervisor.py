@@ -52,9 +52,9 @@ def wire(attempt: Attempt, told: ClusterSpec) -> None:
     """Let a ready task start. The script reads them at FERRY_CLUSTER and FERRY_SHARDS."""
     for name, value in (("cluster", told.cluster), ("shards", told.shards)):
         if value is not None:
-            draft = tempfiles.name_for(attempt.path / name)
-            draft.write_text(json.dumps(value))
-            draft.replace(attempt.path / f"{name}.json")
+            temporary = tempfiles.name_for(attempt.path / name)
+            temporary.write_text(json.dumps(value))
+            temporary.replace(attempt.path / f"{name}.json")
     records.write(attempt.path / "wiring.json", told._asdict())
 
 
@@ -122,7 +122,7 @@ class _TaskAllocation(Allocation):
 
     def poll(self, running: RunningAttempt) -> None:
         # Only the coordinator knows how long the task has to save its work.
-        is_saving = running.exit_code is None and self._job.firmest_request() == CANCEL
+        is_saving = running.exit_code is None and self._job.stop_request() == CANCEL
         running.grace_s = math.inf if is_saving else self._job.plan.grace_s
         if self._is_node_gone():  # and without it, nobody could tell the task to stop
             running.stop(Outcome(State.LOST, None, _NODE_GONE))

@@ -45,7 +45,7 @@ class HostJobController(JobController):
         moves = job.holds() if status.state == State.QUEUED else []
         if not (moves or waitlist.is_parked(job.id)):
             return self._reconcile(job)
-        if job.firmest_request() and not job.plan.sweep:
+        if job.stop_request() and not job.plan.sweep:
             return self.declare(job, job.cancelled_while_waiting())
         if moves:
             return status._replace(
@@ -56,7 +56,7 @@ class HostJobController(JobController):
         position = waitlist.position(job.id)
         return status._replace(reason=position.reason) if position else status
 
-    def is_unheard_of(self, job: Job) -> bool:
+    def is_status_stale(self, job: Job) -> bool:
         """Say whether the job's host, another that shares this home, has gone silent."""
         if (job.task.supervisor.last_holder() or job.accepted_by).is_here:
             return False
@@ -69,7 +69,7 @@ class HostJobController(JobController):
         position = self._position(job)
         return {**super().details(job), "place": position and position.place}
 
-    def remark(self, job: Job) -> tuple[object, str] | None:
+    def notice(self, job: Job) -> tuple[object, str] | None:
         if not (position := self._position(job)):
             return None
         place = f"number {position.place} in the queue, " if position.place else ""

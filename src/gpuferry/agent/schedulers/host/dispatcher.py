@@ -292,7 +292,7 @@ class _TrialFeeder:
         self._started = [
             trial for trial in self._started if self._controller.status(trial).is_active
         ]
-        if not self._sweep.exists() or self._sweep.firmest_request():
+        if not self._sweep.exists() or self._sweep.stop_request():
             self._waiting.clear()
         if not (self.peek() or self._started):
             self.is_done = True

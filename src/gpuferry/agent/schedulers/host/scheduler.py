@@ -27,8 +27,6 @@ from gpuferry.core.system.waiting import Wakeup
 
 
 class Host(Scheduler):
-    """The default scheduler: a call whose name has no scheduler's prefix falls to it."""
-
     controller: HostJobController
 
     def __init__(self, root: Root, spawner: Spawner) -> None:
@@ -62,9 +60,6 @@ class Host(Scheduler):
 
         return waiting_jobs()
 
-    def on_now(self, _: Channel) -> float:
-        return time.time()
-
     def on_reserve(self, _: Channel, **request: Any) -> Json:
         from gpuferry.agent.queue import reservations
 
@@ -75,10 +70,10 @@ class Host(Scheduler):
 
         return reservations.listing()
 
-    def on_release(self, _: Channel, ids: list[str]) -> None:
+    def on_release(self, _: Channel, reservation: str) -> None:
         from gpuferry.agent.queue import reservations
 
-        reservations.release(ids)
+        reservations.release(reservation)
 
     # The remaining calls serve a pool, whose client picks a host and moves queued jobs.
 
@@ -98,21 +93,21 @@ class Host(Scheduler):
             "has_data": not BlobStore(self._root).missing(list(job.cargo.data.values()), []),
         }
 
-    def on_hold(self, _: Channel, job: str, move: str) -> bool:
+    def on_hold(self, _: Channel, job: str, successor: str) -> bool:
         """Keep a queued job from starting while it moves. Return False if it is too late."""
         found = Job.open(self._root, job)
-        if move in found.holds():
+        if successor in found.holds():
             return True
         if not (Waitlist(self._root).is_parked(found.id) and found.task.supervisor.take()):
             return False
         try:
             if found.task.status().state == State.QUEUED and not found.task.status().started:
-                found.hold(move)
+                found.hold(successor)
         finally:
             found.task.supervisor.release()
-        return move in found.holds()
+        return successor in found.holds()
 
-    def on_end_move(self, _: Channel, job: str, move: str, has_moved: bool) -> None:
+    def on_end_move(self, _: Channel, job: str, successor: str, has_moved: bool) -> None:
         """Discard a held job that another host now has, or else let it wait here again."""
         try:
             found, waitlist = Job.open(self._root, job), Waitlist(self._root)
@@ -122,7 +117,7 @@ class Host(Scheduler):
             waitlist.remove(found.id)
             found.discard()
         else:
-            found.release(move)
+            found.release(successor)
             self.controller.status(found)  # which restarts its dispatcher or supervisor
         waitlist.wake_dispatcher()
 
@@ -133,7 +128,7 @@ class Host(Scheduler):
                 return False
             with suppress(NoSuchJob):
                 found = Job.open(self._root, job)
-                if found.task.supervisor.generation():  # until then, its agent may take it back
+                if found.task.supervisor.generation():  # until then, its agent may withdraw it
                     return True
                 self.controller.status(found)
             time.sleep(0.05)

@@ -65,7 +65,7 @@ class PodAllocation(Allocation):
 
     def release(self, outcome: Outcome) -> Outcome | None:
         attempt = self._runner.attempt
-        if self._is_evicted and not self._job.firmest_request():
+        if self._is_evicted and not self._job.stop_request():
             if not attempt.start():
                 return None
             if self.deserves_retry(outcome):

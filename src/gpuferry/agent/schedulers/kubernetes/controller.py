@@ -59,7 +59,7 @@ class KubernetesJobController(JobController):
             return (
                 status._replace(reason=_waiting(group) or status.reason) if is_waiting else status
             )
-        if job.firmest_request():
+        if job.stop_request():
             return self.declare(job, job.cancelled_while_waiting())
         return status._replace(state=State.QUEUED, gpus=[], reason=_waiting(group))
 
@@ -67,9 +67,9 @@ class KubernetesJobController(JobController):
         """End the jobs that, by what a client has observed, no pod will end."""
         for job in group.trials_with_folders() if group.plan.sweep else [group]:
             for pod_lease in _pod_leases(job):
-                for tenant in pod_lease.pods():
-                    if tenant.pod in observed.stopped and not tenant.left:
-                        pod_lease.give_up(tenant.number)
+                for record in pod_lease.pods():
+                    if record.pod in observed.stopped and not record.left:
+                        pod_lease.give_up(record.number)
         if group.trials_with_folders():  # its pods can start, so this one's trouble may pass
             observed = observed._replace(obstacle=None)
         is_over = observed.is_gone or observed.is_finished or observed.obstacle
@@ -78,13 +78,13 @@ class KubernetesJobController(JobController):
             if job.status().is_active and (outcome := _verdict(job, observed)):
                 self.declare(job, outcome)
 
-    def is_unheard_of(self, job: Job) -> bool:
+    def is_status_stale(self, job: Job) -> bool:
         return False
 
     def details(self, job: Job) -> Json:
         return {"hosts": list(job.task.status().hosts), "login": "holder pod"}
 
-    def remark(self, job: Job) -> tuple[object, str] | None:
+    def notice(self, job: Job) -> tuple[object, str] | None:
         reason = _waiting(folder.group_of(job))
         return (reason, f"queued: {reason}") if reason and self.status(job).reason else None
 
@@ -97,24 +97,24 @@ class KubernetesJobController(JobController):
 
     def gather_outputs(self, job: Job) -> None:
         if job.status().is_active and not job.plan.is_node:
-            for tenant in filter(None, (pod_lease.present() for pod_lease in _pod_leases(job))):
+            for record in filter(None, (pod_lease.present() for pod_lease in _pod_leases(job))):
                 with suppress(FerryError):
-                    self._connection_to(job, tenant).call("flush")
+                    self._connection_to(job, record).call("flush")
 
     def is_elsewhere(self) -> bool:
         return True
 
     def relay(self, job: Job, channel: Channel, operation: str, **arguments: Any) -> Any:
-        tenant = _pod_leases(job)[0].present()
-        if not (tenant and job.status().state == State.RUNNING):
+        record = _pod_leases(job)[0].present()
+        if not (record and job.status().state == State.RUNNING):
             raise FerryError(f"job {job.id} is not running")
-        onward = self._connection_to(job, tenant).connection
+        onward = self._connection_to(job, record).connection
         return relay.relay(channel, onward, operation, job=job.id, **arguments)
 
     def _lock_out_runner(self, job: Job) -> bool:
         pod_lease = _pod_leases(job)[0]
-        for tenant in pod_lease.pods():  # one that was only silent must not undo the end
-            pod_lease.give_up(tenant.number)
+        for record in pod_lease.pods():  # one that was only silent must not undo the end
+            pod_lease.give_up(record.number)
         return super()._lock_out_runner(job)
 
     def _as_ended(self, job: Job, status: Status, is_attended: bool) -> Status:
@@ -123,8 +123,8 @@ class KubernetesJobController(JobController):
             return status
         cut_short, endings = _cut_short(job), folder.last_observed(folder.group_of(job)).endings
         if is_attended or any(
-            tenant.pod not in endings and time.time() - (tenant.left or 0) < _LOOKING_S
-            for tenant in cut_short
+            record.pod not in endings and time.time() - (record.left or 0) < _LOOKING_S
+            for record in cut_short
         ):
             return Status(
                 State.RUNNING if status.started else State.PREPARING,
@@ -132,19 +132,19 @@ class KubernetesJobController(JobController):
                 status.gpus,
                 status.started,
             )
-        for tenant in cut_short:
-            if ending := endings.get(tenant.pod):
+        for record in cut_short:
+            if ending := endings.get(record.pod):
                 return status._replace(reason=ending.reason, hint=ending.hint)
         return status
 
-    def _connection_to(self, job: Job, tenant: PodRecord) -> Peer:
+    def _connection_to(self, job: Job, record: PodRecord) -> Peer:
         with self._connecting:
             if (
-                tenant.pod not in self._pod_connections
-                or self._pod_connections[tenant.pod].connection.failure
+                record.pod not in self._pod_connections
+                or self._pod_connections[record.pod].connection.failure
             ):
-                self._pod_connections[tenant.pod] = pod_server.connect(folder.group_of(job), tenant)
-            return self._pod_connections[tenant.pod]
+                self._pod_connections[record.pod] = pod_server.connect(folder.group_of(job), record)
+            return self._pod_connections[record.pod]
 
 
 def _pod_leases(job: Job) -> list[PodLease]:
@@ -157,8 +157,8 @@ def _cut_short(job: Job) -> list[PodRecord]:
         began = (job.task.last_attempt().path / "start.json").stat().st_mtime
     except FileNotFoundError:
         return []
-    everyone = (tenant for pod_lease in _pod_leases(job) for tenant in pod_lease.pods())
-    return [tenant for tenant in everyone if tenant.is_cut_short and tenant.heard + 2 > began]
+    everyone = (record for pod_lease in _pod_leases(job) for record in pod_lease.pods())
+    return [record for record in everyone if record.is_cut_short and record.heard + 2 > began]
 
 
 def _waiting(group: Job) -> str | None:
@@ -178,7 +178,7 @@ def _verdict(job: Job, observed: ObservedStatus) -> Outcome | None:
         return None
     last = pod_lease.pods()[-1:]
     ending = next((observed.endings[t.pod] for t in last if t.pod in observed.endings), None)
-    if observed.is_gone and all(tenant.left for tenant in last):  # else it may have expired
+    if observed.is_gone and all(record.left for record in last):  # else it may have expired
         if not (folder.folder_of(folder.group_of(job)) / "handed-over").exists():
             return Outcome(
                 State.FAILED, None, "it never reached Kubernetes", f"ferry rerun {job.id}"

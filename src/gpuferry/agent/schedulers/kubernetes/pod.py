@@ -54,13 +54,13 @@ def occupy(
         if given.holder:
             from gpuferry.agent.schedulers.kubernetes.sync_client import SyncClient
 
-            home: JobStorage = SyncClient(root, job_id, index, given, bundle)
+            storage: JobStorage = SyncClient(root, job_id, index, given, bundle)
         else:
-            home = Volume(root, job_id, index)
-        door = PodServer(root, given.key, home)
-        jobs = home.enter(os.environ[kubernetes.POD_NAME], door.address)
-        door.start()
-        needs_successor = _Pod(home, jobs, spawner).run()
+            storage = Volume(root, job_id, index)
+        server = PodServer(root, given.key, storage)
+        jobs = storage.enter(os.environ[kubernetes.POD_NAME], server.address)
+        server.start()
+        needs_successor = _Pod(storage, jobs, spawner).run()
     except NoSuchJob:
         os._exit(0)
     except (FerryError, OSError) as error:
@@ -70,8 +70,8 @@ def occupy(
 
 
 class _Pod:
-    def __init__(self, home: JobStorage, jobs: list[Job], spawner: Spawner) -> None:
-        self._home = home
+    def __init__(self, storage: JobStorage, jobs: list[Job], spawner: Spawner) -> None:
+        self._storage = storage
         self._jobs = jobs
         self._spawner = spawner
         self._node = jobs[0] if jobs[0].plan.is_node else None
@@ -80,19 +80,19 @@ class _Pod:
 
     def run(self) -> bool:
         """Run the pod's jobs. Return whether they need another pod in this one's place."""
-        if self._home.lease_state() == WANTED:
+        if self._storage.lease_state() == WANTED:
             self._start()
-        while self._is_needed() and self._home.lease_state() == WANTED and not self._is_told_to_end:
-            if (
-                self._node and self._node.status().state == State.LOST
-            ):  # it had no coordinator for long
-                self._start_node(self._node)
+        while (
+            self._is_needed() and self._storage.lease_state() == WANTED and not self._is_told_to_end
+        ):
+            if self._node and self._node.status().state == State.LOST:
+                self._start_node(self._node)  # it gave up waiting for a coordinator
             self._pause()
-        is_cut_short = self._is_needed() and self._home.lease_state() != OVER
+        is_cut_short = self._is_needed() and self._storage.lease_state() != OVER
         if is_cut_short:
             self._evict()
         self._kill_the_rest()
-        self._home.leave(is_cut_short=is_cut_short)
+        self._storage.leave(is_cut_short=is_cut_short)
         if is_cut_short:
             time.sleep(_LINGERING_S)
         return is_cut_short and self._is_needed()
@@ -102,7 +102,7 @@ class _Pod:
 
     def _start(self) -> None:
         try:
-            self._home.unpack()
+            self._storage.unpack()
         except (FerryError, OSError) as failure:
             if self._served is None:
                 raise
@@ -128,7 +128,7 @@ class _Pod:
 
     def _evict(self) -> None:
         """Give the job its time to save. The coordinator's tasks get their TERM through it."""
-        self._home.expect_end()
+        self._storage.expect_end()
         deadline = time.monotonic() + self._jobs[-1].plan.grace_s + _DYING_S
         if self._node:
             (self._node.path / "endpoint.json").unlink(missing_ok=True)
@@ -164,7 +164,7 @@ class _Pod:
         return {process for task in tasks for process in task.task.last_attempt().processes()}
 
     def _pause(self) -> None:
-        self._home.lease_state()
+        self._storage.lease_state()
         self._wakeup.sleep(_TICK_S)
         processes.reap_children()
 

@@ -1,4 +1,7 @@
-"""The port on which a job's pod answers the holder, for keyboard input, connections and shells."""
+"""The port on which a job's pod answers the holder, for keyboard input, connections and shells.
+
+These calls, `flush` among them, cross releases, so their names and arguments never change.
+"""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ from gpuferry.core.system.errors import NoSuchJob
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.waiting import Wakeup
 
-_HANDING_OVER_S = 60
+_CREATING_S = 60
 _TICK_S = 0.2
 
 
@@ -51,7 +51,7 @@ class Kubernetes(Scheduler):
     def on_facts(self, _: Channel) -> Json:
         return node_facts.facts_with(self._root)
 
-    def on_ticket(self, _: Channel, job: str) -> Json:
+    def on_holder_access(self, _: Channel, job: str) -> Json:
         """Return the holder's address and the job's key, for the client to put in its Secret."""
         address = os.environ.get(kubernetes.SERVICE_ADDRESS) or os.environ[kubernetes.POD_ADDRESS]
         key = folder.key_of(Job.open(self._root, job))
@@ -63,7 +63,7 @@ class Kubernetes(Scheduler):
     def on_drop_stale_locks(self, _: Channel) -> None:
         retention.drop_stale_locks(self._root)
 
-    def on_handed_over(self, _: Channel, job: str) -> None:
+    def on_mark_created(self, _: Channel, job: str) -> None:
         (folder.folder_of(Job.open(self._root, job)) / "handed-over").touch()
 
     def on_withdraw(self, _: Channel, job: str) -> None:
@@ -73,24 +73,24 @@ class Kubernetes(Scheduler):
             for endpoint in group.plan.shape.endpoints if group.plan.shape else ():
                 Job.open(self._root, endpoint.node).discard()
             group.discard()
-        self.on_cleared(_, [job])
+        self.on_mark_deleted(_, [job])
 
-    def on_stir(self, channel: Channel, patience_s: float) -> None:
+    def on_wait_for_change(self, channel: Channel, patience_s: float) -> None:
         """Wait for `patience_s`, or until a pod leaves its job."""
         deadline, before = time.monotonic() + patience_s, self._departures()
         while time.monotonic() < deadline and self._departures() <= before:
             channel.sleep(_TICK_S)
 
-    def on_unsettled(self, _: Channel) -> list[str]:
+    def on_unsettled_jobs(self, _: Channel) -> list[str]:
         """Return the jobs that may still have objects in the cluster."""
         return [
             job for job in files.names_in(self._root.kubernetes) if self._can_be_reconciled(job)
         ]
 
-    def on_seen(self, _: Channel, sights: dict[str, Json]) -> dict[str, str]:
+    def on_report_observed(self, _: Channel, statuses: dict[str, Json]) -> dict[str, str]:
         """Record what a client observed. Return the states of jobs whose objects can be deleted."""
         ended: dict[str, str] = {}
-        for job_id, record in sights.items():
+        for job_id, record in statuses.items():
             try:
                 group = Job.open(self._root, job_id)
             except NoSuchJob:
@@ -106,12 +106,12 @@ class Kubernetes(Scheduler):
                 ended[job_id] = group.status().state
         return ended
 
-    def on_ended(self, _: Channel) -> list[str]:
+    def on_ended_jobs(self, _: Channel) -> list[str]:
         """Return the jobs that may still have objects, but need no pod any more."""
         jobs = files.names_in(self._root.kubernetes)
         return [job for job in jobs if not self._is_active(job)]
 
-    def on_cleared(self, _: Channel, jobs: list[str]) -> None:
+    def on_mark_deleted(self, _: Channel, jobs: list[str]) -> None:
         """Record that these jobs' objects have been deleted."""
         for job in set(jobs) & set(files.names_in(self._root.kubernetes)):
             (self._root.kubernetes / job).unlink(missing_ok=True)
@@ -136,7 +136,7 @@ class Kubernetes(Scheduler):
             job = Job.open(self._root, job_id)
             if not (folder.folder_of(job) / "handed-over").exists() and job.status().is_active:
                 age_s = time.time() - (job.path / "job.json").stat().st_mtime
-                return age_s > _HANDING_OVER_S and not job.accepted_by.is_alive
+                return age_s > _CREATING_S and not job.accepted_by.is_alive
         return True
 
     def _departures(self) -> set[Path]:

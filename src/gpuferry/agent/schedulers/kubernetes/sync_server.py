@@ -1,4 +1,7 @@
-"""In the holder: answering a pod that shares no volume, and keeping a copy of its folder."""
+"""In the holder: answering a pod that shares no volume, and keeping a copy of its folder.
+
+These calls can cross releases, so their names and arguments never change.
+"""
 
 from __future__ import annotations
 
@@ -99,7 +102,7 @@ class SyncServer:
 
     def _take_request(self) -> str | None:
         """Return the job's request. An interrupt is passed on once, so that another can follow."""
-        request = self._served.firmest_request()
+        request = self._served.stop_request()
         if request == INTERRUPT and self._served.task.last_attempt().start():
             (self._served.path / f"request-{INTERRUPT}").unlink(missing_ok=True)
         return request

@@ -63,13 +63,13 @@ class SlurmJobController(JobController):
     def status(self, job: Job) -> Status:
         return self._reconcile(job, _PATIENCE_S)
 
-    def is_going(self, job: Job) -> bool:
+    def is_active_now(self, job: Job) -> bool:
         if time.monotonic() < self._next_look.get(job.id, 0):
             return job.status().is_active
         self._next_look[job.id] = time.monotonic() + _FOLLOWING_S
         return self._reconcile(job, 0).is_active and not self._is_foreign(job)
 
-    def is_unheard_of(self, job: Job) -> bool:
+    def is_status_stale(self, job: Job) -> bool:
         slurm_job = Submission(job).slurm_job()
         is_silent = self._is_foreign(job) or bool(slurm_job and self._queue(slurm_job).is_silent)
         return is_silent and not job.task.supervisor.is_held()
@@ -83,7 +83,7 @@ class SlurmJobController(JobController):
             "expected_start": entry and entry.start,
         }
 
-    def remark(self, job: Job) -> tuple[object, str] | None:
+    def notice(self, job: Job) -> tuple[object, str] | None:
         entry = self._waiting_entry(job)
         if entry is None or entry.reason == "None":
             return None
@@ -105,7 +105,7 @@ class SlurmJobController(JobController):
     def warning(self, job: Job) -> str | None:
         return None if Submission(job).is_handed_over() else super().warning(job)
 
-    def has_offspring(self, job: Job) -> bool:
+    def has_child_jobs(self, job: Job) -> bool:
         slurm_job = Submission(job).slurm_job()
         snapshot = self._queue(slurm_job).look(_PATIENCE_S) if slurm_job else None
         entries = snapshot.entries.values() if snapshot else ()
@@ -184,7 +184,7 @@ class SlurmJobController(JobController):
 
     def _enforce_request(self, job: Job, slurm_job: SlurmJob, entry: Entry | None) -> Status | None:
         """Cancel through Slurm a job that has no supervisor on a node, or whose stop is overdue."""
-        request = job.firmest_request()
+        request = job.stop_request()
         if request is None:
             return None
         is_waiting = not job.task.supervisor.is_held() or bool(self._waiting_entry(job))
@@ -237,7 +237,7 @@ class SlurmJobController(JobController):
         outcome = _outcome(job, entry)
         attempt = job.task.last_attempt()
         is_spent = attempt.start() or (entry and entry.state in _NOT_THE_JOBS_FAULT)
-        is_due = deserves_retry(outcome, attempt.number, job.plan.retries, job.firmest_request())
+        is_due = deserves_retry(outcome, attempt.number, job.plan.retries, job.stop_request())
         if entry and is_spent and is_due:
             attempt.record_verdict(outcome)
             job.task.supervisor.revoke()
@@ -298,7 +298,7 @@ def _outcome(job: Job, entry: Entry | None) -> Outcome:
     if entry and entry.state not in ("COMPLETED", "FAILED"):
         is_memory = entry.state == "CANCELLED" and logged == "OUT_OF_MEMORY"
         return endings.outcome_of("OUT_OF_MEMORY" if is_memory else entry.state, job, exit_code)
-    if job.firmest_request():
+    if job.stop_request():
         return job.cancelled_while_waiting()
     if not job.task.status().hosts:
         return _never_began(job, entry)
@@ -316,10 +316,10 @@ def _outcome(job: Job, entry: Entry | None) -> Outcome:
 
 def _never_began(job: Job, entry: Entry | None) -> Outcome:
     if log := endings.log_of(job):
-        last_words = "".join(f"\n    {line}" for line in log.strip().splitlines()[-6:])
+        log_tail = "".join(f"\n    {line}" for line in log.strip().splitlines()[-6:])
         hint = "check that the nodes have Python 3.8 or newer, and see the same files"
         return Outcome(
-            State.FAILED, None, f"ferry's agent did not start on the node:{last_words}", hint
+            State.FAILED, None, f"ferry's agent did not start on the node:{log_tail}", hint
         )
     unshared = f"the compute nodes cannot use {job.root.path}"
     hint = "set `root` for this target in config.toml to a folder that the nodes share"

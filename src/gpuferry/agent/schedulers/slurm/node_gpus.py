@@ -42,7 +42,7 @@ def examine(job: Job, note: Callable[[str], None]) -> list[Json]:
 
 
 def as_cuda_names_them(gpus: list[Json]) -> list[Json]:
-    """Add to each GPU its entry of CUDA_VISIBLE_DEVICES, for dealing them out to tasks."""
+    """Add to each GPU its entry of CUDA_VISIBLE_DEVICES, for dividing them among tasks."""
     devices = list(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
     if len(devices) != len(gpus):
         return gpus

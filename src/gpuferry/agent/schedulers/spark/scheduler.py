@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuferry.agent.distributed import membership
-from gpuferry.agent.run.allocation import Allocation
+from gpuferry.agent.run.allocation import Allocation, RunningAttempt
 from gpuferry.agent.run.runner import JobRunner
 from gpuferry.agent.run.spawning import Spawner
 from gpuferry.agent.run.supervisor import Supervisor
@@ -48,7 +48,7 @@ class Spark(Scheduler):
         program = driver.find_spark_submit()
         return node_facts.facts_with(self._root, program=program, defaults=_defaults(program))
 
-    def on_node(self, _: Channel, job: str) -> list[str]:
+    def on_node_command(self, _: Channel, job: str) -> list[str]:
         """Return the arguments that start a node, for a session that runs the stage itself."""
         return driver.node_arguments(Job.open(self._root, job), driver.OF_A_SESSION)
 
@@ -91,8 +91,11 @@ class _StageAllocation(Allocation):
         self._runner.note("waiting for Spark's executors")
         membership.await_nodes(self._job, self._pause_while_driver_lives)
 
-    def can_run_again(self, outcome: Outcome) -> bool:
+    def judge(self, running: RunningAttempt, outcome: Outcome) -> Outcome:
         self._has_lost_a_node = bool(outcome.lost_node)
+        return outcome
+
+    def can_run_again(self, outcome: Outcome) -> bool:
         return bool(self._driver or not outcome.lost_node)
 
     def release(self, outcome: Outcome) -> Outcome:
