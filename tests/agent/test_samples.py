@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from gpuferry.agent.store import event_files, metrics
+from gpuferry.agent.store import metrics
 from gpuferry.agent.store.attempts import Task
 from gpuferry.agent.store.samples import ResourceHistory, Sample
 from gpuferry.core.model.report import JobReport
@@ -82,7 +82,7 @@ def test_the_scalars_that_tensorflow_writes_are_read_also_while_unfinished(tmp_p
     with open(path, "rb", buffering=0) as file:
 
         def news():
-            return [s for r in event_files.records_in(file) for s in event_files.scalars_in(r)]
+            return [s for r in metrics.records_in(file) for s in metrics.scalars_in(r)]
 
         assert news() == [("loss", 300, 0.5), ("double", 301, 0.1)]
         path.write_bytes(whole)

@@ -261,8 +261,8 @@ LOOK = """
     import glob, pathlib, sqlite3, subprocess
     calls = []
     # Files count as settled soon, so that calls also take the short cut for an unchanged project.
-    import gpuferry.jobs.sessions.functions.stamps as stamps
-    stamps.CLOCK_TICK_NS = 2 * 10**7
+    import gpuferry.jobs.sessions.functions.snapshots as snapshots
+    snapshots.CLOCK_TICK_NS = 2 * 10**7
 
     def look(command="true"):
         calls.append(command)

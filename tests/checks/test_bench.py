@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from gpuferry.checks import bench, page, verdicts
+from gpuferry.checks import bench, results
 from gpuferry.core.system.errors import UsageError
 from gpuferry.runtime import devices
 from tests.test_example import uv_cache
@@ -43,9 +43,7 @@ def result(*gpus, score=100, spread=0.0, name="NVIDIA A100-PCIE-40GB"):
 
 
 def failures(measured, earlier=(), baseline=None):
-    return [
-        v["against"] for v in verdicts.judge(measured, earlier, baseline) if v["status"] == "fail"
-    ]
+    return [v["against"] for v in bench.judge(measured, earlier, baseline) if v["status"] == "fail"]
 
 
 def test_the_formula():
@@ -67,7 +65,7 @@ def test_each_verdict_can_pass_and_fail():
 
 def test_the_report_is_one_file_in_which_names_stay_text():
     measured = result(18, 17)
-    html = page.render({**measured, "verdicts": verdicts.judge(measured, [], None)})
+    html = results.bench_page({**measured, "verdicts": bench.judge(measured, [], None)})
     assert html.count("<svg>") == 9
     assert "<gpu6>" not in html and "http" not in html
 
@@ -78,7 +76,7 @@ def test_the_report_is_one_file_in_which_names_stay_text():
 def test_a_baseline_that_cannot_serve_is_refused(tmp_path, text):
     (tmp_path / "other.json").write_text(text)
     with pytest.raises(UsageError, match=r"other\.json"):
-        verdicts.read_baseline(tmp_path / "other.json", "full")
+        bench.read_baseline(tmp_path / "other.json", "full")
 
 
 @pytest.mark.heavy

@@ -8,9 +8,9 @@ from contextlib import suppress
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from gpuferry.agent.distributed.data import ignite_protocol
+from gpuferry.agent.distributed.data import ignite
 from gpuferry.agent.gpus import smi
-from gpuferry.agent.store import event_files
+from gpuferry.agent.store import metrics
 from tests.fuzz import damage
 
 
@@ -32,8 +32,8 @@ def scalars(content):
     with tempfile.TemporaryFile() as file:
         file.write(content)
         file.seek(0)
-        records = event_files.records_in(file)
-        return [scalar for record in records for scalar in event_files.scalars_in(record)]
+        records = metrics.records_in(file)
+        return [scalar for record in records for scalar in metrics.scalars_in(record)]
 
 
 @given(damage.binaries(event_file("loss", 300, 0.5)))
@@ -99,7 +99,7 @@ REPLIES = (
 
 
 def ask_ignite(replies):
-    client = ignite_protocol.Client(IgniteNode(replies), ())
+    client = ignite.Client(IgniteNode(replies), ())
     return client.placement("rows").primaries, client.addresses(), client.rows("rows")
 
 
@@ -111,8 +111,8 @@ def test_the_replies_that_get_damaged_are_sound():
 @given(st.data(), st.integers(0, len(REPLIES) - 1))
 def test_a_reply_of_ignite(data, place):
     replies = [*REPLIES[:place], data.draw(damage.binaries(REPLIES[place])), *REPLIES[place + 1 :]]
-    with suppress(ignite_protocol.Garbled, ignite_protocol.Refused):
-        client = ignite_protocol.Client(IgniteNode(replies), ())
+    with suppress(ignite.Garbled, ignite.Refused):
+        client = ignite.Client(IgniteNode(replies), ())
         client.placement("rows")
         client.addresses()
         client.rows("rows")

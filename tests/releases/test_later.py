@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import gpuferry
-from gpuferry.checks import history
+from gpuferry.checks import results
 from tests.bed.waiting import eventually
 from tests.releases import snapshots
 
@@ -126,5 +126,5 @@ def test_a_newer_record_of_what_was_pulled_is_refused(lab, stored):
 def test_a_newer_checkup_is_passed_over(lab, stored, monkeypatch):
     monkeypatch.setenv("FERRY_HOME", lab.env["FERRY_HOME"])
     make_newer(*lab.home.glob("ferry/state/doctor/*"))
-    history.keep_findings("gpu4", [])
-    assert [checkup["host"] for checkup in history.every(history.DOCTOR)] == ["gpu4"]
+    results.keep_findings("gpu4", [])
+    assert [checkup["host"] for checkup in results.every(results.DOCTOR)] == ["gpu4"]

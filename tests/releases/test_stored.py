@@ -11,7 +11,7 @@ import pytest
 
 from gpuferry.agent.queue.ledger import F_OFD_SETLK, FLOCK, Ledger
 from gpuferry.agent.queue.snapshot import Request, Reservation, UserQueue
-from gpuferry.checks import history
+from gpuferry.checks import results
 from gpuferry.core.model.state import PAGE_OF_JOBS
 from gpuferry.core.system.processes import Process
 from tests.releases import record, snapshots
@@ -156,7 +156,7 @@ def test_configuration_and_local_state_are_used(lab, snapshot, monkeypatch):
     assert lab.ferry("rerun", "old").stdout == "x 0 1\n"
     assert lab.json("pull", job["id"])["files"]
     monkeypatch.setenv("FERRY_HOME", lab.env["FERRY_HOME"])
-    assert [checkup["host"] for checkup in history.every(history.DOCTOR)] == ["gpu6"]
+    assert [checkup["host"] for checkup in results.every(results.DOCTOR)] == ["gpu6"]
 
 
 def test_what_a_job_without_a_sandbox_wrote_beside_its_copy_is_an_output(lab):

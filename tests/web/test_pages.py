@@ -7,7 +7,7 @@ import re
 import signal
 from urllib.parse import urlsplit
 
-from gpuferry.checks import verdicts
+from gpuferry.checks import bench
 from tests.bed.browser import start_ui
 from tests.checks.test_bench import result
 
@@ -85,7 +85,7 @@ def test_empty_views_say_what_to_do_and_checks_appear(lab):
     assert "ferry run train.py" in text_of(link, "jobs")
     assert "ferry doctor --on HOST" in text_of(link, "checks")
     lab.ferry("doctor", "--python=python3", status=1)
-    measured = {"version": 1, **result(4), "verdicts": verdicts.judge(result(4), [], None)}
+    measured = {"version": 1, **result(4), "verdicts": bench.judge(result(4), [], None)}
     [state] = lab.home.rglob("doctor")
     (state.parent / "bench").mkdir()
     (state.parent / "bench/a.json").write_text(json.dumps(measured))

@@ -8,7 +8,7 @@ _ROLES = {
     "watchdog": "main.roles:watch_over",
     "keep-warm": "run.warm.handover:keep",
     "coordinate": "distributed.coordinator.attempt:coordinate",
-    "allocation": "schedulers.slurm.batch_script:run",
+    "allocation": "schedulers.slurm.allocation:run_batch_script",
     "node": "schedulers.slurm.nodes:be_node",
     "inside": "schedulers.slurm.inside_agent:serve",
     # The holder pods of every release start this file by its path, with this word.

@@ -8,7 +8,7 @@ from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.plan import HOST, SLURM
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
-from gpuferry.plan import gpus
+from gpuferry.plan import planner
 from gpuferry.plan.options import BY_NAME
 from gpuferry.plan.planner import Placement
 from gpuferry.plan.spec import Spec
@@ -19,7 +19,7 @@ class HostBackend(Backend):
     scheduler = HOST
 
     def place(self, spec: Spec, job_id: str, facts: HostFacts) -> Placement:
-        request = gpus.choose(spec.options, spec.target, facts, spec.usual_gpus)
+        request = planner.choose_gpus(spec.options, spec.target, facts, spec.usual_gpus)
         capabilities = {gpu.capability for gpu in request.candidates(facts.gpus)}
         machine = Machine(
             name=spec.target.address,

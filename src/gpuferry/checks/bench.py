@@ -1,17 +1,29 @@
-"""Benchmarks a target. A result is JSON from the start, since users keep it as a baseline."""
+"""Benchmarks a target, and judges its figures against spec sheets and other runs.
 
+A result is JSON from the start, since users keep it as a baseline.
+"""
+
+import json
+import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timezone
+from pathlib import Path
 
 from gpuferry import backends
-from gpuferry.checks import history, scripts, verdicts
-from gpuferry.core.system.errors import FerryError
+from gpuferry.checks import results, scripts
+from gpuferry.core.model.gpu import is_model
+from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.core.system.records import Json
 from gpuferry.jobs.reporter import Reporter
+from gpuferry.plan import textfiles
 from gpuferry.plan.spec import Spec
 
 _POINTS = ("low", "median", "high")  # the quartiles
+_LEAST_OF_SPEC = 0.3  # no library reaches a spec sheet's peak, and power-capped cards not half
+_LEAST_OF_PEER = 0.8
+_PART_OF_A_CARD = re.compile(r"MIG|GRID|Laptop|-\d+[ABCQ]$")
+_RATES = {"fp32_tflops": "FP32 rate", "memory_gb_s": "memory bandwidth"}
 
 
 def measure(spec: Spec, reporter: Reporter, *, quick: bool, baseline: Json | None) -> Json:
@@ -32,9 +44,9 @@ def measure(spec: Spec, reporter: Reporter, *, quick: bool, baseline: Json | Non
     result = _summarise(answer.items, answer.report.gpus)
     now = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
     result = {"host": spec.target.address, "measured": now, "scale": scale, **result}
-    ours = [run for run in history.every(history.BENCH) if run["host"] == result["host"]]
-    result["verdicts"] = verdicts.judge(result, ours, baseline)
-    history.keep(history.BENCH, answer.report.id, result)
+    ours = [run for run in results.every(results.BENCH) if run["host"] == result["host"]]
+    result["verdicts"] = judge(result, ours, baseline)
+    results.keep(results.BENCH, answer.report.id, result)
     return result
 
 
@@ -77,3 +89,94 @@ def scores(tests: Sequence[Json]) -> Json:
 
 def _quartiles(rates: Sequence[float]) -> Json:
     return dict(zip(_POINTS, statistics.quantiles(rates, n=4, method="inclusive"), strict=True))
+
+
+def judge(result: Json, earlier: Sequence[Json], baseline: Json | None) -> list[Json]:
+    alike = [run for run in earlier if _is_comparable(result, run)]
+    groups = {
+        "spec sheet": (_against_spec(result), "it takes a full run on a GPU that ferry knows"),
+        "sibling GPUs": (_against_siblings(result, alike), "none of its model has been measured"),
+        "earlier runs": (_against_earlier(result, alike), "there is none like this one"),
+    }
+    if baseline:
+        groups["baseline"] = (_against_baseline(result, baseline), "it has another scale or suite")
+    verdicts = []
+    for against, (found, why_not) in groups.items():
+        outcomes = list(found) or [{"status": "skipped", "detail": why_not}]
+        verdicts += [{"against": against, **outcome} for outcome in outcomes]
+    return verdicts
+
+
+def read_baseline(path: Path, scale: str) -> Json:
+    try:
+        baseline: Json = json.loads(textfiles.read_text(path))
+        has_scale, _ = (
+            baseline["scale"],
+            (baseline["framework"], baseline["suite"], baseline["devices"][0]),
+        )
+        float(baseline["scores"].get("total", {"median": 0})["median"])
+    except (ValueError, LookupError, TypeError, AttributeError):
+        hint = "ferry bench --json > FILE, on the other machine"
+        raise UsageError(f"{textfiles.shown(path)} is not a result of ferry bench", hint) from None
+    if has_scale != scale:
+        hint = "--quick" if has_scale == "quick" else "no --quick"
+        raise UsageError(f"{textfiles.shown(path)} is from a {has_scale} run", hint)
+    return baseline
+
+
+def _is_comparable(result: Json, other: Json) -> bool:
+    return all(result[key] == other[key] for key in ("suite", "scale", "framework"))
+
+
+def _against_spec(result: Json) -> Iterator[Json]:
+    sheets = textfiles.read_toml(Path(__file__).with_name("spec_sheets.toml"))
+    for device in result["devices"] if result["scale"] == "full" else ():
+        models = [model for model in sheets if is_model(device["name"], model)]
+        if models and not _PART_OF_A_CARD.search(device["name"]):
+            for key, label in _RATES.items():
+                peak = sheets[max(models, key=len)][key]
+                yield _compare(
+                    f"GPU {device['index']}'s {label}", device[key], peak, _LEAST_OF_SPEC
+                )
+
+
+def _against_siblings(result: Json, earlier: Sequence[Json]) -> Iterator[Json]:
+    everyone = [device for run in (result, *earlier) for device in run["devices"]]
+    for device in result["devices"]:
+        siblings = [
+            d for d in everyone if d["name"] == device["name"] and d["uuid"] != device["uuid"]
+        ]
+        for key, label in _RATES.items() if siblings else ():
+            usual = statistics.median(sibling[key]["median"] for sibling in siblings)
+            yield _compare(f"GPU {device['index']}'s {label}", device[key], usual, _LEAST_OF_PEER)
+
+
+def _against_earlier(result: Json, earlier: Sequence[Json]) -> Iterator[Json]:
+    name = result["devices"][0]["name"]
+    totals = [
+        r["scores"]["total"] for r in earlier if r["scores"] and r["devices"][0]["name"] == name
+    ]
+    if totals and result["scores"]:
+        usual = statistics.median(total["median"] for total in totals)
+        yield _compare("the total score", result["scores"]["total"], usual, _LEAST_OF_PEER)
+
+
+def _against_baseline(result: Json, baseline: Json) -> Iterator[Json]:
+    if (result["suite"], result["scale"]) != (baseline["suite"], baseline["scale"]):
+        return
+    has_like_scores = _is_comparable(result, baseline) and result["scores"] and baseline["scores"]
+    if not has_like_scores:
+        yield {"status": "skipped", "detail": "the scores, since the frameworks differ"}
+    for kind in ("inference", "training") if has_like_scores else ():
+        theirs = baseline["scores"][kind]["median"]
+        yield _compare(f"the {kind} score", result["scores"][kind], theirs, _LEAST_OF_PEER)
+    for key, label in _RATES.items():
+        theirs = baseline["devices"][0][key]["median"]
+        yield _compare(f"the {label}", result["devices"][0][key], theirs, _LEAST_OF_PEER)
+
+
+def _compare(what: str, figure: Json, reference: float, least_share: float) -> Json:
+    """Fail a figure only if even its upper quartile falls short, so that noise cannot."""
+    is_enough = figure["high"] >= least_share * reference
+    detail = f"{what} is {figure['median'] / reference:.0%} of it"
+    return {"status": "ok" if is_enough else "fail", "detail": detail}

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from gpuferry.backends.base import Backend
 from gpuferry.core.model.report import JobReport
-from gpuferry.core.system.agent_command import RUNTIME_FOLDER
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.this_agent import RUNTIME_FOLDER
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.jobs.submit import internal_jobs
 from gpuferry.plan.needs import discovery

@@ -14,9 +14,9 @@ from gpuferry.version import __version__
 _SECTIONS = {
     "Starting jobs": {
         "run": "run",
-        "sweep": "sweep",
-        "rerun": "rerun",
-        "resume": "rerun",
+        "sweep": "run_variants",
+        "rerun": "run_variants",
+        "resume": "run_variants",
     },
     "Following and ending jobs": {
         "ls": "ls",

@@ -7,9 +7,10 @@ from typing import Any
 
 import click
 
-from gpuferry.checks import history, page, verdicts
-from gpuferry.checks.bench import measure
+from gpuferry.checks import results
+from gpuferry.checks.bench import measure, read_baseline
 from gpuferry.checks.doctor import examine
+from gpuferry.checks.results import with_spread
 from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, print_table, reporter
 from gpuferry.core.model.facts import Finding
@@ -40,7 +41,7 @@ def doctor(as_json: bool, **given: Any) -> int:
             findings.append({"host": host, **finding._asdict()})
             if not as_json:
                 _print_finding(finding)
-        history.keep_findings(host, [each for each in findings if each["host"] == host])
+        results.keep_findings(host, [each for each in findings if each["host"] == host])
     if as_json:
         print_json(findings)
     return int(any(finding["status"] == "fail" for finding in findings))
@@ -67,13 +68,13 @@ def bench(
     report = report or Path(re.sub(r"[^\w.-]", "-", f"bench-{wanted.target.address}.html"))
     if not os.access(report if report.exists() else report.parent, os.W_OK):
         raise UsageError(f"--report: cannot write {report}")
-    other = verdicts.read_baseline(baseline, "quick" if quick else "full") if baseline else None
+    other = read_baseline(baseline, "quick" if quick else "full") if baseline else None
     result = measure(wanted, reporter, quick=quick, baseline=other)
     if as_json:
         print_json(result)
     else:
         _print_result(result)
-    report.write_text(page.render(result), encoding="utf-8")
+    report.write_text(results.bench_page(result), encoding="utf-8")
     if not result["scores"]:
         reporter.warn("that environment has no Keras, so only the hardware was measured")
     reporter.say(f"the report is {report}")
@@ -82,22 +83,19 @@ def bench(
 
 def _print_result(result: Json) -> None:
     rows = [
-        (f"{test['name']} {test['kind']}", f"{page.with_spread(test['samples_per_s'])} samples/s")
+        (f"{test['name']} {test['kind']}", f"{with_spread(test['samples_per_s'])} samples/s")
         for test in result["tests"]
     ]
     rows += [
-        (f"{page.device_label(device)} {label}", f"{page.with_spread(device[key])} {unit}")
+        (f"{results.device_label(device)} {label}", f"{with_spread(device[key])} {unit}")
         for device in result["devices"]
-        for key, (label, unit) in page.HARDWARE.items()
+        for key, (label, unit) in results.HARDWARE.items()
         if key in device
     ]
-    rows += [
-        ("", ""),
-        *((f"{k} score", page.with_spread(s)) for k, s in result["scores"].items()),
-        ("", ""),
-    ]
+    scores = [(f"{kind} score", with_spread(score)) for kind, score in result["scores"].items()]
+    rows += [("", ""), *scores, ("", "")]
     rows += [
         (f"against {v['against']}", f"{v['status']}: {v['detail']}") for v in result["verdicts"]
     ]
     print_table(rows)
-    print(f"\n{page.DISCLAIMER}")
+    print(f"\n{results.DISCLAIMER}")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gpuferry.core.model.state import State
 from gpuferry.jobs.index import KnownJob
 from gpuferry.link.client import AgentClient
-from gpuferry.plan import credentials, listing, projects
+from gpuferry.plan import ignores, listing, projects
 from gpuferry.plan.options import Options
 
 _GPU_MEMORY = re.compile(
@@ -115,7 +115,7 @@ def _from_message(line: str, job: KnownJob) -> Diagnosis | None:
 
 
 def _missing_module(module: str, job: KnownJob) -> Diagnosis:
-    from gpuferry.plan.needs import names
+    from gpuferry.plan.needs import imports
 
     top = module.partition(".")[0]
     if top == "pip":
@@ -128,7 +128,7 @@ def _missing_module(module: str, job: KnownJob) -> Diagnosis:
     if Options(python=(job.options or {}).get("python")).has_own_interpreter:
         hint = "install it in that environment, or leave out --python so that ferry builds one"
         return Diagnosis(f"the module {module} is not installed", hint)
-    package = names.for_import(module)
+    package = imports.package_for_import(module)
     return Diagnosis(
         f"the module {module} is not installed",
         f"--with {package}"
@@ -157,7 +157,7 @@ def _unsent_file(line: str, agent: AgentClient, job: KnownJob) -> Diagnosis | No
                 return Diagnosis(f"{word} exists here, but not on {job.target.address}", hint)
             continue
         path = local.relative_to(project)
-        if credentials.is_env_file(path.name):
+        if ignores.is_env_file(path.name):
             return Diagnosis(
                 f"{path} is never sent", f"--env-file {word}, which sets its variables"
             )

@@ -12,8 +12,7 @@ from gpuferry.core.system.errors import FerryError, NewerFormat, UsageError
 from gpuferry.core.system.quantities import count_of
 from gpuferry.core.system.records import Json
 from gpuferry.plan import homes, projects
-from gpuferry.plan.config import Target
-from gpuferry.plan.pods import PodSettings, with_namespace
+from gpuferry.plan.config import PodSettings, Target, with_namespace
 
 _MOST_NAMED = 8
 _COMMAND_WIDTH = 50

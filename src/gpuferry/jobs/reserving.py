@@ -9,7 +9,7 @@ from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.core.system.records import Json
 from gpuferry.jobs.submit import inputs
-from gpuferry.plan import gpus, spec
+from gpuferry.plan import planner, spec
 from gpuferry.plan.config import Target
 from gpuferry.plan.options import Options
 from gpuferry.plan.times import as_typed, format_moment, parse_moment
@@ -37,7 +37,7 @@ class ReservationRequest(NamedTuple):
     def request_on(self, backend: Backend, target: Target) -> GpuRequest:
         """Return the GPUs to ask that host for. Raise if it could never grant them."""
         backend.reservations()  # which a scheduler refuses
-        return gpus.choose(self.options, target, backend.facts())
+        return planner.choose_gpus(self.options, target, backend.facts())
 
     def submit(self, backend: Backend, request: GpuRequest) -> Json:
         """Ask for the reservation. The answer has it under `made`, or else is a refusal."""

@@ -8,8 +8,8 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from gpuferry.core.system.agent_command import PYTHON_FLAGS
 from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.this_agent import PYTHON_FLAGS
 from gpuferry.plan.memos import remembered
 
 _PACKAGE = Path(__file__).parents[1]

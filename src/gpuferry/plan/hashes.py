@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import FerryError
-from gpuferry.plan import credentials, homes
+from gpuferry.plan import homes, ignores
 
 # Within one tick of a filesystem's clock, a file can change again without its time showing it.
 _CLOCK_TICK_NS = 2 * 10**9
@@ -46,7 +46,7 @@ class Hashes:
                 ) from None
             digest = hasher.hexdigest()
             self.new.add(digest)
-            if int(size) <= credentials.MAX_KEY_BYTES and credentials.has_private_key(chunk):
+            if int(size) <= ignores.MAX_KEY_BYTES and ignores.has_private_key(chunk):
                 self.private_keys.add(digest)
         if int(ctime_ns) < self._settled_ns:
             self._current[version] = digest

@@ -12,7 +12,7 @@ from gpuferry.core.model import tree
 from gpuferry.core.model.tree import Entry, Tree
 from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.core.system.quantities import format_size
-from gpuferry.plan import credentials, homes, projects, repository, textfiles
+from gpuferry.plan import homes, ignores, projects, repository, textfiles
 from gpuferry.plan.hashes import version_of
 from gpuferry.plan.ignores import IgnoreFiles
 from gpuferry.plan.program import Program
@@ -146,7 +146,7 @@ class _ProjectWalk:
         by_git = by_git or (item.name == ".cache" and not rules.tracks(item.path))
         is_ignored = own.excludes if own else rules.is_ignored or by_git
         is_asked_for = own.asks_by_name if own else rules.holds_wanted_credentials
-        is_credential = credentials.is_named_as_one(item.path, item.name, is_folder=is_folder)
+        is_credential = ignores.is_named_as_credential(item.path, item.name, is_folder=is_folder)
         shown = f"{path}/" if is_folder else path
         if is_asked_for:
             listing.asked_for.add(path)
@@ -263,7 +263,7 @@ def list_data(project: Path, path: str, top: str, env_files: Collection[str]) ->
             (rule := own.rule_for(local, is_folder=is_folder)) and rule.asks_by_name
         ):
             listing.asked_for.add(path)
-        elif name == ".git" or credentials.is_named_as_one(local, name, is_folder=is_folder):
+        elif name == ".git" or ignores.is_named_as_credential(local, name, is_folder=is_folder):
             listing.left_out[f"{path}/" if is_folder else path] = CREDENTIAL
             continue
         if secret_files and os.path.realpath(local) in secret_files:

@@ -13,7 +13,7 @@ from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.topology import Endpoint
 from gpuferry.core.system import threads
 from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob
-from gpuferry.core.system.hostname import host_name
+from gpuferry.core.system.this_agent import host_name
 
 _LONGEST_POLL_S = 2
 _SILENCES = 3  # by when a node that has died counts as gone

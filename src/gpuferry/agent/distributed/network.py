@@ -17,7 +17,7 @@ from gpuferry.agent.distributed import peers
 from gpuferry.core.model.topology import Endpoint
 from gpuferry.core.system import threads
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.hostname import host_name
+from gpuferry.core.system.this_agent import host_name
 
 LOOPBACK = "127.0.0.1"
 

@@ -22,9 +22,9 @@ from gpuferry.agent.store.root import Root
 from gpuferry.agent.store.working_copy import shared_view
 from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.locks import FileLock
 from gpuferry.core.system.quantities import count_of, format_duration, format_size
+from gpuferry.core.system.this_agent import host_name
 
 _WITH_CUDA = "*/lib/python*/site-packages/nvidia"
 _DESCRIBE_PYTHON = "import sys; print('%d.%d.%d' % sys.version_info[:3])"

@@ -20,7 +20,7 @@ from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.hostname import host_name
+from gpuferry.core.system.this_agent import host_name
 
 
 def needs_building(job: Job) -> bool:

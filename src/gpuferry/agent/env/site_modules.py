@@ -8,7 +8,7 @@ import subprocess
 from typing import Sequence
 
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.hostname import host_name
+from gpuferry.core.system.this_agent import host_name
 
 AUTO = "auto"
 

@@ -19,7 +19,7 @@ from gpuferry.agent.env.environments import Environment
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.hostname import host_name
+from gpuferry.core.system.this_agent import host_name
 
 VARIABLE = "FERRY_OWN_ENVIRONMENT"
 

@@ -18,10 +18,9 @@ from gpuferry.agent.store.root import Root
 from gpuferry.core.model.facts import Finding, HostFacts
 from gpuferry.core.model.gpu import DRIVER_TIME_LIMIT_S, remedy_for
 from gpuferry.core.system import files
-from gpuferry.core.system.agent_command import agent_command
-from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.quantities import count_of, format_size
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.this_agent import agent_command, host_name
 
 _ROOM_FOR_A_STACK = 15 * 10**9
 _LEAST_ROOM = 10**9

@@ -1,31 +1,44 @@
-"""Accepting a job: its files first, and its folder only once everything it needs is here."""
+"""Accepting a job: its files first, and its folder only once everything it needs is here.
+
+Launches side by side send shared content once. Each upload announces the blobs that its client is
+asked for. Another that lacks them waits, and takes them over if the first falls silent.
+"""
 
 from __future__ import annotations
 
-from contextlib import contextmanager
-from typing import Iterator
+import os
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Iterable, Iterator
 
 from gpuferry.agent.env import environments
 from gpuferry.agent.main import reports
 from gpuferry.agent.schedulers.base import Schedulers
-from gpuferry.agent.store import uploads, working_copy
+from gpuferry.agent.store import working_copy
 from gpuferry.agent.store.blobs import BlobStore
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.pins import Pins, wait_for_cleaning
 from gpuferry.agent.store.root import Root
-from gpuferry.agent.store.uploads import Upload
 from gpuferry.core.model import tree
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.plan import Plan
+from gpuferry.core.rpc.file_stream import FileReceiver, tap
 from gpuferry.core.rpc.protocol import Channel
-from gpuferry.core.system import files
+from gpuferry.core.system import files, records, tempfiles
 from gpuferry.core.system.errors import DISK_FULL, FerryError
-from gpuferry.core.system.hostname import host_name
+from gpuferry.core.system.locks import FileLock
+from gpuferry.core.system.processes import Process
 from gpuferry.core.system.quantities import format_size
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.this_agent import host_name
+
+_SILENCE_S = 15
+_HEARTBEAT_S = 1
+_LONGEST_WAIT_S = 5  # after which the client hears that it waits, and asks again
 
 
-class NoRoom(FerryError):
+class _NoRoom(FerryError):
     """The job does not fit on the host's disk."""
 
 
@@ -36,7 +49,7 @@ class SubmitCalls:
         self._root = root
         self._schedulers = schedulers
         self._pins = pins
-        self._uploads: dict[str, Upload] = {}  # by job
+        self._uploads: dict[str, _Upload] = {}  # by job
         self._refused: list[Job] = []
 
     def on_open_submit(
@@ -52,7 +65,7 @@ class SubmitCalls:
         With `only_files`, answer that all is ready in place of accepting the job.
         """
         request, store = Plan.from_json(plan), BlobStore(self._root)
-        upload = self._uploads.setdefault(request.id, Upload(self._root, request.id))
+        upload = self._uploads.setdefault(request.id, _Upload(self._root, request.id))
         read_facts = self._schedulers[request.scheduler].on_facts
         with self._freeing_room_on_failure(upload):
             self._pins.add(trees=request.cargo.trees, blobs=request.blobs)
@@ -84,11 +97,11 @@ class SubmitCalls:
         return {"job": reports.report(job, controller), "warning": controller.warning(job)}
 
     @contextmanager
-    def _freeing_room_on_failure(self, upload: Upload) -> Iterator[None]:
+    def _freeing_room_on_failure(self, upload: _Upload) -> Iterator[None]:
         """Remove an upload that does not fit, so that running jobs do not find the disk full."""
         try:
             yield
-        except (NoRoom, OSError) as error:
+        except (_NoRoom, OSError) as error:
             upload.end()
             if not isinstance(error, OSError) or error.errno in DISK_FULL:
                 from gpuferry.agent.main.clean import remove_blobs
@@ -113,7 +126,7 @@ def _check_references(root: Root, plan: Plan) -> None:
 
 
 def _ask_for_blobs(
-    root: Root, store: BlobStore, plan: Plan, upload: Upload, channel: Channel
+    root: Root, store: BlobStore, plan: Plan, upload: _Upload, channel: Channel
 ) -> list[Json] | None:
     """Return what the client has yet to send; an empty list while other launches bring the rest.
 
@@ -123,7 +136,7 @@ def _ask_for_blobs(
     if not missing:
         upload.end()
         if upload.received:
-            uploads.drop_leftovers(root, store)
+            _drop_leftovers(root, store)
         _check_space(root, store, plan, {})
         return None
     own = upload.announce(missing)
@@ -157,8 +170,87 @@ def _check_space(root: Root, store: BlobStore, plan: Plan, coming: dict[str, int
     if needed > files.free_bytes(root.path):
         store.drop_partials(store.partial_sizes().keys() - coming.keys())
     if needed > (free := files.free_bytes(root.path)):
-        raise NoRoom(
+        raise _NoRoom(
             f"the job needs {format_size(needed)} in {root.path} on {host_name()}, "
             f"where {format_size(free)} is free",
             "ferry clean, --link for data that is already there, or set `root` to a larger disk",
         )
+
+
+class _Upload:
+    """The blobs that one job's client is sending. A client that reconnects takes this over."""
+
+    def __init__(self, root: Root, job_id: str) -> None:
+        self.received: set[str] = set()  # also those that have arrived only in part
+        self._root = root
+        self._path = root.uploads / f"{files.digest_of(job_id.encode())[:16]}.json"
+        self._beat_at = 0.0
+
+    def receive(self, channel: Channel, store: BlobStore) -> None:
+        """Store the blobs that the client sends."""
+        receiver = FileReceiver(channel)
+        for header in receiver:
+            self.received.add(header["digest"])
+            store.receive(header["digest"], tap(receiver.chunks(), self._beat), header["offset"])
+
+    def announce(self, missing: dict[str, int]) -> dict[str, int]:
+        """Take on those of the missing blobs that no other upload is bringing, and return them."""
+        with FileLock(self._root.locks / "uploads").holding(lambda: time.sleep(0.01)):
+            others = self.expected_from_others()
+            own = {digest: size for digest, size in missing.items() if digest not in others}
+            earlier = records.read_cache(self._path).get("blobs", {})
+            BlobStore(self._root).drop_partials(earlier.keys() - missing.keys())  # edited since
+            files.private_folder(self._root.uploads)
+            records.write(self._path, {"owner": Process.current(), "blobs": own})
+        return own
+
+    def expected_from_others(self) -> dict[str, int]:
+        """Return the blobs that other uploads have announced, with their sizes where known."""
+        return {
+            digest: size
+            for blobs in self._other_uploads().values()
+            for digest, size in blobs.items()
+        }
+
+    def wait_for_others(self, channel: Channel, wanted: Iterable[str]) -> None:
+        """Wait for a while, or until an upload that is bringing one of the blobs has ended."""
+        uploads = self._other_uploads().items()
+        awaited = [path for path, blobs in uploads if not blobs.keys().isdisjoint(wanted)]
+        deadline = time.monotonic() + _LONGEST_WAIT_S
+        while awaited and all(map(_is_recent, awaited)) and time.monotonic() < deadline:
+            channel.sleep(0.05)
+
+    def end(self) -> None:
+        """Withdraw the announcement, once its blobs have come or will not."""
+        self._path.unlink(missing_ok=True)
+
+    def _other_uploads(self) -> dict[Path, dict[str, int]]:
+        found = {}
+        for path in (self._root.uploads / name for name in files.names_in(self._root.uploads)):
+            if path != self._path and _is_recent(path) and (record := records.read_cache(path)):
+                owner = records.from_row(Process, record["owner"])
+                if owner.is_alive or not owner.is_here:
+                    found[path] = record["blobs"]
+        return found
+
+    def _beat(self, _chunk: bytes) -> None:
+        if time.monotonic() > self._beat_at:
+            self._beat_at = time.monotonic() + _HEARTBEAT_S
+            with suppress(FileNotFoundError):
+                os.utime(self._path)
+
+
+def _drop_leftovers(root: Root, store: BlobStore) -> None:
+    """Remove the parts of blobs that have come another way, or that nobody resumed for a day."""
+    for folder in (root.partial, root.uploads):
+        for name in files.names_in(folder):
+            if not _is_recent(folder / name, tempfiles.DAY_S):
+                (folder / name).unlink(missing_ok=True)
+    store.drop_partials(set(filter(store.has, store.partial_sizes())))
+
+
+def _is_recent(path: Path, within_s: float = _SILENCE_S) -> bool:
+    try:
+        return time.time() - path.stat().st_mtime < within_s
+    except FileNotFoundError:
+        return False

@@ -17,8 +17,8 @@ from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.gpu import Gpu, Report
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.this_agent import host_name
 
 _FRESH_S = 0.1
 

@@ -35,9 +35,9 @@ from gpuferry.agent.queue.snapshot import (
 from gpuferry.core.model.gpu import LEAST_SHARE_MIB
 from gpuferry.core.system import records, tempfiles
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.processes import Process, owner_of, this_boot
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.this_agent import host_name
 
 _PREFIX = "gpuferry-ledger-"
 _MAX_RECORDED_PROCESSES = 1000

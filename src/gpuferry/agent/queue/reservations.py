@@ -13,9 +13,9 @@ from gpuferry.agent.queue.snapshot import LedgerSnapshot, Reservation
 from gpuferry.core.model.gpu import Gpu, GpuRequest
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.quantities import format_duration
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.this_agent import host_name
 
 _TRIES = 5
 

@@ -1,4 +1,4 @@
-"""Proving that an environment computes on a kind of GPU, the first time that the two meet."""
+"""Checking that an environment computes on a kind of GPU, before its first job on that kind."""
 
 from __future__ import annotations
 
@@ -13,10 +13,9 @@ from gpuferry.agent.run import launch
 from gpuferry.agent.store.attempts import Attempt
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.system import files, records
-from gpuferry.core.system.agent_command import RUNTIME_FOLDER
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.processes import this_machine
+from gpuferry.core.system.this_agent import RUNTIME_FOLDER, host_name
 
 _SCRIPT = f"{RUNTIME_FOLDER}/proof.py"
 _REFUTED = "REFUTED "

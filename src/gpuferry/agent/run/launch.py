@@ -13,8 +13,8 @@ from gpuferry.agent.store.attempts import ATTEMPT_MARK, Attempt
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.plan import Plan
 from gpuferry.core.system import files
-from gpuferry.core.system.agent_command import RUNTIME_FOLDER, agent_command
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.this_agent import RUNTIME_FOLDER, agent_command
 
 _STARTUP_HOOKS = f"{RUNTIME_FOLDER}/startup"
 

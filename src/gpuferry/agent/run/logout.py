@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from gpuferry.core.system.files import names_in
-from gpuferry.core.system.hostname import host_name
+from gpuferry.core.system.this_agent import host_name
 
 _FOLDERS = ("/usr/lib/systemd", "/usr/local/lib/systemd", "/run/systemd", "/etc/systemd")
 _SCOPE = ("systemd-run", "--user", "--scope", "--quiet", "--collect")

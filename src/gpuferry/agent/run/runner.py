@@ -13,7 +13,7 @@ from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.state import Outcome, State
 from gpuferry.core.system import processes
 from gpuferry.core.system.errors import from_host_failure
-from gpuferry.core.system.hostname import host_name
+from gpuferry.core.system.this_agent import host_name
 from gpuferry.core.system.waiting import Wakeup
 
 

@@ -15,7 +15,7 @@ from gpuferry.agent.store import error_log
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.system import processes
-from gpuferry.core.system.agent_command import agent_command
+from gpuferry.core.system.this_agent import agent_command
 
 DISPATCHER = "*"  # stands in place of a job's id for the host's dispatcher
 

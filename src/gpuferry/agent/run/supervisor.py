@@ -24,7 +24,7 @@ from gpuferry.core.model.plan import Kind
 from gpuferry.core.model.state import Outcome, State
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.hostname import host_name
+from gpuferry.core.system.this_agent import host_name
 from gpuferry.core.system.waiting import Wakeup, duration_s
 
 _PAUSE_BEFORE_RETRY_S = duration_s("retry-pause", 1)

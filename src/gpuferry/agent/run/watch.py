@@ -7,28 +7,34 @@ import os
 import signal
 import time
 from contextlib import suppress
+from typing import Collection, Sequence
 
-from gpuferry.agent.gpus.watching import GpuWatch
+from gpuferry.agent.gpus.reading import Reading
 from gpuferry.agent.run.allocation import Allocation
-from gpuferry.agent.run.sampling import Meter, Sampler
 from gpuferry.agent.run.streams import Streams
 from gpuferry.agent.store.attempts import Attempt
 from gpuferry.agent.store.jobs import Job, NodeTask
+from gpuferry.agent.store.samples import Meter, Sampler
 from gpuferry.agent.store.writes import WriteMonitor
+from gpuferry.core.model.gpu import UNLISTED_MIG, Gpu, Report
 from gpuferry.core.model.plan import HOST
 from gpuferry.core.model.state import CANCEL, INTERRUPT, KILL, Outcome, State
 from gpuferry.core.system import processes
-from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.locks import HEARTBEAT_S
 from gpuferry.core.system.processes import Process
 from gpuferry.core.system.quantities import format_duration
-from gpuferry.core.system.waiting import Wakeup
+from gpuferry.core.system.this_agent import host_name
+from gpuferry.core.system.waiting import Wakeup, duration_s
 
 _LEFTOVER_GRACE_S = 2  # for helpers that end by themselves once the main process has
 WINDING_DOWN_S = 300
 _IDLE_GPU_S = 600
 _TICK_S = 0.25
 _LISTING_S = 2
+# Jobs pick their GPUs as they start, so the checks are frequent at first and then thin out.
+_FIRST_GPU_INTERVAL_S = duration_s("gpu-poll", 2)
+_LONGEST_GPU_INTERVAL_S = 30.0
+_READINGS_THAT_COUNT = 2
 
 
 def out_of_time(job: Job) -> Outcome:
@@ -56,7 +62,7 @@ class Watch:
         self._wakeup = wakeup
         self._allocation = allocation
         self._streams = streams
-        self._gpus = GpuWatch([gpu["uuid"] for gpu in job.task.status().gpus if gpu["uuid"]])
+        self._gpus = _GpuWatch([gpu["uuid"] for gpu in job.task.status().gpus if gpu["uuid"]])
         self._meter = Meter(start.monotonic_s, shares_gpus=job.plan.gpus.shares)
         # A coordinator records the sum of its tasks' samples.
         self._sampler = (
@@ -228,3 +234,51 @@ class Watch:
 def _parents_first(family: set[Process]) -> list[Process]:
     """Sort by age, since a shell that saw its child die first would run its next line."""
     return sorted(family, key=lambda process: (process.start, process.pid))
+
+
+class _GpuWatch:
+    """Notices when a job uses a GPU that it has not leased, or never uses those that it has."""
+
+    def __init__(self, leased: Sequence[str]) -> None:
+        self.latest: list[Gpu] = []  # the leased GPUs, as last read
+        self._leased = leased
+        self._reading: Reading | None = None
+        self._interval_s = _FIRST_GPU_INTERVAL_S
+        self._due = time.monotonic() + self._interval_s
+        self._needed = True
+        self._readings = 0
+        self._was_busy = False
+
+    @property
+    def was_always_idle(self) -> bool:
+        return self._readings >= _READINGS_THAT_COUNT and not self._was_busy and bool(self._leased)
+
+    def unleased_gpu_in_use(self, pids: Collection[int]) -> Gpu | None:
+        """Return a GPU outside the lease on which one of `pids` computes. This never blocks."""
+        if not self._needed or time.monotonic() < self._due:
+            return None
+        try:
+            self._reading = self._reading or Reading()
+            report = self._reading.poll()
+        except OSError as error:  # the job may have taken every process that it is allowed
+            report = Report(fault=str(error))
+        if report is None:
+            return None
+        self._reading = None
+        if report.fault:  # each reading of a hung driver leaves a process that cannot be killed
+            self._interval_s *= 2
+        else:
+            self._interval_s = min(self._interval_s * 1.2, _LONGEST_GPU_INTERVAL_S)
+        self._due = time.monotonic() + self._interval_s
+        others = [gpu for gpu in report.gpus if gpu.uuid not in self._leased]
+        if not {gpu.uuid for gpu in report.gpus if gpu.name != UNLISTED_MIG} >= set(self._leased):
+            others = []  # work on an instance that was never listed shows under its GPU
+        ours = self.latest = [gpu for gpu in report.gpus if gpu.uuid in self._leased]
+        self._readings += any(gpu.memory_used_mib is not None for gpu in ours)
+        self._was_busy |= any(gpu.is_busy or gpu.load_percent for gpu in ours)
+        self._needed = bool(others or report.fault or ours)
+        return next((gpu for gpu in others if any(pid in pids for pid in gpu.computing_pids)), None)
+
+    def close(self) -> None:
+        if self._reading:
+            self._reading.abandon()

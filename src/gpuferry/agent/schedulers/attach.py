@@ -25,9 +25,9 @@ from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.rpc import relay
 from gpuferry.core.rpc.protocol import Channel
-from gpuferry.core.system.agent_command import PYTHON_FLAGS, RUNTIME_FOLDER
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.processes import is_same_user
+from gpuferry.core.system.this_agent import PYTHON_FLAGS, RUNTIME_FOLDER
 
 _LIBRARY = Path(RUNTIME_FOLDER, "library")
 _LONGEST_POLL_S = 1

@@ -5,10 +5,9 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from importlib import import_module
 
-from gpuferry.agent.run.controller import JobController
+from gpuferry.agent.run.controller import JobController, SweepController
 from gpuferry.agent.run.runner import JobRunner
 from gpuferry.agent.run.spawning import Spawner
-from gpuferry.agent.run.sweep_controller import SweepController
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.plan import Plan

@@ -14,10 +14,9 @@ from gpuferry.agent.store.root import Root
 from gpuferry.core.model.facts import HostFacts, glibc_version, network_identity
 from gpuferry.core.model.gpu import remedy_for, restrict
 from gpuferry.core.system import files, records
-from gpuferry.core.system.agent_command import agent_command
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.records import Json, to_json
+from gpuferry.core.system.this_agent import agent_command, host_name
 
 _SLURM_CONFIGURATIONS = (
     "/etc/slurm/slurm.conf",

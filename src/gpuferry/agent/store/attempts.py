@@ -8,10 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, Sequence
 
 from gpuferry.core.model import tree
-from gpuferry.core.model.state import (
-    Outcome,
-    Status,
-)
+from gpuferry.core.model.state import Outcome, Status
 from gpuferry.core.model.tree import Tree
 from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import DISK_FULL

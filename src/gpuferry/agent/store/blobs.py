@@ -15,8 +15,8 @@ from gpuferry.core.model.tree import Entry, Tree
 from gpuferry.core.rpc.file_stream import tap, write_chunks
 from gpuferry.core.system import files, tempfiles
 from gpuferry.core.system.errors import ContentChanged, FerryError
-from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.processes import owner_of
+from gpuferry.core.system.this_agent import host_name
 
 # `--data` shows blobs through hard links, where root or a chmod can write to them. A blob's time
 # is a multiple of this, so any write shows, and the blob then counts as missing.

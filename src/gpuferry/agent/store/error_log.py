@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 
 from gpuferry.agent.store.root import Root
-from gpuferry.core.system.hostname import host_name
+from gpuferry.core.system.this_agent import host_name
 
 _HALF_BYTES = 32 * 1024  # the log is two files: the current one, and the one before
 _HEADING = "--- "

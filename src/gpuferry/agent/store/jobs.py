@@ -39,20 +39,12 @@ from typing import Callable, Iterator
 from gpuferry.agent.store.attempts import Attempt, Task
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.plan import SCHEDULERS, Plan
-from gpuferry.core.model.state import (
-    CANCEL,
-    INTERRUPT,
-    KILL,
-    REQUESTS,
-    Outcome,
-    State,
-    Status,
-)
+from gpuferry.core.model.state import CANCEL, INTERRUPT, KILL, REQUESTS, Outcome, State, Status
 from gpuferry.core.system import files, records, tempfiles
 from gpuferry.core.system.errors import FerryError, NewerFormat, NoSuchJob
-from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.processes import Process
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.this_agent import host_name
 
 # What a job can require:
 UNDERSTOOD = {*SCHEDULERS, "sweep", "gpu-memory", "distributed", "sandbox"}

@@ -5,15 +5,17 @@ from __future__ import annotations
 import csv
 import json
 import math
+import os
+import struct
 import threading
 import time
 from contextlib import suppress
 from itertools import chain
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, Iterator, Optional, Tuple
+from typing import Any, BinaryIO, Iterator, Optional, Tuple, Union
 
-from gpuferry.agent.store import event_files, outputs
+from gpuferry.agent.store import outputs
 from gpuferry.agent.store.blobs import BlobStore
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model import tree
@@ -28,6 +30,19 @@ _READING_S = 1  # for each call; a long file is finished in later ones
 
 
 _Point = Tuple[float, Optional[float]]  # None for what is not finite
+
+# TensorBoard's event files are read by hand, since a host has no protobuf library.
+_HEADER = struct.Struct("<QI")  # a record's length, and that length's checksum
+_CHECKSUM_BYTES = 4
+_MAX_SCALAR_RECORD_BYTES = 256 * 1024  # larger records are pictures and graphs
+
+# Field numbers, from TensorFlow's event.proto, summary.proto and tensor.proto.
+_STEP, _SUMMARY, _VALUE = 2, 5, 1
+_TAG, _SIMPLE_VALUE, _TENSOR = 1, 2, 8
+_DTYPE, _SHAPE, _CONTENT = 1, 2, 4
+_FORMATS = {1: ("<f", 5), 2: ("<d", 6)}  # by dtype: how it is packed, and its own field
+
+_Field = Union[int, bytes]
 
 
 def final_values(job: Job) -> dict[str, float | None]:
@@ -137,9 +152,9 @@ class _Run:
         for path in sorted(paths):  # their names have the time at which each was begun
             with suppress(OSError), open(path, "rb") as file:
                 file.seek(self._offsets.get(path, 0))
-                for record in event_files.records_in(file):
+                for record in records_in(file):
                     self._offsets[path] = file.tell()
-                    for tag, step, value in event_files.scalars_in(record):
+                    for tag, step, value in scalars_in(record):
                         if tag in self.curves or len(self.curves) < _MAX_CURVES:
                             self.curves.setdefault(tag, _Points()).add(step, value)
                     if time.monotonic() > deadline:
@@ -183,3 +198,68 @@ def _curves_of_log(file: Path, path: str) -> Iterator[Json]:
 
 def _curve(name: str, run: str, axis: str, points: _Points) -> Json:
     return {"name": name, "run": run, "axis": axis, "points": points.listed()}
+
+
+def records_in(file: BinaryIO) -> Iterator[bytes]:
+    """Yield a TensorBoard file's records from its current position, up to an unfinished one."""
+    size = os.fstat(file.fileno()).st_size
+    while (start := file.tell()) + _HEADER.size <= size:
+        length, _ = _HEADER.unpack(file.read(_HEADER.size))
+        if (end := file.tell() + length + _CHECKSUM_BYTES) > size:
+            file.seek(start)
+            return
+        record = file.read(length) if length <= _MAX_SCALAR_RECORD_BYTES else b""
+        file.seek(end)
+        yield record
+
+
+def scalars_in(record: bytes) -> Iterator[tuple[str, int, float]]:
+    """Yield the tag, step and value of each scalar in a record. A damaged record has none."""
+    with suppress(IndexError, ValueError, struct.error):
+        event = dict(_fields(record))
+        step = event.get(_STEP, 0)
+        for number, content in _fields(_bytes(event.get(_SUMMARY))):
+            value = dict(_fields(_bytes(content))) if number == _VALUE else {}
+            if isinstance(step, int) and (scalar := _scalar(value)) is not None:
+                yield _bytes(value.get(_TAG)).decode(errors="replace"), step, scalar
+
+
+def _scalar(value: dict[int, _Field]) -> float | None:
+    if _SIMPLE_VALUE in value:
+        return float(struct.unpack("<f", _bytes(value[_SIMPLE_VALUE]))[0])
+    tensor = dict(_fields(_bytes(value.get(_TENSOR))))
+    dtype = tensor.get(_DTYPE)
+    if tensor.get(_SHAPE) or not (isinstance(dtype, int) and dtype in _FORMATS):
+        return None
+    packing, own_field = _FORMATS[dtype]
+    return float(struct.unpack(packing, _bytes(tensor.get(_CONTENT) or tensor.get(own_field)))[0])
+
+
+def _fields(message: bytes) -> Iterator[tuple[int, _Field]]:
+    offset = 0
+    while offset < len(message):
+        key, offset = _varint(message, offset)
+        if key & 7 == 0:
+            number, offset = _varint(message, offset)
+            yield key >> 3, number
+            continue
+        if key & 7 == 2:
+            length, offset = _varint(message, offset)
+        elif not (length := {1: 8, 5: 4}.get(key & 7, 0)):
+            raise ValueError("no such wire type")
+        yield key >> 3, message[offset : offset + length]
+        offset += length
+
+
+def _varint(message: bytes, offset: int) -> tuple[int, int]:
+    number = 0
+    for shift in range(0, 70, 7):
+        number |= (message[offset] & 0x7F) << shift
+        offset += 1
+        if message[offset - 1] < 0x80:
+            return number, offset
+    raise ValueError("too long for a number")
+
+
+def _bytes(field: _Field | None) -> bytes:
+    return field if isinstance(field, bytes) else b""

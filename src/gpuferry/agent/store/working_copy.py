@@ -20,9 +20,9 @@ from gpuferry.core.model.plan import DATA_NAME, Plan
 from gpuferry.core.model.tree import Entry, Tree
 from gpuferry.core.system import files, records, tempfiles
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.locks import FileLock
 from gpuferry.core.system.processes import this_boot
+from gpuferry.core.system.this_agent import host_name
 
 MakeFile = Callable[[Entry, str], None]
 _PREFETCH_MIN_FILES = 100  # fewer are copied in no time

@@ -1,4 +1,4 @@
-"""Recording a job's risky writes: files that a kill cut short, and files outside its sandbox."""
+"""Recording the files that a kill cut short, and those that a job wrote outside its sandbox."""
 
 from __future__ import annotations
 

@@ -14,12 +14,11 @@ from gpuferry.core.model.kubernetes import HolderAccess
 from gpuferry.core.model.plan import DEFAULT_GRACE_S
 from gpuferry.core.model.topology import Topology
 from gpuferry.core.system import files, records
-from gpuferry.core.system.agent_command import PACKAGE_FOLDER, PYTHON_FLAGS
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.this_agent import PACKAGE_FOLDER, PYTHON_FLAGS
 from gpuferry.link import bundle
-from gpuferry.plan.config import DEFAULT_ROOT, Target
+from gpuferry.plan.config import DEFAULT_ROOT, TOLERATION, PodSettings, Target
 from gpuferry.plan.options import Options
-from gpuferry.plan.pods import TOLERATION, PodSettings
 from gpuferry.plan.spec import Spec
 
 STOCK_IMAGE = "python:3.12-slim"

@@ -5,15 +5,16 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
+from itertools import groupby
 
-from gpuferry.backends.slurm import arrays, directives, distributed, fitting, node_facts
+from gpuferry.backends.slurm import directives, fitting
 from gpuferry.backends.slurm.directives import Directives
 from gpuferry.backends.slurm.fitting import NodeRequest
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.gpu import GpuRequest
-from gpuferry.core.model.plan import REQUEUEING_S, Batch
+from gpuferry.core.model.plan import REQUEUEING_S, Batch, Sweep
 from gpuferry.core.model.slurm import ANY_GPU, Cluster, Nodes, seconds_in
-from gpuferry.core.system.errors import UsageError
+from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.plan.options import Options
 from gpuferry.plan.planner import Placement
 from gpuferry.plan.spec import Spec
@@ -42,6 +43,7 @@ _NOT_HONOURED = {
     "chdir": "the job starts in its copy of the project",
     "input": "the job reads ferry's input",
 }
+_ARRAY_TASK = "SLURM_ARRAY_TASK_ID"  # the name of the one value that such a sweep's trials have
 
 
 def place(spec: Spec, job_id: str, facts: HostFacts) -> Placement:
@@ -58,9 +60,9 @@ def place(spec: Spec, job_id: str, facts: HostFacts) -> Placement:
     if not directives.asks_for_gpus(extra):
         wanted = options.gpus or _default_gpus(spec, among, notes)
         asked, feature = _with_gpus(asked, wanted, cluster, among)
-    topology = spec.shape and distributed.with_nodes(spec.shape, spec, job_id, asked)
+    topology = spec.shape and directives.topology_with_nodes(spec.shape, spec, job_id, asked)
     if topology:
-        asked = distributed.for_workers(topology, asked)
+        asked = directives.for_workers(topology, asked)
     elif not asked.keys() & {"nodes", "ntasks"} and not directives.asks_for_gpus(script):
         asked["nodes"] = "1"
     needs = NodeRequest.of(asked)
@@ -69,13 +71,13 @@ def place(spec: Spec, job_id: str, facts: HostFacts) -> Placement:
         asked["partition"] = nodes[0].partition
         notes.append(f"only partition {nodes[0].partition} has room for the job")
     node_kinds = fitting.node_kinds(needs, nodes, feature)
-    known = node_facts.placement(node_kinds, asked, spec, cluster, facts)
+    known = fitting.placement(node_kinds, asked, spec, cluster, facts)
     if options.gpu_memory and needs.gpus and not known.probes:
-        smallest = node_facts.type_with_memory(options.gpu_memory, node_kinds, asked, cluster)
+        smallest = fitting.type_with_memory(options.gpu_memory, node_kinds, asked, cluster)
         if smallest:
             narrowed = options._replace(gpus=(smallest, needs.gpus), gpu_memory=None)
             return place(spec._replace(options=narrowed), job_id, facts)
-    sweep = arrays.as_sweep(spec.sweep, asked.get("array"), cluster)
+    sweep = _as_sweep(spec.sweep, asked.get("array"), cluster)
     batch = _batch(
         spec._replace(sweep=sweep, shape=topology), job_id, cluster, asked, script
     )._replace(
@@ -83,7 +85,7 @@ def place(spec: Spec, job_id: str, facts: HostFacts) -> Placement:
             (node_kind.key(asked), node_kind.partition, node_kind.nodes) for node_kind in node_kinds
         ],
         gpu_option=None if directives.asks_for_gpus(extra | script) else cluster.gpu_option,
-        builds_on_node=node_facts.is_unlike(known.facts, facts),
+        builds_on_node=fitting.is_unlike(known.facts, facts),
     )
     warnings = [
         f"--{name} is passed over: {why}" for name, why in _NOT_HONOURED.items() if name in asked
@@ -186,7 +188,7 @@ def _batch(
         "requeue" if retries or may_be_requeued else "no-requeue": None,
     }
     if spec.sweep:
-        ours["array"] = arrays.option_for(spec.sweep)
+        ours["array"] = _array_option(spec.sweep)
     limit_s = seconds_in(asked.get("time") or "") or math.inf
     warning_s = 0 if "signal" in asked else _warning_s(spec.options, limit_s)
     if warning_s:
@@ -202,17 +204,17 @@ def _batch(
     final = directives.override(kept, ours)
     output, error = asked.get("output"), asked.get("error")
     copies = {"stdout": output, "stderr": error or output}
-    lines = [*directives.as_words(final), *distributed.for_servers(spec, final)]
+    lines = [*directives.as_words(final), *directives.for_servers(spec, final)]
     repeated = {name: value for name, value in final.items() if script.get(name, "") != value}
     return Batch(
         script=_script(lines, job_id, cluster),
-        annex=distributed.for_extra_node(spec, final),
-        options=directives.as_words(distributed.for_the_command_line(spec, repeated)),
+        annex=directives.for_extra_node(spec, final),
+        options=directives.as_words(directives.for_the_command_line(spec, repeated)),
         site=cluster.name,
         cluster=asked.get("clusters"),
         warning_s=warning_s,
         log_copies={stream: path for stream, path in copies.items() if path},
-        tasks=arrays.tasks_of(spec.sweep) if spec.sweep else (),
+        tasks=_array_tasks(spec.sweep) if spec.sweep else (),
         script_signal=script_signal,
         appends_to_logs=asked.get("open-mode") == "append",
         is_held="hold" in asked,
@@ -248,3 +250,46 @@ def _script(options: Sequence[str], job_id: str, cluster: Cluster) -> str:
             "",
         ]
     )
+
+
+def _as_sweep(sweep: Sweep | None, array: str | None, cluster: Cluster) -> Sweep | None:
+    """Return the sweep, or the one that the value of an `--array` directive stands for."""
+    if array and sweep and list(sweep.names) != [_ARRAY_TASK]:
+        raise UsageError("a sweep is a job array already", "leave out --array")
+    sweep = sweep or (_from_array(array) if array else None)
+    if sweep and (last := max(_array_tasks(sweep))) >= cluster.largest_array:
+        raise FerryError(
+            f"cluster {cluster.name} numbers the tasks of a job array only up to "
+            f"{max(cluster.largest_array - 1, 0)}, and this one would go to {last}",
+            "several smaller sweeps",
+        )
+    return sweep
+
+
+def _array_tasks(sweep: Sweep) -> list[int]:
+    if list(sweep.names) == [_ARRAY_TASK]:
+        return [int(task) for [task] in sweep.rows]
+    return list(range(1, len(sweep.rows) + 1))
+
+
+def _array_option(sweep: Sweep) -> str:
+    runs = groupby(enumerate(_array_tasks(sweep)), lambda pair: pair[1] - pair[0])
+    ranges = ([task for _, task in run] for _, run in runs)
+    tasks = ",".join(f"{run[0]}-{run[-1]}" if run[1:] else f"{run[0]}" for run in ranges)
+    return tasks + (f"%{sweep.max_parallel}" if sweep.max_parallel else "")
+
+
+def _from_array(array: str) -> Sweep:
+    ranges, _, limit = array.partition("%")
+    parts = [
+        re.fullmatch(r"(\d{1,7})(?:-(\d{1,7})(?::([1-9]\d*))?)?", p)
+        for p in ranges.strip("[]").split(",")
+    ]
+    tasks = {
+        task
+        for part in filter(None, parts)
+        for task in range(int(part[1]), int(part[2] or part[1]) + 1, int(part[3] or 1))
+    }
+    if not (all(parts) and tasks and re.fullmatch(r"\d*", limit)):
+        raise UsageError(f"--array={array} is not a list of tasks", "0-9, 1,3,5 or 0-15:4%2")
+    return Sweep([_ARRAY_TASK], [[str(task)] for task in sorted(tasks)], int(limit or 0) or None)

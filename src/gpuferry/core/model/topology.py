@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple, Sequence
 
+from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json, from_json
 
 CHIEF, WORKER, SERVER, EVALUATOR = ROLES = ("chief", "worker", "ps", "evaluator")
@@ -11,6 +12,14 @@ TF, TORCHRUN, JAX, HOROVOD, NO_LAUNCHER = LAUNCHERS = ("tf", "torchrun", "jax", 
 TF_KERAS, KERAS = "tf.keras", "keras"
 SECRET = "FERRY_NODE_SECRET"  # kept with the user's secrets, and shown to no task
 STEP_FAILURE = "step-failed"  # a file in the job's folder: Slurm will start no more of its nodes
+
+LEGACY_KERAS = "TF_USE_LEGACY_KERAS"
+LEGACY_KERAS_NOTE = (
+    "the script's tf.keras is tf_keras (Keras 2), since Keras 3 cannot `fit` under a strategy"
+)
+# The versions on which `_ferry_patches.py` gives a single worker's weights and logs.
+# In 3.9 the weights do, and the validation loss does not.
+MENDED_KERAS = ((3, 10), (3, 16))
 
 
 class Endpoint(NamedTuple):
@@ -118,3 +127,10 @@ def gpus_of(task: TaskId, topology: Topology, gpus: Sequence[Json], for_workers:
     each = max(for_workers // topology.workers_per_node, 1)
     first = task.number % topology.workers_per_node * for_workers // topology.workers_per_node
     return list(gpus[:for_workers][first : first + each])
+
+
+def keras_3_refusal() -> FerryError:
+    return FerryError(
+        "Keras 3 cannot `fit` under a parameter server, and its optimizers lose steps there",
+        "tf.keras in place of `import keras`, for which ferry brings Keras 2; or no --ps",
+    )

@@ -9,8 +9,8 @@ from typing import Any, Callable
 from gpuferry.core.rpc.protocol import Channel, Connection
 from gpuferry.core.system import threads
 from gpuferry.core.system.errors import LinkLost, from_host_failure
-from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.this_agent import host_name
 
 Handler = Callable[[Channel, str, Json], Any]  # from a call's name and arguments to its result
 

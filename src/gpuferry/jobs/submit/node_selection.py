@@ -1,23 +1,39 @@
 """Chooses the hosts of a pool that a distributed job is sent to."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpuferry.backends.base import Backend
+from gpuferry.core.model import ignite
 from gpuferry.core.model.facts import HostFacts
-from gpuferry.core.model.ignite import Cache
+from gpuferry.core.model.ignite import (
+    CA_FILE,
+    CERT_FILE,
+    KEY_FILE,
+    OWNER,
+    PASSWORD,
+    TLS_FILES,
+    USER,
+    Cache,
+    Census,
+    View,
+)
 from gpuferry.core.model.topology import Topology
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.core.system.quantities import count_of
+from gpuferry.core.system.threads import side_by_side
 from gpuferry.jobs import connections
 from gpuferry.jobs.connections import ConnectionPool
 from gpuferry.jobs.reporter import Reporter
-from gpuferry.jobs.submit import ignite, pools
+from gpuferry.jobs.submit import pools
 from gpuferry.jobs.submit.inputs import PreviousJob
 from gpuferry.plan import spec as specs
-from gpuferry.plan.spec import Spec
+from gpuferry.plan.options import Options
+from gpuferry.plan.spec import Spec, read_secrets
 from gpuferry.plan.topology import ScriptTraits, topology_of, traits_of, warnings_about
+
+_IGNITE_COMPANIONS = {USER: PASSWORD, PASSWORD: USER, CERT_FILE: CA_FILE, KEY_FILE: CERT_FILE}
 
 
 class NodeHost(NamedTuple):
@@ -35,7 +51,7 @@ def with_topology(
     used = records.from_json(ScriptTraits, stored) if stored else traits_of(spec)
     topology = topology_of(spec, used)
     if Cache.named_by(topology.shards):
-        ignite.settings_of(spec.options)  # also a target that cannot be asked yet needs them right
+        _ignite_settings(spec.options)  # also a target that cannot be asked yet needs them right
     if earlier and earlier.resume:
         topology = topology._replace(resumes=earlier.job.id)
         if earlier.plan.shape and earlier.plan.shape.shards == topology.shards:
@@ -76,7 +92,7 @@ def choose_hosts(
     _require(spec, topology, len(hosts), "reaches")
     if cache := Cache.named_by(topology.shards):
         asked = {host.spec.target.address: (host.backend, host.spec.options) for host in hosts}
-        addresses, census = ignite.holders(cache, asked)
+        addresses, census = _ignite_holders(cache, asked)
         topology = topology._replace(census=topology.census or census._asdict())
     else:
         addresses = [address for address, (_, has_files) in found.items() if has_files]
@@ -153,3 +169,40 @@ def _workers(
 def _for_servers(host: NodeHost) -> NodeHost:
     options = host.spec.options._replace(gpus=(None, 0), gpu_ids=None)
     return host._replace(spec=host.spec._replace(options=options), is_for_servers=True)
+
+
+def _ignite_settings(options: Options) -> dict[str, str]:
+    """Return the variables and secrets that say how to connect to Ignite."""
+    if PASSWORD in options.env:
+        raise UsageError(
+            f"--env would keep {PASSWORD} in the job's record", f"--secret {PASSWORD} in its place"
+        )
+    given = {**options.env, **read_secrets(options)}
+    names = (USER, PASSWORD, OWNER, *TLS_FILES)
+    settings = {name: given[name] for name in names if given.get(name)}
+    for name, companion in _IGNITE_COMPANIONS.items():
+        if name in settings and companion not in settings:
+            way = f"--env {companion}=PATH" if companion in TLS_FILES else f"--secret {companion}"
+            raise UsageError(f"{name} is of no use without {companion}", way)
+    for name in (USER, PASSWORD):
+        if not settings.get(name, "").isascii():
+            raise UsageError(f"pyignite cannot send an {name} with characters outside ASCII")
+    return settings
+
+
+def _ignite_holders(
+    cache: Cache, hosts: Mapping[str, tuple[Backend, Options]]
+) -> tuple[list[str], Census]:
+    """Return the addresses of the hosts with partitions, and the cache's census.
+
+    The coordinator asks again when the job starts, and its answer overrides this one.
+    """
+
+    def look(address: str) -> View | None:
+        backend, options = hosts[address]
+        view = backend.agent.host.ignite_view(cache._asdict(), _ignite_settings(options))
+        return records.from_json(View, view) if view else None
+
+    views = list(zip(hosts, side_by_side(look, hosts), strict=True))
+    addresses = [views[place][0] for place in ignite.readers(cache, views)]
+    return addresses, next(ignite.census_of(view) for _, view in views if view)

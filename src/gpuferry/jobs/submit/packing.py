@@ -14,7 +14,7 @@ from gpuferry.jobs.reporter import Reporter
 from gpuferry.link import transfer
 from gpuferry.link.client import AgentClient
 from gpuferry.link.transfer import Blob, Source
-from gpuferry.plan import credentials, homes, listing
+from gpuferry.plan import homes, ignores, listing
 from gpuferry.plan.git_cache import GitCache
 from gpuferry.plan.hashes import Hashes, version_of
 from gpuferry.plan.listing import CREDENTIAL, IGNORED, OUTSIDE, Listing
@@ -158,7 +158,7 @@ class Packer:
         with self.reporter.progress("reading", unread) as advance:
             for path, (local, version) in listed.sources.items():
                 digest = hashes.of(local, version, advance)
-                is_key = digest in hashes.private_keys and not credentials.may_quote_a_key(path)
+                is_key = digest in hashes.private_keys and not ignores.may_quote_a_key(path)
                 if is_key and path not in listed.asked_for:
                     del entries[path]
                     listed.left_out[path] = CREDENTIAL
@@ -195,7 +195,7 @@ class Packer:
 def _warn_of_credentials(left_out: Mapping[str, str], spec: Spec, reporter: Reporter) -> None:
     """Name the credentials at every launch, and say how the job can have them."""
     paths = sorted(path for path, why in left_out.items() if why == CREDENTIAL)
-    env_files = [path for path in paths if credentials.is_env_file(path.rpartition("/")[2])]
+    env_files = [path for path in paths if ignores.is_env_file(path.rpartition("/")[2])]
     if env_files:
         typed = shlex.quote(
             os.path.relpath(spec.project / env_files[0], spec.project / spec.folder)

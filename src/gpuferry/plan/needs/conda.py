@@ -8,7 +8,7 @@ import yaml
 
 from gpuferry.core.system.errors import UsageError
 from gpuferry.plan import textfiles
-from gpuferry.plan.needs import names
+from gpuferry.plan.needs import imports
 from gpuferry.plan.needs.model import Needs
 from gpuferry.plan.needs.requirements import Collector
 
@@ -31,9 +31,9 @@ def read(project: Path, path: Path) -> Needs:
         if name == "python":
             minor = re.match(r"==([0-9]+(\.[0-9]+)?)", specifier)
             python = minor[1] if minor else specifier or None
-        elif package := names.for_conda(name):
+        elif package := imports.package_for_conda(name):
             collector.add_line(package + specifier, where, path.parent)
-        elif not names.is_conda_plumbing(name):
+        elif not imports.is_conda_plumbing(name):
             unknown.append(name)
     if unknown:
         collector.warnings.append(

@@ -1,15 +1,16 @@
-"""Infers a program's packages from its imports, where no file lists them."""
+"""Infers a program's packages from its imports, and finds their names on PyPI in `names.toml`."""
 
 import ast
 import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 from gpuferry.core.system.errors import UsageError
+from gpuferry.core.system.records import Json
 from gpuferry.plan import textfiles
-from gpuferry.plan.needs import names
 from gpuferry.plan.needs.model import Needs
 from gpuferry.plan.program import MODULE, Program
 
@@ -84,7 +85,7 @@ class _Reader:
         if top in _STANDARD or top == "gpuferry":  # of which every job has what it needs
             return
         # A bare folder is only a namespace: `wandb/`, full of logs, does not hide the package.
-        known = {names.for_import(top), names.for_import(module)} - {None}
+        known = {package_for_import(top), package_for_import(module)} - {None}
         for folder in self._search_path:
             is_module = (folder / f"{top}.py").is_file() or (folder / top / "__init__.py").is_file()
             if is_module or (not known and (folder / top).is_dir()):
@@ -160,3 +161,32 @@ def _imports_in(
         optional = optional or (isinstance(node, ast.Try) and bool(node.handlers))
         for inner in ast.iter_child_nodes(node):
             yield from _imports_in(inner, optional)
+
+
+def package_for_import(module: str) -> str | None:
+    """Return the package that provides a dotted module name, if that is beyond doubt."""
+    table, parts = _names_table(), module.split(".")
+    for name in (".".join(parts[:length]) for length in range(len(parts), 0, -1)):
+        if name in table["imports"]:
+            return str(table["imports"][name])
+        if name in table["same"]:
+            return name.replace("_", "-").lower()
+    return None
+
+
+def package_for_conda(name: str) -> str | None:
+    table = _names_table()
+    known = {
+        other.replace("_", "-").lower() for other in (*table["same"], *table["imports"].values())
+    }
+    spelled = name.replace("_", "-")
+    return table["conda"].get(name) or (spelled if spelled in known else None)
+
+
+def is_conda_plumbing(name: str) -> bool:
+    return any(re.fullmatch(pattern, name) for pattern in _names_table()["conda-plumbing"])
+
+
+@cache
+def _names_table() -> Json:
+    return textfiles.read_toml(Path(__file__).with_name("names.toml"))

@@ -4,7 +4,7 @@ import re
 
 from packaging.specifiers import SpecifierSet
 
-from gpuferry.core.model import keras
+from gpuferry.core.model import topology
 from gpuferry.core.model.plan import Plan
 from gpuferry.core.model.topology import KERAS
 from gpuferry.plan.stack.builds import Machine
@@ -27,11 +27,11 @@ def provide(plan: Plan, machine: Machine) -> tuple[Plan, list[str]]:
     ]
     if not minors or not overlap(requested.specifier("keras"), SpecifierSet(">=3")):
         return plan, []
-    if shape.keras == KERAS or plan.variables.get(keras.LEGACY) == "0":
+    if shape.keras == KERAS or plan.variables.get(topology.LEGACY_KERAS) == "0":
         if shape.servers:
-            raise keras.refusal_under_servers()
+            raise topology.keras_3_refusal()
         if shape.keras_fits and not requested.specifier("keras"):
-            major, minor = keras.MENDED[1]
+            major, minor = topology.MENDED_KERAS[1]
             stack = stack._replace(constraints=[*stack.constraints, f"keras<{major}.{minor + 1}"])
         return plan._replace(stack=stack), []
     if "tf-keras" not in requested:
@@ -39,7 +39,9 @@ def provide(plan: Plan, machine: Machine) -> tuple[Plan, list[str]]:
             requirements=_with_tf_keras(list(stack.requirements), minors[-1]),
             looser=stack.looser and _with_tf_keras(list(stack.looser), minors[-1]),
         )
-    return plan._replace(stack=stack, variables={**plan.variables, keras.LEGACY: "1"}), [keras.NOTE]
+    return plan._replace(stack=stack, variables={**plan.variables, topology.LEGACY_KERAS: "1"}), [
+        topology.LEGACY_KERAS_NOTE
+    ]
 
 
 def _with_tf_keras(lines: list[str], newest_minor: int) -> list[str]:

@@ -10,9 +10,14 @@ from gpuferry.core.model.plan import Stack
 from gpuferry.core.system.errors import FerryError
 from gpuferry.plan.needs.requirements import name_of
 from gpuferry.plan.stack.builds import Build, Choice, Machine, is_older, numbers, table
-from gpuferry.plan.stack.frameworks import BUILDS, LAST_CUDNN_FOR_OLD_GPUS, needs_old_cudnn
 from gpuferry.plan.stack.requested import Requested, overlap
-from gpuferry.plan.stack.selection import common_pythons, select
+from gpuferry.plan.stack.selection import (
+    BUILDS,
+    LAST_CUDNN_FOR_OLD_GPUS,
+    common_pythons,
+    needs_old_cudnn,
+    select,
+)
 
 # Where the host's will not do: the newest for which nearly everything has wheels.
 _USUAL_PYTHON = 12

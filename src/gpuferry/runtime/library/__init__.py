@@ -1,1 +1,1 @@
-"""This folder ends a job's `sys.path`, so every name in it but one starts with an underscore."""
+"""Modules at the end of a job's `sys.path`. An underscore keeps their names apart from its own."""

@@ -1,1 +1,1 @@
-"""This folder leads a job's PYTHONPATH, so every name in it but one starts with an underscore."""
+"""Start-up hooks, first on a job's PYTHONPATH. An underscore keeps a name from hiding its own."""

@@ -4,7 +4,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
-from gpuferry.checks import history, page
+from gpuferry.checks import results
 from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.state import ACTIVE_STATES, FAILED_STATES, State
 from gpuferry.web import responses
@@ -54,13 +54,13 @@ def gpus(request: Request) -> Response:
 
 
 def checks(request: Request) -> Response:
-    runs = sorted(history.every(history.BENCH), key=lambda run: run["measured"], reverse=True)
+    runs = sorted(results.every(results.BENCH), key=lambda run: run["measured"], reverse=True)
     return responses.html(
         request,
         "checks.html",
-        checkups=sorted(history.every(history.DOCTOR), key=lambda checkup: checkup["host"]),
+        checkups=sorted(results.every(results.DOCTOR), key=lambda checkup: checkup["host"]),
         runs=runs[:_MOST_RUNS],
-        bench=page,
+        bench=results,
     )
 
 

@@ -21,23 +21,16 @@ from gpuferry.agent.distributed.coordinator.merged_log import MergedLog
 from gpuferry.agent.distributed.coordinator.node_client import NodeClient, NodeLost
 from gpuferry.agent.distributed.coordinator.progress import Progress
 from gpuferry.agent.distributed.coordinator.task_group import EvaluatorFeed, TaskFailed, TaskGroup
-from gpuferry.agent.run.sampling import Sampler
 from gpuferry.agent.run.watch import WINDING_DOWN_S, out_of_time
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
+from gpuferry.agent.store.samples import Sampler
 from gpuferry.core.model.state import CANCEL, INTERRUPT, KILL, Outcome, State
-from gpuferry.core.model.topology import (
-    CHIEF,
-    EVALUATOR,
-    WORKER,
-    TaskId,
-    place_tasks,
-    workers_on,
-)
+from gpuferry.core.model.topology import CHIEF, EVALUATOR, WORKER, TaskId, place_tasks, workers_on
 from gpuferry.core.system import processes, records
 from gpuferry.core.system.errors import FerryError, from_host_failure
-from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.quantities import count_of
+from gpuferry.core.system.this_agent import host_name
 from gpuferry.core.system.waiting import Wakeup
 
 _TICK_S = 0.5

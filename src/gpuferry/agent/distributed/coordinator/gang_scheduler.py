@@ -19,9 +19,9 @@ from gpuferry.core.model.state import Outcome
 from gpuferry.core.model.topology import EVALUATOR, STEP_FAILURE, place_tasks
 from gpuferry.core.system import threads
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.quantities import count_of
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.this_agent import host_name
 
 _PATIENCE_S = 600  # before it gets in line
 _SCHEDULER_START_S = 300

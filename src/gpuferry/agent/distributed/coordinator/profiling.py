@@ -1,8 +1,4 @@
-"""`ferry profile`: requests are passed in files, so that no profiler listens on a port.
-
-The client's agent writes `profile.json` beside the job. The coordinator has each node write one
-beside its tasks, where `runtime/library/_ferry_profile.py` finds it. Each answers with a file.
-"""
+"""Collecting traces for `ferry profile`. Requests travel in files, so no profiler opens a port."""
 
 from __future__ import annotations
 

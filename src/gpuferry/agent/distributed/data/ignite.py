@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import io
 import os
 import pwd
 import socket
+import struct
 from contextlib import ExitStack, suppress
-from typing import Mapping
+from typing import Any, Mapping, NamedTuple, Sequence
 
 from gpuferry.agent.distributed import network
-from gpuferry.agent.distributed.data import ignite_protocol
 from gpuferry.core.model.ignite import (
     CA_FILE,
     CERT_FILE,
@@ -21,15 +22,21 @@ from gpuferry.core.model.ignite import (
     Cache,
     View,
 )
-from gpuferry.core.system.agent_command import RUNTIME_FOLDER
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.this_agent import RUNTIME_FOLDER, host_name
 
 # The workers make the same check, and the agent does not import from `runtime`.
 _PORTS = f"{RUNTIME_FOLDER}/library/_ferry_ports.py"
 _PATIENCE_S = 10
 _FIRST_PERSONAL_UID = 1000  # below it are root and the accounts of services
+
+_HANDSHAKE, _VERSION, _THIN_CLIENT = 1, (1, 7, 0), 2  # spoken since Ignite 2.9
+_SIZE, _PARTITIONS, _ENDPOINTS = 1020, 1101, 5102
+_STRING, _BYTES, _NULL = 9, 12, 101  # type codes
+_FAILED, _TOPOLOGY_CHANGED = 1, 2  # flags of a reply
+_NOT_AUTHENTICATED = 2000
+_LONGEST_REPLY = 16 << 20
 
 
 def look(cache: Cache, settings: Mapping[str, str]) -> View | None:
@@ -46,13 +53,13 @@ def look(cache: Cache, settings: Mapping[str, str]) -> View | None:
             elif settings.get(PASSWORD):
                 access["owners"] = _trusted_owners(sock, cache.port, settings.get(OWNER, ""))
             login = [settings[name] for name in (USER, PASSWORD) if settings.get(name)]
-            return _ask(ignite_protocol.Client(sock, login), cache, access)
-    except ignite_protocol.NotAuthenticated as refusal:
+            return _ask(Client(sock, login), cache, access)
+    except _NotAuthenticated as refusal:
         hint = f"--secret {USER} --secret {PASSWORD}, with a login that it knows"
         raise FerryError(f"{where} refused the login: {refusal}", hint) from None
-    except ignite_protocol.Refused as refusal:
+    except Refused as refusal:
         raise FerryError(f"{where} says: {refusal}") from None
-    except (ignite_protocol.Garbled, OSError) as error:
+    except (Garbled, OSError) as error:
         tls = f"a {CERT_FILE} that it trusts" if files else f"--env {CA_FILE}=PATH if it uses TLS"
         raise FerryError(
             f"port {cache.port} of {host_name()} does not answer as Ignite does"
@@ -137,7 +144,7 @@ def _secured(sock: socket.socket, files: Mapping[str, str]) -> socket.socket:
         ) from None
 
 
-def _ask(client: ignite_protocol.Client, cache: Cache, access: Json) -> View:
+def _ask(client: Client, cache: Cache, access: Json) -> View:
     placement = client.placement(cache.name)
     if not placement:
         raise FerryError(
@@ -153,3 +160,120 @@ def _ask(client: ignite_protocol.Client, cache: Cache, access: Json) -> View:
     return View(
         client.node, access, placement.topology, placement.primaries, client.addresses(), rows
     )
+
+
+class Refused(Exception):
+    """Ignite refused a request. The message is its own."""
+
+
+class _NotAuthenticated(Refused):
+    pass
+
+
+class Garbled(Exception):
+    """What answers does not speak the protocol."""
+
+
+class Placement(NamedTuple):
+    topology: Sequence[int]
+    primaries: dict[str, list[int]] | None  # by node; None where Ignite keeps that to itself
+
+
+class Client:
+    """Makes the three requests of Ignite's thin-client protocol that planning needs.
+
+    pyignite would do, but the question comes before there is an environment to install it in.
+    """
+
+    def __init__(self, sock: socket.socket, login: Sequence[str]) -> None:
+        """Shake hands. `login` is a user and a password, or empty."""
+        self._sock = sock
+        no_features = struct.pack("<Bi", _BYTES, 0)
+        greeting = struct.pack("<B3hB", _HANDSHAKE, *_VERSION, _THIN_CLIENT) + no_features
+        reply = self._exchange(greeting + b"".join(map(_string, login)))
+        if not reply.take("?"):
+            reply.take("3h")
+            message = reply.string()
+            raise (_NotAuthenticated if reply.take("i") == _NOT_AUTHENTICATED else Refused)(message)
+        reply.take(f"{reply.take('xi')}x")
+        self.node = reply.uuid(is_tagged=True)
+
+    def placement(self, cache: str) -> Placement | None:
+        """Return which node has each partition, or None if there is no such cache."""
+        reply = self._request(_PARTITIONS, struct.pack("<iI", 1, _cache_id(cache)))
+        topology = reply.take("qi")
+        if not reply.take("i"):  # groups of caches that are placed alike
+            return None
+        if not reply.take("?"):
+            return Placement(topology, None)
+        for _ in range(reply.take("i")):  # each cache's id, and its affinity keys
+            reply.take(f"{8 * reply.take('4xi')}x")
+        primaries = {}
+        for _ in range(reply.take("i")):
+            node = reply.uuid(is_tagged=True)
+            primaries[node] = sorted(reply.take("i") for _ in range(reply.take("i")))
+        return Placement(topology, primaries)
+
+    def addresses(self) -> dict[str, list[str]]:
+        """Return the `HOST:PORT` addresses of every server node."""
+        reply = self._request(_ENDPOINTS, struct.pack("<qq", -1, -1))
+        found = {}
+        for _ in range(reply.take("8xi")):
+            node, port = reply.uuid(is_tagged=False), reply.take("i")
+            found[node] = [f"{reply.string()}:{port}" for _ in range(reply.take("i"))]
+        return found
+
+    def rows(self, cache: str) -> int:
+        return int(self._request(_SIZE, struct.pack("<IBi", _cache_id(cache), 0, 0)).take("q"))
+
+    def _request(self, operation: int, body: bytes) -> _Reply:
+        reply = self._exchange(struct.pack("<hq", operation, 0) + body)
+        flags = reply.take("8xh")
+        if flags & _TOPOLOGY_CHANGED:
+            reply.take("qi")
+        if flags & _FAILED:
+            reply.take("i")
+            raise Refused(reply.string())
+        return reply
+
+    def _exchange(self, message: bytes) -> _Reply:
+        self._sock.sendall(struct.pack("<i", len(message)) + message)
+        with self._sock.makefile("rb") as stream:
+            size = _Reply(stream.read(4)).take("i")
+            if not 0 < size <= _LONGEST_REPLY:
+                raise Garbled
+            return _Reply(stream.read(size))
+
+
+class _Reply:
+    def __init__(self, data: bytes) -> None:
+        self._data = io.BytesIO(data)
+
+    def take(self, layout: str) -> Any:
+        """Read a `struct` layout, and return its one value or a tuple of them."""
+        try:
+            values = struct.unpack(f"<{layout}", self._data.read(struct.calcsize(f"<{layout}")))
+        except struct.error:
+            raise Garbled from None
+        return values[0] if len(values) == 1 else values
+
+    def string(self) -> str:
+        if self.take("B") == _NULL:
+            return ""
+        return str(self.take(f"{self.take('i')}s"), errors="replace")
+
+    def uuid(self, *, is_tagged: bool) -> str:
+        return "{:016x}{:016x}".format(*self.take("xQQ" if is_tagged else "QQ"))
+
+
+def _string(text: str) -> bytes:
+    data = text.encode()
+    return struct.pack("<Bi", _STRING, len(data)) + data
+
+
+def _cache_id(name: str) -> int:
+    """Return Java's hash of the name, with 1 in place of 0."""
+    value = 0
+    for (unit,) in struct.iter_unpack("<H", name.encode("utf-16-le")):
+        value = (31 * value + unit) & 0xFFFFFFFF
+    return value or 1

@@ -11,8 +11,15 @@ from gpuferry.agent.env import tools
 from gpuferry.agent.env.environments import Environment
 from gpuferry.agent.run import launch
 from gpuferry.agent.store.jobs import Job
-from gpuferry.core.model.keras import LEGACY, MENDED, NOTE, refusal_under_servers
-from gpuferry.core.model.topology import KERAS, TF_KERAS, Topology
+from gpuferry.core.model.topology import (
+    KERAS,
+    LEGACY_KERAS,
+    LEGACY_KERAS_NOTE,
+    MENDED_KERAS,
+    TF_KERAS,
+    Topology,
+    keras_3_refusal,
+)
 from gpuferry.core.system.errors import FerryError
 
 _LISTER = (
@@ -29,25 +36,32 @@ def variables_for(
     if not (topology and topology.keras):
         return {}
     versions = _versions(job, environment)
-    is_legacy = job.plan.variables.get(LEGACY, os.environ.get(LEGACY, "")).lower() in ("1", "true")
+    is_legacy = job.plan.variables.get(LEGACY_KERAS, os.environ.get(LEGACY_KERAS, "")).lower() in (
+        "1",
+        "true",
+    )
     if versions.get("keras", (2,)) < (3,) or (topology.keras == TF_KERAS and is_legacy):
         return {}
-    if topology.keras == TF_KERAS and "tf_keras" in versions and LEGACY not in job.plan.variables:
-        note(NOTE)
-        return {LEGACY: "1"}
+    if (
+        topology.keras == TF_KERAS
+        and "tf_keras" in versions
+        and LEGACY_KERAS not in job.plan.variables
+    ):
+        note(LEGACY_KERAS_NOTE)
+        return {LEGACY_KERAS: "1"}
     return _for_keras_3(topology, versions)
 
 
 def _for_keras_3(topology: Topology, versions: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
     if topology.servers and topology.keras == KERAS:
-        raise refusal_under_servers()
+        raise keras_3_refusal()
     way_out = "tf.keras in the script, and tf_keras in its environment"
     if topology.servers:
-        raise FerryError(refusal_under_servers().message, way_out)
+        raise FerryError(keras_3_refusal().message, way_out)
     if not topology.keras_fits:
         return {}
-    if not MENDED[0] <= versions["keras"] <= MENDED[1]:
-        present, oldest, newest = (f"{v[0]}.{v[1]}" for v in (versions["keras"], *MENDED))
+    if not MENDED_KERAS[0] <= versions["keras"] <= MENDED_KERAS[1]:
+        present, oldest, newest = (f"{v[0]}.{v[1]}" for v in (versions["keras"], *MENDED_KERAS))
         raise FerryError(
             f"Keras {present} cannot `fit` on several workers; ferry mends {oldest} to {newest}",
             f"--with 'keras=={newest}.*', or {way_out}",

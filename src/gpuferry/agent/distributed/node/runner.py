@@ -31,7 +31,7 @@ from gpuferry.core.model.state import Outcome, State, Status
 from gpuferry.core.model.topology import Endpoint, node_id
 from gpuferry.core.system import records, threads
 from gpuferry.core.system.errors import NoSuchJob
-from gpuferry.core.system.hostname import host_name
+from gpuferry.core.system.this_agent import host_name
 from gpuferry.core.system.waiting import Wakeup
 
 _TICK_S = 1

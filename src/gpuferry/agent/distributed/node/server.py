@@ -30,9 +30,9 @@ from gpuferry.core.rpc.dispatch import Dispatcher, methods_of
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.processes import this_machine
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.this_agent import host_name
 from gpuferry.core.system.waiting import PollInterval
 
 STREAMS = ("notes", "stdout", "stderr")

@@ -19,9 +19,9 @@ from gpuferry.core.model.state import KILL, Outcome, State, Status
 from gpuferry.core.model.topology import ROLES
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.processes import Process
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.this_agent import host_name
 
 _UNSUPERVISED_S = 30
 _DYING_S = 30  # a process can be stuck in the driver

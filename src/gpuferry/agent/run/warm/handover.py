@@ -20,7 +20,7 @@ from gpuferry.agent.run.streams import Streams
 from gpuferry.agent.store.attempts import Attempt
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
-from gpuferry.core.system.agent_command import agent_command
+from gpuferry.core.system.this_agent import agent_command
 
 
 def start(

@@ -13,9 +13,9 @@ from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.state import Outcome, State, Status
-from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.quantities import format_duration
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.this_agent import host_name
 
 _RESTART_TIMEOUT_S = 2
 _FIRST_SUPERVISOR_S = 5  # how long a trial that has left its sweep may await a supervisor

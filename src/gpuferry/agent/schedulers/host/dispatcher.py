@@ -35,7 +35,7 @@ from gpuferry.core.model.gpu import Gpu, Report
 from gpuferry.core.model.state import Outcome, State, Status
 from gpuferry.core.system import files, processes
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.hostname import host_name
+from gpuferry.core.system.this_agent import host_name
 from gpuferry.core.system.waiting import Wakeup
 
 _LEDGER_POLL_S = 0.03  # on local disk

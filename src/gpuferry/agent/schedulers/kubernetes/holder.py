@@ -1,8 +1,6 @@
-"""Process 1 of the holder pod. It is sent as text in the pod's manifest, with a call of `hold`.
+"""Process 1 of the holder, the pod that keeps job folders.
 
-It outlives releases, so it knows only this: a caller names an agent and a job, and that agent takes
-the call. It ends when nothing else has run in the pod for a while, and the agent of the release
-that started it finds nothing to stay for.
+This file is sent as text in the pod's manifest, with a call of `hold`.
 """
 
 import os

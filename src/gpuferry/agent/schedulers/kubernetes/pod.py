@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Callable, NoReturn
 
 from gpuferry.agent.run.spawning import Spawner
-from gpuferry.agent.schedulers.kubernetes import contents, folder
+from gpuferry.agent.schedulers.kubernetes import folder
 from gpuferry.agent.schedulers.kubernetes.allocation import disappearance
 from gpuferry.agent.schedulers.kubernetes.pod_lease import OVER, WANTED
 from gpuferry.agent.schedulers.kubernetes.pod_server import PodServer
@@ -26,7 +26,7 @@ from gpuferry.agent.store.root import Root
 from gpuferry.core.model import kubernetes
 from gpuferry.core.model.kubernetes import HolderAccess
 from gpuferry.core.model.state import KILL, Outcome, State, deserves_retry
-from gpuferry.core.system import files, hostname, processes
+from gpuferry.core.system import files, processes, this_agent
 from gpuferry.core.system.errors import FerryError, NoSuchJob, from_host_failure
 from gpuferry.core.system.processes import Process
 from gpuferry.core.system.waiting import Wakeup
@@ -45,7 +45,7 @@ def occupy(
 ) -> NoReturn:
     given = HolderAccess.mounted()
     index = int(first) + int(os.environ["JOB_COMPLETION_INDEX"])
-    hostname.set_host_name(f"ferry-{job_id}-{index}")
+    this_agent.set_host_name(f"ferry-{job_id}-{index}")
     if not os.access(os.path.expanduser("~"), os.W_OK):  # as for a user that the image lacks
         os.environ["HOME"] = str(files.private_folder(Path("/tmp/home")))
     spawner = fork_server()  # while there are no threads
@@ -106,7 +106,7 @@ class _Pod:
         except (FerryError, OSError) as failure:
             if self._served is None:
                 raise
-            error = from_host_failure(failure, hostname.host_name())
+            error = from_host_failure(failure, this_agent.host_name())
             files.private_folder(self._served.task.path)
             finish(self._served, Outcome(State.FAILED, None, error.message, error.hint))
             return
@@ -149,7 +149,7 @@ class _Pod:
     def _kill_the_rest(self) -> None:
         """Kill what is left, since no successor may start while any of it lives."""
         deadline = time.monotonic() + _DYING_S
-        runners = [job.task.supervisor.last_holder() for job in contents.tasks_in(self._jobs)]
+        runners = [job.task.supervisor.last_holder() for job in folder.tasks_in(self._jobs)]
         if self._node and any(runner and runner.is_alive for runner in runners):
             self._node.request(KILL)
         while time.monotonic() < deadline and (
@@ -160,7 +160,7 @@ class _Pod:
             time.sleep(_TICK_S)
 
     def _processes(self) -> set[Process]:
-        tasks = contents.tasks_in(self._jobs)
+        tasks = folder.tasks_in(self._jobs)
         return {process for task in tasks for process in task.task.last_attempt().processes()}
 
     def _pause(self) -> None:

@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Callable, Sequence
 
 from gpuferry.agent.distributed import peers
-from gpuferry.agent.schedulers.kubernetes import contents, copying
+from gpuferry.agent.schedulers.kubernetes import copying, folder
 from gpuferry.agent.schedulers.kubernetes.pod_lease import WANTED
 from gpuferry.agent.schedulers.kubernetes.storage import JobStorage
 from gpuferry.agent.store import scanning, working_copy
@@ -73,7 +73,7 @@ class SyncClient(JobStorage):
 
     def unpack(self) -> None:
         self._retry_until_connected(self._fetch_blobs)
-        for task in contents.tasks_in(self._jobs):
+        for task in folder.tasks_in(self._jobs):
             if task.task.work.is_dir() and not task.task.shares_sandbox:
                 working_copy.add_mounts(task, task.task.work, lambda: None)
         threads.in_background(self._keep_sending_work)
@@ -174,13 +174,13 @@ class SyncClient(JobStorage):
 
     def _send_records(self, *, is_last: bool = False) -> bool:
         with self._recording:
-            present, served = contents.records_of(self._jobs), self._jobs[-1]
+            present, served = folder.records_of(self._jobs), self._jobs[-1]
             if not is_last:  # the job's end must not arrive before its outputs
                 ends = [served.task.last_attempt().exit_record]
                 ends += [] if served.status().is_active else [served.task.path / "state.json"]
                 for end in ends:
-                    present.pop(contents.name_of(served, end), None)
-            endpoint = contents.name_of(self._jobs[0], self._jobs[0].path / "endpoint.json")
+                    present.pop(folder.path_in_root(served, end), None)
+            endpoint = folder.path_in_root(self._jobs[0], self._jobs[0].path / "endpoint.json")
             gone = (
                 [endpoint] if endpoint in self._copies.entries and endpoint not in present else []
             )
@@ -188,7 +188,7 @@ class SyncClient(JobStorage):
                 return False
             with self._open("put") as channel:
                 sent = copying.send(
-                    channel, self._root.path, changed, self._copies.entries, is_log=contents.is_log
+                    channel, self._root.path, changed, self._copies.entries, is_log=folder.is_log
                 )
                 self._commit(channel, sent, gone)
             return True
@@ -196,8 +196,8 @@ class SyncClient(JobStorage):
     def _send_work(self, *, is_last: bool = False) -> None:
         with self._working:
             self._connected()
-            present, tasks = contents.work_of(self._jobs), contents.tasks_in(self._jobs)
-            tops = [contents.name_of(task, task.task.sandbox) for task in tasks]
+            present, tasks = folder.work_of(self._jobs), folder.tasks_in(self._jobs)
+            tops = [folder.path_in_root(task, task.task.sandbox) for task in tasks]
             gone = [
                 path
                 for path in list(self._copies.entries)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Sequence
 
 from gpuferry.agent.distributed import peers
-from gpuferry.agent.schedulers.kubernetes import contents, copying, folder, retention
+from gpuferry.agent.schedulers.kubernetes import copying, folder, retention
 from gpuferry.agent.schedulers.kubernetes.pod_lease import PodLease
 from gpuferry.agent.store.blobs import BlobStore
 from gpuferry.agent.store.jobs import Job
@@ -70,7 +70,7 @@ class SyncServer:
             channel.sleep(_TICK_S)
 
     def on_inherit(self, channel: Channel) -> None:
-        copying.send(channel, self._root.path, contents.inheritance_of(self._jobs), {})
+        copying.send(channel, self._root.path, folder.inheritance_of(self._jobs), {})
         copying.conclude(channel)
 
     def on_blobs(self, channel: Channel, digests: list[str]) -> None:
@@ -79,7 +79,7 @@ class SyncServer:
             send_blob(channel, digest, files.read_chunks(store.path(digest)))
 
     def on_copies(self, _: Channel) -> Tree:
-        return {**contents.records_of(self._jobs), **contents.work_of(self._jobs)}
+        return {**folder.records_of(self._jobs), **folder.work_of(self._jobs)}
 
     def on_may_put(self, _: Channel) -> bool:
         return not self._pod_lease.has_left()
@@ -96,7 +96,7 @@ class SyncServer:
         self._pod_lease.leave(is_cut_short=is_cut_short)
 
     def _check(self, paths: Sequence[str]) -> None:
-        own = ["sightings", *(contents.name_of(job, job.path) for job in self._jobs)]
+        own = ["sightings", *(folder.path_in_root(job, job.path) for job in self._jobs)]
         if self._pod_lease.has_left() or not all(is_under(path, own) for path in paths):
             raise FerryError("the job is no longer this pod's")
 

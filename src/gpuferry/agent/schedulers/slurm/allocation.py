@@ -1,4 +1,4 @@
-"""A job's resources inside a Slurm allocation, where Slurm chooses the GPUs and can end the job."""
+"""Running a job inside a Slurm allocation, where Slurm chooses the GPUs and can end the job."""
 
 from __future__ import annotations
 
@@ -6,21 +6,28 @@ import mmap
 import os
 import re
 import signal
+import sys
 import time
 from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
 
-from gpuferry.agent.run import launch
+from gpuferry.agent.run import launch, runner, watchdog
 from gpuferry.agent.run.allocation import Allocation, Deferred, RunningAttempt
 from gpuferry.agent.run.runner import JobRunner
-from gpuferry.agent.schedulers.slurm import commands, endings, log_files, node_gpus
+from gpuferry.agent.run.supervisor import Supervisor
+from gpuferry.agent.schedulers.slurm import commands, endings, node_gpus
 from gpuferry.agent.schedulers.slurm.commands import Refused, Unreachable
-from gpuferry.agent.schedulers.slurm.submission import Submission
+from gpuferry.agent.schedulers.slurm.submission import Submission, task_suffix
+from gpuferry.agent.store.jobs import Job
+from gpuferry.agent.store.root import Root
 from gpuferry.core.model.plan import REQUEUEING_S
 from gpuferry.core.model.slurm import expand_hostlist
 from gpuferry.core.model.state import Outcome, State
+from gpuferry.core.system import processes, this_agent
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.processes import Process, out_of_memory_kills_in_cgroup
+from gpuferry.core.system.this_agent import host_name
 
 WARNING = signal.SIGURG  # ignored until it is handled, and of use to nobody else
 
@@ -30,6 +37,7 @@ _MOST_EMPTY_ALLOCATIONS = 5
 _TAKEN_AWAY = ("PREEMPTED", "NODE_FAIL")
 _USUAL_KILL_WAIT = "30 sec"
 _RECORDING_S = 2
+_FOR_THE_SCRIPT = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGINT, signal.SIGXCPU)
 
 
 class Signals:
@@ -132,7 +140,7 @@ class SlurmAllocation(Allocation):
             outcome = endings.outcome_of("PREEMPTED", self._job, outcome.exit_code)
             self._runner.attempt.record_verdict(outcome)
             self._is_preempted = True
-        log_files.deliver(self._job, self._runner.attempt)
+        endings.copy_to_log_files(self._job, self._runner.attempt)
         ran_out_of_memory = out_of_memory_kills_in_cgroup() > self._earlier_memory_kills
         if outcome.state == State.FAILED and ran_out_of_memory:
             return endings.outcome_of("OUT_OF_MEMORY", self._job, outcome.exit_code)
@@ -268,3 +276,62 @@ class SlurmAllocation(Allocation):
 
 def _sruns(processes: set[Process]) -> set[Process]:
     return {process for process in processes if process.name == "srun"}
+
+
+def run_batch_script(root: str, job_id: str, submission_number: str) -> NoReturn:
+    """Be the batch script's one command: a watchdog that passes on Slurm's signals."""
+    this_agent.set_host_name(os.environ["SLURMD_NODENAME"])
+    job = Job.open(Root(Path(root)), job_id)
+    if job.plan.sweep:
+        task = int(os.environ["SLURM_ARRAY_TASK_ID"])
+        job = job.trials()[job.plan.slurm_request.tasks.index(task)]
+    submission, signals = Submission(job, int(submission_number)), Signals()
+    number = os.environ["SLURM_ARRAY_JOB_ID" if job.sweep else "SLURM_JOB_ID"]
+    is_ours = submission.confirm(number, job.plan.slurm_request.cluster)
+    if not (is_ours and Submission(job).number == submission.number and job.status().is_active):
+        sys.exit("ferry: the job has ended, or another Slurm job runs it")
+    processes.set_name("ferry-guard")
+    processes.adopt_orphans()  # some sites find a job's processes by their ancestry
+    _pass_on_signals(job, signals)
+    _take_over(job)
+
+    def new_allocation(supervisor: JobRunner) -> SlurmAllocation:
+        return SlurmAllocation(supervisor, submission, number + task_suffix(job), signals)
+
+    watchdog.keep_supervising(
+        job.root, lambda: runner.serve(job, lambda wakeup: Supervisor(job, wakeup, new_allocation))
+    )
+    status = job.task.status()
+    # Slurm's record, its mail and dependent jobs go by this.
+    sys.exit(0 if status.state == State.SUCCEEDED else status.exit_code or 1)
+
+
+def _take_over(job: Job) -> None:
+    """Close the attempt of an earlier allocation, even if its node cannot be told."""
+    job.task.supervisor.revoke()
+    if job.plan.shape:
+        from gpuferry.agent.schedulers.slurm import nodes
+
+        nodes.forget_nodes(job)
+    earlier = job.task.last_attempt()
+    if earlier.start() or earlier.verdict():
+        ending = endings.outcome_of(endings.state_in_log(job) or "NODE_FAIL", job)
+        why = (earlier.verdict() or earlier.cause() or ending).reason or "it failed"
+        job.task.attempt(earlier.number + 1).note(f"{why}; starting attempt {earlier.number + 1}")
+    with suppress(OSError):
+        os.write(1, f"{endings.BEGINNING} on {this_agent.host_name()}\n".encode())
+
+
+def _pass_on_signals(job: Job, signals: Signals) -> None:
+    """Forward signals to the user's script. The one that it asked for arrives as `WARNING`."""
+    own_pid, asked_for = os.getpid(), job.plan.slurm_request.script_signal
+
+    def pass_on(number: int, _: object) -> None:
+        if number == WARNING:
+            signals.receive(number)
+            number = asked_for or 0
+        if number and os.getpid() == own_pid and (leader := job.task.last_attempt().leader()):
+            leader.signal(number)
+
+    for number in (WARNING, *_FOR_THE_SCRIPT):
+        signal.signal(number, pass_on)

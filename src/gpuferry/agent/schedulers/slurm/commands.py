@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Collection, Sequence
 
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.hostname import host_name
+from gpuferry.core.system.this_agent import host_name
 
 _TIME_LIMIT_S = 180  # Slurm's own retries end sooner
 _PASSING_TROUBLE = re.compile(

@@ -22,9 +22,9 @@ from gpuferry.core.rpc import relay
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.locks import HEARTBEAT_S
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.this_agent import host_name
 
 _PATIENCE_S = 10  # for a command that waits for Slurm's answer
 _FOLLOWING_S = 0.5  # between a follower's looks at more than the job's state

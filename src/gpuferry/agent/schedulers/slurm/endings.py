@@ -1,7 +1,7 @@
-"""How Slurm ended a job: by its state, or by what it wrote in the batch log.
+"""The end of a Slurm job: telling how Slurm ended it, and writing the log files that it names.
 
-The log serves inside the allocation, where the state reads only COMPLETING, and on a cluster
-without accounting, which forgets a job minutes after its end.
+Slurm's state tells how, or else the batch log. The log serves inside the allocation, where the
+state reads only COMPLETING, and on a cluster without accounting, which soon forgets an ended job.
 """
 
 from __future__ import annotations
@@ -11,8 +11,10 @@ import re
 from contextlib import suppress
 
 from gpuferry.agent.schedulers.slurm.submission import task_suffix
+from gpuferry.agent.store.attempts import Attempt
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.state import Outcome, State
+from gpuferry.core.system import files
 from gpuferry.core.system.quantities import format_duration
 
 BEGINNING = "ferry: the allocation begins"
@@ -28,6 +30,15 @@ _SIGNS = (
     ("CANCELLED", r"\*\*\* JOB .* CANCELLED AT"),
     ("OUT_OF_MEMORY", r"Detected \d+ oom.kill"),
 )
+_FILE_NAME_VARIABLES = {
+    "j": "SLURM_JOB_ID",
+    "J": "SLURM_JOB_ID",
+    "A": "SLURM_ARRAY_JOB_ID",
+    "a": "SLURM_ARRAY_TASK_ID",
+    "x": "SLURM_JOB_NAME",
+    "u": "USER",
+    "N": "SLURMD_NODENAME",
+}
 
 
 def log_of(job: Job) -> str | None:
@@ -73,3 +84,28 @@ def outcome_of(state: str, job: Job, exit_code: int | None = None) -> Outcome:
     if state == "DEADLINE":
         return Outcome(State.TIMEOUT, exit_code, "it could not end before its deadline", resume)
     return Outcome(State.FAILED, exit_code, may_retry=True)
+
+
+def copy_to_log_files(job: Job, attempt: Attempt) -> None:
+    """Append an attempt's output to the files of `--output` and `--error`, in the working copy."""
+    is_continued, begun = attempt.number > 1 or job.plan.slurm_request.appends_to_logs, set()
+    for stream, pattern in job.plan.slurm_request.log_copies.items():
+        path = job.task.work / job.plan.folder / _expand_file_name(pattern)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with open(path, "ab" if is_continued or path in begun else "wb") as copy:
+                begun.add(path)
+                copy.writelines(files.read_chunks(attempt.path / stream))
+        except OSError as error:
+            attempt.note(f"warning: could not write {path}: {error.strerror}")
+
+
+def _expand_file_name(pattern: str) -> str:
+    values = {letter: os.environ.get(name) for letter, name in _FILE_NAME_VARIABLES.items()}
+    values.update({"A": values["A"] or values["j"], "%": "%", "s": "batch"})
+
+    def value_of(match: re.Match[str]) -> str:
+        value = values.get(match[2]) or "0"
+        return value.zfill(int(match[1] or 0)) if value.isdigit() else value
+
+    return re.sub(r"%(\d*)([%AaJjNnstux])", value_of, pattern)

@@ -14,8 +14,8 @@ from gpuferry.agent.schedulers.slurm.submission import SlurmJob
 from gpuferry.agent.store.root import Root
 from gpuferry.core.rpc.dispatch import methods_of, serve_stdio
 from gpuferry.core.rpc.protocol import Connection
-from gpuferry.core.system.agent_command import agent_command
 from gpuferry.core.system.errors import LinkLost
+from gpuferry.core.system.this_agent import agent_command
 
 MARKER = b"gpuferry-inside\n"  # parts what a site's prologue prints from the frames
 # A step that takes nothing from the job's own, and whose streams pass unchanged.

@@ -12,8 +12,8 @@ from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.gpu import remedy_for
 from gpuferry.core.model.slurm import expand_hostlist
-from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.this_agent import host_name
 
 
 def examine(job: Job, note: Callable[[str], None]) -> list[Json]:

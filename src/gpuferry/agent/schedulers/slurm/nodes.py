@@ -21,9 +21,9 @@ from gpuferry.agent.schedulers.slurm import commands, node_gpus
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.topology import STEP_FAILURE
-from gpuferry.core.system import files, hostname, processes, records
-from gpuferry.core.system.agent_command import agent_command
+from gpuferry.core.system import files, processes, records, this_agent
 from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.this_agent import agent_command
 
 # Ferry judges a node's end itself, and the tasks share all that their node was given.
 _STEP = (
@@ -94,7 +94,7 @@ def _cancel_elastic_jobs(job: Job) -> None:
 
 
 def be_node(root: str, job_id: str, token: str, first: str) -> None:
-    hostname.set_host_name(os.environ["SLURMD_NODENAME"])
+    this_agent.set_host_name(os.environ["SLURMD_NODENAME"])
     whole = Job.open(Root(Path(root)), job_id)
     files.names_in(whole.path)  # which makes NFS look anew
     wanted = (records.read(whole.path / "nodes.json") or {}).get("token")

@@ -22,9 +22,9 @@ from gpuferry.core.model.slurm import (
     seconds_in,
 )
 from gpuferry.core.system import files, records
-from gpuferry.core.system.agent_command import agent_command
 from gpuferry.core.system.processes import this_machine
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.this_agent import agent_command
 
 _SETTINGS_LAST_S = 24 * 3600
 _MOST_GPUS = 1024  # of a node

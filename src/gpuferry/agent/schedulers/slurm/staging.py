@@ -1,8 +1,4 @@
-"""All that happens on the login node: the working copy, the environment, and sbatch.
-
-A job whose environment has yet to be built is submitted first and held. So Slurm refuses what it
-will refuse at once, and no allocation waits for a download.
-"""
+"""Preparing a job on the login node: its working copy, its environment, and the call of sbatch."""
 
 from __future__ import annotations
 

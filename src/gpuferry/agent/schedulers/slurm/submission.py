@@ -1,4 +1,4 @@
-"""A job's place in Slurm's queue, taken exactly once.
+"""The record of a job's calls of sbatch, by which it enters Slurm's queue exactly once.
 
 jobs/GROUP/N/slurm/K/     the Kth time that it is submitted; a requeue is no new submission
     tried.json            written before sbatch is called

@@ -15,10 +15,9 @@ from gpuferry.agent.store.jobs import Job
 from gpuferry.core import spark_stage
 from gpuferry.core.model.topology import STEP_FAILURE
 from gpuferry.core.system import records
-from gpuferry.core.system.agent_command import agent_command
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.processes import Process
+from gpuferry.core.system.this_agent import agent_command, host_name
 
 OF_A_SESSION = "-"  # in place of a token, where the user's own session is the driver
 

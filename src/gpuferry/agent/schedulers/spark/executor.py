@@ -17,7 +17,7 @@ from gpuferry.agent.schedulers.spark.driver import Driver
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.state import KILL
-from gpuferry.core.system import files, hostname, processes
+from gpuferry.core.system import files, processes, this_agent
 
 _TICK_S = 0.1
 
@@ -27,7 +27,7 @@ def be_node(
 ) -> None:
     if staged:
         os.environ[shards.STAGED] = staged
-    hostname.set_host_name(os.uname().nodename)
+    this_agent.set_host_name(os.uname().nodename)
     whole = Job.open(Root(Path(root)), job_id)
     files.names_in(whole.path)  # which makes NFS look anew
     if not (Driver(whole).has_token(token) and whole.status().is_active):

@@ -24,8 +24,8 @@ from gpuferry.core.model.state import Outcome, State
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import processes
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.hostname import host_name
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.this_agent import host_name
 from gpuferry.core.system.waiting import Wakeup
 
 # Only these, since others can hold passwords.

@@ -1,10 +1,17 @@
-"""Renders a benchmark's result as one HTML file that loads nothing else."""
+"""Stores the results of `doctor` and `bench` on this machine, and formats those of `bench`."""
 
+import os
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from html import escape
 
+from gpuferry.core.system import files, records
+from gpuferry.core.system.errors import NewerFormat
 from gpuferry.core.system.records import Json
+from gpuferry.plan import homes
 
+DOCTOR, BENCH = "doctor", "bench"
 DISCLAIMER = (
     "These are ferry's own scores. They are not AI Benchmark's, and do not compare with them."
 )
@@ -27,13 +34,34 @@ line { stroke: currentColor }
 """
 
 
+def every(kind: str) -> list[Json]:
+    """Return the stored results. A later release's are skipped, so that `bench` does not fail."""
+    folder, found = homes.state_folder() / kind, []
+    for name in files.names_in(folder):
+        with suppress(NewerFormat):
+            found.append(records.read(folder / name))
+    return list(filter(None, found))
+
+
+def keep(kind: str, name: str, result: Json) -> None:
+    records.write(files.private_folder(homes.state_folder() / kind) / f"{name}.json", result)
+
+
+def keep_findings(host: str, findings: Sequence[Json]) -> None:
+    """Store a host's findings in place of its earlier ones."""
+    with suppress(OSError):
+        name = files.digest_of(os.fsencode(host))[:16]
+        keep(DOCTOR, name, {"host": host, "checked": time.time(), "findings": findings})
+
+
 def with_spread(figure: Json) -> str:
     median = figure["median"]
     number = f"{median:,.0f}" if median >= 100 else f"{median:.3g}"
     return f"{number} ±{(figure['high'] - figure['low']) / 2 / median:.0%}"
 
 
-def render(result: Json) -> str:
+def bench_page(result: Json) -> str:
+    """Render a benchmark's result as one HTML file that loads nothing else."""
     title = escape(f"{result['devices'][0]['name']} on {result['host']}")
     about = escape("{framework} {framework_version}, {scale} run, {measured:.10}".format(**result))
     verdicts = "".join(

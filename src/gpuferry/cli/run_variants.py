@@ -1,4 +1,4 @@
-"""`ferry sweep`, which runs a job for each combination of values."""
+"""`ferry sweep`, `rerun` and `resume`: the other commands that start jobs as `ferry run` does."""
 
 from pathlib import Path
 from typing import Any
@@ -8,11 +8,11 @@ import click
 from gpuferry.cli import parameters
 from gpuferry.cli.output import reporter
 from gpuferry.cli.parameters import WhatCommand, kind_of, what_parameters
-from gpuferry.cli.run import start
+from gpuferry.cli.run import start, start_again
 from gpuferry.core.model.plan import Sweep
 from gpuferry.core.system.errors import UsageError
 from gpuferry.plan import spec, sweeps
-from gpuferry.plan.options import Commands
+from gpuferry.plan.options import BY_NAME, Commands
 
 _COUNT = click.IntRange(min=1)
 
@@ -67,3 +67,32 @@ def _check_names(planned: Sweep, of_the_grid: list[str], job: spec.Spec) -> None
         reporter.warn(f"the job's arguments do not use {', '.join(unused)}")
     for name in sweeps.stray_placeholders(planned, job):
         reporter.warn(f"{{{name}}} is passed on as it is: the sweep has {', '.join(planned.names)}")
+
+
+@click.command(cls=parameters.GroupedCommand)
+@parameters.job_argument
+@click.option("--failed", is_flag=True, help="Only what failed, timed out or was lost.")
+@parameters.run_options(*BY_NAME)
+@parameters.json_option
+def rerun(job: str, failed: bool, as_json: bool, **given: Any) -> int:
+    """Run a job again from the start, with the same code and packages.
+
+    It becomes a new job. Options override the earlier job's. For other arguments or code, use
+    `ferry run`.
+    """
+    return start_again(
+        job, parameters.typed(given), as_json=as_json, resume=False, only_failed=failed
+    )
+
+
+@click.command(cls=parameters.GroupedCommand)
+@parameters.job_argument
+@parameters.run_options(*(name for name in BY_NAME if name != "from"))
+@parameters.json_option
+def resume(job: str, as_json: bool, **given: Any) -> int:
+    """Go on with a job, in a copy of its folder as it left it.
+
+    It becomes a new job. Options override the earlier job's. For other arguments or code, use
+    `ferry run` with --from.
+    """
+    return start_again(job, parameters.typed(given), as_json=as_json, resume=True)

@@ -1,4 +1,4 @@
-"""The command line with which the agent starts another copy of itself."""
+"""What an agent knows of itself: its host's name, its files, and how to start another copy."""
 
 from __future__ import annotations
 
@@ -10,8 +10,18 @@ RUNTIME_FOLDER = os.path.join(PACKAGE_FOLDER, "runtime")
 
 # Isolated from the user's PYTHON* variables and site packages, whatever the locale.
 PYTHON_FLAGS = ("-ISX", "utf8")
+_HOST_VARIABLE = "_FERRY_HOST"  # set at boot, and inherited by all the agent's processes
 
 
 def agent_command(role: str, *arguments: str) -> list[str]:
     main = os.path.join(PACKAGE_FOLDER, "agent", "__main__.py")
     return [sys.executable, *PYTHON_FLAGS, main, role, *arguments]
+
+
+def host_name() -> str:
+    """Return the name that the user knows this host by, which is often not its own hostname."""
+    return os.environ.get(_HOST_VARIABLE) or os.uname().nodename
+
+
+def set_host_name(name: str) -> None:
+    os.environ[_HOST_VARIABLE] = name
