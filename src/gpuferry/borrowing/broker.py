@@ -207,12 +207,6 @@ def _serve_a_parent(typed: Json) -> None:
         print(json.dumps({"error": [error.message, error.hint]}), flush=True)
 
 
-if __name__ == "__main__":
-    with suppress(KeyboardInterrupt, BrokenPipeError):
-        _serve_a_parent(json.loads(sys.stdin.readline()))
-    os._exit(0)
-
-
 class GaugedWire(Wire):
     """A wire that recommends `ferry run`, once, if the script spends most of its time waiting."""
 
@@ -249,3 +243,9 @@ class GaugedWire(Wire):
                 f"the script waits for the link {share:.0%} of the time; "
                 "`ferry run` would be much faster"
             )
+
+
+if __name__ == "__main__":
+    with suppress(KeyboardInterrupt, BrokenPipeError):
+        _serve_a_parent(json.loads(sys.stdin.readline()))
+    os._exit(0)

@@ -37,11 +37,8 @@ def _end_as_on_ctrl_c(*_: object) -> None:
 
 
 def _dispatch(arguments: list[str]) -> int:
-    if arguments[:1] == ["run"]:  # ssh and git work while click and the rest are imported
+    if arguments[:1] == ["run"]:  # ssh starts while click and the rest are imported
         head_start.begin(arguments)
-        from gpuferry.plan import repository
-
-        repository.ask_ahead()
     from gpuferry.cli.app import run_command
 
     return run_command(arguments)

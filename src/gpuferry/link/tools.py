@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 from collections.abc import Callable
@@ -92,6 +91,8 @@ def _static_uv(own: Path, processor: str) -> Path:
 
 def micromamba_for(processor: str) -> Path:
     """Return a micromamba that runs on the host: the user's own, or one from conda-forge."""
+    import shutil  # which most launches do not need
+
     is_alike = sys.platform == "linux" and os.uname().machine == processor
     if is_alike and (own := shutil.which("micromamba")):
         return Path(own).resolve()

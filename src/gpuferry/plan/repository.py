@@ -4,12 +4,10 @@ import os
 import subprocess
 import unicodedata
 from collections.abc import Container
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from gpuferry.core.system.errors import FerryError
-from gpuferry.plan import projects
 
 _STATUS = (
     *("status", "--porcelain=v2", "-z", "--branch", "--no-ahead-behind", "--no-renames"),
@@ -76,24 +74,9 @@ class Git:
         return output
 
 
-_asked_ahead: dict[Path, tuple[Git, Git]] = {}
-
-
-def ask_ahead() -> None:
-    """Start git for the current project's `read`, so that it works while a launch imports."""
-    with suppress(OSError):  # such as a missing git, which `read` reports
-        top = projects.repository_top(projects.find_project(Path.cwd()))
-        if top and not projects.holds_home(top):
-            _asked_ahead[top] = _ask(top)
-
-
-def _ask(top: Path) -> tuple[Git, Git]:
-    return Git(top, *_STATUS), Git(top, "show-ref", "--tags", "--dereference")
-
-
 def read(top: Path) -> Repository | None:
     """Return the state of the repository at `top`, or None if its `.git` is only a remnant."""
-    status, tags = _asked_ahead.pop(top) if top in _asked_ahead else _ask(top)
+    status, tags = Git(top, *_STATUS), Git(top, "show-ref", "--tags", "--dereference")
     found = Repository(top, None, None, tags.output(may_fail=True), {}, set(), set())
     try:
         lines = os.fsdecode(status.output()).split("\0")

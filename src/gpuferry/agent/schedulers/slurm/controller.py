@@ -108,6 +108,9 @@ class SlurmJobController(JobController):
     def has_child_jobs(self, job: Job) -> bool:
         slurm_job = Submission(job).slurm_job()
         snapshot = self._queue(slurm_job).look(_PATIENCE_S) if slurm_job else None
+        if slurm_job and snapshot and snapshot.asked < (job.status().ended or 0):
+            with suppress(FerryError):  # that answer lacks whatever the job submitted last
+                snapshot = self._queue(slurm_job).ask()
         entries = snapshot.entries.values() if snapshot else ()
         inside = f"{job.path.parent}/"
         return any(
