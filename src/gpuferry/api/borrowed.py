@@ -65,7 +65,7 @@ def borrow(
     from gpuferry.api import keywords
     from gpuferry.plan.options import Commands
 
-    request = keywords.typed({**options, "on": on}, Commands.BORROW)
+    request = keywords.as_options({**options, "on": on}, Commands.BORROW)
     loan, place = Loan(), {key: request[key] for key in request.keys() - {"quiet", "verbose"}}
     if _open_loans and inside.is_connected():  # as when a notebook's cell is run again
         if place != _open_loans[0][0]:

@@ -40,7 +40,7 @@ def run(
     """
     if format not in ("parquet", "arrow"):
         raise ValueError(f"format is 'parquet' or 'arrow', not {format!r}")
-    typed = keywords.typed(options, Commands.DATAFRAME)
+    typed = keywords.as_options(options, Commands.DATAFRAME)
     context = _context_of(dataframe)
     typed = {"gpus": _gpus(context), "on": _target_for(context.master), **typed}
     wanted = spec_of(command, typed)

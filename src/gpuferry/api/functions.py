@@ -38,7 +38,7 @@ class Executor(concurrent.futures.Executor):
     def __init__(self, max_workers: int = 1, **options: Unpack[keywords.ForFunctions]) -> None:
         if max_workers < 1:
             raise ValueError("max_workers must be greater than 0")
-        typed = keywords.typed(options, Commands.SESSION)
+        typed = keywords.as_options(options, Commands.SESSION)
         spec = serving.spec_for("functions", typed)
         self._pool = Pool(spec, max_workers, keywords.reporter_for(spec.options))
 
@@ -148,7 +148,7 @@ def remote(function: Any = None, /, *, max_workers: int = 1, **options: Any) -> 
         return in_place.remote(function)
     if function is not None and not callable(function):
         raise TypeError(f"remote() takes keywords only, as in on={function!r}")
-    typed = keywords.typed(options, Commands.SESSION)
+    typed = keywords.as_options(options, Commands.SESSION)
     key = repr([max_workers, sorted(typed.items())])
 
     def executor() -> Executor:

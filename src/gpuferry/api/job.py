@@ -37,7 +37,7 @@ def run(
 
     `command` is a file and its arguments, or begins with `-m` or `--`.
     """
-    wanted = spec_of(command, keywords.typed(options, Commands.API_RUN))
+    wanted = spec_of(command, keywords.as_options(options, Commands.API_RUN))
     with launching.prepared(wanted, None, keywords.reporter_for(wanted.options)) as (submission, _):
         return Job(submission.submit().id)
 

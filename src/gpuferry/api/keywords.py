@@ -89,8 +89,8 @@ class ForDataFrames(_Common, _Files, total=False):
     retries: int
 
 
-def typed(keywords: Mapping[str, Any], function: Commands) -> Json:
-    """Return the keywords as if they had been typed on the command line."""
+def as_options(keywords: Mapping[str, Any], function: Commands) -> Json:
+    """Return the keywords under their command-line names. Refuse those the function lacks."""
     names = {option.field: name for name, option in taken_by(function).items()}
     for keyword in keywords.keys() - names:
         nearest = difflib.get_close_matches(keyword, names, 1)

@@ -35,7 +35,7 @@ class Receipt(NamedTuple):
 class Backend(ABC):
     """The client's side of one kind of target: a plain host, Slurm, Kubernetes or Spark."""
 
-    scheduler: ClassVar[str]  # one of `plan.SCHEDULERS`
+    scheduler: ClassVar[str]  # one of `core.model.plan.SCHEDULERS`
     has_console: ClassVar[bool] = True  # a job can have the user's terminal and input
     unsupported: Mapping[str, tuple[str, str]] = {}  # by option: why, and the way out
 

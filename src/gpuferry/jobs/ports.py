@@ -18,7 +18,8 @@ from gpuferry.jobs.reporter import Reporter
 def forwarded(
     backend: Backend, job_id: str, ports: Sequence[Sequence[int]], reporter: Reporter
 ) -> Iterator[None]:
-    same_network = backend.facts().network == network_identity() is not None
+    network = network_identity()
+    same_network = network is not None and network == backend.facts().network
     with ExitStack() as listeners:
         for here, there in ports:
             if same_network and here == there:

@@ -19,9 +19,8 @@ class _HeadStart:
     def __init__(self) -> None:
         self._note: str | None = None
         self._noted: list[str] = []
-        self._begun: list[
-            tuple[int, TransportProcess]
-        ] = []  # at most one, with the lock on its session slot
+        # At most one process, with the lock on its session slot.
+        self._begun: list[tuple[int, TransportProcess]] = []
 
     def begin(self, arguments: list[str]) -> None:
         if not (folder := socket_files.private_folder()):

@@ -47,7 +47,7 @@ def resolve(names: Sequence[str], cuda: str | None, cudnn: str | None) -> list[s
 
 
 def matching(offered: Sequence[str], cuda: str, cudnn: str | None) -> list[str]:
-    """Choose the oldest modules that are new enough: a major version is compatible upward."""
+    """Choose the oldest CUDA and cuDNN modules that have the major version and are new enough."""
     chosen = [_oldest_from(offered, "cuda(?:[-_]?toolkit)?", cuda, "CUDA")]
     if cudnn:
         major = cuda.partition(".")[0]

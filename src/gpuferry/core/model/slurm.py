@@ -21,20 +21,20 @@ class Nodes(NamedTuple):
 
     partition: str
     names: str  # a host list
-    number: int
+    number: int  # how many such nodes there are
     cpus: int
     memory_mib: int
     gpus: dict[str, int]  # in each, by type
     features: Sequence[str]
     time_limit_s: int | None
     is_default: bool
-    is_up: bool  # any of them
+    is_up: bool  # at least one of them is
 
 
 class Cluster(NamedTuple):
     name: str
     nodes: Sequence[Nodes]
-    seen: dict[str, Json]  # host facts that jobs have found, by `node_facts_key`
+    seen: dict[str, Json]  # compute nodes' facts, as earlier jobs recorded them, by `node_facts_key`
     gpu_option: str  # `gres` or `gpus`
     largest_array: int
     root: str
@@ -71,7 +71,7 @@ def gpus_in(gres: str) -> dict[str, int]:
 
 
 def seconds_in(limit: str) -> int | None:
-    """Parse a limit: `30` is minutes, `1:30` has seconds, `1-2` has hours. None is no limit."""
+    """Parse a time limit such as `MIN`, `MIN:SEC`, `H:MIN:SEC` or `DAYS-H`. None is no limit."""
     match = re.fullmatch(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", limit.strip())
     if not (match and all(map(is_number, filter(None, match.groups())))):
         return None

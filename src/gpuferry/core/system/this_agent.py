@@ -8,8 +8,8 @@ import sys
 PACKAGE_FOLDER = os.path.abspath(os.path.join(__file__, "..", "..", ".."))  # gpuferry/
 RUNTIME_FOLDER = os.path.join(PACKAGE_FOLDER, "runtime")
 
-# Isolated from the user's PYTHON* variables and site packages, whatever the locale.
-PYTHON_FLAGS = ("-ISX", "utf8")
+# -I and -S shut out the user's PYTHON* variables and packages; -X utf8 overrides the locale.
+PYTHON_FLAGS = ("-I", "-S", "-X", "utf8")
 _HOST_VARIABLE = "_FERRY_HOST"  # set at boot, and inherited by all the agent's processes
 
 

@@ -1,4 +1,4 @@
-"""Waiting for something to happen: sleeping until a signal comes, and polling files."""
+"""Sleeps that a signal interrupts, and the delays between polls."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from contextlib import suppress
 from typing import Callable, Sequence
 
 _LONGEST_S = 0.2
-_PER_SILENCE = 0.03
-_STEADY_S = 0.04
+_SHARE_OF_SILENCE = 0.03  # the delay, as a share of the time since the last change
+_SUSTAINED_DELAY_S = 0.04  # the least delay once a burst of quicker polls is used up
 _BURST_POLLS = 200
 
 
@@ -61,8 +61,9 @@ class PollInterval:
         now = self._clock()
         if had_news:
             self._last_news = now
-        self._allowed_at = max(self._allowed_at, now - _BURST_POLLS * _STEADY_S) + _STEADY_S
-        by_silence_s = (now - self._last_news) * _PER_SILENCE
+        burst_start = now - _BURST_POLLS * _SUSTAINED_DELAY_S
+        self._allowed_at = max(self._allowed_at, burst_start) + _SUSTAINED_DELAY_S
+        by_silence_s = (now - self._last_news) * _SHARE_OF_SILENCE
         return min(max(self._shortest_s, by_silence_s, self._allowed_at - now), _LONGEST_S)
 
 

@@ -94,14 +94,14 @@ class Collector:
             warnings=self.warnings,
         )
 
-    def is_new(self, path: Path, how: object) -> bool:
-        """Say whether this is the first visit to the file, which ends any circle of includes."""
+    def visit(self, path: Path, how: object) -> bool:
+        """Mark a file as read, and say whether it was unread. This ends a circle of includes."""
         new = (path, how) not in self._seen
         self._seen.add((path, how))
         return new
 
     def add_file(self, path: Path, *, as_constraints: bool = False) -> None:
-        if self.is_new(path, as_constraints):
+        if self.visit(path, as_constraints):
             for number, line in _logical_lines(textfiles.read_text(path)):
                 where = f"{textfiles.shown(path)}, line {number}"
                 self.add_line(line, where, path.parent, as_constraint=as_constraints)
@@ -162,7 +162,7 @@ class Collector:
     def _add_named(self, line: str, where: str, base: Path, as_constraint: bool) -> None:
         text, *hashes = re.split(r"\s+(?=--hash)", line)
         name = name_of(text) or ""
-        if "@" in text or name in _RENAMED or not (spelled := _spelled_as_usual(text)):
+        if "@" in text or name in _RENAMED or not (normalised := _normalised(text)):
             requirement = parse_requirement(text, where)
             if requirement.url and not _URL.match(requirement.url):
                 if not _is_conda_build(requirement.url) and not _NOT_FOR_LINUX.fullmatch(name):
@@ -172,16 +172,16 @@ class Collector:
             if name in _RENAMED:
                 requirement.name, requirement.marker, hashes = _RENAMED[name], None, []
             # sklearn is a placeholder, with version numbers of its own.
-            spelled = requirement.name if name == "sklearn" else str(requirement)
+            normalised = requirement.name if name == "sklearn" else str(requirement)
         if _NOT_FOR_LINUX.fullmatch(name):
             return
         if hashes:
-            self.constraints.append(" ".join([spelled, *hashes]))
-        (self.constraints if as_constraint else self.requirements).append(spelled)
+            self.constraints.append(" ".join([normalised, *hashes]))
+        (self.constraints if as_constraint else self.requirements).append(normalised)
 
 
 @remembered("packaging")
-def _spelled_as_usual(requirement: str) -> str:
+def _normalised(requirement: str) -> str:
     """Normalise a requirement, or return "" for a malformed one.
 
     The result is cached on disk, so never pass one with an address, which may hold a password.
@@ -256,13 +256,13 @@ def add_package(
     )
     content, file = content_of(path), path / "pyproject.toml"
     table = project_table(content)
-    if collector.is_new(path, None):
+    if collector.visit(path, None):
         _add_dependencies(collector, table.get("dependencies", []), content, file)
     groups = {canonical(k): v for k, v in table.get("optional-dependencies", {}).items()}
     for extra in map(canonical, extras):
         if extra not in groups and not package.build_key:
             raise UsageError(f"{textfiles.shown(file)} has no optional dependencies `{extra}`")
-        if collector.is_new(path, extra):
+        if collector.visit(path, extra):
             _add_dependencies(collector, groups.get(extra, []), content, file)
 
 

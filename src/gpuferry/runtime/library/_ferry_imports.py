@@ -1,4 +1,4 @@
-"""Patches a framework for a distributed job just after its import, so the script is unchanged."""
+"""Applies ferry's patches to TensorFlow, Keras, JAX and Horovod as a job imports them."""
 
 import os
 import sys
@@ -8,24 +8,24 @@ _PATCHES = (
     ("FERRY_CHECKPOINT_DEVICE", "tensorflow", "_ferry_patches", "save_on_the_chief"),
     ("FERRY_MOST_WORKERS", "tensorflow", "_ferry_patches", "admit_later_workers"),
     ("FERRY_MEND_KERAS", "keras", "_ferry_patches", "fix_multi_worker_fit"),
-    ("FERRY_PROFILE_TF", "tensorflow", "_ferry_profile", "of_tensorflow"),
-    ("FERRY_PROFILE_JAX", "jax", "_ferry_profile", "of_jax"),
+    ("FERRY_PROFILE_TF", "tensorflow", "_ferry_profile", "profile_tensorflow"),
+    ("FERRY_PROFILE_JAX", "jax", "_ferry_profile", "profile_jax"),
     ("JAX_PROCESS_ID", "jax", "_ferry_patches", "fill_in_the_cluster"),
     ("HOROVOD_RANK", "horovod.common.basics", "_ferry_horovod", "refuse_to_train_alone"),
 )
 
 
 def install() -> None:
-    for variable, module, ours, function in _PATCHES:
+    for variable, module, patch_module, function in _PATCHES:
         if variable in os.environ:
-            _adapt(module, ours, function)
+            _patch_after_import(module, patch_module, function)
 
 
-def _adapt(name: str, ours: str, function: str) -> None:
-    def adapt(module: object) -> None:
+def _patch_after_import(name: str, patch_module: str, function: str) -> None:
+    def patch(module: object) -> None:
         try:
-            getattr(__import__(ours), function)(module)
-        except Exception as error:  # which TensorFlow's own import would swallow
+            getattr(__import__(patch_module), function)(module)
+        except Exception as error:  # exit, since TensorFlow's own import swallows exceptions
             sys.exit(f"ferry: cannot adapt this {name} to several tasks: {error!r}")
 
-    __import__("_ferry_hooks").after_import(name, adapt)
+    __import__("_ferry_hooks").after_import(name, patch)

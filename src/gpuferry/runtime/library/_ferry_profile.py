@@ -10,11 +10,11 @@ from typing import Any, Callable
 _POLL_S = 0.25
 
 
-def of_tensorflow(tf: Any) -> None:
+def profile_tensorflow(tf: Any) -> None:
     _serve_requests(tf.profiler.experimental.start, tf.profiler.experimental.stop)
 
 
-def of_jax(jax: Any) -> None:
+def profile_jax(jax: Any) -> None:
     def start(folder: str) -> None:
         # A trace starts the backend, after which `jax.distributed.initialize()` is too late.
         if not sys.modules["jax._src.xla_bridge"].backends_are_initialized():

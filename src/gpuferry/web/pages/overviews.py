@@ -9,7 +9,7 @@ from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.state import ACTIVE_STATES, FAILED_STATES, State
 from gpuferry.web import responses
 
-_PAGE = 50
+_JOBS_PER_PAGE = 50
 _STATES = {
     "active": ACTIVE_STATES,
     "succeeded": (State.SUCCEEDED,),
@@ -31,9 +31,9 @@ def jobs(request: Request) -> Response:
     return responses.html(
         request,
         "jobs.html",
-        reports=reports[(page - 1) * _PAGE : page * _PAGE],
+        reports=reports[(page - 1) * _JOBS_PER_PAGE : page * _JOBS_PER_PAGE],
         total=len(reports) if is_narrowed else max(monitor.count_of_jobs, len(reports)),
-        first=(page - 1) * _PAGE,
+        first=(page - 1) * _JOBS_PER_PAGE,
         page=page,
         text=text,
         state=state,

@@ -13,21 +13,21 @@ from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.this_agent import host_name
 
 _TIME_LIMIT_S = 180  # Slurm's own retries end sooner
-_PASSING_TROUBLE = re.compile(
+_TRANSIENT_ERRORS = re.compile(
     r"Unable to contact slurm controller|Socket timed out|Zero Bytes were|Connection re(set|fused)"
     r"|Transport endpoint|temporarily unavailable|in standby mode|Message (send|receive) failure"
     r"|Unexpected (message|missing socket)|Communication connection failure|Protocol authentication"
     r"|Problem talking to the database|RPC rate limit|Could not establish a configuration source",
     re.IGNORECASE,
 )
-_HOW_TO_REACH_SLURM = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
-_OF_AN_OUTER_JOB = re.compile(
+_CONNECTION_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+_OUTER_JOB_VARIABLES = re.compile(
     r"SLURMD?_|SRUN_|PMIX?_|FERRY_(?!LEDGER|TEST)|TMPDIR$|ENVIRONMENT$"
     r"|(CUDA|ROCR)_VISIBLE_DEVICES$|GPU_DEVICE_ORDINAL$|ZE_AFFINITY_MASK$"
 )
-_DISPLAY = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}  # Unix time; nothing cut short
+_FORMAT = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}  # Unix time; nothing cut short
 # With these, people filter and reshape what the programs print.
-_OF_THE_DISPLAY = re.compile(r"(SQUEUE|SINFO|SACCT|SCANCEL|SCONTROL)_")
+_USER_FORMAT_VARIABLES = re.compile(r"(SQUEUE|SINFO|SACCT|SCANCEL|SCONTROL)_")
 
 
 class Unreachable(FerryError):
@@ -39,9 +39,9 @@ class Refused(FerryError):
 
 
 def run(program: str, *arguments: str, cluster: str | None = None) -> str:
-    variables = {k: v for k, v in _variables().items() if not _OF_THE_DISPLAY.match(k)}
+    variables = {k: v for k, v in _variables().items() if not _USER_FORMAT_VARIABLES.match(k)}
     where = [f"--clusters={cluster}"] if cluster else []
-    return _run([program, *where, *arguments], {**variables, **_DISPLAY})
+    return _run([program, *where, *arguments], {**variables, **_FORMAT})
 
 
 def table(
@@ -99,7 +99,7 @@ def _run(command: Sequence[str], variables: dict[str, str]) -> str:
     except FileNotFoundError:
         raise Refused(
             f"{host_name()} has no {command[0]}, so it is not a Slurm login node",
-            "slurm: with the host on which you run sbatch, or this one without slurm:",
+            "--on slurm:HOST with the host where you run sbatch, or leave out `slurm:`",
         ) from None
     except subprocess.TimeoutExpired:
         raise Unreachable(f"{command[0]} gave no answer in {_TIME_LIMIT_S} s") from None
@@ -109,8 +109,8 @@ def _run(command: Sequence[str], variables: dict[str, str]) -> str:
         return done.stdout
     lines = (done.stderr.strip() or done.stdout.strip() or f"{command[0]} failed").splitlines()
     words = "\n    ".join(re.sub(r"^\S+: (error: )?", "", line) for line in lines[-12:])
-    is_passing = done.returncode < 0 or _PASSING_TROUBLE.search(done.stderr)
-    raise (Unreachable if is_passing else Refused)(words)
+    is_transient = done.returncode < 0 or _TRANSIENT_ERRORS.search(done.stderr)
+    raise (Unreachable if is_transient else Refused)(words)
 
 
 @lru_cache(maxsize=None)
@@ -123,7 +123,7 @@ def _variables() -> dict[str, str]:
     return {
         name: value
         for name, value in variables.items()
-        if name in _HOW_TO_REACH_SLURM or not _OF_AN_OUTER_JOB.match(name)
+        if name in _CONNECTION_VARIABLES or not _OUTER_JOB_VARIABLES.match(name)
     }
 
 
