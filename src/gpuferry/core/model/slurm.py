@@ -34,7 +34,7 @@ class Nodes(NamedTuple):
 class Cluster(NamedTuple):
     name: str
     nodes: Sequence[Nodes]
-    seen: dict[str, Json]  # compute nodes' facts, as earlier jobs recorded them, by `node_facts_key`
+    seen: dict[str, Json]  # compute nodes' facts from earlier jobs, by `node_facts_key`
     gpu_option: str  # `gres` or `gpus`
     largest_array: int
     root: str
