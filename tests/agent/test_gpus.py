@@ -186,7 +186,8 @@ def test_racing_jobs_never_share_a_gpu(lab, rig):
     seat = f"{lab.folder}/$CUDA_VISIBLE_DEVICES"
     script = f"mkdir {seat}; sleep .4; rmdir {seat}"
     racers = [lab.start("run", "--", "sh", "-ec", script) for _ in range(8)]
-    assert [racer.wait() for racer in racers] == [0] * 8
+    for racer in racers:
+        assert racer.wait() == 0, racer.stderr.read().decode()
     eventually(lambda: not list(lab.folder.glob("gpu6/ledger/*/*")))
 
 

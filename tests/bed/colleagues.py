@@ -58,6 +58,7 @@ class Colleagues:
 
 class Colleague:
     ferry, detach, until = Lab.ferry, Lab.detach, Lab.until
+    _has_agents = False
 
     def __init__(self, host, name, namespace):
         self.uid, self._lab = NAMES[name], host.lab

@@ -26,8 +26,6 @@ _FERRY = [str(Path(sys.executable).with_name("ferry"))]
 
 
 class Lab:
-    _has_agents, _lacking_uv = False, ()
-
     def __init__(self, folder):
         self.folder = folder
         self.project = folder / "project"
@@ -59,6 +57,7 @@ class Lab:
         self._hosts, self._relays, self._clients, self._clusters = [], [], [], []
         self._key = self.switch = None
         self.on_laptop = []
+        self._has_agents, self._lacking_uv = False, []
 
     def shorten_waits(self):
         for variables in (self.env, self._on_every_machine):
@@ -66,7 +65,7 @@ class Lab:
 
     def skip_first_contact(self):
         """The laptop, and each host that gets a home of its own, has the agent already."""
-        self._has_agents, self._lacking_uv = True, []
+        self._has_agents = True
         agent_copy.leave_in(self.home / ".gpuferry")
 
     def host(self, name="gpu6", *, gpus=None, relay=None, ssh="", env=(), **options):
