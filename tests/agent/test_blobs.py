@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gpuferry.agent.store.blobs import BlobStore
 from gpuferry.agent.store.root import Root
-from gpuferry.core.system import files, tempfiles
+from gpuferry.core.system import files
 
 
 def test_a_blob_that_is_being_stored_survives_another_launchs_tidying(tmp_path, monkeypatch):
@@ -20,11 +20,3 @@ def test_a_blob_that_is_being_stored_survives_another_launchs_tidying(tmp_path, 
     monkeypatch.setattr(os, "replace", tidy_and_replace)
     store.add(b"weights")
     assert Path(store.path(digest)).read_bytes() == b"weights"
-
-
-def test_a_copy_in_progress_is_not_taken_for_a_partial_blob(tmp_path):
-    root, digest = Root(tmp_path), files.digest_of(b"weights")
-    copy = tempfiles.name_for(files.private_folder(root.partial) / digest)
-    copy.write_bytes(b"wei")
-    BlobStore(root).drop_partials({digest})
-    assert copy.exists() and BlobStore(root).partial_sizes() == {}

@@ -80,21 +80,21 @@ class BlobStore:
     def partial_sizes(self) -> dict[str, int]:
         """Return how many bytes have arrived of each partial blob."""
         sizes: dict[str, int] = {}
-        for path in self._partials():
-            digest = path.name.partition(".")[0]
-            sizes[digest] = max(sizes.get(digest, 0), _size_of(path))
+        for name in files.names_in(self._partial):
+            digest = name.partition(".")[0]
+            sizes[digest] = max(sizes.get(digest, 0), _size_of(self._partial / name))
         return sizes
 
     def drop_partials(self, digests: Container[str]) -> None:
         """Remove what has arrived of these blobs, unless another process is still adding to it."""
-        for path in self._partials():
-            digest, pid, host = path.name.split(".", 2)
+        for name in files.names_in(self._partial):
+            digest, pid, host = name.split(".", 2)
             is_ours = (int(pid), host) == (os.getpid(), os.uname().nodename)
             with suppress(FileNotFoundError):
                 # By the ctime, since a blob's mtime is set back just before it is stored.
-                is_silent = time.time() - path.stat().st_ctime > _SILENCE_S
+                is_silent = time.time() - (self._partial / name).stat().st_ctime > _SILENCE_S
                 if digest in digests and (is_ours or is_silent or _has_ended(int(pid), host)):
-                    path.unlink()
+                    (self._partial / name).unlink()
 
     def receive(self, digest: str, chunks: Iterable[bytes], offset: int = 0) -> None:
         """Store a blob from `offset` on. If the chunks break off, what came is kept for later."""
@@ -119,11 +119,6 @@ class BlobStore:
             temporary = tempfiles.name_for(files.private_folder(self._partial) / entry.content)
             files.copy_file(source, temporary, entry.size, 0o600, 0)
             self._seal(temporary, entry.content)
-
-    def _partials(self) -> list[Path]:
-        """Return the partial blobs. Their folder also holds the temporary files of copies."""
-        names = files.names_in(self._partial)
-        return [self._partial / name for name in names if not tempfiles.is_temporary(name)]
 
     def _seal(self, temporary: Path, digest: str) -> None:
         sealed_ns = time.time_ns() // _SEAL_NS * _SEAL_NS
