@@ -79,12 +79,29 @@ class Peer:
             self.connection.write(CREDIT, 0, b"")  # channel 0 is no call, so it is ignored
 
 
-def keep_accepting(listener: socket.socket, answer: Callable[[socket.socket], object]) -> None:
-    while True:
-        try:
-            in_background(answer, listener.accept()[0])
-        except (OSError, RuntimeError):  # out of descriptors or threads, for now
-            time.sleep(0.1)
+def accept_calls(
+    listener: socket.socket,
+    secret: bytes,
+    node: str,
+    timeout_s: float,
+    serve: Callable[[Peer], None],
+) -> None:
+    """In the background, pass each caller that knows the secret to `serve`, in its own thread."""
+
+    def answer(sock: socket.socket) -> None:
+        if authenticate(sock, secret, node):
+            serve(Peer(sock, timeout_s))
+        else:
+            sock.close()
+
+    def keep_accepting() -> None:
+        while True:
+            try:
+                in_background(answer, listener.accept()[0])
+            except (OSError, RuntimeError):  # out of descriptors or threads, for now
+                time.sleep(0.1)
+
+    in_background(keep_accepting)
 
 
 def authenticate(sock: socket.socket, secret: bytes, node: str) -> bool:

@@ -7,10 +7,9 @@ tasks and gives back its GPUs.
 from __future__ import annotations
 
 import resource
-import socket
 import time
 from contextlib import suppress
-from typing import Callable
+from typing import Callable, Sequence
 
 from gpuferry.agent.distributed import network, peers
 from gpuferry.agent.distributed.node import keras
@@ -19,7 +18,7 @@ from gpuferry.agent.distributed.node.server import NodeServer
 from gpuferry.agent.distributed.node.task_supervisor import supervise_task
 from gpuferry.agent.distributed.node.tasks import Tasks, tasks_of
 from gpuferry.agent.env import provision
-from gpuferry.agent.run.runner import JobRunner
+from gpuferry.agent.run.runner import JobRunner, serve
 from gpuferry.agent.run.spawning import ForkServer
 from gpuferry.agent.store import working_copy
 from gpuferry.agent.store.endings import finish
@@ -29,10 +28,13 @@ from gpuferry.core.model.gpu import GpuRequest
 from gpuferry.core.model.plan import HOST
 from gpuferry.core.model.state import Outcome, State, Status
 from gpuferry.core.model.topology import Endpoint, node_id
-from gpuferry.core.system import records, threads
+from gpuferry.core.system import records
 from gpuferry.core.system.errors import NoSuchJob
+from gpuferry.core.system.records import Json
 from gpuferry.core.system.this_agent import host_name
 from gpuferry.core.system.waiting import Wakeup
+
+FindGpus = Callable[[], Sequence[Json]]  # returns those that a scheduler has given the node
 
 _TICK_S = 1
 _FIRST_CALL_S = 3600  # the coordinator's machine may be building an environment
@@ -65,12 +67,15 @@ def renew(node: Job) -> None:
         each.task.write_status(Status() if each is node else Status(State.LOST))
 
 
+def serve_node(node: Job, allocated: FindGpus) -> None:
+    """Become the runner of a node that a scheduler has started."""
+    serve(node, lambda wakeup: NodeRunner(node, wakeup, allocated))
+
+
 class NodeRunner(JobRunner):
     """Keeps a node alive for as long as a coordinator talks to it."""
 
-    def __init__(
-        self, job: Job, wakeup: Wakeup, allocated: Callable[[Job], NodeGpus] | None = None
-    ) -> None:
+    def __init__(self, job: Job, wakeup: Wakeup, allocated: FindGpus | None = None) -> None:
         super().__init__(job, wakeup)
         self._topology = job.plan.topology
         self._allocated = allocated
@@ -112,13 +117,15 @@ class NodeRunner(JobRunner):
         endpoint = Endpoint(self.job.id, host_name(), list(names), port.number)
         records.write(self.job.path / "endpoint.json", endpoint._asdict())
         self._port = port  # whose mark lasts as long as it is kept
-        threads.in_background(peers.keep_accepting, port.listener, self._answer)
+        peers.accept_calls(
+            port.listener, self._secret, self.job.id, self._silence_s, self._server.serve
+        )
 
     def _get_ready(self) -> None:
         """Build the environment. On failure the node stays up, so the coordinator can report it."""
         try:
             if self._allocated:
-                self._server.gpus = self._allocated(self.job)
+                self._server.gpus = NodeGpus(self._allocated())
             wait_for_cleaning(self.job.root)
             if any(package.build_key for package in self.job.plan.stack.local_packages):
                 with self.job.task.supervisor.beating():
@@ -154,12 +161,6 @@ class NodeRunner(JobRunner):
             gpus.give_back()
         if alone_s > _TIMEOUTS_BEFORE_EXIT * self._silence_s:
             raise _Abandoned
-
-    def _answer(self, sock: socket.socket) -> None:
-        if peers.authenticate(sock, self._secret, self.job.id):
-            self._server.serve(peers.Peer(sock, self._silence_s))
-        else:
-            sock.close()
 
     def _declare_job_lost(self) -> None:
         """End the job as lost, if its folder is shared and its supervisor's heartbeat stopped."""

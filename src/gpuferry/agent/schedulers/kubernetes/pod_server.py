@@ -6,7 +6,6 @@ These calls, `flush` among them, cross releases, so their names and arguments ne
 from __future__ import annotations
 
 import os
-import socket
 
 from gpuferry.agent.distributed import network, peers
 from gpuferry.agent.schedulers.kubernetes import folder
@@ -18,7 +17,6 @@ from gpuferry.core.model import kubernetes
 from gpuferry.core.model.topology import Endpoint
 from gpuferry.core.rpc.dispatch import Dispatcher, methods_of
 from gpuferry.core.rpc.protocol import Channel
-from gpuferry.core.system import threads
 
 _SILENCE_S = 30
 
@@ -34,19 +32,16 @@ class PodServer:
         self.address = self._port.listener.getsockname()
 
     def start(self) -> None:
-        threads.in_background(peers.keep_accepting, self._port.listener, self._serve)
+        pod = os.environ[kubernetes.POD_NAME]
+        peers.accept_calls(self._port.listener, self._key, pod, _SILENCE_S, self._serve)
 
     def on_flush(self, _: Channel) -> None:
         self._storage.flush()
 
-    def _serve(self, sock: socket.socket) -> None:
-        if peers.authenticate(sock, self._key, os.environ[kubernetes.POD_NAME]):
-            from gpuferry.agent.schedulers.attach import AttachCalls
+    def _serve(self, holder: peers.Peer) -> None:
+        from gpuferry.agent.schedulers.attach import AttachCalls
 
-            dispatcher = Dispatcher(methods_of(self, AttachCalls(self._root)))
-            peers.Peer(sock, _SILENCE_S).serve(dispatcher)
-        else:
-            sock.close()
+        holder.serve(Dispatcher(methods_of(self, AttachCalls(self._root))))
 
 
 def connect(group: Job, record: PodRecord) -> peers.Peer:

@@ -43,10 +43,9 @@ class Kubernetes(Scheduler):
     def runner(self, job: Job, wakeup: Wakeup) -> JobRunner:
         if not job.plan.is_node:
             return Supervisor(job, wakeup, PodAllocation)
-        from gpuferry.agent.distributed.node.gpus import NodeGpus
         from gpuferry.agent.distributed.node.runner import NodeRunner
 
-        return NodeRunner(job, wakeup, lambda node: NodeGpus(node_facts.given_gpus(node)))
+        return NodeRunner(job, wakeup, lambda: node_facts.given_gpus(job))
 
     def on_facts(self, _: Channel) -> Json:
         return node_facts.facts_with(self._root)

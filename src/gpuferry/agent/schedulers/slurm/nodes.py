@@ -14,15 +14,15 @@ from pathlib import Path
 from typing import Callable
 
 from gpuferry.agent.distributed import membership
-from gpuferry.agent.distributed.node.gpus import NodeGpus
-from gpuferry.agent.distributed.node.runner import NodeRunner, make_node
-from gpuferry.agent.run import runner, watchdog
+from gpuferry.agent.distributed.node.runner import make_node, serve_node
+from gpuferry.agent.run import watchdog
 from gpuferry.agent.schedulers.slurm import commands, node_gpus
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.topology import STEP_FAILURE
 from gpuferry.core.system import files, processes, records, this_agent
 from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.records import Json
 from gpuferry.core.system.this_agent import agent_command
 
 # Ferry judges a node's end itself, and the tasks share all that their node was given.
@@ -106,11 +106,9 @@ def be_node(root: str, job_id: str, token: str, first: str) -> None:
     processes.adopt_orphans()  # some sites find a job's processes by their ancestry
     signal.signal(signal.SIGTERM, lambda *_: None)  # the tasks have had it too, and may be saving
 
-    def find_gpus(_: Job) -> NodeGpus:
+    def find_gpus() -> list[Json]:
         if not node.plan.gpus.number:
-            return NodeGpus()
-        return NodeGpus(node_gpus.as_cuda_names_them(node_gpus.examine(whole, lambda _: None)))
+            return []
+        return node_gpus.as_cuda_names_them(node_gpus.examine(whole, lambda _: None))
 
-    watchdog.keep_supervising(
-        node.root, lambda: runner.serve(node, lambda wakeup: NodeRunner(node, wakeup, find_gpus))
-    )
+    watchdog.keep_supervising(node.root, lambda: serve_node(node, find_gpus))

@@ -5,13 +5,12 @@ from __future__ import annotations
 import os
 import select
 import signal
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
 
 from gpuferry.agent.distributed.data import shards
-from gpuferry.agent.distributed.node.gpus import NodeGpus
-from gpuferry.agent.distributed.node.runner import NodeRunner, make_node
-from gpuferry.agent.run import runner, watchdog
+from gpuferry.agent.distributed.node.runner import make_node, serve_node
+from gpuferry.agent.run.watchdog import run_watchdog
 from gpuferry.agent.schedulers import node_facts
 from gpuferry.agent.schedulers.spark.driver import Driver
 from gpuferry.agent.store.jobs import Job
@@ -34,26 +33,13 @@ def be_node(
         return
     node = make_node(whole, int(number))
     node.keep_secrets(whole.secrets())
-    watchdog_pid = os.fork() or _become_watchdog(node, devices.split(","))
+    find_gpus = partial(node_facts.given_gpus, node, devices.split(","))
+    watchdog_pid = os.fork() or run_watchdog(node.root, lambda: serve_node(node, find_gpus))
     while watchdog_pid not in processes.reap_children()[0]:
         if select.select([0], [], [], _TICK_S)[0]:  # the task is gone, and its GPUs with it
             _stop(node)
             os.waitpid(watchdog_pid, 0)
             return
-
-
-def _become_watchdog(node: Job, devices: list[str]) -> NoReturn:
-    def find_gpus(_: Job) -> NodeGpus:
-        return NodeGpus(node_facts.given_gpus(node, devices))
-
-    try:
-        processes.set_name("ferry-guard")
-        watchdog.keep_supervising(
-            node.root,
-            lambda: runner.serve(node, lambda wakeup: NodeRunner(node, wakeup, find_gpus)),
-        )
-    finally:
-        os._exit(0)
 
 
 def _stop(node: Job) -> None:
