@@ -78,6 +78,7 @@ class _Coordinator:
             tasks=earlier.tasks,
             former=earlier.former,
         )
+        self._given_up: TaskId | None = None  # the evaluator, once it has failed for good
         self._is_stopping = False
         self._interrupted_at = -math.inf
         self._deadline = math.inf
@@ -184,9 +185,7 @@ class _Coordinator:
         return [
             task
             for task, status in states.items()
-            if not status.is_active
-            and status.state != State.SUCCEEDED
-            and task != self._feed.given_up
+            if not status.is_active and status.state != State.SUCCEEDED and task != self._given_up
         ]
 
     def _recover(self, failed: Sequence[TaskId]) -> None:
@@ -208,7 +207,7 @@ class _Coordinator:
                 task_group.restart(task)
             elif task.role == EVALUATOR:
                 self._attempt.note(f"warning: {cause.reason}; the training goes on without it")
-                self._feed.given_up = task
+                self._given_up = task
             else:
                 raise TaskFailed(task)
 
@@ -265,8 +264,8 @@ class _Coordinator:
         self._save()
 
     def _blame(self, task: TaskId) -> Outcome:
-        if self._task_group.node_of(task).is_lost:
-            return _outcome_of_loss(self._job, NodeLost(self._task_group.node_of(task)))
+        if (node := self._task_group.node_of(task)).is_lost:
+            return _outcome_of_loss(self._job, NodeLost(node))
         self._save(culprit=task.name)
         return _outcome_of_task(self._job, self._task_group, task)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 import time
+from contextlib import suppress
 from typing import Callable, Mapping, NamedTuple, Sequence
 
 from gpuferry.agent.distributed import peers
@@ -36,10 +37,6 @@ class Gang(NamedTuple):
     workers: list[NodeClient]
     servers: list[NodeClient]
     leases: dict[str, Json]  # by node
-
-    @property
-    def everyone(self) -> list[NodeClient]:
-        return [*self.workers, *self.servers]
 
 
 def in_line_at(obstacles: Mapping[str, str | None]) -> set[str]:
@@ -111,7 +108,7 @@ class GangScheduler:
         """Wait for `least` to `most` nodes, always with the first, which has the job's folder."""
         while True:
             if gang := self._try(candidates, least, most):
-                threads.side_by_side(_release, set(self._nodes) - set(gang.everyone))
+                threads.side_by_side(_release, set(self._nodes) - {*gang.workers, *gang.servers})
                 return gang
             # At random, or two jobs that got in each other's way would do so again.
             self._pause(_LONGEST_POLL_S * (0.5 + os.urandom(1)[0] / 512))
@@ -125,7 +122,7 @@ class GangScheduler:
         ready = [node for node in present if node.is_ready]
         obstacles = dict(zip(ready, threads.side_by_side(self._obstacle, ready)))
         available = [node for node in present if not obstacles.get(node)]
-        if candidates[0] in obstacles and obstacles[candidates[0]]:
+        if obstacles.get(candidates[0]):
             available = []
         if len(available) < least:
             self._wait_for(present[:least], obstacles)
@@ -204,10 +201,8 @@ def _take(node: NodeClient, with_one_more: bool = False) -> Json | None:
 
 def _release(node: NodeClient) -> None:
     if node.is_ready:
-        try:
+        with suppress(NodeLost):  # it then does so by itself
             node.call("give_back")
-        except NodeLost:  # it does so by itself
-            return
 
 
 def _machine_of(node: NodeClient) -> str:

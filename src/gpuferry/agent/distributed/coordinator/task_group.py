@@ -52,7 +52,7 @@ class TaskGroup:
 
     @property
     def nodes(self) -> list[NodeClient]:
-        return self._nodes_of(self.tasks)
+        return list(self._by_node(self.tasks))
 
     def node_of(self, task: TaskId) -> NodeClient:
         return self._nodes[task.node]
@@ -79,19 +79,19 @@ class TaskGroup:
 
     def connect(self, tasks: Sequence[TaskId], leases: Mapping[str, Json]) -> None:
         """Give the tasks ports, and find addresses at which all nodes reach each other."""
-        newcomers = self._nodes_of(tasks)
+        newcomers = self._by_node(tasks)
 
         def open_ports(node: NodeClient) -> None:
-            own = [task for task in tasks if task.node == node.id]
+            own = newcomers[node]
             self._ports.update(zip(own, node.call("open_ports", count=len(own))))
 
         threads.side_by_side(open_ports, newcomers)
         try:
-            self._addresses.update(self._find_addresses(newcomers, tasks, is_patient=False))
+            self._addresses.update(self._find_addresses(newcomers, is_patient=False))
         except NodeLost:
             raise
         except FerryError:  # an address that all reach may only have been slow
-            self._addresses.update(self._find_addresses(newcomers, tasks, is_patient=True))
+            self._addresses.update(self._find_addresses(newcomers, is_patient=True))
         self._leases.update(leases)
         self.tasks += tasks
 
@@ -134,16 +134,16 @@ class TaskGroup:
             cluster.setdefault(task.role, []).append(address)
         mixes_fabrics = len({node.report["has_rdma"] for node in self.nodes}) > 1
         servers_see_chief = all(map(self.works_with_chief, self.with_role(SERVER)))
+        by_node = self._by_node(tasks)
 
         def send_to_node(node: NodeClient) -> None:
             interface = node.report["interfaces"][self._addresses[node.id]]
             spec = ClusterSpec(cluster, interface, mixes_fabrics, servers_see_chief)
             if share := self.shares.get(node.id):
                 spec = spec._replace(shards=share.partitions, ignite=share.ignite)
-            names = [task.name for task in tasks if task.node == node.id]
-            node.call("wire", tasks=names, wiring=spec._asdict())
+            node.call("wire", tasks=[task.name for task in by_node[node]], wiring=spec._asdict())
 
-        threads.side_by_side(send_to_node, self._nodes_of(tasks))
+        threads.side_by_side(send_to_node, by_node)
 
     def mirror(self, task: TaskId, listing: Tree, *, is_idle: bool) -> None:
         attempt = self._attempt + self.restarts.get(task, 0) if is_idle else None
@@ -153,17 +153,14 @@ class TaskGroup:
 
     def ask(self, tasks: Sequence[TaskId], request: str) -> None:
         """Pass a request to the tasks in the background, since a node may be out of reach."""
+
+        def ask_node(node: NodeClient, own: Sequence[TaskId]) -> None:
+            with suppress(FerryError):  # it then stops them by itself
+                node.call("ask", tasks=[task.name for task in own], request=request)
+
         active = [task for task in tasks if self.status(task).is_active]
-
-        def ask_node(node: NodeClient) -> None:
-            names = [task.name for task in active if task.node == node.id]
-            try:
-                node.call("ask", tasks=names, request=request)
-            except FerryError:  # it then stops them by itself
-                return
-
-        for node in self._nodes_of(active):
-            threads.in_background(ask_node, node)
+        for node, own in self._by_node(active).items():
+            threads.in_background(ask_node, node, own)
 
     def works_with_chief(self, task: TaskId) -> bool:
         """Say whether the task uses the chief's folder. A server writes checkpoint parts there."""
@@ -203,12 +200,9 @@ class TaskGroup:
         )
 
     def _find_addresses(
-        self, newcomers: Sequence[NodeClient], tasks: Sequence[TaskId], *, is_patient: bool
+        self, newcomers: Mapping[NodeClient, Sequence[TaskId]], *, is_patient: bool
     ) -> dict[str, str]:
-        ports: dict[str, list[int]] = {}
-        for task in tasks:
-            ports.setdefault(task.node, []).append(self._ports[task])
-        new = [(node.endpoint, ports[node.id]) for node in newcomers]
+        new = [(n.endpoint, [self._ports[task] for task in own]) for n, own in newcomers.items()]
         settled = [n.endpoint._replace(addresses=[self._addresses[n.id]]) for n in self.nodes]
 
         def probe_from(node: NodeClient) -> network.Findings:
@@ -217,23 +211,24 @@ class TaskGroup:
             return found
 
         everyone = [*self.nodes, *newcomers]
-        seen_from = list(
-            zip((n.host for n in everyone), threads.side_by_side(probe_from, everyone))
-        )
+        findings = threads.side_by_side(probe_from, everyone)
+        seen_from = [(node.host, found) for node, found in zip(everyone, findings)]
         endpoints = [*settled, *(node.endpoint for node in newcomers)]
         return {
             endpoint.node: network.common_address(endpoint, seen_from) for endpoint in endpoints
         }
 
-    def _nodes_of(self, tasks: Sequence[TaskId]) -> list[NodeClient]:
-        return [self._nodes[node_id] for node_id in dict.fromkeys(task.node for task in tasks)]
+    def _by_node(self, tasks: Sequence[TaskId]) -> dict[NodeClient, list[TaskId]]:
+        grouped: dict[NodeClient, list[TaskId]] = {}
+        for task in tasks:
+            grouped.setdefault(self.node_of(task), []).append(task)
+        return grouped
 
 
 class EvaluatorFeed:
     """Keeps copying the chief's checkpoints to the evaluator, wherever that runs."""
 
     def __init__(self, job: Job, task_group: TaskGroup) -> None:
-        self.given_up: TaskId | None = None  # the evaluator, once it has failed for good
         self._job = job
         self._task_group = task_group
         self._sent: Tree = {}

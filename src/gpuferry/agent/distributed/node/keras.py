@@ -36,19 +36,15 @@ def variables_for(
     if not (topology and topology.keras):
         return {}
     versions = _versions(job, environment)
-    is_legacy = job.plan.variables.get(LEGACY_KERAS, os.environ.get(LEGACY_KERAS, "")).lower() in (
-        "1",
-        "true",
-    )
-    if versions.get("keras", (2,)) < (3,) or (topology.keras == TF_KERAS and is_legacy):
+    if versions.get("keras", (2,)) < (3,):
         return {}
-    if (
-        topology.keras == TF_KERAS
-        and "tf_keras" in versions
-        and LEGACY_KERAS not in job.plan.variables
-    ):
-        note(LEGACY_KERAS_NOTE)
-        return {LEGACY_KERAS: "1"}
+    if topology.keras == TF_KERAS:
+        setting = job.plan.variables.get(LEGACY_KERAS, os.environ.get(LEGACY_KERAS, ""))
+        if setting.lower() in ("1", "true"):
+            return {}
+        if "tf_keras" in versions and LEGACY_KERAS not in job.plan.variables:
+            note(LEGACY_KERAS_NOTE)
+            return {LEGACY_KERAS: "1"}
     return _for_keras_3(topology, versions)
 
 

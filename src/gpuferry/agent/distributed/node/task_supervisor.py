@@ -6,7 +6,6 @@ attempts/K/wiring.json    the node, once all are ready: the task starts
 
 from __future__ import annotations
 
-import json
 import math
 import signal
 import time
@@ -24,7 +23,7 @@ from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.state import CANCEL, Outcome, State
 from gpuferry.core.model.topology import CHIEF, EVALUATOR, SECRET, TaskId
-from gpuferry.core.system import files, records, tempfiles
+from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
 
@@ -46,16 +45,6 @@ class Order(NamedTuple):
 
     def place(self, attempt: Attempt) -> None:
         records.write(files.private_folder(attempt.path) / "order.json", self._asdict())
-
-
-def wire(attempt: Attempt, told: ClusterSpec) -> None:
-    """Let a ready task start. The script reads them at FERRY_CLUSTER and FERRY_SHARDS."""
-    for name, value in (("cluster", told.cluster), ("shards", told.shards)):
-        if value is not None:
-            temporary = tempfiles.name_for(attempt.path / name)
-            temporary.write_text(json.dumps(value))
-            temporary.replace(attempt.path / f"{name}.json")
-    records.write(attempt.path / "wiring.json", told._asdict())
 
 
 def supervise_task(root: Root, task_id: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import signal
 import threading
 import time
@@ -9,7 +10,6 @@ from contextlib import suppress
 from typing import Iterable
 
 from gpuferry.agent.distributed.cluster_spec import ClusterSpec
-from gpuferry.agent.distributed.node import task_supervisor
 from gpuferry.agent.distributed.node.task_supervisor import Order
 from gpuferry.agent.run.spawning import Spawner
 from gpuferry.agent.store.endings import finish
@@ -17,7 +17,7 @@ from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.samples import ResourceHistory, Sample
 from gpuferry.core.model.state import KILL, Outcome, State, Status
 from gpuferry.core.model.topology import ROLES
-from gpuferry.core.system import files
+from gpuferry.core.system import files, records, tempfiles
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.processes import Process
 from gpuferry.core.system.records import Json
@@ -78,7 +78,14 @@ class Tasks:
         return run
 
     def set_cluster_spec(self, name: str, spec: ClusterSpec) -> None:
-        task_supervisor.wire(self[name].task.last_attempt(), spec)
+        """Let a ready task start. The script finds two files at FERRY_CLUSTER and FERRY_SHARDS."""
+        folder = self[name].task.last_attempt().path
+        for part, value in (("cluster", spec.cluster), ("shards", spec.shards)):
+            if value is not None:
+                temporary = tempfiles.name_for(folder / part)
+                temporary.write_text(json.dumps(value))
+                temporary.replace(folder / f"{part}.json")
+        records.write(folder / "wiring.json", spec._asdict())
         self[name].wake_runner()
 
     def ask(self, names: Iterable[str], request: str) -> None:
