@@ -186,7 +186,7 @@ class SlurmAllocation(Allocation):
         if self._submission.number <= self._job.plan.retries + _MOST_EMPTY_ALLOCATIONS:
             self._runner.note(f"{reason}; it goes back into Slurm's queue")
             self._submit_anew()
-        if Submission(self._job).number != self._submission.number:
+        if not self._submission.is_latest():
             raise Deferred
         raise FerryError(reason, f"ferry rerun {self._job.id}")
 
@@ -237,14 +237,10 @@ class SlurmAllocation(Allocation):
         return False
 
     def _signal_steps(self, name: str) -> bool:
-        with suppress(FerryError):
-            commands.run("scancel", f"--signal={name}", self._id)
-            return True
-        return False
+        return commands.try_run("scancel", f"--signal={name}", self._id)
 
     def _change(self, setting: str) -> None:
-        with suppress(FerryError):
-            commands.run("scontrol", "update", f"JobId={self._id}", setting)
+        commands.try_run("scontrol", "update", f"JobId={self._id}", setting)
 
     def _requeue(self, outcome: Outcome) -> None:
         if self._is_requeued:
@@ -288,7 +284,7 @@ def run_batch_script(root: str, job_id: str, submission_number: str) -> NoReturn
     submission, signals = Submission(job, int(submission_number)), Signals()
     number = os.environ["SLURM_ARRAY_JOB_ID" if job.sweep else "SLURM_JOB_ID"]
     is_ours = submission.confirm(number, job.plan.slurm_request.cluster)
-    if not (is_ours and Submission(job).number == submission.number and job.status().is_active):
+    if not (is_ours and submission.is_latest() and job.status().is_active):
         sys.exit("ferry: the job has ended, or another Slurm job runs it")
     processes.set_name("ferry-guard")
     processes.adopt_orphans()  # some sites find a job's processes by their ancestry
@@ -319,7 +315,7 @@ def _take_over(job: Job) -> None:
         why = (earlier.verdict() or earlier.cause() or ending).reason or "it failed"
         job.task.attempt(earlier.number + 1).note(f"{why}; starting attempt {earlier.number + 1}")
     with suppress(OSError):
-        os.write(1, f"{endings.BEGINNING} on {this_agent.host_name()}\n".encode())
+        os.write(1, f"{endings.BEGINNING} on {host_name()}\n".encode())
 
 
 def _pass_on_signals(job: Job, signals: Signals) -> None:

@@ -44,6 +44,15 @@ def run(program: str, *arguments: str, cluster: str | None = None) -> str:
     return _run([program, *where, *arguments], {**variables, **_FORMAT})
 
 
+def try_run(program: str, *arguments: str, cluster: str | None = None) -> bool:
+    """Run a command that the caller can do without. Return whether it succeeded."""
+    try:
+        run(program, *arguments, cluster=cluster)
+    except FerryError:
+        return False
+    return True
+
+
 def table(
     program: str, fields: Sequence[str], *options: str, cluster: str | None = None
 ) -> list[list[str]]:

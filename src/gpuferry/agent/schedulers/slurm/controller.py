@@ -9,9 +9,8 @@ from typing import Any
 
 from gpuferry.agent.run.controller import JobController
 from gpuferry.agent.run.spawning import Spawner
-from gpuferry.agent.schedulers.slurm import commands, endings, queue
+from gpuferry.agent.schedulers.slurm import commands, endings, inside_agent, queue
 from gpuferry.agent.schedulers.slurm.commands import Refused, Unreachable
-from gpuferry.agent.schedulers.slurm.inside_agent import InsideAgent
 from gpuferry.agent.schedulers.slurm.queue import Entry, Queue, Snapshot
 from gpuferry.agent.schedulers.slurm.site import Site
 from gpuferry.agent.schedulers.slurm.submission import SlurmJob, Submission, could_be, tag_of
@@ -19,7 +18,7 @@ from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.state import CANCEL, KILL, Outcome, State, Status, deserves_retry
 from gpuferry.core.rpc import relay
-from gpuferry.core.rpc.protocol import Channel
+from gpuferry.core.rpc.protocol import Channel, Connection
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.locks import HEARTBEAT_S
@@ -41,7 +40,7 @@ class SlurmJobController(JobController):
         self.site = Site(root)
         self._root = root
         self._queues: dict[str | None, Queue] = {}
-        self._inside: dict[tuple[str, bool], InsideAgent] = {}
+        self._inside: dict[tuple[str, bool], Connection] = {}
         self._opening = threading.Lock()
         self._next_look: dict[str, float] = {}
         self._confirmed_until: dict[str, float] = {}
@@ -87,19 +86,17 @@ class SlurmJobController(JobController):
         entry = self._waiting_entry(job)
         if entry is None or entry.reason == "None":
             return None
-        return (
-            entry.reason,
-            (entry.start or 0) // _ESTIMATE_STEP_S,
-        ), f"queued: {queue.waiting(entry)}"
+        key = entry.reason, (entry.start or 0) // _ESTIMATE_STEP_S
+        return key, f"queued: {queue.waiting(entry)}"
 
     def deliver_request(self, job: Job) -> None:
         super().deliver_request(job)  # to a stager; a supervisor on a node looks for itself
         slurm_job = Submission(job).slurm_job()
         if slurm_job and (job.plan.sweep or job.is_waiting_trial()):
-            with suppress(FerryError):  # should one start all the same, it finds the request
-                # Given a filter and one task, scancel would take every task that waits with it.
-                only_waiting = ["--state=PENDING"] if job.plan.sweep else []
-                commands.run("scancel", *only_waiting, slurm_job.id, cluster=slurm_job.cluster)
+            # Given a filter and one task, scancel would take every task that waits with it.
+            only_waiting = ["--state=PENDING"] if job.plan.sweep else []
+            # Should one start all the same, it finds the request.
+            commands.try_run("scancel", *only_waiting, slurm_job.id, cluster=slurm_job.cluster)
         self.status(job)
 
     def warning(self, job: Job) -> str | None:
@@ -107,15 +104,15 @@ class SlurmJobController(JobController):
 
     def has_child_jobs(self, job: Job) -> bool:
         slurm_job = Submission(job).slurm_job()
-        snapshot = self._queue(slurm_job).look(_PATIENCE_S) if slurm_job else None
-        if slurm_job and snapshot and snapshot.asked < (job.status().ended or 0):
+        if not (slurm_job and (snapshot := self._queue(slurm_job).look(_PATIENCE_S))):
+            return False
+        if snapshot.asked < (job.status().ended or 0):
             with suppress(FerryError):  # that answer lacks whatever the job submitted last
                 snapshot = self._queue(slurm_job).ask()
-        entries = snapshot.entries.values() if snapshot else ()
         inside = f"{job.path.parent}/"
         return any(
             entry.folder.startswith(inside) and entry.folder != tag_of(job) and not entry.has_ended
-            for entry in entries
+            for entry in snapshot.entries.values()
         )
 
     def is_elsewhere(self) -> bool:
@@ -125,17 +122,15 @@ class SlurmJobController(JobController):
         status, slurm_job = job.task.status(), Submission(job).slurm_job()
         if not (slurm_job and status.state == State.RUNNING and job.task.supervisor.is_held()):
             raise FerryError(f"job {job.id} is not running")
-        inside = slurm_job._replace(
-            id=status.allocation or slurm_job.id
-        )  # srun takes no array's id
-        key = job.id, operation == "visit"  # whose shell is to see the GPUs
+        own_id = status.allocation or slurm_job.id  # srun takes no array's id
+        sees_gpus = operation == "visit"  # which starts a shell
         with self._opening:
-            if not (key in self._inside and self._inside[key].is_open):
-                node = status.hosts[0]
-                self._inside[key] = InsideAgent(self._root, inside, node, sees_gpus=key[1])
-        return relay.relay(
-            channel, self._inside[key].connection, operation, job=job.id, **arguments
-        )
+            inside = self._inside.get((job.id, sees_gpus))
+            if not inside or inside.failure:
+                inside = self._inside[job.id, sees_gpus] = inside_agent.connect(
+                    self._root, slurm_job._replace(id=own_id), status.hosts[0], sees_gpus=sees_gpus
+                )
+        return relay.relay(channel, inside, operation, job=job.id, **arguments)
 
     def _reconcile(self, job: Job, patience_s: float) -> Status:
         status = job.status()
@@ -151,9 +146,7 @@ class SlurmJobController(JobController):
         snapshot = self._queue(slurm_job).look(patience_s)
         if not snapshot or snapshot.asked < slurm_job.at:
             return self._enforce_request(job, slurm_job, None) or status
-        if (
-            Submission(job).number != submission.number
-        ):  # it was submitted anew while Slurm was asked
+        if not submission.is_latest():  # it was submitted anew while Slurm was asked
             return job.status()
         self._cancel_twins(job, slurm_job, snapshot)
         entry = snapshot.entries.get(slurm_job.id)
@@ -211,20 +204,17 @@ class SlurmJobController(JobController):
                 self._cancel(slurm_id, slurm_job.cluster)
 
     def _cancel(self, slurm_id: str, cluster: str | None) -> None:
-        if slurm_id not in self._cancelled:
-            with suppress(FerryError):
-                commands.run("scancel", slurm_id, cluster=cluster)
-                self._cancelled.add(slurm_id)
+        if slurm_id not in self._cancelled and commands.try_run(
+            "scancel", slurm_id, cluster=cluster
+        ):
+            self._cancelled.add(slurm_id)
 
     def _settle(
         self, job: Job, submission: Submission, slurm_job: SlurmJob, entry: Entry | None
     ) -> Status:
         """Retry or end a job that Slurm is done with, whose supervisor recorded no end."""
         files.names_in(job.task.path)  # which makes NFS look anew
-        if (
-            not (status := job.task.status()).is_active
-            or Submission(job).number != submission.number
-        ):
+        if not ((status := job.task.status()).is_active and submission.is_latest()):
             return status
         if entry is None:
             try:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import signal
-import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -14,6 +13,7 @@ from gpuferry.agent.schedulers.slurm.submission import SlurmJob
 from gpuferry.agent.store.root import Root
 from gpuferry.core.rpc.dispatch import methods_of, serve_stdio
 from gpuferry.core.rpc.protocol import Connection
+from gpuferry.core.system import threads
 from gpuferry.core.system.errors import LinkLost
 from gpuferry.core.system.this_agent import agent_command
 
@@ -35,25 +35,22 @@ def serve(root: str) -> NoReturn:
     os._exit(0)
 
 
-class InsideAgent:
-    def __init__(self, root: Root, slurm_job: SlurmJob, node: str, *, sees_gpus: bool) -> None:
-        step = [f"--jobid={slurm_job.id}", f"--nodelist={node}", "--chdir=/", *_STEP]
-        step += [] if sees_gpus else ["--gres=none"]
-        agent = agent_command("inside", str(root.path))
-        self._srun = commands.start_step([*step, *agent], slurm_job.cluster)
-        assert self._srun.stdin
-        self.connection = Connection(self._srun.stdin.fileno())
-        threading.Thread(target=self._read, args=[node], daemon=True).start()
+def connect(root: Root, slurm_job: SlurmJob, node: str, *, sees_gpus: bool) -> Connection:
+    """Start an agent on a node of the allocation. The connection fails when that agent ends."""
+    step = [f"--jobid={slurm_job.id}", f"--nodelist={node}", "--chdir=/", *_STEP]
+    step += [] if sees_gpus else ["--gres=none"]
+    srun = commands.start_step([*step, *agent_command("inside", str(root.path))], slurm_job.cluster)
+    assert srun.stdin
+    connection = Connection(srun.stdin.fileno())
 
-    @property
-    def is_open(self) -> bool:
-        return self.connection.failure is None
-
-    def _read(self, node: str) -> None:
-        assert self._srun.stdin and self._srun.stdout
-        with self._srun.stdout as output, suppress(ValueError, KeyError):
+    def read() -> None:
+        assert srun.stdin and srun.stdout
+        with srun.stdout as output, suppress(ValueError, KeyError):
             if any(line.endswith(MARKER) for line in output):
-                self.connection.read_until_closed(output)
-        self.connection.fail(LinkLost(f"could not enter the job on {node} with srun"))
-        self.connection.close_output(self._srun.stdin.close)
-        self._srun.wait()
+                connection.read_until_closed(output)
+        connection.fail(LinkLost(f"could not enter the job on {node} with srun"))
+        connection.close_output(srun.stdin.close)
+        srun.wait()
+
+    threads.in_background(read)
+    return connection

@@ -9,7 +9,6 @@ import os
 import shlex
 import signal
 import subprocess
-from contextlib import suppress
 from pathlib import Path
 from typing import Callable
 
@@ -89,8 +88,7 @@ def _run_step(step: list[str], mark: Path, *, is_the_first: bool) -> None:
 def _cancel_elastic_jobs(job: Job) -> None:
     """Cancel the extra nodes. One that starts all the same finds that it is not wanted."""
     if annexes := (records.read(job.path / "nodes.json") or {}).get("annexes"):
-        with suppress(FerryError):
-            commands.run("scancel", *annexes)
+        commands.try_run("scancel", *annexes)
 
 
 def be_node(root: str, job_id: str, token: str, first: str) -> None:

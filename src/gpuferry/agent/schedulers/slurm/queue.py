@@ -14,7 +14,7 @@ from typing import Callable, NamedTuple, Sequence
 
 from gpuferry.agent.schedulers.slurm import commands
 from gpuferry.core.model.slurm import is_number
-from gpuferry.core.system import files, records
+from gpuferry.core.system import files, records, threads
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.quantities import format_duration
 
@@ -104,8 +104,7 @@ class Queue:
             )
             if now - self._tried > interval_s and not (self._asking and self._asking.is_alive()):
                 self._tried = now
-                self._asking = threading.Thread(target=self._renew, args=[interval_s], daemon=True)
-                self._asking.start()
+                self._asking = threads.in_background(self._renew, interval_s)
             asking, left_s = self._asking, self._tried + patience_s - now
         if asking and patience_s:
             asking.join(max(left_s, 0))

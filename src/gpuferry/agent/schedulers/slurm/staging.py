@@ -117,8 +117,8 @@ class Stager(JobRunner):
 
     def _withdraw(self, outcome: Outcome) -> None:
         if slurm_job := self._submission.slurm_job():
-            with suppress(FerryError):  # should it start all the same, it finds the job ended
-                commands.run("scancel", slurm_job.id, cluster=slurm_job.cluster)
+            # Should it start all the same, it finds the job ended.
+            commands.try_run("scancel", slurm_job.id, cluster=slurm_job.cluster)
         self.finish(outcome)
 
     def _until_answered(self, action: Callable[[], _Result]) -> _Result:

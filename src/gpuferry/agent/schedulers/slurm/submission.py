@@ -32,6 +32,10 @@ class Submission:
         self._path = owner.path / "slurm" / str(self.number)
         self.is_the_sweeps = owner is not job
 
+    def is_latest(self) -> bool:
+        """Say whether the job has not been submitted anew since."""
+        return Submission(self._job).number == self.number
+
     def open_next(self) -> Submission:
         following = Submission(self._job, self.number + 1)
         files.private_folder(following._path)
