@@ -14,7 +14,6 @@ import os
 import socket
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 from typing import Any, Callable
@@ -25,6 +24,7 @@ from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.rpc import relay
 from gpuferry.core.rpc.protocol import Channel
+from gpuferry.core.system import threads
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.processes import is_same_user
 from gpuferry.core.system.this_agent import PYTHON_FLAGS, RUNTIME_FOLDER
@@ -105,7 +105,7 @@ def _start_shell(job: Job, name: str, channel: Channel) -> None:
         stderr=subprocess.DEVNULL,
         start_new_session=True,
     )
-    threading.Thread(target=shell.wait, daemon=True).start()
+    threads.in_background(shell.wait)
     wait_until(lambda: _record(worker, name).exists() or shell.returncode is not None, channel)
     if shell.returncode is not None:
         raise FerryError(f"could not start a shell in job {job.id}")

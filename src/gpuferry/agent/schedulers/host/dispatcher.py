@@ -177,10 +177,10 @@ class _Dispatcher:
         """Lease the granted GPUs and start a supervisor. Return False if a rival was quicker."""
         feeder = self._feeders.get(grant.request.job)
         job = feeder.peek() if feeder else self._active_job(grant.request.job)
-        if job and not feeder and (job.task.supervisor.is_held() or job.holds()):
-            self._held_until[job.id] = time.monotonic() + 1  # it is being moved to another host
-            return True
         if not job:
+            return True
+        if not feeder and (job.task.supervisor.is_held() or job.holds()):
+            self._held_until[job.id] = time.monotonic() + 1  # it is being moved to another host
             return True
         named = grant._replace(request=grant.request._replace(job=job.id))
         if not (lease := granting.take_lease(self._ledger, named, gpu_states)):

@@ -55,10 +55,8 @@ class KubernetesJobController(JobController):
         if not status.is_active:
             return self._as_ended(job, status, is_attended)
         if _pod_leases(job)[0].present():
-            is_waiting = status.state == State.QUEUED
-            return (
-                status._replace(reason=_waiting(group) or status.reason) if is_waiting else status
-            )
+            waiting = _waiting(group) if status.state == State.QUEUED else None
+            return status._replace(reason=waiting or status.reason)
         if job.stop_request():
             return self.declare(job, job.cancelled_while_waiting())
         return status._replace(state=State.QUEUED, gpus=[], reason=_waiting(group))
@@ -126,12 +124,8 @@ class KubernetesJobController(JobController):
             record.pod not in endings and time.time() - (record.left or 0) < _LOOKING_S
             for record in cut_short
         ):
-            return Status(
-                State.RUNNING if status.started else State.PREPARING,
-                None,
-                status.gpus,
-                status.started,
-            )
+            state = State.RUNNING if status.started else State.PREPARING
+            return Status(state, gpus=status.gpus, started=status.started)
         for record in cut_short:
             if ending := endings.get(record.pod):
                 return status._replace(reason=ending.reason, hint=ending.hint)
@@ -139,12 +133,11 @@ class KubernetesJobController(JobController):
 
     def _connection_to(self, job: Job, record: PodRecord) -> Peer:
         with self._connecting:
-            if (
-                record.pod not in self._pod_connections
-                or self._pod_connections[record.pod].connection.failure
-            ):
-                self._pod_connections[record.pod] = pod_server.connect(folder.group_of(job), record)
-            return self._pod_connections[record.pod]
+            peer = self._pod_connections.get(record.pod)
+            if not peer or peer.connection.failure:
+                peer = pod_server.connect(folder.group_of(job), record)
+                self._pod_connections[record.pod] = peer
+            return peer
 
 
 def _pod_leases(job: Job) -> list[PodLease]:

@@ -56,12 +56,12 @@ def served_by(group: Job, index: int) -> Job:
     return group.trial(index + 1) if group.plan.sweep else group
 
 
-def jobs_in_pod(group: Job, index: int) -> list[str]:
-    """Return the ids of the jobs that have a runner in the pod at this index."""
+def jobs_in_pod(group: Job, index: int) -> list[Job]:
+    """Return the jobs that have a runner in the pod at this index."""
     if not group.plan.shape:
-        return [served_by(group, index).id]
-    node = node_id(group.id, index)
-    return [node, group.id] if index == 0 else [node]
+        return [served_by(group, index)]
+    node = Job.open(group.root, node_id(group.id, index))
+    return [node, group] if index == 0 else [node]
 
 
 def eviction_notice(job: Job) -> Path:

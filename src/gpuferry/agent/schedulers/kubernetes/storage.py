@@ -54,10 +54,7 @@ class Volume(JobStorage):
 
     def enter(self, pod: str, address: Sequence[object]) -> list[Job]:
         self._pod_lease.enter(pod, address, time.sleep)
-        return [
-            Job.open(self._group.root, name)
-            for name in folder.jobs_in_pod(self._group, self._index)
-        ]
+        return folder.jobs_in_pod(self._group, self._index)
 
     def lease_state(self) -> str:
         if self._index == 0 and self._group.plan.shape and time.monotonic() > self._tidy_at:

@@ -6,7 +6,6 @@ either, and goes on while the holder is out of reach.
 
 from __future__ import annotations
 
-import signal
 import sys
 import threading
 import time
@@ -144,8 +143,7 @@ class SyncClient(JobStorage):
         self._lease_state, served = news["lease_state"], self._jobs[-1]
         if news["request"]:
             served.request(news["request"])
-            if runner := served.task.supervisor.last_holder():
-                runner.signal(signal.SIGUSR1)
+            served.wake_runner()
         for node, endpoint in news["endpoints"].items():
             path = files.private_folder(self._root.jobs / tree.check_path(node) / "0")
             if endpoint:

@@ -47,7 +47,7 @@ class SyncServer:
     def on_enter(self, channel: Channel, index: int, pod: str, address: list[Any]) -> Json:
         self._pod_lease = PodLease(self._group, index)
         self._pod_lease.enter(pod, address, channel.sleep)
-        self._jobs = [Job.open(self._root, name) for name in folder.jobs_in_pod(self._group, index)]
+        self._jobs = folder.jobs_in_pod(self._group, index)
         self._served = folder.served_by(self._group, index)
         return {
             "jobs": [job.id for job in self._jobs],
