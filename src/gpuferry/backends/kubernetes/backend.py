@@ -10,7 +10,7 @@ from gpuferry.backends import engines
 from gpuferry.backends.base import Receipt
 from gpuferry.backends.kubernetes import gpus, manifests, patching
 from gpuferry.backends.kubernetes.holder import HolderTransport, NoHolder
-from gpuferry.backends.kubernetes.storage import SCRATCH_HINT
+from gpuferry.backends.kubernetes.storage import SCRATCH_HINT, is_being_deleted
 from gpuferry.backends.kubernetes.watcher import JobWatcher
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.gpu import GpuRequest
@@ -151,7 +151,7 @@ class KubernetesBackend(engines.EngineBackend):
         holder = {"kind": "holder", "name": "", "bytes": 0}
         if choices["dry_run"]:
             if needs and not account["kept"] and set(needs["jobs"]) <= set(account["removed"]):
-                account.setdefault("freed", []).append(holder)
+                account["freed"].append(holder)
             return account
         present = self._watcher.present()  # first, so that none is newer than the holder's list
         known = self.agent.kubernetes.needs()["jobs"] if needs else ()
@@ -170,7 +170,7 @@ class KubernetesBackend(engines.EngineBackend):
             if needs:
                 account["freed"].append(holder)
             else:
-                self._transport.remove_pending_claim()
+                self._transport.storage.delete_if_pending()
         return account
 
     def gpus(self) -> list[Json]:
@@ -198,7 +198,7 @@ class KubernetesBackend(engines.EngineBackend):
         on = self._transport.target_name
         if not self.agent.kubernetes.has_own_claim():
             trouble = f"the holder pod on {on} was started without a volume"
-        elif self._transport.is_losing_claim():
+        elif (claim := self._transport.storage.find()) and is_being_deleted(claim):
             trouble = f"the claim of the holder pod on {on} has been deleted"
         else:
             self._has_durable_holder = True
@@ -215,7 +215,7 @@ class KubernetesBackend(engines.EngineBackend):
             access = access._replace(holder=None)
         objects = [manifests.secret(self._site, job_id, access, secrets), *jobs]
         uid = self._kubectl.create(objects, self._settings.patch)
-        # The Secret had to come first, or the pod would wait for it.
-        adoption = json.dumps({"metadata": manifests.owned_by(jobs[-1]["metadata"]["name"], uid)})
-        secret = f"secret/{manifests.name_of(job_id)}"
-        self._kubectl.run("patch", secret, "--type=merge", f"--patch={adoption}")
+        # The Secret is to go with its Job, but had to come first, or the pod would wait for it.
+        name = jobs[-1]["metadata"]["name"]
+        owner = {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": uid}
+        self._kubectl.add_metadata(f"secret/{manifests.name_of(job_id)}", ownerReferences=[owner])

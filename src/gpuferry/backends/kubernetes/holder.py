@@ -1,11 +1,15 @@
 """The transport to the holder pod, which it creates when that is first needed."""
 
 import re
+import shlex
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from gpuferry.backends.kubernetes import manifests, observation, patching, storage
 from gpuferry.backends.kubernetes.kubectl import Kubectl
+from gpuferry.backends.kubernetes.manifests import STOCK_IMAGE, Site
+from gpuferry.backends.kubernetes.storage import HolderStorage
 from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob
 from gpuferry.core.system.records import Json
 from gpuferry.link import bundle
@@ -30,9 +34,6 @@ class HolderTransport:
     agent_may_linger = False  # or the holder would count as in use
 
     def __init__(self, target: Target, place: str) -> None:
-        from gpuferry.backends.kubernetes.manifests import STOCK_IMAGE, Site
-        from gpuferry.backends.kubernetes.storage import HolderStorage
-
         self.kubectl = Kubectl(place)
         self.name, self.target_name = target.address, target.name
         self.image = target.pods.image or STOCK_IMAGE
@@ -43,11 +44,9 @@ class HolderTransport:
         except LinkLost as error:  # for the first call to raise, since a dry run does without
             user, self._unreachable = "user", error
         self.site = Site.of(target, user)
-        self._storage = HolderStorage(self.kubectl, self.site)
+        self.storage = HolderStorage(self.kubectl, self.site)
 
     def command(self) -> list[str]:
-        import shlex
-
         if self._unreachable:
             return ["false"]
         holder = (f"job/{self.site.holder}", "--container=ferry", "--pod-running-timeout=1s")
@@ -70,8 +69,6 @@ class HolderTransport:
         return LinkLost(f"lost the holder pod on {self.name}: {last_line(stderr)}")
 
     def prepare(self, say: Callable[[str], None], *, for_job: bool) -> bool:
-        from gpuferry.backends.kubernetes import manifests, observation, storage
-
         began, told, is_ours = time.monotonic(), None, False
         claim: Json | None = None
         is_unused = False  # this call made the claim, so it holds nothing
@@ -80,10 +77,10 @@ class HolderTransport:
             view = observation.View.take(self.kubectl, selector)
             if any(map(observation.is_running, view.pods)):
                 if claim and is_ours:
-                    self._storage.record_image(claim, self._image_for(claim))
+                    self.storage.record_image(claim, self._image_for(claim))
                 return True
             if not (claim and view.jobs and storage.is_bound(claim)):
-                claim = self._storage.find()
+                claim = self.storage.find()
             is_leaving = bool(claim and storage.is_being_deleted(claim))
             has_files = self.site.settings.volume or (
                 claim and storage.is_bound(claim) and not is_leaving
@@ -97,7 +94,7 @@ class HolderTransport:
             elif not view.jobs:
                 say(f"starting a small pod on {self.name} that holds your code and outputs")
                 if not claim and for_job and self.site.settings.volume is None:
-                    claim, is_unused = self._storage.create(), True
+                    claim, is_unused = self.storage.create(), True
                 self._create(claim, is_unused=is_unused)
                 is_ours = True
             elif any(map(observation.has_exited, view.pods)):  # a sidecar can keep its pod alive
@@ -108,11 +105,11 @@ class HolderTransport:
                 or (observation.is_stuck(observed) and not may_be_restarting)
             ):
                 self.remove()
-                self.remove_pending_claim()
+                self.storage.delete_if_pending()
                 observed = observed._replace(waiting=None)
-            elif claim and (refusal := self._storage.refusal_to_bind(claim)):
+            elif claim and (refusal := self.storage.refusal_to_bind(claim)):
                 self.remove()
-                self.remove_pending_claim()
+                self.storage.delete_if_pending()
                 raise refusal
             elif observed.obstacle:
                 self.remove(with_claim=is_unused)
@@ -128,27 +125,12 @@ class HolderTransport:
         with suppress(LinkLost):
             self.kubectl.delete([f"job/{self.site.holder}"], waits=True)
             if with_claim:
-                self._storage.delete()
-
-    def is_losing_claim(self) -> bool:
-        """Say whether someone has deleted the claim, which then lasts only as long as the pod."""
-        from gpuferry.backends.kubernetes import storage
-
-        claim = self._storage.find()
-        return bool(claim and storage.is_being_deleted(claim))
-
-    def remove_pending_claim(self) -> None:
-        from gpuferry.backends.kubernetes import storage
-
-        if (claim := self._storage.find()) and not storage.is_bound(claim):
-            self._storage.delete()
+                self.storage.delete()
 
     def _create(self, claim: Json | None, *, is_unused: bool) -> None:
-        from gpuferry.backends.kubernetes import manifests, patching
-
         patch = self.site.settings.patch
         try:
-            address = self._storage.service_address() if claim else None
+            address = self.storage.service_address() if claim else None
             job = manifests.holder(self.site, self._image_for(claim), address)
             job = patching.patched(self.kubectl, job, patch)
             self.kubectl.create([manifests.as_holder(job, has_own_claim=bool(claim))], patch)
@@ -156,10 +138,8 @@ class HolderTransport:
             raise
         except FerryError:
             if is_unused:
-                self._storage.delete()
+                self.storage.delete()
             raise
 
     def _image_for(self, claim: Json | None) -> str:
-        from gpuferry.backends.kubernetes import storage
-
         return self.site.settings.image or (claim and storage.image_of(claim)) or self.image

@@ -104,6 +104,9 @@ class Kubectl:
                 raise
         return self.run("get", "-f-", _UIDS, given=objects[-1]).strip()
 
+    def add_metadata(self, name: str, **metadata: object) -> None:
+        self.run("patch", name, "--type=merge", f"--patch={json.dumps({'metadata': metadata})}")
+
     def delete(self, names: Sequence[str], *, waits: bool) -> None:
         how = ("--cascade=foreground", "--timeout=30s") if waits else ("--wait=false",)
         try:

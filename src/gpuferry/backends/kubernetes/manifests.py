@@ -24,11 +24,9 @@ from gpuferry.plan.spec import Spec
 STOCK_IMAGE = "python:3.12-slim"
 CONTAINER = "ferry"
 GPU = "nvidia.com/gpu"
-HOLDER_LABEL, JOB_LABEL, QUEUE_LABEL = (
-    "gpuferry/holder",
-    "gpuferry/job",
-    "kueue.x-k8s.io/queue-name",
-)
+HOLDER_LABEL = "gpuferry/holder"
+JOB_LABEL = "gpuferry/job"
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 IMAGE_ANNOTATION = "gpuferry/image"  # on the holder's claim
 
 _SERVICE_LABEL = "gpuferry/service"  # the holder's pod alone has it
@@ -147,24 +145,13 @@ def jobs(
         parts.append(("-ps", count, servers, servers, 0, options.ps_memory or options.memory))
     labels = {HOLDER_LABEL: site.holder, JOB_LABEL: job_id}
     has_secrets = options.secret or options.env_file
+    image, volume = options.image or STOCK_IMAGE, site.settings.volume or None
+    start = [f"{kubernetes.SECRET_FOLDER}/start.py", site.root, bundle.digest(), job_id]
     made = []
     for suffix, first, completions, parallelism, number, memory_mib in parts:
         amounts = {GPU: number, "cpu": options.cpus, "memory": memory_mib and f"{memory_mib}Mi"}
         limits = {name: str(amount) for name, amount in amounts.items() if amount}
-        start = [
-            f"{kubernetes.SECRET_FOLDER}/start.py",
-            site.root,
-            bundle.digest(),
-            job_id,
-            str(first),
-        ]
-        pod = _pod(
-            site,
-            options.image or STOCK_IMAGE,
-            start,
-            {"limits": limits},
-            site.settings.volume or None,
-        )
+        pod = _pod(site, image, [*start, str(first)], {"limits": limits}, volume)
         _equip_for_work(pod["spec"], name_of(job_id), affinity if number else ())
         pod["spec"]["terminationGracePeriodSeconds"] = termination_s(options)
         job = _job(
@@ -213,12 +200,6 @@ def secret(site: Site, job_id: str, given: HolderAccess, secrets: Mapping[str, s
 
 def name_of(job_id: str) -> str:
     return f"ferry-{job_id}"
-
-
-def owned_by(job_name: str, uid: str) -> Json:
-    """Return the metadata that has an object deleted along with that Job."""
-    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": job_name, "uid": uid}
-    return {"ownerReferences": [owner]}
 
 
 def _of_the_holder(site: Site, kind: str, spec: Json) -> Json:

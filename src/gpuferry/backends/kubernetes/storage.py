@@ -3,7 +3,6 @@
 Both outlive the holder's pod. Only `clean` deletes a claim that a holder has used.
 """
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -47,9 +46,9 @@ class HolderStorage:
     def record_image(self, claim: Json, image: str) -> None:
         """Note the image of a holder that has started, since the files belong to its user."""
         if image_of(claim) != image:
-            patch = json.dumps({"metadata": {"annotations": {manifests.IMAGE_ANNOTATION: image}}})
             with self._refusing():
-                self._kubectl.run("patch", self._claim, "--type=merge", f"--patch={patch}")
+                annotations = {manifests.IMAGE_ANNOTATION: image}
+                self._kubectl.add_metadata(self._claim, annotations=annotations)
 
     def refusal_to_bind(self, claim: Json) -> FerryError | None:
         """Return the error for a claim that will not get a volume."""
@@ -71,6 +70,10 @@ class HolderStorage:
         for name in (self._claim, self._service):
             with suppress(Forbidden):
                 self._kubectl.delete([name], waits=False)
+
+    def delete_if_pending(self) -> None:
+        if (claim := self.find()) and not is_bound(claim):
+            self.delete()
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from gpuferry.backends.kubernetes import manifests
 from gpuferry.backends.kubernetes.holder import HolderTransport
 from gpuferry.backends.kubernetes.observation import View, is_running
-from gpuferry.core.system import records
+from gpuferry.core.system import records, threads
 from gpuferry.core.system.errors import FerryError
 from gpuferry.link.client import AgentClient
 
@@ -23,7 +23,7 @@ class JobWatcher:
         self._looking = threading.Lock()
         self._is_stopped = threading.Event()
         self._pause_s = _SHORTEST_PAUSE_S
-        threading.Thread(target=self._keep_looking, daemon=True).start()
+        threads.in_background(self._keep_looking)
 
     def look(self) -> None:
         with self._looking:
