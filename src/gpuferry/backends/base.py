@@ -18,6 +18,7 @@ from gpuferry.link.transfer import Advance, Blob
 from gpuferry.plan.options import BY_NAME, OPTIONS, Options
 from gpuferry.plan.planner import Placement, Planned
 from gpuferry.plan.spec import Spec
+from gpuferry.plan.stack.builds import Machine, numbers
 
 
 class Receipt(NamedTuple):
@@ -174,3 +175,23 @@ class Backend(ABC):
 
     def _ask_for_facts(self) -> Json | None:
         return self.agent.facts(self.scheduler)
+
+
+def least_machine(
+    name: str,
+    facts: HostFacts,
+    drivers: Iterable[str | None],
+    capabilities: Iterable[str | None],
+    *,
+    on_gpu: bool,
+) -> Machine:
+    """Return a machine with these facts, the oldest of the drivers, and all the capabilities."""
+    return Machine(
+        name=name,
+        on_gpu=on_gpu,
+        driver=min(filter(None, drivers), key=numbers, default=None),
+        capabilities=sorted(filter(None, capabilities)) if on_gpu else [],
+        glibc=facts.glibc,
+        processor=facts.processor,
+        python=facts.python,
+    )

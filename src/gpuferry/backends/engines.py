@@ -5,7 +5,7 @@ from abc import ABC
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gpuferry.backends.base import Backend
+from gpuferry.backends.base import Backend, least_machine
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.gpu import GpuRequest
 from gpuferry.core.model.plan import Engine
@@ -15,7 +15,7 @@ from gpuferry.core.system.records import Json
 from gpuferry.plan.options import MACHINE_FIELDS, Options
 from gpuferry.plan.planner import Placement
 from gpuferry.plan.spec import Spec
-from gpuferry.plan.stack.builds import Machine, numbers
+from gpuferry.plan.stack.builds import numbers
 
 _PROBE_S = 120
 
@@ -39,15 +39,7 @@ def placement(spec: Spec, facts: HostFacts, engine: Engine, gpus: GpuRequest) ->
         spec.target.capability
     }
     oldest = min(seen or [facts], key=lambda each: numbers(each.glibc or ""))
-    machine = Machine(
-        name=spec.target.name,
-        on_gpu=gpus.number > 0,
-        driver=min(filter(None, drivers), key=numbers, default=None),
-        capabilities=sorted(filter(None, capabilities)) if gpus.number else [],
-        glibc=oldest.glibc,
-        processor=oldest.processor,
-        python=oldest.python,
-    )
+    machine = least_machine(spec.target.name, oldest, drivers, capabilities, on_gpu=gpus.number > 0)
     probes = {}
     if gpus.number and not machine.driver:
         place = {name: getattr(spec.options, name) for name in MACHINE_FIELDS}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gpuferry.backends.base import Backend
+from gpuferry.backends.base import Backend, least_machine
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.plan import HOST, SLURM
 from gpuferry.core.system.errors import FerryError
@@ -12,7 +12,6 @@ from gpuferry.plan import planner
 from gpuferry.plan.options import BY_NAME
 from gpuferry.plan.planner import Placement
 from gpuferry.plan.spec import Spec
-from gpuferry.plan.stack.builds import Machine
 
 
 class HostBackend(Backend):
@@ -21,14 +20,8 @@ class HostBackend(Backend):
     def place(self, spec: Spec, job_id: str, facts: HostFacts) -> Placement:
         request = planner.choose_gpus(spec.options, spec.target, facts, spec.usual_gpus)
         capabilities = {gpu.capability for gpu in request.candidates(facts.gpus)}
-        machine = Machine(
-            name=spec.target.address,
-            on_gpu=request.number > 0,
-            driver=facts.driver,
-            capabilities=sorted(filter(None, capabilities)) if request.number else [],
-            glibc=facts.glibc,
-            processor=facts.processor,
-            python=facts.python,
+        machine = least_machine(
+            spec.target.address, facts, [facts.driver], capabilities, on_gpu=request.number > 0
         )
         notes = []
         if not request.number and spec.options.gpus is None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gpuferry.backends.base import least_machine
 from gpuferry.backends.slurm import directives
 from gpuferry.backends.slurm.directives import GPU_NAMES, Directives
 from gpuferry.core.model.facts import HostFacts
@@ -24,7 +25,7 @@ from gpuferry.core.system.quantities import count_of, format_duration
 from gpuferry.plan.options import Options
 from gpuferry.plan.planner import Placement
 from gpuferry.plan.spec import Spec
-from gpuferry.plan.stack.builds import Machine, numbers
+from gpuferry.plan.stack.builds import numbers
 
 _MIG_PROFILE = re.compile(r"\dg\.\d+gb")
 _PROBE_S = 120
@@ -102,14 +103,16 @@ class NodeRequest(NamedTuple):
 class NodeKind(NamedTuple):
     """A kind of node and GPU on which the job may land. Node facts are kept for each kind."""
 
+    cluster: str | None  # if the job names one
     partition: str
     gpu_type: str
     constraint: str = ""  # where a feature tells the models apart
     nodes: str = ""
     is_up: bool = True
 
-    def key(self, directives: Directives) -> str:
-        partition = ":".join(filter(None, (directives.get("clusters"), self.partition)))
+    @property
+    def key(self) -> str:
+        partition = ":".join(filter(None, (self.cluster, self.partition)))
         return node_facts_key(partition, self.gpu_type or self.constraint)
 
 
@@ -154,8 +157,8 @@ def choose_partition(cluster: Cluster, needs: NodeRequest, among: Sequence[Nodes
     fitting = needs.fitting(among)
     if not fitting:
         named = needs.directives.get("partition")
-        raise refusal(cluster, f"{f'partition {named} has no' if named else 'no partition has'} "
-                      f"room for {needs}")  # fmt: skip
+        lack = f"partition {named} has no" if named else "no partition has"
+        raise refusal(cluster, f"{lack} room for {needs}")
     if "partition" in needs.directives or not cluster.has_default:
         return fitting
     if by_default := [nodes for nodes in fitting if nodes.is_default]:
@@ -168,11 +171,12 @@ def choose_partition(cluster: Cluster, needs: NodeRequest, among: Sequence[Nodes
 
 
 def node_kinds(needs: NodeRequest, fitting: Sequence[Nodes] | None, feature: str) -> list[NodeKind]:
+    cluster = needs.directives.get("clusters")
     if fitting is None:
         partition = needs.directives.get("partition") or ""
-        return [NodeKind(partition, needs.gpu_type if needs.gpus else NO_GPU, feature)]
+        return [NodeKind(cluster, partition, needs.gpu_type if needs.gpus else NO_GPU, feature)]
     return [
-        NodeKind(nodes.partition, kind, feature, nodes.names, nodes.is_up)
+        NodeKind(cluster, nodes.partition, kind, feature, nodes.names, nodes.is_up)
         for nodes in fitting
         for kind in (needs.gpu_types_in(nodes) if needs.gpus else [NO_GPU])
     ]
@@ -219,10 +223,7 @@ def placement(
     login: HostFacts,
 ) -> Placement:
     """Plan for the oldest of these kinds of node. Facts from a job override the configuration."""
-    by_key = {
-        node_kind.key(asked): node_kind
-        for node_kind in sorted(node_kinds, key=lambda node_kind: node_kind.is_up)
-    }
+    by_key = {kind.key: kind for kind in sorted(node_kinds, key=lambda kind: kind.is_up)}
     seen = [HostFacts.from_json(cluster.seen[key]) for key in by_key if key in cluster.seen]
     unseen = [node_kind for key, node_kind in by_key.items() if key not in cluster.seen]
     on_gpu = node_kinds[0].gpu_type != NO_GPU
@@ -232,17 +233,10 @@ def placement(
         drivers.append(spec.target.driver)
         capabilities.add(spec.target.capability)
     oldest = min(seen or [login], key=lambda facts: numbers(facts.glibc or ""))
-    facts = oldest._replace(driver=min(filter(None, drivers), key=numbers, default=None))
     partitions = " and ".join(sorted({node_kind.partition for node_kind in node_kinds}))
-    machine = Machine(
-        name=f"partition {partitions}" if partitions else "the cluster",
-        on_gpu=on_gpu,
-        driver=facts.driver,
-        capabilities=sorted(filter(None, capabilities)),
-        glibc=facts.glibc,
-        processor=facts.processor,
-        python=facts.python,
-    )
+    name = f"partition {partitions}" if partitions else "the cluster"
+    machine = least_machine(name, oldest, drivers, capabilities, on_gpu=on_gpu)
+    facts = oldest._replace(driver=machine.driver)
     is_needed = on_gpu and (spec.options.gpu_memory or not spec.target.driver)
     unknown = [node_kind for node_kind in unseen if node_kind.is_up and is_needed]
     probes = {_label(node_kind): _probe(node_kind, asked, spec.options) for node_kind in unknown}
@@ -252,12 +246,12 @@ def placement(
 
 
 def type_with_memory(
-    least_mib: int, node_kinds: Sequence[NodeKind], asked: Directives, cluster: Cluster
+    least_mib: int, node_kinds: Sequence[NodeKind], cluster: Cluster
 ) -> str | None:
     """Return the smallest type of GPU that has enough memory, or None if every type has."""
     sizes = {}
     for node_kind in node_kinds:
-        seen = cluster.seen.get(node_kind.key(asked))
+        seen = cluster.seen.get(node_kind.key)
         gpus = HostFacts.from_json(seen).gpus if seen else ()
         sizes[node_kind.gpu_type] = min((gpu.nominal_mib for gpu in gpus), default=0)
     enough = sorted((size, kind) for kind, size in sizes.items() if size >= least_mib)

@@ -73,17 +73,14 @@ def place(spec: Spec, job_id: str, facts: HostFacts) -> Placement:
     node_kinds = fitting.node_kinds(needs, nodes, feature)
     known = fitting.placement(node_kinds, asked, spec, cluster, facts)
     if options.gpu_memory and needs.gpus and not known.probes:
-        smallest = fitting.type_with_memory(options.gpu_memory, node_kinds, asked, cluster)
+        smallest = fitting.type_with_memory(options.gpu_memory, node_kinds, cluster)
         if smallest:
             narrowed = options._replace(gpus=(smallest, needs.gpus), gpu_memory=None)
             return place(spec._replace(options=narrowed), job_id, facts)
     sweep = _as_sweep(spec.sweep, asked.get("array"), cluster)
-    batch = _batch(
-        spec._replace(sweep=sweep, shape=topology), job_id, cluster, asked, script
-    )._replace(
-        places=[
-            (node_kind.key(asked), node_kind.partition, node_kind.nodes) for node_kind in node_kinds
-        ],
+    spec = spec._replace(sweep=sweep, shape=topology)
+    batch = _batch(spec, job_id, cluster, asked, script)._replace(
+        places=[(kind.key, kind.partition, kind.nodes) for kind in node_kinds],
         gpu_option=None if directives.asks_for_gpus(extra | script) else cluster.gpu_option,
         builds_on_node=fitting.is_unlike(known.facts, facts),
     )
