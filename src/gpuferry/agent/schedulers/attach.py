@@ -51,64 +51,58 @@ class AttachCalls:
         relay.connect(channel, port)
 
     def on_dial(self, channel: Channel, job: str, name: str) -> None:
-        _dial(Job.open(self._root, job), name, channel)
+        """Send the service's details, once it has given them, and then join the channel to it."""
+        found = Job.open(self._root, job)
+        record = _record(_worker_of(found), name)
+        wait_until(lambda: record.exists() or not found.status().is_active, channel)
+        with socket.socket(socket.AF_UNIX) as service:
+            try:
+                announced = json.loads(record.read_text())
+                service.connect(announced["address"])
+                if not is_same_user(service):
+                    raise ConnectionRefusedError
+            except (FileNotFoundError, ConnectionRefusedError):
+                raise FerryError(f"job {job} has ended") from None
+            channel.send(announced["details"])
+            relay.join(channel, service)
 
     def on_visit(self, channel: Channel, job: str, name: str) -> None:
-        _start_shell(Job.open(self._root, job), name, channel)
+        """Start a shell's service with the folder and the variables of the job's program."""
+        worker = _worker_of(Job.open(self._root, job))
+        deadline = time.monotonic() + _SHELL_START_S
+        attempt = worker.task.last_attempt()
+        wait_until(lambda: attempt.leader() or time.monotonic() > deadline, channel)
+        leader = attempt.leader()
+        if not (leader and leader.is_alive):
+            raise FerryError(f"job {job} is not running", f"ferry show {job}")
+        environ = os.fsdecode(Path(f"/proc/{leader.pid}/environ").read_bytes())
+        variables = dict(entry.partition("=")[::2] for entry in environ.split("\0") if "=" in entry)
+        # The shell is to count as one of the job's processes, but not the service that ends it.
+        variables.pop(ATTEMPT_MARK, None)
+        code = (
+            f"import os, sys; sys.path.append({str(_LIBRARY)!r}); "
+            f"os.environ[{ATTEMPT_MARK!r}] = {str(attempt.path)!r}; "
+            "from _ferry_services import shell; shell.main(sys.argv[1:])"
+        )
+        shell = subprocess.Popen(
+            [sys.executable, *PYTHON_FLAGS, "-c", code, "--beside", str(leader.pid), name],
+            cwd=worker.task.work / worker.plan.folder,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        threads.in_background(shell.wait)
+        wait_until(lambda: _record(worker, name).exists() or shell.returncode is not None, channel)
+        if shell.returncode is not None:
+            raise FerryError(f"could not start a shell in job {job}")
 
 
 def wait_until(is_ready: Callable[[], object], channel: Channel) -> None:
     began = time.monotonic()
     while not is_ready():
         channel.sleep(min(0.005 + (time.monotonic() - began) / 30, _LONGEST_POLL_S))
-
-
-def _dial(job: Job, name: str, channel: Channel) -> None:
-    """Send the service's details, once it has given them, and then join the channel to it."""
-    record = _record(_worker_of(job), name)
-    wait_until(lambda: record.exists() or not job.status().is_active, channel)
-    with socket.socket(socket.AF_UNIX) as service:
-        try:
-            announced = json.loads(record.read_text())
-            service.connect(announced["address"])
-            if not is_same_user(service):
-                raise ConnectionRefusedError
-        except (FileNotFoundError, ConnectionRefusedError):
-            raise FerryError(f"job {job.id} has ended") from None
-        channel.send(announced["details"])
-        relay.join(channel, service)
-
-
-def _start_shell(job: Job, name: str, channel: Channel) -> None:
-    """Start a shell's service with the folder and the variables of the job's program."""
-    worker, deadline = _worker_of(job), time.monotonic() + _SHELL_START_S
-    attempt = worker.task.last_attempt()
-    wait_until(lambda: attempt.leader() or time.monotonic() > deadline, channel)
-    leader = attempt.leader()
-    if not (leader and leader.is_alive):
-        raise FerryError(f"job {job.id} is not running", f"ferry show {job.id}")
-    environ = os.fsdecode(Path(f"/proc/{leader.pid}/environ").read_bytes())
-    variables = dict(entry.partition("=")[::2] for entry in environ.split("\0") if "=" in entry)
-    # The shell is to count as one of the job's processes, but not the service that ends it.
-    variables.pop(ATTEMPT_MARK, None)
-    code = (
-        f"import os, sys; sys.path.append({str(_LIBRARY)!r}); "
-        f"os.environ[{ATTEMPT_MARK!r}] = {str(attempt.path)!r}; "
-        "from _ferry_services import shell; shell.main(sys.argv[1:])"
-    )
-    shell = subprocess.Popen(
-        [sys.executable, *PYTHON_FLAGS, "-c", code, "--beside", str(leader.pid), name],
-        cwd=worker.task.work / worker.plan.folder,
-        env=variables,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    )
-    threads.in_background(shell.wait)
-    wait_until(lambda: _record(worker, name).exists() or shell.returncode is not None, channel)
-    if shell.returncode is not None:
-        raise FerryError(f"could not start a shell in job {job.id}")
 
 
 def _record(worker: Job, name: str) -> Path:

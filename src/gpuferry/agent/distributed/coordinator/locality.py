@@ -45,25 +45,24 @@ def _of_files(job: Job, nodes: Sequence[NodeClient]) -> dict[str, Share]:
     pattern = job.plan.topology.shards
     answers = threads.side_by_side(lambda n: n.call("partitions", pattern=pattern), nodes)
     tops = {node.id: top for node, (top, _) in zip(nodes, answers)}
+    hosts = {node.id: node.host for node in nodes}
     holdings = {
-        node: {name: Partition(*row) for name, row in found.items()}
+        node.id: {name: Partition(*row) for name, row in found.items()}
         for node, (_, found) in zip(nodes, answers)
         if found
     }
-    by_node = {node.id: found for node, found in holdings.items()}
-    shards.require_all(_known(job).get("names", ()), by_node)
+    shards.require_all(_known(job).get("names", ()), holdings)
     if not holdings:
-        hosts = ", ".join(node.host for node in nodes)
-        raise FerryError(f"nothing on {hosts} matches {pattern}", "another --shards, in quotes")
-    assignment = shards.assign(by_node, {n.id: n.host for n in holdings}.__getitem__)
+        asked = ", ".join(hosts.values())
+        raise FerryError(f"nothing on {asked} matches {pattern}", "another --shards, in quotes")
+    assignment = shards.assign(holdings, hosts.__getitem__)
     # A worker with nothing to read would keep the others waiting.
     assignment = {node_id: share for node_id, share in assignment.items() if share}
-    holdings = {node: found for node, found in holdings.items() if node.id in assignment}
     names = sorted(name for share in assignment.values() for name in share)
     records.write(job.path / _RECORD, {"names": names}, durable=True)
-    sizes = [sum(found[name].size for name in assignment[n.id]) for n, found in holdings.items()]
+    sizes = [sum(holdings[n][name].size for name in own) for n, own in assignment.items()]
     job.task.last_attempt().note(
-        f"{count_of(len(names), 'partition')} on {count_of(len(holdings), 'node')}, "
+        f"{count_of(len(names), 'partition')} on {count_of(len(assignment), 'node')}, "
         f"from {format_size(min(sizes))} to {format_size(max(sizes))} for each"
     )
     return {

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import select
-import signal
 from functools import partial
 from pathlib import Path
 
@@ -45,4 +44,4 @@ def be_node(
 def _stop(node: Job) -> None:
     if (holder := node.task.supervisor.last_holder()) and holder.is_alive:
         node.request(KILL)
-        holder.signal(signal.SIGUSR1)
+        node.wake_runner()
