@@ -36,6 +36,11 @@ def test_endings(ended, status, words):
     assert seen.endings["p"].reason.endswith(words) and seen.stopped == ["p"]
 
 
+def test_a_failed_pod_whose_message_is_blank_is_described_by_its_status():
+    seen = observed("Failed", {"terminated": {"exitCode": 3, "message": "\n"}})
+    assert seen.endings["p"].reason == "its pod p failed: status 3"
+
+
 def test_a_pod_that_is_only_marked_failed_may_still_run():
     seen = observed("Failed", {"running": {}}, **disrupted("DeletionByPodGC"))
     assert "lost with its node" in seen.endings["p"].reason and not seen.stopped

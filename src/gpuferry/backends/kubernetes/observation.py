@@ -191,7 +191,7 @@ def _ending(pod: Json) -> Outcome | None:
     elif "deletionTimestamp" in pod["metadata"]:
         what = "was deleted"
     elif status.get("phase") == "Failed":
-        words = (ended.get("message") or status.get("message") or f"status {code}").strip()
+        words = (ended.get("message") or status.get("message") or "").strip() or f"status {code}"
         what, code = f"failed: {words.splitlines()[-1].removeprefix('ferry: ')}", None
     else:
         return None
