@@ -58,9 +58,11 @@ def served_by(group: Job, index: int) -> Job:
 
 def jobs_in_pod(group: Job, index: int) -> list[Job]:
     """Open the jobs that have a runner in the pod at this index. Raise if one has been cleaned."""
-    ids = [node_id(group.id, index)] if group.plan.shape else []
-    if index == 0 or not group.plan.shape:
-        ids.append(served_by(group, index).id)
+    if group.plan.shape:
+        node = node_id(group.id, index)
+        ids = [node, group.id] if index == 0 else [node]
+    else:
+        ids = [served_by(group, index).id]
     return [Job.open(group.root, job_id) for job_id in ids]
 
 
