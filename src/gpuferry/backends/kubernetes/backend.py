@@ -199,6 +199,7 @@ class KubernetesBackend(engines.EngineBackend):
         if not self.agent.kubernetes.has_own_claim():
             trouble = f"the holder pod on {on} was started without a volume"
         elif (claim := self._transport.storage.find()) and is_being_deleted(claim):
+            # It now lasts only as long as the pod.
             trouble = f"the claim of the holder pod on {on} has been deleted"
         else:
             self._has_durable_holder = True

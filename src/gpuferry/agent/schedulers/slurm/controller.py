@@ -204,9 +204,9 @@ class SlurmJobController(JobController):
                 self._cancel(slurm_id, slurm_job.cluster)
 
     def _cancel(self, slurm_id: str, cluster: str | None) -> None:
-        if slurm_id not in self._cancelled and commands.try_run(
-            "scancel", slurm_id, cluster=cluster
-        ):
+        if slurm_id in self._cancelled:
+            return
+        if commands.try_run("scancel", slurm_id, cluster=cluster):
             self._cancelled.add(slurm_id)
 
     def _settle(
