@@ -16,9 +16,7 @@ from gpuferry.agent.env import environments, integrity, local_packages, tools
 from gpuferry.agent.env.environments import Environment, has_changed
 from gpuferry.agent.env.tools import ToolFailed
 from gpuferry.agent.env.uv import UNREACHABLE, Uv, cache_folder
-from gpuferry.agent.store.blobs import BlobStore
 from gpuferry.agent.store.jobs import Job
-from gpuferry.agent.store.root import Root
 from gpuferry.agent.store.working_copy import shared_view
 from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import FerryError
@@ -30,11 +28,9 @@ _WITH_CUDA = "*/lib/python*/site-packages/nvidia"
 _DESCRIBE_PYTHON = "import sys; print('%d.%d.%d' % sys.version_info[:3])"
 
 
-def provide(
-    job: Job, uv: str, pause: Callable[[float], None], note: Callable[[str], None]
-) -> Environment:
+def provide(job: Job, pause: Callable[[float], None], note: Callable[[str], None]) -> Environment:
     try:
-        return _Builder(job, uv, pause, note).provide()
+        return _Builder(job, pause, note).provide()
     except ToolFailed as failure:
         raise _explain(str(failure)) from None
 
@@ -43,7 +39,7 @@ class _Builder:
     """Resolves one job's requirements, and builds the environment unless it exists."""
 
     def __init__(
-        self, job: Job, uv: str, pause: Callable[[float], None], note: Callable[[str], None]
+        self, job: Job, pause: Callable[[float], None], note: Callable[[str], None]
     ) -> None:
         self._job = job
         self._root = job.root
@@ -52,19 +48,10 @@ class _Builder:
         self._note = note
         self._scratch = job.task.path / "build"
         self._index_lines = () if job.plan.cargo.wheels else self._stack.index_options
-        self._uv_digest = uv
-        self._started_uv: Uv | None = None
 
     def provide(self) -> Environment:
         try:
-            environment = environments.resolved(self._root, self._stack)
-            is_usable = environment and not has_changed(self._root, environment)
-            if not (environment and is_usable and environments.is_built(environment)):
-                with self._locked(f"resolution-{environments.request_key(self._stack, ())}"):
-                    environment = environments.resolved(self._root, self._stack) or self._resolve()
-                with self._locked(f"environment-{environment.key}"):
-                    if not environments.is_built(environment):
-                        self._build(environment)
+            environment = self._shared_environment()
             for package in self._stack.local_packages:
                 if package.build_key:
                     self._note(f"installing {package.name or package.path} from the job's copy")
@@ -79,6 +66,17 @@ class _Builder:
             return environment
         finally:
             files.remove(self._scratch)
+
+    def _shared_environment(self) -> Environment:
+        known = environments.resolved(self._root, self._stack)
+        if known and not has_changed(self._root, known) and environments.is_built(known):
+            return known
+        with self._locked(f"resolution-{environments.request_key(self._stack, ())}"):
+            environment = environments.resolved(self._root, self._stack) or self._resolve()
+        with self._locked(f"environment-{environment.key}"):
+            if not environments.is_built(environment):
+                self._build(environment)
+        return environment
 
     def _locked(self, name: str) -> ContextManager[None]:
         def wait() -> None:
@@ -119,8 +117,32 @@ class _Builder:
             return wanted
 
     def _conda(self, specs: Sequence[str]) -> Path:
+        """Install from conda-forge, once: a Python that the host lacks, or an old CUDA."""
         assert self._stack.micromamba
-        return _conda_prefix(self._root, self._stack.micromamba, specs, self._pause, self._note)
+        top = files.private_folder(self._root.tools / "conda")
+        prefix = top / files.digest_of(repr((os.uname().machine, list(specs))).encode())[:16]
+        if records.read(prefix / "ready.json") is not None:
+            return prefix
+        with FileLock(self._root.locks / f"conda-{prefix.name}").holding(lambda: self._pause(0.2)):
+            if records.read(prefix / "ready.json") is None:
+                self._note(f"installing {' and '.join(specs)} from conda-forge")
+                files.remove(prefix)
+                micromamba = tools.install(self._root, "micromamba", self._stack.micromamba)
+                condarc = Path.home() / ".condarc"
+                settings = {"CONDARC": str(condarc)} if condarc.exists() else {}
+                tools.run(
+                    [
+                        *(micromamba, "create", "--yes", "--quiet"),
+                        *("--root-prefix", top / "packages", "--prefix", prefix),
+                        *("--override-channels", "--channel", "conda-forge", *specs),
+                    ],
+                    # A home of its own, or it would list the prefix among the user's environments.
+                    {**settings, **os.environ, "HOME": str(top)},
+                    top,
+                    lambda: self._pause(0),
+                )
+                records.write(prefix / "ready.json", {"specs": specs})
+        return prefix
 
     def _compile(self, python: Path, requirements: Sequence[str], *, dated: bool) -> list[str]:
         wanted = [*requirements, *local_packages.requirement_lines(self._job)]
@@ -187,8 +209,8 @@ class _Builder:
 
     @cached_property
     def _wheels(self) -> Path | None:
-        digest, store = self._job.plan.cargo.wheels, BlobStore(self._root)
-        return shared_view(self._root, store, digest, lambda: self._pause(0.2)) if digest else None
+        digest = self._job.plan.cargo.wheels
+        return shared_view(self._root, digest, lambda: self._pause(0.2)) if digest else None
 
     def _check_space(self) -> None:
         """Fail if the disk is too small. Skip that once a CUDA build has filled uv's cache."""
@@ -214,11 +236,13 @@ class _Builder:
         return path
 
     def _uv(self, *arguments: str | Path) -> str:
-        if self._started_uv is None:
-            files.remove(self._scratch)
-            variables = {**self._job.plan.variables, **self._job.secrets()}
-            self._started_uv = Uv(self._root, self._uv_digest, variables, lambda: self._pause(0))
-        return self._started_uv.run(*arguments, cwd=files.private_folder(self._scratch))
+        return self._prepared_uv.run(*arguments, cwd=files.private_folder(self._scratch))
+
+    @cached_property
+    def _prepared_uv(self) -> Uv:
+        files.remove(self._scratch)
+        variables = {**self._job.plan.variables, **self._job.secrets()}
+        return Uv(self._root, self._stack, variables, lambda: self._pause(0))
 
 
 def _link_nvrtc(prefix: Path) -> None:
@@ -252,36 +276,3 @@ def _explain(stderr: str) -> FerryError:
     details = "".join(f"\n    {line}" for line in lines[-25:])
     hint = next(hint for pattern, hint in _HINTS if re.search(pattern, stderr))
     return FerryError(f"could not build the environment on {host_name()}:{details}", hint)
-
-
-def _conda_prefix(
-    root: Root,
-    micromamba: str,
-    specs: Sequence[str],
-    pause: Callable[[float], None],
-    note: Callable[[str], None],
-) -> Path:
-    """Install from conda-forge, once: a Python that the host lacks, or an old TensorFlow's CUDA."""
-    top = files.private_folder(root.tools / "conda")
-    prefix = top / files.digest_of(repr((os.uname().machine, list(specs))).encode())[:16]
-    if records.read(prefix / "ready.json") is not None:
-        return prefix
-    with FileLock(root.locks / f"conda-{prefix.name}").holding(lambda: pause(0.2)):
-        if records.read(prefix / "ready.json") is None:
-            note(f"installing {' and '.join(specs)} from conda-forge")
-            files.remove(prefix)
-            condarc = Path.home() / ".condarc"
-            settings = {"CONDARC": str(condarc)} if condarc.exists() else {}
-            tools.run(
-                [
-                    *(tools.install(root, "micromamba", micromamba), "create", "--yes", "--quiet"),
-                    *("--root-prefix", top / "packages", "--prefix", prefix),
-                    *("--override-channels", "--channel", "conda-forge", *specs),
-                ],
-                # A home of its own, or it would list the prefix among the user's environments.
-                {**settings, **os.environ, "HOME": str(top)},
-                top,
-                lambda: pause(0),
-            )
-            records.write(prefix / "ready.json", {"specs": specs})
-    return prefix

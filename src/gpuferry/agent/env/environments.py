@@ -85,6 +85,12 @@ def is_built(environment: Environment) -> bool:
     return is_ready and os.path.exists(environment.python)
 
 
+def has_built(root: Root, stack: Stack) -> bool:
+    """Say whether the stack has been resolved before, to an environment that is there."""
+    known = resolved(root, stack)
+    return known is not None and is_built(known)
+
+
 def _current(root: Root, resolution: Environment) -> Environment:
     """Point a resolution at the first numbered folder that has not been retired."""
     names = (f"{resolution.key}-{number}" for number in itertools.count(1))

@@ -7,17 +7,9 @@ import sys
 from pathlib import Path
 from typing import Callable
 
-from gpuferry.agent.env import local_packages
-from gpuferry.agent.env.environments import (
-    AGENT_VERSION,
-    Environment,
-    has_changed,
-    is_built,
-    recorded,
-    resolved,
-)
+from gpuferry.agent.env import environments, local_packages
+from gpuferry.agent.env.environments import AGENT_VERSION, Environment, has_changed, recorded
 from gpuferry.agent.store.jobs import Job
-from gpuferry.agent.store.root import Root
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.this_agent import host_name
@@ -28,14 +20,15 @@ def needs_building(job: Job) -> bool:
     stack = job.plan.stack
     if recorded(job) or stack.interpreter or not stack.uv:
         return False
-    known = resolved(job.root, stack)
-    return not (known and is_built(known))
+    return not environments.has_built(job.root, stack)
 
 
 def provide(job: Job, pause: Callable[[float], None], note: Callable[[str], None]) -> Environment:
     """Return the job's environment, building it if need be, and record it with the job."""
-    if (environment := recorded(job)) and _is_usable(job.root, environment):
-        return environment
+    own = recorded(job)
+    # A node may lack the interpreter on which the login node has built it.
+    if own and os.path.exists(own.python) and not has_changed(job.root, own):
+        return own
     stack = job.plan.stack
     of_sweep = recorded(job.sweep) if job.sweep else None
     installs_own = any(package.build_key for package in stack.local_packages)
@@ -46,7 +39,7 @@ def provide(job: Job, pause: Callable[[float], None], note: Callable[[str], None
     elif stack.uv:
         from gpuferry.agent.env import building
 
-        environment = building.provide(job, stack.uv, pause, note)
+        environment = building.provide(job, pause, note)
     else:
         environment = Environment(sys.executable, AGENT_VERSION)
     if job.plan.modules:
@@ -57,11 +50,6 @@ def provide(job: Job, pause: Callable[[float], None], note: Callable[[str], None
     local_packages.describe(job)
     records.write(job.task.environment_record, environment._asdict())
     return environment
-
-
-def _is_usable(root: Root, environment: Environment) -> bool:
-    # A node may lack the interpreter on which the login node has built it.
-    return os.path.exists(environment.python) and not has_changed(root, environment)
 
 
 def _find_interpreter(name: str) -> str:

@@ -25,9 +25,10 @@ UNREACHABLE = "Failed to fetch|error sending request|dns error"
 
 class Uv:
     def __init__(
-        self, root: Root, digest: str, variables: Mapping[str, str], check: Callable[[], None]
+        self, root: Root, stack: Stack, variables: Mapping[str, str], check: Callable[[], None]
     ) -> None:
-        self._program = tools.install(root, "uv", digest)
+        assert stack.uv
+        self._program = tools.install(root, "uv", stack.uv)
         self._check = check
         inherited = {**os.environ, **variables}
         for name in ("VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "PYTHONHOME", "UV_PYTHON"):
@@ -49,13 +50,12 @@ class Uv:
 
 def reaches_index(root: Root, stack: Stack, variables: Mapping[str, str]) -> bool:
     """Say whether the package index answers at all, even if only to say that it lacks a package."""
-    assert stack.uv
     impatient = {**variables, "UV_HTTP_TIMEOUT": "10", "UV_HTTP_RETRIES": "0"}
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "probe.txt").write_text("\n".join([*stack.index_options, "wheel"]))
         probe = ("pip", "compile", "--no-deps", "--no-cache", "--python", sys.executable)
         try:
-            Uv(root, stack.uv, impatient, lambda: None).run(*probe, "probe.txt", cwd=Path(scratch))
+            Uv(root, stack, impatient, lambda: None).run(*probe, "probe.txt", cwd=Path(scratch))
         except tools.ToolFailed as failure:
             return not re.search(UNREACHABLE, str(failure))
     return True
@@ -90,14 +90,11 @@ def _site_mirror(variables: Mapping[str, str]) -> dict[str, str]:
     """Return the variable that points uv at pip's mirror, since uv does not read pip's settings."""
     import configparser
 
-    if "UV_INDEX_URL" in variables or any(map(os.path.exists, _expanded(_UV_CONFIGURATIONS))):
+    uv_files = map(os.path.expanduser, _UV_CONFIGURATIONS)
+    if "UV_INDEX_URL" in variables or any(map(os.path.exists, uv_files)):
         return {}
     settings = configparser.RawConfigParser()
     with suppress(configparser.Error):
-        settings.read(_expanded(_PIP_CONFIGURATIONS))
+        settings.read(map(os.path.expanduser, _PIP_CONFIGURATIONS))
     mirror = variables.get("PIP_INDEX_URL") or settings.get("global", "index-url", fallback=None)
     return {"UV_DEFAULT_INDEX": mirror} if mirror else {}
-
-
-def _expanded(paths: tuple[str, ...]) -> list[str]:
-    return [os.path.expanduser(path) for path in paths]

@@ -7,10 +7,10 @@ environment; after a false negative, the job's write meets the read-only seal.
 
 from __future__ import annotations
 
-import errno
 import os
 import re
 import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import Callable, Iterator, Sequence
 
@@ -18,7 +18,7 @@ from gpuferry.agent.env import environments, integrity, local_packages
 from gpuferry.agent.env.environments import Environment
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.system import files
-from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.errors import DISK_FULL, FerryError
 from gpuferry.core.system.this_agent import host_name
 
 VARIABLE = "FERRY_OWN_ENVIRONMENT"
@@ -80,7 +80,7 @@ def if_needed(
         _relocate(copy, shared.prefix)
     except OSError as error:
         files.remove(copy)
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno not in DISK_FULL:
             raise
         raise FerryError(
             f"a copy of the environment does not fit on {host_name()}: {error.strerror}",
@@ -113,7 +113,6 @@ def _copy_folder(job: Job, shared: Environment) -> Path:
 
 
 def _copy(source: str, target: str, may_link: bool, check: Callable[[], None]) -> None:
-    """Copy a folder. Links to bytecode and large libraries stay read-only, and take no room."""
     check()
     os.mkdir(target, 0o700)
     is_top = os.path.basename(os.path.dirname(target)) == integrity.COPIES
@@ -126,21 +125,20 @@ def _copy(source: str, target: str, may_link: bool, check: Callable[[], None]) -
         elif entry.is_dir():
             _copy(entry.path, path, may_link, check)
         else:
-            info = entry.stat()
-            is_library = ".so." in entry.name or entry.name.endswith((".so", ".a"))
-            is_bytecode = entry.name.endswith(".pyc")  # Python replaces it, and never writes in it
-            can_share = is_bytecode or (may_link and is_library and info.st_size >= _LARGE_BYTES)
-            if not (can_share and _link(entry, path)):
-                mode = info.st_mode & 0o777 | 0o200
-                files.copy_file(entry.path, path, info.st_size, mode, info.st_mtime_ns)
+            _copy_file(entry, path, may_link)
 
 
-def _link(entry: os.DirEntry[str], path: str) -> bool:
-    try:
-        os.link(entry, path)
-    except OSError:  # some filesystems have no hard links, or none between folders
-        return False
-    return True
+def _copy_file(entry: os.DirEntry[str], target: str, may_link: bool) -> None:
+    """Copy a file. Links to bytecode and large libraries stay read-only, and take no room."""
+    info = entry.stat()
+    is_library = ".so." in entry.name or entry.name.endswith((".so", ".a"))
+    is_bytecode = entry.name.endswith(".pyc")  # Python replaces it, and never writes in it
+    if is_bytecode or (may_link and is_library and info.st_size >= _LARGE_BYTES):
+        with suppress(OSError):  # some filesystems have no hard links, or none between folders
+            os.link(entry, target)
+            return
+    mode = info.st_mode & 0o777 | 0o200
+    files.copy_file(entry.path, target, info.st_size, mode, info.st_mtime_ns)
 
 
 def _relocate(copy: Path, origin: Path) -> None:

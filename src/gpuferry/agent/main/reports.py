@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-from typing import Callable, Sequence
-
 from gpuferry.agent.env import environments
 from gpuferry.agent.run.controller import JobController
 from gpuferry.agent.store import writes
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.samples import ResourceHistory
 from gpuferry.core.model.report import JobReport
-from gpuferry.core.system.errors import NoSuchJob
 from gpuferry.core.system.records import Json
 
 
 def report(job: Job, controller: JobController) -> Json:
     """Return the job's `JobReport`, ready to send."""
     plan, status = job.plan, controller.status(job)
-    environment = environments.recorded(job)
+    environment = environments.recorded(job) or environments.Environment(python="")
     found = JobReport(
         **status._asdict(),
         id=job.id,
@@ -35,10 +31,10 @@ def report(job: Job, controller: JobController) -> Json:
         attempt=job.task.last_attempt().number,
         stale=status.is_active and controller.is_status_stale(job),
         folder=str(job.task.work),
-        python=environment.python_version if environment else None,
-        packages=environment.packages if environment else [],
-        conda_packages=environment.conda_packages if environment else [],
-        modules=environment.modules if environment else [],
+        python=environment.python_version,
+        packages=environment.packages,
+        conda_packages=environment.conda_packages,
+        modules=environment.modules,
         usage=ResourceHistory(job.task).summary(),
         cut_short=[] if status.is_active else writes.cut_short(job.task),
         wrote_elsewhere=[] if status.is_active else writes.elsewhere(job.task),
@@ -46,15 +42,6 @@ def report(job: Job, controller: JobController) -> Json:
     )._replace(**controller.details(job))
     job.require()  # it may have been cleaned while it was read
     return found._asdict()
-
-
-def reports(jobs: Sequence[Job], controller_of: Callable[[Job], JobController]) -> list[Json]:
-    """Return a report on each job, except those that are cleaned meanwhile."""
-    found = []
-    for job in jobs:
-        with suppress(NoSuchJob):
-            found.append(report(job, controller_of(job)))
-    return found
 
 
 def trials(sweep: Job, controller: JobController, with_metrics: bool) -> list[Json]:

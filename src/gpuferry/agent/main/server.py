@@ -76,7 +76,11 @@ class JobCalls(_Calls):
             jobs = list(islice(later, PAGE_OF_JOBS))
         else:
             jobs = list(filter(None, map(self._find, ids)))
-        return reports.reports(jobs, self._controller_of)
+        found = []
+        for job in jobs:
+            with suppress(NoSuchJob):  # it has been cleaned meanwhile
+                found.append(reports.report(job, self._controller_of(job)))
+        return found
 
     def on_trials(self, _: Channel, job: str, with_metrics: bool) -> list[Json]:
         sweep = self._job(job)
@@ -218,10 +222,10 @@ class FileCalls(_Calls):
         return in_mount or path in working_copy.baseline(BlobStore(self._root), found.plan)
 
     def on_freeze_sandbox(self, _: Channel, job: str) -> str:
-        return outputs.freeze_sandbox(self._job(job), BlobStore(self._root), self._pins)
+        return outputs.freeze_sandbox(self._job(job), self._pins)
 
     def on_freeze_outputs(self, _: Channel, job: str) -> Json:
-        return outputs.freeze_outputs(self._job(job), BlobStore(self._root), self._pins)
+        return outputs.freeze_outputs(self._job(job), self._pins)
 
     def on_open_blob(self, channel: Channel, digest: str, offset: int) -> bool:
         store = BlobStore(self._root)

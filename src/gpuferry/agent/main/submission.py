@@ -155,7 +155,7 @@ def _needs_wheels(root: Root, plan: Plan, secrets: dict[str, str]) -> bool:
         return False
     if plan.batch and plan.batch.builds_on_node:  # where no allocation is to wait for a download
         return True
-    if (known := environments.resolved(root, plan.stack)) and environments.is_built(known):
+    if environments.has_built(root, plan.stack):
         return False
     from gpuferry.agent.env import uv
 

@@ -31,7 +31,7 @@ import os
 import re
 import signal
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Callable, Iterator
@@ -126,22 +126,16 @@ class Job:
         path = _folder_of(root, plan.id)
         if (root.cleaned / plan.id).exists():
             raise FerryError(f"job {plan.id} has ended already, and has been cleaned")
-        temporary = files.private_folder(tempfiles.name_for(path))
-        try:
-            record = {
-                "plan": records.to_json(plan),
-                "tasks": [["node" if plan.is_node else "worker", 0]],
-                "requires": plan.requires,
-                "accepted_by": Process.current(),
-            }
-            records.write(temporary / "job.json", record)
+        record = {
+            "plan": records.to_json(plan),
+            "tasks": [["node" if plan.is_node else "worker", 0]],
+            "requires": plan.requires,
+            "accepted_by": Process.current(),
+        }
+        with _new_folder(path) as folder:
+            records.write(folder / "job.json", record)
             if secrets:
-                records.write(temporary / "secrets.json", {"values": secrets})
-            os.rename(temporary, path)
-        except OSError as error:
-            files.remove(temporary)
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
-                raise
+                records.write(folder / "secrets.json", {"values": secrets})
         return cls.open(root, plan.id)
 
     @classmethod
@@ -176,14 +170,8 @@ class Job:
     def forbid(cls, root: Root, job_id: str) -> bool:
         """Take the job's place, so that no `create` can succeed. Return False if one has."""
         path = _folder_of(root, job_id)
-        temporary = files.private_folder(tempfiles.name_for(path))
-        try:
-            (temporary / "forbidden").touch(0o600)
-            os.rename(temporary, path)
-        except OSError as error:
-            files.remove(temporary)
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
-                raise
+        with _new_folder(path) as folder:
+            (folder / "forbidden").touch(0o600)
         return (path / "forbidden").exists()
 
     def hold(self, move: str) -> None:
@@ -359,6 +347,19 @@ class NodeTask(Job):
 
     def _drop_secrets(self) -> None:
         """Do nothing, since the secrets are the node's."""
+
+
+@contextmanager
+def _new_folder(path: Path) -> Iterator[Path]:
+    """Yield a folder to fill, which then appears at `path` unless another is there already."""
+    temporary = files.private_folder(tempfiles.name_for(path))
+    try:
+        yield temporary
+        os.rename(temporary, path)
+    except OSError as error:
+        files.remove(temporary)
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
 
 
 def _missing(job_id: str) -> NoSuchJob:

@@ -47,11 +47,7 @@ _Field = Union[int, bytes]
 
 def final_values(job: Job) -> dict[str, float | None]:
     """Return the last value of each metric, from the files that the job made or changed."""
-    written = [
-        job.task.locate(path)
-        for path, entry in outputs.find(job, BlobStore(job.root)).items()
-        if entry.kind == tree.FILE and entry.size <= _MAX_BYTES
-    ]
+    written = [job.task.locate(path) for path, size in _written(job).items() if size <= _MAX_BYTES]
     found: dict[str, float | None] = {}
     # Later files win: JSON comes after CSV, and shallow files after deep ones.
     for path in sorted(written, key=lambda path: (path.suffix == ".json", -len(path.parts))):
@@ -62,6 +58,12 @@ def final_values(job: Job) -> dict[str, float | None]:
                 for row in _rows_of_log(path):
                     found.update(row)
     return found
+
+
+def _written(job: Job) -> dict[str, int]:
+    """Return the size of each file that the job made or changed."""
+    found = outputs.find(job, BlobStore(job.root))
+    return {path: entry.size for path, entry in found.items() if entry.kind == tree.FILE}
 
 
 def _from_json(path: Path) -> dict[str, float | None]:
@@ -84,10 +86,6 @@ def _flatten(value: Any, name: str) -> dict[str, float | None]:
     else:
         parts = [_number(name, value)]
     return {key: number for part in parts for key, number in part.items()}
-
-
-def _may_be_log(path: str, size: int) -> bool:
-    return path.endswith(_LOG_SUFFIXES) and size <= _MAX_BYTES
 
 
 def _rows_of_log(path: Path) -> Iterator[dict[str, float | None]]:
@@ -167,9 +165,8 @@ _reading = threading.Lock()
 
 def learning_curves(job: Job) -> Json:
     """Return `curves`, each with `name`, `run`, `axis` and `points`. Repeat until `is_whole`."""
-    locate, found = job.task.locate, outputs.find(job, BlobStore(job.root))
-    written = {path: entry for path, entry in found.items() if entry.kind == tree.FILE}
-    logs = [path for path, entry in written.items() if _may_be_log(path, entry.size)]
+    locate, written = job.task.locate, _written(job)
+    logs = [p for p, size in written.items() if p.endswith(_LOG_SUFFIXES) and size <= _MAX_BYTES]
     curves = [curve for path in logs[:_MAX_FILES] for curve in _curves_of_log(locate(path), path)]
     folders: dict[str, list[Path]] = {}
     for path in [path for path in written if ".tfevents." in path][:_MAX_FILES]:

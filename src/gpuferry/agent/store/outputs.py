@@ -13,7 +13,6 @@ from gpuferry.agent.store import scanning, working_copy, writes
 from gpuferry.agent.store.blobs import BlobStore
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.pins import Pins, wait_for_cleaning
-from gpuferry.agent.store.scanning import Scan
 from gpuferry.core.model import tree
 from gpuferry.core.model.state import State
 from gpuferry.core.model.tree import Entry, Tree
@@ -29,10 +28,6 @@ Versions = Dict[str, List[int]]  # by path: a file's size, mtime and ctime
 class Outputs(NamedTuple):
     entries: Tree  # with the folders that lead to them; files are not hashed
     ctimes_ns: dict[str, int]
-
-    def version(self, path: str) -> list[int]:
-        entry = self.entries[path]
-        return [entry.size, entry.mtime_ns, self.ctimes_ns.get(path, 0)]
 
 
 def find(job: Job, store: BlobStore) -> Tree:
@@ -53,7 +48,7 @@ def describe(job: Job, store: BlobStore) -> Json:
 
 
 def _outputs(job: Job, store: BlobStore) -> Outputs:
-    baseline, scan = working_copy.baseline(store, job.plan), Scan(job)
+    baseline, scan = working_copy.baseline(store, job.plan), scanning.Scan(job)
     present, checked_out_ns = scan.entries, 0
     with suppress(FileNotFoundError):
         checked_out_ns = job.task.checkout_mark.stat().st_ctime_ns
@@ -108,12 +103,10 @@ def unfetched(job: Job, store: BlobStore) -> Versions:
     fetched, found = _fetched(job), _outputs(job, store)
     rest = {}
     for path, entry in found.entries.items():
-        size, mtime_ns, ctime_ns = version = found.version(path)
-        is_new = fetched.isdisjoint(
-            [(path, size, mtime_ns, ctime_ns), (path, size, mtime_ns, None)]
-        )
+        size, mtime_ns, ctime_ns = entry.size, entry.mtime_ns, found.ctimes_ns.get(path, 0)
+        is_new = all((path, size, mtime_ns, ctime) not in fetched for ctime in (ctime_ns, None))
         if is_new and entry.kind in (tree.FILE, tree.UNREADABLE):
-            rest[path] = version
+            rest[path] = [size, mtime_ns, ctime_ns]
     return {} if rest and _receipt_for(job, rest).exists() else rest
 
 
@@ -172,15 +165,16 @@ def _send_file(channel: Channel, source: Path, offset: int, prefix_digest: str) 
     return Entry(tree.FILE, info.st_mode, info.st_size, info.st_mtime_ns, digest)
 
 
-def freeze_sandbox(job: Job, store: BlobStore, pins: Pins) -> str:
+def freeze_sandbox(job: Job, pins: Pins) -> str:
     """Store all of the job's files as a tree, so that it can be resumed on another host."""
     pins.add(jobs=[job.id])
-    return _freeze(job, scanning.readable(scanning.scan(job)), store, pins)[0]
+    return _freeze(job, scanning.readable(scanning.scan(job)), pins)[0]
 
 
-def freeze_outputs(job: Job, store: BlobStore, pins: Pins) -> Json:
+def freeze_outputs(job: Job, pins: Pins) -> Json:
     """Store the outputs, and those that the job inherited, for a job that starts `--from` it."""
     pins.add(jobs=[job.id])
+    store = BlobStore(job.root)
     code, inherited = map(store.tree_if_intact, (job.plan.cargo.code, job.plan.cargo.inherited))
     wanted = {*find(job, store), *inherited}
 
@@ -195,7 +189,7 @@ def freeze_outputs(job: Job, store: BlobStore, pins: Pins) -> Json:
     wanted.update(rewritten, *map(tree.parents, rewritten))
     chosen = {path: e for path, e in present.items() if path in wanted or is_of_a_clone(path)}
     return {
-        "entries": _freeze(job, chosen, store, pins)[1],
+        "entries": _freeze(job, chosen, pins)[1],
         "originals": {path: code[path] for path in chosen.keys() & code.keys()},
         "cut_short": writes.cut_short(job.task),
     }
@@ -206,14 +200,14 @@ def frozen_trees(job: Job) -> list[str]:
     return files.names_in(job.path / "frozen")
 
 
-def _freeze(job: Job, content: Tree, store: BlobStore, pins: Pins) -> tuple[str, Tree]:
+def _freeze(job: Job, content: Tree, pins: Pins) -> tuple[str, Tree]:
     frozen = {
         path: entry._replace(content=files.hash_of(job.task.locate(path)).hexdigest())
         if entry.kind == tree.FILE
         else entry
         for path, entry in content.items()
     }
-    encoded = tree.encode(frozen)
+    store, encoded = BlobStore(job.root), tree.encode(frozen)
     pins.add(trees=[files.digest_of(encoded)])
     digest = store.add(encoded)
     (files.private_folder(job.path / "frozen") / digest).touch(0o600)

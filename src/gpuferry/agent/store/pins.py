@@ -96,7 +96,7 @@ def live_pins(root: Root) -> list[Pin]:
         if record := records.read(path):
             owner = records.from_row(Process, record["owner"])
             if owner.is_alive if owner.is_here else age_s < _OTHER_HOSTS_PINS_LAST_S:
-                pins.append(Pin(record["trees"], record["blobs"], record["jobs"]))
+                pins.append(records.from_json(Pin, record))
                 continue
         path.unlink(missing_ok=True)
     return pins

@@ -75,13 +75,12 @@ class ResourceHistory:
             return None
         seconds, *means = _joined(self.spans)
         groups = _in_groups(self.spans, -(-len(self.spans) // points))
+        _, *courses = zip(*groups)
         measures = {
-            name: peak is not None and {"peak": peak, "mean": mean, "course": course}
-            for name, peak, mean, course in zip(
-                Sample._fields, self.peaks, means, list(zip(*groups))[1:]
-            )
+            name: None if peak is None else {"peak": peak, "mean": mean, "course": course}
+            for name, peak, mean, course in zip(Sample._fields, self.peaks, means, courses)
         }
-        return {"seconds": seconds, **{name: measure or None for name, measure in measures.items()}}
+        return {"seconds": seconds, **measures}
 
 
 def _in_groups(spans: Sequence[Span], size: int) -> list[Span]:

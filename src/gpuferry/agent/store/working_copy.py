@@ -80,7 +80,12 @@ def _fill(job: Job, sandbox: Path, wait: Callable[[], None]) -> None:
     files.private_folder(work.parent)
     if plan.cargo.resumed_job:
         earlier = Job.open(job.root, plan.cargo.resumed_job).task
-        check_out(content, work, _copying_between(earlier.locate, work), {})
+
+        def copy(entry: Entry, target: str) -> None:
+            source = earlier.locate(os.path.relpath(target, work))
+            files.copy_file(source, target, entry.size, entry.mode, entry.mtime_ns)
+
+        check_out(content, work, copy, {})
     else:
         check_out(content, work, _copying_from(store), _take_prefetched(job, store, work))
     add_mounts(job, work, wait)
@@ -102,9 +107,9 @@ def _hide_repositories_above(folder: Path) -> None:
 
 
 def add_mounts(job: Job, folder: Path, wait: Callable[[], None]) -> None:
-    plan, store = job.plan, BlobStore(job.root)
+    plan = job.plan
     for path, digest in plan.cargo.data.items():
-        tree.place_in(folder, path).symlink_to(shared_view(job.root, store, digest, wait))
+        tree.place_in(folder, path).symlink_to(shared_view(job.root, digest, wait))
     for path, host_path in plan.links.items():
         tree.place_in(folder, path).symlink_to(link_target(path, host_path))
     for path in plan.caches:
@@ -112,8 +117,9 @@ def add_mounts(job: Job, folder: Path, wait: Callable[[], None]) -> None:
         tree.place_in(folder, path).symlink_to(files.private_folder(cache))
 
 
-def shared_view(root: Root, store: BlobStore, digest: str, wait: Callable[[], None]) -> Path:
+def shared_view(root: Root, digest: str, wait: Callable[[], None]) -> Path:
     """Return a read-only view of a tree, which takes no extra space and which all jobs share."""
+    store = BlobStore(root)
     data = store.tree(digest)
 
     def views() -> list[Path]:
@@ -180,14 +186,6 @@ def _is_intact(folder: Path, data: Tree) -> bool:
 def _copying_from(store: BlobStore) -> MakeFile:
     def copy(entry: Entry, target: str) -> None:
         files.copy_file(store.path(entry.content), target, entry.size, entry.mode, entry.mtime_ns)
-
-    return copy
-
-
-def _copying_between(locate_source: Callable[[str], Path], top: Path) -> MakeFile:
-    def copy(entry: Entry, target: str) -> None:
-        source = locate_source(os.path.relpath(target, top))
-        files.copy_file(source, target, entry.size, entry.mode, entry.mtime_ns)
 
     return copy
 
