@@ -21,11 +21,9 @@ _ATTRIBUTES = {
 def print_devices() -> None:
     """Print the devices as JSON. Like every call into the driver, this runs in a child process."""
     try:
-        answer = {"devices": _Driver().devices()}
+        print(json.dumps({"devices": _Driver().devices()}))
     except OSError as error:
         print(json.dumps({"fault": str(error)}))
-    else:
-        print(json.dumps(answer))
 
 
 class _Driver:

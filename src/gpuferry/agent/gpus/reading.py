@@ -121,18 +121,17 @@ def _complete(record: Json) -> Report:
 
 @lru_cache(maxsize=None)
 def _sources() -> tuple[str, ...]:
+    """Return those of NVML and nvidia-smi that this host has."""
     import ctypes
 
     sources = []
     with suppress(OSError):
         ctypes.CDLL(_NVML)  # loading is harmless; only calls reach the driver
         sources.append(_NVML)
-    return (*sources, *filter(None, [_smi_program()]))
-
-
-def _smi_program() -> str | None:
-    candidates = (f"{folder}/nvidia-smi" for folder in [*os.get_exec_path(), _WSL_PROGRAMS])
-    return next((path for path in candidates if os.access(path, os.X_OK)), None)
+    programs = (f"{folder}/nvidia-smi" for folder in [*os.get_exec_path(), _WSL_PROGRAMS])
+    if smi := next((path for path in programs if os.access(path, os.X_OK)), None):
+        sources.append(smi)
+    return tuple(sources)
 
 
 def _has_nvidia_device() -> bool:

@@ -28,17 +28,7 @@ _WEEK_S = 7 * 24 * 3600
 
 
 def examine(root: Root, facts: HostFacts) -> list[Finding]:
-    return [
-        _disk(root),
-        _quota(),
-        *_driver(facts),
-        *_device_query(facts),
-        _nvcc(),
-        _ledger(),
-        _logout(),
-        _rdma(),
-        _own_errors(root),
-    ]
+    return [*_machine(root, facts), _ledger(), _logout(), _rdma(), _own_errors(root)]
 
 
 def print_node_findings(root: str) -> None:
@@ -46,15 +36,12 @@ def print_node_findings(root: str) -> None:
     folder, facts = Root(Path(root)), gather()
     facts = facts._replace(gpus=[gpu for gpu in facts.gpus if not gpu.hidden])
     node = f"{host_name()}: {facts.processor}, glibc {facts.glibc}, Python {facts.python}"
-    findings = [Finding("node", "ok", node), _disk(folder), _quota()]
-    findings += [
-        *_driver(facts),
-        *_device_query(facts),
-        _nvcc(),
-        _rdma(),
-        _own_errors(folder),
-    ]
+    findings = [Finding("node", "ok", node), *_machine(folder, facts), _rdma(), _own_errors(folder)]
     print(json.dumps(findings))
+
+
+def _machine(root: Root, facts: HostFacts) -> list[Finding]:
+    return [_disk(root), _quota(), *_driver(facts), *_device_query(facts), _nvcc()]
 
 
 def _disk(root: Root) -> Finding:

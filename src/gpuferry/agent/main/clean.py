@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import fcntl
 import os
 import time
 from collections import Counter
@@ -14,7 +13,7 @@ from typing import Callable, Collection, Container, Iterable, Iterator, NamedTup
 
 from gpuferry.agent.distributed.node.tasks import writers_of
 from gpuferry.agent.env import environments, uv
-from gpuferry.agent.queue.ledger import F_OFD_GETLK, FLOCK, Ledger
+from gpuferry.agent.queue.ledger import Ledger
 from gpuferry.agent.queue.waitlist import PARKED, PREPARING
 from gpuferry.agent.run.controller import JobController
 from gpuferry.agent.store import outputs, pins, working_copy
@@ -92,9 +91,7 @@ def clean(
         elif not (only or older_than_s or newer):
             all_ids = {job_id for ids in groups.values() for job_id in ids}
             found += _everything_unused(users, force)
-            found += [
-                _Garbage("leftovers", "", _leftovers(root, all_ids, active_ids, bool(pinned)))
-            ]
+            found.append(_leftovers(root, all_ids, active_ids, bool(pinned)))
         account = _account(found)
         if not dry_run:
             _remember(root, gone)
@@ -119,7 +116,7 @@ def remove_blobs(root: Root, digests: Collection[str]) -> None:
             _remove(Path(store.path(digest)) for digest in spare)
 
 
-def _starting_points(active: Collection[Job], pinned: Sequence[pins.Pin]) -> set[str]:
+def _starting_points(active: Collection[Job], pinned: Sequence[Pin]) -> set[str]:
     """Return the jobs whose folders another job is about to copy."""
     needed = {job_id for pin in pinned for job_id in pin.jobs}
     starting = [each for job in active for each in (job, *job.trials())]
@@ -156,12 +153,12 @@ def _has_unfetched(parts: Sequence[Job], store: BlobStore) -> str | None:
     return None
 
 
-def _leftovers(root: Root, ids: set[str], active_ids: set[str], is_receiving: bool) -> list[Path]:
-    found = [*_abandoned_temporary_files(root), *_abandoned_ledger_files()]
+def _leftovers(root: Root, ids: set[str], active_ids: set[str], is_receiving: bool) -> _Garbage:
+    found = [*_abandoned_temporary_files(root), *Ledger().abandoned_files()]
     found += _stale_queue_entries(root, ids - active_ids)
     if not is_receiving:
         found += _incomplete_jobs(root, ids, tuple(active_ids))
-    return found
+    return _Garbage("leftovers", "", found)
 
 
 def _account(parts: Sequence[_Garbage]) -> list[Json]:
@@ -342,17 +339,3 @@ def _stale_queue_entries(root: Root, ended: Container[str]) -> Iterator[Path]:
             group = entry.name.partition(".")[0]
             if group in ended or not (root.jobs / group / "0" / "job.json").exists():
                 yield entry
-
-
-def _abandoned_ledger_files() -> Iterator[Path]:
-    """Yield the halves of ledger entries, which reading the ledger does not drop."""
-    ledger = Ledger()
-    ledger.snapshot()
-    for folder in ledger.own_folders():
-        yield from tempfiles.abandoned_in(folder)
-        for lock in folder.glob("*.lock"):
-            with suppress(OSError), open(lock, "rb") as file:
-                asked = FLOCK.pack(fcntl.F_RDLCK, 0, 0, 0, 0)
-                kind = FLOCK.unpack(fcntl.fcntl(file, F_OFD_GETLK, asked))[0]
-                if kind == fcntl.F_UNLCK and not os.path.lexists(lock.with_suffix(".json")):
-                    yield lock

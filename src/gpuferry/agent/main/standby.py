@@ -15,7 +15,6 @@ from gpuferry.agent.main.server import serve
 from gpuferry.agent.run import logout, spawning
 from gpuferry.agent.store.root import Root
 from gpuferry.core.system import processes
-from gpuferry.core.system.processes import is_same_user
 
 IDLE_S = 180
 
@@ -50,7 +49,7 @@ def _stand_by(root: str, address: str) -> None:
     while True:
         with listener.accept()[0] as boot:
             processes.reap_children()
-            if is_same_user(boot) and os.fork() == 0:
+            if processes.is_same_user(boot) and os.fork() == 0:
                 listener.close()
                 _take_over(boot)
                 serve(root, shared)

@@ -171,11 +171,22 @@ class Ledger:
         return True
 
     def unreserve(self, reservation_id: str) -> None:
-        for folder in self.own_folders():
+        for folder in self._own_folders():
             for suffix in (".json", ".lock"):
                 (folder / f"{reservation_id}{suffix}").unlink(missing_ok=True)
 
-    def own_folders(self) -> list[Path]:
+    def abandoned_files(self) -> Iterator[Path]:
+        """Yield the halves of this user's entries, which reading the ledger does not drop."""
+        self.snapshot()
+        for folder in self._own_folders():
+            yield from tempfiles.abandoned_in(folder)
+            for lock in folder.glob("*.lock"):
+                record = lock.with_suffix(".json")
+                with suppress(OSError), open(lock, "rb") as file:
+                    if not _is_locked(file.fileno()) and not os.path.lexists(record):
+                        yield lock
+
+    def _own_folders(self) -> list[Path]:
         return list(filter(_is_ours, self._folders()))
 
     def _folders(self) -> list[Path]:
@@ -239,8 +250,7 @@ def _read_entry(folder: int, name: str, author: int) -> _Dated | None:
     """Return an entry if it is in force. Delete it if it has lapsed and is this user's."""
     # Check the lock first: once it is free, the record is final.
     with _own_file(folder, f"{name}.lock", author) as lock:
-        probe = fcntl.fcntl(lock, F_OFD_GETLK, FLOCK.pack(fcntl.F_RDLCK, 0, 0, 0, 0))
-        is_locked = FLOCK.unpack(probe)[0] != fcntl.F_UNLCK
+        is_locked = _is_locked(lock)
         silence_s = abs(time.time() - os.fstat(lock).st_mtime)
     with _own_file(folder, f"{name}.json", author) as file:
         written, record = os.fstat(file).st_ctime_ns, json.loads(os.read(file, MAX_ENTRY_BYTES))
@@ -263,6 +273,11 @@ def _read_entry(folder: int, name: str, author: int) -> _Dated | None:
         for suffix in (".json", ".lock"):
             os.unlink(name + suffix, dir_fd=folder)
     return (written, entry) if entry else None
+
+
+def _is_locked(descriptor: int) -> bool:
+    probe = fcntl.fcntl(descriptor, F_OFD_GETLK, FLOCK.pack(fcntl.F_RDLCK, 0, 0, 0, 0))
+    return bool(FLOCK.unpack(probe)[0] != fcntl.F_UNLCK)
 
 
 def _reservation(name: str, author: int, record: Any) -> Reservation | None:

@@ -44,9 +44,8 @@ def occupant(gpu: Gpu, snapshot: LedgerSnapshot) -> str | None:
         return f"is {verb} by {' and '.join(_holders(gpu, snapshot))}"
     if gpu.is_busy:
         process = "".join(f" ({_describe(pid)})" for pid in gpu.computing_pids[:1])
-        return (
-            f"is used by {' and '.join(_computing_users(gpu)) or 'someone'} outside ferry{process}"
-        )
+        users = " and ".join(_computing_users(gpu)) or "someone"
+        return f"is used by {users} outside ferry{process}"
     return None
 
 
@@ -108,7 +107,7 @@ def waiting_jobs() -> list[Json]:
         {
             "user": user_name(queue.uid),
             "mine": queue.uid == os.geteuid(),
-            "job": printable(request.job),
+            "job": request.job,
             "gpus": request.number,
             "trials": request.copies,
             "since": request.ticket,

@@ -28,12 +28,12 @@ def reserve(name: str, request: Json, start: float | None, length_s: float, note
         raise FerryError(f"the GPUs of {host_name()} cannot be read", "ferry gpus")
     for _ in range(_TRIES):
         snapshot, now = ledger.snapshot(), time.time()
+        # A call whose reply was lost may have made it.
         if made := next((r for r in snapshot.reservations if r[:2] == (name, os.geteuid())), None):
-            return {
-                "made": _describe(made, gpus, snapshot)
-            }  # perhaps by a call whose reply was lost
+            return {"made": _describe(made, gpus, snapshot)}
         begin = max(start or now, now)
-        if begin + length_s > now + HORIZON_S:
+        end = begin + length_s
+        if end > now + HORIZON_S:
             raise FerryError(
                 f"a reservation must end within {format_duration(HORIZON_S)}, "
                 f"because hosts delete old files from {ledger.top}",
@@ -41,10 +41,15 @@ def reserve(name: str, request: Json, start: float | None, length_s: float, note
             )
         free = _unreserved(candidates, snapshot, begin, length_s)
         if len(free) < wanted.number:
-            return _refusal(candidates, wanted.number, snapshot, begin, length_s, gpus)
+            uuids = [gpu.uuid for gpu in candidates]
+            rivals = (r for r in snapshot.reservations if r.overlaps(uuids, begin, end))
+            return {
+                "rivals": [_describe(rival, gpus, snapshot) for rival in rivals],
+                "next_slot": _next_slot(candidates, wanted.number, snapshot, begin, length_s),
+            }
         free.sort(key=lambda gpu: occupancy.others_on(gpu, snapshot, os.geteuid()))
         uuids = [gpu.uuid for gpu in free[: wanted.number]]
-        made = Reservation(name, os.geteuid(), uuids, begin, begin + length_s, printable(note))
+        made = Reservation(name, os.geteuid(), uuids, begin, end, printable(note))
         if ledger.try_reserve(made):
             return {"made": _describe(made, gpus, snapshot)}
     raise FerryError(f"could not record the reservation in {ledger.top} on {host_name()}")
@@ -74,24 +79,13 @@ def _unreserved(
     ]
 
 
-def _refusal(
-    candidates: Sequence[Gpu],
-    number: int,
-    snapshot: LedgerSnapshot,
-    start: float,
-    length_s: float,
-    gpus: Sequence[Gpu],
-) -> Json:
-    uuids = [gpu.uuid for gpu in candidates]
-    conflicts = [r for r in snapshot.reservations if r.overlaps(uuids, start, start + length_s)]
+def _next_slot(
+    candidates: Sequence[Gpu], number: int, snapshot: LedgerSnapshot, start: float, length_s: float
+) -> float | None:
     # People type whole minutes, so that is what the slot is given in.
     ends = sorted(-(-r.end // 60) * 60 for r in snapshot.reservations if r.end > start)
     slots = (end for end in ends if len(_unreserved(candidates, snapshot, end, length_s)) >= number)
-    slot = next((end for end in slots if end + length_s <= time.time() + HORIZON_S), None)
-    return {
-        "rivals": [_describe(conflict, gpus, snapshot) for conflict in conflicts],
-        "next_slot": slot,
-    }
+    return next((end for end in slots if end + length_s <= time.time() + HORIZON_S), None)
 
 
 def _describe(reservation: Reservation, gpus: Sequence[Gpu], snapshot: LedgerSnapshot) -> Json:
