@@ -9,12 +9,6 @@ from typing import Any
 from gpuferry.agent.run import logout
 from gpuferry.agent.run.spawning import Spawner
 from gpuferry.agent.store import endings
-from gpuferry.agent.store.endings import (
-    conclude_sweep,
-    count_states,
-    first_start,
-    statuses_of_trials,
-)
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.state import Outcome, State, Status
@@ -151,16 +145,16 @@ class SweepController(JobController):
         if self._inner.is_elsewhere():  # where any trial can be ended behind ferry's back
             statuses = list(map(self._status_of_trial, job.trials()))
         else:
-            statuses = list(statuses_of_trials(job, self._status_of_trial))
-        self._tallies[job.id] = count_states(statuses)
+            statuses = list(endings.statuses_of_trials(job, self._status_of_trial))
+        self._tallies[job.id] = endings.count_states(statuses)
         took_s = time.monotonic() - began
         self._next_look[job.id] = began + max(_SHORTEST_PAUSE_S, 10 * took_s)
         if status.state != State.QUEUED:
             return status
         if not any(each.is_active for each in statuses):
-            conclude_sweep(job)
+            endings.conclude_sweep(job)
             return job.status()
-        started = first_start(statuses)
+        started = endings.first_start(statuses)
         if any(each.state == State.RUNNING for each in statuses):
             return status._replace(state=State.RUNNING, started=started, reason=None)
         waiting = next((each.reason for each in statuses if each.is_active and each.reason), None)

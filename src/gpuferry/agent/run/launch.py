@@ -89,22 +89,22 @@ def prepare(
 ) -> Launch:
     """Return the job's command, or with `python_arguments` one that runs those in its place."""
     plan = job.plan
-    command = [environment.python, *plan.command] if plan.in_python else list(plan.command)
-    if plan.shape and plan.shape.starter:
-        command = [environment.python, *plan.shape.starter, *command]
+    starter = plan.shape.starter if plan.shape else ()
     if python_arguments:
-        command = [environment.python, *python_arguments]
-    modules = (
-        [site_modules.load_command(environment.modules), _AFTER_MODULES]
-        if environment.modules
-        else []
-    )
+        plan, starter = plan._replace(command=python_arguments, in_python=True, setup=()), ()
+    command = [environment.python, *plan.command] if plan.in_python else list(plan.command)
+    if starter:
+        command = [environment.python, *starter, *command]
+    setup = list(plan.setup)
+    if environment.modules:
+        setup = [site_modules.load_command(environment.modules), _AFTER_MODULES, *setup]
     is_batch = plan.batch or (plan.shape and "SLURM_JOB_ID" in os.environ)
-    if is_batch and not python_arguments and (plan.setup or not plan.in_python):
-        modules.insert(0, site_modules.DEFINE_FUNCTIONS)
-    if setup := [*modules, *(() if python_arguments else plan.setup)]:
+    if is_batch and (plan.setup or not plan.in_python):
+        setup.insert(0, site_modules.DEFINE_FUNCTIONS)
+    if setup:
+        shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
         script = "".join(f"{{ {line}\n}} || {_SETUP_FAILED}\n" for line in setup) + _AFTER_SETUP
-        command = [_shell(), "-c", script, "setup", *command]
+        command = [shell, "-c", script, "setup", *command]
     folder = job.task.work / plan.folder
     variables = {
         **os.environ,
@@ -176,10 +176,6 @@ def _scripts(job: Job, names: Sequence[str], body: str) -> str:
             (folder / name).write_text(f"#!/bin/sh\n{body}\n")
             (folder / name).chmod(0o700)
     return str(folder)
-
-
-def _shell() -> str:
-    return "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
 
 
 def _existing(parents: Sequence[Path], name: str) -> list[str]:

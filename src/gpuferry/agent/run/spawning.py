@@ -34,17 +34,17 @@ class Spawner(ABC):
 
     def start(self, job: Job, *, again: bool = False) -> bool:
         """Start the job's watchdog. Return False if one was just started, unless `again`."""
-        return self._spawn_rarely(job.id, 0 if again else _RESPAWN_PAUSE_S)
+        return self._spawn_rarely(job.id, again=again)
 
     def start_dispatcher(self) -> None:
-        self._spawn_rarely(DISPATCHER, _RESPAWN_PAUSE_S)
+        self._spawn_rarely(DISPATCHER)
 
     @abstractmethod
     def _spawn(self, job_id: str) -> None:
         """Start a watchdog for that job, or for DISPATCHER."""
 
-    def _spawn_rarely(self, job_id: str, pause_s: float) -> bool:
-        if pause_s and time.monotonic() < self._not_before.get(job_id, 0):
+    def _spawn_rarely(self, job_id: str, *, again: bool = False) -> bool:
+        if not again and time.monotonic() < self._not_before.get(job_id, 0):
             return False
         self._not_before[job_id] = time.monotonic() + _RESPAWN_PAUSE_S
         self._spawn(job_id)

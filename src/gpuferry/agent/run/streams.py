@@ -31,7 +31,7 @@ class Streams:
     def __init__(self, plan: Plan, attempt: Attempt) -> None:
         self._logs: dict[int, int] = {}  # by the descriptor that is copied into each
         self._ptys: dict[int, int] = {}  # the job's end, by ours
-        self._open: list[int] = []
+        self.descriptors: list[int] = []  # all that are open
         self._gap_mark = attempt.gap_mark
         self.stdout = self._open_output("stdout", plan, attempt)
         self.stderr = self._open_output("stderr", plan, attempt)
@@ -42,19 +42,15 @@ class Streams:
         elif plan.console.stdin == PIPE:
             self.stdin, self.input = os.pipe()
             os.set_blocking(self.input, False)
-            self._open += [self.stdin, self.input]
+            self.descriptors += [self.stdin, self.input]
         else:
             self.stdin = os.open(os.devnull, os.O_RDONLY)
-            self._open.append(self.stdin)
+            self.descriptors.append(self.stdin)
         self.resize(plan.console.size)
 
     @property
     def sources(self) -> list[int]:
         return list(self._logs)
-
-    @property
-    def descriptors(self) -> list[int]:
-        return list(self._open)
 
     def copy_to_logs(self) -> None:
         """Copy waiting output to the logs, dropping what a full disk will not take."""
@@ -76,7 +72,7 @@ class Streams:
 
     def close_piped_input(self) -> None:
         if self.input is not None and self.input not in self._ptys:
-            self._open.remove(self.input)
+            self.descriptors.remove(self.input)
             os.close(self.input)
             self.input = None
 
@@ -92,13 +88,13 @@ class Streams:
             termios.tcflush(self.stdin, termios.TCIFLUSH)
 
     def close(self) -> None:
-        while self._open:
-            os.close(self._open.pop())
+        while self.descriptors:
+            os.close(self.descriptors.pop())
 
     def _open_output(self, name: str, plan: Plan, attempt: Attempt) -> int:
         path = files.private_folder(attempt.path) / name
         log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        self._open.append(log)
+        self.descriptors.append(log)
         if name in plan.console.terminals:
             ours, theirs = os.openpty()
             modes = termios.tcgetattr(theirs)
@@ -111,7 +107,7 @@ class Streams:
             ours, theirs = os.pipe()
         os.set_blocking(ours, False)
         self._logs[ours] = log
-        self._open += [ours, theirs]
+        self.descriptors += [ours, theirs]
         return theirs
 
 

@@ -11,7 +11,7 @@ import shlex
 import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Iterator, Mapping, Sequence
+from typing import Mapping, Sequence
 
 from gpuferry.agent.run.warm import ColdStart
 
@@ -172,15 +172,9 @@ def _is_inert(statement: ast.stmt) -> bool:
         if isinstance(statement, ast.ClassDef):
             header = [*statement.bases, *statement.keywords]
             return not any(map(_has_effects, header)) and all(map(_is_inert, statement.body))
-        return not any(map(_has_effects, _signature_of(statement)))
+        return not any(map(_has_effects, filter(None, [statement.args, statement.returns])))
     is_simple = isinstance(statement, (ast.Assign, ast.AnnAssign, ast.Expr, ast.Pass))
     return is_simple and not _has_effects(statement)
-
-
-def _signature_of(function: ast.FunctionDef | ast.AsyncFunctionDef) -> Iterator[ast.AST]:
-    yield function.args
-    if function.returns:
-        yield function.returns
 
 
 def _has_effects(tree: ast.AST) -> bool:
