@@ -46,24 +46,21 @@ def check_framework(name: str) -> None:
     report(name, "ok", f"{module.__version__} on Python {sys.version.split()[0]}")
     _check_keras(name, module)
     for operation, label in (("multiply", "matrix product"), ("convolve", "convolution")):
+        check = f"{name} {label}"
         if not gpus:
-            report(f"{name} {label}", "skipped", "no GPU")
+            report(check, "skipped", "no GPU")
         for gpu in range(gpus):
             which = f"GPU {gpu + 1} of {gpus}: " if gpus > 1 else ""
             try:
                 off = devices.relative_error(devices.device(name, gpu), operation)
             except Exception as error:
-                report(f"{name} {label}", "fail", which + _first_line(error), _DRIVER_FIX)
+                report(check, "fail", which + _first_line(error), _DRIVER_FIX)
                 continue
-            fix = (
-                None if off < devices.TOLERANCE else "take this GPU out of use: it computes wrongly"
-            )
-            report(
-                f"{name} {label}",
-                "fail" if fix else "ok",
-                f"{which}off the CPU's by {off:.1e}",
-                fix,
-            )
+            detail = f"{which}off the CPU's by {off:.1e}"
+            if off < devices.TOLERANCE:
+                report(check, "ok", detail)
+            else:
+                report(check, "fail", detail, "take this GPU out of use: it computes wrongly")
     if not gpus:
         report(f"{name} CUDA libraries", "skipped", "no GPU")
         return
@@ -73,10 +70,7 @@ def check_framework(name: str) -> None:
 
 
 def _check_xla(tf: Any) -> None:
-    """Check XLA, which the optimizers use from 2.11.
-
-    It needs `ptxas`, and `libdevice` for powers.
-    """
+    """Check XLA, which optimizers use from 2.11. It needs `ptxas`, and `libdevice` for powers."""
     try:
         values = devices.device("tensorflow", 0).put([1.5, 2.5])
         with tf.device("/GPU:0"):

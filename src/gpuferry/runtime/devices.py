@@ -73,10 +73,8 @@ class TensorFlow(Device):
     def convolve(self, images: Any, kernels: Any) -> Any:
         tf = self.module
         with tf.device(self._name):
-            images, kernels = (
-                tf.transpose(images, (0, 2, 3, 1)),
-                tf.transpose(kernels, (2, 3, 1, 0)),
-            )
+            images = tf.transpose(images, (0, 2, 3, 1))
+            kernels = tf.transpose(kernels, (2, 3, 1, 0))
             return tf.transpose(tf.nn.conv2d(images, kernels, [1, 1, 1, 1], "VALID"), (0, 3, 1, 2))
 
 

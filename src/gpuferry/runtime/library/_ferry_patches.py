@@ -47,17 +47,12 @@ def admit_later_workers(_: Any) -> None:
     ):
         print("ferry: with this TensorFlow, the chief cannot use later workers", file=sys.stderr)
         return
-    initialize, feed, joining = (
-        module.Cluster.__init__,
-        module.Worker._process_queue,
-        threading.Lock(),
-    )
+    initialize, feed = module.Cluster.__init__, module.Worker._process_queue
+    joining = threading.Lock()
 
     def make_room_for_all(cluster: Any, strategy: Any) -> None:
-        present, strategy._num_workers = (
-            strategy._num_workers,
-            int(os.environ["FERRY_MOST_WORKERS"]),
-        )
+        present = strategy._num_workers
+        strategy._num_workers = int(os.environ["FERRY_MOST_WORKERS"])
         try:
             initialize(cluster, strategy)
         finally:

@@ -12,7 +12,6 @@ import os
 import pickle
 import signal
 import sys
-import threading
 import time
 from contextlib import suppress
 
@@ -52,7 +51,7 @@ class _Worker:
             kind: os.open(listening.log_path(name), os.O_RDONLY)
             for kind, name in ((STDOUT, "stdout"), (STDERR, "stderr"))
         }
-        self._is_leaving = threading.Event()
+        self._is_leaving = False  # the client has said goodbye
         self._kill_at = self._deadline = float("inf")  # for an interrupted call; for exiting
         self._wire = listening.offer(Wire(PATIENCE_S), {"python": sys.version_info[:2]})
 
@@ -60,7 +59,7 @@ class _Worker:
         listening.in_background(self._pass_in)
         with suppress(WireDead):
             self._pass_out()
-        has_said_goodbye = self._is_leaving.is_set()
+        has_said_goodbye = self._is_leaving
         if not has_said_goodbye:  # the client is gone, or the child is
             self._signal(signal.SIGINT)
             self._dismiss()
@@ -73,18 +72,18 @@ class _Worker:
     def _pass_in(self) -> None:
         with suppress(WireDead, OSError):
             for message in iter(self._wire.receive, None):
-                if message[:1] not in (INTERRUPT, GOODBYE):
-                    self._kill_at = float("inf")
-                    self._prepare(message)
-                    if message[:1] == CALL and not self._has_refused:
-                        self._calls.send_bytes(message, 1)
-                    continue
-                if message[:1] == GOODBYE:
-                    self._is_leaving.set()
+                kind = message[:1]
+                if kind == GOODBYE:
+                    self._is_leaving = True
                     self._dismiss()
-                else:
+                elif kind == INTERRUPT:
                     self._kill_at = time.monotonic() + _INTERRUPT_GRACE_S
                     self._signal(signal.SIGINT)
+                else:
+                    self._kill_at = float("inf")
+                    self._prepare(message)
+                    if kind == CALL and not self._has_refused:
+                        self._calls.send_bytes(message, 1)
 
     def _dismiss(self) -> None:
         """Have the child exit, with the job's grace period to finish writing."""

@@ -17,7 +17,7 @@ import struct
 from contextlib import suppress
 
 from .listening import in_background
-from .wire import Wire, WireDead
+from .wire import Wire, WireDead, hang_up
 
 WORKER, CLIENT, CONTROL = "ferry-worker", "ferry-client", "ferry-control"
 
@@ -62,7 +62,7 @@ class Relay:
         """Close the wire and every stream, so that whatever waits for an answer fails."""
         self._wire.close()
         for stream in list(self._streams.values()):
-            _hang_up(stream)
+            hang_up(stream)
 
     def _take(self, kind: int, number: int, data: bytes) -> None:
         try:
@@ -75,7 +75,7 @@ class Relay:
             elif kind == _DATA:
                 self._streams[number].sendall(data)
             else:
-                _hang_up(self._streams[number])
+                hang_up(self._streams[number])
         except (OSError, KeyError):  # its pump has told the other end, or is about to
             return
 
@@ -144,15 +144,10 @@ def _pass_through(peer: socket.socket, address: tuple[str, int]) -> None:
         with suppress(OSError):
             for data in iter(lambda: source.recv(_CHUNK_BYTES), b""):
                 sink.sendall(data)
-        _hang_up(sink)
+        hang_up(sink)
 
     with socket.create_connection(address) as server:
         peer.sendall(b"HTTP/1.0 200 OK\r\n\r\n")
         backwards = in_background(copy, server, peer)
         copy(peer, server)
         backwards.join()
-
-
-def _hang_up(stream: socket.socket) -> None:
-    with suppress(OSError):
-        stream.shutdown(socket.SHUT_RDWR)

@@ -110,7 +110,7 @@ class Wire:
             earlier, self._carrier = self._carrier, carrier
             self._changed.notify_all()
         if earlier:  # in a thread, since it may be stuck behind a write
-            threading.Thread(target=_hang_up, args=[earlier], daemon=True).start()
+            threading.Thread(target=hang_up, args=[earlier], daemon=True).start()
 
     def _wait(self, is_ready: Callable[[], object], timeout_s: float = float("inf")) -> bool:
         deadline = time.monotonic() + timeout_s
@@ -177,6 +177,6 @@ class Wire:
             self._changed.notify_all()
 
 
-def _hang_up(carrier: Carrier) -> None:
+def hang_up(carrier: Carrier) -> None:
     with suppress(OSError):
         carrier.shutdown(_BOTH_WAYS)
