@@ -11,13 +11,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpuferry import backends
 from gpuferry.api import keywords
 from gpuferry.backends.base import Backend
 from gpuferry.core.model.state import CANCEL, KILL, State
 from gpuferry.core.system.records import Json
-from gpuferry.jobs import ending, index, migration, status
-from gpuferry.jobs.follow import Follower, TextSink
+from gpuferry.jobs import connections, ending, failover, index, migration, status
+from gpuferry.jobs.follow import Follower, TextSink, await_end
 from gpuferry.jobs.outputs import record
 from gpuferry.jobs.reporter import ConsoleReporter
 from gpuferry.jobs.submit import launching
@@ -53,9 +52,8 @@ class Job:
 
     def __init__(self, reference: str) -> None:
         """`reference` is an id, a unique prefix, or a name or `latest` in the current project."""
-        self._known = migration.try_to_settle(
-            index.find(reference, say=ConsoleReporter().say), ConsoleReporter()
-        )
+        reporter = ConsoleReporter()  # until the job's own options are known
+        self._known = migration.try_to_settle(index.find(reference, say=reporter.say), reporter)
         self._options = merge(self._known.options or {})
         self._reporter = keywords.reporter_for(self._options)
 
@@ -86,8 +84,7 @@ class Job:
             time.sleep(min(0.05 + waited_s / 10, _LONGEST_POLL_S, timeout - waited_s))
         with self._connect() as backend:
             notes = self._reporter if self._known.is_active else None
-            report = Follower(backend.agent, self.id, {}, notes).run(until_the_end=True)
-            self._known = index.update(self._known, report)
+            self._known = await_end(backend.agent, self._known, notes)
             return ending.conclude(backend.agent, self._known, self._options, self._reporter)
 
     def logs(self, *, follow: bool = False) -> str:
@@ -122,9 +119,5 @@ class Job:
 
     def _connect(self) -> Backend:
         if self._known.pool:
-            from gpuferry.jobs import failover
-
             self._known = failover.by_any_host(self._known)
-        backend = backends.connect(self._known.target)
-        backend.link.on_trouble = self._reporter.say
-        return backend
+        return connections.connect(self._known.target, self._reporter)

@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 
-from gpuferry import backends
 from gpuferry.checks import results, scripts
 from gpuferry.core.model.gpu import is_model
 from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.core.system.records import Json
+from gpuferry.jobs import connections
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.plan import textfiles
 from gpuferry.plan.spec import Spec
@@ -28,8 +28,7 @@ _RATES = {"fp32_tflops": "FP32 rate", "memory_gb_s": "memory bandwidth"}
 
 def measure(spec: Spec, reporter: Reporter, *, quick: bool, baseline: Json | None) -> Json:
     scale = "quick" if quick else "full"
-    with backends.connect(spec.target) as backend:
-        backend.link.on_trouble = reporter.say
+    with connections.connect(spec.target, reporter) as backend:
         backend.refuse_unsupported(spec.typed)
         backend.expect_job(spec.options)
         reporter.say(

@@ -2,19 +2,18 @@
 
 from collections.abc import Iterator
 
-from gpuferry import backends
 from gpuferry.backends.base import Backend
 from gpuferry.checks import scripts
 from gpuferry.core.model.facts import Finding
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError, UsageError
+from gpuferry.jobs import connections
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.plan.spec import Spec
 
 
 def examine(spec: Spec, reporter: Reporter) -> Iterator[Finding]:
-    with backends.connect(spec.target) as backend:
-        backend.link.on_trouble = reporter.say
+    with connections.connect(spec.target, reporter) as backend:
         backend.refuse_unsupported(spec.typed)
         backend.expect_job(spec.options)
         try:

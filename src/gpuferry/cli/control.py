@@ -10,8 +10,7 @@ from gpuferry.cli.attended import attend
 from gpuferry.cli.output import print_json, reporter
 from gpuferry.core.model.state import CANCEL, KILL, State
 from gpuferry.core.system.errors import FerryError
-from gpuferry.jobs import ending, index, status, views
-from gpuferry.jobs.follow import Follower
+from gpuferry.jobs import connections, ending, follow, status, views
 from gpuferry.jobs.outputs import record, trials
 
 
@@ -48,15 +47,10 @@ def wait(jobs: tuple[str, ...], as_json: bool, **given: Any) -> int:
             statuses.append(ending.exit_status_of_cleaned(job, reporter))
             continue
         options = parameters.options_for(job, given)
-        with backends.connect(job.target) as backend:
-            backend.link.on_trouble = reporter.say
-            report = Follower(backend.agent, job.id, {}, reporter if job.is_active else None).run(
-                until_the_end=True
-            )
-            ended.append(index.update(job, report))
-            statuses.append(
-                results.conclude(backend.agent, ended[-1], options, shows_table=not as_json)
-            )
+        with connections.connect(job.target, reporter) as backend:
+            done = follow.await_end(backend.agent, job, reporter if job.is_active else None)
+            ended.append(done)
+            statuses.append(results.conclude(backend.agent, done, options, shows_table=not as_json))
     if as_json:
         print_json([views.as_json(job) for job in ended])
     return next(filter(None, statuses), 0)
@@ -86,11 +80,10 @@ def cancel(jobs: tuple[str, ...], kill: bool, on: str | None, as_json: bool, **_
         state = job.report and job.report.state
         if job.is_active:
             reporter.warn(f"job {job.id} has been told to stop, but is still {state}")
+        elif state == State.CANCELLED:
+            reporter.say(f"job {job.id} is cancelled")
         else:
-            reporter.say(
-                f"job {job.id} "
-                + ("is cancelled" if state == State.CANCELLED else f"had already ended: {state}")
-            )
+            reporter.say(f"job {job.id} had already ended: {state}")
         ending.warn_of_cut_files(job.report.cut_short if job.report else (), reporter)
     if as_json:
         print_json([views.as_json(job) for job in ended])
@@ -110,14 +103,12 @@ def pull(job: str, globs: tuple[str, ...], as_json: bool, **given: Any) -> None:
     found = parameters.find_job(job, given["on"])
     record.require_on_host(found)
     to = parameters.options_for(found, given).to
-    with backends.connect(found.target) as backend:
-        backend.link.on_trouble = reporter.say
+    with connections.connect(found.target, reporter) as backend:
         pulled = ending.pull_on_request(backend.agent, found, to, globs, reporter)
-        if found.is_sweep and found.report and pulled.folder.exists():
+        if found.is_sweep and pulled.folder.exists():
             metric = trials.metric_of(found.report, None)
-            results.keep_beside_outputs(
-                trials.fetch(backend.agent, found.id, metric), metric, pulled.folder
-            )
+            rows = trials.fetch(backend.agent, found.id, metric)
+            results.keep_beside_outputs(rows, metric, pulled.folder)
     if pulled.is_empty:
         if globs:
             raise FerryError(

@@ -7,13 +7,12 @@ from contextlib import contextmanager
 
 import click
 
-from gpuferry import backends
 from gpuferry.cli import parameters
 from gpuferry.cli.output import reporter
 from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.topology import CHIEF, TaskId, Topology, place_tasks
 from gpuferry.core.system.errors import UsageError
-from gpuferry.jobs import index
+from gpuferry.jobs import connections, index
 from gpuferry.jobs.ending import warn_of_gap
 from gpuferry.jobs.follow import Follower, PrefixedSink, Sink
 from gpuferry.jobs.index import KnownJob
@@ -38,23 +37,18 @@ def logs(job: str, follow: bool, role: str | None, on: str | None, **_: bool) ->
             saved.replay_notes(reporter)
         _print_record(found, saved, role)
         return
-    with backends.connect(found.target) as backend:
-        agent = backend.agent
-        agent.link.on_trouble = reporter.say
-        sinks = _streams()
+    with connections.connect(found.target, reporter) as backend:
+        agent, sinks = backend.agent, _streams()
         if role:
             topology = agent.plan(found.id).shape
-            sinks = _of_role(
-                role, found.id, topology and place_tasks(topology, [""] * topology.most_nodes)
-            )
+            tasks = topology and place_tasks(topology, [""] * topology.most_nodes)
+            sinks = _of_role(role, found.id, tasks)
         if found.is_sweep:
             _print_each_trial(agent, found.id, follow)
         else:
-            report = Follower(agent, found.id, sinks, reporter if follow else None).run(
-                until_the_end=follow
-            )
-            found = index.update(found, report)
-            _explain(report)
+            follower = Follower(agent, found.id, sinks, reporter if follow else None)
+            found = index.update(found, follower.run(until_the_end=follow))
+            _explain(found.last_report)
         if found.is_sweep or not found.is_active:
             record.try_to_fetch(agent, found, reporter)
 

@@ -12,7 +12,7 @@ from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, reporter
 from gpuferry.core.model.state import State
 from gpuferry.core.system.errors import FerryError, UsageError
-from gpuferry.jobs import index
+from gpuferry.jobs import connections, index
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import fetching, pull
 from gpuferry.jobs.outputs.pull import Pulled, Selection
@@ -35,8 +35,7 @@ def tensorboard(job: str, port: int | None, **given: Any) -> None:
     The first line is its link. Ctrl-C ends it, and leaves the job alone.
     """
     found = parameters.find_job(job, given["on"])
-    with backends.connect(found.target) as backend:
-        backend.link.on_trouble = reporter.say
+    with connections.connect(found.target, reporter) as backend:
         found, pulled = _catch_up(backend, found)
         if not pulled.files:
             yet = " yet" if found.is_active else ""
@@ -73,7 +72,7 @@ def profile(job: str, length: str, as_json: bool, **given: Any) -> int:
             if report.state != State.RUNNING:
                 raise FerryError(f"job {found.id} is not running, but {report.state}")
         answer = backend.agent.profile(found.id, seconds=seconds)
-        traces = pull.Selection(globs=[f"/{answer['folder']}/"])
+        traces = Selection(globs=[f"/{answer['folder']}/"])
         pulled = pull.pull(backend.agent, found, reporter, traces)
     for problem in answer["problems"]:
         reporter.error(f"no trace of {problem}")

@@ -10,6 +10,7 @@ from typing import TypeVar
 from gpuferry import backends
 from gpuferry.backends.base import Backend
 from gpuferry.core.system.errors import FerryError
+from gpuferry.jobs.reporter import Reporter
 from gpuferry.link import bundle
 from gpuferry.plan.config import Target
 
@@ -17,6 +18,13 @@ _Answer = TypeVar("_Answer")
 
 PATIENCE_S = 30  # a little more than an agent gives a hung driver
 _STRAGGLING_S = 2
+
+
+def connect(target: Target, reporter: Reporter) -> Backend:
+    """Connect to one target, and tell the user whenever the link is in trouble."""
+    backend = backends.connect(target)
+    backend.link.on_trouble = reporter.say
+    return backend
 
 
 class ConnectionPool:

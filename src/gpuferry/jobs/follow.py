@@ -9,6 +9,8 @@ from typing import BinaryIO, Protocol, TextIO
 from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.state import WARNING
 from gpuferry.core.system.errors import FerryError
+from gpuferry.jobs import index
+from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.link.client import AgentClient
 from gpuferry.link.link import PATIENCE_S
@@ -110,6 +112,11 @@ class Follower:
             *lines, self._half_note = (self._half_note + data).split(b"\n")
             for line in lines:
                 report_note(line, self._reporter)
+
+
+def await_end(agent: AgentClient, job: KnownJob, reporter: Reporter | None) -> KnownJob:
+    """Return the job once it has ended. `reporter` gets its notes meanwhile."""
+    return index.update(job, Follower(agent, job.id, {}, reporter).run(until_the_end=True))
 
 
 def report_note(line: bytes, reporter: Reporter) -> None:

@@ -12,8 +12,7 @@ from gpuferry.core.model.state import CANCEL, State
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
-from gpuferry.jobs import index
-from gpuferry.jobs.follow import Follower
+from gpuferry.jobs.follow import Follower, await_end
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.jobs.submit import internal_jobs, launching
@@ -124,10 +123,9 @@ class Session:
     def failure(self) -> FerryError:
         """Return the error that says why the job has ended."""
         stderr, report = io.BytesIO(), self.job.last_report
+        follower = Follower(self.backend.agent, self.job.id, {"stderr": stderr}, None)
         with suppress(FerryError):
-            Follower(self.backend.agent, self.job.id, {"stderr": stderr}, None).run(
-                until_the_end=False
-            )
+            follower.run(until_the_end=False)
         said = stderr.getvalue().decode(errors="replace").strip()
         if said.startswith("error: ") or "\nerror: " in said:
             message, _, hint = said.rpartition("error: ")[2].partition("\n  try: ")
@@ -167,8 +165,7 @@ class Session:
 
     def _follow(self, reporter: Reporter | None) -> None:
         with suppress(FerryError):
-            follower = Follower(self.backend.agent, self.job.id, {}, reporter)
-            self.job = index.update(self.job, follower.run(until_the_end=True))
+            self.job = await_end(self.backend.agent, self.job, reporter)
             self.has_ended.set()
 
 
