@@ -10,7 +10,6 @@ from gpuferry import backends
 from gpuferry.cli import parameters, results
 from gpuferry.cli.output import print_json, print_table, reporter
 from gpuferry.core.model.report import JobReport, TrialReport
-from gpuferry.core.model.state import State
 from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob, UsageError
 from gpuferry.core.system.quantities import count_of
 from gpuferry.jobs import diagnosis, status, views
@@ -59,11 +58,9 @@ def _from_its_host(job: KnownJob) -> KnownJob:
     if job.report is None:
         record.require_on_host(job)
     current = next(iter(status.refresh([job], reporter)), job)
-    report = current.last_report
-    if report.state == State.FAILED and (not report.reason or report.culprit):
+    if diagnosis.is_unexplained(current.last_report):
         with suppress(FerryError), backends.connect(current.target) as backend:
-            if explained := diagnosis.diagnose(backend.agent, current):
-                return current._replace(report=report._replace(**explained._asdict()))
+            return current._replace(report=diagnosis.explained(backend.agent, current))
     return current
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.state import State
 from gpuferry.jobs.index import KnownJob
 from gpuferry.link.client import AgentClient
@@ -27,7 +28,7 @@ _NEIGHBOURS_ASKED = 20
 
 class Diagnosis(NamedTuple):
     reason: str
-    hint: str | None = None
+    hint: str
 
 
 _KNOWN_FAILURES = (
@@ -70,15 +71,18 @@ _KNOWN_FAILURES = (
 )
 
 
-def diagnose(agent: AgentClient, job: KnownJob) -> Diagnosis | None:
+def is_unexplained(report: JobReport) -> bool:
+    """Say whether the job has failed for a cause that only its log can tell."""
+    return report.state == State.FAILED and bool(report.culprit or not report.reason)
+
+
+def explained(agent: AgentClient, job: KnownJob) -> JobReport:
+    """Return the job's report, with the cause of a failure if its log shows one."""
     report = job.last_report
-    if report.state != State.FAILED or (report.reason and not report.culprit):
-        return Diagnosis(report.reason, report.hint) if report.reason else None
-    found = _from_log_tail(agent, job, report.culprit)
-    if not report.reason:
-        return found
-    reason = ": ".join([report.reason, *(found[:1] if found else ())])
-    return Diagnosis(reason, (found and found.hint) or report.hint)
+    if not is_unexplained(report) or not (found := _from_log_tail(agent, job, report.culprit)):
+        return report
+    reason = f"{report.reason}: {found.reason}" if report.reason else found.reason
+    return report._replace(reason=reason, hint=found.hint)
 
 
 def _from_log_tail(agent: AgentClient, job: KnownJob, task: str | None) -> Diagnosis | None:
@@ -127,34 +131,31 @@ def _missing_module(module: str, job: KnownJob) -> Diagnosis:
         )
     if Options(python=(job.options or {}).get("python")).has_own_interpreter:
         hint = "install it in that environment, or leave out --python so that ferry builds one"
-        return Diagnosis(f"the module {module} is not installed", hint)
-    package = imports.package_for_import(module)
-    return Diagnosis(
-        f"the module {module} is not installed",
-        f"--with {package}"
-        if package
-        else f"--with PACKAGE, naming the package that provides {top}",
-    )
+    elif package := imports.package_for_import(module):
+        hint = f"--with {package}"
+    else:
+        hint = f"--with PACKAGE, naming the package that provides {top}"
+    return Diagnosis(f"the module {module} is not installed", hint)
 
 
 def _unsent_file(line: str, agent: AgentClient, job: KnownJob) -> Diagnosis | None:
-    if not job.project or not job.report or not _NOT_FOUND.search(line):
+    if not job.project or not _NOT_FOUND.search(line):
         return None
-    project = Path(job.project)
+    project, copy = Path(job.project), job.last_report.folder
     for word in _words(line):
-        if is_in_copy := word.startswith(f"{job.report.folder}/"):
-            word = f"{project}{word.removeprefix(job.report.folder)}"
+        if is_in_copy := word.startswith(f"{copy}/"):
+            word = f"{project}{word.removeprefix(copy)}"
         local = Path(os.path.normpath(project / job.folder / word))
         if not os.path.exists(local) or project.is_relative_to(local):
             continue
         if not local.is_relative_to(project) or (os.path.isabs(word) and not is_in_copy):
-            if line.rstrip("'\". ").endswith(word) or word.startswith(".."):
-                hint = (
-                    "a relative path inside the project, with --data PATH or --link PATH=HOSTPATH"
-                )
-                if word.startswith(".."):
-                    hint = f"copy it to {listing.tree_path(local, project)} in the project"
-                return Diagnosis(f"{word} exists here, but not on {job.target.address}", hint)
+            reason = f"{word} exists here, but not on {job.target.address}"
+            if word.startswith(".."):
+                place = listing.tree_path(local, project)
+                return Diagnosis(reason, f"copy it to {place} in the project")
+            if line.rstrip("'\". ").endswith(word):
+                ways = "--data PATH or --link PATH=HOSTPATH"
+                return Diagnosis(reason, f"a relative path inside the project, with {ways}")
             continue
         path = local.relative_to(project)
         if ignores.is_env_file(path.name):

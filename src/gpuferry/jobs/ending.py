@@ -11,7 +11,7 @@ from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.state import State
 from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob
 from gpuferry.core.system.quantities import count_of, format_size
-from gpuferry.jobs import diagnosis
+from gpuferry.jobs import diagnosis, failover
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import fetching, pull, record
 from gpuferry.jobs.outputs.pull import Pulled, Selection
@@ -39,11 +39,10 @@ def conclude(agent: AgentClient, job: KnownJob, options: Options, reporter: Cons
     warn_of_gap(report, reporter)
     show_host_errors(agent, job.submitted, reporter)
     with suppress(NoSuchJob):
-        if found := diagnosis.diagnose(agent, job):
-            reporter.error(*found)
+        explained = diagnosis.explained(agent, job)
+        if explained.reason:
+            reporter.error(explained.reason, explained.hint)
     if job.is_distributed and not report.started:
-        from gpuferry.jobs import failover
-
         failover.kill_nodes(job)
     warn_of_cut_files(report.cut_short, reporter)
     if report.cut_short and report.exit_code == 128 + signal.SIGKILL:
@@ -78,7 +77,7 @@ def warn_of_gap(report: JobReport, reporter: ConsoleReporter) -> None:
 
 def warn_of_cut_files(paths: Iterable[str], reporter: ConsoleReporter) -> None:
     words = "the job was killed with {} open for writing, so that file may be incomplete"
-    _warn_of(reporter, map(words.format, paths))
+    _warn_of(reporter, [words.format(path) for path in paths])
 
 
 def fetch_outputs(
@@ -146,23 +145,16 @@ def describe_pull(pulled: Pulled, job: KnownJob, reporter: ConsoleReporter) -> N
             f"what the job wrote beside the project is under {tree.PARENT}, which stands for .."
         )
     warn_of_cut_files(pulled.cut_short, reporter)
-    _warn_of(
-        reporter,
-        (f"kept your {path}; the job's is {shown(p)}" for path, p in pulled.set_aside.items()),
-    )
-    _warn_of(
-        reporter,
-        (f"replaced {path}; the old one is {shown(p)}" for path, p in pulled.replaced.items()),
-    )
-    _warn_of(
-        reporter, (f"did not fetch {path}: {reason}" for path, reason in pulled.skipped.items())
-    )
-    _warn_of(reporter, (f"the job is still writing {path}" for path in pulled.unsettled))
+    largest = sorted(pulled.too_large.items(), key=lambda item: -item[1])
+    for warnings in (
+        [f"kept your {path}; the job's is {shown(p)}" for path, p in pulled.set_aside.items()],
+        [f"replaced {path}; the old one is {shown(p)}" for path, p in pulled.replaced.items()],
+        [f"did not fetch {path}: {reason}" for path, reason in pulled.skipped.items()],
+        [f"the job is still writing {path}" for path in pulled.unsettled],
+        [f"left on the host: {path} ({format_size(size)})" for path, size in largest],
+    ):
+        _warn_of(reporter, warnings)
     if pulled.too_large:
-        largest = sorted(pulled.too_large.items(), key=lambda item: -item[1])
-        _warn_of(
-            reporter, (f"left on the host: {path} ({format_size(size)})" for path, size in largest)
-        )
         limit = format_size(pull.AUTOMATIC_LIMIT_BYTES)
         reporter.warn(f"only {limit} is fetched unasked; ferry pull {job.id} fetches the rest")
 
@@ -178,8 +170,7 @@ def _outcome(report: JobReport) -> str:
     return words.get(report.state, str(report.state))
 
 
-def _warn_of(reporter: ConsoleReporter, warnings: Iterable[str]) -> None:
-    lines = list(warnings)
+def _warn_of(reporter: ConsoleReporter, lines: Sequence[str]) -> None:
     for line in lines[:_MOST_NAMED]:
         reporter.warn(line)
     if len(lines) > _MOST_NAMED:

@@ -111,8 +111,7 @@ def _fetch(agent: AgentClient, job: KnownJob) -> None:
     if report.is_active:  # a scheduler has started it again
         return
     job = job._replace(report=report)
-    if cause := diagnosis.diagnose(agent, job):
-        report = report._replace(**cause._asdict())
+    report = diagnosis.explained(agent, job)
     view = views.as_json(job._replace(report=report))
     if job.is_sweep:
         rows = agent.trials(job.id, with_metrics=True)
