@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal
@@ -14,6 +13,7 @@ from gpuferry.backends import spark
 from gpuferry.core import spark_stage
 from gpuferry.core.model.state import State
 from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.threads import in_background
 from gpuferry.jobs.submit import launching
 from gpuferry.plan.config import UserConfig
 from gpuferry.plan.options import Commands
@@ -156,8 +156,7 @@ def _attend(job: Job, run_stage: Callable[[], None]) -> list[Exception]:
                 if job.state != State.RUNNING:  # else the coordinator says which node was lost
                     job.cancel(kill=True)
 
-    driver = threading.Thread(target=drive, daemon=True)
-    driver.start()
+    driver = in_background(drive)
     try:
         job.logs(follow=True)
     except KeyboardInterrupt:

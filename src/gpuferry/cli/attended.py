@@ -4,7 +4,7 @@ import math
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from gpuferry.backends.base import Backend
@@ -25,9 +25,19 @@ class Detached(BaseException):
     def __init__(self, exit_status: int) -> None:
         self.exit_status = exit_status
 
-    @classmethod
-    def by(cls, signal_number: int) -> "Detached":
-        return cls(0 if signal_number == signal.SIGQUIT else 128 + signal_number)
+
+def detach(signal_number: int, _: object = None) -> None:
+    """Handle a signal by leaving the job running."""
+    raise Detached(0 if signal_number == signal.SIGQUIT else 128 + signal_number)
+
+
+@contextmanager
+def handling(numbers: Iterable[int], handler: Callable[[int, object], None]) -> Iterator[None]:
+    """Have `handler` take these signals during the block."""
+    with ExitStack() as restoring:
+        for number in numbers:
+            restoring.callback(signal.signal, number, signal.signal(number, handler))
+        yield
 
 
 def say_detached(job: KnownJob) -> None:
@@ -93,17 +103,13 @@ def _signals_go_to(backend: Backend, job: KnownJob) -> Iterator[threading.Event]
             # In a thread, since the interrupted code may hold the link's locks.
             threading.Thread(target=send, args=(escalation.pop(0),), daemon=True).start()
         else:
-            raise Detached.by(number)
+            detach(number)
 
     numbers = [signal.SIGINT, signal.SIGQUIT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, it stays ignored
         numbers.append(signal.SIGHUP)
-    previous = {number: signal.signal(number, on_signal) for number in numbers}
-    try:
+    with handling(numbers, on_signal):
         yield interrupted
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 def _finish_line(follower: Follower) -> None:

@@ -9,7 +9,7 @@ from threading import Thread
 
 from gpuferry import backends
 from gpuferry.backends.base import Backend
-from gpuferry.cli.attended import Detached, attend, say_detached
+from gpuferry.cli.attended import Detached, attend, detach, handling, say_detached
 from gpuferry.cli.output import reporter
 from gpuferry.core.model.plan import Console
 from gpuferry.core.model.state import KILL, WAITING_STATES, State
@@ -31,20 +31,17 @@ def attend_on_pool(
     """Follow a job that is on the first offer's host, and return ferry's exit status."""
     with ExitStack() as links:
         migrator = _Migrator(backend, job, console, offers, links)
-        previous = {n: signal.signal(n, _detach) for n in (signal.SIGQUIT, signal.SIGTERM)}
-        try:
-            migrator.until_started()
-        except Detached as leaving:
-            say_detached(migrator.job_after_any_move())
-            return leaving.exit_status
-        except KeyboardInterrupt:
-            job = migrator.job_after_any_move()
-            with suppress(FerryError), backends.connect(job.target) as its_host:
-                its_host.cancel(job.id, KILL)
-            raise
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+        with handling((signal.SIGQUIT, signal.SIGTERM), detach):
+            try:
+                migrator.until_started()
+            except Detached as leaving:
+                say_detached(migrator.job_after_any_move())
+                return leaving.exit_status
+            except KeyboardInterrupt:
+                job = migrator.job_after_any_move()
+                with suppress(FerryError), backends.connect(job.target) as its_host:
+                    its_host.cancel(job.id, KILL)
+                raise
         options = offers[0].spec.options
         return attend(migrator.backend, migrator.job, console, options, migrator.notes.place)
 
@@ -129,7 +126,3 @@ class _Migrator:
             self.backend = self._links.enter_context(backends.connect(settled.target))
             self.notes = Follower(self.backend.agent, settled.id, {}, reporter)
         self.job = settled
-
-
-def _detach(number: int, _: object) -> None:
-    raise Detached.by(number)

@@ -8,7 +8,7 @@ import click
 
 from gpuferry import backends
 from gpuferry.cli import parameters, ui
-from gpuferry.cli.attended import Detached
+from gpuferry.cli.attended import Detached, detach
 from gpuferry.cli.output import reporter
 from gpuferry.core.model.state import WAITING_STATES
 from gpuferry.core.system.errors import FerryError, UsageError
@@ -87,10 +87,8 @@ def notebook(job: str | None, here: int | None, no_browser: bool, **given: Any) 
                 return ending.conclude(session.backend.agent, session.job, options, reporter)
             raise
         session.is_detached = True  # from here on there may be work in it, which only Ctrl-C ends
-        listener = ports.listen(lambda: session.dial()[1], here or _USUAL_PORT)
-        link = (
-            f"http://127.0.0.1:{stack.enter_context(listener).getsockname()[1]}/lab?token={token}"
-        )
+        listener = stack.enter_context(ports.listen(lambda: session.dial()[1], here or _USUAL_PORT))
+        link = f"http://127.0.0.1:{listener.getsockname()[1]}/lab?token={token}"
         print(link, flush=True)
         if not no_browser:
             ui.open_privately(link, stack)
@@ -133,18 +131,14 @@ def _rejoin(reference: str, given: dict[str, Any], stack: ExitStack) -> tuple[Se
 
 def _sync_edits(session: Session, options: Options) -> None:
     """Fetch the user's edits every few seconds, until the job has ended."""
-
-    def detach(number: int, _: object) -> None:
-        raise Detached.by(number)
-
     for number in (signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM):
         signal.signal(number, detach)
+    edits = pull.Selection(options.to, _EDITS, pull.AUTOMATIC_LIMIT_BYTES)
     while not session.has_ended.wait(_PAUSE_S):
+        if options.no_pull:
+            continue
         with suppress(FerryError):  # the link may be down; the last pull reports what lasts
-            if not options.no_pull:
-                edits = pull.Selection(options.to, _EDITS, pull.AUTOMATIC_LIMIT_BYTES)
-                agent = session.backend.agent
-                pulled = fetching.fetch(agent, session.job, WithoutBars(reporter), edits)
-                ending.describe_pull(
-                    pull.Pulled(pulled.folder, set_aside=pulled.set_aside), session.job, reporter
-                )
+            agent, job = session.backend.agent, session.job
+            pulled = fetching.fetch(agent, job, WithoutBars(reporter), edits)
+            conflicts = pull.Pulled(pulled.folder, set_aside=pulled.set_aside)
+            ending.describe_pull(conflicts, job, reporter)

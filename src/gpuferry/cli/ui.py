@@ -2,7 +2,6 @@
 
 import html
 import os
-import threading
 import webbrowser
 from contextlib import ExitStack, suppress
 
@@ -12,6 +11,7 @@ from gpuferry.cli import parameters
 from gpuferry.cli.output import reporter
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.threads import in_background
 from gpuferry.jobs.monitor import Monitor
 from gpuferry.plan import homes
 
@@ -46,4 +46,4 @@ def open_privately(link: str, stack: ExitStack) -> None:
     page.touch(0o600)
     page.write_text(f'<meta http-equiv="refresh" content="0;url={html.escape(link)}">')
     stack.callback(page.unlink, missing_ok=True)
-    threading.Thread(target=webbrowser.open, args=[page.absolute().as_uri()], daemon=True).start()
+    in_background(webbrowser.open, page.absolute().as_uri())

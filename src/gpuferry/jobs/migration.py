@@ -6,8 +6,7 @@ for good. Only that answer makes the first host discard the job or release it. E
 repeated, so any later command settles a move that was cut off.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 from gpuferry import backends
 from gpuferry.core.system import tempfiles
@@ -24,11 +23,9 @@ class AlreadyStarted(FerryError):
     """The job has started where it was, so it cannot move."""
 
 
-@contextmanager
-def in_progress(job: KnownJob) -> Iterator[None]:
+def in_progress(job: KnownJob) -> AbstractContextManager[None]:
     """Keep other commands from settling the job's move while this process is making it."""
-    with tempfiles.mark(index.folder(), job.id):
-        yield
+    return tempfiles.mark(index.folder(), job.id)
 
 
 def hold(job: KnownJob, source: AgentClient, successor_id: str) -> None:

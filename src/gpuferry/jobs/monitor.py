@@ -62,7 +62,7 @@ class HostPoller:
         self._answer_due = math.inf
         self._asking = threading.Lock()
         self._has_spoken, self._is_closed = threading.Event(), threading.Event()
-        threading.Thread(target=self._keep_asking, daemon=True).start()
+        in_background(self._keep_asking)
 
     @property
     def host(self) -> Host:
@@ -154,7 +154,7 @@ class Monitor:
         for target in targets:
             self._poller(target)
         self._add_targets_of_jobs()
-        threading.Thread(target=self._keep_reading, daemon=True).start()
+        in_background(self._keep_reading)
 
     def __enter__(self) -> "Monitor":
         return self

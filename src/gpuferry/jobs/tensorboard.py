@@ -5,12 +5,12 @@ import re
 import shutil
 import subprocess
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.threads import in_background
 from gpuferry.jobs.reporter import Reporter
 
 
@@ -39,7 +39,7 @@ def serving(
             said = []
             for line in server.stderr:
                 if link := re.search(r"TensorBoard \S+ at (http\S+)", line):
-                    threading.Thread(target=server.stderr.read, daemon=True).start()
+                    in_background(server.stderr.read)
                     yield server, link[1]
                     return
                 said.append(line.strip())
