@@ -9,7 +9,6 @@ from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
 from gpuferry.jobs import views
 from gpuferry.jobs.connections import query_all
-from gpuferry.jobs.monitor import by_model
 from gpuferry.plan.config import Target, UserConfig
 from gpuferry.plan.spec import chosen_target
 
@@ -48,15 +47,13 @@ def gpus(on: str | None, as_json: bool, **_: bool) -> int:
 
 
 def _print_hosts(gpus: list[Json]) -> None:
-    if gpus:
-        print_table(
-            [["HOST", "GPU", "MODEL", "MEMORY", "LOAD", "STATE", "USERS"], *map(_row, gpus)]
-        )
+    if rows := list(map(_row, gpus)):
+        print_table([["HOST", "GPU", "MODEL", "MEMORY", "LOAD", "STATE", "USERS"], *rows])
 
 
 def _print_partitions(gpus: list[Json]) -> None:
     columns = ("partition", "name", "free", "total", "broken")
-    rows = [[str(kind[column]) for column in columns] for kind in by_model(gpus)]
+    rows = [[str(kind[column]) for column in columns] for kind in views.by_model(gpus)]
     if rows:
         print_table([["PARTITION", "MODEL", "FREE", "TOTAL", "DOWN"], *rows])
 

@@ -12,7 +12,6 @@ from gpuferry.core.model.state import State
 from gpuferry.core.system.records import Json
 from gpuferry.jobs import index, status, views
 from gpuferry.jobs.index import KnownJob, Stub
-from gpuferry.jobs.views import run_time
 from gpuferry.plan.config import UserConfig
 
 _FINISHED_SHOWN = 20
@@ -35,13 +34,10 @@ def ls(everything: bool, on: str | None, as_json: bool, **_: bool) -> None:
     else:
         stubs = index.stubs(reporter.warn)
         fresh = status.refresh(list(index.each(s.id for s in stubs if s.is_active)), reporter)
-        if everything:
-            cleaned = list(index.each_cleaned())
-            stubs = sorted(
-                [*stubs, *(Stub(j.submitted, j.id, False) for j in cleaned)], reverse=True
-            )
-            fresh += cleaned
-    listing = _Listing(stubs, fresh)
+        for job in index.each_cleaned() if everything else ():
+            stubs.append(Stub(job.submitted, job.id, False))
+            fresh.append(job)
+    listing = _Listing(sorted(stubs, reverse=True), fresh)
     if as_json:
         _print_json_list(map(views.as_json, listing.jobs()))
         return
@@ -65,7 +61,7 @@ def _discover(on: str) -> tuple[list[Stub], list[KnownJob]]:
         stubs.append(Stub(job.submitted, job.id, job.is_active))
         if job.is_active or not (stored := index.load(job.id)) or stored.report != job.report:
             fresh.append(job)
-    return sorted(stubs, reverse=True), fresh
+    return stubs, fresh
 
 
 class _Listing:
@@ -103,7 +99,7 @@ def _row(report: JobReport, is_cleaned: bool) -> list[str]:
         report.target,
         ",".join(map(views.gpu, report.gpus)) or "-",
         views.local_time(report.submitted)[5:16],
-        run_time(report),
+        views.run_time(report),
         command if len(command) <= _COMMAND_WIDTH else f"{command[: _COMMAND_WIDTH - 3]}...",
         "; ".join(filter(None, (*notes, "cleaned" if is_cleaned else None))),
     ]

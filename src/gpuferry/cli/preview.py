@@ -14,21 +14,20 @@ _MOST_LISTED = 60
 
 
 def show_preview(preview: Preview, *, as_json: bool) -> None:
-    job_request, planned = preview.job_request, preview.planned
-    spec, options = job_request.spec, job_request.spec.options
-    sweep = planned.plan.sweep if planned else spec.sweep
-    topology = planned.plan.shape if planned else spec.shape
-    stack = planned.plan.stack if planned else None
-    packages = (
-        list(stack.requirements) if stack else [*job_request.needs.requirements, *options.with_]
-    )
-    python = (
-        (stack.interpreter or stack.python) if stack else options.python or job_request.needs.python
-    )
-    for warning in planned.warnings if planned else ():
-        reporter.warn(warning)
-    for note in planned.notes if planned else ():
-        reporter.say(note)
+    spec, needs = preview.job_request.spec, preview.job_request.needs
+    options, planned = spec.options, preview.planned
+    if planned:
+        sweep, topology, stack = planned.plan.sweep, planned.plan.shape, planned.plan.stack
+        for warning in planned.warnings:
+            reporter.warn(warning)
+        for note in planned.notes:
+            reporter.say(note)
+    else:
+        sweep, topology, stack = spec.sweep, spec.shape, None
+    if stack:
+        python, packages = stack.interpreter or stack.python, list(stack.requirements)
+    else:
+        python, packages = options.python or needs.python, [*needs.requirements, *options.with_]
     if as_json:
         print_json(
             {
@@ -59,9 +58,7 @@ def show_preview(preview: Preview, *, as_json: bool) -> None:
         "gpus": _gpus(planned.plan.gpus) if planned else "not known without the host",
         "tasks": _tasks(topology) if topology else "",
         "python": python or "the host's",
-        "packages": f"{' '.join(packages)} (from {job_request.needs.source})"
-        if packages
-        else "none",
+        "packages": f"{' '.join(packages)} (from {needs.source})" if packages else "none",
         "secrets": " ".join([*options.secret, *options.env_file]),
         "time": format_duration(options.time) if options.time else "",
     }
@@ -103,9 +100,8 @@ def _print_paths(title: str, rows: Sequence[tuple[str, str]]) -> None:
 
 
 def _tasks(topology: Topology) -> str:
-    nodes = count_of(topology.nodes, "node") + (
-        f" to {topology.most_nodes}" if topology.is_elastic else ""
-    )
+    most = f" to {topology.most_nodes}" if topology.is_elastic else ""
+    nodes = count_of(topology.nodes, "node") + most
     parts = [f"{count_of(topology.workers_per_node, 'worker')} on each of {nodes}"]
     if topology.servers:
         parts.append(f"a chief and {count_of(topology.servers, 'server')}")
@@ -119,7 +115,6 @@ def _gpus(request: GpuRequest) -> str:
         return "none: the CPU"
     model = f" {request.model}" if request.model else ""
     if request.memory_mib:
-        model += (
-            f", {'sharing' if request.shares else 'of at least'} {request.memory_mib / 1024:.3g}G"
-        )
+        how = "sharing" if request.shares else "of at least"
+        model += f", {how} {request.memory_mib / 1024:.3g}G"
     return f"{request.number}{model}" + (f" among {list(request.ids)}" if request.ids else "")

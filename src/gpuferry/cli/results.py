@@ -10,7 +10,6 @@ from gpuferry.jobs import ending, views
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import pull, trials
 from gpuferry.jobs.outputs.trials import Metric
-from gpuferry.jobs.views import run_time
 from gpuferry.link.client import AgentClient
 from gpuferry.plan.options import Options
 from gpuferry.plan.textfiles import shown
@@ -18,7 +17,7 @@ from gpuferry.plan.textfiles import shown
 
 def conclude(agent: AgentClient, job: KnownJob, options: Options, *, shows_table: bool) -> int:
     status = ending.conclude(agent, job, options, reporter)
-    if job.is_sweep and job.report and job.report.started:
+    if job.is_sweep and job.last_report.started:
         _rank(agent, job, options, shows_table)
     return status
 
@@ -41,7 +40,7 @@ def print_trials(rows: Sequence[TrialReport], metric: Metric | None) -> None:
     for row in rows:
         values = [trials.figure(row.metrics, name) for name in figures]
         state = views.state(row)
-        table.append([row.id, state, run_time(row), *row.parameters.values(), *values])
+        table.append([row.id, state, views.run_time(row), *row.parameters.values(), *values])
     print_table(table)
     if not metric or not any(row.ended and row.started for row in rows):
         return

@@ -17,7 +17,6 @@ from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import record, trials
 from gpuferry.jobs.outputs.record import Record
 from gpuferry.jobs.outputs.trials import Metric
-from gpuferry.jobs.views import run_time
 from gpuferry.plan.textfiles import shown
 
 
@@ -88,7 +87,7 @@ def _print_usage(report: JobReport) -> None:
 
 def _print(job: KnownJob, saved: Record | None) -> None:
     report = job.last_report
-    folder = f"{views.host_of_folder(report)}:{report.folder}"
+    folder = f"{report.login or report.hosts[0]}:{report.folder}"
     commit = report.commit
     packages = count_of(len(report.packages), "package")
     rows = {
@@ -113,6 +112,6 @@ def _print(job: KnownJob, saved: Record | None) -> None:
         "submitted": views.local_time(report.submitted),
         "started": views.local_time(report.started),
         "ended": views.local_time(report.ended),
-        "time": run_time(report),
+        "time": views.run_time(report),
     }
     print_table([(key, str(value)) for key, value in rows.items() if value and value != "-"])

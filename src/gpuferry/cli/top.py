@@ -22,9 +22,8 @@ from gpuferry.core.system.quantities import count_of, format_duration
 from gpuferry.core.system.records import Json
 from gpuferry.jobs import views
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.monitor import Host, Monitor, by_model
+from gpuferry.jobs.monitor import Host, Monitor
 from gpuferry.jobs.reporter import printable
-from gpuferry.jobs.views import run_time
 from gpuferry.link.ssh import SshTransport
 
 _REDRAW_S = 0.5
@@ -39,6 +38,8 @@ _MARKS = {"free": "·", "busy": "█", "reserved": "r", "broken": "x"}
 _BAR = 10
 _ENDED_SHOWN = 3
 _LEAST_FOR_JOBS = 6
+_QUEUE_COLUMNS = {"QUEUE": 14, "#": -3, "USER": 12, "JOB": 10, "GPUS": 8, "WAITED": 0}
+_JOB_COLUMNS = {"JOB": 8, "NAME": 16, "STATE": 15, "TARGET": 10, "TIME": -7, "GPU": 0}
 
 _Cell = tuple[str, int, str]  # its text, its width (negative: to the right), its style
 
@@ -125,37 +126,17 @@ def screen_lines(
     """
     active = [job for job in jobs if job.is_active]
     shown = jobs[: len(active) + _ENDED_SHOWN]
-    queue = [line for host in hosts for line in _queue(host)]
-    lower = [
-        _section(
-            [("QUEUE", 14), ("#", -3), ("USER", 12), ("JOB", 10), ("GPUS", 8), ("WAITED", 0)], queue
-        ),
-        _section(
-            [
-                ("JOB", 8),
-                ("NAME", 16),
-                ("STATE", 15),
-                ("TARGET", 10),
-                ("TIME", -7),
-                ("GPU", 0),
-            ],
-            [_job(job.last_report) for job in shown],
-        ),
-    ]
-    upper = [line for host in hosts for line in _host(host)]
-    room = None if height is None else height - 1 - min(sum(map(len, lower)), _LEAST_FOR_JOBS)
-    if room is not None and len(upper) > room:
-        upper = _cut([_host_in_brief(host) for host in hosts], room)
+    queue = _section(_QUEUE_COLUMNS, [line for host in hosts for line in _queue(host)])
+    own = _section(_JOB_COLUMNS, [_job(job.last_report) for job in shown])
+    gpus = [line for host in hosts for line in _host(host)]
     if height is not None:
-        left = height - 1 - len(upper)
-        lower[0] = _cut(lower[0], max(left - len(lower[1]), left // 3))
-        lower[1] = _cut(lower[1], left - len(lower[0]))
-    result = [
-        _title(hosts, len(active), width, is_live=height is not None),
-        *upper,
-        *lower[0],
-        *lower[1],
-    ]
+        room = height - 1 - min(len(queue) + len(own), _LEAST_FOR_JOBS)
+        if len(gpus) > room:
+            gpus = _cut([_host_in_brief(host) for host in hosts], room)
+        left = height - 1 - len(gpus)
+        queue = _cut(queue, max(left - len(own), left // 3))
+        own = _cut(own, left - len(queue))
+    result = [_title(hosts, len(active), width, is_live=height is not None), *gpus, *queue, *own]
     for line in result:
         line.rstrip()
         if height is not None:
@@ -179,7 +160,7 @@ def _host(host: Host) -> Iterator[Text]:
     if not host.is_cluster:
         yield from (_gpu(gpu, dim) for gpu in host.gpus)
         return
-    for kind in by_model(host.gpus):
+    for kind in views.by_model(host.gpus):
         down = f", {kind['broken']} down" if kind["broken"] else ""
         name = " ".join(filter(None, (kind["partition"], _model(kind["name"]))))
         free = f"{kind['free']} of {kind['total']} free{down}"
@@ -232,7 +213,7 @@ def _queue(host: Host) -> Iterator[Text]:
             (row["user"], 12, "bold" if row["mine"] else ""),
             (row["job"], 10, ""),
             (views.wanted(row), 8, ""),
-            (format_duration(max(time.time() - row["since"], 0)), 0, ""),
+            (format_duration(time.time() - row["since"]), 0, ""),
         )
 
 
@@ -247,13 +228,14 @@ def _job(report: JobReport) -> Text:
         (report.name or views.command(report), 16, ""),
         (views.state(report), 15, _STYLES.get(report.state, "")),
         (report.target, 10, ""),
-        (run_time(report), -7, ""),
+        (views.run_time(report), -7, ""),
         (last, 0, ""),
     )
 
 
-def _section(headings: Sequence[tuple[str, int]], rows: list[Text]) -> list[Text]:
-    return [Text(), _row(*((*heading, "dim") for heading in headings)), *rows] if rows else []
+def _section(columns: dict[str, int], rows: list[Text]) -> list[Text]:
+    headings = ((heading, width, "dim") for heading, width in columns.items())
+    return [Text(), _row(*headings), *rows] if rows else []
 
 
 def _cut(rows: list[Text], most: int) -> list[Text]:

@@ -144,7 +144,7 @@ class Monitor:
         user = UserConfig()
         self._index = _IndexCache()
         self._is_closed = threading.Event()
-        self._known_jobs = self._index.jobs(None if reads_all_first else _FIRST_JOBS)
+        self._index.catch_up(None if reads_all_first else _FIRST_JOBS)
         self._pollers: dict[tuple[str, str], HostPoller] = {}
         self._adding = threading.Lock()
         names = [on] if on else [user.default, *user.names[1:]]
@@ -173,12 +173,11 @@ class Monitor:
 
     def jobs(self, *, all_of_them: bool = False) -> list[KnownJob]:
         """Return the jobs, active ones first. Without `all_of_them`, old ones come gradually."""
-        self._known_jobs = self._index.jobs(None if all_of_them else _FIRST_JOBS)
-        jobs = self._known_jobs
+        self._index.catch_up(None if all_of_them else _FIRST_JOBS)
+        jobs = self._index.jobs
         if self._only is not None:
             jobs = [job for job in jobs if job.target.place in self._only]
-        marked = [self.marked(job) if job.is_active else job for job in jobs]
-        return sorted(marked, key=lambda job: not job.is_active)
+        return sorted(map(self.marked, jobs), key=lambda job: not job.is_active)
 
     @property
     def count_of_jobs(self) -> int:
@@ -187,11 +186,11 @@ class Monitor:
 
     def marked(self, job: KnownJob) -> KnownJob:
         """Mark the job lost if its folder is gone, and stale if its host is out of reach."""
-        poller = self._pollers.get(job.target.place)
-        if job.is_active and poller and job.id in poller.lost:
-            return poller.lost[job.id]
-        if job.is_active and job.report and poller and poller.host.trouble:
-            return job._replace(report=job.report._replace(stale=True))
+        if job.is_active and (poller := self._pollers.get(job.target.place)):
+            if job.id in poller.lost:
+                return poller.lost[job.id]
+            if job.report and poller.host.trouble:
+                return job._replace(report=job.report._replace(stale=True))
         return job
 
     def backend(self, target: Target) -> Backend:
@@ -200,7 +199,7 @@ class Monitor:
 
     def refresh(self, target: Target) -> None:
         """Poll the target now, after a change that the user is waiting to see."""
-        self.jobs()
+        self._index.catch_up(_FIRST_JOBS)
         with suppress(FerryError, OSError):
             self._poller(target).ask()
 
@@ -210,7 +209,7 @@ class Monitor:
             poller.has_tried.wait(max(deadline - time.monotonic(), 0))
 
     def _unsettled_jobs(self) -> list[KnownJob]:
-        return [*(job for job in self._known_jobs if job.is_active), *self._index.unconfirmed]
+        return [*(job for job in self._index.jobs if job.is_active), *self._index.unconfirmed]
 
     def _poller(self, target: Target) -> HostPoller:
         with self._adding:
@@ -219,7 +218,7 @@ class Monitor:
             return self._pollers[target.place]
 
     def _add_targets_of_jobs(self) -> None:
-        for number, job in enumerate(self._known_jobs if self._only is None else ()):
+        for number, job in enumerate(self._index.jobs if self._only is None else ()):
             if not job.is_active and number >= _RECENT_JOBS:
                 return
             self._poller(job.target)
@@ -227,51 +226,34 @@ class Monitor:
     def _keep_reading(self) -> None:
         while not self._is_closed.wait(_READING_EVERY_S):
             with suppress(OSError):
-                self._known_jobs = self._index.jobs(_JOBS_A_TURN)
+                self._index.catch_up(_JOBS_A_TURN)
             self._add_targets_of_jobs()
-
-
-def by_model(gpus: Sequence[Json]) -> list[Json]:
-    """Count a cluster's GPUs, which are too many to list, by partition, model and state."""
-    groups: dict[tuple[str, str], list[str]] = {}
-    for gpu in gpus:
-        for partition in gpu.get("partitions") or [""]:
-            groups.setdefault((partition, gpu["name"]), []).append(gpu["state"])
-    return [
-        {"partition": partition, "name": name, "total": len(states)}
-        | {state: states.count(state) for state in ("free", "broken")}
-        for (partition, name), states in sorted(groups.items())
-    ]
 
 
 class _IndexCache:
     """The index in memory. It reads only the files that have changed."""
 
     def __init__(self) -> None:
+        self.jobs: list[KnownJob] = []  # active and then newest first
+        self.unconfirmed: list[KnownJob] = []  # by their hosts
         self.total = 0  # also those that have not been read yet
         self._loaded: dict[str, tuple[int, KnownJob | None]] = {}  # by file, with its time
-        self.unconfirmed: list[KnownJob] = []  # by their hosts
-        self._jobs: list[KnownJob] = []
         self._reading = threading.Lock()
 
-    def jobs(self, at_most_new: int | None = None) -> list[KnownJob]:
-        """Return the jobs, active and then newest first, reading `at_most_new` files."""
+    def catch_up(self, at_most_new: int | None) -> None:
+        """Read the files that have changed, the newest first, up to `at_most_new`."""
         with self._reading, suppress(FileNotFoundError):
-            self._catch_up(at_most_new)
-        return self._jobs
-
-    def _catch_up(self, at_most_new: int | None) -> None:
-        present = {e.name: _time_of(e) for e in os.scandir(index.folder()) if e.name[0] != "."}
-        changed = [name for name in present if self._loaded.get(name, (0,))[0] != present[name]]
-        if not changed and len(present) == len(self._loaded):
-            return
-        for name in sorted(changed, key=present.__getitem__, reverse=True)[:at_most_new]:
-            self._loaded[name] = present[name], _load(name)
-        self._loaded = {name: each for name, each in self._loaded.items() if name in present}
-        confirmed = [job for _, job in self._loaded.values() if job and job.report]
-        self.unconfirmed = [job for _, job in self._loaded.values() if job and not job.report]
-        self._jobs = sorted(confirmed, key=lambda job: (job.is_active, job.submitted), reverse=True)
-        self.total = len(present) - len(self._loaded) + len(confirmed)
+            present = {e.name: _time_of(e) for e in os.scandir(index.folder()) if e.name[0] != "."}
+            changed = [name for name in present if self._loaded.get(name, (0,))[0] != present[name]]
+            if not changed and len(present) == len(self._loaded):
+                return
+            for name in sorted(changed, key=present.__getitem__, reverse=True)[:at_most_new]:
+                self._loaded[name] = present[name], _load(name)
+            self._loaded = {name: each for name, each in self._loaded.items() if name in present}
+            confirmed = [job for _, job in self._loaded.values() if job and job.report]
+            self.unconfirmed = [job for _, job in self._loaded.values() if job and not job.report]
+            self.jobs = sorted(confirmed, key=lambda j: (j.is_active, j.submitted), reverse=True)
+            self.total = len(present) - len(self._loaded) + len(confirmed)
 
 
 def _time_of(entry: "os.DirEntry[str]") -> int:

@@ -67,6 +67,19 @@ def occupants(gpu: Json) -> str:
     return str(gpu["fault"] or ", ".join([*gpu["users"], *holder]))
 
 
+def by_model(gpus: Sequence[Json]) -> list[Json]:
+    """Count a cluster's GPUs, which are too many to list, by partition, model and state."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for gpu in gpus:
+        for partition in gpu.get("partitions") or [""]:
+            groups.setdefault((partition, gpu["name"]), []).append(gpu["state"])
+    return [
+        {"partition": partition, "name": name, "total": len(states)}
+        | {state: states.count(state) for state in ("free", "broken")}
+        for (partition, name), states in sorted(groups.items())
+    ]
+
+
 def wanted(waiting: Json) -> str:
     """Format the GPUs that an entry in a host's queue asks for."""
     return str(waiting["gpus"]) + (f" x {waiting['trials']}" if waiting["trials"] > 1 else "")
@@ -92,10 +105,6 @@ def state(report: JobReport | TrialReport | TaskReport) -> str:
         if report.stale:
             text += " (stale)"
     return text
-
-
-def host_of_folder(report: JobReport) -> str:
-    return str(report.login or report.hosts[0])
 
 
 def local_time(moment: float | None) -> str:
@@ -158,4 +167,4 @@ def waste(report: JobReport) -> list[str]:
 def run_time(report: JobReport | TrialReport) -> str:
     if not report.started:
         return "-"
-    return format_duration(max((report.ended or time.time()) - report.started, 0))
+    return format_duration((report.ended or time.time()) - report.started)

@@ -14,7 +14,7 @@ from gpuferry.core.system.errors import FerryError, NoSuchJob, UsageError
 from gpuferry.core.system.records import Json
 from gpuferry.jobs import index, views
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.monitor import Monitor, by_model
+from gpuferry.jobs.monitor import Monitor
 from gpuferry.link.client import AgentClient
 
 _templates = jinja2.Environment(
@@ -24,12 +24,12 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.globals.update(views=views, by_model=by_model)
+_templates.globals.update(views=views)
 _templates.filters.update(
     size=quantities.format_size,
     count_of=quantities.count_of,
     run_time=views.run_time,
-    ago=lambda moment: quantities.format_duration(max(time.time() - moment, 0)),
+    ago=lambda moment: quantities.format_duration(time.time() - moment),
 )
 
 
