@@ -14,8 +14,6 @@ from gpuferry.core.system.records import Json
 from gpuferry.jobs import connections, reserving, views
 from gpuferry.plan import spec
 from gpuferry.plan.config import Target, UserConfig
-from gpuferry.plan.options import merge
-from gpuferry.plan.spec import chosen_target
 from gpuferry.plan.times import format_moment
 
 
@@ -24,29 +22,21 @@ from gpuferry.plan.times import format_moment
 @parameters.json_option
 def reservations(on: str | None, as_json: bool, **_: bool) -> None:
     """List everyone's reservations, and who is in the way of yours."""
-    target = chosen_target(on)
+    target = spec.chosen_target(on)
     found = _on_hosts(UserConfig().members(target))
     if as_json:
         print_json(list(map(_as_json, found)))
     elif not found:
         reporter.say(f"nothing is reserved on {target.name}")
     else:
-        rows = [["ID", "HOST", "GPUS", "USER", "FROM", "UNTIL", "NOTE"]]
-        for each in found:
-            window = (format_moment(each[key]) for key in ("from", "until"))
-            rows.append(
-                [
-                    each["id"],
-                    each["host"],
-                    reserving.gpu_ids(each),
-                    each["user"],
-                    *window,
-                    each["note"],
-                ]
-            )
-        print_table(rows)
+        print_table([["ID", "HOST", "GPUS", "USER", "FROM", "UNTIL", "NOTE"], *map(_row, found)])
     for each in found:
         _warn_of_obstacles(each)
+
+
+def _row(each: Json) -> list[str]:
+    window = (format_moment(each[key]) for key in ("from", "until"))
+    return [each["id"], each["host"], reserving.gpu_ids(each), each["user"], *window, each["note"]]
 
 
 @click.command()
@@ -70,13 +60,10 @@ def reserve(length: str, at: str | None, note: str, as_json: bool, **given: Any)
     Your jobs take them first, and other people's ferry jobs stay off. On a pool, the first host
     with room is booked.
     """
-    options = merge(spec.read_typed(parameters.typed(given), Path.cwd()))
-    wanted = reserving.ReservationRequest.read(options, at, length, note)
-    pool = UserConfig().members(spec.chosen_target(options.on))
-    requests, refusals = (
-        connections.answered(connections.query_all(pool, wanted.request_on), reporter.warn),
-        {},
-    )
+    wanted = reserving.ReservationRequest.read(parameters.typed(given), at, length, note)
+    pool = UserConfig().members(spec.chosen_target(wanted.options.on))
+    requests = connections.answered(connections.query_all(pool, wanted.request_on), reporter.warn)
+    refusals = {}
     for target in (target for target in pool if target.address in requests):
         with backends.connect(target) as backend:
             answer = wanted.submit(backend, requests[target.address])

@@ -1,6 +1,7 @@
 """Reserves GPUs on one host, and describes reservations."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from gpuferry.backends.base import Backend
@@ -11,7 +12,7 @@ from gpuferry.core.system.records import Json
 from gpuferry.jobs.submit import inputs
 from gpuferry.plan import planner, spec
 from gpuferry.plan.config import Target
-from gpuferry.plan.options import Options
+from gpuferry.plan.options import Options, merge
 from gpuferry.plan.times import as_typed, format_moment, parse_moment
 from gpuferry.plan.units import parse_duration
 
@@ -25,7 +26,8 @@ class ReservationRequest(NamedTuple):
     note: str
 
     @classmethod
-    def read(cls, options: Options, at: str | None, length: str, note: str) -> "ReservationRequest":
+    def read(cls, typed: Json, at: str | None, length: str, note: str) -> "ReservationRequest":
+        options = merge(spec.read_typed(typed, Path.cwd()))
         length_s = parse_duration(length, likely_units=("minutes", "hours"))
         spec.check_gpus(options)
         if not length_s or options.gpus == (None, 0):
@@ -54,13 +56,11 @@ def refusal(by_host: Mapping[str, Json]) -> FerryError:
         for rival in answer["rivals"]
     )
     slots = [(answer["next_slot"], host) for host, answer in by_host.items() if answer["next_slot"]]
-    if not slots:
-        return FerryError(f"that time is taken:{lines}", "a shorter --for, or other GPUs")
-    slot, host = min(slots)
-    return FerryError(
-        f"that time is taken:{lines}",
-        f"--at {as_typed(slot)}; the next free slot is {format_moment(slot)}, on {host}",
-    )
+    hint = "a shorter --for, or other GPUs"
+    if slots:
+        slot, host = min(slots)
+        hint = f"--at {as_typed(slot)}; the next free slot is {format_moment(slot)}, on {host}"
+    return FerryError(f"that time is taken:{lines}", hint)
 
 
 def gpu_ids(reservation: Json) -> str:

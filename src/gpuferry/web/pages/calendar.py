@@ -4,7 +4,6 @@ import re
 import time
 from collections.abc import Sequence
 from datetime import date, datetime, timedelta
-from pathlib import Path
 from typing import NamedTuple
 
 from starlette.requests import Request
@@ -15,8 +14,6 @@ from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.core.system.records import Json
 from gpuferry.jobs import reserving
 from gpuferry.jobs.monitor import Host
-from gpuferry.plan import spec
-from gpuferry.plan.options import merge
 from gpuferry.plan.times import format_moment
 from gpuferry.web import responses
 
@@ -70,10 +67,8 @@ def book(request: Request, fields: Json) -> Json:
     try:
         which = fields.get("gpus", "").lower() or "any 1"
         typed = {"gpus": which[3:]} if which.startswith("any") else {"gpu-ids": which}
-        options = merge(spec.read_typed(typed, Path.cwd()))
-        wanted = reserving.ReservationRequest.read(
-            options, *(fields.get(key, "") for key in ("at", "for", "note"))
-        )
+        at, length, note = (fields.get(key, "") for key in ("at", "for", "note"))
+        wanted = reserving.ReservationRequest.read(typed, at, length, note)
         backend = monitor.backend(target)
         answer = wanted.submit(backend, wanted.request_on(backend, target))
         if "made" not in answer:
