@@ -118,11 +118,8 @@ class RemoteFunction(Generic[_Parameters, _Result]):
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """Pickle by name if a worker can import the function, so that it has its own globals."""
-        name = self.local.__qualname__ if hasattr(self.local, "__qualname__") else ""
-        if (
-            self.__module__ != "__main__"
-            and getattr(sys.modules.get(self.__module__), name, 0) is self
-        ):
+        name, module = getattr(self.local, "__qualname__", ""), sys.modules.get(self.__module__)
+        if self.__module__ != "__main__" and getattr(module, name, None) is self:
             return name
         return _Decorator(), (self.local,)
 

@@ -60,9 +60,9 @@ def _summarise(measurements: Sequence[Json], gpus: Sequence[Json]) -> Json:
     for item in rest:
         if item["kind"] == "hardware":
             devices[item["gpu"] or 0][item["name"]] = _quartiles(item["rates"])
-    identity = {"suite": about["suite"], "framework": about["framework"]}
     return {
-        **identity,
+        "suite": about["suite"],
+        "framework": about["framework"],
         "framework_version": about["version"],
         "scores": scores(tests),
         "tests": tests,
@@ -109,10 +109,8 @@ def judge(result: Json, earlier: Sequence[Json], baseline: Json | None) -> list[
 def read_baseline(path: Path, scale: str) -> Json:
     try:
         baseline: Json = json.loads(textfiles.read_text(path))
-        has_scale, _ = (
-            baseline["scale"],
-            (baseline["framework"], baseline["suite"], baseline["devices"][0]),
-        )
+        has_scale = baseline["scale"]
+        _ = baseline["framework"], baseline["suite"], baseline["devices"][0]  # they must be there
         float(baseline["scores"].get("total", {"median": 0})["median"])
     except (ValueError, LookupError, TypeError, AttributeError):
         hint = "ferry bench --json > FILE, on the other machine"

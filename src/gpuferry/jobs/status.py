@@ -91,7 +91,7 @@ def _ask(jobs: list[KnownJob], reporter: Reporter) -> list[KnownJob]:
             return ask(backend, jobs)
     except FerryError as error:
         reporter.warn(f"{error.message}; showing the last known state")
-        return [_without_its_host(job, job.report) for job in jobs if job.report]
+        return [_without_its_host(job) for job in jobs if job.report]
 
 
 def ask(backend: Backend, jobs: Sequence[KnownJob]) -> list[KnownJob]:
@@ -103,18 +103,17 @@ def ask(backend: Backend, jobs: Sequence[KnownJob]) -> list[KnownJob]:
             answered.append(index.update(job, reports[job.id]))
         elif job.report:
             reason = f"its folder is gone from {job.target.address}"
-            answered.append(
-                job._replace(report=job.report._replace(state=State.LOST, reason=reason))
-            )
+            lost = job.report._replace(state=State.LOST, reason=reason)
+            answered.append(job._replace(report=lost))
         elif "." not in job.id and time.time() - job.submitted > _UNCONFIRMED_LASTS_S:
             index.forget(job.id)
     return answered
 
 
-def _without_its_host(job: KnownJob, last_known: JobReport) -> KnownJob:
+def _without_its_host(job: KnownJob) -> KnownJob:
     if job.pool:
         from gpuferry.jobs import failover
 
         if heard := failover.from_the_others(job):
             return heard
-    return job._replace(report=last_known._replace(stale=True))
+    return job._replace(report=job.last_report._replace(stale=True))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 LEFT, RIGHT, TOP, BOTTOM = 44, 348, 10, 146  # within the template's viewBox
 COLOURS = 8
 _MOST_DOTS = 12
+_STEPS = 4  # between an axis's ticks, roughly
 
 _Point = Sequence[float | None]
 
@@ -38,7 +39,7 @@ def chart(
     points = [(x, y) for line in lines for x, y in line.points if x is not None and y is not None]
     xs, ys = [x for x, _ in points] or [0], [y for _, y in points] or [0]
     ys += [] if least_top is None else [0, least_top]
-    y_ticks, x_low, x_high = _ticks(min(ys), max(ys), 4), min(xs), max(max(xs), min(xs) + 1)
+    y_ticks, x_low, x_high = _ticks(min(ys), max(ys)), min(xs), max(max(xs), min(xs) + 1)
 
     def across(x: float) -> float:
         return round(LEFT + (x - x_low) / (x_high - x_low) * (RIGHT - LEFT), 1)
@@ -54,7 +55,7 @@ def chart(
             is_new = y is None
         return "".join(steps)
 
-    x_ticks = [x for x in _ticks(x_low, x_high, 4) if x_low <= x <= x_high and x == int(x)]
+    x_ticks = [x for x in _ticks(x_low, x_high) if x_low <= x <= x_high and x == int(x)]
     return Chart(
         title,
         caption,
@@ -70,11 +71,11 @@ def chart(
     )
 
 
-def _ticks(low: float, high: float, about: int) -> list[float]:
+def _ticks(low: float, high: float) -> list[float]:
     """Return round numbers, from at most `low` to at least `high`."""
     low, high = (max(min(end, 1e300), -1e300) for end in (low, high))
     if high - low <= max(abs(high) * 1e-9, 1e-300):
         low, high = low - abs(low) / 10, high + (abs(high) / 10 or 1)
-    power = 10 ** math.floor(math.log10((high - low) / about))
-    step = next(n * power for n in (1, 2, 5, 10) if (high - low) / (n * power) <= about + 1)
+    power = 10 ** math.floor(math.log10((high - low) / _STEPS))
+    step = next(n * power for n in (1, 2, 5, 10) if (high - low) / (n * power) <= _STEPS + 1)
     return [n * step for n in range(math.floor(low / step), math.ceil(high / step) + 1)]

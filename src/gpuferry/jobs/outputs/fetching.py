@@ -1,5 +1,6 @@
 """Fetches the outputs of any kind of job: a single one, a sweep, or a distributed job."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from gpuferry.core.system.errors import FerryError
@@ -57,8 +58,6 @@ def _pull_trials(
     agent: AgentClient, sweep: KnownJob, reporter: Reporter, selection: Selection
 ) -> Pulled:
     """Fetch each trial's outputs to a folder with its number. The limit is for all together."""
-    from concurrent.futures import ThreadPoolExecutor  # slow, and only sweeps need it
-
     ids, to = [trial.id for trial in trials.fetch(agent, sweep.id) if trial.started], selection.to
 
     def list_outputs(trial_id: str) -> Pull:

@@ -56,9 +56,8 @@ def forget_lost_versions(path: Path, on_host: Tree) -> None:
 def fetched_files(record: Path) -> Iterator[tuple[Path, str, FetchedFile]]:
     """Yield the folder, the path in it and the version of each file in one job's pull record."""
     for folder, rows in (records.read(record) or {}).items():
-        yield from (
-            (Path(folder), path, records.from_row(FetchedFile, r)) for path, r in rows.items()
-        )
+        for path, row in rows.items():
+            yield Path(folder), path, records.from_row(FetchedFile, row)
 
 
 class OutputDir:
@@ -112,7 +111,8 @@ class OutputDir:
         twin = self._spellings.setdefault(path.casefold(), path)
         if twin != path and target.exists() and target.samefile(self.folder / twin):
             raise FerryError(f"this filesystem cannot tell it from {twin}")
-        os.chmod(staged, entry.mode & 0o777 | 0o400)
+        mode = entry.mode & 0o777 | 0o400
+        os.chmod(staged, mode)
         os.utime(staged, ns=(entry.mtime_ns, entry.mtime_ns))
         if target.is_dir() and not target.is_symlink():
             raise FerryError(f"{target} is a folder here")
@@ -120,9 +120,7 @@ class OutputDir:
             os.replace(staged, target)
         except OSError:  # a mount point lies between them
             temporary = tempfiles.name_for(target)
-            files.copy_file(
-                staged, temporary, entry.size, entry.mode & 0o777 | 0o400, entry.mtime_ns
-            )
+            files.copy_file(staged, temporary, entry.size, mode, entry.mtime_ns)
             files.sync(temporary)
             os.replace(temporary, target)
             staged.unlink()

@@ -71,8 +71,9 @@ class Pulled:
 
 
 def runs_folder(job: KnownJob) -> Path:
-    is_here = job.project and os.path.isdir(job.project)
-    return (Path(job.project or "") if is_here else find_project(Path.cwd())) / RUNS_FOLDER
+    if job.project and os.path.isdir(job.project):
+        return Path(job.project, RUNS_FOLDER)
+    return find_project(Path.cwd()) / RUNS_FOLDER
 
 
 def make_runs_folder(runs: Path) -> None:
@@ -126,11 +127,10 @@ class Pull:
         answer, record = agent.outputs(self._source), record_path(job.id, part)
         listed = tree.from_json(answer["entries"])
         forget_lost_versions(record, listed)
-        self._own = self._destination = OutputDir(
-            self._runs.joinpath(*job.id.split("."), part), record
-        )
+        own = self._runs.joinpath(*job.id.split("."), part)
+        self._own = self._destination = OutputDir(own, record)
         self._staging = self._runs / ".partial" / f"{job.id}{part}"
-        if selection.to and (folder := Path(selection.to).resolve()) / part != self._own.folder:
+        if selection.to and (folder := Path(selection.to).resolve()) / part != own:
             # `--to .` means "as if it had run here", also from a subfolder of the project.
             folder = project if folder == project / job.folder else folder
             self._destination = OutputDir(folder / part, record)
@@ -173,7 +173,7 @@ class Pull:
         self._mark_fetched()
         if self.wanted:
             with self._staging_area():
-                self._agent.link.persist(lambda: self._fetch(self.wanted))
+                self._agent.link.persist(self._fetch)
         elif self._staging.exists():  # from a pull that was killed as it ended
             with self._staging_area():
                 pass
@@ -187,9 +187,9 @@ class Pull:
                     raise FerryError("you may not read that folder on the host")
         self._destination.commit()
 
-    def _fetch(self, wanted: Tree) -> None:
+    def _fetch(self) -> None:
         """Fetch the files, taking each out of `wanted`, so that a retry goes on from there."""
-        total = tree.total_size(wanted)
+        total = tree.total_size(self.wanted)
         needed = total - sum(path.stat().st_size for path in self._staging.iterdir())
         if needed > (free := files.free_bytes(self._staging)):
             raise FerryError(
@@ -200,17 +200,17 @@ class Pull:
         batch_bytes = 0
         with self._reporter.progress("fetching", total) as advance:
             for item in transfer.download(
-                self._agent, self._source, list(wanted), self._staging, advance
+                self._agent, self._source, list(self.wanted), self._staging, advance
             ):
                 batch.append(item)
-                batch_bytes += wanted[item.path].size
-                if len(batch) in (_BATCH_FILES, len(wanted)) or batch_bytes >= _BATCH_BYTES:
-                    self._land(batch, wanted)
+                batch_bytes += self.wanted[item.path].size
+                if len(batch) in (_BATCH_FILES, len(self.wanted)) or batch_bytes >= _BATCH_BYTES:
+                    self._land(batch)
                     batch, batch_bytes = [], 0
 
-    def _land(self, batch: Sequence[Download], wanted: Tree) -> None:
+    def _land(self, batch: Sequence[Download]) -> None:
         for path, staged, entry, ctime_ns, problem, unsettled in batch:
-            del wanted[path]
+            del self.wanted[path]
             with self._skipping(path):
                 if entry is None:
                     raise FerryError(str(problem))

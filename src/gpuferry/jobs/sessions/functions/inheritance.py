@@ -101,11 +101,10 @@ class RetiredWorkers:
                         f"job {job.id} was killed with {path} open, so it may be incomplete"
                     )
                 present = tree.from_json(frozen["entries"])
+                written = worker.files_to_pass_on(present, snapshot.trees[CODE])
                 newer = {
                     path: entry
-                    for path, entry in worker.files_to_pass_on(
-                        present, snapshot.trees[CODE]
-                    ).items()
+                    for path, entry in written.items()
                     if path not in inherited or entry.mtime_ns >= inherited[path].mtime_ns
                 }
                 inherited = tree.overlay(inherited, newer)

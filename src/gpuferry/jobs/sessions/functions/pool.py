@@ -60,7 +60,7 @@ class Pool:
         if inspect.isgeneratorfunction(plain) or inspect.iscoroutinefunction(plain):
             raise TypeError("a remote function must return its result, not yield it or be async")
         values = list(map(pickled, arguments))
-        code, slot = pickled(function), _slot_for(function)
+        code, slot = pickled(function), _slot_for(plain)
         project, folder = self._spec.project, self._current_folder()
         with self._submitting:
             snapshot = self._snapshots.take()
@@ -88,9 +88,8 @@ class Pool:
             self._queue.extend(calls)
             self._changed.notify_all()
             open_calls = len(self._queue) + sum(not future.done() for future in self._running)
-            for _ in range(
-                min(len(calls), min(self._most_workers, open_calls) - self._active_threads)
-            ):
+            lacking = min(self._most_workers, open_calls) - self._active_threads
+            for _ in range(min(len(calls), lacking)):
                 self._add_thread()
 
     def abandon(self, future: Future[Any] | None = None) -> None:
@@ -220,10 +219,9 @@ def _slot_for(function: Any) -> str | None:
 
     As in a process pool, globals last from call to call, and what is bound to a function does not.
     """
-    plain = getattr(function, "local", function)
-    if type(plain) is not FunctionType or plain.__closure__:
+    if type(function) is not FunctionType or function.__closure__:
         return None
-    return f"{plain.__module__}.{plain.__qualname__}"
+    return f"{function.__module__}.{function.__qualname__}"
 
 
 def _is_ending() -> bool:
