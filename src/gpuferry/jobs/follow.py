@@ -67,19 +67,10 @@ class Follower:
         self._job_id = job_id
         self._sinks = sinks
         self._reporter = reporter
-        self._attempt = 1
-        self._offsets: dict[str, int] = {}
         self._half_note = b""
         self.ended_mid_line = False
-
-    @property
-    def place(self) -> tuple[int, dict[str, int]]:
-        """The attempt and offsets reached, from which another follower can go on."""
-        return self._attempt, dict(self._offsets)
-
-    @place.setter
-    def place(self, place: tuple[int, dict[str, int]]) -> None:
-        self._attempt, self._offsets = place
+        # The attempt and offsets reached, from which another follower can go on.
+        self.place: tuple[int, dict[str, int]] = (1, {})
 
     def run(self, *, until_the_end: bool, is_patient: bool = False) -> JobReport:
         """Stream the logs, and return the host's report as of the last byte."""
@@ -88,18 +79,18 @@ class Follower:
 
     def _stream(self, follow: bool) -> JobReport:
         names = [*(["notes"] if self._reporter else []), *self._sinks]
-        with self._agent.open_logs(
-            self._job_id, names, self._attempt, self._offsets, follow=follow
-        ) as call:
+        attempt, offsets = self.place
+        with self._agent.open_logs(self._job_id, names, attempt, offsets, follow=follow) as call:
             items = iter(call)
             for origin in items:
                 data = next(items, None)
                 if not isinstance(origin, dict) or not isinstance(data, bytes):
                     raise FerryError(f"{self._agent.name} garbled the log")
-                if origin["attempt"] != self._attempt:
-                    self._attempt, self._offsets = origin["attempt"], {}
+                if origin["attempt"] != attempt:
+                    attempt, offsets = origin["attempt"], {}
+                    self.place = (attempt, offsets)
                 self._pass_on(origin["name"], data)
-                self._offsets[origin["name"]] = origin["end"]
+                offsets[origin["name"]] = origin["end"]
             return JobReport.from_json(call.result())
 
     def _pass_on(self, name: str, data: bytes) -> None:
