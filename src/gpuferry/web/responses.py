@@ -1,13 +1,14 @@
 """Helpers for every page: rendering templates, finding the job, and reporting errors."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from pathlib import Path
 
 import jinja2
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
+from starlette.routing import Route
 
 from gpuferry.core.system import quantities
 from gpuferry.core.system.errors import FerryError, NoSuchJob, UsageError
@@ -44,8 +45,8 @@ def html(request: Request, template: str, status: int = 200, /, **context: objec
     return HTMLResponse(text.encode(errors="replace"), status)
 
 
-def action(act: Callable[[Request, Json], Json]) -> Callable[[Request], Awaitable[Response]]:
-    """Make an endpoint of `act`, which takes a form's fields and returns `message` or `go`."""
+def action(path: str, act: Callable[[Request, Json], Json]) -> Route:
+    """Route a form to `act`, which takes its fields and returns `message` or `go`."""
 
     async def endpoint(request: Request) -> Response:
         try:
@@ -54,7 +55,7 @@ def action(act: Callable[[Request, Json], Json]) -> Callable[[Request], Awaitabl
             raise UsageError("the request is not a form of this page") from None
         return JSONResponse(await run_in_threadpool(act, request, fields))
 
-    return endpoint
+    return Route(path, endpoint, methods=["POST"])
 
 
 def failure(request: Request, error: Exception) -> Response:

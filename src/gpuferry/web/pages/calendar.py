@@ -106,6 +106,6 @@ def _in_its_words(text: str) -> str:
 
 ROUTES: list[BaseRoute] = [
     Route("/calendar", calendar),
-    Route("/calendar/book", responses.action(book), methods=["POST"]),
-    Route("/calendar/release", responses.action(release), methods=["POST"]),
+    responses.action("/calendar/book", book),
+    responses.action("/calendar/release", release),
 ]

@@ -144,6 +144,6 @@ ROUTES: list[BaseRoute] = [
     Route("/jobs/{job}/resources", resources),
     Route("/jobs/{job}/curves", curves),
     Route("/jobs/{job}/ranking", ranking),
-    Route("/jobs/{job}/cancel", responses.action(cancel), methods=["POST"]),
-    Route("/jobs/{job}/rerun", responses.action(rerun), methods=["POST"]),
+    responses.action("/jobs/{job}/cancel", cancel),
+    responses.action("/jobs/{job}/rerun", rerun),
 ]
