@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 
-from gpuferry import backends
 from gpuferry.checks import results, scripts
 from gpuferry.core.model.gpu import is_model
 from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.core.system.records import Json
+from gpuferry.jobs import connections
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.plan import textfiles
 from gpuferry.plan.spec import Spec
@@ -28,8 +28,7 @@ _RATES = {"fp32_tflops": "FP32 rate", "memory_gb_s": "memory bandwidth"}
 
 def measure(spec: Spec, reporter: Reporter, *, quick: bool, baseline: Json | None) -> Json:
     scale = "quick" if quick else "full"
-    with backends.connect(spec.target) as backend:
-        backend.link.on_trouble = reporter.say
+    with connections.connect(spec.target, reporter) as backend:
         backend.refuse_unsupported(spec.typed)
         backend.expect_job(spec.options)
         reporter.say(
@@ -61,9 +60,9 @@ def _summarise(measurements: Sequence[Json], gpus: Sequence[Json]) -> Json:
     for item in rest:
         if item["kind"] == "hardware":
             devices[item["gpu"] or 0][item["name"]] = _quartiles(item["rates"])
-    identity = {"suite": about["suite"], "framework": about["framework"]}
     return {
-        **identity,
+        "suite": about["suite"],
+        "framework": about["framework"],
         "framework_version": about["version"],
         "scores": scores(tests),
         "tests": tests,
@@ -110,10 +109,8 @@ def judge(result: Json, earlier: Sequence[Json], baseline: Json | None) -> list[
 def read_baseline(path: Path, scale: str) -> Json:
     try:
         baseline: Json = json.loads(textfiles.read_text(path))
-        has_scale, _ = (
-            baseline["scale"],
-            (baseline["framework"], baseline["suite"], baseline["devices"][0]),
-        )
+        has_scale = baseline["scale"]
+        _ = baseline["framework"], baseline["suite"], baseline["devices"][0]  # they must be there
         float(baseline["scores"].get("total", {"median": 0})["median"])
     except (ValueError, LookupError, TypeError, AttributeError):
         hint = "ferry bench --json > FILE, on the other machine"

@@ -10,7 +10,6 @@ from gpuferry import backends
 from gpuferry.cli import parameters, results
 from gpuferry.cli.output import print_json, print_table, reporter
 from gpuferry.core.model.report import JobReport, TrialReport
-from gpuferry.core.model.state import State
 from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob, UsageError
 from gpuferry.core.system.quantities import count_of
 from gpuferry.jobs import diagnosis, status, views
@@ -18,7 +17,6 @@ from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import record, trials
 from gpuferry.jobs.outputs.record import Record
 from gpuferry.jobs.outputs.trials import Metric
-from gpuferry.jobs.views import run_time
 from gpuferry.plan.textfiles import shown
 
 
@@ -59,11 +57,9 @@ def _from_its_host(job: KnownJob) -> KnownJob:
     if job.report is None:
         record.require_on_host(job)
     current = next(iter(status.refresh([job], reporter)), job)
-    report = current.last_report
-    if report.state == State.FAILED and (not report.reason or report.culprit):
+    if diagnosis.is_unexplained(current.last_report):
         with suppress(FerryError), backends.connect(current.target) as backend:
-            if explained := diagnosis.diagnose(backend.agent, current):
-                return current._replace(report=report._replace(**explained._asdict()))
+            return current._replace(report=diagnosis.explained(backend.agent, current))
     return current
 
 
@@ -91,7 +87,7 @@ def _print_usage(report: JobReport) -> None:
 
 def _print(job: KnownJob, saved: Record | None) -> None:
     report = job.last_report
-    folder = f"{views.host_of_folder(report)}:{report.folder}"
+    folder = f"{report.login or report.hosts[0]}:{report.folder}"
     commit = report.commit
     packages = count_of(len(report.packages), "package")
     rows = {
@@ -116,6 +112,6 @@ def _print(job: KnownJob, saved: Record | None) -> None:
         "submitted": views.local_time(report.submitted),
         "started": views.local_time(report.started),
         "ended": views.local_time(report.ended),
-        "time": run_time(report),
+        "time": views.run_time(report),
     }
     print_table([(key, str(value)) for key, value in rows.items() if value and value != "-"])
