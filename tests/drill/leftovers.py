@@ -2,12 +2,14 @@
 
 import re
 
+from gpuferry.agent.store import error_log
+from gpuferry.agent.store.root import Root
 from tests.drill import census
 
 # What stays for the next job.
 _ON_A_HOST = re.compile(
     r"agents/[\w-]+/.*|(claims/(clean|uploads)|queues/\w+/dispatcher)/\d+|queues/\w+/standings\.json"
-    r"|(slurm|sightings)/([\w-]+/)*\w[^/]*\.json|cleaned/\w+"
+    r"|(slurm|sightings)/([\w-]+/)*\w[^/]*\.json|cleaned/\w+|errors\.(log|old)"
 )
 _UNFINISHED = re.compile(r"(.*/)?(.*\.tmp|\.partial|\.ferry-partial)")
 
@@ -32,6 +34,12 @@ def on_host(root):
     others = (path for path in root.rglob("*") if not path.is_relative_to(root / "jobs"))
     names = (str(path.relative_to(root)) for path in others if not path.is_dir())
     return [*map(str, jobs), *(f"{root}/{n}" for n in names if not _ON_A_HOST.fullmatch(n))]
+
+
+def in_error_log(root):
+    """A full disk is the only error that the drill's faults should raise in ferry's processes."""
+    errors = error_log.recent(Root(root), within_s=86400)
+    return [f"error of {error}" for error in errors if "No space left on device" not in error]
 
 
 def on_laptop(home):

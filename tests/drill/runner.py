@@ -56,4 +56,6 @@ def _leftovers(ground):
         kept = ground.lab.json("clean", "--on", target)["kept"]
         found += [f"job {job['id']}: {job['reason']}" for job in kept]
     found += leftovers.in_ledger(ground.ledger) + leftovers.on_laptop(ground.lab.home)
-    return found + [path for host in ground.hosts.values() for path in leftovers.on_host(host.root)]
+    for host in ground.hosts.values():
+        found += leftovers.on_host(host.root) + leftovers.in_error_log(host.root)
+    return found
