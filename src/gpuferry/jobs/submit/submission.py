@@ -280,8 +280,6 @@ def _with_tools(planned: Planned, packer: Packer) -> Planned:
     facts = planned.placement.facts
     stack = planned.plan.stack._replace(uv=packer.add_file(tools.uv_for(facts)))
     if stack.micromamba:
-        from gpuferry.link import tools
-
         try:
             stack = stack._replace(
                 micromamba=packer.add_file(tools.micromamba_for(facts.processor))
