@@ -91,7 +91,7 @@ def test_exit_statuses(lab, gpu6):
     [
         ([], 2, "nothing to run"),
         (["trian.py"], 2, "try: train.py"),
-        (["python", "train.py"], 2, "ferry run -- python train.py"),
+        (["python", "train.py"], 2, "try: -- before python"),
         (["--time", "30", "train.py"], 2, "30s or 30m"),
         (["--gpus", "many", "train.py"], 2, "MODEL:N"),
         (["--secret", "UNSET", "train.py"], 2, "no such variable"),

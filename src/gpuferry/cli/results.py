@@ -51,7 +51,7 @@ def print_trials(rows: Sequence[TrialReport], metric: Metric | None) -> None:
         )
     else:
         reporter.warn(
-            f"no trial has written {metric.name} to a metrics.json or a Keras CSV log"
+            f"no trial has written {metric.name} to a metrics.json or a CSV log"
             + (f"; they have {', '.join(found[:20])}" if found else "")
         )
 

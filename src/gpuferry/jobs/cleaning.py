@@ -54,7 +54,7 @@ def clean(target: Target, choices: Choices, reporter: Reporter) -> Json:
     return {
         "removed": removed,
         "kept": [{"id": id, "reason": why} for id, why in kept.items() if id not in removed],
-        "freed": [row for each in accounts for row in each.get("freed", ())],
+        "freed": [row for each in accounts for row in each["freed"]],
         "freed_bytes": sum(each["freed_bytes"] for each in accounts),
     }
 

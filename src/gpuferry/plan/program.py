@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
@@ -79,7 +78,7 @@ def identify(words: Sequence[str], kind: str | None, project: Path, here: Path) 
         if (here / f"{first}.py").is_file():
             raise UsageError(f"there is no file {first}", f"{first}.py")
         raise UsageError(
-            f"{first} is not a .py, .sh or .ipynb file", f"ferry run -- {shlex.join(words)}"
+            f"{first} is not a .py, .sh or .ipynb file", f"-- before {first}, if it is a command"
         )
     if not path.is_file():
         raise UsageError(f"there is no file {first}", _similar_file(path))

@@ -81,7 +81,7 @@ def clean(
             elif allowed is None or name in allowed:
                 removed.append(name)
         if only_jobs:
-            return {"removed": removed, "kept": spared, "freed_bytes": 0}
+            return {"removed": removed, "kept": spared, "freed_bytes": 0, "freed": []}
         gone = {job_id for name in removed for job_id in groups[name]}
         found = [_Garbage("jobs", "", _folders_of(root, gone))]
         users = Users(root, gone, active, pinned)
@@ -149,7 +149,7 @@ def _list_jobs(
 def _has_unfetched(parts: Sequence[Job], store: BlobStore) -> str | None:
     writers = [writer for job in parts for writer in writers_of(job)]
     if unfetched := sum(len(outputs.unfetched(writer, store)) for writer in writers):
-        return f"it has {count_of(unfetched, 'file')} that nobody has fetched; ferry pull does"
+        return f"it has {count_of(unfetched, 'file')} that nobody has fetched; ferry pull fetches them"
     return None
 
 

@@ -1,4 +1,4 @@
-"""Reading a job's metrics and curves from `metrics.json`, Keras CSV logs and TensorBoard files."""
+"""Reading a job's metrics and curves from `metrics.json`, CSV logs and TensorBoard files."""
 
 from __future__ import annotations
 

@@ -145,7 +145,7 @@ class KubernetesBackend(engines.EngineBackend):
             account = super().clean(**choices)
             needs = self.agent.kubernetes.needs()
         except NoHolder:
-            account, needs = {"removed": [], "kept": [], "freed_bytes": 0}, None
+            account, needs = {"removed": [], "kept": [], "freed_bytes": 0, "freed": []}, None
         if choices["only"] or (needs and needs["is_receiving"]):
             return account
         holder = {"kind": "holder", "name": "", "bytes": 0}
