@@ -61,6 +61,13 @@ def test_no_allocation_waits_for_a_build_and_the_nodes_need_no_index(lab):
     assert ["--hold" in call for call in slurm.calls("sbatch")] == [True, False]
 
 
+def test_the_hold_during_a_build_is_never_reported_as_the_users(lab, slurm):
+    lab.index.add("tiny", "1.0")
+    seen = f"until grep -rqs JobHeldUser {slurm.login.root}/slurm; do sleep .1; done"
+    slurm.wrap("scontrol", f'if [ "$1" = release ]; then {seen}; fi; exec $real "$@"')
+    assert "held" not in lab.ferry("run", "--with", "tiny", "--", "true").stderr
+
+
 def test_a_failed_build_leaves_nothing_in_the_queue(lab, slurm):
     lab.index.add("tiny", "1.0")
     said = lab.ferry("run", "--with", "tiny>2", "--", "true", status=125).stderr

@@ -8,6 +8,7 @@ import urllib.request
 
 import pytest
 
+from tests.bed import needs
 from tests.bed.sshd import free_port
 from tests.bed.waiting import eventually
 
@@ -235,3 +236,10 @@ def test_clean_spares_the_folder_of_a_job_that_has_submitted_another(lab, slurm)
     lab.write("chain.sh", "sbatch -o /dev/null --wrap 'sleep 99'")
     lab.ferry("run", "chain.sh")
     assert "that it submitted" in lab.json("clean", "--force")["kept"][0]["reason"]
+
+
+def test_a_host_with_slurms_programs_but_no_cluster_is_refused_at_once(lab):
+    needs.program("sinfo", "slurm-client")
+    lab.machines("gpu6")
+    said = lab.ferry("run", "--on", "slurm:gpu6", "--", "true", status=125).stderr
+    assert "gpu6 has no Slurm configuration" in said

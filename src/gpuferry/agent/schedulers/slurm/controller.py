@@ -174,6 +174,8 @@ class SlurmJobController(JobController):
         entry = snapshot.entries.get(slurm_job.id) if snapshot else None
         if not (snapshot and entry and entry.state.startswith(("PENDING", "REQUEUE"))):
             return None
+        if entry.reason == "JobHeldUser" and snapshot.asked < submission.handed_over_at():
+            entry = entry._replace(reason="None")  # the stager has released its hold since
         # An answer from before its node's last sign of life is out of date.
         has_started = job.task.status().hosts and job.task.supervisor.last_beat() > snapshot.asked
         return None if has_started else entry

@@ -16,7 +16,9 @@ from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import records
+from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.this_agent import host_name
 from gpuferry.core.system.waiting import Wakeup
 
 
@@ -35,7 +37,12 @@ class Slurm(Scheduler):
         try:
             with self._asking:
                 cluster = records.to_json(self.controller.site.describe())
-        except Unreachable:
+        except Unreachable as error:
+            if "DNS SRV lookup failed" in error.message:  # Slurm's last way to find a cluster
+                raise FerryError(
+                    f"{host_name()} has no Slurm configuration, so it is not a login node",
+                    "--on slurm:HOST with the host where you run sbatch, or leave out `slurm:`",
+                ) from None
             return None
         return node_facts.of_cluster(cluster)
 

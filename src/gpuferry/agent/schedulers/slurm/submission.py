@@ -69,6 +69,9 @@ class Submission:
     def is_handed_over(self) -> bool:
         return "handed-over" in files.names_in(self._path)
 
+    def handed_over_at(self) -> float:
+        return (self._path / "handed-over").stat().st_mtime
+
 
 def task_suffix(job: Job) -> str:
     """Return what follows the number of a job array to name this trial."""
