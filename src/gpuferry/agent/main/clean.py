@@ -149,9 +149,7 @@ def _list_jobs(
 def _has_unfetched(parts: Sequence[Job], store: BlobStore) -> str | None:
     writers = [writer for job in parts for writer in writers_of(job)]
     if unfetched := sum(len(outputs.unfetched(writer, store)) for writer in writers):
-        return (
-            f"it has {count_of(unfetched, 'file')} that nobody has fetched; use ferry pull"
-        )
+        return f"it has {count_of(unfetched, 'file')} that nobody has fetched; use ferry pull"
     return None
 
 
