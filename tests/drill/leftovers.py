@@ -11,6 +11,8 @@ _ON_A_HOST = re.compile(
     r"agents/[\w-]+/.*|(claims/(clean|uploads)|queues/\w+/dispatcher)/\d+|queues/\w+/standings\.json"
     r"|(slurm|sightings)/([\w-]+/)*\w[^/]*\.json|cleaned/\w+|errors\.(log|old)"
 )
+_RAISED = re.compile(r"^(?:\w+Error|gpuferry\.).*", re.MULTILINE)
+_DISK_FULL = "OSError: [Errno 28]"
 _UNFINISHED = re.compile(r"(.*/)?(.*\.tmp|\.partial|\.ferry-partial)")
 
 
@@ -37,9 +39,16 @@ def on_host(root):
 
 
 def in_error_log(root):
-    """A full disk is the only error that the drill's faults should raise in ferry's processes."""
-    errors = error_log.recent(Root(root), within_s=86400)
-    return [f"error of {error}" for error in errors if "No space left on device" not in error]
+    """A full disk is the only error that the faults should raise. It can cut its entry short."""
+    return [
+        f"error of {entry}"
+        for entry in error_log.recent(Root(root), within_s=86400)
+        if not all(map(_is_full_disk, _RAISED.findall(entry)))
+    ]
+
+
+def _is_full_disk(line):
+    return line.startswith(_DISK_FULL) or _DISK_FULL.startswith(line)
 
 
 def on_laptop(home):

@@ -1,5 +1,6 @@
 """Each check passes a true story, and fails one in which its own promise is broken."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -8,6 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from gpuferry.agent.store import error_log
+from gpuferry.agent.store.root import Root
 from tests.bed.waiting import eventually
 from tests.drill import checks, leftovers
 from tests.drill import job as program
@@ -105,3 +108,16 @@ def test_leftovers_are_seen(lab):
     for folder in (host.root / "claims", lab.home):
         (folder / f".x.{os.urandom(6).hex()}.tmp").touch()
     assert len(leftovers.on_host(host.root)) == len(leftovers.on_laptop(lab.home)) == 1
+
+
+def test_an_error_in_a_hosts_log_counts_unless_it_is_a_full_disk(tmp_path):
+    root = Root(tmp_path)
+    for error in (OSError(errno.ENOSPC, "No space left on device"), KeyError("gpus")):
+        try:
+            raise error
+        except Exception:
+            error_log.record(root, "a supervisor")
+        if isinstance(error, OSError):
+            os.truncate(root.error_log, root.error_log.stat().st_size - 30)
+    [found] = leftovers.in_error_log(tmp_path)
+    assert found.endswith("KeyError: 'gpus'") and "OSError" not in found

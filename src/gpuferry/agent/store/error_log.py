@@ -24,7 +24,8 @@ def record(root: Root, process: str) -> None:
         heading = f"{_HEADING}{time.time():.0f} {process} on {host_name()}"
         log.touch(0o600)
         with open(log, "a", encoding="utf-8", errors="replace") as file:
-            file.write(f"{heading}\n{traceback.format_exc()[-_HALF_BYTES // 4 :]}")
+            # On a new line, since a full disk may have cut the last entry short.
+            file.write(f"\n{heading}\n{traceback.format_exc()[-_HALF_BYTES // 4 :]}")
 
 
 def recent(root: Root, within_s: float) -> list[str]:
