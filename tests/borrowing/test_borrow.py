@@ -242,3 +242,24 @@ def test_an_unknown_keras_gets_a_note_and_the_plain_path(lab, host, python):
     lab.write("main.py", "import keras, tensorflow as tf; print(tf.add(1, 1).device)")
     done = lab.ferry(*borrowing(python, "main.py"))
     assert "keras 9.0 is not a tested release" in done.stderr and "job:worker" in done.stdout
+
+
+def test_an_error_that_was_caught_is_never_raised_again(lab, python):
+    lab.machines("gpu6")
+    lab.plug_in_laptop()
+    lab.write(
+        "errors.py",
+        """
+        import tensorflow as tf
+        weight, caught = tf.Variable(3.0), 0
+        for _ in range(150):
+            try:
+                tf.function(lambda at: tf.gather([1.0], at) * weight, autograph=False)(
+                    tf.constant(7)
+                ).numpy()
+            except tf.errors.InvalidArgumentError:
+                caught += (weight * 2).numpy() == 6
+        print(caught)
+        """,
+    )
+    assert lab.ferry(*borrowing(python, "errors.py")).stdout == "150\n"

@@ -59,7 +59,8 @@ class Outcomes:
             with suppress(IndexError):  # another thread was quicker
                 while len(self._unseen) > but_for:
                     _ = self._unseen.popleft().shape
-        except self._tf.errors.OpError:
+        except self._tf.errors.OpError as error:
+            self._raised = error.message  # reading a shape raises without passing through `_note`
             self._unseen.clear()
             raise
 
