@@ -13,6 +13,7 @@ from tests.drill import census
 from tests.drill.ground import TARGETS
 
 _MEAN_GAP_S = 0.6
+_MOST_FOR_EACH_JOB = 4
 _LONGER_THAN_SSH_WAITS_S = 22
 
 
@@ -120,6 +121,9 @@ class Faults:
     def _follow_schedule(self, chance, threads):
         strikes, first = [], chance.sample(list(self._weights), len(self._weights))
         while not self._is_over.wait(chance.expovariate(1 / _MEAN_GAP_S)):
+            accepted = sum(bool(case.job) for case in self._evidence.cases)
+            if len(strikes) >= len(self._weights) + _MOST_FOR_EACH_JOB * accepted:
+                continue  # on a starved machine, no job would ever get between two faults
             [fault] = chance.choices(list(self._weights), self._weights.values())
             fault = first.pop() if first else fault  # so that a short run meets every kind
             strikes.append(threads.submit(self._strike, fault, random.Random(chance.random())))
