@@ -175,7 +175,8 @@ def test_the_end_of_the_worker_is_an_error_that_says_why(lab, host, python):
     client = start_counting(lab, python)
     lab.ferry("cancel", "latest")
     ask(client)
-    assert client.wait() == 125 and b"it is cancelled" in client.stderr.read()
+    printed, said = client.communicate(timeout=60)
+    assert (client.returncode, printed) == (125, b"") and b"it is cancelled" in said, said.decode()
 
 
 def test_a_last_op_that_fails_is_raised_although_the_script_exits_with_0(lab, host, python):
