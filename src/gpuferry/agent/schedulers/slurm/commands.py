@@ -12,6 +12,8 @@ from typing import Collection, Sequence
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.this_agent import host_name
 
+LOGIN_NODE_HINT = "--on slurm:HOST with the host where you run sbatch, or leave out `slurm:`"
+
 _TIME_LIMIT_S = 180  # Slurm's own retries end sooner
 _TRANSIENT_ERRORS = re.compile(
     r"Unable to contact slurm controller|Socket timed out|Zero Bytes were|Connection re(set|fused)"
@@ -108,7 +110,7 @@ def _run(command: Sequence[str], variables: dict[str, str]) -> str:
     except FileNotFoundError:
         raise Refused(
             f"{host_name()} has no {command[0]}, so it is not a Slurm login node",
-            "--on slurm:HOST with the host where you run sbatch, or leave out `slurm:`",
+            LOGIN_NODE_HINT,
         ) from None
     except subprocess.TimeoutExpired:
         raise Unreachable(f"{command[0]} gave no answer in {_TIME_LIMIT_S} s") from None

@@ -8,7 +8,7 @@ from gpuferry.agent.run.runner import JobRunner
 from gpuferry.agent.run.spawning import Spawner
 from gpuferry.agent.schedulers import node_facts
 from gpuferry.agent.schedulers.base import Scheduler
-from gpuferry.agent.schedulers.slurm.commands import Unreachable
+from gpuferry.agent.schedulers.slurm.commands import LOGIN_NODE_HINT, Unreachable
 from gpuferry.agent.schedulers.slurm.controller import SlurmJobController
 from gpuferry.agent.schedulers.slurm.site import gpu_overview
 from gpuferry.agent.schedulers.slurm.staging import Stager
@@ -41,7 +41,7 @@ class Slurm(Scheduler):
             if "DNS SRV lookup failed" in error.message:  # Slurm's last way to find a cluster
                 raise FerryError(
                     f"{host_name()} has no Slurm configuration, so it is not a login node",
-                    "--on slurm:HOST with the host where you run sbatch, or leave out `slurm:`",
+                    LOGIN_NODE_HINT,
                 ) from None
             return None
         return node_facts.of_cluster(cluster)
