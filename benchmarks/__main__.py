@@ -14,6 +14,7 @@ from benchmarks import (
     kubernetes,
     launch,
     memory,
+    privacy,
     scale,
     sharing,
     slurm,
@@ -29,7 +30,7 @@ BENCHMARKS = {
     m.__name__.rpartition(".")[2]: m.measure
     for m in (
         *(launch, warm, training, transfer, memory, sharing),
-        *(slurm, distributed, interactive, kubernetes, views, scale),
+        *(slurm, distributed, privacy, interactive, kubernetes, views, scale),
     )
 }
 

@@ -31,7 +31,7 @@ class Colleagues:
             Path(sys.base_prefix),
             Path(gpuferry.__file__).parent,
         ]
-        script = [f"mount --bind {lab.folder}/passwd /etc/passwd", *_opening(needed)]
+        script = [f"mount --bind {lab.folder}/passwd /etc/passwd", *opening(needed)]
         self._keeper = subprocess.Popen(
             ["unshare", "--mount", "bash", "-ec", "\n".join([*script, "echo; exec sleep 1d"])],
             stdout=subprocess.PIPE,
@@ -100,7 +100,7 @@ class Colleague:
         subprocess.run([*self._become, "sh", "-c", script], capture_output=True)
 
 
-def _opening(paths):
+def opening(paths):
     """Commands that cover each closed folder on the way with an open one that has only these."""
     closed = {}
     for path in paths:

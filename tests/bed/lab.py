@@ -59,9 +59,10 @@ class Lab:
         self.on_laptop = []
         self._has_agents, self._lacking_uv = False, []
 
-    def shorten_waits(self):
+    def shorten_waits(self, *more):
+        """`more` are NAME=SECONDS, and count for the hosts that start afterwards."""
         for variables in (self.env, self._on_every_machine):
-            variables["FERRY_TEST_WAITS"] = "retry-pause=0.1,gpu-poll=0.5"
+            variables["FERRY_TEST_WAITS"] = ",".join(["retry-pause=0.1", "gpu-poll=0.5", *more])
 
     def skip_first_contact(self):
         """The laptop, and each host that gets a home of its own, has the agent already."""

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.bed import needs
+from tests.bed.strangers import STRANGER, as_user
 from tests.bed.waiting import eventually
 from tests.distributed.scripts import heard, notes, nothing_is_left, said
 from tests.frameworks.projects import add_example, add_job, python_with
@@ -108,6 +109,26 @@ def test_a_chief_gives_work_to_a_worker_that_is_admitted_later(lab):
     lab.ferry("wait", job)
 
 
+def test_a_chief_takes_back_the_worker_of_a_node_that_returns(lab):
+    lab.machines("a", "b")
+    gate, _ = lab.gate()
+    add_job(lab, "coordinate.py")
+    words = ("--env=FERRY_NODE_TIMEOUT=8", "--grace=2s", "--nodes=2", "--ps=1", "--retries=1")
+    job = lab.detach(python_with("tensorflow"), *words, "coordinate.py", gate)
+
+    def working():
+        rounds = said(lab.ferry("logs", job).stdout).get("chief")
+        return rounds and rounds[-1][1]
+
+    eventually(lambda: working() == [0, 1], 180)
+    lab.switch.unplug("b")
+    eventually(lambda: working() == [0] and lab.json("show", job)["attempt"] == 2, 180)
+    lab.switch.replug("b")
+    eventually(lambda: working() == [0, 1], 180)
+    gate.touch()
+    lab.ferry("wait", job)
+
+
 def test_a_script_with_its_own_cluster_spec_and_servers(lab):
     lab.machines("a", "b")
     lab.write(
@@ -166,6 +187,14 @@ def test_tensorboard_follows_a_job_and_profile_traces_every_worker(lab):
     at_first = eventually(epochs)
     eventually(lambda: epochs() > at_first, 60)
     assert link.startswith("http://127.0.0.1:")
+    fetch = [
+        *as_user(STRANGER),
+        "bash",
+        "-c",
+        f"exec 3<>/dev/tcp/127.0.0.1/{link[17:-1]}; echo -e 'GET / HTTP/1.0\\n' >&3; cat <&3",
+    ]
+    assert not subprocess.run(fetch, capture_output=True).stdout
+    assert b"200 OK" in subprocess.check_output(fetch[-3:])
 
     def traced_all_reduces():
         traces = lab.json("profile", "--for=1s", job)["files"]

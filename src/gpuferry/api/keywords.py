@@ -82,6 +82,8 @@ class ForRun(WithFiles, total=False):
     launcher: str
     shards: str
     profile: bool
+    trust_network: bool
+    stall_limit: str | timedelta
 
 
 class ForDataFrames(_Common, _Files, total=False):
@@ -90,6 +92,8 @@ class ForDataFrames(_Common, _Files, total=False):
     nodes: int
     launcher: str
     retries: int
+    trust_network: bool
+    stall_limit: str | timedelta
 
 
 def as_options(keywords: Mapping[str, Any], function: Commands) -> Json:

@@ -25,7 +25,7 @@ from gpuferry.jobs.sessions.functions.packages import pin
 from gpuferry.jobs.sessions.serving import Session
 from gpuferry.plan import homes
 from gpuferry.plan.spec import Spec
-from gpuferry.runtime.services import listening, privacy
+from gpuferry.runtime.services import gates, listening
 from gpuferry.runtime.services.relay import Relay
 from gpuferry.runtime.services.wire import Wire
 
@@ -104,8 +104,8 @@ class Broker:
 def borrowed(typed: Json, python: str, reporter: ConsoleReporter) -> Iterator[Broker]:
     """Borrow a GPU for the block, for a script whose interpreter is `python`."""
     try:
-        privacy.prove_possible()
-    except privacy.Exposed as obstacle:
+        gates.prove_possible()
+    except gates.Exposed as obstacle:
         raise _exposure("this machine", str(obstacle)) from None
     package, version = _tensorflow_of(python)
     with (

@@ -90,7 +90,8 @@ def _print_json_list(items: Iterable[Json]) -> None:
 
 
 def _row(report: JobReport, is_cleaned: bool) -> list[str]:
-    notes = (views.tally(report), report.reason if report.state == State.QUEUED else None)
+    waiting = report.reason if report.state == State.QUEUED else None
+    notes = (views.tally(report), waiting, views.stall(report))
     command = views.command(report)
     return [
         report.id,

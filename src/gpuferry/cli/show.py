@@ -95,7 +95,7 @@ def _print(job: KnownJob, saved: Record | None) -> None:
         "name": report.name,
         "state": views.state(report),
         "trials": views.tally(report),
-        "reason": report.reason,
+        "reason": report.reason or views.stall(report),
         "try": report.hint,
         "command": views.command(report),
         "target": report.target,

@@ -31,7 +31,7 @@ _FIRST_ANSWERS_S, _ALL_ANSWERS_S = 1, 10
 _STYLES = {
     **dict.fromkeys(("free", State.SUCCEEDED), "green"),
     **dict.fromkeys(("busy", State.RUNNING), "cyan"),
-    **dict.fromkeys(("reserved", *WAITING_STATES), "yellow"),
+    **dict.fromkeys(("reserved", "stalled", *WAITING_STATES), "yellow"),
     **dict.fromkeys(("broken", *FAILED_STATES), "red"),
 }
 _MARKS = {"free": "·", "busy": "█", "reserved": "r", "broken": "x"}
@@ -221,12 +221,14 @@ def _job(report: JobReport) -> Text:
     load, last = (report.usage or {}).get("gpu_percent"), views.tally(report)
     if report.state == State.QUEUED:
         last = last or (report.reason or "").rpartition("GPU: ")[2]
+    elif report.stall:
+        last = report.stall.task or views.stall(report) or ""
     elif load:
         last = f"{views.sparkline(load['course'][-12:], 100)} {load['mean']:.0f}%"
     return _row(
         (report.id, 8, ""),
         (report.name or views.command(report), 16, ""),
-        (views.state(report), 15, _STYLES.get(report.state, "")),
+        (views.state(report), 15, _STYLES.get(views.tone(report), "")),
         (report.target, 10, ""),
         (views.run_time(report), -7, ""),
         (last, 0, ""),

@@ -1,13 +1,11 @@
 """Forwards a job's ports over the link, to this machine's loopback, for this user alone."""
 
-import os
 import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from pathlib import Path
 
 from gpuferry.backends.base import Backend
 from gpuferry.core.model.facts import network_identity
@@ -15,6 +13,7 @@ from gpuferry.core.rpc import relay
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system.errors import FerryError
 from gpuferry.jobs.reporter import Reporter
+from gpuferry.runtime.services import tcp_table
 
 
 @contextmanager
@@ -56,34 +55,9 @@ def _accept(listener: socket.socket, dial: Callable[[], Channel]) -> None:
 
 def _relay(peer: socket.socket, dial: Callable[[], Channel]) -> None:
     with peer, suppress(FerryError, OSError):
-        if _is_from_this_user(peer):
+        # Only Linux lists the owners of sockets.
+        if sys.platform != "linux" or tcp_table.is_from_this_user(peer):
             with dial() as channel:
                 peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 relay.join(channel, peer)
                 channel.result()
-
-
-def _is_from_this_user(peer: socket.socket) -> bool:
-    """Say whether this user or root has connected. Only Linux lists the owners of sockets."""
-    if sys.platform != "linux":
-        return True
-    for _ in range(3):  # a listing can skip a row while other sockets come and go
-        if owners := _owners_of_other_end(peer):
-            return owners <= {0, os.geteuid()}
-    return "microsoft" in os.uname().release.lower()  # WSL does not list Windows' browser
-
-
-def _owners_of_other_end(peer: socket.socket) -> set[int]:
-    theirs, ours = (
-        # As the tables spell it, which is also the end of an IPv6 address that maps this one.
-        f"{int.from_bytes(socket.inet_aton(host), sys.byteorder):08X}:{port:04X}"
-        for host, port in (peer.getpeername(), peer.getsockname())
-    )
-    tables = (table.read_text() for table in Path("/proc/net").glob("tcp*"))
-    rows = (line.split() for table in tables for line in table.splitlines()[1:])
-    return {
-        int(uid)
-        for _, local, remote, _, _, _, _, uid, _, inode, *_ in rows
-        # A socket that has been closed has no inode, and reads as root's.
-        if local.endswith(theirs) and remote.endswith(ours) and inode != "0"
-    }

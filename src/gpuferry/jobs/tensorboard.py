@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.this_agent import RUNTIME_FOLDER
 from gpuferry.core.system.threads import in_background
 from gpuferry.jobs.reporter import Reporter
 
@@ -27,12 +28,18 @@ def serving(
         "--detect_file_replacement=true",
     ]
     command = [*_program(folder, reporter), *options, *([f"--port={port}"] if port else [])]
+    variables = dict(os.environ)
+    if sys.platform == "linux":  # which alone lists the owners of sockets
+        command.append("--only-this-user")
+        paths = filter(None, [f"{RUNTIME_FOLDER}/startup", variables.get("PYTHONPATH")])
+        variables.update(PYTHONPATH=os.pathsep.join(paths), FERRY_TENSORBOARD="1")
     with subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         text=True,
+        env=variables,
     ) as server:
         assert server.stderr
         try:
@@ -51,7 +58,10 @@ def serving(
 def _program(folder: Path, reporter: Reporter) -> list[str]:
     beside = os.pathsep.join([os.environ.get("PATH", ""), os.path.dirname(sys.executable)])
     if own := shutil.which("tensorboard", path=beside):
-        return [own]
+        with open(own, "rb") as script:
+            # pipx starts Python with -E, which would ignore the hook on PYTHONPATH.
+            ignoring = re.match(rb"#!(\S+) -\w*[EI]", script.readline())
+        return [os.fsdecode(ignoring[1]), own] if ignoring else [own]
     from uv import find_uv_bin
 
     reporter.say("there is no tensorboard here, so uv provides one")

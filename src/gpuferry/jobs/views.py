@@ -17,11 +17,11 @@ _KEYS = (
     *("id", "name", "state", "exit_code", "target", "hosts", "gpus", "command"),
     *("submitted", "started", "ended", "attempt", "reason", "stale", "folder"),
     *("python", "packages", "conda_packages", "modules", "slurm_job", "expected_start"),
-    *("place", "trials", "parameters", "usage", "commit", "dirty"),
+    *("place", "trials", "parameters", "usage", "commit", "dirty", "stalled_since", "stalled_task"),
 )
 _TRIAL_KEYS = ("id", "state", "exit_code", "reason", "parameters", "metrics")
 _TASK_KEYS = ("role", "index", "host", "state", "exit_code", "gpus")
-_TIMES = ("submitted", "started", "ended", "expected_start")
+_TIMES = ("submitted", "started", "ended", "expected_start", "stalled_since")
 _BLOCKS = "▁▂▃▄▅▆▇█"
 _LONG_ENOUGH_S = 60  # before which it may only be starting
 _LOW_LOAD_PERCENT = 40
@@ -102,9 +102,20 @@ def state(report: JobReport | TrialReport | TaskReport) -> str:
     if isinstance(report, JobReport):
         if report.state == State.QUEUED and report.place:
             text += f" (#{report.place})"
+        if report.stall:
+            text = "stalled"
         if report.stale:
             text += " (stale)"
     return text
+
+
+def stall(report: JobReport) -> str | None:
+    return report.stall.describe(time.time()) if report.stall else None
+
+
+def tone(report: JobReport) -> str:
+    """Return the word by which a job's state is coloured."""
+    return "stalled" if report.stall else report.state
 
 
 def local_time(moment: float | None) -> str:

@@ -134,6 +134,10 @@ class Options(NamedTuple):
         JOB, "DURATION", "Time limit, such as 90m or 1-00:00:00.", values.time_limit,
         commands=Commands.ALL,
     )] = None
+    stall_limit: Annotated[float | None, Option(
+        JOB, "DURATION", "End or retry the job after so long without progress.", values.time_limit,
+        commands=Commands.BATCH | Commands.DATAFRAME,
+    )] = None
     grace: Annotated[float | None, Option(
         JOB, "DURATION", "Time to save between TERM and KILL. [default: 60s]", values.duration,
     )] = None
@@ -270,6 +274,10 @@ class Options(NamedTuple):
     profile: Annotated[bool, Option(
         DISTRIBUTED, "", "Open the workers to `ferry profile`.",
     )] = False
+    trust_network: Annotated[bool, Option(
+        DISTRIBUTED, "", "Leave the frameworks' ports open to whoever reaches them.",
+        commands=DISTRIBUTED.commands | Commands.DATAFRAME, in_project_file=False,
+    )] = False
 
     cpus: Annotated[int | None, Option(
         CLUSTER, "N", "CPUs for each node.", values.positive, schedulers=SCHEDULERS,
@@ -316,7 +324,8 @@ class Options(NamedTuple):
 
     @property
     def is_distributed(self) -> bool:
-        given = (getattr(self, option.field) for option in OPTIONS if option.group is DISTRIBUTED)
+        shaping = self._replace(trust_network=False)  # which a target may set for all its jobs
+        given = (getattr(shaping, o.field) for o in OPTIONS if o.group is DISTRIBUTED)
         return any(value and value != NO_LAUNCHER for value in given)
 
     def without(self, *dropped: Option) -> "Options":

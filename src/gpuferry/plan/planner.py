@@ -120,6 +120,7 @@ def plan(
         setup=list(options.setup),
         time_limit_s=placement.time_limit_s,
         grace_s=DEFAULT_GRACE_S if options.grace is None else options.grace,
+        stall_limit_s=options.stall_limit,
         retries=options.retries,
         warm=options.warm,
         console=Console() if sweep else request.console,

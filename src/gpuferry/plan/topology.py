@@ -135,6 +135,7 @@ def topology_of(spec: Spec, traits: ScriptTraits) -> Topology:
         ),
         keras=traits.keras if has_strategy else None,
         keras_fits=traits.fits,
+        is_private=not options.trust_network,
     )
 
 

@@ -32,6 +32,7 @@ class ClusterSpec(NamedTuple):
     servers_see_chief: bool = True
     shards: Sequence[str] | Sequence[int] | None = None
     ignite: Json | None = None
+    has_room: bool = False  # for more workers
 
 
 def variables_for(
@@ -81,7 +82,7 @@ def _for_tf(topology: Topology, task: TaskId, spec: ClusterSpec, _: int) -> dict
     variables = {"TF_CONFIG": json.dumps({"cluster": cluster, "task": own})}
     if topology.servers:
         variables["GRPC_FAIL_FAST"] = "use_caller"  # lets a chief notice a worker's restart
-    if task.role == CHIEF and topology.is_elastic:
+    if task.role == CHIEF and (topology.is_elastic or spec.has_room):
         variables["FERRY_MOST_WORKERS"] = str(topology.most_nodes * topology.workers_per_node)
     if task.role == CHIEF and not spec.servers_see_chief:
         variables["FERRY_CHECKPOINT_DEVICE"] = "/job:chief"

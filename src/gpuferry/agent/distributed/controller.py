@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from gpuferry.agent.distributed.coordinator.progress import Progress
@@ -16,18 +14,9 @@ from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.plan import HOST
 from gpuferry.core.model.state import ACTIVE_STATES, Outcome, State, Status
-from gpuferry.core.model.topology import NO_LAUNCHER
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system.errors import FerryError, NoSuchJob
-from gpuferry.core.system.processes import owner_of
 from gpuferry.core.system.records import Json
-
-WARNING = (
-    "the framework's own ports have no authentication: while the job runs, other users who reach "
-    "them can read its data or run code as you"
-)
-
-_PEOPLE = range(1000, 60000), range(65536, 2**32 - 2)  # user ids that are no service's
 
 
 class _Wrapper(JobController):
@@ -60,6 +49,7 @@ class DistributedJobController(_Wrapper):
         gpus = {
             (task["host"], gpu["uuid"], gpu["index"]): {**gpu, "host": task["host"]}
             for task in progress.tasks
+            if task["state"] in ACTIVE_STATES or not status.is_active
             for gpu in task["gpus"]
         }
         status = status._replace(started=progress.started, gpus=list(gpus.values()))
@@ -79,7 +69,8 @@ class DistributedJobController(_Wrapper):
         for task in progress.tasks:
             is_outdated = task["state"] in ACTIVE_STATES and not job.status().is_active
             tasks.append({**task, "state": job.status().state} if is_outdated else task)
-        hosts = dict.fromkeys(task["host"] for task in tasks)
+        is_lost = job.status().state == State.LOST
+        hosts = dict.fromkeys(t["host"] for t in tasks if is_lost or t["state"] != State.LOST)
         return {
             **inner,
             "hosts": list(hosts) or inner["hosts"],
@@ -95,9 +86,7 @@ class DistributedJobController(_Wrapper):
     def warning(self, job: Job) -> str | None:
         topology = job.plan.topology
         if job.plan.scheduler != HOST:
-            is_exposed = topology.launcher != NO_LAUNCHER
-            lines = [self._inner.warning(job), WARNING if is_exposed else None]
-            return "\n".join(filter(None, lines)) or None
+            return self._inner.warning(job)
         if all((job.root.jobs / endpoint.node).exists() for endpoint in topology.endpoints):
             return None
         return (
@@ -144,15 +133,4 @@ class NodeController(_Wrapper):
         return {**super().details(job), "endpoint": endpoint and endpoint._asdict()}
 
     def warning(self, job: Job) -> str | None:
-        is_exposed = job.plan.topology.launcher != NO_LAUNCHER and has_other_users()
-        lines = [self._inner.warning(job), WARNING if is_exposed else None]
-        return "\n".join(filter(None, lines)) or None
-
-
-def has_other_users() -> bool:
-    """Say whether another person has a process here, or a home beside this user's."""
-    owners = {owner_of(int(name)) for name in os.listdir("/proc") if name.isdigit()}
-    with suppress(OSError), os.scandir(Path.home().parent) as homes:
-        owners.update(home.stat().st_uid for _, home in zip(range(20), homes))
-    others = owners - {os.geteuid(), None}
-    return any(owner in ids for owner in others for ids in _PEOPLE)
+        return self._inner.warning(job)

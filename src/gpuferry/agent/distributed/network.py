@@ -18,6 +18,7 @@ from gpuferry.core.model.topology import Endpoint
 from gpuferry.core.system import threads
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.this_agent import host_name
+from gpuferry.runtime.services import gates
 
 LOOPBACK = "127.0.0.1"
 
@@ -176,3 +177,25 @@ def _try_address(node: Endpoint, ports: Sequence[int], address: str, secret: byt
     except OSError as error:
         return f"{peers.describe_error(error)} on port {port}"
     return None
+
+
+def require_privacy(others: Sequence[Endpoint], secret: bytes, timeout_s: float) -> None:
+    """Raise unless gates work here, and this node's connections reach the others unchanged."""
+
+    def check(other: Endpoint) -> None:
+        peer = peers.dial(other, secret, timeout_s)
+        try:
+            if peer.call("caller") != peer.ends[0]:
+                raise gates.Exposed(f"its connections to {other.host} go through NAT or a proxy")
+        finally:
+            peer.hang_up()
+
+    try:
+        gates.prove_possible()
+        for first in range(0, len(others), _AT_ONCE):
+            threads.side_by_side(check, others[first : first + _AT_ONCE])
+    except gates.Exposed as obstacle:
+        raise FerryError(
+            f"the job's ports cannot be kept private on {host_name()}: {obstacle}",
+            "--trust-network, if everyone who can reach its machines may run code as you",
+        ) from None

@@ -20,6 +20,7 @@ from gpuferry.core.system.errors import LinkLost
 from gpuferry.core.system.threads import in_background
 
 DIALLING_S = 5
+VOUCHED_S = 3  # for which a node's word that a connection is the job's holds
 
 _USUAL_SILENCE_S = 30
 _NONCE_BYTES, _PROOF_BYTES = 16, 32
@@ -61,6 +62,11 @@ class Peer:
     def call(self, operation: str, **arguments: Any) -> Any:
         with self.connection.open(operation, **arguments) as channel:
             return channel.result()
+
+    @property
+    def ends(self) -> tuple[list[Any], list[Any]]:
+        """The address and port of this end and of the other, as this machine sees them."""
+        return list(self._sock.getsockname()), list(self._sock.getpeername())
 
     def hang_up(self) -> None:
         self._closed.set()

@@ -8,6 +8,7 @@ from gpuferry.agent.store import writes
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.samples import ResourceHistory
 from gpuferry.core.model.report import JobReport
+from gpuferry.core.model.state import State
 from gpuferry.core.system.records import Json
 
 
@@ -15,6 +16,8 @@ def report(job: Job, controller: JobController) -> Json:
     """Return the job's `JobReport`, ready to send."""
     plan, status = job.plan, controller.status(job)
     environment = environments.recorded(job) or environments.Environment(python="")
+    attempt = job.task.last_attempt()
+    stall = attempt.stall() if status.state == State.RUNNING else None
     found = JobReport(
         **status._asdict(),
         id=job.id,
@@ -28,7 +31,7 @@ def report(job: Job, controller: JobController) -> Json:
         dirty=plan.spec.get("dirty"),
         grace_s=plan.grace_s,
         shares=plan.gpus.shares,
-        attempt=job.task.last_attempt().number,
+        attempt=attempt.number,
         stale=status.is_active and controller.is_status_stale(job),
         folder=str(job.task.work),
         python=environment.python_version,
@@ -39,6 +42,8 @@ def report(job: Job, controller: JobController) -> Json:
         cut_short=[] if status.is_active else writes.cut_short(job.task),
         wrote_elsewhere=[] if status.is_active else writes.elsewhere(job.task),
         log_gap=job.task.has_gap_in_logs(),
+        stalled_since=stall.since if stall else None,
+        stalled_task=stall.task if stall else None,
     )._replace(**controller.details(job))
     job.require()  # it may have been cleaned while it was read
     return found._asdict()

@@ -13,6 +13,7 @@ from gpuferry.agent.env import apptainer
 from gpuferry.agent.gpus.reading import Reading
 from gpuferry.agent.gpus.system import sees_drivers_pids
 from gpuferry.agent.run.allocation import Allocation
+from gpuferry.agent.run.stalls import StallWatch
 from gpuferry.agent.run.streams import Streams
 from gpuferry.agent.store.attempts import Attempt
 from gpuferry.agent.store.jobs import Job, NodeTask
@@ -71,6 +72,7 @@ class Watch:
             Sampler(job.task) if isinstance(job, NodeTask) or not job.plan.shape else None
         )
         self._writes = WriteMonitor(job, attempt)
+        self._stalls = StallWatch(job, attempt)
         self._leader = attempt.leader()
         self.verdict = attempt.verdict()
         self.grace_s: float = job.plan.grace_s
@@ -160,6 +162,8 @@ class Watch:
             self.stop(Outcome(State.FAILED, None, reason, hint))
         elif request == INTERRUPT:
             self._interrupt()
+        elif out_of_patience := self._stalls.poll(self._processes, self._gpus.latest):
+            self.stop(out_of_patience)
 
     def _mention_idle_gpu(self) -> None:
         if self._gpus.was_always_idle and not self._mentioned_idle_gpu:

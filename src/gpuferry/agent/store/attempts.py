@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, Sequence
 
 from gpuferry.core.model import tree
-from gpuferry.core.model.state import Outcome, Status
+from gpuferry.core.model.state import Outcome, Stall, Status
 from gpuferry.core.model.tree import Tree
 from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import DISK_FULL
@@ -152,6 +152,8 @@ class Attempt:
         self.interruption = path / "interrupted"
         self.verdict_record = path / "verdict.json"
         self.exit_record = path / "exit.json"
+        self.stall_record = path / "stall.json"
+        self.lull_record = path / "lull.json"  # of a distributed job's task, for its coordinator
         self.gap_mark = path / "gap"  # also made by the job's own Python
         self.cause_record = path / "cause.json"  # why a coordinator ended the attempt
 
@@ -190,6 +192,10 @@ class Attempt:
     def cause(self) -> Outcome | None:
         record = records.read(self.cause_record)
         return Outcome.from_json(record) if record else None
+
+    def stall(self) -> Stall | None:
+        record = records.read(self.stall_record) or {}
+        return records.from_json(Stall, record) if "since" in record else None
 
     def record_verdict(self, verdict: Outcome) -> None:
         with suppress(OSError):

@@ -265,6 +265,7 @@ class Plan(NamedTuple):
     grace_s: float = DEFAULT_GRACE_S  # from TERM to KILL
     project_path: str = ""  # where the project's copy lies in each task's sandbox
     container: Image | None = None
+    stall_limit_s: float | None = None
 
     @property
     def scheduler(self) -> str:
@@ -279,6 +280,11 @@ class Plan(NamedTuple):
     @property
     def is_node(self) -> bool:
         return self.kind is Kind.NODE
+
+    @property
+    def is_service(self) -> bool:
+        """Whether the job is a shell, a notebook or a worker, which waits for a client's calls."""
+        return any(word.startswith("_ferry_services.") for word in self.command[:2])
 
     @property
     def topology(self) -> Topology:

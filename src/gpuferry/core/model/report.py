@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Mapping, NamedTuple, Sequence
 
-from gpuferry.core.model.state import ACTIVE_STATES, State, Status
+from gpuferry.core.model.state import ACTIVE_STATES, Stall, State, Status
 from gpuferry.core.system import records
 from gpuferry.core.system.records import Json
 
@@ -87,6 +87,9 @@ class JobReport(NamedTuple):
     wrote_elsewhere: Sequence[str] = ()  # paths outside its working copy
     log_gap: bool = False  # a full disk has lost lines of its log
 
+    stalled_since: float | None = None
+    stalled_task: str | None = None  # the one that probably holds up the others
+
     # From its scheduler:
     place: int | None = None  # in a host's queue
     login: str | None = None  # the machine with its folder, where that is not one of `hosts`
@@ -108,6 +111,11 @@ class JobReport(NamedTuple):
     @property
     def is_active(self) -> bool:
         return self.state in ACTIVE_STATES
+
+    @property
+    def stall(self) -> Stall | None:
+        is_stalled = self.state == State.RUNNING and self.stalled_since
+        return Stall(self.stalled_since or 0, self.stalled_task) if is_stalled else None
 
     @property
     def exit_status(self) -> int:

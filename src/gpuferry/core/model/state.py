@@ -7,6 +7,7 @@ from typing import NamedTuple, Sequence
 
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.quantities import format_duration
 from gpuferry.core.system.records import Json
 
 INTERRUPT, CANCEL, KILL = REQUESTS = ("interrupt", "cancel", "kill")  # from mildest to strongest
@@ -84,6 +85,17 @@ class Outcome(NamedTuple):
     @classmethod
     def from_json(cls, record: Json) -> Outcome:
         return records.from_json(cls, record)._replace(state=State(record["state"]))
+
+
+class Stall(NamedTuple):
+    """A running job's lack of progress."""
+
+    since: float
+    task: str | None = None  # the one that probably holds up the others, with its host
+
+    def describe(self, now: float) -> str:
+        cause = f"; {self.task} is the likely cause" if self.task else ""
+        return f"no output or work for {format_duration(now - self.since)}{cause}"
 
 
 def deserves_retry(

@@ -53,6 +53,7 @@ class Topology(NamedTuple):
     resumes: str | None = None
     census: Json | None = None  # of its Ignite cache, at the first submission before any resume
     endpoints: Sequence[Endpoint] = ()  # the preferred first; empty in a node's plan
+    is_private: bool = False  # the frameworks' servers start behind gates
 
     @property
     def is_elastic(self) -> bool:

@@ -74,6 +74,22 @@ class Process(NamedTuple):
             return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
         return 0
 
+    @property
+    def moved_bytes(self) -> int:
+        """The bytes that the process and its ended children have read and written."""
+        with suppress(OSError):
+            _, read, _, written, *_ = Path(f"/proc/{self.pid}/io").read_bytes().split()
+            return int(read) + int(written)
+        return 0
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether a signal or a debugger has stopped the process."""
+        with suppress(OSError):
+            state = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b")")[2].split()[0]
+            return state in b"Tt"
+        return False
+
     def has_variable(self, name: str) -> bool:
         with suppress(OSError):
             return f"\0{name}=".encode() in b"\0" + Path(f"/proc/{self.pid}/environ").read_bytes()

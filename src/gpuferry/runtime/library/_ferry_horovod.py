@@ -7,8 +7,9 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
-from typing import Any, List, Tuple
+from typing import Any, Dict, List, Tuple
 
 
 def main(command: List[str]) -> int:
@@ -18,24 +19,20 @@ def main(command: List[str]) -> int:
         int(os.environ["HOROVOD_GLOO_RENDEZVOUS_PORT"]),
     )
     has_gloo = import_module("horovod.common.util").gloo_built()
-    server = _server(rendezvous, has_gloo) if worker == 0 else None
-    if server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-    for local in range(count):
+    server = _serve_pmi(rendezvous) if worker == 0 else None
+    # Side by side, since each waits at the gate. A rank itself would not wait for the server.
+    connections = list(ThreadPoolExecutor(count).map(_connect, [rendezvous] * count))
+    for_gloo = _serve_gloo(connections[0]) if has_gloo else None
+    for local, connection in enumerate(connections):
         rank = str(worker * count + local)
         variables = dict(os.environ, HOROVOD_RANK=rank, HOROVOD_LOCAL_RANK=str(local))
-        with _connect(rendezvous) as connection:  # a rank itself would not wait for the server
-            if has_gloo:
-                variables.update(HOROVOD_CONTROLLER="gloo", HOROVOD_CPU_OPERATIONS="gloo")
-            else:
-                variables.update(
-                    PMI_FD=str(connection.fileno()),
-                    PMI_RANK=rank,
-                    PMI_SIZE=os.environ["HOROVOD_SIZE"],
-                )
-            subprocess.Popen(
-                command, env=variables, pass_fds=[] if has_gloo else [connection.fileno()]
-            )
+        if for_gloo:
+            subprocess.Popen(command, env=dict(variables, **for_gloo))
+            continue
+        with connection:
+            descriptor, size = connection.fileno(), os.environ["HOROVOD_SIZE"]
+            variables.update(PMI_FD=str(descriptor), PMI_RANK=rank, PMI_SIZE=size)
+            subprocess.Popen(command, env=variables, pass_fds=[descriptor])
     for number in (signal.SIGINT, signal.SIGTERM):  # the ranks get them too, and may be saving
         signal.signal(number, lambda *_: None)
     for _ in range(count):
@@ -61,19 +58,35 @@ def refuse_to_train_alone(basics: Any) -> None:
     basics.HorovodBasics.init = initialize_and_count
 
 
-def _server(address: Tuple[str, int], has_gloo: bool) -> Any:
-    if has_gloo:
-        http = import_module("horovod.runner.http.http_server")
-        return http.RendezvousHTTPServer(address, http.RendezvousHandler, False)
+def _serve_pmi(address: Tuple[str, int]) -> Any:
     nodes, on_each = int(os.environ["HOROVOD_CROSS_SIZE"]), int(os.environ["HOROVOD_LOCAL_SIZE"])
-    return import_module("_ferry_pmi").Server(address, nodes, on_each)
+    server = import_module("_ferry_pmi").Server(address, nodes, on_each)
+    if "FERRY_GATES" in os.environ:
+        server.socket = import_module("_ferry_private").listener(address[1])
+    else:
+        server.server_bind()
+        server.server_activate()
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return server
+
+
+def _serve_gloo(pmi: socket.socket) -> Dict[str, str]:
+    """Start this worker's store, and return the variables that lead its ranks there."""
+    store = import_module("_ferry_gloo").Store(pmi)
+    threading.Thread(target=store.serve_forever, daemon=True).start()
+    return {
+        "HOROVOD_CONTROLLER": "gloo",
+        "HOROVOD_CPU_OPERATIONS": "gloo",
+        "HOROVOD_GLOO_RENDEZVOUS_ADDR": store.server_address[0],
+        "HOROVOD_GLOO_RENDEZVOUS_PORT": str(store.server_address[1]),
+    }
 
 
 def _connect(address: Tuple[str, int]) -> socket.socket:
     while True:
         try:
             return socket.create_connection(address)
-        except ConnectionRefusedError:
+        except (ConnectionRefusedError, TimeoutError):
             time.sleep(0.1)
 
 

@@ -1,10 +1,13 @@
-"""Applies ferry's patches to TensorFlow, Keras, JAX and Horovod as a job imports them."""
+"""Applies ferry's patches to the frameworks as a job imports them."""
 
 import os
 import sys
 
 # The variable that asks for a patch, the module to patch, and the patch's module and function.
 _PATCHES = (
+    ("FERRY_GATES", "tensorflow", "_ferry_private", "guard_tensorflow"),
+    ("FERRY_GATES", "torch.distributed", "_ferry_private", "guard_torch"),
+    ("FERRY_GATES", "jax", "_ferry_private", "guard_jax"),
     ("FERRY_CHECKPOINT_DEVICE", "tensorflow", "_ferry_patches", "save_on_the_chief"),
     ("FERRY_MOST_WORKERS", "tensorflow", "_ferry_patches", "admit_later_workers"),
     ("FERRY_MEND_KERAS", "keras", "_ferry_patches", "fix_multi_worker_fit"),
@@ -26,6 +29,9 @@ def _patch_after_import(name: str, patch_module: str, function: str) -> None:
         try:
             getattr(__import__(patch_module), function)(module)
         except Exception as error:  # exit, since TensorFlow's own import swallows exceptions
-            sys.exit(f"ferry: cannot adapt this {name} to several tasks: {error!r}")
+            goal = "to several tasks"
+            if patch_module == "_ferry_private":
+                goal = "to private ports, which --trust-network goes without"
+            sys.exit(f"ferry: cannot adapt this {name} {goal}: {error!r}")
 
     __import__("_ferry_hooks").after_import(name, patch)

@@ -21,7 +21,7 @@ class Server(socketserver.ThreadingTCPServer):
     request_queue_size = 1024
 
     def __init__(self, address: Tuple[str, int], nodes: int, ranks_on_each: int) -> None:
-        super().__init__(address, _Rank)
+        super().__init__(address, _Rank, bind_and_activate=False)
         self._values = {"PMI_process_mapping": f"(vector,(0,{nodes},{ranks_on_each}))"}
         self._barrier = threading.Barrier(nodes * ranks_on_each)
         self.departures = threading.Semaphore(0)

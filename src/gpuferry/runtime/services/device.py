@@ -13,7 +13,7 @@ from functools import reduce
 from importlib import import_module
 from typing import Any
 
-from . import listening, privacy
+from . import gates, listening, privacy
 from .relay import CONTROL, WORKER
 
 
@@ -65,8 +65,8 @@ def main(folder: str, greeting: int) -> None:
     server, control = _Server(folder), listening.listen(os.path.join(folder, CONTROL))
     details = server.describe()
     try:
-        privacy.prove_possible()
-    except privacy.Exposed as obstacle:
+        gates.prove_possible()
+    except gates.Exposed as obstacle:
         details["exposed"] = str(obstacle)
     os.write(greeting, json.dumps(details).encode() + b"\n")
     privacy.use_relay(input())

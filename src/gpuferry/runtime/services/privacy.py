@@ -1,8 +1,7 @@
-"""Starts a TensorFlow server that nobody else can reach, not even for a moment.
+"""Moves a TensorFlow server from its port to a private unix socket, for `ferry borrow`.
 
-It always listens on every interface, and runs anyone's code. So a decoy takes its port first, and
-has the kernel give every connection to the decoy (socket(7), SO_ATTACH_REUSEPORT_CBPF). Once the
-server is up, its listening descriptor is made to mean a private unix socket, and the port closes.
+The server starts behind a gate that admits nobody. Once it is up, its listening descriptor is made
+to mean the unix socket, and the port closes.
 """
 
 from __future__ import annotations
@@ -16,16 +15,10 @@ import struct
 from contextlib import contextmanager, suppress
 from typing import Iterator
 
-from . import listening
+from . import gates, listening
 
-_SO_ATTACH_REUSEPORT_CBPF = 51
-_ALWAYS_THE_FIRST = struct.pack("HBBI", 0x06, 0, 0, 0)  # BPF for `return 0`
 _EPOLL_CTL_ADD = 1
 _EPOLL_EVENT = struct.Struct("=IQ" if platform.machine() == "x86_64" else "@IQ")
-
-
-class Exposed(Exception):
-    """The server could not be made private."""
 
 
 def use_relay(url: str) -> None:
@@ -41,69 +34,26 @@ def use_relay(url: str) -> None:
 def private_port(path: str) -> Iterator[int]:
     """Yield a port for a server started in the block. Afterwards the server is only at `path`."""
     os.environ["TF_GRPC_REUSE_PORT"] = "true"
-    with _decoy() as decoy:
+    with gates.build() as gate:
         try:
-            yield decoy.getsockname()[1]
+            yield gate.getsockname()[1]
         finally:
-            _move_listeners(decoy, path)
+            _move_listeners(gate, path)
 
 
-def prove_possible() -> None:
-    """Raise unless the decoy works. Some kernels and sandboxes accept the option and ignore it."""
-    with _decoy() as decoy, _sharing_socket() as rival:
-        rival.bind(decoy.getsockname())
-        rival.listen()
-        decoy.settimeout(2)
-        try:
-            for _ in range(20):
-                with socket.create_connection(("127.0.0.1", decoy.getsockname()[1]), 2):
-                    decoy.accept()[0].close()
-        except OSError as error:
-            raise Exposed(f"its kernel cannot steer connections ({error})") from None
-
-
-def _sharing_socket() -> socket.socket:
-    """Return a socket that can share its port, of the family that gRPC would choose."""
-    try:
-        with socket.socket(socket.AF_INET6) as trial:
-            trial.bind(("::1", 0))
-        sharing = socket.socket(socket.AF_INET6)
-        sharing.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-    except OSError:
-        sharing = socket.socket(socket.AF_INET)
-    sharing.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)  # among one user's sockets only
-    return sharing
-
-
-def _decoy() -> socket.socket:
-    if platform.system() != "Linux":
-        raise Exposed("that takes Linux")
-    decoy = _sharing_socket()
-    try:
-        decoy.bind(("", 0))
-        decoy.listen()
-        program = ctypes.create_string_buffer(_ALWAYS_THE_FIRST)
-        steering = struct.pack("HP", 1, ctypes.addressof(program))
-        decoy.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_REUSEPORT_CBPF, steering)
-    except OSError as error:
-        decoy.close()
-        raise Exposed(f"that takes Linux 4.6 or newer ({error.strerror})") from None
-    return decoy
-
-
-def _move_listeners(decoy: socket.socket, path: str) -> None:
-    port, is_exposed = decoy.getsockname()[1], False
+def _move_listeners(gate: socket.socket, path: str) -> None:
+    port, is_exposed = gate.getsockname()[1], False
     with listening.listen(path) as private:
         private.setblocking(False)
-        for descriptor in _descriptors_on(port) - {decoy.fileno()}:
+        for descriptor in _descriptors_on(port) - {gate.fileno()}:
             with socket.socket(fileno=os.dup(descriptor)) as old:
                 is_listener = old.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
-                is_exposed |= not is_listener or old.getsockname() != decoy.getsockname()
+                is_exposed |= not is_listener or old.getsockname() != gate.getsockname()
                 if is_listener:
                     _replace(descriptor, private.fileno())
                 old.shutdown(socket.SHUT_RDWR)
     if is_exposed:
-        raise Exposed("this TensorFlow does not listen in the way that ferry knows")
+        raise gates.Exposed("this TensorFlow does not listen in the way that ferry knows")
 
 
 def _descriptors_on(port: int) -> set[int]:

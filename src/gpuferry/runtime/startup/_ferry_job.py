@@ -23,6 +23,8 @@ def enter() -> None:
         __import__("_ferry_seal").enforce(os.environ["FERRY_SEALED"])
     if "FERRY_CLUSTER" in os.environ:
         __import__("_ferry_imports").install()
+    if "--only-this-user" in getattr(sys, "argv", ()) and "FERRY_TENSORBOARD" in os.environ:
+        __import__("_ferry_tensorboard").answer_only_this_user()
     if "FERRY_SITE" in os.environ:
         import site
 

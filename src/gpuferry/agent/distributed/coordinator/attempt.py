@@ -21,6 +21,7 @@ from gpuferry.agent.distributed.coordinator.merged_log import MergedLog
 from gpuferry.agent.distributed.coordinator.node_client import NodeClient, NodeLost
 from gpuferry.agent.distributed.coordinator.progress import Progress
 from gpuferry.agent.distributed.coordinator.task_group import EvaluatorFeed, TaskFailed, TaskGroup
+from gpuferry.agent.run import stalls
 from gpuferry.agent.run.watch import WINDING_DOWN_S, out_of_time
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
@@ -31,12 +32,15 @@ from gpuferry.core.system import processes, records
 from gpuferry.core.system.errors import FerryError, from_host_failure
 from gpuferry.core.system.quantities import count_of
 from gpuferry.core.system.this_agent import host_name
-from gpuferry.core.system.waiting import Wakeup
+from gpuferry.core.system.waiting import Wakeup, duration_s
 
 _TICK_S = 0.5
-_IDLE_S = 10  # after which a task that outlives the chief is taken to wait for ever
+_IDLE_S = duration_s(
+    "idle", 10
+)  # after which a task that outlives the chief is taken to wait for ever
 _IDLE_SHARE = 0.05  # of a processor
-_LINGERING_S = 600
+_LINGERING_S = duration_s("lingering", 600)
+_LONGEST_EVALUATION_S = 3600
 _ADMISSION_POLL_S = 2
 _MEASURABLE_SKEW_S = 0.05  # less may be only the time that a report took
 
@@ -168,6 +172,7 @@ class _Coordinator:
     def _supervise(self) -> Outcome:
         task_group, chief = self._task_group, self._task_group.tasks[0]
         sampler = Sampler(self._job.task)
+        stall_record = stalls.StallRecord(self._job, self._attempt)
         while True:
             for node in task_group.nodes:
                 if node.is_lost:
@@ -182,6 +187,11 @@ class _Coordinator:
                 self._recover(failed)
             if time.monotonic() > self._deadline:
                 return out_of_time(self._job)
+            lulls, in_lockstep = task_group.lulls(), not self._topology.servers
+            suspect = stalls.suspect_among(lulls, in_lockstep=in_lockstep)
+            if out_of_patience := stall_record.update(time.time(), suspect):
+                return out_of_patience
+            self._release_finished_gpus()
             self._admit_workers()
             sampler.take_if_due(task_group.sample)
             self._pause(_TICK_S)
@@ -220,7 +230,7 @@ class _Coordinator:
     def _admit_workers(self) -> None:
         topology, task_group = self._topology, self._task_group
         place = len(task_group.with_role(WORKER)) // topology.workers_per_node
-        if not topology.is_elastic or place >= topology.most_nodes or self._is_interrupted:
+        if not task_group.has_room or self._is_interrupted:
             return
         if time.monotonic() < self._admissions_at:
             return
@@ -237,26 +247,48 @@ class _Coordinator:
                 self._attempt.note(f"admitted {task_group.describe_placement(tasks)}")
 
     def _wind_down(self) -> Outcome:
-        """After training, wait for tasks that still compute, but not for those that only serve."""
+        """After training, wait for tasks that have work left, but not for those that serve."""
         task_group = self._task_group
         self._feed.end()
+        if self._topology.runs_servers:
+            task_group.ask(task_group.with_role(WORKER), CANCEL)
         roles = (EVALUATOR,) if self._topology.runs_servers else (EVALUATOR, WORKER)
         began, used = time.monotonic(), dict.fromkeys(task_group.with_role(*roles), -math.inf)
-        while busy := [task for task in used if task_group.status(task).is_active]:
-            now = {task: task_group.report(task).get("processor_s", 0) for task in busy}
-            is_idle = all(now[task] - used[task] < _IDLE_S * _IDLE_SHARE for task in busy)
-            if is_idle or time.monotonic() - began > _LINGERING_S:
-                self._attempt.note(
-                    f"the chief has ended; stopping {task_group.describe_placement(busy)}"
-                )
+        was_behind = False
+        while remaining := [task for task in used if task_group.status(task).is_active]:
+            self._release_finished_gpus(is_over=True)
+            now = {task: task_group.report(task).get("processor_s", 0) for task in remaining}
+            computing = {t.role for t in remaining if now[t] - used[t] >= _IDLE_S * _IDLE_SHARE}
+            is_behind = self._feed.is_behind()
+            has_work = computing or is_behind or was_behind
+            patience_s = _LONGEST_EVALUATION_S if EVALUATOR in computing else _LINGERING_S
+            if not has_work or time.monotonic() - began > patience_s:
+                which = task_group.describe_placement(remaining)
+                self._attempt.note(f"the chief has ended; stopping {which}")
+                if is_behind or EVALUATOR in computing:
+                    self._attempt.note("warning: the last checkpoint may not have been evaluated")
                 break
-            used = now
-            self._pause_for(_IDLE_S, unless_ended=busy)
+            if is_behind and not was_behind:
+                self._attempt.note("waiting for the evaluator to read the last checkpoint")
+            used, was_behind = now, is_behind
+            self._pause_for(_IDLE_S, unless_ended=remaining)
         # Workers may fail as the chief ends and their servers go. Only an evaluator counts.
         for task in task_group.with_role(EVALUATOR):
             if task_group.status(task).state == State.FAILED:
                 return self._blame(task)._replace(may_retry=False)
         return Outcome(State.SUCCEEDED, 0)
+
+    def _release_finished_gpus(self, *, is_over: bool = False) -> None:
+        """Free the GPUs of tasks that will not run again. During training a failed one may."""
+        states = {task: self._task_group.status(task) for task in self._task_group.tasks}
+        self._task_group.release_gpus_of(
+            [
+                task
+                for task, status in states.items()
+                if not status.is_active
+                and (is_over or status.state == State.SUCCEEDED or task == self._given_up)
+            ]
+        )
 
     def _stop_all(self, grace_s: float) -> None:
         """Stop every task, the chief first, since it needs the servers to save its work."""

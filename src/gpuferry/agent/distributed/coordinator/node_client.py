@@ -54,6 +54,7 @@ class NodeClient:
         self.endpoint = endpoint
         self.id = endpoint.node
         self.report: Json = {}  # its latest, while it is connected or may be about to be
+        self.reported_at = -math.inf
         self.trouble: str | None = None  # why it counts as absent
         self.is_lost = False  # it was connected in this attempt, and whatever ran there is gone
         self.clock_ahead_s = -math.inf  # by the report that came quickest
@@ -136,6 +137,7 @@ class NodeClient:
                 if item["note"] and item["note"] != self.report.get("note"):
                     self._log_note(item["note"])
                 self.report, self.trouble, self._peer = item, None, peer
+                self.reported_at = time.monotonic()
                 self._settled.set()
                 self._on_news()
 

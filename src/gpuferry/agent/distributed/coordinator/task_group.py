@@ -5,17 +5,27 @@ from __future__ import annotations
 import threading
 import time
 from contextlib import suppress
-from typing import Callable, Mapping, Sequence
+from typing import Callable, Collection, Mapping, Sequence
 
 from gpuferry.agent.distributed import network
 from gpuferry.agent.distributed.cluster_spec import Cluster, ClusterSpec
+from gpuferry.agent.distributed.coordinator import vouching
 from gpuferry.agent.distributed.coordinator.locality import Share
 from gpuferry.agent.distributed.coordinator.node_client import NodeClient, NodeLost
 from gpuferry.agent.distributed.data import mirror
+from gpuferry.agent.run.stalls import Lull
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.samples import Sample
 from gpuferry.core.model.state import KILL, State, Status
-from gpuferry.core.model.topology import EVALUATOR, SERVER, TaskId, gpus_of
+from gpuferry.core.model.topology import (
+    EVALUATOR,
+    NO_LAUNCHER,
+    SERVER,
+    WORKER,
+    Endpoint,
+    TaskId,
+    gpus_of,
+)
 from gpuferry.core.model.tree import Tree
 from gpuferry.core.system import threads
 from gpuferry.core.system.errors import FerryError
@@ -49,10 +59,20 @@ class TaskGroup:
         self._addresses: dict[str, str] = {}
         self._ports: dict[TaskId, int] = {}
         self._runs: dict[TaskId, int] = {}
+        self._released: set[TaskId] = set()
+        if self._topology.is_private:
+            threads.in_background(vouching.keep_vouching, nodes, self._addresses)
 
     @property
     def nodes(self) -> list[NodeClient]:
         return list(self._by_node(self.tasks))
+
+    @property
+    def has_room(self) -> bool:
+        """Whether another node's workers could join: a range allows it, or a node was lost."""
+        topology = self._topology
+        most = topology.most_nodes * topology.workers_per_node
+        return bool(topology.servers and not topology.shards) and len(self.with_role(WORKER)) < most
 
     def node_of(self, task: TaskId) -> NodeClient:
         return self._nodes[task.node]
@@ -92,6 +112,8 @@ class TaskGroup:
             raise
         except FerryError:  # an address that all reach may only have been slow
             self._addresses.update(self._find_addresses(newcomers, is_patient=True))
+        if self._topology.is_private and self._topology.launcher != NO_LAUNCHER:
+            self._require_privacy(newcomers)
         self._leases.update(leases)
         self.tasks += tasks
 
@@ -122,6 +144,29 @@ class TaskGroup:
             raise
         self.send_cluster_spec(self.tasks[:1])
 
+    def release_gpus_of(self, finished: Collection[TaskId]) -> None:
+        """Have the nodes give back the GPUs that no other task uses, in the background."""
+
+        def release(node: NodeClient, own: Sequence[TaskId]) -> None:
+            kept = [gpu["uuid"] for task in own if task not in done for gpu in self.gpus(task)]
+            with suppress(FerryError):  # it then keeps them to the job's end
+                node.call("keep_gpus", uuids=kept)
+
+        news = {task for task in finished if self.gpus(task)} - self._released
+        done = self._released = self._released | news
+        for node, own in self._by_node(self.tasks).items():
+            if news.intersection(own):
+                threads.in_background(release, node, own)
+
+    def lulls(self) -> dict[str, Lull | None]:
+        """Return the lull of each task that the training depends on, by its name and host."""
+        return {
+            f"{task.title} on {self.node_of(task).host}": lull and Lull(*lull)
+            for task in self.tasks
+            if task.role != EVALUATOR and self.status(task).is_active
+            for lull in [self.report(task).get("lull")]
+        }
+
     def restart(self, task: TaskId) -> None:
         self.restarts[task] = self.restarts.get(task, 0) + 1
         self.start([task])
@@ -139,6 +184,7 @@ class TaskGroup:
         def send_to_node(node: NodeClient) -> None:
             interface = node.report["interfaces"][self._addresses[node.id]]
             spec = ClusterSpec(cluster, interface, mixes_fabrics, servers_see_chief)
+            spec = spec._replace(has_room=self.has_room)
             if share := self.shares.get(node.id):
                 spec = spec._replace(shards=share.partitions, ignite=share.ignite)
             node.call("wire", tasks=[task.name for task in by_node[node]], wiring=spec._asdict())
@@ -203,7 +249,7 @@ class TaskGroup:
         self, newcomers: Mapping[NodeClient, Sequence[TaskId]], *, is_patient: bool
     ) -> dict[str, str]:
         new = [(n.endpoint, [self._ports[task] for task in own]) for n, own in newcomers.items()]
-        settled = [n.endpoint._replace(addresses=[self._addresses[n.id]]) for n in self.nodes]
+        settled = list(map(self._settled_endpoint, self.nodes))
 
         def probe_from(node: NodeClient) -> network.Findings:
             targets = [*new, *((endpoint, []) for endpoint in settled if node in newcomers)]
@@ -217,6 +263,19 @@ class TaskGroup:
         return {
             endpoint.node: network.common_address(endpoint, seen_from) for endpoint in endpoints
         }
+
+    def _require_privacy(self, newcomers: Collection[NodeClient]) -> None:
+        everyone = [*self.nodes, *newcomers]
+
+        def check(node: NodeClient) -> None:
+            others = everyone if node in newcomers else newcomers
+            endpoints = [self._settled_endpoint(other) for other in others if other is not node]
+            node.call("require_privacy", others=endpoints)
+
+        threads.side_by_side(check, everyone)
+
+    def _settled_endpoint(self, node: NodeClient) -> Endpoint:
+        return node.endpoint._replace(addresses=[self._addresses[node.id]])
 
     def _by_node(self, tasks: Sequence[TaskId]) -> dict[NodeClient, list[TaskId]]:
         grouped: dict[NodeClient, list[TaskId]] = {}
@@ -244,6 +303,14 @@ class EvaluatorFeed:
         self._ended.set()
         if self._thread:
             self._thread.join()
+
+    def is_behind(self) -> bool:
+        """Say whether the evaluator runs, and has yet to open the last checkpoint."""
+        for task in self._task_group.with_role(EVALUATOR):
+            if self._task_group.status(task).is_active:
+                with suppress(FerryError):
+                    return bool(self._task_group.node_of(task).call("is_evaluator_behind"))
+        return False
 
     def _keep_copying(self) -> None:
         took_s, is_last = 0.0, False

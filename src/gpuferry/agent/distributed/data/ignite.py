@@ -24,10 +24,9 @@ from gpuferry.core.model.ignite import (
 )
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
-from gpuferry.core.system.this_agent import RUNTIME_FOLDER, host_name
+from gpuferry.core.system.this_agent import host_name
+from gpuferry.runtime.services import tcp_table
 
-# The workers make the same check, and the agent does not import from `runtime`.
-_PORTS = f"{RUNTIME_FOLDER}/library/_ferry_ports.py"
 _PATIENCE_S = 10
 _FIRST_PERSONAL_UID = 1000  # below it are root and the accounts of services
 
@@ -70,12 +69,9 @@ def look(cache: Cache, settings: Mapping[str, str]) -> View | None:
 
 def _trusted_owners(sock: socket.socket, port: int, named: str) -> list[int]:
     """Return the uids behind the port, or refuse: any user of the host can listen on it."""
-    import runpy
-
-    owners = runpy.run_path(_PORTS)["owners"]
     with_tls = f"--env {CA_FILE}=PATH, for TLS"
     try:
-        uids = sorted(owners(port, sock.getsockname()[1]))
+        uids = sorted(tcp_table.owners(port, sock.getsockname()[1]))
     except OSError:
         raise FerryError(
             f"{host_name()} does not tell who listens on port {port}, so {PASSWORD} was not sent",

@@ -10,6 +10,7 @@ import re
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Callable
 
 from gpuferry.agent.store import outputs, scanning
 from gpuferry.agent.store.attempts import Task
@@ -43,7 +44,13 @@ def send(job: Job, channel: Channel) -> None:
     channel.result()
 
 
-def receive(task: Job, channel: Channel, chiefs: Tree, attempt: int | None) -> None:
+def receive(
+    task: Job,
+    channel: Channel,
+    chiefs: Tree,
+    attempt: int | None,
+    on_arrival: Callable[[Path], None] | None,
+) -> None:
     """Take in the chief's files. With no `attempt` the task may be running, and keeps its own."""
     locate, make_place, borrowed = task.task.locate, task.task.make_place, task.task.borrowed()
     own = {
@@ -65,8 +72,10 @@ def receive(task: Job, channel: Channel, chiefs: Tree, attempt: int | None) -> N
             _make_unless_file(task.task, path, chiefs[path], borrowed)
         receiver = FileReceiver(channel)
         for header in receiver:
-            path = header["path"]
-            borrowed[path] = _receive_file(make_place(path), chiefs[path].mode, receiver)
+            target = make_place(path := header["path"])
+            if on_arrival:
+                on_arrival(target)
+            borrowed[path] = _receive_file(target, chiefs[path].mode, receiver)
         for path in sorted(borrowed.keys() - chiefs.keys() - own, reverse=True):
             with suppress(OSError):  # a folder with files of the task's own
                 (os.rmdir if borrowed.pop(path).kind == tree.FOLDER else os.unlink)(locate(path))

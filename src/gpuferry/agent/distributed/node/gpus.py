@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from contextlib import suppress
-from typing import Iterable, Sequence
+from typing import Collection, Iterable, Sequence
 
 from gpuferry.agent.gpus.reading import read_gpus
 from gpuferry.agent.queue import granting, occupancy
@@ -35,6 +35,9 @@ class NodeGpus:
         """Take the GPUs, and with `with_one_more` an extra one for the evaluator if it is free."""
         return True
 
+    def keep_only(self, uuids: Collection[str]) -> None:
+        """Give back the other GPUs, whose tasks have finished."""
+
     def give_back(self) -> None:
         return
 
@@ -59,7 +62,7 @@ class LeasedGpus(NodeGpus):
 
     def obstacle(self, *, in_line: bool) -> str | None:
         with self._lock:
-            if self._lease and self._still_work():
+            if self._lease and self._serves_another_attempt():
                 return None
             if self._lease:
                 self.give_back()
@@ -81,6 +84,18 @@ class LeasedGpus(NodeGpus):
                     self._hold(grant, snapshot)
             return bool(self._lease)
 
+    def keep_only(self, uuids: Collection[str]) -> None:
+        with self._lock:
+            kept = [gpu for gpu in self.gpus if gpu["uuid"] in uuids]
+            if not kept:
+                self.give_back()
+            elif self._lease and kept != self.gpus:
+                smaller = self._ledger.publish(self._request(), [gpu["uuid"] for gpu in kept])
+                smaller.record(self._recorded)
+                self._lease.release()
+                self._lease, self.gpus = smaller, kept
+                Waitlist(self._job.root).wake_dispatcher()
+
     def give_back(self) -> None:
         with self._lock:
             self._set_queued(None)
@@ -95,10 +110,11 @@ class LeasedGpus(NodeGpus):
                 self._lease.record(found)
                 self._recorded = found
 
-    def _still_work(self) -> bool:
+    def _serves_another_attempt(self) -> bool:
         self._snapshot(0)
         working = {gpu.uuid for gpu in self._report.gpus if not gpu.fault}
-        return working.issuperset(gpu["uuid"] for gpu in self.gpus)
+        is_whole = len(self.gpus) >= self._job.plan.gpus.number
+        return is_whole and working.issuperset(gpu["uuid"] for gpu in self.gpus)
 
     def _hold(self, grant: Grant, snapshot: LedgerSnapshot) -> None:
         gpu_states = occupancy.gpu_states(self._report.gpus, snapshot)

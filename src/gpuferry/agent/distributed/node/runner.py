@@ -40,6 +40,7 @@ FindGpus = Callable[[], Sequence[Json]]  # returns those that a scheduler has gi
 _TICK_S = 1
 _FIRST_CALL_S = 3600  # the coordinator's machine may be building an environment
 _TIMEOUTS_BEFORE_EXIT = 3
+_LONGEST_ABSENCE_S = 3600
 
 
 class _Abandoned(Exception):
@@ -161,8 +162,21 @@ class NodeRunner(JobRunner):
             # Not TERM: a checkpoint saved now could land on one of the next attempt's.
             self._tasks.kill_all()
             gpus.give_back()
-        if alone_s > _TIMEOUTS_BEFORE_EXIT * self._silence_s:
+        if alone_s > _TIMEOUTS_BEFORE_EXIT * self._silence_s and not self._may_be_taken_back(
+            alone_s
+        ):
             raise _Abandoned
+
+    def _may_be_taken_back(self, alone_s: float) -> bool:
+        """Say whether the job may be training on without this node, and want it when it returns."""
+        plan = self.job.plan
+        if not (plan.scheduler == HOST and plan.retries and self._topology.servers):
+            return False
+        self._declare_job_lost()
+        with suppress(NoSuchJob, OSError):
+            if not Job.open(self.job.root, self._topology.job).status().is_active:
+                return False
+        return alone_s < _LONGEST_ABSENCE_S
 
     def _declare_job_lost(self) -> None:
         """End the job as lost, if its folder is shared and its supervisor's heartbeat stopped."""

@@ -8,14 +8,17 @@ from __future__ import annotations
 
 import os
 import signal
+import socket
 import threading
 import time
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 from gpuferry.agent.distributed import network, peers
 from gpuferry.agent.distributed.cluster_spec import ClusterSpec
 from gpuferry.agent.distributed.coordinator import profiling
 from gpuferry.agent.distributed.data import ignite, mirror, shards
+from gpuferry.agent.distributed.data.readership import Readership
+from gpuferry.agent.distributed.node.gatekeeper import Gatekeeper
 from gpuferry.agent.distributed.node.gpus import NodeGpus
 from gpuferry.agent.distributed.node.task_supervisor import Order
 from gpuferry.agent.distributed.node.tasks import Tasks
@@ -25,15 +28,16 @@ from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model import tree
 from gpuferry.core.model.ignite import Cache
 from gpuferry.core.model.state import KILL, Outcome, State
-from gpuferry.core.model.topology import Endpoint
+from gpuferry.core.model.topology import EVALUATOR, NO_LAUNCHER, TF, Endpoint
 from gpuferry.core.rpc.dispatch import Dispatcher, methods_of
 from gpuferry.core.rpc.protocol import Channel
-from gpuferry.core.system import records
+from gpuferry.core.system import records, threads
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.processes import this_machine
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.this_agent import host_name
 from gpuferry.core.system.waiting import PollInterval
+from gpuferry.runtime.services import gates
 
 STREAMS = ("notes", "stdout", "stderr")
 
@@ -55,6 +59,11 @@ class NodeServer:
         self._alone_since = time.monotonic() if has_been_called else None
         self._changed = threading.Event()
         self._fencing = threading.Lock()
+        self._held_ports: dict[int, socket.socket] = {}
+        self._gatekeeper = Gatekeeper(tasks, self._set_waiting)
+        self._readership: Readership | None = None
+        if job.plan.topology.is_private:
+            threads.in_background(self._gatekeeper.run)
 
     @property
     def alone_s(self) -> float | None:
@@ -84,6 +93,8 @@ class NodeServer:
 
         def handle(channel: Channel, name: str, arguments: Json) -> Any:
             try:
+                if name == "caller":
+                    return peer.ends[1]
                 if name == "watch":
                     self._accept_coordinator(peer, arguments["attempt"])
                 elif name != "dismiss" and peer is not self._coordinator:
@@ -143,12 +154,17 @@ class NodeServer:
     def on_give_back(self, _: Channel) -> None:
         self.gpus.give_back()
 
+    def on_keep_gpus(self, _: Channel, uuids: list[str]) -> None:
+        self.gpus.keep_only(uuids)
+
     def on_open_ports(self, _: Channel, count: int) -> list[int]:
         """Reserve ports for tasks. They listen, so they can be probed, until the tasks start."""
         earlier, settings = self._ports, self._job.plan.variables
         for port in earlier:
             port.listener.close()
             port.mark.close()
+        while self._held_ports:
+            self._held_ports.popitem()[1].close()
         self._ports = [network.reserve(self._address, settings) for _ in range(count)]
         return [port.number for port in self._ports]
 
@@ -156,17 +172,33 @@ class NodeServer:
         nodes = [(records.from_row(Endpoint, row), ports) for row, ports in targets]
         return network.probe(nodes, peers.secret_of(self._job), is_patient=is_patient)
 
+    def on_require_privacy(self, _: Channel, others: list[Any]) -> None:
+        endpoints = [records.from_row(Endpoint, row) for row in others]
+        network.require_privacy(endpoints, peers.secret_of(self._job), peers.silence_s(self._job))
+
+    def on_vouch(self, _: Channel, connections: list[Any]) -> None:
+        self._gatekeeper.vouch_for(gates.Connection(*row) for row in connections)
+
     def on_prepare(self, _: Channel, task: str, **order: Any) -> int:
         return self._tasks.prepare(task, Order(**order, variables=self._variables))
 
     def on_mirror(self, channel: Channel, task: str, listing: Json, attempt: int | None) -> None:
-        mirror.receive(self._tasks[task], channel, tree.from_json(listing), attempt)
+        job, on_arrival = self._tasks[task], None
+        if job.task.role == EVALUATOR:
+            self._readership = self._readership or Readership()
+            on_arrival = self._readership.expect
+        mirror.receive(job, channel, tree.from_json(listing), attempt, on_arrival)
+
+    def on_is_evaluator_behind(self, _: Channel) -> bool:
+        return bool(self._readership and self._readership.is_behind())
 
     def on_wire(self, _: Channel, tasks: list[str], wiring: Json) -> None:
         for port in self._ports:
             port.listener.close()
+        spec = records.from_json(ClusterSpec, wiring)
         for name in tasks:
-            self._tasks.set_cluster_spec(name, records.from_json(ClusterSpec, wiring))
+            self._hold_port(self._tasks[name], spec)
+            self._tasks.set_cluster_spec(name, spec)
 
     def on_ask(self, _: Channel, tasks: list[str], request: str) -> None:
         self._tasks.ask(tasks, request)
@@ -180,6 +212,15 @@ class NodeServer:
         self._job.request(KILL)
         os.kill(os.getpid(), signal.SIGUSR1)
         time.sleep(peers.DIALLING_S)  # the process ends meanwhile, which is the answer
+
+    def _hold_port(self, task: Job, spec: ClusterSpec) -> None:
+        """Keep a framework's port from strangers' servers, and from any that has no gate."""
+        topology, role, number = self._job.plan.topology, task.task.role, task.task.index
+        port = int(spec.cluster[role][number].rpartition(":")[2])
+        is_reserved = any(reserved.number == port for reserved in self._ports)
+        is_served = topology.launcher == TF or (topology.launcher != NO_LAUNCHER and number == 0)
+        if topology.is_private and is_served and is_reserved and port not in self._held_ports:
+            self._held_ports[port] = gates.bind(port, is_exclusive=True)
 
     def _accept_coordinator(self, peer: Peer, attempt: int) -> None:
         """Make `peer` the coordinator, and kill whatever an earlier attempt left running."""
@@ -199,6 +240,9 @@ class NodeServer:
             reason = f"a process on {host_name()} cannot be killed, as when a GPU's driver hangs"
             self.set_failed(Outcome(State.FAILED, None, reason))
 
+    def _set_waiting(self, connections: Sequence[gates.Connection]) -> None:
+        self._update_report(waiting=connections, waiting_at=int(time.time()))  # which renews it
+
     def _update_report(self, **changes: object) -> None:
-        self._report = {**self._report, **changes}
+        self._report.update(changes)
         self._changed.set()

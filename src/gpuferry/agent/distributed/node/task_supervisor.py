@@ -103,6 +103,8 @@ class _TaskAllocation(Allocation):
             FERRY_ATTEMPT=str(self._order.attempt + self._order.restarts),
             FERRY_CLUSTER=str(folder / "cluster.json"),
         )
+        if self._topology.is_private:
+            variables["FERRY_GATES"] = str(folder)
         if spec.shards is not None:
             variables["FERRY_SHARDS"] = str(folder / "shards.json")
         if self._topology.may_profile:

@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from contextlib import suppress
-from typing import Iterable
+from typing import Any, Iterable
 
 from gpuferry.agent.distributed.cluster_spec import ClusterSpec
 from gpuferry.agent.distributed.node.task_supervisor import Order
@@ -42,6 +42,7 @@ class Tasks:
         self._supervised_at: dict[str, float] = {}
         self._processor_s: dict[str, float] = {}
         self._samples: dict[str, Sample] = {}
+        self._lulls: dict[tuple[str, int], Any] = {}  # by task and run
         self._lock = threading.Lock()  # so that no other thread sees a run half prepared
 
     def __getitem__(self, name: str) -> Job:
@@ -106,7 +107,9 @@ class Tasks:
         found: set[Process] = set()
         with self._lock:
             for name, task in self.active().items():
-                processes, now = task.task.last_attempt().processes(), time.monotonic()
+                run = task.task.last_attempt()
+                processes, now = run.processes(), time.monotonic()
+                self._lulls[name, run.number] = (records.read(run.lull_record) or {}).get("lull")
                 self._processor_s[name] = sum(process.processor_s for process in processes)
                 self._samples[name] = ResourceHistory(task.task).latest
                 found |= processes
@@ -133,6 +136,7 @@ class Tasks:
             "run": attempt.number,
             "processor_s": self._processor_s.get(name, 0),
             "sample": self._samples.get(name, ()),
+            "lull": self._lulls.get((name, attempt.number)),
         }
 
 

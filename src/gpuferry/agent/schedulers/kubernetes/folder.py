@@ -22,7 +22,7 @@ from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.kubernetes import POD_NAME, ObservedStatus
 from gpuferry.core.model.topology import node_id
-from gpuferry.core.model.tree import Entry, Tree
+from gpuferry.core.model.tree import FILE, Entry, Tree
 from gpuferry.core.system import files, records
 
 _OF_A_JOB = ("endpoint.json", "progress.json", "partitions.json")
@@ -125,8 +125,10 @@ def work_of(jobs: Iterable[Job]) -> Tree:
         found.update(_entries(job.root, [job.task.sandbox]))
         if not job.task.shares_sandbox:
             found.update(_entries(job.root, [job.task.work]))
+            borrowed = job.task.borrowed()  # the chief has these, and gives them to the next pod
             for path, entry in scanning.readable(scanning.scan(job)).items():
-                found[path_in_root(job, job.task.locate(path))] = entry
+                if not (entry.kind == FILE and path in borrowed and entry.is_like(borrowed[path])):
+                    found[path_in_root(job, job.task.locate(path))] = entry
     return found
 
 

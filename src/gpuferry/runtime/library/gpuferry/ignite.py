@@ -103,7 +103,7 @@ def _cache() -> "Iterator[Any]":
 def _guard_login(connection_class: "Any") -> None:
     """Check who has the port before each login. pyignite also reconnects by itself."""
     send, source = connection_class.send, _source()
-    owners = __import__("_ferry_ports").owners
+    owners = __import__("_ferry_services.tcp_table").tcp_table.owners
 
     def send_to_trusted(self: "Any", *arguments: "Any", **keywords: "Any") -> "Any":
         is_login = keywords.get("reconnect") is False

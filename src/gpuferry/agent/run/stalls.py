@@ -1,0 +1,164 @@
+"""Telling a job that has stalled from one that only prints nothing."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Collection, Mapping, NamedTuple, Sequence
+
+from gpuferry.agent.store.attempts import Attempt
+from gpuferry.agent.store.jobs import Job, NodeTask
+from gpuferry.core.model.gpu import Gpu
+from gpuferry.core.model.state import Outcome, Stall, State
+from gpuferry.core.system import records
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.processes import Process
+from gpuferry.core.system.quantities import format_duration
+from gpuferry.core.system.waiting import duration_s
+
+_USUAL_WINDOW_S = duration_s("stall", 300)
+_READINGS_PER_WINDOW = 30
+# A framework that waits still polls, and an experiment tracker still reports. Both stay below.
+_IDLE_SHARE = 0.03  # of a processor
+_IDLE_BYTES_PER_S = 20_000
+
+
+class Reading(NamedTuple):
+    """A task's running totals at one moment."""
+
+    at_s: float
+    log_bytes: int
+    processor_s: float
+    moved_bytes: int  # read and written
+    is_gpu_busy: bool
+    has_stopped_process: bool  # by a signal or a debugger
+
+    @classmethod
+    def take(
+        cls, at_s: float, attempt: Attempt, processes: Collection[Process], gpus: Sequence[Gpu]
+    ) -> Reading:
+        log_bytes = 0
+        for name in ("stdout", "stderr"):
+            with suppress(OSError):
+                log_bytes += (attempt.path / name).stat().st_size
+        return cls(
+            at_s,
+            log_bytes,
+            sum(process.processor_s for process in processes),
+            sum(process.moved_bytes for process in processes),
+            any(gpu.load_percent for gpu in gpus),
+            any(process.is_stopped for process in processes),
+        )
+
+
+class Lull(NamedTuple):
+    """What a task that has printed nothing for a whole window did in it."""
+
+    is_idle: bool
+    has_stopped_process: bool
+
+
+class LullDetector:
+    """Judges a task by the readings of the last `window_s` seconds."""
+
+    def __init__(self, window_s: float) -> None:
+        self._window_s = window_s
+        self._readings: deque[Reading] = deque()
+
+    def add(self, last: Reading) -> Lull | None:
+        readings = self._readings
+        readings.append(last)
+        while len(readings) > 1 and last.at_s - readings[1].at_s >= self._window_s:
+            readings.popleft()
+        first = readings[0]
+        length_s = last.at_s - first.at_s
+        if length_s < self._window_s or last.log_bytes != first.log_bytes:
+            return None
+        # A total falls when a process leaves, which is a sign of life too.
+        is_idle = (
+            abs(last.processor_s - first.processor_s) < _IDLE_SHARE * length_s
+            and abs(last.moved_bytes - first.moved_bytes) < _IDLE_BYTES_PER_S * length_s
+            and not any(reading.is_gpu_busy for reading in readings)
+        )
+        return Lull(is_idle, all(reading.has_stopped_process for reading in readings))
+
+
+def window_s(job: Job) -> float:
+    """Return how long a job must do nothing before it shows as stalled."""
+    return min(job.plan.stall_limit_s or _USUAL_WINDOW_S, _USUAL_WINDOW_S)
+
+
+def suspect_among(lulls: Mapping[str, Lull | None], *, in_lockstep: bool) -> str | None:
+    """Return the task that seems to hold up a stalled job, "" if none stands out, or else None.
+
+    Workers in lockstep may spin while they wait for one that is stopped, so they prove nothing.
+    """
+    quiet = {task: lull for task, lull in lulls.items() if lull}
+    if not quiet or len(quiet) < len(lulls):
+        return None
+    stopped = [task for task, lull in quiet.items() if lull.has_stopped_process]
+    if all(lull.is_idle for lull in quiet.values()) or (stopped and in_lockstep):
+        return stopped[0] if stopped else ""
+    return None
+
+
+def out_of_patience(job: Job, stall: Stall) -> Outcome:
+    reason = f"it made no progress for {format_duration(job.plan.stall_limit_s or 0)}"
+    reason += f", probably because of {stall.task}" if stall.task else ""
+    hint = f"ferry logs {job.id} shows where it stopped; a longer --stall-limit if it only waits"
+    return Outcome(State.FAILED, None, reason, hint, may_retry=True)
+
+
+class StallRecord:
+    """Keeps an attempt's record of whether it is stalled, and tells whoever follows the job."""
+
+    def __init__(self, job: Job, attempt: Attempt) -> None:
+        self._job = job
+        self._attempt = attempt
+        self._stall = attempt.stall()
+
+    def update(self, now: float, suspect: str | None) -> Outcome | None:
+        """Take what `suspect_among` says now. Return an outcome once the limit is reached."""
+        since = self._stall.since if self._stall else now - window_s(self._job)
+        stall = None if suspect is None else Stall(since, suspect or None)
+        if stall != self._stall:
+            with suppress(OSError, FerryError):  # a full disk must not stop the training
+                records.write(self._attempt.stall_record, stall._asdict() if stall else {})
+                if stall and not self._stall:
+                    self._attempt.note(f"warning: {stall.describe(now)}")
+            self._stall = stall
+        limit_s = self._job.plan.stall_limit_s
+        if stall and limit_s and now >= stall.since + limit_s:
+            return out_of_patience(self._job, stall)
+        return None
+
+
+class StallWatch:
+    """Measures an attempt's processes. A distributed job's task leaves the verdict to others."""
+
+    def __init__(self, job: Job, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._is_task = isinstance(job, NodeTask)
+        self._detector = LullDetector(window_s(job))
+        self._record = StallRecord(job, attempt)
+        self._lull: Lull | None = None
+        self._interval_s = window_s(job) / _READINGS_PER_WINDOW
+        # A coordinator judges by its tasks, and a shell or a notebook is meant to wait.
+        is_exempt = job.plan.is_service or (job.plan.shape and not self._is_task)
+        self._due = math.inf if is_exempt else 0.0
+
+    def poll(self, processes: Collection[Process], gpus: Sequence[Gpu]) -> Outcome | None:
+        """Take a reading if one is due. Return an outcome once the job is to be stopped."""
+        if (now := time.monotonic()) < self._due:
+            return None
+        self._due = now + self._interval_s
+        lull = self._detector.add(Reading.take(now, self._attempt, processes, gpus))
+        if not self._is_task:
+            return self._record.update(time.time(), "" if lull and lull.is_idle else None)
+        if lull != self._lull:
+            with suppress(OSError):
+                records.write(self._attempt.lull_record, {"lull": lull})
+                self._lull = lull
+        return None

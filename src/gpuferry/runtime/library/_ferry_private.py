@@ -1,0 +1,143 @@
+"""Patches that put a gate before each server that a framework starts in a distributed job.
+
+A task only builds its gates, and names each in a file. Its node admits the job's connections.
+"""
+
+import functools
+import os
+import sys
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any, Callable, Dict, Iterator
+
+gates: Any = import_module("_ferry_services.gates")
+
+_WAY_OUT = "--trust-network runs the job with open ports"
+_TCP_STORE_ARGUMENTS = ("host_name", "port", "world_size", "is_master")
+
+# By port. Both stay open to the process's end, since TensorFlow's servers cannot be stopped.
+_gates: Dict[int, Any] = {}
+_listeners: Dict[int, Any] = {}
+
+
+def listener(port: int) -> Any:
+    """Return a socket that listens behind a gate, for a server that can be handed one."""
+    port = _guard(port)
+    if port not in _listeners:
+        _listeners[port] = gates.listen(port)
+    return _listeners[port]
+
+
+def guard_tensorflow(tf: Any) -> None:
+    """Guard the servers of clusters and of tf.data's service, and the profiler's."""
+    if tuple(map(int, tf.__version__.split(".")[:2])) < (2, 3):  # it shares no port
+        sys.exit(f"ferry: TensorFlow {tf.__version__} cannot keep its ports private; {_WAY_OUT}")
+
+    def internal(name: str) -> Any:
+        return import_module(f"tensorflow.{name}")
+
+    eager, definition = internal("python.pywrap_tfe"), tf.train.ServerDef
+    for name in dir(eager):
+        if name.startswith(("TFE_ContextSetServerDef", "TFE_EnableCollectiveOps")):
+            _guard_configured(eager, name, definition, _port_in_cluster)
+    sessions = internal("python.client.pywrap_tf_session")
+    _guard_configured(sessions, "TF_NewServer", definition, _port_in_cluster)
+
+    data = internal("python.data.experimental.service.server_lib")
+    configs = {"Dispatch": "DispatcherConfig", "Worker": "WorkerConfig"}
+    for name, config in configs.items() if hasattr(data, "service_config_pb2") else ():
+        message = getattr(data.service_config_pb2, config)
+        _guard_configured(data._pywrap_server_lib, f"TF_DATA_New{name}Server", message, lambda _: 0)
+    _guard_profiler(internal("python.profiler.profiler_v2")._pywrap_profiler)
+
+
+def guard_jax(_: Any) -> None:
+    """Guard the coordinator and the profiler's server."""
+    distributed = import_module("jax._src.distributed")
+    core = getattr(distributed, "_jax", None) or distributed.xla_extension
+    start = core.get_distributed_runtime_service
+
+    def start_behind_gate(address: str, *arguments: Any, **keywords: Any) -> Any:
+        # On every address, because a socket on one would come before the gate.
+        with _starting_grpc(int(address.rpartition(":")[2])) as port:
+            return start(f"[::]:{port}", *arguments, **keywords)
+
+    core.get_distributed_runtime_service = start_behind_gate
+    profiler = import_module("jax._src.profiler")
+    _guard_profiler(getattr(profiler, "_profiler", None) or profiler.xla_client.profiler)
+
+
+def guard_torch(distributed: Any) -> None:
+    """Guard every TCPStore, which is what torchrun's rendezvous and a process group both use."""
+    if not distributed.is_available():
+        return
+    initialize = distributed.TCPStore.__init__
+
+    def initialize_behind_gate(self: Any, *arguments: Any, **keywords: Any) -> None:
+        given = dict(zip(_TCP_STORE_ARGUMENTS, arguments), **keywords)
+        if not given.get("is_master") or given.get("master_listen_fd") is not None:
+            initialize(self, *arguments, **keywords)
+            return
+        if "master_listen_fd" not in initialize.__doc__:
+            sys.exit(f"ferry: PyTorch before 2.1 cannot keep its store private; {_WAY_OUT}")
+        own = listener(given["port"])
+        given.update(port=own.getsockname()[1], master_listen_fd=os.dup(own.fileno()))
+        leading = [given.pop(name) for name in _TCP_STORE_ARGUMENTS[: len(arguments)]]
+        initialize(self, *leading, *arguments[len(leading) :], **given)
+
+    distributed.TCPStore.__init__ = initialize_behind_gate
+
+
+def _guard_configured(module: Any, name: str, message: Any, port_of: Callable[[Any], int]) -> None:
+    """Patch a function that starts a server from a serialized message which has a `port`."""
+    start = getattr(module, name)
+
+    def start_behind_gate(*arguments: Any) -> Any:
+        [serialized] = [each for each in arguments if isinstance(each, bytes)]
+        config = message.FromString(serialized)
+        wanted = config.port or port_of(config)
+        with _starting_grpc(wanted) as port:
+            config.port = config.port if wanted else port
+            return start(*(config.SerializeToString() if a is serialized else a for a in arguments))
+
+    setattr(module, name, start_behind_gate)
+
+
+def _port_in_cluster(definition: Any) -> int:
+    [tasks] = [job.tasks for job in definition.cluster.job if job.name == definition.job_name]
+    return int(tasks[definition.task_index].rpartition(":")[2])
+
+
+def _guard_profiler(module: Any) -> None:
+    start = module.start_server
+
+    @functools.wraps(start)
+    def start_behind_gate(wanted: int) -> Any:
+        with _starting_grpc(wanted) as port:
+            return start(port)
+
+    module.start_server = start_behind_gate
+
+
+@contextmanager
+def _starting_grpc(wanted: int) -> Iterator[int]:
+    """Yield a guarded port, and exit if the server has found a way to listen beside the gate."""
+    os.environ["TF_GRPC_REUSE_PORT"] = "true"
+    port = _guard(wanted)
+    yield port
+    if len({each.local for each in gates.listeners_on(port)}) > 1:
+        print(f"ferry: the server on port {port} is not private; {_WAY_OUT}", file=sys.stderr)
+        os._exit(1)
+
+
+def _guard(port: int) -> int:
+    if port not in _gates:
+        try:
+            gate = gates.build(port)
+        except gates.Exposed as obstacle:
+            sys.exit(f"ferry: cannot keep a port private on this host: {obstacle}; {_WAY_OUT}")
+        port = gate.getsockname()[1]
+        _gates[port] = gate
+        name = f"gate-{os.fstat(gate.fileno()).st_ino}"
+        open(os.path.join(os.environ["FERRY_GATES"], name), "w").close()
+    return port

@@ -1,0 +1,67 @@
+"""Jobs that make no progress, and quiet ones that do."""
+
+import pytest
+
+from gpuferry.agent.run.stalls import Lull, LullDetector, Reading, suspect_among
+from tests.bed.waiting import eventually
+
+IDLE, COMPUTING, STOPPED = Lull(True, False), Lull(False, False), Lull(True, True)
+
+
+@pytest.mark.parametrize(
+    ("each_second", "lull"),
+    [
+        ({}, IDLE),
+        ({"processor_s": 0.01, "moved_bytes": 1000}, IDLE),
+        ({"processor_s": 0.1}, COMPUTING),
+        ({"moved_bytes": 100_000}, COMPUTING),
+        ({"is_gpu_busy": True}, COMPUTING),
+        ({"has_stopped_process": True}, STOPPED),
+        ({"log_bytes": 1}, None),
+    ],
+)
+def test_a_task_is_judged_by_its_last_window(each_second, lull):
+    detector = LullDetector(60)
+    growth = Reading(1, 0, 0, 0, 0, 0)._replace(**each_second)
+    found = [detector.add(Reading(*(n * part for part in growth))) for n in range(1, 200)]
+    assert set(found[:60]) == {None} and set(found[60:]) == {lull}
+
+
+@pytest.mark.parametrize(
+    ("lulls", "in_lockstep", "suspect"),
+    [
+        ((IDLE, IDLE), True, ""),
+        ((IDLE, STOPPED), False, "b"),
+        ((COMPUTING, STOPPED), True, "b"),  # the first spins in an all-reduce
+        ((COMPUTING, STOPPED), False, None),
+        ((COMPUTING, IDLE), True, None),  # the first evaluates, and the second waits for it
+        ((None, STOPPED), True, None),
+    ],
+)
+def test_a_job_is_stalled_when_no_task_gets_on(lulls, in_lockstep, suspect):
+    assert suspect_among(dict(zip("ab", lulls, strict=True)), in_lockstep=in_lockstep) == suspect
+
+
+@pytest.mark.heavy
+def test_a_stall_shows_while_it_lasts(lab):
+    lab.shorten_waits("stall=2")
+    gate, wait = lab.gate()
+    lab.write("job.py", f"{wait.replace('.02', '.5')}\nwhile True: pass")
+    job = lab.detach("job.py")
+    eventually(lambda: "stalled" in lab.ferry("ls").stdout)
+    assert "no output or work for" in lab.ferry("show", job).stdout
+    assert (shown := lab.json("show", job))["state"] == "running" and shown["stalled_since"]
+    gate.touch()
+    eventually(lambda: not lab.json("show", job)["stalled_since"])
+
+
+@pytest.mark.heavy
+def test_the_limit_retries_a_stalled_job_and_spares_one_that_computes_quietly(lab):
+    script = """
+        import os, time
+        if os.environ["FERRY_ATTEMPT"] == "1": time.sleep(300)
+        end = time.time() + 5
+        while time.time() < end: pass
+    """
+    done = lab.ferry("run", "--stall-limit=2s", "--retries=1", lab.write("job.py", script))
+    assert "it made no progress for 2s; starting attempt 2 of 2" in done.stderr

@@ -1,0 +1,54 @@
+"""Machines on which jobs run as an ordinary user, and another user who tries their ports."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.bed.colleagues import opening
+
+OWNER, STRANGER = 65534, 1  # nobody and daemon, whom every Debian has
+
+# Greets each ADDRESS:PORT as a gRPC client would, and prints what came of it. The wait is long
+# enough for a connection that is admitted late.
+_KNOCK = """
+import json, socket, sys
+from concurrent.futures import ThreadPoolExecutor
+
+def knock(place):
+    host, _, port = place.rpartition(":")
+    try:
+        peer = socket.create_connection((host, int(port)), float(sys.argv[1]))
+    except OSError:
+        return "closed"
+    try:
+        peer.settimeout(2)
+        peer.sendall(b"PRI * HTTP/2.0\\r\\n\\r\\nSM\\r\\n\\r\\n" + bytes([0, 0, 0, 4]) + bytes(5))
+        return "grpc" if peer.recv(9)[3:] == bytes([4, 0, 0, 0, 0, 0]) else "open"
+    except OSError:
+        return "open"
+
+print(json.dumps(list(ThreadPoolExecutor(64).map(knock, sys.argv[2:]))))
+"""
+
+
+def as_user(uid):
+    return ["setpriv", "--clear-groups", f"--reuid={uid}", f"--regid={uid}"]
+
+
+def machines_without_root(lab, *names):
+    """Start `lab.machines` on which a login is OWNER's."""
+    lab.folder.chmod(0o755)
+    reachable = "; ".join(opening([lab.folder, Path(sys.prefix), Path(sys.base_prefix)]))
+    login = f'{" ".join(as_user(OWNER))} sh -c "$SSH_ORIGINAL_COMMAND"'
+    hosts = lab.machines(*names, isolation=reachable or ":", login=login)
+    for host in hosts:
+        host.ledger.mkdir()
+        subprocess.run(["chown", "-R", f"{OWNER}:{OWNER}", host.home, host.ledger], check=True)
+    return hosts
+
+
+def knock(lab, machine, uid, places, patience_s=3.5):
+    """Return "closed", "open" or "grpc" for each place, as that user of that machine finds it."""
+    command = [*as_user(uid), "/usr/bin/python3", "-c", _KNOCK, str(patience_s), *places]
+    return json.loads(lab.switch.run(machine, *command, check=True).stdout)

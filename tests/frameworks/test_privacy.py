@@ -1,0 +1,88 @@
+"""The real frameworks' ports, tried by another user of a node and from another machine."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.bed.strangers import OWNER, STRANGER, knock, machines_without_root
+from tests.distributed.scripts import heard, said, write_job
+from tests.frameworks.projects import python_with
+
+pytestmark = [pytest.mark.heavy, pytest.mark.first_contact]  # the cached agent is root's
+
+# Each says the ports that it serves on the first node, and after the gate has opened, a sum.
+SCRIPTS = {
+    "tensorflow": """
+        import tensorflow as tf
+        strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        tf.profiler.experimental.server.start(6009)
+        own = tf.distribute.Server.create_local_server()
+        data = tf.data.experimental.service.DispatchServer()
+        servers = config["cluster"]["worker"][0], own.target, data.target
+        say(6009, *(int(server.rpartition(":")[2]) for server in servers))
+        until(sys.argv[1])
+        say(int(strategy.reduce("SUM", strategy.run(lambda: tf.constant(index + 1)), None)))
+        """,
+    "torch": """
+        import torch
+        torch.distributed.init_process_group("gloo")
+        own = torch.distributed.TCPStore("localhost", 0, is_master=True)
+        say(int(env["MASTER_PORT"]), own.port)
+        until(sys.argv[1])
+        torch.distributed.all_reduce(total := torch.tensor(index + 1))
+        say(int(total))
+        """,
+    "jax": """
+        import jax
+        jax.distributed.initialize()
+        jax.profiler.start_server(9999)
+        say(int(env["JAX_COORDINATOR_ADDRESS"].partition(":")[2]), 9999)
+        until(sys.argv[1])
+        add = jax.pmap(lambda own: jax.lax.psum(own, "hosts"), axis_name="hosts")
+        say(int(add(jax.numpy.array([index + 1]))[0]))
+        """,
+}
+
+
+def start(lab, framework, *options):
+    machines_without_root(lab, "a", "b")
+    lab.switch.plug_in("outside")
+    write_job(lab, SCRIPTS[framework])
+    gate, _ = lab.gate()
+    return lab.detach(python_with(framework), "--nodes=2", *options, "job.py", gate), gate
+
+
+@pytest.mark.parametrize("framework", SCRIPTS)
+def test_only_the_job_reaches_its_ports(lab, framework):
+    job, gate = start(lab, framework, "--env=FERRY_PORTS=21000-21003")
+    address = lab.switch.addresses["a"]
+    while "worker 0" not in said(lab.ferry("logs", job).stdout):  # while the servers come up
+        places = [f"{address}:{port}" for port in (6009, 9999, *range(21000, 21004))]
+        assert "grpc" not in knock(lab, "a", STRANGER, places, 0.3)
+        assert lab.json("show", job)["ended"] is None, lab.ferry("logs", job).stderr
+    [ports] = heard(lab, job, "worker 0")
+    outer, inner = ([f"{host}:{port}" for port in ports] for host in (address, "localhost"))
+
+    with ThreadPoolExecutor() as at_once:  # so that the gates are opening for the owner meanwhile
+        strangers = [
+            at_once.submit(knock, lab, "a", STRANGER, outer + inner),
+            at_once.submit(knock, lab, "b", STRANGER, outer),
+            at_once.submit(knock, lab, "outside", OWNER, outer),
+        ]
+        owners = [
+            at_once.submit(knock, lab, "a", OWNER, inner, 60),
+            at_once.submit(knock, lab, "b", OWNER, outer, 60),
+        ]
+
+    assert {found for each in strangers for found in each.result()} == {"closed"}
+    expected = "open" if framework == "torch" else "grpc"
+    assert {found for each in owners for found in each.result()} == {expected}
+    gate.touch()
+    lab.ferry("wait", job)
+    assert [heard(lab, job, f"worker {n}", 2)[1] for n in (0, 1)] == [[3], [3]]
+
+
+def test_trust_network_leaves_them_open(lab):
+    job, _ = start(lab, "jax", "--trust-network")
+    places = [f"{lab.switch.addresses['a']}:{port}" for port in heard(lab, job, "worker 0")[0]]
+    assert knock(lab, "outside", STRANGER, places) == ["grpc", "grpc"]
