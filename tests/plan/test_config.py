@@ -66,6 +66,8 @@ def test_a_pools_ignored_processes_add_to_its_hosts_as_linux_names_them(build):
         ({"user": "[target.a]"}, "line 1: unknown key", "`targets`"),
         ({"user": "[targets.local]\nignore-processes = 'a, b'"}, "line 2: .* one program", "["),
         ({"user": "[targets.local]\nignore-processes = [4711]"}, "4711 is not the name", "["),
+        ({"user": "[targets.local]\nwhole-nodes = 'yes'"}, "line 2: .* true or false", "= true"),
+        ({"user": "[targets.local]\nholder-resources.cpu = 'x'"}, "with its quantity", "250m"),
         ({"ferry_toml": "time = 30"}, "line 1: time", "30s or 30m"),
         ({"ferry_toml": "python = 3.10"}, "the number 3.1", '"3.10"'),
         ({"ferry_toml": "on = 'far.example.org'"}, "only your configured", "[targets."),

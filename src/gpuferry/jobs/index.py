@@ -117,7 +117,9 @@ def _target(record: Json) -> Target:
         target = target._replace(allowed_gpu_ids=tuple(target.allowed_gpu_ids))
     target = target._replace(ignore_processes=tuple(target.ignore_processes))
     pods = records.from_json(PodSettings, record.get("pods", {}))
-    return target._replace(pods=pods._replace(tolerations=tuple(pods.tolerations)))
+    resources = tuple((name, quantity) for name, quantity in pods.holder_resources)
+    pods = pods._replace(tolerations=tuple(pods.tolerations), holder_resources=resources)
+    return target._replace(pods=pods)
 
 
 def every() -> list[KnownJob]:

@@ -19,8 +19,12 @@ from gpuferry.plan.values import Origin
 LOCAL = "local"
 DEFAULT_ROOT = "~/.gpuferry"
 
-_POD_KEYS = ("volume", "volume-size", "storage-class", "hold", "tolerations", "gpu-label", "patch")
-_TARGET_KEYS = ("root", "allowed-gpu-ids", "ignore-processes", "driver", "capability", *_POD_KEYS)
+_POD_KEYS = (
+    *("volume", "volume-size", "storage-class", "hold", "holder-resources"),
+    *("tolerations", "gpu-label", "gpu-resource", "patch"),
+)
+_CLUSTER_KEYS = ("driver", "capability", "whole-nodes")
+_TARGET_KEYS = ("root", "allowed-gpu-ids", "ignore-processes", *_CLUSTER_KEYS, *_POD_KEYS)
 _NO_ORIGIN = Origin(Path(), Path())  # for values that are not paths
 
 TOLERATION = re.compile(r"([\w./-]+)(?:=([\w.-]*))?(?::(NoSchedule|PreferNoSchedule|NoExecute))?")
@@ -28,10 +32,13 @@ _K8S_PREFIX = "k8s:"
 _CONTEXTS = '--output=jsonpath={range .contexts[*]}{.name}{"\\t"}{.context.namespace}{"\\n"}{end}'
 _SHORTEST_HOLD_S = 10
 _OBJECT_NAME = r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?"
+_RESOURCE_NAME = r"([a-z0-9.-]+/)?[A-Za-z0-9]([\w.-]*[A-Za-z0-9])?"
+_QUANTITY = r"(\d+\.?\d*|\.\d+)([KMGTPE]i|[mkMGTPE]|[eE]\d+)?"
 _POD_SETTING_FORMS = {
     "volume": (_OBJECT_NAME, "false, or the name of a PersistentVolumeClaim"),
     "storage-class": (_OBJECT_NAME, "the name of a StorageClass"),
     "gpu-label": (r"[\w./-]+", "the key of a node label"),
+    "gpu-resource": (_RESOURCE_NAME, "the name of a resource, such as nvidia.com/mig-1g.10gb"),
     "image": (r"\S+", "the name of an image"),
     "patch": (r".+", "the path of a YAML file"),
 }
@@ -50,6 +57,9 @@ class PodSettings(NamedTuple):
     image: str | None = None  # also an option; here for commands that take none
     volume_size: int = 50 * 1024  # MiB, of the volume that ferry claims
     storage_class: str | None = None
+    gpu_resource: str = "nvidia.com/gpu"
+    # Pairs of a resource's name and its quantity. A dict would make a target unhashable.
+    holder_resources: Sequence[tuple[str, str]] = ()
 
 
 class Target(NamedTuple):
@@ -65,6 +75,7 @@ class Target(NamedTuple):
     via: str | None = None  # the address of Spark's edge host
     pods: PodSettings = PodSettings()
     ignore_processes: Sequence[str] = ()  # by name, those that leave a GPU free
+    whole_nodes: bool = False  # Slurm gives a job whole nodes, and their GPUs are not asked for
 
     @property
     def place(self) -> tuple[str, str]:
@@ -115,6 +126,10 @@ class UserConfig:
         for key, parse in (("driver", parse_driver), ("capability", parse_capability)):
             with _errors_at(self._path, key):
                 nodes[key] = parse(str(settings[key])) if key in settings else None
+        with _errors_at(self._path, "whole-nodes"):
+            nodes["whole_nodes"] = settings.get("whole-nodes", False)
+            if not isinstance(nodes["whole_nodes"], bool):
+                raise UsageError("it must be true or false", "whole-nodes = true")
         for_pods = {}
         for key in settings.keys() & {*_POD_KEYS, "image"}:
             with _errors_at(self._path, key):
@@ -311,6 +326,8 @@ def _read_pod_setting(key: str, value: Any, base: Path) -> Any:
         if seconds < _SHORTEST_HOLD_S:
             raise UsageError("that is too short to fetch anything", '"3d"')
         return seconds
+    if key == "holder-resources":
+        return _read_resources(value)
     if key == "tolerations":
         items = value if isinstance(value, list) else [value]
         for item in items:
@@ -322,3 +339,13 @@ def _read_pod_setting(key: str, value: Any, base: Path) -> Any:
     if not (isinstance(value, str) and re.fullmatch(pattern, value)):
         raise UsageError(f"it must be {what}, in quotes")
     return str(base / os.path.expanduser(value)) if key == "patch" else value
+
+
+def _read_resources(value: Any) -> tuple[tuple[str, str], ...]:
+    hint = '{ cpu = "250m", memory = "512Mi" }'
+    if not isinstance(value, dict):
+        raise UsageError("it must be a table of resources", hint)
+    for name, quantity in value.items():
+        if not (re.fullmatch(_RESOURCE_NAME, name) and re.fullmatch(_QUANTITY, str(quantity))):
+            raise UsageError(f"{name} = {quantity!r} is not a resource with its quantity", hint)
+    return tuple((name, str(quantity)) for name, quantity in value.items())
