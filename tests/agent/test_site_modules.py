@@ -56,6 +56,20 @@ def test_lmod(lab, site):
 
 
 @pytest.mark.heavy
+def test_the_unrelated_uenv_of_cscs_is_not_asked_for_modules(lab, site):
+    if not os.path.exists(LMOD):
+        needs.missing("needs Lmod: apt-get install lmod, or make test-all")
+    (site.bin / "uenv").write_text('#!/bin/sh\necho "unknown command $1" >&2; exit 1\n')
+    (site.bin / "uenv").chmod(0o755)
+    (site.home / "modules").mkdir()
+    (site.home / "modules" / "gcc.lua").write_text('setenv("LOADED", "gcc")')
+    (site.home / ".profile").write_text(f". {LMOD}; module use ~/modules")
+    lab.write("requirements.txt")
+    lab.write("train.py", "import os; print(os.environ['LOADED'])")
+    assert lab.ferry("run", "--module", "gcc", "train.py").stdout == "gcc\n"
+
+
+@pytest.mark.heavy
 def test_uenv(lab, site):
     (site.home / ".profile").write_text(
         'uenv() { shift; export LOADED="$*"; }\n'

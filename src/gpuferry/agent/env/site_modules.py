@@ -14,9 +14,10 @@ from gpuferry.core.system.this_agent import host_name
 AUTO = "auto"
 
 # `module` and `uenv` are shell functions, defined in profiles that a plain ssh command never reads.
+# CSCS has an unrelated program named `uenv`, so the one that loads modules is known by its lister.
 _DEFINE = """\
 shopt -s expand_aliases
-if ! type module >/dev/null 2>&1 && ! type uenv >/dev/null 2>&1; then
+if ! type module >/dev/null 2>&1 && ! type uenv-avail >/dev/null 2>&1; then
     ferry_path=$PATH
     for ferry_file in /etc/profile ~/.bash_profile ~/.profile; do
         [ -r "$ferry_file" ] && . "$ferry_file" >/dev/null 2>&1 </dev/null
@@ -26,12 +27,13 @@ fi
 """
 # A batch script counts on the functions of the shell from which it was submitted.
 DEFINE_FUNCTIONS = f"{_DEFINE}export -f module ml _module_raw 2>/dev/null; true"
-_LIST = "if type uenv >/dev/null 2>&1; then uenv-avail; else module -t avail; fi 2>&1"
+_HAS_UENV = "type uenv-avail >/dev/null 2>&1"
+_LIST = f"if {_HAS_UENV}; then uenv-avail; else module -t avail; fi 2>&1"
 
 
 def load_command(names: Sequence[str]) -> str:
     words = " ".join(map(shlex.quote, names))
-    load = f"if type uenv >/dev/null 2>&1; then uenv verbose {words}; else module load {words}; fi"
+    load = f"if {_HAS_UENV}; then uenv verbose {words}; else module load {words}; fi"
     return f"{_DEFINE}{load} >&2"
 
 
