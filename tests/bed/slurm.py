@@ -5,6 +5,7 @@ and keeps the machine's network.
 """
 
 import os
+import re
 import shlex
 import signal
 import socket
@@ -28,10 +29,24 @@ class Cluster:
     """n1 and n2 have two A100s each, and n3 two V100s on an older driver.
 
     `isolation` is shell text that each node runs in its mount namespace before it starts. It can
-    set `enter` to words that go before slurmd's command.
+    set `enter` to words that go before slurmd's command. `job_submit` is the body of the Lua
+    function by which a site judges each `job`. `gres` is what each node has, from its {model}, and
+    `features` are by node.
     """
 
-    def __init__(self, folder, sockets, env, *, settings="", isolation=":", accounting=False):
+    def __init__(
+        self,
+        folder,
+        sockets,
+        env,
+        *,
+        settings="",
+        isolation=":",
+        accounting=False,
+        job_submit=None,
+        gres="gpu:{model}:2",
+        features=(),
+    ):
         needs.root()
         self.folder = folder
         self.bin = folder / "bin"
@@ -50,14 +65,15 @@ class Cluster:
         self.gpus["n3"].driver = "470.82.01"
         self.gpus["n3"].publish()
         self._make_network()
-        self._configure(settings + _ACCOUNTING.format(munge=self._munge) * accounting)
+        settings += _ACCOUNTING.format(munge=self._munge) * accounting
+        self._configure(settings, job_submit, gres, dict(features))
         self._start_munge()
         if accounting:
             self._start_accounting()
         self.start_controller()
         for node in NODES:
             self.start_node(node)
-        eventually(lambda: set(self.run("sinfo", "-hN", "-o%t").split()) == {"idle"})
+        eventually(lambda: set(self.run("sinfo", "-hN", "-nn[1-3]", "-o%t").split()) == {"idle"})
 
     def run(self, program, *arguments, check=False):
         """As an administrator, and not counted among the `calls`."""
@@ -66,6 +82,10 @@ class Cluster:
             command, env=self._env, cwd=self.folder, capture_output=True, text=True, check=check
         )
         return done.stdout
+
+    def way_in(self):
+        """Words that run a command on the cluster's network, where Slurm's programs work."""
+        return [*self._enter, "env", f"SLURM_CONF={self._env['SLURM_CONF']}"]
 
     def jobs(self, fields="%T"):
         return self.run("squeue", "-hr", "-t", "all", "-S", "i", "-o", fields).splitlines()
@@ -151,7 +171,7 @@ class Cluster:
         eventually(lambda: "up" in self._log("network"))
         self._enter = ["nsenter", f"--net=/proc/{self._daemons['network'].pid}/ns/net"]
 
-    def _configure(self, settings):
+    def _configure(self, settings, job_submit, resources, features):
         folder, nodes, gres = self.folder, [], []
         for name in ("bin", "state", "dev", *(f"spool-{node}" for node in NODES)):
             (folder / name).mkdir(parents=True)
@@ -159,11 +179,19 @@ class Cluster:
             model = "v100" if node == "n3" else "a100"
             for number in (0, 1):  # plain files would leave CUDA_VISIBLE_DEVICES unset
                 (folder / "dev" / f"{node}-gpu{number}").symlink_to(os.devnull)
-            nodes.append(
-                f"NodeName={node} NodeAddr=127.0.0.1 Port={port} CPUs=8 RealMemory=8000 "
-                f"Gres=gpu:{model}:2"
-            )
-            gres.append(f"NodeName={node} Name=gpu Type={model} File={folder}/dev/{node}-gpu[0-1]")
+            line = f"NodeName={node} NodeAddr=127.0.0.1 Port={port} CPUs=8 RealMemory=8000"
+            line += f" Gres={resources.format(model=model)}" if resources else ""
+            nodes.append(line + (f" Features={features[node]}" if node in features else ""))
+            kind = f"Type={model}" if "{model}" in resources else ""
+            if resources:
+                gres.append(f"NodeName={node} Name=gpu {kind} File={folder}/dev/{node}-gpu[0-1]")
+            if shards := re.search(r"shard:(\d+)", resources):
+                gres.append(f"NodeName={node} Name=shard Count={shards[1]}")
+        if names := re.findall(r"(?:^|,)(\w+)", resources):
+            settings += f"\nGresTypes={','.join(names)}"
+        if job_submit:
+            (folder / "job_submit.lua").write_text(_PLUG_IN.format(job_submit))
+            settings += "\nJobSubmitPlugins=lua"
         # Only the nodes have a driver.
         (folder / "prolog").write_text(
             f'#!/bin/sh\necho "export PATH={folder}/gpus-$SLURMD_NODENAME:$PATH"\n'
@@ -241,7 +269,19 @@ _SETTINGS = """
     SlurmdParameters=config_overrides
     ReturnToService=0
     KillWait=5
-    GresTypes=gpu
+"""
+_PLUG_IN = """
+    local function refuse(why)
+        slurm.log_user(why)
+        return slurm.ERROR
+    end
+    function slurm_job_submit(job, partitions, uid)
+        local asked = (job.tres_per_node or "") .. (job.tres_per_job or "")
+        local gpus = tonumber(asked:match("gpu.-(%d+)$")) or 0
+        {}
+        return slurm.SUCCESS
+    end
+    function slurm_job_modify() return slurm.SUCCESS end
 """
 _ACCOUNTING = """
     AccountingStorageType=accounting_storage/slurmdbd

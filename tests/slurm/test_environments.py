@@ -116,11 +116,15 @@ def test_the_example_trains_and_bench_runs_on_nodes_without_internet(lab):
     assert slurm.jobs("%N")[-1] == "n3"
 
 
-def test_gpus_that_slurm_will_not_give_are_not_planned_for(lab, slurm):
-    slurm.wrap("sbatch", 'case "$*" in *=old*) echo denied >&2; exit 1;; esac; exec $real "$@"')
+def test_one_probe_serves_a_job_that_may_go_to_several_partitions(lab, slurm):
     lab.write("train.py", "import tensorflow")
     for _ in range(2):
         assert planned(lab, "--partition", "gpu,old")["cuda"].startswith("12")
+    assert slurm.jobs("%j") == ["ferry-probe"]
+    other = slurm.occupy()
+    lab.ferry("run", "--partition", "gpu,old", "--", "true")
+    slurm.run("scancel", other)
+    assert planned(lab, "--partition", "gpu,old")["cuda"].startswith("11")
 
 
 def test_gpu_memory_is_judged_by_what_jobs_have_seen(lab, slurm):

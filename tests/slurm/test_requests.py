@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from gpuferry.backends.slurm import directives, request
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.gpu import Gpu
-from gpuferry.core.model.slurm import Cluster, Nodes, expand_hostlist, gpus_in, seconds_in
+from gpuferry.core.model.slurm import Cluster, Nodes, Verdict, expand_hostlist, gpus_in, seconds_in
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError
 from gpuferry.plan import spec
@@ -27,7 +27,7 @@ def place(project, groups, typed, script=None, seen=()):
     project({"job.sh": script or "true"})
     cluster = Cluster("c", groups, dict(seen), "gres", 1001, "/root", ["python3", "agent"])
     facts = LOGIN._replace(cluster=records.to_json(cluster))
-    return request.place(spec.build(["job.sh"], None, typed), "abc", facts)
+    return request.place(spec.build(["job.sh"], None, typed), "abc", facts, lambda _: Verdict())
 
 
 def lines(placement):
@@ -126,6 +126,9 @@ def test_a_mixed_partition_is_planned_for_the_least_of_what_the_job_may_get(proj
     known = {"p/k80": seen("470.82", "3.7"), "p/a100": seen("550.54", "8.0")}
     anywhere = place(project, groups, {}, seen=known)
     assert (anywhere.machine.driver, anywhere.machine.capabilities) == ("470.82", ["3.7", "8.0"])
-    assert [probe.gpus for probe in anywhere.probes.values()] == [("t4", 1)]
+    assert not anywhere.probes  # a job that lands on a T4 finds out
+    assert [probe.gpus for probe in place(project, groups, {}).probes.values()] == [(None, 1)]
+    by_size = place(project, groups, {"gpu-memory": "8G"}, seen=known)
+    assert [probe.gpus for probe in by_size.probes.values()] == [("t4", 1)]
     narrowed = place(project, groups, {"sbatch": ["-C new"]}, seen=known)
     assert (narrowed.machine.driver, narrowed.probes) == ("550.54", {})

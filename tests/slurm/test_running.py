@@ -36,8 +36,8 @@ def test_a_job_runs_on_a_node_and_its_outputs_come_back(lab, slurm):
     assert seen["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
     assert (lab.runs / "latest" / "model").read_text() == """n3["{'depth': 3}"]"""
     assert "only partition old" in done.stderr and "sacct" not in done.stderr
-    shown = lab.json("show", "latest")
-    assert (shown["state"], shown["hosts"], shown["slurm_job"]) == ("failed", ["n3"], "1")
+    shown, [number] = lab.json("show", "latest"), slurm.jobs("%i")
+    assert (shown["state"], shown["hosts"], shown["slurm_job"]) == ("failed", ["n3"], number)
     assert [gpu["name"] for gpu in shown["gpus"]] == ["Tesla V100-PCIE-32GB"] * 2
     eventually(lambda: slurm.jobs("%T %l %P") == ["FAILED 2:00 old"])
     assert not slurm.login.ledger.exists()

@@ -99,6 +99,10 @@ class Backend(ABC):
         `run_there` runs a command as a job.
         """
 
+    def least_probe(self, probe: Spec) -> Options:
+        """Return the options of the smallest job that would learn the same as this probe."""
+        return probe.options
+
     def expect_job(self, options: Options) -> None:
         """Let the target begin whatever a submission would otherwise wait for."""
         self.link.expects_job = True

@@ -5,6 +5,7 @@ from typing import Any
 
 from gpuferry.core.model.plan import Plan, Stack
 from gpuferry.core.model.report import JobReport, TrialReport
+from gpuferry.core.model.slurm import Verdict
 from gpuferry.core.model.uv_query import Query
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system.records import Json, to_json
@@ -49,6 +50,10 @@ class AgentClient:
 
     def slurm_gpus(self) -> list[Json]:
         return self.link.call("slurm.gpus")
+
+    def slurm_verdict(self, options: Sequence[str]) -> Verdict:
+        """Return what `sbatch --test-only` says to a job with these options."""
+        return Verdict(**self.link.call("slurm.verdict", options=options))
 
     def spark_node_command(self, job: str) -> list[str]:
         """Return the command with which an executor runs one node of the job."""

@@ -174,8 +174,10 @@ def _needs_wheels(root: Root, plan: Plan, secrets: dict[str, str]) -> bool:
         return True
     if environments.has_built(root, plan.stack) or script_environments.python_on_host(plan):
         return False
-    from gpuferry.agent.env import uv
+    from gpuferry.agent.env import profiles, uv
 
+    if plan.batch:  # whose build has a login's variables, such as a proxy
+        profiles.adopt()
     return not uv.reaches_index(root, plan.stack.uv, plan.stack, {**plan.variables, **secrets})
 
 

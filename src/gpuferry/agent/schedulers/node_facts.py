@@ -70,9 +70,11 @@ def given_gpus(job: Job, devices: Sequence[str] | None = None) -> list[Json]:
     return [gpu.in_brief() for gpu in found.gpus]
 
 
-def inspect(job: Job, devices: Sequence[str] | None = None) -> HostFacts:
+def inspect(
+    job: Job, devices: Sequence[str] | None = None, *, may_have_gpus: bool = False
+) -> HostFacts:
     """Return this node's facts, with only the GPUs in `devices`, or else those that show."""
-    found = gather() if job.plan.gpus.number else without_gpus()
+    found = gather() if job.plan.gpus.number or may_have_gpus else without_gpus()
     named = found.gpus if devices is None else restrict(found.gpus, ",".join(devices))
     return found._replace(gpus=[gpu for gpu in named if not gpu.hidden])
 

@@ -1,19 +1,25 @@
 """The backend for Slurm. The agent on the login node runs Slurm's commands."""
 
 import json
+import shlex
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from gpuferry.backends.base import Backend
-from gpuferry.backends.slurm import request
+from gpuferry.backends.slurm import directives, node_kinds, request
+from gpuferry.backends.slurm.directives import Directives
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.plan import SLURM
-from gpuferry.core.model.slurm import Cluster
+from gpuferry.core.model.slurm import Cluster, Verdict
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
+from gpuferry.link.link import Link
+from gpuferry.plan.options import Options
 from gpuferry.plan.planner import Placement
 from gpuferry.plan.spec import Spec
+
+_Result = TypeVar("_Result")
 
 _PATIENCE_S = 600
 _UNSUPPORTED = {
@@ -23,12 +29,40 @@ _UNSUPPORTED = {
 }
 
 
+class _FactsCorrected(Exception):
+    """The site's answer has changed the facts from which the question was made."""
+
+
 class SlurmBackend(Backend):
     scheduler = SLURM
     unsupported = _UNSUPPORTED
 
+    def __init__(self, link: Link) -> None:
+        super().__init__(link)
+        self._verdicts: dict[tuple[str, ...], Verdict] = {}  # since a job is planned many times
+        self._is_out_of_reach = self._was_corrected = False
+
     def place(self, spec: Spec, job_id: str, facts: HostFacts) -> Placement:
-        return request.place(spec, job_id, facts)
+        return self._from(facts, lambda known: request.place(spec, job_id, known, self._ask))
+
+    def try_out(self, spec: Spec, facts: HostFacts) -> tuple[Placement, Verdict]:
+        """Place a job, and return what the site would say to it. Nothing is submitted."""
+
+        def attempt(known: HostFacts) -> tuple[Placement, Verdict]:
+            placement = request.place(spec, "", known, self._ask)
+            assert placement.batch
+            words = map(shlex.quote, placement.batch.options)
+            return placement, self._ask(directives.read(words, "sbatch"))
+
+        return self._from(facts, attempt)
+
+    def least_probe(self, probe: Spec) -> Options:
+        if smaller := node_kinds.on_one_node(probe.options):
+            facts = self.facts()
+            verdict = self.try_out(probe._replace(options=smaller), facts)[1]
+            if verdict.is_accepted and verdict == self.try_out(probe, facts)[1]:
+                return smaller
+        return probe.options
 
     def gpus(self) -> list[Json]:
         return self.agent.slurm_gpus()
@@ -47,7 +81,30 @@ class SlurmBackend(Backend):
         findings: list[Any] = json.loads(run_there([*cluster.agent, "checkup", cluster.root]))
         return findings
 
+    def _from(self, facts: HostFacts, action: Callable[[HostFacts], _Result]) -> _Result:
+        try:
+            return action(facts)
+        except _FactsCorrected:
+            return action(self.facts())
+
+    def _ask(self, asked: Directives) -> Verdict:
+        if self._is_out_of_reach:  # a dry run then shows what it can
+            return Verdict()
+        words = tuple(sorted(directives.as_words(directives.for_resources(asked))))
+        if words not in self._verdicts:
+            verdict = self._verdicts[words] = self.agent.slurm_verdict(words)
+            if verdict.has_corrected_facts and not self._was_corrected:
+                self._was_corrected = True
+                raise _FactsCorrected
+        return self._verdicts[words]
+
     def _ask_for_facts(self) -> Json:
+        self._is_out_of_reach = True
+        record = self._await_controller()
+        self._is_out_of_reach = False
+        return record
+
+    def _await_controller(self) -> Json:
         deadline, delay_s = time.monotonic() + _PATIENCE_S, 1
         while not (record := super()._ask_for_facts()):
             silence = f"Slurm's controller does not answer on {self.link.name}"

@@ -13,6 +13,8 @@ Directives = dict[str, str | None]  # by long name; None for a flag
 
 GPU_NAMES = ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket")
 
+_GPU_SHARES = ("shard", "mps")  # resources that are parts of one GPU
+
 _SHORT = {
     "A": "account",
     "a": "array",
@@ -54,6 +56,12 @@ _RIVALS = (
     ("requeue", "no-requeue"),
 )
 _MEANINGFUL = {*_SHORT.values(), *GPU_NAMES, *sum(_RIVALS, ()), "gres", "signal", "ntasks-per-node"}
+# These say what a job is called, when it starts and where it writes, and not what it is given.
+_NOT_RESOURCES = (
+    *("job-name", "array", "begin", "deadline", "dependency", "hold", "kill-on-invalid-dep"),
+    *("chdir", "input", "output", "error", "open-mode", "mail-type", "mail-user", "signal"),
+    *("requeue", "no-requeue", "wait", "parsable", "quiet", "verbose", "wrap"),
+)
 
 # A distributed job asks Slurm for one task of ferry's on each node, in one or two components.
 _OF_EVERY_PART = (
@@ -95,8 +103,20 @@ def asks_for_gpus(directives: Directives) -> bool:
 def without_gpus(directives: Directives) -> Directives:
     kept = {name: value for name, value in directives.items() if name not in GPU_NAMES}
     resources = (kept.pop("gres", None) or "").split(",")
-    others = [item for item in resources if item and item.partition(":")[0] != "gpu"]
+    others = [
+        item for item in resources if item and item.partition(":")[0] not in ("gpu", *_GPU_SHARES)
+    ]
     return kept | ({"gres": ",".join(others)} if others else {})
+
+
+def shares_a_gpu(directives: Directives) -> bool:
+    resources = (directives.get("gres") or "").split(",")
+    return any(item.partition(":")[0] in _GPU_SHARES for item in resources)
+
+
+def for_resources(directives: Directives) -> Directives:
+    """Return the directives by which a site admits, routes and places a job."""
+    return {name: value for name, value in directives.items() if name not in _NOT_RESOURCES}
 
 
 def as_words(directives: Directives) -> list[str]:

@@ -7,9 +7,11 @@ import shlex
 from collections.abc import Sequence
 from itertools import groupby
 
-from gpuferry.backends.slurm import directives, fitting
+from gpuferry.backends.slurm import admission, directives, fitting, node_kinds
+from gpuferry.backends.slurm.admission import Ask
 from gpuferry.backends.slurm.directives import Directives
 from gpuferry.backends.slurm.fitting import NodeRequest
+from gpuferry.backends.slurm.node_kinds import Destination
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.gpu import GpuRequest
 from gpuferry.core.model.plan import REQUEUEING_S, Batch, Sweep
@@ -18,6 +20,8 @@ from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.plan.options import Options
 from gpuferry.plan.planner import Placement
 from gpuferry.plan.spec import Spec
+
+_Wanted = tuple[str | None, int]  # a model of GPU, and how many each node is to have
 
 _WARNING_S = 120
 _LONGEST_WARNING_S = 65535  # sbatch's limit
@@ -46,7 +50,7 @@ _NOT_HONOURED = {
 _ARRAY_TASK = "SLURM_ARRAY_TASK_ID"  # the name of the one value that such a sweep's trials have
 
 
-def place(spec: Spec, job_id: str, facts: HostFacts) -> Placement:
+def place(spec: Spec, job_id: str, facts: HostFacts, ask: Ask) -> Placement:
     cluster, options = Cluster.from_json(facts.cluster or {}), spec.options
     script = directives.read(spec.program.directives, f"{spec.program.path}: #SBATCH")
     extra = directives.read(map(_with_hyphens, options.sbatch), "--sbatch")
@@ -56,33 +60,47 @@ def place(spec: Spec, job_id: str, facts: HostFacts) -> Placement:
         raise UsageError("--test-only would not keep ferry from running the job", "--dry-run")
     among = fitting.named_partitions(cluster, asked)
     notes: list[str] = []
-    feature = ""
+    wanted, has_resource = None, _has_gpu_resource(spec, asked, cluster, among)
     if not directives.asks_for_gpus(extra):
-        wanted = options.gpus or _default_gpus(spec, among, notes)
-        asked, feature = _with_gpus(asked, wanted, cluster, among)
+        wanted = _wanted_gpus(spec, among, notes, has_resource=has_resource)
+        asked = _with_gpus(asked, wanted, cluster, among, has_resource=has_resource)
+    # Where Slurm hands out no GPUs, a job has those of its nodes unless it declines them.
+    uses_own = not (has_resource or directives.asks_for_gpus(asked) or (wanted and not wanted[1]))
     topology = spec.shape and directives.topology_with_nodes(spec.shape, spec, job_id, asked)
     if topology:
         asked = directives.for_workers(topology, asked)
     elif not asked.keys() & {"nodes", "ntasks"} and not directives.asks_for_gpus(script):
         asked["nodes"] = "1"
     needs = NodeRequest.of(asked)
-    nodes = None if among is None else fitting.choose_partition(cluster, needs, among)
-    if nodes and "partition" not in asked and cluster.has_default and not nodes[0].is_default:
-        asked["partition"] = nodes[0].partition
-        notes.append(f"only partition {nodes[0].partition} has room for the job")
-    node_kinds = fitting.node_kinds(needs, nodes, feature)
-    known = fitting.placement(node_kinds, asked, spec, cluster, facts)
-    if options.gpu_memory and needs.gpus and not known.probes:
-        smallest = fitting.type_with_memory(options.gpu_memory, node_kinds, cluster)
-        if smallest:
-            narrowed = options._replace(gpus=(smallest, needs.gpus), gpu_memory=None)
-            return place(spec._replace(options=narrowed), job_id, facts)
+    nodes, partition = admission.choose_nodes(cluster, needs, among, ask) if among else (None, None)
+    if partition:
+        asked["partition"] = partition
+        notes.append(f"only partition {partition} has room for the job")
+    on_gpu = bool(needs.gpus or uses_own)
+    destination = Destination.of(needs, nodes or (), cluster, on_gpu=on_gpu)
+    gpus = GpuRequest(needs.gpus, needs.gpu_type or (wanted and wanted[0]) or None)
+    if uses_own and wanted:
+        gpus = GpuRequest(wanted[1], wanted[0])
+    elif uses_own and (seen := destination.seen):
+        on_gpu = any(each.gpus for each in seen)
+        gpus = GpuRequest(spec.usual_gpus if on_gpu else 0)
+        notes += [] if on_gpu else ["the nodes there have no GPU, so the job runs on the CPU"]
+    elif uses_own and spec.target.driver:
+        gpus = GpuRequest(spec.usual_gpus)
+    probes = _probes(spec, destination, asked, wanted) if on_gpu else {}
+    is_sized_later = probes or not (options.gpu_memory and gpus.number)
+    if not is_sized_later and (smallest := destination.type_with_memory(options.gpu_memory or 0)):
+        narrowed = options._replace(gpus=(smallest, gpus.number), gpu_memory=None)
+        return place(spec._replace(options=narrowed), job_id, facts, ask)
+    known = destination.placement(spec.target, facts, on_gpu=on_gpu)
     sweep = _as_sweep(spec.sweep, asked.get("array"), cluster)
     spec = spec._replace(sweep=sweep, shape=topology)
     batch = _batch(spec, job_id, cluster, asked, script)._replace(
-        places=[(kind.key, kind.partition, kind.nodes) for kind in node_kinds],
+        places=[(kind.key, kind.partition, kind.nodes) for kind in destination.kinds],
         gpu_option=None if directives.asks_for_gpus(extra | script) else cluster.gpu_option,
-        builds_on_node=fitting.is_unlike(known.facts, facts, has_image=bool(options.image)),
+        builds_on_node=node_kinds.is_unlike(known.facts, facts, has_image=bool(options.image)),
+        picks_gpus=uses_own and bool(wanted or topology),
+        keeps_all_gpus=uses_own and not (wanted or topology),
     )
     warnings = [
         f"--{name} is passed over: {why}" for name, why in _NOT_HONOURED.items() if name in asked
@@ -91,16 +109,32 @@ def place(spec: Spec, job_id: str, facts: HostFacts) -> Placement:
         warnings.append("as with sbatch, #SBATCH lines after the first command count for nothing")
     if beaten := {name: value for name, value in script.items() if asked.get(name, "") != value}:
         notes.append(f"your options win over the script's {' '.join(directives.as_words(beaten))}")
-    gpus = GpuRequest(needs.gpus, needs.gpu_type or feature or None)
     return known._replace(
         gpus=gpus,
         batch=batch,
         sweep=sweep,
         shape=topology,
+        probes=probes,
+        is_vague=bool(options.gpu_memory),
         notes=notes,
         warnings=warnings,
         time_limit_s=_own_time_limit(options, extra),
     )
+
+
+def _probes(
+    spec: Spec, destination: Destination, asked: Directives, wanted: _Wanted | None
+) -> dict[str, Options]:
+    """Return one probe if nothing is known of the nodes. GPUs' sizes take one for each type."""
+    if spec.target.driver and not spec.options.gpu_memory:
+        return {}
+    return {
+        each.label: node_kinds.probe(asked, wanted and (each.elsewhere.gpu_type or None, wanted[1]))
+        for each in (
+            destination.by_gpu_type() if wanted and spec.options.gpu_memory else [destination]
+        )
+        if each.needs_probe
+    }
 
 
 def _own_time_limit(options: Options, extra: Directives) -> float | None:
@@ -134,11 +168,33 @@ def _as_time_limit(seconds: float) -> str:
     return (f"{days}-" if days else "") + f"{hours:02}:{minutes:02}:00"
 
 
-def _default_gpus(
-    spec: Spec, among: Sequence[Nodes] | None, notes: list[str]
-) -> tuple[str | None, int] | None:
-    if spec.program.directives or spec.program.has_late_directives:
-        return None  # a batch script says what it wants
+def _has_gpu_resource(
+    spec: Spec, asked: Directives, cluster: Cluster, among: Sequence[Nodes] | None
+) -> bool:
+    """Say whether GPUs are something to ask this site for."""
+    if spec.target.whole_nodes:
+        return False
+    if among is None:
+        return cluster.has_gpu_resource or asked.get("clusters", cluster.name) != cluster.name
+    return any(nodes.gpus for nodes in cluster.nodes)
+
+
+def _wanted_gpus(
+    spec: Spec, among: Sequence[Nodes] | None, notes: list[str], *, has_resource: bool
+) -> _Wanted | None:
+    """Return the GPUs that ferry is to get for the job, or None to leave them as they come."""
+    options = spec.options
+    if not has_resource:
+        wanted = options.gpus or ((None, spec.usual_gpus) if options.gpu_memory else None)
+        if wanted and wanted[1] and not spec.target.whole_nodes:
+            raise FerryError(
+                "Slurm hands out no GPUs on this cluster",
+                "`whole-nodes = true` for this target in config.toml, if a job there gets whole "
+                "nodes with their GPUs; or --gpus 0",
+            )
+        return wanted
+    if options.gpus or spec.program.directives or spec.program.has_late_directives:
+        return options.gpus  # a batch script says what it wants
     if among is None or any(nodes.gpus for nodes in among):
         return None, spec.usual_gpus
     notes.append("Slurm has no GPU there, so the job runs on the CPU")
@@ -147,28 +203,34 @@ def _default_gpus(
 
 def _with_gpus(
     asked: Directives,
-    wanted: Sequence[str | int | None] | None,
+    wanted: _Wanted | None,
     cluster: Cluster,
     among: Sequence[Nodes] | None,
-) -> tuple[Directives, str]:
-    """Add the GPUs to the directives.
-
-    Also return the node feature that names the model, at a site whose GPUs have no types.
-    """
+    *,
+    has_resource: bool,
+) -> Directives:
+    """Add the GPUs to the directives, with a constraint where features name the model."""
     if wanted is None:
-        return asked, ""
+        return asked
     model, number = wanted
+    asked = directives.without_gpus(asked)
     if not number:
-        return directives.without_gpus(asked), ""
-    gpu_type, feature = str(model or ANY_GPU).lower(), ""
-    if model and among is not None:
-        gpu_type, feature = fitting.spell_model(str(model), cluster, among)
-    count = f"{gpu_type}:{number}".lstrip(":")
-    gpus: Directives = {"gres": f"gpu:{count}"} if cluster.gpu_option == "gres" else {"gpus": count}
-    if feature:
-        other = asked.get("constraint")
-        gpus["constraint"] = f"({other})&{feature}" if other else feature
-    return directives.override(asked, gpus), feature
+        return asked
+    gpus: Directives = {}
+    if has_resource:
+        gpu_type, feature = (model or ANY_GPU).lower(), ""
+        if model and among is not None:
+            gpu_type, feature = fitting.spell_model(model, cluster, among)
+        count = f"{gpu_type}:{number}".lstrip(":")
+        gpus[cluster.gpu_option] = f"gpu:{count}" if cluster.gpu_option == "gres" else count
+    else:
+        feature = fitting.constraint_for(model, among or ()) if model else ""
+        if not asked.keys() & {"exclusive", "oversubscribe"}:
+            gpus["exclusive"] = None  # or it could take the GPUs of another job
+    if terms := list(filter(None, (asked.get("constraint"), feature))):
+        enclosed = [f"({term})" if "|" in term and term[0] != "[" else term for term in terms]
+        gpus["constraint"] = "&".join(enclosed if terms[1:] else terms)
+    return directives.override(asked, gpus)
 
 
 def _batch(

@@ -190,6 +190,9 @@ class Batch(NamedTuple):
     is_held: bool = False
     may_be_requeued: bool = False
     annex: Sequence[str] = ()  # options for one more node of an elastic job
+    # Where GPUs are not a resource of Slurm's:
+    picks_gpus: bool = False  # the job takes the planned ones from those of its node
+    keeps_all_gpus: bool = False  # it sees whatever its node has, as under sbatch
 
 
 class Engine(NamedTuple):

@@ -39,6 +39,7 @@ class Cluster(NamedTuple):
     largest_array: int
     root: str
     agent: Sequence[str]  # the command that starts the agent there
+    has_gpu_resource: bool = True  # by its configuration, which is all that private nodes show
 
     @property
     def has_default(self) -> bool:
@@ -48,6 +49,25 @@ class Cluster(NamedTuple):
     @classmethod
     def from_json(cls, record: Json) -> Cluster:
         return from_json(cls, record)._replace(nodes=[from_json(Nodes, n) for n in record["nodes"]])
+
+
+class Verdict(NamedTuple):
+    """What `sbatch --test-only` says to a request. The defaults stand for no answer."""
+
+    is_accepted: bool = False
+    partition: str | None = None  # where the site would put the job
+    refusal: str = ""
+    has_corrected_facts: bool = False  # the refusal showed how the site wants GPUs asked for
+
+    @property
+    def lacks_nodes(self) -> bool:
+        """Whether it found no node. Unlike sbatch itself, it does not count drained ones."""
+        return bool(re.search("node configuration is not available|node not avail", self.refusal))
+
+    @property
+    def is_final(self) -> bool:
+        """Whether sbatch itself is sure to refuse the request too."""
+        return bool(self.refusal) and not self.lacks_nodes
 
 
 def node_facts_key(partition: str, gpu_type: str) -> str:

@@ -98,7 +98,8 @@ def probe_nodes(backend: Backend, target: Target, placement: Placement, reporter
     with ExitStack() as stack:
         for label, options in probes.items():
             try:
-                job = started(backend, target, options, nothing, reporter)
+                least = backend.least_probe(Spec(Path(), "", nothing, options, target, ()))
+                job = started(backend, target, least, nothing, reporter)
                 jobs.append(stack.enter_context(job))
             except LinkLost:
                 raise

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from gpuferry.agent.env import profiles
 from gpuferry.agent.run import launch, runner, watchdog
 from gpuferry.agent.run.allocation import Allocation, Deferred, RunningAttempt
 from gpuferry.agent.run.runner import JobRunner
@@ -101,6 +102,8 @@ class SlurmAllocation(Allocation):
             nodes.start_nodes(self._job, self._runner.note)
 
     def gpu_variables(self) -> dict[str, str]:
+        if self._batch.keeps_all_gpus:
+            return {}
         gpus = self._runner.status.gpus or node_gpus.named_by_slurm()
         if self._job.plan.gpus.number and not gpus and "CUDA_VISIBLE_DEVICES" not in os.environ:
             return {}  # neither Slurm nor the driver names them, so none may be hidden
@@ -298,6 +301,7 @@ def run_batch_script(root: str, job_id: str, submission_number: str) -> NoReturn
     is_ours = submission.confirm(number, job.plan.slurm_request.cluster)
     if not (is_ours and submission.is_latest() and job.status().is_active):
         sys.exit("ferry: the job has ended, or another Slurm job runs it")
+    profiles.adopt()  # a node's own can set a proxy, or a scratch folder
     processes.set_name("ferry-guard")
     processes.adopt_orphans()  # some sites find a job's processes by their ancestry
     _pass_on_signals(job, signals)

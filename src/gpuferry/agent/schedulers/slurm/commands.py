@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 import signal
 import subprocess
-from functools import lru_cache
 from typing import Collection, Sequence
 
+from gpuferry.agent.env import profiles
+from gpuferry.core.model.slurm import Verdict
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.this_agent import host_name
 
@@ -67,10 +69,7 @@ def table(
 
 def submit(arguments: Sequence[str], withheld: Collection[str]) -> tuple[str, str | None]:
     """Call sbatch with all variables but `withheld`. Return the job's id and cluster."""
-    variables = {name: value for name, value in _variables().items() if name not in withheld}
-    for name in ("SBATCH_WAIT", "SBATCH_ARRAY_INX"):
-        variables.pop(name, None)
-    output = _run(["sbatch", "--parsable", *arguments], variables)
+    output = _run(["sbatch", "--parsable", *arguments], _for_sbatch(_variables(), withheld))
     # Plug-ins chatter, and some sites' wrappers ignore --parsable.
     answers = re.findall(
         r"^(?:Submitted batch job )?([0-9]+)(?:(?:;| on cluster )(\S+))?\s*$", output, re.MULTILINE
@@ -78,6 +77,19 @@ def submit(arguments: Sequence[str], withheld: Collection[str]) -> tuple[str, st
     if not answers:
         raise Unreachable(f"sbatch named no job: {output.strip()[-300:]}")
     return answers[-1][0], answers[-1][1] or None
+
+
+def test_only(options: Sequence[str]) -> Verdict:
+    """Ask whether the site would take a job, and in which partition."""
+    command = ["sbatch", "--test-only", *options, "--wrap=true"]
+    try:
+        output = _run(command, _for_sbatch(_variables(as_at_login=True), ()), with_stderr=True)
+    except Unreachable:
+        return Verdict()
+    except Refused as refusal:
+        return Verdict(refusal="; ".join(map(str.strip, refusal.message.splitlines())))
+    named = re.findall(r"to start at .* in partition (\S+)", output)
+    return Verdict(is_accepted=True, partition=named[-1] if named else None)
 
 
 def start_step(arguments: Sequence[str], cluster: str | None) -> subprocess.Popen[bytes]:
@@ -94,7 +106,12 @@ def configuration() -> dict[str, str]:
     return dict(re.findall(r"^(\w+) *= (.*)$", run("scontrol", "show", "config"), re.MULTILINE))
 
 
-def _run(command: Sequence[str], variables: dict[str, str]) -> str:
+def _for_sbatch(variables: dict[str, str], withheld: Collection[str]) -> dict[str, str]:
+    dropped = {*withheld, "SBATCH_WAIT", "SBATCH_ARRAY_INX"}
+    return {name: value for name, value in variables.items() if name not in dropped}
+
+
+def _run(command: Sequence[str], variables: dict[str, str], *, with_stderr: bool = False) -> str:
     # Inside an allocation that is ending, Slurm's TERM would reach this child too.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
@@ -117,18 +134,18 @@ def _run(command: Sequence[str], variables: dict[str, str]) -> str:
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     if done.returncode == 0:
-        return done.stdout
+        return done.stdout + done.stderr if with_stderr else done.stdout
     lines = (done.stderr.strip() or done.stdout.strip() or f"{command[0]} failed").splitlines()
     words = "\n    ".join(re.sub(r"^\S+: (error: )?", "", line) for line in lines[-12:])
     is_transient = done.returncode < 0 or _TRANSIENT_ERRORS.search(done.stderr)
     raise (Unreachable if is_transient else Refused)(words)
 
 
-@lru_cache(maxsize=None)
-def _variables() -> dict[str, str]:
+def _variables(*, as_at_login: bool = False) -> dict[str, str]:
     variables = dict(os.environ)
-    if not any(os.access(f"{folder}/sbatch", os.X_OK) for folder in os.get_exec_path()):
-        variables.update(_login_variables())
+    # Some sites put Slurm on PATH in a profile.
+    if as_at_login or not shutil.which("sbatch"):
+        variables = profiles.completed(variables)
     if "SLURM_JOB_ID" not in variables:
         return variables
     return {
@@ -136,18 +153,3 @@ def _variables() -> dict[str, str]:
         for name, value in variables.items()
         if name in _CONNECTION_VARIABLES or not _OUTER_JOB_VARIABLES.match(name)
     }
-
-
-def _login_variables() -> dict[str, str]:
-    """Return a login shell's variables, since some sites put Slurm on PATH in a profile."""
-    try:
-        output = subprocess.run(
-            ["bash", "-lc", r"printf '\0'; env -0"],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=30,
-        ).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return {}
-    pairs = (os.fsdecode(entry).partition("=") for entry in output.split(b"\0")[1:])
-    return {name: value for name, equals, value in pairs if equals}

@@ -46,5 +46,8 @@ class Slurm(Scheduler):
             return None
         return node_facts.of_cluster(cluster)
 
+    def on_verdict(self, _: Channel, options: list[str]) -> Json:
+        return self.controller.site.verdict(options)._asdict()
+
     def on_gpus(self, _: Channel) -> list[Json]:
         return gpu_overview()

@@ -6,22 +6,25 @@ import re
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Sequence
 
 from gpuferry.agent.schedulers.node_facts import NodeFacts
 from gpuferry.agent.schedulers.slurm import commands
-from gpuferry.agent.schedulers.slurm.commands import Unreachable
+from gpuferry.agent.schedulers.slurm.commands import Refused, Unreachable
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.slurm import (
     ANY_GPU,
     Cluster,
     Nodes,
+    Verdict,
     expand_ranges,
     gpus_in,
     is_number,
     seconds_in,
 )
 from gpuferry.core.system import files, records
+from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.processes import this_machine
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.this_agent import agent_command
@@ -53,14 +56,26 @@ class Site:
             largest_array=settings["largest_array"],
             root=str(self._root.path),
             agent=agent_command("")[:-1],
+            has_gpu_resource=settings.get("has_gpu_resource", True),
         )
 
     def name(self) -> str:
         return str(self._settings()["name"])
 
-    def prefer(self, gpu_option: str) -> None:
+    def learn_gpu_option(self, used: str | None, complaint: str) -> bool:
+        """Remember it if a refusal of `--gres` asks for `--gpus`, or the reverse."""
+        other = {"gres": "gpus", "gpus": "gres"}.get(used or "")
+        if not (other and f"--{other}" in complaint):
+            return False
         folder = files.private_folder(_folder(self._root, self.name()))
-        records.write(folder / "site.json", {"gpu_option": gpu_option})
+        records.write(folder / "site.json", {"gpu_option": other})
+        return True
+
+    def verdict(self, options: Sequence[str]) -> Verdict:
+        found = commands.test_only(options)
+        used = re.search(r"^--(gres(?==.*\bgpu:)|gpus(?==))", "\n".join(options), re.MULTILINE)
+        is_corrected = self.learn_gpu_option(used[1] if used else None, found.refusal)
+        return found._replace(has_corrected_facts=is_corrected)
 
     def _settings(self) -> Json:
         known = records.read(self.cache / "settings.json")
@@ -80,7 +95,7 @@ class Site:
         if self._nodes is None:
             known = (records.read(self.cache / "nodes.json") or {}).get("nodes")
             try:
-                rows = commands.table("sinfo", _NODE_FIELDS, "--exact")
+                rows = _sinfo(_NODE_FIELDS, "--exact") or []
                 self._nodes = [records.to_json(_nodes(*row)) for row in sorted(rows) if row[1]]
             except Unreachable:
                 if known is None:
@@ -107,7 +122,12 @@ def gpu_overview() -> list[Json]:
     """Return each GPU of each node. Slurm knows neither their memory nor their load."""
     fields = ("NodeList", "PartitionName", "Gres", "GresUsed", "StateLong")
     gpus: dict[tuple[str, int], Json] = {}
-    for node, partition, gres, used, state in commands.table("sinfo", fields, "--Node"):
+    if (rows := _sinfo(fields, "--Node")) is None:
+        raise FerryError(
+            "this cluster hides its nodes from users (PrivateData)",
+            "the site's documentation for its GPUs; jobs run all the same",
+        )
+    for node, partition, gres, used, state in rows:
         for index, (gpu_type, is_busy) in enumerate(_each_gpu(gres, used)):
             idle = "reserved" if _SET_ASIDE.match(state) else "free"
             fault = f"the node is {state}" if _OUT_OF_SERVICE.match(state) else None
@@ -127,12 +147,26 @@ def gpu_overview() -> list[Json]:
     return list(gpus.values())
 
 
+def _sinfo(fields: Sequence[str], *options: str) -> list[list[str]] | None:
+    """Return rows of `sinfo`, or None at a site that keeps its nodes or partitions private."""
+    try:
+        return commands.table("sinfo", fields, *options)
+    except Refused as refusal:
+        if "Access/permission denied" not in refusal.message:
+            raise
+        return None
+
+
 def _read_settings() -> Json:
     found = commands.configuration()
     largest_array = found.get("MaxArraySize", "0").strip()
     if "ClusterName" not in found or not is_number(largest_array):
         raise Unreachable("scontrol show config gave no ClusterName and MaxArraySize")
-    return {"name": found["ClusterName"], "largest_array": int(largest_array)}
+    return {
+        "name": found["ClusterName"],
+        "largest_array": int(largest_array),
+        "has_gpu_resource": "gpu" in found.get("GresTypes", "").strip().split(","),
+    }
 
 
 def _each_gpu(gres: str, used: str) -> list[tuple[str, bool]]:

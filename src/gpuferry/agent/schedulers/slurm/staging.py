@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Callable, Sequence, TypeVar
 
 from gpuferry.agent.distributed.node import keras
-from gpuferry.agent.env import provision
+from gpuferry.agent.env import profiles, provision
 from gpuferry.agent.run.runner import JobRunner
 from gpuferry.agent.schedulers.slurm import commands, queue
 from gpuferry.agent.schedulers.slurm.commands import Refused, Unreachable
@@ -56,6 +56,7 @@ class Stager(JobRunner):
             self._withdraw(self.outcome_of(failure))
 
     def _stage(self) -> None:
+        profiles.adopt()  # for the build, and for the job, as if the user had typed sbatch
         builds_here = not self._batch.builds_on_node
         if builds_here and provision.needs_building(self.job):
             self._submit_once(held=True)
@@ -89,14 +90,8 @@ class Stager(JobRunner):
                 lambda: submit_once(self.job, self._submission, self.pause, held=held)
             )
         except Refused as refusal:
-            self._learn_gpu_option(refusal.message)
+            self._site.learn_gpu_option(self._batch.gpu_option, refusal.message)
             raise self._refusal(refusal.message) from None
-
-    def _learn_gpu_option(self, complaint: str) -> None:
-        """Remember which of `--gres` and `--gpus` a site's refusal asks for."""
-        for used, other in (("gres", "gpus"), ("gpus", "gres")):
-            if self._batch.gpu_option == used and f"--{other}" in complaint:
-                self._site.prefer(other)
 
     def _refuse_if_hopeless(self, slurm_job: SlurmJob) -> None:
         """Raise if the job can never start. Later it is not checked, as limits may change back."""
@@ -109,7 +104,8 @@ class Stager(JobRunner):
     def _refusal(self, why: str) -> FerryError:
         listing = ""
         with suppress(FerryError):
-            listing = f"\n  The partitions offer:{offers(self._site.describe().nodes)}"
+            if nodes := self._site.describe().nodes:
+                listing = f"\n  The partitions offer:{offers(nodes)}"
         return FerryError(
             f"Slurm will not run the job: {why}{listing}",
             "other --partition, --account, --qos, --time or resources; --dry-run shows the request",
