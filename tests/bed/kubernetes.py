@@ -177,7 +177,8 @@ class Namespace:
         self.cluster = cluster
         self.name = name
         self._lab = lab
-        self._settings, self._mounts = {}, {}
+        # With no limit on its processor, a holder is quicker, and many fit the one node.
+        self._settings, self._mounts = {"holder_resources.cpu": "0"}, {}
         self._pod = {}
         cluster.kubectl("create", "namespace", name)
         role = yaml.safe_load(

@@ -63,6 +63,13 @@ def test_a_pull_is_given_up_only_when_that_is_certain(message, tries, is_final):
     assert "cannot pull the image own:1" in seen.waiting and bool(seen.obstacle) == is_final
 
 
+def test_a_pod_for_which_a_node_is_coming_says_so():
+    unplaced = {"conditions": [{"type": "PodScheduled", "status": "False", "message": "no GPU"}]}
+    events = [{"reason": "TriggeredScaleUp", "message": "pod triggered scale-up"}]
+    assert observed("Pending", {}, **unplaced).waiting == "it is unschedulable: no GPU"
+    assert "adding a node" in observed("Pending", {}, (), events, **unplaced).waiting
+
+
 def test_a_suspended_job_waits():
     assert observed("Pending", {}, {"suspend": True}).waiting == "it is suspended"
 

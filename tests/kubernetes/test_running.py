@@ -172,10 +172,8 @@ def test_a_dry_run_shows_the_job_that_would_be_created_and_creates_nothing(lab, 
     assert pod["containers"][0]["resources"]["limits"] == limits
     assert [t["key"] for t in pod["tolerations"]] == ["dedicated", "nvidia.com/gpu"]
     assert '["NVIDIA-A100-PCIE-40GB"]' in json.dumps(pod["affinity"]) and k8s.objects() == []
-    assert (
-        "one of NVIDIA-A100"
-        in lab.ferry("run", "--dry-run", "--gpus=H100:1", "job.py", status=125).stderr
-    )
+    absent = lab.ferry("run", "--dry-run", "--gpus=H100:1", "job.py").stderr
+    assert "is H100 at present" in absent and "there are NVIDIA-A100" in absent
     assert {(g["host"], g["memory_total_mib"]) for g in lab.json("gpus")} == {("node1", 40960)}
 
 

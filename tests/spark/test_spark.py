@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from gpuferry.agent.schedulers.spark.driver import FIND_GPUS
 from tests.bed.spark import MASTER, Spark
 from tests.bed.waiting import eventually
 from tests.distributed.scripts import heard, nothing_is_left, said, write_job
@@ -70,6 +71,10 @@ def test_workers_get_sparks_gpus_and_a_new_stage_follows_a_lost_executor(lab):
     [[_, devices]] = heard(lab, job, "worker 1")
     assert devices == "1,3"
     assert sorted(lab.json("show", job)["hosts"]) == ["w1", "w2"]
+    assert any(
+        "gpu.discoveryScript=" in Path(f"/proc/{pid}/cmdline").read_text()
+        for pid in java_processes(lab)
+    )
     assert "cannot be entered" in lab.ferry("shell", job, status=125).stderr
     commands = {pid: Path(f"/proc/{pid}/cmdline").read_text() for pid in java_processes(lab)}
     os.kill(next(pid for pid in commands if "ExecutorBackend" in commands[pid]), signal.SIGKILL)
@@ -80,6 +85,25 @@ def test_workers_get_sparks_gpus_and_a_new_stage_follows_a_lost_executor(lab):
     impatient = "--spark-conf=spark.scheduler.maxRegisteredResourcesWaitingTime=1s"
     refused = lab.ferry("run", "--nodes=3", "--gpus=0", impatient, "job.py", status=125)
     assert re.search(r"too few slots: it gave \d of the 3 executors", refused.stderr)
+
+
+def test_spark_finds_gpus_by_ferrys_script(lab):
+    """Only YARN and Kubernetes have executors run it, but a driver does so by the same code."""
+    spark, script = Spark(lab), lab.write("find-gpus", FIND_GPUS)
+    script.chmod(0o700)
+    lab.plug_in_laptop()
+    settings = {
+        "spark.driver.resource.gpu.amount": 3,
+        "spark.driver.resource.gpu.discoveryScript": str(script),
+    }
+    session = f"""
+        from pyspark import SparkConf, SparkContext
+        context = SparkContext("local", conf=SparkConf().setAll({settings!r}.items()))
+        print(context.resources["gpu"].addresses)
+    """
+    env = {**spark.env_on("laptop"), "PATH": f"{lab.gpus(3).folder}:{lab.env['PATH']}"}
+    done = lab.python(lab.write("session.py", session), python=spark.python, env=env)
+    assert done.stdout == "['0', '1', '2']\n"
 
 
 def test_what_spark_cannot_do_is_refused_before_it_starts(lab):

@@ -23,6 +23,7 @@ from gpuferry.plan.spec import Spec
 
 DYNAMIC, GPUS = "spark.dynamicAllocation.enabled", "spark.executor.resource.gpu.amount"
 
+_DISCOVERY = ("spark.executor.resource.gpu.discoveryScript", "spark.resources.discoveryPlugin")
 _ALIKE = "all executors of an application are alike"
 _UNSUPPORTED = {
     "gpu-ids": ("Spark chooses the GPUs", "--gpus N"),
@@ -60,6 +61,8 @@ class SparkBackend(engines.EngineBackend):
         if not self.is_in_session:
             self._check(edge["program"], settings, topology, spec)
             engine = engine._replace(arguments=self._arguments(spec, topology, number, settings))
+            has_discovery = any(name in settings for name in _DISCOVERY)
+            engine = engine._replace(lacks_gpu_discovery=number > 0 and not has_discovery)
         placed = engines.placement(spec, facts, engine, GpuRequest(number))
         if self.is_in_session:  # which has all the executors that a probe would need
             placed = placed._replace(probes={})

@@ -39,6 +39,7 @@ _POD_SETTING_FORMS = {
     "storage-class": (_OBJECT_NAME, "the name of a StorageClass"),
     "gpu-label": (r"[\w./-]+", "the key of a node label"),
     "gpu-resource": (_RESOURCE_NAME, "the name of a resource, such as nvidia.com/mig-1g.10gb"),
+    "queue": (r"\S+", "the name of a queue"),
     "image": (r"\S+", "the name of an image"),
     "patch": (r".+", "the path of a YAML file"),
 }
@@ -57,6 +58,7 @@ class PodSettings(NamedTuple):
     image: str | None = None  # also an option; here for commands that take none
     volume_size: int = 50 * 1024  # MiB, of the volume that ferry claims
     storage_class: str | None = None
+    queue: str | None = None  # also an option, like `image`
     gpu_resource: str = "nvidia.com/gpu"
     # Pairs of a resource's name and its quantity. A dict would make a target unhashable.
     holder_resources: Sequence[tuple[str, str]] = ()
@@ -131,7 +133,7 @@ class UserConfig:
             if not isinstance(nodes["whole_nodes"], bool):
                 raise UsageError("it must be true or false", "whole-nodes = true")
         for_pods = {}
-        for key in settings.keys() & {*_POD_KEYS, "image"}:
+        for key in settings.keys() & {*_POD_KEYS, "image", "queue"}:
             with _errors_at(self._path, key):
                 value = _read_pod_setting(key, settings[key], self._path.parent)
                 for_pods[key.replace("-", "_")] = value

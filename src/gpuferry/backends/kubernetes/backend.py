@@ -1,6 +1,8 @@
 """Submits and cleans jobs on Kubernetes. The holder pod has their folders."""
 
+import copy
 import json
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -10,6 +12,7 @@ from gpuferry.backends import engines
 from gpuferry.backends.base import Receipt
 from gpuferry.backends.kubernetes import gpus, manifests, patching
 from gpuferry.backends.kubernetes.holder import HolderTransport, NoHolder
+from gpuferry.backends.kubernetes.kubectl import Forbidden
 from gpuferry.backends.kubernetes.storage import SCRATCH_HINT, is_being_deleted
 from gpuferry.backends.kubernetes.watcher import JobWatcher
 from gpuferry.core.model.facts import HostFacts
@@ -27,6 +30,7 @@ from gpuferry.plan.planner import Placement, Planned
 from gpuferry.plan.spec import Spec
 
 _LIKE_THE_STOCK_IMAGE = HostFacts("x86_64", "2.36", "3.12.0")
+_DISK_MIB, _DISK_WITH_CUDA_MIB = 5 * 1024, 16 * 1024  # the environment, and room for outputs
 _UNSUPPORTED = {
     "gpu-ids": ("Kubernetes chooses the GPUs", "--gpus N, or --gpus MODEL:N"),
     "share": (
@@ -62,6 +66,7 @@ class KubernetesBackend(engines.EngineBackend):
 
     def expect_job(self, options: Options) -> None:
         self._transport.image = self._settings.image or options.image or self._transport.image
+        self._transport.queue = options.queue
         super().expect_job(options)
 
     def place(self, spec: Spec, job_id: str, facts: HostFacts) -> Placement:
@@ -70,12 +75,11 @@ class KubernetesBackend(engines.EngineBackend):
         if topology and topology.shards:
             self.refuse_unsupported(["shards"])
         model, number = options.gpus or (None, spec.usual_gpus)
-        if options.gpus is None and not options.gpu_memory and self._gpu_nodes == []:
-            number, notes = 0, [f"no node of {spec.target.name} has a GPU, so it runs on the CPU"]
         request = (
             GpuRequest(number, model, memory_mib=options.gpu_memory) if number else GpuRequest()
         )
-        nodes = self._gpu_nodes if request.model else None
+        nodes = self._gpu_nodes if number else None
+        shortage = None if nodes is None else gpus.shortage(request, self._settings, nodes)
         affinity = gpus.affinity(request, self._settings.gpu_label, nodes)
         if request.model and nodes is None:
             notes.append(f"the nodes cannot be seen, so {model} has to be their label exactly")
@@ -85,14 +89,21 @@ class KubernetesBackend(engines.EngineBackend):
                 f"the patch's terminationGracePeriodSeconds, {given_s}, is all that an evicted pod "
                 f"gets; --grace and the delivery of its files need {needed_s}"
             )
-        kind = json.dumps([options.image, number > 0, request.model, request.memory_mib])
-        placed = engines.placement(spec, facts, Engine(KUBERNETES, kind), request)
+        kind = [options.image, number > 0, request.model, request.memory_mib]
+        if number and self._settings.gpu_resource != manifests.GPU:
+            kind.append(self._settings.gpu_resource)
+        placed = engines.placement(spec, facts, Engine(KUBERNETES, json.dumps(kind)), request)
+        placed = placed._replace(warnings=[shortage] if shortage else [])
         objects = manifests.jobs(self._site, spec, job_id, topology, number, affinity)
         return placed._replace(shape=topology, objects=objects, notes=[*placed.notes, *notes])
 
     def render(self, planned: Planned) -> Json:
-        patch = self._settings.patch
-        objects = [patching.patched(self._kubectl, job, patch) for job in planned.placement.objects]
+        objects, stack = planned.placement.objects, planned.plan.stack
+        if stack.uv and not self._settings.volume:  # each pod builds the environment on its disk
+            size_mib = _DISK_WITH_CUDA_MIB if stack.disk_bytes else _DISK_MIB
+            is_limited = any(limit < size_mib for limit in self._default_disk_limits_mib)
+            objects = [manifests.with_disk(job, size_mib, is_limited=is_limited) for job in objects]
+        objects = [patching.patched(self._kubectl, job, self._settings.patch) for job in objects]
         return {**super().render(planned), "objects": objects}
 
     def shown(self, request: Json) -> str:
@@ -174,13 +185,22 @@ class KubernetesBackend(engines.EngineBackend):
         return account
 
     def gpus(self) -> list[Json]:
-        return gpus.overview(self._kubectl, self._settings.gpu_label, self.link.on_trouble)
+        return gpus.overview(self._kubectl, self._settings, self.link.on_trouble)
 
     @cached_property
     def _gpu_nodes(self) -> list[Json] | None:
         with suppress(LinkLost):  # a dry run does without
-            return gpus.nodes_with_gpus(self._kubectl)
+            return gpus.nodes_with_gpus(self._kubectl, self._settings.gpu_resource)
         return None
+
+    @cached_property
+    def _default_disk_limits_mib(self) -> list[float]:
+        """The limits on its disk that the namespace gives a container which names none."""
+        with suppress(LinkLost, Forbidden):
+            ranges = self._kubectl.items("limitranges")
+            defaults = (rule.get("default", {}) for r in ranges for rule in r["spec"]["limits"])
+            return [_mebibytes(each[manifests.DISK]) for each in defaults if manifests.DISK in each]
+        return []
 
     def _ask_for_facts(self) -> Json | None:
         """Ask for the facts without creating a holder, which a dry run must not do."""
@@ -214,9 +234,18 @@ class KubernetesBackend(engines.EngineBackend):
         access = records.from_json(HolderAccess, self.agent.kubernetes.holder_access(job_id))
         if self._settings.volume:
             access = access._replace(holder=None)
+        if access.is_confined:
+            jobs = [manifests.confined(copy.deepcopy(job)) for job in jobs]
         objects = [manifests.secret(self._site, job_id, access, secrets), *jobs]
         uid = self._kubectl.create(objects, self._settings.patch)
         # The Secret is to go with its Job, but had to come first, or the pod would wait for it.
         name = jobs[-1]["metadata"]["name"]
         owner = {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": uid}
         self._kubectl.add_metadata(f"secret/{manifests.name_of(job_id)}", ownerReferences=[owner])
+
+
+def _mebibytes(quantity: str) -> float:
+    """Convert a size as the API server writes it, such as 1Gi or 500M."""
+    digits, prefix, is_binary = re.findall(r"(\d+)([kKMGTP]?)(i?)", quantity)[0]
+    power = " KMGTP".index(prefix.upper() or " ")
+    return float(int(digits) * (1024 if is_binary else 1000) ** power / 2**20)

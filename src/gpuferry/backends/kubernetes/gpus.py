@@ -4,33 +4,28 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from gpuferry.backends.kubernetes.kubectl import Forbidden, Kubectl
-from gpuferry.backends.kubernetes.manifests import GPU
 from gpuferry.core.model.gpu import GpuRequest, is_model
-from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
+from gpuferry.plan.config import PodSettings
 
 _MEMORY_LABEL = "nvidia.com/gpu.memory"
 _REPORTED_SHARE = 0.92  # of the size that a card is sold as
 _ACTIVE = "--field-selector=status.phase!=Succeeded,status.phase!=Failed"
 
 
-def nodes_with_gpus(kubectl: Kubectl) -> list[Json] | None:
-    """Return the nodes that have GPUs, or None if the user may not list nodes."""
+def nodes_with_gpus(kubectl: Kubectl, resource: str) -> list[Json] | None:
+    """Return the nodes that have GPUs at present, or None if the user may not list nodes."""
     with suppress(Forbidden):
-        return [node for node in kubectl.items("nodes") if _count(node["status"].get("capacity"))]
+        nodes = kubectl.items("nodes")
+        return [node for node in nodes if _count(node["status"].get("capacity"), resource)]
     return None
 
 
 def affinity(request: GpuRequest, label: str, nodes: Sequence[Json] | None) -> list[Json]:
-    """Return terms that select the GPU model, spelt as on the nodes if those can be seen."""
+    """Return terms that select the GPU model, spelt as on the nodes if any can be seen with it."""
     terms: list[Json] = []
     if request.model:
-        known = sorted({node["metadata"]["labels"].get(label) for node in nodes or ()} - {None})
-        values = [value for value in known if is_model(value, request.model)]
-        if known and not values:
-            raise FerryError(
-                f"no node has a {request.model} by its label {label}", f"one of {', '.join(known)}"
-            )
+        values = [value for value in _models(label, nodes) if is_model(value, request.model)]
         terms.append({"key": label, "operator": "In", "values": values or [request.model]})
     if request.memory_mib:
         least = str(int(request.memory_mib * _REPORTED_SHARE))
@@ -38,9 +33,26 @@ def affinity(request: GpuRequest, label: str, nodes: Sequence[Json] | None) -> l
     return terms
 
 
-def overview(kubectl: Kubectl, label: str, say: Callable[[str], None]) -> list[Json]:
+def shortage(request: GpuRequest, settings: PodSettings, nodes: Sequence[Json]) -> str | None:
+    """Say why the job will wait, if no node suits it. A pool that is scaled to zero has none."""
+    models = _models(settings.gpu_label, nodes)
+    waits = "so the job waits for the cluster to add one"
+    if not nodes:
+        return f"no node has {settings.gpu_resource} at present, {waits}; --gpus 0 uses the CPU"
+    if request.model and not any(is_model(value, request.model) for value in models):
+        others = f"; there are {', '.join(models)}" if models else ""
+        return f"no node's {settings.gpu_label} is {request.model} at present, {waits}{others}"
+    return None
+
+
+def _models(label: str, nodes: Sequence[Json] | None) -> list[str]:
+    return sorted({node["metadata"]["labels"].get(label) for node in nodes or ()} - {None})
+
+
+def overview(kubectl: Kubectl, settings: PodSettings, say: Callable[[str], None]) -> list[Json]:
     """Return a row for each GPU. Kubernetes only counts them, and knows no index or load."""
-    nodes = nodes_with_gpus(kubectl)
+    resource = settings.gpu_resource
+    nodes = nodes_with_gpus(kubectl, resource)
     try:
         pods = kubectl.items("pods", "--all-namespaces", _ACTIVE)
     except Forbidden:
@@ -50,27 +62,28 @@ def overview(kubectl: Kubectl, label: str, say: Callable[[str], None]) -> list[J
     users: dict[str, list[str]] = {}
     for pod in pods:
         if node_name := pod["spec"].get("nodeName"):
-            taken = sum(_count(c["resources"].get("limits")) for c in pod["spec"]["containers"])
+            limits = (each["resources"].get("limits") for each in pod["spec"]["containers"])
+            taken = sum(_count(each, resource) for each in limits)
             users.setdefault(node_name, []).extend([pod["metadata"]["name"]] * taken)
     if nodes is None:
         rows = [_row(name, n, user) for name, on in users.items() for n, user in enumerate(on)]
-        left = _left_of_quota(kubectl)
+        left = _left_of_quota(kubectl, resource)
         quota = "it has no quota" if left is None else f"its quota leaves {left}"
         say(f"you may not see the nodes; your namespace uses {len(rows)} GPUs, and {quota}")
         return rows + [_row("quota", n, None) for n in range(left or 0)]
-    return [row for node in nodes for row in _rows(node, label, users)]
+    return [row for node in nodes for row in _rows(node, settings, users)]
 
 
-def _rows(node: Json, label: str, users: dict[str, list[str]]) -> list[Json]:
+def _rows(node: Json, settings: PodSettings, users: dict[str, list[str]]) -> list[Json]:
     name, labels = node["metadata"]["name"], node["metadata"]["labels"]
     conditions = {c["type"]: c["status"] for c in node["status"].get("conditions", ())}
     fault = "the node is cordoned" if node["spec"].get("unschedulable") else None
     fault = fault if conditions.get("Ready") == "True" else "the node is not ready"
     on, rows = users.get(name, []), []
-    for index in range(_count(node["status"]["capacity"])):
-        is_sound = index < _count(node["status"].get("allocatable"))
+    for index in range(_count(node["status"]["capacity"], settings.gpu_resource)):
+        is_sound = index < _count(node["status"].get("allocatable"), settings.gpu_resource)
         row = _row(name, index, on[index] if index < len(on) else None)
-        row["name"] = labels.get(label, "GPU")
+        row["name"] = labels.get(settings.gpu_label, "GPU")
         if labels.get(_MEMORY_LABEL, "").isdigit():
             row["memory_total_mib"] = int(labels[_MEMORY_LABEL])
         if not row["users"] and (fault or not is_sound):
@@ -91,8 +104,8 @@ def _row(host: str, index: int, user: str | None) -> Json:
     }
 
 
-def _left_of_quota(kubectl: Kubectl) -> int | None:
-    key = f"requests.{GPU}"
+def _left_of_quota(kubectl: Kubectl, resource: str) -> int | None:
+    key = f"requests.{resource}"
     with suppress(Forbidden):
         statuses = [quota.get("status", {}) for quota in kubectl.items("resourcequotas")]
         limited = [status for status in statuses if key in status.get("hard", {})]
@@ -102,6 +115,6 @@ def _left_of_quota(kubectl: Kubectl) -> int | None:
     return None
 
 
-def _count(amounts: Json | None, key: str = GPU) -> int:
+def _count(amounts: Json | None, key: str) -> int:
     amount = (amounts or {}).get(key, "")
     return int(amount) if amount.isdigit() else 0

@@ -37,6 +37,8 @@ class HolderTransport:
         self.kubectl = Kubectl(place)
         self.name, self.target_name = target.address, target.name
         self.image = target.pods.image or STOCK_IMAGE
+        self.queue = target.pods.queue
+        self._must_confine = False
         self.may_create = True  # a holder without a job to send, where a volume has earlier ones
         self._unreachable: LinkLost | None = None
         try:
@@ -92,7 +94,8 @@ class HolderTransport:
                 self.remove()  # the claim goes only after every pod that names it
                 observed = observed._replace(waiting="its earlier volume is being deleted")
             elif not view.jobs:
-                say(f"starting a small pod on {self.name} that holds your code and outputs")
+                if not is_ours:
+                    say(f"starting a small pod on {self.name} that holds your code and outputs")
                 if not claim and for_job and self.site.settings.volume is None:
                     claim, is_unused = self.storage.create(), True
                 self._create(claim, is_unused=is_unused)
@@ -111,6 +114,9 @@ class HolderTransport:
                 self.remove()
                 self.storage.delete_if_pending()
                 raise refusal
+            elif observation.is_insecure(observed) and not self._must_confine:
+                self._must_confine = True
+                self.remove()
             elif observed.obstacle:
                 self.remove(with_claim=is_unused)
                 _, _, reason, hint, *_ = observed.obstacle
@@ -131,9 +137,11 @@ class HolderTransport:
         patch = self.site.settings.patch
         try:
             address = self.storage.service_address() if claim else None
-            job = manifests.holder(self.site, self._image_for(claim), address)
+            job = manifests.holder(self.site, self._image_for(claim), address, self.queue)
             job = patching.patched(self.kubectl, job, patch)
-            self.kubectl.create([manifests.as_holder(job, has_own_claim=bool(claim))], patch)
+            job = manifests.confined(job) if self._must_confine else job
+            job = manifests.as_holder(self.site, job, has_own_claim=bool(claim))
+            self.kubectl.create([job], patch)
         except LinkLost:
             raise
         except FerryError:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from gpuferry.backends.kubernetes.login import log_in
 from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import FerryError, LinkLost, UsageError
 from gpuferry.core.system.records import Json
@@ -17,6 +18,7 @@ from gpuferry.plan import homes
 
 _TIME_LIMIT = "--request-timeout=30s"
 _UIDS = '--output=jsonpath={.metadata.uid}{"\\n"}'
+_PLUGIN = "--output=jsonpath={.users[*].user.exec.command}"
 _UNREACHABLE = re.compile(
     r"Unable to connect|connection (to the server .* was )?refused|i/o timeout|Timeout exceeded"
     r"|deadline exceeded|no such host|TLS handshake|ServiceUnavailable|etcdserver|\bEOF\b"
@@ -42,10 +44,14 @@ class Kubectl:
         """Return the cluster's name for the user, the same from any computer. It is cached."""
         key = files.digest_of(os.fsencode(repr((self._place, os.environ.get("KUBECONFIG")))))
         path = homes.cache_folder() / "hosts" / f"k8s-{key[:24]}.json"
-        if known := records.read_cache(path):
+        if (known := records.read_cache(path)) and "has_plugin" in known:
             self._context, self._namespace = known["context"], known["namespace"]
+            if known["has_plugin"]:
+                self._log_in()
             return str(known["user"])
         self._find_context()
+        if has_plugin := bool(self.run("config", "view", "--minify", _PLUGIN).strip()):
+            self._log_in()
         try:
             user = self.json("auth", "whoami")["status"]["userInfo"]["username"]
         except LinkLost:
@@ -57,7 +63,7 @@ class Kubectl:
         with suppress(OSError):
             files.private_folder(path.parent)
             known = {"context": self._context, "namespace": self._namespace, "user": user}
-            records.write(path, known)
+            records.write(path, {**known, "has_plugin": has_plugin})
         return str(user)
 
     def command(self, *arguments: str) -> list[str]:
@@ -135,6 +141,9 @@ class Kubectl:
             hint = f"check that `kubectl --context {self._context} get pods` works"
             return LinkLost(f"cannot reach {self.name}: {said}", hint)
         return None
+
+    def _log_in(self) -> None:
+        log_in(self.command(_TIME_LIMIT, "get", "--raw=/version"))
 
     def _find_context(self) -> None:
         """Split off the namespace. A context's own name can have slashes, as on EKS."""

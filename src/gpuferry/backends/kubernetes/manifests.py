@@ -1,6 +1,7 @@
 """Builds the Kubernetes objects that ferry creates, without side effects."""
 
 import base64
+import copy
 import json
 import math
 import re
@@ -21,20 +22,18 @@ from gpuferry.plan.config import DEFAULT_ROOT, TOLERATION, PodSettings, Target
 from gpuferry.plan.options import Options
 from gpuferry.plan.spec import Spec
 
-STOCK_IMAGE = "python:3.12-slim"
+STOCK_IMAGE = "python:3.12"  # with gcc and git, unlike the slim one
 CONTAINER = "ferry"
 GPU = "nvidia.com/gpu"
+DISK = "ephemeral-storage"
 HOLDER_LABEL = "gpuferry/holder"
 JOB_LABEL = "gpuferry/job"
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 IMAGE_ANNOTATION = "gpuferry/image"  # on the holder's claim
 
 _SERVICE_LABEL = "gpuferry/service"  # the holder's pod alone has it
-_ANY_GROUP = 1000
-_HOLDER_RESOURCES = {
-    "requests": {"cpu": "50m", "memory": "128Mi", "ephemeral-storage": "1Gi"},
-    "limits": {"cpu": "1", "memory": "2Gi"},
-}
+_ANY_USER = _ANY_GROUP = 1000
+_HOLDER_RESOURCES = {"cpu": "500m", "memory": "1Gi", DISK: "1Gi"}
 
 _MOUNT = "/ferry"
 _SPARE_PODS = 3  # for those that are lost before their attempt starts
@@ -89,25 +88,57 @@ def service(site: Site) -> Json:
     return _of_the_holder(site, "Service", spec)
 
 
-def holder(site: Site, image: str, service_address: str | None) -> Json:
+def holder(site: Site, image: str, service_address: str | None, queue: str | None) -> Json:
     """Return the holder's Job. With a Service's address, it mounts the claim of its own name."""
     port = 0 if site.settings.volume else kubernetes.HOLDER_PORT
     idle_s = _IDLE_WITH_A_VOLUME_S if site.settings.volume else site.settings.hold
     call = f"hold({site.root!r}, {port}, {idle_s}, {bundle.digest()!r})"
     code = f"{(_AGENT / 'schedulers/kubernetes/holder.py').read_text()}{call}\n"
     volume = site.holder if service_address else site.settings.volume or None
-    pod = _pod(site, image, ["-c", code], _HOLDER_RESOURCES, volume)
+    pod = _pod(site, image, ["-c", code], _holder_resources(site), volume)
     if service_address:
         pod["metadata"]["labels"][_SERVICE_LABEL] = site.holder
         variable = {"name": kubernetes.SERVICE_ADDRESS, "value": service_address}
         pod["spec"]["containers"][0]["env"].append(variable)
     pod["spec"].update(restartPolicy="OnFailure", terminationGracePeriodSeconds=1)
-    return _job(
-        site.holder, {HOLDER_LABEL: site.holder}, pod, ttlSecondsAfterFinished=0, backoffLimit=10**6
-    )
+    labels = {HOLDER_LABEL: site.holder}
+    return _job(site.holder, labels, queue, pod, ttlSecondsAfterFinished=0, backoffLimit=10**6)
 
 
-def as_holder(job: Json, *, has_own_claim: bool) -> Json:
+def _holder_resources(site: Site) -> Json:
+    """Return equal requests and limits, which quotas and Autopilot expect."""
+    own = dict(site.settings.holder_resources)
+    requests = {**_HOLDER_RESOURCES, **own}
+    limits = dict(requests)
+    if site.settings.volume is False and DISK not in own:  # all its jobs' files are on that disk
+        del limits[DISK]
+    return {"requests": requests, "limits": limits}
+
+
+def confined(job: Json) -> Json:
+    """Add what Pod Security's level `restricted` demands, wherever the patch is silent."""
+    pod = job["spec"]["template"]["spec"]
+    user = {"runAsNonRoot": True, "runAsUser": _ANY_USER}
+    seccomp = {"seccompProfile": {"type": "RuntimeDefault"}}
+    pod["securityContext"] = {**user, **seccomp, **(pod.get("securityContext") or {})}
+    powerless = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    for container in (*pod["containers"], *pod.get("initContainers", ())):
+        container["securityContext"] = {**powerless, **(container.get("securityContext") or {})}
+        if container["name"] == CONTAINER:
+            container["env"].append({"name": kubernetes.CONFINED, "value": "1"})
+    return job
+
+
+def with_disk(job: Json, size_mib: int, *, is_limited: bool) -> Json:
+    """Return a copy whose pods request that much disk, with a limit only if they must have one."""
+    job = copy.deepcopy(job)
+    [container] = job["spec"]["template"]["spec"]["containers"]
+    for kind in ("requests", "limits") if is_limited else ("requests",):
+        container["resources"].setdefault(kind, {})[DISK] = f"{size_mib}Mi"
+    return job
+
+
+def as_holder(site: Site, job: Json, *, has_own_claim: bool) -> Json:
     """Remove the patch's resources, placement and sidecars, which are meant for workers."""
     pod = job["spec"]["template"]["spec"]
     for field in ("nodeSelector", "nodeName", "resourceClaims"):
@@ -115,13 +146,13 @@ def as_holder(job: Json, *, has_own_claim: bool) -> Json:
     own = next(container for container in pod["containers"] if container["name"] == CONTAINER)
     elsewhere = {"matchExpressions": [{"key": f"{GPU}.present", "operator": "DoesNotExist"}]}
     preferences = [{"weight": 100, "preference": elsewhere}]
-    pod["containers"] = [{**own, "resources": _HOLDER_RESOURCES}]
+    pod["containers"] = [{**own, "resources": _holder_resources(site)}]
     pod["affinity"] = {
         "nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferences}
     }
     context = pod.get("securityContext") or {}
     user = (own.get("securityContext") or {}).get("runAsUser", context.get("runAsUser"))
-    if has_own_claim and (user or own["image"] != STOCK_IMAGE):
+    if has_own_claim and (user or not own["image"].startswith("python:")):  # those run as root
         # A new disk belongs to root. Changing it only once keeps the modes of what is stored.
         sharing = {"fsGroup": user or _ANY_GROUP, "fsGroupChangePolicy": "OnRootMismatch"}
         pod["securityContext"] = {**sharing, **context}
@@ -149,14 +180,18 @@ def jobs(
     start = [f"{kubernetes.SECRET_FOLDER}/start.py", site.root, bundle.digest(), job_id]
     made = []
     for suffix, first, completions, parallelism, number, memory_mib in parts:
-        amounts = {GPU: number, "cpu": options.cpus, "memory": memory_mib and f"{memory_mib}Mi"}
+        memory = memory_mib and f"{memory_mib}Mi"
+        amounts = {site.settings.gpu_resource: number, "cpu": options.cpus, "memory": memory}
         limits = {name: str(amount) for name, amount in amounts.items() if amount}
         pod = _pod(site, image, [*start, str(first)], {"limits": limits}, volume)
         _equip_for_work(pod["spec"], name_of(job_id), affinity if number else ())
+        if number:
+            pod["spec"]["tolerations"].append(_toleration(f"{GPU}:NoSchedule"))
         pod["spec"]["terminationGracePeriodSeconds"] = termination_s(options)
         job = _job(
             name_of(job_id) + suffix,
             labels,
+            options.queue,
             pod,
             completionMode="Indexed",
             completions=completions,
@@ -167,8 +202,6 @@ def jobs(
             ttlSecondsAfterFinished=_SECRETS_LINGER_S if has_secrets else int(site.settings.hold),
             **({"maxFailedIndexes": 0} if topology else {}),
         )
-        if options.queue:
-            job["metadata"]["labels"][QUEUE_LABEL] = options.queue
         made.append(job)
     return made
 
@@ -207,12 +240,14 @@ def _of_the_holder(site: Site, kind: str, spec: Json) -> Json:
     return {"apiVersion": "v1", "kind": kind, "metadata": metadata, "spec": spec}
 
 
-def _job(name: str, labels: Mapping[str, str], pod: Json, **settings: object) -> Json:
+def _job(
+    name: str, labels: Mapping[str, str], queue: str | None, pod: Json, **settings: object
+) -> Json:
     pod["metadata"]["labels"].update(labels)
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
-        "metadata": {"name": name, "labels": dict(labels)},
+        "metadata": {"name": name, "labels": {**labels, **({QUEUE_LABEL: queue} if queue else {})}},
         "spec": {**settings, "template": pod},
     }
 
@@ -229,7 +264,7 @@ def _pod(
         {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
         for name, path in fields.items()
     ]
-    if GPU in resources["limits"]:
+    if site.settings.gpu_resource in resources["limits"]:
         variables.append({"name": "NVIDIA_DRIVER_CAPABILITIES", "value": "compute,utility"})
     else:  # or one of NVIDIA's images would show it all of the node's
         variables.append({"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"})
@@ -271,8 +306,6 @@ def _equip_for_work(pod: Json, secret_name: str, affinity: Sequence[Json]) -> No
         {"name": "ferry-secret", "mountPath": kubernetes.SECRET_FOLDER, "readOnly": True},
         {"name": "ferry-shm", "mountPath": "/dev/shm"},
     ]
-    if GPU in container["resources"]["limits"]:
-        pod["tolerations"].append(_toleration(f"{GPU}:NoSchedule"))
     if affinity:
         terms = {"nodeSelectorTerms": [{"matchExpressions": list(affinity)}]}
         pod["affinity"] = {

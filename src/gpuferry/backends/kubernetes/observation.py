@@ -15,6 +15,8 @@ from gpuferry.link import bundle
 
 _SLOW_START_S = 8
 _STARTING = "its pod is starting"
+_INSECURE = "violates PodSecurity"
+_SCALING = ("TriggeredScaleUp", "Nominated")  # the events of the cluster autoscaler and Karpenter
 _PULLS = _PROVISIONINGS = 3
 _BINDING_S = 300
 _THROTTLED = re.compile(r"toomanyrequests|QPS exceeded|429")
@@ -79,6 +81,8 @@ class View(NamedTuple):
         if "forbidden" not in refusal and "denied" not in refusal and "invalid" not in refusal:
             return _wait(f"its pod cannot be created yet: {why}")
         hint = "other --gpus, --cpus or --memory; or a `patch` with what the namespace demands"
+        if _INSECURE in why:
+            hint = "a `patch` without that; or, if the rule is new, ferry clean and again"
         return Outcome(State.FAILED, None, f"Kubernetes forbids its pod: {why}", hint)
 
     def _of_pod(self, pod: Json) -> Outcome | None:
@@ -98,6 +102,8 @@ class View(NamedTuple):
                 return Outcome(
                     State.FAILED, None, f"the namespace has no volume claim {claim[1]}", hint
                 )
+            if any(self._last_event(pod, reason) for reason in _SCALING):
+                return _wait("the cluster is adding a node for it, which can take minutes")
             return _wait(f"it is unschedulable: {why.rstrip('. ') or unplaced.get('reason')}")
         waiting = status.get("state", {}).get("waiting", {})
         reason, message = waiting.get("reason"), waiting.get("message", "")
@@ -135,6 +141,11 @@ def is_running(pod: Json) -> bool:
 
 def is_stuck(observed: ObservedStatus) -> bool:
     return bool(observed.waiting and not observed.waiting.startswith(_STARTING))
+
+
+def is_insecure(observed: ObservedStatus) -> bool:
+    """Say whether Pod Security has refused a pod."""
+    return bool(observed.obstacle and _INSECURE in (observed.obstacle.reason or ""))
 
 
 def has_run(pod: Json) -> bool:
@@ -216,8 +227,7 @@ def _lacks_pods(job: Json) -> bool:
 
 
 def _is_slow_to_start(pod: Json) -> bool:
-    is_placed = pod["status"].get("phase") == "Pending" and _condition(pod, "PodScheduled")
-    return bool(is_placed) and _age_s(pod) > _SLOW_START_S
+    return bool(pod["status"].get("phase") == "Pending" and _age_s(pod) > _SLOW_START_S)
 
 
 def _has_stopped(pod: Json) -> bool:

@@ -17,6 +17,7 @@ DELIVERY_S = 120  # an evicted pod's time to deliver its files, after the job's 
 # Variables, which Kubernetes fills in.
 POD_NAME, POD_ADDRESS, NODE_NAME = "_FERRY_POD", "_FERRY_IP", "_FERRY_NODE"
 SERVICE_ADDRESS = "_FERRY_SERVICE"  # set only in a holder that has its own volume claim
+CONFINED = "_FERRY_CONFINED"  # set where the namespace has refused a pod that runs as root
 
 
 class ObservedStatus(NamedTuple):
@@ -44,6 +45,7 @@ class HolderAccess(NamedTuple):
     key: str
     holder: str | None = None  # its address, unless a volume makes it unnecessary
     is_durable: bool = False  # a replacement holder has the same address and the same files
+    is_confined: bool = False  # it meets Pod Security's `restricted`, and so must the job's pods
 
     @classmethod
     def mounted(cls) -> HolderAccess:

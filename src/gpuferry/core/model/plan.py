@@ -202,6 +202,7 @@ class Engine(NamedTuple):
     machines: str  # the kind that it asks for, by which node facts are kept
     arguments: Sequence[str] = ()  # for spark-submit
     is_in_session: bool = False  # it runs in the user's Spark session, which is then the driver
+    lacks_gpu_discovery: bool = False  # its settings name no way for an executor to find its GPUs
 
 
 class Image(NamedTuple):

@@ -7,6 +7,7 @@ needs no other pod, however the job itself has ended.
 from __future__ import annotations
 
 import os
+import pwd
 import signal
 import sys
 import time
@@ -46,8 +47,7 @@ def occupy(
     given = HolderAccess.mounted()
     index = int(first) + int(os.environ["JOB_COMPLETION_INDEX"])
     this_agent.set_host_name(f"ferry-{job_id}-{index}")
-    if not os.access(os.path.expanduser("~"), os.W_OK):  # as for a user that the image lacks
-        os.environ["HOME"] = str(files.private_folder(Path("/tmp/home")))
+    _make_up_for_an_unknown_user()
     spawner = fork_server()  # while there are no threads
     signal.signal(signal.SIGTERM, lambda *_: os._exit(1))
     try:
@@ -67,6 +67,17 @@ def occupy(
         print(f"ferry: {error}", file=sys.stderr, flush=True)
         os._exit(1)
     os._exit(needs_successor)
+
+
+def _make_up_for_an_unknown_user() -> None:
+    """Provide a home and a name, without which PyTorch fails, for a uid that the image lacks."""
+    if not os.access(os.path.expanduser("~"), os.W_OK):
+        os.environ["HOME"] = str(files.private_folder(Path("/tmp/home")))
+    try:
+        name = pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        name = "ferry"
+    os.environ.setdefault("USER", name)
 
 
 class _Pod:

@@ -54,7 +54,8 @@ class Kubernetes(Scheduler):
         """Return the holder's address and the job's key, for the client to put in its Secret."""
         address = os.environ.get(kubernetes.SERVICE_ADDRESS) or os.environ[kubernetes.POD_ADDRESS]
         key = folder.key_of(Job.open(self._root, job))
-        return HolderAccess(key, address, retention.has_own_claim())._asdict()
+        is_confined = kubernetes.CONFINED in os.environ
+        return HolderAccess(key, address, retention.has_own_claim(), is_confined)._asdict()
 
     def on_has_own_claim(self, _: Channel) -> bool:
         return retention.has_own_claim()

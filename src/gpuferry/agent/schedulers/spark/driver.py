@@ -21,6 +21,12 @@ from gpuferry.core.system.this_agent import agent_command, host_name
 
 OF_A_SESSION = "-"  # in place of a token, where the user's own session is the driver
 
+FIND_GPUS = r"""#!/bin/sh
+all=$(nvidia-smi --query-gpu=index --format=csv,noheader | cut -d, -f1)
+own=$(echo ${CUDA_VISIBLE_DEVICES-$all} | sed 's/[ ,]/", "/g')
+echo "{\"name\": \"gpu\", \"addresses\": [${own:+\"$own\"}]}"
+"""
+
 _ENDING_S = 10
 
 
@@ -62,6 +68,7 @@ class Driver:
             child = subprocess.Popen(
                 [
                     program,
+                    *self._gpu_discovery(),
                     *plan.engine_request.arguments,
                     *script,
                     *node_arguments(self._job, token),
@@ -101,6 +108,15 @@ class Driver:
         elif "does not share" in why:
             hint = "set `root` for this target in config.toml to a folder that the executors share"
         return FerryError(f"Spark could not run the job: {why}", hint)
+
+    def _gpu_discovery(self) -> list[str]:
+        """Write the script by which an executor finds its GPUs, and return options for it."""
+        if not self._job.plan.engine_request.lacks_gpu_discovery:
+            return []
+        script = self._job.path / "find-gpus"
+        script.write_text(FIND_GPUS)
+        script.chmod(0o700)
+        return ["--conf", f"spark.executor.resource.gpu.discoveryScript={script}"]
 
     def _process(self) -> Process | None:
         row = (records.read(self._record) or {}).get("process")
