@@ -12,6 +12,7 @@ _BY_NAME = {
     "ferry-dispatch": "dispatcher",
     "ferry-guard": "guard",
     "ferry-keeper": "keeper",
+    "ferry-coordinat": "coordinator",
     "ferry": "client",
 }
 
@@ -35,13 +36,13 @@ def roles(lab):
     return found
 
 
-def jobs_of(keeper):
-    """By the logs that it has open."""
+def jobs_of(process):
+    """By the logs that it has open. A node or a trial counts as its whole job."""
     jobs = set()
     with suppress(OSError):
-        for descriptor in Path(f"/proc/{keeper}/fd").iterdir():
+        for descriptor in Path(f"/proc/{process}/fd").iterdir():
             with suppress(OSError):
-                jobs.update(re.findall(r"/jobs/(\w+)/0/", os.readlink(descriptor)))
+                jobs.update(re.findall(r"/jobs/(\w{8})\w*/\d+/", os.readlink(descriptor)))
     return jobs
 
 

@@ -31,6 +31,10 @@ class Faults:
             self.kill_dispatcher: 2,
             self.kill_guard: 2,
             self.kill_keeper: 2,
+            self.kill_coordinator: 0.5,
+            self.evict_pod: 0.5,
+            self.evict_holder: 0.2,
+            self.stall_disk: 2,
             self.cut_link: 3,
             self.freeze_link: 2,
             self.restart_sshd: 1.5,
@@ -70,10 +74,27 @@ class Faults:
         return self._kill(chance, "guard")
 
     def kill_keeper(self, chance):
-        for keeper in self._victim(chance, "keeper"):
-            self._evidence.bereaved.update(census.jobs_of(keeper))
-            return _kill(keeper)
-        return False
+        return self._bereave(chance, "keeper")
+
+    def kill_coordinator(self, chance):
+        return self._bereave(chance, "coordinator")
+
+    def evict_pod(self, chance):
+        return self._evict(chance, "gpuferry/job")
+
+    def evict_holder(self, chance):
+        return self._evict(chance, "!gpuferry/job")
+
+    def stall_disk(self, chance):
+        name, disk = chance.choice(
+            [item for item in self._ground.disks.items() if item[1].can_stall]
+        )
+        with self._alone("stall", name):
+            for _ in range(chance.randint(1, 5)):  # once, or over and over, as on a slow disk
+                with disk.stalled():
+                    time.sleep(chance.uniform(0.1, 2))
+                time.sleep(0.02)
+        return True
 
     def cut_link(self, chance):
         self._host(chance).relay.cut()
@@ -113,7 +134,7 @@ class Faults:
         return self._fill("laptop", chance)
 
     def clean(self, chance):
-        target = chance.choice(TARGETS)
+        [target] = chance.choices(TARGETS, [2, 3, 4, 1])
         status, _, stderr = self._ground.ferry("clean", "--on", target)
         self._evidence.complaints.append((f"clean: {status}", stderr))
         return True
@@ -142,6 +163,22 @@ class Faults:
                 if is_greedy:  # like another program that goes on writing
                     disk.fill()
         return True
+
+    def _bereave(self, chance, role):
+        for process in self._victim(chance, role):
+            self._evidence.bereaved.update(census.jobs_of(process))
+            return _kill(process)
+        return False
+
+    def _evict(self, chance, selector):
+        k8s = self._ground.k8s
+        running = k8s.get("pods", f"--selector={selector}", "--field-selector=status.phase=Running")
+        if running:
+            about = chance.choice(running)["metadata"]
+            self._evidence.evicted.add(about["labels"].get("gpuferry/job"))
+            with suppress(AssertionError):  # it has gone meanwhile
+                k8s.evict(about["name"])
+        return bool(running)
 
     def _kill(self, chance, *roles):
         return any(map(_kill, self._victim(chance, *roles)))

@@ -1,36 +1,45 @@
-"""Where the drill takes place: a laptop, an ssh host and a Slurm cluster, each on a small disk."""
+"""Where the drill takes place: a laptop, two ssh hosts, a Slurm cluster and Kubernetes."""
 
 import shutil
 import threading
 from pathlib import Path
 
+from tests.bed import kubernetes
 from tests.bed.disks import SmallDisk
+from tests.bed.gpus import StandInGpus
 from tests.bed.lab import Lab
 
-TARGETS = ("gpu6", "slurm:login")
+HOST, POOL, SLURM, KUBERNETES = TARGETS = ("gpu6", "gpu6,gpu7", "slurm:login", "k8s")
 USERS = 6  # terminals at work at once, each in a project of its own
+PACKAGES = ("alpha", "beta", "gamma")
 
 
 class Ground:
     def __init__(self, folder, stack):
         self.lab = lab = Lab(folder)
-        homes = {name: folder / name / "home" for name in ("gpu6", "login")}
+        homes = {name: folder / name / "home" for name in ("gpu6", "gpu7", "login")}
         self.disks = {
-            name: stack.enter_context(SmallDisk(path, megabytes))
-            for name, path, megabytes in (
-                ("laptop", lab.home, 256),
-                *((name, home, 96) for name, home in homes.items()),
-            )
+            name: stack.enter_context(SmallDisk(path, 512, "ext4" if name == "gpu7" else "tmpfs"))
+            for name, path in {"laptop": lab.home, **homes}.items()
         }
+        cluster = stack.enter_context(kubernetes.running(folder / "kubernetes"))
         stack.callback(lab.close)
+        lab.shorten_waits("first-call=30")  # for the nodes of a launch that was cut short
         (lab.home / "ferry").mkdir()
         self.witness = folder / "witness"
         self.witness.mkdir()
-        self.ledger = homes["gpu6"] / "ledger"  # as where /var/tmp and the homes share a disk
-        link = {"round_trip_s": 0.01}
-        gpu6 = lab.host("gpu6", gpus=lab.gpus(2), relay=link, env={"FERRY_LEDGER": self.ledger})
+        for name in PACKAGES:
+            lab.index.add(name, "1.0")
+        link, self.hosts, self.ledgers = {"round_trip_s": 0.01}, {}, []
+        for name in ("gpu6", "gpu7"):
+            self.ledgers.append(homes[name] / "ledger")  # as where /var/tmp shares the homes' disk
+            env = {"FERRY_LEDGER": self.ledgers[-1], "DRILL_HOST": name}
+            gpus = StandInGpus(folder / f"gpus-{name}", 2)
+            self.hosts[name] = lab.host(name, gpus=gpus, relay=link, env=env)
         self.cluster = lab.cluster(host={"relay": link})
-        self.hosts = {"gpu6": gpu6, "login": self.cluster.login}
+        self.hosts["login"] = self.cluster.login
+        self.k8s = kubernetes.Namespace(cluster, "drill", lab)
+        self.k8s.patch({self.witness: self.witness})
         self.projects = [self._project(number) for number in range(USERS)]
         self._clients, self._lock = set(), threading.Lock()
 

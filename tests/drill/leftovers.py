@@ -1,9 +1,11 @@
 """What should be gone once the jobs have ended, and once `clean` has run."""
 
 import re
+from contextlib import suppress
 
 from gpuferry.agent.store import error_log
 from gpuferry.agent.store.root import Root
+from tests.bed.waiting import eventually
 from tests.drill import census
 
 # What stays for the next job.
@@ -53,3 +55,9 @@ def _is_full_disk(line):
 
 def on_laptop(home):
     return [str(path) for path in home.rglob("*") if _UNFINISHED.fullmatch(str(path))]
+
+
+def on_kubernetes(namespace):
+    with suppress(AssertionError):
+        eventually(lambda: not namespace.objects(), 30)  # a pod goes a moment after its Job
+    return namespace.objects()

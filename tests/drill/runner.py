@@ -8,11 +8,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.drill import leftovers, workload
-from tests.drill.evidence import Case, Evidence, outputs_in, runs_in
+from tests.drill.evidence import Case, Evidence, gather
 from tests.drill.faults import Faults
-from tests.drill.ground import TARGETS
+from tests.drill.ground import POOL, TARGETS
 
-_SETTLING_S = 60
+_SETTLING_S = 120  # a node that has lost its coordinator waits for 90
 
 
 def drill(ground, seed, jobs):
@@ -41,8 +41,7 @@ def drill(ground, seed, jobs):
         evidence.cleaned.update(path.name for path in host.root.glob("cleaned/*"))
     evidence.leftovers = _leftovers(ground)
     for case in evidence.cases:
-        case.runs = runs_in(ground.witness / case.order.name)
-        case.outputs = outputs_in(case.project / "ferry-runs" / case.job) if case.job else {}
+        gather(case, ground.witness)
     return evidence, faults.history
 
 
@@ -50,12 +49,13 @@ def _leftovers(ground):
     deadline = time.monotonic() + _SETTLING_S
     while (found := leftovers.still_going(ground)) and time.monotonic() < deadline:
         time.sleep(0.5)
-    gpus = ground.lab.json("gpus", "--on", "gpu6")
+    gpus = ground.lab.json("gpus", "--on", POOL)
     found += [f"GPU {gpu['index']} is {gpu['state']}" for gpu in gpus if gpu["state"] != "free"]
     for target in TARGETS:
         kept = ground.lab.json("clean", "--on", target)["kept"]
         found += [f"job {job['id']}: {job['reason']}" for job in kept]
-    found += leftovers.in_ledger(ground.ledger) + leftovers.on_laptop(ground.lab.home)
+    found += [entry for ledger in ground.ledgers for entry in leftovers.in_ledger(ledger)]
+    found += leftovers.on_laptop(ground.lab.home) + leftovers.on_kubernetes(ground.k8s)
     for host in ground.hosts.values():
         found += leftovers.on_host(host.root) + leftovers.in_error_log(host.root)
     return found

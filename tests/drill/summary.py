@@ -12,6 +12,8 @@ def figures(evidence, faults):
     return {
         "submitted": Counter(map(_reception, cases)),
         "accepted by": Counter(case.order.target for case in accepted),
+        "kinds": Counter(case.order.kind for case in accepted),
+        "environments": Counter("built" if case.order.package else "none" for case in accepted),
         "ended": Counter(map(_ending, accepted)),
         "logs": Counter(map(_log, accepted)),
         "faults": Counter(name.replace("_", " ") for *_, name in faults),
@@ -21,6 +23,7 @@ def figures(evidence, faults):
 def story(evidence, faults):
     for case in evidence.cases:
         yield f"{case.order}\n  {case.job} exit {case.exit_status}\n  {case.runs}\n  {case.report}"
+        yield from (f"  {part.order.name}: {part.runs}" for part in case.parts)
     for command, words in evidence.complaints:
         yield f"{command}\n{words}"
     for began, ended, name in sorted(faults):
@@ -39,12 +42,11 @@ def _ending(case):
         return case.report["state"]
     if case.report["exit_code"] is None:
         return "could not start"
-    return "failed as planned" if case.report["exit_code"] == 3 else "failed on a full disk"
+    return "failed as planned" if case.report["exit_code"] == 3 else "failed through a fault"
 
 
 def _log(case):
-    if case.stdout is None:
-        return "cleaned before it was read"
-    if checks.is_lost(case):
-        return "of a lost job"
-    return "with a gap that ferry named" if checks.has_admitted_gap(case) else "whole"
+    if not case.record:
+        return "missing"
+    records = filter(None, [case.record, *(part.record for part in case.parts)])
+    return "with a gap that ferry named" if any(map(checks.has_recorded_gap, records)) else "whole"

@@ -6,28 +6,34 @@ import shlex
 import time
 
 from tests.drill import job as program
-from tests.drill.evidence import Order
-from tests.drill.ground import TARGETS
+from tests.drill.evidence import DISTRIBUTED, SINGLE, SWEEP, Order
+from tests.drill.ground import HOST, KUBERNETES, PACKAGES, POOL, TARGETS
 
 _PATIENCE_S = 300
+_OPTIONS = {SINGLE: [], SWEEP: ["--grid=n=1,2"], DISTRIBUTED: ["--nodes=2", "--launcher=none"]}
 _UNKNOWN = re.compile(r"has no job|there is no job")
 
 
 def orders(chance, number):
-    return [
-        Order(
-            name=f"job{index}",
-            target=chance.choice(TARGETS),
-            seconds=chance.choice((0, 0.2, 0.5, 1.5)),
-            size=chance.choice((1000, 1000, 50_000, 600_000)),
-            statuses=chance.choices([(0,), (3,), (3, 0)], [8, 1, 1])[0],
-            in_shell=chance.random() < 0.4,
-            is_attached=(is_attached := chance.random() < 0.6),
-            pulls_at_once=chance.random() < 0.2,
-            cancel_after_s=None if is_attached or chance.random() < 0.75 else chance.random(),
-        )
-        for index in range(number)
-    ]
+    return [_order(chance, f"job{index}") for index in range(number)]
+
+
+def _order(chance, name):
+    [target] = chance.choices(TARGETS, [7, 5, 6, 1])
+    [kind] = chance.choices([SINGLE, SWEEP, DISTRIBUTED], [8, 1, 0 if target == HOST else 1.5])
+    return Order(
+        name=name,
+        target=target,
+        seconds=chance.choice((0, 0.2, 0.5, 1.5)),
+        size=chance.choice((1000, 1000, 50_000, 600_000)),
+        statuses=chance.choices([(0,), (3,), (3, 0)], [8, 1, 1])[0],
+        in_shell=chance.random() < 0.4,
+        is_attached=(is_attached := chance.random() < 0.6),
+        pulls_at_once=chance.random() < 0.2,
+        cancel_after_s=None if is_attached or chance.random() < 0.75 else chance.random(),
+        kind=kind,
+        package=chance.choice(PACKAGES) if chance.random() < 0.05 else None,
+    )
 
 
 class User:
@@ -53,28 +59,39 @@ class User:
 
     def find(self, cases):
         """Those whose client died before naming them. `ls` has to know, with no --on."""
-        answer = self._insist(cases[0], lambda status, *_: status == 0, "ls", "--json")
+        answer = self._insist(cases[0], lambda status, *_: status == 0, "ls", "--json", "--all")
         ids = {job["name"]: job["id"] for job in json.loads(answer[1])} if answer else {}
         for case in cases:
-            case.job = ids.get(case.order.name)
+            case.job = ids.get(case.order.name, case.job)
         return [case for case in cases if case.job]
 
     def _submit(self, case):
         order = case.order
         with open(case.project / "input", "r+b") as edited:  # in place, which needs no room
             edited.write(program.content(order.name, "input", 4096))
-        words = (self._ground.witness, order.name, order.seconds, order.size, *order.statuses)
+        name = order.name + {SINGLE: "", SWEEP: "t{n}", DISTRIBUTED: "w"}[order.kind]
+        words = (self._ground.witness, name, order.seconds, order.size, *order.statuses)
         what = ["job.py", *map(str, words)]
         if order.in_shell:
             what = ["--", "sh", "-c", f"python {shlex.join(what)}; exit $?"]
-        options = ["--on", order.target, "--name", order.name, "--gpus", "1"]
+        options = ["--on", order.target, "--name", order.name]
+        options += ["--gpus", "0" if order.target == KUBERNETES else "1"]
+        options += _OPTIONS[order.kind]
+        if order.package:
+            options += ["--with", order.package, "--env", f"DRILL_PACKAGE={order.package}"]
         options += ["--no-pull"] * (not order.pulls_at_once)
         options += ["--retries", str(len(order.statuses) - 1), *["-d"] * (not order.is_attached)]
-        status, stdout, stderr = answer = self._ferry(case, "run", *options, *what)
+        command = "sweep" if order.kind == SWEEP else "run"
+        status, stdout, stderr = answer = self._ferry(case, command, *options, *what)
         named = re.search(r"^ferry: job (\w+) on ", stderr, re.M) or re.match(r"(\w{8})\n", stdout)
         if named:
             case.job = named[1]
-            self._note_ending(case, order.is_attached and _has_followed(*answer) and answer)
+            has_followed = order.is_attached and _has_followed(*answer)
+            self._note_ending(case, has_followed and answer)
+            if order.target == POOL:  # where it may have moved, and so have a new id
+                case.job = [case.job, *re.findall(r"the job is now (\w+) there", stderr)][-1]
+                if order.is_attached and not has_followed:
+                    self.find([case])
         elif status > 0 and "ferry ls shows whether" not in stderr:
             case.was_refused = True
             time.sleep(1)  # or one full disk would swallow the whole list
@@ -97,7 +114,7 @@ class User:
 
     def _ferry(self, case, *arguments):
         answer = self._ground.ferry(*arguments, cwd=case.project)
-        words = re.sub(r"(?m)^job\d+ \d stderr .*\n", "", answer[2])
+        words = re.sub(r"(?m)^(\[.*\] )?job\w+ \d stderr .*\n", "", answer[2])
         self._evidence.complaints.append((f"{case.order.name}: {arguments[0]}: {answer[0]}", words))
         return answer
 

@@ -72,7 +72,9 @@ def show_host_errors(agent: AgentClient, since: float, reporter: ConsoleReporter
 
 def warn_of_gap(report: JobReport, reporter: ConsoleReporter) -> None:
     if report.log_gap:
-        reporter.warn(f"a disk was full, so lines of job {report.id} are missing from its log")
+        reporter.warn(f"a disk was full, so lines of job {report.id} may be missing from its log")
+    elif report.state == State.LOST and report.started:
+        reporter.warn(f"the last lines of job {report.id} may be missing from its log")
 
 
 def warn_of_cut_files(paths: Iterable[str], reporter: ConsoleReporter) -> None:

@@ -202,6 +202,11 @@ class Attempt:
             files.private_folder(self.path)
             records.write(self.verdict_record, verdict._asdict())
 
+    def mark_gap(self) -> None:
+        """Record that a full disk may have lost lines of the logs. An empty file needs no room."""
+        with suppress(OSError):
+            self.gap_mark.touch(0o600)
+
     def has_succeeded(self) -> bool:
         return self.exit_code() == 0 and not self.verdict_record.exists()
 

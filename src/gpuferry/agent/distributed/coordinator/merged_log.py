@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager
+from typing import Iterator
 
 from gpuferry.agent.store.attempts import Attempt
 from gpuferry.core.model.state import WARNING
@@ -34,7 +35,7 @@ class MergedLog:
                 warning = WARNING if line.startswith(WARNING) else ""
                 self.note_once(f"{warning}{title}: {line[len(warning) :]}")
             return
-        with self._lock, suppress(OSError):  # a full disk must not stop the training
+        with self._writing():
             with open(self._attempt.path / f"{task}.{stream}", "ab") as own:
                 own.write(data)
             self._streams[stream].write(f"[{title}] ".encode() if self.marks_lines else b"", data)
@@ -45,9 +46,20 @@ class MergedLog:
             self._attempt.note(text)
 
     def flush(self, *, is_final: bool = False) -> None:
-        with self._lock, suppress(OSError):
+        with self._writing():
             for stream in self._streams.values():
                 stream.flush(is_final)
+
+    def mark_gap(self) -> None:
+        self._attempt.mark_gap()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                yield
+            except OSError:  # a full disk must not stop the training
+                self.mark_gap()
 
 
 class _Stream:

@@ -124,6 +124,10 @@ class NodeClient:
     def _give_up(self, why: str) -> None:
         """Mark the node absent. It is lost for good only if it had tasks in this attempt."""
         self.trouble, self.is_lost = why, bool(self.report.get("tasks"))
+        if self.is_lost:
+            self._log.note_once(
+                f"warning: the last lines from {self.host} may be missing from the log"
+            )
         self._settled.set()
         self._on_news()
 
@@ -136,6 +140,8 @@ class NodeClient:
                 self.clock_ahead_s = max(self.clock_ahead_s, item["now"] - time.time())
                 if item["note"] and item["note"] != self.report.get("note"):
                     self._log_note(item["note"])
+                if any(task.get("has_gap") for task in item["tasks"].values()):
+                    self._log.mark_gap()
                 self.report, self.trouble, self._peer = item, None, peer
                 self.reported_at = time.monotonic()
                 self._settled.set()

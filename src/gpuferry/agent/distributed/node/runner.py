@@ -33,12 +33,12 @@ from gpuferry.core.system import records
 from gpuferry.core.system.errors import NoSuchJob
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.this_agent import host_name
-from gpuferry.core.system.waiting import Wakeup
+from gpuferry.core.system.waiting import Wakeup, duration_s
 
 FindGpus = Callable[[], Sequence[Json]]  # returns those that a scheduler has given the node
 
 _TICK_S = 1
-_FIRST_CALL_S = 3600  # the coordinator's machine may be building an environment
+_FIRST_CALL_S = duration_s("first-call", 3600)  # the coordinator's host may be building
 _TIMEOUTS_BEFORE_EXIT = 3
 _LONGEST_ABSENCE_S = 3600
 

@@ -136,6 +136,7 @@ class Tasks:
             "run": attempt.number,
             "processor_s": self._processor_s.get(name, 0),
             "sample": self._samples.get(name, ()),
+            "has_gap": attempt.gap_mark.exists(),
             "lull": self._lulls.get((name, attempt.number)),
         }
 

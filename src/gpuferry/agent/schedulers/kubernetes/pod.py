@@ -198,7 +198,10 @@ def _take_over(job: Job) -> None:
         if not deserves_retry(why, earlier.number, job.plan.retries):
             finish(job, why)
             return
-        job.task.attempt(earlier.number + 1).note(
+        later = job.task.attempt(earlier.number + 1)
+        if earlier.exit_code() is None:
+            later.note("warning: the last lines of the earlier pod may be missing from the log")
+        later.note(
             f"{why.reason or 'it failed'}; starting attempt {earlier.number + 1}"
             f" of {job.plan.retries + 1}"
         )
