@@ -100,7 +100,7 @@ def distributed_state_is_true(case, evidence):
     ):
         statuses = [run.status for worker in case.parts for run in worker.runs[-1:]]
         if report["exit_code"] not in (None, *statuses):
-            yield f"it reads failed with {report['exit_code']}, and its workers ended with {statuses}"
+            yield f"it reads failed with {report['exit_code']}, and its workers with {statuses}"
         if not report["reason"] or (report["exit_code"] is None and statuses == [0, 0]):
             yield f"it reads failed ({report['reason']}), and its workers ended with {statuses}"
     if report and report["state"] == "lost" and not _has_suffered(case, evidence):

@@ -10,7 +10,7 @@ from tests.drill import census
 
 # What stays for the next job.
 _ON_A_HOST = re.compile(
-    r"agents/[\w-]+/.*|(claims/(clean|uploads)|queues/\w+/dispatcher)/\d+|queues/\w+/standings\.json"
+    r"agents/[\w-]+/.*|(claims/[\w-]+|queues/\w+/dispatcher)/\d+|queues/\w+/standings\.json"
     r"|(slurm|sightings)/([\w-]+/)*\w[^/]*\.json|cleaned/\w+|errors\.(log|old)"
 )
 _RAISED = re.compile(r"^(?:\w+Error|gpuferry\.).*", re.MULTILINE)

@@ -14,14 +14,18 @@ from gpuferry.agent.store.root import Root
 from tests.bed.waiting import eventually
 from tests.drill import checks, leftovers
 from tests.drill import job as program
-from tests.drill.evidence import Case, Evidence, Order, Run, outputs_in, runs_in
+from tests.drill.evidence import Case, Evidence, Order, Record, Run, outputs_in, runs_in
 
 RUN = Run(1, "abc", printed=2, saved=True, status=0)
 REPORT = {"state": "succeeded", "exit_code": 0, "reason": None, "attempt": 1}
 LOGS = {s: "".join(program.line("job1", 1, s, n) for n in (0, 1)) for s in ("stdout", "stderr")}
 OUTPUTS = {p: program.content("job1", p, n) for p, n in (("results/metrics", 100), ("model", 1000))}
 TRUE = Case(Order("job1"), job="abc", report=REPORT, exit_status=0, runs=[RUN], outputs=OUTPUTS)
-TRUE = replace(TRUE, **LOGS)
+KEPT = Record({**REPORT, "log_gap": False}, **LOGS)
+TRUE = replace(TRUE, **LOGS, record=KEPT)
+FAILED_PART = replace(TRUE, runs=[replace(RUN, status=3)], stdout=None)
+OF_A_SWEEP = {"order": Order("job1", kind="sweep"), "runs": [], "parts": [TRUE, TRUE]}
+OF_WORKERS = {**OF_A_SWEEP, "order": Order("job1", kind="distributed")}
 
 
 def problems(*, evidence=(), **changes):
@@ -30,7 +34,8 @@ def problems(*, evidence=(), **changes):
 
 def test_a_true_story_passes():
     assert not problems()
-    gap = "warning: a disk was full, so lines of job abc are missing from its log\n"
+    assert not problems(**OF_A_SWEEP) and not problems(**OF_WORKERS)
+    gap = "warning: a disk was full, so lines of job abc may be missing from its log\n"
     assert not problems(stdout="", stderr=gap)
 
 
@@ -64,6 +69,14 @@ def test_a_true_story_passes():
         ),
         ({"stdout": LOGS["stdout"][:-1]}, "stdout lacks"),
         ({"stderr": LOGS["stderr"] * 2}, "stderr has more"),
+        ({"record": None}, "has no record"),
+        ({"record": replace(KEPT, stdout="")}, "record's stdout lacks"),
+        ({"record": replace(KEPT, report={**KEPT.report, "exit_code": 3})}, "its record says"),
+        ({**OF_A_SWEEP, "parts": [TRUE, FAILED_PART]}, "its parts ended with [0, 3]"),
+        ({**OF_A_SWEEP, "parts": [TRUE, replace(TRUE, record=None)]}, "no record of job1"),
+        ({**OF_WORKERS, "parts": [TRUE, replace(TRUE, outputs={})]}, "model is missing"),
+        ({**OF_WORKERS, "report": {**REPORT, "state": "lost"}}, "its coordinator alive"),
+        ({**OF_WORKERS, "report": {**REPORT, "state": "failed", "exit_code": 4}}, "failed with 4"),
         ({"outputs": {}}, "model is missing"),
         ({"outputs": {**OUTPUTS, "model": OUTPUTS["model"][:-1]}}, "model is damaged"),
         ({"runs": [replace(RUN, shared="n1-0")]}, "shared GPU n1-0"),

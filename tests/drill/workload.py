@@ -134,5 +134,6 @@ def _has_pulled(status, _, stderr):
 
 
 def _has_own_trouble(stderr):
-    trouble = r"cannot reach|could not fetch|the outputs need|gone silent|a bug in|agent crashed"
+    trouble = r"cannot reach|could not fetch|the outputs need|gone silent"
+    trouble += "|the disk here is full|a bug in|agent crashed"
     return bool(re.search(f"error: .*({trouble})", stderr) or _UNKNOWN.search(stderr))

@@ -150,3 +150,14 @@ def test_a_job_is_refused_where_no_volume_can_be_claimed(lab, k8s):
     assert "the holder" in lab.ferry("clean", "--dry-run").stdout
     assert "the holder" in lab.ferry("clean").stdout
     eventually(lambda: k8s.objects() == [])  # Kubernetes removes a deleted Job's pod in its time
+
+
+def test_a_launch_that_meets_a_holder_being_cleaned_away_starts_another(lab, k8s):
+    lab.ferry("run", "--gpus=0", "--", "true")
+    k8s.in_holder("touch /dev/shm/ferry-retired")  # as a `clean` does before it deletes
+    [holder] = k8s.holders()
+    client = lab.start("run", "--gpus=0", "--", "echo", "ran")
+    assert b"waiting for `ferry clean`" in client.stderr.readline()
+    assert not k8s.get("jobs", "--selector=gpuferry/job")
+    k8s.kubectl("delete", "pvc,services,jobs", "--all", "--wait=false")
+    assert client.communicate()[0] == b"ran\n" and k8s.holders() not in ([], [holder])

@@ -9,7 +9,7 @@ from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.state import PAGE_OF_JOBS
 from gpuferry.core.system import records
-from gpuferry.core.system.errors import FerryError, LinkLost
+from gpuferry.core.system.errors import FerryError, LinkLost, NotYet
 from gpuferry.core.system.records import Json
 from gpuferry.link import transfer
 from gpuferry.link.client import AgentClient
@@ -138,7 +138,7 @@ class Backend(ABC):
             try:
                 answer = channel.result()
             except FerryError as error:
-                if not isinstance(error, LinkLost):
+                if not isinstance(error, LinkLost | NotYet):
                     with suppress(FerryError):
                         self.agent.acknowledge_refusal()
                 raise

@@ -141,7 +141,10 @@ def _tidy_here(job_ids: Sequence[str]) -> None:
 
 
 def _tidy_runs(runs: Path, job_ids: set[str]) -> None:
-    for folder in (runs, *(runs / job_id / pull.RECORD_FOLDER for job_id in job_ids)):
+    patterns = (
+        f"{job_id}/{trial}{pull.RECORD_FOLDER}" for job_id in job_ids for trial in ("", "*/")
+    )
+    for folder in (runs, *(found for pattern in patterns for found in runs.glob(pattern))):
         for temporary in tempfiles.abandoned_in(folder):
             files.remove(temporary)
     unfinished = runs / ".partial"

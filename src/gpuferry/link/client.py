@@ -233,6 +233,9 @@ class KubernetesCalls:
         """Discard a job whose objects could not be created."""
         self._link.call("kubernetes.withdraw", job=job)
 
+    def retire(self, *, keeps_files: bool) -> bool:
+        return self._link.call("kubernetes.retire", keeps_files=keeps_files)
+
     def drop_stale_locks(self) -> None:
         self._link.call("kubernetes.drop_stale_locks")
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from gpuferry.core.rpc.protocol import Channel, Connection
 from gpuferry.core.system import files, records
-from gpuferry.core.system.errors import FerryError, LinkLost
+from gpuferry.core.system.errors import FerryError, LinkLost, NotYet
 from gpuferry.core.system.records import Json
 from gpuferry.link import bundle
 from gpuferry.link.head_start import head_start
@@ -86,12 +86,16 @@ class Link:
         longest_backoff_s: float = 10,
     ) -> _Result:
         """Repeat `action` when a link that has worked fails, for `patience_s` of each outage."""
-        outage_began, backoff_s = None, 0.0
+        outage_began, backoff_s, waiting_for = None, 0.0, ""
         while True:
             try:
                 return action()
             except _AgentUnknown:
                 continue
+            except NotYet as delay:
+                if delay.message != waiting_for:
+                    self.on_trouble(waiting_for := delay.message)
+                time.sleep(0.25)
             except Unprepared:
                 if not self._prepare():
                     raise

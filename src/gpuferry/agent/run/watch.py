@@ -246,6 +246,10 @@ class Watch:
             return Outcome(State.CANCELLED, code)
         if cause := self._attempt.cause():
             return cause
+        if self._job.plan.kind is Kind.DISTRIBUTED and code == 128 + signal.SIGKILL:
+            self._attempt.note("warning: the tasks' last lines may be missing from the log")
+            reason = f"its coordinator on {host_name()} was killed"
+            return Outcome(State.FAILED, code, reason, f"ferry resume {self._job.id}", True)
         starved = processes.out_of_memory_kills() > self._start.out_of_memory_kills
         if code == 128 + signal.SIGKILL and starved:
             reason = f"it was killed for using more memory than {host_name()} could give it"

@@ -66,7 +66,7 @@ class KubernetesBackend(engines.EngineBackend):
 
     def expect_job(self, options: Options) -> None:
         self._transport.image = self._settings.image or options.image or self._transport.image
-        self._transport.queue = options.queue
+        self._transport.queue, self._transport.expects_job = options.queue, True
         super().expect_job(options)
 
     def place(self, spec: Spec, job_id: str, facts: HostFacts) -> Placement:
@@ -131,7 +131,8 @@ class KubernetesBackend(engines.EngineBackend):
                 raise
             self.agent.kubernetes.mark_created(job_id)
             self._watcher.hurry()
-            self.link.expects_job = False  # a holder made later would not know it
+            # A holder made later would not know it.
+            self.link.expects_job = self._transport.expects_job = False
         return receipt
 
     def status(self, job_ids: Sequence[str] | None) -> list[JobReport]:
@@ -165,6 +166,9 @@ class KubernetesBackend(engines.EngineBackend):
                 account["freed"].append(holder)
             return account
         present = self._watcher.present()  # first, so that none is newer than the holder's list
+        if present and not needs:  # a launch may have started a holder meanwhile
+            with suppress(NoHolder):
+                needs = self.agent.kubernetes.needs()
         known = self.agent.kubernetes.needs()["jobs"] if needs else ()
         strays = sorted(present.keys() - known)
         for job_id in [job_id for job_id in strays if present[job_id] and not choices["force"]]:
@@ -174,14 +178,12 @@ class KubernetesBackend(engines.EngineBackend):
         if strays:
             self.link.on_trouble(f"waiting for the pods of {', '.join(strays)} to end")
             self._watcher.delete(strays, waits=True)
-        if not (known or (needs and needs["holds"] and not self._settings.volume)):
-            has_own_claim = bool(needs) and self.agent.kubernetes.has_own_claim()
+        if not needs:
+            self._transport.remove_if_never_started()
+        elif self.agent.kubernetes.retire(keeps_files=bool(self._settings.volume)):
             self.close()
-            self._transport.remove(with_claim=has_own_claim)
-            if needs:
-                account["freed"].append(holder)
-            else:
-                self._transport.storage.delete_if_pending()
+            self._transport.remove(with_claim=needs["has_own_claim"])
+            account["freed"].append(holder)
         return account
 
     def gpus(self) -> list[Json]:

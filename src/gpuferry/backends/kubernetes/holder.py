@@ -38,6 +38,7 @@ class HolderTransport:
         self.name, self.target_name = target.address, target.name
         self.image = target.pods.image or STOCK_IMAGE
         self.queue = target.pods.queue
+        self.expects_job = False
         self._must_confine = False
         self.may_create = True  # a holder without a job to send, where a volume has earlier ones
         self._unreachable: LinkLost | None = None
@@ -46,6 +47,7 @@ class HolderTransport:
         except LinkLost as error:  # for the first call to raise, since a dry run does without
             user, self._unreachable = "user", error
         self.site = Site.of(target, user)
+        self._selector = f"{manifests.HOLDER_LABEL}={self.site.holder},!{manifests.JOB_LABEL}"
         self.storage = HolderStorage(self.kubectl, self.site)
 
     def command(self) -> list[str]:
@@ -72,11 +74,11 @@ class HolderTransport:
 
     def prepare(self, say: Callable[[str], None], *, for_job: bool) -> bool:
         began, told, is_ours = time.monotonic(), None, False
+        for_job |= self.expects_job  # also if `clean` has taken the holder that it made before
         claim: Json | None = None
         is_unused = False  # this call made the claim, so it holds nothing
-        selector = f"{manifests.HOLDER_LABEL}={self.site.holder},!{manifests.JOB_LABEL}"
         while True:
-            view = observation.View.take(self.kubectl, selector)
+            view = observation.View.take(self.kubectl, self._selector)
             if any(map(observation.is_running, view.pods)):
                 if claim and is_ours:
                     self.storage.record_image(claim, self._image_for(claim))
@@ -129,9 +131,18 @@ class HolderTransport:
 
     def remove(self, *, with_claim: bool = False) -> None:
         with suppress(LinkLost):
-            self.kubectl.delete([f"job/{self.site.holder}"], waits=True)
-            if with_claim:
+            if with_claim:  # first, or a launch could start a new holder on it
                 self.storage.delete()
+            self.kubectl.delete([f"job/{self.site.holder}"], waits=True)
+
+    def remove_if_never_started(self) -> None:
+        """Remove a holder that is stuck, and its unbound claim. A new one may be a launch's."""
+        view = observation.View.take(self.kubectl, self._selector)
+        if view.jobs and (view.is_starting() or any(map(observation.is_running, view.pods))):
+            return
+        if view.jobs:
+            self.remove()
+        self.storage.delete_if_pending()
 
     def _create(self, claim: Json | None, *, is_unused: bool) -> None:
         patch = self.site.settings.patch

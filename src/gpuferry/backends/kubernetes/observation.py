@@ -55,6 +55,10 @@ class View(NamedTuple):
 
         return View(own(self.jobs), own(self.pods), self.events)
 
+    def is_starting(self) -> bool:
+        """Say whether a Job is young, and nothing is known to keep it from running."""
+        return any(_age_s(job) < _BINDING_S for job in self.jobs) and not self.observed().obstacle
+
     def observed(self) -> ObservedStatus:
         troubles = [*map(self._of_job, self.jobs), *map(self._of_pod, self.pods)]
         endings = {pod["metadata"]["name"]: _ending(pod) for pod in self.pods}

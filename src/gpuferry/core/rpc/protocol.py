@@ -17,7 +17,7 @@ from collections import deque
 from contextlib import suppress
 from typing import IO, Any, Callable, Iterator
 
-from gpuferry.core.system.errors import ContentChanged, FerryError, LinkLost, NoSuchJob
+from gpuferry.core.system.errors import ContentChanged, FerryError, LinkLost, NoSuchJob, NotYet
 from gpuferry.core.system.files import CHUNK_BYTES, write_all
 from gpuferry.core.system.records import Json
 
@@ -27,7 +27,7 @@ MAX_FRAME_BYTES = 256 * 1024 * 1024
 OPEN, MESSAGE, BYTES, DEFLATED, END, ERROR, CREDIT = range(1, 8)
 HEADER = struct.Struct("!BII")  # kind, channel, payload length
 
-_ERRORS = {kind.__name__: kind for kind in (ContentChanged, NoSuchJob)}
+_ERRORS = {kind.__name__: kind for kind in (ContentChanged, NoSuchJob, NotYet)}
 
 
 class _Garbled(FerryError):

@@ -35,6 +35,10 @@ class LinkCut(LinkLost):
     """The connection ended when the host may already have read what was sent."""
 
 
+class NotYet(FerryError):
+    """The host cannot do this now, and soon will, or will hang up."""
+
+
 class NoSuchJob(FerryError):
     """The host has no folder for this job."""
 

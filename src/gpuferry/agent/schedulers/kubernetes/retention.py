@@ -6,15 +6,19 @@ import os
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Callable
 
 from gpuferry.agent.distributed.node.tasks import writers_of
-from gpuferry.agent.store import outputs
+from gpuferry.agent.store import outputs, pins
 from gpuferry.agent.store.blobs import BlobStore
 from gpuferry.agent.store.jobs import Job, NodeTask
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model import kubernetes
 from gpuferry.core.system import files, tempfiles
 from gpuferry.core.system.processes import Process
+
+_RETIRED = Path("/dev/shm/ferry-retired")  # which goes with the pod
+_REMOVAL_S = 60  # after which the client that retired it is taken to have been killed
 
 
 def has_own_claim() -> bool:
@@ -42,12 +46,27 @@ def is_holder_needed(root_path: str) -> bool:
     return bool(of_later_releases)
 
 
+def retire(root: Root, *, is_disposable: Callable[[], bool]) -> bool:
+    """Take no more jobs, if nothing needs the holder. Only the caller that gets True removes it."""
+    with pins.blocking_uploads(root):
+        if is_retired() or pins.live_pins(root) or not is_disposable():
+            return False
+        _RETIRED.touch()
+    return True
+
+
+def is_retired() -> bool:
+    with suppress(FileNotFoundError):
+        return time.time() - _RETIRED.stat().st_mtime < _REMOVAL_S
+    return False
+
+
 def drop_stale_locks(root: Root) -> None:
     """Remove the pins and marks of earlier holders, which would hold up `clean` for days."""
     started = holder_started()
-    pins = (root.pins / name for name in files.names_in(root.pins))
+    earlier_pins = (root.pins / name for name in files.names_in(root.pins))
     marks = (path for path in root.jobs.glob("*/*/.*") if tempfiles.is_temporary(path.name))
-    for path in (*pins, *marks) if started else ():
+    for path in (*earlier_pins, *marks) if started else ():
         with suppress(FileNotFoundError):
             if path.is_file() and path.stat().st_mtime < started:
                 path.unlink()

@@ -23,7 +23,7 @@ from gpuferry.core.model.kubernetes import HolderAccess, ObservedStatus
 from gpuferry.core.model.state import State
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import files
-from gpuferry.core.system.errors import NoSuchJob
+from gpuferry.core.system.errors import NoSuchJob, NotYet
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.waiting import Wakeup
 
@@ -48,6 +48,7 @@ class Kubernetes(Scheduler):
         return NodeRunner(job, wakeup, lambda: node_facts.given_gpus(job))
 
     def on_facts(self, _: Channel) -> Json:
+        _require_in_service()  # every submission asks, after it has set its pin
         return node_facts.facts_with(self._root)
 
     def on_holder_access(self, _: Channel, job: str) -> Json:
@@ -58,7 +59,17 @@ class Kubernetes(Scheduler):
         return HolderAccess(key, address, retention.has_own_claim(), is_confined)._asdict()
 
     def on_has_own_claim(self, _: Channel) -> bool:
+        _require_in_service()
         return retention.has_own_claim()
+
+    def on_retire(self, channel: Channel, keeps_files: bool) -> bool:
+        """Retire a holder that has no jobs. With `keeps_files`, its folder outlasts it."""
+
+        def is_disposable() -> bool:
+            needs = self.on_needs(channel)
+            return not needs["jobs"] and (keeps_files or not needs["holds"])
+
+        return retention.retire(self._root, is_disposable=is_disposable)
 
     def on_drop_stale_locks(self, _: Channel) -> None:
         retention.drop_stale_locks(self._root)
@@ -122,6 +133,7 @@ class Kubernetes(Scheduler):
         return {
             "jobs": files.names_in(self._root.kubernetes),
             "holds": bool(is_in_use),
+            "has_own_claim": retention.has_own_claim(),
             "is_receiving": bool(pins.live_pins(self._root)),
         }
 
@@ -142,3 +154,9 @@ class Kubernetes(Scheduler):
     def _departures(self) -> set[Path]:
         jobs = files.names_in(self._root.kubernetes)
         return {left for job in jobs for left in self._root.jobs.glob(f"{job}/0/pods/*/*.left")}
+
+
+def _require_in_service() -> None:
+    """Make a client try again, by when it finds this holder gone, and starts another."""
+    if retention.is_retired():
+        raise NotYet("waiting for `ferry clean` to remove the holder pod")
