@@ -37,8 +37,8 @@ def roles(lab):
 
 
 def jobs_of(process):
-    """By the logs that it has open. A node or a trial counts as its whole job."""
-    jobs = set()
+    """By the logs that it has open, or its variables. A node or a trial counts as its whole job."""
+    jobs = set(re.findall(r"FERRY_ATTEMPT_FOLDER=[^\0]*/jobs/(\w{8})", _read(process, "environ")))
     with suppress(OSError):
         for descriptor in Path(f"/proc/{process}/fd").iterdir():
             with suppress(OSError):

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tests.drill import job as program
 from tests.drill.evidence import DISTRIBUTED, SINGLE, SWEEP
+from tests.drill.ground import KUBERNETES
 
 _STOPPED = (125, 137, 141, 143, 1)  # lost, killed, or with nobody to read its pipe
 _GAP = re.compile(r"warning: .*missing from (its|the) log")
@@ -31,7 +32,7 @@ def ran_once_as_sent(case, evidence):
 def is_accounted_for(case, evidence):
     if case.job and not (case.report or case.is_gone):
         yield "ferry never said how it ended"
-    if case.is_gone and case.job not in evidence.cleaned:
+    if case.is_gone and case.job not in evidence.cleaned and not _was_cleaned_on_kubernetes(case):
         yield "it has vanished, and not by `clean`"
     if not any(part.runs for part in case.parts or [case]) and not _says_why(case):
         yield "it never ran, and ferry does not say why"
@@ -183,6 +184,11 @@ def violations(evidence):
             yield f"{command}: {words.strip()[-400:]}"
     for leftover in evidence.leftovers:
         yield f"left behind: {leftover}"
+
+
+def _was_cleaned_on_kubernetes(case):
+    """The holder's list of cleaned jobs goes with it, but `clean` first fetches the record."""
+    return case.order.target == KUBERNETES and case.record
 
 
 def _has_suffered(case, evidence):

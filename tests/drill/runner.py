@@ -46,6 +46,8 @@ def drill(ground, seed, jobs):
 
 
 def _leftovers(ground):
+    for target in TARGETS:  # any contact revives what has lost both its supervisor and its watchdog
+        ground.lab.ferry("clean", "--dry-run", "--on", target)
     deadline = time.monotonic() + _SETTLING_S
     while (found := leftovers.still_going(ground)) and time.monotonic() < deadline:
         time.sleep(0.5)

@@ -12,6 +12,7 @@ from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.quantities import format_duration
 from gpuferry.jobs import connections, index, migration
 from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.outputs import record
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.plan.config import Target, UserConfig
 
@@ -82,7 +83,8 @@ def await_stop(job: KnownJob, say: Callable[[str], None] = lambda _: None) -> Kn
                 say(f"job {job.id} has {allowed} to save its work; cancel --kill ends it at once")
             time.sleep(delay_s)
             delay_s = min(delay_s * 1.5, 0.5)
-    return job
+    saved = record.load(job.id) if job.is_active else None  # `clean` can be quicker than this
+    return job._replace(report=saved.report) if saved else job
 
 
 def _ask(jobs: list[KnownJob], reporter: Reporter) -> list[KnownJob]:

@@ -23,6 +23,7 @@ from gpuferry.core.model.gpu import UNLISTED_MIG, Gpu, Report
 from gpuferry.core.model.plan import HOST, Kind
 from gpuferry.core.model.state import CANCEL, INTERRUPT, KILL, Outcome, State
 from gpuferry.core.system import processes
+from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.locks import HEARTBEAT_S
 from gpuferry.core.system.processes import Process
 from gpuferry.core.system.quantities import format_duration
@@ -246,10 +247,8 @@ class Watch:
             return Outcome(State.CANCELLED, code)
         if cause := self._attempt.cause():
             return cause
-        if self._job.plan.kind is Kind.DISTRIBUTED and code == 128 + signal.SIGKILL:
-            self._attempt.note("warning: the tasks' last lines may be missing from the log")
-            reason = f"its coordinator on {host_name()} was killed"
-            return Outcome(State.FAILED, code, reason, f"ferry resume {self._job.id}", True)
+        if self._job.plan.kind is Kind.DISTRIBUTED:
+            return self._outcome_without_cause(code)
         starved = processes.out_of_memory_kills() > self._start.out_of_memory_kills
         if code == 128 + signal.SIGKILL and starved:
             reason = f"it was killed for using more memory than {host_name()} could give it"
@@ -261,6 +260,16 @@ class Watch:
             hint = f"ferry clean --on {self._job.plan.target}, and then ferry resume {self._job.id}"
             return Outcome(State.FAILED, code, reason, hint, may_retry=True)
         return Outcome(State.FAILED, code, may_retry=True)
+
+    def _outcome_without_cause(self, code: int) -> Outcome:
+        """Judge a distributed job whose coordinator has failed, and has not recorded why."""
+        reason = f"it failed while the disk on {host_name()} was too full to record why"
+        if code == 128 + signal.SIGKILL or not self._job.task.has_gap_in_logs():
+            self._attempt.note("warning: the tasks' last lines may be missing from the log")
+            how = "was killed" if code == 128 + signal.SIGKILL else f"ended with status {code}"
+            reason = f"its coordinator on {host_name()} {how}"
+        own_code = None if code == FerryError.exit_status else code
+        return Outcome(State.FAILED, own_code, reason, f"ferry resume {self._job.id}", True)
 
 
 def _parents_first(family: set[Process]) -> list[Process]:

@@ -28,7 +28,7 @@ from gpuferry.agent.store.root import Root
 from gpuferry.agent.store.samples import Sampler
 from gpuferry.core.model.state import CANCEL, INTERRUPT, KILL, Outcome, State
 from gpuferry.core.model.topology import CHIEF, EVALUATOR, WORKER, TaskId, place_tasks, workers_on
-from gpuferry.core.system import processes, records
+from gpuferry.core.system import processes
 from gpuferry.core.system.errors import FerryError, from_host_failure
 from gpuferry.core.system.quantities import count_of
 from gpuferry.core.system.this_agent import host_name
@@ -54,8 +54,11 @@ def coordinate(root: str, job_id: str) -> NoReturn:
     job = Job.open(Root(Path(root)), job_id)
     outcome = _Coordinator(job).run()
     if outcome.reason:
-        records.write(job.task.last_attempt().cause_record, outcome._asdict())
-    os._exit(outcome.exit_code or int(outcome.state != State.SUCCEEDED))
+        try:
+            job.task.write_using_ballast(job.task.last_attempt().cause_record, outcome._asdict())
+        except OSError:  # the exit status still tells
+            job.task.last_attempt().mark_gap()
+    os._exit(0 if outcome.state == State.SUCCEEDED else outcome.exit_code or FerryError.exit_status)
 
 
 class _Coordinator:

@@ -83,7 +83,9 @@ class NodeRunner(JobRunner):
         self._allocated = allocated
         self._silence_s = peers.silence_s(job)
         self._secret = peers.secret_of(job)
-        self._began = time.monotonic()
+        # On a host, a restart does not begin the wait anew. Elsewhere the job may have been queued.
+        is_on_host = job.plan.scheduler == HOST
+        self._began = (job.path / "job.json").stat().st_mtime if is_on_host else time.time()
         _let_rdma_pin_memory()
         self._tasks = Tasks(job, ForkServer(job.root, supervise_task, survives_logout=True))
         self._server = NodeServer(job, self._tasks, has_been_called=bool(self.status.started))
@@ -151,8 +153,8 @@ class NodeRunner(JobRunner):
         gpus.record(self._tasks.check_processes())
         if alone_s is None:
             if self.job.accepted_by.is_alive:  # the client may be uploading to another host
-                self._began = time.monotonic()
-            if time.monotonic() - self._began > _FIRST_CALL_S:
+                self._began = time.time()
+            if time.time() - self._began > _FIRST_CALL_S:
                 raise _Abandoned
             return
         if not self.status.started or gpus.gpus != self.status.gpus:
