@@ -1,6 +1,7 @@
 """One drill: send the jobs while the faults strike, let things settle, and gather the evidence."""
 
 import itertools
+import json
 import random
 import sys
 import threading
@@ -47,14 +48,15 @@ def drill(ground, seed, jobs):
 
 def _leftovers(ground):
     for target in TARGETS:  # any contact revives what has lost both its supervisor and its watchdog
-        ground.lab.ferry("clean", "--dry-run", "--on", target)
+        ground.ferry("clean", "--dry-run", "--on", target)
     deadline = time.monotonic() + _SETTLING_S
     while (found := leftovers.still_going(ground)) and time.monotonic() < deadline:
         time.sleep(0.5)
     gpus = ground.lab.json("gpus", "--on", POOL)
     found += [f"GPU {gpu['index']} is {gpu['state']}" for gpu in gpus if gpu["state"] != "free"]
     for target in TARGETS:
-        kept = ground.lab.json("clean", "--on", target)["kept"]
+        status, account, stderr = ground.ferry("clean", "--json", "--on", target)
+        kept = [{"id": f"on {target}", "reason": stderr}] if status else json.loads(account)["kept"]
         found += [f"job {job['id']}: {job['reason']}" for job in kept]
     found += [entry for ledger in ground.ledgers for entry in leftovers.in_ledger(ledger)]
     found += leftovers.on_laptop(ground.lab.home) + leftovers.on_kubernetes(ground.k8s)

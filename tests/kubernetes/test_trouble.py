@@ -244,3 +244,9 @@ def test_servers_get_pods_of_their_own_and_a_deleted_one_is_named(lab, k8s):
     client.stdout.readline()
     k8s.kubectl("delete", "pod", max(pods), "--wait=false")
     assert f"its pod {max(pods)} was deleted" in client.communicate()[1].decode()
+
+
+def test_clean_removes_a_distributed_job_whose_pods_never_started(lab, k8s):
+    job = lab.detach("--nodes=2", "--gpus=8", "--launcher=none", "--", "true")
+    lab.ferry("cancel", job)
+    assert lab.json("clean")["removed"] == [job]

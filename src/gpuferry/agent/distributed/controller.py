@@ -15,6 +15,7 @@ from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.plan import HOST
 from gpuferry.core.model.state import ACTIVE_STATES, Outcome, State, Status
 from gpuferry.core.rpc.protocol import Channel
+from gpuferry.core.system import files
 from gpuferry.core.system.errors import FerryError, NoSuchJob
 from gpuferry.core.system.records import Json
 
@@ -118,15 +119,20 @@ class NodeController(_Wrapper):
             time.sleep(max(0.004, (time.monotonic() - began) / 10))
 
     def status(self, job: Job) -> Status:
-        with suppress(NoSuchJob, OSError):
+        try:
             whole = Job.open(job.root, job.plan.topology.job)
-            holder = job.task.supervisor.last_holder()
-            is_alive = holder and holder.is_alive
-            if job.status().is_active and not (is_alive or whole.status().is_active):
-                finish(job, Outcome(State.CANCELLED))  # its machine went down, or was taken away
-            if whole.plan.scheduler != HOST:
-                return job.status()
-        return self._inner.status(job)
+        except NoSuchJob:  # it is on another host of a pool, or a `clean` was cut short
+            if job.plan.scheduler == HOST:
+                return self._inner.status(job)
+            whole = None
+        holder = job.task.supervisor.last_holder()
+        is_wanted = (holder and holder.is_alive) or (whole and whole.status().is_active)
+        if job.status().is_active and not is_wanted:  # its machine went down, or never came
+            with suppress(OSError):  # on a full disk, the next look ends it
+                files.private_folder(job.task.path)
+                finish(job, Outcome(State.CANCELLED))
+            return job.status_after(Outcome(State.CANCELLED))
+        return self._inner.status(job) if whole and whole.plan.scheduler == HOST else job.status()
 
     def details(self, job: Job) -> Json:
         endpoint = endpoint_of(job)
