@@ -54,6 +54,13 @@ def test_an_impossible_request_fails_at_once(lab, slurm, words, why):
     assert "PENDING" not in slurm.jobs()
 
 
+def test_a_dry_run_needs_no_answer_from_a_site_that_is_out_of_reach(lab, slurm):
+    lab.ferry("run", "--dry-run", "--", "true")
+    lab.hang_up()
+    slurm.login.stop()
+    assert "--partition=old" in lab.ferry("run", "--dry-run", "--gpus=V100:1", "--", "true").stdout
+
+
 def test_a_refusal_that_nobody_heard_is_kept_with_the_job(lab, slurm):
     gate = lab.folder / "gate"
     slurm.wrap("sbatch", f'touch {gate}; while [ -e {gate} ]; do sleep .02; done; exec $real "$@"')

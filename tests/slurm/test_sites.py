@@ -78,6 +78,12 @@ def test_only_the_partitions_that_admit_the_user_are_offered(lab):
     assert site.ferry("run", *WHERE).stdout.split() == ["gputest", "0"]
 
 
+def test_a_site_that_routes_jobs_and_takes_gpus_in_one_spelling(lab):
+    rule = 'if job.tres_per_node then return refuse("Ask for GPUs with --gpus.") end'
+    site = Site(lab, cpu_by_default=True, job_submit=rule + DELLA)
+    assert "#SBATCH --gpus=1\n" in site.ferry("run", "--dry-run", "--time=2h", *WHERE).stdout
+
+
 def test_a_site_that_hides_its_nodes(lab, framework):
     site = Site(lab, settings="PrivateData=nodes,jobs,usage,users")
     done = site.ferry("run", "--gpus", "A100:2", "train.py")
@@ -102,6 +108,14 @@ def test_where_gpus_are_no_resource_a_batch_script_keeps_them(lab, framework):
     for gpus, has in (("3", "has 2"), ("H100:1", "has 0")):
         done = site.ferry("run", "--gpus", gpus, "train.py", status=125)
         assert done.stdout == "" and has in done.stderr
+
+
+def test_a_distributed_job_on_whole_nodes(lab):
+    site = Site(lab, gres="")
+    site.configure("whole-nodes = true")
+    lab.write("train.py", COUNT_GPUS)
+    out = site.ferry("run", "--nodes", "2", "--gpus", "1", "train.py").stdout
+    assert [line.split()[-1] for line in out.splitlines()] == ["0", "0"]
 
 
 def test_where_the_nodes_turn_out_to_have_no_gpu_the_job_is_planned_for_the_cpu(lab, framework):

@@ -9,6 +9,7 @@ import click
 
 from gpuferry.checks import results
 from gpuferry.checks.bench import measure, read_baseline
+from gpuferry.checks.cluster import ENTRY
 from gpuferry.checks.doctor import examine
 from gpuferry.checks.results import with_spread
 from gpuferry.cli import parameters
@@ -16,7 +17,8 @@ from gpuferry.cli.output import print_json, print_table, reporter
 from gpuferry.core.model.facts import Finding
 from gpuferry.core.system.errors import UsageError
 from gpuferry.core.system.records import Json
-from gpuferry.plan import spec
+from gpuferry.jobs.reporter import printable
+from gpuferry.plan import homes, spec
 from gpuferry.plan.options import Commands
 
 _CHECK_WIDTH = 26
@@ -30,7 +32,8 @@ def doctor(as_json: bool, **given: Any) -> int:
     """Check a target's GPU stack. Exits with 1 if a check fails.
 
     It builds the current project's framework, or else TensorFlow. With --python PATH it checks that
-    environment as it is.
+    environment as it is. On a Slurm cluster it also finds an account, a partition and a shared
+    folder, and prints them as an entry for config.toml.
     """
     wanted = spec.without_program(parameters.typed(given))
     findings = []
@@ -48,6 +51,11 @@ def doctor(as_json: bool, **given: Any) -> int:
 
 
 def _print_finding(finding: Finding) -> None:
+    if finding.check == ENTRY:  # unindented, so that it can be pasted
+        print(
+            f"\n# For {homes.config_file()}:", *map(printable, finding.detail.split("\n")), sep="\n"
+        )
+        return
     rows = [(finding.status.ljust(7), finding.check.ljust(_CHECK_WIDTH), finding.detail)]
     if finding.fix:
         rows.append(("", "", f"try: {finding.fix}"))

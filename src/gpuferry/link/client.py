@@ -5,7 +5,7 @@ from typing import Any
 
 from gpuferry.core.model.plan import Plan, Stack
 from gpuferry.core.model.report import JobReport, TrialReport
-from gpuferry.core.model.slurm import Verdict
+from gpuferry.core.model.slurm import Survey, Verdict
 from gpuferry.core.model.uv_query import Query
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system.records import Json, to_json
@@ -50,6 +50,9 @@ class AgentClient:
 
     def slurm_gpus(self) -> list[Json]:
         return self.link.call("slurm.gpus")
+
+    def slurm_survey(self) -> Survey:
+        return Survey.from_json(self.link.call("slurm.survey"))
 
     def slurm_verdict(self, options: Sequence[str]) -> Verdict:
         """Return what `sbatch --test-only` says to a job with these options."""

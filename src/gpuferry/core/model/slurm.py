@@ -13,6 +13,7 @@ from gpuferry.core.system.records import Json, from_json
 
 ANY_GPU = ""  # the type of a GPU that the site has given none
 NO_GPU = "no GPU"
+UNSHARED_ROOT = "the compute nodes cannot use"  # in the reason of a job that never began
 MAX_HOSTLIST_NAMES = 100_000  # Slurm itself takes no more than 65,536 nodes
 
 
@@ -68,6 +69,29 @@ class Verdict(NamedTuple):
     def is_final(self) -> bool:
         """Whether sbatch itself is sure to refuse the request too."""
         return bool(self.refusal) and not self.lacks_nodes
+
+
+class Folder(NamedTuple):
+    """A folder that could be a target's root, and the room that it has within any quota."""
+
+    path: str
+    free_bytes: int
+    free_files: int | None
+    quota: str  # its use and limits, in words
+
+
+class Survey(NamedTuple):
+    """What a user has on a cluster."""
+
+    accounts: dict[str, list[str]]  # each with the QOS that it may use
+    default_account: str | None
+    partitions: dict[str, list[str]]  # each with those of the accounts that it does not list
+    folders: Sequence[Folder]  # the present root comes first
+
+    @classmethod
+    def from_json(cls, record: Json) -> Survey:
+        folders = [from_json(Folder, folder) for folder in record["folders"]]
+        return from_json(cls, record)._replace(folders=folders)
 
 
 def node_facts_key(partition: str, gpu_type: str) -> str:

@@ -16,6 +16,7 @@ from gpuferry.agent.schedulers.slurm.site import Site
 from gpuferry.agent.schedulers.slurm.submission import SlurmJob, Submission, could_be, tag_of
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
+from gpuferry.core.model.slurm import UNSHARED_ROOT
 from gpuferry.core.model.state import CANCEL, KILL, Outcome, State, Status, deserves_retry
 from gpuferry.core.rpc import relay
 from gpuferry.core.rpc.protocol import Channel, Connection
@@ -316,8 +317,8 @@ def _never_began(job: Job, entry: Entry | None) -> Outcome:
         return Outcome(
             State.FAILED, None, f"ferry's agent did not start on the node:{log_tail}", hint
         )
-    unshared = f"the compute nodes cannot use {job.root.path}"
-    hint = "set `root` for this target in config.toml to a folder that the nodes share"
+    unshared = f"{UNSHARED_ROOT} {job.root.path}"
+    hint = "set `root` for this target to a folder that the nodes share; ferry doctor finds one"
     if entry:
         return Outcome(State.FAILED, None, f"Slurm could not start the job: {unshared}", hint)
     reason = f"it left Slurm's queue without running: it was cancelled there, or {unshared}"

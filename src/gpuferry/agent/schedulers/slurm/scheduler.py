@@ -46,6 +46,12 @@ class Slurm(Scheduler):
             return None
         return node_facts.of_cluster(cluster)
 
+    def on_survey(self, _: Channel) -> Json:
+        from gpuferry.agent.schedulers.slurm import survey
+
+        found: Json = records.to_json(survey.take(self._root, self.controller.site.name()))
+        return found
+
     def on_verdict(self, _: Channel, options: list[str]) -> Json:
         return self.controller.site.verdict(options)._asdict()
 

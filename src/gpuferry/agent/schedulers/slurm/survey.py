@@ -1,0 +1,115 @@
+"""Finds what a user has on a cluster: accounts, partitions, and folders with room for jobs."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import re
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+from typing import Collection, Iterator
+
+from gpuferry.agent.env import profiles
+from gpuferry.agent.schedulers.slurm import commands
+from gpuferry.agent.store.root import Root
+from gpuferry.core.model.slurm import Folder, Survey
+from gpuferry.core.system import files
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.quantities import format_size
+
+# Those that sites do not purge come first.
+_FOLDER_VARIABLES = ("HOME", "WORK", "PROJECT", "SCRATCH", "PSCRATCH", "MYSCRATCH")
+_USUAL_PARENTS = ("/work", "/scratch", "/scratch/users", "/scratch/gpfs")
+# Use, soft limit, hard limit and grace: for kibibytes, and then for files.
+_QUOTA_ROW = re.compile(r"\s(\d+)\*?\s+(\d+)\s+(\d+)\s+\S+\s+(\d+)\*?\s+(\d+)\s+(\d+)\s")
+_QUOTA_LIMIT_S = 10
+
+
+def take(root: Root, cluster: str) -> Survey:
+    user = pwd.getpwuid(os.getuid()).pw_name
+    folders = {root.path: root.path}
+    for parent in _own_folders(user):
+        is_home = parent == Path.home().resolve()
+        folders.setdefault(parent / (".gpuferry" if is_home else "gpuferry"), parent)
+    measured = [_measure(path, existing, user) for path, existing in folders.items()]
+    accounts = _accounts(user, cluster)
+    default = profiles.completed(os.environ).get("SBATCH_ACCOUNT") or _output(
+        "sacctmgr", "-nP", "show", "user", user, "format=DefaultAccount"
+    )
+    return Survey(accounts, default.strip() or None, _partitions(accounts), measured)
+
+
+def _accounts(user: str, cluster: str) -> dict[str, list[str]]:
+    """Return each of the user's accounts with its QOS. Some sites allow only `sshare`."""
+    associations = ("show", "associations", f"user={user}", f"cluster={cluster}")
+    listing = _output("sacctmgr", "-nP", *associations, "format=Account,QOS")
+    found: dict[str, list[str]] = {}
+    for line in (listing or _output("sshare", "-nPU", "--format=Account,User")).splitlines():
+        account, is_row, qos = line.strip().partition("|")
+        if is_row and account:
+            found.setdefault(account, []).extend(filter(None, qos.split(",") if listing else ()))
+    return found
+
+
+def _partitions(accounts: Collection[str]) -> dict[str, list[str]]:
+    """Return each with the accounts that it bars. This works even where the nodes are private."""
+    found = {}
+    for line in _output("scontrol", "--oneliner", "show", "partition").splitlines():
+        settings = dict(re.findall(r"(\w+)=(\S+)", line))
+        allowed = settings.get("AllowAccounts", "ALL").split(",")
+        denied = settings.get("DenyAccounts", "").split(",")
+        if settings.get("State") == "UP":
+            found[settings["PartitionName"]] = [
+                name for name in accounts if name in denied or not {name, "ALL"} & set(allowed)
+            ]
+    return found
+
+
+def _output(program: str, *arguments: str) -> str:
+    try:
+        return commands.run(program, *arguments)
+    except FerryError:
+        return ""
+
+
+def _own_folders(user: str) -> Iterator[Path]:
+    variables = profiles.completed(os.environ)
+    named = [variables.get(name, "") for name in _FOLDER_VARIABLES]
+    for path in map(Path, [*named, *(f"{parent}/{user}" for parent in _USUAL_PARENTS)]):
+        with suppress(OSError):
+            is_own = path.is_absolute() and path.is_dir() and path.stat().st_uid == os.getuid()
+            if is_own and os.access(path, os.W_OK):
+                yield path.resolve()
+
+
+def _measure(root: Path, existing: Path, user: str) -> Folder:
+    """Return the room for a root. The quota of a fileset or a project shows as the disk's size."""
+    disk = os.statvfs(existing)
+    free_bytes, free_files = files.free_bytes(existing), disk.f_favail if disk.f_files else None
+    limits = []
+    if row := _quota_row(existing, user):
+        kibibytes, soft, hard, count, soft_count, hard_count = map(int, row.groups())
+        if most := soft or hard:
+            free_bytes = min(free_bytes, max(most - kibibytes, 0) * 1024)
+            limits.append(f"{format_size(kibibytes * 1024)} of {format_size(most * 1024)}")
+        if most := soft_count or hard_count:
+            free_files = min(most if free_files is None else free_files, max(most - count, 0))
+            limits.append(f"{count:,} of {most:,} files")
+    return Folder(str(root), free_bytes, free_files, ", and ".join(limits))
+
+
+def _quota_row(folder: Path, user: str) -> re.Match[str] | None:
+    real = folder.resolve()
+    mount = next(str(path) for path in (real, *real.parents) if os.path.ismount(path))
+    for command in (
+        ["lfs", "quota", "-q", "-u", user, mount],
+        ["quota", "--no-wrap", "--raw-grace", "--verbose", "--filesystem-list", mount],
+    ):
+        with suppress(OSError, subprocess.TimeoutExpired):
+            done = subprocess.run(
+                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_QUOTA_LIMIT_S
+            )
+            if row := _QUOTA_ROW.search(os.fsdecode(done.stdout)):
+                return row
+    return None
