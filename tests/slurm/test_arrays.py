@@ -33,7 +33,7 @@ def test_a_trial_or_the_whole_sweep_is_cancelled(lab, slurm):
     assert lab.first_line(f"{sweep}.1") == "1"
     lab.ferry("cancel", f"{sweep}.2", f"{sweep}.1")
     assert lab.first_line(f"{sweep}.3") == "3"
-    slurm.run("scancel", "1_4", check=True)
+    slurm.run("scancel", slurm.jobs("%F")[0] + "_4", check=True)
     lab.until(f"{sweep}.4", "cancelled")
     assert lab.json("show", sweep)["trials"] == {"running": 1, "queued": 26, "cancelled": 3}
     assert slurm.jobs().count("PENDING") == 26
