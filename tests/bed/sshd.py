@@ -125,3 +125,33 @@ class Host:
                 return True
             time.sleep(0.005)
         return False
+
+
+class Phone:
+    """A second factor in PAM that sends a prompt and is silent until it is approved, as Duo's."""
+
+    settings = (
+        "UsePAM yes\nPermitRootLogin yes\nKbdInteractiveAuthentication yes\n"
+        "AuthenticationMethods publickey,keyboard-interactive"
+    )
+
+    def __init__(self, folder):
+        self._folder = folder
+        (folder / "pam.d").mkdir(parents=True)
+        (folder / "prompts").touch()
+        (folder / "push").write_text(
+            f"cd {folder}; echo >>prompts; until /bin/rm approved; do /bin/sleep 0.1; done"
+        )
+        (folder / "pam.d/sshd").write_text(
+            f"auth requisite pam_exec.so quiet /bin/sh {folder}/push\n"
+            + "".join(f"{step} required pam_permit.so\n" for step in ("auth", "account", "session"))
+        )
+        self.isolation = f"mount --bind {folder}/pam.d /etc/pam.d"
+        self.guarding = {"settings": self.settings, "isolation": self.isolation}
+
+    @property
+    def prompts(self):
+        return (self._folder / "prompts").read_text().count("\n")
+
+    def approve(self):
+        (self._folder / "approved").touch()

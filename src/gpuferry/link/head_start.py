@@ -30,7 +30,7 @@ class _HeadStart:
             with open(self._note, "rb") as note:
                 self._noted = os.fsdecode(note.read()).split("\0")
             slot, login, *command = self._noted
-            if socket_files.is_connected(folder, login):
+            if socket_files.live_socket(folder, login):
                 lock = socket_files.open_lock(f"{folder}/{slot}")
                 try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

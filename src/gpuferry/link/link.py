@@ -1,17 +1,19 @@
 """A connection to one host's agent, which reconnects when it has to."""
 
+import io
 import os
 import subprocess
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from gpuferry.core.rpc.protocol import Channel, Connection
-from gpuferry.core.system import files, records
-from gpuferry.core.system.errors import FerryError, LinkLost
+from gpuferry.core.system import files, records, threads
+from gpuferry.core.system.errors import FerryError, LinkCut, LinkLost
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.waiting import duration_s
 from gpuferry.link import bundle
 from gpuferry.link.head_start import head_start
 from gpuferry.link.process import TransportProcess
@@ -21,6 +23,8 @@ from gpuferry.plan import homes
 _Result = TypeVar("_Result")
 
 PATIENCE_S = 120
+_SILENCE_S = 9  # before a link is checked, and again before it is given up
+_TICKS = 9
 
 
 class _AgentUnknown(LinkLost):
@@ -131,6 +135,25 @@ class Link:
         return session
 
 
+class _CountedPipe(io.RawIOBase):
+    """Counts the reads of a pipe, since on a slow link a whole frame can take minutes."""
+
+    def __init__(self, pipe: IO[bytes]) -> None:
+        self.reads = 0
+        self._pipe = pipe
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self.reads += 1
+        return os.readv(self._pipe.fileno(), [buffer])
+
+    def close(self) -> None:
+        self._pipe.close()
+        super().close()
+
+
 class _Session:
     """One run of a transport's command."""
 
@@ -142,7 +165,9 @@ class _Session:
         self._marker = f"gpuferry-{os.urandom(8).hex()}"
         started = _start(transport)
         self._process, self._stderr = started.process, started.stderr
-        self._input, self._output = started.input, started.output
+        self._pipe = _CountedPipe(started.output)
+        self._input, self._output = started.input, io.BufferedReader(self._pipe)
+        self._has_ended, self._was_dropped = threading.Event(), False
         self.connection = Connection(self._input.fileno())
 
     @property
@@ -159,7 +184,8 @@ class _Session:
             marker=self._marker,
             lingers=self._transport.agent_may_linger,
         )
-        threading.Thread(target=self._read, daemon=True).start()
+        threads.in_background(self._read)
+        threads.in_background(self._watch)
         with suppress(BrokenPipeError):
             files.write_all(self._input.fileno(), code + packed)
 
@@ -182,7 +208,24 @@ class _Session:
         if self.was_ready:
             with suppress(ValueError, KeyError, TypeError):  # a garbled frame ends the session
                 self.connection.read_until_closed(self._output)
+        self._has_ended.set()
         self.connection.fail(self._why_ended(answer))
+
+    def _watch(self) -> None:
+        """End the session if the agent's heartbeats stop and the transport finds the link dead."""
+        silence_s, reads, silent_ticks = duration_s("link-silence", _SILENCE_S), 0, 0
+        # Ticks are counted because the clock also runs while this process is suspended.
+        while not self._has_ended.wait(silence_s / _TICKS):
+            silent_ticks, reads = (
+                silent_ticks + 1 if reads == self._pipe.reads else 0,
+                self._pipe.reads,
+            )
+            if silent_ticks == _TICKS:
+                silent_ticks = 0
+                if self._transport.drop_if_dead(silence_s):
+                    self._was_dropped = True
+                    self._process.terminate()
+                    return
 
     def _await_answer(self) -> str | None:
         for line in self._output:
@@ -199,6 +242,10 @@ class _Session:
             exit_status = self._process.wait()
         with self._stderr, self._output:
             stderr = os.pread(self._stderr.fileno(), 64 * 1024, 0).decode(errors="replace")
+        if self._was_dropped:
+            return LinkCut(
+                f"cannot reach {name}: it has stopped answering", "the same command again"
+            )
         if answer == "unknown":
             return _AgentUnknown(f"{name} no longer has ferry's agent")
         if answer and answer.startswith("failed "):

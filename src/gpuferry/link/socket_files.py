@@ -27,18 +27,18 @@ def private_folder() -> str | None:
     return None
 
 
-def has_socket(folder: str, login: str) -> bool:
-    return any(name.startswith(f"{login}-") for name in os.listdir(folder))
+def live_socket(folder: str, login: str) -> str | None:
+    """Return the socket of this login, if one answers."""
+    paths = (f"{folder}/{name}" for name in os.listdir(folder) if name.startswith(f"{login}-"))
+    return next(filter(answers, paths), None)
 
 
-def is_connected(folder: str, login: str) -> bool:
-    """Say whether a socket of this login answers. The file outlasts an ssh that was killed."""
-    for name in os.listdir(folder):
-        if name.startswith(f"{login}-"):
-            with closing(_socket.socket(_socket.AF_UNIX)) as probe:
-                probe.setblocking(False)
-                if probe.connect_ex(f"{folder}/{name}") == 0:
-                    return True
+def answers(path: str) -> bool:
+    """Say whether a socket has a listener. The file outlasts an ssh that was killed."""
+    with suppress(OSError), closing(_socket.socket(_socket.AF_UNIX)) as probe:
+        probe.setblocking(False)
+        probe.connect(path)
+        return True
     return False
 
 

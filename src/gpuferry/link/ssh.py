@@ -6,13 +6,18 @@ import os
 import re
 import shlex
 import subprocess
+import time
+from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import FerryError, LinkCut, LinkLost, UsageError
+from gpuferry.core.system.waiting import duration_s
 from gpuferry.link import bundle
 from gpuferry.link.head_start import head_start
-from gpuferry.link.socket_files import has_socket, open_lock, private_folder
+from gpuferry.link.socket_files import answers, live_socket, open_lock, private_folder
 from gpuferry.link.transport import Unprepared, last_line
 
 # sshd allows ten sessions on a connection, and a session that has just ended may still count.
@@ -22,11 +27,13 @@ _BEFORE_LOGIN = re.compile(
     r"|Unable to negotiate|[Bb]ad (configuration|owner)"
 )
 
-# What ferry sets where the user's configuration has left ssh's default, as `ssh -G` prints it.
-_DEFAULTS = {
-    "connecttimeout none": ("ConnectTimeout=15",),
-    "serveraliveinterval 0": ("ServerAliveInterval=5", "ServerAliveCountMax=3"),
-}
+_NO_WAY_THERE = re.compile(r"connect to host|resolve hostname|kex_exchange|banner exchange")
+_CONNECTING_S = 15
+_LOGGING_IN_S = 180  # for a person to approve a second factor
+_MOST_UNANSWERED_LOGINS = 2
+
+# Logins in a row that waited and then failed, by host. Each may have sent a prompt to a phone.
+_unanswered: Counter[str] = Counter()
 
 
 class SshTransport:
@@ -46,6 +53,9 @@ class SshTransport:
         self._stem = files.digest_of(os.fsencode(identity))[:8]
         self._slot: tuple[int, int] | None = None  # its number, and the lock that keeps it
         self._login_lock: int | None = None
+        self._folder = self._users_path = ""
+        self._login_began: float | None = None  # unless the last command found a connection open
+        self._is_proxied = self._was_unanswered = False
 
     def command(self) -> list[str]:
         command = self._running(bundle.shell_line())
@@ -71,15 +81,55 @@ class SshTransport:
         return True
 
     def _running(self, line: str) -> list[str]:
-        settings = ["RemoteCommand=none", *self._sharing()]
+        settings = ["RemoteCommand=none", "ClearAllForwardings=yes", *self._sharing()]
         settings += [] if self.may_prompt else ["BatchMode=yes"]
         options = [word for setting in settings for word in ("-o", setting)]
         return [*self._ssh, "-T", *options, "--", self.name, line]
 
     def settled(self) -> None:
+        began, self._login_began, self._was_unanswered = self._login_began, None, False
+        if began is not None:
+            was_slow = time.monotonic() - began > duration_s("human-login", 3)
+            quick = Path(self._folder, f"{self._stem}.quick")  # the last login needed no person
+            if self._open_socket():
+                del _unanswered[self._stem]
+                files.remove(quick)
+                if not was_slow:
+                    with suppress(OSError):
+                        quick.touch()
+            # ssh drops a jump host's messages, so one that is down looks like one that waits.
+            elif not (self._is_proxied and quick.exists()):
+                self._was_unanswered = was_slow
+        self._end_login()
+
+    def _open_socket(self) -> str | None:
+        """Return the socket of the connection that this link shares, once it has logged in."""
+        own = self._slot and live_socket(self._folder, self._login_name(self._slot[0]))
+        return own or (self._users_path if answers(self._users_path) else None)
+
+    def _end_login(self) -> None:
         if self._login_lock is not None:
             os.close(self._login_lock)
             self._login_lock = None
+
+    def drop_if_dead(self, patience_s: float) -> bool:
+        """Ask sshd itself for an answer, and without one let no further command use the connection.
+
+        ssh's keep-alives cannot do this quickly, since their limit is also that of the login.
+        """
+        path = self._open_socket()
+        if not path or self._users_settings().get("serveraliveinterval") != "0":
+            return False
+        # sshd refuses a subsystem without starting a shell, which may be what is slow.
+        shared = [*self._ssh, "-S", path, "-oProxyCommand=false", "-oClearAllForwardings=yes"]
+        ask = ["-oRemoteCommand=none", "-Ts", "--", self.name, "ferry-keepalive"]
+        try:
+            _run_unheard([*shared, *ask], patience_s)
+        except subprocess.TimeoutExpired:
+            with suppress(subprocess.TimeoutExpired):  # `exit` would end the user's own sessions
+                _run_unheard([*shared, "-O", "stop", "--", self.name], patience_s)
+            return True
+        return False
 
     def close(self) -> None:
         if self._slot:
@@ -109,6 +159,13 @@ class SshTransport:
                 f"{host} has no Python 3.8 or newer on its PATH",
                 "ferry run or ferry doctor, which install one",
             )
+        if self._was_unanswered and (self._is_proxied or not _NO_WAY_THERE.search(stderr)):
+            _unanswered[self._stem] += 1
+            if _unanswered[self._stem] >= _MOST_UNANSWERED_LOGINS:
+                return FerryError(
+                    f"nobody completed the login to {host}, so ferry has stopped trying: {said}",
+                    f"check that `ssh {host}` works; jobs go on, and ferry logs -f follows one",
+                )
         is_cut = exit_status not in range(255) and not _BEFORE_LOGIN.search(stderr)
         kind = LinkCut if is_cut else LinkLost
         return kind(f"cannot reach {host}: {said}", f"check that `ssh {host}` works")
@@ -119,21 +176,28 @@ class SshTransport:
             raise FerryError("found no private folder for ssh's sockets", hint)
         if self._slot is None:
             self._slot = self._take_slot(folder)
-        login = self._login_name(self._slot[0])
-        shared = ["ControlMaster=auto", f"ControlPath={folder}/{login}-%C", "ControlPersist=10m"]
-        if not has_socket(folder, login):
-            # One process logs in and the others wait for it, or each would prompt.
-            self._login_lock = open_lock(f"{folder}/{self._stem}.login")
-            fcntl.flock(self._login_lock, fcntl.LOCK_EX)
-        chosen = self._users_settings() if self._login_lock is not None else None
-        if chosen is None:
-            return [*shared, *(setting for group in _DEFAULTS.values() for setting in group)]
-        if has_socket(folder, login):
-            self.settled()
-        defaults = [s for line, group in _DEFAULTS.items() if line in chosen for s in group]
-        shares_already = any(re.fullmatch(r"controlpath (?!none$).*", line) for line in chosen)
+        self._folder, login = folder, self._login_name(self._slot[0])
+        own = ["ControlMaster=auto", f"ControlPath={folder}/{login}-%C", "ControlPersist=10m"]
+        if live_socket(folder, login):
+            return [*own, *_time_limits({})]
+        # One process logs in and the others wait for it, or each would prompt.
+        self._login_lock = open_lock(f"{folder}/{self._stem}.login")
+        fcntl.flock(self._login_lock, fcntl.LOCK_EX)
+        settings = self._users_settings()
         is_first = self._slot[0] < _SESSIONS_PER_LOGIN
-        return defaults if shares_already and is_first else [*shared, *defaults]
+        users_path = self._users_path = settings.get("controlpath", "") if is_first else ""
+        if live_socket(folder, login):
+            self._end_login()
+            sharing = own
+        elif answers(users_path):
+            self._end_login()
+            sharing = ["ControlMaster=no"]
+        else:
+            self._login_began, self._is_proxied = time.monotonic(), _is_proxied(settings)
+            sharing = own
+            if users_path and settings.get("controlmaster") == "auto":  # so theirs gains too
+                sharing = ["ControlPersist=10m"] if settings.get("controlpersist") == "no" else []
+        return [*sharing, *_time_limits(settings)]
 
     def _slot_name(self, slot: int) -> str:
         return f"{self._stem}.seat{slot}"
@@ -141,14 +205,14 @@ class SshTransport:
     def _login_name(self, slot: int) -> str:
         return f"{self._stem}-{slot // _SESSIONS_PER_LOGIN}"
 
-    def _users_settings(self) -> list[str]:
+    def _users_settings(self) -> dict[str, str]:
         try:
             done = subprocess.run(
                 [*self._ssh, "-G", "--", self.name], stdin=subprocess.DEVNULL, capture_output=True
             )
         except OSError:
-            return []  # starting the connection will say why
-        return done.stdout.decode(errors="replace").splitlines()
+            return {}  # starting the connection will say why
+        return dict(line.partition(" ")[::2] for line in os.fsdecode(done.stdout).splitlines())
 
     def _take_slot(self, folder: str) -> tuple[int, int]:
         """Count this link among the sessions of a shared connection, until it is closed."""
@@ -161,3 +225,23 @@ class SshTransport:
             else:
                 return number, lock
         raise AssertionError
+
+
+def _is_proxied(settings: dict[str, str]) -> bool:
+    return "proxyjump" in settings or "proxycommand" in settings
+
+
+def _time_limits(settings: dict[str, str]) -> list[str]:
+    """Return ferry's limits, for those that the user's configuration leaves unset."""
+    limits = []
+    if settings.get("connecttimeout", "none") == "none":
+        # The login to a jump host counts as connecting.
+        limits += [f"ConnectTimeout={_LOGGING_IN_S if _is_proxied(settings) else _CONNECTING_S}"]
+    if settings.get("serveraliveinterval", "0") == "0":
+        limits += ["ServerAliveInterval=5", f"ServerAliveCountMax={_LOGGING_IN_S // 5}"]
+    return limits
+
+
+def _run_unheard(command: list[str], limit_s: float) -> None:
+    nothing = subprocess.DEVNULL
+    subprocess.run(command, stdin=nothing, stdout=nothing, stderr=nothing, timeout=limit_s)

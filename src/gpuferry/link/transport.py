@@ -22,6 +22,9 @@ class Transport(Protocol):
     def settled(self) -> None:
         """Note that the agent has answered, or cannot any more."""
 
+    def drop_if_dead(self, patience_s: float) -> bool:
+        """Check a connection that has gone silent, and return True if it has been given up."""
+
     def prepare(self, say: Callable[[str], None], *, for_job: bool) -> bool:
         """Provide what the target lacks after `Unprepared`. Return False if it may not."""
 
@@ -43,6 +46,9 @@ class LocalTransport:
 
     def settled(self) -> None:
         pass
+
+    def drop_if_dead(self, patience_s: float) -> bool:
+        return False
 
     def prepare(self, say: Callable[[str], None], *, for_job: bool) -> bool:
         return False

@@ -15,6 +15,7 @@ def boot(name: str, root: str, bundle: str, bundle_bytes: int, marker: str, ling
     packed = b""
     while len(packed) < bundle_bytes:
         packed += os.read(0, bundle_bytes - len(packed)) or sys.exit(1)
+        os.write(1, b"\n")  # shows that a slow link is alive
     root = os.path.realpath(os.path.join(os.path.expanduser("~"), os.path.expanduser(root)))
     folder = os.path.join(root, "agents", bundle)
     answer = install(packed, root, folder)

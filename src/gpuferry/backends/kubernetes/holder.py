@@ -55,6 +55,9 @@ class HolderTransport:
     def settled(self) -> None:
         pass
 
+    def drop_if_dead(self, patience_s: float) -> bool:
+        return False
+
     def close(self) -> None:
         pass
 

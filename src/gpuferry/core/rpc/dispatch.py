@@ -6,11 +6,12 @@ import time
 from threading import Thread
 from typing import Any, Callable
 
-from gpuferry.core.rpc.protocol import Channel, Connection
+from gpuferry.core.rpc.protocol import CREDIT, Channel, Connection
 from gpuferry.core.system import threads
 from gpuferry.core.system.errors import LinkLost, from_host_failure
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.this_agent import host_name
+from gpuferry.core.system.waiting import duration_s
 
 Handler = Callable[[Channel, str, Json], Any]  # from a call's name and arguments to its result
 
@@ -62,7 +63,15 @@ class Dispatcher:
 def serve_stdio(handler: Handler) -> None:
     """Answer calls on stdin and stdout until the caller goes away."""
     connection, dispatcher = Connection(1), Dispatcher(handler)
+    threads.in_background(_send_heartbeats, connection)
     with open(0, "rb", closefd=False) as requests:
         connection.read_until_closed(requests, dispatcher.start_call)
     connection.fail(LinkLost("the client is gone"))
     dispatcher.wait(_WIND_DOWN_S)
+
+
+def _send_heartbeats(connection: Connection) -> None:
+    """Send frames of no call, by which the caller tells a quiet link from a dead one."""
+    while True:
+        time.sleep(duration_s("link-heartbeat", 5))
+        connection.write(CREDIT, 0, b"")
