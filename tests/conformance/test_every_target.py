@@ -10,6 +10,7 @@ import pytest
 
 from tests.bed import containers
 from tests.bed.containers import IN_APPTAINER
+from tests.bed.file_server import FileServer
 from tests.bed.kubernetes import ON_KUBERNETES
 from tests.bed.spark import Spark
 from tests.bed.waiting import eventually
@@ -23,6 +24,7 @@ ARGUMENTS = ["", "two words", "$HOME", "$(FERRY_POD)", 'it\'s "q"', "--gpus", "*
     params=[
         "local",
         "ssh",
+        pytest.param("ssh-sshfs", marks=pytest.mark.heavy),
         pytest.param("slurm", marks=pytest.mark.heavy),
         pytest.param("ssh-apptainer", marks=IN_APPTAINER),
         pytest.param("slurm-apptainer", marks=IN_APPTAINER),
@@ -40,6 +42,8 @@ def target(request, lab):
     if request.param.endswith("apptainer"):
         lab.write("ferry.toml", f'gpus = 0\nimage = "{containers.python_image()}"')
         site, equip = {"env": containers.SITE_VARIABLES}, containers.install_on
+    if request.param.endswith("sshfs"):
+        site = FileServer(lab).as_home()
     if request.param.startswith("ssh"):
         equip(lab.host("a", **site)), equip(lab.host("b", **site))
         lab.configure('default = "a"')

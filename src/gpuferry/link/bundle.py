@@ -51,6 +51,10 @@ def packed() -> bytes:
     return zlib.compress(json.dumps(texts).encode(), 2)  # higher levels cost more than they save
 
 
+def file_count() -> int:
+    return len(_sources()) + 1  # with the empty `__init__.py`
+
+
 def boot_code(**arguments: object) -> bytes:
     call = f"boot(**{arguments!a})\n\0"
     return (_PACKAGE / "agent" / "main" / "boot.py").read_bytes() + call.encode()

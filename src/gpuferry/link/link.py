@@ -180,6 +180,7 @@ class _Session:
             name=self._transport.name,
             root=root,
             bundle=bundle.digest(),
+            files=bundle.file_count(),
             bundle_bytes=len(packed),
             marker=self._marker,
             lingers=self._transport.agent_may_linger,

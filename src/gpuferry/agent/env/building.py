@@ -15,7 +15,8 @@ from gpuferry.agent.env.installer import Installer
 from gpuferry.agent.env.resolution import Resolver
 from gpuferry.agent.env.source_builds import MISSING_MODULE
 from gpuferry.agent.env.tools import ToolFailed
-from gpuferry.agent.env.uv import LOGIN_HINT, cache_folder
+from gpuferry.agent.env.uv import LOGIN_HINT, cache_folder, is_cache_purged
+from gpuferry.agent.store import purges
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.uv_query import DATE_HINTS, UNREACHABLE
 from gpuferry.core.system import files, records
@@ -25,6 +26,14 @@ from gpuferry.core.system.quantities import count_of, format_duration, format_si
 from gpuferry.core.system.this_agent import host_name
 
 _WITH_CUDA = "*/lib/python*/site-packages/nvidia"
+_TENSORFLOW = re.compile(r"tensorflow(-cpu)?==2\.\d\d")
+_TENSORFLOW_FILES = 49_000  # with uv's cache
+_FEW_FILES = 1000  # uv has removed its temporary files by the time it reports a failure
+_NO_ROOM = "No space left|quota exceeded"
+_MORE_ROOM = (
+    "ferry clean; or set `root` for this target to a larger disk, such as scratch; or --image, "
+    "which is a single file"
+)
 
 
 def provide(job: Job, pause: Callable[[float], None], note: Callable[[str], None]) -> Environment:
@@ -122,7 +131,7 @@ class _Builder:
         self._note(
             f"building an environment: Python {version}, {count_of(len(packages), 'package')}"
         )
-        self._check_space()
+        self._check_space(environment)
         files.private_folder(self._root.environments)
         files.remove(folder)
         self._drop_suspect_cache()
@@ -135,9 +144,13 @@ class _Builder:
             if environment.compiled_frameworks and _has_compiled_packages(folder):
                 record["compiled_for"] = self._stack.toolchain.targets
             integrity.seal(folder)
+            record["witnesses"] = purges.choose_witnesses(folder)
             records.write(folder / "ready.json", record)
-        except BaseException:
+        except BaseException as error:
+            files_left = files.free_files(self._root.path)
             files.remove(folder)
+            if re.search(_NO_ROOM, str(error)):
+                raise self._give_room_back(str(error), files_left) from None
             raise
         self._note(f"built it in {format_duration(time.monotonic() - began)}")
 
@@ -164,19 +177,43 @@ class _Builder:
         _drop_hook_of_replaced_setuptools(environment.prefix)
 
     def _drop_suspect_cache(self) -> None:
-        """Empty uv's cache if a write to any environment may have reached it through a link."""
+        """Empty uv's cache if a purge, or a write to any environment, may have reached it."""
         with self._locked("uv-cache"):
             for ready in self._root.environments.glob("*/ready.json"):
                 integrity.retire_if_changed(self._root, ready.parent)
             marker = integrity.suspect_cache_marker(self._root)
-            if marker.exists():
-                self._note("fetching the packages anew, since a job may have changed them")
-                self._installer.uv("cache", "clean", "--cache-dir", cache_folder(self._root))
+            if marker.exists() or is_cache_purged(self._root):
+                self._note("fetching the packages anew, since they may have been changed or purged")
+                self._empty_uv_cache()
                 files.remove(conda.package_cache(self._root))
                 marker.unlink(missing_ok=True)
 
-    def _check_space(self) -> None:
+    def _empty_uv_cache(self) -> None:
+        self._installer.uv("cache", "clean", "--cache-dir", cache_folder(self._root))
+
+    def _give_room_back(self, error: str, files_left: float) -> FerryError:
+        """Drop the downloads, which would keep the home full, and say which limit was met."""
+        with suppress(ToolFailed, OSError):
+            self._empty_uv_cache()
+        if "quota" in error:
+            limit = "your quota of bytes or of files"
+        elif files_left < _FEW_FILES:
+            limit = "the limit on the number of files"
+        else:
+            limit = "the end of the disk"
+        place = f"{self._root.path} on {host_name()}"
+        return FerryError(f"building the environment in {place} reached {limit}", _MORE_ROOM)
+
+    def _check_space(self, environment: Environment) -> None:
         """Fail if the disk is too small. Skip that once a CUDA build has filled uv's cache."""
+        left = files.free_files(self._root.path)
+        # Only half, since most quotas count a hard link and its file as one.
+        if left < _TENSORFLOW_FILES / 2 and any(map(_TENSORFLOW.match, environment.packages)):
+            raise FerryError(
+                f"the environment needs about {_TENSORFLOW_FILES:,} files in {self._root.path} on "
+                f"{host_name()}, where {left:,} more are allowed",
+                _MORE_ROOM,
+            )
         free = files.free_bytes(self._root.path)
         if free < self._stack.disk_bytes and not any(self._root.environments.glob(_WITH_CUDA)):
             raise FerryError(
@@ -213,7 +250,7 @@ def _link_nvrtc(prefix: Path) -> None:
 
 
 _HINTS = (
-    ("No space left|quota exceeded", "ferry clean, or set `root` for this target to a larger disk"),
+    (_NO_ROOM, _MORE_ROOM),
     (
         "No interpreter found|python-build-standalone|No download found",
         "a --python version that the host has, or --python with an interpreter's path there",

@@ -13,6 +13,7 @@ from typing import Callable, Mapping, Sequence
 from gpuferry.agent.env import tools
 from gpuferry.agent.env.tools import ToolFailed
 from gpuferry.agent.env.uv import Uv
+from gpuferry.agent.store import purges
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.native import CONDA_FORGE, CondaPackages, micromamba_fetcher
@@ -39,6 +40,11 @@ def as_pins(solution: Sequence[str]) -> list[str]:
     return [f"{match[1]}=={match[2]}" for match in found if match]
 
 
+def _is_whole(prefix: Path) -> bool:
+    ready = records.read(prefix / "ready.json")
+    return ready is not None and not purges.has_lost_any(prefix, ready.get("witnesses", ()))
+
+
 class Conda:
     """Runs micromamba for one job."""
 
@@ -53,15 +59,20 @@ class Conda:
     def tool_prefix(self, specs: Sequence[str]) -> Path:
         """Return a prefix with these packages of conda-forge, which is made only once."""
         prefix = self._home / files.digest_of(repr((os.uname().machine, list(specs))).encode())[:16]
-        if records.read(prefix / "ready.json") is not None:
+        if _is_whole(prefix):
             return prefix
         lock = FileLock(self._job.root.locks / f"conda-{prefix.name}")
         with lock.holding(lambda: self._pause(0.2)):
-            if records.read(prefix / "ready.json") is None:
+            if not _is_whole(prefix):
+                if (
+                    prefix / "ready.json"
+                ).exists():  # its files are links into the cache, and as old
+                    files.remove(package_cache(self._job.root))
                 self._note(f"installing {', '.join(specs)} from conda-forge")
                 files.remove(prefix)
                 self._create(prefix, [CONDA_FORGE], specs)
-                records.write(prefix / "ready.json", {"specs": specs})
+                record = {"specs": specs, "witnesses": purges.choose_witnesses(prefix)}
+                records.write(prefix / "ready.json", record)
         return prefix
 
     def create(self, prefix: Path, wanted: CondaPackages, solution: Sequence[str]) -> None:

@@ -92,9 +92,10 @@ def has_changed(root: Root, environment: Environment) -> bool:
     """Say whether a sealed environment is no longer as it was built, and if so retire it."""
     if not (environment.key and integrity.is_sealed(environment.prefix)):
         return False
-    if integrity.is_any_audit_due(root):
-        return integrity.retire_if_changed(root, environment.prefix)
-    return integrity.is_retired(environment.prefix)
+    prefix = environment.prefix
+    if integrity.is_any_audit_due(root) and integrity.retire_if_changed(root, prefix):
+        return True
+    return integrity.retire_if_purged(root, prefix, records.read_cache(prefix / "ready.json"))
 
 
 def request_key(stack: Stack, preferred: Sequence[str]) -> str:
@@ -152,7 +153,8 @@ def _current(root: Root, stack: Stack, resolution: Environment) -> Environment:
     for number in itertools.count(1):
         folder = root.environments / f"{resolution.key}-{number}"
         ready, gpus = records.read_cache(folder / "ready.json"), set(stack.toolchain.targets)
-        if not integrity.is_retired(folder) and gpus <= set(ready.get("compiled_for", gpus)):
+        fits = gpus <= set(ready.get("compiled_for", gpus))
+        if fits and not integrity.retire_if_purged(root, folder, ready):
             break
     python, variables = _python(root, folder.name), ready.get("variables", {})
     return resolution._replace(key=folder.name, python=python, variables=variables)

@@ -16,8 +16,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from gpuferry.agent.store import purges
 from gpuferry.agent.store.root import Root
 from gpuferry.core.system import files, records
+from gpuferry.core.system.records import Json
 
 COPIES = ".copies"  # inside the environment, so that `clean` keeps and removes them with it
 _SEAL, _RETIRED, _UNAUDITED = "seal.json", "retired", ".unaudited"
@@ -75,6 +77,23 @@ def retire_if_changed(root: Root, prefix: Path) -> bool:
         return False
     _retire(root, prefix)
     return True
+
+
+def retire_if_purged(root: Root, prefix: Path, ready: Json) -> bool:
+    """Return True if the environment is retired, which it is once it has lost files."""
+    if is_retired(prefix):
+        return True
+    if "witnesses" in ready:
+        is_whole = not purges.has_lost_any(prefix, ready["witnesses"])
+    elif not (ready and is_sealed(prefix)):
+        return False
+    elif is_whole := _matches(prefix):  # an earlier release built it, so it is checked in full once
+        with suppress(OSError):
+            witnesses = purges.choose_witnesses(prefix)
+            records.write(prefix / "ready.json", {**ready, "witnesses": witnesses})
+    if not is_whole:
+        _retire(root, prefix)
+    return not is_whole
 
 
 def audit(root: Root, prefix: Path, job_id: str) -> bool:

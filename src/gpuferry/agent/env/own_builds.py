@@ -11,6 +11,7 @@ from typing import Callable, Iterator
 
 from gpuferry.agent.env import local_packages
 from gpuferry.agent.env.environments import Environment
+from gpuferry.agent.store import purges
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.scanning import Scan
 from gpuferry.core.model import tree
@@ -36,7 +37,8 @@ def install(
     before = Scan(job)
     saved = job.root.tools / "builds" / _key(job, environment, before.entries)
     with _recording_products(job, before):
-        if job.plan.stack.refreshed_by == job.id:
+        witnesses = records.read_cache(saved / "ready.json").get("witnesses", ())
+        if job.plan.stack.refreshed_by == job.id or purges.has_lost_any(saved, witnesses):
             (saved / "ready.json").unlink(missing_ok=True)
         if not (saved / "ready.json").exists():
             with FileLock(job.root.locks / f"build-{saved.name}").holding(wait):
@@ -93,7 +95,9 @@ def _save(
         shutil.copytree(local_packages.site_folder(job), files.private_folder(saved) / "site")
         for number, path in enumerate(products):
             shutil.copy2(job.task.locate(path), saved / str(number), follow_symlinks=False)
+        witnesses = [*purges.choose_witnesses(saved), *map(str, range(len(products)))]
         record = {"products": products, "folders": _folders(job, environment)}
+        record["witnesses"] = witnesses
         records.write(saved / "ready.json", {**record, "libraries": libraries}, durable=True)
 
 

@@ -29,6 +29,7 @@ from gpuferry.core.system.this_agent import host_name
 
 _PIP_CONFIGURATIONS = ("/etc/pip.conf", "~/.pip/pip.conf", "~/.config/pip/pip.conf")
 _UV_CONFIGURATIONS = ("/etc/uv/uv.toml", "~/.config/uv/uv.toml")
+_CANARY = "canary"
 LOGIN_HINT = "a valid login in the index's address, as in ${TOKEN} with --secret TOKEN"
 
 
@@ -38,12 +39,13 @@ class Uv:
     ) -> None:
         self._program = tools.install(root, "uv", digest)
         self._check = check
+        self._cache = cache_folder(root)
         self._given_names = variables.keys() - {"PYTHONPATH"}
         inherited = {**os.environ, **variables}
         for name in ("VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "PYTHONHOME", "UV_PYTHON"):
             inherited.pop(name, None)
         self._variables = {
-            "UV_CACHE_DIR": str(cache_folder(root)),
+            "UV_CACHE_DIR": str(self._cache),
             "UV_PYTHON_INSTALL_DIR": str(root.tools / "python"),
             "UV_HTTP_TIMEOUT": "300",
             **_site_mirror(inherited),
@@ -54,6 +56,9 @@ class Uv:
         }
 
     def run(self, *arguments: str | Path, cwd: Path, for_builds: Mapping[str, str] = {}) -> str:
+        if not _holds_packages(self._cache):
+            with suppress(OSError):
+                (files.private_folder(self._cache) / _CANARY).touch(0o600, exist_ok=False)
         variables = merged(merged(self._variables, for_builds), self._given(for_builds))
         return tools.run([self._program, *arguments], variables, cwd, self._check)
 
@@ -112,6 +117,19 @@ def cache_folder(root: Root) -> Path:
     if local.is_symlink() or local.stat().st_uid != os.geteuid():
         raise FerryError(f"{local} belongs to another user", "--env UV_CACHE_DIR=A_LOCAL_FOLDER")
     return local
+
+
+def is_cache_purged(root: Root) -> bool:
+    """Say whether uv's cache may lack files, which uv would leave out without a word.
+
+    The canary is older than all the packages and is never read, so every purge takes it first.
+    """
+    cache = cache_folder(root)
+    return _holds_packages(cache) and not (cache / _CANARY).exists()
+
+
+def _holds_packages(cache: Path) -> bool:
+    return any(cache.glob("archive-*/*"))
 
 
 def _link_mode(variables: Mapping[str, str]) -> str:

@@ -11,14 +11,16 @@ import sys
 import zlib
 
 
-def boot(name: str, root: str, bundle: str, bundle_bytes: int, marker: str, lingers: bool) -> None:
+def boot(
+    name: str, root: str, bundle: str, files: int, bundle_bytes: int, marker: str, lingers: bool
+) -> None:
     packed = b""
     while len(packed) < bundle_bytes:
         packed += os.read(0, bundle_bytes - len(packed)) or sys.exit(1)
         os.write(1, b"\n")  # shows that a slow link is alive
     root = os.path.realpath(os.path.join(os.path.expanduser("~"), os.path.expanduser(root)))
     folder = os.path.join(root, "agents", bundle)
-    answer = install(packed, root, folder)
+    answer = install(packed, root, folder, files)
     # The marker separates whatever the login printed from the protocol.
     os.write(1, f"\n{marker} {answer}\n".encode(errors="replace"))
     if answer != "ready":
@@ -32,17 +34,40 @@ def boot(name: str, root: str, bundle: str, bundle_bytes: int, marker: str, ling
         start_serving(root, address)
 
 
-def install(packed: bytes, root: str, folder: str) -> str:
+def install(packed: bytes, root: str, folder: str, files: int) -> str:
     try:
-        if packed and not os.path.isdir(folder):
+        if not is_usable(os.path.dirname(folder)):
+            return f"failed {root} belongs to another user"
+        # A purge of old files takes some and leaves others.
+        if sum(name.endswith(".py") for *_, names in os.walk(folder) for name in names) < files:
+            if not packed:
+                return "unknown"
             unpack(packed, root, folder)
     except OSError as error:
         return f"failed cannot write to {root}: {error.strerror}"
-    if not os.path.isdir(folder):
-        return "unknown"
-    if os.stat(os.path.dirname(folder)).st_uid != os.geteuid():
-        return f"failed {root} belongs to another user"
+    try:  # noqa: SIM105, since contextlib is slow to import
+        os.utime(folder)  # for `clean`
+    except OSError:
+        pass
     return "ready"
+
+
+def is_usable(agents: str) -> bool:
+    """Say whether the folder is absent or ours. Some volumes give all files one other owner."""
+    if not os.path.exists(agents) or (owner := os.stat(agents).st_uid) == os.geteuid():
+        return True
+    if not os.access(agents, os.W_OK):
+        return False
+    probe = temporary_name(f"{agents}/owner")
+    os.mkdir(probe, 0o700)
+    try:
+        return os.lstat(probe).st_uid == owner
+    finally:
+        os.rmdir(probe)
+
+
+def temporary_name(path: str) -> str:
+    return f"{path}.{os.urandom(6).hex()}.tmp"
 
 
 def unpack(packed: bytes, root: str, folder: str) -> None:
@@ -51,19 +76,23 @@ def unpack(packed: bytes, root: str, folder: str) -> None:
 
     os.makedirs(root, 0o700, exist_ok=True)
     os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
-    temporary = f"{folder}.{os.urandom(6).hex()}.tmp"
+    temporary, texts = temporary_name(folder), json.loads(zlib.decompress(packed))
     try:
-        for name, text in json.loads(zlib.decompress(packed)).items():
-            os.makedirs(os.path.dirname(os.path.join(temporary, name)), exist_ok=True)
-            with open(os.path.join(temporary, name), "w", encoding="utf-8") as file:
+        for name, text in texts.items():
+            os.makedirs(os.path.dirname(f"{temporary}/{name}"), exist_ok=True)
+            with open(f"{temporary}/{name}", "w", encoding="utf-8") as file:
                 file.write(text)
                 file.flush()
                 os.fsync(file.fileno())
-        os.rename(temporary, folder)
-    except OSError:
+        try:
+            os.rename(temporary, folder)
+        except OSError:  # another login was quicker, or jobs still run on what a purge has left
+            for name in texts:
+                if not os.path.exists(f"{folder}/{name}"):
+                    os.makedirs(os.path.dirname(f"{folder}/{name}"), exist_ok=True)
+                    os.rename(f"{temporary}/{name}", f"{folder}/{name}")
+    finally:
         shutil.rmtree(temporary, ignore_errors=True)
-        if not os.path.isdir(folder):  # else another login was quicker
-            raise
 
 
 def standby_address(folder: str) -> str:

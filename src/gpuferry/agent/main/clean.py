@@ -26,8 +26,10 @@ from gpuferry.core.model.state import Status
 from gpuferry.core.system import files, records, tempfiles
 from gpuferry.core.system.quantities import count_of
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.this_agent import PACKAGE_FOLDER
 
 _RESENT_WITHIN_S = 24 * 3600
+_AGENT_IN_USE_S = 3600  # after its last start
 
 
 def clean(
@@ -155,6 +157,9 @@ def _has_unfetched(parts: Sequence[Job], store: BlobStore) -> str | None:
 def _leftovers(root: Root, ids: set[str], active_ids: set[str], is_receiving: bool) -> _Garbage:
     found = [*_abandoned_temporary_files(root), *Ledger().abandoned_files()]
     found += _stale_queue_entries(root, ids - active_ids)
+    # A job runs on the agent that started it, and so does a holder pod.
+    if not (is_receiving or active_ids or root.kubernetes.exists()):
+        found += _unused_agents(root)
     if not is_receiving:
         found += _incomplete_jobs(root, ids, tuple(active_ids))
     return _Garbage("leftovers", "", found)
@@ -320,10 +325,18 @@ def _all_but(folder: Path, keep: Container[str]) -> list[Path]:
 
 def _abandoned_temporary_files(root: Root) -> Iterator[Path]:
     """Yield dead processes' temporary files. Those in a job's folder go with the job."""
-    for folder in (root.path, root.path / "agents", root.data, root.prefetched, root.partial):
+    for folder in (root.path, root.agents, root.data, root.prefetched, root.partial):
         yield from tempfiles.abandoned_in(folder)
     for folder in (root.pins, root.locks, root.queues, root.slurm, root.node_facts):
         yield from tempfiles.abandoned_in(folder, depth=3)
+
+
+def _unused_agents(root: Root) -> Iterator[Path]:
+    """Yield the agents of other releases, whose clients would send them again."""
+    for agent in _all_but(root.agents, [Path(PACKAGE_FOLDER).parent.name]):
+        with suppress(FileNotFoundError):
+            if time.time() - agent.stat().st_mtime > _AGENT_IN_USE_S:
+                yield agent
 
 
 def _incomplete_jobs(root: Root, known: Container[str], active: tuple[str, ...]) -> Iterator[Path]:

@@ -53,7 +53,7 @@ class BlobStore:
         if digest is None:
             return {}
         if digest not in self._trees:
-            content = Path(self.path(digest)).read_bytes()
+            content = files.again_if_stale(Path(self.path(digest)).read_bytes)
             if files.digest_of(content) != digest:
                 os.unlink(self.path(digest))
                 raise _Damaged(f"a file list on {host_name()} was damaged", "run it again")

@@ -10,6 +10,7 @@ class Root:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.agents = path / "agents"
         self.jobs = path / "jobs"
         self.store = path / "store"
         self.partial = path / "partial"

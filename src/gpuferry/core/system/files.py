@@ -2,17 +2,34 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import hashlib
+import math
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Iterator
+from typing import Callable, Iterator, TypeVar
 
 CHUNK_BYTES = 512 * 1024
 
+_Result = TypeVar("_Result")
+
 _FICLONE = 0x40049409
 _REFLINK_FROM_BYTES = 64 * 1024
+
+
+def again_if_stale(action: Callable[[], _Result]) -> _Result:
+    """Repeat a read that failed because another host replaced the file on NFS meanwhile."""
+    for pause_s in (0, 0.01, 0.1, 1):
+        try:
+            return action()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+        time.sleep(pause_s)
+    return action()
 
 
 def private_folder(path: Path) -> Path:
@@ -28,9 +45,10 @@ def private_folder(path: Path) -> Path:
 def names_in(folder: Path) -> list[str]:
     """List a folder that may not exist, leaving out hidden names such as temporary files."""
     try:
-        return [name for name in os.listdir(folder) if not name.startswith(".")]
+        names = again_if_stale(lambda: os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):
         return []
+    return [name for name in names if not name.startswith(".")]
 
 
 def read_chunks(path: str | Path, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
@@ -104,6 +122,12 @@ def sync(path: str | Path) -> None:
 def free_bytes(path: Path) -> int:
     disk = os.statvfs(path)
     return disk.f_bavail * disk.f_frsize
+
+
+def free_files(path: Path) -> float:
+    """Return how many more files may be made. Some filesystems do not count them."""
+    disk = os.statvfs(path)
+    return disk.f_favail if disk.f_files else math.inf
 
 
 def remove(path: Path) -> None:

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Dict, Iterator, NamedTuple, Sequence, TypeVar
 
-from gpuferry.core.system import tempfiles
+from gpuferry.core.system import files, tempfiles
 from gpuferry.core.system.errors import NewerFormat
 
 Json = Dict[str, Any]
@@ -21,7 +21,7 @@ _Fields = TypeVar("_Fields", bound=NamedTuple)
 def read(path: Path) -> Json | None:
     """Return the record at `path`, or None if it is missing or a power cut left it unreadable."""
     try:
-        record = json.loads(path.read_bytes())
+        record = json.loads(files.again_if_stale(path.read_bytes))
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
     if not isinstance(record, dict):
