@@ -50,6 +50,8 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin --follow-imports silent \
+		--exclude '/(agent|runtime)/|/system/processes.py'
 	$(BIN)/lint-imports
 
 bench: servers

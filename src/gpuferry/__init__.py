@@ -3,6 +3,8 @@
 The public surface is the `ferry` command, and what `__all__` names. Every other module is private.
 """
 
+import sys
+
 TYPE_CHECKING = False  # everything is imported late, since `ferry` itself starts here
 if TYPE_CHECKING:
     from gpuferry import ignite, spark
@@ -43,6 +45,10 @@ _HOMES = {
 if not TYPE_CHECKING:  # or a type checker would take any misspelt name
 
     def __getattr__(name: str) -> object:
+        if sys.platform == "win32" and name in __all__ and name != "shards":
+            from gpuferry.core.system.errors import NOT_ON_WINDOWS
+
+            raise ImportError(NOT_ON_WINDOWS)
         if name in ("ignite", "spark"):
             return __import__(f"gpuferry.{name}", fromlist=["__all__"])
         if name not in _HOMES:

@@ -11,6 +11,7 @@ import pytest
 
 from gpuferry.core.system import records
 from tests.bed import needs
+from tests.bed.colleagues import Colleagues
 from tests.bed.disks import SmallDisk
 from tests.bed.file_server import FileServer
 from tests.bed.waiting import eventually
@@ -112,17 +113,25 @@ def test_tensorflow_is_not_begun_where_too_few_files_are_left(lab):
 
 @pytest.mark.heavy
 def test_a_volume_that_forces_another_owner(lab):
-    lab.host(**FileServer(lab).as_home("uid=1234", "gid=1234"))
-    done = lab.ferry("run", "--on", "gpu6", "--", "sh", "-c", "stat -c %u . >owner")
-    assert (lab.runs / "latest/owner").read_text() == "1234\n", done.stderr
+    server, volume = FileServer(lab), lab.folder / "ann/.gpuferry"
+    with Colleagues(lab) as host:
+        ann, *_ = host.with_gpus(1)
+        volume.mkdir()
+        host.as_root(server.mount_command(volume, "allow_other", "uid=1234", "gid=1234"))
+        for _ in range(2):
+            assert ann.ferry("run", "--", "stat", "-c", "%u", ".").stdout == "1234\n"
 
 
 @pytest.mark.heavy
-def test_a_root_that_another_user_made_is_refused(lab, gpu6):
-    needs.root()
-    (gpu6.root / "agents").mkdir(parents=True)
-    os.chown(gpu6.root / "agents", 1234, 1234)
-    assert "belongs to another user" in lab.ferry("run", "--", "true", status=125).stderr
+@pytest.mark.parametrize("mode", [0o755, 0o777])
+def test_a_root_that_another_user_made_is_refused(lab, mode):
+    with Colleagues(lab) as host:
+        ann, bob, _ = host.with_gpus(1)
+        (agents := lab.folder / "ann/.gpuferry/agents").mkdir(parents=True)
+        os.chown(agents, bob.uid, bob.uid)
+        agents.chmod(mode)
+        assert "belongs to another user" in ann.ferry("run", "--", "true", status=125).stderr
+        assert not os.listdir(agents)
 
 
 _READER = """

@@ -56,10 +56,11 @@ class Colleagues:
         """Give the namespace a /dev/fuse of its own, which leaves the machine's as it is."""
         own = tempfile.mkdtemp(dir=self.lab.folder)
         script = f"mount -t tmpfs none {own}; mknod -m {mode:o} {own}/fuse c 10 229"
+        self.as_root(f"{script}; mount -B {own}/fuse /dev/fuse")
+
+    def as_root(self, script):
         enter = ["nsenter", f"--mount=/proc/{self._keeper.pid}/ns/mnt"]
-        subprocess.run(
-            [*enter, "sh", "-ec", f"{script}; mount -B {own}/fuse /dev/fuse"], check=True
-        )
+        subprocess.run([*enter, "sh", "-ec", script], check=True, env=self.lab.env)
 
     def with_gpus(self, number):
         self.gpus = self.lab.gpus(number)

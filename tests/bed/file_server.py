@@ -16,9 +16,11 @@ class FileServer:
         self.export = lab.host("filer").home / "export"
         self.export.mkdir()
 
-    def as_home(self, *options):
-        """Return the settings of a host that mounts the export, with these options of sshfs."""
+    def as_home(self):
+        """Return the settings of a host that mounts the export as its home."""
         home = self._lab.folder / "mounted-home"
+        return {"home": home, "isolation": self.mount_command(home)}
+
+    def mount_command(self, place, *options):
         options = ",".join([*self._options, *options])
-        mount = f"{self._sshfs} -F {self._lab.ssh_config} -o {options} filer:{self.export} {home}"
-        return {"home": home, "isolation": mount}
+        return f"{self._sshfs} -F {self._lab.ssh_config} -o {options} filer:{self.export} {place}"

@@ -9,7 +9,7 @@ missing=
 for package in openssh-client openssh-server rsync tcsh fish zsh gcc libc6-dev util-linux git \
     chromium libpam-systemd dbus lmod iproute2 munge slurmctld slurmd slurm-client slurmdbd mariadb-server \
     default-jdk-headless maven openssl python3 containerd runc containernetworking-plugins \
-    busybox-static iptables docker-registry python3-pip-whl sshfs openssh-sftp-server; do
+    busybox-static iptables docker-registry python3-pip-whl fuse3 sshfs openssh-sftp-server; do
     dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' ||
         missing="$missing $package"
 done
@@ -63,6 +63,8 @@ from_pypi jupyter 'jupyterlab==4.*'
 from_pypi spark 'pyspark==4.*' pyarrow 'pandas<3' --editable "$(dirname "$0")/../.."
 from_conda kubernetes 'kubernetes-server=1.34' 'kubernetes-node=1.34' 'kubernetes-client=1.34' etcd
 from_conda apptainer 'apptainer=1.4'
+from_conda python36 python=3.6
+from_conda rclone rclone
 from_conda torch python=3.12 pytorch-cpu numpy
 from_conda horovod 'horovod=0.28.1=*cpu*' 'tensorflow=2.15.*=cpu*' 'pytorch=2.1.*=cpu*'
 

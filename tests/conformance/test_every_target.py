@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.bed import containers
+from tests.bed import containers, macos
 from tests.bed.containers import IN_APPTAINER
 from tests.bed.file_server import FileServer
 from tests.bed.kubernetes import ON_KUBERNETES
@@ -25,6 +25,7 @@ ARGUMENTS = ["", "two words", "$HOME", "$(FERRY_POD)", 'it\'s "q"', "--gpus", "*
         "local",
         "ssh",
         pytest.param("ssh-sshfs", marks=pytest.mark.heavy),
+        pytest.param("ssh-from-macos", marks=pytest.mark.heavy),
         pytest.param("slurm", marks=pytest.mark.heavy),
         pytest.param("ssh-apptainer", marks=IN_APPTAINER),
         pytest.param("slurm-apptainer", marks=IN_APPTAINER),
@@ -42,6 +43,8 @@ def target(request, lab):
     if request.param.endswith("apptainer"):
         lab.write("ferry.toml", f'gpus = 0\nimage = "{containers.python_image()}"')
         site, equip = {"env": containers.SITE_VARIABLES}, containers.install_on
+    if request.param.endswith("macos"):
+        macos.run_client_on(lab)
     if request.param.endswith("sshfs"):
         site = FileServer(lab).as_home()
     if request.param.startswith("ssh"):

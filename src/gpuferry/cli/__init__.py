@@ -6,17 +6,26 @@ import signal
 import sys
 from contextlib import suppress
 
-from gpuferry.link.head_start import head_start
+from gpuferry.core.system.errors import NOT_ON_WINDOWS
 
 # Imports make many objects and no garbage; the usual 700 would spend a launch's time looking.
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def main() -> None:
+    if sys.platform == "win32":
+        print(f"error: {NOT_ON_WINDOWS}", file=sys.stderr)
+        sys.exit(125)
+    from gpuferry.link.head_start import head_start
+
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     signal.signal(signal.SIGTERM, _end_as_on_ctrl_c)
     try:
-        status = _dispatch(sys.argv[1:])
+        if sys.argv[1:2] == ["run"]:  # ssh starts while click and the rest are imported
+            head_start.begin(sys.argv[1:])
+        from gpuferry.cli.app import run_command
+
+        status = run_command(sys.argv[1:])
     except KeyboardInterrupt as interrupt:
         status = 128 + (signal.SIGTERM if interrupt.args else signal.SIGINT)
     except Exception as error:
@@ -34,11 +43,3 @@ def main() -> None:
 def _end_as_on_ctrl_c(*_: object) -> None:
     """Treat TERM as Ctrl-C, so that half-submitted jobs and ferry's own probes are withdrawn."""
     raise KeyboardInterrupt("terminated")
-
-
-def _dispatch(arguments: list[str]) -> int:
-    if arguments[:1] == ["run"]:  # ssh starts while click and the rest are imported
-        head_start.begin(arguments)
-    from gpuferry.cli.app import run_command
-
-    return run_command(arguments)

@@ -22,6 +22,7 @@ _PYTHONS = " ".join(
         f"$HOME/{OWN_PYTHON}/bin/python3",
     ]
 )
+_PYTHON_MODULE = "(^|/)(cray-)?(python|anaconda|miniconda|miniforge)3?[/-][0-9]"
 NO_PYTHON = 97
 
 
@@ -70,13 +71,25 @@ def python_arguments() -> list[str]:
 
 
 def shell_line() -> str:
-    """Return the boot line for any login shell: one quoted word that csh and fish leave alone."""
+    """Return the boot line for any login shell: quoted words that csh and fish leave alone."""
     *flags, code = python_arguments()
-    attempt = f'$p {" ".join(flags)} "{code}"'
-    return (
-        f"sh -c 'for p in {_PYTHONS}; do command -v $p >/dev/null || continue; {attempt}; s=$?; "
-        f"case $s in 2|{NO_PYTHON}|126|127) ;; *) exit $s;; esac; done; exit {NO_PYTHON}'"
+    try_pythons = (
+        f"for p in {_PYTHONS}; do command -v $p >/dev/null || continue; "
+        f'$p {" ".join(flags)} "{code}"; s=$?; '
+        f"case $s in 2|{NO_PYTHON}|126|127) ;; *) exit $s;; esac; done"
     )
+    # The boot code waits on descriptor 3 meanwhile, where no profile or module reads it.
+    try_modules = (
+        ". /etc/profile; "
+        f'for m in $(module -t avail 2>&1 | cut -d"(" -f1 | grep -iE "{_PYTHON_MODULE}" | '
+        'sort -frV); do module load $m && eval "$1" <&3; module unload $m; done; '
+        f"exit {NO_PYTHON}"
+    )
+    line = (
+        f'eval "$1"; command -v bash >/dev/null || exit {NO_PYTHON}; '
+        'exec bash -c "$2" bash "$1" 3<&0 </dev/null'
+    )
+    return f"sh -c '{line}' sh '{try_pythons}' '{try_modules}'"
 
 
 @cache

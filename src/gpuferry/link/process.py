@@ -5,6 +5,7 @@ import io
 import os
 import signal
 import subprocess
+import sys
 from contextlib import suppress
 
 _PIPE_BYTES = 1024 * 1024
@@ -26,9 +27,10 @@ class TransportProcess:
             signal.pthread_sigmask(signal.SIG_SETMASK, previous)
         assert self.process.stdin and self.process.stdout
         self.input, self.output = self.process.stdin, self.process.stdout
-        for pipe in (self.input, self.output):
-            with suppress(OSError, AttributeError):  # only Linux can, and within a user's limit
-                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        if sys.platform == "linux":
+            for pipe in (self.input, self.output):
+                with suppress(OSError):  # a user's pipes have a limit
+                    fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
     def discard(self) -> None:
         with self.stderr, self.process:

@@ -20,8 +20,9 @@ from gpuferry.plan.memos import remembered
 _OLDEST_GLIBC = {"x86_64": (2, 17), "aarch64": (2, 28)}  # that uv's usual wheels accept
 # Made in place, since a conda prefix cannot be moved. `python3` is what the shell line looks for.
 _INSTALL_PYTHON = (
+    '[ -f "$HOME/.condarc" ] && export CONDARC="${CONDARC:-$HOME/.condarc}"; '
     f'umask 077; p="$HOME/{OWN_PYTHON}"; t="$p.$$"; mkdir -p "$t" && cat > "$t/micromamba" && '
-    'chmod +x "$t/micromamba" && HOME="$t" "$t/micromamba" create --yes --quiet --root-prefix "$t" '
+    'chmod +x "$t/micromamba" && HOME="$t" "$t/micromamba" create --yes --root-prefix "$t" '
     '--prefix "$p" --override-channels --channel conda-forge python=3.12; '
     's=$?; rm -rf "$t"; exit $s'
 )
@@ -59,9 +60,7 @@ def _static_uv(own: Path, processor: str) -> Path:
             f"{processor}-unknown-linux-musl",
         )
         install = ("pip", "install", "--only-binary", ":all:", "--target", str(temporary))
-        done = subprocess.run(
-            [own, *install, *platform, f"uv=={release}"], capture_output=True, text=True
-        )
+        done = _outside_projects([str(own), *install, *platform, f"uv=={release}"])
         try:
             if done.returncode:
                 raise FerryError(
@@ -93,12 +92,19 @@ def _fetch_micromamba(processor: str, program: Path) -> None:
 
     temporary = tempfiles.name_for(program)
     command = [find_uv_bin(), *micromamba_fetcher(sys.executable, processor, str(temporary))]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    done = _outside_projects(command)
     if done.returncode:
         files.remove(temporary)
         problem = done.stderr.strip().rpartition("\n")[2]
         raise FerryError(f"could not fetch micromamba: {problem}", "install it on this machine")
     temporary.rename(program)
+
+
+def _outside_projects(uv_command: list[str]) -> "CompletedProcess[str]":
+    """Run uv where it finds the user's settings and no project's, which are meant for the job."""
+    return subprocess.run(
+        uv_command, cwd="/", stdin=subprocess.DEVNULL, capture_output=True, text=True
+    )
 
 
 def install_python(host: str, run: Callable[[str, bytes], "CompletedProcess[bytes]"]) -> None:

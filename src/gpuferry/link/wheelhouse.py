@@ -4,7 +4,6 @@ import hashlib
 import shutil
 import subprocess
 import tempfile
-import urllib.request
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,7 +19,7 @@ from gpuferry.core.model.uv_query import Query, date_hint
 from gpuferry.core.system import files, tempfiles
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
-from gpuferry.plan import homes, textfiles
+from gpuferry.plan import downloads, homes, textfiles
 from gpuferry.plan.stack.builds import uv_platform
 from gpuferry.plan.stack.dates import BUILD_TOOLS
 
@@ -124,10 +123,7 @@ def _download(file: Json) -> Path:
     if not path.exists():
         temporary = tempfiles.name_for(path)
         try:
-            with (
-                urllib.request.urlopen(url, timeout=120) as source,
-                open(temporary, "wb") as target,
-            ):
+            with downloads.open_url(url, 120) as source, open(temporary, "wb") as target:
                 shutil.copyfileobj(source, target)
             if expected not in (None, files.hash_of(temporary).hexdigest()):
                 raise OSError("its hash is wrong")

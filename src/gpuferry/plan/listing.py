@@ -12,7 +12,7 @@ from gpuferry.core.model import tree
 from gpuferry.core.model.tree import Entry, Tree
 from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.core.system.quantities import format_size
-from gpuferry.plan import homes, ignores, projects, repository, textfiles
+from gpuferry.plan import homes, ignores, projects, repository, spelling, textfiles
 from gpuferry.plan.hashes import version_of
 from gpuferry.plan.ignores import IgnoreFiles
 from gpuferry.plan.program import Program
@@ -189,6 +189,7 @@ def add_named_folders(project: Path, folder: str, program: Program, listing: Lis
     """
     scripts = [] if program.in_python else program.python_scripts(project, project / folder)
     text = " ".join([program.text(project), *map(textfiles.read_text, scripts)])
+    _warn_of_spellings(text, project / folder, listing)
     ignored = [
         path[:-1] for path, why in listing.left_out.items() if why == IGNORED and path[-1] == "/"
     ]
@@ -202,6 +203,16 @@ def add_named_folders(project: Path, folder: str, program: Program, listing: Lis
                 pending.append(path)
     for mention in set(re.findall(r"(?<![\w./])\.\./[\w./-]*", text)) if "../" in text else ():
         _add_folder_beside(project, Path(os.path.normpath(project / folder / mention)), listing)
+
+
+def _warn_of_spellings(text: str, here: Path, listing: Listing) -> None:
+    """Warn of paths that open only here. A second name would show twice in a folder's listing."""
+    if spelling.ignores_case(here) or not text.isascii():
+        for written, stored in spelling.misspelt_in(text, here):
+            listing.warnings.append(
+                f"the script names {written!a}, but the host has only {stored!a}, since Linux "
+                "tells such names apart; change the script or rename the file"
+            )
 
 
 def _add_folder_beside(project: Path, named: Path, listing: Listing) -> None:

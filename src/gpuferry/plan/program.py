@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuferry.core.system.errors import UsageError
-from gpuferry.plan import textfiles
+from gpuferry.plan import spelling, textfiles
 
 SCRIPT, MODULE, SHELL, COMMAND = "script", "module", "shell", "command"
 NOTEBOOK, SERVICE = "notebook", "service"  # the latter: a module of `runtime.services`
@@ -123,6 +123,9 @@ def identify(words: Sequence[str], kind: str | None, project: Path, here: Path) 
     """Make a program of the words. `kind` is MODULE after `-m`, COMMAND after `--`, else None."""
     if not words:
         raise UsageError("there is nothing to run", "ferry run train.py")
+    words = [spelling.argument_as_stored(word, here) for word in words]
+    if kind is None:  # so the first is a file, whatever it reads as
+        words = [spelling.as_stored(words[0], here), *words[1:]]
     first, path = words[0], Path(os.path.abspath(here / words[0]))
     is_script = path.suffix in (".py", ".ipynb", ".cu", *_SHELL_SUFFIXES) or _is_batch_script(path)
     if kind is None and not is_script and path.is_file() and os.access(path, os.X_OK):

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Callable, Iterable, Mapping
 
-from gpuferry.agent.env import tools
+from gpuferry.agent.env import site_sources, tools
 from gpuferry.agent.env.environments import merged
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.plan import Stack
@@ -27,8 +27,6 @@ from gpuferry.core.system import files
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.this_agent import host_name
 
-_PIP_CONFIGURATIONS = ("/etc/pip.conf", "~/.pip/pip.conf", "~/.config/pip/pip.conf")
-_UV_CONFIGURATIONS = ("/etc/uv/uv.toml", "~/.config/uv/uv.toml")
 _CANARY = "canary"
 LOGIN_HINT = "a valid login in the index's address, as in ${TOKEN} with --secret TOKEN"
 
@@ -41,14 +39,14 @@ class Uv:
         self._check = check
         self._cache = cache_folder(root)
         self._given_names = variables.keys() - {"PYTHONPATH"}
-        inherited = {**os.environ, **variables}
+        inherited = {**site_sources.login_variables(), **os.environ, **variables}
         for name in ("VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "PYTHONHOME", "UV_PYTHON"):
             inherited.pop(name, None)
         self._variables = {
             "UV_CACHE_DIR": str(self._cache),
             "UV_PYTHON_INSTALL_DIR": str(root.tools / "python"),
             "UV_HTTP_TIMEOUT": "300",
-            **_site_mirror(inherited),
+            **site_sources.from_pip(inherited),
             **inherited,
             "UV_LINK_MODE": _link_mode(inherited),
             "UV_NO_PROGRESS": "1",
@@ -145,17 +143,3 @@ def _can_lock(folder: Path) -> bool:
         except OSError:
             return False
     return True
-
-
-def _site_mirror(variables: Mapping[str, str]) -> dict[str, str]:
-    """Return the variable that points uv at pip's mirror, since uv does not read pip's settings."""
-    import configparser
-
-    uv_files = map(os.path.expanduser, _UV_CONFIGURATIONS)
-    if "UV_INDEX_URL" in variables or any(map(os.path.exists, uv_files)):
-        return {}
-    settings = configparser.RawConfigParser()
-    with suppress(configparser.Error):
-        settings.read(map(os.path.expanduser, _PIP_CONFIGURATIONS))
-    mirror = variables.get("PIP_INDEX_URL") or settings.get("global", "index-url", fallback=None)
-    return {"UV_DEFAULT_INDEX": mirror} if mirror else {}

@@ -15,11 +15,19 @@ CUDA_LIBRARY = re.compile(
 
 # micromamba is not on PyPI, but the conda ecosystem's own client library is.
 _FETCH_MICROMAMBA = """
-import asyncio, hashlib, io, os, sys, tarfile, tempfile, urllib.request, rattler
+import asyncio, hashlib, io, os, sys, tarfile, tempfile, urllib.request, rattler, yaml
+if sys.version_info >= (3, 10):
+    import truststore; truststore.inject_into_ssl()
 platform, target = sys.argv[1:]
+settings = {}
+for path in ("/etc/conda/.condarc", os.path.expanduser("~/.condarc"), os.getenv("CONDARC", "")):
+    if os.path.isfile(path):
+        settings.update(yaml.safe_load(open(path)) or {})
+mirror = (settings.get("custom_channels") or {}).get("conda-forge") or settings.get("channel_alias")
+channel = mirror.rstrip("/") + "/conda-forge" if mirror else "conda-forge"
 with tempfile.TemporaryDirectory() as cache:
     ask = rattler.Gateway(cache_dir=cache).query
-    found = asyncio.run(ask(["conda-forge"], [platform], ["micromamba >=2"], recursive=False))
+    found = asyncio.run(ask([channel], [platform], ["micromamba >=2"], recursive=False))
 newest = max((r for r in found[0] if r.url.endswith(".tar.bz2")), key=lambda r: r.version)
 archive = urllib.request.urlopen(newest.url).read()
 assert hashlib.sha256(archive).digest() == newest.sha256
@@ -79,4 +87,5 @@ def micromamba_fetcher(python: str, processor: str, target: str) -> list[str]:
     """Return the arguments with which uv downloads micromamba to `target`."""
     platform = "linux-64" if processor == "x86_64" else f"linux-{processor}"
     run = ["run", "--no-project", "--python", python, "--with", "py-rattler"]
+    run += ["--with", "pyyaml", "--with", "truststore; python_version >= '3.10'"]
     return [*run, "python", "-Ic", _FETCH_MICROMAMBA, platform, target]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+NOT_ON_WINDOWS = "ferry does not run on Windows itself; install it inside WSL (wsl --install)"
 
 
 class FerryError(Exception):

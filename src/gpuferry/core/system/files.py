@@ -7,6 +7,7 @@ import fcntl
 import hashlib
 import math
 import os
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -107,7 +108,7 @@ def write_all(descriptor: int, data: bytes) -> None:
 
 def start_writeback(descriptor: int) -> None:
     """Start writing a file to disk now, so that a later `sync` waits less. Only Linux can."""
-    if hasattr(os, "posix_fadvise"):
+    if sys.platform == "linux":
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 

@@ -20,7 +20,9 @@ class Wakeup:
     """A sleep that signals interrupt, with no race between checking for work and sleeping."""
 
     def __init__(self, *numbers: int) -> None:
-        self._reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._reader, writer = os.pipe()
+        for end in (self._reader, writer):
+            os.set_blocking(end, False)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
         # Handled rather than ignored, because a job would inherit the ignoring.
         for number in numbers:

@@ -126,16 +126,15 @@ def for_uv(address: str, where: str) -> str:
 
 def download(address: str, where: str) -> str:
     """Return the text of a requirements file that another includes by its address."""
-    import urllib.request
     from http.client import HTTPException
 
-    from gpuferry.plan import textfiles
+    from gpuferry.plan import downloads, textfiles
 
     way_out = "save that file in the project, and name it by its path"
     if re.search(r"\$\{|://[^/]*@", address):
         raise UsageError(f"{where}: ferry sends no login or variable to fetch a file", way_out)
     try:
-        with urllib.request.urlopen(address, timeout=30) as reply:
+        with downloads.open_url(address, 30) as reply:
             return "\n".join(textfiles.decode(reply.read()).splitlines())
     except (OSError, ValueError, HTTPException) as error:
         raise UsageError(f"{where}: cannot fetch {address}: {error}", way_out) from None
