@@ -5,7 +5,6 @@ import pytest
 from hypothesis import settings
 
 from gpuferry.core.system import files
-from tests.bed import macos
 from tests.bed.lab import Lab
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -15,18 +14,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
 
-def pytest_addoption(parser):
-    parser.addoption("--as-macos", action="store_true", help="run clients on a simulated macOS")
-
-
 @pytest.fixture
 def lab(request, tmp_path):
     lab = Lab(tmp_path)
     lab.shorten_waits()
     if not request.node.get_closest_marker("first_contact"):
         lab.skip_first_contact()
-    if request.config.getoption("as_macos"):
-        macos.run_client_on(lab)
     yield lab
     lab.close()
     files.remove(tmp_path)  # environments add up, and pytest cannot delete read-only data
