@@ -60,6 +60,20 @@ def test_a_dead_link_is_noticed_while_in_use_and_when_it_is_next_used(lab):
 
 
 @pytest.mark.heavy
+def test_a_host_that_hangs_after_the_login_is_given_up(lab):
+    lab.env["FERRY_TEST_WAITS"] += ",link-silence=1"
+    phone = Phone(lab.folder / "phone")  # which here holds up the session, after the login
+    (lab.folder / "phone/pam.d/sshd").write_text(
+        f"account required pam_permit.so\nauth required pam_permit.so\n"
+        f"session required pam_exec.so quiet /bin/sh {lab.folder}/phone/push\n"
+    )
+    (lab.sockets / "own").mkdir()
+    sharing = f"ControlMaster auto\nControlPath {lab.sockets}/own/%n"
+    lab.host(ssh=sharing, settings="UsePAM yes", isolation=phone.isolation)
+    assert b"stopped answering" in lab.start(*TRUE).communicate(timeout=20)[1]
+
+
+@pytest.mark.heavy
 def test_a_slow_shell_is_not_taken_for_a_dead_link(lab):
     lab.env["FERRY_TEST_WAITS"] += ",link-silence=1"
     host = lab.host(login='sleep 4; eval "$SSH_ORIGINAL_COMMAND"')

@@ -2,6 +2,7 @@
 
 import io
 import os
+import selectors
 import subprocess
 import threading
 import time
@@ -24,7 +25,6 @@ _Result = TypeVar("_Result")
 
 PATIENCE_S = 120
 _SILENCE_S = 9  # before a link is checked, and again before it is given up
-_TICKS = 9
 
 
 class _AgentUnknown(LinkLost):
@@ -135,21 +135,30 @@ class Link:
         return session
 
 
-class _CountedPipe(io.RawIOBase):
-    """Counts the reads of a pipe, since on a slow link a whole frame can take minutes."""
+class _WatchedPipe(io.RawIOBase):
+    """A transport's output, which ends when heartbeats stop and the transport finds the link dead.
 
-    def __init__(self, pipe: IO[bytes]) -> None:
-        self.reads = 0
+    It watches bytes, since on a slow link a whole frame can take minutes.
+    """
+
+    def __init__(self, pipe: IO[bytes], transport: Transport) -> None:
+        self.was_dropped = False
         self._pipe = pipe
+        self._transport = transport
+        self._silence_s = duration_s("link-silence", _SILENCE_S)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(pipe, selectors.EVENT_READ)
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        self.reads += 1
-        return os.readv(self._pipe.fileno(), [buffer])
+        while not (self.was_dropped or self._selector.select(self._silence_s)):
+            self.was_dropped = self._transport.drop_if_dead(self._silence_s)
+        return 0 if self.was_dropped else os.readv(self._pipe.fileno(), [buffer])
 
     def close(self) -> None:
+        self._selector.close()
         self._pipe.close()
         super().close()
 
@@ -165,9 +174,8 @@ class _Session:
         self._marker = f"gpuferry-{os.urandom(8).hex()}"
         started = _start(transport)
         self._process, self._stderr = started.process, started.stderr
-        self._pipe = _CountedPipe(started.output)
+        self._pipe = _WatchedPipe(started.output, transport)
         self._input, self._output = started.input, io.BufferedReader(self._pipe)
-        self._has_ended, self._was_dropped = threading.Event(), False
         self.connection = Connection(self._input.fileno())
 
     @property
@@ -186,7 +194,6 @@ class _Session:
             lingers=self._transport.agent_may_linger,
         )
         threads.in_background(self._read)
-        threads.in_background(self._watch)
         with suppress(BrokenPipeError):
             files.write_all(self._input.fileno(), code + packed)
 
@@ -209,24 +216,7 @@ class _Session:
         if self.was_ready:
             with suppress(ValueError, KeyError, TypeError):  # a garbled frame ends the session
                 self.connection.read_until_closed(self._output)
-        self._has_ended.set()
         self.connection.fail(self._why_ended(answer))
-
-    def _watch(self) -> None:
-        """End the session if the agent's heartbeats stop and the transport finds the link dead."""
-        silence_s, reads, silent_ticks = duration_s("link-silence", _SILENCE_S), 0, 0
-        # Ticks are counted because the clock also runs while this process is suspended.
-        while not self._has_ended.wait(silence_s / _TICKS):
-            silent_ticks, reads = (
-                silent_ticks + 1 if reads == self._pipe.reads else 0,
-                self._pipe.reads,
-            )
-            if silent_ticks == _TICKS:
-                silent_ticks = 0
-                if self._transport.drop_if_dead(silence_s):
-                    self._was_dropped = True
-                    self._process.terminate()
-                    return
 
     def _await_answer(self) -> str | None:
         for line in self._output:
@@ -237,13 +227,13 @@ class _Session:
     def _why_ended(self, answer: str | None) -> FerryError:
         name = self._transport.name
         try:
-            exit_status = self._process.wait(2)
+            exit_status = self._process.wait(0 if self._pipe.was_dropped else 2)
         except subprocess.TimeoutExpired:
             self._process.terminate()
             exit_status = self._process.wait()
         with self._stderr, self._output:
             stderr = os.pread(self._stderr.fileno(), 64 * 1024, 0).decode(errors="replace")
-        if self._was_dropped:
+        if self._pipe.was_dropped:
             return LinkCut(
                 f"cannot reach {name}: it has stopped answering", "the same command again"
             )

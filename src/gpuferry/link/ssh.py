@@ -126,8 +126,10 @@ class SshTransport:
         try:
             _run_unheard([*shared, *ask], patience_s)
         except subprocess.TimeoutExpired:
-            with suppress(subprocess.TimeoutExpired):  # `exit` would end the user's own sessions
-                _run_unheard([*shared, "-O", "stop", "--", self.name], patience_s)
+            # `exit` would end the user's own sessions, which may outlast the outage.
+            ending = "stop" if path == self._users_path else "exit"
+            with suppress(subprocess.TimeoutExpired):
+                _run_unheard([*shared, "-O", ending, "--", self.name], patience_s)
             return True
         return False
 
