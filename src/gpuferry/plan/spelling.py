@@ -19,9 +19,10 @@ def as_stored(path: str, here: Path) -> str:
     names = path.split("/")
     for number, name in enumerate(names):
         folder = os.path.join(here, "/".join([*names[:number], ""]))
-        other = name.swapcase() if name.isascii() else name
-        # Listing is slow, and on Linux the second test spares it.
-        if os.path.lexists(folder + name) and os.path.lexists(folder + other):
+        # Listing is slow, so a plain name is looked for only where its other case opens too.
+        other = name.swapcase()
+        may_differ = not name.isascii() or (other != name and os.path.lexists(folder + other))
+        if may_differ and os.path.lexists(folder + name):
             with suppress(OSError):
                 if name not in (listed := os.listdir(folder)):
                     names[number] = next((n for n in listed if _folded(n) == _folded(name)), name)

@@ -38,8 +38,7 @@ def install(packed: bytes, root: str, folder: str, files: int) -> str:
     try:
         if not is_usable(os.path.dirname(folder)):
             return f"failed {root} belongs to another user"
-        # A purge of old files takes some and leaves others.
-        if sum(name.endswith(".py") for *_, names in os.walk(folder) for name in names) < files:
+        if count_sources(folder) < files:  # a purge of old files takes some and leaves others
             if not packed:
                 return "unknown"
             unpack(packed, root, folder)
@@ -50,6 +49,14 @@ def install(packed: bytes, root: str, folder: str, files: int) -> str:
     except OSError:
         pass
     return "ready"
+
+
+def count_sources(folder: str) -> int:
+    count = 0
+    for _, subfolders, names in os.walk(folder):
+        subfolders[:] = set(subfolders) - {"__pycache__"}
+        count += sum(name.endswith(".py") for name in names)
+    return count
 
 
 def is_usable(agents: str) -> bool:
