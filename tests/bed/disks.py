@@ -10,13 +10,14 @@ from tests.bed import needs
 
 
 class SmallDisk:
-    def __init__(self, path, megabytes, kind="tmpfs"):
+    def __init__(self, path, megabytes, kind="tmpfs", files=None):
         needs.root()
         self.path = path
         self._filler = path / "filler"
         path.mkdir(parents=True, exist_ok=True)
         self.can_stall = kind == "ext4"
-        source = ["-o", f"size={megabytes}m,mode=755", "small"]
+        inodes = f",nr_inodes={files}" if files else ""
+        source = ["-o", f"size={megabytes}m,mode=755{inodes}", "small"]
         if self.can_stall:
             image = path.with_suffix(".image")
             make = [needs.program("mkfs.ext4", "e2fsprogs"), "-qm0", "-b4096", "-i8192", image]

@@ -161,10 +161,10 @@ def test_a_python_job_has_what_the_sites_profiles_set(lab):
 
 
 def test_the_build_has_the_profiles_way_to_the_packages(lab):
-    lab.index.add("tiny", "1.0")
+    lab.index.add("six", "1.0")
     (lab.folder / "profile.d").mkdir()
     (lab.folder / "profile.d" / "site.sh").write_text(f"export UV_DEFAULT_INDEX={lab.index.url}")
     mount = f"mount --bind {lab.folder}/profile.d /etc/profile.d"
     site = Site(lab, on_login=f"{mount}; unset UV_DEFAULT_INDEX")  # which has no way out
-    lab.write("train.py", "import tiny")
-    assert "from here" not in site.ferry("run", "--gpus=0", "--with=tiny", "train.py").stderr
+    lab.write("train.py", "import six")
+    assert "from here" not in site.ferry("run", "--gpus=0", "--with=six", "train.py").stderr

@@ -1,17 +1,20 @@
 """A connection to one host's agent, which reconnects when it has to."""
 
+import io
 import os
+import selectors
 import subprocess
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from gpuferry.core.rpc.protocol import Channel, Connection
-from gpuferry.core.system import files, records
-from gpuferry.core.system.errors import FerryError, LinkLost, NotYet
+from gpuferry.core.system import files, records, threads
+from gpuferry.core.system.errors import FerryError, LinkCut, LinkLost, NotYet
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.waiting import duration_s
 from gpuferry.link import bundle
 from gpuferry.link.head_start import head_start
 from gpuferry.link.process import TransportProcess
@@ -21,6 +24,7 @@ from gpuferry.plan import homes
 _Result = TypeVar("_Result")
 
 PATIENCE_S = 120
+_SILENCE_S = 9  # before a link is checked, and again before it is given up
 
 
 class _AgentUnknown(LinkLost):
@@ -135,6 +139,34 @@ class Link:
         return session
 
 
+class _WatchedPipe(io.RawIOBase):
+    """A transport's output, which ends when heartbeats stop and the transport finds the link dead.
+
+    It watches bytes, since on a slow link a whole frame can take minutes.
+    """
+
+    def __init__(self, pipe: IO[bytes], transport: Transport) -> None:
+        self.was_dropped = False
+        self._pipe = pipe
+        self._transport = transport
+        self._silence_s = duration_s("link-silence", _SILENCE_S)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(pipe, selectors.EVENT_READ)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not (self.was_dropped or self._selector.select(self._silence_s)):
+            self.was_dropped = self._transport.drop_if_dead(self._silence_s)
+        return 0 if self.was_dropped else os.readv(self._pipe.fileno(), [buffer])
+
+    def close(self) -> None:
+        self._selector.close()
+        self._pipe.close()
+        super().close()
+
+
 class _Session:
     """One run of a transport's command."""
 
@@ -146,7 +178,8 @@ class _Session:
         self._marker = f"gpuferry-{os.urandom(8).hex()}"
         started = _start(transport)
         self._process, self._stderr = started.process, started.stderr
-        self._input, self._output = started.input, started.output
+        self._pipe = _WatchedPipe(started.output, transport)
+        self._input, self._output = started.input, io.BufferedReader(self._pipe)
         self.connection = Connection(self._input.fileno())
 
     @property
@@ -159,11 +192,12 @@ class _Session:
             name=self._transport.name,
             root=root,
             bundle=bundle.digest(),
+            files=bundle.file_count(),
             bundle_bytes=len(packed),
             marker=self._marker,
             lingers=self._transport.agent_may_linger,
         )
-        threading.Thread(target=self._read, daemon=True).start()
+        threads.in_background(self._read)
         with suppress(BrokenPipeError):
             files.write_all(self._input.fileno(), code + packed)
 
@@ -197,12 +231,16 @@ class _Session:
     def _why_ended(self, answer: str | None) -> FerryError:
         name = self._transport.name
         try:
-            exit_status = self._process.wait(2)
+            exit_status = self._process.wait(0 if self._pipe.was_dropped else 2)
         except subprocess.TimeoutExpired:
             self._process.terminate()
             exit_status = self._process.wait()
         with self._stderr, self._output:
             stderr = os.pread(self._stderr.fileno(), 64 * 1024, 0).decode(errors="replace")
+        if self._pipe.was_dropped:
+            return LinkCut(
+                f"cannot reach {name}: it has stopped answering", "the same command again"
+            )
         if answer == "unknown":
             return _AgentUnknown(f"{name} no longer has ferry's agent")
         if answer and answer.startswith("failed "):

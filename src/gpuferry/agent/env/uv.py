@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Callable, Iterable, Mapping
 
-from gpuferry.agent.env import tools
+from gpuferry.agent.env import site_sources, tools
 from gpuferry.agent.env.environments import merged
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.plan import Stack
@@ -27,8 +27,7 @@ from gpuferry.core.system import files
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.this_agent import host_name
 
-_PIP_CONFIGURATIONS = ("/etc/pip.conf", "~/.pip/pip.conf", "~/.config/pip/pip.conf")
-_UV_CONFIGURATIONS = ("/etc/uv/uv.toml", "~/.config/uv/uv.toml")
+_CANARY = "canary"
 LOGIN_HINT = "a valid login in the index's address, as in ${TOKEN} with --secret TOKEN"
 
 
@@ -38,15 +37,16 @@ class Uv:
     ) -> None:
         self._program = tools.install(root, "uv", digest)
         self._check = check
+        self._cache = cache_folder(root)
         self._given_names = variables.keys() - {"PYTHONPATH"}
-        inherited = {**os.environ, **variables}
+        inherited = {**site_sources.login_variables(), **os.environ, **variables}
         for name in ("VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "PYTHONHOME", "UV_PYTHON"):
             inherited.pop(name, None)
         self._variables = {
-            "UV_CACHE_DIR": str(cache_folder(root)),
+            "UV_CACHE_DIR": str(self._cache),
             "UV_PYTHON_INSTALL_DIR": str(root.tools / "python"),
             "UV_HTTP_TIMEOUT": "300",
-            **_site_mirror(inherited),
+            **site_sources.from_pip(inherited),
             **inherited,
             "UV_LINK_MODE": _link_mode(inherited),
             "UV_NO_PROGRESS": "1",
@@ -54,6 +54,9 @@ class Uv:
         }
 
     def run(self, *arguments: str | Path, cwd: Path, for_builds: Mapping[str, str] = {}) -> str:
+        if not _holds_packages(self._cache):
+            with suppress(OSError):
+                (files.private_folder(self._cache) / _CANARY).touch(0o600, exist_ok=False)
         variables = merged(merged(self._variables, for_builds), self._given(for_builds))
         return tools.run([self._program, *arguments], variables, cwd, self._check)
 
@@ -114,6 +117,19 @@ def cache_folder(root: Root) -> Path:
     return local
 
 
+def is_cache_purged(root: Root) -> bool:
+    """Say whether uv's cache may lack files, which uv would leave out without a word.
+
+    The canary is older than all the packages and is never read, so every purge takes it first.
+    """
+    cache = cache_folder(root)
+    return _holds_packages(cache) and not (cache / _CANARY).exists()
+
+
+def _holds_packages(cache: Path) -> bool:
+    return any(cache.glob("archive-*/*"))
+
+
 def _link_mode(variables: Mapping[str, str]) -> str:
     """Copy from a cache that the user names, since it also feeds their unsealed environments."""
     is_unwanted = variables.get("UV_LINK_MODE") in ("copy", "clone")
@@ -127,17 +143,3 @@ def _can_lock(folder: Path) -> bool:
         except OSError:
             return False
     return True
-
-
-def _site_mirror(variables: Mapping[str, str]) -> dict[str, str]:
-    """Return the variable that points uv at pip's mirror, since uv does not read pip's settings."""
-    import configparser
-
-    uv_files = map(os.path.expanduser, _UV_CONFIGURATIONS)
-    if "UV_INDEX_URL" in variables or any(map(os.path.exists, uv_files)):
-        return {}
-    settings = configparser.RawConfigParser()
-    with suppress(configparser.Error):
-        settings.read(map(os.path.expanduser, _PIP_CONFIGURATIONS))
-    mirror = variables.get("PIP_INDEX_URL") or settings.get("global", "index-url", fallback=None)
-    return {"UV_DEFAULT_INDEX": mirror} if mirror else {}
