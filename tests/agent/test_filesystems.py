@@ -70,6 +70,10 @@ def test_an_earlier_releases_environment_is_kept_until_it_is_purged(lab, gpu6):
         assert ("building an environment" in lab.ferry(*run).stderr) == is_purged
 
 
+def limit_files(disk, most):
+    subprocess.run(["mount", "-o", f"remount,nr_inodes={most}", disk.path], check=True)
+
+
 def wait_for_audits(host):
     eventually(lambda: not list(host.root.glob("environments/*/.unaudited/*")))
 
@@ -93,7 +97,8 @@ def test_a_home_that_runs_out_of_files_says_so_and_the_way_out_works(lab):
     lab.index.add("wide", "1.0", files=MODULES)
     lab.write("go.py", "import wide")
     run = ("run", "--on", "gpu6", "--with", "wide", "go.py")
-    with SmallDisk(lab.folder / "home", 500, files=1000) as disk:
+    with SmallDisk(lab.folder / "home", 500) as disk:
+        limit_files(disk, 1000)
         lab.host(home=disk.path)
         said = lab.ferry(*run, status=125).stderr
         assert "limit on the number of files" in said and "set `root`" in said
@@ -105,7 +110,8 @@ def test_a_home_that_runs_out_of_files_says_so_and_the_way_out_works(lab):
 def test_tensorflow_is_not_begun_where_too_few_files_are_left(lab):
     lab.index.add("tensorflow", "2.18.0")
     lab.write("go.py", "import tensorflow")
-    with SmallDisk(lab.folder / "home", 500, files=10_000) as disk:
+    with SmallDisk(lab.folder / "home", 500) as disk:
+        limit_files(disk, 10_000)
         lab.host(home=disk.path)
         said = lab.ferry("run", "--on", "gpu6", "--gpus", "0", "go.py", status=125).stderr
         assert "needs about 49,000 files" in said and "--image" in said

@@ -8,12 +8,12 @@ from tests.bed import needs
 
 
 class SmallDisk:
-    def __init__(self, path, megabytes, files=None):
+    def __init__(self, path, megabytes):
         needs.root()
         self.path = path
         self._filler = path / "filler"
         path.mkdir(parents=True, exist_ok=True)
-        options = f"size={megabytes}m,mode=755" + (f",nr_inodes={files}" if files else "")
+        options = f"size={megabytes}m,mode=755"
         subprocess.run(["mount", "-t", "tmpfs", "-o", options, "small", path], check=True)
 
     def __enter__(self):
