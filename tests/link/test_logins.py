@@ -6,8 +6,10 @@ import time
 
 import pytest
 
+from tests.bed.browser import start_ui
 from tests.bed.sshd import Phone, free_port
 from tests.bed.waiting import eventually
+from tests.web.test_pages import text_of
 
 TRUE = ("run", "--on", "gpu6", "--", "true")
 
@@ -122,3 +124,20 @@ def test_a_forwarded_port_is_left_for_the_users_own_ssh(lab, shares):
         lab.adopt(own)
         with service.accept()[0] as caller:
             assert caller.recv(9) == b"hello\n"
+
+
+@pytest.mark.heavy
+def test_the_page_stops_asking_too_until_another_command_has_logged_in(lab):
+    lab.env["FERRY_TEST_WAITS"] += ",human-login=0.5,refusal-pause=0.1"
+    phone = Phone(lab.folder / "phone")
+    lab.host(settings="LoginGraceTime 3\n" + phone.settings, isolation=phone.isolation)
+    lab.configure('default = "gpu6"')
+    _, link = start_ui(lab)
+    eventually(lambda: "ferry ls --on gpu6" in text_of(link, ""))
+    assert phone.prompts == 2
+    client = lab.start("ls", "--on", "gpu6")
+    eventually(lambda: phone.prompts == 3)
+    phone.approve()
+    assert client.wait() == 0
+    eventually(lambda: "nobody completed" not in text_of(link, ""))
+    assert phone.prompts == 3

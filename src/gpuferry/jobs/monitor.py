@@ -20,13 +20,15 @@ from gpuferry.core.model.state import State
 from gpuferry.core.system.errors import FerryError, LinkLost
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.threads import in_background
+from gpuferry.core.system.waiting import duration_s
 from gpuferry.jobs import index, status
 from gpuferry.jobs.index import KnownJob
+from gpuferry.link.ssh import SshTransport
 from gpuferry.plan.config import LOCAL, Target, UserConfig
 
 _EVERY_S, _CLUSTER_EVERY_S = 2, 10  # a scheduler is everybody's
 _LONGEST_PAUSE_S = 30
-_AFTER_A_REFUSAL_S = 180  # since failed logins get an address banned
+_AFTER_A_REFUSAL_S = duration_s("refusal-pause", 180)  # since failed logins get an address banned
 _SILENT_AFTER_S = 8
 _READING_EVERY_S = _CLOSING_S = 2
 _FIRST_JOBS, _JOBS_A_TURN = 60, 500
@@ -123,7 +125,7 @@ class HostPoller:
         return host._replace(heard=time.time(), remark=next(iter(remarks), None))
 
     def _keep_asking(self) -> None:
-        pause_s = 0
+        pause_s = 0.0
         while not self._is_closed.wait(pause_s):
             try:
                 self.ask()
@@ -141,6 +143,7 @@ class HostPoller:
 class Monitor:
     def __init__(self, on: str | None, *, reads_all_first: bool = False) -> None:
         """Watch the target `on`, or else those that are configured or have had a recent job."""
+        SshTransport.is_unattended = True
         user = UserConfig()
         self._index = _IndexCache()
         self._is_closed = threading.Event()

@@ -38,6 +38,7 @@ _unanswered: Counter[str] = Counter()
 
 class SshTransport:
     agent_may_linger = True
+    is_unattended = False  # the whole program reconnects by itself, for as long as it runs
     may_prompt = True  # unless the whole program has the terminal for something else
 
     def __init__(self, destination: str) -> None:
@@ -194,6 +195,13 @@ class SshTransport:
         elif answers(users_path):
             self._end_login()
             sharing = ["ControlMaster=no"]
+        elif self.is_unattended and _unanswered[self._stem] >= _MOST_UNANSWERED_LOGINS:
+            self._end_login()
+            self.close()
+            raise FerryError(
+                f"nobody completed the login to {self.name}, so ferry has stopped trying",
+                f"ferry ls --on {self.name}, whose login is then shared",
+            )
         else:
             self._login_began, self._is_proxied = time.monotonic(), _is_proxied(settings)
             sharing = own

@@ -16,7 +16,7 @@ from gpuferry.agent.env.resolution import Resolver
 from gpuferry.agent.env.source_builds import MISSING_MODULE
 from gpuferry.agent.env.tools import ToolFailed
 from gpuferry.agent.env.uv import LOGIN_HINT, cache_folder, is_cache_purged
-from gpuferry.agent.store import purges
+from gpuferry.agent.store import purges, quotas
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.uv_query import DATE_HINTS, UNREACHABLE
 from gpuferry.core.system import files, records
@@ -206,7 +206,7 @@ class _Builder:
 
     def _check_space(self, environment: Environment) -> None:
         """Fail if the disk is too small. Skip that once a CUDA build has filled uv's cache."""
-        left = files.free_files(self._root.path)
+        free, left, _ = quotas.room_in(self._root.path)
         # Only half, since most quotas count a hard link and its file as one.
         if left < _TENSORFLOW_FILES / 2 and any(map(_TENSORFLOW.match, environment.packages)):
             raise FerryError(
@@ -214,7 +214,6 @@ class _Builder:
                 f"{host_name()}, where {left:,} more are allowed",
                 _MORE_ROOM,
             )
-        free = files.free_bytes(self._root.path)
         if free < self._stack.disk_bytes and not any(self._root.environments.glob(_WITH_CUDA)):
             raise FerryError(
                 f"the environment needs about {format_size(self._stack.disk_bytes)} in "

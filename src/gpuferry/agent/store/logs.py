@@ -10,7 +10,7 @@ from typing import Callable, Sequence
 from gpuferry.agent.store.attempts import Attempt
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.rpc.protocol import Channel
-from gpuferry.core.system.files import CHUNK_BYTES
+from gpuferry.core.system.files import CHUNK_BYTES, again_if_stale
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.waiting import PollInterval
 
@@ -81,17 +81,23 @@ def send_news(
     **marks: str,
 ) -> bool:
     """Send what a log has gained since `offsets[name]`, and say whether there was anything."""
-    try:
+    first = offsets.get(name, 0)
+
+    def send() -> None:
         # Opened anew each time, because that is when NFS looks for another host's writes.
         with open(attempt.path / name, "rb", buffering=0) as log:
-            size, first = os.fstat(log.fileno()).st_size, offsets.get(name, 0)
-            offset = first if first <= size else 0  # the job has truncated its own log
-            stop = size if all_of_it else min(size, offset + 16 * CHUNK_BYTES)
-            while offset < stop and (chunk := os.pread(log.fileno(), CHUNK_BYTES, offset)):
-                offset += len(chunk)
-                channel.send({"attempt": attempt.number, "name": name, "end": offset, **marks})
+            size = os.fstat(log.fileno()).st_size
+            if offsets.setdefault(name, 0) > size:  # the job has truncated its own log
+                offsets[name] = 0
+            stop = size if all_of_it else min(size, offsets[name] + 16 * CHUNK_BYTES)
+            while offsets[name] < stop:
+                if not (chunk := os.pread(log.fileno(), CHUNK_BYTES, offsets[name])):
+                    return
+                end = offsets[name] + len(chunk)
+                channel.send({"attempt": attempt.number, "name": name, "end": end, **marks})
                 channel.send_bytes(chunk)
-    except FileNotFoundError:
-        return False
-    offsets[name] = offset
-    return offset != first
+                offsets[name] = end
+
+    with suppress(FileNotFoundError):
+        again_if_stale(send)
+    return offsets.get(name, 0) != first

@@ -77,6 +77,10 @@ def digest_of(content: bytes) -> str:
 
 def copy_file(source: str | Path, target: str | Path, size: int, mode: int, mtime_ns: int) -> None:
     """Make a new, independent file: a reflink where the filesystem has them, else a copy."""
+    again_if_stale(lambda: _copy_once(source, target, size, mode, mtime_ns))
+
+
+def _copy_once(source: str | Path, target: str | Path, size: int, mode: int, mtime_ns: int) -> None:
     reader = os.open(source, os.O_RDONLY)
     try:
         writer = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
@@ -87,6 +91,9 @@ def copy_file(source: str | Path, target: str | Path, size: int, mode: int, mtim
                     size -= len(chunk)
             os.fchmod(writer, mode)
             os.utime(writer, ns=(mtime_ns, mtime_ns))
+        except OSError:
+            os.unlink(target)
+            raise
         finally:
             os.close(writer)
     finally:
