@@ -2,8 +2,10 @@
 
 import pytest
 
-from gpuferry.agent.run.stalls import Lull, LullDetector, Reading, suspect_among
+from gpuferry.agent.run.stalls import Activity, Lull, LullDetector, suspect_among
+from tests.bed.browser import start_ui
 from tests.bed.waiting import eventually
+from tests.web.test_pages import text_of
 
 IDLE, COMPUTING, STOPPED = Lull(True, False), Lull(False, False), Lull(True, True)
 
@@ -22,8 +24,8 @@ IDLE, COMPUTING, STOPPED = Lull(True, False), Lull(False, False), Lull(True, Tru
 )
 def test_a_task_is_judged_by_its_last_window(each_second, lull):
     detector = LullDetector(60)
-    growth = Reading(1, 0, 0, 0, 0, 0)._replace(**each_second)
-    found = [detector.add(Reading(*(n * part for part in growth))) for n in range(1, 200)]
+    growth = Activity(1, 0, 0, 0, 0, 0)._replace(**each_second)
+    found = [detector.add(Activity(*(n * part for part in growth))) for n in range(1, 200)]
     assert set(found[:60]) == {None} and set(found[60:]) == {lull}
 
 
@@ -51,6 +53,10 @@ def test_a_stall_shows_while_it_lasts(lab):
     eventually(lambda: "stalled" in lab.ferry("ls").stdout)
     assert "no output or work for" in lab.ferry("show", job).stdout
     assert (shown := lab.json("show", job))["state"] == "running" and shown["stalled_since"]
+    assert "stalled" in lab.ferry("top").stdout
+    _, link = start_ui(lab)
+    eventually(lambda: "stalled" in text_of(link, "jobs"))
+    assert "no output or work for" in text_of(link, f"jobs/{job}")
     gate.touch()
     eventually(lambda: not lab.json("show", job)["stalled_since"])
 

@@ -20,7 +20,7 @@ def own_group(controller="", purpose="test"):
     else:
         is_hybrid = os.path.isdir("/sys/fs/cgroup/unified")
         parent = f"/sys/fs/cgroup{'/unified' * is_hybrid}{ours.get('', '/none')}"
-    group = Path(parent, f"ferry-{purpose}-{os.getpid()}")
+    group = Path(parent, f"ferry-{purpose}-{os.urandom(4).hex()}")
     try:
         group.mkdir()
     except OSError:

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import gpuferry
-from tests.bed.colleagues import _opening
+from tests.bed.colleagues import opening
 from tests.bed.lab import Lab
 
 NAME, UID = "nobody", 65534
@@ -57,7 +57,7 @@ class Site:
         for folder in (lab.folder, lab.sockets):
             folder.chmod(0o755)
         needed = [lab.folder, sys.prefix, sys.base_prefix, Path(gpuferry.__file__).parent]
-        opening = "; ".join([":", *_opening(map(Path, needed))])
+        opening = "; ".join([":", *opening(map(Path, needed))])
         if cpu_by_default:
             node = "NodeName=n4 NodeAddr=127.0.0.1 Port=7004 CPUs=8 RealMemory=8000 State=DOWN"
             (lab.folder / "cpu-node.conf").write_text(f"{node}\n")

@@ -50,5 +50,10 @@ def machines_without_root(lab, *names):
 
 def knock(lab, machine, uid, places, patience_s=3.5):
     """Return "closed", "open" or "grpc" for each place, as that user of that machine finds it."""
-    command = [*as_user(uid), "/usr/bin/python3", "-c", _KNOCK, str(patience_s), *places]
-    return json.loads(lab.switch.run(machine, *command, check=True).stdout)
+    return knock_from(lab.switch.enter(machine), uid, places, patience_s)
+
+
+def knock_from(network, uid, places, patience_s=3.5):
+    """`network` is the words that run a command there."""
+    command = [*network, *as_user(uid), "/usr/bin/python3", "-c", _KNOCK, str(patience_s), *places]
+    return json.loads(subprocess.check_output(command))

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 import threading
 import time
@@ -48,6 +49,7 @@ class Faults:
     def striking(self, chance):
         """On leaving, all that they broke has been put right."""
         with ThreadPoolExecutor(16) as threads:
+            mending = threads.submit(self._mend_slurm)
             schedule = threads.submit(self._follow_schedule, chance, threads)
             try:
                 yield
@@ -55,6 +57,7 @@ class Faults:
                 self._is_over.set()
                 for strike in schedule.result():
                     strike.result()
+                mending.result()
 
     def kill_client(self, chance):
         if clients := self._ground.clients():
@@ -149,6 +152,16 @@ class Faults:
             fault = first.pop() if first else fault  # so that a short run meets every kind
             strikes.append(threads.submit(self._strike, fault, random.Random(chance.random())))
         return strikes
+
+    def _mend_slurm(self):
+        """After a restart, Slurm 22.05 can count the GPUs of an idle node as taken, for good."""
+        cluster, was_stuck = self._ground.cluster, False
+        while not self._is_over.wait(3):
+            nodes = cluster.run("sinfo", "-hN", "-O", "StateLong,GresUsed:40")
+            is_stuck = bool(re.search(r"idle +gpu:\w+:[1-9]", nodes))
+            if is_stuck and was_stuck:
+                self.restart_slurmctld(random.Random(0))  # as its administrator would
+            was_stuck = is_stuck and not was_stuck
 
     def _strike(self, fault, chance):
         began = time.time()

@@ -1,12 +1,14 @@
 """The real frameworks' ports, tried by another user of a node and from another machine."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.bed import needs
 from tests.bed.strangers import OWNER, STRANGER, knock, machines_without_root
 from tests.distributed.scripts import heard, said, write_job
-from tests.frameworks.projects import python_with
+from tests.frameworks.projects import add_job, python_with
 
 pytestmark = [pytest.mark.heavy, pytest.mark.first_contact]  # the cached agent is root's
 
@@ -86,3 +88,42 @@ def test_trust_network_leaves_them_open(lab):
     job, _ = start(lab, "jax", "--trust-network")
     places = [f"{lab.switch.addresses['a']}:{port}" for port in heard(lab, job, "worker 0")[0]]
     assert knock(lab, "outside", STRANGER, places) == ["grpc", "grpc"]
+
+
+def test_a_stranger_reaches_neither_chief_nor_workers_nor_parameter_server(lab):
+    machines_without_root(lab, "a", "b")
+    lab.switch.plug_in("outside")
+    gate, _ = lab.gate()
+    add_job(lab, "coordinate.py")
+    job = lab.detach(python_with("tensorflow"), "--nodes=2", "--ps=1", "coordinate.py", gate)
+    heard(lab, job, "chief")
+    cluster = json.loads(
+        next(lab.folder.glob("a/home/.gpuferry/jobs/*/0/*/*/*/cluster.json")).read_text()
+    )
+    places = [place for role in cluster.values() for place in role]
+    assert knock(lab, "a", OWNER, places, 60) == ["grpc"] * 4
+    assert (
+        knock(lab, "a", STRANGER, places) == knock(lab, "outside", OWNER, places) == ["closed"] * 4
+    )
+
+
+def test_a_stranger_does_not_reach_horovods_rendezvous(lab):
+    machines_without_root(lab, "a", "b")
+    script = """
+        say(env["HOROVOD_GLOO_RENDEZVOUS_ADDR"] + ":" + env["HOROVOD_GLOO_RENDEZVOUS_PORT"])
+        time.sleep(300)
+    """
+    write_job(lab, script)
+    job = lab.detach(python_with("horovod"), "--nodes=2", "--launcher=horovod", "job.py")
+    [place] = heard(lab, job, "worker 1")  # which starts only once it has connected there
+    assert knock(lab, "b", STRANGER, place) == ["closed"]
+
+
+def test_jax_without_the_hooks_does_not_listen(lab):
+    lab.machines("a")
+    start = (
+        "import jax, os; jax.distributed.initialize(os.environ['JAX_COORDINATOR_ADDRESS'], 1, 0)"
+    )
+    words = ("--nodes=1", "--launcher=jax", "--", needs.framework("jax"), "-I", "-c", start)
+    done = lab.ferry("run", *words, status=None)
+    assert done.returncode and "--trust-network" in done.stderr

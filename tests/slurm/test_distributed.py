@@ -3,7 +3,7 @@
 import pytest
 
 from tests.bed.waiting import eventually
-from tests.distributed.scripts import heard, nothing_is_left, said, write_job
+from tests.distributed.scripts import assert_gates_work, heard, nothing_is_left, said, write_job
 
 pytestmark = pytest.mark.heavy
 
@@ -97,3 +97,7 @@ def test_a_preempted_job_comes_back_whole(lab, slurm):
     slurm.run("scancel", urgent)
     assert heard(lab, job, "worker 1", 2)[1] == [2, ["rank-0", "rank-1"]]
     lab.ferry("wait", job)
+
+
+def test_a_port_answers_only_the_job(lab, slurm):
+    assert_gates_work(lab, slurm.way_in())

@@ -9,7 +9,14 @@ from hypothesis import strategies as st
 from gpuferry.backends.slurm import directives, request
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.gpu import Gpu
-from gpuferry.core.model.slurm import Cluster, Nodes, Verdict, expand_hostlist, gpus_in, seconds_in
+from gpuferry.core.model.slurm import (
+    Cluster,
+    Nodes,
+    TestOnlyAnswer,
+    expand_hostlist,
+    gpus_in,
+    seconds_in,
+)
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError
 from gpuferry.plan import spec
@@ -27,7 +34,9 @@ def place(project, groups, typed, script=None, seen=()):
     project({"job.sh": script or "true"})
     cluster = Cluster("c", groups, dict(seen), "gres", 1001, "/root", ["python3", "agent"])
     facts = LOGIN._replace(cluster=records.to_json(cluster))
-    return request.place(spec.build(["job.sh"], None, typed), "abc", facts, lambda _: Verdict())
+    return request.place(
+        spec.build(["job.sh"], None, typed), "abc", facts, lambda _: TestOnlyAnswer()
+    )
 
 
 def lines(placement):

@@ -9,7 +9,7 @@ from typing import Any
 
 from gpuferry.backends.slurm.backend import SlurmBackend
 from gpuferry.core.model.facts import Finding, HostFacts
-from gpuferry.core.model.slurm import Cluster, Folder, Survey, Verdict
+from gpuferry.core.model.slurm import Cluster, RootCandidate, TestOnlyAnswer, UserResources
 from gpuferry.core.system.errors import FerryError, LinkLost, UsageError
 from gpuferry.core.system.quantities import format_size
 from gpuferry.core.system.records import Json
@@ -26,7 +26,7 @@ _NOT_FOR_WORK = re.compile(r"debug|dev|test|interact|preempt|scaveng|requeue", r
 _FOR_THE_ENTRY = ("account", "partition", "qos", "gpus", "cpus", "memory", "time", "sbatch")
 
 
-class Setup:
+class SettingsSearch:
     """The search for settings with which a cluster takes a job. It keeps those that were given."""
 
     def __init__(self, backend: SlurmBackend, facts: HostFacts, spec: Spec) -> None:
@@ -36,7 +36,7 @@ class Setup:
         self._backend = backend
         self._facts = facts
         self._cluster = Cluster.from_json(facts.cluster or {})
-        self._survey: Survey = backend.agent.slurm_survey()
+        self._survey: UserResources = backend.agent.slurm_survey()
         self._names = UserConfig().names
         self._is_configured = spec.target.name in self._names
         self._uses_own_gpus = False
@@ -64,7 +64,7 @@ class Setup:
         detail = f"the site accepts none of the {len(refusals)} requests tried: {refusals[0]}"
         return [self._account("skipped"), Finding("partition", "fail", detail, fix)]
 
-    def roots(self) -> Iterator[Folder]:
+    def roots(self) -> Iterator[RootCandidate]:
         """Yield the folders that could be the root, best first, and make each the spec's."""
         present, *others = self._survey.folders
         folders = sorted([present, *others], key=lambda folder: -_sufficiency(folder))
@@ -75,7 +75,7 @@ class Setup:
             self.spec = self.spec._replace(target=self.spec.target._replace(root=root))
             yield folder
 
-    def storage(self, folder: Folder, unshared: Sequence[Folder]) -> list[Finding]:
+    def storage(self, folder: RootCandidate, unshared: Sequence[RootCandidate]) -> list[Finding]:
         """Return the findings about the root that a job has run in."""
         present, detail = self._survey.folders[0], f"the compute nodes share {folder.path}"
         root = Finding("root", "ok", detail)
@@ -149,7 +149,7 @@ class Setup:
                 return [{"partition": name} for name in names if _OF_GPUS.search(name)]
         return [{}, *({"partition": name} for name in names)]
 
-    def _seems_barred(self, changes: Json, verdict: Verdict) -> bool:
+    def _seems_barred(self, changes: Json, verdict: TestOnlyAnswer) -> bool:
         """Check the partition's accounts, since by default Slurm accepts a job that they bar."""
         account = self._with(changes).options.account or self._survey.default_account
         return account in self._survey.partitions.get(verdict.partition or "", ())
@@ -157,13 +157,13 @@ class Setup:
     def _with(self, changes: Json) -> Spec:
         return self.spec._replace(options=self.spec.options._replace(**changes))
 
-    def _try(self, changes: Json) -> Verdict:
+    def _try(self, changes: Json) -> TestOnlyAnswer:
         try:
             placement, verdict = self._backend.try_out(self._with(changes), self._facts)
         except (UsageError, LinkLost):
             raise
         except FerryError as error:
-            return Verdict(
+            return TestOnlyAnswer(
                 refusal=" ".join(re.split(r"Cluster \S+ offers", error.message)[0].split())
             )
         self._uses_own_gpus = bool(placement.batch and placement.batch.keeps_all_gpus)
@@ -178,7 +178,7 @@ class Setup:
             return self._lacking("account", f"the site needs one, and accepts {account}; {yours}")
         return Finding("account", "ok", f"{account or 'none has to be named'}; {yours}")
 
-    def _partition(self, verdict: Verdict) -> Finding:
+    def _partition(self, verdict: TestOnlyAnswer) -> Finding:
         options, given = self.spec.options, self._given.options
         detail = f"jobs go to {verdict.partition or options.partition or 'where the site chooses'}"
         others = dict.fromkeys(group.partition for group in self._cluster.nodes if group.gpus)
@@ -206,13 +206,13 @@ def _working_first(names: Iterable[str]) -> list[str]:
     return sorted(dict.fromkeys(names), key=lambda name: bool(_NOT_FOR_WORK.search(name)))
 
 
-def _sufficiency(folder: Folder) -> float:
+def _sufficiency(folder: RootCandidate) -> float:
     """Return the share of the room needed that a folder has, in tenths so that near ties tie."""
     files = 1 if folder.free_files is None else folder.free_files / _ENOUGH_FILES
     return int(min(folder.free_bytes / _ENOUGH_BYTES, files, 1) * 10) / 10
 
 
-def _room(folder: Folder) -> str:
+def _room(folder: RootCandidate) -> str:
     files = "" if folder.free_files is None else f" and {folder.free_files:,} files"
     return format_size(folder.free_bytes) + files
 

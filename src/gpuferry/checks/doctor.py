@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from gpuferry.backends.base import Backend
 from gpuferry.backends.slurm.backend import SlurmBackend
 from gpuferry.checks import scripts
-from gpuferry.checks.cluster import Setup
+from gpuferry.checks.cluster import SettingsSearch
 from gpuferry.core.model.facts import Finding
-from gpuferry.core.model.slurm import UNSHARED_ROOT, Folder
+from gpuferry.core.model.slurm import UNSHARED_ROOT, RootCandidate
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.jobs import connections
@@ -28,18 +28,18 @@ def examine(spec: Spec, reporter: Reporter) -> Iterator[Finding]:
             "login", "ok", f"{facts.processor}, glibc {facts.glibc}, Python {facts.python}"
         )
         if isinstance(backend, SlurmBackend):
-            yield from _examine_cluster(Setup(backend, facts, spec), reporter)
+            yield from _examine_cluster(SettingsSearch(backend, facts, spec), reporter)
         else:
             machine = _examine_machine(backend, spec, reporter)
             yield from _with_environment(machine, backend, spec, reporter)
 
 
-def _examine_cluster(setup: Setup, reporter: Reporter) -> Iterator[Finding]:
+def _examine_cluster(setup: SettingsSearch, reporter: Reporter) -> Iterator[Finding]:
     """Find a request that the site admits and a root that its nodes share, and check a node."""
     yield from setup.find_admission()
     if not setup.is_admitted:
         return
-    unshared: list[Folder] = []
+    unshared: list[RootCandidate] = []
     for folder in setup.roots():
         with connections.connect(setup.spec.target, reporter) as backend:
             machine = _examine_machine(backend, setup.spec, reporter)

@@ -5,7 +5,7 @@ from typing import Any
 
 from gpuferry.core.model.plan import Plan, Stack
 from gpuferry.core.model.report import JobReport, TrialReport
-from gpuferry.core.model.slurm import Survey, Verdict
+from gpuferry.core.model.slurm import TestOnlyAnswer, UserResources
 from gpuferry.core.model.uv_query import Query
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system.records import Json, to_json
@@ -51,12 +51,12 @@ class AgentClient:
     def slurm_gpus(self) -> list[Json]:
         return self.link.call("slurm.gpus")
 
-    def slurm_survey(self) -> Survey:
-        return Survey.from_json(self.link.call("slurm.survey"))
+    def slurm_survey(self) -> UserResources:
+        return UserResources.from_json(self.link.call("slurm.survey"))
 
-    def slurm_verdict(self, options: Sequence[str]) -> Verdict:
+    def slurm_verdict(self, options: Sequence[str]) -> TestOnlyAnswer:
         """Return what `sbatch --test-only` says to a job with these options."""
-        return Verdict(**self.link.call("slurm.verdict", options=options))
+        return TestOnlyAnswer(**self.link.call("slurm.verdict", options=options))
 
     def spark_node_command(self, job: str) -> list[str]:
         """Return the command with which an executor runs one node of the job."""

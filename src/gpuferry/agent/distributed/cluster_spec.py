@@ -20,6 +20,8 @@ from gpuferry.core.system.records import Json
 
 Cluster = Dict[str, List[str]]  # by role, each task's `address:port`
 
+# The hook that builds a gate replaces it. Without the hook, JAX fails with these words.
+_UNBINDABLE = "unix:/dev/null/ferry-needs-its-hooks-on-PYTHONPATH-or---trust-network"
 _PROXY_EXEMPTIONS = ("no_proxy", "NO_PROXY", "no_grpc_proxy")
 
 
@@ -102,11 +104,11 @@ def _for_torchrun(_: Topology, task: TaskId, spec: ClusterSpec, processes: int) 
     }
 
 
-def _for_jax(_: Topology, task: TaskId, spec: ClusterSpec, devices: int) -> dict[str, str]:
+def _for_jax(topology: Topology, task: TaskId, spec: ClusterSpec, devices: int) -> dict[str, str]:
     workers = spec.cluster[WORKER]
     return {
         "JAX_COORDINATOR_ADDRESS": workers[0],
-        "JAX_COORDINATOR_BIND_ADDRESS": workers[0],
+        "JAX_COORDINATOR_BIND_ADDRESS": _UNBINDABLE if topology.is_private else workers[0],
         "JAX_NUM_PROCESSES": str(len(workers)),
         "JAX_PROCESS_ID": str(task.number),
         # Under Slurm it would take one GPU of the node's.

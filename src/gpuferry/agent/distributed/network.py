@@ -34,6 +34,10 @@ _STRAGGLING_S = 0.1
 _AT_ONCE = 64
 
 
+class NoPrivacy(FerryError):
+    """The frameworks' ports cannot be kept private on this node."""
+
+
 def interfaces(settings: Mapping[str, str], *, only_loopback: bool) -> dict[str, str]:
     """Return the name of each interface by its address, the fastest first."""
     found = _configured()
@@ -195,7 +199,7 @@ def require_privacy(others: Sequence[Endpoint], secret: bytes, timeout_s: float)
         for first in range(0, len(others), _AT_ONCE):
             threads.side_by_side(check, others[first : first + _AT_ONCE])
     except gates.Exposed as obstacle:
-        raise FerryError(
+        raise NoPrivacy(
             f"the job's ports cannot be kept private on {host_name()}: {obstacle}",
             "--trust-network, if everyone who can reach its machines may run code as you",
         ) from None

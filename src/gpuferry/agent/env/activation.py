@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
+import shutil
 from pathlib import Path
 from string import Template
 from typing import Sequence
@@ -53,9 +54,25 @@ def activate(job: Job, environment: Environment, variables: dict[str, str]) -> N
         variables["FERRY_SITE"] = str(site)
     programs = _existing([site], "bin") + programs
     _prepend(variables, "PATH", programs)
+    if job.plan.shape and not job.plan.in_python:
+        _keep_hooks(job, variables)
     if job.plan.stack.activates:
         script_environments.intercept_activation(job, programs, variables)
     _prepend(variables, "PYTHONPATH", [STARTUP_HOOKS, *local_packages.import_paths(job)])
+
+
+def _keep_hooks(job: Job, variables: dict[str, str]) -> None:
+    """Restore the hooks after a script's `PYTHONPATH=. python`, since a task's ports need them."""
+    hooks, folder = shlex.quote(STARTUP_HOOKS), files.private_folder(job.task.path / "hooked")
+    for name in ("python", "python3", "torchrun", "accelerate", "deepspeed"):
+        if program := shutil.which(name, path=variables["PATH"]):
+            (folder / name).write_text(
+                f'#!/bin/sh\ncase ":$PYTHONPATH:" in *:{hooks}:*) ;;\n'
+                f'*) export PYTHONPATH={hooks}"${{PYTHONPATH:+:$PYTHONPATH}}" ;; esac\n'
+                f'exec {shlex.quote(program)} "$@"\n'
+            )
+            (folder / name).chmod(0o700)
+    _prepend(variables, "PATH", [str(folder)])
 
 
 def _add_own_variables(job: Job, environment: Environment, variables: dict[str, str]) -> None:

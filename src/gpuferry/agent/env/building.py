@@ -193,7 +193,7 @@ class _Builder:
 
     def _give_room_back(self, error: str, files_left: float) -> FerryError:
         """Drop the downloads, which would keep the home full, and say which limit was met."""
-        with suppress(ToolFailed, OSError):
+        with suppress(ToolFailed, OSError):  # without its lock, for which there may be no room
             self._empty_uv_cache()
         if "quota" in error:
             limit = "your quota of bytes or of files"

@@ -64,9 +64,8 @@ class Conda:
         lock = FileLock(self._job.root.locks / f"conda-{prefix.name}")
         with lock.holding(lambda: self._pause(0.2)):
             if not _is_whole(prefix):
-                if (
-                    prefix / "ready.json"
-                ).exists():  # its files are links into the cache, and as old
+                # Its files are links into the cache, and as old.
+                if (prefix / "ready.json").exists():
                     files.remove(package_cache(self._job.root))
                 self._note(f"installing {', '.join(specs)} from conda-forge")
                 files.remove(prefix)

@@ -20,7 +20,7 @@ _SHELLS = (
 _NOT_TAKEN = re.compile(r"_|SHLVL|(OLD)?PWD|\w+_VISIBLE_DEVICES")  # Slurm gives out the GPUs
 
 
-def completed(variables: Mapping[str, str]) -> dict[str, str]:
+def with_login_variables(variables: Mapping[str, str]) -> dict[str, str]:
     """Return the variables with what a login shell adds. A value that they have comes first."""
     merged = dict(variables)
     for name, value in _of_a_login().items():
@@ -34,7 +34,7 @@ def completed(variables: Mapping[str, str]) -> dict[str, str]:
 
 def adopt() -> None:
     """Give this process, and all that it starts, what a login shell adds."""
-    os.environ.update(completed(os.environ))
+    os.environ.update(with_login_variables(os.environ))
 
 
 @lru_cache(maxsize=None)

@@ -20,7 +20,11 @@ _TRUE = ("1", "true", "yes", "on")
 
 def login_variables() -> dict[str, str]:
     """Return the variables about downloads that a login shell has."""
-    return {k: v for k, v in profiles.completed(os.environ).items() if _FOR_DOWNLOADS.fullmatch(k)}
+    return {
+        k: v
+        for k, v in profiles.with_login_variables(os.environ).items()
+        if _FOR_DOWNLOADS.fullmatch(k)
+    }
 
 
 def from_pip(variables: Mapping[str, str]) -> dict[str, str]:

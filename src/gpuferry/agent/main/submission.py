@@ -176,9 +176,11 @@ def _needs_wheels(root: Root, plan: Plan, secrets: dict[str, str]) -> bool:
         return False
     from gpuferry.agent.env import profiles, uv
 
-    if plan.batch:  # whose build has a login's variables, such as a proxy
-        profiles.adopt()
-    return not uv.reaches_index(root, plan.stack.uv, plan.stack, {**plan.variables, **secrets})
+    # On Slurm the build has a login's variables, such as a proxy.
+    login = profiles.with_login_variables(os.environ) if plan.batch else {}
+    added = {name: value for name, value in login.items() if name not in os.environ}
+    variables = {**added, **plan.variables, **secrets}
+    return not uv.reaches_index(root, plan.stack.uv, plan.stack, variables)
 
 
 def _check_space(root: Root, store: BlobStore, plan: Plan, coming: dict[str, int]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import time
 from collections import deque
 from contextlib import suppress
@@ -25,7 +26,7 @@ _IDLE_SHARE = 0.03  # of a processor
 _IDLE_BYTES_PER_S = 20_000
 
 
-class Reading(NamedTuple):
+class Activity(NamedTuple):
     """A task's running totals at one moment."""
 
     at_s: float
@@ -38,7 +39,7 @@ class Reading(NamedTuple):
     @classmethod
     def take(
         cls, at_s: float, attempt: Attempt, processes: Collection[Process], gpus: Sequence[Gpu]
-    ) -> Reading:
+    ) -> Activity:
         log_bytes = 0
         for name in ("stdout", "stderr"):
             with suppress(OSError):
@@ -65,9 +66,9 @@ class LullDetector:
 
     def __init__(self, window_s: float) -> None:
         self._window_s = window_s
-        self._readings: deque[Reading] = deque()
+        self._readings: deque[Activity] = deque()
 
-    def add(self, last: Reading) -> Lull | None:
+    def add(self, last: Activity) -> Lull | None:
         readings = self._readings
         readings.append(last)
         while len(readings) > 1 and last.at_s - readings[1].at_s >= self._window_s:
@@ -104,7 +105,7 @@ def suspect_among(lulls: Mapping[str, Lull | None], *, in_lockstep: bool) -> str
     return None
 
 
-def out_of_patience(job: Job, stall: Stall) -> Outcome:
+def stalled_outcome(job: Job, stall: Stall) -> Outcome:
     reason = f"it made no progress for {format_duration(job.plan.stall_limit_s or 0)}"
     reason += f", probably because of {stall.task}" if stall.task else ""
     hint = f"ferry logs {job.id} shows where it stopped; a longer --stall-limit if it only waits"
@@ -131,7 +132,7 @@ class StallRecord:
             self._stall = stall
         limit_s = self._job.plan.stall_limit_s
         if stall and limit_s and now >= stall.since + limit_s:
-            return out_of_patience(self._job, stall)
+            return stalled_outcome(self._job, stall)
         return None
 
 
@@ -147,14 +148,16 @@ class StallWatch:
         self._interval_s = window_s(job) / _READINGS_PER_WINDOW
         # A coordinator judges by its tasks, and a shell or a notebook is meant to wait.
         is_exempt = job.plan.is_service or (job.plan.shape and not self._is_task)
-        self._due = math.inf if is_exempt else 0.0
+        # A batch script's own steps may be computing on nodes that cannot be seen from here.
+        has_other_nodes = job.plan.batch and os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1"
+        self._due = math.inf if is_exempt or has_other_nodes else 0.0
 
     def poll(self, processes: Collection[Process], gpus: Sequence[Gpu]) -> Outcome | None:
         """Take a reading if one is due. Return an outcome once the job is to be stopped."""
         if (now := time.monotonic()) < self._due:
             return None
         self._due = now + self._interval_s
-        lull = self._detector.add(Reading.take(now, self._attempt, processes, gpus))
+        lull = self._detector.add(Activity.take(now, self._attempt, processes, gpus))
         if not self._is_task:
             return self._record.update(time.time(), "" if lull and lull.is_idle else None)
         if lull != self._lull:

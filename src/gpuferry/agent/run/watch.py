@@ -166,8 +166,8 @@ class Watch:
             self.stop(Outcome(State.FAILED, None, reason, hint))
         elif request == INTERRUPT:
             self._interrupt()
-        elif out_of_patience := self._stalls.poll(self._processes, self._gpus.latest):
-            self.stop(out_of_patience)
+        elif stalled_outcome := self._stalls.poll(self._processes, self._gpus.latest):
+            self.stop(stalled_outcome)
 
     def _notice_full_disk(self) -> None:
         """Mark a gap in the logs, since native code that writes straight to them would not."""

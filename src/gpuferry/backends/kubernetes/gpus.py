@@ -37,11 +37,14 @@ def shortage(request: GpuRequest, settings: PodSettings, nodes: Sequence[Json]) 
     """Say why the job will wait, if no node suits it. A pool that is scaled to zero has none."""
     models = _models(settings.gpu_label, nodes)
     waits = "so the job waits for the cluster to add one"
-    if not nodes:
-        return f"no node has {settings.gpu_resource} at present, {waits}; --gpus 0 uses the CPU"
     if request.model and not any(is_model(value, request.model) for value in models):
         others = f"; there are {', '.join(models)}" if models else ""
-        return f"no node's {settings.gpu_label} is {request.model} at present, {waits}{others}"
+        return (
+            f"no node's {settings.gpu_label} is {request.model} at present, {waits} with exactly "
+            f"that label; a label is usually a whole name, such as NVIDIA-A100-SXM4-80GB{others}"
+        )
+    if not nodes:
+        return f"no node has {settings.gpu_resource} at present, {waits}; --gpus 0 uses the CPU"
     return None
 
 

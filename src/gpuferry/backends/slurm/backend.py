@@ -11,7 +11,7 @@ from gpuferry.backends.slurm import directives, node_kinds, request
 from gpuferry.backends.slurm.directives import Directives
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.plan import SLURM
-from gpuferry.core.model.slurm import Cluster, Verdict
+from gpuferry.core.model.slurm import Cluster, TestOnlyAnswer
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
 from gpuferry.link.link import Link
@@ -39,22 +39,26 @@ class SlurmBackend(Backend):
 
     def __init__(self, link: Link) -> None:
         super().__init__(link)
-        self._verdicts: dict[tuple[str, ...], Verdict] = {}  # since a job is planned many times
+        self._verdicts: dict[
+            tuple[str, ...], TestOnlyAnswer
+        ] = {}  # since a job is planned many times
         self._is_out_of_reach = self._was_corrected = False
 
     def place(self, spec: Spec, job_id: str, facts: HostFacts) -> Placement:
-        return self._from(facts, lambda known: request.place(spec, job_id, known, self._ask))
+        return self._retrying_with_new_facts(
+            facts, lambda known: request.place(spec, job_id, known, self._ask)
+        )
 
-    def try_out(self, spec: Spec, facts: HostFacts) -> tuple[Placement, Verdict]:
+    def try_out(self, spec: Spec, facts: HostFacts) -> tuple[Placement, TestOnlyAnswer]:
         """Place a job, and return what the site would say to it. Nothing is submitted."""
 
-        def attempt(known: HostFacts) -> tuple[Placement, Verdict]:
+        def attempt(known: HostFacts) -> tuple[Placement, TestOnlyAnswer]:
             placement = request.place(spec, "", known, self._ask)
             assert placement.batch
             words = map(shlex.quote, placement.batch.options)
             return placement, self._ask(directives.read(words, "sbatch"))
 
-        return self._from(facts, attempt)
+        return self._retrying_with_new_facts(facts, attempt)
 
     def least_probe(self, probe: Spec) -> Options:
         if smaller := node_kinds.on_one_node(probe.options):
@@ -81,15 +85,17 @@ class SlurmBackend(Backend):
         findings: list[Any] = json.loads(run_there([*cluster.agent, "checkup", cluster.root]))
         return findings
 
-    def _from(self, facts: HostFacts, action: Callable[[HostFacts], _Result]) -> _Result:
+    def _retrying_with_new_facts(
+        self, facts: HostFacts, action: Callable[[HostFacts], _Result]
+    ) -> _Result:
         try:
             return action(facts)
         except _FactsCorrected:
             return action(self.facts())
 
-    def _ask(self, asked: Directives) -> Verdict:
+    def _ask(self, asked: Directives) -> TestOnlyAnswer:
         if self._is_out_of_reach:  # a dry run then shows what it can
-            return Verdict()
+            return TestOnlyAnswer()
         words = tuple(sorted(directives.as_words(directives.for_resources(asked))))
         if words not in self._verdicts:
             verdict = self._verdicts[words] = self.agent.slurm_verdict(words)

@@ -52,7 +52,7 @@ class Cluster(NamedTuple):
         return from_json(cls, record)._replace(nodes=[from_json(Nodes, n) for n in record["nodes"]])
 
 
-class Verdict(NamedTuple):
+class TestOnlyAnswer(NamedTuple):
     """What `sbatch --test-only` says to a request. The defaults stand for no answer."""
 
     is_accepted: bool = False
@@ -71,7 +71,7 @@ class Verdict(NamedTuple):
         return bool(self.refusal) and not self.lacks_nodes
 
 
-class Folder(NamedTuple):
+class RootCandidate(NamedTuple):
     """A folder that could be a target's root, and the room that it has within any quota."""
 
     path: str
@@ -80,17 +80,17 @@ class Folder(NamedTuple):
     quota: str  # its use and limits, in words
 
 
-class Survey(NamedTuple):
+class UserResources(NamedTuple):
     """What a user has on a cluster."""
 
     accounts: dict[str, list[str]]  # each with the QOS that it may use
     default_account: str | None
     partitions: dict[str, list[str]]  # each with those of the accounts that it does not list
-    folders: Sequence[Folder]  # the present root comes first
+    folders: Sequence[RootCandidate]  # the present root comes first
 
     @classmethod
-    def from_json(cls, record: Json) -> Survey:
-        folders = [from_json(Folder, folder) for folder in record["folders"]]
+    def from_json(cls, record: Json) -> UserResources:
+        folders = [from_json(RootCandidate, folder) for folder in record["folders"]]
         return from_json(cls, record)._replace(folders=folders)
 
 

@@ -8,15 +8,14 @@ import os
 import sys
 from contextlib import contextmanager
 from importlib import import_module
-from typing import Any, Callable, Dict, Iterator
+from typing import Any, Callable, Dict, Iterator, NoReturn, Set
 
 gates: Any = import_module("_ferry_services.gates")
 
 _WAY_OUT = "--trust-network runs the job with open ports"
 _TCP_STORE_ARGUMENTS = ("host_name", "port", "world_size", "is_master")
 
-# By port. Both stay open to the process's end, since TensorFlow's servers cannot be stopped.
-_gates: Dict[int, Any] = {}
+_guarded: Set[int] = set()
 _listeners: Dict[int, Any] = {}
 
 
@@ -31,23 +30,25 @@ def listener(port: int) -> Any:
 def guard_tensorflow(tf: Any) -> None:
     """Guard the servers of clusters and of tf.data's service, and the profiler's."""
     if tuple(map(int, tf.__version__.split(".")[:2])) < (2, 3):  # it shares no port
-        sys.exit(f"ferry: TensorFlow {tf.__version__} cannot keep its ports private; {_WAY_OUT}")
+        _refuse(f"TensorFlow {tf.__version__} cannot keep its ports private")
 
     def internal(name: str) -> Any:
         return import_module(f"tensorflow.{name}")
 
     eager, definition = internal("python.pywrap_tfe"), tf.train.ServerDef
-    for name in dir(eager):
-        if name.startswith(("TFE_ContextSetServerDef", "TFE_EnableCollectiveOps")):
-            _guard_configured(eager, name, definition, _port_in_cluster)
+    variants = [name for name in dir(eager) if name.startswith("TFE_ContextSetServerDefWith")]
+    for name in ("TFE_ContextSetServerDef", "TFE_EnableCollectiveOps", *variants):
+        _guard_configured(eager, name, definition, _port_in_cluster)
     sessions = internal("python.client.pywrap_tf_session")
     _guard_configured(sessions, "TF_NewServer", definition, _port_in_cluster)
 
     data = internal("python.data.experimental.service.server_lib")
-    configs = {"Dispatch": "DispatcherConfig", "Worker": "WorkerConfig"}
-    for name, config in configs.items() if hasattr(data, "service_config_pb2") else ():
-        message = getattr(data.service_config_pb2, config)
-        _guard_configured(data._pywrap_server_lib, f"TF_DATA_New{name}Server", message, lambda _: 0)
+    for kind, config in (("Dispatch", "DispatcherConfig"), ("Worker", "WorkerConfig")):
+        native, name = data._pywrap_server_lib, f"TF_DATA_New{kind}Server"
+        if hasattr(data, "service_config_pb2"):
+            _guard_configured(native, name, getattr(data.service_config_pb2, config), lambda _: 0)
+        else:
+            setattr(native, name, lambda *_: _refuse("this tf.data service cannot be kept private"))
     _guard_profiler(internal("python.profiler.profiler_v2")._pywrap_profiler)
 
 
@@ -59,7 +60,8 @@ def guard_jax(_: Any) -> None:
 
     def start_behind_gate(address: str, *arguments: Any, **keywords: Any) -> Any:
         # On every address, because a socket on one would come before the gate.
-        with _starting_grpc(int(address.rpartition(":")[2])) as port:
+        wanted = os.environ["JAX_COORDINATOR_ADDRESS"] if address.startswith("unix:") else address
+        with _starting_grpc(int(wanted.rpartition(":")[2])) as port:
             return start(f"[::]:{port}", *arguments, **keywords)
 
     core.get_distributed_runtime_service = start_behind_gate
@@ -79,7 +81,7 @@ def guard_torch(distributed: Any) -> None:
             initialize(self, *arguments, **keywords)
             return
         if "master_listen_fd" not in initialize.__doc__:
-            sys.exit(f"ferry: PyTorch before 2.1 cannot keep its store private; {_WAY_OUT}")
+            _refuse("PyTorch before 2.1 cannot keep its store private")
         own = listener(given["port"])
         given.update(port=own.getsockname()[1], master_listen_fd=os.dup(own.fileno()))
         leading = [given.pop(name) for name in _TCP_STORE_ARGUMENTS[: len(arguments)]]
@@ -122,22 +124,29 @@ def _guard_profiler(module: Any) -> None:
 @contextmanager
 def _starting_grpc(wanted: int) -> Iterator[int]:
     """Yield a guarded port, and exit if the server has found a way to listen beside the gate."""
-    os.environ["TF_GRPC_REUSE_PORT"] = "true"
     port = _guard(wanted)
-    yield port
+    os.environ["TF_GRPC_REUSE_PORT"] = "true"
+    try:
+        yield port
+    finally:
+        os.environ.pop("TF_GRPC_REUSE_PORT", None)  # or a child without the hooks could listen
     if len({each.local for each in gates.listeners_on(port)}) > 1:
         print(f"ferry: the server on port {port} is not private; {_WAY_OUT}", file=sys.stderr)
         os._exit(1)
 
 
 def _guard(port: int) -> int:
-    if port not in _gates:
-        try:
-            gate = gates.build(port)
-        except gates.Exposed as obstacle:
-            sys.exit(f"ferry: cannot keep a port private on this host: {obstacle}; {_WAY_OUT}")
+    if "FERRY_EXPOSED" in os.environ:
+        _refuse(os.environ["FERRY_EXPOSED"])
+    if port not in _guarded:
+        gate = gates.build(port)
         port = gate.getsockname()[1]
-        _gates[port] = gate
-        name = f"gate-{os.fstat(gate.fileno()).st_ino}"
+        _guarded.add(port)
+        # Detached, since Python would close it at exit, while a native server still listens.
+        name = f"gate-{os.fstat(gate.detach()).st_ino}"
         open(os.path.join(os.environ["FERRY_GATES"], name), "w").close()
     return port
+
+
+def _refuse(why: str) -> NoReturn:
+    sys.exit(f"ferry: {why}; {_WAY_OUT}")

@@ -35,9 +35,8 @@ from gpuferry.core.system.this_agent import host_name
 from gpuferry.core.system.waiting import Wakeup, duration_s
 
 _TICK_S = 0.5
-_IDLE_S = duration_s(
-    "idle", 10
-)  # after which a task that outlives the chief is taken to wait for ever
+# After so long without work, a task that outlives the chief is taken to wait for ever.
+_IDLE_S = duration_s("idle", 10)
 _IDLE_SHARE = 0.05  # of a processor
 _LINGERING_S = duration_s("lingering", 600)
 _LONGEST_EVALUATION_S = 3600
@@ -192,8 +191,8 @@ class _Coordinator:
                 return out_of_time(self._job)
             lulls, in_lockstep = task_group.lulls(), not self._topology.servers
             suspect = stalls.suspect_among(lulls, in_lockstep=in_lockstep)
-            if out_of_patience := stall_record.update(time.time(), suspect):
-                return out_of_patience
+            if stalled_outcome := stall_record.update(time.time(), suspect):
+                return stalled_outcome
             self._release_finished_gpus()
             self._admit_workers()
             sampler.take_if_due(task_group.sample)
@@ -257,15 +256,16 @@ class _Coordinator:
             task_group.ask(task_group.with_role(WORKER), CANCEL)
         roles = (EVALUATOR,) if self._topology.runs_servers else (EVALUATOR, WORKER)
         began, used = time.monotonic(), dict.fromkeys(task_group.with_role(*roles), -math.inf)
-        was_behind = False
+        was_behind, patience_ends = False, began + _LINGERING_S
         while remaining := [task for task in used if task_group.status(task).is_active]:
             self._release_finished_gpus(is_over=True)
             now = {task: task_group.report(task).get("processor_s", 0) for task in remaining}
             computing = {t.role for t in remaining if now[t] - used[t] >= _IDLE_S * _IDLE_SHARE}
             is_behind = self._feed.is_behind()
             has_work = computing or is_behind or was_behind
-            patience_s = _LONGEST_EVALUATION_S if EVALUATOR in computing else _LINGERING_S
-            if not has_work or time.monotonic() - began > patience_s:
+            if EVALUATOR in computing:
+                patience_ends = min(time.monotonic() + _LINGERING_S, began + _LONGEST_EVALUATION_S)
+            if not has_work or time.monotonic() > min(patience_ends, self._deadline):
                 which = task_group.describe_placement(remaining)
                 self._attempt.note(f"the chief has ended; stopping {which}")
                 if is_behind or EVALUATOR in computing:
@@ -282,7 +282,7 @@ class _Coordinator:
         return Outcome(State.SUCCEEDED, 0)
 
     def _release_finished_gpus(self, *, is_over: bool = False) -> None:
-        """Free the GPUs of tasks that will not run again. During training a failed one may."""
+        """Free the GPUs of finished tasks, and once the training is over, of failed ones too."""
         states = {task: self._task_group.status(task) for task in self._task_group.tasks}
         self._task_group.release_gpus_of(
             [

@@ -19,7 +19,6 @@ from gpuferry.agent.store.samples import Sample
 from gpuferry.core.model.state import KILL, State, Status
 from gpuferry.core.model.topology import (
     EVALUATOR,
-    NO_LAUNCHER,
     SERVER,
     WORKER,
     Endpoint,
@@ -61,7 +60,7 @@ class TaskGroup:
         self._runs: dict[TaskId, int] = {}
         self._released: set[TaskId] = set()
         if self._topology.is_private:
-            threads.in_background(vouching.keep_vouching, nodes, self._addresses)
+            threads.in_background(vouching.keep_vouching, nodes)
 
     @property
     def nodes(self) -> list[NodeClient]:
@@ -112,7 +111,7 @@ class TaskGroup:
             raise
         except FerryError:  # an address that all reach may only have been slow
             self._addresses.update(self._find_addresses(newcomers, is_patient=True))
-        if self._topology.is_private and self._topology.launcher != NO_LAUNCHER:
+        if self._topology.is_private:
             self._require_privacy(newcomers)
         self._leases.update(leases)
         self.tasks += tasks

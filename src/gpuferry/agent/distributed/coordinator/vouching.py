@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from contextlib import suppress
-from typing import Mapping, Sequence
+from typing import Sequence
 
 from gpuferry.agent.distributed.coordinator.node_client import NodeClient
 from gpuferry.agent.distributed.peers import VOUCHED_S
@@ -17,8 +17,8 @@ _POLL_S = 0.05
 _REPEAT_S = VOUCHED_S / 3
 
 
-def keep_vouching(nodes: Sequence[NodeClient], addresses: Mapping[str, str]) -> None:
-    """Pass on what the nodes report. `addresses` are by node, and grow as nodes join."""
+def keep_vouching(nodes: Sequence[NodeClient]) -> None:
+    """Pass each waiting connection that a node reports to the node that has its destination."""
     sent: dict[NodeClient, tuple[list[Connection], float]] = {}
     while True:
         time.sleep(_POLL_S)
@@ -27,9 +27,16 @@ def keep_vouching(nodes: Sequence[NodeClient], addresses: Mapping[str, str]) -> 
             is_fresh = time.monotonic() - node.reported_at < VOUCHED_S  # else a port may be reused
             for row in node.report.get("waiting", ()) if is_fresh else ():
                 connection = Connection(*row)
-                by_destination.setdefault(connection.destination, []).append(connection)
+                # An address of its own, such as docker0's, means another machine elsewhere.
+                is_local = connection.destination in node.report.get("interfaces", ())
+                if not (is_local or connection.destination.startswith("127.")):
+                    by_destination.setdefault(connection.destination, []).append(connection)
         for node in nodes:
-            connections = by_destination.get(addresses.get(node.id, ""), [])
+            connections = [
+                connection
+                for address in node.report.get("interfaces", ())
+                for connection in by_destination.get(address, ())
+            ]
             earlier, sent_at = sent.get(node, ([], -math.inf))
             if connections != earlier or (connections and time.monotonic() - sent_at > _REPEAT_S):
                 sent[node] = connections, time.monotonic()

@@ -164,17 +164,16 @@ class NodeRunner(JobRunner):
             # Not TERM: a checkpoint saved now could land on one of the next attempt's.
             self._tasks.kill_all()
             gpus.give_back()
-        if alone_s > _TIMEOUTS_BEFORE_EXIT * self._silence_s and not self._may_be_taken_back(
-            alone_s
-        ):
-            raise _Abandoned
+        if alone_s > _TIMEOUTS_BEFORE_EXIT * self._silence_s:
+            self._declare_job_lost()
+            if not self._may_be_taken_back(alone_s):
+                raise _Abandoned
 
     def _may_be_taken_back(self, alone_s: float) -> bool:
         """Say whether the job may be training on without this node, and want it when it returns."""
         plan = self.job.plan
         if not (plan.scheduler == HOST and plan.retries and self._topology.servers):
             return False
-        self._declare_job_lost()
         with suppress(NoSuchJob, OSError):
             if not Job.open(self.job.root, self._topology.job).status().is_active:
                 return False

@@ -17,7 +17,7 @@ from gpuferry.agent.distributed import network, peers
 from gpuferry.agent.distributed.cluster_spec import ClusterSpec
 from gpuferry.agent.distributed.coordinator import profiling
 from gpuferry.agent.distributed.data import ignite, mirror, shards
-from gpuferry.agent.distributed.data.readership import Readership
+from gpuferry.agent.distributed.data.checkpoint_reads import CheckpointReads
 from gpuferry.agent.distributed.node.gatekeeper import Gatekeeper
 from gpuferry.agent.distributed.node.gpus import NodeGpus
 from gpuferry.agent.distributed.node.task_supervisor import Order
@@ -61,7 +61,7 @@ class NodeServer:
         self._fencing = threading.Lock()
         self._held_ports: dict[int, socket.socket] = {}
         self._gatekeeper = Gatekeeper(tasks, self._set_waiting)
-        self._readership: Readership | None = None
+        self._checkpoint_reads: CheckpointReads | None = None
         if job.plan.topology.is_private:
             threads.in_background(self._gatekeeper.run)
 
@@ -174,7 +174,13 @@ class NodeServer:
 
     def on_require_privacy(self, _: Channel, others: list[Any]) -> None:
         endpoints = [records.from_row(Endpoint, row) for row in others]
-        network.require_privacy(endpoints, peers.secret_of(self._job), peers.silence_s(self._job))
+        secret, silence_s = peers.secret_of(self._job), peers.silence_s(self._job)
+        try:
+            network.require_privacy(endpoints, secret, silence_s)
+        except network.NoPrivacy as refusal:
+            if self._job.plan.topology.launcher != NO_LAUNCHER:
+                raise
+            self._variables["FERRY_EXPOSED"] = refusal.message  # only a task with a server fails
 
     def on_vouch(self, _: Channel, connections: list[Any]) -> None:
         self._gatekeeper.vouch_for(gates.Connection(*row) for row in connections)
@@ -185,12 +191,12 @@ class NodeServer:
     def on_mirror(self, channel: Channel, task: str, listing: Json, attempt: int | None) -> None:
         job, on_arrival = self._tasks[task], None
         if job.task.role == EVALUATOR:
-            self._readership = self._readership or Readership()
-            on_arrival = self._readership.expect
+            self._checkpoint_reads = self._checkpoint_reads or CheckpointReads()
+            on_arrival = self._checkpoint_reads.expect
         mirror.receive(job, channel, tree.from_json(listing), attempt, on_arrival)
 
     def on_is_evaluator_behind(self, _: Channel) -> bool:
-        return bool(self._readership and self._readership.is_behind())
+        return bool(self._checkpoint_reads and self._checkpoint_reads.is_behind())
 
     def on_wire(self, _: Channel, tasks: list[str], wiring: Json) -> None:
         for port in self._ports:

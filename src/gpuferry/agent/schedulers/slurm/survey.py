@@ -14,7 +14,7 @@ from gpuferry.agent.env import profiles
 from gpuferry.agent.schedulers.slurm import commands
 from gpuferry.agent.store import quotas
 from gpuferry.agent.store.root import Root
-from gpuferry.core.model.slurm import Folder, Survey
+from gpuferry.core.model.slurm import RootCandidate, UserResources
 from gpuferry.core.system.errors import FerryError
 
 # Those that sites do not purge come first.
@@ -22,7 +22,7 @@ _FOLDER_VARIABLES = ("HOME", "WORK", "PROJECT", "SCRATCH", "PSCRATCH", "MYSCRATC
 _USUAL_PARENTS = ("/work", "/scratch", "/scratch/users", "/scratch/gpfs")
 
 
-def take(root: Root, cluster: str) -> Survey:
+def take(root: Root, cluster: str) -> UserResources:
     user = pwd.getpwuid(os.getuid()).pw_name
     folders = {root.path: root.path}
     for parent in _own_folders(user):
@@ -30,10 +30,10 @@ def take(root: Root, cluster: str) -> Survey:
         folders.setdefault(parent / (".gpuferry" if is_home else "gpuferry"), parent)
     measured = [_measure(path, existing) for path, existing in folders.items()]
     accounts = _accounts(user, cluster)
-    default = profiles.completed(os.environ).get("SBATCH_ACCOUNT") or _output(
+    default = profiles.with_login_variables(os.environ).get("SBATCH_ACCOUNT") or _output(
         "sacctmgr", "-nP", "show", "user", user, "format=DefaultAccount"
     )
-    return Survey(accounts, default.strip() or None, _partitions(accounts), measured)
+    return UserResources(accounts, default.strip() or None, _partitions(accounts), measured)
 
 
 def _accounts(user: str, cluster: str) -> dict[str, list[str]]:
@@ -49,7 +49,7 @@ def _accounts(user: str, cluster: str) -> dict[str, list[str]]:
 
 
 def _partitions(accounts: Collection[str]) -> dict[str, list[str]]:
-    """Return each with the accounts that it bars. This works even where the nodes are private."""
+    """Return the accounts that each partition bars. This works where the nodes are private."""
     found = {}
     for line in _output("scontrol", "--oneliner", "show", "partition").splitlines():
         settings = dict(re.findall(r"(\w+)=(\S+)", line))
@@ -70,7 +70,7 @@ def _output(program: str, *arguments: str) -> str:
 
 
 def _own_folders(user: str) -> Iterator[Path]:
-    variables = profiles.completed(os.environ)
+    variables = profiles.with_login_variables(os.environ)
     named = [variables.get(name, "") for name in _FOLDER_VARIABLES]
     for path in map(Path, [*named, *(f"{parent}/{user}" for parent in _USUAL_PARENTS)]):
         with suppress(OSError):
@@ -79,6 +79,8 @@ def _own_folders(user: str) -> Iterator[Path]:
                 yield path.resolve()
 
 
-def _measure(root: Path, existing: Path) -> Folder:
+def _measure(root: Path, existing: Path) -> RootCandidate:
     free_bytes, free_files, quota = quotas.room_in(existing)
-    return Folder(str(root), free_bytes, None if math.isinf(free_files) else int(free_files), quota)
+    return RootCandidate(
+        str(root), free_bytes, None if math.isinf(free_files) else int(free_files), quota
+    )

@@ -14,7 +14,7 @@ _OPENED, _RENAMED_TO = 0x20, 0x80
 _EVENT = struct.Struct("iIII")  # the watch, what happened, a cookie, the length of the name
 
 
-class Readership:
+class CheckpointReads:
     """Knows whether the evaluator has yet to open the latest checkpoint.
 
     A checkpoint is whatever the evaluator reads. Files whose names differ only in their numbers are
@@ -39,7 +39,7 @@ class Readership:
             self._delivered.add(file)
 
     def is_behind(self) -> bool:
-        """Say whether it is behind. One that has been seen to open nothing is taken to be."""
+        """Say whether the evaluator has yet to open the latest checkpoint, or any file at all."""
         with self._lock:
             self._catch_up()
             if not self._followed:
