@@ -174,3 +174,15 @@ def test_a_record_that_another_host_replaces_during_a_read_is_read_again(tmp_pat
 )
 def test_a_personal_quota_reduces_the_room(report, room):
     assert quotas.within_quota(quotas.Room(10**9, 10**6), report)[:2] == room
+
+
+@pytest.mark.heavy
+def test_a_checkpoint_that_outlives_its_jobs_record_is_named_and_kept(lab, gpu6):
+    job = lab.until(lab.detach("--", "sh", "-c", "echo weights > model"), "succeeded")["id"]
+    purge(gpu6.root / "jobs", "*.json")
+    [model] = gpu6.root.glob(f"jobs/{job}/0/*/work/**/model")
+    work = str(gpu6.root / "jobs" / job / "0/worker-0/work")
+    assert work in lab.ferry("pull", job, status=125).stderr
+    assert work in lab.json("clean")["kept"][0]["reason"] and model.exists()
+    lab.ferry("clean", "--force")
+    assert not model.exists()

@@ -57,14 +57,14 @@ class Site:
         for folder in (lab.folder, lab.sockets):
             folder.chmod(0o755)
         needed = [lab.folder, sys.prefix, sys.base_prefix, Path(gpuferry.__file__).parent]
-        opening = "; ".join([":", *opening(map(Path, needed))])
+        opened = "; ".join([":", *opening(map(Path, needed))])
         if cpu_by_default:
             node = "NodeName=n4 NodeAddr=127.0.0.1 Port=7004 CPUs=8 RealMemory=8000 State=DOWN"
             (lab.folder / "cpu-node.conf").write_text(f"{node}\n")
             partitions = _CPU_BY_DEFAULT.format(folder=lab.folder)
             options["settings"] = options.get("settings", "") + partitions
-        self.slurm = lab.cluster(isolation=f"{opening}; {on_nodes}", **options)
-        script = f'{opening}; {on_login}; cd {lab.project}; exec "$@"'
+        self.slurm = lab.cluster(isolation=f"{opened}; {on_nodes}", **options)
+        script = f'{opened}; {on_login}; cd {lab.project}; exec "$@"'
         self._become = [*self.slurm.way_in(), "unshare", "--mount", "bash", "-ec", script, "login"]
         self._become += ["setpriv", "--clear-groups", f"--reuid={UID}", f"--regid={UID}"]
         self.config.write_text('default = "slurm:local"\n')

@@ -137,10 +137,10 @@ def test_two_workers_find_each_other(lab, target):
     write_job(
         lab,
         """
-        import socket
+        import socket, _ferry_private
         host, port = config["cluster"]["worker"][0].split(":")
         if index == 0:
-            say(socket.create_server((host, int(port))).accept()[0].recv(9).decode())
+            say(_ferry_private.listener(int(port)).accept()[0].recv(9).decode())
         else:
             while (line := socket.socket()).connect_ex((host, int(port))): time.sleep(.05)
             line.send(b"hello"), say(config["task"])

@@ -68,7 +68,8 @@ def test_a_tf_keras_script_gets_tf_keras_of_its_tensorflows_release(lab):
         def train(): tensorflow.keras, tensorflow.distribute.MultiWorkerMirroredStrategy
         """,
     )
-    done = lab.ferry("run", "--workers-per-node=2", "job.py")
+    # The empty package has no servers to put gates before.
+    done = lab.ferry("run", "--workers-per-node=2", "--trust-network", "job.py")
     assert said(done.stdout)["worker 1"] == [["2.18.0", "1"]]
     assert done.stderr.count("tf.keras is tf_keras") == 1
 

@@ -12,7 +12,7 @@ from gpuferry.core.model.gpu import Gpu
 from gpuferry.core.model.slurm import (
     Cluster,
     Nodes,
-    TestOnlyAnswer,
+    SbatchAnswer,
     expand_hostlist,
     gpus_in,
     seconds_in,
@@ -35,7 +35,7 @@ def place(project, groups, typed, script=None, seen=()):
     cluster = Cluster("c", groups, dict(seen), "gres", 1001, "/root", ["python3", "agent"])
     facts = LOGIN._replace(cluster=records.to_json(cluster))
     return request.place(
-        spec.build(["job.sh"], None, typed), "abc", facts, lambda _: TestOnlyAnswer()
+        spec.build(["job.sh"], None, typed), "abc", facts, lambda _: SbatchAnswer()
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from gpuferry.backends.slurm.backend import SlurmBackend
 from gpuferry.core.model.facts import Finding, HostFacts
-from gpuferry.core.model.slurm import Cluster, RootCandidate, TestOnlyAnswer, UserResources
+from gpuferry.core.model.slurm import Cluster, RootCandidate, SbatchAnswer, UserResources
 from gpuferry.core.system.errors import FerryError, LinkLost, UsageError
 from gpuferry.core.system.quantities import format_size
 from gpuferry.core.system.records import Json
@@ -113,6 +113,8 @@ class SettingsSearch:
         else:
             heading, settings = f"[targets.{self._new_name()}]", {"on": target.address, **settings}
         lines = [f"{k} = {json.dumps(v, ensure_ascii=False)}" for k, v in settings.items()]
+        if "time" in settings:
+            lines[list(settings).index("time")] += "  # every job's limit; raise it, or give --time"
         yield Finding(ENTRY, "ok", "\n".join([heading, *lines]))
 
     def _candidates(self) -> Iterator[Json]:
@@ -149,7 +151,7 @@ class SettingsSearch:
                 return [{"partition": name} for name in names if _OF_GPUS.search(name)]
         return [{}, *({"partition": name} for name in names)]
 
-    def _seems_barred(self, changes: Json, verdict: TestOnlyAnswer) -> bool:
+    def _seems_barred(self, changes: Json, verdict: SbatchAnswer) -> bool:
         """Check the partition's accounts, since by default Slurm accepts a job that they bar."""
         account = self._with(changes).options.account or self._survey.default_account
         return account in self._survey.partitions.get(verdict.partition or "", ())
@@ -157,13 +159,13 @@ class SettingsSearch:
     def _with(self, changes: Json) -> Spec:
         return self.spec._replace(options=self.spec.options._replace(**changes))
 
-    def _try(self, changes: Json) -> TestOnlyAnswer:
+    def _try(self, changes: Json) -> SbatchAnswer:
         try:
             placement, verdict = self._backend.try_out(self._with(changes), self._facts)
         except (UsageError, LinkLost):
             raise
         except FerryError as error:
-            return TestOnlyAnswer(
+            return SbatchAnswer(
                 refusal=" ".join(re.split(r"Cluster \S+ offers", error.message)[0].split())
             )
         self._uses_own_gpus = bool(placement.batch and placement.batch.keeps_all_gpus)
@@ -178,7 +180,7 @@ class SettingsSearch:
             return self._lacking("account", f"the site needs one, and accepts {account}; {yours}")
         return Finding("account", "ok", f"{account or 'none has to be named'}; {yours}")
 
-    def _partition(self, verdict: TestOnlyAnswer) -> Finding:
+    def _partition(self, verdict: SbatchAnswer) -> Finding:
         options, given = self.spec.options, self._given.options
         detail = f"jobs go to {verdict.partition or options.partition or 'where the site chooses'}"
         others = dict.fromkeys(group.partition for group in self._cluster.nodes if group.gpus)

@@ -5,7 +5,7 @@ from typing import Any
 
 from gpuferry.core.model.plan import Plan, Stack
 from gpuferry.core.model.report import JobReport, TrialReport
-from gpuferry.core.model.slurm import TestOnlyAnswer, UserResources
+from gpuferry.core.model.slurm import SbatchAnswer, UserResources
 from gpuferry.core.model.uv_query import Query
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system.records import Json, to_json
@@ -54,9 +54,9 @@ class AgentClient:
     def slurm_survey(self) -> UserResources:
         return UserResources.from_json(self.link.call("slurm.survey"))
 
-    def slurm_verdict(self, options: Sequence[str]) -> TestOnlyAnswer:
+    def slurm_verdict(self, options: Sequence[str]) -> SbatchAnswer:
         """Return what `sbatch --test-only` says to a job with these options."""
-        return TestOnlyAnswer(**self.link.call("slurm.verdict", options=options))
+        return SbatchAnswer(**self.link.call("slurm.verdict", options=options))
 
     def spark_node_command(self, job: str) -> list[str]:
         """Return the command with which an executor runs one node of the job."""

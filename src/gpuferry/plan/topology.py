@@ -140,6 +140,12 @@ def topology_of(spec: Spec, traits: ScriptTraits) -> Topology:
 
 
 def warnings_about(topology: Topology, traits: ScriptTraits, options: Options) -> list[str]:
+    open_ports = "with --trust-network, whoever reaches the job's ports can run code as you"
+    is_open = options.trust_network and topology.launcher != NO_LAUNCHER
+    return [*([open_ports] if is_open else []), *_doubts_about(topology, traits, options)]
+
+
+def _doubts_about(topology: Topology, traits: ScriptTraits, options: Options) -> list[str]:
     if topology.most_nodes * topology.workers_per_node == 1 or options.launcher == NO_LAUNCHER:
         return []
     if topology.launcher == NO_LAUNCHER:

@@ -14,7 +14,7 @@ from typing import Any
 
 devices = __import__("devices")
 
-_DRIVER_FIX = "`ferry env` shows what fits this GPU and driver"
+_DRIVER_FIX = "`ferry env SCRIPT`, without --python, shows what fits this GPU and driver"
 
 
 def report(check: str, status: str, detail: str, fix: "str | None" = None) -> None:

@@ -18,7 +18,7 @@ from gpuferry.agent.queue.waitlist import PARKED, PREPARING
 from gpuferry.agent.run.controller import JobController
 from gpuferry.agent.store import outputs, pins, working_copy
 from gpuferry.agent.store.blobs import BlobStore
-from gpuferry.agent.store.jobs import Job
+from gpuferry.agent.store.jobs import REMOVED, Job, surviving_files
 from gpuferry.agent.store.pins import Pin
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model import tree
@@ -92,12 +92,18 @@ def clean(
         elif not (only or older_than_s or newer):
             all_ids = {job_id for ids in groups.values() for job_id in ids}
             found += _everything_unused(users, force)
-            found.append(_leftovers(root, all_ids, active_ids, bool(pinned)))
+            purged = {} if force else _purged_jobs(root, all_ids)
+            spared += [{"id": id, "reason": reason} for id, reason in purged.items()]
+            found.append(_leftovers(root, {*all_ids, *purged}, active_ids, bool(pinned)))
         account = _account(found)
         if not dry_run:
             _remember(root, gone)
+            for job_id in gone:
+                with suppress(OSError):  # a full disk can refuse even that
+                    Job.open(root, job_id).mark_removed()
             _remove(path for each in found for path in each.paths)
             for job_id in gone:
+                (root.jobs / job_id / REMOVED).unlink(missing_ok=True)
                 with suppress(OSError):  # others of its group remain
                     (root.jobs / job_id).rmdir()
     freed_bytes = sum(row["bytes"] for row in account)
@@ -152,6 +158,16 @@ def _has_unfetched(parts: Sequence[Job], store: BlobStore) -> str | None:
     if unfetched := sum(len(outputs.unfetched(writer, store)) for writer in writers):
         return f"it has {count_of(unfetched, 'file')} that nobody has fetched; use ferry pull"
     return None
+
+
+def _purged_jobs(root: Root, known: Container[str]) -> dict[str, str]:
+    """Return why to keep each folder whose record a purge has taken, but not its newer files."""
+    unknown = (name for name in files.names_in(root.jobs) if name not in known)
+    return {
+        name: f"a purge has deleted its record; copy what you need from {work}, then use --force"
+        for name in unknown
+        if (work := surviving_files(root.jobs / name))
+    }
 
 
 def _leftovers(root: Root, ids: set[str], active_ids: set[str], is_receiving: bool) -> _Garbage:

@@ -108,7 +108,7 @@ def suspect_among(lulls: Mapping[str, Lull | None], *, in_lockstep: bool) -> str
 def stalled_outcome(job: Job, stall: Stall) -> Outcome:
     reason = f"it made no progress for {format_duration(job.plan.stall_limit_s or 0)}"
     reason += f", probably because of {stall.task}" if stall.task else ""
-    hint = f"ferry logs {job.id} shows where it stopped; a longer --stall-limit if it only waits"
+    hint = f"ferry logs {job.id} 2>/dev/null | tail for its last output; or a longer --stall-limit"
     return Outcome(State.FAILED, None, reason, hint, may_retry=True)
 
 

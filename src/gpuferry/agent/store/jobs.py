@@ -52,6 +52,9 @@ _SIGNALS = {INTERRUPT: signal.SIGINT, CANCEL: signal.SIGTERM, KILL: signal.SIGKI
 _JOB_ID = re.compile(r"([a-z0-9]+)(?:\.([0-9]+)|:([a-z]+)-([0-9]+))?")
 
 
+REMOVED = "removed"  # in a group's folder, while that is being deleted
+
+
 class Job:
     """A folder with a plan: a single job, a distributed job, or one node of that.
 
@@ -78,6 +81,11 @@ class Job:
         if number := int(path.name):
             return Job.open(root, path.parent.name).trial(number)
         record = records.read(path / "job.json")
+        if record is None and (work := surviving_files(path.parent)):
+            raise NoSuchJob(
+                f"a purge on {host_name()} has deleted the record of job {job_id}",
+                f"copy the files that are left from {work} there",
+            )
         if record is None:
             raise _missing(job_id)
         # A later release names here what it takes to revive, declare or clean this job.
@@ -153,8 +161,13 @@ class Job:
 
     def discard(self) -> None:
         """Undo `create`."""
-        (self.path / "job.json").unlink()
+        self.mark_removed()
+        files.remove(self.path)
         files.remove(self.path.parent)
+
+    def mark_removed(self) -> None:
+        """Make the job cease to exist, in a way that tells its remains from a purged job's."""
+        (self.path / "job.json").rename(self.path.parent / REMOVED)
 
     def withdraw(self) -> bool:
         """Discard the job unless a runner has taken it. A later runner sees that it is gone."""
@@ -360,6 +373,16 @@ def _new_folder(path: Path) -> Iterator[Path]:
         files.remove(temporary)
         if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
             raise
+
+
+def surviving_files(group: Path) -> Path | None:
+    """Return a working copy with files in it, if a purge has taken the record of its job."""
+    if (group / "0" / "job.json").exists() or (group / REMOVED).exists():
+        return None
+    for work in sorted(group.glob("*/*/work")):
+        if any(names for _, _, names in os.walk(work)):
+            return work
+    return None
 
 
 def _missing(job_id: str) -> NoSuchJob:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 from gpuferry.backends.slurm.directives import Directives
 from gpuferry.backends.slurm.fitting import NodeRequest, refusal
-from gpuferry.core.model.slurm import Cluster, Nodes, TestOnlyAnswer
+from gpuferry.core.model.slurm import Cluster, Nodes, SbatchAnswer
 
-Ask = Callable[[Directives], TestOnlyAnswer]  # what `sbatch --test-only` says to a request
+Ask = Callable[[Directives], SbatchAnswer]  # what `sbatch --test-only` says to a request
 
 _MOST_QUESTIONS = 16  # each is a call to a controller that is everybody's
 
@@ -34,7 +34,7 @@ def choose_nodes(
         raise refusal(cluster, f"{lack} room for {needs}{words}")
     names = list(dict.fromkeys(nodes.partition for nodes in fitting))
     verdicts = {name: ask({**asked, "partition": name}) for name in names[:_MOST_QUESTIONS]}
-    admitting = [name for name in names if not verdicts.get(name, TestOnlyAnswer()).is_final]
+    admitting = [name for name in names if not verdicts.get(name, SbatchAnswer()).is_final]
     if len(admitting) > 1:  # they differ in price and pre-emption, which ferry cannot weigh
         choices = " or ".join(f"--partition {name}" for name in admitting)
         raise refusal(cluster, f"the default partition has no room for {needs}", choices)

@@ -11,7 +11,7 @@ from gpuferry.backends.slurm import directives, node_kinds, request
 from gpuferry.backends.slurm.directives import Directives
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.plan import SLURM
-from gpuferry.core.model.slurm import Cluster, TestOnlyAnswer
+from gpuferry.core.model.slurm import Cluster, SbatchAnswer
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
 from gpuferry.link.link import Link
@@ -40,7 +40,7 @@ class SlurmBackend(Backend):
     def __init__(self, link: Link) -> None:
         super().__init__(link)
         self._verdicts: dict[
-            tuple[str, ...], TestOnlyAnswer
+            tuple[str, ...], SbatchAnswer
         ] = {}  # since a job is planned many times
         self._is_out_of_reach = self._was_corrected = False
 
@@ -49,10 +49,10 @@ class SlurmBackend(Backend):
             facts, lambda known: request.place(spec, job_id, known, self._ask)
         )
 
-    def try_out(self, spec: Spec, facts: HostFacts) -> tuple[Placement, TestOnlyAnswer]:
+    def try_out(self, spec: Spec, facts: HostFacts) -> tuple[Placement, SbatchAnswer]:
         """Place a job, and return what the site would say to it. Nothing is submitted."""
 
-        def attempt(known: HostFacts) -> tuple[Placement, TestOnlyAnswer]:
+        def attempt(known: HostFacts) -> tuple[Placement, SbatchAnswer]:
             placement = request.place(spec, "", known, self._ask)
             assert placement.batch
             words = map(shlex.quote, placement.batch.options)
@@ -93,9 +93,9 @@ class SlurmBackend(Backend):
         except _FactsCorrected:
             return action(self.facts())
 
-    def _ask(self, asked: Directives) -> TestOnlyAnswer:
+    def _ask(self, asked: Directives) -> SbatchAnswer:
         if self._is_out_of_reach:  # a dry run then shows what it can
-            return TestOnlyAnswer()
+            return SbatchAnswer()
         words = tuple(sorted(directives.as_words(directives.for_resources(asked))))
         if words not in self._verdicts:
             verdict = self._verdicts[words] = self.agent.slurm_verdict(words)

@@ -52,7 +52,7 @@ class Cluster(NamedTuple):
         return from_json(cls, record)._replace(nodes=[from_json(Nodes, n) for n in record["nodes"]])
 
 
-class TestOnlyAnswer(NamedTuple):
+class SbatchAnswer(NamedTuple):
     """What `sbatch --test-only` says to a request. The defaults stand for no answer."""
 
     is_accepted: bool = False

@@ -81,6 +81,11 @@ _KNOWN_FAILURES = (
         ),
     ),
     _Known(
+        "environment variable (RANK|WORLD_SIZE|MASTER_ADDR) expected|KeyError: '(LOCAL_)?RANK'",
+        Diagnosis("the script expects torchrun to start it", "--launcher torchrun"),
+        lambda failure: failure.options.launcher == "torchrun",
+    ),
+    _Known(
         "Loaded runtime CuDNN library",
         Diagnosis(
             "another cuDNN was loaded before the right one", "no --module or --setup for CUDA"

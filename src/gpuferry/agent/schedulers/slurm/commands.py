@@ -10,7 +10,7 @@ import subprocess
 from typing import Collection, Sequence
 
 from gpuferry.agent.env import profiles
-from gpuferry.core.model.slurm import TestOnlyAnswer
+from gpuferry.core.model.slurm import SbatchAnswer
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.this_agent import host_name
 
@@ -79,17 +79,17 @@ def submit(arguments: Sequence[str], withheld: Collection[str]) -> tuple[str, st
     return answers[-1][0], answers[-1][1] or None
 
 
-def test_only(options: Sequence[str]) -> TestOnlyAnswer:
+def test_only(options: Sequence[str]) -> SbatchAnswer:
     """Ask whether the site would take a job, and in which partition."""
     command = ["sbatch", "--test-only", *options, "--wrap=true"]
     try:
         output = _run(command, _for_sbatch(_variables(as_at_login=True), ()), with_stderr=True)
     except Unreachable:
-        return TestOnlyAnswer()
+        return SbatchAnswer()
     except Refused as refusal:
-        return TestOnlyAnswer(refusal="; ".join(map(str.strip, refusal.message.splitlines())))
+        return SbatchAnswer(refusal="; ".join(map(str.strip, refusal.message.splitlines())))
     named = re.findall(r"to start at .* in partition (\S+)", output)
-    return TestOnlyAnswer(is_accepted=True, partition=named[-1] if named else None)
+    return SbatchAnswer(is_accepted=True, partition=named[-1] if named else None)
 
 
 def start_step(arguments: Sequence[str], cluster: str | None) -> subprocess.Popen[bytes]:

@@ -17,7 +17,7 @@ from gpuferry.core.model.slurm import (
     ANY_GPU,
     Cluster,
     Nodes,
-    TestOnlyAnswer,
+    SbatchAnswer,
     expand_ranges,
     gpus_in,
     is_number,
@@ -71,7 +71,7 @@ class Site:
         records.write(folder / "site.json", {"gpu_option": other})
         return True
 
-    def verdict(self, options: Sequence[str]) -> TestOnlyAnswer:
+    def verdict(self, options: Sequence[str]) -> SbatchAnswer:
         found = commands.test_only(options)
         used = re.search(r"^--(gres(?==.*\bgpu:)|gpus(?==))", "\n".join(options), re.MULTILINE)
         is_corrected = self.learn_gpu_option(used[1] if used else None, found.refusal)
