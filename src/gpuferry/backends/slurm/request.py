@@ -79,14 +79,9 @@ def place(spec: Spec, job_id: str, facts: HostFacts, ask: Ask) -> Placement:
     on_gpu = bool(needs.gpus or uses_own)
     destination = Destination.of(needs, nodes or (), cluster, on_gpu=on_gpu)
     gpus = GpuRequest(needs.gpus, needs.gpu_type or (wanted and wanted[0]) or None)
-    if uses_own and wanted:
-        gpus = GpuRequest(wanted[1], wanted[0])
-    elif uses_own and (seen := destination.seen):
-        on_gpu = any(each.gpus for each in seen)
-        gpus = GpuRequest(spec.usual_gpus if on_gpu else 0)
+    if uses_own and (own := _gpus_of_whole_nodes(spec, wanted, destination)) is not None:
+        gpus, on_gpu = own, own.number > 0
         notes += [] if on_gpu else ["the nodes there have no GPU, so the job runs on the CPU"]
-    elif uses_own and spec.target.driver:
-        gpus = GpuRequest(spec.usual_gpus)
     probes = _probes(spec, destination, asked, wanted) if on_gpu else {}
     is_sized_later = probes or not (options.gpu_memory and gpus.number)
     if not is_sized_later and (smallest := destination.type_with_memory(options.gpu_memory or 0)):
@@ -120,6 +115,17 @@ def place(spec: Spec, job_id: str, facts: HostFacts, ask: Ask) -> Placement:
         warnings=warnings,
         time_limit_s=_own_time_limit(options, extra),
     )
+
+
+def _gpus_of_whole_nodes(
+    spec: Spec, wanted: _Wanted | None, destination: Destination
+) -> GpuRequest | None:
+    """Return the GPUs to plan for where Slurm hands out none, or None until a probe has looked."""
+    if wanted:
+        return GpuRequest(wanted[1], wanted[0])
+    if destination.seen:
+        return GpuRequest(spec.usual_gpus if any(each.gpus for each in destination.seen) else 0)
+    return GpuRequest(spec.usual_gpus) if spec.target.driver else None
 
 
 def _probes(
