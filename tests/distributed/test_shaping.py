@@ -2,7 +2,6 @@
 
 import pytest
 
-from gpuferry.agent.distributed import controller
 from gpuferry.core.model.topology import TORCHRUN, Topology
 from gpuferry.plan.options import Options
 from gpuferry.plan.topology import ScriptTraits, warnings_about
@@ -85,13 +84,12 @@ def test_a_keras_3_that_is_not_known_to_fit_rightly_is_refused_before_any_gpu_is
     assert "Keras 3.1 cannot `fit`" in done.stderr and lab.until(holder, "running")
 
 
-@pytest.mark.heavy
-@pytest.mark.parametrize("is_shared", [False, True])
-def test_open_ports_are_pointed_out_on_a_host_with_other_users(lab, is_shared):
-    colleague = "setpriv --reuid 1234 sleep 300 & :" if is_shared else ":"
-    lab.host(isolation=colleague)
-    done = lab.ferry("run", "--on=gpu6", "--workers-per-node=2", "--launcher=tf", "--", "true")
-    assert done.stderr.count(controller.WARNING) == is_shared
+@pytest.mark.parametrize("is_trusted", [False, True])
+def test_open_ports_are_pointed_out(is_trusted):
+    warnings = warnings_about(
+        Topology(launcher=TORCHRUN), ScriptTraits(), Options(trust_network=is_trusted)
+    )
+    assert ["can run code as you" in words for words in warnings] == ([True] if is_trusted else [])
 
 
 def test_a_torchrun_that_would_train_alone_on_each_node_is_refused(lab):

@@ -19,9 +19,8 @@ def test_workers_on_one_machine_divide_its_gpus_and_keep_their_outputs_apart(lab
     write_job(
         lab,
         """
-        import socket
-        host, port = config["cluster"]["worker"][index].split(":")
-        socket.socket().bind((host, int(port)))
+        import _ferry_private
+        _ferry_private.listener(int(config["cluster"]["worker"][index].split(":")[1]))
         secrets = [name for name in env if "SECRET" in name]
         say(config, env["CUDA_VISIBLE_DEVICES"], env["FERRY_JOB"], secrets)
         open("model", "w").write(me)
