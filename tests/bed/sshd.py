@@ -140,7 +140,8 @@ class Phone:
         (folder / "pam.d").mkdir(parents=True)
         (folder / "prompts").touch()
         (folder / "push").write_text(
-            f"cd {folder}; echo >>prompts; until /bin/rm approved; do /bin/sleep 0.1; done"
+            f"cd {folder}; echo >>prompts; own=$(/usr/bin/wc -l <prompts)\n"
+            "until [ -e approved-$own ]; do /bin/sleep 0.1; done"
         )
         (folder / "pam.d/sshd").write_text(
             f"auth requisite pam_exec.so quiet /bin/sh {folder}/push\n"
@@ -154,4 +155,5 @@ class Phone:
         return (self._folder / "prompts").read_text().count("\n")
 
     def approve(self):
-        (self._folder / "approved").touch()
+        """The latest prompt. One that has timed out is still waiting, and must not take it."""
+        (self._folder / f"approved-{self.prompts}").touch()
