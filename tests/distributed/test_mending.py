@@ -185,3 +185,15 @@ def test_the_first_failure_is_found_by_one_clock(ahead_s, first):
         node_of=lambda task: SimpleNamespace(clock_ahead_s=clocks[task]),
     )
     assert _first_to_fail(group, ["a", "b"]) == first
+
+
+@heavy
+def test_a_pull_that_lacks_a_workers_outputs_fails_and_the_next_gets_them(lab, pool):
+    write_job(lab, "open('model', 'w')")
+    job = lab.until(lab.detach("--nodes=2", "--launcher=none", "job.py"), "succeeded")["id"]
+    lab.hang_up()
+    pool["b"].stop()
+    assert "could not fetch the outputs of worker-1" in lab.ferry("pull", job, status=125).stderr
+    pool["b"].start()
+    lab.ferry("pull", job)
+    assert (lab.runs / job / "worker-1/model").exists()

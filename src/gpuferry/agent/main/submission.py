@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import time
+from collections import deque
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Iterable, Iterator
@@ -212,7 +213,13 @@ class _Upload:
         receiver = FileReceiver(channel)
         for header in receiver:
             self.received.add(header["digest"])
-            store.receive(header["digest"], tap(receiver.chunks(), self._beat), header["offset"])
+            chunks = tap(receiver.chunks(), self._beat)
+            try:
+                store.receive(header["digest"], chunks, header["offset"])
+            except FileNotFoundError:
+                # Another host took the partial file for a leftover, by what its mount had cached.
+                # Skip the rest: the blob is asked for again, unless that host has stored it.
+                deque(chunks, maxlen=0)
 
     def announce(self, missing: dict[str, int]) -> dict[str, int]:
         """Take on those of the missing blobs that no other upload is bringing, and return them."""

@@ -107,9 +107,7 @@ class BlobStore:
         if hasher.hexdigest() != digest:
             temporary.unlink()
             raise ContentChanged(digest)
-        # Another host that has stored this blob may drop ours, where a ctime follows the mtime.
-        with suppress(FileNotFoundError):
-            self._seal(temporary, digest)
+        self._seal(temporary, digest)
 
     def add(self, content: bytes) -> str:
         digest = files.digest_of(content)

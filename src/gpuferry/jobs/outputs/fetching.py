@@ -3,7 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from gpuferry.core.system.errors import FerryError
+from gpuferry.core.model.state import State
+from gpuferry.core.system.errors import FerryError, NoSuchJob
 from gpuferry.jobs.connections import ConnectionPool
 from gpuferry.jobs.failover import pool_hosts
 from gpuferry.jobs.index import KnownJob
@@ -33,6 +34,7 @@ def _pull_tasks(
             (task, f"{task.id.rpartition(':')[2]}-on-{task.host}")
             for task in report.former_tasks or ()
         ]
+    failures = []
     with ConnectionPool() as connection_pool:
         for task, folder in tasks:
             if not task.has_own_outputs:
@@ -45,12 +47,17 @@ def _pull_tasks(
                 try:
                     part = pull.pull(source, job, reporter, rest, (task.id, folder))
                 except FerryError as error:
-                    problems.append(error.message)
+                    problems.append(error)
                 else:
                     whole.absorb(part)
                     break
             else:
-                whole.skipped[f"the outputs of {folder}"] = problems[0]
+                whole.skipped[f"the outputs of {folder}"] = problems[0].message
+                # Those of a lost node cannot be had. Any others can, so the pull has failed.
+                if task.state != State.LOST and not isinstance(problems[0], NoSuchJob):
+                    failures.append(f"the outputs of {folder}: {problems[0].message}")
+    if failures:
+        raise FerryError(f"could not fetch {'; '.join(failures)}", f"ferry pull {job.id}")
     return whole
 
 
