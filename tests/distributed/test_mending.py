@@ -12,6 +12,7 @@ from gpuferry.agent.distributed.node.server import NodeServer
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.state import Status
+from gpuferry.core.system import records
 from tests.bed.gpus import StandInGpus
 from tests.bed.waiting import eventually
 from tests.distributed.scripts import heard, notes, nothing_is_left, said, write_job
@@ -195,5 +196,7 @@ def test_a_pull_that_lacks_a_workers_outputs_fails_and_the_next_gets_them(lab, p
     pool["b"].stop()
     assert "could not fetch the outputs of worker-1" in lab.ferry("pull", job, status=125).stderr
     pool["b"].start()
+    [entry] = (lab.home / "ferry").glob(f"**/jobs/{job}*.json")
+    records.write(entry, {**records.read(entry), "report": None})  # as a full disk leaves it
     lab.ferry("pull", job)
     assert (lab.runs / job / "worker-1/model").exists()

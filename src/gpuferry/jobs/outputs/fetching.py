@@ -15,6 +15,8 @@ from gpuferry.link.client import AgentClient
 
 
 def fetch(agent: AgentClient, job: KnownJob, reporter: Reporter, selection: Selection) -> Pulled:
+    if job.report is None:  # as after a full disk here; only the report tells the job's kind
+        job = job._replace(report=next(iter(agent.status([job.id])), None))
     if job.is_distributed:
         return _pull_tasks(agent, job, reporter, selection)
     return (_pull_trials if job.is_sweep else pull.pull)(agent, job, reporter, selection)
