@@ -14,6 +14,7 @@ import signal
 import socket
 import subprocess
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Callable, Mapping, NamedTuple, Sequence
@@ -28,6 +29,7 @@ from gpuferry.core.system.records import Json
 
 IDLE_S = 900
 _TRIES = 3  # one to retire a warmer, one to start the next, and one for losing a race
+_LISTENING_S = 2
 _SEARCH_PATHS = ("PATH", "PYTHONPATH")
 _OF_ONE_JOB = re.compile(
     r"FERRY_(JOB|ATTEMPT|ATTEMPT_FOLDER|PROJECT_FOLDER|ROLE|INDEX|LEASE(_DEVICES)?|SITE)"
@@ -135,8 +137,10 @@ def _connect_or_start(
     with socket.socket(socket.AF_UNIX) as listener:
         try:
             listener.bind(spec.address)
-        except OSError:  # another job was quicker
-            connection.connect_ex(spec.address)
+        except OSError:  # another job was quicker, and may not be listening yet
+            deadline = time.monotonic() + _LISTENING_S
+            while connection.connect_ex(spec.address) and time.monotonic() < deadline:
+                time.sleep(0.005)
             return False
         listener.listen(socket.SOMAXCONN)
         connection.connect(spec.address)
