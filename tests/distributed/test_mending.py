@@ -200,3 +200,12 @@ def test_a_pull_that_lacks_a_workers_outputs_fails_and_the_next_gets_them(lab, p
     records.write(entry, {**records.read(entry), "report": None})  # as a full disk leaves it
     lab.ferry("pull", job)
     assert (lab.runs / job / "worker-1/model").exists()
+
+
+@heavy
+def test_a_job_that_is_cancelled_before_its_tasks_start_says_so(lab, pool):
+    lab.until(lab.detach("--on=a", "--", "sleep", "600"), "running")
+    job = lab.detach("--on=a,b", "--nodes=2", "--launcher=none", "--", "true")
+    lab.until(job, "queued")
+    lab.ferry("cancel", job)
+    assert "was cancelled before it started" in lab.ferry("attach", job, status=143).stderr

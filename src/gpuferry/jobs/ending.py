@@ -36,6 +36,8 @@ def conclude(agent: AgentClient, job: KnownJob, options: Options, reporter: Cons
     status = report.exit_status
     if report.started:
         reporter.say(f"job {job.id} {_outcome(report)} after {run_time(report)}")
+    elif not report.reason:  # as for a distributed job whose coordinator was waiting for nodes
+        reporter.say(f"job {job.id} {_outcome(report)} before it started")
     warn_of_gap(report, reporter)
     show_host_errors(agent, job.submitted, reporter)
     with suppress(NoSuchJob):
