@@ -1,7 +1,6 @@
 """Scratch that is purged, homes that count files, and what network filesystems do."""
 
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -83,7 +82,9 @@ def wait_for_audits(host):
 def test_clean_removes_the_agents_of_other_releases_once_nothing_runs(lab, gpu6):
     job = lab.detach("--", "sleep", "300")
     [own] = (gpu6.root / "agents").iterdir()
-    old, recent = (shutil.copytree(own, own.with_name(digit * 16)) for digit in "01")
+    old, recent = (own.with_name(digit * 16) for digit in "01")
+    for folder in (old, recent):
+        (folder / "gpuferry").mkdir(parents=True)
     for folder in (own, old):
         os.utime(folder, (time.time() - 7200,) * 2)
     lab.ferry("clean")
