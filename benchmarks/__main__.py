@@ -32,7 +32,7 @@ BENCHMARKS = {
         *(launch, warm, training, transfer, memory, sharing),
         *(slurm, distributed, privacy, interactive, kubernetes, views, scale),
     )
-}
+} | {"transfer-tenfold": transfer.measure_tenfold}
 
 
 def main(names):

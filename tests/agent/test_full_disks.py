@@ -22,7 +22,7 @@ def disk(lab):
 @pytest.mark.parametrize("what", [["job.py"], ["--", "python3", "job.py"]])
 def test_a_gap_in_a_log_is_named_and_the_exit_status_survives(lab, disk, what):
     gate, wait = lab.gate()
-    lab.write("job.py", f"print('up')\n{wait}\nprint('x' * 10_000)\nraise SystemExit(7)")
+    lab.write("job.py", f"print('up')\n{wait}\nprint('x' * 100_000)\nraise SystemExit(7)")
     job = lab.detach(*what)
     lab.first_line(job)
     assert "missing" not in lab.ferry("logs", job).stderr
@@ -33,6 +33,26 @@ def test_a_gap_in_a_log_is_named_and_the_exit_status_survives(lab, disk, what):
     assert "missing from its log" in lab.ferry("wait", job, status=7).stderr
     assert "missing from its log" in lab.ferry("logs", job).stderr
     assert lab.json("show", job)["log_gap"]
+
+
+@pytest.mark.parametrize("size", [10_000, 100_000])
+def test_what_native_code_prints_in_a_short_shortage_is_kept_or_its_gap_named(lab, disk, size):
+    (full, until_full), (freed, until_freed) = lab.gate("full"), lab.gate("freed")
+    printed = lab.folder / "printed"
+    native = f"os.system('head -c {size} /dev/zero; touch {printed}')"
+    lab.write("job.py", f"import os\nprint()\n{until_full}\n{native}\n{until_freed}")
+    lab.first_line(job := lab.detach("job.py"))
+    [log] = disk.path.rglob("stdout")
+    eventually(lambda: log.with_name("stderr").stat().st_blocks)
+    with disk.full():
+        full.touch()
+        eventually(printed.exists if size < 2**15 else log.with_name("gap").exists)
+    eventually(printed.exists)
+    freed.touch()
+    lab.ferry("wait", job)
+    is_whole = len(lab.ferry("logs", job).stdout) == size + 1
+    assert is_whole == (size < 2**15) != lab.json("show", job)["log_gap"]
+    assert log.with_name("stderr").stat().st_blocks <= 8  # what was set aside is given back
 
 
 def test_outputs_fetched_from_a_full_disk_can_be_cleaned(lab, disk):

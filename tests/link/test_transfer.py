@@ -6,9 +6,11 @@ import signal
 import stat
 import time
 
+from gpuferry.core.rpc.protocol import WINDOW_BYTES
 from tests.bed.waiting import eventually
 
 MB = 10**6
+IN_FLIGHT = 2 * WINDOW_BYTES  # what may arrive out of order, and is then lost with the link
 
 
 def noise(size):
@@ -72,7 +74,7 @@ def test_a_killed_upload_leaves_no_job_and_the_next_goes_on(lab):
     host = lab.host(relay={})
     big = lab.write("data/big", noise(30 * MB))
     command = ("run", "--on", "gpu6", "--data", "data", "--", "cmp", "data/big", big)
-    with host.relay.stalling_after(15 * MB) as stall:
+    with host.relay.stalling_after(IN_FLIGHT + 11 * MB) as stall:
         client = lab.start(*command)
         stall()
         client.kill()
@@ -99,7 +101,7 @@ def test_ctrl_c_in_mid_upload_ends_ferry_and_starts_nothing(lab):
 def test_an_upload_outlasts_a_cut_link(lab):
     host = lab.host(relay={})
     big = lab.write("big", noise(30 * MB))
-    with host.relay.stalling_after(15 * MB) as stall:
+    with host.relay.stalling_after(IN_FLIGHT + 2 * MB) as stall:
         client = lab.start("run", "--on", "gpu6", "--", "cmp", "big", big)
         stall()
         host.relay.cut()
@@ -148,10 +150,10 @@ def test_a_killed_pull_leaves_no_half_file_and_the_next_goes_on(lab):
     original = lab.folder / "model"
     original.write_bytes(noise(30 * MB))
     lab.ferry("run", "--on", "gpu6", "--no-pull", "--", "cp", original, "model")
-    with host.relay.stalling_after(15 * MB) as stall:
+    with host.relay.stalling_after(IN_FLIGHT + 12 * MB) as stall:
         client = lab.start("pull", "latest")
         stall()
-        eventually(lambda: any(p.stat().st_size > 14 * MB for p in lab.runs.glob(".partial/*/*")))
+        eventually(lambda: any(p.stat().st_size > 11 * MB for p in lab.runs.glob(".partial/*/*")))
         client.kill()
         lab.hang_up()
     assert lab.outputs() == []

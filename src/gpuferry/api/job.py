@@ -17,7 +17,7 @@ from gpuferry.core.model.state import CANCEL, KILL, State
 from gpuferry.core.system.records import Json
 from gpuferry.jobs import connections, ending, failover, index, migration, status
 from gpuferry.jobs.follow import Follower, TextSink, await_end
-from gpuferry.jobs.outputs import record
+from gpuferry.jobs.outputs import prefetching, record
 from gpuferry.jobs.reporter import ConsoleReporter
 from gpuferry.jobs.submit import launching
 from gpuferry.plan import program, spec
@@ -84,7 +84,10 @@ class Job:
             time.sleep(min(0.05 + waited_s / 10, _LONGEST_POLL_S, timeout - waited_s))
         with self._connect() as backend:
             notes = self._reporter if self._known.is_active else None
-            self._known = await_end(backend.agent, self._known, notes)
+            with prefetching.in_background(
+                backend.agent, self._known, self._options, self._reporter
+            ):
+                self._known = await_end(backend.agent, self._known, notes)
             return ending.conclude(backend.agent, self._known, self._options, self._reporter)
 
     def logs(self, *, follow: bool = False) -> str:

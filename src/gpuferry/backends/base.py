@@ -8,17 +8,18 @@ from typing import Any, ClassVar, NamedTuple
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.state import PAGE_OF_JOBS
+from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError, LinkLost, NotYet
 from gpuferry.core.system.records import Json
-from gpuferry.link import transfer
 from gpuferry.link.client import AgentClient
 from gpuferry.link.link import Link
-from gpuferry.link.transfer import Advance, Blob
 from gpuferry.plan.options import BY_NAME, OPTIONS, Options
 from gpuferry.plan.planner import Placement, Planned
 from gpuferry.plan.spec import Spec
 from gpuferry.plan.stack.builds import Machine, numbers
+
+Upload = Callable[[Channel], None]  # sends whatever the host asks for, until the call ends
 
 
 class Receipt(NamedTuple):
@@ -26,10 +27,8 @@ class Receipt(NamedTuple):
 
     job: JobReport | None = None
     facts: Json | None = None  # the plan was made for facts that no longer hold
-    missing: Sequence[Json] = ()
     needs_wheels: bool = False  # the host cannot reach a package index
     warning: str | None = None
-    is_waiting: bool = False  # for files that another launch is sending
     is_ready: bool = False  # the host has all that the job needs, and was asked for no more
 
 
@@ -129,13 +128,11 @@ class Backend(ABC):
         """Return what a scheduler would be given, such as a batch script, for a dry run."""
         return ""
 
-    def submit(
-        self, request: Json, secrets: dict[str, str], blobs: Iterable[Blob], advance: Advance
-    ) -> Receipt:
-        """Send the blobs and start the job. The same request twice starts it once."""
+    def submit(self, request: Json, secrets: dict[str, str], upload: Upload) -> Receipt:
+        """Send the files and start the job. The same request twice starts it once."""
         with self.agent.open_submit(request, secrets) as channel:
-            transfer.upload(channel, blobs, advance)
             try:
+                upload(channel)
                 answer = channel.result()
             except FerryError as error:
                 if not isinstance(error, LinkLost | NotYet):

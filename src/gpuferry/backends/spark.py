@@ -4,10 +4,10 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from gpuferry.backends import engines
-from gpuferry.backends.base import Receipt
+from gpuferry.backends.base import Receipt, Upload
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.gpu import GpuRequest
 from gpuferry.core.model.plan import SPARK, Engine
@@ -16,7 +16,6 @@ from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.quantities import count_of
 from gpuferry.core.system.records import Json
 from gpuferry.link.link import Link
-from gpuferry.link.transfer import Advance, Blob
 from gpuferry.plan.planner import Placement
 from gpuferry.plan.program import SERVICE
 from gpuferry.plan.spec import Spec
@@ -74,10 +73,8 @@ class SparkBackend(engines.EngineBackend):
     def shown(self, request: Json) -> str:
         return f"spark-submit {shlex.join(request['plan']['engine']['arguments'])}\n"
 
-    def submit(
-        self, request: Json, secrets: dict[str, str], blobs: Iterable[Blob], advance: Advance
-    ) -> Receipt:
-        return super().submit(request, {SECRET: os.urandom(32).hex(), **secrets}, blobs, advance)
+    def submit(self, request: Json, secrets: dict[str, str], upload: Upload) -> Receipt:
+        return super().submit(request, {SECRET: os.urandom(32).hex(), **secrets}, upload)
 
     def gpus(self) -> list[Json]:
         raise FerryError("Spark does not list its GPUs", "ferry gpus --on HOST,HOST, by ssh")

@@ -15,6 +15,7 @@ from gpuferry.core.system.errors import FerryError
 from gpuferry.jobs import index
 from gpuferry.jobs.follow import Follower
 from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.outputs import prefetching
 from gpuferry.jobs.terminal import InputForwarder
 from gpuferry.plan.options import Options
 
@@ -63,6 +64,7 @@ def attend(
         with ExitStack() as stack:
             interrupted = stack.enter_context(_signals_go_to(backend, job))
             stack.enter_context(keyboard)
+            stack.enter_context(prefetching.in_background(agent, job, options, reporter))
             if options.port:
                 from gpuferry.jobs import ports
 

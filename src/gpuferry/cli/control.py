@@ -12,7 +12,7 @@ from gpuferry.cli.output import print_json, reporter
 from gpuferry.core.model.state import CANCEL, KILL, State
 from gpuferry.core.system.errors import FerryError
 from gpuferry.jobs import connections, ending, follow, status, views
-from gpuferry.jobs.outputs import record, trials
+from gpuferry.jobs.outputs import prefetching, record, trials
 
 
 @click.command()
@@ -51,7 +51,8 @@ def wait(jobs: tuple[str, ...], as_json: bool, **given: Any) -> int:
             continue
         options = parameters.options_for(job, given)
         with connections.connect(job.target, reporter) as backend:
-            done = follow.await_end(backend.agent, job, reporter if job.is_active else None)
+            with prefetching.in_background(backend.agent, job, options, reporter):
+                done = follow.await_end(backend.agent, job, reporter if job.is_active else None)
             ended.append(done)
             statuses.append(results.conclude(backend.agent, done, options, shows_table=not as_json))
     if as_json:

@@ -56,8 +56,8 @@ def file_count() -> int:
     return len(_sources()) + 1  # with the empty `__init__.py`
 
 
-def boot_code(**arguments: object) -> bytes:
-    call = f"boot(**{arguments!a})\n\0"
+def boot_code(function: str, **arguments: object) -> bytes:
+    call = f"{function}(**{arguments!a})\n\0"
     return (_PACKAGE / "agent" / "main" / "boot.py").read_bytes() + call.encode()
 
 

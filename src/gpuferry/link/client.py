@@ -7,7 +7,9 @@ from gpuferry.core.model.plan import Plan, Stack
 from gpuferry.core.model.report import JobReport, TrialReport
 from gpuferry.core.model.slurm import SbatchAnswer, UserResources
 from gpuferry.core.model.uv_query import Query
+from gpuferry.core.rpc.download import OutputRequest
 from gpuferry.core.rpc.protocol import Channel
+from gpuferry.core.rpc.supply import WantedFile
 from gpuferry.core.system.records import Json, to_json
 from gpuferry.link.link import Link
 
@@ -67,6 +69,10 @@ class AgentClient:
     def open_submit(self, request: Json, secrets: Mapping[str, str]) -> Channel:
         return self.link.open("open_submit", **request, secrets=secrets)
 
+    def prefetch_data_check(self, digest: str) -> None:
+        """Have the agent start checking a data set that a submission will probably name."""
+        self.link.tell("check_data", digest=digest)
+
     def open_resolve(self, query: Query, uv: str, variables: Mapping[str, str]) -> Channel:
         return self.link.open("open_resolve", query=to_json(query), uv=uv, variables=variables)
 
@@ -124,8 +130,10 @@ class AgentClient:
     def outputs(self, job: str) -> Json:
         return self.link.call("outputs", job=job)
 
-    def open_download(self, job: str, wanted: Sequence[Json]) -> Channel:
-        return self.link.open("open_download", job=job, wanted=wanted)
+    def open_download(
+        self, job: str, wanted: Sequence[OutputRequest], *, only_closed: bool = False
+    ) -> Channel:
+        return self.link.open("open_download", job=job, wanted=wanted, only_closed=only_closed)
 
     def mark_fetched(self, job: str, versions: Json) -> None:
         self.link.call("mark_fetched", job=job, versions=versions)
@@ -143,6 +151,9 @@ class AgentClient:
 
     def open_blob(self, digest: str, offset: int) -> Channel:
         return self.link.open("open_blob", digest=digest, offset=offset)
+
+    def open_data_files(self, tree: str, wanted: Sequence[WantedFile]) -> Channel:
+        return self.link.open("open_data_files", tree=tree, wanted=wanted)
 
     # Reaching into a running job
 

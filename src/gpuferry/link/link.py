@@ -6,13 +6,13 @@ import selectors
 import subprocess
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import IO, Any, TypeVar
 
 from gpuferry.core.rpc.protocol import Channel, Connection
 from gpuferry.core.system import files, records, threads
-from gpuferry.core.system.errors import FerryError, LinkCut, LinkLost, NotYet
+from gpuferry.core.system.errors import FerryError, LaneLost, LinkCut, LinkLost, NotYet
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.waiting import duration_s
 from gpuferry.link import bundle
@@ -24,6 +24,7 @@ from gpuferry.plan import homes
 _Result = TypeVar("_Result")
 
 PATIENCE_S = 120
+WORTH_LANES_BYTES = 12 * 10**6  # less has gone by the time that they are open
 _SILENCE_S = 9  # before a link is checked, and again before it is given up
 
 
@@ -70,9 +71,22 @@ class Link:
             session = self._session
         return session.open(operation, arguments)
 
-    def tell(self, operation: str) -> None:
+    def tell(self, operation: str, **arguments: Any) -> None:
         """Make a call whose answer, and whose failure, nobody waits for."""
-        self._session.connection.open(operation)
+        self._session.connection.open(operation, **arguments)
+
+    @contextmanager
+    def widened(self, channel: Channel) -> Iterator[None]:
+        """Give a call more sessions, if they can be had. The block has to last until it ends."""
+        from gpuferry.link.lane_sessions import lanes_for
+
+        session = self._session
+        try:
+            with nullcontext() if session.has_lost_a_lane else lanes_for(channel, self._transport):
+                yield
+        except LaneLost:
+            session.has_lost_a_lane = True  # the site may end them all, so do without
+            raise
 
     def call(self, operation: str, **arguments: Any) -> Any:
         """Make a call that does no harm if it is made twice."""
@@ -173,6 +187,7 @@ class _Session:
     def __init__(self, transport: Transport, on_answer: Callable[[bool], None]) -> None:
         self.was_ready = False
         self.was_used = False
+        self.has_lost_a_lane = False
         self._transport = transport
         self._on_answer = on_answer
         self._marker = f"gpuferry-{os.urandom(8).hex()}"
@@ -189,6 +204,7 @@ class _Session:
     def boot(self, root: str, *, send_bundle: bool) -> None:
         packed = bundle.packed() if send_bundle else b""
         code = bundle.boot_code(
+            "boot",
             name=self._transport.name,
             root=root,
             bundle=bundle.digest(),

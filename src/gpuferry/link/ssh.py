@@ -8,8 +8,8 @@ import shlex
 import subprocess
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from gpuferry.core.system import files
@@ -22,6 +22,7 @@ from gpuferry.link.transport import Unprepared, last_line
 
 # sshd allows ten sessions on a connection, and a session that has just ended may still count.
 _SESSIONS_PER_LOGIN = 8
+_SLOTS_FOR_LANES = 5  # the rest are kept for other commands, which would otherwise log in again
 _BEFORE_LOGIN = re.compile(
     r"connect to host|resolve hostname|kex_exchange|banner exchange|(closed|reset) by \S+ port"
     r"|Unable to negotiate|[Bb]ad (configuration|owner)"
@@ -63,6 +64,20 @@ class SshTransport:
         if self._slot and self._slot[0] == 0 and self._login_lock is None:
             head_start.note(self._slot_name(0), self._login_name(0), command)
         return command
+
+    def lane_command(self, held: ExitStack) -> list[str] | None:
+        if not (self._slot and (path := self._open_socket())):
+            return None
+        first = self._slot[0] // _SESSIONS_PER_LOGIN * _SESSIONS_PER_LOGIN
+        if not (slot := self._take_slot(self._folder, range(first, first + _SLOTS_FOR_LANES))):
+            return None
+        held.callback(os.close, slot[1])
+        return [*self._without_login(path), "-T", "--", self.name, bundle.shell_line()]
+
+    def _without_login(self, socket_path: str) -> list[str]:
+        """Return the start of a command that uses this shared connection, or else fails."""
+        settings = ("ProxyCommand=false", "ClearAllForwardings=yes", "RemoteCommand=none")
+        return [*self._ssh, "-S", socket_path, *(f"-o{setting}" for setting in settings)]
 
     def prepare(self, say: Callable[[str], None], *, for_job: bool) -> bool:
         if not for_job:
@@ -122,10 +137,9 @@ class SshTransport:
         if not path or self._users_settings().get("serveraliveinterval") != "0":
             return False
         # sshd refuses a subsystem without starting a shell, which may be what is slow.
-        shared = [*self._ssh, "-S", path, "-oProxyCommand=false", "-oClearAllForwardings=yes"]
-        ask = ["-oRemoteCommand=none", "-Ts", "--", self.name, "ferry-keepalive"]
+        shared = self._without_login(path)
         try:
-            _run_unheard([*shared, *ask], patience_s)
+            _run_unheard([*shared, "-Ts", "--", self.name, "ferry-keepalive"], patience_s)
         except subprocess.TimeoutExpired:
             # `exit` would end the user's own sessions, which may outlast the outage.
             ending = "stop" if path == self._users_path else "exit"
@@ -177,8 +191,8 @@ class SshTransport:
         if not (folder := private_folder()):
             hint = "set XDG_RUNTIME_DIR to a short one"
             raise FerryError("found no private folder for ssh's sockets", hint)
-        if self._slot is None:
-            self._slot = self._take_slot(folder)
+        self._slot = self._slot or self._take_slot(folder, itertools.count())
+        assert self._slot
         self._folder, login = folder, self._login_name(self._slot[0])
         own = ["ControlMaster=auto", f"ControlPath={folder}/{login}-%C", "ControlPersist=10m"]
         if live_socket(folder, login):
@@ -224,9 +238,9 @@ class SshTransport:
             return {}  # starting the connection will say why
         return dict(line.partition(" ")[::2] for line in os.fsdecode(done.stdout).splitlines())
 
-    def _take_slot(self, folder: str) -> tuple[int, int]:
-        """Count this link among the sessions of a shared connection, until it is closed."""
-        for number in itertools.count():
+    def _take_slot(self, folder: str, numbers: Iterable[int]) -> tuple[int, int] | None:
+        """Count a session among those of a shared connection, until the returned lock is closed."""
+        for number in numbers:
             lock = open_lock(f"{folder}/{self._slot_name(number)}")
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -234,7 +248,7 @@ class SshTransport:
                 os.close(lock)
             else:
                 return number, lock
-        raise AssertionError
+        return None
 
 
 def _is_proxied(settings: dict[str, str]) -> bool:

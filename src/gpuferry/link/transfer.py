@@ -1,35 +1,22 @@
-"""The client's uploads and downloads: streamed, verified, and resumed where they broke off."""
+"""The client's sources of content for uploads, and its downloads, which it verifies and resumes."""
 
+import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from gpuferry.core.model import tree
 from gpuferry.core.model.tree import Entry
-from gpuferry.core.rpc.file_stream import FileReceiver, send_blob, tap, write_chunks
-from gpuferry.core.rpc.protocol import Channel
+from gpuferry.core.rpc import delta
+from gpuferry.core.rpc.download import OutputReport, OutputRequest
+from gpuferry.core.rpc.file_stream import FileReceiver, tap, write_chunks
+from gpuferry.core.rpc.supply import Advance, Source
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import ContentChanged, FerryError
-from gpuferry.core.system.records import from_row
 from gpuferry.link.client import AgentClient
-
-Advance = Callable[[int], None]
-Source = Callable[[int], Iterable[bytes]]  # a blob's bytes from an offset on
-
-
-class Blob(NamedTuple):
-    digest: str
-    source: Source
-    offset: int = 0
-
-
-class Download(NamedTuple):
-    path: str
-    staged: Path
-    entry: Entry | None  # with its hash; None if it could not be fetched
-    ctime_ns: int = 0  # on the host
-    problem: str | None = None
-    unsettled: bool = False  # the job may be in the middle of writing it
+from gpuferry.link.link import WORTH_LANES_BYTES
 
 
 def from_file(path: str, size: int, digest: str) -> Source:
@@ -38,6 +25,15 @@ def from_file(path: str, size: int, digest: str) -> Source:
             yield from files.read_chunks(path, offset, size)
         except FileNotFoundError:
             raise ContentChanged(digest) from None
+
+    return read
+
+
+def from_chunks(generate: Callable[[], Iterable[bytes]]) -> Source:
+    def read(offset: int) -> Iterator[bytes]:
+        for chunk in generate():
+            yield chunk[offset:]
+            offset = max(offset - len(chunk), 0)
 
     return read
 
@@ -54,50 +50,100 @@ def from_hosts(agents: Sequence[AgentClient], digest: str) -> Source:
     return read
 
 
-def upload(channel: Channel, blobs: Iterable[Blob], advance: Advance) -> None:
-    for digest, source, offset in blobs:
-        send_blob(channel, digest, _counted(source(offset), advance), offset)
-    channel.end()
+class Download(NamedTuple):
+    path: str
+    staged: str
+    entry: Entry | None  # with its hash; None if it could not be fetched
+    ctime_ns: int = 0  # on the host
+    problem: str | None = None
+    unsettled: bool = False  # the job may be in the middle of writing it
 
 
-def staged_path(staging: Path, path: str) -> Path:
-    return staging / files.digest_of(os.fsencode(path))[:32]
+def staged_name(path: str) -> str:
+    return files.digest_of(os.fsencode(path))[:32]
 
 
-def download(
-    agent: AgentClient, job_id: str, paths: Sequence[str], staging: Path, advance: Advance
-) -> Iterator[Download]:
-    """Fetch outputs into `staging` under hashed names, resuming any part that is already there."""
-    hashers, wanted = {}, []
-    for path in paths:
-        staged = staged_path(staging, path)
-        have = staged.stat().st_size if staged.exists() else 0
-        hashers[path] = files.hash_of(staged if have else os.devnull)
-        wanted.append({"path": path, "offset": have, "prefix_digest": hashers[path].hexdigest()})
-    with agent.open_download(job_id, wanted) as channel:
-        receiver = FileReceiver(channel)
-        for path in paths:
-            staged, hasher = staged_path(staging, path), hashers.pop(path)
-            message = receiver.next_message()
-            if "offset" in message:
-                if not message["offset"]:
-                    hasher = files.hash_of(os.devnull)
-                    staged.unlink(missing_ok=True)
-                advance(message["offset"])
-                chunks = _counted(tap(receiver.chunks(), hasher.update), advance)
-                write_chunks(staged, chunks, append=True, will_sync=True)
-                message = receiver.trailer
-            entry = from_row(Entry, message["entry"]) if "entry" in message else None
-            if entry and entry.content == hasher.hexdigest():
-                yield Download(
-                    path, staged, entry, message["ctime_ns"], unsettled=message["unsettled"]
-                )
-            else:
-                staged.unlink(missing_ok=True)
-                yield Download(
-                    path, staged, None, problem=message.get("problem", "it arrived damaged")
-                )
+class Downloader:
+    """Fetches a job's outputs into `staging` under hashed names, going on from what is there.
+
+    A large file of which `earlier` holds a version at the same path comes as its changes.
+    """
+
+    def __init__(self, staging: Path, earlier: Path, advance: Advance) -> None:
+        self._staging = staging
+        self._earlier = earlier
+        self._advance = advance
+        self._hashers: dict[str, hashlib._Hash] = {}  # of the parts that are staged already
+
+    def fetch(
+        self, agent: AgentClient, job_id: str, wanted: tree.Tree, *, only_closed: bool = False
+    ) -> Iterator[Download]:
+        begun = set(os.listdir(self._staging))
+        requests = [self._request(path, entry, begun) for path, entry in wanted.items()]
+        is_large = tree.total_size(wanted) >= WORTH_LANES_BYTES
+        with (
+            agent.open_download(job_id, requests, only_closed=only_closed) as channel,
+            agent.link.widened(channel) if is_large else nullcontext(),
+        ):
+            receiver, pending = FileReceiver(channel), iter(requests)
+            for header in receiver:
+                if "pack" in header:
+                    yield from self._unpack(header["pack"], b"".join(receiver.chunks()), pending)
+                else:
+                    yield self._receive(receiver, header["offset"], _next(pending))
+
+    def _staged(self, path: str) -> str:
+        return f"{self._staging}/{staged_name(path)}"
+
+    def _request(self, path: str, entry: Entry, begun: set[str]) -> OutputRequest:
+        request = OutputRequest(path)
+        if begun and staged_name(path) in begun:
+            hasher = self._hashers[path] = files.hash_of(staged := self._staged(path))
+            request = OutputRequest(path, os.stat(staged).st_size, hasher.hexdigest())
+        if entry.size >= delta.LARGE_BYTES and (self._earlier / path).is_file():
+            with suppress(OSError):
+                return request._replace(basis=delta.signature_of(f"{self._earlier}/{path}"))
+        return request
+
+    def _unpack(
+        self, rows: Sequence[Sequence[object]], pack: bytes, pending: Iterator[OutputRequest]
+    ) -> Iterator[Download]:
+        start = 0
+        for report in (OutputReport._make(row) for row in rows):
+            request = _next(pending)
+            staged, digest = self._staged(request.path), request.prefix_digest
+            if report.is_in_pack:
+                content, start = memoryview(pack)[start : start + report.size], start + report.size
+                if request.path in self._hashers:
+                    os.unlink(staged)
+                files.write_small(staged, content, 0o600)
+                digest = files.digest_of(content)
+            self._advance(report.size)
+            yield _verified(request.path, staged, report, digest)
+
+    def _receive(self, receiver: FileReceiver, offset: int, request: OutputRequest) -> Download:
+        staged = self._staged(request.path)
+        hasher = self._hashers[request.path] if offset else hashlib.sha256()
+        if not offset:
+            files.remove(Path(staged))
+        self._advance(offset)
+        basis = f"{self._earlier}/{request.path}" if request.basis else None
+        chunks = tap(receiver.chunks(basis), hasher.update)
+        counted = tap(chunks, lambda chunk: self._advance(len(chunk)))
+        write_chunks(Path(staged), counted, append=True, will_sync=True)
+        report = OutputReport._make(receiver.trailer["report"])
+        return _verified(request.path, staged, report, hasher.hexdigest())
 
 
-def _counted(chunks: Iterable[bytes], advance: Advance) -> Iterator[bytes]:
-    return tap(chunks, lambda chunk: advance(len(chunk)))
+def _next(pending: Iterator[OutputRequest]) -> OutputRequest:
+    if (request := next(pending, None)) is None:
+        raise FerryError("the host has sent a file that was not asked for")
+    return request
+
+
+def _verified(path: str, staged: str, report: OutputReport, digest: str) -> Download:
+    if report.problem or report.digest != digest:
+        files.remove(Path(staged))
+        return Download(path, staged, None, problem=report.problem or "it arrived damaged")
+    entry = Entry(tree.FILE, report.mode, report.size, report.mtime_ns, digest)
+    return Download(path, staged, entry, report.ctime_ns, unsettled=report.is_unsettled)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Protocol
 
 from gpuferry.core.system.errors import FerryError, LinkLost
@@ -18,6 +19,12 @@ class Transport(Protocol):
 
     def command(self) -> list[str]:
         """Return a command whose stdin and stdout lead to a Python that runs the boot code."""
+
+    def lane_command(self, held: ExitStack) -> list[str] | None:
+        """Return a command like `command` that needs no login, if there is room for one more.
+
+        Its place on the connection is kept until `held` closes.
+        """
 
     def settled(self) -> None:
         """Note that the agent has answered, or cannot any more."""
@@ -43,6 +50,9 @@ class LocalTransport:
         if sys.platform != "linux":
             raise FerryError("jobs run only on Linux", "--on with the name of a Linux host")
         return [sys.executable, *bundle.python_arguments()]
+
+    def lane_command(self, held: ExitStack) -> list[str] | None:
+        return None
 
     def settled(self) -> None:
         pass

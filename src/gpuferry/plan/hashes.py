@@ -24,7 +24,7 @@ class Hashes:
         self._known: dict[str, str] = record.get("hashes", {})
         self.private_keys: set[str] = set(record.get("private_keys", ()))  # their hashes
         self._current: dict[str, str] = {}
-        self._settled_ns = time.time_ns() - _CLOCK_TICK_NS
+        self._settled_ns = settled_before_ns()
         self.new: set[str] = set()  # hashes that no earlier scan saw, so no host is likely to have
 
     def knows(self, version: str) -> bool:
@@ -35,18 +35,9 @@ class Hashes:
         _, size, _, ctime_ns = version.split()
         digest = self._known.get(version)
         if digest is None:
-            try:
-                hasher, chunk = hashlib.sha256(), b""
-                for chunk in files.read_chunks(path, stop=int(size)):
-                    hasher.update(chunk)
-                    advance(len(chunk))
-            except OSError as error:
-                raise FerryError(
-                    f"cannot read {path}: {error.strerror}", "name it in .ferryignore"
-                ) from None
-            digest = hasher.hexdigest()
+            digest, is_key = read(path, int(size), advance)
             self.new.add(digest)
-            if int(size) <= ignores.MAX_KEY_BYTES and ignores.has_private_key(chunk):
+            if is_key:
                 self.private_keys.add(digest)
         if int(ctime_ns) < self._settled_ns:
             self._current[version] = digest
@@ -62,6 +53,28 @@ class Hashes:
 
     def forget(self) -> None:
         self._path.unlink(missing_ok=True)
+
+
+def read(path: str, size: int, advance: Callable[[int], None]) -> tuple[str, bool]:
+    """Return a file's hash, and whether it holds a private key."""
+    try:
+        if size <= ignores.MAX_KEY_BYTES:
+            content = files.read_small(path, size)
+            advance(size)
+            return files.digest_of(content), ignores.has_private_key(content)
+        hasher = hashlib.sha256()
+        for chunk in files.read_chunks(path, stop=size):
+            hasher.update(chunk)
+            advance(len(chunk))
+    except OSError as error:
+        hint = "give yourself the right to read it; in a project, .ferryignore can leave it behind"
+        raise FerryError(f"cannot read {path}: {error.strerror}", hint) from None
+    return hasher.hexdigest(), False
+
+
+def settled_before_ns() -> int:
+    """Return the time before which a file has to have changed for its hash to be cached."""
+    return time.time_ns() - _CLOCK_TICK_NS
 
 
 def version_of(info: os.stat_result) -> str:

@@ -1,4 +1,4 @@
-"""Decides which files of a project, or of a `--data` path, are sent, and which stay behind."""
+"""Decides which files of a project are sent, and which stay behind."""
 
 import os
 import re
@@ -155,14 +155,14 @@ class _ProjectWalk:
         elif item.name in _ENVIRONMENTS and not (is_asked_for or rules.tracks(item.path)):
             listing.left_out[shown] = ENVIRONMENT
         elif is_folder and (is_ignored or is_credential) and rules.own.asks_inside(item.path):
-            _add(listing, path, item.path, follow=False)
+            _add(listing, path, item.path)
             self._pending.append((item.path, shown, rules._replace(git=None, is_ignored=True)))
         elif is_credential and not is_asked_for:
             listing.left_out[shown] = CREDENTIAL
         elif is_ignored:
             self._leave_ignored(path, item)
         else:
-            _add(listing, path, item.path, follow=False)
+            _add(listing, path, item.path)
             if is_folder and path in listing.entries:
                 is_wanted = is_credential or rules.holds_wanted_credentials
                 inner = _Rules(rules.own, None if by_git else rules.git, False, is_wanted)
@@ -254,44 +254,6 @@ def require_program(
     )
 
 
-def list_data(project: Path, path: str, top: str, env_files: Collection[str]) -> Listing:
-    """List all of `path` as the entry `top`. It was asked for by name, so links are followed.
-
-    Ignore files do not apply, but credentials inside it stay unless `.ferryignore` asks for them.
-    So does a `.git`, whose remote often holds a token.
-    """
-    source = project / path
-    own = IgnoreFiles(".ferryignore").within(str(project), _items_in(str(project)))
-    if not source.exists():
-        raise UsageError(f"--data: there is no {source}", "--link, if it is only on the host")
-    listing = Listing.empty()
-    secret_files = {os.path.realpath(path) for path in env_files}
-    pending: list[tuple[str, str, frozenset[str]]] = [(str(source), top, frozenset())]
-    while pending:
-        local, path, ancestors = pending.pop()
-        is_folder, name = os.path.isdir(local), path.rpartition("/")[2]
-        if path == top or (
-            (rule := own.rule_for(local, is_folder=is_folder)) and rule.asks_by_name
-        ):
-            listing.asked_for.add(path)
-        elif name == ".git" or ignores.is_named_as_credential(local, name, is_folder=is_folder):
-            listing.left_out[f"{path}/" if is_folder else path] = CREDENTIAL
-            continue
-        if secret_files and os.path.realpath(local) in secret_files:
-            listing.warnings.append(f"{local} holds secrets, and is not sent as data")
-        elif not (is_folder or os.path.exists(local)):
-            listing.warnings.append(f"the link {local} leads nowhere, and is not sent")
-        elif not is_folder:
-            _add(listing, path, local, follow=True)
-        elif (real := os.path.realpath(local)) in ancestors:
-            listing.warnings.append(f"the link {local} leads in a circle, and is not sent")
-        else:
-            listing.entries[path] = Entry(tree.FOLDER)
-            inside = ancestors | {real}
-            pending += [(i.path, f"{path}/{i.name}", inside) for i in _items_in(local).values()]
-    return listing
-
-
 def _items_in(folder: str) -> dict[str, os.DirEntry[str]]:
     try:
         return {item.name: item for item in os.scandir(folder)}
@@ -301,9 +263,9 @@ def _items_in(folder: str) -> dict[str, os.DirEntry[str]]:
         ) from None
 
 
-def _add(listing: Listing, path: str, local: str, *, follow: bool) -> None:
+def _add(listing: Listing, path: str, local: str) -> None:
     try:
-        info = os.stat(local, follow_symlinks=follow)
+        info = os.lstat(local)
     except FileNotFoundError:  # an editor's scratch file, already gone
         return
     if entry := Entry.from_stat(info, local):

@@ -14,8 +14,8 @@ from typing import Callable
 
 from gpuferry.agent.env import tools
 from gpuferry.agent.env.apptainer import Apptainer
+from gpuferry.agent.store.data_sets import shared_view
 from gpuferry.agent.store.jobs import Job
-from gpuferry.agent.store.working_copy import shared_view
 from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.locks import FileLock

@@ -14,8 +14,8 @@ from gpuferry.agent.env.environments import Environment
 from gpuferry.agent.env.source_builds import SourceBuilds
 from gpuferry.agent.env.toolchain import Compilers
 from gpuferry.agent.env.uv import Uv
+from gpuferry.agent.store.data_sets import shared_view
 from gpuferry.agent.store.jobs import Job
-from gpuferry.agent.store.working_copy import shared_view
 from gpuferry.core.model.package_names import name_of
 from gpuferry.core.model.plan import Stack
 from gpuferry.core.model.uv_query import (

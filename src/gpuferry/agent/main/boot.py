@@ -1,8 +1,8 @@
 """The first code that runs on a host: find or unpack the agent, and hand the connection to it.
 
-This file is sent as text ahead of every connection, followed by a call of `boot`. The user is
-waiting, so it imports next to nothing. It reads no further than it must, since another process may
-take the stream over.
+This file is sent as text ahead of every connection, followed by a call of `boot`, or for a lane
+of `hand_over`. The user is waiting, so it imports next to nothing. It reads no further than it
+must, since another process may take the stream over.
 """
 
 import _socket
@@ -109,7 +109,7 @@ def standby_address(folder: str) -> str:
 
 
 def hand_over(address: str) -> bool:
-    """Give our standard streams to a standby, if there is one, and wait until it is done."""
+    """Give our standard streams to the agent at `address`, if any, and wait until it is done."""
     standby = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
     streams = b"".join(number.to_bytes(4, sys.byteorder) for number in (0, 1, 2))
     try:

@@ -21,7 +21,6 @@ from gpuferry.agent.store.blobs import BlobStore
 from gpuferry.agent.store.jobs import REMOVED, Job, surviving_files
 from gpuferry.agent.store.pins import Pin
 from gpuferry.agent.store.root import Root
-from gpuferry.core.model import tree
 from gpuferry.core.model.state import Status
 from gpuferry.core.system import files, records, tempfiles
 from gpuferry.core.system.quantities import count_of
@@ -119,7 +118,7 @@ def remove_blobs(root: Root, digests: Collection[str]) -> None:
         newer: list[str] = []
         jobs = list(Job.each(root, on_newer=newer.append))
         if not newer:
-            spare = set(digests) - Users(root, set(), jobs, pinned).blobs
+            spare = Users(root, set(), jobs, pinned).unused_blobs.intersection(digests)
             _remove(Path(store.path(digest)) for digest in spare)
 
 
@@ -255,9 +254,11 @@ class Users:
         return trees.union(*(pin.trees for pin in self.pinned))
 
     @cached_property
-    def blobs(self) -> set[str]:
+    def unused_blobs(self) -> set[str]:
+        stored = {name for shard in self.root.store.glob("*") for name in os.listdir(shard)}
         tools = (job.plan.blobs for job in self.active)
-        return _blobs_of(self.root, self.trees).union(*tools, *(pin.blobs for pin in self.pinned))
+        pinned = (pin.blobs for pin in self.pinned)
+        return stored.difference(_blobs_of(self.root, self.trees), *tools, *pinned)
 
 
 def _content_of_removed_jobs(users: Users) -> Iterator[_Garbage]:
@@ -275,7 +276,7 @@ def _content_of_removed_jobs(users: Users) -> Iterator[_Garbage]:
 
     def paths_of(trees: set[str]) -> list[Path]:
         trees = trees - users.trees
-        blobs = (Path(store.path(digest)) for digest in _blobs_of(root, trees) - users.blobs)
+        blobs = map(Path, map(store.path, users.unused_blobs.intersection(_blobs_of(root, trees))))
         copies = (p for p in root.prefetched.glob("*") if working_copy.prefetched_tree(p) in trees)
         return [*blobs, *copies, *(view for view in root.data.glob("*") if view.stem in trees)]
 
@@ -287,7 +288,7 @@ def _everything_unused(users: Users, force: bool) -> Iterator[_Garbage]:
     """Yield all that no remaining job uses. The folders of `--cache` go only with `force`."""
     root, active = users.root, users.active
     yield from _content_of_removed_jobs(users)
-    uploaded = [blob for shard in root.store.glob("*") for blob in _all_but(shard, users.blobs)]
+    uploaded = [root.store / name[:2] / name for name in users.unused_blobs]
     yield _Garbage("uploads", "", uploaded)
     if force and not users.pinned:
         for project in _all_but(root.caches, {job.plan.project_key for job in active}):
@@ -299,7 +300,7 @@ def _everything_unused(users: Users, force: bool) -> Iterator[_Garbage]:
     if users.pinned or None in in_use:
         return
     views = [view for view in root.data.glob("*") if view.stem not in users.trees]
-    folders = (root.partial, root.uploads, root.prefetched)
+    folders = (root.partial, root.uploads, root.origins, root.prefetched)
     copies = (path for folder in folders for path in folder.glob("*"))
     yield _Garbage(
         "leftovers", "", [*views, *copies, *root.resolutions.glob("*"), *root.gpu_proofs.glob("*")]
@@ -326,13 +327,11 @@ def _describe_environment(folder: Path) -> str:
     return f"Python {record['python_version']} and {count_of(len(packages), 'package')}{including}"
 
 
-def _blobs_of(root: Root, trees: Iterable[str]) -> set[str]:
-    blobs = set(trees)
-    for digest in list(blobs):
-        # A new store each time, since one would keep every tree in memory.
-        listing = BlobStore(root).tree_if_intact(digest)
-        blobs.update(entry.content for entry in listing.values() if entry.kind == tree.FILE)
-    return blobs
+def _blobs_of(root: Root, trees: Iterable[str]) -> Iterator[str]:
+    """Yield the hashes of the trees and of their files, whether or not each is a blob here."""
+    for digest in trees:
+        yield digest
+        yield from (entry.content for _, entry in BlobStore(root).entries_if_intact(digest))
 
 
 def _all_but(folder: Path, keep: Container[str]) -> list[Path]:

@@ -9,14 +9,16 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn, Sequence, cast
 
-from gpuferry.agent.main import reports, roles
+from gpuferry.agent.main import handed_streams, reports, roles
 from gpuferry.agent.main.submission import SubmitCalls
 from gpuferry.agent.run.spawning import Spawner
 from gpuferry.agent.schedulers.base import Schedulers
 from gpuferry.agent.schedulers.host.scheduler import Host
 from gpuferry.agent.store import error_log, logs, outputs, samples, working_copy
 from gpuferry.agent.store.blobs import BlobStore
+from gpuferry.agent.store.data_sets import StoreSupplier
 from gpuferry.agent.store.jobs import Job
+from gpuferry.agent.store.output_sender import OutputSender
 from gpuferry.agent.store.pins import Pins, following
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.facts import HostFacts
@@ -24,7 +26,9 @@ from gpuferry.core.model.plan import HOST
 from gpuferry.core.model.state import PAGE_OF_JOBS, WAITING_STATES
 from gpuferry.core.model.tree import is_under
 from gpuferry.core.rpc.dispatch import methods_of, serve_stdio
+from gpuferry.core.rpc.download import OutputRequest
 from gpuferry.core.rpc.protocol import Channel
+from gpuferry.core.rpc.supply import WantedFile
 from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import FerryError, NoSuchJob
 from gpuferry.core.system.records import Json
@@ -210,8 +214,11 @@ class FileCalls(_Calls):
         self._controller_of(found).gather_outputs(found)
         return outputs.describe(found, BlobStore(self._root))
 
-    def on_open_download(self, channel: Channel, job: str, wanted: list[Json]) -> None:
-        outputs.send(self._job(job), channel, wanted)
+    def on_open_download(
+        self, channel: Channel, job: str, wanted: list[list[Any]], only_closed: bool
+    ) -> None:
+        sender = OutputSender(self._job(job), channel, only_closed=only_closed)
+        sender.send(map(OutputRequest._make, wanted))
 
     def on_mark_fetched(self, _: Channel, job: str, versions: Json) -> None:
         outputs.mark_fetched(self._job(job), versions)
@@ -226,6 +233,14 @@ class FileCalls(_Calls):
 
     def on_freeze_outputs(self, _: Channel, job: str) -> Json:
         return outputs.freeze_outputs(self._job(job), self._pins)
+
+    def on_open_data_files(self, channel: Channel, tree: str, wanted: list[list[Any]]) -> None:
+        contents = StoreSupplier(self._root).read_files(tree, [WantedFile(*row) for row in wanted])
+        channel.send_bytes(b"".join(contents))
+
+    def on_accept_lanes(self, channel: Channel, call: int, name: str) -> None:
+        if widened := channel.connection.find(call):
+            handed_streams.accept_lanes(widened, name)
 
     def on_open_blob(self, channel: Channel, digest: str, offset: int) -> bool:
         store = BlobStore(self._root)

@@ -5,20 +5,18 @@ from __future__ import annotations
 import gc
 import os
 import socket
-import struct
 from pathlib import Path
 from typing import NoReturn
 
 from gpuferry.agent.gpus import reading
 from gpuferry.agent.main import roles
+from gpuferry.agent.main.handed_streams import receive_streams
 from gpuferry.agent.main.server import serve
 from gpuferry.agent.run import logout, spawning
 from gpuferry.agent.store.root import Root
 from gpuferry.core.system import processes
 
 IDLE_S = 180
-
-_STREAMS = struct.Struct("3i")
 
 
 def start_serving(root: str, address: str | None) -> NoReturn:
@@ -58,8 +56,6 @@ def _stand_by(root: str, address: str) -> None:
 def _take_over(boot: socket.socket) -> None:
     """Adopt the standard streams that `boot.hand_over` sends."""
     processes.set_name("ferry-agent")
-    [(_, _, streams)] = boot.recvmsg(1, socket.CMSG_LEN(_STREAMS.size))[1]
-    for standard, received in enumerate(_STREAMS.unpack(streams)):
+    for standard, received in enumerate(receive_streams(boot)):
         os.dup2(received, standard)
         os.close(received)
-    boot.send(b".")

@@ -13,6 +13,7 @@ from gpuferry.agent.env import apptainer
 from gpuferry.agent.gpus.reading import Reading
 from gpuferry.agent.gpus.system import sees_drivers_pids
 from gpuferry.agent.run.allocation import Allocation
+from gpuferry.agent.run.log_space import LogSpace
 from gpuferry.agent.run.stalls import StallWatch
 from gpuferry.agent.run.streams import Streams
 from gpuferry.agent.store.attempts import Attempt
@@ -35,7 +36,6 @@ WINDING_DOWN_S = 300
 _IDLE_GPU_S = 600
 _TICK_S = 0.25
 _LISTING_S = 2
-_DISK_CHECK_S = duration_s("disk-check", 20)
 # Jobs pick their GPUs as they start, so the checks are frequent at first and then thin out.
 _FIRST_GPU_INTERVAL_S = duration_s("gpu-poll", 2)
 _LONGEST_GPU_INTERVAL_S = 30.0
@@ -75,6 +75,7 @@ class Watch:
         )
         self._writes = WriteMonitor(job, attempt)
         self._stalls = StallWatch(job, attempt)
+        self._log_space = LogSpace(job, attempt)
         self._leader = attempt.leader()
         self.verdict = attempt.verdict()
         self.grace_s: float = job.plan.grace_s
@@ -82,7 +83,6 @@ class Watch:
         self._processes: set[Process] = set()
         self.has_had_term = self._mentioned_idle_gpu = False
         self._listing_at = self._beat_at = 0.0
-        self._disk_check_at = time.monotonic() + _DISK_CHECK_S
         self._terminate_at = self._kill_at = math.inf
 
     def until_ended(self) -> Outcome:
@@ -96,13 +96,14 @@ class Watch:
                 self._collect()
                 self._gpus.close()
                 self._mention_idle_gpu()
+                self._log_space.release()
                 self._writes.record()
                 return self._outcome()
             self._allocation.poll(self)
             self._stop_if_due()
             self._send_signals()
             self._writes.poll_if_due(self._processes)
-            self._notice_full_disk()
+            self._log_space.poll()
             if self._sampler and self.exit_code is None:
                 self._sampler.take_if_due(
                     lambda: self._meter.read(self._processes, self._gpus.latest)
@@ -168,14 +169,6 @@ class Watch:
             self._interrupt()
         elif stalled_outcome := self._stalls.poll(self._processes, self._gpus.latest):
             self.stop(stalled_outcome)
-
-    def _notice_full_disk(self) -> None:
-        """Mark a gap in the logs, since native code that writes straight to them would not."""
-        if self._job.plan.in_python and (now := time.monotonic()) >= self._disk_check_at:
-            self._disk_check_at = now + _DISK_CHECK_S
-            with suppress(OSError):
-                if self._job.task.disk_is_full():
-                    self._attempt.mark_gap()
 
     def _mention_idle_gpu(self) -> None:
         if self._gpus.was_always_idle and not self._mentioned_idle_gpu:

@@ -7,11 +7,12 @@ import os
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Container, Iterable
+from typing import Container, Iterable, Iterator
 
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model import tree
 from gpuferry.core.model.tree import Entry, Tree
+from gpuferry.core.rpc.delta import LARGE_BYTES
 from gpuferry.core.rpc.file_stream import tap, write_chunks
 from gpuferry.core.system import files, tempfiles
 from gpuferry.core.system.errors import ContentChanged, FerryError
@@ -20,7 +21,8 @@ from gpuferry.core.system.this_agent import host_name
 
 # `--data` shows blobs through hard links, where root or a chmod can write to them. A blob's time
 # is a multiple of this, so any write shows, and the blob then counts as missing.
-_SEAL_NS = 1024 * 10**9
+SEAL_NS = 1024 * 10**9
+_PART_BYTES = 256 * 1024  # of a tree that is read piece by piece
 _SILENCE_S = 120  # after which the writer of a partial blob is taken to have lost its client
 
 
@@ -29,7 +31,11 @@ class _Damaged(FerryError):
 
 
 def is_sealed(info: os.stat_result, size: int | None) -> bool:
-    return info.st_mtime_ns % _SEAL_NS == 0 and size in (None, info.st_size)
+    return info.st_mtime_ns % SEAL_NS == 0 and size in (None, info.st_size)
+
+
+def seal_time_ns() -> int:
+    return time.time_ns() // SEAL_NS * SEAL_NS
 
 
 class BlobStore:
@@ -39,6 +45,7 @@ class BlobStore:
         self._folder = str(root.store)
         self._partial = root.partial
         self._trees: dict[str, Tree] = {}
+        self._verified: set[str] = set()
 
     def path(self, digest: str) -> str:
         return f"{self._folder}/{tree.check_digest(digest)[:2]}/{digest}"
@@ -53,11 +60,7 @@ class BlobStore:
         if digest is None:
             return {}
         if digest not in self._trees:
-            content = files.again_if_stale(Path(self.path(digest)).read_bytes)
-            if files.digest_of(content) != digest:
-                os.unlink(self.path(digest))
-                raise _Damaged(f"a file list on {host_name()} was damaged", "run it again")
-            self._trees[digest] = tree.decode(content)
+            self._trees[digest] = dict(self.entries(digest))
         return self._trees[digest]
 
     def tree_if_intact(self, digest: str | None) -> Tree:
@@ -67,15 +70,33 @@ class BlobStore:
         except (FileNotFoundError, _Damaged):
             return {}
 
-    def missing(self, trees: Iterable[str], blobs: Iterable[str]) -> dict[str, int]:
-        """Return the absent blobs, with sizes where known. An absent tree hides its files."""
-        wanted: dict[str, int | None] = dict.fromkeys(blobs)
-        for digest in trees:
-            wanted[digest] = None
-            if self.has(digest):
-                entries = self.tree(digest).values()
-                wanted.update({e.content: e.size for e in entries if e.kind == tree.FILE})
-        return {digest: size or 0 for digest, size in wanted.items() if not self.has(digest, size)}
+    def entries(self, digest: str) -> Iterator[tuple[str, Entry]]:
+        """Return a tree's entries in the order of their paths, without holding them all."""
+        path = self.path(digest)
+        if digest not in self._verified:
+            if files.again_if_stale(lambda: files.hash_of(path)).hexdigest() != digest:
+                os.unlink(path)
+                raise _Damaged(f"a file list on {host_name()} was damaged", "run it again")
+            self._verified.add(digest)
+        return tree.decode_in_parts(_read_replaceable(path))
+
+    def entries_if_intact(self, digest: str) -> Iterator[tuple[str, Entry]]:
+        try:
+            return self.entries(digest)
+        except (FileNotFoundError, _Damaged):
+            return iter(())
+
+    def missing(self, trees: Iterable[str], *, only_large: bool = False) -> dict[str, int]:
+        """Return the absent blobs of these trees' files, with their sizes."""
+        least_bytes = LARGE_BYTES if only_large else 0
+        return {
+            entry.content: entry.size
+            for digest in trees
+            for _, entry in self.entries(digest)
+            if entry.kind == tree.FILE
+            and entry.size >= least_bytes
+            and not self.has(entry.content, entry.size)
+        }
 
     def partial_sizes(self) -> dict[str, int]:
         """Return how many bytes have arrived of each partial blob."""
@@ -121,7 +142,7 @@ class BlobStore:
             self._seal(temporary, entry.content)
 
     def _seal(self, temporary: Path, digest: str) -> None:
-        sealed_ns = time.time_ns() // _SEAL_NS * _SEAL_NS
+        sealed_ns = seal_time_ns()
         os.chmod(temporary, 0o444)
         os.utime(temporary, ns=(sealed_ns, sealed_ns))
         target = self.path(digest)
@@ -143,6 +164,18 @@ class BlobStore:
             raise ContentChanged(digest) from None
         os.truncate(temporary, offset)
         return files.hash_of(temporary)
+
+
+def _read_replaceable(path: str) -> Iterator[bytes]:
+    """Read a blob that another host may store again meanwhile, which on NFS ends an open file."""
+    offset = 0
+
+    def read_part() -> bytes:
+        return b"".join(files.read_chunks(path, offset, offset + _PART_BYTES))
+
+    while part := files.again_if_stale(read_part):
+        yield part
+        offset += len(part)
 
 
 def _has_ended(pid: int, host: str) -> bool:

@@ -1,13 +1,11 @@
-"""A job's outputs: finding the files it created or changed, sending them, and recording that."""
+"""A job's outputs: finding the files it created or changed, and recording which were fetched."""
 
 from __future__ import annotations
 
-import os
-import time
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Dict, List, NamedTuple, Sequence
+from typing import Dict, List, NamedTuple
 
 from gpuferry.agent.store import scanning, working_copy, writes
 from gpuferry.agent.store.blobs import BlobStore
@@ -15,9 +13,7 @@ from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.pins import Pins, wait_for_cleaning
 from gpuferry.core.model import tree
 from gpuferry.core.model.state import State
-from gpuferry.core.model.tree import Entry, Tree
-from gpuferry.core.rpc.file_stream import resume_file
-from gpuferry.core.rpc.protocol import Channel
+from gpuferry.core.model.tree import Tree
 from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import DISK_FULL
 from gpuferry.core.system.records import Json
@@ -134,34 +130,6 @@ def _receipt_for(job: Job, versions: Versions) -> Path:
 
 def _name_of(versions: Versions) -> str:
     return files.digest_of(repr(sorted(versions.items())).encode())[:16]
-
-
-def send(job: Job, channel: Channel, wanted: Sequence[Json]) -> None:
-    """Send each file, and then its hash and whether the job may be in the middle of writing it."""
-    is_active, began_ns = job.task.status().is_active, time.time_ns()
-    being_written = scanning.open_for_writing(job) if is_active else set()
-    sandbox = job.task.sandbox
-    for request in wanted:
-        source = job.task.locate(request["path"])
-        try:
-            real = source.resolve()
-            if real != sandbox.resolve().parent / source.relative_to(sandbox.parent):
-                raise PermissionError(0, "it is behind a link")
-            ctime_ns = source.stat().st_ctime_ns
-            entry = _send_file(channel, source, request["offset"], request["prefix_digest"])
-            touched = source.stat().st_ctime_ns != ctime_ns or entry.mtime_ns >= began_ns
-        except (FileNotFoundError, PermissionError) as error:
-            channel.send({"problem": error.strerror})
-        else:
-            unsettled = is_active and (touched or str(real) in being_written)
-            channel.send({"entry": entry, "ctime_ns": ctime_ns, "unsettled": unsettled})
-
-
-def _send_file(channel: Channel, source: Path, offset: int, prefix_digest: str) -> Entry:
-    with open(source, "rb", buffering=0) as file:
-        info = os.fstat(file.fileno())
-        _, digest = resume_file(channel, file, info.st_size, offset, prefix_digest)
-    return Entry(tree.FILE, info.st_mode, info.st_size, info.st_mtime_ns, digest)
 
 
 def freeze_sandbox(job: Job, pins: Pins) -> str:

@@ -15,6 +15,7 @@ class Root:
         self.store = path / "store"
         self.partial = path / "partial"
         self.uploads = path / "uploads"
+        self.origins = path / "origins"
         self.data = path / "data"
         self.prefetched = path / "spares"
         self.caches = path / "caches"

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Callable
 
-from gpuferry.agent.store import scanning
+from gpuferry.agent.store import data_sets, scanning
 from gpuferry.agent.store.blobs import BlobStore, is_sealed
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
@@ -20,7 +20,6 @@ from gpuferry.core.model.plan import DATA_NAME, Plan
 from gpuferry.core.model.tree import Entry, Tree
 from gpuferry.core.system import files, records, tempfiles
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.locks import FileLock
 from gpuferry.core.system.processes import this_boot
 from gpuferry.core.system.this_agent import host_name
 
@@ -45,6 +44,10 @@ def starting_tree(root: Root, store: BlobStore, plan: Plan) -> Tree:
     else:
         content = tree.overlay(store.tree(inputs.code), store.tree(inputs.inherited))
     return tree.without(content, plan.mounts)
+
+
+def starting_size(root: Root, plan: Plan) -> int:
+    return tree.total_size(starting_tree(root, BlobStore(root), plan))
 
 
 def link_target(path: str, host_path: str) -> Path:
@@ -109,45 +112,12 @@ def _hide_repositories_above(folder: Path) -> None:
 def add_mounts(job: Job, folder: Path, wait: Callable[[], None]) -> None:
     plan = job.plan
     for path, digest in plan.cargo.data.items():
-        tree.place_in(folder, path).symlink_to(shared_view(job.root, digest, wait))
+        tree.place_in(folder, path).symlink_to(data_sets.shared_view(job.root, digest, wait))
     for path, host_path in plan.links.items():
         tree.place_in(folder, path).symlink_to(link_target(path, host_path))
     for path in plan.caches:
         cache = job.root.caches / tree.check_path(f"{plan.project_key}/{path}")
         tree.place_in(folder, path).symlink_to(files.private_folder(cache))
-
-
-def shared_view(root: Root, digest: str, wait: Callable[[], None]) -> Path:
-    """Return a read-only view of a tree, which takes no extra space and which all jobs share."""
-    store = BlobStore(root)
-    data = store.tree(digest)
-
-    def views() -> list[Path]:
-        return list(files.private_folder(root.data).glob(f"{digest}.*"))
-
-    def link(entry: Entry, target: str) -> None:
-        blob = store.path(entry.content)
-        if entry.mode & 0o100:
-            files.copy_file(blob, target, entry.size, 0o555, os.stat(blob).st_mtime_ns)
-            return
-        try:
-            os.link(blob, target)
-        except OSError:  # BeeGFS has no hard links between folders
-            os.symlink(blob, target)
-
-    seen = views()
-    if intact := next((view for view in seen if _is_intact(view, data)), None):
-        return intact / DATA_NAME
-    # A view that was written to stays as it is, since a job may be reading it.
-    with FileLock(root.locks / f"data-{digest}").holding(wait):
-        if made_meanwhile := set(views()) - set(seen):
-            return made_meanwhile.pop() / DATA_NAME
-        view = root.data / f"{digest}.{os.urandom(4).hex()}"
-        temporary = tempfiles.name_for(view)
-        check_out(data, temporary, link, {})
-        _set_folder_modes(data, temporary, 0o555)
-        temporary.rename(view)
-    return view / DATA_NAME
 
 
 def keep_writes_to_data(job: Job) -> list[str]:
@@ -157,8 +127,10 @@ def keep_writes_to_data(job: Job) -> list[str]:
     """
     written = []
     for path, digest in job.plan.cargo.data.items() if os.geteuid() == 0 else ():
-        view, data = job.task.locate(path).resolve(), BlobStore(job.root).tree_if_intact(digest)
-        if not data or job.root.data.resolve() not in view.parents:
+        view = job.task.locate(path).resolve()
+        if job.root.data.resolve() not in view.parents or data_sets.is_intact(view.parent):
+            continue
+        if not (data := BlobStore(job.root).tree_if_intact(digest)):
             continue
         inside = (Path(folder, name) for folder, _, names in os.walk(view) for name in names)
         for file in inside if view.is_dir() else [view]:
@@ -169,18 +141,6 @@ def keep_writes_to_data(job: Job) -> list[str]:
                 files.copy_file(file, copy, info.st_size, 0o644, info.st_mtime_ns)
                 written.append(path)
     return sorted(set(written))
-
-
-def _is_intact(folder: Path, data: Tree) -> bool:
-    present = sum(len(folders) + len(names) for _, folders, names in os.walk(folder))
-    try:
-        return present == len(data) and all(
-            is_sealed(os.stat(f"{folder}/{path}"), entry.size)
-            for path, entry in data.items()
-            if entry.kind == tree.FILE
-        )
-    except OSError:
-        return False
 
 
 def _copying_from(store: BlobStore) -> MakeFile:
@@ -215,11 +175,10 @@ def check_out(content: Tree, top: Path, make_file: MakeFile, present: Tree) -> N
             make_file(entry, f"{top}/{path}")
 
 
-def _set_folder_modes(content: Tree, top: Path, mode: int | None = None) -> None:
-    """Give the tree's folders `mode`, or else each its own mode."""
+def _set_folder_modes(content: Tree, top: Path) -> None:
     for path, entry in content.items():
         if entry.kind == tree.FOLDER:
-            os.chmod(f"{top}/{path}", mode or entry.mode | 0o500)
+            os.chmod(f"{top}/{path}", entry.mode | 0o500)
 
 
 def _is_same(one: Entry, other: Entry | None) -> bool:

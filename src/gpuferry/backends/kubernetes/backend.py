@@ -3,13 +3,13 @@
 import copy
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from gpuferry.backends import engines
-from gpuferry.backends.base import Receipt
+from gpuferry.backends.base import Receipt, Upload
 from gpuferry.backends.kubernetes import gpus, manifests, patching
 from gpuferry.backends.kubernetes.holder import HolderTransport, NoHolder
 from gpuferry.backends.kubernetes.kubectl import Forbidden
@@ -24,7 +24,6 @@ from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob
 from gpuferry.core.system.records import Json
 from gpuferry.link.link import Link
-from gpuferry.link.transfer import Advance, Blob
 from gpuferry.plan.options import Options
 from gpuferry.plan.planner import Placement, Planned
 from gpuferry.plan.spec import Spec
@@ -111,13 +110,11 @@ class KubernetesBackend(engines.EngineBackend):
 
         return yaml.safe_dump_all(json.loads(json.dumps(request["objects"])), sort_keys=False)
 
-    def submit(
-        self, request: Json, secrets: dict[str, str], blobs: Iterable[Blob], advance: Advance
-    ) -> Receipt:
+    def submit(self, request: Json, secrets: dict[str, str], upload: Upload) -> Receipt:
         if self._settings.volume is None and not self._has_durable_holder:
             self._require_durable_holder()
         for_holder = {key: value for key, value in request.items() if key != "objects"}
-        receipt = super().submit(for_holder, secrets, blobs, advance)
+        receipt = super().submit(for_holder, secrets, upload)
         if receipt.job:
             job_id = receipt.job.id
             try:

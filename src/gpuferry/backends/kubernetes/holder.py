@@ -4,7 +4,7 @@ import re
 import shlex
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from gpuferry.backends.kubernetes import manifests, observation, patching, storage
 from gpuferry.backends.kubernetes.kubectl import Kubectl
@@ -55,6 +55,9 @@ class HolderTransport:
             return ["false"]
         holder = (f"job/{self.site.holder}", "--container=ferry", "--pod-running-timeout=1s")
         return self.kubectl.command("exec", "-i", *holder, "--", *shlex.split(bundle.shell_line()))
+
+    def lane_command(self, held: ExitStack) -> list[str] | None:
+        return None
 
     def settled(self) -> None:
         pass

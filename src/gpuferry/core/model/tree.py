@@ -7,7 +7,17 @@ import os
 import re
 import stat
 from pathlib import Path
-from typing import Collection, Dict, Iterable, Iterator, NamedTuple
+from typing import (
+    Collection,
+    Dict,
+    Generic,
+    Iterable,
+    Iterator,
+    Mapping,
+    NamedTuple,
+    Sequence,
+    TypeVar,
+)
 
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError, NewerFormat
@@ -18,6 +28,10 @@ UNREADABLE = "unreadable"  # a folder in a working copy that cannot be listed
 PARENT = "ferry-parent"
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
+_OPENING, _CLOSING = b'{"entries": {', b'}, "version": %d}' % records.VERSION
+_BETWEEN_ENTRIES = re.compile(rb'(?<=[0-9a-f"]"\]), (?=")')  # never within a string
+
+_Value = TypeVar("_Value")
 
 
 class Entry(NamedTuple):
@@ -47,7 +61,39 @@ Tree = Dict[str, Entry]  # by relative POSIX path
 
 
 def encode(tree: Tree) -> bytes:
-    return json.dumps({"version": records.VERSION, "entries": tree}, sort_keys=True).encode()
+    return b"".join(encode_in_parts([tree]))
+
+
+def encode_in_parts(parts: Iterable[Mapping[str, Sequence[object]]]) -> Iterator[bytes]:
+    """Encode a tree that comes in pieces, each with paths that sort after the last one's."""
+    yield _OPENING
+    for number, part in enumerate(filter(None, parts)):
+        yield (b", " if number else b"") + json.dumps(part, sort_keys=True)[1:-1].encode()
+    yield _CLOSING
+
+
+def decode_in_parts(chunks: Iterable[bytes]) -> Iterator[tuple[str, Entry]]:
+    """Yield the entries in the order of their paths, holding only about a chunk's at a time."""
+    rest = b""
+    for chunk in chunks:
+        rest += chunk
+        if gap := _BETWEEN_ENTRIES.search(rest, max(len(rest) - 4096, 0)):
+            yield from decode(rest[: gap.start()] + _CLOSING).items()
+            rest = _OPENING + rest[gap.end() :]
+    yield from decode(rest).items()
+
+
+class Cursor(Generic[_Value]):
+    """Looks paths up in a sorted stream. They have to be asked for in that order too."""
+
+    def __init__(self, rows: Iterable[tuple[str, _Value]]) -> None:
+        self._rows = iter(rows)
+        self._row = next(self._rows, None)
+
+    def find(self, path: str) -> _Value | None:
+        while self._row and self._row[0] < path:
+            self._row = next(self._rows, None)
+        return self._row[1] if self._row and self._row[0] == path else None
 
 
 def decode(content: bytes) -> Tree:

@@ -1,6 +1,7 @@
 """Sending and receiving files on a channel, from an offset, so that a transfer can be resumed.
 
 Each file is a header message with an `offset`, the bytes from there on, and a trailer message.
+Among the bytes, a `copy` message stands for a range of an earlier version that the receiver has.
 Callers choose the other fields, and decide where a file lands and when it counts as complete.
 """
 
@@ -10,6 +11,7 @@ import hashlib
 from pathlib import Path
 from typing import Any, BinaryIO, Callable, Iterable, Iterator
 
+from gpuferry.core.rpc import delta
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import FerryError
@@ -27,14 +29,14 @@ def send_file(channel: Channel, chunks: Iterable[bytes], offset: int = 0, **head
     return offset
 
 
-def send_blob(channel: Channel, digest: str, chunks: Iterable[bytes], offset: int = 0) -> None:
-    """Send content whose hash is known beforehand, so that its trailer is empty."""
-    send_file(channel, chunks, offset, digest=digest)
-    channel.send({})
-
-
 def resume_file(
-    channel: Channel, file: BinaryIO, size: int, offset: int, prefix_digest: str, **header: Any
+    channel: Channel,
+    file: BinaryIO,
+    size: int,
+    offset: int,
+    prefix_digest: str,
+    basis: delta.Signature | None = None,
+    **header: Any,
 ) -> tuple[int, str]:
     """Like `send_file`, but skip the first `offset` bytes only if they have the receiver's hash.
 
@@ -45,6 +47,10 @@ def resume_file(
         hasher.update(chunk)
     if offset > size or hasher.hexdigest() != prefix_digest:
         offset, hasher = 0, hashlib.sha256()
+    if basis:
+        send_file(channel, (), offset, **header)
+        delta.send_changes(channel, file.fileno(), offset, size, basis, hasher.update)
+        return size, hasher.hexdigest()
     chunks = tap(read_range(file, offset, size), hasher.update)
     return send_file(channel, chunks, offset, **header), hasher.hexdigest()
 
@@ -63,11 +69,16 @@ class FileReceiver:
     def next_message(self) -> Json:
         return _as_message(next(self._items, None))
 
-    def chunks(self) -> Iterator[bytes]:
-        """Yield the bytes that follow a header, and then set `trailer`."""
-        while isinstance(item := next(self._items, None), bytes):
-            yield item
-        self.trailer = _as_message(item)
+    def chunks(self, basis: str | None = None) -> Iterator[bytes]:
+        """Yield the bytes that follow a header, some from `basis`, and then set `trailer`."""
+        while True:
+            if isinstance(item := next(self._items, None), bytes):
+                yield item
+            elif basis and "copy" in (message := _as_message(item)):
+                yield from files.read_chunks(basis, *message["copy"])
+            else:
+                self.trailer = _as_message(item)
+                return
 
 
 def write_chunks(

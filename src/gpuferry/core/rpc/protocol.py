@@ -15,9 +15,16 @@ import time
 import zlib
 from collections import deque
 from contextlib import suppress
-from typing import IO, Any, Callable, Iterator
+from typing import IO, Any, Callable, Iterator, NamedTuple
 
-from gpuferry.core.system.errors import ContentChanged, FerryError, LinkLost, NoSuchJob, NotYet
+from gpuferry.core.system.errors import (
+    ContentChanged,
+    FerryError,
+    LaneLost,
+    LinkLost,
+    NoSuchJob,
+    NotYet,
+)
 from gpuferry.core.system.files import CHUNK_BYTES, write_all
 from gpuferry.core.system.records import Json
 
@@ -27,7 +34,31 @@ MAX_FRAME_BYTES = 256 * 1024 * 1024
 OPEN, MESSAGE, BYTES, DEFLATED, END, ERROR, CREDIT = range(1, 8)
 HEADER = struct.Struct("!BII")  # kind, channel, payload length
 
-_ERRORS = {kind.__name__: kind for kind in (ContentChanged, NoSuchJob, NotYet)}
+_ERRORS = {kind.__name__: kind for kind in (ContentChanged, LaneLost, NoSuchJob, NotYet)}
+
+
+class Frame(NamedTuple):
+    kind: int
+    number: int  # of its channel; on a lane, its place among the frames of its call
+    payload: bytes
+
+
+def read_frames(stream: IO[bytes]) -> Iterator[Frame]:
+    """Yield frames until the stream ends or stops making sense."""
+    while len(header := stream.read(HEADER.size)) == HEADER.size:
+        kind, number, length = HEADER.unpack(header)
+        if not OPEN <= kind <= CREDIT or length > MAX_FRAME_BYTES:
+            return
+        if len(payload := stream.read(length)) < length:
+            return
+        yield Frame(kind, number, payload)
+
+
+def write_frame(output: int, frame: Frame) -> None:
+    header = HEADER.pack(frame.kind, frame.number, len(frame.payload))
+    written = os.writev(output, [header, frame.payload])
+    if written < len(header) + len(frame.payload):
+        write_all(output, (header + frame.payload)[written:])
 
 
 class _Garbled(FerryError):
@@ -59,13 +90,7 @@ class Connection:
         self, stream: IO[bytes], on_open: Callable[[Channel, str, Json], object] | None = None
     ) -> None:
         """Hand each frame to its channel, until the stream ends or stops making sense."""
-        while len(header := stream.read(HEADER.size)) == HEADER.size:
-            kind, number, length = HEADER.unpack(header)
-            if not OPEN <= kind <= CREDIT or length > MAX_FRAME_BYTES:
-                return
-            payload = stream.read(length)
-            if len(payload) < length:
-                return
+        for kind, number, payload in read_frames(stream):
             try:
                 if kind == OPEN and on_open:
                     if number in self._channels:  # the call that has it would wait for ever
@@ -86,15 +111,12 @@ class Connection:
                 channel.fail(self.failure)
 
     def write(self, kind: int, number: int, payload: bytes) -> None:
-        header = HEADER.pack(kind, number, len(payload))
         # A broken stream is for the reader to report, since only it can learn the cause.
         with self._writing, suppress(OSError):
             if self.failure:
                 return
             try:
-                written = os.writev(self._output, [header, payload])
-                if written < len(header) + len(payload):
-                    write_all(self._output, (header + payload)[written:])
+                write_frame(self._output, Frame(kind, number, payload))
             except KeyboardInterrupt:
                 self.failure = LinkLost("a frame was cut short")  # nothing can follow half of one
                 raise
@@ -105,6 +127,9 @@ class Connection:
             close()
             self._writing.release()
 
+    def find(self, number: int) -> Channel | None:
+        return self._channels.get(number)
+
     def forget(self, channel: Channel) -> None:
         self._channels.pop(channel.number, None)
 
@@ -114,7 +139,7 @@ class Channel:
 
     def __init__(self, connection: Connection, number: int) -> None:
         self.number = number
-        self._connection = connection
+        self.connection = connection
         self._changed = threading.Condition()
         self._inbox: deque[tuple[int, bytes]] = deque()
         self._credit = WINDOW_BYTES
@@ -123,6 +148,13 @@ class Channel:
         self._result: Any = None
         self._failure: FerryError | None = None
         self._compressor = _Compressor()
+        self._to_lanes: Callable[[Frame], None] | None = None
+        self._frames_sent = self._frames_received = 0  # without credit and errors
+        self._early: dict[int, Frame] = {}  # those that have overtaken others on a lane
+
+    @property
+    def is_open(self) -> bool:
+        return self.connection.find(self.number) is self and not self._failure
 
     def __enter__(self) -> Channel:
         return self
@@ -134,7 +166,7 @@ class Channel:
 
     def close(self) -> None:
         """Drop any frames that still arrive for this call."""
-        self._connection.forget(self)
+        self.connection.forget(self)
 
     def send(self, message: Json) -> None:
         self._send(MESSAGE, _encode(message))
@@ -148,11 +180,11 @@ class Channel:
 
     def end(self, result: Any = None) -> None:
         """Say that this end has no more to send."""
-        self._connection.write(END, self.number, _encode(result))
+        self._write_in_order(END, _encode(result))
 
     def abort(self, error: FerryError) -> None:
         report = {"kind": type(error).__name__, "message": error.message, "hint": error.hint}
-        self._connection.write(ERROR, self.number, _encode(report))
+        self.connection.write(ERROR, self.number, _encode(report))
         self.fail(error)
 
     def __iter__(self) -> Iterator[Json | bytes]:
@@ -188,15 +220,33 @@ class Channel:
         with self._changed:
             if kind == CREDIT:
                 self._credit += int.from_bytes(payload, "big")
-            elif kind == END:
-                self._result, self._ended = _decode(payload), True
             elif kind == ERROR:
                 report = _object(payload, kind=str, message=str, hint=(str, type(None)))
                 error_type = _ERRORS.get(report["kind"], FerryError)
                 self._failure = error_type(report["message"], report.get("hint"))
             else:
-                self._inbox.append((kind, payload))
+                self.deliver_in_order(Frame(kind, self._frames_received, payload))
             self._changed.notify_all()
+
+    def deliver_in_order(self, frame: Frame) -> None:
+        """Take a frame that is numbered by its place in the call, once those before it are here."""
+        with self._changed:
+            self._early[frame.number] = frame
+            while due := self._early.pop(self._frames_received, None):
+                self._frames_received += 1
+                if due.kind == END:
+                    self._result, self._ended = _decode(due.payload), True
+                else:
+                    self._inbox.append((due.kind, due.payload))
+            self._changed.notify_all()
+
+    def divert(self, to_lanes: Callable[[Frame], None]) -> None:
+        """Send by way of lanes from now on, with credit for the more that is then under way."""
+        with self._changed:
+            if not self._to_lanes:
+                self._to_lanes = to_lanes
+                self._credit += WINDOW_BYTES
+                self._changed.notify_all()
 
     def fail(self, error: FerryError) -> None:
         with self._changed:
@@ -209,7 +259,16 @@ class Channel:
             if self._failure:
                 raise self._failure
             self._credit -= len(payload)
-        self._connection.write(kind, self.number, payload)
+        self._write_in_order(kind, payload)
+
+    def _write_in_order(self, kind: int, payload: bytes) -> None:
+        with self._changed:
+            place, to_lanes = self._frames_sent, self._to_lanes
+            self._frames_sent += 1
+        if to_lanes:
+            to_lanes(Frame(kind, place, payload))
+        else:
+            self.connection.write(kind, self.number, payload)
 
     def _take(self) -> tuple[int, bytes] | None:
         with self._changed:
@@ -221,7 +280,7 @@ class Channel:
             frame = self._inbox.popleft()
         self._consumed += len(frame[1])
         if self._consumed >= WINDOW_BYTES // 8:
-            self._connection.write(CREDIT, self.number, self._consumed.to_bytes(4, "big"))
+            self.connection.write(CREDIT, self.number, self._consumed.to_bytes(4, "big"))
             self._consumed = 0
         return frame
 

@@ -36,6 +36,10 @@ class LinkCut(LinkLost):
     """The connection ended when the host may already have read what was sent."""
 
 
+class LaneLost(LinkLost):
+    """One of the extra sessions that carried a transfer has ended."""
+
+
 class NotYet(FerryError):
     """The host cannot do this now, and soon will, or will hang up."""
 

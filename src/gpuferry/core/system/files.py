@@ -9,14 +9,15 @@ import math
 import os
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Callable, Iterator, TypeVar
+from typing import Callable, Iterator, Sequence, TypeVar
 
 CHUNK_BYTES = 512 * 1024
 
 _Result = TypeVar("_Result")
 
+_MOST_SYNCED_SINGLY = 16  # syncing a whole filesystem also waits for what others have written
 _FICLONE = 0x40049409
 _REFLINK_FROM_BYTES = 64 * 1024
 
@@ -52,6 +53,43 @@ def names_in(folder: Path) -> list[str]:
     return [name for name in names if not name.startswith(".")]
 
 
+@contextmanager
+def opened_folder(path: str) -> Iterator[int]:
+    """Yield a descriptor, by which the folder's files are found without walking their paths."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def read_small(path: str, size: int) -> bytes:
+    """Read up to `size` bytes in three system calls, less than half of what `open` takes."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return read_up_to(descriptor, size)
+    finally:
+        os.close(descriptor)
+
+
+def read_up_to(descriptor: int, size: int) -> bytes:
+    content = os.read(descriptor, size)
+    while len(content) < size and (more := os.read(descriptor, size - len(content))):
+        content += more
+    return content
+
+
+def write_small(path: str, content: memoryview, mode: int, mtime_ns: int | None = None) -> None:
+    """Make a new file in as few system calls as can be."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    try:
+        write_all(descriptor, content)
+        if mtime_ns is not None:
+            os.utime(descriptor, ns=(mtime_ns, mtime_ns))
+    finally:
+        os.close(descriptor)
+
+
 def read_chunks(path: str | Path, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
     with open(path, "rb", buffering=0) as file:
         file.seek(start)
@@ -71,7 +109,7 @@ def hash_of(path: str | Path, size: int | None = None) -> hashlib._Hash:
     return hasher
 
 
-def digest_of(content: bytes) -> str:
+def digest_of(content: bytes | memoryview) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
@@ -107,7 +145,7 @@ def _reflink(reader: int, writer: int) -> bool:
     return False
 
 
-def write_all(descriptor: int, data: bytes) -> None:
+def write_all(descriptor: int, data: bytes | memoryview) -> None:
     view = memoryview(data)
     while view:
         view = view[os.write(descriptor, view) :]
@@ -125,6 +163,18 @@ def sync(path: str | Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def sync_all(paths: Sequence[str]) -> None:
+    """Sync files that are on one filesystem. Linux does many at once for little more than one."""
+    if sys.platform == "linux" and len(paths) > _MOST_SYNCED_SINGLY:
+        import ctypes
+
+        with opened_folder(os.path.dirname(paths[0])) as descriptor:
+            if ctypes.CDLL(None).syncfs(descriptor) == 0:
+                return
+    for path in paths:  # which also tells the cause, if the above has failed
+        sync(path)
 
 
 def free_bytes(path: Path) -> int:

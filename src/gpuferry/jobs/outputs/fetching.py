@@ -63,20 +63,30 @@ def _pull_tasks(
     return whole
 
 
+def main_pulls(
+    agent: AgentClient, job: KnownJob, reporter: Reporter, selection: Selection
+) -> list[Pull]:
+    """List the outputs of a job, of its chief, or of each of a sweep's trials that has started."""
+    if not job.is_sweep:
+        return [Pull(agent, job, reporter, selection)]
+    ids, to = [trial.id for trial in trials.fetch(agent, job.id) if trial.started], selection.to
+
+    def list_outputs(trial_id: str) -> Pull:
+        own = selection._replace(to=to and str(Path(to, trial_id.partition(".")[2])))
+        return Pull(agent, job._replace(id=trial_id), WithoutBars(reporter), own)
+
+    with ThreadPoolExecutor(trials.CALLS_AT_ONCE) as workers:
+        return list(workers.map(list_outputs, ids))
+
+
 def _pull_trials(
     agent: AgentClient, sweep: KnownJob, reporter: Reporter, selection: Selection
 ) -> Pulled:
     """Fetch each trial's outputs to a folder with its number. The limit is for all together."""
-    ids, to = [trial.id for trial in trials.fetch(agent, sweep.id) if trial.started], selection.to
-
-    def list_outputs(trial_id: str) -> Pull:
-        own = selection._replace(to=to and str(Path(to, trial_id.partition(".")[2])))
-        return Pull(agent, sweep._replace(id=trial_id), WithoutBars(reporter), own)
-
+    pulls, to = main_pulls(agent, sweep, reporter, selection), selection.to
+    pull.leave_the_largest(pulls, selection.limit_bytes)
     whole = Pulled(Path(to).resolve() if to else pull.runs_folder(sweep) / sweep.id)
     with ThreadPoolExecutor(trials.CALLS_AT_ONCE) as workers:
-        pulls = list(workers.map(list_outputs, ids))
-        pull.leave_the_largest(pulls, selection.limit_bytes)
         for part in workers.map(Pull.run, pulls):
             whole.absorb(part)
     return whole

@@ -69,7 +69,8 @@ class OutputDir:
         rows = (records.read(self._record_path) or {}).get(str(folder), {})
         self._landed = {path: records.from_row(FetchedFile, row) for path, row in rows.items()}
         self._spellings = {path.casefold(): path for path in self._landed}
-        self._touched: set[Path] = set()
+        self._touched: set[str] = set()  # the folders in which files have landed
+        self._placed: set[str] = set()  # the folders that exist, and are behind no link
         self._has_news = False
 
     def has(self, path: str, entry: Entry, ctime_ns: int, *, verifies: bool) -> bool:
@@ -96,40 +97,36 @@ class OutputDir:
             return False
         return original is not None or target.stat().st_ctime > submitted - _CLOCK_TICK_S
 
-    def would_lose(self, path: str, staged: Path) -> bool:
+    def would_lose(self, path: str, staged: str) -> bool:
         """Say whether a file is at `path` with which `staged` does not begin, as a log would."""
         target = self.folder / path
         if not target.is_file():
             return False
-        if (size := target.stat().st_size) > staged.stat().st_size:
+        if (size := target.stat().st_size) > os.stat(staged).st_size:
             return True
         return files.hash_of(target).digest() != files.hash_of(staged, size).digest()
 
-    def put_file(self, path: str, entry: Entry, ctime_ns: int, staged: Path) -> None:
+    def put_file(self, path: str, entry: Entry, ctime_ns: int, staged: str) -> None:
         """Move `staged`, which has been verified and synced, into place."""
-        target = self.place(path)
+        target = self._target(path)
         twin = self._spellings.setdefault(path.casefold(), path)
-        if twin != path and target.exists() and target.samefile(self.folder / twin):
+        if twin != path and os.path.exists(target) and (self.folder / twin).samefile(target):
             raise FerryError(f"this filesystem cannot tell it from {twin}")
         mode = entry.mode & 0o777 | 0o400
         os.chmod(staged, mode)
         os.utime(staged, ns=(entry.mtime_ns, entry.mtime_ns))
-        if target.is_dir() and not target.is_symlink():
-            raise FerryError(f"{target} is a folder here")
         try:
             os.replace(staged, target)
+        except IsADirectoryError:
+            raise FerryError(f"{target} is a folder here") from None
         except OSError:  # a mount point lies between them
-            temporary = tempfiles.name_for(target)
+            temporary = tempfiles.name_for(Path(target))
             files.copy_file(staged, temporary, entry.size, mode, entry.mtime_ns)
             files.sync(temporary)
             os.replace(temporary, target)
-            staged.unlink()
-        self._touched.update(
-            parent for parent in target.parents if parent.is_relative_to(self.folder)
-        )
-        self._note(
-            path, FetchedFile(entry.size, entry.mtime_ns, ctime_ns=ctime_ns, digest=entry.content)
-        )
+            os.unlink(staged)
+        self._touched.add(path.rpartition("/")[0])
+        self._note(path, entry, ctime_ns)
 
     def put_folder(self, path: str) -> None:
         target = self.place(path)
@@ -148,14 +145,14 @@ class OutputDir:
         if os.path.lexists(target) and not self.holds_earlier_version(path):
             raise FerryError(f"{target} is there already")
         replace_link(target, leads_to)
-        self._note(path, FetchedFile(0, 0))
+        self._note(path, Entry(tree.LINK), None)
 
     def commit(self) -> None:
         """Make what has landed survive a power cut, and remember it."""
         if self._touched:
-            for folder in (*self._touched, self.folder.parent):
-                with suppress(OSError):  # not every filesystem can
-                    files.sync(folder)
+            inside = self._touched.union(*map(tree.parents, self._touched))
+            with suppress(OSError):  # not every filesystem can
+                files.sync_all([f"{self.folder}/{folder}" for folder in (*inside, "", "..")])
             self._touched.clear()
         if self._has_news:
             record = records.read(self._record_path) or {}  # with the job's other destinations
@@ -163,18 +160,42 @@ class OutputDir:
             records.write(self._record_path, {**record, str(self.folder): self._landed})
             self._has_news = False
 
-    def place(self, path: str) -> Path:
-        if tree.is_in_git_folder(path):
-            raise FerryError("git would run what is put in .git")
-        self.folder.mkdir(parents=True, exist_ok=True)
+    def is_vacant(self, path: str) -> bool:
+        """Say whether a file can go to `path` without meeting anything."""
         try:
-            return tree.place_in(self.folder, path)
-        except FileExistsError as error:
-            raise FerryError(f"{error.filename} is a file here") from None
+            os.lstat(self._target(path))
+        except FileNotFoundError:
+            return True
+        except FerryError:
+            return False
+        return False
 
-    def _note(self, path: str, landed: FetchedFile) -> None:
-        info = os.lstat(self.folder / path)
-        self._landed[path] = landed._replace(size_here=info.st_size, mtime_here_ns=info.st_mtime_ns)
+    def place(self, path: str) -> Path:
+        """Return where a path goes, after making its folders, none of which may be a link."""
+        return Path(self._target(path))
+
+    def _target(self, path: str) -> str:
+        if tree.is_in_git_folder(tree.check_path(path)):
+            raise FerryError("git would run what is put in .git")
+        if (folder := path.rpartition("/")[0]) not in self._placed:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            try:
+                tree.place_in(self.folder, path)
+            except FileExistsError as error:
+                raise FerryError(f"{error.filename} is a file here") from None
+            self._placed.add(folder)
+        return f"{self.folder}/{path}"
+
+    def _note(self, path: str, entry: Entry, ctime_ns: int | None) -> None:
+        here = os.lstat(f"{self.folder}/{path}")
+        self._landed[path] = FetchedFile(
+            entry.size,
+            entry.mtime_ns,
+            here.st_size,
+            here.st_mtime_ns,
+            ctime_ns,
+            entry.content or None,
+        )
         self._has_news = True
 
 

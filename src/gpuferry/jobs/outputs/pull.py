@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 from gpuferry.core.model import tree
 from gpuferry.core.model.tree import Entry, Tree
+from gpuferry.core.rpc.supply import Advance
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import DISK_FULL, FerryError
 from gpuferry.core.system.quantities import format_size
@@ -22,9 +24,8 @@ from gpuferry.jobs.outputs.output_dir import (
     replace_link,
 )
 from gpuferry.jobs.reporter import Reporter
-from gpuferry.link import transfer
 from gpuferry.link.client import AgentClient
-from gpuferry.link.transfer import Download
+from gpuferry.link.transfer import Download, Downloader, staged_name
 from gpuferry.plan.listing import RUNS_FOLDER
 from gpuferry.plan.projects import find_project
 
@@ -32,7 +33,7 @@ AUTOMATIC_LIMIT_BYTES = 2 * 10**9
 RECORD_FOLDER = ".ferry"
 REPLACED, UNFINISHED = "-replaced", "-unfinished"  # after a job's id: folders beside its own
 # Syncing is slow and goes quicker in company, so small files land in batches.
-_BATCH_FILES, _BATCH_BYTES = 1000, 16 * 1024 * 1024
+_BATCH_FILES, _BATCH_BYTES = 4000, 32 * 1024 * 1024
 
 
 class Selection(NamedTuple):
@@ -118,14 +119,14 @@ class Pull:
         task: tuple[str, str] | None = None,
     ) -> None:
         self._agent = agent
-        self._source = task[0] if task else job.id
+        self.source = task[0] if task else job.id
         self._part = part = tree.check_path(task[1].replace("/", "-")) if task else ""
         self._job = job
         self._reporter = reporter
         self._runs = runs_folder(job)
         project = self._runs.parent
-        answer, record = agent.outputs(self._source), record_path(job.id, part)
-        listed = tree.from_json(answer["entries"])
+        answer, record = agent.outputs(self.source), record_path(job.id, part)
+        listed = self._listed = tree.from_json(answer["entries"])
         forget_lost_versions(record, listed)
         own = self._runs.joinpath(*job.id.split("."), part)
         self._own = self._destination = OutputDir(own, record)
@@ -137,6 +138,7 @@ class Pull:
             self._staging = folder / ".ferry-partial" / f"{job.id}{part}"
         self._unfinished = OutputDir(self._runs / f"{job.id}{UNFINISHED}" / part, record)
         self._unmarked: dict[str, list[int]] = {}  # a full disk there takes only all at once
+        self._commit_at = time.monotonic() + 2
         self.result = Pulled(self._destination.folder)
         self.wanted: Tree = {}  # the files that have yet to come
         self._originals: dict[str, str] = answer["originals"]
@@ -170,25 +172,52 @@ class Pull:
     def _land_all(self) -> None:
         if self._destination is self._own and (self._chosen or not self._part):
             self._open_own_folder()
+        try:
+            if self.wanted or self._staging.exists():
+                with self._staging_area():
+                    self._drop_unwanted_parts()
+                    self._agent.link.persist(self._fetch)
+        finally:
+            self._commit()
         self._mark_fetched()
-        if self.wanted:
-            with self._staging_area():
-                self._agent.link.persist(self._fetch)
-        elif self._staging.exists():  # from a pull that was killed as it ended
-            with self._staging_area():
-                pass
         for path, entry in self._chosen.items():
-            with self._skipping(path):
+            try:
                 if entry.kind == tree.FOLDER:
                     self._destination.put_folder(path)
                 elif entry.kind == tree.LINK:
                     self._destination.put_link(path, entry.content)
                 elif entry.kind == tree.UNREADABLE:
                     raise FerryError("you may not read that folder on the host")
+            except (FerryError, OSError) as error:
+                self._skip(path, error)
         self._destination.commit()
+
+    def stage(self, chosen: Tree, advance: Advance) -> Iterator[str]:
+        """Fetch files into the staging area only, and yield those that have come whole."""
+        advance(0)
+        if self._destination is self._own:
+            make_runs_folder(self._runs)
+        with self._staging_area():
+            advance(0)  # which raises if the job's last pull has begun meanwhile
+            self._drop_unwanted_parts()
+            if tree.total_size(chosen) > files.free_bytes(self._staging) // 2:
+                return
+            downloader = Downloader(self._staging, self._destination.folder, advance)
+            for item in downloader.fetch(self._agent, self.source, chosen, only_closed=True):
+                if item.entry:
+                    yield item.path
+
+    def _drop_unwanted_parts(self) -> None:
+        """Remove the staged parts of files that the job has deleted, or that are here already."""
+        if begun := set(os.listdir(self._staging)):
+            to_come = (path for path in self._listed if path not in self.result.files)
+            for name in begun.difference(map(staged_name, to_come)):
+                files.remove(self._staging / name)
 
     def _fetch(self) -> None:
         """Fetch the files, taking each out of `wanted`, so that a retry goes on from there."""
+        if not self.wanted:
+            return
         total = tree.total_size(self.wanted)
         needed = total - sum(path.stat().st_size for path in self._staging.iterdir())
         if needed > (free := files.free_bytes(self._staging)):
@@ -199,40 +228,56 @@ class Pull:
         batch: list[Download] = []
         batch_bytes = 0
         with self._reporter.progress("fetching", total) as advance:
-            for item in transfer.download(
-                self._agent, self._source, list(self.wanted), self._staging, advance
-            ):
+            downloader = Downloader(self._staging, self._destination.folder, advance)
+            for item in downloader.fetch(self._agent, self.source, self.wanted):
                 batch.append(item)
                 batch_bytes += self.wanted[item.path].size
-                if len(batch) in (_BATCH_FILES, len(self.wanted)) or batch_bytes >= _BATCH_BYTES:
+                if len(batch) >= _BATCH_FILES or batch_bytes >= _BATCH_BYTES:
                     self._land(batch)
                     batch, batch_bytes = [], 0
+        self._land(batch)
+        if self.wanted:
+            raise FerryError("a file transfer broke off", f"ferry pull {self._job.id}")
 
     def _land(self, batch: Sequence[Download]) -> None:
-        for path, staged, entry, ctime_ns, problem, unsettled in batch:
-            del self.wanted[path]
-            with self._skipping(path):
-                if entry is None:
-                    raise FerryError(str(problem))
-                if unsettled and self._destination.would_lose(path, staged):
-                    raise FerryError("the job is rewriting it; your earlier copy is kept")
-                if unsettled:
-                    self.result.unsettled.append(path)
-                files.sync(staged)
-                destination = self._destination_for(path, entry, staged)
-                self._keep_what_is_there(destination, path, staged)
-                destination.put_file(path, entry, ctime_ns, staged)
-                if destination is self._destination:
-                    self.result.files[path] = entry.size
-                else:
-                    self.result.set_aside[path] = destination.folder / path
-                self._unmarked[path] = [entry.size, entry.mtime_ns, ctime_ns]
-            staged.unlink(missing_ok=True)  # if it was skipped
+        files.sync_all([item.staged for item in batch if item.entry])
+        for item in batch:
+            del self.wanted[item.path]
+            try:
+                self._land_file(item)
+            except (FerryError, OSError) as error:
+                self._skip(item.path, error)
+                files.remove(Path(item.staged))
+        if time.monotonic() >= self._commit_at:
+            self._commit()
+
+    def _land_file(self, item: Download) -> None:
+        path, staged, entry, ctime_ns, problem, unsettled = item
+        if entry is None:
+            raise FerryError(str(problem))
+        if unsettled and self._destination.would_lose(path, staged):
+            raise FerryError("the job is rewriting it; your earlier copy is kept")
+        if unsettled:
+            self.result.unsettled.append(path)
+        destination = self._destination
+        if not destination.is_vacant(path) or path.startswith(RECORD_FOLDER):
+            destination = self._destination_for(path, entry, staged)
+            self._keep_what_is_there(destination, path, staged)
+        destination.put_file(path, entry, ctime_ns, staged)
+        if destination is self._destination:
+            self.result.files[path] = entry.size
+        else:
+            self.result.set_aside[path] = destination.folder / path
+        self._unmarked[path] = [entry.size, entry.mtime_ns, ctime_ns]
+
+    def _commit(self) -> None:
+        """Record what has landed. The record is written whole, so this is paced by its cost."""
+        began = time.monotonic()
         for destination in (self._destination, self._own, self._unfinished):
             destination.commit()
-        self._mark_fetched()
+        self._commit_at = time.monotonic() + max(2, 20 * (time.monotonic() - began))
 
-    def _destination_for(self, path: str, entry: Entry, staged: Path) -> OutputDir:
+    def _destination_for(self, path: str, entry: Entry, staged: str) -> OutputDir:
         """Return the chosen destination, unless what it has at `path` must stay in place."""
         destination = self._destination
         if destination is not self._own and self._is_the_users(path, entry):
@@ -254,14 +299,16 @@ class Pull:
             path, entry, self._originals.get(path), self._job.submitted
         )
 
-    def _keep_what_is_there(self, destination: OutputDir, path: str, staged: Path) -> None:
+    def _keep_what_is_there(self, destination: OutputDir, path: str, staged: str) -> None:
         """Move away the file that `staged` is to replace, unless that is surely of no more use."""
         target = destination.place(path)
-        if not destination.would_lose(path, staged):
+        if not target.is_file():
             return
         # A save that was cut off without anyone noticing still shows in its size.
-        is_progress = self._is_healthy and staged.stat().st_size >= target.stat().st_size
+        is_progress = self._is_healthy and os.stat(staged).st_size >= target.stat().st_size
         if is_progress and destination.holds_earlier_version(path):
+            return
+        if not destination.would_lose(path, staged):
             return
         make_runs_folder(self._runs)
         suffixes = (f"-{number}" if number > 1 else "" for number in count(1))
@@ -277,7 +324,7 @@ class Pull:
     def _mark_fetched(self) -> None:
         if self._unmarked:
             with suppress(FerryError):  # at worst, `clean` keeps more than it needs to
-                self._agent.mark_fetched(self._source, self._unmarked)
+                self._agent.mark_fetched(self.source, self._unmarked)
                 self._unmarked = {}
 
     def _open_own_folder(self) -> None:
@@ -286,15 +333,13 @@ class Pull:
         with suppress(OSError):  # a filesystem without links, or a folder by that name
             replace_link(self._runs / "latest", self._job.id.partition(".")[0])
 
-    @contextmanager
-    def _skipping(self, path: str) -> Iterator[None]:
-        try:
-            yield
-        except FerryError as error:
+    def _skip(self, path: str, error: FerryError | OSError) -> None:
+        """Note why a path is not fetched, such as a name that this filesystem does not allow."""
+        if isinstance(error, FerryError):
             self.result.skipped[path] = error.message
-        except OSError as error:  # such as a name that this filesystem does not allow
-            if error.errno in DISK_FULL:
-                raise
+        elif error.errno in DISK_FULL:
+            raise error
+        else:
             self.result.skipped[path] = str(error.strerror)
 
     @contextmanager
@@ -315,10 +360,10 @@ class Pull:
             os.close(lock)
         try:
             yield
+        finally:
             for folder in (self._staging, self._staging.parent):
                 with suppress(OSError):
                     folder.rmdir()
-        finally:
             os.close(lock)
 
 

@@ -3,18 +3,19 @@
 import os
 import shlex
 import threading
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gpuferry.core.model import tree
 from gpuferry.core.model.plan import DATA_NAME
+from gpuferry.core.rpc.supply import Source, WantedFile
 from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import ContentChanged
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.link import transfer
 from gpuferry.link.client import AgentClient
-from gpuferry.link.transfer import Blob, Source
 from gpuferry.plan import containers, homes, ignores, listing
 from gpuferry.plan.git_cache import GitCache
 from gpuferry.plan.hashes import Hashes, version_of
@@ -22,6 +23,9 @@ from gpuferry.plan.listing import CREDENTIAL, IGNORED, OUTSIDE, Listing
 from gpuferry.plan.program import SHELL
 from gpuferry.plan.repository import Repository
 from gpuferry.plan.spec import Spec
+
+if TYPE_CHECKING:
+    from gpuferry.plan.data_sets import DataSet
 
 _UNASKED_BYTES = 2 * 1024 * 1024  # what is cheaper to send than to ask about
 _MOST_NAMED = 12
@@ -33,7 +37,7 @@ FETCHING = threading.Lock()  # several hosts are planned for at once, and share 
 
 
 class Packer:
-    """Hashes one submission's files, and knows where each blob's bytes can be read."""
+    """Hashes one submission's files, and is the `Supplier` of their content."""
 
     def __init__(self, reporter: Reporter) -> None:
         self.summary: dict[str, tuple[int, int]] = {}  # files and bytes, by what was packed
@@ -46,6 +50,7 @@ class Packer:
         self._contents: dict[str, bytes] = {}
         self._new: set[str] = set()  # the hashes of files that no host is likely to have
         self._hashes: list[Hashes] = []
+        self._data_sets: dict[str, DataSet] = {}  # by their trees
         self._hosts: list[AgentClient] = []
 
     def add_code(self, spec: Spec) -> str:
@@ -70,16 +75,20 @@ class Packer:
         return self.add_tree(entries)
 
     def add_data(self, spec: Spec, path: str) -> str:
-        listed = listing.list_data(spec.project, path, DATA_NAME, spec.options.env_file)
-        entries = self._hash(listed, spec.project / path)
-        staying = {
-            path + name.removeprefix(DATA_NAME): why for name, why in listed.left_out.items()
-        }
-        self._leave_out(staying, spec)
-        # Content alone decides whether a host has it already.
-        plain = {name: e._replace(mode=e.mode & 0o100, mtime_ns=0) for name, e in entries.items()}
-        self._count(path, plain)
-        return self.add_tree(plain)
+        from gpuferry.plan.data_sets import DataSet  # late, since most launches have none
+
+        data = DataSet(
+            spec.project,
+            path,
+            spec.options.env_file,
+            lambda size: self.reporter.progress("reading", size),
+        )
+        for warning in data.warnings:
+            self.reporter.warn(warning)
+        self._leave_out(dict.fromkeys(data.credentials, CREDENTIAL), spec)
+        self.summary[path] = (data.summary.files, data.summary.size)
+        self._data_sets[data.summary.digest] = data
+        return data.summary.digest
 
     def add_tree(self, entries: tree.Tree) -> str:
         return self._add_content(tree.encode(entries))
@@ -108,31 +117,56 @@ class Packer:
         """Add an earlier job's host as a source of the blobs that are not here."""
         self._hosts.append(agent)
 
-    def likely_missing(self) -> list[Blob]:
+    def likely_missing(self) -> list[str]:
         """Return the small blobs that have changed since the last job, to send unasked."""
         sizes = {digest: len(content) for digest, content in self._contents.items()}
+        sizes.update((d, s.summary.tree_bytes) for d, s in self._data_sets.items() if s.is_new)
         sizes.update((digest, self._files[digest][1]) for digest in self._new)
-        budget, blobs = _UNASKED_BYTES, []
+        budget, digests = _UNASKED_BYTES, []
         for digest, size in sizes.items():
             if size <= budget:
                 budget -= size
-                blobs.append(Blob(digest, self.source(digest)))
-        return blobs
+                digests.append(digest)
+        return digests
 
     def source(self, digest: str) -> Source:
         if digest in self._contents:
-            return lambda offset: [self._contents[digest][offset:]]
-        if digest in self._files:
-            return transfer.from_file(*self._files[digest], digest)
+            return transfer.from_chunks(lambda: [self._contents[digest]])
+        if digest in self._data_sets:
+            return transfer.from_chunks(self._data_sets[digest].encoded_tree)
+        if found := self._find(digest):
+            return transfer.from_file(*found, digest)
         if not self._hosts:
             raise ContentChanged(digest)  # the host wants something that was never announced
         return transfer.from_hosts(self._hosts, digest)
+
+    def path_of(self, digest: str) -> str | None:
+        found = self._find(digest)
+        return found[0] if found else None
+
+    def read_files(self, tree_digest: str, wanted: Sequence[WantedFile]) -> Iterator[bytes]:
+        if data := self._data_sets.get(tree_digest):
+            yield from data.read_files(wanted)
+        else:  # it is an earlier job's, whose host is added first
+            with self._hosts[0].open_data_files(tree_digest, wanted) as channel:
+                yield from channel.chunks()
 
     def distrust(self, digest: str) -> str:
         """Forget all hashes, after a file turned out not to match its own. Return that file."""
         for hashes in self._hashes:
             hashes.forget()
-        return self._files.get(digest, ("a file", 0))[0]
+        for data in self._data_sets.values():
+            data.forget()
+        return self.path_of(digest) or "a file"
+
+    def _find(self, digest: str) -> tuple[str, int] | None:
+        """Return the place and size of a file on this machine that has this hash."""
+        in_data = (
+            data.find(digest, only_large=only_large)
+            for only_large in (True, False)
+            for data in self._data_sets.values()
+        )
+        return self._files.get(digest) or next(filter(None, in_data), None)
 
     def _leave_out(self, paths: dict[str, str], spec: Spec) -> None:
         self.left_out.update(paths)

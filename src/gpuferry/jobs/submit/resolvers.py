@@ -22,10 +22,9 @@ from gpuferry.core.model.uv_query import (
     with_main_index,
 )
 from gpuferry.core.system import records
-from gpuferry.core.system.records import Json
 from gpuferry.jobs.submit.packing import FETCHING, Packer
-from gpuferry.link import tools, transfer
-from gpuferry.link.transfer import Blob
+from gpuferry.jobs.submit.uploading import upload
+from gpuferry.link import tools
 
 Ask = Callable[[Query], Answer]
 _UV_LOGIN = re.compile(r"UV_INDEX_\w+_(USERNAME|PASSWORD)")
@@ -89,11 +88,6 @@ class HostResolver:
         return ask_here(query, self._variables)
 
     def _ask_host(self, query: Query) -> Answer:
-        reply: Json = {"missing": []}
-        while "missing" in reply:
-            source = self._packer.source(self._uv)
-            blobs = [Blob(self._uv, source, blob["offset"]) for blob in reply["missing"]]
-            with self._backend.agent.open_resolve(query, self._uv, self._variables) as channel:
-                transfer.upload(channel, blobs, lambda _: None)
-                reply = channel.result()
-        return records.from_json(Answer, reply)
+        with self._backend.agent.open_resolve(query, self._uv, self._variables) as channel:
+            upload(self._backend.link, channel, self._packer, (), self._packer.reporter)
+            return records.from_json(Answer, channel.result())

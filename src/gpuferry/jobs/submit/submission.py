@@ -1,6 +1,5 @@
 """Sends a job to its target, in one round trip if the remembered facts about the host hold."""
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.state import KILL
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import ContentChanged, FerryError, LinkCut, LinkLost
-from gpuferry.core.system.quantities import count_of, format_size
+from gpuferry.core.system.quantities import count_of
 from gpuferry.core.system.records import Json
 from gpuferry.jobs import index
 from gpuferry.jobs.index import KnownJob
@@ -20,13 +19,13 @@ from gpuferry.jobs.reporter import Reporter
 from gpuferry.jobs.submit import inputs, resolving
 from gpuferry.jobs.submit.inputs import PreviousJob
 from gpuferry.jobs.submit.packing import FETCHING, Packer, named_last_time
-from gpuferry.link.transfer import Blob
+from gpuferry.jobs.submit.uploading import upload
 from gpuferry.plan import containers, planner, variables
 from gpuferry.plan.config import Target
 from gpuferry.plan.planner import JobRequest, Placement, Planned
 from gpuferry.plan.spec import Spec, read_secrets
 
-_MAX_FRUITLESS_TRIPS = 12
+_MAX_TRIPS = 12
 _MAX_SNAPSHOTS = 3
 
 
@@ -130,6 +129,8 @@ class Submission:
                 self.backend.cancel(self.sent.id, KILL)
 
     def _gather(self, packer: Packer, links: ExitStack) -> JobRequest:
+        if self._spec.options.data and not (self._earlier or self._spec.options.dry_run):
+            self._prefetch_data_checks()
         job_request = inputs.gather(self._spec, self._earlier, self.console, packer, links)
         needs, unread = job_request.needs, job_request.needs.files_unread
         leaves = None if self._earlier else self._spec.program.warning_of_cd(self._spec.project)
@@ -148,6 +149,14 @@ class Submission:
         preferred = job_request.preferred or self.preferred
         job_request = job_request._replace(preferred=preferred)
         return self._complete(job_request, packer)
+
+    def _prefetch_data_checks(self) -> None:
+        """Have the host check its copy of each data set, while this machine lists its own."""
+        from gpuferry.plan import data_sets
+
+        for path in self._spec.options.data:
+            if digest := data_sets.last_digest(self._spec.project, path):
+                self.backend.agent.prefetch_data_check(digest)
 
     def _warn_of_variables(self) -> None:
         """Name, once, the variables that the program's own file reads and the job will lack."""
@@ -202,22 +211,16 @@ class Submission:
         self, job_request: JobRequest, planned: Planned, packer: Packer
     ) -> tuple[Planned, JobReport]:
         """Send until the host has taken the job."""
-        blobs, total = packer.likely_missing(), 0
-        fruitless, least_missing = 0, math.inf
-        gate, has_waited = self.before_accepting, False
-        while fruitless < _MAX_FRUITLESS_TRIPS:
+        unasked, gate = packer.likely_missing(), self.before_accepting
+        for _ in range(_MAX_TRIPS):
             request = self.backend.render(planned)
             receipt = self._round_trip(
-                {**request, "only_files": True} if gate else request, blobs, total
+                {**request, "only_files": True} if gate else request, packer, unasked
             )
+            unasked = []
             if receipt.is_ready and gate:
                 gate(job_request.id)
                 gate = None
-            if receipt.is_waiting:
-                if not has_waited:
-                    self._reporter.say("waiting for files that another launch is sending")
-                blobs, total, least_missing, has_waited = [], 0, math.inf, True
-                continue
             if receipt.job:
                 for warning in (receipt.warning or "").splitlines():
                     self._reporter.warn(warning)
@@ -227,15 +230,7 @@ class Submission:
             if receipt.needs_wheels:
                 job_request = self._with_wheels(job_request, planned, packer)
                 planned = self._plan(job_request, planned.placement.basis, packer)
-            blobs = [
-                Blob(m["digest"], packer.source(m["digest"]), m["offset"]) for m in receipt.missing
-            ]
-            total = sum(max(m["size"] - m["offset"], 0) for m in receipt.missing)
-            fruitless = 0 if 0 < total < least_missing else fruitless + 1
-            least_missing = min(least_missing, total or math.inf)
-            if had := sum(m["offset"] for m in receipt.missing):
-                self._reporter.say(f"going on with an earlier upload, {format_size(had)} in")
-        raise FerryError(f"the upload to {self.backend.link.name} makes no headway", "again later")
+        raise FerryError(f"{self.backend.link.name} keeps changing under the plan", "again later")
 
     def _with_wheels(self, job_request: JobRequest, planned: Planned, packer: Packer) -> JobRequest:
         from gpuferry.jobs.submit.resolvers import variables_here
@@ -251,21 +246,24 @@ class Submission:
             wheels = packer.add_files(wheelhouse.fetch(stack, planned.placement.facts, for_uv))
         return job_request._replace(inputs=job_request.inputs._replace(wheels=wheels))
 
-    def _round_trip(self, request: Json, blobs: Sequence[Blob], total: int) -> Receipt:
-        self._reporter.detail(f"sending the plan and {count_of(len(blobs), 'file')}")
-        pending = [blobs]
+    def _round_trip(self, request: Json, packer: Packer, unasked: Sequence[str]) -> Receipt:
+        self._reporter.detail(f"sending the plan and {count_of(len(unasked), 'file')}")
+        link, pending = self.backend.link, [unasked]
 
         def once() -> Receipt:
-            # After a break, send nothing: the host then says what it still lacks.
-            sending = pending.pop() if pending else []
-            with self._reporter.progress("sending", total if sending else 0) as advance:
-                try:
-                    return self.backend.submit(request, self.secrets, sending, advance)
-                except LinkLost:
-                    self._has_lost_a_reply |= self.backend.link.has_connected
-                    raise
+            # After a break, send nothing unasked: the host then says what it still lacks.
+            first = pending.pop() if pending else []
+            try:
+                return self.backend.submit(
+                    request,
+                    self.secrets,
+                    lambda channel: upload(link, channel, packer, first, self._reporter),
+                )
+            except LinkLost:
+                self._has_lost_a_reply |= link.has_connected
+                raise
 
-        return self.backend.link.persist(once)
+        return link.persist(once)
 
     def _plan_on_a_guess(self, job_request: JobRequest, packer: Packer) -> Planned:
         if facts := self.backend.remembered_facts():

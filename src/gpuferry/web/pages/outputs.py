@@ -10,7 +10,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import BaseRoute, Route
 
 from gpuferry.core.model import tree
-from gpuferry.core.system import files
+from gpuferry.core.rpc.download import OutputReport, OutputRequest
 from gpuferry.core.system.errors import NoSuchJob
 from gpuferry.link.client import AgentClient
 from gpuferry.web import responses
@@ -64,13 +64,12 @@ def file(request: Request) -> Response:
 
 
 def _content(agent: AgentClient, job_id: str, path: str) -> Iterator[bytes]:
-    wanted = [{"path": path, "offset": 0, "prefix_digest": files.digest_of(b"")}]
-    with agent.open_download(job_id, wanted) as channel:
+    with agent.open_download(job_id, [OutputRequest(path)]) as channel:
         for item in channel:
             if isinstance(item, bytes):
                 yield item
-            elif "problem" in item:
-                raise NoSuchJob(f"cannot read {path}: {item['problem']}")
+            elif "pack" in item and (problem := OutputReport._make(item["pack"][0]).problem):
+                raise NoSuchJob(f"cannot read {path}: {problem}")
 
 
 def _suffix(path: str) -> str:

@@ -14,7 +14,7 @@ from gpuferry.agent.run.spawning import Spawner
 from gpuferry.agent.schedulers import node_facts
 from gpuferry.agent.schedulers.base import Scheduler
 from gpuferry.agent.schedulers.host.controller import HostJobController
-from gpuferry.agent.store.blobs import BlobStore
+from gpuferry.agent.store.data_sets import has_view
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.plan import Plan
@@ -90,7 +90,7 @@ class Host(Scheduler):
         return {
             **granting.outlook(Waitlist(self._root), request, snapshot, gpus),
             "has_environment": not job.stack.uv or bool(known and environments.is_built(known)),
-            "has_data": not BlobStore(self._root).missing(list(job.cargo.data.values()), []),
+            "has_data": all(has_view(self._root, digest) for digest in job.cargo.data.values()),
         }
 
     def on_hold(self, _: Channel, job: str, successor: str) -> bool:

@@ -17,13 +17,12 @@ from gpuferry.agent.schedulers.kubernetes import copying, folder
 from gpuferry.agent.schedulers.kubernetes.pod_lease import WANTED
 from gpuferry.agent.schedulers.kubernetes.storage import JobStorage
 from gpuferry.agent.store import scanning, working_copy
-from gpuferry.agent.store.blobs import BlobStore
+from gpuferry.agent.store.intake import Intake
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model import tree
 from gpuferry.core.model.kubernetes import HOLDER_PORT, HolderAccess
 from gpuferry.core.model.topology import Endpoint
-from gpuferry.core.rpc.file_stream import FileReceiver
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import files, records, threads
 from gpuferry.core.system.errors import FerryError, LinkLost
@@ -123,14 +122,13 @@ class SyncClient(JobStorage):
             self._copies.add_received(copying.receive(channel, self._root.path, lambda _: None))
 
     def _fetch_blobs(self) -> None:
-        store, plans = BlobStore(self._root), [job.plan for job in self._jobs]
-        trees = [digest for plan in plans for digest in plan.cargo.needed_trees]
-        blobs = [digest for plan in plans for digest in (*plan.blobs, *plan.cargo.trees)]
-        while missing := store.missing(trees, blobs):
-            with self._open("blobs", digests=list(missing)) as channel:
-                receiver = FileReceiver(channel)
-                for header in receiver:
-                    store.receive(header["digest"], receiver.chunks())
+        with self._open("supply") as channel:
+            intake = Intake(self._root, channel, self._jobs[-1].id)
+            for job in self._jobs:
+                intake.fetch_blobs([*job.plan.cargo.trees, *job.plan.blobs])
+                intake.fetch_for(job.plan)
+            channel.end()
+            channel.result()
 
     def _keep_watching(self) -> None:
         while True:

@@ -13,13 +13,13 @@ from typing import Any, Sequence
 from gpuferry.agent.distributed import peers
 from gpuferry.agent.schedulers.kubernetes import copying, folder, retention
 from gpuferry.agent.schedulers.kubernetes.pod_lease import PodLease
-from gpuferry.agent.store.blobs import BlobStore
+from gpuferry.agent.store.data_sets import StoreSupplier
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.state import INTERRUPT
 from gpuferry.core.model.tree import LINK, Tree, is_under
+from gpuferry.core.rpc import supply
 from gpuferry.core.rpc.dispatch import Dispatcher, methods_of
-from gpuferry.core.rpc.file_stream import send_blob
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import FerryError
@@ -73,10 +73,10 @@ class SyncServer:
         copying.send(channel, self._root.path, folder.inheritance_of(self._jobs), {})
         copying.conclude(channel)
 
-    def on_blobs(self, channel: Channel, digests: list[str]) -> None:
-        store = BlobStore(self._root)
-        for digest in digests:
-            send_blob(channel, digest, files.read_chunks(store.path(digest)))
+    def on_supply(self, channel: Channel) -> None:
+        supplier = StoreSupplier(self._root)
+        for request in channel.messages():
+            supply.answer(channel, supplier, request, lambda _: None)
 
     def on_copies(self, _: Channel) -> Tree:
         return {**folder.records_of(self._jobs), **folder.work_of(self._jobs)}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gpuferry import backends
 from gpuferry.core.model import tree
 from gpuferry.core.model.tree import Tree, has_same_content
+from gpuferry.core.rpc.supply import Source
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import FerryError
 from gpuferry.jobs.index import KnownJob
@@ -16,7 +17,6 @@ from gpuferry.jobs.reporter import Reporter
 from gpuferry.jobs.sessions.functions.snapshots import Snapshot, from_bytes
 from gpuferry.jobs.submit import internal_jobs
 from gpuferry.link import transfer
-from gpuferry.link.transfer import Source
 from gpuferry.runtime.services.syncing import CODE
 
 

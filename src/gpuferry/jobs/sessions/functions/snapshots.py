@@ -8,7 +8,7 @@ import os
 import tempfile
 import time
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -16,12 +16,12 @@ from typing import NamedTuple
 
 from gpuferry.core.model import tree
 from gpuferry.core.model.tree import Entry, Tree, has_same_content
+from gpuferry.core.rpc.supply import Source, WantedFile
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import ContentChanged, FerryError
 from gpuferry.core.system.quantities import format_size
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.jobs.submit.packing import Packer
-from gpuferry.link.transfer import Blob, Source
 from gpuferry.plan import homes, repository
 from gpuferry.plan.repository import Repository
 from gpuferry.plan.spec import Spec
@@ -146,7 +146,7 @@ def _with_trees(last: Snapshot, packed: dict[str, str], packer: Packer) -> Snaps
         except OSError:  # there is no room here, so the rest is sent from where it is
             break
         del uncopied[digest]
-    unsent = [blob.digest for blob in packer.likely_missing()]
+    unsent = packer.likely_missing()
     repository = packer.repository if CODE in packed else last.repository
     return Snapshot(digests, trees, copied, uncopied, unsent, repository)
 
@@ -166,8 +166,11 @@ class SnapshotPacker(Packer):
     def add_data(self, spec: Spec, path: str) -> str:
         return self._snapshot.digests[path]
 
-    def likely_missing(self) -> list[Blob]:
-        return [Blob(digest, self.source(digest)) for digest in self._snapshot.unsent]
+    def likely_missing(self) -> list[str]:
+        return self._snapshot.unsent
+
+    def read_files(self, tree_digest: str, wanted: Sequence[WantedFile]) -> Iterator[bytes]:
+        return chain.from_iterable(self.source(file.digest)(0) for file in wanted)
 
     def source(self, digest: str) -> Source:
         return self._snapshot.source(digest) or self._more.get(digest) or super().source(digest)
