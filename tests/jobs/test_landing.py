@@ -61,7 +61,9 @@ def test_the_host(tmp_path, listed):
     top, inside = sandbox(tmp_path)
     sent = tree.encode({path: Entry(kind, content=to) for path, kind, to in listed})
     with suppress(FerryError, FileExistsError):
-        working_copy.check_out(tree.decode(sent), inside, lambda _, path: Path(path).touch(), {})
+        working_copy.check_out(
+            tree.decode(sent).items(), inside, lambda _, path: Path(path).touch()
+        )
         tree.place_in(inside, "a/b/mount").touch()
     assert strays(top, inside) == []
 

@@ -41,7 +41,7 @@ def copy_of_project(target, **options):
         os.utime(path, ns=(entry.mtime_ns, entry.mtime_ns))
 
     files.remove(target)
-    working_copy.check_out(content, target, write, {})
+    working_copy.check_out(sorted(content.items()), target, write)
     return target
 
 

@@ -36,7 +36,7 @@ def anywhere(request, project):
 
 
 def sent(folder):
-    return sorted(list_project(folder, (), ()).sources)
+    return sorted(list_project(folder, (), ()).files)
 
 
 def packed(**options):
@@ -81,7 +81,7 @@ def test_in_a_repository_git_decides(project, home):
 def test_a_cache_is_sent_only_if_git_tracks_it(project):
     commit(project({".cache/vocab.json": "", "tables/CACHEDIR.TAG": ""}))
     listing = list_project(project({"lib/.cache/x": "", "built/CACHEDIR.TAG": ""}), (), ())
-    assert sorted(listing.sources) == [".cache/vocab.json", "tables/CACHEDIR.TAG"]
+    assert sorted(listing.files) == [".cache/vocab.json", "tables/CACHEDIR.TAG"]
     assert listing.left_out["lib/.cache/"] == "ignored"
 
 
@@ -96,7 +96,7 @@ def test_without_git_the_ignore_files_decide_and_that_is_said(project, monkeypat
     commit(folder := project({".gitignore": "a", "a": ""}))
     monkeypatch.setenv("PATH", "")
     listing = list_project(folder, (), ())
-    assert list(listing.sources) == [".gitignore"] and "git is not installed" in listing.warnings[0]
+    assert list(listing.files) == [".gitignore"] and "git is not installed" in listing.warnings[0]
 
 
 def test_an_ignored_folder_is_sent_empty_but_an_environment_is_not(anywhere, home):
@@ -159,7 +159,7 @@ def test_the_home_folder_is_no_project_by_accident(home):
     commit(home)
     assert find_project(home / "work") == home / "work"
     listing = list_project(home / "work", (), ())
-    assert sorted(listing.sources) == ["notes", "train.py"] and not listing.repositories
+    assert sorted(listing.files) == ["notes", "train.py"] and not listing.repositories
     assert "work/train.py" in sent(home)  # its ferry.toml says that this is meant
     os.unlink(home / "ferry.toml")
     assert sent(home) == sent(home.parent) == []

@@ -7,7 +7,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any, TypeVar
 
 from gpuferry.core.rpc.protocol import Channel, Connection
@@ -24,7 +24,7 @@ from gpuferry.plan import homes
 _Result = TypeVar("_Result")
 
 PATIENCE_S = 120
-WORTH_LANES_BYTES = 12 * 10**6  # less has gone by the time that they are open
+_WORTH_LANES_BYTES = 12 * 10**6  # less has gone by the time that they are open
 _SILENCE_S = 9  # before a link is checked, and again before it is given up
 
 
@@ -76,14 +76,25 @@ class Link:
         self._session.connection.open(operation, **arguments)
 
     @contextmanager
-    def widened(self, channel: Channel) -> Iterator[None]:
-        """Give a call more sessions, if they can be had. The block has to last until it ends."""
-        from gpuferry.link.lane_sessions import lanes_for
+    def widening(self, channel: Channel) -> Iterator[Callable[[int], None]]:
+        """Yield a function to tell, now and then, how many more bytes a call is sure to carry.
 
+        A call that turns out to be large gets more sessions. The block has to last until it ends.
+        """
         session = self._session
+        is_settled = session.has_lost_a_lane
+
+        def expect(size: int) -> None:
+            nonlocal is_settled
+            if not is_settled and size + 2 * channel.carried_bytes >= _WORTH_LANES_BYTES:
+                from gpuferry.link.lane_sessions import lanes_for
+
+                is_settled = True
+                lanes.enter_context(lanes_for(channel, self._transport))
+
         try:
-            with nullcontext() if session.has_lost_a_lane else lanes_for(channel, self._transport):
-                yield
+            with ExitStack() as lanes:
+                yield expect
         except LaneLost:
             session.has_lost_a_lane = True  # the site may end them all, so do without
             raise

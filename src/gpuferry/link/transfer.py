@@ -3,7 +3,8 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,8 @@ from gpuferry.core.rpc.supply import Advance, Source
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import ContentChanged, FerryError
 from gpuferry.link.client import AgentClient
-from gpuferry.link.link import WORTH_LANES_BYTES
+
+_DAMAGED = "it arrived damaged"
 
 
 def from_file(path: str, size: int, digest: str) -> Source:
@@ -80,17 +82,39 @@ class Downloader:
     ) -> Iterator[Download]:
         begun = set(os.listdir(self._staging))
         requests = [self._request(path, entry, begun) for path, entry in wanted.items()]
-        is_large = tree.total_size(wanted) >= WORTH_LANES_BYTES
+        by_changes = {request.path for request in requests if request.basis}
+        call = partial(self._fetch, agent, job_id, only_closed=only_closed)
+        again = []  # for which a block's checksum has matched by chance, or the basis has changed
+        all_new = (r.path for r in requests if not (r.basis or r.offset))
+        for item in call(requests, sum(wanted[path].size for path in all_new)):
+            if item.problem == _DAMAGED and item.path in by_changes:
+                again.append(OutputRequest(item.path))
+            else:
+                yield item
+        if again:
+            yield from call(again, 0)
+
+    def _fetch(
+        self,
+        agent: AgentClient,
+        job_id: str,
+        requests: Sequence[OutputRequest],
+        expected_bytes: int,
+        *,
+        only_closed: bool,
+    ) -> Iterator[Download]:
         with (
             agent.open_download(job_id, requests, only_closed=only_closed) as channel,
-            agent.link.widened(channel) if is_large else nullcontext(),
+            agent.link.widening(channel) as expect,
         ):
             receiver, pending = FileReceiver(channel), iter(requests)
+            expect(expected_bytes)
             for header in receiver:
+                expect(0)
                 if "pack" in header:
                     yield from self._unpack(header["pack"], b"".join(receiver.chunks()), pending)
                 else:
-                    yield self._receive(receiver, header["offset"], _next(pending))
+                    yield self._receive(receiver, header["offset"], _next(pending), expect)
 
     def _staged(self, path: str) -> str:
         return f"{self._staging}/{staged_name(path)}"
@@ -121,16 +145,23 @@ class Downloader:
             self._advance(report.size)
             yield _verified(request.path, staged, report, digest)
 
-    def _receive(self, receiver: FileReceiver, offset: int, request: OutputRequest) -> Download:
+    def _receive(
+        self, receiver: FileReceiver, offset: int, request: OutputRequest, expect: Advance
+    ) -> Download:
         staged = self._staged(request.path)
         hasher = self._hashers[request.path] if offset else hashlib.sha256()
         if not offset:
             files.remove(Path(staged))
         self._advance(offset)
         basis = f"{self._earlier}/{request.path}" if request.basis else None
-        chunks = tap(receiver.chunks(basis), hasher.update)
-        counted = tap(chunks, lambda chunk: self._advance(len(chunk)))
-        write_chunks(Path(staged), counted, append=True, will_sync=True)
+
+        def observe(chunk: bytes) -> None:
+            hasher.update(chunk)
+            self._advance(len(chunk))
+            expect(0)
+
+        chunks = tap(receiver.chunks(basis), observe)
+        write_chunks(Path(staged), chunks, append=True, will_sync=True)
         report = OutputReport._make(receiver.trailer["report"])
         return _verified(request.path, staged, report, hasher.hexdigest())
 
@@ -144,6 +175,6 @@ def _next(pending: Iterator[OutputRequest]) -> OutputRequest:
 def _verified(path: str, staged: str, report: OutputReport, digest: str) -> Download:
     if report.problem or report.digest != digest:
         files.remove(Path(staged))
-        return Download(path, staged, None, problem=report.problem or "it arrived damaged")
+        return Download(path, staged, None, problem=report.problem or _DAMAGED)
     entry = Entry(tree.FILE, report.mode, report.size, report.mtime_ns, digest)
     return Download(path, staged, entry, report.ctime_ns, unsettled=report.is_unsettled)

@@ -238,11 +238,7 @@ class DataSet:
         rows = _with_known_hashes(walk, self._index)
         with progress(sum(v[0] for _, v, digest in rows if v and not digest)) as advance:
             self._index = _Spool.of(_batched(indexed(advance), _BATCH_ROWS))
-        hasher, tree_bytes = hashlib.sha256(), 0
-        for chunk in self.encoded_tree():
-            hasher.update(chunk)
-            tree_bytes += len(chunk)
-        return Summary(stamp, hasher.hexdigest(), tree_bytes, count, size, credentials)
+        return Summary(stamp, *files.digest_and_size(self.encoded_tree()), count, size, credentials)
 
     def _save(self) -> None:
         temporary = tempfiles.name_for(self._cache)

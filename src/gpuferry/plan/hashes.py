@@ -3,53 +3,59 @@
 import hashlib
 import os
 import time
-from collections.abc import Callable
+from array import array
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gpuferry.core.system import files, records
+from gpuferry.core.system import files, tempfiles
 from gpuferry.core.system.errors import FerryError
 from gpuferry.plan import homes, ignores
 
 # Within one tick of a filesystem's clock, a file can change again without its time showing it.
 _CLOCK_TICK_NS = 2 * 10**9
+UNTRUSTED = 0  # the version of a file whose hash is not to be cached
+_DIGEST_BYTES = 32
 
 
 class Hashes:
-    """The hashes of the files under one folder, and which of them are private keys."""
+    """The hashes of the files under one folder, by their versions.
+
+    A project can have many files, so the cache is two arrays: sorted versions, and their hashes.
+    Private keys are left out of it, so each launch reads them and recognises them again.
+    """
 
     def __init__(self, top: Path) -> None:
-        self._path = homes.cache_folder() / "hashes" / f"{files.digest_of(bytes(top))[:24]}.json"
-        record = records.read_cache(self._path)
-        self._known: dict[str, str] = record.get("hashes", {})
-        self.private_keys: set[str] = set(record.get("private_keys", ()))  # their hashes
-        self._current: dict[str, str] = {}
-        self._settled_ns = settled_before_ns()
-        self.new: set[str] = set()  # hashes that no earlier scan saw, so no host is likely to have
+        self._path = homes.cache_folder() / "hashes" / files.digest_of(bytes(top))[:24]
+        self._versions, self._digests = array("q"), b""
+        with suppress(OSError), open(self._path, "rb") as file:
+            count, rest = divmod(os.fstat(file.fileno()).st_size, 8 + _DIGEST_BYTES)
+            if not rest:
+                self._versions.fromfile(file, count)
+                self._digests = file.read()
 
-    def knows(self, version: str) -> bool:
-        return version in self._known
+    def find(self, version: int) -> str | None:
+        place = bisect_left(self._versions, version)
+        if version == UNTRUSTED or self._versions[place : place + 1].tolist() != [version]:
+            return None
+        return self._digests[place * _DIGEST_BYTES : (place + 1) * _DIGEST_BYTES].hex()
 
-    def of(self, path: str, version: str, advance: Callable[[int], None]) -> str:
-        """Return a file's hash, reading it only if this version is new."""
-        _, size, _, ctime_ns = version.split()
-        digest = self._known.get(version)
-        if digest is None:
-            digest, is_key = read(path, int(size), advance)
-            self.new.add(digest)
-            if is_key:
-                self.private_keys.add(digest)
-        if int(ctime_ns) < self._settled_ns:
-            self._current[version] = digest
-        return digest
-
-    def save(self) -> None:
-        if self._current != self._known:
-            with suppress(OSError):
-                files.private_folder(self._path.parent)
-                record = {"hashes": self._current, "private_keys": list(self.private_keys)}
-                records.write(self._path, record)
-        self._known, self._current = {}, {}  # the client may stay for days
+    def save(self, versions: Sequence[int], digests: Sequence[str]) -> None:
+        """Replace the cache with these, except for the versions that are `UNTRUSTED`."""
+        earlier, self._versions, self._digests = self._versions, array("q"), b""
+        # One number for each pair takes half the memory of sorting by a key.
+        pairs = sorted(v << 32 | place for place, v in enumerate(versions) if v != UNTRUSTED)
+        if (current := array("q", (pair >> 32 for pair in pairs))) == earlier:
+            return
+        temporary = tempfiles.name_for(self._path)
+        with suppress(OSError):
+            files.private_folder(self._path.parent)
+            with open(temporary, "wb") as file:
+                file.write(current)
+                file.writelines(bytes.fromhex(digests[pair % 2**32]) for pair in pairs)
+            temporary.replace(self._path)
+        temporary.unlink(missing_ok=True)
 
     def forget(self) -> None:
         self._path.unlink(missing_ok=True)
@@ -77,6 +83,8 @@ def settled_before_ns() -> int:
     return time.time_ns() - _CLOCK_TICK_NS
 
 
-def version_of(info: os.stat_result) -> str:
-    """Return a string that changes with a file's content, in a fifth of the memory of `info`."""
-    return f"{info.st_ino} {info.st_size} {info.st_mtime_ns} {info.st_ctime_ns}"
+def version_of(info: os.stat_result) -> int:
+    """Return a 64-bit number that changes with a file's content, or `UNTRUSTED`."""
+    if info.st_ctime_ns >= settled_before_ns():
+        return UNTRUSTED
+    return hash((info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns))

@@ -2,7 +2,7 @@
 
 import os
 import re
-import stat
+from array import array
 from collections import Counter
 from collections.abc import Collection, Container
 from pathlib import Path
@@ -40,7 +40,8 @@ class Listing(NamedTuple):
     """The files to send, and the reason for each that stays behind."""
 
     entries: Tree  # with no hashes yet
-    sources: dict[str, tuple[str, str]]  # where each file is on this machine, and its version
+    files: list[str]  # the paths of the regular files among them
+    versions: "array[int]"  # of those
     left_out: dict[str, str]  # why each path stays behind; a folder's ends in a slash
     asked_for: set[str]  # the paths that `.ferryignore` names, which go even if they hold a key
     repositories: list[Repository]  # the project's own first, if it is in one
@@ -48,7 +49,7 @@ class Listing(NamedTuple):
 
     @classmethod
     def empty(cls) -> "Listing":
-        return cls({}, {}, {}, set(), [], [])
+        return cls({}, [], array("q"), {}, set(), [], [])
 
 
 class _Rules(NamedTuple):
@@ -69,9 +70,6 @@ def list_project(project: Path, mounts: Collection[str], env_files: Collection[s
         listing.warnings.append(f"{project} is not a project, so the job starts in an empty folder")
         return listing
     _ProjectWalk(project, listing, mounts, env_files).run()
-    if (size := tree.total_size(listing.entries)) > MAX_PROJECT_BYTES:
-        excess = f"{format_size(size)}, and the limit is {format_size(MAX_PROJECT_BYTES)}"
-        raise _too_large(project, listing.entries, excess, count=False)
     _confine_links(project, listing, mounts)
     return listing
 
@@ -87,14 +85,12 @@ class _ProjectWalk:
         self._mounts = mounts
         self._env_files = {os.path.realpath(path) for path in env_files}
         self._ferrys_folders = {str(homes.state_folder()), str(homes.cache_folder())}
+        self._bytes = 0
         self._pending = [(str(project), "", self._rules_from_above())]
 
     def run(self) -> None:
         while self._pending:
             self._visit(*self._pending.pop())
-            if len(self._listing.entries) > MAX_PROJECT_ENTRIES:
-                excess = f"over {MAX_PROJECT_ENTRIES:,} files"
-                raise _too_large(self._project, self._listing.entries, excess, count=True)
 
     def _rules_from_above(self) -> _Rules:
         """Return the rules of the repository around the project, unless it ignores the project."""
@@ -155,18 +151,38 @@ class _ProjectWalk:
         elif item.name in _ENVIRONMENTS and not (is_asked_for or rules.tracks(item.path)):
             listing.left_out[shown] = ENVIRONMENT
         elif is_folder and (is_ignored or is_credential) and rules.own.asks_inside(item.path):
-            _add(listing, path, item.path)
+            self._add(path, item.path)
             self._pending.append((item.path, shown, rules._replace(git=None, is_ignored=True)))
         elif is_credential and not is_asked_for:
             listing.left_out[shown] = CREDENTIAL
         elif is_ignored:
             self._leave_ignored(path, item)
         else:
-            _add(listing, path, item.path)
+            self._add(path, item.path)
             if is_folder and path in listing.entries:
                 is_wanted = is_credential or rules.holds_wanted_credentials
                 inner = _Rules(rules.own, None if by_git else rules.git, False, is_wanted)
                 self._pending.append((item.path, shown, inner))
+
+    def _add(self, path: str, local: str) -> None:
+        try:
+            info = os.lstat(local)
+        except FileNotFoundError:  # an editor's scratch file, already gone
+            return
+        if entry := Entry.from_stat(info, local):
+            self._listing.entries[path] = entry
+            self._bytes += entry.size
+            if entry.kind == tree.FILE:
+                self._listing.files.append(path)
+                self._listing.versions.append(version_of(info))
+        self._check_limits()
+
+    def _check_limits(self) -> None:
+        entries = self._listing.entries
+        if len(entries) > MAX_PROJECT_ENTRIES:
+            raise _too_large(self._project, entries, f"{MAX_PROJECT_ENTRIES:,} files", count=True)
+        if self._bytes > MAX_PROJECT_BYTES:
+            raise _too_large(self._project, entries, format_size(MAX_PROJECT_BYTES), count=False)
 
     def _leave_ignored(self, path: str, item: os.DirEntry[str]) -> None:
         """Leave out an ignored path. A folder is sent empty, since scripts write into it."""
@@ -217,9 +233,8 @@ def _warn_of_spellings(text: str, here: Path, listing: Listing) -> None:
 
 def _add_folder_beside(project: Path, named: Path, listing: Listing) -> None:
     there = next(each for each in (named, *named.parents) if os.path.isdir(each))
-    if (tree_name := tree_path(named, project)) in listing.sources and tree_name.startswith(
-        tree.PARENT
-    ):
+    tree_name = tree_path(named, project)
+    if tree_name.startswith(tree.PARENT) and tree_name in listing.files:
         if named.exists():
             shown = os.path.relpath(named, project)
             listing.warnings.append(f"as {shown} the job gets the project's {tree_name}, not yours")
@@ -263,22 +278,9 @@ def _items_in(folder: str) -> dict[str, os.DirEntry[str]]:
         ) from None
 
 
-def _add(listing: Listing, path: str, local: str) -> None:
-    try:
-        info = os.lstat(local)
-    except FileNotFoundError:  # an editor's scratch file, already gone
-        return
-    if entry := Entry.from_stat(info, local):
-        listing.entries[path] = entry
-        if stat.S_ISREG(info.st_mode):
-            listing.sources[path] = (local, version_of(info))
-
-
 def _confine_links(project: Path, listing: Listing, mounts: Collection[str]) -> None:
     """Keep the links that will work in the job's copy, and say which will not."""
-    for path, entry in list(listing.entries.items()):
-        if entry.kind != tree.LINK:
-            continue
+    for path, entry in [row for row in listing.entries.items() if row[1].kind == tree.LINK]:
         folder = (project / path).parent
         target = Path(os.path.normpath(folder / entry.content))
         if not target.is_relative_to(project):
@@ -301,13 +303,13 @@ def _confine_links(project: Path, listing: Listing, mounts: Collection[str]) -> 
             )
 
 
-def _too_large(project: Path, entries: Tree, excess: str, *, count: bool) -> FerryError:
+def _too_large(project: Path, entries: Tree, limit: str, *, count: bool) -> FerryError:
     weights: Counter[str] = Counter()
     for path, entry in entries.items():
         weights[path.partition("/")[0]] += 1 if count else entry.size
     largest = weights.most_common(5)
     lines = "".join(f"\n    {f'{n:,}' if count else format_size(n):>9}  {p}" for p, n in largest)
     return FerryError(
-        f"the project {project} holds {excess}. The largest paths:{lines}",
+        f"the project {project} holds over {limit}. The largest paths so far:{lines}",
         f"--data {largest[0][0]} to send it once, or name it in .ferryignore",
     )

@@ -225,8 +225,8 @@ class FileCalls(_Calls):
 
     def on_was_sent(self, _: Channel, job: str, path: str) -> bool:
         found = self._job(job)
-        in_mount = is_under(path, found.plan.mounts)
-        return in_mount or path in working_copy.baseline(BlobStore(self._root), found.plan)
+        baseline = working_copy.baseline(BlobStore(self._root), found.plan)
+        return is_under(path, found.plan.mounts) or any(sent == path for sent, _ in baseline)
 
     def on_freeze_sandbox(self, _: Channel, job: str) -> str:
         return outputs.freeze_sandbox(self._job(job), self._pins)

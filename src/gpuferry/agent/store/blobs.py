@@ -11,8 +11,7 @@ from typing import Container, Iterable, Iterator
 
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model import tree
-from gpuferry.core.model.tree import Entry, Tree
-from gpuferry.core.rpc.delta import LARGE_BYTES
+from gpuferry.core.model.tree import Entry
 from gpuferry.core.rpc.file_stream import tap, write_chunks
 from gpuferry.core.system import files, tempfiles
 from gpuferry.core.system.errors import ContentChanged, FerryError
@@ -44,7 +43,6 @@ class BlobStore:
     def __init__(self, root: Root) -> None:
         self._folder = str(root.store)
         self._partial = root.partial
-        self._trees: dict[str, Tree] = {}
         self._verified: set[str] = set()
 
     def path(self, digest: str) -> str:
@@ -55,20 +53,6 @@ class BlobStore:
             return is_sealed(os.stat(self.path(digest)), size)
         except FileNotFoundError:
             return False
-
-    def tree(self, digest: str | None) -> Tree:
-        if digest is None:
-            return {}
-        if digest not in self._trees:
-            self._trees[digest] = dict(self.entries(digest))
-        return self._trees[digest]
-
-    def tree_if_intact(self, digest: str | None) -> Tree:
-        """Return the tree, or an empty one: a purge must not put a job's outputs out of reach."""
-        try:
-            return self.tree(digest)
-        except (FileNotFoundError, _Damaged):
-            return {}
 
     def entries(self, digest: str) -> Iterator[tuple[str, Entry]]:
         """Return a tree's entries in the order of their paths, without holding them all."""
@@ -81,22 +65,18 @@ class BlobStore:
         return tree.decode_in_parts(_read_replaceable(path))
 
     def entries_if_intact(self, digest: str) -> Iterator[tuple[str, Entry]]:
+        """Return the entries, or none: a purge must not put a job's outputs out of reach."""
         try:
             return self.entries(digest)
         except (FileNotFoundError, _Damaged):
             return iter(())
 
-    def missing(self, trees: Iterable[str], *, only_large: bool = False) -> dict[str, int]:
-        """Return the absent blobs of these trees' files, with their sizes."""
-        least_bytes = LARGE_BYTES if only_large else 0
-        return {
-            entry.content: entry.size
-            for digest in trees
-            for _, entry in self.entries(digest)
-            if entry.kind == tree.FILE
-            and entry.size >= least_bytes
-            and not self.has(entry.content, entry.size)
-        }
+    def missing(self, trees: Iterable[str], least_bytes: int = 0) -> Iterator[tuple[str, int]]:
+        """Yield the absent blobs of these trees' files from a size on, each with its size."""
+        for digest in trees:
+            for _, (kind, _, size, _, content) in self.entries(digest):
+                if kind == tree.FILE and size >= least_bytes and not self.has(content, size):
+                    yield content, size
 
     def partial_sizes(self) -> dict[str, int]:
         """Return how many bytes have arrived of each partial blob."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from collections import Counter, deque
 from contextlib import suppress
+from itertools import islice
 from typing import Callable, Iterable, Iterator, Mapping, Sequence
 
 from gpuferry.agent.store import data_sets
@@ -33,6 +34,7 @@ _PACK_NAME_BYTES = 32 * 1024
 _PACKS_AHEAD = WINDOW_BYTES * 3 // 4 // (6 * _PACK_NAME_BYTES)
 _BLOBS_AHEAD = 4096
 _SIGNATURE_WEIGHT = 256  # in blobs
+_BLOBS_A_ROUND = 20_000  # of a project, which bounds the memory that they take
 _MOST_ASKS = 4  # for one blob
 
 
@@ -65,7 +67,8 @@ class Intake:
         earlier = {digest: self._earlier_trees(origins[digest], digest) for digest in unmade}
 
         def missing_blobs() -> dict[str, int]:
-            return {**self._store.missing(in_blobs), **self._store.missing(unmade, only_large=True)}
+            large = self._store.missing(unmade, delta.LARGE_BYTES)
+            return {**dict(islice(self._store.missing(in_blobs), _BLOBS_A_ROUND)), **dict(large)}
 
         bases: dict[str, str] = {}
         missing = missing_blobs()
@@ -78,6 +81,7 @@ class Intake:
         while missing:
             self._bring_blobs(self._take_on({**missing, **views}, missing), bases)
             missing = missing_blobs()
+            bases = {digest: basis for digest, basis in bases.items() if not self._asks[digest]}
         while views:
             for key in self._take_on(views, views):
                 self._bring_view(self._builders[key], views[key])
@@ -143,6 +147,12 @@ class Intake:
         chunks = tap(self._receiver.chunks(basis), self._announcement.beat)
         try:
             self._store.receive(digest, chunks, offset)
+        except ContentChanged:
+            if not basis:
+                raise
+            deque(
+                chunks, maxlen=0
+            )  # a checksum may have matched by chance, so it is asked for whole
         except FileNotFoundError:
             # Another host took the partial file for a leftover, by what its mount had cached.
             # Skip the rest: the blob is asked for again, unless that host has stored it.

@@ -33,25 +33,29 @@ def find(job: Job, store: BlobStore) -> Tree:
 def describe(job: Job, store: BlobStore) -> Json:
     """Return the outputs, with what a client needs to tell which of its files they may replace."""
     found, status = _outputs(job, store), job.status()
-    code = store.tree_if_intact(job.plan.cargo.code)
+    code = store.entries_if_intact(job.plan.cargo.code) if found.entries else ()
     is_first_run = status.state == State.RUNNING and job.task.last_attempt().number == 1
     return {
         **found._asdict(),
-        "originals": {path: code[path].content for path in found.entries.keys() & code.keys()},
+        "originals": {path: entry.content for path, entry in code if path in found.entries},
         "cut_short": writes.cut_short(job.task),
         "is_healthy": is_first_run or status.state == State.SUCCEEDED,
     }
 
 
 def _outputs(job: Job, store: BlobStore) -> Outputs:
-    baseline, scan = working_copy.baseline(store, job.plan), scanning.Scan(job)
+    baseline, scan = tree.Cursor(working_copy.baseline(store, job.plan)), scanning.Scan(job)
+    fetched = {path for path, *_ in _fetched(job)}
     present, checked_out_ns = scan.entries, 0
     with suppress(FileNotFoundError):
         checked_out_ns = job.task.checkout_mark.stat().st_ctime_ns
 
     def differs(path: str) -> bool:
-        entry, original = present[path], baseline.get(path)
-        if original is None or (entry.kind, entry.size) != (original.kind, original.size):
+        entry, original = present[path], baseline.find(path)
+        # A file that was changed back has to replace the edit that was fetched.
+        if original is None or path in fetched:
+            return True
+        if (entry.kind, entry.size) != (original.kind, original.size):
             return True
         if entry.kind != tree.FILE:
             return entry.content != original.content
@@ -64,10 +68,8 @@ def _outputs(job: Job, store: BlobStore) -> Outputs:
 
     on_the_way_to_mounts = {parent for path in job.plan.mounts for parent in tree.parents(path)}
     # No client accepts a `.git`, since git would run what is in it.
-    candidates = (path for path in present if not tree.is_in_git_folder(path))
+    candidates = (path for path in sorted(present) if not tree.is_in_git_folder(path))
     changed = {path for path in candidates if path not in on_the_way_to_mounts and differs(path)}
-    # A file that was changed back has to replace the edit that was fetched.
-    changed |= {path for path, *_ in _fetched(job) if path in present and path in baseline}
     not_its_own = {**job.task.built(), **job.task.borrowed()}
     changed -= {p for p, entry in not_its_own.items() if p in changed and entry.is_like(present[p])}
     changed.update([parent for path in changed for parent in tree.parents(path)])
@@ -142,7 +144,10 @@ def freeze_outputs(job: Job, pins: Pins) -> Json:
     """Store the outputs, and those that the job inherited, for a job that starts `--from` it."""
     pins.add(jobs=[job.id])
     store = BlobStore(job.root)
-    code, inherited = map(store.tree_if_intact, (job.plan.cargo.code, job.plan.cargo.inherited))
+    code, inherited = (
+        dict(store.entries_if_intact(digest)) if digest else {}
+        for digest in (job.plan.cargo.code, job.plan.cargo.inherited)
+    )
     wanted = {*find(job, store), *inherited}
 
     def is_of_a_clone(path: str) -> bool:

@@ -17,7 +17,7 @@ from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model import tree
 from gpuferry.core.model.plan import DATA_NAME, Plan
-from gpuferry.core.model.tree import Entry, Tree
+from gpuferry.core.model.tree import Entries, Entry
 from gpuferry.core.system import files, records, tempfiles
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.processes import this_boot
@@ -29,25 +29,33 @@ _PREFETCH_MAX_BYTES = 100 * 10**6  # more is not worth the quota
 _PREFETCH_MAX_AGE_S = 24 * 3600  # scratch filesystems purge old files
 
 
-def baseline(store: BlobStore, plan: Plan) -> Tree:
-    """Return the files of the working copy that the job did not make."""
-    layered = tree.overlay(*map(store.tree_if_intact, (plan.cargo.code, plan.cargo.inherited)))
-    return tree.without(layered, plan.mounts)
+def baseline(store: BlobStore, plan: Plan) -> Entries:
+    """Yield the files of the working copy that the job did not make."""
+    return _without_mounts(_layered(store.entries_if_intact, plan), plan)
 
 
-def starting_tree(root: Root, store: BlobStore, plan: Plan) -> Tree:
-    inputs = plan.cargo
+def starting_entries(root: Root, plan: Plan) -> Entries:
+    inputs, store = plan.cargo, BlobStore(root)
     if inputs.resumed_job:
-        content = scanning.readable(scanning.scan(Job.open(root, inputs.resumed_job)))
-    elif inputs.resumed_tree:
-        content = store.tree(inputs.resumed_tree)
-    else:
-        content = tree.overlay(store.tree(inputs.code), store.tree(inputs.inherited))
-    return tree.without(content, plan.mounts)
+        earlier = scanning.readable(scanning.scan(Job.open(root, inputs.resumed_job)))
+        return _without_mounts(sorted(earlier.items()), plan)
+    if inputs.resumed_tree:
+        return _without_mounts(store.entries(inputs.resumed_tree), plan)
+    return _without_mounts(_layered(store.entries, plan), plan)
 
 
 def starting_size(root: Root, plan: Plan) -> int:
-    return tree.total_size(starting_tree(root, BlobStore(root), plan))
+    return sum(entry.size for _, entry in starting_entries(root, plan))
+
+
+def _layered(read: Callable[[str], Entries], plan: Plan) -> Entries:
+    code, inherited = read(plan.cargo.code), plan.cargo.inherited
+    return sorted(tree.overlay(dict(code), dict(read(inherited))).items()) if inherited else code
+
+
+def _without_mounts(entries: Entries, plan: Plan) -> Entries:
+    mounts = plan.mounts
+    return (row for row in entries if not tree.is_under(row[0], mounts)) if mounts else entries
 
 
 def link_target(path: str, host_path: str) -> Path:
@@ -79,7 +87,7 @@ def make(job: Job, wait: Callable[[], None]) -> None:
 
 def _fill(job: Job, sandbox: Path, wait: Callable[[], None]) -> None:
     plan, store, work = job.plan, BlobStore(job.root), sandbox / job.task.project_path
-    content = starting_tree(job.root, store, plan)
+    content = starting_entries(job.root, plan)
     files.private_folder(work.parent)
     if plan.cargo.resumed_job:
         earlier = Job.open(job.root, plan.cargo.resumed_job).task
@@ -88,13 +96,14 @@ def _fill(job: Job, sandbox: Path, wait: Callable[[], None]) -> None:
             source = earlier.locate(os.path.relpath(target, work))
             files.copy_file(source, target, entry.size, entry.mode, entry.mtime_ns)
 
-        check_out(content, work, copy, {})
+        modes = check_out(content, work, copy)
     else:
-        check_out(content, work, _copying_from(store), _take_prefetched(job, store, work))
+        modes = check_out(content, work, _copying_from(store), _take_prefetched(job, store, work))
     add_mounts(job, work, wait)
     if plan.folder:
         tree.place_in(work, plan.folder).mkdir(exist_ok=True)
-    _set_folder_modes(content, work)
+    for path, mode in modes.items():
+        os.chmod(f"{work}/{path}", mode | 0o500)
     # What the tree has under `PARENT` belongs in the folder above.
     while work != sandbox and (beside := work / tree.PARENT).is_dir() and not beside.is_symlink():
         for name in os.listdir(beside):
@@ -130,7 +139,7 @@ def keep_writes_to_data(job: Job) -> list[str]:
         view = job.task.locate(path).resolve()
         if job.root.data.resolve() not in view.parents or data_sets.is_intact(view.parent):
             continue
-        if not (data := BlobStore(job.root).tree_if_intact(digest)):
+        if not (data := dict(BlobStore(job.root).entries_if_intact(digest))):
             continue
         inside = (Path(folder, name) for folder, _, names in os.walk(view) for name in names)
         for file in inside if view.is_dir() else [view]:
@@ -150,43 +159,38 @@ def _copying_from(store: BlobStore) -> MakeFile:
     return copy
 
 
-def check_out(content: Tree, top: Path, make_file: MakeFile, present: Tree) -> None:
-    """Turn `top`, which holds the tree `present`, into `content`. Folders stay writable.
+def check_out(
+    content: Entries, top: Path, make_file: MakeFile, present: Entries = ()
+) -> dict[str, int]:
+    """Turn `top`, which holds `present`, into `content`. Return the modes due to its folders.
 
-    Each entry goes into a folder made here, so nothing is ever written through a link.
+    Each entry goes into a folder made here, so nothing is ever written or removed through a link.
     """
     top.mkdir(0o700, exist_ok=True)
-    kept = {path for path, entry in present.items() if _is_same(entry, content.get(path))}
-    for path in sorted(present.keys() - kept, reverse=True):
-        files.remove(top / path)
-    folders = {""}
-    for path, entry in sorted(content.items()):
-        if path.rpartition("/")[0] not in folders:
-            raise FerryError(f"refused {path!r}, which is not inside a folder of the project")
-        if entry.kind == tree.FOLDER:
-            folders.add(path)
-        if path in kept:
+    modes: dict[str, int] = {}
+    for path, old, new in tree.side_by_side(present, content):
+        parent = path.rpartition("/")[0]
+        if parent and parent not in modes:
+            if new:
+                raise FerryError(f"refused {path!r}, which is not inside a folder of the project")
+            continue  # it has gone with its folder
+        if new and new.kind == tree.FOLDER:
+            modes[path] = new.mode
+        if old and new and (old == new or old.kind == new.kind == tree.FOLDER):
             continue
-        if entry.kind == tree.FOLDER:
+        if old:
+            files.remove(top / path)
+        if new and new.kind == tree.FOLDER:
             os.mkdir(f"{top}/{path}", 0o700)
-        elif entry.kind == tree.LINK:
-            os.symlink(entry.content, f"{top}/{path}")
-        else:
-            make_file(entry, f"{top}/{path}")
+        elif new and new.kind == tree.LINK:
+            os.symlink(new.content, f"{top}/{path}")
+        elif new:
+            make_file(new, f"{top}/{path}")
+    return modes
 
 
-def _set_folder_modes(content: Tree, top: Path) -> None:
-    for path, entry in content.items():
-        if entry.kind == tree.FOLDER:
-            os.chmod(f"{top}/{path}", entry.mode | 0o500)
-
-
-def _is_same(one: Entry, other: Entry | None) -> bool:
-    return one == other or (other is not None and one.kind == other.kind == tree.FOLDER)
-
-
-def _take_prefetched(job: Job, store: BlobStore, target: Path) -> Tree:
-    """Move the project's prefetched copy to `target` if there is one, and return its tree."""
+def _take_prefetched(job: Job, store: BlobStore, target: Path) -> Entries:
+    """Move the project's prefetched copy to `target` if there is one, and return its entries."""
     taken = tempfiles.name_for(target)
     try:
         os.rename(_prefetch_folder(job), taken)
@@ -197,14 +201,14 @@ def _take_prefetched(job: Job, store: BlobStore, target: Path) -> Tree:
             and record["boot"] == this_boot()
             and time.time() - record["made"] < _PREFETCH_MAX_AGE_S
         ):
-            content = store.tree(record["tree"])
+            content = store.entries(record["tree"])
             os.rename(taken / "copy", target)
             return content
     except OSError:
         pass
     finally:
         files.remove(taken)
-    return {}
+    return ()
 
 
 def prefetched_tree(folder: Path) -> str | None:
@@ -224,18 +228,18 @@ def prefetch_in_background(job: Job) -> None:
 
 
 def _prefetch(job: Job) -> None:
-    store = BlobStore(job.root)
-    code = store.tree(job.plan.cargo.code)
+    store, code = BlobStore(job.root), job.plan.cargo.code
+    sizes = [entry.size for _, entry in store.entries(code)]
     if (
-        len(code) < _PREFETCH_MIN_FILES
-        or tree.total_size(code) > _PREFETCH_MAX_BYTES
+        len(sizes) < _PREFETCH_MIN_FILES
+        or sum(sizes) > _PREFETCH_MAX_BYTES
         or _prefetch_folder(job).exists()
     ):
         return
     temporary = files.private_folder(tempfiles.name_for(_prefetch_folder(job)))
     with suppress(OSError):
-        check_out(code, temporary / "copy", _copying_from(store), {})
-        record = {"tree": job.plan.cargo.code, "boot": this_boot(), "made": time.time()}
+        check_out(store.entries(code), temporary / "copy", _copying_from(store))
+        record = {"tree": code, "boot": this_boot(), "made": time.time()}
         records.write(temporary / "spare.json", record)
         os.rename(temporary, _prefetch_folder(job))
     files.remove(temporary)

@@ -16,6 +16,7 @@ from typing import (
     Mapping,
     NamedTuple,
     Sequence,
+    Tuple,
     TypeVar,
 )
 
@@ -28,6 +29,8 @@ UNREADABLE = "unreadable"  # a folder in a working copy that cannot be listed
 PARENT = "ferry-parent"
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
+_PART_ENTRIES = 2048
+_MODES = list(range(0o1000))  # so that entries share these objects
 _OPENING, _CLOSING = b'{"entries": {', b'}, "version": %d}' % records.VERSION
 _BETWEEN_ENTRIES = re.compile(rb'(?<=[0-9a-f"]"\]), (?=")')  # never within a string
 
@@ -45,7 +48,7 @@ class Entry(NamedTuple):
     def from_stat(cls, info: os.stat_result, path: str) -> Entry | None:
         """Describe `path`, except for a file's hash. Return None for a socket, pipe or device."""
         if stat.S_ISREG(info.st_mode):
-            return cls(FILE, info.st_mode & 0o777, info.st_size, info.st_mtime_ns)
+            return cls(FILE, _MODES[info.st_mode & 0o777], info.st_size, info.st_mtime_ns)
         if stat.S_ISDIR(info.st_mode):
             return cls(FOLDER, info.st_mode & 0o777)
         if stat.S_ISLNK(info.st_mode):
@@ -58,10 +61,17 @@ class Entry(NamedTuple):
 
 
 Tree = Dict[str, Entry]  # by relative POSIX path
+Entries = Iterable[Tuple[str, Entry]]  # a tree as a stream, in the order of its paths
 
 
 def encode(tree: Tree) -> bytes:
     return b"".join(encode_in_parts([tree]))
+
+
+def in_parts(tree: Tree) -> Iterator[Tree]:
+    paths = sorted(tree)
+    for start in range(0, len(paths), _PART_ENTRIES):
+        yield {path: tree[path] for path in paths[start : start + _PART_ENTRIES]}
 
 
 def encode_in_parts(parts: Iterable[Mapping[str, Sequence[object]]]) -> Iterator[bytes]:
@@ -96,6 +106,24 @@ class Cursor(Generic[_Value]):
         return self._row[1] if self._row and self._row[0] == path else None
 
 
+def side_by_side(one: Entries, other: Entries) -> Iterator[tuple[str, Entry | None, Entry | None]]:
+    """Yield each path of either stream in order, with its entry in each."""
+    rest = iter(one)
+    row = next(rest, None)
+    for path, entry in other:
+        while row and row[0] < path:
+            yield row[0], row[1], None
+            row = next(rest, None)
+        if row and row[0] == path:
+            yield path, row[1], entry
+            row = next(rest, None)
+        else:
+            yield path, None, entry
+    while row:
+        yield row[0], row[1], None
+        row = next(rest, None)
+
+
 def decode(content: bytes) -> Tree:
     record = json.loads(content)
     if record["version"] != records.VERSION:
@@ -117,7 +145,8 @@ def from_json(entries: records.Json) -> Tree:
 def overlay(base: Tree, top: Tree) -> Tree:
     """Lay `top` over `base`. A file or link replaces a folder with all its content."""
     replaced = [path for path, entry in top.items() if entry.kind != FOLDER and path in base]
-    return {**without(base, [path for path in replaced if base[path].kind == FOLDER]), **top}
+    folders = [path for path in replaced if base[path].kind == FOLDER]
+    return {**without(base, folders), **top}
 
 
 def without(tree: Tree, tops: Collection[str]) -> Tree:

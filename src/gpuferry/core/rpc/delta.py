@@ -3,12 +3,15 @@
 A rolling checksum would be too slow in Python. So a block is looked for in two places: as far from
 the start as it was, and as far from the end. That finds everything that an edit in place, an
 append, or one insertion or deletion has left alone.
+
+The checksums are quick rather than strong. The receiver verifies the whole file's hash, and asks
+for it again without a basis if that is wrong.
 """
 
 from __future__ import annotations
 
-import hashlib
 import os
+import zlib
 from typing import Callable, Iterator, NamedTuple, Sequence
 
 from gpuferry.core.rpc.protocol import Channel
@@ -99,4 +102,4 @@ def _matching_block(
 
 
 def _checksum(block: bytes) -> str:
-    return block[:_HEAD_BYTES].hex() + hashlib.sha256(block).hexdigest()[:16]
+    return f"{block[:_HEAD_BYTES].hex()}{zlib.crc32(block):08x}"

@@ -139,6 +139,7 @@ class Channel:
 
     def __init__(self, connection: Connection, number: int) -> None:
         self.number = number
+        self.carried_bytes = 0  # in either direction
         self.connection = connection
         self._changed = threading.Condition()
         self._inbox: deque[tuple[int, bytes]] = deque()
@@ -259,6 +260,7 @@ class Channel:
             if self._failure:
                 raise self._failure
             self._credit -= len(payload)
+            self.carried_bytes += len(payload)
         self._write_in_order(kind, payload)
 
     def _write_in_order(self, kind: int, payload: bytes) -> None:
@@ -278,6 +280,7 @@ class Channel:
                     return None
                 raise self._failure or LinkLost("the call broke off")
             frame = self._inbox.popleft()
+            self.carried_bytes += len(frame[1])
         self._consumed += len(frame[1])
         if self._consumed >= WINDOW_BYTES // 8:
             self.connection.write(CREDIT, self.number, self._consumed.to_bytes(4, "big"))

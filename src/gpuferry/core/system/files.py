@@ -11,7 +11,7 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Callable, Iterator, Sequence, TypeVar
+from typing import Callable, Iterable, Iterator, Sequence, TypeVar
 
 CHUNK_BYTES = 512 * 1024
 
@@ -111,6 +111,14 @@ def hash_of(path: str | Path, size: int | None = None) -> hashlib._Hash:
 
 def digest_of(content: bytes | memoryview) -> str:
     return hashlib.sha256(content).hexdigest()
+
+
+def digest_and_size(chunks: Iterable[bytes]) -> tuple[str, int]:
+    hasher, size = hashlib.sha256(), 0
+    for chunk in chunks:
+        hasher.update(chunk)
+        size += len(chunk)
+    return hasher.hexdigest(), size
 
 
 def copy_file(source: str | Path, target: str | Path, size: int, mode: int, mtime_ns: int) -> None:

@@ -3,8 +3,10 @@
 import os
 import shlex
 import threading
+from array import array
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,9 +18,9 @@ from gpuferry.core.system.errors import ContentChanged
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.link import transfer
 from gpuferry.link.client import AgentClient
-from gpuferry.plan import containers, homes, ignores, listing
+from gpuferry.plan import containers, hashes, homes, ignores, listing
 from gpuferry.plan.git_cache import GitCache
-from gpuferry.plan.hashes import Hashes, version_of
+from gpuferry.plan.hashes import UNTRUSTED, Hashes, version_of
 from gpuferry.plan.listing import CREDENTIAL, IGNORED, OUTSIDE, Listing
 from gpuferry.plan.program import SHELL
 from gpuferry.plan.repository import Repository
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from gpuferry.plan.data_sets import DataSet
 
 _UNASKED_BYTES = 2 * 1024 * 1024  # what is cheaper to send than to ask about
+_MOST_UNASKED = 2000
 _MOST_NAMED = 12
 _WAYS_TO_SEND = {
     IGNORED: "a line !PATH in .ferryignore sends one, and --data PATH a data set",
@@ -48,6 +51,9 @@ class Packer:
         self.reporter = reporter
         self._files: dict[str, tuple[str, int]] = {}
         self._contents: dict[str, bytes] = {}
+        self._trees: dict[str, tuple[tree.Tree, int]] = {}  # with their sizes when encoded
+        self._project = Path()
+        self._code: tree.Tree = {}
         self._new: set[str] = set()  # the hashes of files that no host is likely to have
         self._hashes: list[Hashes] = []
         self._data_sets: dict[str, DataSet] = {}  # by their trees
@@ -62,16 +68,17 @@ class Packer:
         entries = self._hash(listed, spec.project)
         self._leave_out(listed.left_out, spec)
         _warn_of_left_out(listed.left_out, spec, self.reporter)
-        if spec.program.kind == SHELL and (path := spec.program.path) in listed.sources:
+        if spec.program.kind == SHELL and (path := spec.program.path) in listed.files:
             entries[path] = self._as_unix_text(spec.project / path, entries[path])
         self._count("code", entries)
-        self.code_paths = listed.sources.keys()
+        self.code_paths = listed.files
         if options.dry_run:
             self.project_files = {p: e.size for p, e in entries.items() if e.kind != tree.FOLDER}
         for repository in listed.repositories:
             entries.update(self._git_folder(spec.project, repository, entries, mounts))
             if spec.project.is_relative_to(repository.top):
                 self.repository = repository
+        self._project, self._code = spec.project, entries
         return self.add_tree(entries)
 
     def add_data(self, spec: Spec, path: str) -> str:
@@ -91,16 +98,19 @@ class Packer:
         return data.summary.digest
 
     def add_tree(self, entries: tree.Tree) -> str:
-        return self._add_content(tree.encode(entries))
+        digest, size = files.digest_and_size(tree.encode_in_parts(tree.in_parts(entries)))
+        self._trees[digest] = entries, size
+        return digest
 
     def read_tree(self, digest: str) -> tree.Tree:
         """Return a tree that was added here, or that an earlier job's host has."""
         return tree.decode(b"".join(self.source(digest)(0)))
 
     def add_file(self, path: Path) -> str:
-        info, hashes = os.stat(path), Hashes(path)
-        digest = hashes.of(str(path), version_of(info), lambda _: None)
-        hashes.save()
+        info, cache = os.stat(path), Hashes(path)
+        version = version_of(info)
+        digest = cache.find(version) or hashes.read(str(path), info.st_size, lambda _: None)[0]
+        cache.save([version], [digest])
         self._files[digest] = (str(path), info.st_size)
         return digest
 
@@ -120,6 +130,7 @@ class Packer:
     def likely_missing(self) -> list[str]:
         """Return the small blobs that have changed since the last job, to send unasked."""
         sizes = {digest: len(content) for digest, content in self._contents.items()}
+        sizes.update((digest, size) for digest, (_, size) in self._trees.items())
         sizes.update((d, s.summary.tree_bytes) for d, s in self._data_sets.items() if s.is_new)
         sizes.update((digest, self._files[digest][1]) for digest in self._new)
         budget, digests = _UNASKED_BYTES, []
@@ -132,6 +143,9 @@ class Packer:
     def source(self, digest: str) -> Source:
         if digest in self._contents:
             return transfer.from_chunks(lambda: [self._contents[digest]])
+        if digest in self._trees:
+            entries, _ = self._trees[digest]
+            return transfer.from_chunks(lambda: tree.encode_in_parts(tree.in_parts(entries)))
         if digest in self._data_sets:
             return transfer.from_chunks(self._data_sets[digest].encoded_tree)
         if found := self._find(digest):
@@ -153,20 +167,30 @@ class Packer:
 
     def distrust(self, digest: str) -> str:
         """Forget all hashes, after a file turned out not to match its own. Return that file."""
-        for hashes in self._hashes:
-            hashes.forget()
+        for cache in self._hashes:
+            cache.forget()
         for data in self._data_sets.values():
             data.forget()
         return self.path_of(digest) or "a file"
 
     def _find(self, digest: str) -> tuple[str, int] | None:
         """Return the place and size of a file on this machine that has this hash."""
+        if digest in self._files:
+            return self._files[digest]
+        if path := self._code_paths_by_hash.get(digest):
+            return f"{self._project}/{path}", self._code[path].size
         in_data = (
             data.find(digest, only_large=only_large)
             for only_large in (True, False)
             for data in self._data_sets.values()
         )
-        return self._files.get(digest) or next(filter(None, in_data), None)
+        return next(filter(None, in_data), None)
+
+    @cached_property
+    def _code_paths_by_hash(self) -> dict[str, str]:
+        return {
+            entry.content: path for path, entry in self._code.items() if entry.kind == tree.FILE
+        }
 
     def _leave_out(self, paths: dict[str, str], spec: Spec) -> None:
         self.left_out.update(paths)
@@ -187,25 +211,28 @@ class Packer:
         """Return the listing's entries with their hashes. Private keys move to its `left_out`."""
         for warning in listed.warnings:
             self.reporter.warn(warning)
-        hashes, entries = Hashes(top), listed.entries
-        unread = sum(
-            entries[path].size
-            for path, (_, version) in listed.sources.items()
-            if not hashes.knows(version)
-        )
-        with self.reporter.progress("reading", unread) as advance:
-            for path, (local, version) in listed.sources.items():
-                digest = hashes.of(local, version, advance)
-                is_key = digest in hashes.private_keys and not ignores.may_quote_a_key(path)
-                if is_key and path not in listed.asked_for:
+        cache, entries, versions = Hashes(top), listed.entries, listed.versions
+        digests = [cache.find(version) or "" for version in versions]
+        unread = array("L", (place for place, digest in enumerate(digests) if not digest))
+        size = sum(entries[listed.files[place]].size for place in unread)
+        with self.reporter.progress("reading", size) as advance:
+            for place in unread:
+                path = listed.files[place]
+                local, size = f"{top}/{path}", entries[path].size
+                digests[place], is_key = hashes.read(local, size, advance)
+                if is_key:
+                    versions[place] = UNTRUSTED
+                if is_key and not (ignores.may_quote_a_key(path) or path in listed.asked_for):
                     del entries[path]
                     listed.left_out[path] = CREDENTIAL
-                else:
-                    entries[path] = tree.Entry(*entries[path][:-1], digest)
-                    self._files[digest] = (local, entries[path].size)
-        self._new |= hashes.new - hashes.private_keys
-        hashes.save()
-        self._hashes.append(hashes)
+                elif len(self._new) < _MOST_UNASKED:
+                    self._new.add(digests[place])
+                    self._files[digests[place]] = (local, size)
+        cache.save(versions, digests)
+        self._hashes.append(cache)
+        for path, digest in zip(listed.files, digests, strict=True):
+            if path in entries:
+                entries[path] = tree.Entry(*entries[path][:-1], digest)
         return entries
 
     def _as_unix_text(self, script: Path, entry: tree.Entry) -> tree.Entry:

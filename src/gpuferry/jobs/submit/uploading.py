@@ -8,7 +8,7 @@ from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.rpc.supply import Advance, Supplier
 from gpuferry.core.system.quantities import format_size
 from gpuferry.jobs.reporter import Reporter
-from gpuferry.link.link import WORTH_LANES_BYTES, Link
+from gpuferry.link.link import Link
 
 
 def upload(
@@ -16,22 +16,23 @@ def upload(
 ) -> None:
     """Send the `unasked` blobs, and then answer the host's requests until the call ends."""
     supply.send_unasked(channel, supplier, unasked)
-    advance: Advance = lambda _: None  # noqa: E731
-    has_lanes = has_waited = False
-    with ExitStack() as lanes, ExitStack() as progress:
+    show: list[Advance] = []  # the last shows the progress of what is being sent
+    has_waited = False
+
+    def advance(size: int) -> None:
+        show[-1](size)
+        expect(0)
+
+    with link.widening(channel) as expect, ExitStack() as progress:
         for message in channel.messages():
             if message.get("is_waiting") and not has_waited:
                 has_waited = True
                 reporter.say("waiting for files that another launch is sending")
             if "coming" in message:
-                if message["had"]:
-                    reporter.say(
-                        f"going on with an earlier upload, {format_size(message['had'])} in"
-                    )
-                if message["coming"] >= WORTH_LANES_BYTES and not has_lanes:
-                    has_lanes = True
-                    lanes.enter_context(link.widened(channel))
+                if had := message["had"]:
+                    reporter.say(f"going on with an earlier upload, {format_size(had)} in")
+                expect(0 if message["is_delta"] else message["coming"])
                 verb = "sending the changes to" if message["is_delta"] else "sending"
                 progress.close()
-                advance = progress.enter_context(reporter.progress(verb, message["coming"]))
+                show.append(progress.enter_context(reporter.progress(verb, message["coming"])))
             supply.answer(channel, supplier, message, advance)
