@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from gpuferry.agent.store import metrics
+from gpuferry.agent.store import curves, events
 from gpuferry.agent.store.attempts import Task
 from gpuferry.agent.store.samples import ResourceHistory, Sample
 from gpuferry.core.model.report import JobReport
@@ -53,11 +53,11 @@ def test_waste(tmp_path, sample, seconds, gpus, remark):
 
 
 def test_a_curve_is_thinned_but_keeps_its_spikes_and_goes_back_with_a_restart():
-    points = metrics._Points()
+    points = curves._Points()
     for step in (*range(10_000), *range(6000, 7001)):
         points.add(step, {1234: 10**6, 2345: float("nan")}.get(step, step / 2))
     steps = [step for step, _ in points.listed()]
-    assert 100 < len(steps) <= 3 * metrics.MOST_STRETCHES and steps == sorted(set(steps))
+    assert 100 < len(steps) <= 3 * curves.MOST_STRETCHES and steps == sorted(set(steps))
     assert points.listed()[-1] == (7000, 3500) and steps[0] == 0
     assert {(1234, 10**6), (2345, None)} < set(points.listed())
 
@@ -82,7 +82,7 @@ def test_the_scalars_that_tensorflow_writes_are_read_also_while_unfinished(tmp_p
     with open(path, "rb", buffering=0) as file:
 
         def news():
-            return [s for r in metrics.records_in(file) for s in metrics.scalars_in(r)]
+            return [s for r in events.records_in(file) for s in events.scalars_in(r)]
 
         assert news() == [("loss", 300, 0.5), ("double", 301, 0.1)]
         path.write_bytes(whole)

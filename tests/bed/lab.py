@@ -150,6 +150,10 @@ class Lab:
         self.configure('default = "slurm:login"')
         return cluster
 
+    @property
+    def slurm(self):
+        return next(iter(self._clusters), None)
+
     def gpus(self, number, readers=("smi",)):
         return StandInGpus(self.folder / "gpus", number, readers)
 
@@ -260,9 +264,9 @@ class Lab:
                 found += [pid] * all(mark in variables for mark in marks)
         return found
 
-    def kill_task(self, task):
+    def kill_task(self, task, number=signal.SIGKILL):
         for pid in eventually(lambda: self.task_processes(task)):
-            os.kill(pid, signal.SIGKILL)
+            os.kill(pid, number)
 
     def hang_up(self):
         """Close the shared ssh connections, which would otherwise linger."""

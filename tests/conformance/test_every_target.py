@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import signal
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 from tests.bed import containers, macos
 from tests.bed.containers import IN_APPTAINER
 from tests.bed.file_server import FileServer
+from tests.bed.inbox import Inbox
 from tests.bed.kubernetes import ON_KUBERNETES
 from tests.bed.spark import Spark
 from tests.bed.waiting import eventually
@@ -131,6 +133,45 @@ def test_a_retry_follows_a_failure_and_the_time_limit_in_the_same_folder(lab, ta
     done = lab.ferry("run", "--retries=1", "--time=4s", "job.py", status=124)
     assert (lab.runs / "latest/attempts").read_text() == "12" and "time limit" in done.stderr
     assert lab.json("show", "latest")["state"] == "timeout"
+
+
+STEP = """
+    import os, signal, sys, time
+    step, done = sys.argv[1], open("steps").read() if os.path.exists("steps") else ""
+    if step == "train" and "--resume" not in sys.argv:
+        signal.signal(signal.SIGTERM, lambda *_: (open("steps", "a").write("saved "), os._exit(1)))
+        print("up")
+        time.sleep(600)
+    open("steps", "w").write(f"{done}{step} ")
+    open("metrics.json", "w").write('{"val_loss": 0.%d}' % len(step))
+"""
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("target", ["ssh", "slurm"], indirect=True)
+def test_a_pipeline_outlasts_a_preemption_and_the_client_and_tells_of_its_end(lab, target):
+    lab.write("step.py", STEP)
+    with Inbox(lab, lab.slurm.way_in() if lab.slurm else ()) as inbox:
+        lab.detach("--name=prepare", "step.py", "prepare")
+        resuming = ("--retries=1", "--resume-arg=--resume")
+        train = lab.detach("--name=train", "--from=prepare", *resuming, "step.py", "train")
+        last = lab.detach("--from=train", f"--notify={inbox.url}", "step.py", "evaluate")
+        assert lab.first_line(train, 200) == "up"
+        waiting = lab.json("show", last)
+        assert (waiting["state"], waiting["after"]) == ("queued", [train])
+        assert f"it waits for train ({train})" in lab.ferry("ls").stdout
+        lab.hang_up()
+        if lab.slurm:
+            assert lab.slurm.jobs("%r")[-1] == "Dependency"
+            urgent = ("-o/dev/null", "-purgent", "-N2", "--exclusive", "--wrap=true")
+            lab.slurm.run("sbatch", *urgent, check=True)
+        else:
+            lab.kill_task("worker:0", signal.SIGTERM)
+        [post] = eventually(lambda: inbox.posts, 200)
+    assert "succeeded after" in post["text"] and "val_loss 0.8" in post["text"]
+    lab.ferry("wait", last)
+    assert (lab.runs / last / "steps").read_text() == "prepare saved train evaluate "
+    assert lab.json("show", last)["notification"] == "sent"
 
 
 def test_two_workers_find_each_other(lab, target):

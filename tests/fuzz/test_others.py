@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from gpuferry.agent.distributed.data import ignite
 from gpuferry.agent.gpus import smi
-from gpuferry.agent.store import metrics
+from gpuferry.agent.store import events
 from tests.fuzz import damage
 
 
@@ -32,8 +32,8 @@ def scalars(content):
     with tempfile.TemporaryFile() as file:
         file.write(content)
         file.seek(0)
-        records = metrics.records_in(file)
-        return [scalar for record in records for scalar in metrics.scalars_in(record)]
+        records = events.records_in(file)
+        return [scalar for record in records for scalar in events.scalars_in(record)]
 
 
 @given(damage.binaries(event_file("loss", 300, 0.5)))

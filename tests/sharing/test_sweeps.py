@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
+from gpuferry.core.model.metric import Metric
 from gpuferry.core.system.errors import UsageError
-from gpuferry.jobs.outputs.trials import Metric
 from gpuferry.plan import sweeps
 from tests.bed.waiting import eventually
 

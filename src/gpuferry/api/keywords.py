@@ -72,6 +72,9 @@ class ForFunctions(WithFiles, total=False):
 
 class ForRun(WithFiles, total=False):
     retries: int
+    resume_arg: Sequence[str]
+    after: str | Sequence[str]
+    notify: str
     warm: bool
     nodes: int | str
     workers_per_node: int

@@ -27,8 +27,14 @@ _SECTIONS = {
         "cancel": "control",
         "pull": "control",
         "clean": "clean",
+        "du": "du",
         "tensorboard": "tensorboard",
         "profile": "tensorboard",
+    },
+    "Earlier runs": {
+        "compare": "history",
+        "diff": "history",
+        "code": "history",
     },
     "Interactive work": {
         "shell": "sessions",

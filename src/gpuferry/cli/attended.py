@@ -4,7 +4,7 @@ import math
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from gpuferry.backends.base import Backend
@@ -12,6 +12,7 @@ from gpuferry.cli.output import reporter
 from gpuferry.core.model.plan import Console
 from gpuferry.core.model.state import INTERRUPT, KILL
 from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.threads import in_background
 from gpuferry.jobs import index
 from gpuferry.jobs.follow import Follower
 from gpuferry.jobs.index import KnownJob
@@ -62,7 +63,7 @@ def attend(
     keyboard = InputForwarder(agent, job.id, console)
     try:
         with ExitStack() as stack:
-            interrupted = stack.enter_context(_signals_go_to(backend, job))
+            interrupted = stack.enter_context(signals_go_to([(backend, job)]))
             stack.enter_context(keyboard)
             stack.enter_context(prefetching.in_background(agent, job, options, reporter))
             if options.port:
@@ -88,8 +89,8 @@ def attend(
 
 
 @contextmanager
-def _signals_go_to(backend: Backend, job: KnownJob) -> Iterator[threading.Event]:
-    """Send Ctrl-C to the job, and detach on other signals. The first Ctrl-C sets the event."""
+def signals_go_to(jobs: Sequence[tuple[Backend, KnownJob]]) -> Iterator[threading.Event]:
+    """Send Ctrl-C to the jobs, and detach on other signals. The first Ctrl-C sets the event."""
     escalation, interrupted = [INTERRUPT, KILL], threading.Event()
 
     def send(how: str) -> None:
@@ -97,6 +98,10 @@ def _signals_go_to(backend: Backend, job: KnownJob) -> Iterator[threading.Event]
         reporter.say(
             "interrupting the job; Ctrl-C again kills it" if how == INTERRUPT else "killing the job"
         )
+        for backend, job in jobs:
+            in_background(cancel, backend, job, how)
+
+    def cancel(backend: Backend, job: KnownJob, how: str) -> None:
         with suppress(FerryError):
             backend.link.persist(lambda: backend.cancel(job.id, how), math.inf)
 

@@ -50,7 +50,7 @@ def clean(
     no whole copy. Without JOB or --older-than, environments that no running job uses go too.
     """
     older_than_s = parse_duration(older_than, likely_units=("hours", "days")) if older_than else 0
-    named = [parameters.find_job(reference, on) for reference in jobs]
+    named = parameters.find_parts(jobs, on)
     targets = {(job.pool or job.target).place: job.pool or job.target for job in named}
     if len(targets) > 1:
         raise UsageError("these jobs are on different targets", "one command for each")

@@ -1,5 +1,6 @@
 """`ferry attach`, `wait`, `cancel` and `pull`, which act on a job that has been submitted."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -9,10 +10,14 @@ from gpuferry.cli import parameters, results
 from gpuferry.cli.attended import attend
 from gpuferry.cli.logs import print_record
 from gpuferry.cli.output import print_json, reporter
+from gpuferry.cli.pool_sweeps import attend_parts, await_parts
 from gpuferry.core.model.state import CANCEL, KILL, State
 from gpuferry.core.system.errors import FerryError
-from gpuferry.jobs import connections, ending, follow, status, views
+from gpuferry.jobs import connections, ending, follow, pool_sweeps, status, views
+from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import prefetching, record, trials
+from gpuferry.jobs.outputs.pull import Pulled, Selection
+from gpuferry.jobs.outputs.pull import pull as pull_task
 
 
 @click.command()
@@ -25,6 +30,8 @@ def attach(job: str, **given: Any) -> int:
     Its output is shown from the start. Ctrl-C interrupts the job, and Ctrl-\\ leaves it running.
     """
     found = parameters.find_job(job, given["on"])
+    if len(pool_sweeps.parts_of(found)) > 1 and not found.is_cleaned:
+        return attend_parts(found, parameters.options_for(found, given))
     if found.is_cleaned and (saved := record.with_logs(found)):
         print_record(found, saved, with_notes=True)
         return ending.exit_status_of_cleaned(found, reporter)
@@ -50,6 +57,11 @@ def wait(jobs: tuple[str, ...], as_json: bool, **given: Any) -> int:
             statuses.append(ending.exit_status_of_cleaned(job, reporter))
             continue
         options = parameters.options_for(job, given)
+        if len(pool_sweeps.parts_of(job)) > 1:
+            done, exit_status = await_parts(job, options, shows_table=not as_json)
+            ended.append(done)
+            statuses.append(exit_status)
+            continue
         with connections.connect(job.target, reporter) as backend:
             with prefetching.in_background(backend.agent, job, options, reporter):
                 done = follow.await_end(backend.agent, job, reporter if job.is_active else None)
@@ -71,7 +83,7 @@ def cancel(jobs: tuple[str, ...], kill: bool, on: str | None, as_json: bool, **_
     Their outputs stay, for `pull` and `resume`.
     """
     asked, exit_status = [], 0
-    for job in [parameters.find_job(reference, on) for reference in jobs]:
+    for job in parameters.find_parts(jobs, on):
         try:
             with backends.connect(job.target) as backend:
                 backend.cancel(job.id, KILL if kill else CANCEL)
@@ -79,7 +91,7 @@ def cancel(jobs: tuple[str, ...], kill: bool, on: str | None, as_json: bool, **_
         except FerryError as error:
             reporter.error(f"job {job.id} was not cancelled: {error.message}", error.hint)
             exit_status = error.exit_status
-    ended = [status.await_stop(job, reporter.say) for job in asked]
+    ended = list(pool_sweeps.folded([status.await_stop(job, reporter.say) for job in asked]))
     for job in ended:
         state = job.report and job.report.state
         if job.is_active:
@@ -97,9 +109,12 @@ def cancel(jobs: tuple[str, ...], kill: bool, on: str | None, as_json: bool, **_
 @click.command()
 @parameters.job_argument
 @click.argument("globs", metavar="[GLOB]...", nargs=-1)
+@click.option("--attempt", metavar="N", type=int, help="What a retry has replaced of attempt N.")
 @parameters.run_options("on", "to", "quiet", "verbose")
 @parameters.json_option
-def pull(job: str, globs: tuple[str, ...], as_json: bool, **given: Any) -> None:
+def pull(
+    job: str, globs: tuple[str, ...], attempt: int | None, as_json: bool, **given: Any
+) -> None:
     """Fetch what a job wrote, also while it runs.
 
     A GLOB is read as in .gitignore: '*.keras' matches at any depth.
@@ -107,12 +122,9 @@ def pull(job: str, globs: tuple[str, ...], as_json: bool, **given: Any) -> None:
     found = parameters.find_job(job, given["on"])
     record.require_on_host(found)
     to = parameters.options_for(found, given).to
-    with connections.connect(found.target, reporter) as backend:
-        pulled = ending.pull_on_request(backend.agent, found, to, globs, reporter)
-        if found.is_sweep and pulled.folder.exists():
-            metric = trials.metric_of(found.report, None)
-            rows = trials.fetch(backend.agent, found.id, metric)
-            results.keep_beside_outputs(rows, metric, pulled.folder)
+    pulled = (
+        _pull(found, to, globs) if attempt is None else _pull_attempt(found, attempt, to, globs)
+    )
     if pulled.is_empty:
         if globs:
             raise FerryError(
@@ -133,3 +145,28 @@ def pull(job: str, globs: tuple[str, ...], as_json: bool, **given: Any) -> None:
                 "skipped": pulled.skipped,
             }
         )
+
+
+def _pull(job: KnownJob, to: str | None, globs: Sequence[str]) -> Pulled:
+    metric, pulls, rows = trials.metric_of(job.report, None), [], []
+    for part in pool_sweeps.parts_of(job):
+        with connections.connect(part.target, reporter) as backend:
+            pulls.append(ending.pull_on_request(backend.agent, part, to, globs, reporter))
+            rows += trials.fetch(backend.agent, part.id, metric) if part.is_sweep else []
+    for other in pulls[1:]:
+        pulls[0].absorb(other)
+    if rows and pulls[0].folder.exists():
+        results.keep_beside_outputs(trials.ranked(rows, metric), metric, pulls[0].folder)
+    return pulls[0]
+
+
+def _pull_attempt(job: KnownJob, number: int, to: str | None, globs: Sequence[str]) -> Pulled:
+    with connections.connect(job.target, reporter) as backend:
+        kept = [n for report in backend.status([job.id]) for n in report.kept_attempts]
+        if number not in kept:
+            hint = f"--attempt {kept[-1]}" if kept else f"ferry pull {job.id}"
+            raise FerryError(f"no replaced file of attempt {number} of job {job.id} is kept", hint)
+        task = (f"{job.id}:attempt-{number}", f"attempt-{number}")
+        pulled = pull_task(backend.agent, job, reporter, Selection(to, globs), task)
+    ending.describe_pull(pulled, job, reporter)
+    return pulled

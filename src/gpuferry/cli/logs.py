@@ -31,7 +31,11 @@ def logs(job: str, follow: bool, role: str | None, on: str | None, **_: bool) ->
 
     For a sweep, those of one trial after another, each line marked with its number.
     """
-    found = parameters.find_job(job, on)
+    for part in parameters.find_parts([job], on):
+        _print_logs(part, role, follow=follow)
+
+
+def _print_logs(found: KnownJob, role: str | None, *, follow: bool) -> None:
     if saved := record.with_logs(found):
         print_record(found, saved, role=role, with_notes=follow)
         return

@@ -1,7 +1,9 @@
 """`ferry ls`, which lists jobs."""
 
 import json
+import os
 from collections.abc import Container, Iterable, Iterator, Sequence
+from pathlib import Path
 
 import click
 
@@ -10,7 +12,7 @@ from gpuferry.cli.output import print_table, reporter
 from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.state import State
 from gpuferry.core.system.records import Json
-from gpuferry.jobs import index, status, views
+from gpuferry.jobs import index, pool_sweeps, status, views
 from gpuferry.jobs.index import KnownJob, Stub
 from gpuferry.plan.config import UserConfig
 
@@ -22,9 +24,10 @@ _COMMAND_WIDTH = 60
 @click.option(
     "-a", "--all", "everything", is_flag=True, help="Show every finished job, cleaned ones too."
 )
+@click.option("--here", is_flag=True, help="Show only this project's jobs.")
 @parameters.run_options("on", "quiet", "verbose")
 @parameters.json_option
-def ls(everything: bool, on: str | None, as_json: bool, **_: bool) -> None:
+def ls(everything: bool, here: bool, on: str | None, as_json: bool, **_: bool) -> None:
     """List jobs, the newest first.
 
     With --on, all your jobs on that target, also those sent from another computer.
@@ -38,15 +41,20 @@ def ls(everything: bool, on: str | None, as_json: bool, **_: bool) -> None:
             stubs.append(Stub(job.submitted, job.id, False))
             fresh.append(job)
     listing = _Listing(sorted(stubs, reverse=True), fresh)
+    if here:
+        project = index.current_project() or Path.cwd()
+        own = {job.id for job in listing.jobs() if index.belongs_to(project, job)}
+        listing.stubs = [stub for stub in listing.stubs if stub.id in own]
     if as_json:
         _print_json_list(map(views.as_json, listing.jobs()))
         return
     if not listing.stubs:
         reporter.say("no jobs to list; ferry run train.py starts one")
         return
-    finished = [stub.id for stub in listing.stubs if not stub.is_active]
+    active = {index.whole_id(stub.id) for stub in listing.stubs if stub.is_active}
+    finished = [stub.id for stub in listing.stubs if index.whole_id(stub.id) not in active]
     hidden = set() if everything else set(finished[_FINISHED_SHOWN:])
-    header = ["JOB", "NAME", "STATE", "TARGET", "GPUS", "SUBMITTED", "TIME", "COMMAND"]
+    header = ["JOB", "NAME", "STATE", "PROJECT", "TARGET", "GPUS", "SUBMITTED", "TIME", "COMMAND"]
     rows = [_row(job.report, job.is_cleaned) for job in listing.jobs(but=hidden) if job.report]
     table = [[*header, "NOTE"], *rows]
     print_table(table if any(row[-1] for row in rows) else [row[:-1] for row in table])
@@ -77,7 +85,8 @@ class _Listing:
 
     def jobs(self, but: Container[str] = ()) -> Iterator[KnownJob]:
         ids = (stub.id for stub in self.stubs if stub.id not in but)
-        return filter(None, (self._fresh.get(job_id) or index.load(job_id) for job_id in ids))
+        jobs = (self._fresh.get(job_id) or index.load(job_id) for job_id in ids)
+        return pool_sweeps.folded(filter(None, jobs))
 
 
 def _print_json_list(items: Iterable[Json]) -> None:
@@ -97,8 +106,10 @@ def _row(report: JobReport, is_cleaned: bool) -> list[str]:
         report.id,
         report.name or "-",
         views.state(report),
+        os.path.basename(report.project or "") or "-",
         report.target,
-        ",".join(map(views.gpu, report.gpus)) or "-",
+        ",".join(views.gpu(gpu) if "host" in gpu else f"#{views.gpu(gpu)}" for gpu in report.gpus)
+        or "-",
         views.local_time(report.submitted)[5:16],
         views.run_time(report),
         command if len(command) <= _COMMAND_WIDTH else f"{command[: _COMMAND_WIDTH - 3]}...",

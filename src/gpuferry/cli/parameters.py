@@ -3,7 +3,7 @@
 `ferry run` imports this before it connects, so whatever it does not need is imported late.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -126,7 +126,7 @@ def find_job(reference: str, on: str | None) -> "KnownJob":
             from gpuferry.jobs import migration
 
             return migration.try_to_settle(job, reporter)
-        if job.pool and not job.is_cleaned:
+        if job.pool and not (job.is_cleaned or job.is_sweep or "." in job.id):
             from gpuferry.jobs import failover
 
             return failover.by_any_host(job)
@@ -138,6 +138,13 @@ def find_job(reference: str, on: str | None) -> "KnownJob":
         job for job in index.each_cleaned() if (job.pool or job.target).place == target.place
     )
     return index.find(reference, [*status.discover(target, reporter), *cleaned], reporter.say)
+
+
+def find_parts(references: Iterable[str], on: str | None) -> list["KnownJob"]:
+    """Find jobs, with each host's part in place of a sweep on a pool."""
+    from gpuferry.jobs import pool_sweeps
+
+    return [part for name in references for part in pool_sweeps.parts_of(find_job(name, on))]
 
 
 def _set_verbosity(_: click.Context, parameter: click.Parameter, value: bool | None) -> bool | None:

@@ -4,7 +4,7 @@ Most imports here are late, so that they load while the host answers.
 """
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -19,6 +19,7 @@ from gpuferry.plan.options import Commands
 from gpuferry.plan.spec import Spec, build
 
 if TYPE_CHECKING:
+    from gpuferry.jobs.index import KnownJob
     from gpuferry.jobs.submit.inputs import PreviousJob
     from gpuferry.jobs.submit.pools import Offer
     from gpuferry.jobs.submit.submission import Submission
@@ -41,7 +42,13 @@ def run(what: tuple[str, ...], as_json: bool, **given: Any) -> int:
 
 
 def start_again(
-    reference: str, typed: Json, *, as_json: bool, resume: bool, only_failed: bool = False
+    reference: str,
+    typed: Json,
+    *,
+    as_json: bool,
+    resume: bool,
+    only_failed: bool = False,
+    arguments: Sequence[str] = (),
 ) -> int:
     """Start a new job from an earlier one, and return ferry's exit status."""
     from gpuferry.jobs import index
@@ -57,7 +64,25 @@ def start_again(
         if spec is None:
             reporter.say(f"nothing of job {earlier.job.id} is left to run again")
             return 0
-        return start(spec, earlier, as_json)
+        _warn_of_edits(earlier.job._replace(code=earlier.plan.cargo.code, report=earlier.report))
+        program = spec.program._replace(words=[*spec.program.words, *arguments])
+        return start(spec._replace(program=program), earlier, as_json)
+
+
+def _warn_of_edits(job: "KnownJob") -> None:
+    """Say that the project has changed since the job, whose own code is what runs again."""
+    from gpuferry.jobs import code_store
+    from gpuferry.jobs.submit import inputs
+
+    with suppress(FerryError, OSError), code_store.opened(job) as sent:
+        if job.project and (
+            edited := code_store.changed_paths(sent.entries, inputs.project_now(job)[0])
+        ):
+            more = f" and {len(edited) - 3:,} more" if edited[3:] else ""
+            reporter.warn(
+                f"this runs the code of job {job.id}, without your changes to "
+                f"{', '.join(edited[:3])}{more}; ferry diff {job.id} shows them"
+            )
 
 
 def start(spec: Spec, earlier: "PreviousJob | None", as_json: bool) -> int:
@@ -94,11 +119,15 @@ def _submit(submission: "Submission", spec: Spec, as_json: bool, offers: "Sequen
     if offers or not options.detach:
         reporter.say(f"job {job.id} on {spec.target.name}")
     if as_json:
-        from gpuferry.jobs import views
+        from gpuferry.jobs import pool_sweeps, views
 
-        print_json(views.as_json(job))
+        print_json(views.as_json(pool_sweeps.whole(pool_sweeps.parts_of(job))))
     elif options.detach:
         print(job.id)
+    elif job.last_report.parts:
+        from gpuferry.cli.pool_sweeps import attend_parts
+
+        return attend_parts(job, options)
     elif len(offers) > 1 and not job.is_sweep:
         from gpuferry.cli.migration import attend_on_pool
 

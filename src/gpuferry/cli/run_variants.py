@@ -1,5 +1,6 @@
 """`ferry sweep`, `rerun` and `resume`: the other commands that start jobs as `ferry run` does."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ _COUNT = click.IntRange(min=1)
 @click.option("--seed", metavar="N", type=int, help="Draw the same points again.")
 @click.option("--trials", metavar="CSV", type=Path, help="A trial for each row.")
 @click.option("--max-parallel", metavar="N", type=_COUNT, help="Trials at a time, at most.")
+@click.option("--stop-early", is_flag=True, help="Stop the trials that fall behind on --metric.")
 @parameters.options_of(Commands.SWEEP)
 @parameters.json_option
 @what_parameters
@@ -33,6 +35,7 @@ def sweep(
     seed: int | None,
     trials: Path | None,
     max_parallel: int | None,
+    stop_early: bool,
     as_json: bool,
     **given: Any,
 ) -> int:
@@ -44,15 +47,20 @@ def sweep(
     The sweep is listed, awaited, cancelled and pulled as one. Its Nth trial is the job SWEEP.N.
     """
     job = spec.build(what, kind_of(given), parameters.typed(given))
-    planned, of_the_grid = sweeps.build(grid, draws, trials, seed)
-    _check_names(planned, of_the_grid, job)
+    if stop_early and not job.options.metric:
+        raise UsageError("--stop-early needs a figure to judge trials by", "--metric val_loss")
+    planned, of_the_grid = sweeps.build(grid, draws, trials, seed, reporter.warn)
+    planned = sweeps.spelt_as_used(planned, job)
+    _check_names(planned, planned.names[len(planned.names) - len(of_the_grid) :], job)
     if draws and len(planned.rows) < draws:
         reporter.warn(f"there are only {len(planned.rows)} different points to draw")
-    planned = planned._replace(max_parallel=max_parallel, metric=job.options.metric)
+    planned = planned._replace(
+        max_parallel=max_parallel, metric=job.options.metric, stops_early=stop_early
+    )
     return start(job._replace(sweep=planned), None, as_json)
 
 
-def _check_names(planned: Sweep, of_the_grid: list[str], job: spec.Spec) -> None:
+def _check_names(planned: Sweep, of_the_grid: Sequence[str], job: spec.Spec) -> None:
     """Raise if a swept name is unused, since the trials would all be the same."""
     unused = sweeps.unused_names(planned, job)
     missed = unused if unused == planned.names else [n for n in unused if n in of_the_grid]
@@ -87,12 +95,15 @@ def rerun(job: str, failed: bool, as_json: bool, **given: Any) -> int:
 
 @click.command(cls=parameters.GroupedCommand)
 @parameters.job_argument
+@click.argument("arguments", metavar="[-- ARG...]", nargs=-1)
 @parameters.run_options(*(name for name in BY_NAME if name != "from"))
 @parameters.json_option
-def resume(job: str, as_json: bool, **given: Any) -> int:
+def resume(job: str, arguments: tuple[str, ...], as_json: bool, **given: Any) -> int:
     """Go on with a job, in a copy of its folder as it left it.
 
-    It becomes a new job. Options override the earlier job's. For other arguments or code, use
-    `ferry run` with --from.
+    It becomes a new job. Options override the earlier job's. Its arguments are the earlier job's,
+    those after --, and any of --resume-arg. For other code, use `ferry run` with --from.
     """
-    return start_again(job, parameters.typed(given), as_json=as_json, resume=True)
+    return start_again(
+        job, parameters.typed(given), as_json=as_json, resume=True, arguments=arguments
+    )

@@ -15,7 +15,7 @@ from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.core.system.records import Json
 from gpuferry.jobs import ending, ports
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.outputs import fetching, pull
+from gpuferry.jobs.outputs import fetching, pull, record
 from gpuferry.jobs.reporter import WithoutBars
 from gpuferry.jobs.sessions import serving
 from gpuferry.jobs.sessions.serving import Session
@@ -31,7 +31,7 @@ _USUAL_PORT = 8888
 @parameters.optional_job_argument
 @parameters.options_of(Commands.SESSION)
 def shell(job: str | None, **given: Any) -> int:
-    """Open a shell on a leased GPU, in the project's environment; or in a running job.
+    """Open a shell on a leased GPU, in the project's environment; or in a job, running or ended.
 
     What you write there lands in ferry-runs/latest when you leave.
     """
@@ -56,11 +56,14 @@ def shell(job: str | None, **given: Any) -> int:
 def _visit(job: KnownJob) -> int:
     if job.is_sweep:
         raise UsageError(f"job {job.id} is a sweep", f"one trial, such as {job.id}.1")
+    record.require_on_host(job)
     with backends.connect(job.target) as backend:
         session = Session(backend, job, None)
         for report in backend.status([job.id]):
             if report.state in WAITING_STATES:
                 reporter.say(f"job {job.id} is {report.state}; waiting for it to start")
+            elif not report.is_active:
+                reporter.say(f"job {job.id} has ended, so this shell has no GPU and no secrets")
         status = interact(session, session.visit())
     if status is None:
         raise FerryError(f"lost the shell in job {job.id}", f"ferry show {job.id}")

@@ -9,14 +9,14 @@ import click
 from gpuferry import backends
 from gpuferry.cli import parameters, results
 from gpuferry.cli.output import print_json, print_table, reporter
+from gpuferry.core.model.metric import Metric
 from gpuferry.core.model.report import JobReport, TrialReport
 from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob, UsageError
 from gpuferry.core.system.quantities import count_of
-from gpuferry.jobs import diagnosis, status, views
+from gpuferry.jobs import diagnosis, pool_sweeps, status, views
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import record, trials
 from gpuferry.jobs.outputs.record import Record
-from gpuferry.jobs.outputs.trials import Metric
 from gpuferry.plan.textfiles import shown
 
 
@@ -26,16 +26,16 @@ from gpuferry.plan.textfiles import shown
 @parameters.json_option
 def show(job: str, as_json: bool, **given: Any) -> None:
     """Show a job's state, and why it waits or failed; for a sweep, its trials too."""
-    found = parameters.find_job(job, given["on"])
-    saved = record.load(found.id)
-    current = found._replace(report=saved.report) if saved else _from_its_host(found)
-    report = current.last_report
+    parts = [_as_of_now(part) for part in parameters.find_parts([job], given["on"])]
+    current = pool_sweeps.whole([part for part, _ in parts])
+    report, saved = current.last_report, parts[0][1]
     metric = trials.metric_of(report, given["metric"])
-    listed = trials.ranked(saved.trials, metric) if saved else _trials(current, metric)
+    rows = (kept.trials if kept else _trials(part, metric) for part, kept in parts)
+    listed = trials.ranked([row for of_part in rows for row in of_part], metric)
     if listed and given["csv"]:
         results.export(listed, metric, Path(given["csv"]))
     elif given["csv"] or (given["metric"] and not listed):
-        raise UsageError(f"there are no trials of job {found.id} to list", "the id of a sweep")
+        raise UsageError(f"there are no trials of job {current.id} to list", "the id of a sweep")
     if as_json:
         ranking = {"results": list(map(views.trial_as_json, listed))} if listed else {}
         print_json({**views.as_json(current), **ranking})
@@ -50,6 +50,11 @@ def show(job: str, as_json: bool, **given: Any) -> None:
     if listed:
         print()
         results.print_trials(listed, metric)
+
+
+def _as_of_now(job: KnownJob) -> tuple[KnownJob, Record | None]:
+    saved = record.load(job.id)
+    return job._replace(report=saved.report) if saved else _from_its_host(job), saved
 
 
 def _from_its_host(job: KnownJob) -> KnownJob:
@@ -108,7 +113,12 @@ def _print(job: KnownJob, saved: Record | None) -> None:
         "may have written": ", ".join(report.wrote_elsewhere),
         "gpus": ", ".join(f"{views.gpu(gpu)} ({gpu['name']})" for gpu in report.gpus),
         "python": report.python and f"{report.python}, with {packages} (--json lists them)",
+        "interpreter": not job.is_cleaned and report.interpreter,
         "attempt": report.attempt > 1 and report.attempt,
+        "replaced files": not job.is_cleaned
+        and "; ".join(f"ferry pull {report.id} --attempt {n}" for n in report.kept_attempts),
+        "after": ", ".join(report.after),
+        "notification": report.notification,
         "submitted": views.local_time(report.submitted),
         "started": views.local_time(report.started),
         "ended": views.local_time(report.ended),

@@ -12,10 +12,11 @@ from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, reporter
 from gpuferry.core.model.state import State
 from gpuferry.core.system.errors import FerryError, UsageError
-from gpuferry.jobs import connections, index
+from gpuferry.jobs import index
+from gpuferry.jobs.connections import ConnectionPool
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import fetching, pull
-from gpuferry.jobs.outputs.pull import Pulled, Selection
+from gpuferry.jobs.outputs.pull import Selection
 from gpuferry.jobs.reporter import WithoutBars
 from gpuferry.jobs.tensorboard import serving
 from gpuferry.plan.textfiles import shown
@@ -26,34 +27,46 @@ _PAUSE_S = 5
 
 
 @click.command()
-@parameters.job_argument
+@parameters.jobs_argument
 @click.option("--port", type=click.IntRange(1, 65535), help="[default: 6006, or the next free]")
 @parameters.run_options("on", "quiet", "verbose")
-def tensorboard(job: str, port: int | None, **given: Any) -> None:
-    """Run TensorBoard here, on a job's event files, and keep those in step.
+def tensorboard(jobs: tuple[str, ...], port: int | None, **given: Any) -> None:
+    """Run TensorBoard here, on the event files of jobs or a sweep, and keep those in step.
 
-    The first line is its link. Ctrl-C ends it, and leaves the job alone.
+    The first line is its link. Ctrl-C ends it, and leaves the jobs alone.
     """
-    found = parameters.find_job(job, given["on"])
-    with connections.connect(found.target, reporter) as backend:
-        found, pulled = _catch_up(backend, found)
-        if not pulled.files:
-            yet = " yet" if found.is_active else ""
-            reporter.say(f"job {found.id} has written no event files{yet}")
-        with serving(pulled.folder, port, reporter) as (server, link):
+    found = parameters.find_parts(jobs, given["on"])
+    with ConnectionPool() as connection_pool:
+        active = [
+            job
+            for job in found
+            if not job.is_cleaned and _catch_up(connection_pool[job.target], job)
+        ]
+        folders = {_label(job): pull.own_folder(job) for job in found}
+        if not any(any(folder.rglob("*.tfevents.*")) for folder in folders.values()):
+            who = f"job {found[0].id} has" if len(folders) == 1 else "those jobs have"
+            reporter.say(f"{who} written no event files{' yet' if active else ''}")
+        with serving(folders, port, reporter) as (server, link):
             print(link, flush=True)
-            while found.is_active and server.poll() is None:
+            while active and server.poll() is None:
                 with suppress(subprocess.TimeoutExpired):
                     server.wait(_PAUSE_S)
-                found, _ = _catch_up(backend, found)
+                active = [job for job in active if _catch_up(connection_pool[job.target], job)]
             raise FerryError(f"TensorBoard has ended with status {server.wait()}")
 
 
-def _catch_up(backend: Backend, job: KnownJob) -> tuple[KnownJob, Pulled]:
-    """Fetch the state and then the events, so that an ended job's last events are here."""
+def _label(job: KnownJob) -> str:
+    name = job.report and job.report.name
+    return f"{name}-{index.whole_id(job.id)}" if name else index.whole_id(job.id)
+
+
+def _catch_up(backend: Backend, job: KnownJob) -> bool:
+    """Fetch the state and then the events, so as to miss none. Return whether the job goes on."""
+    backend.link.on_trouble = reporter.say
     for report in backend.status([job.id]):
         job = index.update(job, report)
-    return job, fetching.fetch(backend.agent, job, WithoutBars(reporter), Selection(globs=_EVENTS))
+    fetching.fetch(backend.agent, job, WithoutBars(reporter), Selection(globs=_EVENTS))
+    return job.is_active
 
 
 @click.command()

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from gpuferry.core.model import tree
 from gpuferry.core.model.report import JobReport
-from gpuferry.core.model.state import State
+from gpuferry.core.model.state import State, Status, ending_in_words
 from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob
 from gpuferry.core.system.quantities import count_of, format_size
 from gpuferry.jobs import diagnosis, failover
@@ -164,14 +164,7 @@ def describe_pull(pulled: Pulled, job: KnownJob, reporter: ConsoleReporter) -> N
 
 
 def _outcome(report: JobReport) -> str:
-    failed = f"failed with status {report.exit_code}" if report.exit_code else "failed"
-    words = {
-        State.FAILED: failed,
-        State.CANCELLED: "was cancelled",
-        State.TIMEOUT: "timed out",
-        State.LOST: "was lost",
-    }
-    return words.get(report.state, str(report.state))
+    return ending_in_words(Status(report.state, report.exit_code, reason=report.reason))
 
 
 def _warn_of(reporter: ConsoleReporter, lines: Sequence[str]) -> None:

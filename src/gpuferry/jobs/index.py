@@ -29,9 +29,10 @@ class KnownJob(NamedTuple):
     project: str | None = None
     folder: str = ""
     options: Json | None = None
-    pool: Target | None = None  # among whose hosts a distributed job has its other nodes
+    pool: Target | None = None  # whose hosts have a distributed job's nodes, or a sweep's parts
     successor: str | None = None  # the job that it is to become on another host, if that has it
     is_cleaned: bool = False  # its host no longer has it
+    code: str | None = None  # the tree that was sent, which `code_store` keeps
 
     @property
     def last_report(self) -> JobReport:
@@ -163,14 +164,16 @@ def find(
     may_be_known = among is None and _is_id(reference)
     if may_be_known and (known := load(reference) or load(reference, cleaned=True)):
         return known
-    project = _current_project()
+    project = current_project()
     newest: dict[bool, KnownJob] = {}  # by whether it is that project's
     matches: list[KnownJob] = []
     for job in _all() if among is None else among:
         if job.report and reference == job.id:
             return job
+        if job.id != whole_id(job.id):  # found by way of its sweep, or by its whole id
+            continue
         if job.report and reference in ("latest", job.report.name):
-            is_ours = project is None or _belongs_to(project, job)
+            is_ours = project is None or belongs_to(project, job)
             if is_ours not in newest or job.submitted > newest[is_ours].submitted:
                 newest[is_ours] = job
         if reference and job.id.startswith(reference) and len(matches) < _MOST_NAMED:
@@ -203,7 +206,7 @@ def _all() -> Iterator[KnownJob]:
     yield from each_cleaned()
 
 
-def _current_project() -> Path | None:
+def current_project() -> Path | None:
     """Return the project that the user is in: one with a marker, or one that has sent a job."""
     here = projects.find_project(Path.cwd())
     if projects.has_marker(here):
@@ -213,7 +216,7 @@ def _current_project() -> Path | None:
     return next((each for each in upward if str(each) in senders), None)
 
 
-def _belongs_to(project: Path, job: KnownJob) -> bool:
+def belongs_to(project: Path, job: KnownJob) -> bool:
     """Say whether the job is the project's. For another computer's, the folder's name decides."""
     if job.project:
         return job.project == str(project)
@@ -226,11 +229,25 @@ def _command_of(job: KnownJob) -> str:
 
 
 def _trial(sweep: KnownJob, number: int) -> KnownJob:
-    trials = sum(((sweep.report and sweep.report.trials) or {}).values())
-    if not 0 < number <= trials:
-        has = f"trials 1 to {trials}" if trials else "no trials"
-        raise UsageError(f"job {sweep.id} has {has}", f"ferry show {sweep.id}")
-    return sweep._replace(id=f"{sweep.id}.{number}", report=None)
+    report = sweep.report
+    others = (load(part) or load(part, cleaned=True) for part in (report.parts if report else ()))
+    trials = 0
+    for part in filter(None, others) if report and report.parts else [sweep]:
+        count = sum(((part.report and part.report.trials) or {}).values())
+        if number in ((part.report and part.report.own_numbers) or range(1, count + 1)):
+            return part._replace(id=f"{part.id}.{number}", report=None)
+        trials += count
+    has = f"trials 1 to {trials}" if trials else "no trials"
+    raise UsageError(f"job {sweep.id} has {has}", f"ferry show {sweep.id}")
+
+
+def part_id(sweep_id: str, number: int) -> str:
+    return f"{sweep_id}p{number}" if number else sweep_id
+
+
+def whole_id(job_id: str) -> str:
+    """Return the id that users see: for a part of a sweep on a pool, or its trial, the sweep's."""
+    return re.sub(r"^(\w{8})p\d+", r"\1", job_id)
 
 
 def folder(cleaned: bool = False) -> Path:

@@ -64,7 +64,9 @@ def _discover(target: Target, reporter: Reporter) -> Iterator[KnownJob]:
 
 def adopt(report: JobReport, host: Target, pool: Target | None) -> KnownJob:
     """Put a host's report in the index, also if the job was sent from another computer."""
-    new = KnownJob(report.id, report.submitted, host, pool=pool if report.nodes else None)
+    new = KnownJob(
+        report.id, report.submitted, host, pool=pool if report.nodes or report.parts else None
+    )
     return index.update(index.load(new.id) or new, report)._replace(target=host)
 
 

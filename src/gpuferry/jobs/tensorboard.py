@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,17 +17,19 @@ from gpuferry.jobs.reporter import Reporter
 
 @contextmanager
 def serving(
-    folder: Path, port: int | None, reporter: Reporter
+    folders: Mapping[str, Path], port: int | None, reporter: Reporter
 ) -> Iterator[tuple["subprocess.Popen[str]", str]]:
     """Run TensorBoard on loopback during the block, and yield its process and its link."""
+    named = ",".join(f"{re.sub('[,:/]', '_', name)}:{folder}" for name, folder in folders.items())
+    first, *others = folders.values()
     # The fast loader would keep reading a file that a newer copy has replaced.
     options = [
-        f"--logdir={folder}",
+        f"--logdir_spec={named}" if others else f"--logdir={first}",
         "--host=127.0.0.1",
         "--load_fast=false",
         "--detect_file_replacement=true",
     ]
-    command = [*_program(folder, reporter), *options, *([f"--port={port}"] if port else [])]
+    command = [*_program(first, reporter), *options, *([f"--port={port}"] if port else [])]
     variables = dict(os.environ)
     if sys.platform == "linux":  # which alone lists the owners of sockets
         command.append("--only-this-user")

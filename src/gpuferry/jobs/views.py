@@ -7,18 +7,20 @@ from datetime import datetime, timezone
 from typing import NamedTuple
 
 from gpuferry.core.model.report import JobReport, TaskReport, TrialReport
-from gpuferry.core.model.state import State
+from gpuferry.core.model.state import State, label_of
 from gpuferry.core.system.quantities import format_duration
 from gpuferry.core.system.records import Json
-from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.index import KnownJob, whole_id
 
 # The keys of `--json`. Users' scripts depend on them: add, but never rename or remove.
 _KEYS = (
     *("id", "name", "state", "exit_code", "target", "hosts", "gpus", "command"),
     *("submitted", "started", "ended", "attempt", "reason", "stale", "folder"),
     *("python", "packages", "conda_packages", "modules", "slurm_job", "expected_start"),
+    *("interpreter", "project", "notification"),
     *("place", "trials", "parameters", "usage", "commit", "dirty", "stalled_since", "stalled_task"),
 )
+_LISTS = ("cut_short", "wrote_elsewhere", "after", "kept_attempts")
 _TRIAL_KEYS = ("id", "state", "exit_code", "reason", "parameters", "metrics")
 _TASK_KEYS = ("role", "index", "host", "state", "exit_code", "gpus")
 _TIMES = ("submitted", "started", "ended", "expected_start", "stalled_since")
@@ -34,7 +36,7 @@ def as_json(job: KnownJob) -> Json:
     tasks = report.get("tasks")
     view["tasks"] = tasks and [{key: getattr(task, key) for key in _TASK_KEYS} for task in tasks]
     view["log_gap"] = report.get("log_gap", False)
-    view.update({key: report.get(key, []) for key in ("cut_short", "wrote_elsewhere")})
+    view.update({key: report.get(key, []) for key in _LISTS})
     view["cleaned"] = job.is_cleaned
     view["waste"] = waste(job.report) if job.report else []
     return {**view, **{key: iso_time(view[key]) for key in _TIMES}}
@@ -42,6 +44,7 @@ def as_json(job: KnownJob) -> Json:
 
 def trial_as_json(trial: TrialReport) -> Json:
     view = {key: getattr(trial, key) for key in _TRIAL_KEYS}
+    view.update(id=whole_id(trial.id), stopped_early=trial.label == "stopped")
     return {**view, "started": iso_time(trial.started), "ended": iso_time(trial.ended)}
 
 
@@ -96,7 +99,7 @@ def tally(report: JobReport) -> str:
 
 
 def state(report: JobReport | TrialReport | TaskReport) -> str:
-    text = str(report.state)
+    text = label_of(report.state, None if isinstance(report, TaskReport) else report.reason)
     if report.state == State.FAILED and report.exit_code:
         text += f" ({report.exit_code})"
     if isinstance(report, JobReport):

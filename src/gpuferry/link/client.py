@@ -50,6 +50,9 @@ class AgentClient:
     def clean(self, **choices: Any) -> Json:
         return self.link.call("clean", **choices)
 
+    def disk_usage(self) -> Json:
+        return self.link.call("disk_usage")
+
     def slurm_gpus(self) -> list[Json]:
         return self.link.call("slurm.gpus")
 
@@ -105,6 +108,10 @@ class AgentClient:
 
     def resource_usage(self, job: str) -> Json | None:
         return self.link.call("resource_usage", job=job)
+
+    def metrics(self, job: str) -> dict[str, float | None]:
+        """Return the last value of each metric that the job has logged."""
+        return self.link.call("metrics", job=job)
 
     def curves(self, job: str) -> Json:
         return self.link.call("curves", job=job)

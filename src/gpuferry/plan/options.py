@@ -149,6 +149,17 @@ class Options(NamedTuple):
         JOB, "N", "Start again after a failure or the time limit.", values.count,
         commands=Commands.BATCH | Commands.DATAFRAME,
     )] = 0
+    resume_arg: Annotated[Sequence[str], Option(
+        JOB, "ARG", "An argument to add on every retry and resume.", commands=Commands.BATCH,
+    )] = ()
+    after: Annotated[Sequence[str], Option(
+        JOB, "JOB", "Start when that job has succeeded.",
+        commands=Commands.BATCH, in_project_file=False, kept_by_rerun="never",
+    )] = ()
+    notify: Annotated[str | None, Option(
+        JOB, "URL", "Post there when the job ends or stalls.", values.url,
+        commands=Commands.BATCH, in_project_file=False, kept_by_rerun="on the same computer",
+    )] = None
     warm: Annotated[bool, Option(
         JOB, "", "Start from a process that has imported the framework.",
         commands=Commands.BATCH, negatable=True,
@@ -228,7 +239,7 @@ class Options(NamedTuple):
         accumulates=True,
     )] = ()
     from_: Annotated[str | None, Option(
-        FILES, "JOB", "Start with an earlier job's outputs in place.", kept_by_rerun="never",
+        FILES, "JOB", "Start with another job's outputs in place.", kept_by_rerun="never",
     )] = None
     to: Annotated[str | None, Option(
         FILES, "DIR", "Where outputs land. [default: ferry-runs/JOB]", values.local_path,

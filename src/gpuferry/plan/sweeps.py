@@ -5,7 +5,7 @@ import io
 import math
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, product
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +23,10 @@ _NUMBER = r"[-+]?(?:\d{1,300}(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
 _RANGE = re.compile(rf"(log:)?({_NUMBER})\.\.({_NUMBER})")
 _Line = tuple[int, list[str]]
 
+_UNIT = (
+    r"(?i)|[-\u2013%#]|\[[^\d\]]*\]|\([^\d)]*\)|[a-z]+/[a-z]+|1/\w+|[mµunk]?s|sec|min|h|px|[kmgt]i?b"
+    r"|[kmg]?hz|[cmk]?m|k?g|(second|minute|hour|pixel|sample|image|epoch|step|token|unit|layer)s?"
+)
 _DELIMITERS = ",;\t|"
 
 
@@ -55,7 +59,11 @@ class _Range(NamedTuple):
 
 
 def build(
-    grid: Sequence[str], draws: int | None, table: Path | None, seed: int | None
+    grid: Sequence[str],
+    draws: int | None,
+    table: Path | None,
+    seed: int | None,
+    warn: Callable[[str], None] = lambda _: None,
 ) -> tuple[Sweep, list[str]]:
     """Cross each row of the table with each point of the grid. Also return the grid's names."""
     axes = dict(map(_axis, grid))
@@ -63,6 +71,9 @@ def build(
     rows: list[list[str]] = [[]]
     if table:
         names, rows = read_table(table, MAX_TRIALS)
+        if _begins_with_units(rows):
+            units = ", ".join(rows.pop(0))
+            warn(f"the row {units} of {textfiles.shown(table)} is taken for units, not a trial")
     elif not grid:
         raise UsageError(
             "a sweep needs --grid or --trials", "--grid lr=0.1,0.01 train.py --lr {lr}"
@@ -79,9 +90,30 @@ def build(
     return Sweep([*names, *axes], [[*row, *point] for row in rows for point in points]), list(axes)
 
 
+def _begins_with_units(rows: Sequence[Sequence[str]]) -> bool:
+    """Say whether the first row has a unit, or nothing, above each column of numbers."""
+    numeric = [
+        first
+        for first, *rest in zip(*rows, strict=True)
+        if rest and all(re.fullmatch(_NUMBER, cell) for cell in rest)
+    ]
+    return any(numeric) and all(re.fullmatch(_UNIT, cell) for cell in numeric)
+
+
+def spelt_as_used(sweep: Sweep, spec: Spec) -> Sweep:
+    """Give each unused name the spelling of a placeholder that differs from it only in case."""
+    used = _placeholders(spec)
+    others = {name.casefold(): name for name in used if name not in sweep.names}
+    names = [n if n in used else others.pop(n.casefold(), n) for n in sweep.names]
+    return sweep._replace(names=names)
+
+
 def unused_names(sweep: Sweep, spec: Spec) -> list[str]:
-    text = "\0".join([*spec.program.words[1:], *spec.options.env.values()])
-    return [name for name in sweep.names if name not in re.findall(PLACEHOLDER, text)]
+    return [name for name in sweep.names if name not in _placeholders(spec)]
+
+
+def _placeholders(spec: Spec) -> list[str]:
+    return re.findall(PLACEHOLDER, "\0".join([*spec.program.words[1:], *spec.options.env.values()]))
 
 
 def stray_placeholders(sweep: Sweep, spec: Spec) -> list[str]:

@@ -194,3 +194,10 @@ def port(text: str, _: Origin) -> tuple[int, int]:
     if not match or not all(0 < int(port) < 65536 for port in match.groups() if port):
         raise UsageError(f"{text!r} is not a port", "--port 6006, or --port 16006:6006")
     return int(match[1] or match[2]), int(match[2])
+
+
+def url(text: str, _: Origin) -> str:
+    """Check an address. It is a secret, so no message repeats it."""
+    if not re.fullmatch(r"https?://[^\s/?#]+[!-~]*", text := text.strip()):
+        raise UsageError("it is not a web address", "one that begins with https://")
+    return text

@@ -4,41 +4,23 @@ from __future__ import annotations
 
 import time
 from contextlib import suppress
-from typing import Any
 
 from gpuferry.agent.distributed.coordinator.progress import Progress
 from gpuferry.agent.distributed.node.runner import endpoint_of
-from gpuferry.agent.run.controller import JobController
+from gpuferry.agent.run.controller import ControllerWrapper
 from gpuferry.agent.store.endings import finish
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.plan import HOST
 from gpuferry.core.model.state import ACTIVE_STATES, Outcome, State, Status
-from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import FerryError, NoSuchJob
 from gpuferry.core.system.records import Json
 
 
-class _Wrapper(JobController):
-    def __init__(self, inner: JobController) -> None:
-        self._inner = inner
-        self.keeps_secrets = inner.keeps_secrets
-
+class _Wrapper(ControllerWrapper):
     def admit(self, job: Job, facts: HostFacts) -> None:
         """Do nothing: neither a distributed job nor a node waits in the host's own queue."""
-
-    def start(self, job: Job) -> None:
-        self._inner.start(job)
-
-    def is_status_stale(self, job: Job) -> bool:
-        return self._inner.is_status_stale(job)
-
-    def deliver_request(self, job: Job) -> None:
-        self._inner.deliver_request(job)
-
-    def gather_outputs(self, job: Job) -> None:
-        self._inner.gather_outputs(job)
 
 
 class DistributedJobController(_Wrapper):
@@ -81,9 +63,6 @@ class DistributedJobController(_Wrapper):
             "nodes": {endpoint.node: endpoint.host for endpoint in job.plan.topology.endpoints},
         }
 
-    def notice(self, job: Job) -> tuple[object, str] | None:
-        return self._inner.notice(job)
-
     def warning(self, job: Job) -> str | None:
         topology = job.plan.topology
         if job.plan.scheduler != HOST:
@@ -94,15 +73,6 @@ class DistributedJobController(_Wrapper):
             f"ferry's folder is not on shared storage, so the job cannot survive the loss of "
             f"{job.plan.host}, the node that has its checkpoints"
         )
-
-    def has_child_jobs(self, job: Job) -> bool:
-        return self._inner.has_child_jobs(job)
-
-    def is_elsewhere(self) -> bool:
-        return self._inner.is_elsewhere()
-
-    def relay(self, job: Job, channel: Channel, operation: str, **arguments: Any) -> Any:
-        return self._inner.relay(job, channel, operation, **arguments)
 
 
 class NodeController(_Wrapper):
@@ -136,7 +106,4 @@ class NodeController(_Wrapper):
 
     def details(self, job: Job) -> Json:
         endpoint = endpoint_of(job)
-        return {**super().details(job), "endpoint": endpoint and endpoint._asdict()}
-
-    def warning(self, job: Job) -> str | None:
-        return self._inner.warning(job)
+        return {"hosts": [job.plan.host], "endpoint": endpoint and endpoint._asdict()}

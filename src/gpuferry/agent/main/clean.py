@@ -129,6 +129,7 @@ def _starting_points(active: Collection[Job], pinned: Sequence[Pin]) -> set[str]
     needed.update(
         job.plan.cargo.resumed_job or "" for job in starting if not job.task.work.exists()
     )
+    needed.update(step for job in active for step in job.plan.after)
     needed.update(job.plan.shape.resumes or "" for job in active if job.plan.shape)
     return {job_id.partition(".")[0] for job_id in needed}
 
@@ -309,7 +310,7 @@ def _everything_unused(users: Users, force: bool) -> Iterator[_Garbage]:
     tools = _all_but(root.tools, ["python", "conda", "builds", "shields"] if active else [])
     yield _Garbage("downloads", "", [*tools, uv.cache_folder(root)])
     for folder in _all_but(root.environments, {used.key or "" for used in in_use if used}):
-        yield _Garbage("environment", _describe_environment(folder), [folder])
+        yield _Garbage("environment", describe_environment(folder), [folder])
     parts = {Path(part) for used in in_use if used for part in (used.image, used.layer) if part}
     for folder in root.images.glob("*"):
         if parts.isdisjoint([folder, *folder.glob("*")]):
@@ -317,7 +318,7 @@ def _everything_unused(users: Users, force: bool) -> Iterator[_Garbage]:
             yield _Garbage("image", name, [folder])
 
 
-def _describe_environment(folder: Path) -> str:
+def describe_environment(folder: Path) -> str:
     record = records.read_cache(folder / "ready.json")
     if not record:
         return "half built"

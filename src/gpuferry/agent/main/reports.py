@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpuferry.agent.env import environments
 from gpuferry.agent.run.controller import JobController
-from gpuferry.agent.store import writes
+from gpuferry.agent.store import earlier_attempts, writes
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.samples import ResourceHistory
 from gpuferry.core.model.report import JobReport
@@ -35,6 +35,7 @@ def report(job: Job, controller: JobController) -> Json:
         stale=status.is_active and controller.is_status_stale(job),
         folder=str(job.task.work),
         python=environment.python_version,
+        interpreter=environment.python or None,
         packages=environment.packages,
         conda_packages=environment.conda_packages,
         modules=environment.modules,
@@ -42,11 +43,20 @@ def report(job: Job, controller: JobController) -> Json:
         cut_short=[] if status.is_active else writes.cut_short(job.task),
         wrote_elsewhere=[] if status.is_active else writes.elsewhere(job.task),
         log_gap=job.task.has_gap_in_logs(),
+        after=plan.after,
+        kept_attempts=earlier_attempts.numbers(job) if attempt.number > 1 else (),
+        notification=_notification(job) if plan.notifies else None,
         stalled_since=stall.since if stall else None,
         stalled_task=stall.task if stall else None,
     )._replace(**controller.details(job))
     job.require()  # it may have been cleaned while it was read
     return found._asdict()
+
+
+def _notification(job: Job) -> str | None:
+    from gpuferry.agent.store import notifying
+
+    return notifying.outcome(job)
 
 
 def trials(sweep: Job, controller: JobController, with_metrics: bool) -> list[Json]:

@@ -22,7 +22,7 @@ from gpuferry.agent.store.output_sender import OutputSender
 from gpuferry.agent.store.pins import Pins, following
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.facts import HostFacts
-from gpuferry.core.model.plan import HOST
+from gpuferry.core.model.plan import HOST, SLURM
 from gpuferry.core.model.state import PAGE_OF_JOBS, WAITING_STATES
 from gpuferry.core.model.tree import is_under
 from gpuferry.core.rpc.dispatch import methods_of, serve_stdio
@@ -88,7 +88,9 @@ class JobCalls(_Calls):
 
     def on_trials(self, _: Channel, job: str, with_metrics: bool) -> list[Json]:
         sweep = self._job(job)
-        return reports.trials(sweep, self._controller_of(sweep.trial(1)), with_metrics)
+        return reports.trials(
+            sweep, self._controller_of(sweep.trial(sweep.trial_numbers()[0])), with_metrics
+        )
 
     def on_plan(self, _: Channel, job: str, keep: bool) -> Any:
         """Return the job's plan. With `keep`, pin the job while another is made from it."""
@@ -109,9 +111,14 @@ class JobCalls(_Calls):
         return samples.ResourceHistory(self._job(job).task).summary(samples.MOST_SPANS)
 
     def on_curves(self, _: Channel, job: str) -> Json:
+        from gpuferry.agent.store import curves
+
+        return curves.learning_curves(self._job(job))
+
+    def on_metrics(self, _: Channel, job: str) -> Json:
         from gpuferry.agent.store import metrics
 
-        return metrics.learning_curves(self._job(job))
+        return metrics.final_values(self._job(job))
 
     def on_log_tail(self, _: Channel, job: str, task: str | None) -> str:
         attempt, prefix = self._job(job).task.last_attempt(), f"{task}." if task else ""
@@ -199,7 +206,10 @@ class LiveCalls(_Calls):
 
     def _attach(self, job: Job, channel: Channel, operation: str, **arguments: Any) -> Any:
         """Make one of the `AttachCalls` on the job's machine."""
-        if (controller := self._controller_of(job)).is_elsewhere():
+        controller = self._controller_of(job)
+        # The folder of a job that has ended is entered from here, such as a login node.
+        is_left_here = operation in ("visit", "dial") and not job.status().is_active
+        if controller.is_elsewhere() and not (is_left_here and job.plan.scheduler == SLURM):
             return controller.relay(job, channel, operation, **arguments)
         from gpuferry.agent.schedulers.attach import AttachCalls
 
@@ -270,6 +280,11 @@ class MachineCalls(_Calls):
         from gpuferry.agent.main.clean import clean
 
         return clean(self._root, self._controller_of, **choices)
+
+    def on_disk_usage(self, _: Channel) -> Json:
+        from gpuferry.agent.main import disk_usage
+
+        return disk_usage.measure(self._root)
 
     def on_count_partitions(self, _: Channel, pattern: str) -> int:
         from gpuferry.agent.distributed.data import shards

@@ -55,7 +55,7 @@ class SubmitCalls:
         request = Plan.from_json(plan)
         read_facts = self._schedulers[request.scheduler].on_facts
         with self._receiving(channel, request.id) as intake:
-            self._pins.add(trees=request.cargo.trees, blobs=request.blobs)
+            self._pins.add(trees=request.cargo.trees, blobs=request.blobs, jobs=request.after)
             intake.receive_unasked()
             if (current := read_facts(channel)) not in (planned_for, None):
                 return {"facts": current}
@@ -82,7 +82,10 @@ class SubmitCalls:
                 return {"facts": current}  # the refusal has corrected them
             raise
         self._pins.release()
-        return {"job": reports.report(job, controller), "warning": controller.warning(job)}
+        return {
+            "job": reports.report(job, self._schedulers.controller_of(job)),
+            "warning": controller.warning(job),
+        }
 
     def on_open_resolve(self, channel: Channel, query: Json, uv: str, variables: Json) -> Json:
         """Take the blob of uv if it is missing, and answer the query."""
@@ -130,8 +133,14 @@ def _check_references(root: Root, plan: Plan) -> None:
     """Raise if a path or an earlier job that the plan names is not here."""
     for path, host_path in () if plan.engine else plan.links.items():  # a pod or executor has them
         working_copy.link_target(path, host_path)
-    for earlier in filter(None, plan.sweep.resumed if plan.sweep else ()):
+    resumed = plan.sweep.resumed if plan.sweep else ()
+    for earlier in filter(
+        None, (resumed[n - 1] for n in plan.trial_table.numbers) if resumed else ()
+    ):
         Job.open(root, earlier.partition(".")[0])  # which says so, if it has been cleaned
+    for earlier in plan.after:
+        step = Job.open(root, earlier)
+        (step.sweep or step).awaited_mark.touch(0o600)  # which keeps it from moving to another host
 
 
 def _needs_wheels(root: Root, plan: Plan, secrets: dict[str, str]) -> bool:

@@ -147,9 +147,11 @@ def outlook(
         ahead += bool(set(other.candidates) & set(request.candidates))
     usable = rule.usable_for(request, queue.uid, snapshot, gpu_states, now)
     grants = own_schedule(snapshot, gpu_states, queue).grants
+    leased = {uuid for lease in snapshot.leases for uuid in lease.gpus or ()}
     return {
         "starts_now": any(grant.request.job == request.job for grant in grants),
         "ahead": ahead,
         "is_stalled": len(usable) < request.number,  # no lease's end would let it start
         "gpus": len(usable),
+        "free_gpus": sum(gpu.uuid not in leased for gpu in usable),
     }

@@ -47,9 +47,14 @@ class Allocation:
         self._runner = runner
         self._job = runner.job
         self._is_distributed = runner.job.plan.kind is Kind.DISTRIBUTED
+        # Whether outputs are copied before a retry. A node's tasks leave that to their job.
+        self.keeps_attempts = ":" not in runner.job.id
 
     def check(self) -> None:
         """Raise if the resources are gone. This is asked whenever the supervisor waits."""
+
+    def require_turn(self) -> None:
+        """Give the resources back, by `Deferred`, if an earlier step of the pipeline still runs."""
 
     def prepare(self) -> None:
         """Do what has to come before the working copy and the environment are made."""

@@ -121,21 +121,58 @@ class JobController(ABC):
         return is_active
 
 
-class SweepController(JobController):
-    """Judges a sweep as one job, by asking the scheduler's controller about each trial."""
+class ControllerWrapper(JobController):
+    """Passes everything on to another controller, for a subclass to add to."""
 
     def __init__(self, inner: JobController) -> None:
         self._inner = inner
         self.keeps_secrets = inner.keeps_secrets
-        self._ended: dict[str, Status] = {}
-        self._tallies: dict[str, dict[str, int]] = {}
-        self._next_look: dict[str, float] = {}
 
     def admit(self, job: Job, facts: HostFacts) -> None:
         self._inner.admit(job, facts)
 
     def start(self, job: Job) -> None:
         self._inner.start(job)
+
+    def status(self, job: Job) -> Status:
+        return self._inner.status(job)
+
+    def is_status_stale(self, job: Job) -> bool:
+        return self._inner.is_status_stale(job)
+
+    def details(self, job: Job) -> Json:
+        return self._inner.details(job)
+
+    def notice(self, job: Job) -> tuple[object, str] | None:
+        return self._inner.notice(job)
+
+    def deliver_request(self, job: Job) -> None:
+        self._inner.deliver_request(job)
+
+    def warning(self, job: Job) -> str | None:
+        return self._inner.warning(job)
+
+    def has_child_jobs(self, job: Job) -> bool:
+        return self._inner.has_child_jobs(job)
+
+    def gather_outputs(self, job: Job) -> None:
+        self._inner.gather_outputs(job)
+
+    def is_elsewhere(self) -> bool:
+        return self._inner.is_elsewhere()
+
+    def relay(self, job: Job, channel: Channel, operation: str, **arguments: Any) -> Any:
+        return self._inner.relay(job, channel, operation, **arguments)
+
+
+class SweepController(ControllerWrapper):
+    """Judges a sweep as one job, by asking the scheduler's controller about each trial."""
+
+    def __init__(self, inner: JobController) -> None:
+        super().__init__(inner)
+        self._ended: dict[str, Status] = {}
+        self._tallies: dict[str, dict[str, int]] = {}
+        self._next_look: dict[str, float] = {}
 
     def status(self, job: Job) -> Status:
         status, began = self._inner.status(job), time.monotonic()
@@ -165,17 +202,20 @@ class SweepController(JobController):
             return job.status().is_active
         return super().is_active_now(job)
 
-    def is_status_stale(self, job: Job) -> bool:
-        return self._inner.is_status_stale(job)
-
     def details(self, job: Job) -> Json:
-        tally = {"trials": self._tallies[job.id], "metric": job.plan.trial_table.metric}
-        return {**self._inner.details(job), **tally}
+        table = job.plan.trial_table
+        return {
+            **self._inner.details(job),
+            "trials": self._tallies[job.id],
+            "metric": table.metric,
+            "parts": table.parts,
+            "own_numbers": table.own_numbers,
+        }
 
     def notice(self, job: Job) -> tuple[object, str] | None:
         tally = dict(self._tallies.get(job.id, {}))
         if set(tally) <= {State.QUEUED}:
-            has_begun = not job.trial(1).is_waiting_trial()  # since the tally was taken
+            has_begun = not job.trial(job.trial_numbers()[0]).is_waiting_trial()  # just now
             return None if has_begun else self._inner.notice(job)
         tally[State.QUEUED] = tally.get(State.QUEUED, 0) + tally.pop(State.PREPARING, 0)
         words = ", ".join(f"{count} {state}" for state, count in tally.items() if count)
@@ -184,12 +224,6 @@ class SweepController(JobController):
     def deliver_request(self, job: Job) -> None:
         self._inner.deliver_request(job)
         self.status(job)
-
-    def warning(self, job: Job) -> str | None:
-        return self._inner.warning(job)
-
-    def has_child_jobs(self, job: Job) -> bool:
-        return self._inner.has_child_jobs(job)
 
     def _status_of_trial(self, trial: Job) -> Status:
         status = self._ended.get(trial.id) or self._inner.status(trial)

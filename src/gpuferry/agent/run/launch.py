@@ -95,6 +95,8 @@ def prepare(
     if python_arguments:
         plan, starter = plan._replace(command=python_arguments, in_python=True, setup=()), ()
     command = [environment.python, *plan.command] if plan.in_python else list(plan.command)
+    if plan.resume_arguments and not python_arguments and _goes_on(job, attempt):
+        command += plan.resume_arguments
     if starter:
         command = [environment.python, *starter, *command]
     setup = list(plan.setup)
@@ -134,6 +136,12 @@ def prepare(
     activate = containers.activate if environment.image else activation.activate
     activate(job, environment, variables)
     return Launch(command, folder, variables)
+
+
+def _goes_on(job: Job, attempt: Attempt) -> bool:
+    """Say whether the attempt follows one that ran. A new node's task cannot see the others."""
+    earlier = (job.plan.shape or job.task.attempt(n).start() for n in range(1, attempt.number))
+    return job.plan.is_resumed or any(earlier)
 
 
 def contained(job: Job, environment: Environment, launch: Launch) -> Launch:

@@ -129,6 +129,10 @@ class StallRecord:
                 records.write(self._attempt.stall_record, stall._asdict() if stall else {})
                 if stall and not self._stall:
                     self._attempt.note(f"warning: {stall.describe(now)}")
+                    if self._job.plan.notifies:
+                        from gpuferry.agent.store import notifying
+
+                        notifying.of_stall(self._job, stall.describe(now))
             self._stall = stall
         limit_s = self._job.plan.stall_limit_s
         if stall and limit_s and now >= stall.since + limit_s:

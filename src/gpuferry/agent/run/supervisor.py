@@ -9,21 +9,22 @@ from typing import Callable
 
 from gpuferry.agent.env import provision, writable_copy
 from gpuferry.agent.env.environments import Environment
-from gpuferry.agent.run import gpu_proof, launch, shim
+from gpuferry.agent.run import gpu_proof, launch, pipelines, shim
 from gpuferry.agent.run.allocation import Deferred, NewAllocation, NodeFault
 from gpuferry.agent.run.launch import Launch
 from gpuferry.agent.run.runner import JobRunner
 from gpuferry.agent.run.streams import Streams
 from gpuferry.agent.run.watch import Watch
-from gpuferry.agent.store import working_copy
+from gpuferry.agent.store import earlier_attempts, working_copy
 from gpuferry.agent.store.attempts import Attempt
 from gpuferry.agent.store.blobs import BlobStore
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.pins import wait_for_cleaning
-from gpuferry.core.model.plan import Kind
+from gpuferry.core.model.plan import HOST, Kind
 from gpuferry.core.model.state import Outcome, State
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.quantities import count_of
 from gpuferry.core.system.this_agent import host_name
 from gpuferry.core.system.waiting import Wakeup, duration_s
 
@@ -71,11 +72,18 @@ class Supervisor(JobRunner):
         return outcome
 
     def _run_attempt(self) -> Outcome:
+        if is_next_step := bool(self.job.plan.after) and not self._has_had_its_turn():
+            self._allocation.require_turn()
         self._allocation.prepare()
         with self.job.task.supervisor.beating():
             wait_for_cleaning(self.job.root)
             working_copy.make(self.job, lambda: self.pause(0.2))
             environment = provision.provide(self.job, self.pause, self.note)
+        if is_next_step:
+            pipelines.wait_for_turn(self)
+            pipelines.inherit(self)
+        if self.status.started:
+            self._keep_last_outputs()
         self._allocation.acquire()
         command = self._allocation.complete(self._command(environment))
         if self.job.plan.kind is not Kind.DISTRIBUTED:  # whose tasks are, but not its coordinator
@@ -92,6 +100,25 @@ class Supervisor(JobRunner):
             return self._watch(streams)
         finally:
             streams.close()
+
+    def _has_had_its_turn(self) -> bool:
+        """Say whether the job, or for a trial on a host its sweep, has waited and inherited."""
+        return bool(self.status.started or (self.job.sweep and self.job.plan.scheduler == HOST))
+
+    def _keep_last_outputs(self) -> None:
+        """Copy what the last attempt left, before this one can overwrite it."""
+        if self.attempt.number > 1 and self._allocation.keeps_attempts:
+            with suppress(OSError), self.job.task.supervisor.beating():
+                earlier_attempts.keep(self.job, self.attempt.number - 1)
+
+    def _drop_unchanged_outputs(self) -> None:
+        if (last := self.attempt.number - 1) in earlier_attempts.numbers(self.job):
+            with suppress(OSError), self.job.task.supervisor.beating():
+                if count := earlier_attempts.drop_unchanged(self.job, last):
+                    self.note(
+                        f"this attempt replaced {count_of(count, 'file')} of attempt {last}; "
+                        f"ferry pull {self.job.id} --attempt {last} fetches what was there"
+                    )
 
     def _command(self, environment: Environment) -> Launch:
         if self.job.plan.kind is Kind.DISTRIBUTED:
@@ -110,7 +137,7 @@ class Supervisor(JobRunner):
             warmer = warmers.connect(self.job, command, self.pause, self.note)
         except ColdStart as why:
             self.note(f"starting cold: {why}")
-            if (sweep := self.job.sweep) and self.job.number == 1:  # once, for all trials
+            if (sweep := self.job.sweep) and self.job.number == sweep.trial_numbers()[0]:
                 sweep.task.attempt(1).note(f"starting cold: {why}")
             return shim.start
         return partial(handover.start, warmer)
@@ -123,4 +150,7 @@ class Supervisor(JobRunner):
             for digest in self.job.plan.cargo.trees:
                 files.sync(BlobStore(self.job.root).path(digest))
         watch = Watch(self.job, self.attempt, self.wakeup, self._allocation, streams)
-        return self._allocation.judge(watch, watch.until_ended())
+        outcome = self._allocation.judge(watch, watch.until_ended())
+        if self.attempt.number > 1 and self._allocation.keeps_attempts:
+            self._drop_unchanged_outputs()
+        return outcome

@@ -7,7 +7,7 @@ import os
 import signal
 import time
 from contextlib import suppress
-from typing import Collection, Sequence
+from typing import TYPE_CHECKING, Collection, Sequence
 
 from gpuferry.agent.env import apptainer
 from gpuferry.agent.gpus.reading import Reading
@@ -30,6 +30,9 @@ from gpuferry.core.system.processes import Process
 from gpuferry.core.system.quantities import format_duration
 from gpuferry.core.system.this_agent import host_name
 from gpuferry.core.system.waiting import Wakeup, duration_s
+
+if TYPE_CHECKING:
+    from gpuferry.agent.run.early_stopping import EarlyStopper
 
 _LEFTOVER_GRACE_S = 2  # for helpers that end by themselves once the main process has
 WINDING_DOWN_S = 300
@@ -76,6 +79,7 @@ class Watch:
         self._writes = WriteMonitor(job, attempt)
         self._stalls = StallWatch(job, attempt)
         self._log_space = LogSpace(job, attempt)
+        self._stopper = _early_stopper(job)
         self._leader = attempt.leader()
         self.verdict = attempt.verdict()
         self.grace_s: float = job.plan.grace_s
@@ -98,6 +102,8 @@ class Watch:
                 self._mention_idle_gpu()
                 self._log_space.release()
                 self._writes.record()
+                if self._stopper:
+                    self._stopper.publish()
                 return self._outcome()
             self._allocation.poll(self)
             self._stop_if_due()
@@ -169,6 +175,8 @@ class Watch:
             self._interrupt()
         elif stalled_outcome := self._stalls.poll(self._processes, self._gpus.latest):
             self.stop(stalled_outcome)
+        elif self._stopper and not self.verdict and (behind := self._stopper.poll()):
+            self.stop(behind)
 
     def _mention_idle_gpu(self) -> None:
         if self._gpus.was_always_idle and not self._mentioned_idle_gpu:
@@ -263,6 +271,14 @@ class Watch:
             reason = f"its coordinator on {host_name()} {how}"
         own_code = None if code == FerryError.exit_status else code
         return Outcome(State.FAILED, own_code, reason, f"ferry resume {self._job.id}", True)
+
+
+def _early_stopper(job: Job) -> EarlyStopper | None:
+    if not (job.sweep and job.sweep.plan.trial_table.stops_early):
+        return None
+    from gpuferry.agent.run.early_stopping import EarlyStopper
+
+    return EarlyStopper(job, job.sweep)
 
 
 def _parents_first(family: set[Process]) -> list[Process]:

@@ -69,24 +69,10 @@ class AttachCalls:
 
     def on_visit(self, channel: Channel, job: str, name: str) -> None:
         """Start a shell's service with the folder and the variables of the job's program."""
-        worker = _worker_of(Job.open(self._root, job))
-        deadline = time.monotonic() + _SHELL_START_S
-        attempt = worker.task.last_attempt()
-        wait_until(lambda: _program(worker, attempt) or time.monotonic() > deadline, channel)
-        leader = _program(worker, attempt)
-        if not (leader and leader.is_alive):
-            raise FerryError(f"job {job} is not running", f"ferry show {job}")
-        environ = os.fsdecode(Path(f"/proc/{leader.pid}/environ").read_bytes())
-        variables = dict(entry.partition("=")[::2] for entry in environ.split("\0") if "=" in entry)
-        # The shell is to count as one of the job's processes, but not the service that ends it.
-        variables.pop(ATTEMPT_MARK, None)
-        code = (
-            f"import os, sys; sys.path.append({str(_LIBRARY)!r}); "
-            f"os.environ[{ATTEMPT_MARK!r}] = {str(attempt.path)!r}; "
-            "from _ferry_services import shell; shell.main(sys.argv[1:])"
-        )
-        arguments = [*PYTHON_FLAGS, "-c", code, "--beside", str(leader.pid), name]
-        service = _in_python(worker, arguments, variables)
+        found = Job.open(self._root, job)
+        worker = _worker_of(found)
+        is_running = found.status().is_active
+        service = (_beside_program if is_running else _after_end)(worker, name, channel)
         shell = subprocess.Popen(
             service.command,
             cwd=service.folder,
@@ -100,6 +86,45 @@ class AttachCalls:
         wait_until(lambda: _record(worker, name).exists() or shell.returncode is not None, channel)
         if shell.returncode is not None:
             raise FerryError(f"could not start a shell in job {job}")
+
+
+def _beside_program(worker: Job, name: str, channel: Channel) -> launch.Launch:
+    """Return the command of a shell's service that has the variables of the running program."""
+    deadline = time.monotonic() + _SHELL_START_S
+    attempt = worker.task.last_attempt()
+    wait_until(lambda: _program(worker, attempt) or time.monotonic() > deadline, channel)
+    leader = _program(worker, attempt)
+    if not (leader and leader.is_alive):
+        raise FerryError(f"job {worker.id} is not running", f"ferry show {worker.id}")
+    environ = os.fsdecode(Path(f"/proc/{leader.pid}/environ").read_bytes())
+    variables = dict(entry.partition("=")[::2] for entry in environ.split("\0") if "=" in entry)
+    # The shell is to count as one of the job's processes, but not the service that ends it.
+    variables.pop(ATTEMPT_MARK, None)
+    return _in_python(worker, _service_arguments(attempt, leader.pid, name), variables)
+
+
+def _after_end(worker: Job, name: str, _: Channel) -> launch.Launch:
+    """Return the command of a shell's service in an ended job's environment, with no GPU."""
+    attempt, environment = worker.task.last_attempt(), environments.recorded(worker)
+    if not (environment and attempt.start() and worker.task.work.is_dir()):
+        raise FerryError(f"job {worker.id} never started, so it has no folder", "ferry shell")
+    if not os.path.exists(environment.image or environment.python):
+        raise FerryError(
+            f"the environment of job {worker.id} is not on this machine any more",
+            f"ferry shell --from {worker.id}, which has its outputs and builds one",
+        )
+    arguments = _service_arguments(attempt, os.getpid(), name)
+    command = launch.prepare(worker, attempt, environment, launch.confined_to([]), arguments)
+    return launch.contained(worker, environment, command)
+
+
+def _service_arguments(attempt: Attempt, lasts_as_long_as: int, name: str) -> list[str]:
+    code = (
+        f"import os, sys; sys.path.append({str(_LIBRARY)!r}); "
+        f"os.environ[{ATTEMPT_MARK!r}] = {str(attempt.path)!r}; "
+        "from _ferry_services import shell; shell.main(sys.argv[1:])"
+    )
+    return [*PYTHON_FLAGS, "-c", code, "--beside", str(lasts_as_long_as), name]
 
 
 def wait_until(is_ready: Callable[[], object], channel: Channel) -> None:

@@ -5,12 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from importlib import import_module
 
-from gpuferry.agent.run.controller import JobController, SweepController
+from gpuferry.agent.run import pipelines
+from gpuferry.agent.run.controller import ControllerWrapper, JobController, SweepController
 from gpuferry.agent.run.runner import JobRunner
 from gpuferry.agent.run.spawning import Spawner
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.plan import Plan
+from gpuferry.core.model.state import State, Status
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.waiting import Wakeup
@@ -56,7 +58,8 @@ class Schedulers:
         )
 
     def controller_of(self, job: Job) -> JobController:
-        return self.controller_for(job.plan)
+        controller = self.controller_for(job.plan)
+        return _StepController(controller, self) if job.plan.after else controller
 
     def controller_for(self, plan: Plan) -> JobController:
         """Return the scheduler's controller, wrapped to suit a sweep or a distributed job."""
@@ -71,3 +74,27 @@ class Schedulers:
 
             return (NodeController if plan.is_node else DistributedJobController)(controller)
         return controller
+
+
+class _StepController(ControllerWrapper):
+    """Judges a pipeline's earlier steps before a later one, since one may have been lost."""
+
+    def __init__(self, inner: JobController, schedulers: Schedulers) -> None:
+        super().__init__(inner)
+        self._schedulers = schedulers
+
+    def status(self, job: Job) -> Status:
+        if not job.status().is_active or job.status().started:
+            return self._inner.status(job)
+        for earlier in job.awaited():
+            self._schedulers.controller_of(earlier).status(earlier)
+        if job.broken_prerequisite() and not job.stop_request():
+            pipelines.cancel_if_doomed(job)
+            self._inner.deliver_request(job)
+        status, awaited = self._inner.status(job), job.awaited()
+        if status.state == State.QUEUED and awaited:
+            return status._replace(reason=pipelines.waiting_for(awaited))
+        return status
+
+    def is_active_now(self, job: Job) -> bool:
+        return self.status(job).is_active if job.awaited() else self._inner.is_active_now(job)

@@ -13,9 +13,18 @@ from gpuferry.core.system.quantities import count_of
 
 def finish(job: Job, outcome: Outcome) -> None:
     """Record the end of a job, and that of its sweep if it was the last trial to end."""
-    job.record_end(outcome)
+    _record_end(job, outcome)
     if job.sweep:
         conclude_sweep(job.sweep)
+
+
+def _record_end(job: Job, outcome: Outcome) -> None:
+    """Post first, while the address is still kept, and so that the last report says how it went."""
+    if not job.sweep and job.plan.notifies:
+        from gpuferry.agent.store import notifying
+
+        notifying.of_end(job, job.status_after(outcome))
+    job.record_end(outcome)
 
 
 def conclude_sweep(sweep: Job) -> None:
@@ -29,7 +38,7 @@ def conclude_sweep(sweep: Job) -> None:
         if sweep.exists() and (earlier := sweep.status()).is_active:
             ended = earlier._replace(started=first_start(statuses), trials=count_states(statuses))
             sweep.task.write_status(ended)
-            sweep.record_end(_outcome(sweep, statuses[::-1]))
+            _record_end(sweep, _outcome(sweep, statuses[::-1]))
 
 
 def statuses_of_trials(sweep: Job, status_of: Callable[[Job], Status]) -> Iterator[Status]:
@@ -44,7 +53,7 @@ def statuses_of_trials(sweep: Job, status_of: Callable[[Job], Status]) -> Iterat
 
 
 def count_states(statuses: Sequence[Status]) -> dict[str, int]:
-    return dict(sorted(Counter(status.state for status in statuses).items(), reverse=True))
+    return dict(sorted(Counter(status.label for status in statuses).items(), reverse=True))
 
 
 def first_start(statuses: Sequence[Status]) -> float | None:
@@ -52,13 +61,14 @@ def first_start(statuses: Sequence[Status]) -> float | None:
 
 
 def _outcome(sweep: Job, statuses: Sequence[Status]) -> Outcome:
-    unhappy = [status for status in statuses if status.state != State.SUCCEEDED]
+    unhappy = [status for status in statuses if status.label not in ("succeeded", "stopped")]
     if not unhappy:
         return Outcome(State.SUCCEEDED, 0)
     exit_code = next((code for status in unhappy if (code := status.exit_status)), 0)
     failed = sum(status.state in FAILED_STATES for status in statuses)
     if sweep.stop_request() or not failed:
-        return Outcome(State.CANCELLED, exit_code)
+        reason = None if first_start(statuses) else sweep.broken_prerequisite()
+        return Outcome(State.CANCELLED, exit_code, reason)
     return Outcome(
         State.FAILED,
         exit_code,

@@ -6,6 +6,10 @@ jobs/GROUP/N/                     a lone job is number 0 of its own group
     variables.json                the supervisor that parked it: those that it was submitted with
     request-*  fetched*  frozen/  any agent, a file each
     hold-*  release-*             likewise, when the job is to move to another host
+    inherited.json                the supervisor: the tree of the step that it starts from
+    awaited                       a later step waits for it
+    notified.json  standings/     see `notifying.py` and `run/early_stopping.py`
+    attempt-N/                    see `earlier_attempts.py`
     slurm/  batch.sh  slurm.log   under Slurm; see `slurm/submission.py`
     pods/                         on Kubernetes; see `kubernetes/folder.py`
     spark.log  driver.json        on Spark
@@ -34,12 +38,21 @@ import time
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Callable, Iterator
+from typing import Callable, Iterator, Sequence
 
 from gpuferry.agent.store.attempts import Attempt, Task
 from gpuferry.agent.store.root import Root
-from gpuferry.core.model.plan import SCHEDULERS, Plan
-from gpuferry.core.model.state import CANCEL, INTERRUPT, KILL, REQUESTS, Outcome, State, Status
+from gpuferry.core.model.plan import NOTIFY_URL, SCHEDULERS, Plan
+from gpuferry.core.model.state import (
+    CANCEL,
+    INTERRUPT,
+    KILL,
+    REQUESTS,
+    Outcome,
+    State,
+    Status,
+    ending_in_words,
+)
 from gpuferry.core.system import files, records, tempfiles
 from gpuferry.core.system.errors import FerryError, NewerFormat, NoSuchJob
 from gpuferry.core.system.processes import Process
@@ -47,9 +60,12 @@ from gpuferry.core.system.records import Json
 from gpuferry.core.system.this_agent import host_name
 
 # What a job can require:
-UNDERSTOOD = {*SCHEDULERS, "sweep", "gpu-memory", "distributed", "sandbox", "container"}
+UNDERSTOOD = {
+    *(*SCHEDULERS, "sweep", "gpu-memory", "distributed", "sandbox", "container"),
+    *("pipeline", "resume-arg", "sweep-part"),
+}
 _SIGNALS = {INTERRUPT: signal.SIGINT, CANCEL: signal.SIGTERM, KILL: signal.SIGKILL}
-_JOB_ID = re.compile(r"([a-z0-9]+)(?:\.([0-9]+)|:([a-z]+)-([0-9]+))?")
+_JOB_ID = re.compile(r"([a-z0-9]+)(?:\.([0-9]+))?(?::([a-z]+)-([0-9]+))?")
 
 
 REMOVED = "removed"  # in a group's folder, while that is being deleted
@@ -69,6 +85,7 @@ class Job:
         self.path = _folder_of(root, job_id)
         self.number = int(self.path.name)
         self.logs_receipt = self.path / "fetched-logs"  # a client has had its logs to their end
+        self.awaited_mark = self.path / "awaited"
         self.accepted_by = records.from_row(Process, record["accepted_by"])
         self.task = Task(self.path, role, index, record["plan"].get("project_path", ""))
         self._record = record
@@ -78,8 +95,9 @@ class Job:
     def open(root: Root, job_id: str) -> Job:
         """Return the job, sweep, trial or task with this id."""
         path = _folder_of(root, job_id)
-        if number := int(path.name):
+        if (number := int(path.name)) and ":" not in job_id:
             return Job.open(root, path.parent.name).trial(number)
+        path = path.with_name("0")
         record = records.read(path / "job.json")
         if record is None and (work := surviving_files(path.parent)):
             raise NoSuchJob(
@@ -99,7 +117,37 @@ class Job:
 
     @cached_property
     def plan(self) -> Plan:
-        return Plan.from_json(self._record["plan"])
+        plan = Plan.from_json(self._record["plan"])
+        if plan.cargo.awaited_job and (late := records.read(self.path / "inherited.json")):
+            return plan._replace(cargo=plan.cargo._replace(inherited=late["tree"]))
+        return plan
+
+    def record_inherited(self, digest: str) -> None:
+        """Complete the plan with the tree that the job inherits, which a sweep's trials share."""
+        records.create((self.sweep or self).path / "inherited.json", {"tree": digest})
+        for job in filter(None, (self.sweep, self)):
+            vars(job).pop("plan", None)
+
+    def awaited(self) -> list[Job]:
+        """Return the earlier steps that have not ended."""
+        return [job for job in self._prerequisites().values() if job and job.status().is_active]
+
+    def broken_prerequisite(self) -> str | None:
+        """Return why the job can never start, if an earlier step has not succeeded."""
+        for job_id, job in self._prerequisites().items():
+            status = job.status() if job else None
+            if not (status and (status.is_active or status.state == State.SUCCEEDED)):
+                how = ending_in_words(status) if status else "is gone"
+                return f"job {job_id}, which it waited for, {how}"
+        return None
+
+    def _prerequisites(self) -> dict[str, Job | None]:
+        found: dict[str, Job | None] = dict.fromkeys((self.sweep or self).plan.after)
+        for job_id in found:
+            with suppress(NoSuchJob):
+                job = found[job_id] = Job.open(self.root, job_id)
+                files.names_in(job.task.path)  # which makes NFS look anew
+        return found
 
     def status(self) -> Status:
         return self.task.status()
@@ -107,8 +155,8 @@ class Job:
     def trial(self, number: int) -> Job:
         raise _missing(f"{self.id}.{number}")
 
-    def trial_numbers(self) -> range:
-        return range(0)
+    def trial_numbers(self) -> Sequence[int]:
+        return ()
 
     def trials(self) -> list[Job]:
         return list(map(self.trial, self.trial_numbers()))
@@ -208,6 +256,13 @@ class Job:
             runner.signal(signal.SIGUSR1)
 
     def secrets(self) -> dict[str, str]:
+        """Return the job's secret variables."""
+        return {name: value for name, value in self._kept_secret().items() if name != NOTIFY_URL}
+
+    def notify_url(self) -> str | None:
+        return self._kept_secret().get(NOTIFY_URL)
+
+    def _kept_secret(self) -> dict[str, str]:
         record = records.read((self.sweep or self).path / "secrets.json")
         return record["values"] if record else {}
 
@@ -226,7 +281,7 @@ class Job:
             os.environ.update(record["values"])
 
     def redact(self, text: str) -> str:
-        for value in sorted(self.secrets().values(), key=len, reverse=True):
+        for value in sorted(self._kept_secret().values(), key=len, reverse=True):
             if len(value) >= 4:  # shorter ones would blank out ordinary words and numbers
                 text = text.replace(value, "***")
         return text
@@ -264,6 +319,8 @@ class Job:
         )
 
     def cancelled_while_waiting(self) -> Outcome:
+        if not self.task.status().started and (reason := self.broken_prerequisite()):
+            return Outcome(State.CANCELLED, None, reason)
         exit_code = 128 + _SIGNALS[self.stop_request() or CANCEL]
         again = " again" if self.task.status().started else ""
         return Outcome(State.CANCELLED, exit_code, f"it was cancelled before it started{again}")
@@ -292,15 +349,15 @@ class Sweep(Job):
         return {}
 
     def trial(self, number: int) -> Job:
-        if number not in self.trial_numbers():
-            return super().trial(number)
         if number not in self._trials:
+            if number not in self.trial_numbers():
+                return super().trial(number)
             trial_id, task = f"{self.id}.{number}", self.task
             self._trials[number] = Trial(self, trial_id, self._record, task.role, task.index)
         return self._trials[number]
 
-    def trial_numbers(self) -> range:
-        return range(1, len(self.plan.trial_table.rows) + 1)
+    def trial_numbers(self) -> Sequence[int]:
+        return self.plan.trial_table.numbers
 
     def trials_with_folders(self) -> list[Job]:
         numbers = map(int, filter(str.isdigit, files.names_in(self.path.parent)))
@@ -352,7 +409,7 @@ class Trial(Job):
 
 
 class NodeTask(Job):
-    """One task in a node's folder, GROUPnK:ROLE-INDEX, which is supervised like a job."""
+    """One task in a job's folder, JOB:ROLE-INDEX. Those of a node are supervised like jobs."""
 
     def __init__(self, root: Root, job_id: str, record: Json, role: str, index: int) -> None:
         super().__init__(root, job_id, record, role, index)

@@ -112,6 +112,30 @@ def _fill(job: Job, sandbox: Path, wait: Callable[[], None]) -> None:
         work = work.parent
 
 
+def lay_over(job: Job) -> None:
+    """Add inherited files that were not known when the copy was made. It can be repeated."""
+    store = BlobStore(job.root)
+    for path, entry in _without_mounts(store.entries(job.plan.cargo.inherited or ""), job.plan):
+        target = job.task.make_place(path)
+        with suppress(FileNotFoundError):
+            present = Entry.from_stat(target.lstat(), str(target))
+            unhashed = entry._replace(content="") if entry.kind == tree.FILE else entry
+            if present and (present.kind == entry.kind == tree.FOLDER or present == unhashed):
+                continue
+        files.remove(target)
+        _make(entry, str(target), _copying_from(store))
+    job.task.checkout_mark.touch(0o600)
+
+
+def _make(entry: Entry, target: str, make_file: MakeFile) -> None:
+    if entry.kind == tree.FOLDER:
+        os.mkdir(target, 0o700)
+    elif entry.kind == tree.LINK:
+        os.symlink(entry.content, target)
+    else:
+        make_file(entry, target)
+
+
 def _hide_repositories_above(folder: Path) -> None:
     """Keep git from taking, say, the dotfiles in the user's home for the job's repository."""
     if any(os.path.lexists(parent / ".git") for parent in folder.resolve().parents):
@@ -180,12 +204,8 @@ def check_out(
             continue
         if old:
             files.remove(top / path)
-        if new and new.kind == tree.FOLDER:
-            os.mkdir(f"{top}/{path}", 0o700)
-        elif new and new.kind == tree.LINK:
-            os.symlink(new.content, f"{top}/{path}")
-        elif new:
-            make_file(new, f"{top}/{path}")
+        if new:
+            _make(new, f"{top}/{path}", make_file)
     return modes
 
 

@@ -73,6 +73,10 @@ class KubernetesBackend(engines.EngineBackend):
         topology = spec.shape and engines.fixed_topology(spec.shape, job_id, KUBERNETES)
         if topology and topology.shards:
             self.refuse_unsupported(["shards"])
+        if spec.sweep and (spec.sweep.stops_early or options.notify) and not self._settings.volume:
+            option = "--stop-early" if spec.sweep.stops_early else "--notify"
+            why, hint = _WITHOUT_A_VOLUME["cache"]
+            raise FerryError(f"{option} cannot be honoured for a sweep: {why}", hint)
         model, number = options.gpus or (None, spec.usual_gpus)
         request = (
             GpuRequest(number, model, memory_mib=options.gpu_memory) if number else GpuRequest()

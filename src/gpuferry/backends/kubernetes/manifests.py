@@ -175,7 +175,7 @@ def jobs(
     if topology and (servers := topology.server_nodes):
         parts.append(("-ps", count, servers, servers, 0, options.ps_memory or options.memory))
     labels = {HOLDER_LABEL: site.holder, JOB_LABEL: job_id}
-    has_secrets = options.secret or options.env_file
+    has_secrets = options.secret or options.env_file or options.notify
     image, volume = options.image or STOCK_IMAGE, site.settings.volume or None
     start = [f"{kubernetes.SECRET_FOLDER}/start.py", site.root, bundle.digest(), job_id]
     made = []

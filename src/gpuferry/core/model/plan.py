@@ -19,6 +19,7 @@ NO_INPUT, PIPE, TERMINAL = "none", "pipe", "terminal"
 HOST, SLURM, KUBERNETES, SPARK = SCHEDULERS = ("host", "slurm", "kubernetes", "spark")
 PLACEHOLDER = r"(?<!\$)\{([^{}]*)\}"  # in a sweep; `${NAME}` is a shell's, or Hydra's
 PROVE_GPU = "FERRY_PROVE_GPU"  # a job's variable, which with "0" skips the check on the GPU
+NOTIFY_URL = "_FERRY_NOTIFY_URL"  # travels and is kept with the secrets, but is no variable
 DEFAULT_GRACE_S = 60
 REQUEUEING_S = 10  # the end of a Slurm allocation that is kept free for requeueing the job
 DATA_NAME = "data"  # a data tree has one entry at its top, so that it can be a file or a folder
@@ -156,6 +157,7 @@ class Inputs(NamedTuple):
     resumed_tree: str | None = None
     wheels: str | None = None  # for a host that reaches no index
     image: str | None = None  # holds the file of `--image`, if that is on the user's machine
+    awaited_job: str | None = None  # whose outputs become `inherited` once it has succeeded
 
     @property
     def needed_trees(self) -> list[str]:
@@ -223,6 +225,15 @@ class Sweep(NamedTuple):
     max_parallel: int | None = None
     metric: str | None = None
     resumed: Sequence[str | None] = ()  # by trial: the job on this host whose folder it resumes
+    stops_early: bool = False
+    # On a pool, each host has a part: a sweep with the same table, of which it runs some rows.
+    own_numbers: Sequence[int] = ()  # from 1
+    own_parallel: int | None = None  # its share of `max_parallel`
+    parts: Sequence[str] = ()  # the ids of all parts. The first stands for the whole.
+
+    @property
+    def numbers(self) -> Sequence[int]:
+        return self.own_numbers or range(1, len(self.rows) + 1)
 
 
 class Kind(Enum):
@@ -270,6 +281,10 @@ class Plan(NamedTuple):
     project_path: str = ""  # where the project's copy lies in each task's sandbox
     container: Image | None = None
     stall_limit_s: float | None = None
+    after: Sequence[str] = ()  # jobs on this target that have to succeed first
+    resume_arguments: Sequence[str] = ()  # added whenever it goes on from earlier work
+    is_resumed: bool = False  # even its first attempt does
+    notifies: bool = False
 
     @property
     def scheduler(self) -> str:
@@ -330,6 +345,9 @@ class Plan(NamedTuple):
             "distributed": self.shape,
             "sandbox": self.project_path,
             "container": self.container,
+            "pipeline": self.after,
+            "resume-arg": self.resume_arguments,
+            "sweep-part": self.sweep and self.sweep.parts,
         }
         return [name for name in needs if needs[name]]
 
@@ -340,7 +358,9 @@ class Plan(NamedTuple):
             name=None,
             batch=None,
             warm=False,
-            cargo=self.cargo._replace(resumed_job=None, resumed_tree=None),
+            cargo=self.cargo._replace(resumed_job=None, resumed_tree=None, awaited_job=None),
+            after=(),
+            notifies=False,
             shape=self.topology._replace(endpoints=()),
         )
 
@@ -360,6 +380,9 @@ class Plan(NamedTuple):
             command=with_arguments(self.command),
             variables=variables,
             cargo=self.cargo._replace(resumed_job=resumed),
+            resume_arguments=[fill_in(word, values) for word in self.resume_arguments],
+            is_resumed=bool(resumed),
+            notifies=False,
             sweep=None,
             parameters=values,
             spec={

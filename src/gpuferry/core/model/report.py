@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Mapping, NamedTuple, Sequence
 
-from gpuferry.core.model.state import ACTIVE_STATES, Stall, State, Status
+from gpuferry.core.model.state import ACTIVE_STATES, Stall, State, Status, label_of
 from gpuferry.core.system import records
 from gpuferry.core.system.records import Json
 
@@ -45,6 +45,10 @@ class TrialReport(NamedTuple):
     hosts: Sequence[str] = ()
     allocation: str | None = None
 
+    @property
+    def label(self) -> str:
+        return label_of(self.state, self.reason)
+
     @classmethod
     def from_json(cls, record: Json) -> TrialReport:
         return records.from_json(cls, {**record, "state": State(record["state"])})
@@ -78,6 +82,7 @@ class JobReport(NamedTuple):
     gpus: Sequence[Json] = ()
     folder: str = ""  # its working copy
     python: str | None = None
+    interpreter: str | None = None  # its path
     packages: Sequence[str] = ()
     conda_packages: Sequence[str] | None = None
     modules: Sequence[str] | None = None
@@ -86,6 +91,10 @@ class JobReport(NamedTuple):
     cut_short: Sequence[str] = ()  # the files that were open for writing when it was killed
     wrote_elsewhere: Sequence[str] = ()  # paths outside its working copy
     log_gap: bool = False  # a full disk has lost lines of its log
+
+    after: Sequence[str] = ()  # the jobs that it was to wait for
+    kept_attempts: Sequence[int] = ()  # earlier ones, of which overwritten files can be fetched
+    notification: str | None = None  # "sent", or why not
 
     stalled_since: float | None = None
     stalled_task: str | None = None  # the one that probably holds up the others
@@ -100,6 +109,8 @@ class JobReport(NamedTuple):
     # Only for a sweep:
     trials: Mapping[str, int] | None = None  # how many are in each state
     metric: str | None = None
+    parts: Sequence[str] = ()  # on a pool, the sweeps of all hosts, the first for the whole
+    own_numbers: Sequence[int] = ()  # the trials of this part
 
     # Only for a distributed job, or one of its nodes:
     tasks: Sequence[TaskReport] | None = None

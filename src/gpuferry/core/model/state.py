@@ -14,7 +14,23 @@ INTERRUPT, CANCEL, KILL = REQUESTS = ("interrupt", "cancel", "kill")  # from mil
 WARNING = "warning: "  # begins a note that even --quiet shows
 PAGE_OF_JOBS = 200  # in one answer, so that neither side holds the reports on all
 
+# A new state would need a new format, so a trial that fell behind is cancelled with this reason.
+STOPPED_EARLY = "it was stopped early"
+
 _TIME_LIMIT_STATUS = 124
+_SIGNALS = {  # by their numbers on Linux
+    1: ("HUP", "as when a terminal closes"),
+    4: ("ILL", "so a library was probably built for a newer processor, such as one with AVX"),
+    6: ("ABRT", "by which native code ends itself after a failed check"),
+    7: ("BUS", "as when shared memory (/dev/shm) or a mapped file's disk is full"),
+    8: ("FPE", "an arithmetic fault in native code, such as a division by zero"),
+    9: ("KILL", "as when the host runs out of memory, or an administrator ends it"),
+    11: ("SEGV", "a crash in native code, such as a mismatched CUDA library"),
+    13: ("PIPE", "because it wrote to a program that had ended"),
+    15: ("TERM", "which someone or something other than ferry sent"),
+    24: ("XCPU", "at the host's limit on processor time"),
+    25: ("XFSZ", "at the host's limit on the size of a file"),
+}
 
 
 class State(str, Enum):
@@ -57,6 +73,10 @@ class Status(NamedTuple):
         return self.state in ACTIVE_STATES
 
     @property
+    def label(self) -> str:
+        return label_of(self.state, self.reason)
+
+    @property
     def exit_status(self) -> int:
         """Return the status with which ferry exits for a job that has ended so."""
         if self.state == State.TIMEOUT:
@@ -70,6 +90,30 @@ class Status(NamedTuple):
     def from_json(cls, record: Json) -> Status:
         status = records.from_json(cls, record)
         return status._replace(state=State(status.state))
+
+
+def label_of(state: State, reason: str | None) -> str:
+    """Return the state as tables show it, in which a trial that fell behind is `stopped`."""
+    is_stopped = state == State.CANCELLED and (reason or "").startswith(STOPPED_EARLY)
+    return "stopped" if is_stopped else state.value
+
+
+def ending_in_words(status: Status) -> str:
+    """Return what follows the job's name in a sentence about its end."""
+    words = {
+        "failed": f"failed with status {status.exit_code}" if status.exit_code else "failed",
+        "cancelled": "was cancelled",
+        "stopped": "was stopped",
+        "timeout": "timed out",
+        "lost": "was lost",
+    }
+    return words.get(status.label, status.label)
+
+
+def signal_in_words(exit_code: int | None) -> str | None:
+    """Explain an exit status that stands for a signal."""
+    name, meaning = _SIGNALS.get((exit_code or 0) - 128, (None, None))
+    return name and f"it was ended by the signal SIG{name}, {meaning}"
 
 
 class Outcome(NamedTuple):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from gpuferry.core.model.report import JobReport
-from gpuferry.core.model.state import State
+from gpuferry.core.model.state import State, signal_in_words
 from gpuferry.core.system.errors import UsageError
 from gpuferry.jobs.diagnosis import packages, unsent, versions
 from gpuferry.jobs.diagnosis.failure import Diagnosis, Failure
@@ -112,7 +112,14 @@ def explained(agent: AgentClient, job: KnownJob) -> JobReport:
     if versions.UNBUILT.search(report.reason or ""):
         return report._replace(hint=_with_as_of(report.hint, failure))
     lines = [line for line in agent.log_tail(job.id, report.culprit).splitlines() if line.strip()]
-    if not (found := from_log(lines[-_LINES_THAT_MATTER:], failure)):
+    found = from_log(lines[-_LINES_THAT_MATTER:], failure)
+    if (by_signal := signal_in_words(report.exit_code)) and (
+        not found or found.reason.startswith("perhaps")
+    ):
+        return report._replace(
+            reason=f"{report.reason}: {by_signal}" if report.reason else by_signal
+        )
+    if not found:
         return report
     reason = f"{report.reason}: {found.reason}" if report.reason else found.reason
     hint = _with_as_of(found.hint, failure) if found.blames_versions else found.hint

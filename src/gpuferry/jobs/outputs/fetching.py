@@ -85,7 +85,7 @@ def _pull_trials(
     """Fetch each trial's outputs to a folder with its number. The limit is for all together."""
     pulls, to = main_pulls(agent, sweep, reporter, selection), selection.to
     pull.leave_the_largest(pulls, selection.limit_bytes)
-    whole = Pulled(Path(to).resolve() if to else pull.runs_folder(sweep) / sweep.id)
+    whole = Pulled(Path(to).resolve() if to else pull.own_folder(sweep))
     with ThreadPoolExecutor(trials.CALLS_AT_ONCE) as workers:
         for part in workers.map(Pull.run, pulls):
             whole.absorb(part)

@@ -16,7 +16,7 @@ from gpuferry.core.rpc.supply import Advance
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import DISK_FULL, FerryError
 from gpuferry.core.system.quantities import format_size
-from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.index import KnownJob, whole_id
 from gpuferry.jobs.outputs.output_dir import (
     OutputDir,
     forget_lost_versions,
@@ -63,8 +63,8 @@ class Pulled:
         return not (self.files or self.set_aside or self.skipped or self.too_large)
 
     def absorb(self, part: "Pulled") -> None:
-        """Add the result of a pull that went to a folder inside this one."""
-        prefix = f"{part.folder.name}/"
+        """Add the result of a pull that went to this folder, or to one inside it."""
+        prefix = "" if part.folder == self.folder else f"{part.folder.name}/"
         self.unsettled += [prefix + path for path in part.unsettled]
         self.cut_short += [prefix + path for path in part.cut_short]
         for name in ("files", "too_large", "set_aside", "replaced", "skipped"):
@@ -75,6 +75,10 @@ def runs_folder(job: KnownJob) -> Path:
     if job.project and os.path.isdir(job.project):
         return Path(job.project, RUNS_FOLDER)
     return find_project(Path.cwd()) / RUNS_FOLDER
+
+
+def own_folder(job: KnownJob) -> Path:
+    return runs_folder(job).joinpath(*whole_id(job.id).split("."))
 
 
 def make_runs_folder(runs: Path) -> None:
@@ -128,7 +132,7 @@ class Pull:
         answer, record = agent.outputs(self.source), record_path(job.id, part)
         listed = self._listed = tree.from_json(answer["entries"])
         forget_lost_versions(record, listed)
-        own = self._runs.joinpath(*job.id.split("."), part)
+        own = own_folder(job) / part
         self._own = self._destination = OutputDir(own, record)
         self._staging = self._runs / ".partial" / f"{job.id}{part}"
         if selection.to and (folder := Path(selection.to).resolve()) / part != own:
@@ -331,7 +335,7 @@ class Pull:
         make_runs_folder(self._runs)
         self._own.folder.mkdir(parents=True, exist_ok=True)
         with suppress(OSError):  # a filesystem without links, or a folder by that name
-            replace_link(self._runs / "latest", self._job.id.partition(".")[0])
+            replace_link(self._runs / "latest", whole_id(self._job.id).partition(".")[0])
 
     def _skip(self, path: str, error: FerryError | OSError) -> None:
         """Note why a path is not fetched, such as a name that this filesystem does not allow."""

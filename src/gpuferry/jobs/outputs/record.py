@@ -31,6 +31,7 @@ class Record(NamedTuple):
     folder: str
     report: JobReport  # the host's last, with the cause of a failure
     trials: list[TrialReport]  # of a sweep, with their metrics
+    metrics: Mapping[str, float | None] | None = None  # of any other job
 
     @property
     def has_logs(self) -> bool:
@@ -55,7 +56,7 @@ def load(job_id: str) -> Record | None:
     if not (note := records.read(_note_path(job_id))):
         return None
     rows = list(map(TrialReport.from_json, note["trials"]))
-    return Record(note["folder"], JobReport.from_json(note["report"]), rows)
+    return Record(note["folder"], JobReport.from_json(note["report"]), rows, note.get("metrics"))
 
 
 def with_logs(job: KnownJob) -> Record | None:
@@ -75,7 +76,7 @@ def with_logs(job: KnownJob) -> Record | None:
 def require_on_host(job: KnownJob) -> None:
     """Raise for a job that has been cleaned, of which only the record is left."""
     if job.is_cleaned:
-        fetched = pull.runs_folder(job).joinpath(*job.id.split("."))
+        fetched = pull.own_folder(job)
         raise NoSuchJob(
             f"job {job.id} has been cleaned on {job.target.name}",
             f"ferry logs {job.id} for its logs, or copy the outputs you need from {shown(fetched)}",
@@ -107,7 +108,9 @@ def fetch(agent: AgentClient, job: KnownJob) -> None:
 
 def _fetch(agent: AgentClient, job: KnownJob) -> None:
     folder, rows = _make_folder(job), []
-    report = _fetch_logs(agent, job, folder)
+    with ThreadPoolExecutor(1) as meanwhile:
+        metrics = None if job.is_sweep else meanwhile.submit(agent.metrics, job.id)
+        report = _fetch_logs(agent, job, folder)
     if report.is_active:  # a scheduler has started it again
         return
     job = job._replace(report=report)
@@ -124,7 +127,8 @@ def _fetch(agent: AgentClient, job: KnownJob) -> None:
     temporary.write_text(json.dumps(view, indent=2) + "\n")
     temporary.replace(folder / "job.json")
     files.private_folder(_note_path(job.id).parent)
-    records.write(_note_path(job.id), records.to_json(Record(str(folder), report, rows)))
+    saved = Record(str(folder), report, rows, metrics.result() if metrics else None)
+    records.write(_note_path(job.id), records.to_json(saved))
 
 
 def _fetch_logs(agent: AgentClient, job: KnownJob, folder: Path) -> JobReport:
@@ -160,7 +164,9 @@ def _make_folder(job: KnownJob) -> Path:
         pull.make_runs_folder(runs := pull.runs_folder(job))
     else:
         runs = homes.state_folder() / "runs"
-    folder = runs.joinpath(*job.id.split("."), pull.RECORD_FOLDER)
+    folder = runs.joinpath(*index.whole_id(job.id).split("."), pull.RECORD_FOLDER)
+    if job.is_sweep and job.last_report.parts:  # each host's part has a record of its own
+        folder /= job.id
     folder.mkdir(0o700, parents=True, exist_ok=True)
     return folder
 

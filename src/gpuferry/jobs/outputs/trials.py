@@ -4,32 +4,15 @@ import csv
 import io
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
+from gpuferry.core.model.metric import Metric
 from gpuferry.core.model.report import JobReport, TrialReport
 from gpuferry.core.model.state import State
+from gpuferry.jobs.index import whole_id
 from gpuferry.link.client import AgentClient
 
 CALLS_AT_ONCE = 8
-_LESS_IS_BETTER = re.compile(
-    r"(loss(es)?|error|entropy|perplexity|divergence)(?![a-z])"
-    r"|(?<![a-z])(err|cost|time|latency"
-    r"|mae|mse|rmse|mape|msle|nll|ppl|wer|cer|fid|bpb|bpc|eer)(?![a-z])"
-)
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?(e[-+]\d+)?")
-
-
-class Metric(NamedTuple):
-    name: str
-    less_is_better: bool
-
-    @classmethod
-    def parse(cls, text: str) -> "Metric":
-        """Parse `NAME`, `NAME:min` or `NAME:max`."""
-        name, _, direction = text.rpartition(":")
-        if name and direction in ("min", "max"):
-            return cls(name, direction == "min")
-        return cls(text, bool(_LESS_IS_BETTER.search(text.lower())))
 
 
 def metric_of(report: JobReport | None, typed: str | None) -> Metric | None:
@@ -38,9 +21,9 @@ def metric_of(report: JobReport | None, typed: str | None) -> Metric | None:
 
 
 def figure(metrics: Mapping[str, float | None], name: str) -> str:
-    if name not in metrics:
+    if (spelt := Metric(name, True).name_in(metrics)) is None:
         return "-"
-    return "nan" if metrics[name] is None else f"{metrics[name]:.6g}"
+    return "nan" if metrics[spelt] is None else f"{metrics[spelt]:.6g}"
 
 
 def fetch(agent: AgentClient, sweep_id: str, metric: Metric | None = None) -> list[TrialReport]:
@@ -50,12 +33,11 @@ def fetch(agent: AgentClient, sweep_id: str, metric: Metric | None = None) -> li
 def ranked(trials: list[TrialReport], metric: Metric | None) -> list[TrialReport]:
     """Sort the trials by the metric: those that succeeded first, then others with a value."""
     if metric is None:
-        return trials
+        return sorted(trials, key=lambda trial: int(trial.id.partition(".")[2]))
 
     def rank(trial: TrialReport) -> tuple[bool, bool, float]:
-        value = trial.metrics.get(metric.name)
-        signed = (value or 0) * (1 if metric.less_is_better else -1)
-        return value is None, trial.state != State.SUCCEEDED, signed
+        value = metric.find(trial.metrics)
+        return value is None, trial.state != State.SUCCEEDED, metric.cost(value)
 
     return sorted(trials, key=rank)
 
@@ -68,10 +50,15 @@ def as_csv(trials: Sequence[TrialReport], metric: Metric | None) -> bytes:
     headings = [f"{{{name}}}" if name in taken else name for name in names]
     writer.writerow(map(_as_text, ["job", "state", *headings, *figures]))
     for trial in trials:
-        values = [_as_cell(trial.parameters[name]) for name in names]
-        writer.writerow([trial.id, trial.state, *values, *map(trial.metrics.get, figures)])
-    # Without the mark, Excel reads UTF-8 as something else.
-    return text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig", "replace")
+        values = [as_cell(trial.parameters[name]) for name in names]
+        found = [metric.find(trial.metrics)] if metric else []
+        writer.writerow([whole_id(trial.id), trial.label, *values, *found])
+    return for_spreadsheets(text.getvalue())
+
+
+def for_spreadsheets(text: str) -> bytes:
+    """Encode CSV. Without the mark, Excel reads UTF-8 as something else."""
+    return text.encode("ascii" if text.isascii() else "utf-8-sig", "replace")
 
 
 class _Verbatim(float):
@@ -85,7 +72,7 @@ class _Verbatim(float):
     __str__ = __repr__
 
 
-def _as_cell(value: str) -> str | float:
+def as_cell(value: str) -> str | float:
     if not _PLAIN_NUMBER.fullmatch(value):
         return _as_text(value)
     number = _Verbatim(value)

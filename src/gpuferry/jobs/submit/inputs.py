@@ -9,13 +9,14 @@ from typing import NamedTuple
 from gpuferry import backends
 from gpuferry.core.model.plan import Console, Inputs, Plan
 from gpuferry.core.model.report import JobReport, TrialReport
-from gpuferry.core.model.state import FAILED_STATES, State
+from gpuferry.core.model.state import FAILED_STATES
+from gpuferry.core.model.tree import Tree
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob, UsageError
 from gpuferry.core.system.records import Json
 from gpuferry.jobs import index
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.reporter import Reporter
+from gpuferry.jobs.reporter import ConsoleReporter, Reporter
 from gpuferry.jobs.submit.packing import Packer
 from gpuferry.link.client import AgentClient
 from gpuferry.plan import as_of, containers
@@ -25,7 +26,7 @@ from gpuferry.plan.needs import discovery
 from gpuferry.plan.needs.model import Needs
 from gpuferry.plan.options import Options, kept_by_rerun, merge
 from gpuferry.plan.planner import JobRequest
-from gpuferry.plan.program import SERVICE, Program
+from gpuferry.plan.program import COMMAND, SERVICE, SHELL, Program
 from gpuferry.plan.projects import find_project
 from gpuferry.plan.spec import Spec
 
@@ -48,7 +49,7 @@ def load_previous(job: KnownJob, on: str | None, links: ExitStack, *, resume: bo
     from gpuferry.jobs.outputs import record
 
     record.require_on_host(job)
-    if job.pool:
+    if job.pool and not (job.is_sweep or "." in job.id):
         from gpuferry.jobs import failover
 
         job, on = failover.by_any_host(job), None
@@ -79,7 +80,7 @@ def spec_again(earlier: PreviousJob, typed: Json, reporter: Reporter) -> Spec:
     if overrides.get("as_of") == as_of.COMMIT:  # the code is the job's, so the commit is too
         overrides["as_of"] = as_of.day_of_commit(project, stored.get("commit") or "HEAD")
     options = merge(inherited, overrides)
-    before = job.pool or job.target
+    before = job.target if "." in job.id else job.pool or job.target
     target = user.target(options.on or before.name, options.via)
     if not (options.on or "via" in typed) and target.place != before.place:
         target = before  # the name has come to mean something else
@@ -100,21 +101,30 @@ def what_is_left(spec: Spec, earlier: PreviousJob, only_failed: bool) -> Spec | 
 
     Of a sweep, that is all trials, the failed ones, or when resuming, the unfinished.
     """
+    from gpuferry.jobs import pool_sweeps, status
+
     sweep = earlier.plan.sweep
+    parts = status.refresh(pool_sweeps.parts_of(earlier.job)[1:], ConsoleReporter(quiet=True))
     if only_failed or (sweep and earlier.resume):
-        _require_ended(earlier.report)
+        for report in (earlier.report, *(part.last_report for part in parts)):
+            _require_ended(report)
     if sweep is None:
         return None if only_failed and earlier.report.state not in FAILED_STATES else spec
     trials = earlier.agent.trials(earlier.job.id, with_metrics=False)
+    for part in parts:
+        with backends.connect(part.target) as backend:
+            trials += backend.agent.trials(part.id, with_metrics=False)
+    trials.sort(key=lambda trial: int(trial.id.partition(".")[2]))
     if only_failed:
         trials = [trial for trial in trials if trial.state in FAILED_STATES]
     elif earlier.resume:
-        trials = [trial for trial in trials if trial.state != State.SUCCEEDED]
-        if spec.target.place != earlier.job.target.place:
+        trials = [trial for trial in trials if trial.label not in ("succeeded", "stopped")]
+        if spec.target.place != (earlier.job.pool or earlier.job.target).place:
             raise FerryError("a sweep resumes only where it ran", "ferry resume for each trial")
     resumed = [_folder_to_resume(trial, earlier.plan) for trial in trials if earlier.resume]
     rows = [[trial.parameters[name] for name in sweep.names] for trial in trials]
-    return spec._replace(sweep=sweep._replace(rows=rows, resumed=resumed)) if rows else None
+    left = sweep._replace(rows=rows, resumed=resumed, own_numbers=(), own_parallel=None, parts=())
+    return spec._replace(sweep=left) if rows else None
 
 
 def _folder_to_resume(trial: TrialReport, plan: Plan) -> str | None:
@@ -128,7 +138,9 @@ def gather(
 ) -> JobRequest:
     trees = _pack_again(spec, earlier, packer) if earlier else _pack(spec, packer)
     trees = trees._replace(image=_pack_image(spec, earlier, packer))
-    if spec.options.from_ and not (earlier and earlier.as_it_was):
+    if spec.options.from_ in spec.options.after:
+        trees = trees._replace(inherited=None, awaited_job=spec.options.from_)
+    elif spec.options.from_ and not (earlier and earlier.as_it_was):
         trees = trees._replace(inherited=_inherited(spec, trees.code, packer, links))
     job_request = JobRequest(new_id(), time.time(), spec, Needs(), trees, console)
     if earlier:
@@ -193,12 +205,18 @@ def _pack_image(spec: Spec, earlier: PreviousJob | None, packer: Packer) -> str 
 def _pack_again(spec: Spec, earlier: PreviousJob, packer: Packer) -> Inputs:
     packer.add_host(earlier.agent)
     trees = earlier.plan.cargo
+    if trees.awaited_job and not (trees.inherited or spec.options.from_):
+        raise FerryError(
+            f"job {earlier.job.id} never got the outputs of job {trees.awaited_job}",
+            f"ferry rerun {earlier.job.id} --from JOB, with the job that replaces that one",
+        )
+    had = trees = trees._replace(awaited_job=None)
     data = {path: trees.data.get(path) or packer.add_data(spec, path) for path in spec.options.data}
     trees = trees._replace(data=data, resumed_job=None, resumed_tree=None, wheels=None)
     if earlier.as_it_was and (resumed := earlier.plan.cargo.resumed_job):
         return trees._replace(resumed_tree=_freeze(earlier.agent, resumed, spec.options))
     if earlier.as_it_was:
-        return earlier.plan.cargo._replace(data=data, wheels=None)
+        return had._replace(data=data, wheels=None)
     if not earlier.resume or spec.sweep:
         return trees
     _require_ended(earlier.report)
@@ -208,11 +226,25 @@ def _pack_again(spec: Spec, earlier: PreviousJob, packer: Packer) -> Inputs:
             f"incomplete; to use a whole copy, put it in the project and run with --from"
         )
     if not earlier.report.started:  # it has no folder of its own: start as it would have
-        return earlier.plan.cargo._replace(data=data, wheels=None)
+        return had._replace(data=data, wheels=None)
     if spec.target.place == earlier.job.target.place or spec.target.is_pool:  # until one is chosen
         return trees._replace(resumed_job=earlier.job.id)
     whole = _freeze(earlier.agent, earlier.job.id, spec.options)
     return trees._replace(resumed_tree=whole)
+
+
+def project_now(job: KnownJob) -> tuple[Tree, Packer]:
+    """Return the files that the job's command would send today, and the means of reading them."""
+    project = Path(job.project) if job.project else find_project(Path.cwd())
+    if not project.is_dir():
+        raise UsageError(f"the project {project} is gone", f"ferry code {job.id} --to DIR")
+    script = next(iter(job.report.command if job.report else ()), "")
+    is_shell = (project / job.folder / script).suffix in (".sh", ".sbatch", ".slurm")
+    path = os.path.normpath(os.path.join(job.folder, script))
+    program = Program(SHELL, [script], path) if is_shell else Program(COMMAND, [script])
+    packer = Packer(ConsoleReporter(quiet=True))
+    spec = Spec(project, job.folder, program, merge(job.options or {}), job.target, ())
+    return packer.look_at_code(spec), packer
 
 
 def _require_ended(report: JobReport) -> None:

@@ -22,11 +22,10 @@ def prepared(
     spec: Spec, earlier: "PreviousJob | None", reporter: "Reporter", *, has_console: bool = False
 ) -> Iterator[tuple["Submission", Sequence["Offer"]]]:
     """Yield the submission, connected for the block, and any pool's offers, its own first."""
-    if spec.options.from_:  # once, so that every later step means the same job
-        from gpuferry.jobs import index
+    if spec.options.from_ or spec.options.after:
+        from gpuferry.jobs.submit import pipelines
 
-        source = index.find(spec.options.from_, say=reporter.say)
-        spec = spec._replace(options=spec.options._replace(from_=source.id))
+        spec = pipelines.resolve(spec, reporter)
     if spec.options.is_distributed:
         from gpuferry.jobs.connections import ConnectionPool
         from gpuferry.jobs.submit.distributed import submission
@@ -39,6 +38,19 @@ def prepared(
         from gpuferry.jobs.submit import pools
 
         offers = pools.offers(spec, earlier, reporter)
+        if spec.sweep:
+            from gpuferry.jobs.connections import ConnectionPool
+            from gpuferry.jobs.submit import spreading
+
+            parts = spreading.divide(spec.sweep, offers)
+            if len(parts) > 1:
+                with ConnectionPool() as connection_pool:
+                    yield (
+                        spreading.PoolSweep(spec.target, parts, earlier, reporter, connection_pool),
+                        (),
+                    )
+                return
+            offers = [offer for offer in offers if offer.spec.target == parts[0].target]
         spec = offers[0].spec
     with backends.connect(spec.target) as backend:
         backend.link.on_trouble = reporter.say

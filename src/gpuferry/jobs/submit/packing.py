@@ -53,7 +53,7 @@ class Packer:
         self._contents: dict[str, bytes] = {}
         self._trees: dict[str, tuple[tree.Tree, int]] = {}  # with their sizes when encoded
         self._project = Path()
-        self._code: tree.Tree = {}
+        self.code: tree.Tree = {}
         self._new: set[str] = set()  # the hashes of files that no host is likely to have
         self._hashes: list[Hashes] = []
         self._data_sets: dict[str, DataSet] = {}  # by their trees
@@ -61,7 +61,7 @@ class Packer:
 
     def add_code(self, spec: Spec) -> str:
         options = spec.options
-        mounts = {*options.data, *options.link, *options.cache, *containers.paths_in_project(spec)}
+        mounts = _mounts_of(spec)
         listed = listing.list_project(spec.project, mounts, options.env_file)
         listing.require_program(spec.project, listed, spec.program, mounts)
         listing.add_named_folders(spec.project, spec.folder, spec.program, listed)
@@ -78,8 +78,17 @@ class Packer:
             entries.update(self._git_folder(spec.project, repository, entries, mounts))
             if spec.project.is_relative_to(repository.top):
                 self.repository = repository
-        self._project, self._code = spec.project, entries
+        self._project, self.code = spec.project, entries
         return self.add_tree(entries)
+
+    def look_at_code(self, spec: Spec) -> tree.Tree:
+        """Return the files that a launch would send now, without a word or a `.git`."""
+        listed = listing.list_project(spec.project, _mounts_of(spec), spec.options.env_file)
+        entries = self._hash(listed._replace(warnings=[]), spec.project)
+        if spec.program.kind == SHELL and (path := spec.program.path) in listed.files:
+            entries[path] = self._as_unix_text(spec.project / path, entries[path])
+        self._project, self.code = spec.project, entries
+        return entries
 
     def add_data(self, spec: Spec, path: str) -> str:
         from gpuferry.plan.data_sets import DataSet  # late, since most launches have none
@@ -178,7 +187,7 @@ class Packer:
         if digest in self._files:
             return self._files[digest]
         if path := self._code_paths_by_hash.get(digest):
-            return f"{self._project}/{path}", self._code[path].size
+            return f"{self._project}/{path}", self.code[path].size
         in_data = (
             data.find(digest, only_large=only_large)
             for only_large in (True, False)
@@ -188,9 +197,7 @@ class Packer:
 
     @cached_property
     def _code_paths_by_hash(self) -> dict[str, str]:
-        return {
-            entry.content: path for path, entry in self._code.items() if entry.kind == tree.FILE
-        }
+        return {entry.content: path for path, entry in self.code.items() if entry.kind == tree.FILE}
 
     def _leave_out(self, paths: dict[str, str], spec: Spec) -> None:
         self.left_out.update(paths)
@@ -255,6 +262,11 @@ class Packer:
         digest = files.digest_of(content)
         self._contents[digest] = content
         return digest
+
+
+def _mounts_of(spec: Spec) -> set[str]:
+    options = spec.options
+    return {*options.data, *options.link, *options.cache, *containers.paths_in_project(spec)}
 
 
 def _warn_of_credentials(left_out: Mapping[str, str], spec: Spec, reporter: Reporter) -> None:

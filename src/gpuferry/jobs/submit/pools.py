@@ -35,6 +35,11 @@ class Offer(NamedTuple):
     def starts_now(self) -> bool:
         return bool(self.outlook["starts_now"] and self.plan["gpus"]["number"])
 
+    def room(self, *, only_free: bool) -> int:
+        """Return how many such jobs the host can run at once. Without GPUs, hosts count alike."""
+        gpus = self.outlook["free_gpus" if only_free else "gpus"]
+        return gpus // number if (number := self.plan["gpus"]["number"]) else 1
+
     @property
     def rank(self) -> tuple[float, ...]:
         """The key by which offers are sorted, the best first."""
@@ -71,7 +76,10 @@ def offers(
 
     targets = [member.target for member in members.values()]
     answers = connections.query_all(
-        targets, ask, lambda offer: offer.starts_now and not spec.shape, connection_pool
+        targets,
+        ask,
+        lambda offer: offer.starts_now and not (spec.shape or spec.sweep),
+        connection_pool,
     )
     found = list(connections.answered(answers, reporter.warn).values())
     on_gpu = [offer for offer in found if offer.plan["gpus"]["number"]]

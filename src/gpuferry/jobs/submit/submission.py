@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from threading import Thread
 from typing import NamedTuple
 
 from gpuferry.backends.base import Backend, Receipt
 from gpuferry.core.model.facts import HostFacts
-from gpuferry.core.model.plan import Console
+from gpuferry.core.model.plan import NOTIFY_URL, Console
 from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.state import KILL
 from gpuferry.core.system import records
@@ -70,6 +71,7 @@ class Submission:
         self.new_packer: Callable[[], Packer] = lambda: Packer(reporter)
         self.inherited: str | None = None  # a tree that the packer has, to lay over the code
         self.secrets = read_secrets(spec.options)
+        self._notify_url = {NOTIFY_URL: spec.options.notify} if spec.options.notify else {}
 
     def preview(self) -> Preview:
         with ExitStack() as links:
@@ -111,9 +113,12 @@ class Submission:
                 with ExitStack() as links:
                     job_request = self._gather(packer, links)
                     # Under one id, the host starts only one snapshot, should two reach it.
-                    return self._send(
+                    job = self._send(
                         job_request._replace(id=self.sent.id) if self.sent else job_request, packer
                     )
+                if packer.code:  # not a daemon, so that it is done before ferry exits
+                    Thread(target=_keep_code, args=(job_request.inputs.code, packer)).start()
+                return job
             except ContentChanged as change:
                 culprit = packer.distrust(change.message)
                 self._reporter.detail(f"{culprit} changed while it was being sent")
@@ -174,6 +179,7 @@ class Submission:
         return KnownJob(
             job_request.id, job_request.submitted, spec.target, None,
             str(spec.stands_in_for or spec.project), spec.folder, records.to_json(spec.options),
+            code=job_request.inputs.code,
         )  # fmt: skip
 
     def _send(self, job_request: JobRequest, packer: Packer) -> KnownJob:
@@ -256,7 +262,7 @@ class Submission:
             try:
                 return self.backend.submit(
                     request,
-                    self.secrets,
+                    {**self.secrets, **(self._notify_url if request["plan"]["notifies"] else {})},
                     lambda channel: upload(link, channel, packer, first, self._reporter),
                 )
             except LinkLost:
@@ -274,6 +280,12 @@ class Submission:
 
     def _plan(self, job_request: JobRequest, facts: HostFacts, packer: Packer) -> Planned:
         return plan_for(self.backend, job_request, facts, packer)
+
+
+def _keep_code(digest: str, packer: Packer) -> None:
+    from gpuferry.jobs import code_store
+
+    code_store.keep(digest, packer.code, packer)
 
 
 def plan_for(

@@ -7,6 +7,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 
+from gpuferry.core.model.metric import Metric
 from gpuferry.core.model.state import CANCEL
 from gpuferry.core.system.errors import FerryError, NoSuchJob
 from gpuferry.core.system.records import Json
@@ -64,7 +65,7 @@ def curves(request: Request) -> Response:
 def ranking(request: Request) -> Response:
     sweep = responses.job_of(request)
     agent, typed = responses.agent_of(request, sweep), request.query_params.get("metric")
-    metric = trials.metric_of(sweep.report, typed) or trials.Metric.parse("val_loss")
+    metric = trials.metric_of(sweep.report, typed) or Metric.parse("val_loss")
     rows = trials.fetch(agent, sweep.id, metric)
     by_name: dict[tuple[str, str], list[Line]] = {}
     begun = [row for row in rows if row.started][:_MOST_OVERLAID]

@@ -27,8 +27,11 @@ class HostJobController(JobController):
         self._root = root
 
     def admit(self, job: Job, facts: HostFacts) -> None:
-        """Queue a new job now, so that the time spent preparing it does not cost it its place."""
-        is_new = not job.task.supervisor.generation()
+        """Queue a new job now, so that the time spent preparing it does not cost it its place.
+
+        A later step of a pipeline queues only when its turn has come.
+        """
+        is_new = not (job.task.supervisor.generation() or job.plan.after)
         if is_new and (job.plan.gpus.number or job.plan.sweep):
             Waitlist(self._root).add(job, facts.gpus)
 

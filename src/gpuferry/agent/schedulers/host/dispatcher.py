@@ -281,7 +281,8 @@ class _TrialFeeder:
         self._controller = controller
         # Where no GPU sets a limit, the processors do.
         natural_limit = None if sweep.plan.gpus.number else len(os.sched_getaffinity(0))
-        self._limit = sweep.plan.trial_table.max_parallel or natural_limit
+        table = sweep.plan.trial_table
+        self._limit = table.own_parallel or table.max_parallel or natural_limit
         trials = sweep.trials()
         self._started = [trial for trial in trials if trial.task.has_status()]
         self._waiting = deque(trial for trial in trials if not trial.task.has_status())

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 
 from gpuferry.agent.run.allocation import Allocation, RunningAttempt
+from gpuferry.agent.run.runner import JobRunner
 from gpuferry.agent.schedulers import node_facts
 from gpuferry.agent.schedulers.kubernetes import folder
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model import kubernetes
-from gpuferry.core.model.kubernetes import RETRY_HINT
+from gpuferry.core.model.kubernetes import RETRY_HINT, HolderAccess
 from gpuferry.core.model.state import Outcome, State
 from gpuferry.core.system.errors import FerryError
 
@@ -28,7 +29,10 @@ def disappearance(job: Job) -> Outcome:
 class PodAllocation(Allocation):
     """The GPUs are the pod's from its start. An eviction leaves a retry to the next pod."""
 
-    _has_gpus = False
+    def __init__(self, runner: JobRunner) -> None:
+        super().__init__(runner)
+        self._has_gpus = False
+        self.keeps_attempts = not HolderAccess.mounted().holder  # else they would go with the pod
 
     @property
     def _is_evicted(self) -> bool:

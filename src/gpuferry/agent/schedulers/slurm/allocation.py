@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from gpuferry.agent.env import profiles
-from gpuferry.agent.run import launch, runner, watchdog
+from gpuferry.agent.run import launch, pipelines, runner, watchdog
 from gpuferry.agent.run.allocation import Allocation, Deferred, RunningAttempt
 from gpuferry.agent.run.runner import JobRunner
 from gpuferry.agent.run.supervisor import Supervisor
@@ -80,6 +80,24 @@ class SlurmAllocation(Allocation):
     def check(self) -> None:
         if self._signals.is_ending:
             raise FerryError("Slurm ended the allocation before the job could start")
+
+    def require_turn(self) -> None:
+        """Leave if an earlier step has been submitted anew, or Slurm has lost it with its node."""
+        from gpuferry.agent.schedulers.slurm.staging import ids_of_awaited
+
+        pipelines.cancel_if_doomed(self._job)
+        self._runner.pause(0)
+        if not self._job.awaited():
+            return
+        in_queue: set[str] = set()
+        with suppress(FerryError):
+            in_queue = {number for [number] in commands.table("squeue", ["ArrayJobID"], "--me")}
+        ids = ids_of_awaited(self._job)
+        if ids and all(slurm_id.partition("_")[0] in in_queue for slurm_id in ids):
+            self._submit_anew()
+        if self._submission.is_latest():
+            self._submission.open_next()  # which the next contact submits, after judging that step
+        raise Deferred
 
     def prepare(self) -> None:
         runner = self._runner
@@ -279,9 +297,9 @@ class SlurmAllocation(Allocation):
         with suppress(FerryError):
             commands.run("sbatch", "--version")  # a node that cannot must not fence this job off
             submission = self._submission.open_next()
-            extra = [f"--dependency=afterany:{self._id}"]  # this attempt may still be saving
-            extra += [f"--exclude={nodes}"] if (nodes := self._nodes_to_avoid()) else []
-            submit_once(self._job, submission, time.sleep, held=False, extra=extra)
+            extra = [f"--exclude={nodes}"] if (nodes := self._nodes_to_avoid()) else []
+            after = [self._id]  # this attempt may still be saving
+            submit_once(self._job, submission, time.sleep, held=False, extra=extra, after=after)
             submission.hand_over()
 
 

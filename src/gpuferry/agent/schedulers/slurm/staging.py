@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 from contextlib import suppress
 from typing import Callable, Sequence, TypeVar
 
 from gpuferry.agent.distributed.node import keras
 from gpuferry.agent.env import profiles, provision
+from gpuferry.agent.run import pipelines
 from gpuferry.agent.run.runner import JobRunner
 from gpuferry.agent.schedulers.slurm import commands, queue
 from gpuferry.agent.schedulers.slurm.commands import Refused, Unreachable
@@ -57,6 +59,7 @@ class Stager(JobRunner):
 
     def _stage(self) -> None:
         profiles.adopt()  # for the build, and for the job, as if the user had typed sbatch
+        self._await_slurm_ids()
         builds_here = not self._batch.builds_on_node
         if builds_here and provision.needs_building(self.job):
             self._submit_once(held=True)
@@ -73,6 +76,15 @@ class Stager(JobRunner):
             )
         self._refuse_if_hopeless(slurm_job)
         self._submission.hand_over()
+
+    def _await_slurm_ids(self) -> None:
+        """Wait until Slurm has the earlier steps, so that this one can depend on them."""
+        while self.job.plan.after and not self._submission.slurm_job():
+            is_known = ids_of_awaited(self.job) is not None
+            pipelines.cancel_if_doomed(self.job)
+            self.pause(0 if is_known else 0.5)
+            if is_known:
+                return
 
     def _build_with_few_threads(self) -> None:
         limits = {name: value for name, value in _FEW_THREADS.items() if name not in os.environ}
@@ -135,6 +147,7 @@ def submit_once(
     *,
     held: bool,
     extra: Sequence[str] = (),
+    after: Sequence[str] = (),
 ) -> SlurmJob:
     """Call sbatch, unless Slurm has the job from a call whose reply was lost."""
     batch = job.plan.slurm_request
@@ -149,6 +162,10 @@ def submit_once(
         script = script.replace(job.path / "batch.sh")
         # On the command line too, or the user's SBATCH_* variables would win over them.
         options = [*batch.options, *extra]
+        # With `afterok`, a step would die of an earlier one's being submitted anew for a retry.
+        if after := [*after, *(ids_of_awaited(job) or ())]:
+            own = re.findall(r"^#SBATCH --dependency=(\S+)$", batch.script, re.M)[-1:]
+            options.append(f"--dependency={','.join([*own, ':'.join(['afterany', *after])])}")
         if submission.was_held():
             options.append("--hold")
         if job.sweep:
@@ -160,6 +177,18 @@ def submit_once(
     slurm_job = submission.slurm_job()
     assert slurm_job
     return slurm_job
+
+
+def ids_of_awaited(job: Job) -> list[str] | None:
+    """Return Slurm's ids for the earlier steps that have not ended, or None if one has none."""
+    ids = []
+    for step in job.awaited():
+        resubmitted = (t for t in step.trials_with_folders() if not Submission(t).is_the_sweeps)
+        for part in (step, *(trial for trial in resubmitted if trial.status().is_active)):
+            if not (slurm_job := Submission(part).slurm_job()):
+                return None
+            ids.append(slurm_job.id)
+    return ids
 
 
 def _recover(job: Job, submission: Submission) -> None:

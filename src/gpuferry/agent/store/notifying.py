@@ -1,0 +1,137 @@
+"""Posts to a job's `--notify` address when it ends or stalls, and records how that went.
+
+One request suits three services. Slack shows the body's `text` and Discord its `content`, and the
+headers are templates by which ntfy picks from it.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import time
+from contextlib import suppress
+
+from gpuferry.agent.store import logs, metrics
+from gpuferry.agent.store.jobs import Job
+from gpuferry.core.model.metric import Metric
+from gpuferry.core.model.state import FAILED_STATES, State, Status, ending_in_words, signal_in_words
+from gpuferry.core.system import records, threads
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.quantities import format_duration
+from gpuferry.core.system.records import Json
+from gpuferry.core.system.this_agent import host_name
+
+_PATIENCE_S = 10  # by which the job's end is held back
+_TRIES = 3
+_MOST_METRICS, _MOST_LETTERS = 3, 300
+_IS_TELLING = re.compile(r"(?i)^(val|eval|test)|loss|acc")
+_HEADERS = {
+    "Content-Type": "application/json",
+    "User-Agent": "gpuferry",  # Discord's front turns away Python's own
+    "X-Template": "yes",
+    "X-Title": "{{.title}}",
+    "X-Message": "{{.text}}",
+}
+
+
+def of_end(job: Job, status: Status) -> None:
+    """Post the job's end. Of several processes that record the same end, one does."""
+    with suppress(OSError, FerryError):
+        unanswered = {"problem": "ferry's process ended while it was posting"}
+        if records.create(job.path / "notified.json", unanswered):
+            took = (
+                f" after {format_duration(time.time() - status.started)}" if status.started else ""
+            )
+            lines = [_cause(job, status), _figures(job) if status.started else None]
+            _post(job, status.state, ending_in_words(status) + took, lines, "notified.json")
+
+
+def of_stall(job: Job, description: str) -> None:
+    with suppress(OSError, FerryError):
+        _post(job, "stalled", "has stalled", [description], "stall-notified.json")
+
+
+def outcome(job: Job) -> str | None:
+    """Return "sent", or why the latest post failed, or None if none has been due."""
+    record = records.read(job.path / "notified.json") or records.read(
+        job.path / "stall-notified.json"
+    )
+    return (f"not sent: {record['problem']}" if record["problem"] else "sent") if record else None
+
+
+def _cause(job: Job, status: Status) -> str | None:
+    if status.reason or status.state not in FAILED_STATES:
+        return status.reason
+    said = logs.tail(job.task.last_attempt(), "stderr", 4096).strip().splitlines()
+    return signal_in_words(status.exit_code) or "".join(said[-1:])
+
+
+def _figures(job: Job) -> str | None:
+    """Return a sweep's best trial, or a few of a job's last metrics."""
+    if not job.plan.sweep:
+        values = metrics.final_values(job)
+        names = sorted(filter(_IS_TELLING.search, values), key=lambda name: name[0] not in "vVeE")
+        shown = (names or list(values))[:_MOST_METRICS]
+        return ", ".join(f"{name} {_number(values[name])}" for name in shown)
+    tally = ", ".join(f"{count} {state}" for state, count in (job.status().trials or {}).items())
+    metric = Metric.parse(job.plan.sweep.metric or "")
+    done = [trial for trial in job.trials_with_folders() if trial.status().state == State.SUCCEEDED]
+    ranked = {trial: metric.find(metrics.final_values(trial)) for trial in done if metric.name}
+    best = min(ranked, key=lambda trial: metric.cost(ranked[trial]), default=None)
+    if best is None or ranked[best] is None:
+        return tally
+    row = " ".join(f"{name}={value}" for name, value in best.plan.parameters.items())
+    return f"{tally}; the best {metric.name} is {_number(ranked[best])}, of {best.id} ({row})"
+
+
+def _number(value: float | None) -> str:
+    return "nan" if value is None else f"{value:.6g}"
+
+
+def _post(job: Job, state: str, what: str, lines: list[str | None], record_name: str) -> None:
+    plan = job.plan
+    title = f"{plan.name or ' '.join(plan.spec['command'])[:60]} {what}"
+    parts = [f"{title} (job {job.id} on {plan.target})", *filter(None, lines)]
+    text = "\n".join(job.redact(part)[:_MOST_LETTERS] for part in parts)
+    body = {
+        "text": text,
+        "content": text,
+        "title": job.redact(title),
+        "job": job.id,
+        "state": state,
+    }
+    body_for_discord = {**body, "allowed_mentions": {"parse": []}}  # a log cannot call @everyone
+    problems: list[str | None] = [f"no answer within {_PATIENCE_S} s"]
+    # In a thread, since looking up a name has no time limit.
+    threads.in_background(lambda: problems.append(_send(job, body_for_discord))).join(_PATIENCE_S)
+    problem = problems[-1] and job.redact(f"from {host_name()}: {problems[-1]}")
+    records.write(job.path / record_name, {"problem": problem})
+    if problem:
+        job.task.last_attempt().note(f"warning: the notification was not sent {problem}")
+
+
+def _send(job: Job, body: Json) -> str | None:
+    """Post, and return what went wrong."""
+    from http.client import HTTPException
+    from urllib import error, request
+
+    if not (url := job.notify_url()):
+        return "its address is not known here"
+    variables = {**os.environ, **job.plan.variables, **job.secrets()}
+    proxies = {
+        n.lower()[:-6]: v for n, v in variables.items() if n.lower().endswith("_proxy") and v
+    }
+    opener = request.build_opener(request.ProxyHandler(proxies))
+    for number in range(_TRIES):
+        time.sleep(number / 2)
+        try:
+            with opener.open(request.Request(url, json.dumps(body).encode(), _HEADERS), timeout=4):
+                return None
+        except error.HTTPError as refusal:
+            problem = f"the server answered {refusal.code} {refusal.reason}"
+            if refusal.code < 500 and refusal.code != 429:
+                break
+        except (OSError, ValueError, HTTPException) as failure:
+            problem = str(getattr(failure, "reason", failure))
+    return problem

@@ -1,0 +1,150 @@
+"""Keeps the source that each job was sent, so that it outlasts the job's host and later edits.
+
+Content is stored once, compressed, under its hash. Large files are left to the host.
+"""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from gpuferry import backends
+from gpuferry.core.model import tree
+from gpuferry.core.model.tree import Entry, Tree
+from gpuferry.core.rpc.file_stream import tap
+from gpuferry.core.rpc.supply import Supplier
+from gpuferry.core.system import files, tempfiles
+from gpuferry.core.system.errors import FerryError
+from gpuferry.jobs.index import KnownJob
+from gpuferry.link import transfer
+from gpuferry.link.client import AgentClient
+from gpuferry.plan import homes
+
+LARGEST_BYTES = 10**6
+_MOST_NEW_BYTES, _MOST_NEW_FILES = 20 * 10**6, 5000  # for one job
+_SOURCE_SUFFIXES = (".py", ".sh", ".ipynb", ".cu", ".cpp", ".h", ".toml", ".yaml", ".yml", ".cfg")
+
+
+def keep(digest: str, code: Tree, supplier: Supplier) -> None:
+    """Store a tree and its small files, source first. One that has just been edited is missed."""
+    with suppress(OSError):
+        if _path(digest).exists():
+            return
+        stored = _Stored()
+        new = [
+            row for row in _without_git(code) if _is_small(row[1]) and row[1].content not in stored
+        ]
+        new.sort(key=lambda row: (not row[0].endswith(_SOURCE_SUFFIXES), row[1].size))
+        room = _MOST_NEW_BYTES
+        for _, entry in new[:_MOST_NEW_FILES]:
+            if (room := room - entry.size) >= 0:
+                _add(entry.content, supplier)
+        _add(digest, supplier)
+
+
+class Code:
+    """The files that one job was sent. What is not kept here is read from its host."""
+
+    def __init__(self, job: KnownJob, connections: ExitStack) -> None:
+        self._job = job
+        self._connections = connections
+        self._agent: AgentClient | None = None
+        digest = job.code or (None if job.is_cleaned else self._host().plan(job.id).cargo.code)
+        if not (encoded := digest and self._read(digest)):
+            raise FerryError(
+                f"the code of job {job.id} is neither kept here nor on {job.target.name} any more",
+                f"ferry show {job.id} for its commit",
+            )
+        self.entries = dict(_without_git(tree.decode(encoded)))
+
+    def read(self, path: str) -> bytes | None:
+        return self._read(self.entries[path].content)
+
+    def chunks(self, path: str) -> Iterator[bytes]:
+        """Yield a file's content. Raise if it is nowhere any more."""
+        digest = self.entries[path].content
+        if (content := _load(digest)) is None:
+            yield from transfer.from_hosts([self._host()], digest)(0)
+        else:
+            yield content
+
+    def _read(self, digest: str) -> bytes | None:
+        if (content := _load(digest)) is not None:
+            return content
+        with suppress(FerryError):
+            return b"".join(transfer.from_hosts([self._host()], digest)(0))
+        return None
+
+    def _host(self) -> AgentClient:
+        if not self._agent:
+            self._agent = self._connections.enter_context(backends.connect(self._job.target)).agent
+        return self._agent
+
+
+@contextmanager
+def opened(job: KnownJob) -> Iterator[Code]:
+    with ExitStack() as connections:
+        yield Code(job, connections)
+
+
+def changed_paths(one: Tree, other: Tree) -> list[str]:
+    """Return the files and links that differ in content, or that only one tree has."""
+    ours, theirs = (
+        {path: entry.content for path, entry in _without_git(each) if entry.kind != tree.FOLDER}
+        for each in (one, other)
+    )
+    return sorted({path for path, _ in ours.items() ^ theirs.items()})
+
+
+class _Stored:
+    """Tells which hashes are in the store, by one listing of each of its folders."""
+
+    def __init__(self) -> None:
+        self._top = _path("00").parents[1]
+        self._shards: dict[str, set[str]] = {}
+
+    def __contains__(self, digest: str) -> bool:
+        if (shard := digest[:1]) not in self._shards:
+            self._shards[shard] = set(files.names_in(self._top / shard))
+        return digest in self._shards[shard]
+
+
+def _is_small(entry: Entry) -> bool:
+    return entry.kind == tree.FILE and entry.size <= LARGEST_BYTES
+
+
+def _without_git(code: Tree) -> Iterator[tuple[str, Entry]]:
+    return (row for row in code.items() if not tree.is_in_git_folder(row[0]))
+
+
+def _add(digest: str, supplier: Supplier) -> None:
+    with suppress(FerryError):
+        packer = zlib.compressobj(1)
+        packed: list[bytes] = []
+        chunks = supplier.source(digest)(0)
+        if (
+            files.digest_and_size(tap(chunks, lambda c: packed.append(packer.compress(c))))[0]
+            != digest
+        ):
+            return
+        temporary = tempfiles.name_for(files.private_folder(_path(digest).parent) / digest)
+        try:
+            temporary.write_bytes(b"".join(packed) + packer.flush())
+            temporary.replace(_path(digest))
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def _load(digest: str) -> bytes | None:
+    path = _path(tree.check_digest(digest))
+    try:
+        return zlib.decompress(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except zlib.error:  # a power cut came before it was on disk
+        path.unlink(missing_ok=True)
+        return None
+
+
+def _path(digest: str) -> Path:
+    return homes.state_folder() / "code" / digest[:1] / digest

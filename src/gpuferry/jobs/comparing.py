@@ -1,0 +1,116 @@
+"""Finds what differs between runs: their arguments, variables, packages and results."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from gpuferry.core.model.metric import Metric
+from gpuferry.core.model.plan import fill_in
+from gpuferry.core.system.errors import FerryError
+from gpuferry.jobs import index, pool_sweeps, status, views
+from gpuferry.jobs.connections import ConnectionPool
+from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.outputs import record
+from gpuferry.jobs.reporter import Reporter
+
+_OPTION = re.compile(r"--?[^\W\d][^=\s]*")
+_ASSIGNMENT = re.compile(r"(-{0,2}[+~]{0,2}[^\W\d][\w./@-]*)=(.*)", re.DOTALL)
+_COUNTERS = ("epoch", "step")
+
+
+class Run(NamedTuple):
+    job: KnownJob
+    metrics: Mapping[str, float | None]
+
+
+def runs_of(jobs: Sequence[KnownJob], reporter: Reporter) -> list[Run]:
+    """Return each job with its metrics, and in place of a sweep, its trials."""
+    singles = []
+    for job in (part for named in jobs for part in pool_sweeps.parts_of(named)):
+        report = job.report
+        numbers = report and (
+            report.own_numbers or range(1, sum((report.trials or {}).values()) + 1)
+        )
+        singles += [job._replace(id=f"{job.id}.{n}", report=None) for n in numbers or ()] or [job]
+    saved = {job.id: found for job in singles if (found := record.load(job.id))}
+    live = [job for job in singles if job.id not in saved and not job.is_cleaned]
+    current = {job.id: job for job in status.refresh(live, reporter)}
+    runs = []
+    with ConnectionPool() as connection_pool:
+        for job in singles:
+            found = saved.get(job.id)
+            job = job._replace(report=found.report) if found else current.get(job.id, job)
+            metrics = found and found.metrics
+            if metrics is None and job.report and not (job.is_cleaned or job.report.stale):
+                with suppress(FerryError):
+                    metrics = connection_pool[job.target].agent.metrics(job.id)
+            runs += [Run(job, metrics or {})] if job.report else []
+    return runs
+
+
+def ranked(runs: Sequence[Run], metric: Metric) -> list[Run]:
+    return sorted(runs, key=lambda run: metric.cost(metric.find(run.metrics)))
+
+
+def differences(runs: Sequence[Run]) -> dict[str, dict[str, list[str | None]]]:
+    """Return, by kind and then by name, each run's value of whatever is not the same in all."""
+    facts = {
+        "arguments": [arguments_of(run.job.last_report.command) for run in runs],
+        "variables": [_variables(run.job) for run in runs],
+        "packages": [_packages(run.job) for run in runs],
+    }
+    found = {}
+    for kind, by_run in facts.items():
+        names = dict.fromkeys(name for values in by_run for name in values)
+        rows = {name: [values.get(name) for values in by_run] for name in names}
+        found[kind] = {name: row for name, row in rows.items() if len(set(row)) > 1}
+    return found
+
+
+def metric_names(runs: Sequence[Run], metric: Metric | None) -> list[str]:
+    names = list(dict.fromkeys(name for run in runs for name in run.metrics))
+    if metric:
+        return [metric.name_in(names) or metric.name]
+    return sorted(names, key=lambda name: name not in _COUNTERS)
+
+
+def overview(run: Run) -> dict[str, str]:
+    report = run.job.last_report
+    commit = report.commit and report.commit[:8] + ("+edits" if report.dirty else "")
+    return {
+        "job": index.whole_id(report.id),
+        "name": report.name or "-",
+        "state": views.state(report),
+        "time": views.run_time(report),
+        "commit": commit or "-",
+    }
+
+
+def arguments_of(command: Sequence[str]) -> dict[str, str]:
+    """Name a command's words: by the option before them, as `NAME=VALUE`, or else by position."""
+    values: dict[str, list[str]] = {"program": []}
+    name, words = "program", list(command)
+    if words[:1] in (["-m"], ["--"]):
+        values[name].append(words.pop(0))
+    for word in words:
+        if assignment := _ASSIGNMENT.fullmatch(word):
+            values.setdefault(assignment[1], []).append(assignment[2])
+            name = "program"
+        elif _OPTION.fullmatch(word):
+            values.setdefault(name := word, [])
+        else:
+            values[name].append(word)
+    return {name: " ".join(words) or "yes" for name, words in values.items()}
+
+
+def _variables(job: KnownJob) -> dict[str, str]:
+    given, parameters = (job.options or {}).get("env", {}), job.last_report.parameters or {}
+    return {name: fill_in(value, parameters) for name, value in given.items()}
+
+
+def _packages(job: KnownJob) -> dict[str, str]:
+    report = job.last_report
+    pins = (re.split(r"==| @ |$", line, maxsplit=1) for line in report.packages)
+    python = {"python": report.python} if report.python else {}
+    return {**python, **{name: version or "yes" for name, version in pins}}

@@ -1,0 +1,77 @@
+"""Settles who waits for the jobs that a new one comes `--after`: its target, or this machine."""
+
+from collections.abc import Sequence
+
+from gpuferry.core.model.state import State, Status, ending_in_words
+from gpuferry.core.system.errors import FerryError
+from gpuferry.jobs import connections, follow, index, migration, pool_sweeps, status
+from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.reporter import Reporter
+from gpuferry.plan import spec as specs
+from gpuferry.plan.spec import Spec
+
+
+def resolve(spec: Spec, reporter: Reporter) -> Spec:
+    """Return the spec with ids for the earlier jobs, and in `after` those that its target awaits.
+
+    If the target cannot wait for them, this does.
+    """
+    options = spec.options
+
+    def find(reference: str) -> list[KnownJob]:
+        job = migration.try_to_settle(index.find(reference, say=reporter.say), reporter)
+        return pool_sweeps.parts_of(job)
+
+    steps = status.refresh([part for name in options.after for part in find(name)], reporter)
+    source = find(options.from_)[0] if options.from_ else None
+    for job in status.refresh([source], reporter) if source and not source.is_sweep else ():
+        steps += [job] if job.is_active and not job.last_report.stale else []
+    steps = [step for step in steps if step.last_report.state != State.SUCCEEDED]
+    placed = _beside(spec, steps) if steps else spec
+    if obstacle := (_why_not_there(spec, steps) if placed is None else None):
+        if not options.dry_run:
+            _wait_here(steps, obstacle, reporter, is_detached=options.detach)
+        steps = []
+    spec, after = placed or spec, list(dict.fromkeys(step.id for step in steps))
+    return spec._replace(options=spec.options._replace(after=after, from_=source and source.id))
+
+
+def _beside(spec: Spec, steps: Sequence[KnownJob]) -> Spec | None:
+    """Return the spec for the place that has all the steps, if that can wait for them."""
+    is_on_hosts = not spec.target.address.startswith(("slurm:", "spark:"))
+    if spec.target.address.startswith("k8s:") or (is_on_hosts and spec.options.is_distributed):
+        return None
+    places = {None if step.is_cleaned else step.target.place for step in steps}
+    members = specs.for_members(spec).values() if spec.target.is_pool else [spec]
+    return next((member for member in members if places == {member.target.place}), None)
+
+
+def _why_not_there(spec: Spec, steps: Sequence[KnownJob]) -> str:
+    names = sorted({step.target.name for step in steps})
+    if names != [spec.target.name] and not (spec.target.is_pool and len(names) == 1):
+        return f"{spec.target.name} cannot see the jobs on {' and '.join(names)}"
+    if spec.target.address.startswith("k8s:"):
+        return "no pod may start another, and one that waited would hold its GPU"
+    if spec.options.is_distributed:
+        return "the nodes of a distributed job are started from here"
+    return f"{names[0]} is not in {spec.target.name}"
+
+
+def _wait_here(
+    steps: Sequence[KnownJob], obstacle: str, reporter: Reporter, *, is_detached: bool
+) -> None:
+    """Return once all the steps have succeeded, and raise if one does not."""
+    for step in sorted(steps, key=lambda step: step.is_active):
+        if step.is_active:
+            needs_this_machine = f"waiting for job {step.id} needs this computer, since {obstacle}"
+            if is_detached:
+                hint = (
+                    "without -d, and keep ferry running; or both steps on one host or Slurm cluster"
+                )
+                raise FerryError(needs_this_machine, hint)
+            reporter.warn(f"{needs_this_machine}; the project is sent when that job has succeeded")
+            with connections.connect(step.target, reporter) as backend:
+                step = follow.await_end(backend.agent, step, None)
+        if (report := step.last_report).state != State.SUCCEEDED:
+            how = ending_in_words(Status(report.state, report.exit_code, reason=report.reason))
+            raise FerryError(f"job {step.id} {how}, so nothing is started", f"ferry logs {step.id}")

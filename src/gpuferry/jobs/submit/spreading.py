@@ -1,0 +1,115 @@
+"""Divides a sweep's trials among the hosts of a pool, and submits each host's part."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from gpuferry.core.model.plan import Console, Sweep
+from gpuferry.core.model.state import KILL
+from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.quantities import count_of
+from gpuferry.core.system.threads import side_by_side
+from gpuferry.jobs import index
+from gpuferry.jobs.connections import ConnectionPool
+from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.reporter import Reporter, WithoutBars
+from gpuferry.jobs.submit.inputs import PreviousJob
+from gpuferry.jobs.submit.packing import Packer
+from gpuferry.jobs.submit.pools import Offer
+from gpuferry.jobs.submit.submission import Submission
+from gpuferry.plan.config import Target
+from gpuferry.plan.planner import JobRequest
+from gpuferry.plan.spec import Spec
+
+
+def deal(count: int, weights: Sequence[int]) -> list[list[int]]:
+    """Deal out the numbers from 1 in turns, so that each hand's size follows its weight."""
+    hands: list[list[int]] = [[] for _ in weights]
+    for number in range(1, count + 1):
+        takers = (place for place, weight in enumerate(weights) if weight)
+        hands[min(takers, key=lambda p: (len(hands[p]) + 1) / weights[p])].append(number)
+    return hands
+
+
+def divide(sweep: Sweep, offers: Sequence[Offer]) -> list[Spec]:
+    """Return a spec for each host that gets trials. A resumed trial stays where its folder is."""
+    weights = [offer.room(only_free=True) for offer in offers]
+    if not any(weights):
+        weights = [max(offer.room(only_free=False), 1) for offer in offers]
+    limits: Sequence[int | None] = [None] * len(offers)
+    if sweep.max_parallel:
+        limits = weights = [len(hand) for hand in deal(sweep.max_parallel, weights)]
+    hands = deal(len(sweep.rows), weights)
+    places = [offer.spec.target.place for offer in offers]
+    for number, earlier in enumerate(sweep.resumed, 1):
+        if earlier and (job := index.load(earlier.partition(".")[0])):
+            if job.target.place not in places:
+                raise FerryError(
+                    f"trial {earlier} can resume only on {job.target.name}, which is out of reach",
+                    "again later, or ferry resume for each trial",
+                )
+            next(hand for hand in hands if number in hand).remove(number)
+            hands[places.index(job.target.place)].append(number)
+    return [
+        offer.spec._replace(sweep=sweep._replace(own_numbers=sorted(hand), own_parallel=limit))
+        for offer, hand, limit in zip(offers, hands, limits, strict=True)
+        if hand
+    ]
+
+
+class PoolSweep(Submission):
+    """Submits every part, or if one is refused, ends the others."""
+
+    def __init__(
+        self,
+        pool: Target,
+        specs: Sequence[Spec],
+        earlier: PreviousJob | None,
+        reporter: Reporter,
+        connection_pool: ConnectionPool,
+    ) -> None:
+        super().__init__(connection_pool[specs[0].target], specs[0], Console(), reporter, earlier)
+        self._parts = [
+            _Part(
+                pool, connection_pool, spec, reporter if spec is specs[0] else WithoutBars(reporter)
+            )
+            for spec in specs
+        ]
+
+    def withdraw(self) -> None:
+        for part in self._parts:
+            if part.sent:
+                with suppress(FerryError):
+                    part.backend.cancel(part.sent.id, KILL)
+
+    def _send(self, job_request: JobRequest, packer: Packer) -> KnownJob:
+        ids = [index.part_id(job_request.id, number) for number in range(len(self._parts))]
+        try:
+            jobs = side_by_side(
+                lambda place: self._parts[place].send(job_request, ids, place, packer),
+                range(len(ids)),
+            )
+        except FerryError:
+            self.withdraw()
+            raise
+        shares = (f"{len(j.last_report.own_numbers)} on {j.target.name}" for j in jobs)
+        total = count_of(sum(len(job.last_report.own_numbers) for job in jobs), "trial")
+        self._reporter.say(f"{total}: {', '.join(shares)}")
+        return jobs[0]
+
+
+class _Part(Submission):
+    def __init__(
+        self, pool: Target, connection_pool: ConnectionPool, spec: Spec, reporter: Reporter
+    ) -> None:
+        super().__init__(connection_pool[spec.target], spec, Console(), reporter)
+        self._pool = pool
+
+    def send(
+        self, of_whole: JobRequest, ids: Sequence[str], place: int, packer: Packer
+    ) -> KnownJob:
+        assert self._spec.sweep
+        spec = self._spec._replace(sweep=self._spec.sweep._replace(parts=ids))
+        return self._send(of_whole._replace(id=ids[place], spec=spec), packer)
+
+    def _known(self, job_request: JobRequest) -> KnownJob:
+        return super()._known(job_request)._replace(pool=self._pool)

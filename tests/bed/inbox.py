@@ -1,0 +1,44 @@
+"""A server on loopback that records what is posted to it. It can run in another network."""
+
+import json
+import subprocess
+import sys
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+
+class Inbox:
+    def __init__(self, lab, enter=()):
+        """`enter` are words that go before its command."""
+        self._log = lab.folder / "inbox"
+        self._log.touch()
+        command = [*enter, sys.executable, __file__, self._log]
+        self._server = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        self.url = f"http://127.0.0.1:{self._server.stdout.readline().strip()}/secret-topic"
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with self._server:
+            self._server.kill()
+
+    @property
+    def posts(self):
+        return [json.loads(line) for line in self._log.read_text().split("\n")[:-1]]
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        with open(sys.argv[1], "ab") as log:
+            log.write(self.rfile.read(int(self.headers["Content-Length"])) + b"\n")
+        self.send_response(404 if "gone" in self.path else 204)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+if __name__ == "__main__":
+    with HTTPServer(("127.0.0.1", 0), _Handler) as server:
+        print(server.server_port, flush=True)
+        server.serve_forever()

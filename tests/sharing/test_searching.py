@@ -1,0 +1,143 @@
+"""Sweeps that stop trials early and use a whole pool, and the logs that they read."""
+
+import json
+import math
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpuferry.agent.store import metrics
+from gpuferry.core.model.metric import Metric, Standing
+from gpuferry.jobs.submit.spreading import deal
+from gpuferry.plan import sweeps
+from tests.bed.gpus import StandInGpus
+
+LOSS = Metric.parse("loss")
+CURVES = st.integers(1, 20).flatmap(
+    lambda length: st.lists(
+        st.lists(st.none() | st.floats(0, 9), min_size=length, max_size=length),
+        min_size=1,
+        max_size=9,
+    )
+)
+quick = settings(max_examples=60, deadline=None, derandomize=True)
+
+
+def search(curves, chance, metric=LOSS):
+    """Advance the trials in any order. Return how many values each had logged when it ended."""
+    logged, running = [0] * len(curves), list(range(len(curves)))
+    while running:
+        trial = chance.choice(running)
+        logged[trial] += 1
+        standings = [Standing.of(c[:n], metric) for c, n in zip(curves, logged, strict=True)]
+        own = standings.pop(trial)
+        if own.has_fallen_behind(standings) or logged[trial] == len(curves[trial]):
+            assert logged[trial] < len(curves[trial]) or not own.has_fallen_behind(standings)
+            running.remove(trial)
+    return logged
+
+
+@quick
+@given(CURVES, st.randoms(use_true_random=True))
+def test_some_trial_finishes_and_none_is_stopped_at_its_end_or_its_first_value(curves, chance):
+    logged = search(curves, chance)
+    assert max(logged) == len(curves[0]) and min(logged) >= min(2, len(curves[0]))
+
+
+@quick
+@given(CURVES, st.randoms(use_true_random=True))
+def test_a_trial_that_is_always_the_best_finishes(curves, chance):
+    assert search([[-1.0] * len(curves[0]), *curves], chance)[0] == len(curves[0])
+
+
+@quick
+@given(CURVES, st.randoms(use_true_random=True))
+def test_the_direction_is_only_a_sign(curves, chance):
+    state, upside_down = chance.getstate(), [[v and -v for v in curve] for curve in curves]
+    logged = search(curves, chance)
+    chance.setstate(state)
+    assert search(upside_down, chance, Metric.parse("accuracy")) == logged
+
+
+def test_a_trial_that_diverges_is_behind_whatever_it_had_before():
+    diverged = Standing.of([0.1, None], LOSS)
+    assert diverged.costs == [math.inf] and diverged.has_fallen_behind([Standing.of([9] * 3, LOSS)])
+
+
+@quick
+@given(st.integers(0, 60), st.lists(st.integers(0, 8), min_size=1, max_size=4).filter(any))
+def test_each_trial_goes_to_one_host_by_its_share(count, weights):
+    hands = deal(count, weights)
+    assert sorted(number for hand in hands for number in hand) == list(range(1, count + 1))
+    assert all(len(h) >= count * w // sum(weights) for h, w in zip(hands, weights, strict=True))
+    assert not any(hand for hand, weight in zip(hands, weights, strict=True) if not weight)
+
+
+def test_names_tell_which_way_is_better():
+    lower, higher = ["valMAE", "val_l1", "testRMSE", "L2"], ["mAP", "f1", "val_acc", "top1", "all1"]
+    assert all(Metric.parse(name).less_is_better for name in lower)
+    assert not any(Metric.parse(name).less_is_better for name in higher)
+
+
+@pytest.mark.parametrize(
+    ("path", "content"),
+    [
+        ("log.csv", '"Epoch","Val_Loss"\n0,3\n1,2\n'),
+        ("results.csv", "     epoch,   val_loss\n         0,  3\n         1,  2\n"),
+        ("logs/version_0/metrics.csv", "step,val_loss,epoch\n1,,0\n1,3,0\n2,,1\n2,2,1\n"),
+        ("metrics.jsonl", '{"val_loss": 3}\n{"val_loss": 2}\n{"val_'),
+        ("out/trainer_state.json", json.dumps({"log_history": [{"val_loss": n} for n in (3, 2)]})),
+    ],
+)
+def test_a_series_is_read_from_logs_as_people_write_them(tmp_path, path, content):
+    (tmp_path / "log").write_text(content)
+    job = SimpleNamespace(task=SimpleNamespace(locate=lambda _: tmp_path / "log"))
+    assert Metric.parse("val_loss").find(metrics.longest_series(job, [path])) == [3, 2]
+
+
+@pytest.mark.parametrize(
+    ("second_line", "count"), [("1/s,,(ms)", 2), ("-,name,[s]", 2), ("auto,sgd,none", 3)]
+)
+def test_a_row_of_units_is_no_trial(tmp_path, second_line, count):
+    (table := tmp_path / "t.csv").write_text(f"lr,how,wait\n{second_line}\n0.1,adam,5\n1,sgd,7\n")
+    assert len(sweeps.build([], None, table, None)[0].rows) == count
+
+
+def test_trials_that_fall_behind_are_stopped_and_the_sweep_succeeds(lab, gpu6):
+    lab.write("trials.csv", "LOSS\n1\n5\n")
+    script = """echo epoch,loss >log.csv
+        for n in 0 1 2; do echo $n,$0 >>log.csv; [ $n$0 != 15 ] || sleep 99; done"""
+    options = ("--trials=trials.csv", "--metric=loss", "--stop-early")
+    table = lab.ferry("sweep", *options, "--", "sh", "-c", script, "{loss}").stdout
+    assert [line.split()[1] for line in table.splitlines()[1:]] == ["succeeded", "stopped"]
+    assert lab.json("show", "latest")["trials"] == {"succeeded": 1, "stopped": 1}
+    assert "nothing of job" in lab.ferry("resume", "latest").stderr
+
+
+@pytest.mark.heavy
+def test_a_sweep_uses_the_whole_pool_and_is_one_job_to_every_command(lab):
+    for name, count in ("a", 1), ("b", 2):
+        lab.host(name, gpus=StandInGpus(lab.folder / f"gpus-{name}", count))
+    lab.configure('default = "lab"\n[targets.lab]\non = ["a", "b"]')
+    script = "echo $0; printf '{\"loss\": %s}' $0 >metrics.json; [ $0 -gt 2 -o -e again ] || { touch again; exit 1; }"
+    sweep = ("--grid=n=1..6", "--metric=loss", "--", "sh", "-c", script, "{n}")
+    done = lab.ferry("sweep", "--name=all", *sweep, status=1)
+    assert "2 on a, 4 on b" in done.stderr
+    [listed] = lab.json("ls")
+    job = listed["id"]
+    assert (listed["hosts"], listed["trials"]) == (["a", "b"], {"succeeded": 4, "failed": 2})
+    ranking = [f"{job}.{number}" for number in (3, 4, 5, 6, 1, 2)]
+    assert [line.split()[0] for line in done.stdout.splitlines()[1:]] == ranking
+    assert [row["id"] for row in lab.json("show", "all")["results"]] == ranking
+    assert lab.outputs() == [*"123456", "trials.csv"] and len(lab.json("pull", job)["files"]) == 8
+    assert [lab.ferry("logs", f"all.{number}").stdout for number in (1, 2)] == ["1\n", "2\n"]
+    assert len(lab.ferry("logs", job).stdout.splitlines()) == 6
+    assert len(lab.json("compare", job)["jobs"]) == 6
+    assert "1 on a, 1 on b" in lab.ferry("resume", job).stderr
+    slow = lab.json("sweep", "-d", "--grid=n=300..305", "--", "sleep", "{n}")["id"]
+    assert lab.json("cancel", slow)[0]["trials"] == {"cancelled": 6}
+    lab.ferry("wait", slow, status=143)
+    lab.ferry("clean", job)
+    assert len(lab.json("ls")) == len(lab.json("ls", "--on", "lab")) == 2
