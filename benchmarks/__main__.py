@@ -16,6 +16,7 @@ from benchmarks import (
     memory,
     privacy,
     scale,
+    searching,
     sharing,
     slurm,
     training,
@@ -29,7 +30,7 @@ from tests.bed.lab import Lab
 BENCHMARKS = {
     m.__name__.rpartition(".")[2]: m.measure
     for m in (
-        *(launch, warm, training, transfer, memory, sharing),
+        *(launch, warm, training, transfer, memory, sharing, searching),
         *(slurm, distributed, privacy, interactive, kubernetes, views, scale),
     )
 } | {"transfer-tenfold": transfer.measure_tenfold}

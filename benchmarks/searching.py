@@ -20,7 +20,7 @@ x = numpy.random.normal(size=(24_000, 20)).astype("float32")
 hidden = numpy.tanh(x @ numpy.random.normal(size=(20, 32)) / 2)
 y = (hidden @ numpy.random.normal(size=(32, 10))).argmax(1)
 dense = keras.layers.Dense
-model = keras.Sequential([dense(int(width), "relu"), dense(int(width), "relu"), dense(10, "softmax")])
+model = keras.Sequential([*(dense(int(width), "relu") for _ in "ab"), dense(10, "softmax")])
 model.compile(keras.optimizers.SGD(lr, momentum), "sparse_categorical_crossentropy")
 log = keras.callbacks.CSVLogger("log.csv")
 model.fit(x, y, 64, {EPOCHS}, verbose=0, validation_split=0.2, callbacks=[log])

@@ -74,7 +74,7 @@ def test_a_shell_in_a_running_job_sees_what_it_sees_and_ends_with_it(lab, place)
     terminal.expect(pexpect.EOF)
     terminal.close()
     assert "left behind" not in lab.ferry("wait", job).stderr
-    assert "not running" in lab.ferry("shell", job, status=125).stderr
+    assert lab.ferry("shell", job, input=line, status=5).stdout == "0.25  \n"
 
 
 def test_a_shell_in_a_distributed_job_is_beside_its_first_worker(lab, gpu6):

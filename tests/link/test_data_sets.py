@@ -98,9 +98,9 @@ def test_small_files_are_stored_once_and_only_changed_or_purged_ones_travel_agai
 
 def test_a_job_whose_data_was_purged_while_it_waited_does_not_run_on_the_rest(lab):
     host = lab.host(gpus=lab.gpus(1))
-    write_samples(lab, 3, 10)
     first = lab.detach("--on", "gpu6", "--gpus", "1", "--", "sleep", "300")
     lab.until(first, "running")
+    write_samples(lab, 3, 10)
     sweep = lab.json("sweep", "-d", "--on", "gpu6", "--gpus", "1", "--grid", "n=1", *CHECK, "{n}")
     [sample] = host.root.glob("data/*/data/class0/0.jpg")
     sample.parent.chmod(0o700)

@@ -31,7 +31,8 @@ def test_a_job_is_listed_read_pulled_resumed_and_cleaned(lab):
     [job] = lab.json("ls")
     assert (job["name"], job["state"], job["hosts"]) == ("baseline", "succeeded", ["gpu6"])
     assert "gpu6:" in lab.ferry("show", "baseline").stdout
-    assert lab.json("ls", "--on", "gpu6") == [job]
+    [from_its_host] = lab.json("ls", "--on", "gpu6")
+    assert {**from_its_host, "interpreter": None} == job  # which that release did not note here
     assert lab.ferry("logs", "baseline").stdout == "x --lr 1\n"
     assert "count" in lab.json("pull", "baseline")["files"]
     assert lab.ferry("resume", "baseline").stdout == "xx --lr 1\n"

@@ -121,7 +121,8 @@ def test_a_sweep_uses_the_whole_pool_and_is_one_job_to_every_command(lab):
     for name, count in ("a", 1), ("b", 2):
         lab.host(name, gpus=StandInGpus(lab.folder / f"gpus-{name}", count))
     lab.configure('default = "lab"\n[targets.lab]\non = ["a", "b"]')
-    script = "echo $0; printf '{\"loss\": %s}' $0 >metrics.json; [ $0 -gt 2 -o -e again ] || { touch again; exit 1; }"
+    script = """echo $0; printf '{"loss": %s}' $0 >metrics.json
+        [ $0 -gt 2 -o -e again ] || { touch again; exit 1; }"""
     sweep = ("--grid=n=1..6", "--metric=loss", "--", "sh", "-c", script, "{n}")
     done = lab.ferry("sweep", "--name=all", *sweep, status=1)
     assert "2 on a, 4 on b" in done.stderr
