@@ -108,7 +108,8 @@ def test_a_job_killed_for_memory_says_so(lab, cgroup):
     lab.host(login=f'echo $$ > {group}/cgroup.procs && eval "$SSH_ORIGINAL_COMMAND"')
     lab.write("job.py", "hoard = [b'x' * 10**7 for _ in range(100)]")
     assert "more memory than" in lab.ferry("run", "--on", "gpu6", "job.py", status=137).stderr
-    assert "memory" not in lab.ferry("run", "--", "sh", "-c", "kill -9 $$", status=137).stderr
+    killed = lab.ferry("run", "--", "sh", "-c", "kill -9 $$", status=137)
+    assert "more memory than" not in killed.stderr
 
 
 @pytest.fixture

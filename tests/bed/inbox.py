@@ -31,7 +31,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         with open(sys.argv[1], "ab") as log:
             log.write(self.rfile.read(int(self.headers["Content-Length"])) + b"\n")
-        self.send_response(404 if "gone" in self.path else 204)
+        self.send_response({"gone": 404, "moved": 301}.get(self.path.rpartition("/")[2], 204))
+        self.send_header("Location", "/")
         self.end_headers()
 
     def log_message(self, *_):

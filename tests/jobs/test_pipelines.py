@@ -27,7 +27,27 @@ def test_a_waiting_step_holds_no_gpu_and_is_cancelled_with_the_reason(lab):
     said = lab.ferry("wait", second, third, status=125).stderr
     assert f"job {first}, which it waited for, failed with status 3" in said
     assert f"job {second}, which it waited for, was cancelled" in said
-    assert "--from JOB" in lab.ferry("rerun", third, status=125).stderr
+    for again in ("rerun", second), ("rerun", third), ("run", "-d", "--after", first, "--", "true"):
+        assert "so nothing is started" in lab.ferry(*again, status=125).stderr
+
+
+@heavy
+def test_a_step_is_refused_after_a_cleaned_trial_that_failed_and_from_a_whole_sweep(lab, gpu6):
+    lab.ferry("sweep", "--name=s", "--grid=n=1", "--", "sh", "-c", "exit {n}", status=1)
+    assert "is a sweep" in lab.ferry("run", "--after=s", "--from=s", "--", "true", status=2).stderr
+    lab.ferry("clean", "s")
+    assert "nothing is started" in lab.ferry("run", "--after=s.1", "--", "true", status=125).stderr
+
+
+@heavy
+def test_a_checkpoint_pulled_into_the_project_is_no_edit(lab, gpu6):
+    gate, (*shell, script) = gated(lab, "echo late > best")
+    first = lab.detach(*shell, f"echo early > best; echo ready; {script}")
+    eventually(lambda: "ready" in lab.ferry("logs", first).stdout)
+    lab.ferry("pull", first, "--to", ".")
+    second = lab.detach("--from", first, "--", "cat", "best")
+    gate.touch()
+    assert lab.ferry("attach", second).stdout == "late\n"
 
 
 @heavy
@@ -79,12 +99,17 @@ def test_resuming_adds_arguments_and_what_a_retry_replaces_can_be_fetched(lab, g
     script = 'echo "$@"; echo $FERRY_ATTEMPT | tee model >>log; echo same >same; [ $# -gt 1 ]'
     lab.write("train.sh", script)
     done = lab.ferry("run", "--retries=1", "--resume-arg=--resume", "train.sh", status=1)
-    assert done.stdout == "\n--resume\n" and "replaced 1 file of attempt 1" in done.stderr
+    assert done.stdout == "\n--resume\n" and "attempt 2 replaced 1 file" in done.stderr
     assert lab.json("pull", "latest", "--attempt=1")["files"] == ["model"]
     assert (lab.runs / "latest/attempt-1/model").read_text() == "1\n"
     lab.write("train.sh", "edited")
     done = lab.ferry("resume", "latest", "--", "--epochs=9")
     assert done.stdout == "--epochs=9 --resume\n" and "your changes to train.sh" in done.stderr
+
+
+def test_resume_arguments_that_a_shell_would_drop_are_refused(lab):
+    done = lab.ferry("run", "--on=local", "--resume-arg=-r", "--", "sh", "-c", "true", status=2)
+    assert '"$@"' in done.stderr
 
 
 def test_a_failure_is_told_with_its_cause_and_the_address_stays_secret(lab, gpu6):
@@ -93,6 +118,8 @@ def test_a_failure_is_told_with_its_cause_and_the_address_stays_secret(lab, gpu6
         done = lab.ferry("run", "-v", "--notify", inbox.url, "--", "sh", "-c", script, status=1)
         [post] = inbox.posts
         refused = lab.ferry("run", "--notify", f"{inbox.url}/gone", "--", "true")
+        moved = lab.ferry("run", "--notify", f"{inbox.url}/moved", "--", "true")
+    assert "301" in moved.stderr
     assert post["text"] == post["content"] and post["text"].endswith("\nKeyError: 7")
     assert "failed with status 1" in post["title"]
     assert "404" in refused.stderr and "not sent" in lab.ferry("show", "latest").stdout

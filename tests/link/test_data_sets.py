@@ -101,14 +101,16 @@ def test_a_job_whose_data_was_purged_while_it_waited_does_not_run_on_the_rest(la
     first = lab.detach("--on", "gpu6", "--gpus", "1", "--", "sleep", "300")
     lab.until(first, "running")
     write_samples(lab, 3, 10)
-    sweep = lab.json("sweep", "-d", "--on", "gpu6", "--gpus", "1", "--grid", "n=1", *CHECK, "{n}")
+    second = lab.detach("--on", "gpu6", "--gpus", "1", *CHECK)
+    lab.until(second, "queued")
+    eventually(lambda: list(host.root.glob(f"jobs/{second}/0/*/work")))
     [sample] = host.root.glob("data/*/data/class0/0.jpg")
     sample.parent.chmod(0o700)
     sample.unlink()
     os.utime(sample.parents[2], (0, 0))  # as if its launch were long ago
     lab.ferry("cancel", first)
-    lab.ferry("wait", sweep["id"], status=None)
-    assert "changed or purged" in lab.json("show", f"{sweep['id']}.1")["reason"]
+    lab.ferry("wait", second, status=None)
+    assert "changed or purged" in lab.json("show", second)["reason"]
 
 
 def test_a_rerun_elsewhere_takes_its_data_from_the_first_host(lab, gpu6):

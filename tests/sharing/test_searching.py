@@ -13,6 +13,7 @@ from gpuferry.core.model.metric import Metric, Standing
 from gpuferry.jobs.submit.spreading import deal
 from gpuferry.plan import sweeps
 from tests.bed.gpus import StandInGpus
+from tests.bed.inbox import Inbox
 
 LOSS = Metric.parse("loss")
 CURVES = st.integers(1, 20).flatmap(
@@ -125,7 +126,8 @@ def test_a_sweep_uses_the_whole_pool_and_is_one_job_to_every_command(lab):
         [ $0 -gt 2 -o -e again ] || { touch again; exit 1; }"""
     sweep = ("--grid=n=1..6", "--metric=loss", "--", "sh", "-c", script, "{n}")
     done = lab.ferry("sweep", "--name=all", *sweep, status=1)
-    assert "2 on a, 4 on b" in done.stderr
+    assert "2 on a, 4 on b" in done.stderr and "2 of 6 trials failed" in done.stderr
+    assert done.stderr.count("trials failed") == 1
     [listed] = lab.json("ls")
     job = listed["id"]
     assert (listed["hosts"], listed["trials"]) == (["a", "b"], {"succeeded": 4, "failed": 2})
@@ -140,5 +142,24 @@ def test_a_sweep_uses_the_whole_pool_and_is_one_job_to_every_command(lab):
     slow = lab.json("sweep", "-d", "--grid=n=300..305", "--", "sleep", "{n}")["id"]
     assert lab.json("cancel", slow)[0]["trials"] == {"cancelled": 6}
     lab.ferry("wait", slow, status=143)
+    assert lab.json("pull", job, "5/metrics.json")["files"] == ["5/metrics.json"]
     lab.ferry("clean", job)
     assert len(lab.json("ls")) == len(lab.json("ls", "--on", "lab")) == 2
+
+
+@pytest.mark.heavy
+def test_a_pool_sweep_that_lacks_a_part_never_passes_for_a_success(lab):
+    lab.host("a"), lab.host("b")
+    lab.configure('default = "lab"\n[targets.lab]\non = ["a", "b"]')
+    with Inbox(lab) as inbox:
+        lab.ferry("sweep", "--gpus=0", "--notify", inbox.url, "--grid=n=1..6", "--", "echo", "{n}")
+        assert sorted(post["title"].split(", ")[1] for post in inbox.posts) == [
+            "part 1 of 2",
+            "part 2 of 2",
+        ]
+    job = lab.json("show", "latest")["id"]
+    [record] = lab.folder.glob(f"**/ferry/jobs/{job}p1*")
+    record.unlink()
+    assert lab.json("show", job)["state"] == "lost"
+    assert "1 of its 2 parts" in lab.ferry("run", "--after", job, "--", "true", status=125).stderr
+    assert [row["state"] for row in lab.json("ls", "--on", "lab")] == ["succeeded"]

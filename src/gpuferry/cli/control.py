@@ -11,6 +11,7 @@ from gpuferry.cli.attended import attend
 from gpuferry.cli.logs import print_record
 from gpuferry.cli.output import print_json, reporter
 from gpuferry.cli.pool_sweeps import attend_parts, await_parts
+from gpuferry.core.model.report import TrialReport
 from gpuferry.core.model.state import CANCEL, KILL, State
 from gpuferry.core.system.errors import FerryError
 from gpuferry.jobs import connections, ending, follow, pool_sweeps, status, views
@@ -30,7 +31,7 @@ def attach(job: str, **given: Any) -> int:
     Its output is shown from the start. Ctrl-C interrupts the job, and Ctrl-\\ leaves it running.
     """
     found = parameters.find_job(job, given["on"])
-    if len(pool_sweeps.parts_of(found)) > 1 and not found.is_cleaned:
+    if pool_sweeps.has_parts(found) and not found.is_cleaned:
         return attend_parts(found, parameters.options_for(found, given))
     if found.is_cleaned and (saved := record.with_logs(found)):
         print_record(found, saved, with_notes=True)
@@ -57,7 +58,7 @@ def wait(jobs: tuple[str, ...], as_json: bool, **given: Any) -> int:
             statuses.append(ending.exit_status_of_cleaned(job, reporter))
             continue
         options = parameters.options_for(job, given)
-        if len(pool_sweeps.parts_of(job)) > 1:
+        if pool_sweeps.has_parts(job):
             done, exit_status = await_parts(job, options, shows_table=not as_json)
             ended.append(done)
             statuses.append(exit_status)
@@ -120,7 +121,8 @@ def pull(
     A GLOB is read as in .gitignore: '*.keras' matches at any depth.
     """
     found = parameters.find_job(job, given["on"])
-    record.require_on_host(found)
+    if all(part.is_cleaned for part in pool_sweeps.parts_of(found)):
+        record.require_on_host(found)
     to = parameters.options_for(found, given).to
     pulled = (
         _pull(found, to, globs) if attempt is None else _pull_attempt(found, attempt, to, globs)
@@ -148,8 +150,12 @@ def pull(
 
 
 def _pull(job: KnownJob, to: str | None, globs: Sequence[str]) -> Pulled:
-    metric, pulls, rows = trials.metric_of(job.report, None), [], []
+    metric, pulls, rows = trials.metric_of(job.report, None), [], list[TrialReport]()
     for part in pool_sweeps.parts_of(job):
+        if part.is_cleaned:
+            reporter.warn(f"the trials on {part.target.name} have been cleaned")
+            rows += saved.trials if (saved := record.load(part.id)) else ()
+            continue
         with connections.connect(part.target, reporter) as backend:
             pulls.append(ending.pull_on_request(backend.agent, part, to, globs, reporter))
             rows += trials.fetch(backend.agent, part.id, metric) if part.is_sweep else []

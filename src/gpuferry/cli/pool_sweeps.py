@@ -29,7 +29,8 @@ def await_parts(
 ) -> tuple[KnownJob, int]:
     """Return the whole sweep once it has ended, and ferry's exit status."""
     with ConnectionPool() as connection_pool:
-        hosts = [(connection_pool[part.target], part) for part in pool_sweeps.parts_of(sweep)]
+        parts = pool_sweeps.parts_of(sweep)
+        hosts = [(connection_pool[part.target], part) for part in parts if not part.is_cleaned]
 
         def await_one(place: int) -> KnownJob:
             backend, part = hosts[place]
@@ -42,12 +43,13 @@ def await_parts(
 
         with signals_go_to(hosts) if takes_signals else nullcontext():
             ended = side_by_side(await_one, range(len(hosts)))
+        whole = pool_sweeps.whole(pool_sweeps.parts_of(ended[0]))
+        ending.tell_outcome(hosts[0][0].agent, whole, reporter)
         metric = trials.metric_of(sweep.report, options.metric)
-        statuses, rows = [], list[TrialReport]()
+        statuses, rows = [whole.last_report.exit_status], list[TrialReport]()
         for (backend, _), part in zip(hosts, ended, strict=True):
-            statuses.append(ending.conclude(backend.agent, part, options, reporter))
+            statuses.append(ending.collect(backend.agent, part, options, reporter))
             rows += trials.fetch(backend.agent, part.id, metric)
-    whole = pool_sweeps.whole(ended)
     if whole.last_report.started:
         results.rank(whole, rows, options, shows_table=shows_table)
     return whole, next(filter(None, statuses), 0)

@@ -32,11 +32,13 @@ def show_preview(preview: Preview, *, as_json: bool) -> None:
     source = "--with" if image else needs.source
     packages += image.packages if image else ()
     packages += needs.conda_packages.packages if needs.conda_packages else ()
+    is_resumed = planned and planned.plan.is_resumed
+    command = [*spec.program.as_typed, *(options.resume_arg if is_resumed else ())]
     if as_json:
         print_json(
             {
                 "target": spec.target.name,
-                "command": spec.program.as_typed,
+                "command": command,
                 "project": str(spec.project),
                 "gpus": planned.plan.gpus.number if planned else None,
                 "launcher": topology and topology.launcher,
@@ -57,7 +59,7 @@ def show_preview(preview: Preview, *, as_json: bool) -> None:
     ]
     rows = {
         "target": spec.target.name,
-        "command": shlex.join(spec.program.as_typed),
+        "command": shlex.join(command),
         "project": f"{spec.project}" + (f", starting in {spec.folder}" if spec.folder else ""),
         "files": "; ".join(sent),
         "gpus": _gpus(planned.plan.gpus) if planned else "not known without the host",

@@ -101,7 +101,7 @@ def _print(job: KnownJob, saved: Record | None) -> None:
         "state": views.state(report),
         "trials": views.tally(report),
         "reason": report.reason or views.stall(report),
-        "try": report.hint,
+        "try": not (job.is_cleaned and job.is_sweep) and report.hint,
         "command": views.command(report),
         "target": report.target,
         "slurm job": report.slurm_job,

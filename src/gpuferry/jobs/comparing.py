@@ -27,12 +27,10 @@ class Run(NamedTuple):
 def runs_of(jobs: Sequence[KnownJob], reporter: Reporter) -> list[Run]:
     """Return each job with its metrics, and in place of a sweep, its trials."""
     singles = []
-    for job in (part for named in jobs for part in pool_sweeps.parts_of(named)):
-        report = job.report
-        numbers = report and (
-            report.own_numbers or range(1, sum((report.trials or {}).values()) + 1)
-        )
-        singles += [job._replace(id=f"{job.id}.{n}", report=None) for n in numbers or ()] or [job]
+    for job in jobs:
+        owners = {n: part for part in pool_sweeps.parts_of(job) for n in _trial_numbers(part)}
+        trials = sorted(owners.items())
+        singles += [part._replace(id=f"{part.id}.{n}", report=None) for n, part in trials] or [job]
     saved = {job.id: found for job in singles if (found := record.load(job.id))}
     live = [job for job in singles if job.id not in saved and not job.is_cleaned]
     current = {job.id: job for job in status.refresh(live, reporter)}
@@ -49,6 +47,12 @@ def runs_of(jobs: Sequence[KnownJob], reporter: Reporter) -> list[Run]:
     return runs
 
 
+def _trial_numbers(job: KnownJob) -> Sequence[int]:
+    if not (report := job.report):
+        return ()
+    return report.own_numbers or range(1, sum((report.trials or {}).values()) + 1)
+
+
 def ranked(runs: Sequence[Run], metric: Metric) -> list[Run]:
     return sorted(runs, key=lambda run: metric.cost(metric.find(run.metrics)))
 
@@ -56,7 +60,7 @@ def ranked(runs: Sequence[Run], metric: Metric) -> list[Run]:
 def differences(runs: Sequence[Run]) -> dict[str, dict[str, list[str | None]]]:
     """Return, by kind and then by name, each run's value of whatever is not the same in all."""
     facts = {
-        "arguments": [arguments_of(run.job.last_report.command) for run in runs],
+        "arguments": [_arguments(run.job) for run in runs],
         "variables": [_variables(run.job) for run in runs],
         "packages": [_packages(run.job) for run in runs],
     }
@@ -102,6 +106,13 @@ def arguments_of(command: Sequence[str]) -> dict[str, str]:
         else:
             values[name].append(word)
     return {name: " ".join(words) or "yes" for name, words in values.items()}
+
+
+def _arguments(job: KnownJob) -> dict[str, str]:
+    """Return the command's arguments, and a trial's values that no argument of its name shows."""
+    named, values = arguments_of(job.last_report.command), job.last_report.parameters or {}
+    shown = {name.lstrip("-") for name in named}
+    return {**{name: value for name, value in values.items() if name not in shown}, **named}
 
 
 def _variables(job: KnownJob) -> dict[str, str]:

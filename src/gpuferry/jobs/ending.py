@@ -27,13 +27,17 @@ _LONG_RUN_S = 30
 
 def conclude(agent: AgentClient, job: KnownJob, options: Options, reporter: ConsoleReporter) -> int:
     """Report the job's outcome, fetch its outputs and record, and return the exit status."""
+    tell_outcome(agent, job, reporter)
+    return collect(agent, job, options, reporter)
+
+
+def tell_outcome(agent: AgentClient, job: KnownJob, reporter: ConsoleReporter) -> None:
     report = job.last_report
     if report.stale:
         raise FerryError(
             f"job {job.id} was last {report.state} on {job.target.name}, now gone silent",
             f"ferry pull {job.id}, or if that host is gone for good, ferry resume {job.id}",
         )
-    status = report.exit_status
     if report.started:
         reporter.say(f"job {job.id} {_outcome(report)} after {run_time(report)}")
     elif not report.reason:  # as for a distributed job whose coordinator was waiting for nodes
@@ -44,6 +48,12 @@ def conclude(agent: AgentClient, job: KnownJob, options: Options, reporter: Cons
         explained = diagnosis.explained(agent, job)
         if explained.reason:
             reporter.error(explained.reason, explained.hint)
+
+
+def collect(agent: AgentClient, job: KnownJob, options: Options, reporter: ConsoleReporter) -> int:
+    """Fetch an ended job's outputs and record, and return the exit status."""
+    report = job.last_report
+    status = report.exit_status
     if job.is_distributed and not report.started:
         failover.kill_nodes(job)
     warn_of_cut_files(report.cut_short, reporter)

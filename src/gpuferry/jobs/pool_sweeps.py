@@ -8,28 +8,51 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from gpuferry.core.model.state import FAILED_STATES, State
+from gpuferry.core.system.errors import FerryError
 from gpuferry.jobs import index
 from gpuferry.jobs.index import KnownJob
 
 # The state of the whole is the first of these that a part is in.
 _PRECEDENCE = (State.RUNNING, State.PREPARING, State.QUEUED, *FAILED_STATES, State.CANCELLED)
+_HINT_ON_GAP = "ferry ls --on POOL finds them, if they were sent"
+
+
+def has_parts(job: KnownJob) -> bool:
+    """Say whether the job stands for a whole sweep on several hosts."""
+    return bool(job.report and job.report.parts[1:] and job.id == job.report.parts[0])
 
 
 def parts_of(job: KnownJob) -> list[KnownJob]:
-    """Return the parts that this job stands for. Any other job is its own only part."""
-    ids = job.report.parts if job.report else ()
-    if not ids or job.id != ids[0]:
-        return [job]
-    others = (index.load(part) or index.load(part, cleaned=True) for part in ids[1:])
-    return [job, *filter(None, others)]
+    """Return the known parts that this job stands for. Any other job is its own only part."""
+    ids = job.last_report.parts[1:] if has_parts(job) else ()
+    return [job, *filter(None, map(_load, ids))]
+
+
+def all_parts_of(job: KnownJob) -> list[KnownJob]:
+    """Return the parts that this job stands for, and raise unless all are known."""
+    if gap := _gap(parts := parts_of(job)):
+        raise FerryError(f"sweep {job.id}: {gap}", _HINT_ON_GAP)
+    return parts
+
+
+def _load(part_id: str) -> KnownJob | None:
+    return index.load(part_id) or index.load(part_id, cleaned=True)
+
+
+def _gap(parts: Sequence[KnownJob]) -> str | None:
+    count = len(parts[0].last_report.parts) if has_parts(parts[0]) else 0
+    missing = count - sum(bool(part.report) for part in parts)
+    return f"nothing is known here of {missing} of its {count} parts" if missing > 0 else None
 
 
 def whole(parts: Sequence[KnownJob]) -> KnownJob:
     """Return the first part, with a report on them all."""
-    reports = [part.report for part in parts if part.report]
-    if len(reports) < 2:
+    if not has_parts(parts[0]):
         return parts[0]
+    reports = [part.report for part in parts if part.report]
     telling = next((r for state in _PRECEDENCE for r in reports if r.state == state), reports[0])
+    if (gap := _gap(parts)) and telling.state == State.SUCCEEDED:
+        telling = telling._replace(state=State.LOST, exit_code=None, reason=gap, hint=_HINT_ON_GAP)
     tally = sum((Counter(report.trials or {}) for report in reports), Counter[str]())
     failed = sum(tally[state] for state in FAILED_STATES)
     has_failed_trials = failed and telling.state == State.FAILED
@@ -45,6 +68,7 @@ def whole(parts: Sequence[KnownJob]) -> KnownJob:
         trials=dict(sorted(tally.items(), reverse=True)),
         started=min(filter(None, (report.started for report in reports)), default=None),
         ended=None if telling.is_active else max(report.ended or 0 for report in reports),
+        notification=min(filter(None, (report.notification for report in reports)), default=None),
         stale=any(report.stale for report in reports),
     )
     return parts[0]._replace(report=merged, is_cleaned=all(part.is_cleaned for part in parts))
@@ -52,9 +76,11 @@ def whole(parts: Sequence[KnownJob]) -> KnownJob:
 
 def folded(jobs: Iterable[KnownJob]) -> Iterator[KnownJob]:
     """Yield the jobs, with one for all parts of a sweep. The index must be up to date."""
+    shown: set[str] = set()
     for job in jobs:
-        first = index.whole_id(job.id)
-        if first == job.id:
-            yield whole(parts_of(job))
-        elif not index.load(first):
+        first = job if (whole_id := index.whole_id(job.id)) == job.id else _load(whole_id)
+        if not (first and has_parts(first)):
             yield job
+        elif (first is job or first.is_cleaned) and first.id not in shown:
+            shown.add(first.id)
+            yield whole(parts_of(first))

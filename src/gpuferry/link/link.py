@@ -76,7 +76,7 @@ class Link:
         self._session.connection.open(operation, **arguments)
 
     @contextmanager
-    def widening(self, channel: Channel) -> Iterator[Callable[[int], None]]:
+    def with_lanes(self, channel: Channel) -> Iterator[Callable[[int], None]]:
         """Yield a function to tell, now and then, how many more bytes a call is sure to carry.
 
         A call that turns out to be large gets more sessions. The block has to last until it ends.

@@ -105,7 +105,7 @@ class Downloader:
     ) -> Iterator[Download]:
         with (
             agent.open_download(job_id, requests, only_closed=only_closed) as channel,
-            agent.link.widening(channel) as expect,
+            agent.link.with_lanes(channel) as expect,
         ):
             receiver, pending = FileReceiver(channel), iter(requests)
             expect(expected_bytes)

@@ -5,6 +5,7 @@ version. If all versions are as last time, the cached index holds. Otherwise the
 that index, and only the files that differ are read.
 """
 
+import errno
 import hashlib
 import heapq
 import marshal
@@ -33,6 +34,7 @@ Progress = Callable[[int], AbstractContextManager[Advance]]  # shows the reading
 
 # A path, and its size, executable bit, inode, mtime and ctime. A plain tuple is the quickest.
 _Row = tuple[str, tuple[int, int, int, int, int] | None]  # a folder has None
+_LEADS_NOWHERE = (errno.ENOENT, errno.ELOOP, errno.ENOTDIR)
 _BATCH_ROWS = 2048
 _MOST_SORTED_AT_ONCE = 50_000
 _MARSHAL_FORMAT = 2  # the last in which equal values always give equal bytes
@@ -171,8 +173,11 @@ class DataSet:
                         continue
                     try:
                         info = os.stat(name, dir_fd=descriptor)
-                    except OSError:
-                        self._require_dead_link(path)
+                    except OSError as error:
+                        if error.errno not in _LEADS_NOWHERE:
+                            raise
+                        if os.path.islink(link := self._local(path)):  # else it has just gone
+                            self.warnings.append(f"the link {link} leads nowhere, and is not sent")
                         continue
                     if stat.S_ISREG(mode := info.st_mode):  # `_row`, without the cost of a call
                         times = info.st_mtime_ns, info.st_ctime_ns
@@ -190,11 +195,6 @@ class DataSet:
             ) from None
         yield rows
 
-    def _require_dead_link(self, path: str) -> None:
-        with suppress(FileNotFoundError):  # it has just gone
-            os.lstat(self._local(path))  # which fails if the folder may not be entered
-            self.warnings.append(f"the link {self._local(path)} leads nowhere, and is not sent")
-
     def _way_into(self, path: str, ancestors: Collection[str]) -> str | None:
         """Return a folder's real path, or None if it is not to be sent."""
         if self._is_named_as_credential(path, is_folder=True):
@@ -206,7 +206,7 @@ class DataSet:
         return None
 
     def _reindex(self, walk: "_Spool", stamp: str, progress: Progress) -> Summary:
-        secret_inodes = {os.stat(p).st_ino for p in self._secret_files if os.path.exists(p)}
+        secrets = {os.stat(p).st_ino: p for p in self._secret_files if os.path.exists(p)}
         credentials: list[str] = []
         count = size = 0
 
@@ -216,9 +216,9 @@ class DataSet:
                 if version is None:
                     yield path, (None, "")
                     continue
-                if version[2] in secret_inodes or self._is_named_as_credential(
-                    path, is_folder=False
-                ):
+                secret = secrets.get(version[2])
+                is_secret = secret and os.path.samefile(secret, self._local(path))
+                if is_secret or self._is_named_as_credential(path, is_folder=False):
                     credentials.append(path)
                     continue
                 is_key = False
@@ -285,8 +285,9 @@ def _sort_keys(folder: int) -> Iterator[str]:
             try:
                 if item.is_dir():
                     yield f"{item.name}/"
-            except OSError:  # a link in a loop
-                continue
+            except OSError as error:
+                if error.errno not in _LEADS_NOWHERE:
+                    raise
 
 
 def _sorted(names: Iterator[str]) -> Iterable[str]:

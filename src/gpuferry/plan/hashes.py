@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from zlib import crc32
 
 from gpuferry.core.system import files, tempfiles
 from gpuferry.core.system.errors import FerryError
@@ -83,8 +84,9 @@ def settled_before_ns() -> int:
     return time.time_ns() - _CLOCK_TICK_NS
 
 
-def version_of(info: os.stat_result) -> int:
+def version_of(path: str, info: os.stat_result) -> int:
     """Return a 64-bit number that changes with a file's content, or `UNTRUSTED`."""
     if info.st_ctime_ns >= settled_before_ns():
         return UNTRUSTED
-    return hash((info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns))
+    place = crc32(os.fsencode(path))  # on some mounts, inode numbers repeat
+    return hash((place, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns))

@@ -174,7 +174,7 @@ class _ProjectWalk:
             self._bytes += entry.size
             if entry.kind == tree.FILE:
                 self._listing.files.append(path)
-                self._listing.versions.append(version_of(info))
+                self._listing.versions.append(version_of(path, info))
         self._check_limits()
 
     def _check_limits(self) -> None:

@@ -1,6 +1,7 @@
 """Builds the spec: the user's request, with the configuration files merged in."""
 
 import os
+import re
 from collections.abc import Collection, Sequence
 from itertools import combinations
 from pathlib import Path
@@ -111,6 +112,13 @@ def checked(spec: Spec) -> Spec:
         raise UsageError(f"--to: {options.to} is a file, not a folder")
     if spec.program.path and is_under(spec.program.path, options.cache):
         raise UsageError(f"--cache would hide {spec.program.path}", "a folder of its own")
+    shell, flag, script, *_ = *spec.program.words, "", ""
+    is_inline = os.path.basename(shell) in ("sh", "bash", "zsh") and re.fullmatch(r"-\w*c", flag)
+    if options.resume_arg and is_inline and not re.search(r"\$\{?[@*\d]", script):
+        raise UsageError(
+            f"--resume-arg would be lost, since the script of {shell} {flag} reads no arguments",
+            f"""{shell} {flag} 'python train.py "$@"' {shell}""",
+        )
     for one, other in combinations([*options.data, *options.link, *options.cache], 2):
         if is_under(one, [other]) or is_under(other, [one]):
             raise UsageError(

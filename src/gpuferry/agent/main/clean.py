@@ -109,8 +109,8 @@ def clean(
     return {"removed": removed, "kept": spared, "freed_bytes": freed_bytes, "freed": account}
 
 
-def remove_blobs(root: Root, digests: Collection[str]) -> None:
-    """Remove the blobs of a failed upload, except those that a job or another upload needs."""
+def remove_upload(root: Root, digests: Collection[str]) -> None:
+    """Remove a failed upload's blobs and data sets, unless a job or another upload needs them."""
     store = BlobStore(root)
     store.drop_partials(digests)
     with pins.blocking_uploads(root):
@@ -118,8 +118,10 @@ def remove_blobs(root: Root, digests: Collection[str]) -> None:
         newer: list[str] = []
         jobs = list(Job.each(root, on_newer=newer.append))
         if not newer:
-            spare = Users(root, set(), jobs, pinned).unused_blobs.intersection(digests)
-            _remove(Path(store.path(digest)) for digest in spare)
+            users = Users(root, set(), jobs, pinned)
+            _remove(Path(store.path(digest)) for digest in users.unused_blobs.intersection(digests))
+            spare = set(digests) - users.trees
+            _remove(view for view in root.data.glob("*") if view.stem in spare)
 
 
 def _starting_points(active: Collection[Job], pinned: Sequence[Pin]) -> set[str]:

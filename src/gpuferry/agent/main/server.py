@@ -16,11 +16,11 @@ from gpuferry.agent.schedulers.base import Schedulers
 from gpuferry.agent.schedulers.host.scheduler import Host
 from gpuferry.agent.store import error_log, logs, outputs, samples, working_copy
 from gpuferry.agent.store.blobs import BlobStore
-from gpuferry.agent.store.data_sets import StoreSupplier
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.output_sender import OutputSender
 from gpuferry.agent.store.pins import Pins, following
 from gpuferry.agent.store.root import Root
+from gpuferry.agent.store.supplying import StoreSupplier
 from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.plan import HOST, SLURM
 from gpuferry.core.model.state import PAGE_OF_JOBS, WAITING_STATES

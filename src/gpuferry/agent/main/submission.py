@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import contextmanager
+from functools import partial
 from typing import Iterator
 
 from gpuferry.agent.env import environments, script_environments
@@ -64,9 +65,9 @@ class SubmitCalls:
             # Again: a cleaner that began before the trees came could not see what they pin.
             wait_for_cleaning(self._root)
             copy_bytes = working_copy.starting_size(self._root, request)
-            intake.check_space = lambda coming: _check_space(self._root, copy_bytes, coming)
-            intake.fetch_for(request)
-            intake.check_space({})
+            check_space = partial(_check_space, self._root, copy_bytes)
+            intake.fetch_for(request, check_space, lambda trees: self._pins.add(trees=trees))
+            check_space({})
         if _needs_wheels(self._root, request, secrets):
             return {"needs_wheels": True}
         if only_files:
@@ -109,17 +110,16 @@ class SubmitCalls:
     def _receiving(self, channel: Channel, job_id: str) -> Iterator[Intake]:
         """Remove an upload that does not fit, so that running jobs do not find the disk full."""
         intake = Intake(self._root, channel, job_id)
-        intake.pin = lambda trees: self._pins.add(trees=trees)
         try:
             yield intake
         except (_NoRoom, OSError) as error:
             is_full = not isinstance(error, OSError) or error.errno in DISK_FULL
             intake.give_up(frees_room=is_full)
             if is_full:
-                from gpuferry.agent.main.clean import remove_blobs
+                from gpuferry.agent.main.clean import remove_upload
 
                 self._pins.release()
-                remove_blobs(self._root, intake.received)
+                remove_upload(self._root, intake.received)
             raise
 
     def on_acknowledge_refusal(self, _: Channel) -> None:

@@ -19,6 +19,8 @@ _RESTS_PER_LOOK = 50  # so that reading the logs takes little from the training
 
 
 class EarlyStopper:
+    """Publishes one trial's standing, and says when the trial has fallen behind."""
+
     def __init__(self, trial: Job, sweep: Job) -> None:
         self._trial = trial
         self._metric = Metric.parse(sweep.plan.trial_table.metric or "")
@@ -32,7 +34,7 @@ class EarlyStopper:
         if (began := time.monotonic()) < self._reading_at:
             return None
         try:
-            self.publish(lists_anew=began >= self._listing_at)
+            self._publish(lists_anew=began >= self._listing_at)
             is_behind = self._standing.has_fallen_behind(self._others())
         except OSError:
             is_behind = False
@@ -44,7 +46,15 @@ class EarlyStopper:
             State.CANCELLED, None, f"{STOPPED_EARLY}: its {metric} was behind after {length} values"
         )
 
-    def publish(self, *, lists_anew: bool = True) -> None:
+    def conclude(self, outcome: Outcome) -> None:
+        """Publish the last standing. A trial that crashed withdraws, lest it stop all others."""
+        with suppress(OSError):
+            if outcome.state == State.FAILED:
+                (self._folder / f"{self._trial.number}.json").unlink()
+            else:
+                self._publish(lists_anew=True)
+
+    def _publish(self, *, lists_anew: bool) -> None:
         if lists_anew:
             began = time.monotonic()
             self._logs = metrics.logs_of(self._trial)

@@ -95,7 +95,7 @@ def prepare(
     if python_arguments:
         plan, starter = plan._replace(command=python_arguments, in_python=True, setup=()), ()
     command = [environment.python, *plan.command] if plan.in_python else list(plan.command)
-    if plan.resume_arguments and not python_arguments and _goes_on(job, attempt):
+    if plan.resume_arguments and not python_arguments and _is_retry_or_resume(job, attempt):
         command += plan.resume_arguments
     if starter:
         command = [environment.python, *starter, *command]
@@ -138,7 +138,7 @@ def prepare(
     return Launch(command, folder, variables)
 
 
-def _goes_on(job: Job, attempt: Attempt) -> bool:
+def _is_retry_or_resume(job: Job, attempt: Attempt) -> bool:
     """Say whether the attempt follows one that ran. A new node's task cannot see the others."""
     earlier = (job.plan.shape or job.task.attempt(n).start() for n in range(1, attempt.number))
     return job.plan.is_resumed or any(earlier)

@@ -26,6 +26,8 @@ _KEEP_SIZE = 1  # the mode of `fallocate` in which readers see no change
 
 
 class LogSpace:
+    """Reserves room ahead of an attempt's logs, and marks a gap when there is none."""
+
     def __init__(self, job: Job, attempt: Attempt) -> None:
         self._task = job.task
         self._attempt = attempt
@@ -45,24 +47,20 @@ class LogSpace:
         except OSError as error:
             self._can_reserve = error.errno != errno.EOPNOTSUPP
             if error.errno in DISK_FULL:
-                self._mark_gap()
+                self._attempt.mark_gap()
         if self._logs and time.monotonic() >= self._probe_at:
             self._probe_at = time.monotonic() + _PROBE_S
             with suppress(OSError):
                 if self._task.disk_is_full():
-                    self._mark_gap()
+                    self._attempt.mark_gap()
 
     def release(self) -> None:
-        """Look a last time, and give back what is set aside. The job must have ended."""
+        """Check for a gap, and free the reserved space. The job must have ended."""
         for log, reserved_to in self._reserved_to.items():
             with suppress(OSError):
                 if (size := log.stat().st_size) >= reserved_to and self._task.disk_is_full():
-                    self._mark_gap()
+                    self._attempt.mark_gap()
                 os.truncate(log, size)
-
-    def _mark_gap(self) -> None:
-        with suppress(OSError):
-            self._attempt.mark_gap()
 
 
 def _reserve(log: Path, offset: int) -> None:

@@ -11,7 +11,7 @@ from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.pins import Pins
 from gpuferry.core.model import tree
 from gpuferry.core.model.state import CANCEL, State
-from gpuferry.core.model.tree import has_same_content
+from gpuferry.core.system import files
 from gpuferry.core.system.waiting import duration_s
 
 _POLL_S = duration_s("pipeline-poll", 1)
@@ -61,17 +61,14 @@ def inherit(runner: JobRunner) -> None:
 def _choose(runner: JobRunner, source: Job, pins: Pins) -> str:
     """Store the source's outputs as a tree, but for those whose place the user changed between."""
     store, frozen = BlobStore(source.root), outputs.freeze_outputs(source, pins)
-    code, made = dict(store.entries(runner.job.plan.cargo.code)), frozen["entries"]
-    edited = [
-        path
-        for path, entry in made.items()
-        if entry.kind != tree.FOLDER
-        and not has_same_content(code.get(path), frozen["originals"].get(path))
-        and not has_same_content(code.get(path), entry)
-    ]
+    inputs, made = runner.job.plan.cargo, frozen["entries"]
+    differing = tree.edited_since(frozen["originals"], dict(store.entries(inputs.code)), made)
+    edited = sorted(differing.difference(inputs.pulled))
     if edited:
         runner.note(
             f"warning: you changed {', '.join(edited[:10])} after sending job {source.id}, "
             "so what that job saved there is not used"
         )
-    return store.add(tree.encode(tree.without(made, edited)))
+    inherited = tree.encode(tree.without(made, edited))
+    pins.add(trees=[files.digest_of(inherited)])
+    return store.add(inherited)

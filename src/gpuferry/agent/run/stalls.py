@@ -132,7 +132,7 @@ class StallRecord:
                     if self._job.plan.notifies:
                         from gpuferry.agent.store import notifying
 
-                        notifying.of_stall(self._job, stall.describe(now))
+                        notifying.post_stall(self._job, stall.describe(now))
             self._stall = stall
         limit_s = self._job.plan.stall_limit_s
         if stall and limit_s and now >= stall.since + limit_s:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from contextlib import suppress
 from functools import partial
@@ -69,6 +70,9 @@ class Supervisor(JobRunner):
             self.note(f"{why}; starting attempt {self.attempt.number} of {most}")
             self.sleep(_PAUSE_BEFORE_RETRY_S)
             outcome = self._run_attempt()
+        # This can take seconds, which an allocation that is ending does not have.
+        if outcome.state != State.TIMEOUT and not self._allocation.deserves_retry(outcome):
+            self._drop_unchanged_outputs(self.attempt.number - 1)
         return outcome
 
     def _run_attempt(self) -> Outcome:
@@ -85,6 +89,9 @@ class Supervisor(JobRunner):
         if self.status.started:
             self._keep_last_outputs()
         self._allocation.acquire()
+        if not (self.status.started and os.geteuid() == 0):  # root may have written there itself
+            with self.job.task.supervisor.beating():
+                working_copy.check_data(self.job, lambda: self.pause(0.2))
         command = self._allocation.complete(self._command(environment))
         if self.job.plan.kind is not Kind.DISTRIBUTED:  # whose tasks are, but not its coordinator
             command = launch.contained(self.job, environment, command)
@@ -108,16 +115,18 @@ class Supervisor(JobRunner):
     def _keep_last_outputs(self) -> None:
         """Copy what the last attempt left, before this one can overwrite it."""
         if self.attempt.number > 1 and self._allocation.keeps_attempts:
+            self._drop_unchanged_outputs(self.attempt.number - 2)
             with suppress(OSError), self.job.task.supervisor.beating():
                 earlier_attempts.keep(self.job, self.attempt.number - 1)
 
-    def _drop_unchanged_outputs(self) -> None:
-        if (last := self.attempt.number - 1) in earlier_attempts.numbers(self.job):
+    def _drop_unchanged_outputs(self, number: int) -> None:
+        """Keep only those copies of an attempt's outputs that the next attempt has replaced."""
+        if number > 0 and number in earlier_attempts.numbers(self.job):
             with suppress(OSError), self.job.task.supervisor.beating():
-                if count := earlier_attempts.drop_unchanged(self.job, last):
+                if count := earlier_attempts.drop_unchanged(self.job, number):
                     self.note(
-                        f"this attempt replaced {count_of(count, 'file')} of attempt {last}; "
-                        f"ferry pull {self.job.id} --attempt {last} fetches what was there"
+                        f"attempt {number + 1} replaced {count_of(count, 'file')}; "
+                        f"ferry pull {self.job.id} --attempt {number} fetches what was there"
                     )
 
     def _command(self, environment: Environment) -> Launch:
@@ -150,7 +159,4 @@ class Supervisor(JobRunner):
             for digest in self.job.plan.cargo.trees:
                 files.sync(BlobStore(self.job.root).path(digest))
         watch = Watch(self.job, self.attempt, self.wakeup, self._allocation, streams)
-        outcome = self._allocation.judge(watch, watch.until_ended())
-        if self.attempt.number > 1 and self._allocation.keeps_attempts:
-            self._drop_unchanged_outputs()
-        return outcome
+        return self._allocation.judge(watch, watch.until_ended())

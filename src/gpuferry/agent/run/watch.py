@@ -102,9 +102,10 @@ class Watch:
                 self._mention_idle_gpu()
                 self._log_space.release()
                 self._writes.record()
+                outcome = self._outcome()
                 if self._stopper:
-                    self._stopper.publish()
-                return self._outcome()
+                    self._stopper.conclude(outcome)
+                return outcome
             self._allocation.poll(self)
             self._stop_if_due()
             self._send_signals()

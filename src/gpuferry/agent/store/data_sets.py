@@ -23,7 +23,6 @@ from gpuferry.core.model import tree
 from gpuferry.core.model.plan import DATA_NAME
 from gpuferry.core.model.tree import Entry
 from gpuferry.core.rpc.delta import LARGE_BYTES
-from gpuferry.core.rpc.supply import Source, WantedFile
 from gpuferry.core.system import files, tempfiles
 from gpuferry.core.system.errors import DISK_FULL, FerryError
 from gpuferry.core.system.locks import FileLock
@@ -38,12 +37,12 @@ _early_checks: dict[str, threading.Event] = {}
 
 def shared_view(root: Root, digest: str, wait: Callable[[], None]) -> Path:
     """Return a tree's files for a job, putting them together from what is here if need be."""
-    seen = _views(root, digest)
+    seen = views_of(root, digest)
     if view := next(filter(_was_just_checked, seen), None) or _intact_view(root, digest):
         return view / DATA_NAME
     # A view that was written to stays as it is, since a job may be reading it.
     with FileLock(root.locks / f"data-{digest}").holding(wait):
-        if made_meanwhile := set(_views(root, digest)) - set(seen):
+        if made_meanwhile := set(views_of(root, digest)) - set(seen):
             return made_meanwhile.pop() / DATA_NAME
         builder = ViewBuilder(root, digest, ())
         try:
@@ -70,23 +69,23 @@ def checked_view(root: Root, digest: str) -> Path | None:
     """Return a view of the tree that is whole and unchanged now, if there is one."""
     if done := _early_checks.pop(digest, None):
         done.wait()
-        if view := next(filter(_was_just_checked, _views(root, digest)), None):
+        if view := next(filter(_was_just_checked, views_of(root, digest)), None):
             return view
     return _intact_view(root, digest)
 
 
 def has_view(root: Root, digest: str) -> bool:
-    return bool(_views(root, digest))
+    return bool(views_of(root, digest))
 
 
 def latest_other_than(root: Root, digest: str) -> list[str]:
     """Return the tree of the view that was used last, if there is one."""
-    others = (view for view in _views(root, "") if view.stem != digest)
+    others = (view for view in views_of(root, "") if view.stem != digest)
     return [view.stem for view in sorted(others, key=_checked_at)[-1:]]
 
 
-def is_intact(view: Path) -> bool:
-    """Check a view, and record the result in the time of its folder."""
+def check_and_stamp(view: Path) -> bool:
+    """Say whether a view is intact, and record that in the time of its folder."""
     try:
         fingerprint = _fingerprint_of_folder(view)
     except OSError:
@@ -98,7 +97,9 @@ def is_intact(view: Path) -> bool:
 
 
 def _intact_view(root: Root, digest: str) -> Path | None:
-    return next(filter(is_intact, sorted(_views(root, digest), key=_checked_at)[::-1]), None)
+    return next(
+        filter(check_and_stamp, sorted(views_of(root, digest), key=_checked_at)[::-1]), None
+    )
 
 
 def _was_just_checked(view: Path) -> bool:
@@ -115,7 +116,7 @@ def _folders(root: Root, digest: str) -> list[Path]:
     return [root.data / name for name in files.names_in(root.data) if name.startswith(digest)]
 
 
-def _views(root: Root, digest: str) -> list[Path]:
+def views_of(root: Root, digest: str) -> list[Path]:
     return [folder for folder in _folders(root, digest) if _INCOMPLETE not in folder.name]
 
 
@@ -148,14 +149,14 @@ class ViewBuilder:
         self._root = root
         self._store = BlobStore(root)
         self._earlier_trees = earlier_trees
-        self._known_views = set(_views(root, digest))  # none of which is intact
+        self._known_views = set(views_of(root, digest))  # none of which is intact
         self._folder = tempfiles.name_for(files.private_folder(root.data) / digest)
         self._is_resumed = False
         self._seal_ns = seal_time_ns()
 
     def is_made(self) -> bool:
         """Say whether a new view has been finished, by this builder or another."""
-        return bool(set(_views(self._root, self.digest)) - self._known_views)
+        return bool(set(views_of(self._root, self.digest)) - self._known_views)
 
     def bytes_to_come(self) -> int:
         """Estimate the size of the small files that are not on this host."""
@@ -169,7 +170,7 @@ class ViewBuilder:
         return max(total - max(map(_small_bytes_in, self._incomplete(self.digest)), default=0), 0)
 
     def resume(self) -> int:
-        """Build where a later upload finds it, going on from an earlier one. Return its bytes."""
+        """Take over an unfinished view, if there is one, and return the bytes already in it."""
         self._folder = self._root.data / f"{self.digest}{_INCOMPLETE}{os.urandom(4).hex()}"
         for folder in self._incomplete(self.digest):
             with suppress(FileNotFoundError):
@@ -299,31 +300,3 @@ def _small_bytes_in(folder: Path) -> int:
             sizes = (os.stat(f"{parent}/{name}").st_size for name in names)
             total += sum(size for size in sizes if size < LARGE_BYTES)
     return total
-
-
-class StoreSupplier:
-    """Supplies what this host has to a pod, or by way of the client to another host."""
-
-    def __init__(self, root: Root) -> None:
-        self._root = root
-        self._store = BlobStore(root)
-
-    def source(self, digest: str) -> Source:
-        return lambda offset: files.read_chunks(self._store.path(digest), offset)
-
-    def path_of(self, digest: str) -> str:
-        return self._store.path(digest)
-
-    def read_files(self, tree_digest: str, wanted: Sequence[WantedFile]) -> Iterator[bytes]:
-        views = _views(self._root, tree.check_digest(tree_digest))
-        for path, size, digest in wanted:
-            places = [*(view / tree.check_path(path) for view in views), Path(self.path_of(digest))]
-            yield next(_intact_copies(places, size, digest))
-
-
-def _intact_copies(places: Sequence[Path], size: int, digest: str) -> Iterator[bytes]:
-    for place in places:
-        with suppress(OSError):
-            if files.digest_of(content := b"".join(files.read_chunks(place, stop=size))) == digest:
-                yield content
-    raise FerryError(f"{host_name()} no longer has all of that job's data", "ferry run")

@@ -30,11 +30,11 @@ def keep(job: Job, number: int) -> None:
     """Copy the outputs as attempt `number` left them, the smallest first, as far as is cheap."""
     if number in numbers(job):
         return
-    used = sum(tree.total_size(scanning.scan(_holder(job, other))) for other in numbers(job))
-    room, copies = (
-        min(_MOST_BYTES - used, files.free_bytes(job.path) // 10),
-        _holder(job, number).task,
-    )
+    used = sum(tree.total_size(scanning.scan(_copies_of(job, other))) for other in numbers(job))
+    room = min(_MOST_BYTES - used, files.free_bytes(job.path) // 10)
+    # Under another name at first, so that half a copy never passes for the checkpoint.
+    draft = Job.open(job.root, f"{job.id}:draft-0").task
+    files.remove(draft.path)
     found = [
         row for row in outputs.find(job, BlobStore(job.root)).items() if row[1].kind == tree.FILE
     ]
@@ -42,29 +42,30 @@ def keep(job: Job, number: int) -> None:
         for path, entry in sorted(found, key=lambda row: row[1].size)[:_MOST_FILES]:
             if (room := room - entry.size) < 0:
                 break
-            files.private_folder(copies.work)
-            source, target = job.task.locate(path), copies.make_place(path)
+            files.private_folder(draft.work)
+            source, target = job.task.locate(path), draft.make_place(path)
             with suppress(PermissionError, FileNotFoundError):
                 files.copy_file(source, target, entry.size, entry.mode, entry.mtime_ns)
+        draft.path.rename(_copies_of(job, number).task.path)
     except (OSError, FerryError):  # the retry needs the room more
-        files.remove(copies.path)
+        files.remove(draft.path)
 
 
 def drop_unchanged(job: Job, number: int) -> int:
     """Remove the copies of files that the job has left alone or added to. Return how many stay."""
-    holder, staying = _holder(job, number), 0
-    for path, entry in scanning.scan(holder).items():
+    copies, staying = _copies_of(job, number), 0
+    for path, entry in scanning.scan(copies).items():
         if entry.kind == tree.FILE:
-            if _begins_with(str(job.task.locate(path)), str(holder.task.locate(path))):
-                holder.task.locate(path).unlink()
+            if _begins_with(str(job.task.locate(path)), str(copies.task.locate(path))):
+                copies.task.locate(path).unlink()
             else:
                 staying += 1
     if not staying:
-        files.remove(holder.task.path)
+        files.remove(copies.task.path)
     return staying
 
 
-def _holder(job: Job, number: int) -> Job:
+def _copies_of(job: Job, number: int) -> Job:
     return Job.open(job.root, f"{job.id}:{_ROLE}-{number}")
 
 

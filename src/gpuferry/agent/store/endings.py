@@ -23,7 +23,7 @@ def _record_end(job: Job, outcome: Outcome) -> None:
     if not job.sweep and job.plan.notifies:
         from gpuferry.agent.store import notifying
 
-        notifying.of_end(job, job.status_after(outcome))
+        notifying.post_end(job, job.status_after(outcome))
     job.record_end(outcome)
 
 

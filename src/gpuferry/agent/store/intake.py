@@ -9,8 +9,9 @@ from __future__ import annotations
 import os
 from collections import Counter, deque
 from contextlib import suppress
+from functools import lru_cache
 from itertools import islice
-from typing import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Callable, Dict, Iterable, Iterator, Mapping, Sequence
 
 from gpuferry.agent.store import data_sets
 from gpuferry.agent.store.blobs import BlobStore
@@ -37,14 +38,14 @@ _SIGNATURE_WEIGHT = 256  # in blobs
 _BLOBS_A_ROUND = 20_000  # of a project, which bounds the memory that they take
 _MOST_ASKS = 4  # for one blob
 
+CheckSpace = Callable[[Dict[str, int]], None]  # raises unless there is room for these sizes
+
 
 class Intake:
     """Receives one upload, on one channel."""
 
     def __init__(self, root: Root, channel: Channel, job_id: str) -> None:
-        self.received: set[str] = set()  # blobs, also those that have arrived only in part
-        self.check_space: Callable[[dict[str, int]], None] = lambda coming: None
-        self.pin: Callable[[Sequence[str]], None] = lambda trees: None
+        self.received: set[str] = set()  # blobs and data sets, also those that came in part
         self._root = root
         self._store = BlobStore(root)
         self._channel = channel
@@ -57,41 +58,51 @@ class Intake:
         for digest in self._receiver.next_message()["unasked"]:
             self._receive_blob(digest, 0, None)
 
-    def fetch_for(self, plan: Plan) -> None:
-        """Get the files of the job's trees, which are here already."""
+    def fetch_for(
+        self, plan: Plan, check_space: CheckSpace, pin: Callable[[Sequence[str]], None]
+    ) -> None:
+        """Get the files of the job's trees, which are here already.
+
+        `pin` is given the earlier trees whose files are about to be used again.
+        """
         inputs = plan.cargo
         origins = {inputs.code: plan.project_key}
         origins.update({digest: f"{plan.project_key}/{p}" for p, digest in inputs.data.items()})
+
+        @lru_cache(maxsize=None)
+        def earlier(digest: str) -> list[str]:
+            if trees := self._earlier_trees(origins[digest], digest):
+                pin(trees)
+            return trees
+
         unmade = [d for d in inputs.data.values() if not data_sets.checked_view(self._root, d)]
         in_blobs = [digest for digest in inputs.needed_trees if digest not in inputs.data.values()]
-        earlier = {digest: self._earlier_trees(origins[digest], digest) for digest in unmade}
 
         def missing_blobs() -> dict[str, int]:
             large = self._store.missing(unmade, delta.LARGE_BYTES)
             return {**dict(islice(self._store.missing(in_blobs), _BLOBS_A_ROUND)), **dict(large)}
 
+        self._builders = {_view_key(d): ViewBuilder(self._root, d, earlier(d)) for d in unmade}
+        views = {key: builder.bytes_to_come() for key, builder in self._builders.items()}
         bases: dict[str, str] = {}
         missing = missing_blobs()
         if large := {digest for digest, size in missing.items() if size >= delta.LARGE_BYTES}:
-            if inputs.code in in_blobs:
-                earlier[inputs.code] = self._earlier_trees(origins[inputs.code], inputs.code)
-            bases = _earlier_versions(self._store, large, earlier)
-        self._builders = {_view_key(d): ViewBuilder(self._root, d, earlier[d]) for d in unmade}
-        views = {key: builder.bytes_to_come() for key, builder in self._builders.items()}
+            changed = [*unmade, *{inputs.code}.intersection(in_blobs)]
+            bases = _earlier_versions(self._store, large, {d: earlier(d) for d in changed})
         while missing:
-            self._bring_blobs(self._take_on({**missing, **views}, missing), bases)
+            self._bring_blobs(self._claim_or_wait(missing, views, check_space), bases)
             missing = missing_blobs()
             bases = {digest: basis for digest, basis in bases.items() if not self._asks[digest]}
         while views:
-            for key in self._take_on(views, views):
+            for key in self._claim_or_wait(views, {}, check_space):
                 self._bring_view(self._builders[key], views[key])
             views = {key: size for key, size in views.items() if not self._builders[key].is_made()}
         self._conclude()
 
     def fetch_blobs(self, digests: Sequence[str], *, withdraws: bool = True) -> None:
-        """Get these blobs themselves, and nothing that they name."""
+        """Get these blobs themselves, whose sizes are unknown, and nothing that they name."""
         while missing := {digest: 0 for digest in digests if not self._store.has(digest)}:
-            self._bring_blobs(self._take_on(missing, missing), {})
+            self._bring_blobs(self._claim_or_wait(missing, {}, None), {})
         if withdraws:
             self._conclude()
 
@@ -106,15 +117,20 @@ class Intake:
         if self.received or self._builders:
             _drop_leftovers(self._root, self._store)
 
-    def _take_on(self, lacking: dict[str, int], due: Mapping[str, int]) -> dict[str, int]:
-        """Announce what is lacking, and return this upload's part of `due`, or wait for others."""
-        own = self._announcement.take_on(lacking)
-        if any(lacking.values()):  # else the sizes are not known yet
+    def _claim_or_wait(
+        self, now: dict[str, int], later: dict[str, int], check_space: CheckSpace | None
+    ) -> dict[str, int]:
+        """Announce all that is wanted. Return the part of `now` that no other upload brings.
+
+        If there is none, wait for those uploads first.
+        """
+        own = self._announcement.take_on({**now, **later})
+        if check_space:
             others = self._announcement.expected_from_others()
-            self.check_space({**{d: n for d, n in others.items() if not self._store.has(d)}, **own})
-        if not (part := {digest: size for digest, size in own.items() if digest in due}):
+            check_space({**{d: n for d, n in others.items() if not self._store.has(d)}, **own})
+        if not (part := {digest: size for digest, size in own.items() if digest in now}):
             self._channel.send({"is_waiting": True})
-            self._announcement.wait_for_others(due, self._channel.sleep)
+            self._announcement.wait_for_others(now, self._channel.sleep)
         self._asks.update(part.keys())
         if any(self._asks[digest] > _MOST_ASKS for digest in part):
             raise FerryError(f"the upload to {host_name()} makes no headway", "again later")
@@ -150,17 +166,16 @@ class Intake:
         except ContentChanged:
             if not basis:
                 raise
-            deque(
-                chunks, maxlen=0
-            )  # a checksum may have matched by chance, so it is asked for whole
+            _skip(chunks)  # a checksum may have matched by chance, so it is asked for whole
         except FileNotFoundError:
             # Another host took the partial file for a leftover, by what its mount had cached.
             # Skip the rest: the blob is asked for again, unless that host has stored it.
-            deque(chunks, maxlen=0)
+            _skip(chunks)
 
     def _bring_view(self, builder: ViewBuilder, size: int) -> None:
         if builder.is_made():
             return
+        self.received.add(builder.digest)
         had = builder.resume()
         self._channel.send({"coming": size, "had": had, "is_delta": False})
         asked: deque[list[tuple[str, Entry]]] = deque()
@@ -178,13 +193,11 @@ class Intake:
             )
         except FileNotFoundError:  # another upload has taken over, while this one was silent
             for _ in asked:
-                deque(self._receiver.chunks(), maxlen=0)
+                _skip(self._receiver.chunks())
 
     def _receive_pack(self, builder: ViewBuilder, pack: Sequence[tuple[str, Entry]]) -> None:
-        content, start = (
-            memoryview(b"".join(tap(self._receiver.chunks(), self._announcement.beat))),
-            0,
-        )
+        content = memoryview(b"".join(tap(self._receiver.chunks(), self._announcement.beat)))
+        start = 0
         for path, entry in pack:
             piece = content[start : start + entry.size]
             if files.digest_of(piece) != entry.content:
@@ -200,10 +213,11 @@ class Intake:
             files.private_folder(path.parent)
             records.write(path, {"trees": [digest, *earlier[:1]]})
         # A copy of the project, or its renamed folder, probably has much the same data.
-        earlier = earlier or data_sets.latest_other_than(self._root, digest)
-        if earlier:
-            self.pin(earlier)
-        return earlier
+        return earlier or data_sets.latest_other_than(self._root, digest)
+
+
+def _skip(chunks: Iterable[bytes]) -> None:
+    deque(chunks, maxlen=0)
 
 
 def _view_key(digest: str) -> str:

@@ -93,7 +93,8 @@ def _from_events(run: str, files: Sequence[Path]) -> SeriesByName:
             events.skip_to_last(file, _MAX_EVENTS)
             for record in events.records_in(file):
                 for tag, step, value in events.scalars_in(record):
-                    by_step.setdefault(_name_of_tag(tag, run), {})[step] = value
+                    if not tag.endswith("_vs_iterations"):  # Keras's second copy of val_loss
+                        by_step.setdefault(_name_of_tag(tag, run), {})[step] = value
     return {
         name: [_finite(values[step]) for step in sorted(values)] for name, values in by_step.items()
     }

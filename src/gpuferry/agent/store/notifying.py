@@ -11,6 +11,8 @@ import os
 import re
 import time
 from contextlib import suppress
+from pathlib import Path
+from typing import Callable
 
 from gpuferry.agent.store import logs, metrics
 from gpuferry.agent.store.jobs import Job
@@ -24,6 +26,7 @@ from gpuferry.core.system.this_agent import host_name
 
 _PATIENCE_S = 10  # by which the job's end is held back
 _TRIES = 3
+_POSTING = {"problem": "ferry's process ended while it was posting"}  # true if it stays
 _MOST_METRICS, _MOST_LETTERS = 3, 300
 _IS_TELLING = re.compile(r"(?i)^(val|eval|test)|loss|acc")
 _HEADERS = {
@@ -35,21 +38,26 @@ _HEADERS = {
 }
 
 
-def of_end(job: Job, status: Status) -> None:
-    """Post the job's end. Of several processes that record the same end, one does."""
+def post_end(job: Job, status: Status) -> None:
+    """Post the job's end. Of several processes that record it, one posts and the others wait."""
     with suppress(OSError, FerryError):
-        unanswered = {"problem": "ferry's process ended while it was posting"}
-        if records.create(job.path / "notified.json", unanswered):
-            took = (
-                f" after {format_duration(time.time() - status.started)}" if status.started else ""
-            )
-            lines = [_cause(job, status), _figures(job) if status.started else None]
-            _post(job, status.state, ending_in_words(status) + took, lines, "notified.json")
+        if not records.create(record := job.path / "notified.json", _POSTING):
+            deadline = time.monotonic() + _PATIENCE_S + 1
+            while records.read(record) == _POSTING and time.monotonic() < deadline:
+                time.sleep(0.05)
+            return
+        took = f" after {format_duration(time.time() - status.started)}" if status.started else ""
+
+        def details() -> list[str | None]:
+            return [_cause(job, status), _figures(job) if status.started else None]
+
+        _post(job, status.state, ending_in_words(status) + took, details, record)
 
 
-def of_stall(job: Job, description: str) -> None:
+def post_stall(job: Job, description: str) -> None:
     with suppress(OSError, FerryError):
-        _post(job, "stalled", "has stalled", [description], "stall-notified.json")
+        record = job.path / "stall-notified.json"
+        _post(job, "stalled", "has stalled", lambda: [description], record)
 
 
 def outcome(job: Job) -> str | None:
@@ -63,7 +71,7 @@ def outcome(job: Job) -> str | None:
 def _cause(job: Job, status: Status) -> str | None:
     if status.reason or status.state not in FAILED_STATES:
         return status.reason
-    said = logs.tail(job.task.last_attempt(), "stderr", 4096).strip().splitlines()
+    said = job.redact(logs.tail(job.task.last_attempt(), "stderr", 16384)).strip().splitlines()
     return signal_in_words(status.exit_code) or "".join(said[-1:])
 
 
@@ -89,24 +97,33 @@ def _number(value: float | None) -> str:
     return "nan" if value is None else f"{value:.6g}"
 
 
-def _post(job: Job, state: str, what: str, lines: list[str | None], record_name: str) -> None:
+def _message(job: Job, state: str, what: str, details: list[str | None]) -> Json:
     plan = job.plan
-    title = f"{plan.name or ' '.join(plan.spec['command'])[:60]} {what}"
-    parts = [f"{title} (job {job.id} on {plan.target})", *filter(None, lines)]
-    text = "\n".join(job.redact(part)[:_MOST_LETTERS] for part in parts)
-    body = {
-        "text": text,
-        "content": text,
-        "title": job.redact(title),
-        "job": job.id,
-        "state": state,
-    }
-    body_for_discord = {**body, "allowed_mentions": {"parse": []}}  # a log cannot call @everyone
+    name = job.redact(plan.name or " ".join(plan.spec["command"]))[:60]
+    parts = plan.sweep.parts if plan.sweep else ()
+    share = f", part {parts.index(job.id) + 1} of {len(parts)}," if parts else ""
+    title = f"{name}{share} {what}"
+    lines = [f"{title} (job {job.id} on {plan.target})", *filter(None, details)]
+    text = "\n".join(job.redact(line)[:_MOST_LETTERS] for line in lines)
+    body = {"text": text, "content": text, "title": title, "job": job.id, "state": state}
+    return {**body, "allowed_mentions": {"parse": []}}  # a log cannot call @everyone on Discord
+
+
+def _post(
+    job: Job, state: str, what: str, details: Callable[[], list[str | None]], record: Path
+) -> None:
     problems: list[str | None] = [f"no answer within {_PATIENCE_S} s"]
-    # In a thread, since looking up a name has no time limit.
-    threads.in_background(lambda: problems.append(_send(job, body_for_discord))).join(_PATIENCE_S)
+
+    def send() -> None:
+        try:
+            problems.append(_send(job, _message(job, state, what, details())))
+        except (OSError, FerryError) as error:
+            problems.append(str(error))
+
+    # In a thread, since neither reading the logs nor looking up a name has a time limit.
+    threads.in_background(send).join(_PATIENCE_S)
     problem = problems[-1] and job.redact(f"from {host_name()}: {problems[-1]}")
-    records.write(job.path / record_name, {"problem": problem})
+    records.write(record, {"problem": problem})
     if problem:
         job.task.last_attempt().note(f"warning: the notification was not sent {problem}")
 
@@ -114,15 +131,19 @@ def _post(job: Job, state: str, what: str, lines: list[str | None], record_name:
 def _send(job: Job, body: Json) -> str | None:
     """Post, and return what went wrong."""
     from http.client import HTTPException
-    from urllib import error, request
+    from urllib import error, parse, request
 
     if not (url := job.notify_url()):
-        return "its address is not known here"
+        return "this machine was not given the URL"
     variables = {**os.environ, **job.plan.variables, **job.secrets()}
     proxies = {
         n.lower()[:-6]: v for n, v in variables.items() if n.lower().endswith("_proxy") and v
     }
-    opener = request.build_opener(request.ProxyHandler(proxies))
+    if request.proxy_bypass_environment(parse.urlsplit(url).netloc, proxies):  # type: ignore[attr-defined]
+        proxies = {}
+    redirects = request.HTTPRedirectHandler()
+    redirects.redirect_request = lambda *_: None  # type: ignore[method-assign]  # it drops the body
+    opener = request.build_opener(request.ProxyHandler(proxies), redirects)
     for number in range(_TRIES):
         time.sleep(number / 2)
         try:

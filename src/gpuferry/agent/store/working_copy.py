@@ -153,6 +153,16 @@ def add_mounts(job: Job, folder: Path, wait: Callable[[], None]) -> None:
         tree.place_in(folder, path).symlink_to(files.private_folder(cache))
 
 
+def check_data(job: Job, wait: Callable[[], None]) -> None:
+    """Make sure that the job's `--data` is still whole, since a purge may come while it waits."""
+    for path, digest in job.plan.cargo.data.items():
+        if (mount := job.task.locate(path)).is_symlink():
+            view = data_sets.shared_view(job.root, digest, wait)
+            if os.readlink(mount) != str(view):
+                (temporary := tempfiles.name_for(mount)).symlink_to(view)
+                temporary.replace(mount)
+
+
 def keep_writes_to_data(job: Job) -> list[str]:
     """Copy what has been written into the job's `--data` to `PATH.written`, where it is an output.
 
@@ -161,7 +171,7 @@ def keep_writes_to_data(job: Job) -> list[str]:
     written = []
     for path, digest in job.plan.cargo.data.items() if os.geteuid() == 0 else ():
         view = job.task.locate(path).resolve()
-        if job.root.data.resolve() not in view.parents or data_sets.is_intact(view.parent):
+        if job.root.data.resolve() not in view.parents or data_sets.check_and_stamp(view.parent):
             continue
         if not (data := dict(BlobStore(job.root).entries_if_intact(digest))):
             continue

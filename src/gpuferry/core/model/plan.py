@@ -158,6 +158,7 @@ class Inputs(NamedTuple):
     wheels: str | None = None  # for a host that reaches no index
     image: str | None = None  # holds the file of `--image`, if that is on the user's machine
     awaited_job: str | None = None  # whose outputs become `inherited` once it has succeeded
+    pulled: Sequence[str] = ()  # for that, the files of the code that a pull put there: no edits
 
     @property
     def needed_trees(self) -> list[str]:

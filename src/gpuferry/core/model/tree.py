@@ -175,6 +175,17 @@ def has_same_content(one: Entry | None, other: Entry | None) -> bool:
     return (one.kind, one.content) == (other.kind, other.content)
 
 
+def edited_since(originals: Tree, code: Tree, outputs: Tree) -> set[str]:
+    """Return the outputs whose place was changed in `code`, after a job was sent `originals`."""
+    return {
+        path
+        for path, output in outputs.items()
+        if not has_same_content(code.get(path), originals.get(path))
+        and not has_same_content(code.get(path), output)
+        and (path in code or originals[path].kind != FOLDER)
+    }
+
+
 def total_size(tree: Tree) -> int:
     return sum(entry.size for entry in tree.values())
 

@@ -65,7 +65,7 @@ class _Prefetcher:
         from gpuferry.jobs.outputs import fetching, pull  # late, since a launch does without
 
         began = time.monotonic()
-        selection = pull.Selection(self._options.to, self._options.outputs)
+        selection = pull.Selection(self._options.to, self._options.outputs, only_stages=True)
         pulls = fetching.main_pulls(self._agent, self._job, self._reporter, selection)
         listing_s = time.monotonic() - began
         for each in pulls:

@@ -43,6 +43,7 @@ class Selection(NamedTuple):
     globs: Sequence[str] = ()
     limit_bytes: int | None = None
     verifies: bool = False  # read the copies that are here already, to find damaged ones
+    only_stages: bool = False  # nothing lands
 
 
 @dataclass
@@ -131,7 +132,8 @@ class Pull:
         project = self._runs.parent
         answer, record = agent.outputs(self.source), record_path(job.id, part)
         listed = self._listed = tree.from_json(answer["entries"])
-        forget_lost_versions(record, listed)
+        if not selection.only_stages:  # which runs beside other pulls, and so writes no record
+            forget_lost_versions(record, listed)
         own = own_folder(job) / part
         self._own = self._destination = OutputDir(own, record)
         self._staging = self._runs / ".partial" / f"{job.id}{part}"
@@ -147,8 +149,8 @@ class Pull:
         self.wanted: Tree = {}  # the files that have yet to come
         self._originals: dict[str, str] = answer["originals"]
         self._is_healthy: bool = answer["is_healthy"]
-        globs = selection.globs
-        self._chosen = _matching(listed, globs, job.folder, part) if globs else listed
+        globs, subfolder = selection.globs, part or job.id.partition(".")[2]
+        self._chosen = _matching(listed, globs, job.folder, subfolder) if globs else listed
         self.result.cut_short = [path for path in answer["cut_short"] if path in self._chosen]
         self._find_wanted(answer["ctimes_ns"], selection.verifies)
 

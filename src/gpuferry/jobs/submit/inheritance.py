@@ -21,13 +21,10 @@ def choose(job_id: str, frozen: Json, code: Tree, project: Path, reporter: Repor
     """
     outputs, originals = tree.from_json(frozen["entries"]), tree.from_json(frozen["originals"])
     rivals = [p for p in outputs.keys() & code.keys() if not has_same_content(code[p], outputs[p])]
-    changed = {path for path in rivals if not has_same_content(code[path], originals.get(path))}
-    deleted = [
-        path
-        for path in originals.keys() - code.keys()
-        if originals[path].kind != tree.FOLDER and not os.path.lexists(project / path)
-    ]
-    edited = sorted({*changed, *deleted} - _pulled_into(project, {p: code[p] for p in changed}))
+    differing = tree.edited_since(originals, code, outputs)
+    ignored = {path for path in differing - code.keys() if os.path.lexists(project / path)}
+    changed = {path: code[path] for path in differing & code.keys()}
+    edited = sorted(differing - ignored - pulled_into(project, changed))
     if edited:
         more = f" and {len(edited) - _MOST_NAMED:,} more" if edited[_MOST_NAMED:] else ""
         reporter.warn(
@@ -40,7 +37,7 @@ def choose(job_id: str, frozen: Json, code: Tree, project: Path, reporter: Repor
     return tree.without(outputs, [*edited, *set(rivals).intersection(frozen["cut_short"])])
 
 
-def _pulled_into(project: Path, candidates: Tree) -> set[str]:
+def pulled_into(project: Path, candidates: Tree) -> set[str]:
     """Return those of the files that are no edits, since `--to .` has put them there."""
     names = files.names_in(index.pull_records()) if candidates else []
     return {

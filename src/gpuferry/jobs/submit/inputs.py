@@ -79,7 +79,7 @@ def spec_again(earlier: PreviousJob, typed: Json, reporter: Reporter) -> Spec:
     overrides, user = specs.read_typed(typed, project), UserConfig()
     if overrides.get("as_of") == as_of.COMMIT:  # the code is the job's, so the commit is too
         overrides["as_of"] = as_of.day_of_commit(project, stored.get("commit") or "HEAD")
-    options = merge(inherited, overrides)
+    options = _with_unmet_steps(merge(inherited, overrides), earlier)
     before = job.target if "." in job.id else job.pool or job.target
     target = user.target(options.on or before.name, options.via)
     if not (options.on or "via" in typed) and target.place != before.place:
@@ -96,6 +96,17 @@ def spec_again(earlier: PreviousJob, typed: Json, reporter: Reporter) -> Spec:
     )
 
 
+def _with_unmet_steps(options: Options, earlier: PreviousJob) -> Options:
+    """Have a step that never started wait for the same jobs again, unless others are named."""
+    if earlier.report.started or earlier.as_it_was:
+        return options
+    inputs = earlier.plan.cargo
+    after = options.after or [job for job in earlier.plan.after if job != inputs.awaited_job]
+    if inputs.awaited_job and not (inputs.inherited or options.from_):
+        return options._replace(after=[*after, inputs.awaited_job], from_=inputs.awaited_job)
+    return options._replace(after=after)
+
+
 def what_is_left(spec: Spec, earlier: PreviousJob, only_failed: bool) -> Spec | None:
     """Return the spec for what is to run again, or None if nothing is.
 
@@ -104,7 +115,7 @@ def what_is_left(spec: Spec, earlier: PreviousJob, only_failed: bool) -> Spec | 
     from gpuferry.jobs import pool_sweeps, status
 
     sweep = earlier.plan.sweep
-    parts = status.refresh(pool_sweeps.parts_of(earlier.job)[1:], ConsoleReporter(quiet=True))
+    parts = status.refresh(pool_sweeps.all_parts_of(earlier.job)[1:], ConsoleReporter(quiet=True))
     if only_failed or (sweep and earlier.resume):
         for report in (earlier.report, *(part.last_report for part in parts)):
             _require_ended(report)
@@ -139,7 +150,12 @@ def gather(
     trees = _pack_again(spec, earlier, packer) if earlier else _pack(spec, packer)
     trees = trees._replace(image=_pack_image(spec, earlier, packer))
     if spec.options.from_ in spec.options.after:
-        trees = trees._replace(inherited=None, awaited_job=spec.options.from_)
+        from gpuferry.jobs.submit import inheritance
+
+        pulled = inheritance.pulled_into(spec.project, packer.code or packer.read_tree(trees.code))
+        trees = trees._replace(
+            inherited=None, awaited_job=spec.options.from_, pulled=sorted(pulled)
+        )
     elif spec.options.from_ and not (earlier and earlier.as_it_was):
         trees = trees._replace(inherited=_inherited(spec, trees.code, packer, links))
     job_request = JobRequest(new_id(), time.time(), spec, Needs(), trees, console)
@@ -173,8 +189,6 @@ def _inherited(spec: Spec, code: str, packer: Packer, links: ExitStack) -> str:
 
     source = index.find(str(spec.options.from_))
     record.require_on_host(source)
-    if source.is_sweep:
-        raise UsageError(f"--from: {source.id} is a sweep", f"one trial, such as {source.id}.1")
     backend = links.enter_context(backends.connect(source.target))
     for report in backend.status([source.id]):
         _require_ended(report)
@@ -204,13 +218,7 @@ def _pack_image(spec: Spec, earlier: PreviousJob | None, packer: Packer) -> str 
 
 def _pack_again(spec: Spec, earlier: PreviousJob, packer: Packer) -> Inputs:
     packer.add_host(earlier.agent)
-    trees = earlier.plan.cargo
-    if trees.awaited_job and not (trees.inherited or spec.options.from_):
-        raise FerryError(
-            f"job {earlier.job.id} never got the outputs of job {trees.awaited_job}",
-            f"ferry rerun {earlier.job.id} --from JOB, with the job that replaces that one",
-        )
-    had = trees = trees._replace(awaited_job=None)
+    had = trees = earlier.plan.cargo._replace(awaited_job=None, pulled=())
     data = {path: trees.data.get(path) or packer.add_data(spec, path) for path in spec.options.data}
     trees = trees._replace(data=data, resumed_job=None, resumed_tree=None, wheels=None)
     if earlier.as_it_was and (resumed := earlier.plan.cargo.resumed_job):

@@ -117,7 +117,7 @@ class Packer:
 
     def add_file(self, path: Path) -> str:
         info, cache = os.stat(path), Hashes(path)
-        version = version_of(info)
+        version = version_of(path.name, info)
         digest = cache.find(version) or hashes.read(str(path), info.st_size, lambda _: None)[0]
         cache.save([version], [digest])
         self._files[digest] = (str(path), info.st_size)

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from gpuferry.core.model.state import State, Status, ending_in_words
-from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.jobs import connections, follow, index, migration, pool_sweeps, status
 from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.outputs import record
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.plan import spec as specs
 from gpuferry.plan.spec import Spec
@@ -18,15 +19,21 @@ def resolve(spec: Spec, reporter: Reporter) -> Spec:
     """
     options = spec.options
 
-    def find(reference: str) -> list[KnownJob]:
-        job = migration.try_to_settle(index.find(reference, say=reporter.say), reporter)
-        return pool_sweeps.parts_of(job)
+    def find(reference: str) -> KnownJob:
+        return migration.try_to_settle(index.find(reference, say=reporter.say), reporter)
 
-    steps = status.refresh([part for name in options.after for part in find(name)], reporter)
-    source = find(options.from_)[0] if options.from_ else None
-    for job in status.refresh([source], reporter) if source and not source.is_sweep else ():
-        steps += [job] if job.is_active and not job.last_report.stale else []
-    steps = [step for step in steps if step.last_report.state != State.SUCCEEDED]
+    steps = [part for name in options.after for part in pool_sweeps.all_parts_of(find(name))]
+    steps = _as_of_now(steps, reporter)
+    source = _as_of_now([find(options.from_)], reporter)[0] if options.from_ else None
+    if source and source.is_sweep:
+        raise UsageError(f"--from: {source.id} is a sweep", f"one trial, such as {source.id}.1")
+    for step in steps:
+        _require_no_failure(step)
+    if source and source.is_active and not source.last_report.stale:
+        steps.append(source)
+    elif source and not source.last_report.started:
+        reporter.warn(f"job {source.id} never started, so it has no outputs of its own")
+    steps = [step for step in steps if step.is_active]
     placed = _beside(spec, steps) if steps else spec
     if obstacle := (_why_not_there(spec, steps) if placed is None else None):
         if not options.dry_run:
@@ -34,6 +41,30 @@ def resolve(spec: Spec, reporter: Reporter) -> Spec:
         steps = []
     spec, after = placed or spec, list(dict.fromkeys(step.id for step in steps))
     return spec._replace(options=spec.options._replace(after=after, from_=source and source.id))
+
+
+def _as_of_now(jobs: Sequence[KnownJob], reporter: Reporter) -> list[KnownJob]:
+    """Return the jobs with their present reports. Raise if nothing is known of one."""
+    recorded = {
+        job.id: job._replace(report=saved.report) if (saved := record.load(job.id)) else job
+        for job in jobs
+    }
+    current = status.refresh(list(recorded.values()), reporter)
+    if len(current) < len(recorded):
+        unknown = min(recorded.keys() - {job.id for job in current})
+        raise FerryError(
+            f"how job {unknown} stands is not known, so nothing is started", "ferry ls"
+        )
+    return current
+
+
+def _require_no_failure(step: KnownJob) -> None:
+    if not step.is_active and (report := step.last_report).state != State.SUCCEEDED:
+        how = ending_in_words(Status(report.state, report.exit_code, reason=report.reason))
+        raise FerryError(
+            f"job {step.id} {how}, so nothing is started",
+            f"ferry show {step.id}; then --after JOB or --from JOB, with the job that replaces it",
+        )
 
 
 def _beside(spec: Spec, steps: Sequence[KnownJob]) -> Spec | None:
@@ -61,17 +92,11 @@ def _wait_here(
     steps: Sequence[KnownJob], obstacle: str, reporter: Reporter, *, is_detached: bool
 ) -> None:
     """Return once all the steps have succeeded, and raise if one does not."""
-    for step in sorted(steps, key=lambda step: step.is_active):
-        if step.is_active:
-            needs_this_machine = f"waiting for job {step.id} needs this computer, since {obstacle}"
-            if is_detached:
-                hint = (
-                    "without -d, and keep ferry running; or both steps on one host or Slurm cluster"
-                )
-                raise FerryError(needs_this_machine, hint)
-            reporter.warn(f"{needs_this_machine}; the project is sent when that job has succeeded")
-            with connections.connect(step.target, reporter) as backend:
-                step = follow.await_end(backend.agent, step, None)
-        if (report := step.last_report).state != State.SUCCEEDED:
-            how = ending_in_words(Status(report.state, report.exit_code, reason=report.reason))
-            raise FerryError(f"job {step.id} {how}, so nothing is started", f"ferry logs {step.id}")
+    for step in steps:
+        needs_this_machine = f"waiting for job {step.id} needs this computer, since {obstacle}"
+        if is_detached:
+            hint = "without -d, and keep ferry running; or both steps on one host or Slurm cluster"
+            raise FerryError(needs_this_machine, hint)
+        reporter.warn(f"{needs_this_machine}; the project is sent when that job has succeeded")
+        with connections.connect(step.target, reporter) as backend:
+            _require_no_failure(follow.await_end(backend.agent, step, None))

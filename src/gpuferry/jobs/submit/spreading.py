@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from threading import Barrier, BrokenBarrierError, Event
 
 from gpuferry.core.model.plan import Console, Sweep
 from gpuferry.core.model.state import KILL
@@ -35,9 +36,8 @@ def divide(sweep: Sweep, offers: Sequence[Offer]) -> list[Spec]:
     weights = [offer.room(only_free=True) for offer in offers]
     if not any(weights):
         weights = [max(offer.room(only_free=False), 1) for offer in offers]
-    limits: Sequence[int | None] = [None] * len(offers)
     if sweep.max_parallel:
-        limits = weights = [len(hand) for hand in deal(sweep.max_parallel, weights)]
+        weights = [len(hand) for hand in deal(sweep.max_parallel, weights)]
     hands = deal(len(sweep.rows), weights)
     places = [offer.spec.target.place for offer in offers]
     for number, earlier in enumerate(sweep.resumed, 1):
@@ -49,6 +49,10 @@ def divide(sweep: Sweep, offers: Sequence[Offer]) -> list[Spec]:
                 )
             next(hand for hand in hands if number in hand).remove(number)
             hands[places.index(job.target.place)].append(number)
+    limits: Sequence[int | None] = [None] * len(offers)
+    if sweep.max_parallel:
+        beyond_one_each = max(sweep.max_parallel - sum(map(bool, hands)), 0)
+        limits = [1 + len(more) for more in deal(beyond_one_each, list(map(len, hands)))]
     return [
         offer.spec._replace(sweep=sweep._replace(own_numbers=sorted(hand), own_parallel=limit))
         for offer, hand, limit in zip(offers, hands, limits, strict=True)
@@ -57,7 +61,7 @@ def divide(sweep: Sweep, offers: Sequence[Offer]) -> list[Spec]:
 
 
 class PoolSweep(Submission):
-    """Submits every part, or if one is refused, ends the others."""
+    """Sends every part its files, and then submits them all. If one is refused, ends the others."""
 
     def __init__(
         self,
@@ -83,13 +87,26 @@ class PoolSweep(Submission):
 
     def _send(self, job_request: JobRequest, packer: Packer) -> KnownJob:
         ids = [index.part_id(job_request.id, number) for number in range(len(self._parts))]
+        all_are_ready = Event()
+        barrier = Barrier(len(ids), all_are_ready.set)
+
+        def send(place: int) -> KnownJob | None:
+            self._parts[place].before_accepting = lambda _: barrier.wait()
+            try:
+                return self._parts[place].send(job_request, ids, place, packer)
+            except BrokenBarrierError:
+                return None
+            except Exception:
+                barrier.abort()
+                raise
+
         try:
-            jobs = side_by_side(
-                lambda place: self._parts[place].send(job_request, ids, place, packer),
-                range(len(ids)),
-            )
+            jobs = list(filter(None, side_by_side(send, range(len(ids)))))
         except FerryError:
-            self.withdraw()
+            if all_are_ready.is_set():
+                self.withdraw()
+            else:
+                index.forget(*ids)
             raise
         shares = (f"{len(j.last_report.own_numbers)} on {j.target.name}" for j in jobs)
         total = count_of(sum(len(job.last_report.own_numbers) for job in jobs), "trial")

@@ -65,7 +65,7 @@ class Submission:
         self._earlier = earlier
         self.preferred: Sequence[str] = ()  # package versions, kept wherever they fit
         # Called with the job's id once the host has all that it needs. It may raise to stop there.
-        self.before_accepting: Callable[[str], None] | None = None
+        self.before_accepting: Callable[[str], object] | None = None
         # Runs jobs that learn the drivers of a scheduler's nodes, when the plan depends on them.
         self.probe_nodes: Callable[[Backend, Target, Placement, Reporter], None] | None = None
         self.new_packer: Callable[[], Packer] = lambda: Packer(reporter)

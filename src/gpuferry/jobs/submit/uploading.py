@@ -16,14 +16,14 @@ def upload(
 ) -> None:
     """Send the `unasked` blobs, and then answer the host's requests until the call ends."""
     supply.send_unasked(channel, supplier, unasked)
-    show: list[Advance] = []  # the last shows the progress of what is being sent
+    show: Advance  # the progress of what is being sent
     has_waited = False
 
     def advance(size: int) -> None:
-        show[-1](size)
+        show(size)
         expect(0)
 
-    with link.widening(channel) as expect, ExitStack() as progress:
+    with link.with_lanes(channel) as expect, ExitStack() as progress:
         for message in channel.messages():
             if message.get("is_waiting") and not has_waited:
                 has_waited = True
@@ -34,5 +34,5 @@ def upload(
                 expect(0 if message["is_delta"] else message["coming"])
                 verb = "sending the changes to" if message["is_delta"] else "sending"
                 progress.close()
-                show.append(progress.enter_context(reporter.progress(verb, message["coming"])))
+                show = progress.enter_context(reporter.progress(verb, message["coming"]))
             supply.answer(channel, supplier, message, advance)

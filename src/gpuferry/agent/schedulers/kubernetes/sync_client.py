@@ -126,7 +126,8 @@ class SyncClient(JobStorage):
             intake = Intake(self._root, channel, self._jobs[-1].id)
             for job in self._jobs:
                 intake.fetch_blobs([*job.plan.cargo.trees, *job.plan.blobs])
-                intake.fetch_for(job.plan)
+                # A pod's store is its own, so no cleaner comes, and a full disk evicts it.
+                intake.fetch_for(job.plan, check_space=lambda _: None, pin=lambda _: None)
             channel.end()
             channel.result()
 

@@ -13,9 +13,9 @@ from typing import Any, Sequence
 from gpuferry.agent.distributed import peers
 from gpuferry.agent.schedulers.kubernetes import copying, folder, retention
 from gpuferry.agent.schedulers.kubernetes.pod_lease import PodLease
-from gpuferry.agent.store.data_sets import StoreSupplier
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
+from gpuferry.agent.store.supplying import StoreSupplier
 from gpuferry.core.model.state import INTERRUPT
 from gpuferry.core.model.tree import LINK, Tree, is_under
 from gpuferry.core.rpc import supply
