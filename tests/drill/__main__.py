@@ -28,7 +28,9 @@ def main():
         ground = Ground(folder, stack)
         evidence, faults = runner.drill(ground, options.seed, options.jobs)
         if violations := list(checks.violations(evidence)):
-            (folder / "story").write_text("\n".join(summary.story(evidence, faults)))
+            (folder / "story").write_text(
+                "\n".join([*violations, *summary.story(evidence, faults)])
+            )
     print(f"seed {options.seed}, {time.monotonic() - began:.0f} s")
     for title, tally in summary.figures(evidence, faults).items():
         parts = ", ".join(f"{count} {name}" for name, count in tally.most_common())

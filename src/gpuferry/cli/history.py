@@ -1,11 +1,9 @@
 """`ferry compare`, `diff` and `code`, which tell what earlier runs were."""
 
 import csv
-import difflib
 import io
 import os
 import sys
-from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -51,24 +49,12 @@ def compare(jobs: tuple[str, ...], as_json: bool, **given: Any) -> None:
         runs = comparing.ranked(runs, metric)
         if not any(metric.name_in(run.metrics) for run in runs):
             results.warn_of_absent(metric, comparing.metric_names(runs, None))
-    differences, names = comparing.differences(runs), comparing.metric_names(runs, metric or None)
-    overviews = list(map(comparing.overview, runs))
-    sections = {
-        "overview": [[key, *(each[key] for each in overviews)] for key in overviews[0]],
-        **{
-            kind: [
-                [name, *("-" if value is None else value for value in row)]
-                for name, row in rows.items()
-            ]
-            for kind, rows in differences.items()
-        },
-        "metrics": [[name, *(trials.figure(run.metrics, name) for run in runs)] for name in names],
-    }
+    sections = comparing.table(runs, metric or None)
     if given["csv"]:
         _export([row for rows in sections.values() for row in rows], Path(given["csv"]))
     if as_json:
         listed = [{**views.as_json(run.job), "metrics": run.metrics} for run in runs]
-        print_json({"jobs": listed, **differences})
+        print_json({"jobs": listed, **comparing.differences(runs)})
         return
     for kind, most in (("packages", _MOST_PACKAGES), ("metrics", _MOST_METRICS)):
         if (hidden := len(sections[kind]) - most) > 0:
@@ -106,37 +92,12 @@ def diff(job: str, other: str | None, on: str | None, **_: bool) -> None:
         else:
             entries, packer = inputs.project_now(first)
             read = lambda path: b"".join(packer.source(entries[path].content)(0))  # noqa: E731
-        changed = code_store.changed_paths(old.entries, entries)
-        for path in changed:
-            before, after = _lines(path, old.entries, old.read), _lines(path, entries, read)
-            for line in _differences(path, before, after, path in old.entries, path in entries):
-                shown_line = printable(line.expandtabs()) if sys.stdout.isatty() else line
-                sys.stdout.buffer.write(shown_line.encode(errors="surrogateescape"))
-    if not changed:
+        line = None
+        for line in code_store.diff(old.entries, old.read, entries, read):
+            shown_line = printable(line.expandtabs()) if sys.stdout.isatty() else line
+            sys.stdout.buffer.write(shown_line.encode(errors="surrogateescape"))
+    if line is None:
         reporter.say("the code is the same")
-
-
-def _lines(path: str, entries: tree.Tree, read: Callable[[str], bytes | None]) -> list[str] | None:
-    """Return a file's lines, or None if it is binary, large or not kept."""
-    if not (entry := entries.get(path)) or entry.kind == tree.FOLDER:
-        return []
-    if entry.kind == tree.LINK:
-        return [entry.content]
-    content = read(path) if entry.size <= code_store.LARGEST_BYTES else None
-    if content is None or b"\0" in content:
-        return None
-    return list(io.StringIO(content.decode(errors="surrogateescape"), newline="\n"))
-
-
-def _differences(
-    path: str, before: list[str] | None, after: list[str] | None, was_there: bool, is_there: bool
-) -> Iterator[str]:
-    names = (f"a/{path}" if was_there else os.devnull, f"b/{path}" if is_there else os.devnull)
-    if before is None or after is None or before == after:  # the last, for an empty file
-        yield "Files {} and {} differ\n".format(*names)
-        return
-    for line in difflib.unified_diff(before, after, *names):
-        yield line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
 
 
 @click.command()

@@ -26,7 +26,10 @@ def ui(on: str | None, port: int | None, no_browser: bool, **_: bool) -> None:
     Its link is the first line. Whoever has that link can act as you, until Ctrl-C.
     """
     try:
+        from gpuferry.web import charts
         from gpuferry.web.server import Server
+
+        charts.library_path()
     except ModuleNotFoundError as missing:
         raise FerryError(
             f"the page needs {missing.name}", "pip install '.[ui]' in a clone of ferry"

@@ -3,8 +3,11 @@
 Content is stored once, compressed, under its hash. Large files are left to the host.
 """
 
+import difflib
+import io
+import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -23,6 +26,8 @@ from gpuferry.plan import homes
 LARGEST_BYTES = 10**6
 _MOST_NEW_BYTES, _MOST_NEW_FILES = 20 * 10**6, 5000  # for one job
 _SOURCE_SUFFIXES = (".py", ".sh", ".ipynb", ".cu", ".cpp", ".h", ".toml", ".yaml", ".yml", ".cfg")
+
+Read = Callable[[str], bytes | None]  # returns the content at a path, if it is to be had
 
 
 def keep(digest: str, code: Tree, supplier: Supplier) -> None:
@@ -94,6 +99,36 @@ def changed_paths(one: Tree, other: Tree) -> list[str]:
         for each in (one, other)
     )
     return sorted({path for path, _ in ours.items() ^ theirs.items()})
+
+
+def diff(old: Tree, read_old: Read, new: Tree, read_new: Read) -> Iterator[str]:
+    """Yield the lines of a unified diff between two trees."""
+    for path in changed_paths(old, new):
+        before, after = _lines(path, old, read_old), _lines(path, new, read_new)
+        yield from _differences(path, before, after, path in old, path in new)
+
+
+def _lines(path: str, entries: Tree, read: Read) -> list[str] | None:
+    """Return a file's lines, or None if it is binary, large or not kept."""
+    if not (entry := entries.get(path)) or entry.kind == tree.FOLDER:
+        return []
+    if entry.kind == tree.LINK:
+        return [entry.content]
+    content = read(path) if entry.size <= LARGEST_BYTES else None
+    if content is None or b"\0" in content:
+        return None
+    return list(io.StringIO(content.decode(errors="surrogateescape"), newline="\n"))
+
+
+def _differences(
+    path: str, before: list[str] | None, after: list[str] | None, was_there: bool, is_there: bool
+) -> Iterator[str]:
+    names = (f"a/{path}" if was_there else os.devnull, f"b/{path}" if is_there else os.devnull)
+    if before is None or after is None or before == after:  # the last, for an empty file
+        yield "Files {} and {} differ\n".format(*names)
+        return
+    for line in difflib.unified_diff(before, after, *names):
+        yield line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
 
 
 class _Stored:

@@ -12,6 +12,7 @@ from gpuferry.jobs import index, pool_sweeps, status, views
 from gpuferry.jobs.connections import ConnectionPool
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import record
+from gpuferry.jobs.outputs.trials import figure
 from gpuferry.jobs.reporter import Reporter
 
 _OPTION = re.compile(r"--?[^\W\d][^=\s]*")
@@ -57,6 +58,17 @@ def ranked(runs: Sequence[Run], metric: Metric) -> list[Run]:
     return sorted(runs, key=lambda run: metric.cost(metric.find(run.metrics)))
 
 
+def table(runs: Sequence[Run], metric: Metric | None) -> dict[str, list[list[str]]]:
+    """Return rows by their kind. Each has a name, and then a cell for each run."""
+    overviews = list(map(_overview, runs))
+    rows = {"overview": [[key, *(each[key] for each in overviews)] for key in overviews[0]]}
+    for kind, by_name in differences(runs).items():
+        rows[kind] = [[n, *("-" if v is None else v for v in row)] for n, row in by_name.items()]
+    names = metric_names(runs, metric)
+    rows["metrics"] = [[name, *(figure(run.metrics, name) for run in runs)] for name in names]
+    return rows
+
+
 def differences(runs: Sequence[Run]) -> dict[str, dict[str, list[str | None]]]:
     """Return, by kind and then by name, each run's value of whatever is not the same in all."""
     facts = {
@@ -79,7 +91,7 @@ def metric_names(runs: Sequence[Run], metric: Metric | None) -> list[str]:
     return sorted(names, key=lambda name: name not in _COUNTERS)
 
 
-def overview(run: Run) -> dict[str, str]:
+def _overview(run: Run) -> dict[str, str]:
     report = run.job.last_report
     commit = report.commit and report.commit[:8] + ("+edits" if report.dirty else "")
     return {

@@ -21,7 +21,7 @@ from gpuferry.core.system.errors import FerryError, LinkLost
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.threads import in_background
 from gpuferry.core.system.waiting import duration_s
-from gpuferry.jobs import index, status
+from gpuferry.jobs import index, pool_sweeps, status
 from gpuferry.jobs.index import KnownJob
 from gpuferry.link.ssh import SshTransport
 from gpuferry.plan.config import LOCAL, Target, UserConfig
@@ -29,7 +29,8 @@ from gpuferry.plan.config import LOCAL, Target, UserConfig
 _EVERY_S, _CLUSTER_EVERY_S = 2, 10  # a scheduler is everybody's
 _LONGEST_PAUSE_S = 30
 _AFTER_A_REFUSAL_S = duration_s("refusal-pause", 180)  # since failed logins get an address banned
-_SILENT_AFTER_S = 8
+_SILENT_AFTER_S = duration_s("silent-host", 8)
+_REFRESH_S = 1
 _READING_EVERY_S = _CLOSING_S = 2
 _FIRST_JOBS, _JOBS_A_TURN = 60, 500
 _RECENT_JOBS = 20  # whose targets count as the user's, configured or not
@@ -40,6 +41,7 @@ class Host(NamedTuple):
 
     target: Target
     gpus: Sequence[Json] = ()
+    last_gpus: Sequence[Json] = ()  # the same, or if they cannot be read now, the last that were
     queue: Sequence[Json] = ()
     reservations: Sequence[Json] | None = None  # None where there can be none
     is_cluster: bool = False
@@ -75,7 +77,8 @@ class HostPoller:
     def backend(self) -> Backend:
         self._has_spoken.wait(_SILENT_AFTER_S)
         if (trouble := self.host.trouble) or not (backend := self._backend):
-            raise trouble or LinkLost(f"{self._host.name} does not answer")
+            trouble = trouble or LinkLost(f"{self._host.name} does not answer")
+            raise LinkLost(trouble.message, trouble.hint)
         return backend
 
     def ask(self) -> None:
@@ -86,7 +89,7 @@ class HostPoller:
                 backend = self._backend = self._backend or self._connect()
                 self._ask_about_jobs(backend)
                 self._has_spoken.set()
-                self._answer_due += DRIVER_TIME_LIMIT_S  # for a driver that hangs
+                self._answer_due += 2 * DRIVER_TIME_LIMIT_S  # two calls read it, and it may hang
                 self._host = self._read_host(backend)
             finally:
                 self._answer_due = math.inf
@@ -122,7 +125,10 @@ class HostPoller:
             raise
         except FerryError as error:  # its jobs can be reached all the same
             remarks.append(error.message)
-        return host._replace(heard=time.time(), remark=next(iter(remarks), None))
+        last_gpus = host.gpus or (self._host.last_gpus if remarks else ())
+        return host._replace(
+            last_gpus=last_gpus, heard=time.time(), remark=next(iter(remarks), None)
+        )
 
     def _keep_asking(self) -> None:
         pause_s = 0.0
@@ -180,7 +186,7 @@ class Monitor:
         jobs = self._index.jobs
         if self._only is not None:
             jobs = [job for job in jobs if job.target.place in self._only]
-        return sorted(map(self.marked, jobs), key=lambda job: not job.is_active)
+        return sorted(pool_sweeps.folded(map(self.marked, jobs)), key=lambda job: not job.is_active)
 
     @property
     def count_of_jobs(self) -> int:
@@ -201,10 +207,14 @@ class Monitor:
         return self._poller(target).backend()
 
     def refresh(self, target: Target) -> None:
-        """Poll the target now, after a change that the user is waiting to see."""
-        self._index.catch_up(_FIRST_JOBS)
-        with suppress(FerryError, OSError):
-            self._poller(target).ask()
+        """Poll the target now, after a change that the user wants to see. Wait only a little."""
+
+        def poll() -> None:
+            self._index.catch_up(_FIRST_JOBS)
+            with suppress(FerryError, OSError):
+                self._poller(target).ask()
+
+        in_background(poll).join(_REFRESH_S)
 
     def await_first_answers(self, patience_s: float) -> None:
         deadline = time.monotonic() + patience_s

@@ -1,5 +1,6 @@
 """Reserves GPUs on one host, and describes reservations."""
 
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -41,11 +42,19 @@ class ReservationRequest(NamedTuple):
         backend.reservations()  # which a scheduler refuses
         return planner.choose_gpus(self.options, target, backend.facts())
 
-    def submit(self, backend: Backend, request: GpuRequest) -> Json:
-        """Ask for the reservation. The answer has it under `made`, or else is a refusal."""
-        start = parse_moment(self.at, backend.agent.now()) if self.at else None
+    def submit(self, backend: Backend, request: GpuRequest, deadline: float | None = None) -> Json:
+        """Ask for the reservation. The answer has it under `made`, or else is a refusal.
+
+        The host does not make it after `deadline`, which is by this machine's monotonic clock.
+        """
+        now = backend.agent.now() if self.at or deadline else 0
         return backend.agent.host.reserve(
-            inputs.new_id(), records.to_json(request), start, self.length_s, self.note
+            inputs.new_id(),
+            records.to_json(request),
+            parse_moment(self.at, now) if self.at else None,
+            self.length_s,
+            self.note,
+            not_after=deadline and now + deadline - time.monotonic(),
         )
 
 

@@ -125,8 +125,8 @@ class AgentClient:
             "open_logs", job=job, names=names, attempt=attempt, offsets=offsets, follow=follow
         )
 
-    def peek_logs(self, job: str, attempt: int, offsets: Mapping[str, int]) -> Json:
-        return self.link.call("peek_logs", job=job, attempt=attempt, offsets=offsets)
+    def peek_logs(self, job: str, attempt: int, offsets: Mapping[str, int], reach: int) -> Json:
+        return self.link.call("peek_logs", job=job, attempt=attempt, offsets=offsets, reach=reach)
 
     def log_tail(self, job: str, task: str | None) -> str:
         """Return the end of the latest attempt's stdout and stderr."""
@@ -202,11 +202,16 @@ class HostCalls:
         return self._link.call("host.reservations", ignored=ignored)
 
     def reserve(
-        self, name: str, request: Json, start: float | None, length_s: float, note: str
+        self,
+        name: str,
+        request: Json,
+        start: float | None,
+        length_s: float,
+        note: str,
+        not_after: float | None,
     ) -> Json:
-        return self._link.call(
-            "host.reserve", name=name, request=request, start=start, length_s=length_s, note=note
-        )
+        when = {"start": start, "length_s": length_s, "not_after": not_after}
+        return self._link.call("host.reserve", name=name, request=request, note=note, **when)
 
     def release(self, reservation: str) -> None:
         self._link.call("host.release", reservation=reservation)

@@ -1,81 +1,108 @@
-"""Computes the coordinates from which a template draws a line chart as SVG."""
+"""Describes line charts, which `static/charts.js` has Plotly draw."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
 from typing import NamedTuple
 
-LEFT, RIGHT, TOP, BOTTOM = 44, 348, 10, 146  # within the template's viewBox
-COLOURS = 8
-_MOST_DOTS = 12
-_STEPS = 4  # between an axis's ticks, roughly
+from gpuferry.core.model.metric import Metric
+from gpuferry.core.system.records import Json
+from gpuferry.jobs import views
 
-_Point = Sequence[float | None]
+MOST_OVERLAID = 24
+_MOST_OVERLAYS = 12
+_COLOURS = ("#3b82f6", "#e8832a", "#2ba35f", "#dd4f6b", "#9b6df0", "#1fa9b8", "#b59b1c", "#a8735a")
+_DASHES = ("", "7 4", "2 4")  # as SVG takes them
+_TIME_UNITS = (("days", 86400), ("hours", 3600), ("minutes", 60), ("seconds", 1))
+
+_Points = Sequence[Sequence[float | None]]  # with a gap where the second is None
 
 
-class Line(NamedTuple):
+class Pen(NamedTuple):
+    """How one run is drawn and named in all charts of a group."""
+
+    key: str
     label: str
-    points: Sequence[_Point]  # a gap where the second is None
-    colour: int = 0  # from `COLOURS` on, grey and not in the legend
+    number: int
+
+    @property
+    def colour(self) -> str:
+        return _COLOURS[self.number % len(_COLOURS)]
+
+    @property
+    def dash(self) -> str:
+        return _DASHES[self.number // len(_COLOURS) % len(_DASHES)]
 
 
 class Chart(NamedTuple):
     title: str
     caption: str
-    paths: list[tuple[Line, str]]
-    dots: list[tuple[Line, float, float]]  # of lines with few points
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
+    lines: Sequence[tuple[Pen, _Points]]
+    least_top: float | None = None  # if given, the axis begins at zero and reaches at least that
+
+    @property
+    def spec(self) -> Json:
+        return {
+            "lines": [
+                {"key": p.key, "label": p.label, "colour": p.colour, "dash": p.dash, "points": line}
+                for p, line in self.lines
+            ],
+            "leastTop": self.least_top,
+            "isLoss": Metric.parse(self.title).less_is_better,
+        }
 
 
-def chart(
-    title: str,
-    caption: str,
-    lines: Sequence[Line],
-    *,
-    least_top: float | None = None,
-    x_label: Callable[[float], str] = lambda x: f"{x:,.10g}",
-) -> Chart:
-    """Lay out a chart. With `least_top`, it begins at zero and reaches at least that."""
-    points = [(x, y) for line in lines for x, y in line.points if x is not None and y is not None]
-    xs, ys = [x for x, _ in points] or [0], [y for _, y in points] or [0]
-    ys += [] if least_top is None else [0, least_top]
-    y_ticks, x_low, x_high = _ticks(min(ys), max(ys)), min(xs), max(max(xs), min(xs) + 1)
+def library_path() -> Path:
+    """Return where Plotly's script is, without the cost of importing its Python package."""
+    if not (package := find_spec("plotly")) or not package.origin:
+        raise ModuleNotFoundError(name="plotly")
+    return Path(package.origin).with_name("package_data") / "plotly.min.js"
 
-    def across(x: float) -> float:
-        return round(LEFT + (x - x_low) / (x_high - x_low) * (RIGHT - LEFT), 1)
 
-    def up(y: float) -> float:
-        return round(BOTTOM - (y - y_ticks[0]) / (y_ticks[-1] - y_ticks[0]) * (BOTTOM - TOP), 1)
+def of_job(curves: Sequence[Json]) -> list[Chart]:
+    """Return a chart for each name among a job's curves, with training and validation together."""
+    pens: dict[str, Pen] = {}
+    by_name: dict[tuple[str, str], list[tuple[Pen, _Points]]] = {}
+    for curve in curves:
+        pen = pens.setdefault(curve["run"], Pen(curve["run"], curve["run"], len(pens)))
+        by_name.setdefault((curve["name"], curve["axis"]), []).append((pen, curve["points"]))
+    return _charts(by_name, None)
 
-    def path(line: Line) -> str:
-        steps, is_new = [], True
-        for x, y in line.points:
-            if x is not None and y is not None:  # `h0` shows a point that is alone
-                steps.append(f"M{across(x)} {up(y)}h0" if is_new else f"L{across(x)} {up(y)}")
-            is_new = y is None
-        return "".join(steps)
 
-    x_ticks = [x for x in _ticks(x_low, x_high) if x_low <= x <= x_high and x == int(x)]
+def overlaid(curves: Sequence[tuple[Pen, Sequence[Json]]], first: Metric | None) -> list[Chart]:
+    """Return a chart for each metric, with a line for each run, whatever its log is named."""
+    by_name: dict[tuple[str, str], list[tuple[Pen, _Points]]] = {}
+    for pen, of_run in curves:
+        by_length = sorted(of_run, key=lambda curve: len(curve["points"]))
+        for key, curve in {(curve["metric"], curve["axis"]): curve for curve in by_length}.items():
+            by_name.setdefault(key, []).append((pen, curve["points"]))
+    return _charts(by_name, first)[:_MOST_OVERLAYS]
+
+
+def of_resource(figure: views.Figure, used: Json) -> Chart:
+    of_figure = used[figure.key]
+    unit, unit_s = next(u for u in _TIME_UNITS if used["seconds"] >= 3 * u[1] or u[1] == 1)
+    step = used["seconds"] / unit_s / max(len(of_figure["course"]) - 1, 1)
+    points = [(n * step, y and y * figure.scale) for n, y in enumerate(of_figure["course"])]
     return Chart(
-        title,
-        caption,
-        [(line, path(line)) for line in lines],
-        [
-            (line, across(x), up(y))
-            for line in lines
-            for x, y in (line.points if len(line.points) <= _MOST_DOTS else ())
-            if x is not None and y is not None
-        ],
-        [(across(x), x_label(x)) for x in x_ticks],
-        [(up(y), f"{y:.4g}") for y in y_ticks],
+        f"{figure.title}, {figure.unit}",
+        f"peak {figure.text(of_figure['peak'])}, mean {figure.text(of_figure['mean'])}; in {unit}",
+        [(Pen(figure.key, "", 0), points)],
+        figure.least_top,
     )
 
 
-def _ticks(low: float, high: float) -> list[float]:
-    """Return round numbers, from at most `low` to at least `high`."""
-    low, high = (max(min(end, 1e300), -1e300) for end in (low, high))
-    if high - low <= max(abs(high) * 1e-9, 1e-300):
-        low, high = low - abs(low) / 10, high + (abs(high) / 10 or 1)
-    power = 10 ** math.floor(math.log10((high - low) / _STEPS))
-    step = next(n * power for n in (1, 2, 5, 10) if (high - low) / (n * power) <= _STEPS + 1)
-    return [n * step for n in range(math.floor(low / step), math.ceil(high / step) + 1)]
+def _charts(
+    by_name: dict[tuple[str, str], list[tuple[Pen, _Points]]], first: Metric | None
+) -> list[Chart]:
+    def precedence(name_and_axis: tuple[str, str]) -> tuple[bool, bool, tuple[str, str]]:
+        name = name_and_axis[0]
+        return not (first and first.name_in([name])), "loss" not in name, name_and_axis
+
+    drawn = []
+    for name, axis in sorted(by_name, key=precedence):
+        lines = by_name[name, axis]
+        gaps = [x for _, points in lines for x, y in points if x is not None and y is None]
+        divergence = f"; not finite at {min(gaps):,.10g}" if gaps else ""
+        drawn.append(Chart(name, f"by {axis}{divergence}", lines))
+    return drawn

@@ -1,6 +1,9 @@
 """Serves the page on a loopback port, and only to a browser that has its link."""
 
+import base64
+import hashlib
 import hmac
+import logging
 import secrets
 import socket
 from pathlib import Path
@@ -8,19 +11,21 @@ from pathlib import Path
 import uvicorn
 from starlette.applications import Starlette
 from starlette.datastructures import Headers, MutableHeaders
-from starlette.responses import PlainTextResponse
-from starlette.routing import Mount
+from starlette.responses import FileResponse, PlainTextResponse
+from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gpuferry.core.system.errors import FerryError
 from gpuferry.jobs.monitor import Monitor
-from gpuferry.web import responses
-from gpuferry.web.pages import calendar, job, outputs, overviews
+from gpuferry.web import charts, responses
+from gpuferry.web.pages import calendar, comparison, job, outputs, overviews
 
+# The hash of an empty style element. Plotly makes one, and adds its rules by script.
+_NO_STYLE = f"sha256-{base64.b64encode(hashlib.sha256().digest()).decode()}"
 _HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        f"default-src 'none'; script-src 'self'; style-src 'self' '{_NO_STYLE}'; img-src 'self'; "
         "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
     ),
     "Cache-Control": "no-store",
@@ -39,13 +44,18 @@ class Server:
                 f"cannot listen on port {port}: {error.strerror}", "no --port"
             ) from None
         port, token = self._listener.getsockname()[1], secrets.token_urlsafe(24)
-        routes = [route for page in (overviews, job, outputs, calendar) for route in page.ROUTES]
+        pages = (overviews, job, comparison, outputs, calendar)
+        routes = [route for page in pages for route in page.ROUTES]
+        library, lasting = charts.library_path(), {"Cache-Control": "private, max-age=86400"}
+        routes.append(Route("/plotly.js", lambda _: FileResponse(library, headers=lasting)))
         routes.append(Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))))
         app = Starlette(
             routes=[Mount(f"/{token}", routes=routes)],
             exception_handlers={FerryError: responses.failure, 404: responses.failure},
         )
         app.state.monitor, app.state.base = monitor, f"/{token}"
+        app.state.work = {}  # see `routing`
+        app.state.reports = {}  # what hosts have said of trials and of failures, by job
         app.state.run_mark = secrets.token_urlsafe(12)
         self._app = Guard(app, token, port, app.state.run_mark)
         self.link = f"http://127.0.0.1:{port}/{token}/"
@@ -61,6 +71,8 @@ class Server:
             server_header=False,
             timeout_graceful_shutdown=1,
         )
+        # A download that breaks off is left unfinished on purpose, and has its own warning.
+        logging.getLogger("uvicorn.error").addFilter(lambda r: "completing" not in r.getMessage())
         uvicorn.Server(settings).run([self._listener])
 
 

@@ -104,8 +104,10 @@ class JobCalls(_Calls):
             found.request(how)
             self._controller_of(found).deliver_request(found)
 
-    def on_peek_logs(self, _: Channel, job: str, attempt: int, offsets: dict[str, int]) -> Json:
-        return logs.peek(self._job(job), attempt, offsets)
+    def on_peek_logs(
+        self, _: Channel, job: str, attempt: int, offsets: dict[str, int], reach: int
+    ) -> Json:
+        return logs.peek(self._job(job), attempt, offsets, reach)
 
     def on_resource_usage(self, _: Channel, job: str) -> Json | None:
         return samples.ResourceHistory(self._job(job).task).summary(samples.MOST_SPANS)

@@ -20,7 +20,14 @@ from gpuferry.core.system.this_agent import host_name
 _TRIES = 5
 
 
-def reserve(name: str, request: Json, start: float | None, length_s: float, note: str) -> Json:
+def reserve(
+    name: str,
+    request: Json,
+    start: float | None,
+    length_s: float,
+    note: str,
+    not_after: float | None = None,
+) -> Json:
     """Reserve GPUs. If there is no room, return the reservations in the way and the next slot."""
     ledger, wanted = Ledger(), records.from_json(GpuRequest, request)
     gpus = _read_gpus(wanted.ignored)
@@ -32,6 +39,8 @@ def reserve(name: str, request: Json, start: float | None, length_s: float, note
         # A call whose reply was lost may have made it.
         if made := next((r for r in snapshot.reservations if r[:2] == (name, os.geteuid())), None):
             return {"made": _describe(made, gpus, snapshot)}
+        if not_after and now > not_after:
+            raise FerryError(f"the request reached {host_name()} too late, so nothing is booked")
         begin = max(start or now, now)
         end = begin + length_s
         if end > now + HORIZON_S:
@@ -101,6 +110,7 @@ def _describe(reservation: Reservation, gpus: Sequence[Gpu], snapshot: LedgerSna
         "user": user_name(reservation.uid),
         "mine": reservation.uid == os.geteuid(),
         "gpus": [gpu.in_brief() for gpu in own],
+        "uuids": list(reservation.gpus),  # known also while the driver is broken
         "from": reservation.start,
         "until": reservation.end,
         "active": is_active,

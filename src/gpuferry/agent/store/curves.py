@@ -70,7 +70,8 @@ class _Run:
                 for record in records_in(file):
                     self._offsets[path] = file.tell()
                     for tag, step, value in scalars_in(record):
-                        if tag in self.curves or len(self.curves) < _MAX_CURVES:
+                        has_room = tag in self.curves or len(self.curves) < _MAX_CURVES
+                        if has_room and not metrics.is_second_copy(tag):
                             self.curves.setdefault(tag, _Points()).add(step, value)
                     if time.monotonic() > deadline:
                         return
@@ -81,7 +82,11 @@ _reading = threading.Lock()
 
 
 def learning_curves(job: Job) -> Json:
-    """Return `curves`, each with `name`, `run`, `axis` and `points`. Repeat until `is_whole`."""
+    """Return `curves`, and whether they are whole yet. Repeat the call until they are.
+
+    A curve has its `points` along an `axis`. Training and validation have one `name`, and differ
+    in `run`. `metric` is the name by which trials are ranked.
+    """
     locate, written = job.task.locate, metrics.logs_of(job)
     logs = [path for path in written if path.endswith(metrics.TABLE_SUFFIXES)]
     curves = [curve for path in logs for curve in _curves_of_log(locate(path), path)]
@@ -93,22 +98,30 @@ def learning_curves(job: Job) -> Json:
         for name, paths in folders.items():
             run = _runs.setdefault(paths[0].parent, _Run())
             run.catch_up(paths, deadline)
-            curves += [_curve(tag, name, "step", points) for tag, points in run.curves.items()]
+            curves += [_curve_of_tag(tag, name, points) for tag, points in run.curves.items()]
     return {"curves": curves[:_MAX_CURVES], "is_whole": time.monotonic() < deadline}
 
 
 def _curves_of_log(file: Path, path: str) -> Iterator[Json]:
     columns: dict[str, _Points] = {}
+    axis = None
     with suppress(OSError, csv.Error):
         for row in metrics.rows_of_table(file):
-            if (epoch := row.pop("epoch", None)) is not None:
-                for name, value in row.items():
-                    columns.setdefault(name, _Points()).add(epoch, value)
-    for name, points in columns.items():
-        is_validation = name.startswith("val_")
+            axis = axis or next((name for name in metrics.STEP_COLUMNS if name in row), None)
+            for name, value in row.items() if axis in row else ():
+                if name not in metrics.STEP_COLUMNS:
+                    columns.setdefault(name, _Points()).add(row[str(axis)], value)
+    for metric, points in columns.items():
+        is_validation = metric.startswith("val_")
         run = f"{path}, {'validation' if is_validation else 'training'}"
-        yield _curve(name[4:] if is_validation else name, run, "epoch", points)
+        name = metric[len("val_") :] if is_validation else metric
+        yield _curve(name, run, metric, str(axis), points)
 
 
-def _curve(name: str, run: str, axis: str, points: _Points) -> Json:
-    return {"name": name, "run": run, "axis": axis, "points": points.listed()}
+def _curve_of_tag(tag: str, run: str, points: _Points) -> Json:
+    metric = metrics.name_of_tag(tag, Path(run).name)
+    return _curve(tag, run, metric, "epoch" if tag.startswith("epoch_") else "step", points)
+
+
+def _curve(name: str, run: str, metric: str, axis: str, points: _Points) -> Json:
+    return {"name": name, "run": run, "metric": metric, "axis": axis, "points": points.listed()}

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import os
-from binascii import b2a_base64
 from contextlib import suppress
 from typing import Callable, Sequence
 
 from gpuferry.agent.store.attempts import Attempt
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.rpc.protocol import Channel
+from gpuferry.core.system import log_tails
 from gpuferry.core.system.files import CHUNK_BYTES, again_if_stale
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.waiting import PollInterval
-
-_PEEK_BYTES = 64 * 1024
 
 
 def stream(
@@ -46,21 +44,12 @@ def stream(
             channel.sleep(pace.delay_s(any(news)))
 
 
-def peek(job: Job, attempt_number: int, offsets: dict[str, int]) -> Json:
+def peek(job: Job, attempt_number: int, offsets: dict[str, int], reach: int) -> Json:
     """Return what is new in each log of the last attempt, or only its last lines if much is."""
-    attempt, pieces = job.task.last_attempt(), {}
-    for name in ("notes", "stdout", "stderr"):
-        with suppress(FileNotFoundError), open(attempt.path / name, "rb") as log:
-            size, seen = os.fstat(log.fileno()).st_size, offsets.get(name, 0)
-            seen = seen if attempt.number == attempt_number and seen <= size else 0
-            start = max(seen, size - _PEEK_BYTES)
-            data = os.pread(log.fileno(), size - start, start)
-            if start > seen:
-                cut = data.find(b"\n", 0, 4096) + 1
-                start, data = start + cut, data[cut:]
-            text = b2a_base64(data, newline=False).decode()
-            pieces[name] = {"start": start, "end": start + len(data), "base64": text}
-    return {"attempt": attempt.number, "pieces": pieces}
+    attempt = job.task.last_attempt()
+    paths = {name: attempt.path / name for name in ("notes", "stdout", "stderr")}
+    seen = offsets if attempt.number == attempt_number else {}
+    return {"attempt": attempt.number, "pieces": log_tails.read(paths, seen, reach)}
 
 
 def tail(attempt: Attempt, name: str, size: int) -> str:

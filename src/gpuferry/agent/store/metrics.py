@@ -20,7 +20,7 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".log")
 _JSON_NAME = re.compile(
     r"(^|/)(metrics\.jsonl?|trainer_state\.json|(all|eval|test)_results\.json)$"
 )
-_STEP_COLUMNS = {"epoch", "epochs", "step", "global_step", "iteration"}
+STEP_COLUMNS = ("epoch", "epochs", "step", "global_step", "iteration")
 _MAX_BYTES = 20 * 10**6
 _MAX_FILES = 200
 _MAX_EVENTS = 50_000  # of each file, the last ones
@@ -93,14 +93,19 @@ def _from_events(run: str, files: Sequence[Path]) -> SeriesByName:
             events.skip_to_last(file, _MAX_EVENTS)
             for record in events.records_in(file):
                 for tag, step, value in events.scalars_in(record):
-                    if not tag.endswith("_vs_iterations"):  # Keras's second copy of val_loss
-                        by_step.setdefault(_name_of_tag(tag, run), {})[step] = value
+                    if not is_second_copy(tag):
+                        by_step.setdefault(name_of_tag(tag, run), {})[step] = value
     return {
         name: [_finite(values[step]) for step in sorted(values)] for name, values in by_step.items()
     }
 
 
-def _name_of_tag(tag: str, run: str) -> str:
+def is_second_copy(tag: str) -> bool:
+    """Say whether the scalar is one that Keras writes twice, by epoch and by iteration."""
+    return tag.endswith("_vs_iterations")
+
+
+def name_of_tag(tag: str, run: str) -> str:
     """Give a scalar of Keras's callback the name that Keras shows, and others their own."""
     if run in ("train", "validation") and tag.startswith("epoch_"):
         return ("val_" if run == "validation" else "") + tag[len("epoch_") :]
@@ -140,8 +145,8 @@ def rows_of_table(path: Path) -> Iterator[dict[str, float]]:
         file.seek(0)
         rows = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
         names = [name.strip() for name in next(rows, ())]
-        names = [name.lower() if name.lower() in _STEP_COLUMNS else name for name in names]
-        for cells in () if _STEP_COLUMNS.isdisjoint(names) else rows:
+        names = [name.lower() if name.lower() in STEP_COLUMNS else name for name in names]
+        for cells in () if set(names).isdisjoint(STEP_COLUMNS) else rows:
             numbers = {}
             for name, cell in zip(names, cells) if len(cells) == len(names) else ():
                 with suppress(ValueError):

@@ -38,6 +38,10 @@ class Record(NamedTuple):
         """Whether the logs are still there. The user may have deleted the folder."""
         return Path(self.folder, "job.json").exists()
 
+    @property
+    def logs(self) -> dict[str, Path]:
+        return {name: Path(self.folder, _file_name(name)) for name in (_NOTES, *STREAMS)}
+
     def replay(self, sinks: Mapping[str, Sink]) -> None:
         """Write each log to the sink of its name."""
         for name, sink in sinks.items():

@@ -76,6 +76,8 @@ def spec_again(earlier: PreviousJob, typed: Json, reporter: Reporter) -> Spec:
     if not job.options and (earlier_options["secret"] or earlier_options["env_file"]):
         reporter.warn(f"job {job.id} came from another computer; give its secrets again")
     inherited = kept_by_rerun(earlier_options, is_same_computer=bool(job.options))
+    if "." in job.id and inherited.get("name"):  # the name stays the sweep's
+        inherited["name"] += f"-{job.id.partition('.')[2]}"
     overrides, user = specs.read_typed(typed, project), UserConfig()
     if overrides.get("as_of") == as_of.COMMIT:  # the code is the job's, so the commit is too
         overrides["as_of"] = as_of.day_of_commit(project, stored.get("commit") or "HEAD")

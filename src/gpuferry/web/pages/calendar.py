@@ -15,10 +15,28 @@ from gpuferry.core.system.records import Json
 from gpuferry.jobs import reserving
 from gpuferry.jobs.monitor import Host
 from gpuferry.plan.times import format_moment
-from gpuferry.web import responses
+from gpuferry.web import responses, routing
 
 _DAYS = 7
+_LEAST_WIDTH, _WIDE_ENOUGH = 0.3, 12  # of a bar: to be seen, and to hold its label
 _AS_ON_THE_FORM = {"--for": "length", "--at": "start", "--gpu-ids": "GPUs", "--gpus": "GPUs"}
+
+
+class Bar(NamedTuple):
+    """A reservation in a lane. Its measures are in percent of the week."""
+
+    reservation: Json
+    left: float
+    width: float
+    room: float  # up to the next bar, which its label may take
+
+    @property
+    def label(self) -> str:
+        return ": ".join(filter(None, (self.reservation["user"], self.reservation["note"])))
+
+    @property
+    def has_label_inside(self) -> bool:
+        return self.width > min(_WIDE_ENOUGH, self.room / 2)
 
 
 class Week(NamedTuple):
@@ -36,48 +54,66 @@ class Week(NamedTuple):
         days = sum(min(max((moment - start) / (end - start), 0), 1) for start, end in spans)
         return round(100 * days / _DAYS, 3)
 
-    def bars(self, host: Host, uuid: str) -> list[Json]:
-        return [
-            {**each, "left": left, "width": width}
+    def bars(self, host: Host, uuid: str) -> list[Bar]:
+        spans = [
+            (each, left, max(right - left, _LEAST_WIDTH))
             for each in host.reservations or ()
-            if any(gpu["uuid"] == uuid for gpu in each["gpus"])
-            and (width := self.percent(each["until"]) - (left := self.percent(each["from"]))) > 0
+            if uuid in each["uuids"]
+            and (right := self.percent(each["until"])) > (left := self.percent(each["from"]))
+        ]
+        ends = [*(left for _, left, _ in spans[1:]), 100]
+        return [
+            Bar(each, left, width, max(end - left, width))
+            for (each, left, width), end in zip(spans, ends, strict=False)
         ]
 
 
 def calendar(request: Request) -> Response:
     number = request.query_params.get("week", "")
     ahead = int(number) if re.fullmatch(r"[0-9]{1,2}", number) else 0
-    hosts = responses.monitor_of(request).hosts()
+    now = datetime.now().astimezone()
     return responses.html(
         request,
         "calendar.html",
-        hosts=[host for host in hosts if host.reservations is not None and host.gpus],
-        unknown=[host for host in hosts if host.trouble or not host.heard],
-        week=Week.beginning(date.today() + timedelta(_DAYS * ahead)),
+        hosts=list(filter(_may_have_bookings, responses.monitor_of(request).hosts())),
+        week=Week.beginning(now.date() + timedelta(_DAYS * ahead)),
         ahead=ahead,
-        now=time.time(),
+        now=now,
         moment=format_moment,
-        gpu_ids=reserving.gpu_ids,
+        gpu_ids=_gpu_ids,
     )
+
+
+def _may_have_bookings(host: Host) -> bool:
+    if host.target.address.startswith(("slurm:", "k8s:", "spark:")):
+        return False
+    return bool(host.last_gpus or host.trouble or host.remark or not host.heard)
+
+
+def _gpu_ids(reservation: Json, host: Host) -> str:
+    """Name the reserved GPUs, also while the host's driver cannot."""
+    known = [gpu for gpu in host.last_gpus if gpu["uuid"] in reservation["uuids"]]
+    return reserving.gpu_ids({"gpus": known})
 
 
 def book(request: Request, fields: Json) -> Json:
     monitor, target = responses.monitor_of(request), _host(request, fields).target
+    deadline = time.monotonic() + routing.FORM_LIMIT_S
+    which = fields.get("gpus", "").lower() or "any 1"
+    typed = {"gpus": which[3:]} if which.startswith("any") else {"gpu-ids": which}
+    at, length, note = (fields.get(key, "") for key in ("at", "for", "note"))
     try:
-        which = fields.get("gpus", "").lower() or "any 1"
-        typed = {"gpus": which[3:]} if which.startswith("any") else {"gpu-ids": which}
-        at, length, note = (fields.get(key, "") for key in ("at", "for", "note"))
         wanted = reserving.ReservationRequest.read(typed, at, length, note)
         backend = monitor.backend(target)
-        answer = wanted.submit(backend, wanted.request_on(backend, target))
-        if "made" not in answer:
-            raise reserving.refusal({target.address: answer})
+        answer = wanted.submit(backend, wanted.request_on(backend, target), deadline)
     except FerryError as error:
         hint = "" if "--gpus" in (error.hint or "") else error.hint or ""  # that is for a job
         raise type(error)(_in_its_words(error.message), _in_its_words(hint)) from None
+    if "made" not in answer:
+        refusal = reserving.refusal({target.name: answer})  # which quotes other people's notes
+        raise FerryError(refusal.message, _in_its_words(refusal.hint or ""))
     monitor.refresh(target)
-    made = {"host": target.address, **answer["made"]}
+    made = {"host": target.name, **answer["made"]}
     warnings = "".join(f" Just now, {obstacle}." for obstacle in made["in_the_way"])
     return {"message": f"Booked {reserving.describe(made)}.{warnings}"}
 
@@ -89,7 +125,7 @@ def release(request: Request, fields: Json) -> Json:
         raise UsageError(f"you have no such reservation on {host.name}")
     monitor.backend(host.target).agent.host.release(own[0]["id"])
     monitor.refresh(host.target)
-    return {"message": f"Released {reserving.describe({**own[0], 'host': host.target.address})}."}
+    return {"message": f"Released {reserving.describe({**own[0], 'host': host.name})}."}
 
 
 def _host(request: Request, fields: Json) -> Host:
@@ -106,6 +142,6 @@ def _in_its_words(text: str) -> str:
 
 ROUTES: list[BaseRoute] = [
     Route("/calendar", calendar),
-    responses.action("/calendar/book", book),
-    responses.action("/calendar/release", release),
+    routing.action("/calendar/book", book, "Unless it had booked by then, it never will."),
+    routing.action("/calendar/release", release, "The calendar will show if it was released."),
 ]

@@ -1,98 +1,143 @@
 """The page of one job or sweep. It comes from the index at once, and each part asks the host."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import BaseRoute, Route
+from starlette.routing import BaseRoute
 
 from gpuferry.core.model.metric import Metric
+from gpuferry.core.model.report import JobReport, TrialReport
 from gpuferry.core.model.state import CANCEL
-from gpuferry.core.system.errors import FerryError, NoSuchJob
+from gpuferry.core.system import log_tails
+from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob
 from gpuferry.core.system.records import Json
-from gpuferry.jobs import views
-from gpuferry.jobs.outputs import trials
+from gpuferry.jobs import diagnosis, pool_sweeps, views
+from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.outputs import record, trials
 from gpuferry.jobs.reporter import ConsoleReporter
 from gpuferry.jobs.submit import inputs, launching
-from gpuferry.web import charts, responses
-from gpuferry.web.charts import Chart, Line
+from gpuferry.web import charts, responses, routing
+from gpuferry.web.charts import Pen
 
-_TIME_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
-_MOST_OVERLAYS = 12
-_MOST_OVERLAID = 24
 _MOST_TRIALS_LISTED = 500
+_RERUN_LIMIT_S = 120  # since it may have files to send
 
 
 def page(request: Request) -> Response:
     job = responses.job_of(request)
-    if not job.report:
-        if not (reports := responses.monitor_of(request).backend(job.target).status([job.id])):
+    parts, saved = pool_sweeps.parts_of(job), record.load(job.id)
+    report = saved.report if saved else _report(request, job)
+    job = pool_sweeps.whole([job._replace(report=report), *parts[1:]])
+    return responses.html(
+        request,
+        "job.html",
+        job=job,
+        report=job.report,
+        saved=saved,
+        away=responses.troubled_hosts(request, parts),
+    )
+
+
+def _report(request: Request, job: KnownJob) -> JobReport:
+    """Return the job's report. Only its host knows a trial's, and the cause of a failure."""
+    heard: dict[str, JobReport] = request.app.state.reports
+    if job.id in heard and not heard[job.id].is_active:
+        return heard[job.id]
+    may_wait = "part" in request.query_params
+    if job.report and (job.is_cleaned or not (may_wait and diagnosis.is_unexplained(job.report))):
+        return job.report
+    record.require_on_host(job)
+    try:
+        agent = responses.agent_of(request, job)
+        if not (report := job.report or next(iter(agent.status([job.id])), None)):
             raise NoSuchJob(f"{job.target.name} no longer has job {job.id}")
-        job = job._replace(report=reports[0])
-    return responses.html(request, "job.html", job=job, report=job.report)
+        with suppress(NoSuchJob):
+            report = diagnosis.explained(agent, job._replace(report=report))
+    except LinkLost:
+        if not (last := job.report or heard.get(job.id)):
+            raise
+        return last._replace(stale=last.is_active)
+    heard[job.id] = report
+    return report
 
 
 def log(request: Request) -> Response:
     job, asked = responses.job_of(request), request.query_params
-    numbers = {name: int(value) for name, value in asked.items() if value.isdecimal()}
-    attempt = numbers.pop("attempt", 0)
-    return JSONResponse(responses.agent_of(request, job).peek_logs(job.id, attempt, numbers))
+    offsets = {name: int(value) for name, value in asked.items() if value.isdecimal()}
+    attempt, reach = offsets.pop("attempt", 0), offsets.pop("reach", 1)
+    if job.is_cleaned and (saved := record.with_logs(job)):
+        return JSONResponse({"attempt": 1, "pieces": log_tails.read(saved.logs, offsets, reach)})
+    return JSONResponse(responses.agent_of(request, job).peek_logs(job.id, attempt, offsets, reach))
 
 
 def resources(request: Request) -> Response:
     job = responses.job_of(request)
-    used = responses.agent_of(request, job).resource_usage(job.id) or {}
-    drawn = [_resource_chart(figure, used) for figure in views.FIGURES if used.get(figure.key)]
-    empty = "None. Samples begin a second after the job does."
-    return responses.html(request, "charts.html", charts=drawn, kind="", empty=empty)
+    if job.is_cleaned:
+        used = (saved.report if (saved := record.load(job.id)) else job.last_report).usage or {}
+    else:
+        used = responses.agent_of(request, job).resource_usage(job.id) or {}
+    drawn = [charts.of_resource(figure, used) for figure in views.FIGURES if used.get(figure.key)]
+    return responses.html(request, "resources.html", charts=drawn)
 
 
 def curves(request: Request) -> Response:
     job = responses.job_of(request)
-    by_name: dict[tuple[str, str], list[Line]] = {}
     found = responses.agent_of(request, job).curves(job.id)
-    for curve in found["curves"]:
-        lines = by_name.setdefault((curve["name"], curve["axis"]), [])
-        lines.append(Line(curve["run"], curve["points"], len(lines)))
-    drawn = _curve_charts(by_name)
-    empty = "None. They come from Keras's CSVLogger, or from TensorBoard scalars."
-    return responses.html(
-        request, "charts.html", _status([found]), charts=drawn, kind="curves", empty=empty
-    )
+    drawn = charts.of_job(found["curves"])
+    return responses.html(request, "curves.html", responses.status_of([found]), charts=drawn)
 
 
 def ranking(request: Request) -> Response:
     sweep = responses.job_of(request)
-    agent, typed = responses.agent_of(request, sweep), request.query_params.get("metric")
-    metric = trials.metric_of(sweep.report, typed) or Metric.parse("val_loss")
-    rows = trials.fetch(agent, sweep.id, metric)
-    by_name: dict[tuple[str, str], list[Line]] = {}
-    begun = [row for row in rows if row.started][:_MOST_OVERLAID]
-    found = [agent.curves(row.id) for row in begun]
-    for rank, row in enumerate(begun):
-        label = " ".join(f"{name}={value}" for name, value in row.parameters.items())
-        for curve in found[rank]["curves"]:
-            key = f"{curve['name']}: {curve['run']}", curve["axis"]
-            by_name.setdefault(key, []).append(Line(label, curve["points"], rank))
+    chosen = trials.metric_of(sweep.report, request.query_params.get("metric"))
+    metric = chosen or Metric.parse("val_loss")
+    owned = [
+        (row, part)
+        for part in pool_sweeps.parts_of(sweep)
+        for row in _trials(request, part, metric)
+    ]
+    owners = {row.id: part for row, part in owned}
+    rows = trials.ranked([row for row, _ in owned], metric)
+    drawn = [row for row in rows if row.started and not owners[row.id].is_cleaned]
+    pens = _pens(drawn[: charts.MOST_OVERLAID])
+    found = {key: responses.agent_of(request, owners[key]).curves(key) for key in pens}
+    names = sorted({name for row in rows for name in row.metrics})
     return responses.html(
         request,
         "trials.html",
-        _status(found),
+        responses.status_of(list(found.values())),
         rows=rows[:_MOST_TRIALS_LISTED],
         total=len(rows),
-        metric=metric,
-        figure=trials.figure,
-        names=sorted({name for row in rows for name in row.metrics}),
-        colours={row.id: rank for rank, row in enumerate(begun[: charts.COLOURS])},
-        charts=_curve_charts(by_name)[:_MOST_OVERLAYS],
+        metric=metric._replace(name=metric.name_in(names) or metric.name),
+        is_chosen=bool(chosen),
+        names=names,
+        pens=pens,
+        charts=charts.overlaid([(pens[key], found[key]["curves"]) for key in pens], metric),
     )
+
+
+def _trials(request: Request, sweep: KnownJob, metric: Metric) -> list[TrialReport]:
+    if sweep.is_cleaned:
+        return saved.trials if (saved := record.load(sweep.id)) else []
+    return trials.fetch(responses.agent_of(request, sweep), sweep.id, metric)
+
+
+def _pens(rows: Sequence[TrialReport]) -> dict[str, Pen]:
+    """Return a pen for each trial, by its number, so that colours stay as the ranking changes."""
+    return {
+        row.id: Pen(row.id, views.parameters(row.parameters), number)
+        for number, row in enumerate(trials.ranked(list(rows), None))
+    }
 
 
 def cancel(request: Request, _: Json) -> Json:
     job, monitor = responses.job_of(request), responses.monitor_of(request)
-    monitor.backend(job.target).cancel(job.id, CANCEL)
-    monitor.refresh(job.target)
+    for part in pool_sweeps.parts_of(job):
+        if part.is_active:
+            monitor.backend(part.target).cancel(part.id, CANCEL)
+            monitor.refresh(part.target)
     return {"message": f"Job {job.id} has been told to stop. Its outputs stay."}
 
 
@@ -108,43 +153,12 @@ def rerun(request: Request, _: Json) -> Json:
             return {"go": f"/jobs/{submission.submit().id}"}
 
 
-def _status(readings: Sequence[Json]) -> int:
-    """Return 202 while a curve is incomplete, so that the page asks again, even after the end."""
-    return 200 if all(reading["is_whole"] for reading in readings) else 202
-
-
-def _resource_chart(figure: views.Figure, used: Json) -> Chart:
-    course, caption = used[figure.key]["course"], "peak {}, mean {}"
-    unit, unit_s = next(
-        pair for pair in _TIME_UNITS if used["seconds"] >= 3 * pair[1] or pair[1] == 1
-    )
-    step = used["seconds"] / unit_s / max(len(course) - 1, 1)
-    points = [(n * step, value and value * figure.scale) for n, value in enumerate(course)]
-    return charts.chart(
-        f"{figure.title}, {figure.unit}",
-        caption.format(*(figure.text(used[figure.key][key]) for key in ("peak", "mean"))),
-        [Line("", points)],
-        least_top=figure.least_top,
-        x_label=lambda x: f"{x:g} {unit}",
-    )
-
-
-def _curve_charts(by_name: dict[tuple[str, str], list[Line]]) -> Sequence[Chart]:
-    """Return a chart for each curve's name, the losses first."""
-    drawn = []
-    for (name, axis), lines in sorted(by_name.items(), key=lambda item: "loss" not in item[0][0]):
-        gaps = [x for line in lines for x, y in line.points if x is not None and y is None]
-        divergence = f"; not finite at {min(gaps):,.10g}" if gaps else ""
-        drawn.append(charts.chart(name, f"by {axis}{divergence}", lines))
-    return drawn
-
-
 ROUTES: list[BaseRoute] = [
-    Route("/jobs/{job}", page),
-    Route("/jobs/{job}/log", log),
-    Route("/jobs/{job}/resources", resources),
-    Route("/jobs/{job}/curves", curves),
-    Route("/jobs/{job}/ranking", ranking),
-    responses.action("/jobs/{job}/cancel", cancel),
-    responses.action("/jobs/{job}/rerun", rerun),
+    routing.view("/jobs/{job}", page),
+    routing.view("/jobs/{job}/log", log),
+    routing.view("/jobs/{job}/resources", resources),
+    routing.view("/jobs/{job}/curves", curves),
+    routing.view("/jobs/{job}/ranking", ranking),
+    routing.action("/jobs/{job}/cancel", cancel, "The job stops if the request still gets there."),
+    routing.action("/jobs/{job}/rerun", rerun, "Jobs shows whether it began.", _RERUN_LIMIT_S),
 ]

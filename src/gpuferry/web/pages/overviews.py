@@ -1,5 +1,11 @@
 """The pages that give an overview: of GPUs, of jobs, and of what `doctor` and `bench` found."""
 
+import os
+from collections import Counter
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
@@ -7,46 +13,81 @@ from starlette.routing import BaseRoute, Route
 from gpuferry.checks import results
 from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.state import ACTIVE_STATES, FAILED_STATES, State
+from gpuferry.core.system.errors import NoSuchJob
+from gpuferry.jobs import index, pool_sweeps
 from gpuferry.web import responses
 
 _JOBS_PER_PAGE = 50
-_STATES = {
+_CLEANED = "cleaned"
+_STATES: dict[str, Collection[State]] = {
     "active": ACTIVE_STATES,
     "succeeded": (State.SUCCEEDED,),
     "failed": FAILED_STATES,
     "cancelled": (State.CANCELLED,),
+    _CLEANED: tuple(State),
 }
 _MOST_RUNS = 20
 
 
+class Filter(NamedTuple):
+    text: str
+    state: str
+    project: str
+
+    @property
+    def narrows(self) -> bool:
+        return bool(self.text.strip() or self.state in _STATES or self.project)
+
+    def admits(self, report: JobReport) -> bool:
+        fields = (report.id, report.name or "", report.target, report.state, *report.command)
+        words = (w.partition(".")[0] if w.startswith(report.id) else w for w in self.text.split())
+        return (
+            report.state in _STATES.get(self.state, (report.state,))
+            and self.project in ("", report.project)
+            and all(word.lower() in " ".join(fields).lower() for word in words)
+        )
+
+
 def jobs(request: Request) -> Response:
     monitor, asked = responses.monitor_of(request), request.query_params
-    text, state, number = asked.get("q", ""), asked.get("state", ""), asked.get("page", "")
-    page = max(int(number), 1) if number.isdecimal() and len(number) < 9 else 1
-    is_narrowed = bool(text.strip() or state in _STATES)
-    jobs = monitor.jobs(all_of_them=is_narrowed or page > 1)
-    reports = [job.report for job in jobs if job.report]
-    if is_narrowed:
-        reports = [r for r in reports if _matches(r, text.lower().split(), _STATES.get(state))]
+    wanted = Filter(asked.get("q", ""), asked.get("state", ""), asked.get("project", ""))
+    page, ticked = responses.page_number(request), asked.getlist("job")
+    if wanted.state == _CLEANED:
+        known = sorted(pool_sweeps.folded(index.each_cleaned()), key=lambda job: -job.submitted)
+    else:
+        known = monitor.jobs(all_of_them=wanted.narrows or page > 1)
+    found = [
+        job for job in known if job.report and (not wanted.narrows or wanted.admits(job.report))
+    ]
+    first = (page - 1) * _JOBS_PER_PAGE
+    shown = found[first : first + _JOBS_PER_PAGE]
+    elsewhere = []
+    for job_id in sorted(set(ticked) - {job.id for job in shown}):
+        with suppress(NoSuchJob):
+            elsewhere.append(responses.job_of(request, job_id.partition(".")[0]))
+    paths = {job.report.project for job in (*known, *elsewhere) if job.report}
     return responses.html(
         request,
         "jobs.html",
-        reports=reports[(page - 1) * _JOBS_PER_PAGE : page * _JOBS_PER_PAGE],
-        total=len(reports) if is_narrowed else max(monitor.count_of_jobs, len(reports)),
-        first=(page - 1) * _JOBS_PER_PAGE,
+        jobs=shown,
+        ticked=ticked,
+        ticked_elsewhere=elsewhere,
+        total=len(found) if wanted.narrows else max(monitor.count_of_jobs, len(found)),
+        first=first,
         page=page,
-        text=text,
-        state=state,
+        wanted=wanted,
+        query=[pair for pair in asked.multi_items() if pair[0] not in ("page", "part")],
         states=_STATES,
-        is_narrowed=is_narrowed,
+        projects=_names_of(sorted(filter(None, {*paths, wanted.project}))),
     )
 
 
-def _matches(report: JobReport, words: list[str], states: tuple[State, ...] | None) -> bool:
-    fields = (report.id, report.name or "", report.target, report.state)
-    text = " ".join([*fields, *report.command]).lower()
-    words = [word.partition(".")[0] if word.startswith(report.id) else word for word in words]
-    return (states is None or report.state in states) and all(word in text for word in words)
+def _names_of(projects: Sequence[str]) -> dict[str, str]:
+    """Name each project by its folder, or by its whole path where two folders have one name."""
+    counts = Counter(map(os.path.basename, projects))
+    return {
+        path: name if counts[name := os.path.basename(path)] == 1 else path for path in projects
+    }
 
 
 def gpus(request: Request) -> Response:

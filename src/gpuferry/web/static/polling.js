@@ -1,33 +1,41 @@
 // Asking again and again, but not while nobody looks.
 
+const NOT_YET = 204;
 const offline = document.getElementById("offline");
+let changes = 0;
 
-/** `fetch`, but only this run of ferry may answer. Once that has ended, anyone can take its port. */
+/** `fetch`, until the answer is ready. Only this run of ferry may give it, as others can take its port. */
 export async function ask(address, options) {
-  const answer = await fetch(address, options);
-  if (answer.headers.get("Ferry-Run") !== document.body.dataset.run) throw new Error("not ferry");
-  return answer;
+  for (;;) {
+    const answer = await fetch(address, options);
+    if (answer.headers.get("Ferry-Run") !== document.body.dataset.run) throw new Error("not ferry");
+    if (answer.status !== NOT_YET) return answer;
+  }
 }
 
-/** Whether this is the page of a job that has ended, after which nothing on it changes. */
+/** Whether the page is about jobs that have ended, after which their files do not change. */
 export function isOver() {
   return document.querySelector("[data-is-active]")?.dataset.isActive === "0";
 }
 
-/** Until `turn` returns true. */
+/** Has every part of the page asked for at once. */
+export function askAgain() {
+  changes++;
+}
+
+/** Calls `turn` every so many seconds. Once it returns true, only after a change. */
 export async function repeat(turn, seconds) {
-  for (let isFirst = true; ; isFirst = false) {
+  for (;;) {
+    const [changesBefore, wasOver] = [changes, isOver()];
+    let isSettled = false;
     try {
-      if (isFirst || !document.hidden) {
-        const isDone = await turn();
-        offline.hidden = true;
-        if (isDone) return;
-      }
+      isSettled = await turn();
+      offline.hidden = true;
     } catch {
       offline.hidden = false;
     }
-    const next = Date.now() + seconds * 1000;
-    const wasOver = isOver();
-    while (Date.now() < next && isOver() === wasOver) await new Promise((wake) => setTimeout(wake, 100));
+    const due = isSettled ? Infinity : Date.now() + seconds * 1000;
+    const isDue = () => Date.now() >= due || changes !== changesBefore || isOver() !== wasOver;
+    while (document.hidden || !isDue()) await new Promise((wake) => setTimeout(wake, 50));
   }
 }

@@ -1,6 +1,5 @@
 // As much of a terminal as progress bars and colours need. All that it is given stays text.
 
-const MOST_LINES = 2000;
 const MOST_COLUMNS = 2000;
 const CONTROL = /(\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b[ -/]*[0-~]|[\x00-\x1f\x7f])/;
 const UNFINISHED = /\x1b(\[[0-?]{0,40})?$/;
@@ -14,7 +13,8 @@ export class Terminal {
   #style = PLAIN;
   #held = "";
 
-  constructor(element) {
+  constructor(element, mostLines) {
+    this.mostLines = mostLines;
     this.element = element;
     element.replaceChildren();
   }
@@ -75,7 +75,7 @@ export class Terminal {
   #draw() {
     const { element } = this;
     const isAtTheEnd = element.scrollTop + element.clientHeight >= element.scrollHeight - 24;
-    const dropped = this.#lines.splice(0, Math.max(this.#lines.length - MOST_LINES, 0));
+    const dropped = this.#lines.splice(0, Math.max(this.#lines.length - this.mostLines, 0));
     dropped.forEach((line) => line.element?.remove());
     this.hasDropped ||= dropped.length > 0;
     this.#row = Math.max(this.#row - dropped.length, 0);
