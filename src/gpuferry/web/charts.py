@@ -13,7 +13,7 @@ MOST_OVERLAID = 24
 _MOST_OVERLAYS = 12
 _COLOURS = ("#3b82f6", "#e8832a", "#2ba35f", "#dd4f6b", "#9b6df0", "#1fa9b8", "#b59b1c", "#a8735a")
 _DASHES = ("", "7 4", "2 4")  # as SVG takes them
-_TIME_UNITS = (("days", 86400), ("hours", 3600), ("minutes", 60), ("seconds", 1))
+_TIME_UNITS = ((" d", 86400), (" h", 3600), (" min", 60), (" s", 1))
 
 _Points = Sequence[Sequence[float | None]]  # with a gap where the second is None
 
@@ -39,6 +39,7 @@ class Chart(NamedTuple):
     caption: str
     lines: Sequence[tuple[Pen, _Points]]
     least_top: float | None = None  # if given, the axis begins at zero and reaches at least that
+    x_unit: str = ""
 
     @property
     def spec(self) -> Json:
@@ -48,6 +49,7 @@ class Chart(NamedTuple):
                 for p, line in self.lines
             ],
             "leastTop": self.least_top,
+            "xUnit": self.x_unit,
             "isLoss": Metric.parse(self.title).less_is_better,
         }
 
@@ -86,9 +88,10 @@ def of_resource(figure: views.Figure, used: Json) -> Chart:
     points = [(n * step, y and y * figure.scale) for n, y in enumerate(of_figure["course"])]
     return Chart(
         f"{figure.title}, {figure.unit}",
-        f"peak {figure.text(of_figure['peak'])}, mean {figure.text(of_figure['mean'])}; in {unit}",
+        f"peak {figure.text(of_figure['peak'])}, mean {figure.text(of_figure['mean'])}",
         [(Pen(figure.key, "", 0), points)],
         figure.least_top,
+        unit,
     )
 
 

@@ -24,7 +24,7 @@ function loadLibrary() {
 }
 
 function draw(figure) {
-  const { lines, leastTop, isLoss } = JSON.parse(figure.dataset.chart);
+  const { lines, leastTop, isLoss, xUnit } = JSON.parse(figure.dataset.chart);
   const choice = choices.get(figure) ?? {};
   const shown = lines.filter(({ key }) => !hidden.has(key));
   const curves = shown.map(({ points }) => points.map(([, y]) => y).filter((y) => y !== null));
@@ -47,7 +47,7 @@ function draw(figure) {
   if (plot.dataset.shown === view + figure.dataset.chart) return;
   plot.dataset.shown = view + figure.dataset.chart;
   const lastX = Math.max(...shown.map(({ points }) => points.at(-1)?.[0] ?? 0));
-  const axis = { automargin: true, zeroline: false, exponentformat: "e", minexponent: 4 };
+  const axis = { automargin: true, zeroline: false, exponentformat: "e", minexponent: 4, ticklabelstandoff: 4 };
   const layout = {
     uirevision: view,
     showlegend: false,
@@ -57,7 +57,7 @@ function draw(figure) {
     plot_bgcolor: "transparent",
     font: { family: "system-ui, sans-serif", size: 11 },
     hoverlabel: { namelength: -1 },
-    xaxis: { ...axis, showgrid: false, exponentformat: "SI", dtick: lastX <= 6 ? 1 : undefined },
+    xaxis: { ...axis, showgrid: false, exponentformat: "SI", ticksuffix: xUnit, dtick: lastX <= 6 ? 1 : undefined },
     yaxis: {
       ...axis,
       type: isLog ? "log" : "linear",
