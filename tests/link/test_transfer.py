@@ -79,6 +79,7 @@ def test_a_killed_upload_leaves_no_job_and_the_next_goes_on(lab):
         stall()
         client.kill()
         lab.hang_up()
+        host.relay.cut()  # or the rest of the file would follow from the socket's buffer
     assert lab.json("ls", "--on", "gpu6") == []
     assert all(blob.stat().st_size < MB for blob in host.root.glob("store/*/*"))
     before = host.relay.sent

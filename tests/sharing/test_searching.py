@@ -134,6 +134,8 @@ def test_a_sweep_uses_the_whole_pool_and_is_one_job_to_every_command(lab):
     ranking = [f"{job}.{number}" for number in (3, 4, 5, 6, 1, 2)]
     assert [line.split()[0] for line in done.stdout.splitlines()[1:]] == ranking
     assert [row["id"] for row in lab.json("show", "all")["results"]] == ranking
+    kept = json.loads((lab.runs / job / ".ferry/job.json").read_text())
+    assert [row["id"] for row in kept["results"]] == ranking and kept["trials"] == listed["trials"]
     assert lab.outputs() == [*"123456", "trials.csv"] and len(lab.json("pull", job)["files"]) == 8
     assert [lab.ferry("logs", f"all.{number}").stdout for number in (1, 2)] == ["1\n", "2\n"]
     assert len(lab.ferry("logs", job).stdout.splitlines()) == 6

@@ -142,7 +142,13 @@ def _tidy_here(job_ids: Sequence[str]) -> None:
 
 def _tidy_runs(runs: Path, job_ids: set[str]) -> None:
     patterns = (
-        f"{job_id}/{trial}{pull.RECORD_FOLDER}" for job_id in job_ids for trial in ("", "*/")
+        f"{index.whole_id(job_id)}/{inside}"
+        for job_id in job_ids
+        for inside in (
+            pull.RECORD_FOLDER,
+            f"*/{pull.RECORD_FOLDER}",
+            f"{pull.RECORD_FOLDER}/{job_id}",
+        )
     )
     for folder in (runs, *(found for pattern in patterns for found in runs.glob(pattern))):
         for temporary in tempfiles.abandoned_in(folder):

@@ -108,6 +108,7 @@ def load(job_id: str, *, cleaned: bool = False) -> KnownJob | None:
     pool = _target(record["pool"]) if record.get("pool") else None
     report = JobReport.from_json(record["report"]) if record.get("report") else None
     job = records.from_json(KnownJob, record)
+    report = report and report._replace(project=report.project or job.project)
     return job._replace(target=_target(record["target"]), report=report, pool=pool)
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from gpuferry.core.model.report import JobReport, TrialReport
 from gpuferry.core.system import files, records, tempfiles
 from gpuferry.core.system.errors import DISK_FULL, FerryError, NoSuchJob
-from gpuferry.jobs import diagnosis, index, views
+from gpuferry.jobs import diagnosis, index, pool_sweeps, views
 from gpuferry.jobs.follow import Follower, Sink, report_note, write_all
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import pull, trials
@@ -97,14 +97,13 @@ def try_to_fetch(agent: AgentClient, job: KnownJob, reporter: Reporter) -> None:
 
 def fetch(agent: AgentClient, job: KnownJob) -> None:
     """Fetch the job's record, unless it is here already or the job has not ended."""
-    if (found := load(job.id)) and found.has_logs:
-        return
-    if job.is_active:
+    is_here = (found := load(job.id)) and found.has_logs
+    if job.is_active and not is_here:
         job = job._replace(report=next(iter(agent.status([job.id])), None))
-    if job.is_active:
-        return
     try:
-        _fetch(agent, job)
+        if not (is_here or job.is_active):
+            _fetch(agent, job)
+        _join_parts(job)
     except OSError as error:
         problem = "the disk here is full" if error.errno in DISK_FULL else str(error)
         raise FerryError(f"could not save the logs of job {job.id} here: {problem}") from error
@@ -119,20 +118,37 @@ def _fetch(agent: AgentClient, job: KnownJob) -> None:
         return
     job = job._replace(report=report)
     report = diagnosis.explained(agent, job)
-    view = views.as_json(job._replace(report=report))
     if job.is_sweep:
         rows = agent.trials(job.id, with_metrics=True)
         started = [job._replace(id=row.id, report=None) for row in rows if row.started]
         with ThreadPoolExecutor(trials.CALLS_AT_ONCE) as workers:
             list(workers.map(lambda trial: _fetch(agent, trial), started))
-        ranked = trials.ranked(rows, trials.metric_of(report, None))
+    _write_view(folder, job._replace(report=report), rows)
+    files.private_folder(_note_path(job.id).parent)
+    saved = Record(str(folder), report, rows, metrics.result() if metrics else None)
+    records.write(_note_path(job.id), records.to_json(saved))
+
+
+def _join_parts(job: KnownJob) -> None:
+    """Write the `job.json` of a whole sweep on a pool, once each of its parts has a record."""
+    found = list(map(load, job.report.parts if job.report and job.is_sweep else ()))
+    if not found or None in found:
+        return
+    saved = list(filter(None, found))
+    if not (folder := Path(saved[0].folder).parent).exists() or (folder / "job.json").exists():
+        return
+    whole = pool_sweeps.whole([job._replace(id=r.report.id, report=r.report) for r in saved])
+    _write_view(folder, whole, [row for each in saved for row in each.trials])
+
+
+def _write_view(folder: Path, job: KnownJob, rows: list[TrialReport]) -> None:
+    view = views.as_json(job)
+    if job.is_sweep:
+        ranked = trials.ranked(rows, trials.metric_of(job.report, None))
         view["results"] = list(map(views.trial_as_json, ranked))
     temporary = tempfiles.name_for(folder / "job.json")
     temporary.write_text(json.dumps(view, indent=2) + "\n")
     temporary.replace(folder / "job.json")
-    files.private_folder(_note_path(job.id).parent)
-    saved = Record(str(folder), report, rows, metrics.result() if metrics else None)
-    records.write(_note_path(job.id), records.to_json(saved))
 
 
 def _fetch_logs(agent: AgentClient, job: KnownJob, folder: Path) -> JobReport:
