@@ -160,7 +160,7 @@ def test_a_pool_sweep_that_lacks_a_part_never_passes_for_a_success(lab):
             "part 2 of 2",
         ]
     job = lab.json("show", "latest")["id"]
-    [record] = lab.folder.glob(f"**/ferry/jobs/{job}p1*")
+    [record] = lab.home.glob(f"**/jobs/{job}p1.json")
     record.unlink()
     assert lab.json("show", job)["state"] == "lost"
     assert "1 of its 2 parts" in lab.ferry("run", "--after", job, "--", "true", status=125).stderr
