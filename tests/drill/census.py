@@ -29,6 +29,8 @@ def roles(lab):
             role = "job"
         elif "\0SLURM_JOB_ID=" in variables:
             role = "batch script" if role in (None, "guard") else role
+        elif name.startswith("python") and "\0coordinate\0" in _read(pid, "cmdline"):
+            role = "coordinator"  # which has not named itself yet
         elif name.startswith("python"):
             role = "standby" if _read(_parent(pid), "comm") == "ferry-standby\n" else "agent"
         if role:

@@ -179,7 +179,7 @@ def test_a_diverged_trial_leaves_the_others_readable(lab, page):
     assert axis()["type"] == "linear" and 2 < axis()["range"][1] < 3
     point = plot.locator(".trace").nth(2).locator(".point").nth(1)
     point.hover(force=True)
-    expect(plot.locator(".hovertext")).to_have_text("1 at 1lr=1")
+    expect(plot.locator(".hoverlayer")).to_contain_text("1 lr=1")
     page.get_by_role("button", name="1 diverged").click()
     eventually(lambda: axis()["type"] == "log" and axis()["range"][1] > 36)
     page.get_by_role("button", name="lr=3").click()
@@ -190,6 +190,13 @@ def test_a_diverged_trial_leaves_the_others_readable(lab, page):
     page.mouse.move(box["x"] + 250, box["y"] + 140, steps=4)
     page.mouse.up()
     eventually(lambda: axis()["range"][1] < 2)
+    zoom = plot.evaluate("plot => plot.layout.xaxis.range")
+    page.get_by_role("button", name="Log scale").click()
+    eventually(lambda: axis()["type"] == "log")
+    assert plot.evaluate("plot => plot.layout.xaxis.range") == zoom and zoom[1] < 8
+    page.mouse.dblclick(box["x"] + 100, box["y"] + 40)
+    eventually(lambda: plot.evaluate("plot => plot.layout.xaxis.range[1]") >= 9)
+    assert 10 ** axis()["range"][0] < 0.2 and 2 < 10 ** axis()["range"][1] < 3
 
 
 def test_jobs_are_ticked_and_compared_and_a_cleaned_one_keeps_its_record(lab, page):

@@ -45,12 +45,14 @@ def test_only_its_own_page_with_the_token_gets_an_answer(lab):
         ask(f"{origin}/{'x' * 32}/static/style.css"),
         ask(link, Host="ferry.example.org"),
         ask(link, Origin="http://127.0.0.1:1"),
-        ask(link, rerun, "POST", {"once": 1}),
-        ask(link, rerun, "POST", {"once": 1}, Origin="null"),
+        ask(link, rerun, "POST", {"request_id": 1}),
+        ask(link, rerun, "POST", {"request_id": 1}, Origin="null"),
     ):
         assert refused[0] == 403 and link.split("/")[3] not in refused[1]
     assert len(lab.json("ls")) == 1
-    first, again = (ask(link, rerun, "POST", {"once": 1}, Origin=origin)[:2] for _ in range(2))
+    first, again = (
+        ask(link, rerun, "POST", {"request_id": 1}, Origin=origin)[:2] for _ in range(2)
+    )
     assert first == again and first[0] == 200 and len(lab.json("ls")) == 2
     headers = ask(link, f"jobs/{job}/file?path=a.bin")[2]
     assert "attachment" in headers["Content-Disposition"]
@@ -87,9 +89,9 @@ def test_a_sweep_is_ranked_and_its_curves_overlaid_whatever_their_files_are_name
     assert title == "score, by epoch"
     assert [line["label"] for line in chart["lines"]] == ["n=3", "n=1", "n=2"]
     assert "No trial has written f1" in text_of(link, f"{ranking}?metric=f1")
-    assert "job.py 1" in text_of(link, f"jobs/{sweep}.2")
+    assert "job.py 1" in text_of(link, f"jobs/{sweep}.2?fragment")
     origin = f"http://{urlsplit(link).netloc}"
-    assert ask(link, f"jobs/{sweep}.2/rerun", "POST", {"once": 1}, Origin=origin)[0] == 200
+    assert ask(link, f"jobs/{sweep}.2/rerun", "POST", {"request_id": 1}, Origin=origin)[0] == 200
     assert lab.json("show", "s")["id"] == sweep and lab.json("show", "latest")["name"] == "s-2"
 
 

@@ -31,7 +31,7 @@ def attach(job: str, **given: Any) -> int:
     Its output is shown from the start. Ctrl-C interrupts the job, and Ctrl-\\ leaves it running.
     """
     found = parameters.find_job(job, given["on"])
-    if pool_sweeps.has_parts(found) and not found.is_cleaned:
+    if pool_sweeps.has_parts(found) and not pool_sweeps.is_all_cleaned(found):
         return attend_parts(found, parameters.options_for(found, given))
     if found.is_cleaned and (saved := record.with_logs(found)):
         print_record(found, saved, with_notes=True)
@@ -53,7 +53,7 @@ def wait(jobs: tuple[str, ...], as_json: bool, **given: Any) -> int:
     """
     statuses, ended = [], []
     for job in [parameters.find_job(reference, given["on"]) for reference in jobs]:
-        if job.is_cleaned:
+        if pool_sweeps.is_all_cleaned(job):
             ended.append(job)
             statuses.append(ending.exit_status_of_cleaned(job, reporter))
             continue
@@ -121,7 +121,7 @@ def pull(
     A GLOB is read as in .gitignore: '*.keras' matches at any depth.
     """
     found = parameters.find_job(job, given["on"])
-    if all(part.is_cleaned for part in pool_sweeps.parts_of(found)):
+    if pool_sweeps.is_all_cleaned(found):
         record.require_on_host(found)
     to = parameters.options_for(found, given).to
     pulled = (

@@ -43,7 +43,8 @@ def await_parts(
 
         with signals_go_to(hosts) if takes_signals else nullcontext():
             ended = side_by_side(await_one, range(len(hosts)))
-        whole = pool_sweeps.whole(pool_sweeps.parts_of(ended[0]))
+        by_id = {part.id: part for part in (*parts, *ended)}
+        whole = pool_sweeps.whole(list(by_id.values()))
         ending.tell_outcome(hosts[0][0].agent, whole, reporter)
         metric = trials.metric_of(sweep.report, options.metric)
         statuses, rows = [whole.last_report.exit_status], list[TrialReport]()

@@ -11,7 +11,7 @@ from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.state import State, Status, ending_in_words
 from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob
 from gpuferry.core.system.quantities import count_of, format_size
-from gpuferry.jobs import diagnosis, failover
+from gpuferry.jobs import diagnosis, failover, pool_sweeps
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import fetching, pull, record
 from gpuferry.jobs.outputs.pull import Pulled, Selection
@@ -131,7 +131,11 @@ def _has_run_long(report: JobReport) -> bool:
 
 def exit_status_of_cleaned(job: KnownJob, reporter: ConsoleReporter) -> int:
     """Say how a job ended that its host no longer has, and return the exit status for it."""
-    report = saved.report if (saved := record.load(job.id)) else job.last_report
+    parts = [
+        part._replace(report=saved.report) if (saved := record.load(part.id)) else part
+        for part in pool_sweeps.parts_of(job)
+    ]
+    report = pool_sweeps.whole(parts).last_report
     reporter.say(f"job {job.id} {_outcome(report)}, and has been cleaned")
     return report.exit_status
 

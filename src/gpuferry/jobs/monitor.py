@@ -53,6 +53,12 @@ class Host(NamedTuple):
     def name(self) -> str:
         return self.target.name
 
+    @property
+    def is_overdue(self) -> bool:
+        """Whether its next answer is late, also if that may be only its driver's fault."""
+        every_s = _CLUSTER_EVERY_S if self.is_cluster else _EVERY_S
+        return bool(self.heard and time.time() - self.heard > 2 * every_s + _SILENT_AFTER_S)
+
 
 class HostPoller:
     """Polls one host over one connection, in a thread of its own."""
@@ -184,9 +190,13 @@ class Monitor:
         """Return the jobs, active ones first. Without `all_of_them`, old ones come gradually."""
         self._index.catch_up(None if all_of_them else _FIRST_JOBS)
         jobs = self._index.jobs
-        if self._only is not None:
-            jobs = [job for job in jobs if job.target.place in self._only]
-        return sorted(pool_sweeps.folded(map(self.marked, jobs)), key=lambda job: not job.is_active)
+        if (only := self._only) is not None:
+            jobs = [
+                job
+                for job in jobs
+                if any(p.target.place in only for p in pool_sweeps.parts_of(job))
+            ]
+        return sorted(pool_sweeps.folded(jobs, self.marked), key=lambda job: not job.is_active)
 
     @property
     def count_of_jobs(self) -> int:

@@ -5,7 +5,7 @@ neither each other nor the client. The first has the sweep's id, and the others 
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from gpuferry.core.model.state import FAILED_STATES, State
 from gpuferry.core.system.errors import FerryError
@@ -26,6 +26,10 @@ def parts_of(job: KnownJob) -> list[KnownJob]:
     """Return the known parts that this job stands for. Any other job is its own only part."""
     ids = job.last_report.parts[1:] if has_parts(job) else ()
     return [job, *filter(None, map(_load, ids))]
+
+
+def is_all_cleaned(job: KnownJob) -> bool:
+    return all(part.is_cleaned for part in parts_of(job))
 
 
 def all_parts_of(job: KnownJob) -> list[KnownJob]:
@@ -68,19 +72,25 @@ def whole(parts: Sequence[KnownJob]) -> KnownJob:
         trials=dict(sorted(tally.items(), reverse=True)),
         started=min(filter(None, (report.started for report in reports)), default=None),
         ended=None if telling.is_active else max(report.ended or 0 for report in reports),
+        # "not sent" sorts before "sent".
         notification=min(filter(None, (report.notification for report in reports)), default=None),
         stale=any(report.stale for report in reports),
     )
     return parts[0]._replace(report=merged, is_cleaned=all(part.is_cleaned for part in parts))
 
 
-def folded(jobs: Iterable[KnownJob]) -> Iterator[KnownJob]:
-    """Yield the jobs, with one for all parts of a sweep. The index must be up to date."""
+def folded(
+    jobs: Iterable[KnownJob], mark: Callable[[KnownJob], KnownJob] = lambda part: part
+) -> Iterator[KnownJob]:
+    """Yield the jobs, with one for all parts of a sweep. The index must be up to date.
+
+    Each job and each part goes through `mark` first.
+    """
     shown: set[str] = set()
     for job in jobs:
         first = job if (whole_id := index.whole_id(job.id)) == job.id else _load(whole_id)
         if not (first and has_parts(first)):
-            yield job
+            yield mark(job)
         elif (first is job or first.is_cleaned) and first.id not in shown:
             shown.add(first.id)
-            yield whole(parts_of(first))
+            yield whole(list(map(mark, parts_of(first))))

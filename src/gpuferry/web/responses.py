@@ -33,13 +33,22 @@ def _name_of(job_id: str) -> str:
     return (job and job.report and job.report.name) or index.whole_id(job_id)
 
 
+def _hint_of(error: FerryError) -> str | None:
+    """Return the error's hint, unless it only says to repeat a command, as the page itself does."""
+    return None if "command again" in (error.hint or "") else error.hint
+
+
 def _local_time(moment: float | str) -> str:
     timestamp = datetime.fromisoformat(moment).timestamp() if isinstance(moment, str) else moment
     return views.local_time(timestamp)[:16]
 
 
 _templates.globals.update(
-    views=views, name_of=_name_of, figure=trials.figure, most_reach=log_tails.MOST_REACH
+    views=views,
+    name_of=_name_of,
+    hint_of=_hint_of,
+    figure=trials.figure,
+    most_reach=log_tails.MOST_REACH,
 )
 _templates.filters.update(
     size=quantities.format_size,
@@ -51,11 +60,16 @@ _templates.filters.update(
 )
 
 
+def is_fragment(request: Request) -> bool:
+    """Say whether the page's script is asking, for a piece of a page that is open already."""
+    return "fragment" in request.query_params
+
+
 def html(request: Request, template: str, status: int = 200, /, **context: object) -> Response:
     text = _templates.get_template(template).render(
         base=request.app.state.base,
         run_mark=request.app.state.run_mark,
-        is_part="part" in request.query_params,
+        is_fragment=is_fragment(request),
         **context,
     )
     # A file's name need not be UTF-8.
@@ -72,7 +86,7 @@ def failure(request: Request, error: Exception) -> Response:
         error = NoSuchJob("there is no such page")
     status = next(code for kind, code in _STATUSES if isinstance(error, kind))
     if request.method == "POST" or "application/json" in request.headers.get("accept", ""):
-        return JSONResponse({"error": error.message, "hint": error.hint}, status)
+        return JSONResponse({"error": error.message, "hint": _hint_of(error)}, status)
     return html(request, "failure.html", status, error=error)
 
 

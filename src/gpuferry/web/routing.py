@@ -2,7 +2,7 @@
 
 A browser opens only six connections to a server, so a few held by a hung host would stop the whole
 page. The work therefore runs in a thread. If it takes long, the answer is 204, and the page sends
-the same request again, which joins that work. So a form that is sent twice also acts only once.
+the same request again, which joins that work. A form has a `request_id` for that.
 """
 
 import asyncio
@@ -23,6 +23,7 @@ from gpuferry.core.system.waiting import duration_s
 from gpuferry.web import responses
 
 FORM_LIMIT_S = duration_s("form-limit", 20)
+_VIEW_LIMIT_S = 60
 _HOLD_S = 1
 _VIEW_LASTS_S, _OUTCOME_LASTS_S = 2, 600
 
@@ -55,18 +56,23 @@ class Work:
 
 
 def view(path: str, render: Callable[[Request], Response]) -> Route:
-    """Route a page. When it is asked for as a part, `render` may wait for hosts."""
+    """Route a page. When it is asked for as a fragment, `render` may wait for hosts."""
 
     async def endpoint(request: Request) -> Response:
-        if "part" not in request.query_params:
+        if not responses.is_fragment(request):
             return await asyncio.to_thread(render, request)
         # Work that began before a host went silent may never end, so it is not joined.
         away = tuple(host.name for host in responses.monitor_of(request).hosts() if host.trouble)
         key = str(request.url), away
         work = _join(request, key, lambda: render(request), _VIEW_LASTS_S)
-        if not await work.ends_soon():
+        is_done = await work.ends_soon()
+        if not is_done and time.monotonic() < work.began + _VIEW_LIMIT_S:
             return Response(status_code=204)
         request.app.state.work.pop(key, None)
+        if not is_done:
+            raise FerryError(
+                f"the host has not given this in {_VIEW_LIMIT_S} s, so it is asked again"
+            )
         response: Response = work.future.result()
         return response
 
@@ -84,7 +90,7 @@ def action(
     async def endpoint(request: Request) -> Response:
         try:
             fields = {name: str(value).strip() for name, value in (await request.json()).items()}
-            key = request.url.path, fields["once"]
+            key = request.url.path, fields["request_id"]
         except (ValueError, AttributeError, KeyError):
             raise UsageError("the request is not a form of this page") from None
         work = _join(request, key, lambda: act(request, fields), _OUTCOME_LASTS_S)

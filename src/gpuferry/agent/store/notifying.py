@@ -65,6 +65,11 @@ def outcome(job: Job) -> str | None:
     record = records.read(job.path / "notified.json") or records.read(
         job.path / "stall-notified.json"
     )
+    if (
+        record == _POSTING
+        and time.time() - os.path.getmtime(job.path / "notified.json") < _PATIENCE_S
+    ):
+        return None
     return (f"not sent: {record['problem']}" if record["problem"] else "sent") if record else None
 
 

@@ -108,10 +108,10 @@ def book(request: Request, fields: Json) -> Json:
         answer = wanted.submit(backend, wanted.request_on(backend, target), deadline)
     except FerryError as error:
         hint = "" if "--gpus" in (error.hint or "") else error.hint or ""  # that is for a job
-        raise type(error)(_in_its_words(error.message), _in_its_words(hint)) from None
+        raise type(error)(_with_form_labels(error.message), _with_form_labels(hint)) from None
     if "made" not in answer:
         refusal = reserving.refusal({target.name: answer})  # which quotes other people's notes
-        raise FerryError(refusal.message, _in_its_words(refusal.hint or ""))
+        raise FerryError(refusal.message, _with_form_labels(refusal.hint or ""))
     monitor.refresh(target)
     made = {"host": target.name, **answer["made"]}
     warnings = "".join(f" Just now, {obstacle}." for obstacle in made["in_the_way"])
@@ -136,7 +136,7 @@ def _host(request: Request, fields: Json) -> Host:
     raise UsageError("choose a host")
 
 
-def _in_its_words(text: str) -> str:
+def _with_form_labels(text: str) -> str:
     return re.sub("|".join(_AS_ON_THE_FORM), lambda option: _AS_ON_THE_FORM[option[0]], text)
 
 

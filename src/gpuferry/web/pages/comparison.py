@@ -12,6 +12,7 @@ from gpuferry.jobs import code_store, comparing, index, pool_sweeps, views
 from gpuferry.jobs.code_store import Code
 from gpuferry.jobs.comparing import Run
 from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.outputs import trials
 from gpuferry.jobs.reporter import ConsoleReporter
 from gpuferry.web import charts, responses, routing
 from gpuferry.web.charts import Pen
@@ -37,6 +38,7 @@ def runs(request: Request) -> Response:
     every = comparing.runs_of(jobs, ConsoleReporter(quiet=True))
     if not (shown := every[: charts.MOST_OVERLAID]):
         raise FerryError("nothing is known of those jobs")
+    metric = next(filter(None, (trials.metric_of(job.report, None) for job in jobs)), None)
     pens = [Pen(run.job.id, _label(run), number) for number, run in enumerate(shown)]
     found = {
         pen: responses.agent_of(request, run.job).curves(run.job.id)
@@ -51,7 +53,7 @@ def runs(request: Request) -> Response:
         total=len(every),
         sections=comparing.table(shown, None),
         has_cleaned=any(run.job.is_cleaned for run in shown),
-        charts=charts.overlaid([(pen, read["curves"]) for pen, read in found.items()], None),
+        charts=charts.overlaid([(pen, read["curves"]) for pen, read in found.items()], metric),
     )
 
 

@@ -1,4 +1,4 @@
-"""The page of one job or sweep. It comes from the index at once, and each part asks the host."""
+"""The page of a job or sweep. It comes at once from the index, and its fragments ask the host."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -13,7 +13,8 @@ from gpuferry.core.model.state import CANCEL
 from gpuferry.core.system import log_tails
 from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob
 from gpuferry.core.system.records import Json
-from gpuferry.jobs import diagnosis, pool_sweeps, views
+from gpuferry.core.system.threads import side_by_side
+from gpuferry.jobs import diagnosis, index, pool_sweeps, views
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import record, trials
 from gpuferry.jobs.reporter import ConsoleReporter
@@ -28,6 +29,8 @@ _RERUN_LIMIT_S = 120  # since it may have files to send
 def page(request: Request) -> Response:
     job = responses.job_of(request)
     parts, saved = pool_sweeps.parts_of(job), record.load(job.id)
+    if not (saved or job.report or responses.is_fragment(request)):
+        return responses.html(request, "loading.html", title=index.whole_id(job.id))
     report = saved.report if saved else _report(request, job)
     job = pool_sweeps.whole([job._replace(report=report), *parts[1:]])
     return responses.html(
@@ -45,7 +48,7 @@ def _report(request: Request, job: KnownJob) -> JobReport:
     heard: dict[str, JobReport] = request.app.state.reports
     if job.id in heard and not heard[job.id].is_active:
         return heard[job.id]
-    may_wait = "part" in request.query_params
+    may_wait = responses.is_fragment(request)
     if job.report and (job.is_cleaned or not (may_wait and diagnosis.is_unexplained(job.report))):
         return job.report
     record.require_on_host(job)
@@ -125,7 +128,7 @@ def _trials(request: Request, sweep: KnownJob, metric: Metric) -> list[TrialRepo
 
 
 def _pens(rows: Sequence[TrialReport]) -> dict[str, Pen]:
-    """Return a pen for each trial, by its number, so that colours stay as the ranking changes."""
+    """Return a pen for each trial, in the order of their numbers and not of their ranks."""
     return {
         row.id: Pen(row.id, views.parameters(row.parameters), number)
         for number, row in enumerate(trials.ranked(list(rows), None))
@@ -134,10 +137,12 @@ def _pens(rows: Sequence[TrialReport]) -> dict[str, Pen]:
 
 def cancel(request: Request, _: Json) -> Json:
     job, monitor = responses.job_of(request), responses.monitor_of(request)
-    for part in pool_sweeps.parts_of(job):
-        if part.is_active:
-            monitor.backend(part.target).cancel(part.id, CANCEL)
-            monitor.refresh(part.target)
+
+    def tell(part: KnownJob) -> None:
+        monitor.backend(part.target).cancel(part.id, CANCEL)
+        monitor.refresh(part.target)
+
+    side_by_side(tell, [part for part in pool_sweeps.parts_of(job) if part.is_active])
     return {"message": f"Job {job.id} has been told to stop. Its outputs stay."}
 
 

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
@@ -73,7 +74,7 @@ def _rows(found: Tree, prefix: str, inside: Tree) -> list[Row]:
     """Return what is directly in a folder, its folders first."""
     sizes: dict[str, list[int]] = {}
     rows = []
-    for path, entry in sorted(inside.items()):
+    for path, entry in sorted(inside.items(), key=lambda item: _in_natural_order(item[0])):
         name, is_deeper, _ = path.partition("/")
         if is_deeper or entry.kind == tree.FOLDER:
             sizes.setdefault(name, []).extend([entry.size] if entry.kind == tree.FILE else [])
@@ -86,6 +87,11 @@ def _rows(found: Tree, prefix: str, inside: Tree) -> list[Row]:
         for name, of_files in sizes.items()
     )
     return [*folders, *rows]
+
+
+def _in_natural_order(path: str) -> list[str | int]:
+    """Return a key by which `e2.pt` comes before `e10.pt`."""
+    return [int(piece) if n % 2 else piece for n, piece in enumerate(re.split(r"([0-9]+)", path))]
 
 
 def _row_of_link(found: Tree, path: str) -> Row:

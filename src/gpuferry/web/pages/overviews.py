@@ -76,7 +76,7 @@ def jobs(request: Request) -> Response:
         first=first,
         page=page,
         wanted=wanted,
-        query=[pair for pair in asked.multi_items() if pair[0] not in ("page", "part")],
+        query=[pair for pair in asked.multi_items() if pair[0] not in ("page", "fragment")],
         states=_STATES,
         projects=_names_of(sorted(filter(None, {*paths, wanted.project}))),
     )

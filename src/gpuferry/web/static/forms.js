@@ -2,25 +2,29 @@
 
 import { ask, askAgain } from "./polling.js";
 
-const SECOND_CLICK_MS = 1000;
+const SUCCESS_SHOWN_MS = 10000; // for so long, the same form is not sent again
 const base = document.body.dataset.base;
 const messages = document.getElementById("messages");
 const sending = new Set();
+let lastSuccess = {};
 
 document.addEventListener("submit", async (event) => {
   event.preventDefault();
   const form = event.target;
   const fields = Object.fromEntries(new FormData(form));
   const key = form.action + JSON.stringify(fields);
-  if (form.method !== "post" || sending.has(key)) return;
+  const isRepeat = sending.has(key) || (key === lastSuccess.key && Date.now() < lastSuccess.until);
+  if (form.method !== "post" || isRepeat) return;
   if (form.dataset.confirm && !confirm(form.dataset.confirm)) return;
   sending.add(key);
+  messages.querySelectorAll(".problem").forEach((old) => old.remove());
   const tell = newMessage();
   const host = form.querySelector("[name=host] :checked")?.text;
   tell(host ? `Asking ${host}` : "Working on it", "note");
   try {
-    const body = JSON.stringify({ ...fields, once: crypto.randomUUID() });
+    const body = JSON.stringify({ ...fields, request_id: crypto.randomUUID() });
     const { go, message, error, hint } = await (await ask(form.action, { method: "POST", body })).json();
+    if (!error) lastSuccess = { key, until: Date.now() + SUCCESS_SHOWN_MS };
     if (go) location.assign(base + go);
     else if (message) tell(message, "done");
     else tell(error + (hint ? `\nTry: ${hint}` : ""), "problem");
@@ -28,7 +32,7 @@ document.addEventListener("submit", async (event) => {
   } catch {
     tell("That got no answer. See the terminal in which ferry ui runs.", "problem");
   }
-  setTimeout(() => sending.delete(key), SECOND_CLICK_MS);
+  sending.delete(key);
 });
 
 /** Returns a function that sets the message's text. It comes back if it was closed. */
@@ -39,7 +43,7 @@ function newMessage() {
     message.className = kind;
     message.querySelector("span").textContent = text;
     if (!message.isConnected) messages.append(message);
-    if (kind === "done") setTimeout(() => message.remove(), 10000);
+    if (kind === "done") setTimeout(() => message.remove(), SUCCESS_SHOWN_MS);
   };
 }
 

@@ -42,7 +42,7 @@ export function followLog(box) {
     const [wasOver, asked] = [isOver(), wantedReach];
     const offsets = asked === reach ? Object.entries(streams).map(([name, { end }]) => [name, end]) : [];
     const query = new URLSearchParams([["attempt", attempt], ["reach", asked], ...offsets]);
-    const answer = await ask(`${box.dataset.log}?${query}&part`, { headers: { Accept: "application/json" } });
+    const answer = await ask(`${box.dataset.log}?${query}&fragment`, { headers: { Accept: "application/json" } });
     const news = await answer.json();
     if (asked !== wantedReach || answer.status === 503) return false;
     problem.hidden = answer.ok;

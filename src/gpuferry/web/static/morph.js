@@ -1,10 +1,10 @@
-// Updates a part of the page in place, so that selections, focus, typing and clicks survive.
+// Updates a fragment of the page in place, so that selections, focus, typing and clicks survive.
 // Elements are paired by tag and id. The content of one with `data-drawn` belongs to a script.
 
-export function morph(part, html) {
+export function morph(fragment, html) {
   const template = document.createElement("template");
   template.innerHTML = html;
-  updateChildren(part, template.content);
+  updateChildren(fragment, template.content);
 }
 
 function updateChildren(present, wanted) {
@@ -21,6 +21,7 @@ function updateChildren(present, wanted) {
 
   for (const [node, twin] of pairs) {
     while (twin && next instanceof Text) dropNext();
+    if (twin && twin === next?.nextElementSibling) next = twin; // the one before it has moved down
     if (node instanceof Text && next instanceof Text) {
       if (next.data !== node.data) next.data = node.data;
       next = next.nextSibling;

@@ -1,4 +1,4 @@
-// Keeps the parts of a page fresh. The server has escaped all that it renders.
+// Keeps the fragments of a page fresh. The server has escaped all that it renders.
 
 import "./forms.js";
 import { drawCharts } from "./charts.js";
@@ -8,30 +8,43 @@ import { ask, askAgain, isOver, repeat } from "./polling.js";
 
 const HOST_IS_AWAY = 503;
 const followed = new WeakSet();
+let pictures = Promise.resolve();
 
-function keepFresh(part) {
-  const isMain = !part.dataset.source;
+function keepFresh(fragment) {
+  const isMain = !fragment.dataset.source;
   let shown = null;
 
   repeat(async () => {
     const [wasOver, query] = [isOver(), location.search];
-    const answer = await ask(`${part.dataset.source || location.pathname}${query || "?"}&part`);
+    const answer = await ask(`${fragment.dataset.source || location.pathname}${query || "?"}&fragment`);
     const html = await answer.text();
-    // The main part says that a host is away, and the others keep what they have.
-    if (query === location.search && html !== shown && answer.status !== HOST_IS_AWAY) {
-      morph(part, (shown = html));
-      drawCharts(part);
-      followParts();
+    // The main fragment says that a host is away, and the others keep what they have.
+    if (query === location.search && html !== shown && (isMain || answer.status !== HOST_IS_AWAY)) {
+      morph(fragment, (shown = html));
+      drawCharts(fragment);
+      loadPictures(fragment);
+      followFragments();
     }
-    return !part.isConnected || (!isMain && wasOver && answer.status === 200);
-  }, Number(part.dataset.every));
+    return !fragment.isConnected || (!isMain && wasOver && answer.status === 200);
+  }, Number(fragment.dataset.every));
 }
 
-function followParts() {
-  for (const part of document.querySelectorAll("[data-source], [data-log]")) {
-    if (followed.has(part)) continue;
-    followed.add(part);
-    (part.dataset.log ? followLog : keepFresh)(part);
+/** One at a time, so that a host that hangs cannot take all of the browser's connections. */
+function loadPictures(fragment) {
+  for (const picture of fragment.querySelectorAll("img[data-src]:not([src])")) {
+    pictures = pictures.then(async () => {
+      if (picture.src || !picture.isConnected) return;
+      picture.src = picture.dataset.src;
+      await picture.decode().catch(() => {});
+    });
+  }
+}
+
+function followFragments() {
+  for (const fragment of document.querySelectorAll("[data-source], [data-log]")) {
+    if (followed.has(fragment)) continue;
+    followed.add(fragment);
+    (fragment.dataset.log ? followLog : keepFresh)(fragment);
   }
 }
 
@@ -52,4 +65,4 @@ document.getElementById("theme").addEventListener("click", () => {
   localStorage.theme = root.dataset.theme = (root.dataset.theme || usual) === "dark" ? "light" : "dark";
 });
 
-followParts();
+followFragments();

@@ -18,7 +18,7 @@ export function isOver() {
   return document.querySelector("[data-is-active]")?.dataset.isActive === "0";
 }
 
-/** Has every part of the page asked for at once. */
+/** Has every fragment of the page asked for at once. */
 export function askAgain() {
   changes++;
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Callable, Iterator
 
 from gpuferry.agent.distributed import peers
@@ -76,6 +76,9 @@ class NodeClient:
         return bool(self.report.get("is_ready") and not self.trouble)
 
     def call(self, operation: str, **arguments: Any) -> Any:
+        """Make a call, and once more if it breaks, since a killed supervisor is soon back."""
+        with suppress(NodeLost), self.open(operation, **arguments) as channel:
+            return channel.result()
         with self.open(operation, **arguments) as channel:
             return channel.result()
 
