@@ -110,7 +110,7 @@ def test_trials_that_fall_behind_are_stopped_and_the_sweep_succeeds(lab, gpu6):
     lab.write("trials.csv", "LOSS\n1\n5\n")
     script = """echo epoch,loss >log.csv
         for n in 0 1 2; do echo $n,$0 >>log.csv; [ $n$0 != 15 ] || sleep 99; done"""
-    options = ("--trials=trials.csv", "--metric=loss", "--stop-early")
+    options = ("--trials=trials.csv", "--metric=loss", "--stop-early", "--max-parallel=2")
     table = lab.ferry("sweep", *options, "--", "sh", "-c", script, "{loss}").stdout
     assert [line.split()[1] for line in table.splitlines()[1:]] == ["succeeded", "stopped"]
     assert lab.json("show", "latest")["trials"] == {"succeeded": 1, "stopped": 1}

@@ -1,5 +1,6 @@
 """`ferry sweep`, `rerun` and `resume`: the other commands that start jobs as `ferry run` does."""
 
+import random
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,9 @@ def sweep(
     _check_names(planned, planned.names[len(planned.names) - len(of_the_grid) :], job)
     if draws and len(planned.rows) < draws:
         reporter.warn(f"there are only {len(planned.rows)} different points to draw")
+    if stop_early:  # in a grid's own order, each trial may beat all before it, and none is stopped
+        mixed = random.Random(seed or 0).sample(planned.rows, len(planned.rows))
+        planned = planned._replace(rows=mixed)
     planned = planned._replace(
         max_parallel=max_parallel, metric=job.options.metric, stops_early=stop_early
     )
