@@ -153,7 +153,7 @@ def test_a_host_that_has_denied_a_move_refuses_the_job_when_it_comes_late(lab, p
         assert backend.agent.host.has_arrived(lab.json("show", "latest")["id"])
         assert not backend.agent.host.has_arrived(request["plan"]["id"])
         with pytest.raises(NoSuchJob):
-            backend.submit(request, {}, lambda _: None)
+            backend.submit(request, {}, lambda channel: channel.send({"unasked": []}))
 
 
 def test_an_option_typed_at_its_default_wins_over_a_hosts_entry(lab, pool):
