@@ -1,4 +1,4 @@
-"""A server on loopback that records what is posted to it. It can run in another network."""
+"""A server that records what is posted to it, on loopback or in a network namespace."""
 
 import json
 import subprocess
@@ -7,13 +7,13 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 
 class Inbox:
-    def __init__(self, lab, enter=()):
+    def __init__(self, lab, enter=(), address="127.0.0.1"):
         """`enter` are words that go before its command."""
         self._log = lab.folder / "inbox"
         self._log.touch()
-        command = [*enter, sys.executable, __file__, self._log]
+        command = [*enter, sys.executable, __file__, self._log, address]
         self._server = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
-        self.url = f"http://127.0.0.1:{self._server.stdout.readline().strip()}/secret-topic"
+        self.url = f"http://{address}:{self._server.stdout.readline().strip()}/secret-topic"
 
     def __enter__(self):
         return self
@@ -40,6 +40,6 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 if __name__ == "__main__":
-    with HTTPServer(("127.0.0.1", 0), _Handler) as server:
+    with HTTPServer((sys.argv[2], 0), _Handler) as server:
         print(server.server_port, flush=True)
         server.serve_forever()

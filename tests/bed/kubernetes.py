@@ -15,6 +15,7 @@ import yaml
 
 from gpuferry.backends.kubernetes.manifests import STOCK_IMAGE
 from tests.bed import cgroups, images, needs
+from tests.bed.inbox import Inbox
 from tests.bed.waiting import eventually
 
 WITHOUT_PYTHON = "bed/shell:1"
@@ -119,7 +120,7 @@ class Kubernetes:
         folder = self.folder
         (folder / "cni").mkdir(parents=True)
         certificate = "req -x509 -newkey rsa:2048 -nodes -keyout tls.key -out tls.crt -subj /CN=bed"
-        names = ["-addext", "subjectAltName=IP:127.0.0.1,IP:10.77.0.1"]
+        names = ["-addext", "subjectAltName=IP:127.0.0.1,IP:10.77.0.1,IP:10.79.0.1"]
         openssl = [needs.program("openssl"), *certificate.split(), *names]
         subprocess.run(openssl, cwd=folder, check=True, capture_output=True)
         images.shell(folder / "shell.tar", WITHOUT_PYTHON, "sleep", "2147483647")
@@ -240,6 +241,11 @@ class Namespace:
 
     def in_holder(self, script):
         return self.kubectl("exec", *self.holders(), "--", "sh", "-c", script)
+
+    def inbox(self):
+        """On the address of the pods' gateway, which exists once a pod has run."""
+        self._lab.ferry("run", "--gpus=0", "--", "true")
+        return Inbox(self._lab, self.cluster.enter, "10.78.0.1")
 
     def evict(self, pod):
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}

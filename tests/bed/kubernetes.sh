@@ -46,7 +46,7 @@ start() { "$@" >"$1.log" 2>&1 & }
 start etcd --data-dir /run/etcd --unsafe-no-fsync --listen-peer-urls http://127.0.0.1:2380 \
     --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379
 start containerd --config containerd.toml
-start kube-apiserver --etcd-servers=http://127.0.0.1:2379 --bind-address=127.0.0.1 \
+start kube-apiserver --etcd-servers=http://127.0.0.1:2379 --bind-address=0.0.0.0 \
     --advertise-address=$node --tls-cert-file=tls.crt --tls-private-key-file=tls.key \
     --token-auth-file=tokens.csv --authorization-mode=RBAC --service-cluster-ip-range=$services \
     --service-account-key-file=tls.crt --service-account-signing-key-file=tls.key \

@@ -148,10 +148,13 @@ STEP = """
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("target", ["ssh", "slurm"], indirect=True)
-def test_a_pipeline_outlasts_a_preemption_and_the_client_and_tells_of_its_end(lab, target):
+@pytest.mark.parametrize(
+    "target", ["ssh", "slurm", pytest.param("kubernetes", marks=ON_KUBERNETES)], indirect=True
+)
+def test_a_pipeline_outlasts_a_preemption_and_the_client_and_tells_of_its_end(lab, target, request):
     lab.write("step.py", STEP)
-    with Inbox(lab, lab.slurm.way_in() if lab.slurm else ()) as inbox:
+    k8s = request.getfixturevalue("k8s") if "kubernetes" in request.node.name else None
+    with k8s.inbox() if k8s else Inbox(lab, lab.slurm.way_in() if lab.slurm else ()) as inbox:
         lab.detach("--name=prepare", "step.py", "prepare")
         resuming = ("--retries=1", "--resume-arg=--resume")
         train = lab.detach("--name=train", "--from=prepare", *resuming, "step.py", "train")
@@ -165,6 +168,9 @@ def test_a_pipeline_outlasts_a_preemption_and_the_client_and_tells_of_its_end(la
             assert lab.slurm.jobs("%r")[-1] == "Dependency"
             urgent = ("-o/dev/null", "-purgent", "-N2", "--exclusive", "--wrap=true")
             lab.slurm.run("sbatch", *urgent, check=True)
+        elif k8s:
+            assert not k8s.get("pods", f"--selector=job-name=ferry-{last}")
+            k8s.evict(k8s.running(train)[0])
         else:
             lab.kill_task("worker:0", signal.SIGTERM)
         [post] = eventually(lambda: inbox.posts, 200)
@@ -172,6 +178,33 @@ def test_a_pipeline_outlasts_a_preemption_and_the_client_and_tells_of_its_end(la
     lab.ferry("wait", last)
     assert (lab.runs / last / "steps").read_text() == "prepare saved train evaluate "
     assert lab.json("show", last)["notification"] == "sent"
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    "target",
+    ["ssh", "slurm", "spark", pytest.param("kubernetes-volume", marks=ON_KUBERNETES)],
+    indirect=True,
+)
+def test_every_worker_of_a_distributed_step_inherits(lab, target):
+    lab.write(
+        "prepare.py",
+        """
+        import os, signal, time
+        signal.signal(signal.SIGINT, lambda *_: (open("rows", "w").write("12"), os._exit(0)))
+        print("up")
+        time.sleep(600)
+        """,
+    )
+    write_job(lab, "say(open('rows').read())")
+    first = lab.detach(*(["--on=b"] if "--on=a,b" in target else []), "prepare.py")
+    step = lab.detach(*target, "--launcher=none", "--from", first, "job.py")
+    assert lab.first_line(first, 200) == "up" and lab.json("show", step)["state"] != "running"
+    lab.hang_up()
+    for pid in eventually(lambda: running("prepare.py", first)):
+        os.kill(pid, signal.SIGINT)
+    assert said(lab.ferry("attach", step).stdout) == {"worker 0": [["12"]], "worker 1": [["12"]]}
+    assert lab.outputs(step) == []
 
 
 def test_two_workers_find_each_other(lab, target):
@@ -194,6 +227,18 @@ def test_two_workers_find_each_other(lab, target):
         "worker 1": [[{"type": "worker", "index": 1}]],
     }
     assert (lab.runs / "latest/from-0").exists() and (lab.runs / "latest/worker-1/from-1").exists()
+
+
+def running(script, job):
+    """The ids of the job's processes that run this script, in whatever namespace."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            variables = (process / "environ").read_bytes().split(b"\0")
+            is_script = (process / "cmdline").read_bytes().endswith(f"{script}\0".encode())
+            if is_script and f"FERRY_JOB={job}".encode() in variables:
+                found.append(int(process.name))
+    return found
 
 
 def is_stored(word, top):

@@ -140,3 +140,13 @@ def test_a_stall_is_told_and_a_sweep_once_with_its_best_trial(lab, gpu6):
         stall, _, sweep = inbox.posts
     assert stall["state"] == "stalled" and "no output or work" in stall["text"]
     assert "3 succeeded; the best loss is 1" in sweep["text"] and "(n=1)" in sweep["text"]
+
+
+@heavy
+def test_the_nodes_of_a_distributed_step_wait_for_longer_than_for_a_launch(lab):
+    lab.shorten_waits("first-call=3")
+    lab.host("a"), lab.host("b")
+    first = lab.detach("--on=b", "--gpus=0", "--", "sleep", "8")
+    two = ("--on=a,b", "--gpus=0", "--nodes=2", "--launcher=none")
+    step = lab.detach(*two, "--after", first, "--", "echo", "here")
+    assert lab.ferry("attach", step).stdout.count("here") == 2

@@ -156,6 +156,20 @@ def test_a_host_that_has_denied_a_move_refuses_the_job_when_it_comes_late(lab, p
             backend.submit(request, {}, lambda channel: channel.send({"unasked": []}))
 
 
+def test_a_client_that_looks_away_from_the_queue_misses_no_attempts_output(lab, pool):
+    holders = hold(lab, "a"), hold(lab, "b")
+    client = lab.start("run", "--retries=1", "--", "sh", "-c", "echo $FERRY_ATTEMPT; false")
+    while b"waiting for 1 GPU" not in client.stderr.readline():
+        pass
+    client.send_signal(signal.SIGSTOP)
+    [waiting] = [job["id"] for job in lab.json("ls") if job["state"] == "queued"]
+    lab.ferry("cancel", *holders)
+    lab.until(waiting, "failed")
+    client.send_signal(signal.SIGCONT)
+    stdout, stderr = client.communicate()
+    assert stdout == b"1\n2\n" and stderr.count(b"starting attempt 2") == 1
+
+
 def test_an_option_typed_at_its_default_wins_over_a_hosts_entry(lab, pool):
     hosts = "".join(f"[targets.{name}]\nretries = 2\nwarm = true\n" for name in "ab")
     lab.configure(f'default = "a,b"\n{hosts}')

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -165,3 +166,32 @@ def test_a_pool_sweep_that_lacks_a_part_never_passes_for_a_success(lab):
     assert lab.json("show", job)["state"] == "lost"
     assert "1 of its 2 parts" in lab.ferry("run", "--after", job, "--", "true", status=125).stderr
     assert [row["state"] for row in lab.json("ls", "--on", "lab")] == ["succeeded"]
+
+
+REFUSING_LATE = """
+import sys
+from gpuferry import cli
+from gpuferry.backends.base import Backend
+from gpuferry.core.system.errors import FerryError
+submit, host = Backend.submit, sys.argv.pop(1)
+def refusing(self, request, *rest):
+    if self.link.name == host and "only_files" not in request:
+        raise FerryError(f"the disk on {host} is full")
+    return submit(self, request, *rest)
+Backend.submit = refusing
+cli.main()
+"""
+
+
+@pytest.mark.heavy
+def test_a_pool_sweep_that_a_host_refuses_at_the_last_moment_runs_whole_or_not_at_all(lab):
+    lab.host("a"), lab.host("b")
+    command, outcomes = lab.command, []
+    for host in "ab":
+        lab.command = [sys.executable, "-c", REFUSING_LATE, host]
+        client = lab.start("sweep", "--on=a,b", "--gpus=0", "--grid=n=1,2", "--", "echo", "{n}")
+        assert f"the disk on {host} is full".encode() in client.communicate()[1]
+        outcomes.append(client.returncode)
+    lab.command = command
+    assert sorted(outcomes) == [0, 125]
+    assert [job["trials"] for job in lab.json("ls", "--on=a,b")] == [{"succeeded": 2}]

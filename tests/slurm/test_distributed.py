@@ -101,3 +101,12 @@ def test_a_preempted_job_comes_back_whole(lab, slurm):
 
 def test_a_port_answers_only_the_job(lab, slurm):
     assert_gates_work(lab, slurm.way_in())
+
+
+def test_a_node_that_cannot_make_its_folder_at_first_tries_again(lab, slurm):
+    blocking = 'eval "root=\\${$(($# - 3))} job=\\${$(($# - 2))}"; ln -s gone $root/jobs/${job}n1'
+    slurm.wrap("srun", f'{blocking}; exec $real "$@"')
+    job = lab.detach("--nodes=2", "--launcher=none", "--", "true")
+    eventually((slurm.login.root / "errors.log").exists)
+    (slurm.login.root / "jobs" / f"{job}n1").unlink()
+    lab.ferry("wait", job)

@@ -2,16 +2,15 @@
 
 from typing import TYPE_CHECKING
 
+from gpuferry.core.model.plan import KUBERNETES, SLURM, SPARK
 from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.link.link import Link
 from gpuferry.link.ssh import SshTransport
 from gpuferry.link.transport import LocalTransport, Transport
-from gpuferry.plan.config import LOCAL, Target
+from gpuferry.plan.config import LOCAL, PREFIXES, Target
 
 if TYPE_CHECKING:
     from gpuferry.backends.base import Backend
-
-_SLURM, _KUBERNETES, _SPARK = "slurm:", "k8s:", "spark:"
 
 
 def connect(target: Target) -> "Backend":
@@ -19,21 +18,21 @@ def connect(target: Target) -> "Backend":
 
     Backends are imported late, while the link comes up.
     """
-    if target.address.startswith(_SLURM):
+    if target.scheduler == SLURM:
         link = Link(_login_transport(target), target.root)
         from gpuferry.backends.slurm.backend import SlurmBackend
 
         return SlurmBackend(link)
-    if target.address.startswith(_KUBERNETES):
+    if target.scheduler == KUBERNETES:
         from gpuferry.backends.kubernetes.holder import HolderTransport
 
-        holder = HolderTransport(target, target.address.removeprefix(_KUBERNETES))
+        holder = HolderTransport(target, target.address.removeprefix(PREFIXES[KUBERNETES]))
         link = Link(holder, holder.site.root)
         from gpuferry.backends.kubernetes.backend import KubernetesBackend
 
         return KubernetesBackend(link, holder)
-    if target.address.startswith(_SPARK):
-        if not (master := target.address.removeprefix(_SPARK)):
+    if target.scheduler == SPARK:
+        if not (master := target.address.removeprefix(PREFIXES[SPARK])):
             raise UsageError("spark: names no master", "spark:yarn, or spark:spark://HOST:7077")
         link = Link(_transport(target.via or LOCAL), target.root)
         from gpuferry.backends.spark import SparkBackend
@@ -46,7 +45,7 @@ def connect(target: Target) -> "Backend":
 
 
 def _login_transport(target: Target) -> Transport:
-    login = target.address.removeprefix(_SLURM)
+    login = target.address.removeprefix(PREFIXES[SLURM])
     if not login or "," in login:
         raise UsageError(
             f"{target.address} names no single login node", "slurm:HOST, or slurm:local"

@@ -83,6 +83,10 @@ class Backend(ABC):
         """Return everyone's jobs that wait in ferry's own queue, the oldest first."""
         return []
 
+    def why_no_step_can_wait(self) -> str | None:
+        """Return why a job cannot wait here for earlier ones, or None if it can."""
+        return None
+
     def outlook(self, plan: Json) -> Json:
         """Return how soon the job would start here, by which a pool's hosts are compared."""
         raise FerryError("a cluster cannot be part of a pool", "--on with the cluster alone")

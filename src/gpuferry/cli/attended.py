@@ -51,15 +51,15 @@ def attend(
     job: KnownJob,
     console: Console,
     options: Options,
-    place: tuple[int, dict[str, int]] | None = None,
+    notes_to_skip: int = 0,
 ) -> int:
-    """Follow the job, from `place` if another follower got that far. Return the exit status."""
+    """Follow the job from its start to its end, and return ferry's exit status."""
     agent = backend.agent
     agent.link.on_trouble = lambda text: reporter.say(f"{text} (the job goes on; Ctrl-\\ detaches)")
     follower = Follower(
         agent, job.id, {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer}, reporter
     )
-    follower.place = place or follower.place
+    follower.notes_to_skip = notes_to_skip
     keyboard = InputForwarder(agent, job.id, console)
     try:
         with ExitStack() as stack:

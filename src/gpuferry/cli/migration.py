@@ -43,7 +43,7 @@ def attend_on_pool(
                     its_host.cancel(job.id, KILL)
                 raise
         options = offers[0].spec.options
-        return attend(migrator.backend, migrator.job, console, options, migrator.notes.place)
+        return attend(migrator.backend, migrator.job, console, options, migrator.notes.note_count)
 
 
 class _Migrator:

@@ -69,8 +69,9 @@ class Follower:
         self._reporter = reporter
         self._half_note = b""
         self.ended_mid_line = False
-        # The attempt and offsets reached, from which another follower can go on.
-        self.place: tuple[int, dict[str, int]] = (1, {})
+        self._place: tuple[int, dict[str, int]] = (1, {})  # the attempt, and the offsets in it
+        self.note_count = 0  # of the supervisor's lines so far, over all attempts
+        self.notes_to_skip = 0  # since another follower has reported them
 
     def run(self, *, until_the_end: bool, is_patient: bool = False) -> JobReport:
         """Stream the logs, and return the host's report as of the last byte."""
@@ -79,7 +80,7 @@ class Follower:
 
     def _stream(self, follow: bool) -> JobReport:
         names = [*(["notes"] if self._reporter else []), *self._sinks]
-        attempt, offsets = self.place
+        attempt, offsets = self._place
         with self._agent.open_logs(self._job_id, names, attempt, offsets, follow=follow) as call:
             items = iter(call)
             for origin in items:
@@ -88,7 +89,7 @@ class Follower:
                     raise FerryError(f"{self._agent.name} garbled the log")
                 if origin["attempt"] != attempt:
                     attempt, offsets = origin["attempt"], {}
-                    self.place = (attempt, offsets)
+                    self._place = (attempt, offsets)
                 self._pass_on(origin["name"], data)
                 offsets[origin["name"]] = origin["end"]
             return JobReport.from_json(call.result())
@@ -102,7 +103,9 @@ class Follower:
         elif self._reporter:
             *lines, self._half_note = (self._half_note + data).split(b"\n")
             for line in lines:
-                report_note(line, self._reporter)
+                self.note_count += name == "notes"
+                if name != "notes" or self.note_count > self.notes_to_skip:
+                    report_note(line, self._reporter)
 
 
 def await_end(agent: AgentClient, job: KnownJob, reporter: Reporter | None) -> KnownJob:

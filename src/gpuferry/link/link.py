@@ -12,7 +12,7 @@ from typing import IO, Any, TypeVar
 
 from gpuferry.core.rpc.protocol import Channel, Connection
 from gpuferry.core.system import files, records, threads
-from gpuferry.core.system.errors import FerryError, LaneLost, LinkCut, LinkLost, NotYet
+from gpuferry.core.system.errors import AGAIN, FerryError, LaneLost, LinkCut, LinkLost, NotYet
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.waiting import duration_s
 from gpuferry.link import bundle
@@ -265,9 +265,7 @@ class _Session:
         with self._stderr, self._output:
             stderr = os.pread(self._stderr.fileno(), 64 * 1024, 0).decode(errors="replace")
         if self._pipe.was_dropped:
-            return LinkCut(
-                f"cannot reach {name}: it has stopped answering", "the same command again"
-            )
+            return LinkCut(f"cannot reach {name}: it has stopped answering", AGAIN)
         if answer == "unknown":
             return _AgentUnknown(f"{name} no longer has ferry's agent")
         if answer and answer.startswith("failed "):

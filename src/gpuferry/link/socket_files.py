@@ -29,8 +29,10 @@ def private_folder() -> str | None:
 
 def live_socket(folder: str, login: str) -> str | None:
     """Return the socket of this login, if one answers."""
-    paths = (f"{folder}/{name}" for name in os.listdir(folder) if name.startswith(f"{login}-"))
-    return next(filter(answers, paths), None)
+    with suppress(FileNotFoundError):  # the system removes XDG_RUNTIME_DIR at the last logout
+        paths = (f"{folder}/{name}" for name in os.listdir(folder) if name.startswith(f"{login}-"))
+        return next(filter(answers, paths), None)
+    return None
 
 
 def answers(path: str) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from gpuferry.core.model.gpu import PROCESS_NAME_BYTES
+from gpuferry.core.model.plan import HOST, KUBERNETES, SLURM, SPARK
 from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import UsageError
 from gpuferry.core.system.records import Json
@@ -28,7 +29,7 @@ _TARGET_KEYS = ("root", "allowed-gpu-ids", "ignore-processes", *_CLUSTER_KEYS, *
 _NO_ORIGIN = Origin(Path(), Path())  # for values that are not paths
 
 TOLERATION = re.compile(r"([\w./-]+)(?:=([\w.-]*))?(?::(NoSchedule|PreferNoSchedule|NoExecute))?")
-_K8S_PREFIX = "k8s:"
+PREFIXES = {SLURM: "slurm:", KUBERNETES: "k8s:", SPARK: "spark:"}  # of their targets' addresses
 _CONTEXTS = '--output=jsonpath={range .contexts[*]}{.name}{"\\t"}{.context.namespace}{"\\n"}{end}'
 _SHORTEST_HOLD_S = 10
 _OBJECT_NAME = r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?"
@@ -83,6 +84,11 @@ class Target(NamedTuple):
     def place(self) -> tuple[str, str]:
         """Return a key that is equal for two targets with the same job folders."""
         return " ".join(filter(None, (self.address, self.via, self.pods.volume or None))), self.root
+
+    @property
+    def scheduler(self) -> str:
+        named = (name for name, prefix in PREFIXES.items() if self.address.startswith(prefix))
+        return next(named, HOST)
 
     @property
     def is_pool(self) -> bool:
@@ -144,7 +150,7 @@ class UserConfig:
             via = via or (
                 BY_NAME["via"].read(settings["via"], _NO_ORIGIN) if "via" in settings else None
             )
-        if via and address.startswith("spark:"):  # the job's folder is that host's
+        if via and target.scheduler == SPARK:  # the job's folder is that host's
             edge, entries = self._follow(via)
             roots = [entry["root"] for entry in (*entries, settings) if "root" in entry]
             target = target._replace(via=edge, root=str(roots[-1]) if roots else root)
@@ -276,9 +282,9 @@ def _line_of(path: Path, key: str) -> str:
 
 def with_namespace(address: str) -> str:
     """Add a bare context's default namespace, so that its jobs are found after that changes."""
-    if not address.startswith(_K8S_PREFIX):
+    if not address.startswith(PREFIXES[KUBERNETES]):
         return address
-    namespace = _default_namespaces().get(address.removeprefix(_K8S_PREFIX))
+    namespace = _default_namespaces().get(address.removeprefix(PREFIXES[KUBERNETES]))
     if namespace == "" and "KUBERNETES_SERVICE_HOST" not in os.environ:  # a pod's is its own
         namespace = "default"
     return f"{address}/{namespace}" if namespace else address

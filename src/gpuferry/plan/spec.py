@@ -7,7 +7,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuferry.core.model.plan import Sweep
+from gpuferry.core.model.plan import HOST, SLURM, Sweep
 from gpuferry.core.model.topology import Topology
 from gpuferry.core.model.tree import is_under
 from gpuferry.core.system.errors import UsageError
@@ -38,7 +38,7 @@ class Spec(NamedTuple):
     @property
     def uses_apptainer(self) -> bool:
         """Say whether ferry itself starts a container. Kubernetes starts its own."""
-        return bool(self.options.image) and not self.target.address.startswith(("k8s:", "spark:"))
+        return bool(self.options.image) and self.target.scheduler in (HOST, SLURM)
 
     @property
     def usual_gpus(self) -> int:

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 
 from gpuferry.core.system import log_tails, quantities
-from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob, UsageError
+from gpuferry.core.system.errors import AGAIN, FerryError, LinkLost, NoSuchJob, UsageError
 from gpuferry.core.system.records import Json
 from gpuferry.jobs import index, views
 from gpuferry.jobs.index import KnownJob
@@ -35,7 +35,7 @@ def _name_of(job_id: str) -> str:
 
 def _hint_of(error: FerryError) -> str | None:
     """Return the error's hint, unless it only says to repeat a command, as the page itself does."""
-    return None if "command again" in (error.hint or "") else error.hint
+    return None if error.hint == AGAIN else error.hint
 
 
 def _local_time(moment: float | str) -> str:

@@ -8,7 +8,7 @@ from typing import Callable
 
 from gpuferry.agent.distributed import peers
 from gpuferry.agent.distributed.coordinator.node_client import locate
-from gpuferry.agent.distributed.node.runner import renew
+from gpuferry.agent.distributed.node.runner import FIRST_CALL_S, renew
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.topology import Endpoint
 from gpuferry.core.system import threads
@@ -16,6 +16,7 @@ from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob
 from gpuferry.core.system.this_agent import host_name
 
 _LONGEST_POLL_S = 2
+_REMINDERS = 10  # within a node's patience
 _SILENCES = 3  # by when a node that has died counts as gone
 
 
@@ -51,14 +52,25 @@ def forget_nodes(job: Job) -> None:
             renew(Job.open(job.root, endpoint.node))
 
 
+def keep_nodes(job: Job) -> float:
+    """Ask the nodes to go on waiting for the coordinator. Return when to ask again, in seconds."""
+    _tell_nodes(job, "stay")
+    return FIRST_CALL_S / _REMINDERS
+
+
 def dismiss_nodes(job: Job) -> None:
     """End the nodes, and wait for that. One that is out of reach ends by itself, later."""
+    _tell_nodes(job, "dismiss")
 
-    def dismiss(endpoint: Endpoint) -> None:
+
+def _tell_nodes(job: Job, call: str) -> None:
+    def tell(endpoint: Endpoint) -> None:
         with suppress(FerryError):
             if located := locate(job, endpoint):
-                peers.dial(located, peers.secret_of(job), peers.silence_s(job)).call("dismiss")
+                peer = peers.dial(located, peers.secret_of(job), peers.silence_s(job))
+                peer.call(call)
+                peer.hang_up()
 
     if job.secrets():
         with job.task.supervisor.beating():
-            threads.side_by_side(dismiss, job.plan.topology.endpoints)
+            threads.side_by_side(tell, job.plan.topology.endpoints)

@@ -7,7 +7,7 @@ import zlib
 
 if __name__ == "__main__":
     secret = os.path.dirname(os.path.abspath(sys.argv[0]))
-    root, bundle, *arguments = sys.argv[1:]
+    role, root, bundle, *arguments = sys.argv[1:]
     folder = f"{root}/agents/{bundle}"
     if os.path.exists(f"{secret}/agent"):  # else it is on the volume
         os.makedirs(root, 0o700, exist_ok=True)
@@ -17,6 +17,9 @@ if __name__ == "__main__":
                 with open(f"{folder}/{name}", "w", encoding="utf-8") as file:
                     file.write(text)
     sys.path.insert(0, folder)
-    from gpuferry.agent.main.roles import run_pod
+    from gpuferry.agent.main import roles
 
-    run_pod(root, bundle, *arguments)
+    if role == "trigger":
+        roles.run_trigger(root, bundle, *arguments)
+    else:
+        roles.run_pod(root, bundle, *arguments)

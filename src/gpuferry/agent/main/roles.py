@@ -43,6 +43,13 @@ def run_pod(root_path: str, bundle: str, job_id: str, first_index: str) -> NoRet
     pod.occupy(root, bundle, job_id, first_index, lambda: fork_server(root, survives_logout=True))
 
 
+def run_trigger(root_path: str, bundle: str, job_id: str, release: str, *job_names: str) -> None:
+    """Be process 1 of the pod that starts a pipeline's step."""
+    from gpuferry.agent.schedulers.kubernetes import trigger
+
+    trigger.run(Root(Path(root_path)), bundle, job_id, release, list(job_names))
+
+
 def fork_server(
     root: Root, *, to_close: Sequence[int] = (), survives_logout: bool = False
 ) -> ForkServer:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from typing import Callable
 
 from gpuferry.agent.run.runner import JobRunner
 from gpuferry.agent.store import outputs, working_copy
@@ -10,63 +11,89 @@ from gpuferry.agent.store.blobs import BlobStore
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.pins import Pins
 from gpuferry.core.model import tree
-from gpuferry.core.model.state import CANCEL, State
+from gpuferry.core.model.state import CANCEL, State, ending_in_words
 from gpuferry.core.system import files
+from gpuferry.core.system.errors import NoSuchJob
 from gpuferry.core.system.waiting import duration_s
 
-_POLL_S = duration_s("pipeline-poll", 1)
+POLL_S = duration_s("pipeline-poll", 1)
 
 
-def cancel_if_doomed(job: Job) -> None:
-    """Ask a step to stop if an earlier one has not succeeded. Its status then gives that reason."""
-    if job.broken_prerequisite():
-        with suppress(OSError):
-            (job.sweep or job).request(CANCEL)
+def awaited(job: Job) -> list[Job]:
+    """Return the earlier steps that have not ended."""
+    return [step for step in _earlier_steps(job).values() if step and step.status().is_active]
+
+
+def cancel_if_doomed(job: Job) -> bool:
+    """Ask a step to stop if an earlier one has not succeeded, and say whether that is so."""
+    for step_id, step in _earlier_steps(job).items():
+        status = step.status() if step else None
+        if not (status and (status.is_active or status.state == State.SUCCEEDED)):
+            how = ending_in_words(status) if status else "is gone"
+            with suppress(OSError):
+                job.record_doom(f"job {step_id}, which it waited for, {how}")
+            with suppress(OSError):
+                (job.sweep or job).request(CANCEL)
+            return True
+    return False
+
+
+def _earlier_steps(job: Job) -> dict[str, Job | None]:
+    """Open the steps before the job, by their ids. Once its turn has come, they do not matter."""
+    after = (job.sweep or job).plan.after
+    found: dict[str, Job | None] = dict.fromkeys(() if job.turn_record.exists() else after)
+    for step_id in found:
+        with suppress(NoSuchJob):
+            step = found[step_id] = Job.open(job.root, step_id)
+            files.names_in(step.task.path)  # which makes NFS look anew
+    return found
 
 
 def wait_for_turn(runner: JobRunner) -> None:
-    """Return once all earlier steps have succeeded. Raise if the job is to stop."""
+    """Return once all earlier steps have succeeded, with what the job inherits in its working copy.
+
+    Raise if the job is to stop.
+    """
     job, state = runner.job, runner.status.state
     while True:
-        awaited = job.awaited()  # first, since one may fail at any moment
-        cancel_if_doomed(job)
+        steps = awaited(job)  # first, since one may fail at any moment
+        is_doomed = cancel_if_doomed(job)
         runner.pause(0)
-        if not awaited:
+        if not (steps or is_doomed):
             break
-        if runner.status.reason != (reason := waiting_for(awaited)):
+        if steps and runner.status.reason != (reason := waiting_for(steps)):
             runner.update(state=State.QUEUED, reason=reason)
             runner.note(reason)
-        runner.pause(_POLL_S)
+        runner.pause(POLL_S)
     runner.update(state=state, reason=None)
+    with job.task.supervisor.beating():
+        take_turn(job, runner.note)
+        if job.plan.cargo.awaited_job:
+            working_copy.lay_over(job)
 
 
-def waiting_for(awaited: list[Job]) -> str:
-    names = (f"{job.plan.name} ({job.id})" if job.plan.name else f"job {job.id}" for job in awaited)
+def waiting_for(steps: list[Job]) -> str:
+    names = (f"{job.plan.name} ({job.id})" if job.plan.name else f"job {job.id}" for job in steps)
     return f"it waits for {' and '.join(names)}"
 
 
-def inherit(runner: JobRunner) -> None:
-    """Lay the outputs of the step that the job starts `--from` over its working copy."""
-    job = runner.job
-    if not (source := job.plan.cargo.awaited_job):
-        return
-    with job.task.supervisor.beating():
-        if not job.plan.cargo.inherited:
-            pins = Pins(job.root)
-            job.record_inherited(_choose(runner, Job.open(job.root, source), pins))
-            pins.release()
-        working_copy.lay_over(job)
+def take_turn(job: Job, note: Callable[[str], None]) -> None:
+    """Record that the job may start, with the outputs of the step that it starts `--from`."""
+    pins, source = Pins(job.root), job.plan.cargo.awaited_job
+    is_first = not job.turn_record.exists()
+    job.record_turn(_store_inheritance(job, source, pins, note) if source and is_first else None)
+    pins.release()
 
 
-def _choose(runner: JobRunner, source: Job, pins: Pins) -> str:
+def _store_inheritance(job: Job, source_id: str, pins: Pins, note: Callable[[str], None]) -> str:
     """Store the source's outputs as a tree, but for those whose place the user changed between."""
-    store, frozen = BlobStore(source.root), outputs.freeze_outputs(source, pins)
-    inputs, made = runner.job.plan.cargo, frozen["entries"]
+    store, frozen = BlobStore(job.root), outputs.freeze_outputs(Job.open(job.root, source_id), pins)
+    inputs, made = job.plan.cargo, frozen["entries"]
     differing = tree.edited_since(frozen["originals"], dict(store.entries(inputs.code)), made)
     edited = sorted(differing.difference(inputs.pulled))
     if edited:
-        runner.note(
-            f"warning: you changed {', '.join(edited[:10])} after sending job {source.id}, "
+        note(
+            f"warning: you changed {', '.join(edited[:10])} after sending job {source_id}, "
             "so what that job saved there is not used"
         )
     inherited = tree.encode(tree.without(made, edited))

@@ -21,7 +21,7 @@ from gpuferry.agent.store.attempts import Attempt
 from gpuferry.agent.store.blobs import BlobStore
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.pins import wait_for_cleaning
-from gpuferry.core.model.plan import HOST, Kind
+from gpuferry.core.model.plan import Kind
 from gpuferry.core.model.state import Outcome, State
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import FerryError
@@ -76,7 +76,7 @@ class Supervisor(JobRunner):
         return outcome
 
     def _run_attempt(self) -> Outcome:
-        if is_next_step := bool(self.job.plan.after) and not self._has_had_its_turn():
+        if is_next_step := bool(self.job.plan.after) and not self.status.started:
             self._allocation.require_turn()
         self._allocation.prepare()
         with self.job.task.supervisor.beating():
@@ -85,7 +85,6 @@ class Supervisor(JobRunner):
             environment = provision.provide(self.job, self.pause, self.note)
         if is_next_step:
             pipelines.wait_for_turn(self)
-            pipelines.inherit(self)
         if self.status.started:
             self._keep_last_outputs()
         self._allocation.acquire()
@@ -107,10 +106,6 @@ class Supervisor(JobRunner):
             return self._watch(streams)
         finally:
             streams.close()
-
-    def _has_had_its_turn(self) -> bool:
-        """Say whether the job, or for a trial on a host its sweep, has waited and inherited."""
-        return bool(self.status.started or (self.job.sweep and self.job.plan.scheduler == HOST))
 
     def _keep_last_outputs(self) -> None:
         """Copy what the last attempt left, before this one can overwrite it."""

@@ -86,15 +86,16 @@ class _StepController(ControllerWrapper):
     def status(self, job: Job) -> Status:
         if not job.status().is_active or job.status().started:
             return self._inner.status(job)
-        for earlier in job.awaited():
+        for earlier in pipelines.awaited(job):
             self._schedulers.controller_of(earlier).status(earlier)
-        if job.broken_prerequisite() and not job.stop_request():
-            pipelines.cancel_if_doomed(job)
+        if not job.stop_request() and pipelines.cancel_if_doomed(job):
             self._inner.deliver_request(job)
-        status, awaited = self._inner.status(job), job.awaited()
+        status, awaited = self._inner.status(job), pipelines.awaited(job)
         if status.state == State.QUEUED and awaited:
             return status._replace(reason=pipelines.waiting_for(awaited))
         return status
 
     def is_active_now(self, job: Job) -> bool:
-        return self.status(job).is_active if job.awaited() else self._inner.is_active_now(job)
+        return (
+            self.status(job).is_active if pipelines.awaited(job) else self._inner.is_active_now(job)
+        )

@@ -6,7 +6,7 @@ jobs/GROUP/N/                     a lone job is number 0 of its own group
     variables.json                the supervisor that parked it: those that it was submitted with
     request-*  fetched*  frozen/  any agent, a file each
     hold-*  release-*             likewise, when the job is to move to another host
-    inherited.json                the supervisor: the tree of the step that it starts from
+    turn.json  doom.json          how its earlier steps ended; see `run/pipelines.py`
     awaited                       a later step waits for it
     notified.json  standings/     see `notifying.py` and `run/early_stopping.py`
     attempt-N/                    see `earlier_attempts.py`
@@ -43,16 +43,7 @@ from typing import Callable, Iterator, Sequence
 from gpuferry.agent.store.attempts import Attempt, Task
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.plan import NOTIFY_URL, SCHEDULERS, Plan
-from gpuferry.core.model.state import (
-    CANCEL,
-    INTERRUPT,
-    KILL,
-    REQUESTS,
-    Outcome,
-    State,
-    Status,
-    ending_in_words,
-)
+from gpuferry.core.model.state import CANCEL, INTERRUPT, KILL, REQUESTS, Outcome, State, Status
 from gpuferry.core.system import files, records, tempfiles
 from gpuferry.core.system.errors import FerryError, NewerFormat, NoSuchJob
 from gpuferry.core.system.processes import Process
@@ -90,6 +81,7 @@ class Job:
         self.task = Task(self.path, role, index, record["plan"].get("project_path", ""))
         self._record = record
         self._inbox = self.path  # for requests
+        self.unstored_secrets: dict[str, str] = {}  # where they must not be in the folder
 
     @staticmethod
     def open(root: Root, job_id: str) -> Job:
@@ -118,36 +110,28 @@ class Job:
     @cached_property
     def plan(self) -> Plan:
         plan = Plan.from_json(self._record["plan"])
-        if plan.cargo.awaited_job and (late := records.read(self.path / "inherited.json")):
-            return plan._replace(cargo=plan.cargo._replace(inherited=late["tree"]))
+        if plan.cargo.awaited_job and (turn := records.read(self.turn_record)):
+            return plan._replace(cargo=plan.cargo._replace(inherited=turn["inherited"]))
         return plan
 
-    def record_inherited(self, digest: str) -> None:
-        """Complete the plan with the tree that the job inherits, which a sweep's trials share."""
-        records.create((self.sweep or self).path / "inherited.json", {"tree": digest})
+    @property
+    def turn_record(self) -> Path:
+        """The file that says that all earlier steps have succeeded. Trials share their sweep's."""
+        return (self.sweep or self).path / "turn.json"
+
+    def record_turn(self, inherited: str | None) -> None:
+        """Record that the job may start, and complete its plan with the tree that it inherits."""
+        records.create(self.turn_record, {"inherited": inherited})
         for job in filter(None, (self.sweep, self)):
             vars(job).pop("plan", None)
 
-    def awaited(self) -> list[Job]:
-        """Return the earlier steps that have not ended."""
-        return [job for job in self._prerequisites().values() if job and job.status().is_active]
+    def record_doom(self, reason: str) -> None:
+        records.create((self.sweep or self).path / "doom.json", {"reason": reason})
 
-    def broken_prerequisite(self) -> str | None:
+    def doom(self) -> str | None:
         """Return why the job can never start, if an earlier step has not succeeded."""
-        for job_id, job in self._prerequisites().items():
-            status = job.status() if job else None
-            if not (status and (status.is_active or status.state == State.SUCCEEDED)):
-                how = ending_in_words(status) if status else "is gone"
-                return f"job {job_id}, which it waited for, {how}"
-        return None
-
-    def _prerequisites(self) -> dict[str, Job | None]:
-        found: dict[str, Job | None] = dict.fromkeys((self.sweep or self).plan.after)
-        for job_id in found:
-            with suppress(NoSuchJob):
-                job = found[job_id] = Job.open(self.root, job_id)
-                files.names_in(job.task.path)  # which makes NFS look anew
-        return found
+        record = records.read((self.sweep or self).path / "doom.json")
+        return record["reason"] if record else None
 
     def status(self) -> Status:
         return self.task.status()
@@ -264,7 +248,7 @@ class Job:
 
     def _kept_secret(self) -> dict[str, str]:
         record = records.read((self.sweep or self).path / "secrets.json")
-        return record["values"] if record else {}
+        return record["values"] if record else self.unstored_secrets
 
     def keep_secrets(self, secrets: dict[str, str]) -> None:
         records.write(self.path / "secrets.json", {"values": secrets})
@@ -319,7 +303,7 @@ class Job:
         )
 
     def cancelled_while_waiting(self) -> Outcome:
-        if not self.task.status().started and (reason := self.broken_prerequisite()):
+        if reason := self.doom():
             return Outcome(State.CANCELLED, None, reason)
         exit_code = 128 + _SIGNALS[self.stop_request() or CANCEL]
         again = " again" if self.task.status().started else ""

@@ -10,7 +10,7 @@ from typing import Any
 
 from gpuferry.backends import engines
 from gpuferry.backends.base import Receipt, Upload
-from gpuferry.backends.kubernetes import gpus, manifests, patching
+from gpuferry.backends.kubernetes import gpus, manifests, patching, triggers
 from gpuferry.backends.kubernetes.holder import HolderTransport, NoHolder
 from gpuferry.backends.kubernetes.kubectl import Forbidden
 from gpuferry.backends.kubernetes.storage import SCRATCH_HINT, is_being_deleted
@@ -107,22 +107,33 @@ class KubernetesBackend(engines.EngineBackend):
             is_limited = any(limit < size_mib for limit in self._default_disk_limits_mib)
             objects = [manifests.with_disk(job, size_mib, is_limited=is_limited) for job in objects]
         objects = [patching.patched(self._kubectl, job, self._settings.patch) for job in objects]
-        return {**super().render(planned), "objects": objects}
+        trigger = []
+        if planned.plan.after:
+            trigger = triggers.objects_for(self._site, objects, planned.plan.id)
+            objects = [triggers.suspended(job, planned.plan.id) for job in objects]
+        return {**super().render(planned), "objects": objects, "trigger": trigger}
+
+    def why_no_step_can_wait(self) -> str | None:
+        missing = triggers.missing_rights(self._kubectl)
+        return f"you may not {', '.join(missing)} on {self._kubectl.name}" if missing else None
 
     def shown(self, request: Json) -> str:
         import yaml
 
-        return yaml.safe_dump_all(json.loads(json.dumps(request["objects"])), sort_keys=False)
+        objects = [*request["objects"], *request["trigger"]]
+        return yaml.safe_dump_all(json.loads(json.dumps(objects)), sort_keys=False)
 
     def submit(self, request: Json, secrets: dict[str, str], upload: Upload) -> Receipt:
         if self._settings.volume is None and not self._has_durable_holder:
             self._require_durable_holder()
-        for_holder = {key: value for key, value in request.items() if key != "objects"}
+        for_holder = {
+            key: value for key, value in request.items() if key not in ("objects", "trigger")
+        }
         receipt = super().submit(for_holder, secrets, upload)
         if receipt.job:
             job_id = receipt.job.id
             try:
-                self._create(job_id, request["objects"], secrets)
+                self._create(job_id, request["objects"], request["trigger"], secrets)
             except LinkLost:
                 raise
             except FerryError:
@@ -233,18 +244,29 @@ class KubernetesBackend(engines.EngineBackend):
             f"ferry claims a volume; or {SCRATCH_HINT}",
         )
 
-    def _create(self, job_id: str, jobs: Sequence[Json], secrets: dict[str, str]) -> None:
+    def _create(
+        self, job_id: str, jobs: Sequence[Json], trigger: Sequence[Json], secrets: dict[str, str]
+    ) -> None:
         access = records.from_json(HolderAccess, self.agent.kubernetes.holder_access(job_id))
         if self._settings.volume:
             access = access._replace(holder=None)
         if access.is_confined:
-            jobs = [manifests.confined(copy.deepcopy(job)) for job in jobs]
+            jobs, trigger = _confined(jobs), _confined(trigger)
         objects = [manifests.secret(self._site, job_id, access, secrets), *jobs]
         uid = self._kubectl.create(objects, self._settings.patch)
         # The Secret is to go with its Job, but had to come first, or the pod would wait for it.
         name = jobs[-1]["metadata"]["name"]
         owner = {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": uid}
         self._kubectl.add_metadata(f"secret/{manifests.name_of(job_id)}", ownerReferences=[owner])
+        if trigger:
+            owned = [
+                {**o, "metadata": {**o["metadata"], "ownerReferences": [owner]}} for o in trigger
+            ]
+            self._kubectl.create(owned, self._settings.patch)
+
+
+def _confined(objects: Sequence[Json]) -> list[Json]:
+    return [manifests.confined(copy.deepcopy(o)) if o["kind"] == "Job" else o for o in objects]
 
 
 def _mebibytes(quantity: str) -> float:

@@ -94,6 +94,13 @@ class Kubectl:
         text = self.run("get", name, "--ignore-not-found", "--output=json")
         return json.loads(text) if text.strip() else None
 
+    def can_i(self, verb: str, kind: str) -> bool:
+        command = self.command(_TIME_LIMIT, "auth", "can-i", verb, kind)
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        if done.returncode and (error := self.explain(done.stderr)):
+            raise error
+        return done.returncode == 0
+
     def create(self, objects: Sequence[Json], patch: str | None) -> str:
         """Create the objects unless they exist, and return the last one's uid."""
         listing = {"apiVersion": "v1", "kind": "List", "items": objects}

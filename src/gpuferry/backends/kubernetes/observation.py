@@ -6,6 +6,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
 
+from gpuferry.backends.kubernetes import triggers
 from gpuferry.backends.kubernetes.kubectl import Forbidden, Kubectl
 from gpuferry.backends.kubernetes.manifests import CONTAINER, JOB_LABEL, QUEUE_LABEL
 from gpuferry.core.model.kubernetes import RETRY_HINT, ObservedStatus
@@ -75,6 +76,9 @@ class View(NamedTuple):
     def _of_job(self, job: Json) -> Outcome | None:
         if job["spec"].get("suspend"):
             queue = job["metadata"]["labels"].get(QUEUE_LABEL)
+            trigger = job["metadata"].get("annotations", {}).get(triggers.ANNOTATION)
+            if trigger and not queue:
+                return self._of_trigger(trigger)
             return _wait(f"Kueue has not admitted it from {queue}" if queue else "it is suspended")
         refusal = self._last_event(job, "FailedCreate") if _lacks_pods(job) else ""
         if not refusal:
@@ -88,6 +92,13 @@ class View(NamedTuple):
         if _INSECURE in why:
             hint = "a `patch` without that; or, if the rule is new, ferry clean and again"
         return Outcome(State.FAILED, None, f"Kubernetes forbids its pod: {why}", hint)
+
+    def _of_trigger(self, name: str) -> Outcome | None:
+        """Return why a suspended step will never be released, if that is so."""
+        if any(job["metadata"]["name"] == name for job in self.jobs):
+            return None
+        reason = f"the Job {name}, which was to start it, is gone"
+        return Outcome(State.FAILED, None, reason, "ferry rerun")
 
     def _of_pod(self, pod: Json) -> Outcome | None:
         status, image = _status(pod), _image(pod)

@@ -18,6 +18,7 @@ from contextlib import suppress
 from typing import IO, Any, Callable, Iterator, NamedTuple
 
 from gpuferry.core.system.errors import (
+    AGAIN,
     ContentChanged,
     FerryError,
     LaneLost,
@@ -63,7 +64,7 @@ def write_frame(output: int, frame: Frame) -> None:
 
 class _Garbled(FerryError):
     def __init__(self) -> None:
-        super().__init__("what came over the connection is garbled", "the same command again")
+        super().__init__("what came over the connection is garbled", AGAIN)
 
 
 class Connection:

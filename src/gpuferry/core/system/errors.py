@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+AGAIN = "the same command again"  # a hint
 NOT_ON_WINDOWS = "ferry does not run on Windows itself; install it inside WSL (wsl --install)"
 
 

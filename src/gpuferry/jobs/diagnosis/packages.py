@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from gpuferry.core.model.package_names import canonical
+from gpuferry.core.model.plan import KUBERNETES
 from gpuferry.jobs.diagnosis.failure import Diagnosis, Failure
 from gpuferry.plan import textfiles
 from gpuferry.plan.needs import names
@@ -98,7 +99,7 @@ def _missing_for_target(target: str, failure: Failure) -> Diagnosis:
 
 
 def _how_to_add(package: str, failure: Failure) -> str:
-    if failure.options.image and not failure.job.target.address.startswith("k8s:"):
+    if failure.options.image and failure.job.target.scheduler != KUBERNETES:
         return f"--with {package}, or an image that has it"
     if failure.options.has_own_interpreter:
         return "install it in that environment, or leave out --python so that ferry builds one"

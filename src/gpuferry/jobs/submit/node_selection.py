@@ -23,8 +23,9 @@ from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.core.system.quantities import count_of
 from gpuferry.core.system.threads import side_by_side
-from gpuferry.jobs import connections
+from gpuferry.jobs import connections, index
 from gpuferry.jobs.connections import ConnectionPool
+from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.jobs.submit import pools
 from gpuferry.jobs.submit.inputs import PreviousJob
@@ -97,10 +98,11 @@ def choose_hosts(
     else:
         addresses = [address for address, (_, has_files) in found.items() if has_files]
     holding = [host for host in hosts if host.spec.target.address in addresses]
+    step = index.load(spec.options.after[0]) if spec.options.after else None
+    waiting = [host for host in hosts if step and host.spec.target.place == step.target.place]
     # The servers get the hosts that workers have least use for, and of equals the last.
-    servers = sorted(hosts, key=lambda h: (h not in holding, -len(h.facts.gpus)))[::-1][
-        : topology.server_nodes
-    ]
+    by_use = sorted(hosts, key=lambda h: (h not in waiting, h not in holding, -len(h.facts.gpus)))
+    servers = by_use[::-1][: topology.server_nodes]
     others = [host for host in hosts if host not in servers]
     if topology.shards:
         workers = _holders(spec, topology, [host for host in others if host in holding])
@@ -108,10 +110,22 @@ def choose_hosts(
         workers = _workers(spec, topology, others, earlier, reporter, connection_pool)
     if earlier and earlier.resume:  # where its checkpoints are
         workers.sort(key=lambda host: host.spec.target.place != earlier.job.target.place)
+    if step:
+        workers = _led_from(step, waiting, workers)
     if cache and spec.options.retries:  # by then partitions may have moved to them
         alike = [host for host in others if bool(host.facts.gpus) == bool(workers[0].facts.gpus)]
         workers += [host for host in alike if host not in holding]
     return [*workers, *map(_for_servers, servers)], topology
+
+
+def _led_from(step: KnownJob, its_hosts: list[NodeHost], workers: list[NodeHost]) -> list[NodeHost]:
+    """Put the earlier step's host first, since only a supervisor there can wait for it."""
+    if not any(host in workers for host in its_hosts):
+        raise FerryError(
+            f"only {step.target.name} can wait for job {step.id}, and no worker can run there",
+            f"ferry wait {step.id}, and then this command",
+        )
+    return sorted(workers, key=lambda host: host not in its_hosts)
 
 
 def _query_host(backend: Backend, spec: Spec, pattern: str | None) -> tuple[HostFacts, bool]:
@@ -161,7 +175,8 @@ def _workers(
     members = {address: host.spec for address, host in by_address.items()}
     offers = pools.offers(spec, earlier, reporter, members, connection_pool)
     _require(spec, topology, len(offers) + topology.server_nodes, "has fit for it only")
-    if all(offer.outlook["starts_now"] for offer in offers[: topology.most_nodes]):
+    starts_now = all(offer.outlook["starts_now"] for offer in offers[: topology.most_nodes])
+    if starts_now and not spec.options.after:
         offers = offers[: topology.most_nodes + spec.options.retries]
     return [by_address[offer.spec.target.address] for offer in offers]
 

@@ -34,12 +34,13 @@ def resolve(spec: Spec, reporter: Reporter) -> Spec:
     elif source and not source.last_report.started:
         reporter.warn(f"job {source.id} never started, so it has no outputs of its own")
     steps = [step for step in steps if step.is_active]
-    placed = _beside(spec, steps) if steps else spec
-    if obstacle := (_why_not_there(spec, steps) if placed is None else None):
+    if obstacle := _why_not_there(spec, steps, reporter) if steps else None:
         if not options.dry_run:
             _wait_here(steps, obstacle, reporter, is_detached=options.detach)
         steps = []
-    spec, after = placed or spec, list(dict.fromkeys(step.id for step in steps))
+    if steps and not options.is_distributed:  # whose chief goes there, and the rest anywhere
+        spec = _member_with(spec, steps) or spec
+    after = list(dict.fromkeys(step.id for step in steps))
     return spec._replace(options=spec.options._replace(after=after, from_=source and source.id))
 
 
@@ -67,25 +68,22 @@ def _require_no_failure(step: KnownJob) -> None:
         )
 
 
-def _beside(spec: Spec, steps: Sequence[KnownJob]) -> Spec | None:
-    """Return the spec for the place that has all the steps, if that can wait for them."""
-    is_on_hosts = not spec.target.address.startswith(("slurm:", "spark:"))
-    if spec.target.address.startswith("k8s:") or (is_on_hosts and spec.options.is_distributed):
-        return None
+def _member_with(spec: Spec, steps: Sequence[KnownJob]) -> Spec | None:
+    """Return the spec for the target, or the host of its pool, that has all the steps."""
     places = {None if step.is_cleaned else step.target.place for step in steps}
     members = specs.for_members(spec).values() if spec.target.is_pool else [spec]
     return next((member for member in members if places == {member.target.place}), None)
 
 
-def _why_not_there(spec: Spec, steps: Sequence[KnownJob]) -> str:
+def _why_not_there(spec: Spec, steps: Sequence[KnownJob], reporter: Reporter) -> str | None:
+    """Return why the target cannot wait for the steps, or None if it can."""
+    if member := _member_with(spec, steps):
+        with connections.connect(member.target, reporter) as backend:
+            return backend.why_no_step_can_wait()
     names = sorted({step.target.name for step in steps})
-    if names != [spec.target.name] and not (spec.target.is_pool and len(names) == 1):
-        return f"{spec.target.name} cannot see the jobs on {' and '.join(names)}"
-    if spec.target.address.startswith("k8s:"):
-        return "no pod may start another, and one that waited would hold its GPU"
-    if spec.options.is_distributed:
-        return "the nodes of a distributed job are started from here"
-    return f"{names[0]} is not in {spec.target.name}"
+    if spec.target.is_pool and len(names) == 1:
+        return f"{names[0]} is not in {spec.target.name}"
+    return f"{spec.target.name} cannot see the jobs on {' and '.join(names)}"
 
 
 def _wait_here(
@@ -95,7 +93,7 @@ def _wait_here(
     for step in steps:
         needs_this_machine = f"waiting for job {step.id} needs this computer, since {obstacle}"
         if is_detached:
-            hint = "without -d, and keep ferry running; or both steps on one host or Slurm cluster"
+            hint = "without -d, and keep ferry running; or see who can wait, in docs/pipelines.md"
             raise FerryError(needs_this_machine, hint)
         reporter.warn(f"{needs_this_machine}; the project is sent when that job has succeeded")
         with connections.connect(step.target, reporter) as backend:

@@ -1,8 +1,9 @@
 """Divides a sweep's trials among the hosts of a pool, and submits each host's part."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import suppress
-from threading import Barrier, BrokenBarrierError, Event
+from threading import Barrier, BrokenBarrierError
 
 from gpuferry.core.model.plan import Console, Sweep
 from gpuferry.core.model.state import KILL
@@ -61,7 +62,10 @@ def divide(sweep: Sweep, offers: Sequence[Offer]) -> list[Spec]:
 
 
 class PoolSweep(Submission):
-    """Sends every part its files, and then submits them all. If one is refused, ends the others."""
+    """Sends every part its files, and then submits them.
+
+    The first part goes ahead of the rest, since it names them, and so shows if one is missing.
+    """
 
     def __init__(
         self,
@@ -72,6 +76,7 @@ class PoolSweep(Submission):
         connection_pool: ConnectionPool,
     ) -> None:
         super().__init__(connection_pool[specs[0].target], specs[0], Console(), reporter, earlier)
+        self._pool, self._connection_pool = pool, connection_pool
         self._parts = [
             _Part(
                 pool, connection_pool, spec, reporter if spec is specs[0] else WithoutBars(reporter)
@@ -87,31 +92,60 @@ class PoolSweep(Submission):
 
     def _send(self, job_request: JobRequest, packer: Packer) -> KnownJob:
         ids = [index.part_id(job_request.id, number) for number in range(len(self._parts))]
-        all_are_ready = Event()
-        barrier = Barrier(len(ids), all_are_ready.set)
+        all_have_files = Barrier(len(ids))
+        first: Future[KnownJob] = Future()
 
-        def send(place: int) -> KnownJob | None:
-            self._parts[place].before_accepting = lambda _: barrier.wait()
+        def wait_for_turn(place: int) -> None:
+            all_have_files.wait()
+            if place and first.exception():
+                raise BrokenBarrierError
+
+        def send(place: int) -> KnownJob | Exception:
+            self._parts[place].before_accepting = lambda _: wait_for_turn(place)
             try:
-                return self._parts[place].send(job_request, ids, place, packer)
-            except BrokenBarrierError:
-                return None
-            except Exception:
-                barrier.abort()
-                raise
+                job = self._parts[place].send(job_request, ids, place, packer)
+            except Exception as error:
+                if not first.done():
+                    all_have_files.abort()
+                if not place:
+                    first.set_exception(error)
+                return error
+            if not place:
+                first.set_result(job)
+            return job
 
-        try:
-            jobs = list(filter(None, side_by_side(send, range(len(ids)))))
-        except FerryError:
-            if all_are_ready.is_set():
-                self.withdraw()
-            else:
-                index.forget(*ids)
-            raise
+        results = side_by_side(send, range(len(ids)))
+        if first.exception():
+            index.forget(*ids[1:])
+            errors = (each for each in results if isinstance(each, Exception))
+            raise next(error for error in errors if not isinstance(error, BrokenBarrierError))
+        jobs = [
+            self._send_to_first_host(result, job_request, ids, place, packer)
+            if isinstance(result, Exception)
+            else result
+            for place, result in enumerate(results)
+        ]
         shares = (f"{len(j.last_report.own_numbers)} on {j.target.name}" for j in jobs)
         total = count_of(sum(len(job.last_report.own_numbers) for job in jobs), "trial")
         self._reporter.say(f"{total}: {', '.join(shares)}")
         return jobs[0]
+
+    def _send_to_first_host(
+        self, error: Exception, of_whole: JobRequest, ids: Sequence[str], place: int, packer: Packer
+    ) -> KnownJob:
+        """Give a part that was refused at the last moment to the host that has accepted its own."""
+        if not isinstance(error, FerryError):
+            raise error
+        spec = self._spec._replace(sweep=self._parts[place].sweep)
+        if not index.load(ids[place]):  # or its host may have it after all
+            self._reporter.warn(f"{error.message}; its trials go to {spec.target.name}")
+            self._parts[place] = _Part(self._pool, self._connection_pool, spec, self._reporter)
+            with suppress(FerryError):
+                return self._parts[place].send(of_whole, ids, place, packer)
+        raise FerryError(
+            f"sweep {ids[0]} has begun, but may lack some of its trials: {error.message}",
+            f"ferry ls shows whether it has them all; or ferry cancel {ids[0]}",
+        )
 
 
 class _Part(Submission):
@@ -120,12 +154,13 @@ class _Part(Submission):
     ) -> None:
         super().__init__(connection_pool[spec.target], spec, Console(), reporter)
         self._pool = pool
+        assert spec.sweep
+        self.sweep = spec.sweep
 
     def send(
         self, of_whole: JobRequest, ids: Sequence[str], place: int, packer: Packer
     ) -> KnownJob:
-        assert self._spec.sweep
-        spec = self._spec._replace(sweep=self._spec.sweep._replace(parts=ids))
+        spec = self._spec._replace(sweep=self.sweep._replace(parts=ids))
         return self._send(of_whole._replace(id=ids[place], spec=spec), packer)
 
     def _known(self, job_request: JobRequest) -> KnownJob:

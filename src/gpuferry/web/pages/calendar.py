@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
+from gpuferry.core.model.plan import HOST
 from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.core.system.records import Json
 from gpuferry.jobs import reserving
@@ -85,7 +86,7 @@ def calendar(request: Request) -> Response:
 
 
 def _may_have_bookings(host: Host) -> bool:
-    if host.target.address.startswith(("slurm:", "k8s:", "spark:")):
+    if host.target.scheduler != HOST:
         return False
     return bool(host.last_gpus or host.trouble or host.remark or not host.heard)
 

@@ -25,7 +25,6 @@ from gpuferry.core.model.topology import (
     TaskId,
     gpus_of,
 )
-from gpuferry.core.model.tree import Tree
 from gpuferry.core.system import threads
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
@@ -125,8 +124,7 @@ class TaskGroup:
                     raise TaskFailed(task)
             self._pause(1)
         borrowers = [task for task in tasks if not self.works_with_chief(task)]
-        listing = mirror.listing(self._job) if borrowers else {}
-        if listing or self._attempt > 1:
+        if borrowers and (any(listing := mirror.listing(self._job)) or self._attempt > 1):
             threads.side_by_side(lambda task: self.mirror(task, listing, is_idle=True), borrowers)
         self.send_cluster_spec(tasks)
 
@@ -190,9 +188,11 @@ class TaskGroup:
 
         threads.side_by_side(send_to_node, by_node)
 
-    def mirror(self, task: TaskId, listing: Tree, *, is_idle: bool) -> None:
+    def mirror(self, task: TaskId, listing: mirror.Listing, *, is_idle: bool) -> None:
         attempt = self._attempt + self.restarts.get(task, 0) if is_idle else None
-        arguments = {"task": task.name, "listing": listing, "attempt": attempt}
+        arguments = {"task": task.name, "listing": listing.outputs, "attempt": attempt}
+        if listing.inherited:
+            arguments["inherited"] = listing.inherited
         with self.node_of(task).open("mirror", **arguments) as channel:
             mirror.send(self._job, channel)
 
@@ -289,7 +289,7 @@ class EvaluatorFeed:
     def __init__(self, job: Job, task_group: TaskGroup) -> None:
         self._job = job
         self._task_group = task_group
-        self._sent: Tree = {}
+        self._sent = mirror.Listing({}, {})
         self._ended = threading.Event()
         self._thread: threading.Thread | None = None
 

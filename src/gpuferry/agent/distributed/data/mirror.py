@@ -10,7 +10,7 @@ import re
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Callable
+from typing import Callable, NamedTuple
 
 from gpuferry.agent.store import outputs, scanning
 from gpuferry.agent.store.attempts import Task
@@ -26,10 +26,22 @@ _SET_ASIDE = "before-attempt-"
 _NUMBER = re.compile(r"[0-9]+")
 
 
-def listing(job: Job) -> Tree:
-    """Return the chief's outputs, except the event files that only TensorBoard reads."""
-    found = scanning.readable(outputs.find(job, BlobStore(job.root)))
-    return {path: entry for path, entry in found.items() if ".tfevents." not in path}
+class Listing(NamedTuple):
+    """What the other tasks are to have of the chief's working copy."""
+
+    outputs: Tree  # except the event files that only TensorBoard reads
+    inherited: Tree  # from a step that had not ended when the nodes were given their files
+
+
+def listing(job: Job) -> Listing:
+    store, inputs = BlobStore(job.root), job.plan.cargo
+    found = scanning.readable(outputs.find(job, store))
+    late = dict(store.entries(inputs.inherited)) if inputs.awaited_job and inputs.inherited else {}
+    present = scanning.readable(scanning.scan(job)) if late else {}
+    return Listing(
+        {path: entry for path, entry in found.items() if ".tfevents." not in path},
+        {path: present[path] for path in late if path in present and path not in found},
+    )
 
 
 def send(job: Job, channel: Channel) -> None:
@@ -47,7 +59,7 @@ def send(job: Job, channel: Channel) -> None:
 def receive(
     task: Job,
     channel: Channel,
-    chiefs: Tree,
+    listing: Listing,
     attempt: int | None,
     on_arrival: Callable[[Path], None] | None,
 ) -> None:
@@ -58,11 +70,13 @@ def receive(
         for path, entry in outputs.find(task, BlobStore(task.root)).items()
         if entry.kind != tree.FOLDER and not path.startswith(_SET_ASIDE)
     }
+    chiefs = listing.outputs
     if attempt:
         for path in displaced(own, set(chiefs), _ranks_of(task)):
             os.replace(locate(path), make_place(f"{_SET_ASIDE}{attempt}/{path}"))
     else:
         chiefs = {path: entry for path, entry in chiefs.items() if path not in own}
+    chiefs = {**{p: entry for p, entry in listing.inherited.items() if p not in own}, **chiefs}
     wanted = [path for path, entry in chiefs.items() if not _is_there(locate(path), entry)]
     # The oldest first, since the file that names the latest checkpoint is written last.
     wanted.sort(key=lambda path: chiefs[path].mtime_ns)

@@ -30,7 +30,7 @@ from gpuferry.core.model.state import Outcome, State, Status
 from gpuferry.core.model.topology import Endpoint, node_id
 from gpuferry.core.model.uv_query import WHEEL_FOLDERS
 from gpuferry.core.system import records
-from gpuferry.core.system.errors import NoSuchJob
+from gpuferry.core.system.errors import DISK_FULL, NoSuchJob
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.this_agent import host_name
 from gpuferry.core.system.waiting import Wakeup, duration_s
@@ -38,7 +38,7 @@ from gpuferry.core.system.waiting import Wakeup, duration_s
 FindGpus = Callable[[], Sequence[Json]]  # returns those that a scheduler has given the node
 
 _TICK_S = 1
-_FIRST_CALL_S = duration_s("first-call", 3600)  # the coordinator's host may be building
+FIRST_CALL_S = duration_s("first-call", 3600)  # unless the job's supervisor asks it to stay
 _TIMEOUTS_BEFORE_EXIT = 3
 _LONGEST_ABSENCE_S = 3600
 
@@ -100,6 +100,9 @@ class NodeRunner(JobRunner):
             outcome = Outcome(State.LOST, None, "the coordinating node fell silent")
             self._declare_job_lost()
         except Exception as failure:
+            is_disk_full = isinstance(failure, OSError) and failure.errno in DISK_FULL
+            if is_disk_full and self._allocated and not endpoint_of(self.job):
+                raise  # no coordinator could learn of it, so the watchdog tries again
             outcome = self.outcome_of(failure)
         self._tasks.kill_all()
         self._server.gpus.give_back()
@@ -154,7 +157,7 @@ class NodeRunner(JobRunner):
         if alone_s is None:
             if self.job.accepted_by.is_alive:  # the client may be uploading to another host
                 self._began = time.time()
-            if time.time() - self._began > _FIRST_CALL_S:
+            if time.time() - max(self._began, self._server.asked_to_stay_at) > FIRST_CALL_S:
                 raise _Abandoned
             return
         if not self.status.started or gpus.gpus != self.status.gpus:

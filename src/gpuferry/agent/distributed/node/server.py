@@ -11,6 +11,7 @@ import signal
 import socket
 import threading
 import time
+from contextlib import suppress
 from typing import Any, Mapping, Sequence
 
 from gpuferry.agent.distributed import network, peers
@@ -51,6 +52,7 @@ class NodeServer:
         self.gpus = NodeGpus()
         self._job = job
         self._tasks = tasks
+        self._stay_mark = job.path / "stay"  # a file, so that a restarted node knows
         self._report: Json = {"is_ready": False, "failure": None, "note": None}
         self._variables: dict[str, str] = {}
         self._ports: list[network.Port] = []
@@ -71,6 +73,13 @@ class NodeServer:
         if self._coordinator:
             return 0
         return self._alone_since and time.monotonic() - self._alone_since
+
+    @property
+    def asked_to_stay_at(self) -> float:
+        """When the job's supervisor last said that a coordinator is still to come, or 0."""
+        with suppress(OSError):
+            return self._stay_mark.stat().st_mtime
+        return 0
 
     def set_address(self, address: str, interfaces: Mapping[str, str]) -> None:
         self._address = address
@@ -97,7 +106,7 @@ class NodeServer:
                     return peer.ends[1]
                 if name == "watch":
                     self._accept_coordinator(peer, arguments["attempt"])
-                elif name != "dismiss" and peer is not self._coordinator:
+                elif name not in ("stay", "dismiss") and peer is not self._coordinator:
                     raise FerryError("a later attempt has taken this node over")
                 return methods_of(self)(channel, name, arguments)
             finally:
@@ -188,12 +197,20 @@ class NodeServer:
     def on_prepare(self, _: Channel, task: str, **order: Any) -> int:
         return self._tasks.prepare(task, Order(**order, variables=self._variables))
 
-    def on_mirror(self, channel: Channel, task: str, listing: Json, attempt: int | None) -> None:
+    def on_mirror(
+        self,
+        channel: Channel,
+        task: str,
+        listing: Json,
+        attempt: int | None,
+        inherited: Json | None = None,
+    ) -> None:
         job, on_arrival = self._tasks[task], None
         if job.task.role == EVALUATOR:
             self._checkpoint_reads = self._checkpoint_reads or CheckpointReads()
             on_arrival = self._checkpoint_reads.expect
-        mirror.receive(job, channel, tree.from_json(listing), attempt, on_arrival)
+        offered = mirror.Listing(tree.from_json(listing), tree.from_json(inherited or {}))
+        mirror.receive(job, channel, offered, attempt, on_arrival)
 
     def on_is_evaluator_behind(self, _: Channel) -> bool:
         return bool(self._checkpoint_reads and self._checkpoint_reads.is_behind())
@@ -211,6 +228,9 @@ class NodeServer:
 
     def on_profile(self, channel: Channel, task: str, seconds: float) -> None:
         profiling.capture(self._tasks[task], channel, seconds)
+
+    def on_stay(self, _: Channel) -> None:
+        self._stay_mark.touch(0o600)
 
     def on_dismiss(self, _: Channel) -> None:
         self._tasks.kill_all()

@@ -20,6 +20,8 @@ from gpuferry.core.model.gpu import Gpu
 from gpuferry.core.model.state import Outcome, State
 from gpuferry.core.system.processes import Process
 
+_FIRST_REMINDER_S = 1  # by when a job that has nothing to wait for has started
+
 
 class HostAllocation(Allocation):
     """Takes free GPUs at once, or parks the job for the dispatcher, which grants them later."""
@@ -34,9 +36,17 @@ class HostAllocation(Allocation):
         self._lease: Lease | None = None
         self._observation: granting.Observation | None = None
         self._is_parked = False
+        self._remind_nodes_at = time.monotonic() + _FIRST_REMINDER_S
         self._job.restore_variables()
         if granted:
             self._hold(*granted)
+
+    def check(self) -> None:
+        """Keep a distributed job's nodes from giving up while it builds, or waits for a step."""
+        if self._is_distributed and time.monotonic() > self._remind_nodes_at:
+            from gpuferry.agent.distributed.membership import keep_nodes
+
+            self._remind_nodes_at = time.monotonic() + keep_nodes(self._job)
 
     def prepare(self) -> None:
         """Start asking the driver, which can answer while the working copy is made."""

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from gpuferry.agent.distributed.peers import Peer
+from gpuferry.agent.run import pipelines
 from gpuferry.agent.run.controller import JobController
 from gpuferry.agent.run.spawning import Spawner
 from gpuferry.agent.schedulers.kubernetes import folder, pod_server
@@ -155,6 +156,8 @@ def _cut_short(job: Job) -> list[PodRecord]:
 
 
 def _waiting(group: Job) -> str | None:
+    if steps := pipelines.awaited(group):
+        return pipelines.waiting_for(steps)
     return folder.last_observed(group).waiting
 
 

@@ -25,7 +25,13 @@ from gpuferry.core.model.topology import node_id
 from gpuferry.core.model.tree import FILE, Entry, Tree
 from gpuferry.core.system import files, records
 
-_OF_A_JOB = ("endpoint.json", "progress.json", "partitions.json")
+_OF_A_JOB = (
+    "endpoint.json",
+    "progress.json",
+    "partitions.json",
+    "notified.json",
+    "stall-notified.json",
+)
 _OF_A_TASK = (
     "environment.json",
     "borrowed.json",
@@ -137,6 +143,7 @@ def inheritance_of(jobs: list[Job]) -> Tree:
     starting = (job.plan.cargo.resumed_job for job in jobs if not job.task.work.exists())
     resumed = [Job.open(jobs[0].root, job_id) for job_id in starting if job_id]
     plans = [(job.sweep or job).path / "job.json" for job in (*jobs, *resumed)]
+    plans += [job.turn_record for job in (*jobs, *resumed)]
     kept = {
         path: entry
         for path, entry in records_of(jobs).items()

@@ -6,7 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from typing import Sequence
 
-from gpuferry.agent.schedulers.kubernetes import folder
+from gpuferry.agent.schedulers.kubernetes import folder, turns
 from gpuferry.agent.schedulers.kubernetes.pod_lease import PodLease
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
@@ -53,6 +53,7 @@ class Volume(JobStorage):
         self._pod_lease = PodLease(self._group, index)
 
     def enter(self, pod: str, address: Sequence[object]) -> list[Job]:
+        turns.await_turn(self._group, time.sleep)  # in case its Job was released by hand
         self._pod_lease.enter(pod, address, time.sleep)
         return folder.jobs_in_pod(self._group, self._index)
 

@@ -10,7 +10,8 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from typing import Callable, Sequence
+from functools import partial
+from typing import Callable, Sequence, TypeVar
 
 from gpuferry.agent.distributed import peers
 from gpuferry.agent.schedulers.kubernetes import copying, folder
@@ -29,6 +30,8 @@ from gpuferry.core.system.errors import FerryError, LinkLost
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.waiting import PollInterval
 
+_T = TypeVar("_T")
+
 _SILENCE_S = 30
 _ARRIVING_S = 120  # for how long a new pod tries to reach the holder
 _ABSENCE_S = 3600  # for how long it waits for a holder that is away, if longer would save nothing
@@ -40,6 +43,38 @@ _LONGEST_ROUND_S = 150
 _REMOVALS_WAIT_S = 600
 
 
+def await_turn(job_id: str, access: HolderAccess, bundle: str, notify_url: str | None) -> bool:
+    """Have the holder wait for a step's turn, and say whether that has come."""
+
+    def ask() -> bool:
+        return bool(_dial(job_id, access, bundle).call("await_turn", notify_url=notify_url))
+
+    return _until_answered(ask, access)
+
+
+def _dial(job_id: str, access: HolderAccess, bundle: str) -> peers.Peer:
+    holder = Endpoint(job_id, "holder", [access.holder or ""], HOLDER_PORT)
+    opening = f"{bundle} {job_id}".ljust(64).encode()  # which `holder.hand_over` reads
+    return peers.dial(holder, access.key.encode(), _SILENCE_S, opening)
+
+
+def _until_answered(action: Callable[[], _T], access: HolderAccess) -> _T:
+    """Repeat an exchange with the holder until that has been out of reach for too long."""
+    reached_at = time.monotonic()
+    while True:
+        began = time.monotonic()
+        try:
+            return action()
+        except LinkLost as error:
+            if time.monotonic() - began > _SILENCE_S:  # longer than dialling takes to fail
+                reached_at = time.monotonic()
+            # A Service with no pod refuses connections, whereas a NetworkPolicy drops them.
+            is_away = access.is_durable and "refused" in error.message
+            if time.monotonic() - reached_at > (_ABSENCE_S if is_away else _ARRIVING_S):
+                raise LinkLost(f"it cannot reach the holder pod: {error.message}") from None
+            time.sleep(1)
+
+
 class SyncClient(JobStorage):
     """The job's folder is on the pod's own disk, and is copied to the holder in the background."""
 
@@ -48,10 +83,8 @@ class SyncClient(JobStorage):
     ) -> None:
         self._root = root
         self._index = index
-        self._holder = Endpoint(job_id, "holder", [access.holder or ""], HOLDER_PORT)
-        self._is_durable = access.is_durable
-        self._key = access.key.encode()
-        self._opening = f"{bundle} {job_id}".ljust(64).encode()  # which `holder.hand_over` reads
+        self._access = access
+        self._dial = partial(_dial, job_id, access, bundle)
         self._peer: peers.Peer | None = None
         self._lease_state = WANTED
         self._jobs: list[Job] = []
@@ -63,14 +96,14 @@ class SyncClient(JobStorage):
 
     def enter(self, pod: str, address: Sequence[object]) -> list[Job]:
         self._identity = {"index": self._index, "pod": pod, "address": address}
-        self._retry_until_connected(self._inherit)
+        _until_answered(self._inherit, self._access)
         self._jobs = [Job.open(self._root, name) for name in self._job_ids]
         threads.in_background(self._keep_watching)
         threads.in_background(self._keep_sending_records)
         return self._jobs
 
     def unpack(self) -> None:
-        self._retry_until_connected(self._fetch_blobs)
+        _until_answered(self._fetch_blobs, self._access)
         for task in folder.tasks_in(self._jobs):
             if task.task.work.is_dir() and not task.task.shares_sandbox:
                 working_copy.add_mounts(task, task.task.work, lambda: None)
@@ -89,7 +122,7 @@ class SyncClient(JobStorage):
         """Send the last outputs, waiting for a holder that is away or full: no other has them."""
         self._is_ending, answered_at = True, time.monotonic()
         # A holder on a scratch disk that has been away for so long has gone with all that it had.
-        while self._is_durable or time.monotonic() - answered_at < _ABSENCE_S:
+        while self._access.is_durable or time.monotonic() - answered_at < _ABSENCE_S:
             try:
                 may_put, answered_at = self._connected().call("may_put"), time.monotonic()
                 if may_put:
@@ -108,7 +141,7 @@ class SyncClient(JobStorage):
         if not self._first_problem:
             self._first_problem, served = problem, self._jobs[-1]
             source = f"{self._identity['pod']}:{served.task.work}"
-            is_hopeless = isinstance(error, LinkLost) and not self._is_durable
+            is_hopeless = isinstance(error, LinkLost) and not self._access.is_durable
             warning = (
                 f"warning: its outputs do not reach the holder for now ({problem}); at its end the "
                 f"pod waits {'an hour' if is_hopeless else 'until they do'}, and meanwhile they "
@@ -230,7 +263,7 @@ class SyncClient(JobStorage):
     def _connected(self) -> peers.Peer:
         with self._connecting:
             if self._peer is None or self._peer.connection.failure:
-                peer = peers.dial(self._holder, self._key, _SILENCE_S, self._opening)
+                peer = self._dial()
                 reply = peer.call("enter", **self._identity)
                 self._job_ids, self._lease_state = reply["jobs"], reply["lease_state"]
                 # A round may have taken effect without its answer arriving, and a holder whose
@@ -238,15 +271,3 @@ class SyncClient(JobStorage):
                 self._copies.reconcile(tree.from_json(peer.call("copies")))
                 self._peer = peer
             return self._peer
-
-    def _retry_until_connected(self, action: Callable[[], None]) -> None:
-        began = time.monotonic()
-        while True:
-            try:
-                return action()
-            except LinkLost as error:
-                # A Service with no pod refuses connections, whereas a NetworkPolicy drops them.
-                is_away = self._is_durable and "refused" in error.message
-                if time.monotonic() - began > (_ABSENCE_S if is_away else _ARRIVING_S):
-                    raise LinkLost(f"it cannot reach the holder pod: {error.message}") from None
-                time.sleep(1)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Sequence
 
 from gpuferry.agent.distributed import peers
-from gpuferry.agent.schedulers.kubernetes import copying, folder, retention
+from gpuferry.agent.schedulers.kubernetes import copying, folder, retention, turns
 from gpuferry.agent.schedulers.kubernetes.pod_lease import PodLease
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
@@ -38,13 +38,17 @@ def receive(root: str, job_id: str) -> None:
 
 
 class SyncServer:
-    """The calls of one pod's `SyncClient`, of which `enter` comes first."""
+    """The calls of one pod's `SyncClient`, of which `enter` comes first, or a trigger's."""
 
     def __init__(self, group: Job) -> None:
         self._group = group
         self._root = group.root
 
+    def on_await_turn(self, channel: Channel, notify_url: str | None) -> bool:
+        return turns.await_turn(self._group, channel.sleep, notify_url)
+
     def on_enter(self, channel: Channel, index: int, pod: str, address: list[Any]) -> Json:
+        turns.await_turn(self._group, channel.sleep)  # in case its Job was released by hand
         self._pod_lease = PodLease(self._group, index)
         self._pod_lease.enter(pod, address, channel.sleep)
         self._jobs = folder.jobs_in_pod(self._group, index)

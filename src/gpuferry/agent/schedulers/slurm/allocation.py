@@ -87,7 +87,7 @@ class SlurmAllocation(Allocation):
 
         pipelines.cancel_if_doomed(self._job)
         self._runner.pause(0)
-        if not self._job.awaited():
+        if not pipelines.awaited(self._job):
             return
         in_queue: set[str] = set()
         with suppress(FerryError):

@@ -98,13 +98,20 @@ def be_node(root: str, job_id: str, token: str, first: str) -> None:
     wanted = (records.read(whole.path / "nodes.json") or {}).get("token")
     if token != wanted or not whole.status().is_active:
         return
-    node = make_node(whole, int(first) + int(os.environ["SLURM_NODEID"]))
-    node.keep_secrets(whole.secrets())
     processes.set_name("ferry-guard")
     processes.adopt_orphans()  # some sites find a job's processes by their ancestry
     signal.signal(signal.SIGTERM, lambda *_: None)  # the tasks have had it too, and may be saving
+    number = int(first) + int(os.environ["SLURM_NODEID"])
+    watchdog.keep_supervising(whole.root, lambda: _serve(whole, number))
+
+
+def _serve(whole: Job, number: int) -> None:
+    """Make the node's folder and run the node. After an error, as on a full disk, this repeats."""
+    node = make_node(whole, number)
+    if node.status().is_active:
+        node.keep_secrets(whole.secrets())
 
     def find_gpus() -> list[Json]:
         return node_gpus.examine(whole, lambda _: None) if node.plan.gpus.number else []
 
-    watchdog.keep_supervising(node.root, lambda: serve_node(node, find_gpus))
+    serve_node(node, find_gpus)

@@ -182,7 +182,7 @@ def submit_once(
 def ids_of_awaited(job: Job) -> list[str] | None:
     """Return Slurm's ids for the earlier steps that have not ended, or None if one has none."""
     ids = []
-    for step in job.awaited():
+    for step in pipelines.awaited(job):
         resubmitted = (t for t in step.trials_with_folders() if not Submission(t).is_the_sweeps)
         for part in (step, *(trial for trial in resubmitted if trial.status().is_active)):
             if not (slurm_job := Submission(part).slurm_job()):

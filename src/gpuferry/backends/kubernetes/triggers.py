@@ -1,0 +1,91 @@
+"""The objects by which a pipeline's step waits: its suspended Jobs, a trigger, and its account.
+
+The trigger is a small pod that releases the Jobs once the earlier steps have succeeded.
+"""
+
+import copy
+import json
+from collections.abc import Sequence
+
+from gpuferry.backends.kubernetes import manifests
+from gpuferry.backends.kubernetes.kubectl import Kubectl
+from gpuferry.backends.kubernetes.manifests import DISK, QUEUE_LABEL, Site
+from gpuferry.core.system.records import Json
+from gpuferry.core.system.threads import side_by_side
+
+ANNOTATION = "gpuferry/trigger"  # on a suspended Job: the name of the one that is to release it
+
+_RIGHTS = ("patch jobs", "create serviceaccounts", "create roles", "create rolebindings")
+_RBAC = "rbac.authorization.k8s.io"
+_RESOURCES = {"cpu": "100m", "memory": "256Mi", DISK: "1Gi"}
+_POSTING_S = 15
+_WITHOUT_GPUS = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
+
+
+def missing_rights(kubectl: Kubectl) -> list[str]:
+    """Return what the user would have to be allowed in order to make a trigger."""
+    answers = side_by_side(lambda right: kubectl.can_i(*right.split()), _RIGHTS)
+    return [right for right, is_allowed in zip(_RIGHTS, answers, strict=True) if not is_allowed]
+
+
+def suspended(job: Json, job_id: str) -> Json:
+    job = copy.deepcopy(job)
+    job["spec"]["suspend"] = True
+    job["metadata"]["labels"].pop(QUEUE_LABEL, None)  # by which Kueue would release it
+    job["metadata"]["annotations"] = {ANNOTATION: _name_of(job_id)}
+    return job
+
+
+def objects_for(site: Site, jobs: Sequence[Json], job_id: str) -> list[Json]:
+    """Return an account that may change these Jobs alone, and the trigger that runs under it."""
+    name, labels = _name_of(job_id), jobs[0]["metadata"]["labels"]
+    job_names = [job["metadata"]["name"] for job in jobs]
+    metadata = {"name": name, "labels": labels}
+    rule = {
+        "apiGroups": ["batch"],
+        "resources": ["jobs"],
+        "resourceNames": job_names,
+        "verbs": ["patch", "delete"],
+    }
+    binding = {
+        "subjects": [{"kind": "ServiceAccount", "name": name}],
+        "roleRef": {"apiGroup": _RBAC, "kind": "Role", "name": name},
+    }
+    evicted = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}
+    spec = {
+        "backoffLimit": manifests.SPARE_PODS,
+        "podFailurePolicy": {"rules": [evicted]},
+        "template": _pod(site, jobs[0], name, job_names),
+    }
+    return [
+        {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata},
+        {"apiVersion": f"{_RBAC}/v1", "kind": "Role", "metadata": metadata, "rules": [rule]},
+        {"apiVersion": f"{_RBAC}/v1", "kind": "RoleBinding", "metadata": metadata, **binding},
+        {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec},
+    ]
+
+
+def _pod(site: Site, job: Json, account: str, job_names: Sequence[str]) -> Json:
+    """Return the job's own pod, with its image, user and volume, as a small one in another role."""
+    pod: Json = manifests.as_helper(site, copy.deepcopy(job), _RESOURCES)["spec"]["template"]
+    [container] = pod["spec"]["containers"]
+    queue = job["metadata"]["labels"].get(QUEUE_LABEL)
+    release = (
+        {"metadata": {"labels": {QUEUE_LABEL: queue}}} if queue else {"spec": {"suspend": False}}
+    )
+    *words, _first_index = container["command"]
+    words[words.index(manifests.WORK)] = "trigger"
+    container["command"] = [*words, json.dumps(release), *job_names]
+    others = (each for each in container["env"] if each["name"] != _WITHOUT_GPUS["name"])
+    container["env"] = [*others, _WITHOUT_GPUS]
+    pod["spec"].update(
+        serviceAccountName=account,
+        automountServiceAccountToken=True,
+        # Process 1 ignores TERM, which leaves it this long to post that the job was cancelled.
+        terminationGracePeriodSeconds=_POSTING_S,
+    )
+    return pod
+
+
+def _name_of(job_id: str) -> str:
+    return f"{manifests.name_of(job_id)}-trigger"
