@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 
 import pytest
 
@@ -92,3 +93,17 @@ def test_an_upload_that_runs_out_of_room_frees_it_for_the_job_that_runs(lab):
         assert b"is full" in client.communicate()[1]
         gate.touch()
         lab.ferry("wait", job)
+
+
+def test_a_retry_waits_for_the_full_disk_that_failed_the_last_attempt(lab, disk):
+    gate, wait = lab.gate()
+    lab.write("job.py", f"import os\nprint()\n{wait}\nexit(os.environ['FERRY_ATTEMPT'] == '1')")
+    lab.first_line(job := lab.detach("--retries=1", "job.py"))
+    [first] = disk.path.rglob("attempts/1")
+    with disk.full():
+        gate.touch()
+        eventually(lambda: list(first.glob("exit*")))
+        until = time.monotonic() + 2  # for all of which another program takes what comes free
+        while time.monotonic() < until:
+            disk.fill()
+    assert lab.json("wait", job)[0]["attempt"] == 2

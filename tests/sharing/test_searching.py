@@ -161,6 +161,9 @@ def test_a_pool_sweep_that_lacks_a_part_never_passes_for_a_success(lab):
             "part 2 of 2",
         ]
     job = lab.json("show", "latest")["id"]
+    [first] = lab.home.glob(f"**/jobs/{job}.json")  # as a full disk here would have left it
+    first.write_text(json.dumps({**json.loads(first.read_text()), "report": None}))
+    assert lab.json("wait", job)[0]["trials"] == {"succeeded": 6}
     [record] = lab.home.glob(f"**/jobs/{job}p1.json")
     record.unlink()
     assert lab.json("show", job)["state"] == "lost"
@@ -173,10 +176,11 @@ import sys
 from gpuferry import cli
 from gpuferry.backends.base import Backend
 from gpuferry.core.system.errors import FerryError
-submit, host = Backend.submit, sys.argv.pop(1)
+submit, refusals = Backend.submit, [sys.argv.pop(1)]
 def refusing(self, request, *rest):
-    if self.link.name == host and "only_files" not in request:
-        raise FerryError(f"the disk on {host} is full")
+    part = "second" if request["plan"]["id"].endswith("p1") else "first"
+    if part in refusals and "only_files" not in request:
+        raise FerryError(f"the disk is full for the {refusals.pop()} part")
     return submit(self, request, *rest)
 Backend.submit = refusing
 cli.main()
@@ -185,13 +189,12 @@ cli.main()
 
 @pytest.mark.heavy
 def test_a_pool_sweep_that_a_host_refuses_at_the_last_moment_runs_whole_or_not_at_all(lab):
-    lab.host("a"), lab.host("b")
-    command, outcomes = lab.command, []
-    for host in "ab":
-        lab.command = [sys.executable, "-c", REFUSING_LATE, host]
-        client = lab.start("sweep", "--on=a,b", "--gpus=0", "--grid=n=1,2", "--", "echo", "{n}")
-        assert f"the disk on {host} is full".encode() in client.communicate()[1]
-        outcomes.append(client.returncode)
+    for name in "ab":
+        lab.host(name, gpus=StandInGpus(lab.folder / f"gpus-{name}", 1))
+    command = lab.command
+    for part, status in ("first", 125), ("second", 0):
+        lab.command = [sys.executable, "-c", REFUSING_LATE, part]
+        done = lab.ferry("sweep", "--on=a,b", "--grid=n=1,2", "--", "echo", "{n}", status=status)
+        assert f"the disk is full for the {part} part" in done.stderr
     lab.command = command
-    assert sorted(outcomes) == [0, 125]
     assert [job["trials"] for job in lab.json("ls", "--on=a,b")] == [{"succeeded": 2}]

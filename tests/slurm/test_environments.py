@@ -151,3 +151,14 @@ def test_a_batch_script_may_activate_an_environment_that_is_not_there(lab, slurm
 def test_the_nodes_are_learned_before_cuda_code_is_compiled_for_them(lab, slurm):
     lab.write("kernel.cu")
     assert "would first learn" in lab.ferry("run", "--dry-run", "kernel.cu").stderr
+
+
+def test_a_failed_build_stays_the_reason_if_its_stager_dies_as_it_cancels(lab, slurm):
+    lab.index.add("tiny", "1.0")
+    once = f"mkdir {lab.folder}/killed && kill -9 $PPID"
+    slurm.wrap("scancel", f'$real "$@"; {once}; true')
+    job = lab.detach("--gpus=0", "--with=tiny==2.0", "--", "true")
+    lab.ferry("wait", job, status=125)
+    shown = lab.json("show", job)
+    assert shown["state"] == "failed" and "tiny" in shown["reason"]
+    assert (lab.folder / "killed").exists()

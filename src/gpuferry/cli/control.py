@@ -54,7 +54,7 @@ def wait(jobs: tuple[str, ...], as_json: bool, **given: Any) -> int:
     statuses, ended = [], []
     for job in [parameters.find_job(reference, given["on"]) for reference in jobs]:
         if pool_sweeps.is_all_cleaned(job):
-            ended.append(job)
+            ended.append(ending.as_recorded(job))
             statuses.append(ending.exit_status_of_cleaned(job, reporter))
             continue
         options = parameters.options_for(job, given)

@@ -126,6 +126,12 @@ def find_job(reference: str, on: str | None) -> "KnownJob":
             from gpuferry.jobs import migration
 
             return migration.try_to_settle(job, reporter)
+        if job.pool and job.report is None and "." not in job.id:  # which would name its parts
+            from gpuferry.jobs import connections
+
+            with connections.connect(job.target, reporter) as backend:
+                for report in backend.status([job.id]):
+                    job = index.update(job, report)
         if job.pool and not (job.is_cleaned or job.is_sweep or "." in job.id):
             from gpuferry.jobs import failover
 

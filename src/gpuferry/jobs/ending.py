@@ -129,13 +129,18 @@ def _has_run_long(report: JobReport) -> bool:
     return bool(run_s >= _LONG_RUN_S and report.command[0] != "ferry")
 
 
-def exit_status_of_cleaned(job: KnownJob, reporter: ConsoleReporter) -> int:
-    """Say how a job ended that its host no longer has, and return the exit status for it."""
+def as_recorded(job: KnownJob) -> KnownJob:
+    """Return a cleaned job, or all parts of a sweep as one, by the records that were saved here."""
     parts = [
         part._replace(report=saved.report) if (saved := record.load(part.id)) else part
         for part in pool_sweeps.parts_of(job)
     ]
-    report = pool_sweeps.whole(parts).last_report
+    return pool_sweeps.whole(parts)
+
+
+def exit_status_of_cleaned(job: KnownJob, reporter: ConsoleReporter) -> int:
+    """Say how a job ended that its host no longer has, and return the exit status for it."""
+    report = as_recorded(job).last_report
     reporter.say(f"job {job.id} {_outcome(report)}, and has been cleaned")
     return report.exit_status
 

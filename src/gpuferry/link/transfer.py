@@ -12,7 +12,7 @@ from gpuferry.core.model import tree
 from gpuferry.core.model.tree import Entry
 from gpuferry.core.rpc import delta
 from gpuferry.core.rpc.download import OutputReport, OutputRequest
-from gpuferry.core.rpc.file_stream import FileReceiver, tap, write_chunks
+from gpuferry.core.rpc.file_stream import FileReceiver, hashed, tap, write_chunks
 from gpuferry.core.rpc.supply import Advance, Source
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import ContentChanged, FerryError
@@ -156,11 +156,10 @@ class Downloader:
         basis = f"{self._earlier}/{request.path}" if request.basis else None
 
         def observe(chunk: bytes) -> None:
-            hasher.update(chunk)
             self._advance(len(chunk))
             expect(0)
 
-        chunks = tap(receiver.chunks(basis), observe)
+        chunks = tap(hashed(receiver.chunks(basis), hasher), observe)
         write_chunks(Path(staged), chunks, append=True, will_sync=True)
         report = OutputReport._make(receiver.trailer["report"])
         return _verified(request.path, staged, report, hasher.hexdigest())

@@ -50,9 +50,13 @@ class JobRunner(ABC):
         return Outcome(State.FAILED, None, self.job.redact(error.message), error.hint)
 
     def finish(self, outcome: Outcome) -> None:
+        self.insist(lambda: endings.finish(self.job, outcome))
+
+    def insist(self, write: Callable[[], None]) -> None:
+        """Repeat a write until it succeeds, since a full disk or a file server may recover."""
         while self.job.path.exists() and self.job.task.supervisor.is_ours():
-            with suppress(OSError):  # a full disk or an absent file server may recover
-                endings.finish(self.job, outcome)
+            with suppress(OSError):
+                write()
                 return
             time.sleep(5)
 

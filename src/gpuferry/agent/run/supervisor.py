@@ -24,12 +24,13 @@ from gpuferry.agent.store.pins import wait_for_cleaning
 from gpuferry.core.model.plan import Kind
 from gpuferry.core.model.state import Outcome, State
 from gpuferry.core.system import files
-from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.errors import DISK_FULL, FerryError
 from gpuferry.core.system.quantities import count_of
 from gpuferry.core.system.this_agent import host_name
 from gpuferry.core.system.waiting import Wakeup, duration_s
 
 _PAUSE_BEFORE_RETRY_S = duration_s("retry-pause", 1)
+_FULL_DISK_PATIENCE_S = 60
 
 
 class Supervisor(JobRunner):
@@ -68,12 +69,23 @@ class Supervisor(JobRunner):
             self.attempt = self.job.task.attempt(self.attempt.number + 1)
             most = self.job.plan.retries + 1
             self.note(f"{why}; starting attempt {self.attempt.number} of {most}")
-            self.sleep(_PAUSE_BEFORE_RETRY_S)
-            outcome = self._run_attempt()
+            outcome = self._run_again()
         # This can take seconds, which an allocation that is ending does not have.
         if outcome.state != State.TIMEOUT and not self._allocation.deserves_retry(outcome):
             self._drop_unchanged_outputs(self.attempt.number - 1)
         return outcome
+
+    def _run_again(self) -> Outcome:
+        """Run the next attempt. A full disk may have ended the last, and gets time to clear."""
+        deadline = time.monotonic() + _FULL_DISK_PATIENCE_S
+        while True:
+            self.sleep(_PAUSE_BEFORE_RETRY_S)
+            try:
+                return self._run_attempt()
+            except OSError as error:
+                is_passing = error.errno in DISK_FULL and time.monotonic() < deadline
+                if self.attempt.start() or not is_passing:
+                    raise
 
     def _run_attempt(self) -> Outcome:
         if is_next_step := bool(self.job.plan.after) and not self.status.started:

@@ -12,7 +12,7 @@ from typing import Container, Iterable, Iterator
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model import tree
 from gpuferry.core.model.tree import Entry
-from gpuferry.core.rpc.file_stream import tap, write_chunks
+from gpuferry.core.rpc.file_stream import hashed, write_chunks
 from gpuferry.core.system import files, tempfiles
 from gpuferry.core.system.errors import ContentChanged, FerryError
 from gpuferry.core.system.processes import owner_of
@@ -104,7 +104,7 @@ class BlobStore:
             self._partial / f"{tree.check_digest(digest)}.{os.getpid()}.{os.uname().nodename}"
         )
         hasher = self._continue_partial(digest, temporary, offset) if offset else hashlib.sha256()
-        write_chunks(temporary, tap(chunks, hasher.update), append=bool(offset))
+        write_chunks(temporary, hashed(chunks, hasher), append=bool(offset))
         if hasher.hexdigest() != digest:
             temporary.unlink()
             raise ContentChanged(digest)

@@ -8,15 +8,17 @@ Callers choose the other fields, and decide where a file lands and when it count
 from __future__ import annotations
 
 import hashlib
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO, Callable, Iterable, Iterator
 
 from gpuferry.core.rpc import delta
 from gpuferry.core.rpc.protocol import Channel
-from gpuferry.core.system import files
+from gpuferry.core.system import files, threads
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
 
+_CHUNKS_AHEAD = 8
 _WRITEBACK_BYTES = 32 * 1024 * 1024
 
 
@@ -110,3 +112,25 @@ def _as_message(item: Json | bytes | None) -> Json:
     if not isinstance(item, dict):
         raise FerryError("a file transfer broke off")
     return item
+
+
+def hashed(chunks: Iterable[bytes], hasher: hashlib._Hash) -> Iterator[bytes]:
+    """Yield the chunks. After the first few, a thread hashes each while the caller writes it."""
+    rest = iter(chunks)
+    yield from tap(islice(rest, _CHUNKS_AHEAD), hasher.update)
+    if (first := next(rest, None)) is None:
+        return
+    from queue import Queue  # late, since most files are small
+
+    unhashed: Queue[bytes | None] = Queue(_CHUNKS_AHEAD)
+
+    def hash_all() -> None:
+        while (chunk := unhashed.get()) is not None:
+            hasher.update(chunk)
+
+    thread = threads.in_background(hash_all)
+    try:
+        yield from tap(chain([first], rest), unhashed.put)
+    finally:
+        unhashed.put(None)
+        thread.join()

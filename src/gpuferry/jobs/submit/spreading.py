@@ -93,49 +93,48 @@ class PoolSweep(Submission):
     def _send(self, job_request: JobRequest, packer: Packer) -> KnownJob:
         ids = [index.part_id(job_request.id, number) for number in range(len(self._parts))]
         all_have_files = Barrier(len(ids))
-        first: Future[KnownJob] = Future()
+        results = [Future[KnownJob]() for _ in ids]
 
         def wait_for_turn(place: int) -> None:
             all_have_files.wait()
-            if place and first.exception():
+            if place and results[0].exception():
                 raise BrokenBarrierError
 
-        def send(place: int) -> KnownJob | Exception:
+        def send(place: int) -> None:
             self._parts[place].before_accepting = lambda _: wait_for_turn(place)
             try:
-                job = self._parts[place].send(job_request, ids, place, packer)
+                results[place].set_result(self._parts[place].send(job_request, ids, place, packer))
             except Exception as error:
-                if not first.done():
+                if not results[0].done():
                     all_have_files.abort()
-                if not place:
-                    first.set_exception(error)
-                return error
-            if not place:
-                first.set_result(job)
-            return job
+                results[place].set_exception(error)
 
-        results = side_by_side(send, range(len(ids)))
-        if first.exception():
-            index.forget(*ids[1:])
-            errors = (each for each in results if isinstance(each, Exception))
+        side_by_side(send, range(len(ids)))
+        if results[0].exception():
+            errors = list(filter(None, (result.exception() for result in results)))
+            # Only the first part can have reached its host, and not if another has stopped it.
+            index.forget(*(ids if isinstance(errors[0], BrokenBarrierError) else ids[1:]))
             raise next(error for error in errors if not isinstance(error, BrokenBarrierError))
-        jobs = [
-            self._send_to_first_host(result, job_request, ids, place, packer)
-            if isinstance(result, Exception)
-            else result
-            for place, result in enumerate(results)
-        ]
+        jobs = []
+        for place, result in enumerate(results):
+            try:
+                jobs.append(result.result())
+            except FerryError as error:
+                jobs.append(self._send_to_first_host(error, job_request, ids, place, packer))
         shares = (f"{len(j.last_report.own_numbers)} on {j.target.name}" for j in jobs)
         total = count_of(sum(len(job.last_report.own_numbers) for job in jobs), "trial")
         self._reporter.say(f"{total}: {', '.join(shares)}")
         return jobs[0]
 
     def _send_to_first_host(
-        self, error: Exception, of_whole: JobRequest, ids: Sequence[str], place: int, packer: Packer
+        self,
+        error: FerryError,
+        of_whole: JobRequest,
+        ids: Sequence[str],
+        place: int,
+        packer: Packer,
     ) -> KnownJob:
         """Give a part that was refused at the last moment to the host that has accepted its own."""
-        if not isinstance(error, FerryError):
-            raise error
         spec = self._spec._replace(sweep=self._parts[place].sweep)
         if not index.load(ids[place]):  # or its host may have it after all
             self._reporter.warn(f"{error.message}; its trials go to {spec.target.name}")

@@ -230,7 +230,7 @@ class SlurmJobController(JobController):
                 return status
             if entry and not (entry.has_ended and _is_ours(job, slurm_job, entry)):
                 entry = None
-        outcome = _outcome(job, entry)
+        outcome = submission.withdrawal() or _outcome(job, entry)
         attempt = job.task.last_attempt()
         is_spent = attempt.start() or (entry and entry.state in _NOT_THE_JOBS_FAULT)
         is_due = deserves_retry(outcome, attempt.number, job.plan.retries, job.stop_request())

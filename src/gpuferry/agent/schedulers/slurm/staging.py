@@ -49,6 +49,9 @@ class Stager(JobRunner):
     def run(self) -> None:
         if self._submission.is_handed_over():
             return
+        if outcome := self._submission.withdrawal():  # by an earlier stager, which was killed
+            self._withdraw(outcome)
+            return
         try:
             with self.job.task.supervisor.beating():
                 self._stage()
@@ -125,6 +128,8 @@ class Stager(JobRunner):
 
     def _withdraw(self, outcome: Outcome) -> None:
         if slurm_job := self._submission.slurm_job():
+            # First, or whoever finds it cancelled in Slurm could not say why.
+            self.insist(lambda: self._submission.record_withdrawal(outcome))
             # Should it start all the same, it finds the job ended.
             commands.try_run("scancel", slurm_job.id, cluster=slurm_job.cluster)
         self.finish(outcome)

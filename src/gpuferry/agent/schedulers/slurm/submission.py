@@ -3,6 +3,7 @@
 jobs/GROUP/N/slurm/K/     the Kth time that it is submitted; a requeue is no new submission
     tried.json            written before sbatch is called
     booked.json           Slurm's id, by whoever knows it first: the caller, or the job as it starts
+    withdrawn.json        why the stager is cancelling it
     handed-over           nothing is left to do on the login node
 """
 
@@ -12,6 +13,7 @@ import time
 from typing import NamedTuple
 
 from gpuferry.agent.store.jobs import Job
+from gpuferry.core.model.state import Outcome
 from gpuferry.core.system import files, records
 
 
@@ -62,6 +64,13 @@ class Submission:
             records.create(files.private_folder(self._path) / "booked.json", record)
         slurm_job = self.slurm_job()
         return bool(slurm_job and slurm_job.id == slurm_id + task_suffix(self._job))
+
+    def record_withdrawal(self, outcome: Outcome) -> None:
+        self._job.task.write_using_ballast(self._path / "withdrawn.json", outcome._asdict())
+
+    def withdrawal(self) -> Outcome | None:
+        record = records.read(self._path / "withdrawn.json")
+        return Outcome.from_json(record) if record else None
 
     def hand_over(self) -> None:
         (self._path / "handed-over").touch(0o600)
