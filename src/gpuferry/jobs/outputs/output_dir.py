@@ -24,6 +24,7 @@ class FetchedFile(NamedTuple):
     mtime_here_ns: int = -1
     ctime_ns: int | None = None  # on the host
     digest: str | None = None
+    ctime_here_ns: int = -1
 
     def is_whole_at(self, file: Path, *, verifies: bool) -> bool:
         """Say whether the file still is what was fetched. With `verifies`, it is read to tell."""
@@ -32,6 +33,12 @@ class FetchedFile(NamedTuple):
             if verifies and self.digest:
                 return info.st_size == self.size and files.hash_of(file).hexdigest() == self.digest
             return (info.st_size, info.st_mtime_ns) == (self.size_here, self.mtime_here_ns)
+        return False
+
+    def is_unedited_at(self, file: Path) -> bool:
+        """Say whether nobody has changed the file. It is read only if its inode has changed."""
+        with suppress(OSError):
+            return self.is_whole_at(file, verifies=file.lstat().st_ctime_ns != self.ctime_here_ns)
         return False
 
 
@@ -84,7 +91,7 @@ class OutputDir:
     def holds_earlier_version(self, path: str) -> bool:
         """Say whether what is at `path` is this job's own file, untouched since it landed."""
         landed = self._landed.get(path)
-        return landed is not None and landed.is_whole_at(self.folder / path, verifies=True)
+        return landed is not None and landed.is_unedited_at(self.folder / path)
 
     def is_edited(self, path: str, arriving: Entry, original: str | None, submitted: float) -> bool:
         """Say whether the user has made or changed something at `path` since submitting."""
@@ -195,6 +202,7 @@ class OutputDir:
             here.st_mtime_ns,
             ctime_ns,
             entry.content or None,
+            here.st_ctime_ns,
         )
         self._has_news = True
 
