@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.bed.gpus import StandInGpus
 from tests.bed.inbox import Inbox
 from tests.bed.waiting import eventually
 
@@ -146,7 +147,22 @@ def test_a_stall_is_told_and_a_sweep_once_with_its_best_trial(lab, gpu6):
 def test_the_nodes_of_a_distributed_step_wait_for_longer_than_for_a_launch(lab):
     lab.shorten_waits("first-call=3")
     lab.host("a"), lab.host("b")
-    first = lab.detach("--on=b", "--gpus=0", "--", "sleep", "8")
+    sweep = lab.json("sweep", "-d", "--on=b", "--gpus=0", "--grid=s=8", "--", "sleep", "{s}")
+    first = f"{sweep['id']}.1"
     two = ("--on=a,b", "--gpus=0", "--nodes=2", "--launcher=none")
     step = lab.detach(*two, "--after", first, "--", "echo", "here")
     assert lab.ferry("attach", step).stdout.count("here") == 2
+
+
+@heavy
+def test_this_machine_waits_if_the_earlier_steps_host_cannot_lead_a_distributed_one(lab):
+    for name in "ab":
+        lab.host(name, gpus=StandInGpus(lab.folder / f"gpus-{name}", 1))
+    lab.host("cpu")
+    gate, preparing = gated(lab, "echo rows > made")
+    first = lab.detach("--on=cpu", *preparing)
+    two = ("--on=a,b,cpu", "--gpus=1", "--nodes=2", "--launcher=none")
+    client = lab.start("run", *two, "--from", first, "--", "cat", "made")
+    assert any(b"no worker can run on cpu" in line for line in client.stderr)
+    gate.touch()
+    assert client.communicate()[0].count(b"rows") == 2

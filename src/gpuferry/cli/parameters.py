@@ -126,7 +126,8 @@ def find_job(reference: str, on: str | None) -> "KnownJob":
             from gpuferry.jobs import migration
 
             return migration.try_to_settle(job, reporter)
-        if job.pool and job.report is None and "." not in job.id:  # which would name its parts
+        if job.pool and job.report is None and "." not in job.id:
+            # Without its report, one part of a sweep would pass for the whole.
             from gpuferry.jobs import connections
 
             with connections.connect(job.target, reporter) as backend:

@@ -16,7 +16,7 @@ from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob
 from gpuferry.core.system.this_agent import host_name
 
 _LONGEST_POLL_S = 2
-_REMINDERS = 10  # within a node's patience
+REMINDING_S = FIRST_CALL_S / 10  # between calls of `keep_nodes`
 _SILENCES = 3  # by when a node that has died counts as gone
 
 
@@ -52,10 +52,9 @@ def forget_nodes(job: Job) -> None:
             renew(Job.open(job.root, endpoint.node))
 
 
-def keep_nodes(job: Job) -> float:
-    """Ask the nodes to go on waiting for the coordinator. Return when to ask again, in seconds."""
+def keep_nodes(job: Job) -> None:
+    """Ask the nodes to go on waiting for the coordinator."""
     _tell_nodes(job, "stay")
-    return FIRST_CALL_S / _REMINDERS
 
 
 def dismiss_nodes(job: Job) -> None:

@@ -18,8 +18,9 @@ if __name__ == "__main__":
                     file.write(text)
     sys.path.insert(0, folder)
     from gpuferry.agent.main import roles
+    from gpuferry.core.model.kubernetes import TRIGGER_ROLE
 
-    if role == "trigger":
+    if role == TRIGGER_ROLE:
         roles.run_trigger(root, bundle, *arguments)
     else:
         roles.run_pod(root, bundle, *arguments)

@@ -30,12 +30,17 @@ def cancel_if_doomed(job: Job) -> bool:
         status = step.status() if step else None
         if not (status and (status.is_active or status.state == State.SUCCEEDED)):
             how = ending_in_words(status) if status else "is gone"
-            with suppress(OSError):
-                job.record_doom(f"job {step_id}, which it waited for, {how}")
-            with suppress(OSError):
-                (job.sweep or job).request(CANCEL)
+            call_off(job, f"job {step_id}, which it waited for, {how}")
             return True
     return False
+
+
+def call_off(job: Job, reason: str) -> None:
+    """Ask a step that can never start to stop. Its status then gives the reason."""
+    with suppress(OSError):
+        job.record_why_it_never_starts(reason)
+    with suppress(OSError):
+        (job.sweep or job).request(CANCEL)
 
 
 def _earlier_steps(job: Job) -> dict[str, Job | None]:

@@ -6,7 +6,7 @@ jobs/GROUP/N/                     a lone job is number 0 of its own group
     variables.json                the supervisor that parked it: those that it was submitted with
     request-*  fetched*  frozen/  any agent, a file each
     hold-*  release-*             likewise, when the job is to move to another host
-    turn.json  doom.json          how its earlier steps ended; see `run/pipelines.py`
+    turn.json  called-off.json    how its earlier steps ended; see `run/pipelines.py`
     awaited                       a later step waits for it
     notified.json  standings/     see `notifying.py` and `run/early_stopping.py`
     attempt-N/                    see `earlier_attempts.py`
@@ -81,7 +81,8 @@ class Job:
         self.task = Task(self.path, role, index, record["plan"].get("project_path", ""))
         self._record = record
         self._inbox = self.path  # for requests
-        self.unstored_secrets: dict[str, str] = {}  # where they must not be in the folder
+        # Kubernetes keeps secrets out of the folder, so whoever is given some puts them here.
+        self.unstored_secrets: dict[str, str] = {}
 
     @staticmethod
     def open(root: Root, job_id: str) -> Job:
@@ -125,12 +126,12 @@ class Job:
         for job in filter(None, (self.sweep, self)):
             vars(job).pop("plan", None)
 
-    def record_doom(self, reason: str) -> None:
-        records.create((self.sweep or self).path / "doom.json", {"reason": reason})
+    def record_why_it_never_starts(self, reason: str) -> None:
+        records.create((self.sweep or self).path / "called-off.json", {"reason": reason})
 
-    def doom(self) -> str | None:
-        """Return why the job can never start, if an earlier step has not succeeded."""
-        record = records.read((self.sweep or self).path / "doom.json")
+    def why_it_never_starts(self) -> str | None:
+        """Return the reason if the job is a pipeline's step that has been called off."""
+        record = records.read((self.sweep or self).path / "called-off.json")
         return record["reason"] if record else None
 
     def status(self) -> Status:
@@ -303,7 +304,7 @@ class Job:
         )
 
     def cancelled_while_waiting(self) -> Outcome:
-        if reason := self.doom():
+        if reason := self.why_it_never_starts():
             return Outcome(State.CANCELLED, None, reason)
         exit_code = 128 + _SIGNALS[self.stop_request() or CANCEL]
         again = " again" if self.task.status().started else ""

@@ -10,7 +10,7 @@ from typing import Any
 
 from gpuferry.backends import engines
 from gpuferry.backends.base import Receipt, Upload
-from gpuferry.backends.kubernetes import gpus, manifests, patching, triggers
+from gpuferry.backends.kubernetes import gpus, manifests, patching, trigger_manifests
 from gpuferry.backends.kubernetes.holder import HolderTransport, NoHolder
 from gpuferry.backends.kubernetes.kubectl import Forbidden
 from gpuferry.backends.kubernetes.storage import SCRATCH_HINT, is_being_deleted
@@ -109,12 +109,12 @@ class KubernetesBackend(engines.EngineBackend):
         objects = [patching.patched(self._kubectl, job, self._settings.patch) for job in objects]
         trigger = []
         if planned.plan.after:
-            trigger = triggers.objects_for(self._site, objects, planned.plan.id)
-            objects = [triggers.suspended(job, planned.plan.id) for job in objects]
+            trigger = trigger_manifests.objects_for(objects, planned.plan.id)
+            objects = [trigger_manifests.suspended(job, planned.plan.id) for job in objects]
         return {**super().render(planned), "objects": objects, "trigger": trigger}
 
     def why_no_step_can_wait(self) -> str | None:
-        missing = triggers.missing_rights(self._kubectl)
+        missing = trigger_manifests.missing_rights(self._kubectl)
         return f"you may not {', '.join(missing)} on {self._kubectl.name}" if missing else None
 
     def shown(self, request: Json) -> str:

@@ -29,7 +29,6 @@ DISK = "ephemeral-storage"
 HOLDER_LABEL = "gpuferry/holder"
 JOB_LABEL = "gpuferry/job"
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
-WORK = "work"  # the role that a job's pod is started in
 IMAGE_ANNOTATION = "gpuferry/image"  # on the holder's claim
 
 _SERVICE_LABEL = "gpuferry/service"  # the holder's pod alone has it
@@ -37,7 +36,7 @@ _ANY_USER = _ANY_GROUP = 1000
 _HOLDER_RESOURCES = {"cpu": "500m", "memory": "1Gi", DISK: "1Gi"}
 
 _MOUNT = "/ferry"
-SPARE_PODS = 3  # for those that are lost before their attempt starts
+_SPARE_PODS = 3  # for those that are lost before their attempt starts
 _IDLE_WITH_A_VOLUME_S = 600
 _SECRETS_LINGER_S = 60
 _AGENT = Path(PACKAGE_FOLDER, "agent")
@@ -96,7 +95,7 @@ def holder(site: Site, image: str, service_address: str | None, queue: str | Non
     call = f"hold({site.root!r}, {port}, {idle_s}, {bundle.digest()!r})"
     code = f"{(_AGENT / 'schedulers/kubernetes/holder.py').read_text()}{call}\n"
     volume = site.holder if service_address else site.settings.volume or None
-    pod = _pod(site, image, ["-c", code], _resources_of_helper(site, _HOLDER_RESOURCES), volume)
+    pod = _pod(site, image, ["-c", code], _holder_resources(site), volume)
     if service_address:
         pod["metadata"]["labels"][_SERVICE_LABEL] = site.holder
         variable = {"name": kubernetes.SERVICE_ADDRESS, "value": service_address}
@@ -106,10 +105,10 @@ def holder(site: Site, image: str, service_address: str | None, queue: str | Non
     return _job(site.holder, labels, queue, pod, ttlSecondsAfterFinished=0, backoffLimit=10**6)
 
 
-def _resources_of_helper(site: Site, usual: Mapping[str, str]) -> Json:
+def _holder_resources(site: Site) -> Json:
     """Return equal requests and limits, which quotas and Autopilot expect."""
     own = dict(site.settings.holder_resources)
-    requests = {**usual, **own}
+    requests = {**_HOLDER_RESOURCES, **own}
     limits = dict(requests)
     if site.settings.volume is False and DISK not in own:  # all its jobs' files are on that disk
         del limits[DISK]
@@ -139,7 +138,7 @@ def with_disk(job: Json, size_mib: int, *, is_limited: bool) -> Json:
     return job
 
 
-def as_helper(site: Site, job: Json, resources: Mapping[str, str]) -> Json:
+def as_helper(job: Json, resources: Json) -> Json:
     """Remove the patch's resources, placement and sidecars, which are meant for workers."""
     pod = job["spec"]["template"]["spec"]
     for field in ("nodeSelector", "nodeName", "resourceClaims"):
@@ -147,7 +146,7 @@ def as_helper(site: Site, job: Json, resources: Mapping[str, str]) -> Json:
     own = next(container for container in pod["containers"] if container["name"] == CONTAINER)
     elsewhere = {"matchExpressions": [{"key": f"{GPU}.present", "operator": "DoesNotExist"}]}
     preferences = [{"weight": 100, "preference": elsewhere}]
-    pod["containers"] = [{**own, "resources": _resources_of_helper(site, resources)}]
+    pod["containers"] = [{**own, "resources": resources}]
     pod["affinity"] = {
         "nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferences}
     }
@@ -156,7 +155,7 @@ def as_helper(site: Site, job: Json, resources: Mapping[str, str]) -> Json:
 
 def as_holder(site: Site, job: Json, *, has_own_claim: bool) -> Json:
     """Make a patched Job fit to be the holder, which has to be able to write to its claim."""
-    pod = as_helper(site, job, _HOLDER_RESOURCES)["spec"]["template"]["spec"]
+    pod = as_helper(job, _holder_resources(site))["spec"]["template"]["spec"]
     [own] = pod["containers"]
     context = pod.get("securityContext") or {}
     user = (own.get("securityContext") or {}).get("runAsUser", context.get("runAsUser"))
@@ -185,7 +184,13 @@ def jobs(
     labels = {HOLDER_LABEL: site.holder, JOB_LABEL: job_id}
     has_secrets = options.secret or options.env_file or options.notify
     image, volume = options.image or STOCK_IMAGE, site.settings.volume or None
-    start = [f"{kubernetes.SECRET_FOLDER}/start.py", WORK, site.root, bundle.digest(), job_id]
+    start = [
+        f"{kubernetes.SECRET_FOLDER}/start.py",
+        kubernetes.WORKER_ROLE,
+        site.root,
+        bundle.digest(),
+        job_id,
+    ]
     made = []
     for suffix, first, completions, parallelism, number, memory_mib in parts:
         memory = memory_mib and f"{memory_mib}Mi"
@@ -204,7 +209,7 @@ def jobs(
             completionMode="Indexed",
             completions=completions,
             parallelism=parallelism,
-            backoffLimitPerIndex=options.retries * (completions if topology else 1) + SPARE_PODS,
+            backoffLimitPerIndex=options.retries * (completions if topology else 1) + _SPARE_PODS,
             podReplacementPolicy="Failed",
             # A Secret goes only with its Job, and with that goes the record of how its pods ended.
             ttlSecondsAfterFinished=_SECRETS_LINGER_S if has_secrets else int(site.settings.hold),

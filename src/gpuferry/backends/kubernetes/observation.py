@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
 
-from gpuferry.backends.kubernetes import triggers
+from gpuferry.backends.kubernetes import trigger_manifests
 from gpuferry.backends.kubernetes.kubectl import Forbidden, Kubectl
 from gpuferry.backends.kubernetes.manifests import CONTAINER, JOB_LABEL, QUEUE_LABEL
 from gpuferry.core.model.kubernetes import RETRY_HINT, ObservedStatus
@@ -62,7 +62,8 @@ class View(NamedTuple):
 
     def observed(self) -> ObservedStatus:
         troubles = [*map(self._of_job, self.jobs), *map(self._of_pod, self.pods)]
-        endings = {pod["metadata"]["name"]: _ending(pod) for pod in self.pods}
+        workers = [pod for pod in self.pods if not trigger_manifests.is_trigger(pod)]
+        endings = {pod["metadata"]["name"]: _ending(pod) for pod in workers}
         return ObservedStatus(
             is_gone=not self.jobs,
             is_finished=any(_condition(job, "Failed") for job in self.jobs)
@@ -76,8 +77,8 @@ class View(NamedTuple):
     def _of_job(self, job: Json) -> Outcome | None:
         if job["spec"].get("suspend"):
             queue = job["metadata"]["labels"].get(QUEUE_LABEL)
-            trigger = job["metadata"].get("annotations", {}).get(triggers.ANNOTATION)
-            if trigger and not queue:
+            trigger = job["metadata"].get("annotations", {}).get(trigger_manifests.ANNOTATION)
+            if trigger and queue in (None, trigger_manifests.NO_QUEUE):
                 return self._of_trigger(trigger)
             return _wait(f"Kueue has not admitted it from {queue}" if queue else "it is suspended")
         refusal = self._last_event(job, "FailedCreate") if _lacks_pods(job) else ""
@@ -94,7 +95,11 @@ class View(NamedTuple):
         return Outcome(State.FAILED, None, f"Kubernetes forbids its pod: {why}", hint)
 
     def _of_trigger(self, name: str) -> Outcome | None:
-        """Return why a suspended step will never be released, if that is so."""
+        """Return what keeps a step's trigger from releasing it, if anything does."""
+        for status in map(_status, filter(trigger_manifests.is_trigger, self.pods)):
+            ended = status.get("lastState", {}).get("terminated", {})
+            if words := ended.get("message", "").strip():
+                return _wait(f"its trigger fails: {words.splitlines()[-1].removeprefix('ferry: ')}")
         if any(job["metadata"]["name"] == name for job in self.jobs):
             return None
         reason = f"the Job {name}, which was to start it, is gone"

@@ -11,6 +11,7 @@ from gpuferry.core.system.records import Json
 
 RETRY_HINT = "--retries N starts it again by itself"
 SECRET_FOLDER = "/etc/ferry"
+WORKER_ROLE, TRIGGER_ROLE = "worker", "trigger"  # the first argument of `agent/main/pod_boot.py`
 HOLDER_PORT = 7411
 DELIVERY_S = 120  # an evicted pod's time to deliver its files, after the job's grace period
 

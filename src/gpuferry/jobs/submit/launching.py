@@ -28,10 +28,16 @@ def prepared(
         spec = pipelines.resolve(spec, reporter)
     if spec.options.is_distributed:
         from gpuferry.jobs.connections import ConnectionPool
-        from gpuferry.jobs.submit.distributed import submission
+        from gpuferry.jobs.submit import distributed, pipelines
+        from gpuferry.jobs.submit.node_selection import CannotWaitThere
 
         with ConnectionPool() as connection_pool:
-            yield submission(spec, earlier, reporter, connection_pool), ()
+            try:
+                whole = distributed.submission(spec, earlier, reporter, connection_pool)
+            except CannotWaitThere as obstacle:
+                spec = pipelines.wait_here(spec, obstacle.message, reporter)
+                whole = distributed.submission(spec, earlier, reporter, connection_pool)
+            yield whole, ()
         return
     offers: Sequence[Offer] = ()
     if spec.target.is_pool:

@@ -37,6 +37,10 @@ from gpuferry.plan.topology import ScriptTraits, topology_of, traits_of, warning
 _IGNITE_COMPANIONS = {USER: PASSWORD, PASSWORD: USER, CERT_FILE: CA_FILE, KEY_FILE: CERT_FILE}
 
 
+class CannotWaitThere(FerryError):
+    """The host of a pipeline's earlier step cannot lead this distributed job."""
+
+
 class NodeHost(NamedTuple):
     spec: Spec  # for this host
     backend: Backend
@@ -98,7 +102,7 @@ def choose_hosts(
     else:
         addresses = [address for address, (_, has_files) in found.items() if has_files]
     holding = [host for host in hosts if host.spec.target.address in addresses]
-    step = index.load(spec.options.after[0]) if spec.options.after else None
+    step = index.find(spec.options.after[0]) if spec.options.after else None
     waiting = [host for host in hosts if step and host.spec.target.place == step.target.place]
     # The servers get the hosts that workers have least use for, and of equals the last.
     by_use = sorted(hosts, key=lambda h: (h not in waiting, h not in holding, -len(h.facts.gpus)))
@@ -121,10 +125,7 @@ def choose_hosts(
 def _led_from(step: KnownJob, its_hosts: list[NodeHost], workers: list[NodeHost]) -> list[NodeHost]:
     """Put the earlier step's host first, since only a supervisor there can wait for it."""
     if not any(host in workers for host in its_hosts):
-        raise FerryError(
-            f"only {step.target.name} can wait for job {step.id}, and no worker can run there",
-            f"ferry wait {step.id}, and then this command",
-        )
+        raise CannotWaitThere(f"no worker can run on {step.target.name}, where that job is")
     return sorted(workers, key=lambda host: host not in its_hosts)
 
 

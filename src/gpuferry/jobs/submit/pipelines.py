@@ -34,14 +34,28 @@ def resolve(spec: Spec, reporter: Reporter) -> Spec:
     elif source and not source.last_report.started:
         reporter.warn(f"job {source.id} never started, so it has no outputs of its own")
     steps = [step for step in steps if step.is_active]
-    if obstacle := _why_not_there(spec, steps, reporter) if steps else None:
-        if not options.dry_run:
-            _wait_here(steps, obstacle, reporter, is_detached=options.detach)
-        steps = []
-    if steps and not options.is_distributed:  # whose chief goes there, and the rest anywhere
-        spec = _member_with(spec, steps) or spec
     after = list(dict.fromkeys(step.id for step in steps))
-    return spec._replace(options=spec.options._replace(after=after, from_=source and source.id))
+    spec = spec._replace(options=options._replace(after=after, from_=source and source.id))
+    if not steps:
+        return spec
+    if obstacle := _why_not_there(spec, steps, reporter):
+        return wait_here(spec, obstacle, reporter)
+    # A distributed job keeps its pool, and only its chief goes to the host that has the steps.
+    member = None if options.is_distributed else _member_with(spec, steps)
+    return member or spec
+
+
+def wait_here(spec: Spec, obstacle: str, reporter: Reporter) -> Spec:
+    """Return the spec without `after`, once those jobs have succeeded. Raise if one does not."""
+    for step in () if spec.options.dry_run else map(index.find, spec.options.after):
+        needs_this_machine = f"waiting for job {step.id} needs this computer, since {obstacle}"
+        if spec.options.detach:
+            hint = "without -d, and keep ferry running; or see who can wait, in docs/pipelines.md"
+            raise FerryError(needs_this_machine, hint)
+        reporter.warn(f"{needs_this_machine}; the project is sent when that job has succeeded")
+        with connections.connect(step.target, reporter) as backend:
+            _require_no_failure(follow.await_end(backend.agent, step, None))
+    return spec._replace(options=spec.options._replace(after=[]))
 
 
 def _as_of_now(jobs: Sequence[KnownJob], reporter: Reporter) -> list[KnownJob]:
@@ -84,17 +98,3 @@ def _why_not_there(spec: Spec, steps: Sequence[KnownJob], reporter: Reporter) ->
     if spec.target.is_pool and len(names) == 1:
         return f"{names[0]} is not in {spec.target.name}"
     return f"{spec.target.name} cannot see the jobs on {' and '.join(names)}"
-
-
-def _wait_here(
-    steps: Sequence[KnownJob], obstacle: str, reporter: Reporter, *, is_detached: bool
-) -> None:
-    """Return once all the steps have succeeded, and raise if one does not."""
-    for step in steps:
-        needs_this_machine = f"waiting for job {step.id} needs this computer, since {obstacle}"
-        if is_detached:
-            hint = "without -d, and keep ferry running; or see who can wait, in docs/pipelines.md"
-            raise FerryError(needs_this_machine, hint)
-        reporter.warn(f"{needs_this_machine}; the project is sent when that job has succeeded")
-        with connections.connect(step.target, reporter) as backend:
-            _require_no_failure(follow.await_end(backend.agent, step, None))

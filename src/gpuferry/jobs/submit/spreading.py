@@ -7,7 +7,7 @@ from threading import Barrier, BrokenBarrierError
 
 from gpuferry.core.model.plan import Console, Sweep
 from gpuferry.core.model.state import KILL
-from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.errors import ContentChanged, FerryError
 from gpuferry.core.system.quantities import count_of
 from gpuferry.core.system.threads import side_by_side
 from gpuferry.jobs import index
@@ -64,7 +64,8 @@ def divide(sweep: Sweep, offers: Sequence[Offer]) -> list[Spec]:
 class PoolSweep(Submission):
     """Sends every part its files, and then submits them.
 
-    The first part goes ahead of the rest, since it names them, and so shows if one is missing.
+    The first part is submitted before the rest. Its report lists all parts, so however the launch
+    is cut short, a missing one is noticed.
     """
 
     def __init__(
@@ -95,13 +96,13 @@ class PoolSweep(Submission):
         all_have_files = Barrier(len(ids))
         results = [Future[KnownJob]() for _ in ids]
 
-        def wait_for_turn(place: int) -> None:
+        def wait_for_first_part(place: int) -> None:
             all_have_files.wait()
             if place and results[0].exception():
                 raise BrokenBarrierError
 
         def send(place: int) -> None:
-            self._parts[place].before_accepting = lambda _: wait_for_turn(place)
+            self._parts[place].before_accepting = lambda _: wait_for_first_part(place)
             try:
                 results[place].set_result(self._parts[place].send(job_request, ids, place, packer))
             except Exception as error:
@@ -112,8 +113,9 @@ class PoolSweep(Submission):
         side_by_side(send, range(len(ids)))
         if results[0].exception():
             errors = list(filter(None, (result.exception() for result in results)))
-            # Only the first part can have reached its host, and not if another has stopped it.
-            index.forget(*(ids if isinstance(errors[0], BrokenBarrierError) else ids[1:]))
+            # Only the first part can have reached its host.
+            is_unsent = isinstance(errors[0], BrokenBarrierError | ContentChanged)
+            index.forget(*(ids if is_unsent else ids[1:]))
             raise next(error for error in errors if not isinstance(error, BrokenBarrierError))
         jobs = []
         for place, result in enumerate(results):

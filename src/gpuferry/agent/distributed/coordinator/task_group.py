@@ -124,7 +124,8 @@ class TaskGroup:
                     raise TaskFailed(task)
             self._pause(1)
         borrowers = [task for task in tasks if not self.works_with_chief(task)]
-        if borrowers and (any(listing := mirror.listing(self._job)) or self._attempt > 1):
+        listing = mirror.listing(self._job) if borrowers else mirror.Listing({}, {})
+        if not listing.is_empty or self._attempt > 1:
             threads.side_by_side(lambda task: self.mirror(task, listing, is_idle=True), borrowers)
         self.send_cluster_spec(tasks)
 

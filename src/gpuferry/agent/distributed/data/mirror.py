@@ -32,6 +32,10 @@ class Listing(NamedTuple):
     outputs: Tree  # except the event files that only TensorBoard reads
     inherited: Tree  # from a step that had not ended when the nodes were given their files
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.outputs or self.inherited)
+
 
 def listing(job: Job) -> Listing:
     store, inputs = BlobStore(job.root), job.plan.cargo
@@ -87,7 +91,7 @@ def receive(
         receiver = FileReceiver(channel)
         for header in receiver:
             target = make_place(path := header["path"])
-            if on_arrival:
+            if on_arrival and path in listing.outputs:
                 on_arrival(target)
             borrowed[path] = _receive_file(target, chiefs[path].mode, receiver)
         for path in sorted(borrowed.keys() - chiefs.keys() - own, reverse=True):

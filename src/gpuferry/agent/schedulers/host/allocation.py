@@ -20,7 +20,7 @@ from gpuferry.core.model.gpu import Gpu
 from gpuferry.core.model.state import Outcome, State
 from gpuferry.core.system.processes import Process
 
-_FIRST_REMINDER_S = 1  # by when a job that has nothing to wait for has started
+_FIRST_REMINDER_S = 1  # most jobs start sooner, and so never remind their nodes
 
 
 class HostAllocation(Allocation):
@@ -44,9 +44,10 @@ class HostAllocation(Allocation):
     def check(self) -> None:
         """Keep a distributed job's nodes from giving up while it builds, or waits for a step."""
         if self._is_distributed and time.monotonic() > self._remind_nodes_at:
-            from gpuferry.agent.distributed.membership import keep_nodes
+            from gpuferry.agent.distributed.membership import REMINDING_S, keep_nodes
 
-            self._remind_nodes_at = time.monotonic() + keep_nodes(self._job)
+            keep_nodes(self._job)
+            self._remind_nodes_at = time.monotonic() + REMINDING_S
 
     def prepare(self) -> None:
         """Start asking the driver, which can answer while the working copy is made."""

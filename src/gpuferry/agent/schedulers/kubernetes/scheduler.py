@@ -32,7 +32,7 @@ _TICK_S = 0.2
 
 
 class Kubernetes(Scheduler):
-    """Keeps the jobs' folders. Only clients talk to the API server, and report what they see."""
+    """Keeps the jobs' folders. Clients report to it what they see on the API server."""
 
     controller: KubernetesJobController
 

@@ -43,13 +43,15 @@ _LONGEST_ROUND_S = 150
 _REMOVALS_WAIT_S = 600
 
 
-def await_turn(job_id: str, access: HolderAccess, bundle: str, notify_url: str | None) -> bool:
+def ask_holder_for_turn(
+    job_id: str, access: HolderAccess, bundle: str, notify_url: str | None
+) -> bool:
     """Have the holder wait for a step's turn, and say whether that has come."""
-
-    def ask() -> bool:
-        return bool(_dial(job_id, access, bundle).call("await_turn", notify_url=notify_url))
-
-    return _until_answered(ask, access)
+    while True:
+        peer = _until_answered(partial(_dial, job_id, access, bundle), access)
+        with suppress(LinkLost):  # as when the holder is replaced
+            return bool(peer.call("await_turn", notify_url=notify_url))
+        time.sleep(1)
 
 
 def _dial(job_id: str, access: HolderAccess, bundle: str) -> peers.Peer:
@@ -60,17 +62,14 @@ def _dial(job_id: str, access: HolderAccess, bundle: str) -> peers.Peer:
 
 def _until_answered(action: Callable[[], _T], access: HolderAccess) -> _T:
     """Repeat an exchange with the holder until that has been out of reach for too long."""
-    reached_at = time.monotonic()
+    began = time.monotonic()
     while True:
-        began = time.monotonic()
         try:
             return action()
         except LinkLost as error:
-            if time.monotonic() - began > _SILENCE_S:  # longer than dialling takes to fail
-                reached_at = time.monotonic()
             # A Service with no pod refuses connections, whereas a NetworkPolicy drops them.
             is_away = access.is_durable and "refused" in error.message
-            if time.monotonic() - reached_at > (_ABSENCE_S if is_away else _ARRIVING_S):
+            if time.monotonic() - began > (_ABSENCE_S if is_away else _ARRIVING_S):
                 raise LinkLost(f"it cannot reach the holder pod: {error.message}") from None
             time.sleep(1)
 

@@ -38,17 +38,21 @@ def receive(root: str, job_id: str) -> None:
 
 
 class SyncServer:
-    """The calls of one pod's `SyncClient`, of which `enter` comes first, or a trigger's."""
+    """Answers one pod. A job's pod calls `enter` first, and a trigger only `await_turn`."""
 
     def __init__(self, group: Job) -> None:
         self._group = group
         self._root = group.root
 
     def on_await_turn(self, channel: Channel, notify_url: str | None) -> bool:
-        return turns.await_turn(self._group, channel.sleep, notify_url)
+        def sleep(seconds: float) -> None:
+            turns.conclude_earlier_sweeps(self._group)
+            channel.sleep(seconds)
+
+        return turns.await_turn(self._group, sleep, notify_url)
 
     def on_enter(self, channel: Channel, index: int, pod: str, address: list[Any]) -> Json:
-        turns.await_turn(self._group, channel.sleep)  # in case its Job was released by hand
+        self.on_await_turn(channel, None)  # in case its Job was released by hand
         self._pod_lease = PodLease(self._group, index)
         self._pod_lease.enter(pod, address, channel.sleep)
         self._jobs = folder.jobs_in_pod(self._group, index)

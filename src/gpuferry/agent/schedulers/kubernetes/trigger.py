@@ -22,17 +22,19 @@ from gpuferry.agent.store.root import Root
 from gpuferry.core.model.kubernetes import SECRET_FOLDER, HolderAccess
 from gpuferry.core.model.plan import NOTIFY_URL
 from gpuferry.core.system import records
-from gpuferry.core.system.errors import FerryError, NoSuchJob
+from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob
 from gpuferry.core.system.records import Json
-from gpuferry.core.system.waiting import duration_s
 
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _REQUEST_S = 20
-_PATIENCE_S = duration_s("api-server", 300)
+_PATIENCE_S = 30
 
 
 def run(root: Root, bundle: str, job_id: str, release: str, job_names: list[str]) -> None:
-    """Apply the patch `release` to the Jobs at the step's turn, or delete them if none comes."""
+    """Apply the patch `release` to the Jobs at the step's turn, or delete them if none comes.
+
+    After a failure Kubernetes starts this again, and a client shows its last words.
+    """
     try:
         has_turn = _await_turn(root, bundle, job_id)
         for name in job_names:
@@ -49,10 +51,14 @@ def _await_turn(root: Root, bundle: str, job_id: str) -> bool:
     notify_url = secrets["values"].get(NOTIFY_URL) if secrets else None
     try:
         if access.holder:
-            return sync_client.await_turn(job_id, access, bundle, notify_url)
+            return sync_client.ask_holder_for_turn(job_id, access, bundle, notify_url)
         return turns.await_turn(Job.open(root, job_id), time.sleep, notify_url)
     except NoSuchJob:
         return False
+    except LinkLost:
+        if access.is_durable:
+            raise
+        return False  # a holder on a scratch disk has taken the job's files with it
 
 
 def _ask_api_server(method: str, job_name: str, media_type: str, body: Json) -> None:

@@ -8,12 +8,20 @@ from gpuferry.agent.run import pipelines
 from gpuferry.agent.store import endings, notifying
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.plan import NOTIFY_URL
+from gpuferry.core.system.errors import DISK_FULL, FerryError
+
+
+def conclude_earlier_sweeps(group: Job) -> None:
+    """End those whose trials have all ended. Without a volume, no trial's pod can see that."""
+    for step in pipelines.awaited(group):
+        if step.plan.sweep:
+            endings.conclude_sweep(step)
 
 
 def await_turn(group: Job, sleep: Callable[[float], None], notify_url: str | None = None) -> bool:
     """Return True once the job may start, or False once it has ended without starting.
 
-    No client need be there, so this concludes earlier sweeps, and cancels a job that is doomed.
+    No client need be there, so this also cancels the job if an earlier step has failed.
     """
     group.unstored_secrets = {NOTIFY_URL: notify_url} if notify_url else {}
     while group.status().is_active:
@@ -22,16 +30,24 @@ def await_turn(group: Job, sleep: Callable[[float], None], notify_url: str | Non
         steps = pipelines.awaited(group)  # first, since one may fail at any moment
         if pipelines.cancel_if_doomed(group) or group.stop_request():
             _cancel(group)
-        elif not steps:
-            pipelines.take_turn(group, group.task.last_attempt().note)
+        elif not steps and _take_turn(group):
             return True
-        for sweep in (step for step in steps if step.plan.sweep):
-            endings.conclude_sweep(sweep)
         sleep(pipelines.POLL_S)
         group.require()
     if notify_url:  # whoever else ended the job had no address to post to
         notifying.post_end(group, group.status())
     return False
+
+
+def _take_turn(group: Job) -> bool:
+    """Store what the job inherits. A full disk may clear, and any other failure is final."""
+    try:
+        pipelines.take_turn(group, group.task.last_attempt().note)
+    except (FerryError, OSError) as error:
+        if not (isinstance(error, OSError) and error.errno in DISK_FULL):
+            pipelines.call_off(group, f"what it inherits could not be stored: {error}")
+        return False
+    return True
 
 
 def _cancel(group: Job) -> None:

@@ -9,12 +9,15 @@ from collections.abc import Sequence
 
 from gpuferry.backends.kubernetes import manifests
 from gpuferry.backends.kubernetes.kubectl import Kubectl
-from gpuferry.backends.kubernetes.manifests import DISK, QUEUE_LABEL, Site
+from gpuferry.backends.kubernetes.manifests import DISK, QUEUE_LABEL
+from gpuferry.core.model.kubernetes import TRIGGER_ROLE, WORKER_ROLE
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.threads import side_by_side
 
 ANNOTATION = "gpuferry/trigger"  # on a suspended Job: the name of the one that is to release it
+NO_QUEUE = "ferry-waiting"  # which does not exist, so Kueue admits nothing from it
 
+_SUFFIX = "-trigger"
 _RIGHTS = ("patch jobs", "create serviceaccounts", "create roles", "create rolebindings")
 _RBAC = "rbac.authorization.k8s.io"
 _RESOURCES = {"cpu": "100m", "memory": "256Mi", DISK: "1Gi"}
@@ -31,12 +34,13 @@ def missing_rights(kubectl: Kubectl) -> list[str]:
 def suspended(job: Json, job_id: str) -> Json:
     job = copy.deepcopy(job)
     job["spec"]["suspend"] = True
-    job["metadata"]["labels"].pop(QUEUE_LABEL, None)  # by which Kueue would release it
+    if QUEUE_LABEL in job["metadata"]["labels"]:
+        job["metadata"]["labels"][QUEUE_LABEL] = NO_QUEUE
     job["metadata"]["annotations"] = {ANNOTATION: _name_of(job_id)}
     return job
 
 
-def objects_for(site: Site, jobs: Sequence[Json], job_id: str) -> list[Json]:
+def objects_for(jobs: Sequence[Json], job_id: str) -> list[Json]:
     """Return an account that may change these Jobs alone, and the trigger that runs under it."""
     name, labels = _name_of(job_id), jobs[0]["metadata"]["labels"]
     job_names = [job["metadata"]["name"] for job in jobs]
@@ -51,12 +55,7 @@ def objects_for(site: Site, jobs: Sequence[Json], job_id: str) -> list[Json]:
         "subjects": [{"kind": "ServiceAccount", "name": name}],
         "roleRef": {"apiGroup": _RBAC, "kind": "Role", "name": name},
     }
-    evicted = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}
-    spec = {
-        "backoffLimit": manifests.SPARE_PODS,
-        "podFailurePolicy": {"rules": [evicted]},
-        "template": _pod(site, jobs[0], name, job_names),
-    }
+    spec = {"backoffLimit": 10**6, "template": _pod(jobs[0], name, job_names)}
     return [
         {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata},
         {"apiVersion": f"{_RBAC}/v1", "kind": "Role", "metadata": metadata, "rules": [rule]},
@@ -65,20 +64,22 @@ def objects_for(site: Site, jobs: Sequence[Json], job_id: str) -> list[Json]:
     ]
 
 
-def _pod(site: Site, job: Json, account: str, job_names: Sequence[str]) -> Json:
+def _pod(job: Json, account: str, job_names: Sequence[str]) -> Json:
     """Return the job's own pod, with its image, user and volume, as a small one in another role."""
-    pod: Json = manifests.as_helper(site, copy.deepcopy(job), _RESOURCES)["spec"]["template"]
+    resources = {"requests": _RESOURCES, "limits": _RESOURCES}
+    pod: Json = manifests.as_helper(copy.deepcopy(job), resources)["spec"]["template"]
     [container] = pod["spec"]["containers"]
     queue = job["metadata"]["labels"].get(QUEUE_LABEL)
     release = (
         {"metadata": {"labels": {QUEUE_LABEL: queue}}} if queue else {"spec": {"suspend": False}}
     )
     *words, _first_index = container["command"]
-    words[words.index(manifests.WORK)] = "trigger"
+    words[words.index(WORKER_ROLE)] = TRIGGER_ROLE
     container["command"] = [*words, json.dumps(release), *job_names]
     others = (each for each in container["env"] if each["name"] != _WITHOUT_GPUS["name"])
     container["env"] = [*others, _WITHOUT_GPUS]
     pod["spec"].update(
+        restartPolicy="OnFailure",
         serviceAccountName=account,
         automountServiceAccountToken=True,
         # Process 1 ignores TERM, which leaves it this long to post that the job was cancelled.
@@ -87,5 +88,9 @@ def _pod(site: Site, job: Json, account: str, job_names: Sequence[str]) -> Json:
     return pod
 
 
+def is_trigger(pod: Json) -> bool:
+    return bool(pod["metadata"]["labels"].get("job-name", "").endswith(_SUFFIX))
+
+
 def _name_of(job_id: str) -> str:
-    return f"{manifests.name_of(job_id)}-trigger"
+    return manifests.name_of(job_id) + _SUFFIX
