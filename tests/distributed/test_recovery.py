@@ -10,11 +10,13 @@ from gpuferry.agent.distributed import peers
 from gpuferry.agent.distributed.node.task_supervisor import Order
 from gpuferry.agent.distributed.node.tasks import Tasks
 from gpuferry.agent.run.spawning import Spawner
+from gpuferry.agent.store import pins
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.state import Outcome
 from gpuferry.core.model.topology import SECRET, Endpoint
 from gpuferry.core.system import records
+from tests.bed.gpus import StandInGpus
 from tests.bed.waiting import eventually
 from tests.distributed.scripts import heard, notes, nothing_is_left, said, write_job
 
@@ -231,3 +233,21 @@ def test_a_node_takes_no_call_without_the_jobs_secret(lab, pool):
     lab.ferry("wait", job)
     files = [path for path in lab.folder.rglob("*") if path.is_file() and path.suffix != ".pyc"]
     assert not [path for path in files if secret in path.read_bytes()]
+
+
+@pytest.mark.parametrize("has_rival", [False, True])
+def test_a_node_that_is_killed_before_its_task_starts_never_shares_its_gpu(lab, has_rival):
+    a, b = (lab.host(name, gpus=StandInGpus(lab.folder / f"gpus-{name}", 1)) for name in "ab")
+    holder = lab.until(lab.detach("--on=a", "--", "sleep", "300"), "running")["id"]
+    job = lab.detach("--on=a,b", "--nodes=2", "--launcher=none", "--", "echo", "ran")
+    eventually(lambda: "held by" in (lab.json("show", job)["reason"] or ""))
+    with pins.blocking_uploads(Root(b.root)):  # which holds up the task on b
+        lab.ferry("cancel", holder)
+        [task] = eventually(lambda: list(a.root.glob(f"jobs/{job}n*/0/worker-*/state.json")))
+        node = Job.open(Root(a.root), task.parents[2].name)
+        node.task.supervisor.last_holder().signal(signal.SIGKILL)
+        if has_rival:
+            lab.until(lab.detach("--on=a", "--", "sleep", "300"), "running")
+    done = lab.ferry("attach", job, status=125 if has_rival else 0)
+    assert done.stdout.count("ran") in ((0, 1) if has_rival else (2,))
+    assert ("another job has taken its GPUs" in done.stderr) == has_rival

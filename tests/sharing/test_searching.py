@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from gpuferry.agent.store import metrics
 from gpuferry.core.model.metric import Metric, Standing
+from gpuferry.core.system import files
 from gpuferry.jobs.submit.spreading import deal
 from gpuferry.plan import sweeps
 from tests.bed.gpus import StandInGpus
@@ -198,3 +199,22 @@ def test_a_pool_sweep_that_a_host_refuses_at_the_last_moment_runs_whole_or_not_a
         assert f"the disk is full for the {part} part" in done.stderr
     lab.command = command
     assert [job["trials"] for job in lab.json("ls", "--on=a,b")] == [{"succeeded": 2}]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("how", ["cleaned from elsewhere", "never sent"])
+def test_the_part_of_a_pool_sweep_that_is_left_can_be_awaited_and_pulled(lab, how):
+    hosts = lab.host("a"), lab.host("b")
+    trial = ("--grid=n=1,2", "--", "touch", "made-{n}")
+    lab.ferry("sweep", "--on=a,b", "--gpus=0", "--no-pull", *trial)
+    job = lab.json("show", "latest")["id"]
+    gone, left = (job, 2) if how.startswith("cleaned") else (f"{job}p1", 1)
+    files.remove(next(p for host in hosts if (p := host.root / "jobs" / gone).exists()))
+    if how == "never sent":
+        [entry] = lab.home.glob(f"**/state/jobs/{gone}.json")
+        entry.write_text(json.dumps({**json.loads(entry.read_text()), "report": None}))
+        entry.parents[1].joinpath("records", entry.name).unlink()
+    assert lab.json("pull", job)["files"] == [f"{left}/made-{left}"]
+    lab.ferry("cancel", job)
+    [whole] = lab.json("wait", job, status=125 if how == "never sent" else 0)
+    assert whole["state"] == ("lost" if how == "never sent" else "succeeded")

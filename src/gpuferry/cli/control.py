@@ -13,7 +13,7 @@ from gpuferry.cli.output import print_json, reporter
 from gpuferry.cli.pool_sweeps import attend_parts, await_parts
 from gpuferry.core.model.report import TrialReport
 from gpuferry.core.model.state import CANCEL, KILL, State
-from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.errors import FerryError, NoSuchJob
 from gpuferry.jobs import connections, ending, follow, pool_sweeps, status, views
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import prefetching, record, trials
@@ -90,6 +90,8 @@ def cancel(jobs: tuple[str, ...], kill: bool, on: str | None, as_json: bool, **_
                 backend.cancel(job.id, KILL if kill else CANCEL)
             asked.append(job)
         except FerryError as error:
+            if isinstance(error, NoSuchJob) and pool_sweeps.is_part(job):
+                continue  # the sweep's other parts are all that there is to stop
             reporter.error(f"job {job.id} was not cancelled: {error.message}", error.hint)
             exit_status = error.exit_status
     ended = list(pool_sweeps.folded([status.await_stop(job, reporter.say) for job in asked]))
@@ -151,14 +153,18 @@ def pull(
 
 def _pull(job: KnownJob, to: str | None, globs: Sequence[str]) -> Pulled:
     metric, pulls, rows = trials.metric_of(job.report, None), [], list[TrialReport]()
-    for part in pool_sweeps.parts_of(job):
-        if part.is_cleaned:
-            reporter.warn(f"the trials on {part.target.name} have been cleaned")
+    parts = pool_sweeps.parts_of(job)
+    for part in parts:
+        try:
+            record.require_on_host(part)
+            with connections.connect(part.target, reporter) as backend:
+                pulls.append(ending.pull_on_request(backend.agent, part, to, globs, reporter))
+                rows += trials.fetch(backend.agent, part.id, metric) if part.is_sweep else []
+        except NoSuchJob:
+            if part is parts[-1] and not pulls:
+                raise
+            reporter.warn(f"the trials on {part.target.name} are not there to fetch")
             rows += saved.trials if (saved := record.load(part.id)) else ()
-            continue
-        with connections.connect(part.target, reporter) as backend:
-            pulls.append(ending.pull_on_request(backend.agent, part, to, globs, reporter))
-            rows += trials.fetch(backend.agent, part.id, metric) if part.is_sweep else []
     for other in pulls[1:]:
         pulls[0].absorb(other)
     if rows and pulls[0].folder.exists():

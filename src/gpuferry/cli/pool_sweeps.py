@@ -1,11 +1,12 @@
 """Follows all parts of a sweep on a pool to their end, and ranks their trials together."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 from gpuferry.cli import results
 from gpuferry.cli.attended import Detached, say_detached, signals_go_to
 from gpuferry.cli.output import reporter
 from gpuferry.core.model.report import TrialReport
+from gpuferry.core.system.errors import NoSuchJob
 from gpuferry.core.system.threads import side_by_side
 from gpuferry.jobs import ending, follow, pool_sweeps
 from gpuferry.jobs.connections import ConnectionPool
@@ -38,19 +39,25 @@ def await_parts(
             of_host.say = backend.link.on_trouble = lambda text: reporter.say(
                 f"{part.target.name}: {text}"
             )
-            with prefetching.in_background(backend.agent, part, options, reporter):
+            with (
+                suppress(NoSuchJob),
+                prefetching.in_background(backend.agent, part, options, reporter),
+            ):
                 return follow.await_end(backend.agent, part, of_host if part.is_active else None)
+            return ending.as_gone(part)
 
         with signals_go_to(hosts) if takes_signals else nullcontext():
             ended = side_by_side(await_one, range(len(hosts)))
-        by_id = {part.id: part for part in (*parts, *ended)}
+        by_id = {part.id: part for part in (*map(ending.as_gone, parts), *ended)}
         whole = pool_sweeps.whole(list(by_id.values()))
         ending.tell_outcome(hosts[0][0].agent, whole, reporter)
         metric = trials.metric_of(sweep.report, options.metric)
         statuses, rows = [whole.last_report.exit_status], list[TrialReport]()
         for (backend, _), part in zip(hosts, ended, strict=True):
-            statuses.append(ending.collect(backend.agent, part, options, reporter))
-            rows += trials.fetch(backend.agent, part.id, metric)
-    if whole.last_report.started:
+            if not part.is_cleaned:
+                statuses.append(ending.collect(backend.agent, part, options, reporter))
+                with suppress(NoSuchJob):
+                    rows += trials.fetch(backend.agent, part.id, metric)
+    if whole.last_report.started and rows:
         results.rank(whole, rows, options, shows_table=shows_table)
     return whole, next(filter(None, statuses), 0)

@@ -131,11 +131,16 @@ def _has_run_long(report: JobReport) -> bool:
 
 def as_recorded(job: KnownJob) -> KnownJob:
     """Return a cleaned job, or all parts of a sweep as one, by the records that were saved here."""
-    parts = [
-        part._replace(report=saved.report) if (saved := record.load(part.id)) else part
-        for part in pool_sweeps.parts_of(job)
-    ]
-    return pool_sweeps.whole(parts)
+    return pool_sweeps.whole(list(map(as_gone, pool_sweeps.parts_of(job))))
+
+
+def as_gone(job: KnownJob) -> KnownJob:
+    """Return a job that its host does not have: it was cleaned, was purged, or never arrived."""
+    report = saved.report if (saved := record.load(job.id)) else job.report
+    if report and report.is_active:
+        reason = f"its folder is gone from {job.target.address}"
+        report = report._replace(state=State.LOST, reason=reason)
+    return job._replace(report=report, is_cleaned=True)
 
 
 def exit_status_of_cleaned(job: KnownJob, reporter: ConsoleReporter) -> int:

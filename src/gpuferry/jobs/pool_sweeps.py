@@ -22,6 +22,10 @@ def has_parts(job: KnownJob) -> bool:
     return bool(job.report and job.report.parts[1:] and job.id == job.report.parts[0])
 
 
+def is_part(job: KnownJob) -> bool:
+    return has_parts(job) or job.id != index.whole_id(job.id)
+
+
 def parts_of(job: KnownJob) -> list[KnownJob]:
     """Return the known parts that this job stands for. Any other job is its own only part."""
     ids = job.last_report.parts[1:] if has_parts(job) else ()

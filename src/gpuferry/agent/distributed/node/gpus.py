@@ -15,8 +15,10 @@ from gpuferry.agent.queue.snapshot import LedgerSnapshot, Request
 from gpuferry.agent.queue.waitlist import Waitlist, request_for
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.gpu import Report
+from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.processes import Process
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.this_agent import host_name
 
 _DRIVER_POLL_S = 3
 
@@ -34,6 +36,9 @@ class NodeGpus:
     def take(self, *, with_one_more: bool) -> bool:
         """Take the GPUs, and with `with_one_more` an extra one for the evaluator if it is free."""
         return True
+
+    def require(self, gpus: Sequence[Json]) -> None:
+        """Raise unless these GPUs, which were taken for tasks, are still the node's."""
 
     def keep_only(self, uuids: Collection[str]) -> None:
         """Give back the other GPUs, whose tasks have finished."""
@@ -83,6 +88,22 @@ class LeasedGpus(NodeGpus):
                 if grant := more or self._grant(request, snapshot):
                     self._hold(grant, snapshot)
             return bool(self._lease)
+
+    def require(self, gpus: Sequence[Json]) -> None:
+        """Take the GPUs again if the lease has lapsed, as it does when the node is killed."""
+        uuids = sorted({gpu["uuid"] for gpu in gpus})
+        with self._lock:
+            if uuids and not self._lease:
+                snapshot = self._snapshot(0)
+                request = self._request()._replace(candidates=uuids, number=len(uuids))
+                if grant := self._grant(request, snapshot):
+                    self._hold(grant, snapshot)
+            if not {gpu["uuid"] for gpu in self.gpus}.issuperset(uuids):
+                raise FerryError(
+                    f"ferry's process on {host_name()} was killed as the job started, "
+                    "and another job has taken its GPUs",
+                    f"ferry rerun {self._job.plan.topology.job}",
+                )
 
     def keep_only(self, uuids: Collection[str]) -> None:
         with self._lock:

@@ -16,7 +16,7 @@ from gpuferry.agent.distributed.node import keras
 from gpuferry.agent.distributed.node.gpus import LeasedGpus, NodeGpus
 from gpuferry.agent.distributed.node.server import NodeServer
 from gpuferry.agent.distributed.node.task_supervisor import supervise_task
-from gpuferry.agent.distributed.node.tasks import Tasks, tasks_of
+from gpuferry.agent.distributed.node.tasks import Tasks, gpus_of, tasks_of
 from gpuferry.agent.env import provision
 from gpuferry.agent.run.runner import JobRunner, serve
 from gpuferry.agent.run.spawning import ForkServer
@@ -118,9 +118,7 @@ class NodeRunner(JobRunner):
             port = network.reserve(address, settings)
         self._server.set_address(address, names)
         if self.job.plan.gpus.number and not self._allocated:
-            self._server.gpus = LeasedGpus(
-                self.job, self.status.gpus if self._tasks.active() else ()
-            )
+            self._server.gpus = LeasedGpus(self.job, gpus_of(self._tasks.started().values()))
         endpoint = Endpoint(self.job.id, host_name(), list(names), port.number)
         records.write(self.job.path / "endpoint.json", endpoint._asdict())
         self._port = port  # whose mark lasts as long as it is kept
@@ -153,7 +151,7 @@ class NodeRunner(JobRunner):
     def pause(self, seconds: float) -> None:
         super().pause(seconds)
         gpus, alone_s = self._server.gpus, self._server.alone_s
-        gpus.record(self._tasks.check_processes())
+        self._server.record_processes()
         if alone_s is None:
             if self.job.accepted_by.is_alive:  # the client may be uploading to another host
                 self._began = time.time()

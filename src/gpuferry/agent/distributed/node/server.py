@@ -22,7 +22,7 @@ from gpuferry.agent.distributed.data.checkpoint_reads import CheckpointReads
 from gpuferry.agent.distributed.node.gatekeeper import Gatekeeper
 from gpuferry.agent.distributed.node.gpus import NodeGpus
 from gpuferry.agent.distributed.node.task_supervisor import Order
-from gpuferry.agent.distributed.node.tasks import Tasks
+from gpuferry.agent.distributed.node.tasks import Tasks, gpus_of, supervisors_of
 from gpuferry.agent.distributed.peers import Peer
 from gpuferry.agent.store import logs
 from gpuferry.agent.store.jobs import Job
@@ -96,6 +96,11 @@ class NodeServer:
 
     def set_note(self, text: str) -> None:
         self._update_report(note=text)
+
+    def record_processes(self, starting: Sequence[Job] = ()) -> None:
+        """Have the lease last as long as the tasks do, also if this process is killed."""
+        supervisors = supervisors_of([*self._tasks.started().values(), *starting])
+        self.gpus.record(self._tasks.check_processes() | supervisors)
 
     def serve(self, peer: Peer) -> None:
         """Answer one connection. Only the latest attempt's coordinator may give orders."""
@@ -216,6 +221,10 @@ class NodeServer:
         return bool(self._checkpoint_reads and self._checkpoint_reads.is_behind())
 
     def on_wire(self, _: Channel, tasks: list[str], wiring: Json) -> None:
+        started = self._tasks.started()
+        starting = [self._tasks[name] for name in tasks if name not in started]
+        self.gpus.require(gpus_of(starting))
+        self.record_processes(starting)
         for port in self._ports:
             port.listener.close()
         spec = records.from_json(ClusterSpec, wiring)

@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Iterable
 
 from gpuferry.agent.distributed.cluster_spec import ClusterSpec
@@ -58,6 +59,10 @@ class Tasks:
     def active(self) -> dict[str, Job]:
         return {n: task for n, task in list(self._by_name.items()) if task.status().is_active}
 
+    def started(self) -> dict[str, Job]:
+        """Return the active tasks that have been told to run their script."""
+        return {name: task for name, task in self.active().items() if _wiring_of(task).exists()}
+
     def prepare(self, name: str, order: Order) -> int:
         """Start a supervisor for a new run of the task, and return the run's number."""
         task = self._by_name.get(name) or Job.open(self._node.root, f"{self._node.id}:{name}")
@@ -86,7 +91,7 @@ class Tasks:
                 temporary = tempfiles.name_for(folder / part)
                 temporary.write_text(json.dumps(value))
                 temporary.replace(folder / f"{part}.json")
-        records.write(folder / "wiring.json", spec._asdict())
+        records.write(_wiring_of(self[name]), spec._asdict())
         self[name].wake_runner()
 
     def ask(self, names: Iterable[str], request: str) -> None:
@@ -139,6 +144,20 @@ class Tasks:
             "has_gap": attempt.gap_mark.exists(),
             "lull": self._lulls.get((name, attempt.number)),
         }
+
+
+def gpus_of(tasks: Iterable[Job]) -> list[Json]:
+    """Return the GPUs that the coordinator has given these tasks, each once."""
+    orders = filter(None, (Order.of(task.task.last_attempt()) for task in tasks))
+    return list({gpu["uuid"]: gpu for order in orders for gpu in order.gpus}.values())
+
+
+def supervisors_of(tasks: Iterable[Job]) -> set[Process]:
+    return set(filter(None, (task.task.supervisor.last_holder() for task in tasks)))
+
+
+def _wiring_of(task: Job) -> Path:
+    return task.task.last_attempt().path / "wiring.json"
 
 
 def writers_of(job: Job) -> list[Job]:
