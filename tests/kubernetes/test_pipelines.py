@@ -28,6 +28,7 @@ def test_with_no_client_a_sweep_inherits_and_the_steps_after_its_failure_are_rem
         # One that is released too early waits all the same.
         k8s.kubectl("patch", f"job/ferry-{sweep}", '--patch={"spec": {"suspend": false}}')
         eventually(lambda: len(k8s.pods(sweep)) == 3)
+        k8s.evict(*k8s.holders())
         tell(k8s, first)
         [post] = eventually(lambda: inbox.posts, 120)
     assert f"job {sweep}, which it waited for, failed with status 3" in post["text"]

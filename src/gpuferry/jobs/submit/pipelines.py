@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gpuferry.core.model.state import State, Status, ending_in_words
+from gpuferry.core.model.state import FAILED_STATES, State, Status, ending_in_words
 from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.jobs import connections, follow, index, migration, pool_sweeps, status
 from gpuferry.jobs.index import KnownJob
@@ -33,6 +33,8 @@ def resolve(spec: Spec, reporter: Reporter) -> Spec:
         steps.append(source)
     elif source and not source.last_report.started:
         reporter.warn(f"job {source.id} never started, so it has no outputs of its own")
+    elif source and source.last_report.state in FAILED_STATES:
+        reporter.say(f"job {source.id} did not succeed; starting from what it left")
     steps = [step for step in steps if step.is_active]
     after = list(dict.fromkeys(step.id for step in steps))
     spec = spec._replace(options=options._replace(after=after, from_=source and source.id))
