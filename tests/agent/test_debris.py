@@ -105,3 +105,15 @@ def test_a_claim_does_not_grow_for_ever(tmp_path):
         with FileLock(tmp_path).holding(pytest.fail):
             pass
     assert len(os.listdir(tmp_path)) < 250 and FileLock(tmp_path).generation() == 300
+
+
+def test_what_a_killed_command_left_in_a_record_goes_although_its_job_went_earlier(lab, gpu6):
+    lab.ferry("run", "--", "true")
+    folder = (lab.runs / "latest/.ferry").resolve()
+    lab.ferry("clean")
+    dead = subprocess.run(["sh", "-c", "echo $$"], capture_output=True, text=True).stdout.strip()
+    name = tempfiles.name_for(folder / "stdout.log").name.replace(f"-{os.getpid()}-", f"-{dead}-")
+    (folder / name).touch()
+    lab.ferry("run", "--", "true")
+    lab.ferry("clean")
+    assert not (folder / name).exists()

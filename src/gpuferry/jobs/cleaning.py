@@ -131,7 +131,9 @@ def _damaged_outputs(pull_record: Path, job_id: str) -> list[str]:
 
 def _tidy_here(job_ids: Sequence[str]) -> None:
     """Take the jobs off the list, and remove what killed commands have left on this machine."""
-    for project in {job.project for job in index.each(job_ids) if job.project}:
+    # In every project, since an earlier `clean` may have been killed before it came to this.
+    listed = index.each(stub.id for stub in index.stubs(warn=lambda _: None))
+    for project in {job.project for job in listed if job.project}:
         with suppress(OSError):
             _tidy_runs(Path(project, RUNS_FOLDER), set(job_ids))
     index.retire(job_ids)
@@ -141,15 +143,7 @@ def _tidy_here(job_ids: Sequence[str]) -> None:
 
 
 def _tidy_runs(runs: Path, job_ids: set[str]) -> None:
-    patterns = (
-        f"{index.whole_id(job_id)}/{inside}"
-        for job_id in job_ids
-        for inside in (
-            pull.RECORD_FOLDER,
-            f"*/{pull.RECORD_FOLDER}",
-            f"{pull.RECORD_FOLDER}/{job_id}",
-        )
-    )
+    patterns = (f"*/{pull.RECORD_FOLDER}", f"*/*/{pull.RECORD_FOLDER}", f"*/{pull.RECORD_FOLDER}/*")
     for folder in (runs, *(found for pattern in patterns for found in runs.glob(pattern))):
         for temporary in tempfiles.abandoned_in(folder):
             files.remove(temporary)

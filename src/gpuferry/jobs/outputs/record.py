@@ -147,8 +147,11 @@ def _write_view(folder: Path, job: KnownJob, rows: list[TrialReport]) -> None:
         ranked = trials.ranked(rows, trials.metric_of(job.report, None))
         view["results"] = list(map(views.trial_as_json, ranked))
     temporary = tempfiles.name_for(folder / "job.json")
-    temporary.write_text(json.dumps(view, indent=2) + "\n")
-    temporary.replace(folder / "job.json")
+    try:
+        temporary.write_text(json.dumps(view, indent=2) + "\n")
+        temporary.replace(folder / "job.json")
+    finally:
+        temporary.unlink(missing_ok=True)
 
 
 def _fetch_logs(agent: AgentClient, job: KnownJob, folder: Path) -> JobReport:
