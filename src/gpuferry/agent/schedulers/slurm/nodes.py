@@ -108,8 +108,10 @@ def be_node(root: str, job_id: str, token: str, first: str) -> None:
 def _serve(whole: Job, number: int) -> None:
     """Make the node's folder and run the node. After an error, as on a full disk, this repeats."""
     node = make_node(whole, number)
-    if node.status().is_active:
-        node.keep_secrets(whole.secrets())
+    if node.status().is_active and not node.secrets():
+        if not (secrets := whole.secrets()):  # the job has ended meanwhile
+            return
+        node.keep_secrets(secrets)
 
     def find_gpus() -> list[Json]:
         return node_gpus.examine(whole, lambda _: None) if node.plan.gpus.number else []
