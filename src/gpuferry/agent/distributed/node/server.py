@@ -43,6 +43,7 @@ from gpuferry.runtime.services import gates
 STREAMS = ("notes", "stdout", "stderr")
 
 _SHORTEST_POLL_S = 0.01
+_STAY = "stay"  # a file, so that a restarted node knows when it was last asked to
 
 
 class NodeServer:
@@ -52,7 +53,6 @@ class NodeServer:
         self.gpus = NodeGpus()
         self._job = job
         self._tasks = tasks
-        self._stay_mark = job.path / "stay"  # a file, so that a restarted node knows
         self._report: Json = {"is_ready": False, "failure": None, "note": None}
         self._variables: dict[str, str] = {}
         self._ports: list[network.Port] = []
@@ -78,7 +78,7 @@ class NodeServer:
     def asked_to_stay_at(self) -> float:
         """When the job's supervisor last said that a coordinator is still to come, or 0."""
         with suppress(OSError):
-            return self._stay_mark.stat().st_mtime
+            return (self._job.path / _STAY).stat().st_mtime
         return 0
 
     def set_address(self, address: str, interfaces: Mapping[str, str]) -> None:
@@ -239,7 +239,7 @@ class NodeServer:
         profiling.capture(self._tasks[task], channel, seconds)
 
     def on_stay(self, _: Channel) -> None:
-        self._stay_mark.touch(0o600)
+        (self._job.path / _STAY).touch(0o600)
 
     def on_dismiss(self, _: Channel) -> None:
         self._tasks.kill_all()
