@@ -149,12 +149,17 @@ STEP = """
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(
-    "target", ["ssh", "slurm", pytest.param("kubernetes", marks=ON_KUBERNETES)], indirect=True
+    "target",
+    ["local", "ssh", "slurm", "spark", pytest.param("kubernetes", marks=ON_KUBERNETES)],
+    indirect=True,
 )
 def test_a_pipeline_outlasts_a_preemption_and_the_client_and_tells_of_its_end(lab, target, request):
     lab.write("step.py", STEP)
     k8s = request.getfixturevalue("k8s") if "kubernetes" in request.node.name else None
-    with k8s.inbox() if k8s else Inbox(lab, lab.slurm.way_in() if lab.slurm else ()) as inbox:
+    way_in = lab.slurm.way_in() if lab.slurm else ()
+    if "spark" in request.node.name:
+        way_in = lab.switch.enter("edge")
+    with k8s.inbox() if k8s else Inbox(lab, way_in) as inbox:
         lab.detach("--name=prepare", "step.py", "prepare")
         resuming = ("--retries=1", "--resume-arg=--resume")
         train = lab.detach("--name=train", "--from=prepare", *resuming, "step.py", "train")
