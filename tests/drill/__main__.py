@@ -27,7 +27,7 @@ def main():
     with ExitStack() as stack:
         ground = Ground(folder, stack)
         evidence, faults = runner.drill(ground, options.seed, options.jobs)
-        if violations := list(checks.violations(evidence)):
+        if violations := list(dict.fromkeys(checks.violations(evidence))):
             (folder / "story").write_text(
                 "\n".join([*violations, *summary.story(evidence, faults)])
             )
@@ -35,6 +35,7 @@ def main():
     for title, tally in summary.figures(evidence, faults).items():
         parts = ", ".join(f"{count} {name}" for name, count in tally.most_common())
         print(f"{title}: {tally.total()} ({parts})")
+    print(*summary.of_suspects(evidence, faults, violations), sep="\n")
     print(*violations, f"violations: {len(violations)}", sep="\n")
     if violations:
         sys.exit(f"what happened is in {folder}/story")

@@ -19,23 +19,23 @@ _BY_NAME = {
 
 def roles(lab):
     """By process id: ferry's own and the jobs', without the servers."""
-    found = {}
-    for pid, name in lab.processes().items():
-        variables, role = _read(pid, "environ"), _BY_NAME.get(name)
-        if not variables:  # it is ending, or starting another program
-            continue
-        is_about_to_be_job = role == "keeper" and _read(_parent(pid), "comm") == "ferry-keeper\n"
-        if is_about_to_be_job or "\0FERRY_JOB=" in variables:
-            role = "job"
-        elif "\0SLURM_JOB_ID=" in variables:
-            role = "batch script" if role in (None, "guard") else role
-        elif name.startswith("python") and "\0coordinate\0" in _read(pid, "cmdline"):
-            role = "coordinator"  # which has not named itself yet
-        elif name.startswith("python"):
-            role = "standby" if _read(_parent(pid), "comm") == "ferry-standby\n" else "agent"
-        if role:
-            found[pid] = role
-    return found
+    return {pid: role for pid in lab.processes() if (role := role_of(pid))}
+
+
+def role_of(pid):
+    name, variables = _read(pid, "comm").strip(), _read(pid, "environ")
+    role, parent = _BY_NAME.get(name), _read(_parent(pid), "comm").strip()
+    if not variables:  # it is ending, or starting another program
+        return None
+    if name == parent == "ferry-keeper" or "\0FERRY_JOB=" in variables:
+        return "job"
+    if name.startswith("python") and "\0coordinate\0" in _read(pid, "cmdline"):
+        return "coordinator"  # which has not named itself yet
+    if "\0SLURM_JOB_ID=" in variables:
+        return "batch script" if role in (None, "guard") else role
+    if name.startswith("python"):
+        return "standby" if parent == "ferry-standby" else "agent"
+    return role
 
 
 def jobs_of(process):

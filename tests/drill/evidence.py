@@ -48,6 +48,8 @@ class Record:
 class Case:
     order: Order
     project: object = None
+    began: float = 0  # when its user turned to it, and was done with it
+    ended: float = 0
     job: str | None = None  # its id, once ferry has named it
     was_refused: bool = False  # ferry said that it would not run, and not that it might
     report: dict | None = None  # as `wait --json` gave it

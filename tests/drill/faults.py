@@ -77,10 +77,10 @@ class Faults:
         return self._kill(chance, "guard")
 
     def kill_keeper(self, chance):
-        return self._bereave(chance, "keeper")
+        return self._kill(chance, "keeper")
 
     def kill_coordinator(self, chance):
-        return self._bereave(chance, "coordinator")
+        return self._kill(chance, "coordinator")
 
     def evict_pod(self, chance):
         return self._evict(chance, "gpuferry/job")
@@ -118,7 +118,7 @@ class Faults:
             sessions = census.sessions_of(host.process.pid)
             host.stop()
             for session in sessions:
-                _kill(session)
+                _signal(session, signal.SIGKILL)
             time.sleep(chance.uniform(0, 1))
             host.start()
         return True
@@ -177,12 +177,6 @@ class Faults:
                     disk.fill()
         return True
 
-    def _bereave(self, chance, role):
-        for process in self._victim(chance, role):
-            self._evidence.bereaved.update(census.jobs_of(process))
-            return _kill(process)
-        return False
-
     def _evict(self, chance, selector):
         k8s = self._ground.k8s
         running = k8s.get("pods", f"--selector={selector}", "--field-selector=status.phase=Running")
@@ -194,17 +188,25 @@ class Faults:
         return bool(running)
 
     def _kill(self, chance, *roles):
-        return any(map(_kill, self._victim(chance, *roles)))
-
-    def _victim(self, chance, *roles):
         """Many of them are brief, so it lies in wait for a while."""
         for _ in range(20):
             found = census.roles(self._ground.lab)
-            if pids := sorted(pid for pid, role in found.items() if role in roles):
-                return [chance.choice(pids)]
+            pids = sorted(pid for pid, role in found.items() if role in roles)
+            if pids and self._kill_in_role(chance.choice(pids), roles):
+                return True
             if self._is_over.wait(0.1):
                 break
-        return []
+        return False
+
+    def _kill_in_role(self, pid, roles):
+        """It is stopped and looked at again, since a fork can have become something else."""
+        _signal(pid, signal.SIGSTOP)
+        if (role := census.role_of(pid)) not in roles:
+            _signal(pid, signal.SIGCONT)
+            return False
+        if role in ("keeper", "coordinator"):
+            self._evidence.bereaved.update(census.jobs_of(pid))
+        return _signal(pid, signal.SIGKILL)
 
     def _host(self, chance):
         return chance.choice(list(self._ground.hosts.values()))
@@ -213,8 +215,8 @@ class Faults:
         return self._busy[what]
 
 
-def _kill(pid):
+def _signal(pid, number):
     with suppress(ProcessLookupError):
-        os.kill(pid, signal.SIGKILL)
+        os.kill(pid, number)
         return True
     return False

@@ -25,8 +25,9 @@ def drill(ground, seed, jobs):
 
     def work_in(project):
         while places.acquire(blocking=False) and (order := next(orders, None)):
-            evidence.cases.append(case := Case(order, project))
+            evidence.cases.append(case := Case(order, project, time.time()))
             user.see_through(case)
+            case.ended = time.time()
             if not case.job:
                 places.release()
             elif (count := next(done)) % 50 == 0:

@@ -1,9 +1,12 @@
 """A drill's figures, and the whole story for whoever has to find a fault."""
 
+import re
 import time
 from collections import Counter
 
 from tests.drill import checks
+
+_MOST_SUSPECTS = 3
 
 
 def figures(evidence, faults):
@@ -22,13 +25,35 @@ def figures(evidence, faults):
 
 def story(evidence, faults):
     for case in evidence.cases:
-        yield f"{case.order}\n  {case.job} exit {case.exit_status}\n  {case.runs}\n  {case.report}"
-        yield from (f"  {part.order.name}: {part.runs}" for part in case.parts)
+        yield from _facts(case)
     for command, words in evidence.complaints:
         yield f"{command}\n{words}"
-    for began, ended, name in sorted(faults):
-        clock = time.strftime("%H:%M:%S", time.gmtime(began))
-        yield f"{clock}.{int(began % 1 * 1000):03} {name} for {ended - began:.1f} s"
+    yield from map(_fault, sorted(faults))
+
+
+def of_suspects(evidence, faults, violations):
+    """The story of the first few jobs with a violation, for a log that is all one will have."""
+    names = set(re.findall(r"(?m)^job\d+", "\n".join(violations)))
+    for case in [case for case in evidence.cases if case.order.name in names][:_MOST_SUSPECTS]:
+        yield from _facts(case)
+        said = [pair for pair in evidence.complaints if pair[0].startswith(f"{case.order.name}:")]
+        yield from (f"  {command}\n{words[-600:]}" for command, words in dict.fromkeys(said))
+        yield f"  it was sent at {_clock(case.began)}"
+        yield from (_fault(f) for f in sorted(faults) if f[1] > case.began and f[0] < case.ended)
+
+
+def _facts(case):
+    yield f"{case.order}\n  {case.job} exit {case.exit_status}\n  {case.runs}\n  {case.report}"
+    yield from (f"  {part.order.name}: {part.runs}" for part in case.parts)
+
+
+def _fault(fault):
+    began, ended, name = fault
+    return f"{_clock(began)} {name} for {ended - began:.1f} s"
+
+
+def _clock(moment):
+    return time.strftime("%H:%M:%S", time.gmtime(moment)) + f".{int(moment % 1 * 1000):03}"
 
 
 def _reception(case):

@@ -118,7 +118,8 @@ def remark_on_outputs(report: JobReport, *, has_any: bool) -> str | None:
     if elsewhere:
         remarks.append(
             f"the job seems to have written {', '.join(elsewhere[:_MOST_NAMED])} on "
-            f"{report.hosts[0]}, and only what it writes by a relative path is fetched"
+            f"{next(iter(report.hosts), 'its host')}, "
+            "and only what it writes by a relative path is fetched"
         )
     return "; ".join(remarks) or None
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -70,17 +71,23 @@ def save(job: KnownJob) -> KnownJob:
 
 
 def update(job: KnownJob, report: JobReport) -> KnownJob:
-    """Keep the host's latest report. Failing to, on a full disk, is no reason to stop."""
-    updated = job._replace(report=report)
-    if "." in job.id or job.is_cleaned:  # a trial is found through its sweep
-        return updated
-    try:
-        stored = load(job.id) or job  # which keeps its target, if it was reached by another
-        if stored.report != report:
+    """Keep the host's latest report, unless the job has been taken off the list meanwhile."""
+    with suppress(OSError):  # a full disk is no reason to stop
+        # The stored job keeps its target, if it was reached by another.
+        if (stored := load(job.id)) and stored.report != report:
             save(stored._replace(report=report))
-    except OSError:
-        pass
-    return updated
+    return job._replace(report=report)
+
+
+def add(job: KnownJob, report: JobReport) -> KnownJob:
+    """Do as `update` does, for a job that may be new here."""
+    if known := load(job.id):
+        return update(known, report)
+    job = job._replace(report=report)
+    with suppress(OSError):
+        if "." not in job.id:  # a trial is found through its sweep
+            save(job)
+    return job
 
 
 def forget(*job_ids: str) -> None:

@@ -44,7 +44,7 @@ def settle(job: KnownJob) -> KnownJob:
         with backends.connect(successor.target) as destination:
             if destination.agent.host.has_arrived(successor.id):
                 for report in destination.status([successor.id]):
-                    successor = index.update(successor, report)
+                    successor = index.add(successor, report)
             else:
                 index.forget(successor.id)
                 successor = None

@@ -67,7 +67,7 @@ def adopt(report: JobReport, host: Target, pool: Target | None) -> KnownJob:
     new = KnownJob(
         report.id, report.submitted, host, pool=pool if report.nodes or report.parts else None
     )
-    return index.update(index.load(new.id) or new, report)._replace(target=host)
+    return index.add(new, report)._replace(target=host)
 
 
 def await_stop(job: KnownJob, say: Callable[[str], None] = lambda _: None) -> KnownJob:

@@ -16,7 +16,7 @@ from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.topology import SECRET, Endpoint
 from gpuferry.core.rpc.dispatch import Dispatcher
 from gpuferry.core.rpc.protocol import CREDIT, Connection
-from gpuferry.core.system.errors import LinkLost
+from gpuferry.core.system.errors import LinkLost, NoSuchJob
 from gpuferry.core.system.threads import in_background
 
 DIALLING_S = 5
@@ -27,7 +27,9 @@ _NONCE_BYTES, _PROOF_BYTES = 16, 32
 
 
 def secret_of(job: Job) -> bytes:
-    return job.secrets()[SECRET].encode()
+    if secret := job.secrets().get(SECRET):
+        return secret.encode()
+    raise NoSuchJob(f"job {job.id} has ended")  # and its secrets are deleted
 
 
 def silence_s(job: Job) -> float:

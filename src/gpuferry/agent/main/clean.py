@@ -64,7 +64,7 @@ def clean(
             if controller_of(parts[0]).has_child_jobs(parts[0]):
                 return "a job that it submitted works in its folder"
             if name in needed:
-                return "another job is starting from it"
+                return "a job that is starting needs it"
             if not force and any(pins.is_followed(part.path) for part in parts):
                 return "its logs are being read"
             return None if force else _has_unfetched(parts, BlobStore(root))

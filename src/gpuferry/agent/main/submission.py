@@ -56,7 +56,9 @@ class SubmitCalls:
         request = Plan.from_json(plan)
         read_facts = self._schedulers[request.scheduler].on_facts
         with self._receiving(channel, request.id) as intake:
-            self._pins.add(trees=request.cargo.trees, blobs=request.blobs, jobs=request.after)
+            # Its own id too: a job that is then refused must not be listed for cleaning.
+            jobs = [request.id, *request.after]
+            self._pins.add(trees=request.cargo.trees, blobs=request.blobs, jobs=jobs)
             intake.receive_unasked()
             if (current := read_facts(channel)) not in (planned_for, None):
                 return {"facts": current}

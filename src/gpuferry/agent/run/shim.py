@@ -6,6 +6,7 @@ has ended. Forked from the supervisor, it shares that process's lock on the GPU 
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import signal
@@ -28,7 +29,10 @@ _TICK_S = 0.5
 
 
 def start(job: Job, attempt: Attempt, launch: Launch, streams: Streams) -> None:
-    """Fork the shim, and return once it has started the job or found it started."""
+    """Fork the shim, and return once it has started the job or found it started.
+
+    A shim that cannot record the start, as on a full disk, passes its error on to this process.
+    """
     started, announce = os.pipe()
     if os.fork() == 0:
         try:
@@ -38,8 +42,10 @@ def start(job: Job, attempt: Attempt, launch: Launch, streams: Streams) -> None:
         finally:
             os._exit(0)
     os.close(announce)
-    os.read(started, 1)
+    error_number = os.read(started, 1)
     os.close(started)
+    if error_number:
+        raise OSError(ord(error_number), os.strerror(ord(error_number)))
     streams.close_piped_input()
 
 
@@ -78,7 +84,11 @@ class Shim:
         """Run the attempt to its end. `spawn` starts the job as a child, and returns its id."""
         kills = processes.out_of_memory_kills()
         start = Start(Process.current(), self._keyboard.address, time.monotonic(), kills)
-        if not self._attempt.begin(start):
+        try:
+            if not self._attempt.begin(start):
+                return
+        except OSError as error:
+            os.write(announce, bytes([error.errno or errno.EIO]))
             return
         try:
             leader = spawn()

@@ -63,29 +63,31 @@ class Supervisor(JobRunner):
         self._allocation.check()
 
     def _run_attempts(self) -> Outcome:
-        outcome = self._watch(None) if self.attempt.start() else self._run_attempt()
+        outcome = self._watch(None) if self.attempt.start() else self._run_patiently()
         while self._allocation.deserves_retry(outcome) and self._allocation.can_run_again(outcome):
             why = outcome.reason or f"it exited with status {outcome.exit_code}"
             self.attempt = self.job.task.attempt(self.attempt.number + 1)
             most = self.job.plan.retries + 1
             self.note(f"{why}; starting attempt {self.attempt.number} of {most}")
-            outcome = self._run_again()
+            self.sleep(_PAUSE_BEFORE_RETRY_S)
+            outcome = self._run_patiently()
         # This can take seconds, which an allocation that is ending does not have.
         if outcome.state != State.TIMEOUT and not self._allocation.deserves_retry(outcome):
             self._drop_unchanged_outputs(self.attempt.number - 1)
         return outcome
 
-    def _run_again(self) -> Outcome:
-        """Run the next attempt. A full disk may have ended the last, and gets time to clear."""
+    def _run_patiently(self) -> Outcome:
+        """Run an attempt. A job that has run or queued gives a full disk time to clear."""
+        may_wait = self.status.started or self.status.state == State.QUEUED
         deadline = time.monotonic() + _FULL_DISK_PATIENCE_S
         while True:
-            self.sleep(_PAUSE_BEFORE_RETRY_S)
             try:
                 return self._run_attempt()
             except OSError as error:
                 is_passing = error.errno in DISK_FULL and time.monotonic() < deadline
-                if self.attempt.start() or not is_passing:
+                if self.attempt.start() or not (may_wait and is_passing):
                     raise
+            self.sleep(_PAUSE_BEFORE_RETRY_S)
 
     def _run_attempt(self) -> Outcome:
         if is_next_step := bool(self.job.plan.after) and not self.status.started:
@@ -99,6 +101,7 @@ class Supervisor(JobRunner):
             pipelines.wait_for_turn(self)
         if self.status.started:
             self._keep_last_outputs()
+        self.pause(0)  # whoever asked it to stop before it had a supervisor has declared it ended
         self._allocation.acquire()
         if not (self.status.started and os.geteuid() == 0):  # root may have written there itself
             with self.job.task.supervisor.beating():

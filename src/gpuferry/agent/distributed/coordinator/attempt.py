@@ -29,7 +29,7 @@ from gpuferry.agent.store.samples import Sampler
 from gpuferry.core.model.state import CANCEL, INTERRUPT, KILL, Outcome, State
 from gpuferry.core.model.topology import CHIEF, EVALUATOR, WORKER, TaskId, place_tasks, workers_on
 from gpuferry.core.system import processes
-from gpuferry.core.system.errors import FerryError, from_host_failure
+from gpuferry.core.system.errors import FerryError, NoSuchJob, from_host_failure
 from gpuferry.core.system.quantities import count_of
 from gpuferry.core.system.this_agent import host_name
 from gpuferry.core.system.waiting import Wakeup, duration_s
@@ -51,7 +51,10 @@ class _Stopped(Exception):
 def coordinate(root: str, job_id: str) -> NoReturn:
     processes.set_name("ferry-coordinate")
     job = Job.open(Root(Path(root)), job_id)
-    outcome = _Coordinator(job).run()
+    try:
+        outcome = _Coordinator(job).run()
+    except NoSuchJob:  # it was ended from outside as this process started
+        outcome = Outcome(State.CANCELLED)
     if outcome.reason:
         try:
             job.task.write_using_ballast(job.task.last_attempt().cause_record, outcome._asdict())

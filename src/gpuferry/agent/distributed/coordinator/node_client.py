@@ -59,6 +59,7 @@ class NodeClient:
         self.is_lost = False  # it was connected in this attempt, and whatever ran there is gone
         self.clock_ahead_s = -math.inf  # by the report that came quickest
         self._job = job
+        self._secret = peers.secret_of(job)
         self._attempt = attempt
         self._log = log
         self._on_news = on_news
@@ -95,13 +96,13 @@ class NodeClient:
             raise NodeLost(self) from None
 
     def _stay_connected(self) -> None:
-        secret, silence_s = peers.secret_of(self._job), peers.silence_s(self._job)
+        silence_s = peers.silence_s(self._job)
         while not (endpoint := locate(self._job, self.endpoint)):
             time.sleep(0.02 if time.time() - self._job.plan.submitted < 60 else _REDIAL_S)
         self.endpoint, tried_since = endpoint, time.monotonic()
         while not self.is_lost:
             try:
-                peer = peers.dial(endpoint, secret, silence_s)
+                peer = peers.dial(endpoint, self._secret, silence_s)
                 problem = self._until_it_breaks(peer)
             except LinkLost as error:
                 problem = error.message
