@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.bed.disks import SmallDisk
 from tests.bed.waiting import eventually
 from tests.distributed.scripts import assert_gates_work, heard, nothing_is_left, said, write_job
 
@@ -110,3 +111,27 @@ def test_a_node_that_cannot_make_its_folder_at_first_tries_again(lab, slurm):
     eventually((slurm.login.root / "errors.log").exists)
     (slurm.login.root / "jobs" / f"{job}n1").unlink()
     lab.ferry("wait", job)
+
+
+def test_nodes_that_start_on_a_full_disk_wait_for_room(lab):
+    with SmallDisk(lab.folder / "login" / "home", 16) as disk:
+        slurm, (gate, _), called = lab.cluster(), lab.gate(), lab.folder / "called"
+        waiting = f"touch {called}; until [ -e {gate} ]; do sleep .02; done"
+        slurm.wrap("srun", f'{waiting}; exec $real "$@"')
+        job = lab.detach("--nodes=2", "--launcher=none", "--", "true")
+        eventually(called.exists)
+        with disk.full():
+            gate.touch()
+            eventually((slurm.login.root / "errors.log").exists)
+        lab.ferry("wait", job)
+
+
+@pytest.mark.parametrize("failures, status", [(2, 0), (3, 125)])
+def test_a_step_that_slurm_does_not_start_is_tried_three_times(lab, slurm, failures, status):
+    count = f"$(grep -c ^srun {slurm.calls_log})"
+    slurm.wrap("srun", f'[ {count} -gt {failures} ] && exec $real "$@"; exit 1')
+    done = lab.ferry("run", "--nodes=2", "--launcher=none", "--", "true", status=status)
+    assert len(slurm.calls("srun")) == 3
+    if status:
+        assert "did not start all of them" in done.stderr and "ferry rerun" in done.stderr
+        assert lab.json("show", "latest")["state"] == "failed"

@@ -115,6 +115,8 @@ class _Coordinator:
             outcome = _outcome_of_loss(self._job, loss)
         except TooFewNodes as shortage:
             outcome = self._job.lost(shortage.message)
+            if not self._has_ever_run:  # so there is nothing to resume
+                outcome = outcome._replace(state=State.FAILED, hint=f"ferry rerun {self._job.id}")
         except Exception as failure:
             error = from_host_failure(failure, host_name())
             outcome = Outcome(State.FAILED, None, self._job.redact(error.message), error.hint)

@@ -30,13 +30,16 @@ _STEP = (
     *("--mpi=none", "--cpu-bind=none", "--job-name=ferry", "--chdir=/", "--input=none"),
 )
 _OF_THE_FIRST_COMPONENT = ("SLURM_MEM_PER_", "SLURM_CPUS_PER_", "SLURM_GPUS", "SLURM_TRES_PER_")
+_STEPS_STARTED = "steps-started"
+# A busy or restarting controller fails `srun` now and then.
+_TRY_THREE_TIMES = '"$@" || { sleep 1; "$@"; } || { sleep 3; "$@"; } || : >"$0"'
 
 
 def forget_nodes(job: Job) -> None:
     """Reset the nodes of an earlier allocation, whose folders are used again."""
     _cancel_elastic_jobs(job)
     membership.forget_nodes(job)
-    for name in ("nodes.json", STEP_FAILURE):
+    for name in ("nodes.json", _STEPS_STARTED, STEP_FAILURE):
         (job.path / name).unlink(missing_ok=True)
 
 
@@ -48,9 +51,11 @@ def dismiss_nodes(job: Job) -> None:
 def start_nodes(job: Job, note: Callable[[str], None]) -> None:
     """Start the nodes, unless this allocation has done so already."""
     topology, batch = job.plan.topology, job.plan.slurm_request
-    token = os.urandom(8).hex()
-    if not records.create(job.path / "nodes.json", {"token": token, "annexes": []}):
+    if (job.path / _STEPS_STARTED).exists():
         return
+    # A supervisor that is killed here leaves its token. A node that is started twice runs once.
+    records.create(job.path / "nodes.json", {"token": os.urandom(8).hex(), "annexes": []})
+    token = (records.read(job.path / "nodes.json") or {})["token"]
 
     def command(first: int) -> list[str]:
         return agent_command("node", str(job.root.path), job.id, token, str(first))
@@ -63,6 +68,7 @@ def start_nodes(job: Job, note: Callable[[str], None]) -> None:
             part.append(f"--cpus-per-task={cpus}")
         step = ["srun", *part, f"--nodes={count}", f"--ntasks={count}", *_STEP, *command(first)]
         _run_step(step, job.path / STEP_FAILURE, is_the_first=group == 0)
+    (job.path / _STEPS_STARTED).touch(0o600)
     annexes = []
     for number in range(topology.nodes, topology.most_nodes):
         try:
@@ -75,13 +81,13 @@ def start_nodes(job: Job, note: Callable[[str], None]) -> None:
 
 
 def _run_step(step: list[str], mark: Path, *, is_the_first: bool) -> None:
-    """Start a step. If it fails, `mark` tells the coordinator not to wait for its nodes."""
+    """Start a step. If it keeps failing, `mark` tells the coordinator not to wait for its nodes."""
     variables = {
         name: value
         for name, value in os.environ.items()
         if is_the_first or not name.startswith(_OF_THE_FIRST_COMPONENT) or "_HET_GROUP_" in name
     }
-    command = ["sh", "-c", '"$@" || : >"$0"', str(mark), *step]
+    command = ["sh", "-c", _TRY_THREE_TIMES, str(mark), *step]
     subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL, start_new_session=True)
 
 
