@@ -64,6 +64,8 @@ def _many_files(lab: Lab, root: Path) -> Iterator[Figure]:
     files.remove(lab.project / "code")
     yield from _figures("100,000 files: first run", *first)
     yield from _figures("100,000 files: next run", *again)
+    for side, peak in (("client", first[1].client_mb), ("host", first[1].host_mb)):
+        yield Figure(f"100,000 files: memory of the {side}", peak, "MB", at_most=80)
 
 
 def _log(lab: Lab, root: Path) -> Iterator[Figure]:

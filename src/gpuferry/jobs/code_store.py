@@ -4,6 +4,8 @@ Content is stored once, compressed, under its hash. Large files are left to the 
 """
 
 import difflib
+import hashlib
+import heapq
 import io
 import os
 import zlib
@@ -36,12 +38,11 @@ def keep(digest: str, code: Tree, supplier: Supplier) -> None:
         if _path(digest).exists():
             return
         stored = _Stored()
-        new = [
-            row for row in _without_git(code) if _is_small(row[1]) and row[1].content not in stored
-        ]
-        new.sort(key=lambda row: (not row[0].endswith(_SOURCE_SUFFIXES), row[1].size))
+        new = (r for r in _without_git(code) if _is_small(r[1]) and r[1].content not in stored)
         room = _MOST_NEW_BYTES
-        for _, entry in new[:_MOST_NEW_FILES]:
+        for _, entry in heapq.nsmallest(
+            _MOST_NEW_FILES, new, key=lambda r: (not r[0].endswith(_SOURCE_SUFFIXES), r[1].size)
+        ):
             if (room := room - entry.size) >= 0:
                 _add(entry.content, supplier)
         _add(digest, supplier)
@@ -153,21 +154,18 @@ def _without_git(code: Tree) -> Iterator[tuple[str, Entry]]:
 
 
 def _add(digest: str, supplier: Supplier) -> None:
-    with suppress(FerryError):
-        packer = zlib.compressobj(1)
-        packed: list[bytes] = []
-        chunks = supplier.source(digest)(0)
-        if (
-            files.digest_and_size(tap(chunks, lambda c: packed.append(packer.compress(c))))[0]
-            != digest
-        ):
-            return
-        temporary = tempfiles.name_for(files.private_folder(_path(digest).parent) / digest)
-        try:
-            temporary.write_bytes(b"".join(packed) + packer.flush())
+    temporary = tempfiles.name_for(files.private_folder(_path(digest).parent) / digest)
+    packer, hasher = zlib.compressobj(1), hashlib.sha256()
+    try:
+        with open(temporary, "wb") as file:
+            file.writelines(map(packer.compress, tap(supplier.source(digest)(0), hasher.update)))
+            file.write(packer.flush())
+        if hasher.hexdigest() == digest:
             temporary.replace(_path(digest))
-        finally:
-            temporary.unlink(missing_ok=True)
+    except FerryError:  # the file has gone
+        pass
+    finally:
+        temporary.unlink(missing_ok=True)
 
 
 def _load(digest: str) -> bytes | None:

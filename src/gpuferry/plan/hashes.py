@@ -21,45 +21,67 @@ _DIGEST_BYTES = 32
 
 
 class Hashes:
-    """The hashes of the files under one folder, by their versions.
+    """The hashes of some files under one folder, by their places in a list of their versions.
 
     A project can have many files, so the cache is two arrays: sorted versions, and their hashes.
     Private keys are left out of it, so each launch reads them and recognises them again.
     """
 
-    def __init__(self, top: Path) -> None:
-        self._path = homes.cache_folder() / "hashes" / files.digest_of(bytes(top))[:24]
-        self._versions, self._digests = array("q"), b""
-        with suppress(OSError), open(self._path, "rb") as file:
-            count, rest = divmod(os.fstat(file.fileno()).st_size, 8 + _DIGEST_BYTES)
-            if not rest:
-                self._versions.fromfile(file, count)
-                self._digests = file.read()
+    def __init__(self, top: Path, versions: Sequence[int]) -> None:
+        self.unknown = array("L")  # the places of the files that have to be read
+        self._path = _cache_path(top)
+        self._versions = array("q", versions)
+        self._digests = bytearray(len(versions) * _DIGEST_BYTES)
+        cached_versions, cached_digests = self._load()
+        for place, version in enumerate(versions):
+            found = bisect_left(cached_versions, version)
+            if found < len(cached_versions) and cached_versions[found] == version:
+                self._digests[_span(place)] = cached_digests[_span(found)]
+            else:
+                self.unknown.append(place)
+        self._is_stale = bool(self.unknown) or len(cached_versions) != len(versions)
 
-    def find(self, version: int) -> str | None:
-        place = bisect_left(self._versions, version)
-        if version == UNTRUSTED or self._versions[place : place + 1].tolist() != [version]:
-            return None
-        return self._digests[place * _DIGEST_BYTES : (place + 1) * _DIGEST_BYTES].hex()
+    def __getitem__(self, place: int) -> str:
+        return self._digests[_span(place)].hex()
 
-    def save(self, versions: Sequence[int], digests: Sequence[str]) -> None:
-        """Replace the cache with these, except for the versions that are `UNTRUSTED`."""
-        earlier, self._versions, self._digests = self._versions, array("q"), b""
-        # One number for each pair takes half the memory of sorting by a key.
-        pairs = sorted(v << 32 | place for place, v in enumerate(versions) if v != UNTRUSTED)
-        if (current := array("q", (pair >> 32 for pair in pairs))) == earlier:
+    def add(self, place: int, digest: str, *, is_key: bool) -> None:
+        self._digests[_span(place)] = bytes.fromhex(digest)
+        if is_key:
+            self._versions[place] = UNTRUSTED
+
+    def save(self) -> None:
+        """Replace the cache with these hashes, except for the versions that are `UNTRUSTED`."""
+        if not self._is_stale:
             return
+        # One number for each pair takes half the memory of sorting by a key.
+        pairs = sorted(v << 32 | place for place, v in enumerate(self._versions) if v != UNTRUSTED)
         temporary = tempfiles.name_for(self._path)
         with suppress(OSError):
             files.private_folder(self._path.parent)
             with open(temporary, "wb") as file:
-                file.write(current)
-                file.writelines(bytes.fromhex(digests[pair % 2**32]) for pair in pairs)
+                file.write(array("q", (pair >> 32 for pair in pairs)))
+                file.writelines(self._digests[_span(pair % 2**32)] for pair in pairs)
             temporary.replace(self._path)
         temporary.unlink(missing_ok=True)
 
-    def forget(self) -> None:
-        self._path.unlink(missing_ok=True)
+    def _load(self) -> tuple[Sequence[int], bytes]:
+        with suppress(OSError), open(self._path, "rb") as file:
+            count, rest = divmod(os.fstat(file.fileno()).st_size, 8 + _DIGEST_BYTES)
+            if not rest:
+                return array("q", file.read(8 * count)), file.read()
+        return (), b""
+
+
+def forget(top: Path) -> None:
+    _cache_path(top).unlink(missing_ok=True)
+
+
+def _cache_path(top: Path) -> Path:
+    return homes.cache_folder() / "hashes" / files.digest_of(bytes(top))[:24]
+
+
+def _span(place: int) -> slice:
+    return slice(place * _DIGEST_BYTES, (place + 1) * _DIGEST_BYTES)
 
 
 def read(path: str, size: int, advance: Callable[[int], None]) -> tuple[str, bool]:

@@ -3,7 +3,7 @@
 import os
 import shlex
 import threading
-from array import array
+from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -20,7 +20,7 @@ from gpuferry.link import transfer
 from gpuferry.link.client import AgentClient
 from gpuferry.plan import containers, hashes, homes, ignores, listing
 from gpuferry.plan.git_cache import GitCache
-from gpuferry.plan.hashes import UNTRUSTED, Hashes, version_of
+from gpuferry.plan.hashes import Hashes, version_of
 from gpuferry.plan.listing import CREDENTIAL, IGNORED, OUTSIDE, Listing
 from gpuferry.plan.program import SHELL
 from gpuferry.plan.repository import Repository
@@ -55,7 +55,7 @@ class Packer:
         self._project = Path()
         self.code: tree.Tree = {}
         self._new: set[str] = set()  # the hashes of files that no host is likely to have
-        self._hashes: list[Hashes] = []
+        self._hashed_folders: list[Path] = []
         self._data_sets: dict[str, DataSet] = {}  # by their trees
         self._hosts: list[AgentClient] = []
 
@@ -116,10 +116,13 @@ class Packer:
         return tree.decode(b"".join(self.source(digest)(0)))
 
     def add_file(self, path: Path) -> str:
-        info, cache = os.stat(path), Hashes(path)
-        version = version_of(path.name, info)
-        digest = cache.find(version) or hashes.read(str(path), info.st_size, lambda _: None)[0]
-        cache.save([version], [digest])
+        info = os.stat(path)
+        cache = Hashes(path, [version_of(path.name, info)])
+        if cache.unknown:
+            digest, is_key = hashes.read(str(path), info.st_size, lambda _: None)
+            cache.add(0, digest, is_key=is_key)
+            cache.save()
+        digest = cache[0]
         self._files[digest] = (str(path), info.st_size)
         return digest
 
@@ -176,8 +179,8 @@ class Packer:
 
     def distrust(self, digest: str) -> str:
         """Forget all hashes, after a file turned out not to match its own. Return that file."""
-        for cache in self._hashes:
-            cache.forget()
+        for folder in self._hashed_folders:
+            hashes.forget(folder)
         for data in self._data_sets.values():
             data.forget()
         return self.path_of(digest) or "a file"
@@ -186,7 +189,7 @@ class Packer:
         """Return the place and size of a file on this machine that has this hash."""
         if digest in self._files:
             return self._files[digest]
-        if path := self._code_paths_by_hash.get(digest):
+        if path := self._code_path_of(digest):
             return f"{self._project}/{path}", self.code[path].size
         in_data = (
             data.find(digest, only_large=only_large)
@@ -195,9 +198,20 @@ class Packer:
         )
         return next(filter(None, in_data), None)
 
+    def _code_path_of(self, digest: str) -> str | None:
+        paths = self._code_files_by_hash
+        place = bisect_left(paths, digest, key=self._hash_at)
+        is_found = place < len(paths) and self._hash_at(paths[place]) == digest
+        return paths[place] if is_found else None
+
     @cached_property
-    def _code_paths_by_hash(self) -> dict[str, str]:
-        return {entry.content: path for path, entry in self.code.items() if entry.kind == tree.FILE}
+    def _code_files_by_hash(self) -> list[str]:
+        """The paths in the order of their hashes, which takes a sixth of a dictionary's memory."""
+        paths = (path for path, entry in self.code.items() if entry.kind == tree.FILE)
+        return sorted(paths, key=self._hash_at)
+
+    def _hash_at(self, path: str) -> str:
+        return self.code[path].content
 
     def _leave_out(self, paths: dict[str, str], spec: Spec) -> None:
         self.left_out.update(paths)
@@ -218,28 +232,25 @@ class Packer:
         """Return the listing's entries with their hashes. Private keys move to its `left_out`."""
         for warning in listed.warnings:
             self.reporter.warn(warning)
-        cache, entries, versions = Hashes(top), listed.entries, listed.versions
-        digests = [cache.find(version) or "" for version in versions]
-        unread = array("L", (place for place, digest in enumerate(digests) if not digest))
-        size = sum(entries[listed.files[place]].size for place in unread)
+        cache, entries = Hashes(top, listed.versions), listed.entries
+        size = sum(entries[listed.files[place]].size for place in cache.unknown)
         with self.reporter.progress("reading", size) as advance:
-            for place in unread:
+            for place in cache.unknown:
                 path = listed.files[place]
                 local, size = f"{top}/{path}", entries[path].size
-                digests[place], is_key = hashes.read(local, size, advance)
-                if is_key:
-                    versions[place] = UNTRUSTED
+                digest, is_key = hashes.read(local, size, advance)
+                cache.add(place, digest, is_key=is_key)
                 if is_key and not (ignores.may_quote_a_key(path) or path in listed.asked_for):
                     del entries[path]
                     listed.left_out[path] = CREDENTIAL
                 elif len(self._new) < _MOST_UNASKED:
-                    self._new.add(digests[place])
-                    self._files[digests[place]] = (local, size)
-        cache.save(versions, digests)
-        self._hashes.append(cache)
-        for path, digest in zip(listed.files, digests, strict=True):
+                    self._new.add(digest)
+                    self._files[digest] = (local, size)
+        cache.save()
+        self._hashed_folders.append(top)
+        for place, path in enumerate(listed.files):
             if path in entries:
-                entries[path] = tree.Entry(*entries[path][:-1], digest)
+                entries[path] = tree.Entry(*entries[path][:-1], cache[place])
         return entries
 
     def _as_unix_text(self, script: Path, entry: tree.Entry) -> tree.Entry:
