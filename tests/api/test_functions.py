@@ -425,6 +425,7 @@ def test_what_the_worker_wrote_stays_its_output_when_the_user_writes_there_too(l
         ("results/score", "score"),
         ("sent", "edit"),
     ]
+    assert list(lab.runs.glob("*/.ferry/job.json"))  # although the program was ending by then
 
 
 def test_the_next_worker_has_the_files_that_earlier_calls_wrote(lab, gpu6):

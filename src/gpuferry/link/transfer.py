@@ -140,7 +140,7 @@ class Downloader:
                 content, start = memoryview(pack)[start : start + report.size], start + report.size
                 if request.path in self._hashers:
                     os.unlink(staged)
-                files.write_small(staged, content, 0o600)
+                files.write_small(staged, content, report.mode & 0o777 | 0o600, report.mtime_ns)
                 digest = files.digest_of(content)
             self._advance(report.size)
             yield _verified(request.path, staged, report, digest)

@@ -72,7 +72,8 @@ def _outputs(job: Job, store: BlobStore) -> Outputs:
     changed = {path for path in candidates if path not in on_the_way_to_mounts and differs(path)}
     not_its_own = {**job.task.built(), **job.task.borrowed()}
     changed -= {p for p, entry in not_its_own.items() if p in changed and entry.is_like(present[p])}
-    changed.update([parent for path in changed for parent in tree.parents(path)])
+    folders = {path.rpartition("/")[0] for path in changed} - {""}
+    changed.update(folders, *map(tree.parents, folders))
     return Outputs(
         {path: present[path] for path in sorted(changed)},
         {path: scan.ctimes_ns[path] for path in changed if present[path].kind == tree.FILE},

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from typing import Any, Callable, Iterable, Sequence, TypeVar
+from typing import Callable, Generic, Iterable, Sequence, TypeVar
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -15,20 +15,33 @@ def in_background(action: Callable[..., object], *arguments: object) -> threadin
     return thread
 
 
+class Background(Generic[_Result]):
+    """A function that runs meanwhile. Unlike an executor's, it can start while Python exits."""
+
+    def __init__(self, action: Callable[..., _Result], *arguments: object) -> None:
+        self._error: Exception | None = None
+        self._thread = in_background(self._run, action, arguments)
+
+    def wait(self) -> None:
+        self._thread.join()
+
+    def result(self) -> _Result:
+        """Wait for the function, and return its result or raise its error."""
+        self.wait()
+        if self._error:
+            raise self._error
+        return self._result
+
+    def _run(self, action: Callable[..., _Result], arguments: Sequence[object]) -> None:
+        try:
+            self._result = action(*arguments)
+        except Exception as error:
+            self._error = error
+
+
 def side_by_side(action: Callable[[_Item], _Result], items: Iterable[_Item]) -> Sequence[_Result]:
     """Call `action` on all items at once. Return the results in order, or raise the first error."""
-    items = list(items)
-    results: list[Any] = [None] * len(items)
-
-    def run(index: int) -> None:
-        try:
-            results[index] = action(items[index])
-        except Exception as error:
-            results[index] = error
-
-    for thread in [in_background(run, index) for index in range(len(items))]:
-        thread.join()
-    for result in results:
-        if isinstance(result, Exception):
-            raise result
-    return results
+    calls = [Background(action, item) for item in items]
+    for call in calls:
+        call.wait()
+    return [call.result() for call in calls]

@@ -120,8 +120,6 @@ class OutputDir:
         if twin != path and os.path.exists(target) and (self.folder / twin).samefile(target):
             raise FerryError(f"this filesystem cannot tell it from {twin}")
         mode = entry.mode & 0o777 | 0o400
-        os.chmod(staged, mode)
-        os.utime(staged, ns=(entry.mtime_ns, entry.mtime_ns))
         try:
             os.replace(staged, target)
         except IsADirectoryError:
@@ -133,7 +131,12 @@ class OutputDir:
             os.replace(temporary, target)
             os.unlink(staged)
         self._touched.add(path.rpartition("/")[0])
-        self._note(path, entry, ctime_ns)
+        here = os.lstat(target)
+        if (here.st_mode & 0o777, here.st_mtime_ns) != (mode, entry.mtime_ns):  # most have them
+            os.chmod(target, mode)
+            os.utime(target, ns=(entry.mtime_ns, entry.mtime_ns))
+            here = os.lstat(target)
+        self._note(path, entry, ctime_ns, here)
 
     def put_folder(self, path: str) -> None:
         target = self.place(path)
@@ -152,7 +155,7 @@ class OutputDir:
         if os.path.lexists(target) and not self.holds_earlier_version(path):
             raise FerryError(f"{target} is there already")
         replace_link(target, leads_to)
-        self._note(path, Entry(tree.LINK), None)
+        self._note(path, Entry(tree.LINK), None, target.lstat())
 
     def commit(self) -> None:
         """Make what has landed survive a power cut, and remember it."""
@@ -170,12 +173,9 @@ class OutputDir:
     def is_vacant(self, path: str) -> bool:
         """Say whether a file can go to `path` without meeting anything."""
         try:
-            os.lstat(self._target(path))
-        except FileNotFoundError:
-            return True
+            return not os.access(self._target(path), os.F_OK, follow_symlinks=False)
         except FerryError:
             return False
-        return False
 
     def place(self, path: str) -> Path:
         """Return where a path goes, after making its folders, none of which may be a link."""
@@ -193,8 +193,7 @@ class OutputDir:
             self._placed.add(folder)
         return f"{self.folder}/{path}"
 
-    def _note(self, path: str, entry: Entry, ctime_ns: int | None) -> None:
-        here = os.lstat(f"{self.folder}/{path}")
+    def _note(self, path: str, entry: Entry, ctime_ns: int | None, here: os.stat_result) -> None:
         self._landed[path] = FetchedFile(
             entry.size,
             entry.mtime_ns,

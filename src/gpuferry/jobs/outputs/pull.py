@@ -3,7 +3,7 @@
 import fcntl
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count
@@ -16,6 +16,7 @@ from gpuferry.core.rpc.supply import Advance
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import DISK_FULL, FerryError
 from gpuferry.core.system.quantities import format_size
+from gpuferry.core.system.threads import Background
 from gpuferry.jobs.index import KnownJob, whole_id
 from gpuferry.jobs.outputs.output_dir import (
     OutputDir,
@@ -231,19 +232,29 @@ class Pull:
                 f"the outputs need {format_size(needed)}, and {format_size(free)} is free here",
                 f"ferry pull {self._job.id} --to DIR, or with a GLOB; they are safe on the host",
             )
-        batch: list[Download] = []
-        batch_bytes = 0
         with self._reporter.progress("fetching", total) as advance:
             downloader = Downloader(self._staging, self._destination.folder, advance)
-            for item in downloader.fetch(self._agent, self.source, self.wanted):
+            self._land_in_batches(downloader.fetch(self._agent, self.source, self.wanted))
+        if self.wanted:
+            raise FerryError("a file transfer broke off", f"ferry pull {self._job.id}")
+
+    def _land_in_batches(self, downloads: Iterable[Download]) -> None:
+        """Sync each batch and put it in place while the next one arrives."""
+        batch: list[Download] = []
+        batch_bytes = 0
+        landing: Background[None] | None = None
+        try:
+            for item in downloads:
                 batch.append(item)
                 batch_bytes += self.wanted[item.path].size
                 if len(batch) >= _BATCH_FILES or batch_bytes >= _BATCH_BYTES:
-                    self._land(batch)
-                    batch, batch_bytes = [], 0
+                    if landing:
+                        landing.result()
+                    landing, batch, batch_bytes = Background(self._land, batch), [], 0
+        finally:
+            if landing:
+                landing.result()
         self._land(batch)
-        if self.wanted:
-            raise FerryError("a file transfer broke off", f"ferry pull {self._job.id}")
 
     def _land(self, batch: Sequence[Download]) -> None:
         files.sync_all([item.staged for item in batch if item.entry])

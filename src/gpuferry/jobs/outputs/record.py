@@ -14,6 +14,7 @@ from typing import NamedTuple
 from gpuferry.core.model.report import JobReport, TrialReport
 from gpuferry.core.system import files, records, tempfiles
 from gpuferry.core.system.errors import DISK_FULL, FerryError, NoSuchJob
+from gpuferry.core.system.threads import Background
 from gpuferry.jobs import diagnosis, index, pool_sweeps, views
 from gpuferry.jobs.follow import Follower, Sink, report_note, write_all
 from gpuferry.jobs.index import KnownJob
@@ -111,9 +112,8 @@ def fetch(agent: AgentClient, job: KnownJob) -> None:
 
 def _fetch(agent: AgentClient, job: KnownJob) -> None:
     folder, rows = _make_folder(job), []
-    with ThreadPoolExecutor(1) as meanwhile:
-        metrics = None if job.is_sweep else meanwhile.submit(agent.metrics, job.id)
-        report = _fetch_logs(agent, job, folder)
+    metrics = None if job.is_sweep else Background(agent.metrics, job.id)
+    report = _fetch_logs(agent, job, folder)
     if report.is_active:  # a scheduler has started it again
         return
     job = job._replace(report=report)
