@@ -107,3 +107,17 @@ def test_a_retry_waits_for_the_full_disk_that_failed_the_last_attempt(lab, disk)
         while time.monotonic() < until:
             disk.fill()
     assert lab.json("wait", job)[0]["attempt"] == 2
+
+
+def test_a_queued_job_waits_for_the_disk_that_is_full_when_its_turn_comes(lab, disk):
+    gate, wait = lab.gate()
+    lab.write("job.py", f"print()\n{wait}")
+    lab.first_line(first := lab.detach("job.py"))
+    lab.until(second := lab.detach("job.py"), "queued")
+    with disk.full():
+        gate.touch()
+        eventually(lambda: list(disk.path.glob(f".gpuferry/jobs/{first}/**/exit*")))
+        until = time.monotonic() + 2
+        while time.monotonic() < until:
+            disk.fill()
+    assert lab.json("wait", second)[0]["attempt"] == 1

@@ -81,6 +81,11 @@ def test_having_no_outputs_is_said_after_a_long_run(run_s, is_said):
     assert bool(ending.remark_on_outputs(report, has_any=False)) == is_said
 
 
+def test_files_written_elsewhere_are_named_also_for_a_job_that_had_no_host():
+    report = JobReport("j", State.CANCELLED, wrote_elsewhere=["/scratch/model"])
+    assert "/scratch/model on its host" in ending.remark_on_outputs(report, has_any=False)
+
+
 def test_a_job_has_its_grace_to_save(lab, gpu6):
     gate, wait = lab.gate()
     lab.write("job.py", SLOW_SAVE.format(wait=wait))

@@ -138,10 +138,7 @@ def as_recorded(job: KnownJob) -> KnownJob:
 def as_gone(job: KnownJob) -> KnownJob:
     """Return a job that its host does not have: it was cleaned, was purged, or never arrived."""
     report = saved.report if (saved := record.load(job.id)) else job.report
-    if report and report.is_active:
-        reason = f"its folder is gone from {job.target.address}"
-        report = report._replace(state=State.LOST, reason=reason)
-    return job._replace(report=report, is_cleaned=True)
+    return job._replace(report=report, is_cleaned=True).without_its_folder()
 
 
 def exit_status_of_cleaned(job: KnownJob, reporter: ConsoleReporter) -> int:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuferry.core.model.report import JobReport
+from gpuferry.core.model.state import State
 from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import FerryError, NewerFormat, UsageError
 from gpuferry.core.system.quantities import count_of
@@ -53,6 +54,13 @@ class KnownJob(NamedTuple):
     @property
     def is_distributed(self) -> bool:
         return bool(self.report and self.report.nodes)
+
+    def without_its_folder(self) -> "KnownJob":
+        """Return the job as it stands if its host does not have it: lost, unless it had ended."""
+        if not (self.report and self.report.is_active):
+            return self
+        reason = f"its folder is gone from {self.target.address}"
+        return self._replace(report=self.report._replace(state=State.LOST, reason=reason))
 
 
 class Stub(NamedTuple):

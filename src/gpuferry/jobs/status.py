@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from gpuferry import backends
 from gpuferry.backends.base import Backend
 from gpuferry.core.model.report import JobReport
-from gpuferry.core.model.state import State
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.quantities import format_duration
 from gpuferry.jobs import connections, index, migration
@@ -106,9 +105,7 @@ def ask(backend: Backend, jobs: Sequence[KnownJob]) -> list[KnownJob]:
         if job.id in reports:
             answered.append(index.update(job, reports[job.id]))
         elif job.report:
-            reason = f"its folder is gone from {job.target.address}"
-            lost = job.report._replace(state=State.LOST, reason=reason)
-            answered.append(job._replace(report=lost))
+            answered.append(job.without_its_folder())
         elif "." not in job.id and time.time() - job.submitted > _UNCONFIRMED_LASTS_S:
             index.forget(job.id)
     return answered
