@@ -205,3 +205,14 @@ def test_a_dry_run_shows_the_shape_and_starts_nothing(lab, pool):
     assert json.loads(done.stdout)["launcher"] == "torchrun" and "no strategy" in done.stderr
     assert not list(lab.folder.glob("*/home/.gpuferry/jobs/*"))
     assert "needs 4 hosts" in lab.ferry("run", "--nodes=4", "train.py", status=2).stderr
+
+
+def test_cleaning_one_host_leaves_a_job_that_has_a_part_on_another(lab, pool):
+    write_job(lab, "if index: open('only-on-b', 'w')")
+    lab.ferry("run", "--nodes=2", "--no-pull", "job.py")
+    chief, other = lab.json("show", "latest")["hosts"]
+    [kept] = lab.json("clean", "--on", chief)["kept"]
+    assert f"on {other}; use ferry clean --on {chief},{other} " in kept["reason"]
+    assert lab.json("pull", "latest")["files"] == ["worker-1/only-on-b"]
+    assert not lab.json("clean", "--on", other)["removed"]
+    assert lab.json("clean", "--on", f"{chief},{other}")["removed"] == [kept["id"]]

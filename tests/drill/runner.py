@@ -55,7 +55,7 @@ def _leftovers(ground):
         time.sleep(0.5)
     gpus = ground.lab.json("gpus", "--on", POOL)
     found += [f"GPU {gpu['index']} is {gpu['state']}" for gpu in gpus if gpu["state"] != "free"]
-    for target in TARGETS:
+    for target in reversed(TARGETS):  # the pool before its host, which keeps the pool's jobs
         status, account, stderr = ground.ferry("clean", "--json", "--on", target)
         kept = [{"id": f"on {target}", "reason": stderr}] if status else json.loads(account)["kept"]
         found += [f"job {job['id']}: {job['reason']}" for job in kept]

@@ -1,17 +1,19 @@
 """The client's part of `clean`: a job goes only once its record and outputs are safe here."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from gpuferry.backends.base import Backend
+from gpuferry.core.model.plan import HOST
 from gpuferry.core.system import files, tempfiles
 from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob
 from gpuferry.core.system.records import Json
 from gpuferry.jobs import index, status
 from gpuferry.jobs.connections import ConnectionPool
+from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import output_dir, pull, record, trials
 from gpuferry.jobs.outputs.output_dir import FetchedFile
 from gpuferry.jobs.reporter import Reporter
@@ -28,6 +30,13 @@ class Choices(NamedTuple):
     dry_run: bool
 
 
+class _Seen(NamedTuple):
+    """The hosts that have answered, and the nodes of distributed jobs whose folders they have."""
+
+    hosts: Collection[str]
+    nodes: Collection[str]
+
+
 def clean(target: Target, choices: Choices, reporter: Reporter) -> Json:
     """Clean each host of the target, and return what went and what stayed."""
     with ConnectionPool() as connection_pool:
@@ -38,9 +47,13 @@ def clean(target: Target, choices: Choices, reporter: Reporter) -> Json:
         )
         kept = {job["id"]: job["reason"] for each in previews.values() for job in each["kept"]}
         approved = []
+        seen = _Seen(
+            {host.address for host in previews},
+            {node for preview in previews.values() for node in preview.get("nodes", ())},
+        )
         for host, preview in previews.items():
             candidates = [job_id for job_id in preview["removed"] if job_id not in kept]
-            kept.update(_secure(candidates, hosts[host], host, target, choices))
+            kept.update(_secure(candidates, hosts[host], host, target, choices, seen))
             approved += candidates
         arguments = {**choices._asdict(), "approved": [job for job in approved if job not in kept]}
         answers = _ask_each({host: hosts[host] for host in previews}, reporter, arguments)
@@ -78,7 +91,12 @@ def _ask_each(
 
 
 def _secure(
-    job_ids: Sequence[str], backend: Backend, host: Target, target: Target, choices: Choices
+    job_ids: Sequence[str],
+    backend: Backend,
+    host: Target,
+    target: Target,
+    choices: Choices,
+    seen: _Seen,
 ) -> dict[str, str]:
     """Fetch the jobs' records and check their outputs here. Return why any of them has to stay."""
     pull_records: dict[str, list[Path]] = {}
@@ -92,8 +110,13 @@ def _secure(
         if not choices.force and (path := next(paths, None)):
             return f"your copy of {path} has changed or gone; ferry pull {job_id} fetches it again"
         try:
+            if not (job := _ended_job(job_id, backend, host, target)):
+                return None
+            if backend.scheduler == HOST and not choices.force:
+                _require_all_nodes(job, seen)
             if not choices.dry_run:
-                _fetch_record(job_id, backend, host, target)
+                with suppress(NoSuchJob):  # this host has only a node of it
+                    record.fetch(backend.agent, job)
         except FerryError as error:
             return None if choices.force else error.message
         return None
@@ -103,14 +126,23 @@ def _secure(
     return {job_id: why for job_id, why in objections.items() if why}
 
 
-def _fetch_record(job_id: str, backend: Backend, host: Target, target: Target) -> None:
+def _ended_job(job_id: str, backend: Backend, host: Target, target: Target) -> KnownJob | None:
     job = index.load(job_id)
     if job is None or job.is_active:
         for report in backend.status([job_id]):
             job = status.adopt(report, host, target if target.is_pool else None)
-    if job:
-        with suppress(NoSuchJob):  # this host has only a node of it
-            record.fetch(backend.agent, job)
+    return job
+
+
+def _require_all_nodes(job: KnownJob, seen: _Seen) -> None:
+    """Refuse to remove a part of a distributed job, since `pull` could not find the rest."""
+    nodes = (job.report and job.report.nodes) or {}
+    unseen = {host for node, host in nodes.items() if node not in seen.nodes}
+    if others := sorted(unseen.difference(seen.hosts)):
+        raise FerryError(
+            f"a part of it is on {', '.join(others)}; use ferry clean --on "
+            f"{','.join(dict.fromkeys(nodes.values()))} when they all answer, or --force"
+        )
 
 
 def _damaged_outputs(pull_record: Path, job_id: str) -> list[str]:

@@ -81,7 +81,8 @@ def clean(
             elif allowed is None or name in allowed:
                 removed.append(name)
         if only_jobs:
-            return {"removed": removed, "kept": spared, "freed_bytes": 0, "freed": []}
+            nodes = [job_id for name in removed for job_id in groups[name] if job_id != name]
+            return {"removed": removed, "kept": spared, "nodes": nodes}
         gone = {job_id for name in removed for job_id in groups[name]}
         found = [_Garbage("jobs", "", _folders_of(root, gone))]
         users = Users(root, gone, active, pinned)
