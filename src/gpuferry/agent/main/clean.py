@@ -82,7 +82,7 @@ def clean(
                 removed.append(name)
         if only_jobs:
             nodes = [job_id for name in removed for job_id in groups[name] if job_id != name]
-            return {"removed": removed, "kept": spared, "nodes": nodes}
+            return {"removed": removed, "kept": spared, "nodes": nodes, "freed": []}
         gone = {job_id for name in removed for job_id in groups[name]}
         found = [_Garbage("jobs", "", _folders_of(root, gone))]
         users = Users(root, gone, active, pinned)
