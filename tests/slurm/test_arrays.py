@@ -1,7 +1,12 @@
 """A sweep is a job array."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from gpuferry.agent.schedulers.slurm.controller import SlurmJobController
+from gpuferry.agent.store.jobs import Job
+from gpuferry.agent.store.root import Root
 from tests.bed.waiting import eventually
 
 pytestmark = pytest.mark.heavy
@@ -59,3 +64,13 @@ def test_a_batch_script_with_an_array_of_its_own(lab, slurm):
 def test_a_sweep_too_large_for_the_site_is_refused(lab, slurm):
     said = lab.ferry("sweep", "--grid", "x=1..1001", "--", "echo", "{x}", status=125).stderr
     assert "only up to 1000" in said
+
+
+def test_a_sweep_that_has_run_and_failed_is_no_refusal_when_it_is_sent_again(lab, slurm):
+    lab.ferry("sweep", "--grid", "x=0,1", "--", "sh", "-c", "exit {x}", status=1)
+    [sweep] = Job.each(Root(slurm.login.root))
+    for mark in sweep.path.rglob("handed-over"):  # which a full disk keeps from being made
+        mark.unlink()
+    spawner = SimpleNamespace(start=lambda job, again=False: None)
+    SlurmJobController(sweep.root, spawner).accept(sweep, facts=None)
+    assert lab.json("show", sweep.id)["trials"] == {"succeeded": 1, "failed": 1}

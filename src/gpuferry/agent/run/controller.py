@@ -38,6 +38,10 @@ class JobController(ABC):
         except OSError:
             if not job.exists() or job.withdraw():
                 raise
+        except FerryError:
+            # A request that is sent again can find that its job has run, and has failed.
+            if not (job.exists() and job.status().started):
+                raise
 
     def admit(self, job: Job, facts: HostFacts) -> None:
         """Register a job whose folder exists, before `start`."""
