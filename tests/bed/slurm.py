@@ -90,6 +90,16 @@ class Cluster:
     def jobs(self, fields="%T"):
         return self.run("squeue", "-hr", "-t", "all", "-S", "i", "-o", fields).splitlines()
 
+    def never_launched(self):
+        """The ids of jobs that count as running, though no node has been told to start them."""
+        running = self.run("squeue", "-hr", "-t", "running", "-o", "%A").split()
+        logs = "".join(path.read_text() for path in self.folder.glob("n[0-9]*.log"))
+        return {job for job in running if job.isdigit() and f"batch job {job} " not in logs}
+
+    def requeue(self, job):
+        self.run("scontrol", "update", f"job={job}", "requeue=1")
+        self.run("scontrol", "requeue", job)
+
     def drop_cached_queue(self):
         """Make the next agent ask `squeue`, as it would once the last answer is too old."""
         for answer in self.login.root.glob("slurm/logins/*/queue*.json"):

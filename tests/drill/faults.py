@@ -154,14 +154,18 @@ class Faults:
         return strikes
 
     def _mend_slurm(self):
-        """After a restart, Slurm 22.05 can count the GPUs of an idle node as taken, for good."""
-        cluster, was_stuck = self._ground.cluster, False
+        """Do as its administrator would about the two faults that a restart gives Slurm 22.05."""
+        cluster, was_stuck, earlier = self._ground.cluster, False, set()
         while not self._is_over.wait(3):
             nodes = cluster.run("sinfo", "-hN", "-O", "StateLong,GresUsed:40")
-            is_stuck = bool(re.search(r"idle +gpu:\w+:[1-9]", nodes))
-            if is_stuck and was_stuck:
-                self.restart_slurmctld(random.Random(0))  # as its administrator would
+            is_stuck = bool(re.search(r"(idle|planned) +gpu:\w+:[1-9]", nodes))
+            if is_stuck and was_stuck:  # the GPUs of an idle node count as taken, for good
+                self.restart_slurmctld(random.Random(0))
             was_stuck = is_stuck and not was_stuck
+            unlaunched = cluster.never_launched()
+            for job in unlaunched & earlier:
+                cluster.requeue(job)
+            earlier = unlaunched - earlier
 
     def _strike(self, fault, chance):
         began = time.time()
