@@ -88,7 +88,7 @@ def update(job: KnownJob, report: JobReport) -> KnownJob:
 
 
 def add(job: KnownJob, report: JobReport) -> KnownJob:
-    """Do as `update` does, for a job that may be new here."""
+    """Keep the host's latest report, and put the job on the list if it is new here."""
     if known := load(job.id):
         return update(known, report)
     job = job._replace(report=report)

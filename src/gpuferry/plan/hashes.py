@@ -21,7 +21,7 @@ _DIGEST_BYTES = 32
 
 
 class Hashes:
-    """The hashes of some files under one folder, by their places in a list of their versions.
+    """Holds the hash of each listed file in one folder, by that file's place in the list.
 
     A project can have many files, so the cache is two arrays: sorted versions, and their hashes.
     Private keys are left out of it, so each launch reads them and recognises them again.

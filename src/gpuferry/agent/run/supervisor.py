@@ -101,7 +101,7 @@ class Supervisor(JobRunner):
             pipelines.wait_for_turn(self)
         if self.status.started:
             self._keep_last_outputs()
-        self.pause(0)  # whoever asked it to stop before it had a supervisor has declared it ended
+        self.pause(0)  # a job that was cancelled before it had a supervisor must not start
         self._allocation.acquire()
         if not (self.status.started and os.geteuid() == 0):  # root may have written there itself
             with self.job.task.supervisor.beating():

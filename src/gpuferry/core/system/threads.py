@@ -16,7 +16,7 @@ def in_background(action: Callable[..., object], *arguments: object) -> threadin
 
 
 class Background(Generic[_Result]):
-    """A function that runs meanwhile. Unlike an executor's, it can start while Python exits."""
+    """Runs a function in a thread. Unlike an executor, it also works while Python is exiting."""
 
     def __init__(self, action: Callable[..., _Result], *arguments: object) -> None:
         self._error: Exception | None = None

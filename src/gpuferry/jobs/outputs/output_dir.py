@@ -132,7 +132,8 @@ class OutputDir:
             os.unlink(staged)
         self._touched.add(path.rpartition("/")[0])
         here = os.lstat(target)
-        if (here.st_mode & 0o777, here.st_mtime_ns) != (mode, entry.mtime_ns):  # most have them
+        # A small file was given its mode and time as it was written.
+        if (here.st_mode & 0o777, here.st_mtime_ns) != (mode, entry.mtime_ns):
             os.chmod(target, mode)
             os.utime(target, ns=(entry.mtime_ns, entry.mtime_ns))
             here = os.lstat(target)

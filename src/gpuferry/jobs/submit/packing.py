@@ -206,7 +206,7 @@ class Packer:
 
     @cached_property
     def _code_files_by_hash(self) -> list[str]:
-        """The paths in the order of their hashes, which takes a sixth of a dictionary's memory."""
+        """Return the files' paths sorted by hash. A dictionary would take far more memory."""
         paths = (path for path, entry in self.code.items() if entry.kind == tree.FILE)
         return sorted(paths, key=self._hash_at)
 
