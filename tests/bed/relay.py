@@ -17,7 +17,6 @@ class Relay:
         self._network = network
         self.round_trip_s = round_trip_s
         self._thawing = threading.Condition()
-        self._is_stalled = False
         self._stall_at = math.inf
         self.sent = self.received = 0  # bytes, as the client sees them
         self._target = port
@@ -30,7 +29,7 @@ class Relay:
     def stalling_after(self, more_bytes):
         """Yields a function that waits for the stall. The link flows again after the block."""
         self._stall_at = self.sent + self.received + more_bytes
-        yield lambda: eventually(lambda: self._is_stalled)
+        yield lambda: eventually(self._is_stalled)
         self.thaw()
 
     def freeze(self):
@@ -38,7 +37,7 @@ class Relay:
 
     def thaw(self):
         with self._thawing:
-            self._stall_at, self._is_stalled = math.inf, False
+            self._stall_at = math.inf
             self._thawing.notify_all()
 
     def cut(self):
@@ -50,6 +49,9 @@ class Relay:
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
         self.cut()
+
+    def _is_stalled(self):
+        return self.sent + self.received >= self._stall_at
 
     def _accept(self):
         if self._network:
@@ -73,12 +75,10 @@ class Relay:
     def _read(self, source, in_flight, counter):
         with suppress(OSError):
             while data := source.recv(256 * 1024):
+                with self._thawing:
+                    self._thawing.wait_for(lambda: not self._is_stalled())
                 setattr(self, counter, getattr(self, counter) + len(data))
                 in_flight.put((time.monotonic() + self.round_trip_s / 2, data))
-                with self._thawing:
-                    if self.sent + self.received >= self._stall_at:
-                        self._is_stalled = True
-                        self._thawing.wait()
         in_flight.put((0, b""))
 
     def _write(self, sink, in_flight):
