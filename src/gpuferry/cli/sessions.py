@@ -8,7 +8,7 @@ import click
 
 from gpuferry import backends
 from gpuferry.cli import parameters, ui
-from gpuferry.cli.attended import Detached, detach
+from gpuferry.cli.attended import Detached, detach, handling
 from gpuferry.cli.output import reporter
 from gpuferry.core.model.state import WAITING_STATES
 from gpuferry.core.system.errors import FerryError, UsageError
@@ -23,6 +23,7 @@ from gpuferry.jobs.sessions.shell import interact
 from gpuferry.plan.options import Commands, Options
 
 _EDITS = ("*.ipynb", "*.py", "*.md", "*.toml", "*.yaml", "*.yml")
+_DETACHING_SIGNALS = (signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM)
 _PAUSE_S = 5
 _USUAL_PORT = 8888
 
@@ -92,10 +93,11 @@ def notebook(job: str | None, here: int | None, no_browser: bool, **given: Any) 
         session.is_detached = True  # from here on there may be work in it, which only Ctrl-C ends
         listener = stack.enter_context(ports.listen(lambda: session.dial()[1], here or _USUAL_PORT))
         link = f"http://127.0.0.1:{listener.getsockname()[1]}/lab?token={token}"
-        print(link, flush=True)
-        if not no_browser:
-            ui.open_privately(link, stack)
         try:
+            stack.enter_context(handling(_DETACHING_SIGNALS, detach))
+            print(link, flush=True)
+            if not no_browser:
+                ui.open_privately(link, stack)
             _sync_edits(session, options)
         except Detached as leaving:
             reporter.warn(
@@ -134,8 +136,6 @@ def _rejoin(reference: str, given: dict[str, Any], stack: ExitStack) -> tuple[Se
 
 def _sync_edits(session: Session, options: Options) -> None:
     """Fetch the user's edits every few seconds, until the job has ended."""
-    for number in (signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM):
-        signal.signal(number, detach)
     edits = pull.Selection(options.to, _EDITS, pull.AUTOMATIC_LIMIT_BYTES)
     while not session.has_ended.wait(_PAUSE_S):
         if options.no_pull:
