@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import time
 
@@ -40,6 +41,29 @@ def test_pods_deliver_to_a_replacement_holder_with_no_client_near(lab, k8s):
         lab.ferry("wait", job)
         assert (lab.runs / job / "model").read_text() == how
         assert lab.ferry("logs", job).stdout == "up\ndone\n"
+
+
+def test_a_command_whose_first_contact_meets_an_eviction_waits_for_the_next_holder(lab, k8s):
+    job = lab.detach("--gpus=0", "--", "echo", "done")
+    lab.until(job, "succeeded")
+    [holder], began = k8s.holders(), lab.folder / "began"
+    real = shutil.which("kubectl", path=lab.env["PATH"])
+    slow_once = lab.write(
+        "bin/kubectl",
+        f"""\
+        #!/bin/sh
+        case "$*" in *" exec "*) [ -e {began} ] ||
+            exec {real} $1 $2 exec {holder} -- sh -c 'echo up; sleep 600' > {began};;
+        esac
+        exec {real} "$@"
+        """,
+    )
+    slow_once.chmod(0o755)
+    client = lab.start("attach", job, env={"PATH": f"{slow_once.parent}:{lab.env['PATH']}"})
+    eventually(lambda: began.exists() and began.read_text())
+    k8s.evict(holder)
+    stdout, stderr = client.communicate()
+    assert (client.returncode, stdout) == (0, b"done\n"), stderr
 
 
 def test_a_command_replaces_a_deleted_holder_and_its_silent_pod_is_not_given_up(lab, k8s):

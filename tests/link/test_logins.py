@@ -141,3 +141,12 @@ def test_the_page_stops_asking_too_until_another_command_has_logged_in(lab):
     assert client.wait() == 0
     eventually(lambda: "nobody completed" not in text_of(link, ""))
     assert phone.prompts == 3
+
+
+@pytest.mark.parametrize(("cuts", "status"), [(2, 0), (3, 125)])
+def test_a_first_contact_that_is_cut_is_made_again_but_not_for_ever(lab, cuts, status):
+    count = lab.folder / "count"
+    cut = f"echo >> {count}; [ $(wc -l < {count}) -gt {cuts} ] || kill -KILL $$"
+    lab.host(login=f'{cut}; eval "$SSH_ORIGINAL_COMMAND"')
+    lab.ferry(*TRUE, status=status)
+    assert count.read_text() == "\n" * 3

@@ -25,11 +25,16 @@ _Result = TypeVar("_Result")
 
 PATIENCE_S = 120
 _WORTH_LANES_BYTES = 12 * 10**6  # less has gone by the time that they are open
+_MOST_FIRST_CONTACTS = 3  # of which all but the last were cut short
 _SILENCE_S = 9  # before a link is checked, and again before it is given up
 
 
 class _AgentUnknown(LinkLost):
     """The host no longer has the agent that it had last time."""
+
+
+class _LinkSilent(LinkCut):
+    """The host has stopped answering, and has been waited for already."""
 
 
 class Link:
@@ -114,8 +119,11 @@ class Link:
         patience_s: float = PATIENCE_S,
         longest_backoff_s: float = 10,
     ) -> _Result:
-        """Repeat `action` when a link that has worked fails, for `patience_s` of each outage."""
-        outage_began, backoff_s, waiting_for = None, 0.0, ""
+        """Repeat `action` when a link that has worked fails, for `patience_s` of each outage.
+
+        A link that has never worked is tried again only if it got to the host and was then cut.
+        """
+        outage_began, backoff_s, waiting_for, failures = None, 0.0, "", 0
         while True:
             try:
                 return action()
@@ -128,10 +136,13 @@ class Link:
             except Unprepared:
                 if not self._prepare():
                     raise
-            except LinkLost:
+            except LinkLost as error:
+                failures += 1
+                was_cut = isinstance(error, LinkCut) and not isinstance(error, _LinkSilent)
+                is_worth_a_try = self.has_connected or (was_cut and failures < _MOST_FIRST_CONTACTS)
                 if outage_began is None or self._session.was_ready:
                     outage_began, backoff_s = time.monotonic(), 0.0
-                if not self.has_connected or time.monotonic() - outage_began > patience_s:
+                if not is_worth_a_try or time.monotonic() - outage_began > patience_s:
                     raise
                 if not backoff_s:
                     self.on_trouble(f"lost the connection to {self.name}; trying again")
@@ -265,7 +276,7 @@ class _Session:
         with self._stderr, self._output:
             stderr = os.pread(self._stderr.fileno(), 64 * 1024, 0).decode(errors="replace")
         if self._pipe.was_dropped:
-            return LinkCut(f"cannot reach {name}: it has stopped answering", AGAIN)
+            return _LinkSilent(f"cannot reach {name}: it has stopped answering", AGAIN)
         if answer == "unknown":
             return _AgentUnknown(f"{name} no longer has ferry's agent")
         if answer and answer.startswith("failed "):

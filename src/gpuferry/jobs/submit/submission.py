@@ -195,12 +195,6 @@ class Submission:
             planned, report = self.deliver(job_request, planned, packer)
         except ContentChanged:
             raise
-        except LinkLost as error:
-            # The request goes out ahead of the host's first word, to save a round trip.
-            if not (self.backend.link.has_connected or isinstance(error, LinkCut)):
-                index.forget(job.id)
-                raise
-            raise FerryError(error.message, f"ferry ls shows whether job {job.id} began") from None
         except FerryError as error:
             if self._has_lost_a_reply:
                 hint = f"ferry ls shows whether job {job.id} began"
@@ -265,8 +259,9 @@ class Submission:
                     {**self.secrets, **(self._notify_url if request["plan"]["notifies"] else {})},
                     lambda channel: upload(link, channel, packer, first, self._reporter),
                 )
-            except LinkLost:
-                self._has_lost_a_reply |= link.has_connected
+            except LinkLost as error:
+                # The request goes out ahead of the host's first word, to save a round trip.
+                self._has_lost_a_reply |= link.has_connected or isinstance(error, LinkCut)
                 raise
 
         return link.persist(once)
