@@ -5,8 +5,11 @@ import random
 import signal
 import stat
 import time
+from pathlib import Path
 
+from gpuferry.core.model.tree import FILE, Entry
 from gpuferry.core.rpc.protocol import WINDOW_BYTES
+from gpuferry.link.staging import StagingArea
 from tests.bed.waiting import eventually
 
 MB = 10**6
@@ -164,6 +167,40 @@ def test_a_killed_pull_leaves_no_half_file_and_the_next_goes_on(lab):
     assert host.relay.received - before < 20 * MB
     assert (lab.runs / "latest" / "model").read_bytes() == original.read_bytes()
     assert not (lab.runs / ".partial").exists()
+
+
+def test_a_folder_of_small_files_appears_whole_and_a_killed_pull_of_it_goes_on(lab):
+    host = lab.host(relay={})
+    content = {f"{number}.png": os.urandom(MB // 10) for number in range(100)}
+    for name, data in content.items():
+        lab.write(f"../frames/{name}", data)
+    lab.ferry("run", "--on=gpu6", "--no-pull", "--", "cp", "-r", lab.project / "../frames", ".")
+    with host.relay.stalling_after(8 * MB) as stall:
+        client = lab.start("pull", "latest")
+        stall()
+        eventually(lambda: len(list(lab.runs.glob(".partial/*/*/*.png"))) > 50)
+        client.kill()
+        lab.hang_up()
+    assert lab.outputs() == []
+    [bundle] = lab.runs.glob(".partial/*/*")
+    inode, before = bundle.stat().st_ino, host.relay.received
+    (bundle / "0.png").write_text("damaged")
+    lab.ferry("pull", "latest")
+    landed = lab.runs / "latest/frames"
+    assert host.relay.received - before < 6 * MB and landed.stat().st_ino == inode
+    assert {path.name: path.read_bytes() for path in landed.iterdir()} == content
+    assert not (lab.runs / ".partial").exists()
+
+
+def test_files_that_wait_in_a_bundle_but_are_not_asked_for_do_not_land_with_it(lab):
+    script = "mkdir a; touch a/x.txt a/X.txt a/y.bin 'a/z?.txt' a/.w.txt"
+    job = lab.detach("--", "sh", "-c", script)
+    lab.until(job, "succeeded")
+    staging = StagingArea(lab.runs / ".partial" / job, {"a/y.bin": Entry(FILE)})
+    Path(staging.prepare("a/y.bin")).write_text("half")
+    lab.ferry("pull", job, "*.txt")
+    landed = {path.name for path in (lab.runs / job / "a").iterdir()}
+    assert landed == {"x.txt", "X.txt", "z?.txt", ".w.txt"}
 
 
 def test_data_is_shared_read_only_and_mended_if_written_to(lab, gpu6):

@@ -17,6 +17,7 @@ from gpuferry.core.rpc.supply import Advance, Source
 from gpuferry.core.system import files
 from gpuferry.core.system.errors import ContentChanged, FerryError
 from gpuferry.link.client import AgentClient
+from gpuferry.link.staging import StagingArea
 
 _DAMAGED = "it arrived damaged"
 
@@ -61,17 +62,13 @@ class Download(NamedTuple):
     unsettled: bool = False  # the job may be in the middle of writing it
 
 
-def staged_name(path: str) -> str:
-    return files.digest_of(os.fsencode(path))[:32]
-
-
 class Downloader:
-    """Fetches a job's outputs into `staging` under hashed names, going on from what is there.
+    """Fetches a job's outputs into `staging`, going on from what is there.
 
     A large file of which `earlier` holds a version at the same path comes as its changes.
     """
 
-    def __init__(self, staging: Path, earlier: Path, advance: Advance) -> None:
+    def __init__(self, staging: StagingArea, earlier: Path, advance: Advance) -> None:
         self._staging = staging
         self._earlier = earlier
         self._advance = advance
@@ -80,7 +77,7 @@ class Downloader:
     def fetch(
         self, agent: AgentClient, job_id: str, wanted: tree.Tree, *, only_closed: bool = False
     ) -> Iterator[Download]:
-        begun = set(os.listdir(self._staging))
+        begun = self._staging.contents()
         requests = [self._request(path, entry, begun) for path, entry in wanted.items()]
         by_changes = {request.path for request in requests if request.basis}
         call = partial(self._fetch, agent, job_id, only_closed=only_closed)
@@ -116,13 +113,10 @@ class Downloader:
                 else:
                     yield self._receive(receiver, header["offset"], _next(pending), expect)
 
-    def _staged(self, path: str) -> str:
-        return f"{self._staging}/{staged_name(path)}"
-
     def _request(self, path: str, entry: Entry, begun: set[str]) -> OutputRequest:
         request = OutputRequest(path)
-        if begun and staged_name(path) in begun:
-            hasher = self._hashers[path] = files.hash_of(staged := self._staged(path))
+        if begun and (staged := self._staging.place_of(path)) in begun:
+            hasher = self._hashers[path] = files.hash_of(staged)
             request = OutputRequest(path, os.stat(staged).st_size, hasher.hexdigest())
         if entry.size >= delta.LARGE_BYTES and (self._earlier / path).is_file():
             with suppress(OSError):
@@ -135,7 +129,7 @@ class Downloader:
         start = 0
         for report in (OutputReport._make(row) for row in rows):
             request = _next(pending)
-            staged, digest = self._staged(request.path), request.prefix_digest
+            staged, digest = self._staging.prepare(request.path), request.prefix_digest
             if report.is_in_pack:
                 content, start = memoryview(pack)[start : start + report.size], start + report.size
                 if request.path in self._hashers:
@@ -148,7 +142,7 @@ class Downloader:
     def _receive(
         self, receiver: FileReceiver, offset: int, request: OutputRequest, expect: Advance
     ) -> Download:
-        staged = self._staged(request.path)
+        staged = self._staging.prepare(request.path)
         hasher = self._hashers[request.path] if offset else hashlib.sha256()
         if not offset:
             files.remove(Path(staged))

@@ -11,12 +11,11 @@ from gpuferry.agent.store import scanning
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model import tree
 from gpuferry.core.rpc import delta
-from gpuferry.core.rpc.download import OutputReport, OutputRequest
+from gpuferry.core.rpc.download import PACK_BYTES, OutputReport, OutputRequest
 from gpuferry.core.rpc.file_stream import resume_file
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import files
 
-_PACK_BYTES = 512 * 1024  # also the size of the largest file in a pack
 _PACK_FILES = 1000
 _BEHIND_A_LINK = "it is behind a link"
 
@@ -49,7 +48,7 @@ class OutputSender:
                 self._send_file(descriptor, path, request)
             finally:
                 os.close(descriptor)
-            if len(self._pack) >= _PACK_BYTES or len(self._reports) >= _PACK_FILES:
+            if len(self._pack) >= PACK_BYTES or len(self._reports) >= _PACK_FILES:
                 self._send_pack()
         self._send_pack()
 
@@ -68,7 +67,7 @@ class OutputSender:
 
     def _send_file(self, descriptor: int, path: str, request: OutputRequest) -> None:
         info = os.fstat(descriptor)
-        if info.st_size <= _PACK_BYTES:
+        if info.st_size <= PACK_BYTES:
             content = files.read_up_to(descriptor, info.st_size)
             digest = files.digest_of(content)
             is_wanted = digest != request.prefix_digest

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, Sequence
 
+PACK_BYTES = 512 * 1024  # also the size of the largest file in a pack
+
 
 class OutputRequest(NamedTuple):
     path: str

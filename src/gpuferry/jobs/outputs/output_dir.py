@@ -113,23 +113,35 @@ class OutputDir:
             return True
         return files.hash_of(target).digest() != files.hash_of(staged, size).digest()
 
-    def put_file(self, path: str, entry: Entry, ctime_ns: int, staged: str) -> None:
+    def put_file(self, path: str, entry: Entry, staged: str) -> None:
         """Move `staged`, which has been verified and synced, into place."""
         target = self._target(path)
-        twin = self._spellings.setdefault(path.casefold(), path)
+        twin = self._spellings.get(path.casefold(), path)
         if twin != path and os.path.exists(target) and (self.folder / twin).samefile(target):
             raise FerryError(f"this filesystem cannot tell it from {twin}")
-        mode = entry.mode & 0o777 | 0o400
         try:
             os.replace(staged, target)
         except IsADirectoryError:
             raise FerryError(f"{target} is a folder here") from None
         except OSError:  # a mount point lies between them
             temporary = tempfiles.name_for(Path(target))
-            files.copy_file(staged, temporary, entry.size, mode, entry.mtime_ns)
+            files.copy_file(staged, temporary, entry.size, _mode_here(entry), entry.mtime_ns)
             files.sync(temporary)
             os.replace(temporary, target)
             os.unlink(staged)
+
+    def put_new_folder(self, path: str, staged: str) -> bool:
+        """Move a folder of verified and synced files into place, unless something is there."""
+        with suppress(OSError):  # such as a mount point between them
+            if self.is_vacant(path):
+                os.rename(staged, self._target(path))
+                return True
+        return False
+
+    def adopt(self, path: str, entry: Entry, ctime_ns: int) -> None:
+        """Give a file that has been moved into place its mode and time, and note it as fetched."""
+        target, mode = f"{self.folder}/{path}", _mode_here(entry)
+        self._spellings.setdefault(path.casefold(), path)
         self._touched.add(path.rpartition("/")[0])
         here = os.lstat(target)
         # A small file was given its mode and time as it was written.
@@ -205,6 +217,10 @@ class OutputDir:
             here.st_ctime_ns,
         )
         self._has_news = True
+
+
+def _mode_here(entry: Entry) -> int:
+    return entry.mode & 0o777 | 0o400
 
 
 def replace_link(link: Path, leads_to: str) -> None:

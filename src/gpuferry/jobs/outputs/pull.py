@@ -1,10 +1,10 @@
 """Downloads one job's outputs, and decides where each file lands."""
 
-import fcntl
 import os
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -26,7 +26,8 @@ from gpuferry.jobs.outputs.output_dir import (
 )
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.link.client import AgentClient
-from gpuferry.link.transfer import Download, Downloader, staged_name
+from gpuferry.link.staging import StagingArea
+from gpuferry.link.transfer import Download, Downloader
 from gpuferry.plan.listing import RUNS_FOLDER
 from gpuferry.plan.projects import find_project
 
@@ -34,7 +35,8 @@ AUTOMATIC_LIMIT_BYTES = 2 * 10**9
 RECORD_FOLDER = ".ferry"
 REPLACED, UNFINISHED = "-replaced", "-unfinished"  # after a job's id: folders beside its own
 # Syncing is slow and goes quicker in company, so small files land in batches.
-_BATCH_FILES, _BATCH_BYTES = 4000, 32 * 1024 * 1024
+_BATCH_BYTES = 32 * 1024 * 1024
+_BYTES_PER_FILE = 8 * 1024  # what a file adds to a batch beyond its size
 
 
 class Selection(NamedTuple):
@@ -137,12 +139,13 @@ class Pull:
             forget_lost_versions(record, listed)
         own = own_folder(job) / part
         self._own = self._destination = OutputDir(own, record)
-        self._staging = self._runs / ".partial" / f"{job.id}{part}"
+        staging = self._runs / ".partial" / f"{job.id}{part}"
         if selection.to and (folder := Path(selection.to).resolve()) / part != own:
             # `--to .` means "as if it had run here", also from a subfolder of the project.
             folder = project if folder == project / job.folder else folder
             self._destination = OutputDir(folder / part, record)
-            self._staging = folder / ".ferry-partial" / f"{job.id}{part}"
+            staging = folder / ".ferry-partial" / f"{job.id}{part}"
+        self._staging = StagingArea(staging, listed)
         self._unfinished = OutputDir(self._runs / f"{job.id}{UNFINISHED}" / part, record)
         self._unmarked: dict[str, list[int]] = {}  # a full disk there takes only all at once
         self._commit_at = time.monotonic() + 2
@@ -180,8 +183,8 @@ class Pull:
         if self._destination is self._own and (self._chosen or not self._part):
             self._open_own_folder()
         try:
-            if self.wanted or self._staging.exists():
-                with self._staging_area():
+            if self.wanted or self._staging.folder.exists():
+                with self._staging.locked():
                     self._drop_unwanted_parts()
                     self._agent.link.persist(self._fetch)
         finally:
@@ -204,10 +207,10 @@ class Pull:
         advance(0)
         if self._destination is self._own:
             make_runs_folder(self._runs)
-        with self._staging_area():
+        with self._staging.locked():
             advance(0)  # which raises if the job's last pull has begun meanwhile
             self._drop_unwanted_parts()
-            if tree.total_size(chosen) > files.free_bytes(self._staging) // 2:
+            if tree.total_size(chosen) > files.free_bytes(self._staging.folder) // 2:
                 return
             downloader = Downloader(self._staging, self._destination.folder, advance)
             for item in downloader.fetch(self._agent, self.source, chosen, only_closed=True):
@@ -216,18 +219,15 @@ class Pull:
 
     def _drop_unwanted_parts(self) -> None:
         """Remove the staged parts of files that the job has deleted, or that are here already."""
-        if begun := set(os.listdir(self._staging)):
-            to_come = (path for path in self._listed if path not in self.result.files)
-            for name in begun.difference(map(staged_name, to_come)):
-                files.remove(self._staging / name)
+        self._staging.keep_only(path for path in self._listed if path not in self.result.files)
 
     def _fetch(self) -> None:
         """Fetch the files, taking each out of `wanted`, so that a retry goes on from there."""
         if not self.wanted:
             return
         total = tree.total_size(self.wanted)
-        needed = total - sum(path.stat().st_size for path in self._staging.iterdir())
-        if needed > (free := files.free_bytes(self._staging)):
+        needed = total - sum(map(os.path.getsize, self._staging.contents()))
+        if needed > (free := files.free_bytes(self._staging.folder)):
             raise FerryError(
                 f"the outputs need {format_size(needed)}, and {format_size(free)} is free here",
                 f"ferry pull {self._job.id} --to DIR, or with a GLOB; they are safe on the host",
@@ -240,14 +240,14 @@ class Pull:
 
     def _land_in_batches(self, downloads: Iterable[Download]) -> None:
         """Sync each batch and put it in place while the next one arrives."""
-        batch: list[Download] = []
+        batch: list[list[Download]] = []
         batch_bytes = 0
         landing: Background[None] | None = None
         try:
-            for item in downloads:
-                batch.append(item)
-                batch_bytes += self.wanted[item.path].size
-                if len(batch) >= _BATCH_FILES or batch_bytes >= _BATCH_BYTES:
+            for group in self._in_groups(downloads):
+                batch.append(group)
+                batch_bytes += sum(self.wanted[item.path].size + _BYTES_PER_FILE for item in group)
+                if batch_bytes >= _BATCH_BYTES:
                     if landing:
                         landing.result()
                     landing, batch, batch_bytes = Background(self._land, batch), [], 0
@@ -256,31 +256,53 @@ class Pull:
                 landing.result()
         self._land(batch)
 
-    def _land(self, batch: Sequence[Download]) -> None:
-        files.sync_all([item.staged for item in batch if item.entry])
-        for item in batch:
-            del self.wanted[item.path]
-            try:
-                self._land_file(item)
-            except (FerryError, OSError) as error:
-                self._skip(item.path, error)
-                files.remove(Path(item.staged))
+    def _in_groups(self, downloads: Iterable[Download]) -> Iterator[list[Download]]:
+        """Yield the files of each bundle together when all have come, and other files singly."""
+        expected = Counter(map(self._staging.bundle_of, self.wanted))
+        arrived: dict[str | None, list[Download]] = defaultdict(list)
+        for item in downloads:
+            arrived[bundle := self._staging.bundle_of(item.path)].append(item)
+            if not bundle or len(arrived[bundle]) == expected[bundle]:
+                yield arrived.pop(bundle)
+
+    def _land(self, batch: Sequence[Sequence[Download]]) -> None:
+        files.sync_all([item.staged for group in batch for item in group if item.entry])
+        for group in batch:
+            is_in_place = self._move_bundle(group)
+            for item in group:
+                del self.wanted[item.path]
+                try:
+                    self._land_file(item, is_in_place=is_in_place)
+                except (FerryError, OSError) as error:
+                    self._skip(item.path, error)
+                    files.remove(Path(item.staged))
         if time.monotonic() >= self._commit_at:
             self._commit()
 
-    def _land_file(self, item: Download) -> None:
+    def _move_bundle(self, group: Sequence[Download]) -> bool:
+        """Rename the group's bundle into place, if it holds just these files and all are sound."""
+        bundle, folder = self._staging.bundle_of(group[0].path), os.path.dirname(group[0].path)
+        if not bundle or not folder or folder.startswith(RECORD_FOLDER):
+            return False
+        if not all(item.entry for item in group) or len(os.listdir(bundle)) != len(group):
+            return False
+        return self._destination.put_new_folder(folder, bundle)
+
+    def _land_file(self, item: Download, *, is_in_place: bool) -> None:
         path, staged, entry, ctime_ns, problem, unsettled = item
         if entry is None:
             raise FerryError(str(problem))
-        if unsettled and self._destination.would_lose(path, staged):
-            raise FerryError("the job is rewriting it; your earlier copy is kept")
+        destination = self._destination
+        if not is_in_place:
+            if unsettled and destination.would_lose(path, staged):
+                raise FerryError("the job is rewriting it; your earlier copy is kept")
+            if not destination.is_vacant(path) or path.startswith(RECORD_FOLDER):
+                destination = self._destination_for(path, entry, staged)
+                self._keep_what_is_there(destination, path, staged)
+            destination.put_file(path, entry, staged)
+        destination.adopt(path, entry, ctime_ns)
         if unsettled:
             self.result.unsettled.append(path)
-        destination = self._destination
-        if not destination.is_vacant(path) or path.startswith(RECORD_FOLDER):
-            destination = self._destination_for(path, entry, staged)
-            self._keep_what_is_there(destination, path, staged)
-        destination.put_file(path, entry, ctime_ns, staged)
         if destination is self._destination:
             self.result.files[path] = entry.size
         else:
@@ -358,30 +380,6 @@ class Pull:
             raise error
         else:
             self.result.skipped[path] = str(error.strerror)
-
-    @contextmanager
-    def _staging_area(self) -> Iterator[None]:
-        """Lock the hidden folder in which unfinished files wait for the next try."""
-        while True:
-            try:
-                self._staging.mkdir(parents=True, exist_ok=True)
-                lock = os.open(self._staging, os.O_RDONLY)
-            except (FileNotFoundError, FileExistsError):
-                if not self._staging.parent.parent.is_dir() or self._staging.parent.is_file():
-                    raise
-                continue  # another pull has just tidied up
-            with suppress(OSError):  # without locks, the hashes still catch a collision
-                fcntl.flock(lock, fcntl.LOCK_EX)
-            if self._staging.exists():  # else the pull that we waited for has removed it
-                break
-            os.close(lock)
-        try:
-            yield
-        finally:
-            for folder in (self._staging, self._staging.parent):
-                with suppress(OSError):
-                    folder.rmdir()
-            os.close(lock)
 
 
 def _matching(listed: Tree, globs: Sequence[str], folder: str, part: str) -> Tree:
