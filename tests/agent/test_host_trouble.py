@@ -97,8 +97,7 @@ def test_a_host_that_kills_at_logout(lab, cgroup, may_linger):
     lab.hang_up()
     eventually(lambda: "ferry-standby" not in lab.processes().values())  # logind has struck
     gate.touch()
-    ended = lab.ferry("wait", "latest", status=None)
-    assert (ended.returncode == 0) == may_linger
+    lab.ferry("wait", "latest", status=0 if may_linger else 143)
 
 
 def test_a_job_killed_for_memory_says_so(lab, cgroup):

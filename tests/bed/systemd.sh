@@ -33,6 +33,8 @@ echo 'session required pam_systemd.so' | tee -a /etc/pam.d/sshd >> /etc/pam.d/sy
 
 unit() { local name=$1; shift; printf '%s\n' '[Unit]' DefaultDependencies=no "$@" > "/run/$name"; }
 unit user-units/default.target
+unit user-units/exit.target Requires=exit.service After=exit.service # which a user's manager starts on TERM
+unit user-units/exit.service SuccessAction=exit-force
 unit units/default.target Wants=host.service
 unit units/dbus.socket '[Socket]' ListenStream=/run/dbus/system_bus_socket
 unit units/dbus.service Requires=dbus.socket After=dbus.socket '[Service]' \
