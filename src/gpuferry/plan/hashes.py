@@ -44,10 +44,13 @@ class Hashes:
     def __getitem__(self, place: int) -> str:
         return self._digests[_span(place)].hex()
 
-    def add(self, place: int, digest: str, *, is_key: bool) -> None:
+    def read(self, place: int, path: str, size: int, advance: Callable[[int], None]) -> bool:
+        """Hash a file that is `unknown`, and return whether it holds a private key."""
+        digest, is_key = read(path, size, advance)
         self._digests[_span(place)] = bytes.fromhex(digest)
         if is_key:
             self._versions[place] = UNTRUSTED
+        return is_key
 
     def save(self) -> None:
         """Replace the cache with these hashes, except for the versions that are `UNTRUSTED`."""

@@ -119,8 +119,7 @@ class Packer:
         info = os.stat(path)
         cache = Hashes(path, [version_of(path.name, info)])
         if cache.unknown:
-            digest, is_key = hashes.read(str(path), info.st_size, lambda _: None)
-            cache.add(0, digest, is_key=is_key)
+            cache.read(0, str(path), info.st_size, lambda _: None)
             cache.save()
         digest = cache[0]
         self._files[digest] = (str(path), info.st_size)
@@ -238,14 +237,13 @@ class Packer:
             for place in cache.unknown:
                 path = listed.files[place]
                 local, size = f"{top}/{path}", entries[path].size
-                digest, is_key = hashes.read(local, size, advance)
-                cache.add(place, digest, is_key=is_key)
+                is_key = cache.read(place, local, size, advance)
                 if is_key and not (ignores.may_quote_a_key(path) or path in listed.asked_for):
                     del entries[path]
                     listed.left_out[path] = CREDENTIAL
                 elif len(self._new) < _MOST_UNASKED:
-                    self._new.add(digest)
-                    self._files[digest] = (local, size)
+                    self._new.add(cache[place])
+                    self._files[cache[place]] = (local, size)
         cache.save()
         self._hashed_folders.append(top)
         for place, path in enumerate(listed.files):
