@@ -45,9 +45,9 @@ def test_the_client(tmp_path, project, listed):
         (staged := tmp_path / "staged").touch()
         with suppress(FerryError):
             if kind == FILE:
-                landing.put_file(path, Entry(FILE), staged)
+                landing.put_file(path, Entry(FILE), 0, staged)
             elif kind == FOLDER:
-                landing.put_new_folder(path, tempfile.mkdtemp(dir=tmp_path))
+                landing.put_new_folder(path, tempfile.mkdtemp(dir=tmp_path), [])
                 landing.put_folder(path)
             else:
                 landing.put_link(path, leads_to)

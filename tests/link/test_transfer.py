@@ -182,9 +182,9 @@ def test_a_folder_of_small_files_appears_whole_and_a_killed_pull_of_it_goes_on(l
         client.kill()
         lab.hang_up()
     assert lab.outputs() == []
-    [bundle] = lab.runs.glob(".partial/*/*")
-    inode, before = bundle.stat().st_ino, host.relay.received
-    (bundle / "0.png").write_text("damaged")
+    [subfolder] = lab.runs.glob(".partial/*/*")
+    inode, before = subfolder.stat().st_ino, host.relay.received
+    (subfolder / "0.png").write_text("damaged")
     lab.ferry("pull", "latest")
     landed = lab.runs / "latest/frames"
     assert host.relay.received - before < 6 * MB and landed.stat().st_ino == inode
@@ -192,15 +192,23 @@ def test_a_folder_of_small_files_appears_whole_and_a_killed_pull_of_it_goes_on(l
     assert not (lab.runs / ".partial").exists()
 
 
-def test_files_that_wait_in_a_bundle_but_are_not_asked_for_do_not_land_with_it(lab):
-    script = "mkdir a; touch a/x.txt a/X.txt a/y.bin 'a/z?.txt' a/.w.txt"
+def test_files_that_are_staged_but_not_asked_for_do_not_land_with_their_folder(lab):
+    script = "mkdir a; touch a/v.txt a/x.txt a/X.txt a/y.bin 'a/z?.txt' a/.w.txt"
     job = lab.detach("--", "sh", "-c", script)
     lab.until(job, "succeeded")
     staging = StagingArea(lab.runs / ".partial" / job, {"a/y.bin": Entry(FILE)})
     Path(staging.prepare("a/y.bin")).write_text("half")
     lab.ferry("pull", job, "*.txt")
     landed = {path.name for path in (lab.runs / job / "a").iterdir()}
-    assert landed == {"x.txt", "X.txt", "z?.txt", ".w.txt"}
+    assert landed == {"v.txt", "x.txt", "X.txt", "z?.txt", ".w.txt"}
+
+
+def test_a_staging_area_that_cannot_be_made_fails_the_pull(lab):
+    job = lab.detach("--", "touch", "model")
+    lab.until(job, "succeeded")
+    lab.runs.mkdir(exist_ok=True)
+    (lab.runs / ".partial").symlink_to(lab.folder / "unmounted/scratch")
+    assert ".partial" in lab.ferry("pull", job, status=125).stderr
 
 
 def test_data_is_shared_read_only_and_mended_if_written_to(lab, gpu6):

@@ -25,7 +25,7 @@ _Result = TypeVar("_Result")
 
 PATIENCE_S = 120
 _WORTH_LANES_BYTES = 12 * 10**6  # less has gone by the time that they are open
-_MOST_FIRST_CONTACTS = 3  # of which all but the last were cut short
+_MOST_FIRST_TRIES = 3
 _SILENCE_S = 9  # before a link is checked, and again before it is given up
 
 
@@ -121,7 +121,7 @@ class Link:
     ) -> _Result:
         """Repeat `action` when a link that has worked fails, for `patience_s` of each outage.
 
-        A link that has never worked is tried again only if it got to the host and was then cut.
+        A link that has never worked gets two more tries if it reached the host and was then cut.
         """
         outage_began, backoff_s, waiting_for, failures = None, 0.0, "", 0
         while True:
@@ -139,7 +139,7 @@ class Link:
             except LinkLost as error:
                 failures += 1
                 was_cut = isinstance(error, LinkCut) and not isinstance(error, _LinkSilent)
-                is_worth_a_try = self.has_connected or (was_cut and failures < _MOST_FIRST_CONTACTS)
+                is_worth_a_try = self.has_connected or (was_cut and failures < _MOST_FIRST_TRIES)
                 if outage_began is None or self._session.was_ready:
                     outage_began, backoff_s = time.monotonic(), 0.0
                 if not is_worth_a_try or time.monotonic() - outage_began > patience_s:

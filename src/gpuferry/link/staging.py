@@ -13,40 +13,43 @@ from gpuferry.core.rpc.download import PACK_BYTES
 from gpuferry.core.system import files
 
 # Every filesystem takes such a name, and tells it from all others but for its case.
-_PORTABLE_NAME = re.compile(r"\w([\w.,=+@ -]{0,120}\w)?", re.ASCII)
+_PORTABLE_NAME = re.compile(
+    r"(?!(con|prn|aux|nul|com\d|lpt\d)\b)\w([\w.,=+@ -]{0,120}\w)?", re.ASCII | re.IGNORECASE
+)
+_MOST_TRIES_TO_MAKE = 100
 
 
 class StagingArea:
     """Where the files of one listing of a job's outputs wait, also from one pull to the next.
 
-    The small files of a folder wait together in a bundle, under their own names, so that one
-    rename can put them all in place. Every other file waits under a hash of its path.
+    The small files of a folder wait under their own names in a subfolder, so that one rename can
+    put them all in place. Every other file waits under a hash of its path.
     """
 
     def __init__(self, folder: Path, listed: Tree) -> None:
         self.folder = folder
         self._listed = listed
-        self._bundles: dict[str, str] = {}  # by the folder that each one stands for
+        self._subfolders: dict[str, str] = {}  # by the job's folder that each one stands for
         self._made: set[str] = set()
 
-    def bundle_of(self, path: str) -> str | None:
-        """Return the bundle in which a listed file waits, if it waits in one."""
-        if path not in self._bundled:
+    def subfolder_of(self, path: str) -> str | None:
+        """Return the subfolder in which a listed file waits, if it waits in one."""
+        if path not in self._under_own_names:
             return None
         parent = path.rpartition("/")[0]
-        if parent not in self._bundles:
-            self._bundles[parent] = self._hashed(f"{parent}/")
-        return self._bundles[parent]
+        if parent not in self._subfolders:
+            self._subfolders[parent] = self._hashed(f"{parent}/")
+        return self._subfolders[parent]
 
     def place_of(self, path: str) -> str:
-        bundle = self.bundle_of(path)
-        return f"{bundle}/{path.rpartition('/')[2]}" if bundle else self._hashed(path)
+        subfolder = self.subfolder_of(path)
+        return f"{subfolder}/{path.rpartition('/')[2]}" if subfolder else self._hashed(path)
 
     def prepare(self, path: str) -> str:
-        """Return where a listed file waits, after making its bundle."""
-        if (bundle := self.bundle_of(path)) and bundle not in self._made:
-            os.makedirs(bundle, exist_ok=True)
-            self._made.add(bundle)
+        """Return where a listed file waits, after making its subfolder."""
+        if (subfolder := self.subfolder_of(path)) and subfolder not in self._made:
+            os.makedirs(subfolder, exist_ok=True)
+            self._made.add(subfolder)
         return self.place_of(path)
 
     def contents(self) -> set[str]:
@@ -56,24 +59,12 @@ class StagingArea:
     def keep_only(self, paths: Iterable[str]) -> None:
         if staged := self.contents():
             for unwanted in staged.difference(map(self.place_of, paths)):
-                os.unlink(unwanted)
+                files.remove(Path(unwanted))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Make the area and keep other pulls out of it. Afterwards, remove it if it is empty."""
-        while True:
-            try:
-                self.folder.mkdir(parents=True, exist_ok=True)
-                lock = os.open(self.folder, os.O_RDONLY)
-            except (FileNotFoundError, FileExistsError):
-                if not self.folder.parent.parent.is_dir() or self.folder.parent.is_file():
-                    raise
-                continue  # another pull has just tidied up
-            with suppress(OSError):  # without locks, the hashes still catch a collision
-                fcntl.flock(lock, fcntl.LOCK_EX)
-            if self.folder.exists():  # else the pull that we waited for has removed it
-                break
-            os.close(lock)
+        lock = self._lock()
         try:
             yield
         finally:
@@ -83,8 +74,29 @@ class StagingArea:
                     folder.rmdir()
             os.close(lock)
 
+    def _lock(self) -> int:
+        """Lock the area. Another pull may remove it at any moment until then."""
+        while True:
+            lock = self._open()
+            with suppress(OSError):  # not every filesystem has locks
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            with suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(lock), self.folder.stat()):
+                    return lock
+            os.close(lock)
+
+    def _open(self) -> int:
+        def make_and_open() -> int:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            return os.open(self.folder, os.O_RDONLY)
+
+        for _ in range(_MOST_TRIES_TO_MAKE):
+            with suppress(FileNotFoundError, FileExistsError):
+                return make_and_open()
+        return make_and_open()
+
     @cached_property
-    def _bundled(self) -> set[str]:
+    def _under_own_names(self) -> set[str]:
         """The small files with portable names. Of those that differ only in case, it has one."""
         by_spelling = {
             path.casefold(): path

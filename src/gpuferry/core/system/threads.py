@@ -20,10 +20,11 @@ class Background(Generic[_Result]):
 
     def __init__(self, action: Callable[..., _Result], *arguments: object) -> None:
         self._error: Exception | None = None
-        self._thread = in_background(self._run, action, arguments)
+        self._ended = threading.Event()  # an interrupted `join` would take the thread for ended
+        in_background(self._run, action, arguments)
 
     def wait(self) -> None:
-        self._thread.join()
+        self._ended.wait()
 
     def result(self) -> _Result:
         """Wait for the function, and return its result or raise its error."""
@@ -37,6 +38,8 @@ class Background(Generic[_Result]):
             self._result = action(*arguments)
         except Exception as error:
             self._error = error
+        finally:
+            self._ended.set()
 
 
 def side_by_side(action: Callable[[_Item], _Result], items: Iterable[_Item]) -> Sequence[_Result]:

@@ -1,7 +1,7 @@
 """Puts fetched outputs in place: inside their folder, whole, and never over the user's edits."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from gpuferry.core.model.tree import Entry, Tree
 from gpuferry.core.system import files, records, tempfiles
 from gpuferry.core.system.errors import FerryError
 from gpuferry.jobs import index
+from gpuferry.link.transfer import Download
 
 _CLOCK_TICK_S = 0.02  # file times come from a coarser clock than time.time()
 
@@ -113,43 +114,44 @@ class OutputDir:
             return True
         return files.hash_of(target).digest() != files.hash_of(staged, size).digest()
 
-    def put_file(self, path: str, entry: Entry, staged: str) -> None:
+    def refuse_twin(self, path: str) -> None:
+        """Raise if `path` names a file that has landed under a name in another case."""
+        twin = self._spellings.get(path.casefold(), path)
+        with suppress(FileNotFoundError):
+            if twin != path and (self.folder / twin).samefile(self.folder / path):
+                raise FerryError(f"this filesystem cannot tell it from {twin}")
+
+    def put_file(self, path: str, entry: Entry, ctime_ns: int, staged: str) -> None:
         """Move `staged`, which has been verified and synced, into place."""
         target = self._target(path)
-        twin = self._spellings.get(path.casefold(), path)
-        if twin != path and os.path.exists(target) and (self.folder / twin).samefile(target):
-            raise FerryError(f"this filesystem cannot tell it from {twin}")
         try:
             os.replace(staged, target)
         except IsADirectoryError:
             raise FerryError(f"{target} is a folder here") from None
         except OSError:  # a mount point lies between them
             temporary = tempfiles.name_for(Path(target))
-            files.copy_file(staged, temporary, entry.size, _mode_here(entry), entry.mtime_ns)
+            files.copy_file(staged, temporary, entry.size, 0o600, entry.mtime_ns)
             files.sync(temporary)
             os.replace(temporary, target)
             os.unlink(staged)
-
-    def put_new_folder(self, path: str, staged: str) -> bool:
-        """Move a folder of verified and synced files into place, unless something is there."""
-        with suppress(OSError):  # such as a mount point between them
-            if self.is_vacant(path):
-                os.rename(staged, self._target(path))
-                return True
-        return False
-
-    def adopt(self, path: str, entry: Entry, ctime_ns: int) -> None:
-        """Give a file that has been moved into place its mode and time, and note it as fetched."""
-        target, mode = f"{self.folder}/{path}", _mode_here(entry)
-        self._spellings.setdefault(path.casefold(), path)
         self._touched.add(path.rpartition("/")[0])
-        here = os.lstat(target)
-        # A small file was given its mode and time as it was written.
-        if (here.st_mode & 0o777, here.st_mtime_ns) != (mode, entry.mtime_ns):
-            os.chmod(target, mode)
-            os.utime(target, ns=(entry.mtime_ns, entry.mtime_ns))
-            here = os.lstat(target)
-        self._note(path, entry, ctime_ns, here)
+        self._note(path, entry, ctime_ns, _stamp(target, entry))
+
+    def put_new_folder(self, path: str, staged: str, inside: Sequence[Download]) -> bool:
+        """Move a folder of verified and synced files into place, unless something is there."""
+        try:
+            if not self.is_vacant(path):
+                return False
+            stamped = [
+                (file, file.entry, _stamp(file.staged, file.entry)) for file in inside if file.entry
+            ]
+            os.rename(staged, self._target(path))
+        except OSError:  # such as a mount point between them
+            return False
+        self._touched.add(path)
+        for file, entry, here in stamped:
+            self._note(file.path, entry, file.ctime_ns, here)
+        return True
 
     def put_folder(self, path: str) -> None:
         target = self.place(path)
@@ -186,9 +188,10 @@ class OutputDir:
     def is_vacant(self, path: str) -> bool:
         """Say whether a file can go to `path` without meeting anything."""
         try:
-            return not os.access(self._target(path), os.F_OK, follow_symlinks=False)
-        except FerryError:
-            return False
+            os.lstat(self._target(path))
+        except (FerryError, FileNotFoundError) as error:
+            return isinstance(error, FileNotFoundError)
+        return False
 
     def place(self, path: str) -> Path:
         """Return where a path goes, after making its folders, none of which may be a link."""
@@ -216,11 +219,18 @@ class OutputDir:
             entry.content or None,
             here.st_ctime_ns,
         )
+        self._spellings.setdefault(path.casefold(), path)
         self._has_news = True
 
 
-def _mode_here(entry: Entry) -> int:
-    return entry.mode & 0o777 | 0o400
+def _stamp(file: str, entry: Entry) -> os.stat_result:
+    """Give a file its mode and time, unless it got them as it was written, and return its status."""
+    here, mode = os.lstat(file), entry.mode & 0o777 | 0o400
+    if (here.st_mode & 0o777, here.st_mtime_ns) == (mode, entry.mtime_ns):
+        return here
+    os.chmod(file, mode)
+    os.utime(file, ns=(entry.mtime_ns, entry.mtime_ns))
+    return os.lstat(file)
 
 
 def replace_link(link: Path, leads_to: str) -> None:

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -257,57 +258,65 @@ class Pull:
         self._land(batch)
 
     def _in_groups(self, downloads: Iterable[Download]) -> Iterator[list[Download]]:
-        """Yield the files of each bundle together when all have come, and other files singly."""
-        expected = Counter(map(self._staging.bundle_of, self.wanted))
+        """Yield a new folder's small files together once all have come, and other files singly."""
+        subfolder_of = self._staging.subfolder_of
+        is_new = cache(self._is_new_folder)
+        expected = Counter(subfolder_of(p) for p in self.wanted if is_new(p.rpartition("/")[0]))
         arrived: dict[str | None, list[Download]] = defaultdict(list)
         for item in downloads:
-            arrived[bundle := self._staging.bundle_of(item.path)].append(item)
-            if not bundle or len(arrived[bundle]) == expected[bundle]:
-                yield arrived.pop(bundle)
+            arrived[subfolder := subfolder_of(item.path)].append(item)
+            if not subfolder or len(arrived[subfolder]) >= expected[subfolder]:
+                yield arrived.pop(subfolder)
+
+    def _is_new_folder(self, path: str) -> bool:
+        is_usual = path and not tree.is_under(path, [RECORD_FOLDER])
+        return bool(is_usual) and not os.path.lexists(self._destination.folder / path)
 
     def _land(self, batch: Sequence[Sequence[Download]]) -> None:
         files.sync_all([item.staged for group in batch for item in group if item.entry])
         for group in batch:
-            is_in_place = self._move_bundle(group)
+            has_landed = len(group) > 1 and self._land_as_folder(group)
             for item in group:
                 del self.wanted[item.path]
                 try:
-                    self._land_file(item, is_in_place=is_in_place)
+                    self._count(item, self._destination if has_landed else self._land_file(item))
                 except (FerryError, OSError) as error:
                     self._skip(item.path, error)
                     files.remove(Path(item.staged))
         if time.monotonic() >= self._commit_at:
             self._commit()
 
-    def _move_bundle(self, group: Sequence[Download]) -> bool:
-        """Rename the group's bundle into place, if it holds just these files and all are sound."""
-        bundle, folder = self._staging.bundle_of(group[0].path), os.path.dirname(group[0].path)
-        if not bundle or not folder or folder.startswith(RECORD_FOLDER):
-            return False
-        if not all(item.entry for item in group) or len(os.listdir(bundle)) != len(group):
-            return False
-        return self._destination.put_new_folder(folder, bundle)
+    def _land_as_folder(self, group: Sequence[Download]) -> bool:
+        """Rename the group's subfolder into place, if it holds just these files, all sound."""
+        folder, staged = os.path.dirname(group[0].path), os.path.dirname(group[0].staged)
+        is_whole = all(item.entry for item in group) and len(os.listdir(staged)) == len(group)
+        return is_whole and self._destination.put_new_folder(folder, staged, group)
 
-    def _land_file(self, item: Download, *, is_in_place: bool) -> None:
+    def _land_file(self, item: Download) -> OutputDir:
+        """Put one file in place, and return where."""
         path, staged, entry, ctime_ns, problem, unsettled = item
         if entry is None:
             raise FerryError(str(problem))
+        if unsettled and self._destination.would_lose(path, staged):
+            raise FerryError("the job is rewriting it; your earlier copy is kept")
         destination = self._destination
-        if not is_in_place:
-            if unsettled and destination.would_lose(path, staged):
-                raise FerryError("the job is rewriting it; your earlier copy is kept")
-            if not destination.is_vacant(path) or path.startswith(RECORD_FOLDER):
-                destination = self._destination_for(path, entry, staged)
-                self._keep_what_is_there(destination, path, staged)
-            destination.put_file(path, entry, staged)
-        destination.adopt(path, entry, ctime_ns)
-        if unsettled:
-            self.result.unsettled.append(path)
+        if not destination.is_vacant(path) or tree.is_under(path, [RECORD_FOLDER]):
+            destination = self._destination_for(path, entry, staged)
+            destination.refuse_twin(path)
+            self._keep_what_is_there(destination, path, staged)
+        destination.put_file(path, entry, ctime_ns, staged)
+        return destination
+
+    def _count(self, item: Download, destination: OutputDir) -> None:
+        """Add a file that has landed to the result."""
+        assert item.entry
+        if item.unsettled:
+            self.result.unsettled.append(item.path)
         if destination is self._destination:
-            self.result.files[path] = entry.size
+            self.result.files[item.path] = item.entry.size
         else:
-            self.result.set_aside[path] = destination.folder / path
-        self._unmarked[path] = [entry.size, entry.mtime_ns, ctime_ns]
+            self.result.set_aside[item.path] = destination.folder / item.path
+        self._unmarked[item.path] = [item.entry.size, item.entry.mtime_ns, item.ctime_ns]
 
     def _commit(self) -> None:
         """Record what has landed. The record is written whole, so this is paced by its cost."""

@@ -128,7 +128,7 @@ class Submission:
 
     def withdraw(self) -> None:
         """Kill the job after `submit` was cut short, since the host may have taken it."""
-        if self.sent and self.backend.link.has_connected:
+        if self.sent and (self.backend.link.has_connected or self._has_lost_a_reply):
             self.backend.link.on_trouble = lambda _: None
             with suppress(FerryError):
                 self.backend.cancel(self.sent.id, KILL)
@@ -259,9 +259,11 @@ class Submission:
                     {**self.secrets, **(self._notify_url if request["plan"]["notifies"] else {})},
                     lambda channel: upload(link, channel, packer, first, self._reporter),
                 )
-            except LinkLost as error:
+            except FerryError as error:
+                is_refusal = link.is_up and not isinstance(error, LinkLost)
                 # The request goes out ahead of the host's first word, to save a round trip.
-                self._has_lost_a_reply |= link.has_connected or isinstance(error, LinkCut)
+                may_have_arrived = link.has_connected or isinstance(error, LinkCut)
+                self._has_lost_a_reply |= may_have_arrived and not is_refusal
                 raise
 
         return link.persist(once)
