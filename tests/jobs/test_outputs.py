@@ -78,6 +78,28 @@ def test_links_cannot_lead_a_pull_out_of_its_folder(lab, gpu6):
     assert "did not fetch abs" in said and "did not fetch up" in said
 
 
+def test_a_link_into_the_data_comes_back_as_a_link_into_the_projects_data(lab):
+    lab.write("data/cats/1.jpg", "cat")
+    lab.ferry("run", "--data=data", "--to=.", *sh('mkdir a; ln -s "$(realpath data/cats/1.jpg)" a'))
+    assert os.readlink(lab.project / "a/1.jpg") == "../data/cats/1.jpg"
+
+
+def test_an_earlier_pull_is_not_in_the_way_when_a_file_and_a_folder_change_places(lab):
+    gate, _ = lab.gate()
+    job = lab.detach(
+        *sh(f"""mkdir b; echo old > a; echo old > b/x; echo up
+            until [ -e {gate} ]; do sleep 0.02; done
+            rm -r a b; mkdir a; echo new | tee a/x b""")
+    )
+    lab.first_line(job)
+    lab.ferry("pull", job)
+    gate.touch()
+    lab.ferry("wait", job)
+    assert names(lab.runs / job) == ["a/x", "b"]
+    assert names(lab.runs / f"{job}-replaced") == ["a", "b/x"]
+    assert lab.json("clean")["removed"]
+
+
 @pytest.mark.parametrize("second_host", ["gpu6", "gpu4"])
 def test_from_passes_outputs_down_a_chain(lab, gpu6, second_host):
     lab.host("gpu4")

@@ -175,10 +175,10 @@ def test_a_folder_of_small_files_appears_whole_and_a_killed_pull_of_it_goes_on(l
     for name, data in content.items():
         lab.write(f"../frames/{name}", data)
     lab.ferry("run", "--on=gpu6", "--no-pull", "--", "cp", "-r", lab.project / "../frames", ".")
-    with host.relay.stalling_after(8 * MB) as stall:
+    with host.relay.stalling_after(9 * MB) as stall:
         client = lab.start("pull", "latest")
         stall()
-        eventually(lambda: len(list(lab.runs.glob(".partial/*/*/*.png"))) > 50)
+        eventually(lambda: len(list(lab.runs.glob(".partial/*/*/*.png"))) > 70)
         client.kill()
         lab.hang_up()
     assert lab.outputs() == []
@@ -187,7 +187,7 @@ def test_a_folder_of_small_files_appears_whole_and_a_killed_pull_of_it_goes_on(l
     (subfolder / "0.png").write_text("damaged")
     lab.ferry("pull", "latest")
     landed = lab.runs / "latest/frames"
-    assert host.relay.received - before < 6 * MB and landed.stat().st_ino == inode
+    assert host.relay.received - before < 5 * MB and landed.stat().st_ino == inode
     assert {path.name: path.read_bytes() for path in landed.iterdir()} == content
     assert not (lab.runs / ".partial").exists()
 
@@ -271,4 +271,25 @@ def test_a_job_is_not_forgotten_when_the_link_dies_before_the_hosts_first_word(l
     run = ("run", "--name", "unheard", "--", "touch", str(gate))
     said = lab.ferry(*run, env={"FERRY_SSH": str(deaf)}, status=125).stderr
     assert "ferry ls shows whether" in said
+    assert "unheard" in [job["name"] for job in lab.json("ls")]
+
+
+def test_a_job_is_not_forgotten_when_its_reply_is_lost_to_what_reads_as_a_crash(lab, gpu6):
+    lab.ferry("run", "--", "true")
+    gate, _ = lab.gate()
+    crashing = lab.write(
+        "../crashing-ssh",
+        f"""\
+        #!/bin/bash
+        [[ " $* " = *" -G "* ]] && exec {lab.env["FERRY_SSH"]} "$@"
+        exec 3<&0
+        {lab.env["FERRY_SSH"]} "$@" <&3 2>/dev/null | {{ grep -am1 ready; exec cat >/dev/null; }} &
+        until [ -e {gate} ]; do sleep 0.02; done
+        echo 'Traceback (most recent call last):' >&2
+        """,
+    )
+    crashing.chmod(0o755)
+    run = ("run", "--name", "unheard", "--", "touch", str(gate))
+    said = lab.ferry(*run, env={"FERRY_SSH": str(crashing)}, status=125).stderr
+    assert "crashed" in said and "ferry ls shows whether" in said
     assert "unheard" in [job["name"] for job in lab.json("ls")]

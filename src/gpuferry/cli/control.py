@@ -133,7 +133,7 @@ def pull(
         if globs:
             raise FerryError(
                 f"no output of job {found.id} matches {' '.join(globs)}",
-                f"ferry pull {found.id} fetches all",
+                f"ferry pull {found.id}, which fetches all",
             )
         saved = record.load(found.id)
         remark = ending.remark_on_outputs(saved.report, has_any=False) if saved else None

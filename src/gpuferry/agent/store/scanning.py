@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Collection, Iterable, Iterator
 
@@ -62,9 +63,20 @@ class Scan:
 
     def _relative(self, entry: Entry, folder: str) -> Entry:
         """Make a link into the sandbox relative, so that it means the same in a copy of it."""
-        if entry.kind != tree.LINK or not tree.is_under(entry.content, [str(self._task.sandbox)]):
+        if entry.kind != tree.LINK or not os.path.isabs(goal := entry.content):
             return entry
-        return entry._replace(content=os.path.relpath(entry.content, folder))
+        sandbox = [str(self._task.sandbox)]
+        for real, mount in self._real_mounts.items():
+            if tree.is_under(goal, [real]) and not tree.is_under(goal, sandbox):
+                goal = mount + goal[len(real) :]  # the job has resolved a path through the mount
+        if not tree.is_under(goal, sandbox):
+            return entry
+        return entry._replace(content=os.path.relpath(goal, folder))
+
+    @cached_property
+    def _real_mounts(self) -> dict[str, str]:
+        places = map(self._task.locate, sorted(self._mounts))
+        return {os.path.realpath(place): str(place) for place in places}
 
 
 def scan(job: Job) -> Tree:

@@ -224,7 +224,7 @@ class OutputDir:
 
 
 def _stamp(file: str, entry: Entry) -> os.stat_result:
-    """Give a file its mode and time, unless it got them as it was written, and return its status."""
+    """Give a file its mode and time, which a small one has already, and return its status."""
     here, mode = os.lstat(file), entry.mode & 0o777 | 0o400
     if (here.st_mode & 0o777, here.st_mtime_ns) == (mode, entry.mtime_ns):
         return here

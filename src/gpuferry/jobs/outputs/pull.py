@@ -183,6 +183,9 @@ class Pull:
     def _land_all(self) -> None:
         if self._destination is self._own and (self._chosen or not self._part):
             self._open_own_folder()
+        for path, entry in self._listed.items():
+            if entry.kind == tree.FOLDER and self._destination.holds_earlier_version(path):
+                self._move_aside(self._destination, path)  # the job has made a folder of it
         try:
             if self.wanted or self._staging.folder.exists():
                 with self._staging.locked():
@@ -220,7 +223,8 @@ class Pull:
 
     def _drop_unwanted_parts(self) -> None:
         """Remove the staged parts of files that the job has deleted, or that are here already."""
-        self._staging.keep_only(path for path in self._listed if path not in self.result.files)
+        listed = (path for path, entry in self._listed.items() if entry.kind == tree.FILE)
+        self._staging.keep_only(path for path in listed if path not in self.result.files)
 
     def _fetch(self) -> None:
         """Fetch the files, taking each out of `wanted`, so that a retry goes on from there."""
@@ -350,14 +354,18 @@ class Pull:
     def _keep_what_is_there(self, destination: OutputDir, path: str, staged: str) -> None:
         """Move away the file that `staged` is to replace, unless that is surely of no more use."""
         target = destination.place(path)
+        if destination is self._own and target.is_dir():
+            self._move_aside(destination, path)
         if not target.is_file():
             return
         # A save that was cut off without anyone noticing still shows in its size.
         is_progress = self._is_healthy and os.stat(staged).st_size >= target.stat().st_size
         if is_progress and destination.holds_earlier_version(path):
             return
-        if not destination.would_lose(path, staged):
-            return
+        if destination.would_lose(path, staged):
+            self._move_aside(destination, path)
+
+    def _move_aside(self, destination: OutputDir, path: str) -> None:
         make_runs_folder(self._runs)
         suffixes = (f"-{number}" if number > 1 else "" for number in count(1))
         folders = (self._runs / f"{self._job.id}{REPLACED}{suffix}" for suffix in suffixes)
@@ -366,7 +374,7 @@ class Pull:
         keep.mkdir(exist_ok=True)
         import shutil  # slow, and seldom needed
 
-        shutil.move(target, kept := tree.place_in(keep, inside))
+        shutil.move(destination.place(path), kept := tree.place_in(keep, inside))
         self.result.replaced[path] = kept
 
     def _mark_fetched(self) -> None:
