@@ -155,8 +155,11 @@ def outputs_are_whole(case, evidence):
     if not (case.job and case.runs and case.runs[-1].saved):
         return
     for path, size in (("results/metrics", 100), ("model", case.order.size)):
-        if case.outputs.get(path) != program.content(case.order.name, path, size):
-            yield f"its {path} is {'damaged' if path in case.outputs else 'missing'}"
+        # A worker's files are set aside for the next attempt, which may then fail to start.
+        set_aside = case.outputs.get(f"before-attempt-{case.runs[-1].attempt + 1}/{path}")
+        found = case.outputs.get(path, set_aside)
+        if found != program.content(case.order.name, path, size):
+            yield f"its {path} is {'missing' if found is None else 'damaged'}"
 
 
 def gpu_was_its_own(case, evidence):

@@ -32,7 +32,12 @@ def problems(*, evidence=(), **changes):
     return "\n".join(checks.violations(Evidence([replace(TRUE, **changes)], **dict(evidence))))
 
 
+def set_aside(before_attempt):
+    return {f"before-attempt-{before_attempt}/{path}": data for path, data in OUTPUTS.items()}
+
+
 def test_a_true_story_passes():
+    assert not problems(outputs=set_aside(before_attempt=2))
     assert not problems()
     assert not problems(**OF_A_SWEEP) and not problems(**OF_WORKERS)
     gap = "warning: a disk was full, so lines of job abc may be missing from its log\n"
@@ -78,6 +83,7 @@ def test_a_true_story_passes():
         ({**OF_WORKERS, "report": {**REPORT, "state": "lost"}}, "its coordinator alive"),
         ({**OF_WORKERS, "report": {**REPORT, "state": "failed", "exit_code": 4}}, "failed with 4"),
         ({"outputs": {}}, "model is missing"),
+        ({"outputs": set_aside(before_attempt=1)}, "model is missing"),
         ({"outputs": {**OUTPUTS, "model": OUTPUTS["model"][:-1]}}, "model is damaged"),
         ({"runs": [replace(RUN, shared="n1-0")]}, "shared GPU n1-0"),
         ({"evidence": {"complaints": [("ls", "error: a bug in ferry: KeyError")]}}, "KeyError"),
