@@ -13,7 +13,7 @@ import pytest
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from gpuferry.core.system import tempfiles
-from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.errors import NoSuchJob
 from gpuferry.core.system.locks import FileLock
 from tests.bed.waiting import eventually
 
@@ -86,7 +86,7 @@ def test_a_job_that_is_sent_again_after_it_was_cleaned_does_not_run_again(lab, g
     lab.ferry("run", "--", "true")
     [job] = Job.each(Root(gpu6.root))
     lab.ferry("clean")
-    with pytest.raises(FerryError, match="has ended already"):
+    with pytest.raises(NoSuchJob, match="has ended already"):  # on which a watchdog gives up
         Job.create(job.root, job.plan, {})
 
 

@@ -45,7 +45,7 @@ from gpuferry.agent.store.root import Root
 from gpuferry.core.model.plan import NOTIFY_URL, SCHEDULERS, Plan
 from gpuferry.core.model.state import CANCEL, INTERRUPT, KILL, REQUESTS, Outcome, State, Status
 from gpuferry.core.system import files, records, tempfiles
-from gpuferry.core.system.errors import FerryError, NewerFormat, NoSuchJob
+from gpuferry.core.system.errors import NewerFormat, NoSuchJob
 from gpuferry.core.system.processes import Process
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.this_agent import host_name
@@ -166,7 +166,7 @@ class Job:
         """Make the job's folder, unless an earlier try whose reply was lost did."""
         path = _folder_of(root, plan.id)
         if (root.cleaned / plan.id).exists():
-            raise FerryError(f"job {plan.id} has ended already, and has been cleaned")
+            raise NoSuchJob(f"job {plan.id} has ended already, and has been cleaned")
         record = {
             "plan": records.to_json(plan),
             "tasks": [["node" if plan.is_node else "worker", 0]],
