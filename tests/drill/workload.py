@@ -11,7 +11,7 @@ from tests.drill.ground import HOST, KUBERNETES, PACKAGES, POOL, TARGETS
 
 _PATIENCE_S = 300
 _OPTIONS = {SINGLE: [], SWEEP: ["--grid=n=1,2"], DISTRIBUTED: ["--nodes=2", "--launcher=none"]}
-_UNKNOWN = re.compile(r"has no job|there is no job")
+_UNKNOWN = re.compile(r"has no job|there is no job|holds no jobs of yours")
 
 
 def orders(chance, number):
