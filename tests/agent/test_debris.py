@@ -15,6 +15,7 @@ from gpuferry.agent.store.root import Root
 from gpuferry.core.system import tempfiles
 from gpuferry.core.system.errors import NoSuchJob
 from gpuferry.core.system.locks import FileLock
+from tests.bed.gpus import StandInGpus
 from tests.bed.waiting import eventually
 
 LEAVE_DRAFTS = """
@@ -117,3 +118,28 @@ def test_what_a_killed_command_left_in_a_record_goes_although_its_job_went_earli
     lab.ferry("run", "--", "true")
     lab.ferry("clean")
     assert not (folder / name).exists()
+
+
+def test_a_node_that_was_killed_while_ending_still_ends(lab):
+    hosts = [lab.host(name, gpus=StandInGpus(lab.folder / f"gpus-{name}", 1)) for name in "ab"]
+    holder = lab.until(lab.detach("--on=a", "--", "sleep", "300"), "running")["id"]
+    job = lab.detach("--on=a,b", "--nodes=2", "--launcher=none", "--", "true")
+    [secrets] = hosts[1].root.glob("jobs/*/0/secrets.json")
+    lab.kill("ferry-guard", "ferry-supervise")
+    secrets.unlink()  # which comes just before its last status
+    lab.ferry("cancel", job, holder)
+    eventually(lambda: not lab.json("clean", "--on=a,b")["kept"])
+    assert not [path for host in hosts for path in host.root.glob("jobs/*")]
+
+
+def test_a_job_whose_secrets_are_gone_does_not_run_without_them(lab):
+    host = lab.host()
+    gate, waiting = lab.gate()
+    first = lab.detach("--on=gpu6", "--", "python", "-c", waiting)
+    arguments = ["--on=gpu6", "--after", first, "--secret=TOKEN", "--", "echo", "ran"]
+    job = lab.detach(*arguments, env={"TOKEN": "hunter2"})
+    (host.root / "jobs" / job / "0/secrets.json").unlink()
+    gate.touch()
+    done = lab.ferry("attach", job, status=125)
+    assert (done.stdout, "its secrets have been deleted" in done.stderr) == ("", True)
+    assert lab.ferry("resume", job, env={"TOKEN": "hunter2"}).stdout == "ran\n"

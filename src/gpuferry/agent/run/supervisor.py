@@ -103,6 +103,7 @@ class Supervisor(JobRunner):
             self._keep_last_outputs()
         self.pause(0)  # a job that was cancelled before it had a supervisor must not start
         self._allocation.acquire()
+        self.job.require_secrets()
         if not (self.status.started and os.geteuid() == 0):  # root may have written there itself
             with self.job.task.supervisor.beating():
                 working_copy.check_data(self.job, lambda: self.pause(0.2))

@@ -45,7 +45,7 @@ from gpuferry.agent.store.root import Root
 from gpuferry.core.model.plan import NOTIFY_URL, SCHEDULERS, Plan
 from gpuferry.core.model.state import CANCEL, INTERRUPT, KILL, REQUESTS, Outcome, State, Status
 from gpuferry.core.system import files, records, tempfiles
-from gpuferry.core.system.errors import NewerFormat, NoSuchJob
+from gpuferry.core.system.errors import FerryError, NewerFormat, NoSuchJob
 from gpuferry.core.system.processes import Process
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.this_agent import host_name
@@ -172,6 +172,7 @@ class Job:
             "tasks": [["node" if plan.is_node else "worker", 0]],
             "requires": plan.requires,
             "accepted_by": Process.current(),
+            "has_secrets": bool(secrets),
         }
         with _new_folder(path) as folder:
             records.write(folder / "job.json", record)
@@ -243,6 +244,14 @@ class Job:
     def secrets(self) -> dict[str, str]:
         """Return the job's secret variables."""
         return {name: value for name, value in self._kept_secret().items() if name != NOTIFY_URL}
+
+    def require_secrets(self) -> None:
+        """Raise if a purge, or a runner that was killed while ending the job, has deleted them."""
+        if self._record.get("has_secrets") and not self._kept_secret():
+            raise FerryError(
+                f"the job cannot start, because its secrets have been deleted on {host_name()}",
+                f"ferry resume {self.id} sends them again",
+            )
 
     def notify_url(self) -> str | None:
         return self._kept_secret().get(NOTIFY_URL)

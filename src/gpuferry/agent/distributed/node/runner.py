@@ -82,7 +82,6 @@ class NodeRunner(JobRunner):
         self._topology = job.plan.topology
         self._allocated = allocated
         self._silence_s = peers.silence_s(job)
-        self._secret = peers.secret_of(job)
         # On a host, a restart does not begin the wait anew. Elsewhere the job may have been queued.
         is_on_host = job.plan.scheduler == HOST
         self._began = (job.path / "job.json").stat().st_mtime if is_on_host else time.time()
@@ -109,7 +108,7 @@ class NodeRunner(JobRunner):
         self.finish(outcome)
 
     def _open(self) -> None:
-        settings = self.job.plan.variables
+        settings, secret = self.job.plan.variables, peers.secret_of(self.job)
         names = network.interfaces(settings, only_loopback=self._topology.is_on_one_network)
         address = next(iter(names)) if len(names) == 1 else ""
         if earlier := endpoint_of(self.job):
@@ -122,9 +121,7 @@ class NodeRunner(JobRunner):
         endpoint = Endpoint(self.job.id, host_name(), list(names), port.number)
         records.write(self.job.path / "endpoint.json", endpoint._asdict())
         self._port = port  # whose mark lasts as long as it is kept
-        peers.accept_calls(
-            port.listener, self._secret, self.job.id, self._silence_s, self._server.serve
-        )
+        peers.accept_calls(port.listener, secret, self.job.id, self._silence_s, self._server.serve)
 
     def _get_ready(self) -> None:
         """Build the environment. On failure the node stays up, so the coordinator can report it."""
