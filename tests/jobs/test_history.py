@@ -37,6 +37,15 @@ def test_runs_are_compared_and_their_code_comes_back_after_cleaning(lab, gpu6):
     assert "+++ b/runs.csv" in lab.ferry("diff", "b").stdout
 
 
+def test_a_detached_launch_keeps_all_of_its_code(lab, gpu6):
+    for number in range(300):
+        lab.write(f"module{number}.py", f"number = {number}\n")
+    job = lab.detach("--", "true")
+    lab.ferry("wait", job)
+    lab.ferry("clean")
+    assert lab.json("code", job, "--to", lab.folder / "old")["missing"] == []
+
+
 @pytest.mark.parametrize(
     ("command", "expected"),
     [

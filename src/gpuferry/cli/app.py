@@ -8,6 +8,7 @@ from importlib import import_module
 import click
 
 from gpuferry.core.system.errors import UsageError
+from gpuferry.core.system.threads import BeforeExit
 from gpuferry.version import __version__
 
 # By heading of `--help`, each command's module, which is imported only when it is needed.
@@ -125,3 +126,5 @@ def run_command(arguments: Sequence[str]) -> int:
         raise KeyboardInterrupt from None
     except SystemExit as stop:  # after completing a word, or on a closed pipe
         return int(stop.code or 0)
+    finally:
+        BeforeExit.join_all()

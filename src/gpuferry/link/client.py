@@ -28,6 +28,7 @@ class AgentClient:
         self.name = link.name
         self.host = HostCalls(link)
         self.kubernetes = KubernetesCalls(link)
+        self._prefetched_logs: tuple[Json, Channel] | None = None  # with the call's arguments
 
     # The target
 
@@ -121,9 +122,19 @@ class AgentClient:
     def open_logs(
         self, job: str, names: Sequence[str], attempt: int, offsets: Json, *, follow: bool
     ) -> Channel:
-        return self.link.open(
-            "open_logs", job=job, names=names, attempt=attempt, offsets=offsets, follow=follow
-        )
+        arguments = _logs_arguments(job, names, attempt, offsets, follow)
+        if self._prefetched_logs and self._prefetched_logs[0] == arguments:
+            (_, channel), self._prefetched_logs = self._prefetched_logs, None
+            return channel
+        return self.link.open("open_logs", **arguments)
+
+    def prefetch_logs(self, job: str, submission: Channel) -> None:
+        """Have the host send all of the job's logs for `open_logs`, as soon as it has the job."""
+        if self._prefetched_logs:  # of a submission that has to be repeated
+            self._prefetched_logs[1].abandon()
+        arguments = _logs_arguments(job, ["notes", "stdout", "stderr"], 1, {}, True)
+        channel = submission.connection.open("open_logs", after_call=submission.number, **arguments)
+        self._prefetched_logs = arguments, channel
 
     def peek_logs(self, job: str, attempt: int, offsets: Mapping[str, int], reach: int) -> Json:
         return self.link.call("peek_logs", job=job, attempt=attempt, offsets=offsets, reach=reach)
@@ -296,3 +307,9 @@ class KubernetesCalls:
             return None
         with self._link.open(operation, **arguments) as channel:
             return channel.result()
+
+
+def _logs_arguments(
+    job: str, names: Sequence[str], attempt: int, offsets: Json, follow: bool
+) -> Json:
+    return {"job": job, "names": names, "attempt": attempt, "offsets": offsets, "follow": follow}

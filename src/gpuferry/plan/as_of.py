@@ -1,7 +1,6 @@
 """Parses the value of `--as-of`, and finds the day that `commit` stands for. Days are in UTC."""
 
 import re
-import shutil
 import time
 from pathlib import Path
 
@@ -38,6 +37,8 @@ def parse(text: str, _: Origin | None = None) -> str:
 
 def day_of_commit(project: Path, commit: str = "HEAD") -> str:
     """Return the day on which that commit of the project's repository was made."""
+    import shutil
+
     from gpuferry.plan.repository import Git
 
     top = next((f for f in (project, *project.parents) if (f / ".git").exists()), None)

@@ -39,7 +39,8 @@ class Hashes:
                 self._digests[_span(place)] = cached_digests[_span(found)]
             else:
                 self.unknown.append(place)
-        self._is_stale = bool(self.unknown) or len(cached_versions) != len(versions)
+        has_new = any(versions[place] != UNTRUSTED for place in self.unknown)
+        self._is_stale = has_new or len(cached_versions) != len(versions) - len(self.unknown)
 
     def __getitem__(self, place: int) -> str:
         return self._digests[_span(place)].hex()

@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 from gpuferry.core.rpc.protocol import CREDIT, Channel, Connection
 from gpuferry.core.system import threads
-from gpuferry.core.system.errors import LinkLost, from_host_failure
+from gpuferry.core.system.errors import FerryError, LinkLost, from_host_failure
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.this_agent import host_name
 from gpuferry.core.system.waiting import duration_s
@@ -34,30 +34,45 @@ def methods_of(*services: object) -> Handler:
 
 
 class Dispatcher:
-    """Runs the calls that arrive on one connection, so that a slow one holds up no other."""
+    """Runs the calls that arrive on one connection, so that a slow one holds up no other.
+
+    A call with the argument `after_call`, a channel's number, starts only once that call has
+    succeeded. So a caller need not spend a round trip on waiting for it.
+    """
 
     def __init__(self, handler: Handler, place: str | None = None) -> None:
         self._handler = handler
         self._place = place or host_name()  # for error messages
-        self._running: list[Thread] = []
+        self._running: dict[int, Thread] = {}  # by channel
+        self._failed: set[int] = set()
 
     def start_call(self, channel: Channel, name: str, arguments: Json) -> None:
-        call = threads.in_background(self._answer, channel, name, arguments)
-        self._running = [*filter(Thread.is_alive, self._running), call]
+        running = {number: call for number, call in self._running.items() if call.is_alive()}
+        running[channel.number] = threads.in_background(self._answer, channel, name, arguments)
+        self._running = running
 
     def wait(self, timeout_s: float | None = None) -> None:
         """Wait for the calls that are still running."""
         began = time.monotonic()
-        for call in self._running:
+        for call in self._running.values():
             call.join(timeout_s and max(began + timeout_s - time.monotonic(), 0))
 
     def _answer(self, channel: Channel, name: str, arguments: Json) -> None:
         try:
+            if earlier := arguments.pop("after_call", None):
+                self._await_success(earlier)
             channel.end(self._handler(channel, name, arguments))
         except Exception as error:
+            self._failed.add(channel.number)
             channel.abort(from_host_failure(error, self._place))
         finally:
             channel.close()
+
+    def _await_success(self, number: int) -> None:
+        if call := self._running.get(number):
+            call.join()
+        if number in self._failed:
+            raise FerryError("the call before this one has failed")
 
 
 def serve_stdio(handler: Handler) -> None:

@@ -162,6 +162,10 @@ class Channel:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Close the call, and abort it if the other end is still at work on it."""
         if not self._ended and not self._failure:
             self.abort(FerryError("the call was abandoned"))
         self.close()

@@ -1,4 +1,4 @@
-"""Running functions in daemon threads, which never keep a process from ending."""
+"""Running functions in threads. Only a `BeforeExit` keeps its process from ending."""
 
 from __future__ import annotations
 
@@ -13,6 +13,16 @@ def in_background(action: Callable[..., object], *arguments: object) -> threadin
     thread = threading.Thread(target=action, args=arguments, daemon=True)
     thread.start()
     return thread
+
+
+class BeforeExit(threading.Thread):
+    """A thread that has to finish. Call `join_all` before `os._exit`, which would not wait."""
+
+    @classmethod
+    def join_all(cls) -> None:
+        for thread in threading.enumerate():
+            if isinstance(thread, cls):
+                thread.join()
 
 
 class Background(Generic[_Result]):

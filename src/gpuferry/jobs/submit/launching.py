@@ -62,13 +62,15 @@ def prepared(
         backend.link.on_trouble = reporter.say
         if not spec.options.dry_run:
             backend.expect_job(spec.options)
-        from gpuferry.core.model.plan import Console
+        from gpuferry.core.model.plan import HOST, Console
         from gpuferry.jobs import terminal
         from gpuferry.jobs.submit.submission import Submission
 
         console = terminal.describe() if has_console and backend.has_console else Console()
         single = Submission(backend, spec, console, reporter, earlier)
         single.probe_nodes = _probe_nodes
+        # A scheduler takes longer than a round trip to start a job, and a pool's job may move.
+        single.prefetches_logs = has_console and backend.scheduler == HOST and not offers
         yield single, offers
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from threading import Thread
 from typing import NamedTuple
 
 from gpuferry.backends.base import Backend, Receipt
@@ -10,10 +9,12 @@ from gpuferry.core.model.facts import HostFacts
 from gpuferry.core.model.plan import NOTIFY_URL, Console
 from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.state import KILL
+from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import ContentChanged, FerryError, LinkCut, LinkLost
 from gpuferry.core.system.quantities import count_of
 from gpuferry.core.system.records import Json
+from gpuferry.core.system.threads import BeforeExit
 from gpuferry.jobs import index
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.reporter import Reporter
@@ -56,7 +57,7 @@ class Submission:
         backend.refuse_unsupported(spec.typed)
         self.sent: KnownJob | None = None  # set once the host may have the job
         self.backend = backend
-        self._has_lost_a_reply = False
+        self._host_may_have_job = False
         self._spec = spec._replace(
             options=backend.passing_over_unsupported(spec.options, reporter.say)
         )
@@ -69,6 +70,7 @@ class Submission:
         # Runs jobs that learn the drivers of a scheduler's nodes, when the plan depends on them.
         self.probe_nodes: Callable[[Backend, Target, Placement, Reporter], None] | None = None
         self.new_packer: Callable[[], Packer] = lambda: Packer(reporter)
+        self.prefetches_logs = False  # for a caller that will follow the job from its start
         self.inherited: str | None = None  # a tree that the packer has, to lay over the code
         self.secrets = read_secrets(spec.options)
         self._notify_url = {NOTIFY_URL: spec.options.notify} if spec.options.notify else {}
@@ -116,19 +118,19 @@ class Submission:
                     job = self._send(
                         job_request._replace(id=self.sent.id) if self.sent else job_request, packer
                     )
-                if packer.code:  # not a daemon, so that it is done before ferry exits
-                    Thread(target=_keep_code, args=(job_request.inputs.code, packer)).start()
+                if packer.code:
+                    BeforeExit(target=_keep_code, args=(job_request.inputs.code, packer)).start()
                 return job
             except ContentChanged as change:
                 culprit = packer.distrust(change.message)
                 self._reporter.detail(f"{culprit} changed while it was being sent")
-        if self.sent and not self._has_lost_a_reply:
+        if self.sent and not self._host_may_have_job:
             index.forget(self.sent.id)
         raise FerryError(f"{culprit} keeps changing as it is sent", "name it in .ferryignore")
 
     def withdraw(self) -> None:
         """Kill the job after `submit` was cut short, since the host may have taken it."""
-        if self.sent and (self.backend.link.has_connected or self._has_lost_a_reply):
+        if self.sent and (self.backend.link.has_connected or self._host_may_have_job):
             self.backend.link.on_trouble = lambda _: None
             with suppress(FerryError):
                 self.backend.cancel(self.sent.id, KILL)
@@ -196,7 +198,7 @@ class Submission:
         except ContentChanged:
             raise
         except FerryError as error:
-            if self._has_lost_a_reply:
+            if self._host_may_have_job:
                 hint = f"ferry ls shows whether job {job.id} began"
                 raise FerryError(error.message, hint) from None
             index.forget(job.id)
@@ -250,20 +252,24 @@ class Submission:
         self._reporter.detail(f"sending the plan and {count_of(len(unasked), 'file')}")
         link, pending = self.backend.link, [unasked]
 
-        def once() -> Receipt:
+        def send_files(channel: Channel) -> None:
+            if self.prefetches_logs:
+                self.backend.agent.prefetch_logs(request["plan"]["id"], channel)
             # After a break, send nothing unasked: the host then says what it still lacks.
-            first = pending.pop() if pending else []
+            upload(link, channel, packer, pending.pop() if pending else [], self._reporter)
+
+        def once() -> Receipt:
             try:
                 return self.backend.submit(
                     request,
                     {**self.secrets, **(self._notify_url if request["plan"]["notifies"] else {})},
-                    lambda channel: upload(link, channel, packer, first, self._reporter),
+                    send_files,
                 )
             except FerryError as error:
                 is_refusal = link.is_up and not isinstance(error, LinkLost)
                 # The request goes out ahead of the host's first word, to save a round trip.
                 may_have_arrived = link.has_connected or isinstance(error, LinkCut)
-                self._has_lost_a_reply |= may_have_arrived and not is_refusal
+                self._host_may_have_job |= may_have_arrived and not is_refusal
                 raise
 
         return link.persist(once)
