@@ -3,9 +3,11 @@
 import random
 import socket
 import threading
+from contextlib import nullcontext
 
 import pytest
 
+from gpuferry.core.rpc.dispatch import Dispatcher
 from gpuferry.core.rpc.protocol import WINDOW_BYTES, Connection
 from gpuferry.core.system.errors import FerryError, LinkLost
 
@@ -76,3 +78,25 @@ def test_a_failed_connection_fails_present_and_future_calls(connect):
     for channel in (waiting, client.open("second")):
         with pytest.raises(LinkLost):
             channel.result()
+
+
+@pytest.mark.parametrize("succeeds", [True, False])
+def test_a_call_can_wait_for_an_earlier_one_to_succeed(succeeds):
+    ends, go_on, ran = socket.socketpair(), threading.Event(), []
+
+    def handler(channel, name, arguments):
+        if name == "first" and go_on.wait() and not succeeds:
+            raise FerryError("refused")
+        ran.append(name)
+
+    client, server = (Connection(end.fileno()) for end in ends)
+    in_thread(client.read_until_closed, ends[0].makefile("rb"))
+    in_thread(server.read_until_closed, ends[1].makefile("rb"), Dispatcher(handler).start_call)
+    second = client.open("second", after_call=client.open("first").number)
+    client.open("other").result()
+    go_on.set()
+    with nullcontext() if succeeds else pytest.raises(FerryError, match="call before this one"):
+        second.result()
+    assert ran == (["other", "first", "second"] if succeeds else ["other"])
+    for end in ends:
+        end.shutdown(socket.SHUT_RDWR)

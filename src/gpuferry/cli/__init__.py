@@ -21,7 +21,7 @@ def main() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     signal.signal(signal.SIGTERM, _end_as_on_ctrl_c)
     try:
-        if sys.argv[1:2] == ["run"]:  # ssh starts while click and the rest are imported
+        if sys.argv[1:2] in (["run"], ["pull"]):  # ssh starts while click and the rest are imported
             head_start.begin(sys.argv[1:])
         from gpuferry.cli.app import run_command
 

@@ -17,7 +17,8 @@ from gpuferry.core.system.errors import FerryError, NoSuchJob
 from gpuferry.jobs import connections, ending, follow, pool_sweeps, status, views
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import prefetching, record, trials
-from gpuferry.jobs.outputs.pull import Pulled, Selection
+from gpuferry.jobs.outputs.destinations import Pulled
+from gpuferry.jobs.outputs.pull import Selection
 from gpuferry.jobs.outputs.pull import pull as pull_task
 
 

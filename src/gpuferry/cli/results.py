@@ -9,7 +9,7 @@ from gpuferry.core.model.report import TrialReport
 from gpuferry.core.system.errors import UsageError
 from gpuferry.jobs import ending, views
 from gpuferry.jobs.index import KnownJob, whole_id
-from gpuferry.jobs.outputs import pull, trials
+from gpuferry.jobs.outputs import destinations, trials
 from gpuferry.link.client import AgentClient
 from gpuferry.plan.options import Options
 from gpuferry.plan.textfiles import shown
@@ -30,7 +30,7 @@ def rank(job: KnownJob, rows: list[TrialReport], options: Options, *, shows_tabl
         print_trials(rows, metric)
     if options.csv:
         export(rows, metric, Path(options.csv))
-    folder = Path(options.to) if options.to else pull.own_folder(job)
+    folder = Path(options.to) if options.to else destinations.own_folder(job)
     if not options.no_pull and folder.exists():
         keep_beside_outputs(rows, metric, folder)
 

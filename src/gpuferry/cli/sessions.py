@@ -15,7 +15,7 @@ from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.core.system.records import Json
 from gpuferry.jobs import ending, ports
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.outputs import fetching, pull, record
+from gpuferry.jobs.outputs import destinations, fetching, pull, record
 from gpuferry.jobs.reporter import WithoutBars
 from gpuferry.jobs.sessions import serving
 from gpuferry.jobs.sessions.serving import Session
@@ -143,5 +143,5 @@ def _sync_edits(session: Session, options: Options) -> None:
         with suppress(FerryError):  # the link may be down; the last pull reports what lasts
             agent, job = session.backend.agent, session.job
             pulled = fetching.fetch(agent, job, WithoutBars(reporter), edits)
-            conflicts = pull.Pulled(pulled.folder, set_aside=pulled.set_aside)
+            conflicts = destinations.Pulled(pulled.folder, set_aside=pulled.set_aside)
             ending.describe_pull(conflicts, job, reporter)

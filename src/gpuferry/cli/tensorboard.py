@@ -15,7 +15,7 @@ from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.jobs import index
 from gpuferry.jobs.connections import ConnectionPool
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.outputs import fetching, pull
+from gpuferry.jobs.outputs import destinations, fetching, pull
 from gpuferry.jobs.outputs.pull import Selection
 from gpuferry.jobs.reporter import WithoutBars
 from gpuferry.jobs.tensorboard import serving
@@ -42,7 +42,7 @@ def tensorboard(jobs: tuple[str, ...], port: int | None, **given: Any) -> None:
             for job in found
             if not job.is_cleaned and _catch_up(connection_pool[job.target], job)
         ]
-        folders = {_label(job): pull.own_folder(job) for job in found}
+        folders = {_label(job): destinations.own_folder(job) for job in found}
         if not any(any(folder.rglob("*.tfevents.*")) for folder in folders.values()):
             who = f"job {found[0].id} has" if len(folders) == 1 else "those jobs have"
             reporter.say(f"{who} written no event files{' yet' if active else ''}")

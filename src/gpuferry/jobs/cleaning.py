@@ -14,7 +14,8 @@ from gpuferry.core.system.records import Json
 from gpuferry.jobs import index, status
 from gpuferry.jobs.connections import ConnectionPool
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.outputs import output_dir, pull, record, trials
+from gpuferry.jobs.outputs import output_dir, record, trials
+from gpuferry.jobs.outputs.destinations import RECORD_FOLDER, REPLACED, runs_folder
 from gpuferry.jobs.outputs.output_dir import FetchedFile
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.jobs.submit import resolving
@@ -152,7 +153,7 @@ def _damaged_outputs(pull_record: Path, job_id: str) -> list[str]:
         if landed.digest or landed.mtime_ns:  # else it is a link
             copies.setdefault((path, landed.size, landed.mtime_ns), []).append((folder, landed))
     job = index.load(job_id)
-    replaced = list(pull.runs_folder(job).glob(f"*{pull.REPLACED}*")) if job and copies else []
+    replaced = list(runs_folder(job).glob(f"*{REPLACED}*")) if job and copies else []
 
     def has_whole_copy(path: str, known: list[tuple[Path, FetchedFile]]) -> bool:
         places = [*known, *((folder, known[0][1]) for folder in replaced)]
@@ -175,7 +176,7 @@ def _tidy_here(job_ids: Sequence[str]) -> None:
 
 
 def _tidy_runs(runs: Path, job_ids: set[str]) -> None:
-    patterns = (f"*/{pull.RECORD_FOLDER}", f"*/*/{pull.RECORD_FOLDER}", f"*/{pull.RECORD_FOLDER}/*")
+    patterns = (f"*/{RECORD_FOLDER}", f"*/*/{RECORD_FOLDER}", f"*/{RECORD_FOLDER}/*")
     for folder in (runs, *(found for pattern in patterns for found in runs.glob(pattern))):
         for temporary in tempfiles.abandoned_in(folder):
             files.remove(temporary)

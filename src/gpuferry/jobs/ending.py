@@ -14,7 +14,8 @@ from gpuferry.core.system.quantities import count_of, format_size
 from gpuferry.jobs import diagnosis, failover, pool_sweeps
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import fetching, pull, record
-from gpuferry.jobs.outputs.pull import Pulled, Selection
+from gpuferry.jobs.outputs.destinations import Pulled
+from gpuferry.jobs.outputs.pull import Selection
 from gpuferry.jobs.reporter import ConsoleReporter
 from gpuferry.jobs.views import run_time
 from gpuferry.link.client import AgentClient

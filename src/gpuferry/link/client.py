@@ -3,14 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gpuferry.core.model import tree
 from gpuferry.core.model.plan import Plan, Stack
 from gpuferry.core.model.report import JobReport, TrialReport
 from gpuferry.core.model.slurm import SbatchAnswer, UserResources
 from gpuferry.core.model.uv_query import Query
-from gpuferry.core.rpc.download import OutputRequest
+from gpuferry.core.rpc.download import OutputListing, OutputRequest
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.rpc.supply import WantedFile
-from gpuferry.core.system.records import Json, to_json
+from gpuferry.core.system.records import Json, from_json, to_json
 from gpuferry.link.link import Link
 
 
@@ -145,8 +146,9 @@ class AgentClient:
 
     # Files
 
-    def outputs(self, job: str) -> Json:
-        return self.link.call("outputs", job=job)
+    def outputs(self, job: str) -> OutputListing:
+        answer = self.link.call("outputs", job=job)
+        return from_json(OutputListing, {**answer, "entries": tree.from_json(answer["entries"])})
 
     def open_download(
         self, job: str, wanted: Sequence[OutputRequest], *, only_closed: bool = False

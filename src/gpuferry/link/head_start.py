@@ -1,4 +1,4 @@
-"""Starts ssh ahead of the imports, on the guess that `ferry run` goes where it went last time.
+"""Starts ssh ahead of the imports, on the guess that a command goes where it went last time.
 
 The guess is made only while a connection to that host is open, and nothing is sent until the link
 has asked for the very same command. So a wrong guess costs an empty session, and no login.
@@ -66,7 +66,7 @@ def _situation(arguments: list[str]) -> int:
     pairs = zip(["", *arguments], arguments, strict=False)
     target = [word for before, word in pairs if before == "--on" or word.startswith("--on=")]
     variables = [os.environ.get(name) for name in ("FERRY_SSH", "FERRY_HOME")]
-    return zlib.crc32(ascii((os.getcwd(), target, variables)).encode())
+    return zlib.crc32(ascii((os.getcwd(), arguments[0], target, variables)).encode())
 
 
 head_start = _HeadStart()

@@ -4,7 +4,7 @@ import fcntl
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from gpuferry.core.system import files
 _PORTABLE_NAME = re.compile(
     r"(?!(con|prn|aux|nul|com\d|lpt\d)\b)\w([\w.,=+@ -]{0,120}\w)?", re.ASCII | re.IGNORECASE
 )
-_MOST_TRIES_TO_MAKE = 100
+_MOST_TRIES_TO_LOCK = 100
 
 
 class StagingArea:
@@ -57,6 +57,7 @@ class StagingArea:
         return {f"{parent}/{name}" for parent, _, names in os.walk(self.folder) for name in names}
 
     def keep_only(self, paths: Iterable[str]) -> None:
+        """Remove what is waiting for any file but these."""
         if staged := self.contents():
             for unwanted in staged.difference(map(self.place_of, paths)):
                 files.remove(Path(unwanted))
@@ -76,24 +77,16 @@ class StagingArea:
 
     def _lock(self) -> int:
         """Lock the area. Another pull may remove it at any moment until then."""
-        while True:
-            lock = self._open()
-            with suppress(OSError):  # not every filesystem has locks
-                fcntl.flock(lock, fcntl.LOCK_EX)
-            with suppress(FileNotFoundError):
+        for _ in range(_MOST_TRIES_TO_LOCK):
+            with suppress(FileNotFoundError, FileExistsError), ExitStack() as on_failure:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                on_failure.callback(os.close, lock := os.open(self.folder, os.O_RDONLY))
+                with suppress(OSError):  # not every filesystem has locks
+                    fcntl.flock(lock, fcntl.LOCK_EX)
                 if os.path.samestat(os.fstat(lock), self.folder.stat()):
+                    on_failure.pop_all()
                     return lock
-            os.close(lock)
-
-    def _open(self) -> int:
-        def make_and_open() -> int:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            return os.open(self.folder, os.O_RDONLY)
-
-        for _ in range(_MOST_TRIES_TO_MAKE):
-            with suppress(FileNotFoundError, FileExistsError):
-                return make_and_open()
-        return make_and_open()
+        raise OSError(f"{self.folder} cannot be made")
 
     @cached_property
     def _under_own_names(self) -> set[str]:

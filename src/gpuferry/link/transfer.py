@@ -54,12 +54,18 @@ def from_hosts(agents: Sequence[AgentClient], digest: str) -> Source:
 
 
 class Download(NamedTuple):
+    """A file that has come whole, and waits in the staging area."""
+
     path: str
     staged: str
-    entry: Entry | None  # with its hash; None if it could not be fetched
-    ctime_ns: int = 0  # on the host
-    problem: str | None = None
-    unsettled: bool = False  # the job may be in the middle of writing it
+    entry: Entry  # with its hash
+    ctime_ns: int  # on the host
+    is_unsettled: bool  # the job may be in the middle of writing it
+
+
+class FailedDownload(NamedTuple):
+    path: str
+    problem: str
 
 
 class Downloader:
@@ -76,7 +82,7 @@ class Downloader:
 
     def fetch(
         self, agent: AgentClient, job_id: str, wanted: tree.Tree, *, only_closed: bool = False
-    ) -> Iterator[Download]:
+    ) -> Iterator[Download | FailedDownload]:
         begun = self._staging.contents()
         requests = [self._request(path, entry, begun) for path, entry in wanted.items()]
         by_changes = {request.path for request in requests if request.basis}
@@ -84,7 +90,7 @@ class Downloader:
         again = []  # for which a block's checksum has matched by chance, or the basis has changed
         all_new = (r.path for r in requests if not (r.basis or r.offset))
         for item in call(requests, sum(wanted[path].size for path in all_new)):
-            if item.problem == _DAMAGED and item.path in by_changes:
+            if item.path in by_changes and item == FailedDownload(item.path, _DAMAGED):
                 again.append(OutputRequest(item.path))
             else:
                 yield item
@@ -99,7 +105,7 @@ class Downloader:
         expected_bytes: int,
         *,
         only_closed: bool,
-    ) -> Iterator[Download]:
+    ) -> Iterator[Download | FailedDownload]:
         with (
             agent.open_download(job_id, requests, only_closed=only_closed) as channel,
             agent.link.with_lanes(channel) as expect,
@@ -125,7 +131,7 @@ class Downloader:
 
     def _unpack(
         self, rows: Sequence[Sequence[object]], pack: bytes, pending: Iterator[OutputRequest]
-    ) -> Iterator[Download]:
+    ) -> Iterator[Download | FailedDownload]:
         start = 0
         for report in (OutputReport._make(row) for row in rows):
             request = _next(pending)
@@ -141,7 +147,7 @@ class Downloader:
 
     def _receive(
         self, receiver: FileReceiver, offset: int, request: OutputRequest, expect: Advance
-    ) -> Download:
+    ) -> Download | FailedDownload:
         staged = self._staging.prepare(request.path)
         hasher = self._hashers[request.path] if offset else hashlib.sha256()
         if not offset:
@@ -165,9 +171,11 @@ def _next(pending: Iterator[OutputRequest]) -> OutputRequest:
     return request
 
 
-def _verified(path: str, staged: str, report: OutputReport, digest: str) -> Download:
+def _verified(
+    path: str, staged: str, report: OutputReport, digest: str
+) -> Download | FailedDownload:
     if report.problem or report.digest != digest:
         files.remove(Path(staged))
-        return Download(path, staged, None, problem=report.problem or _DAMAGED)
+        return FailedDownload(path, report.problem or _DAMAGED)
     entry = Entry(tree.FILE, report.mode, report.size, report.mtime_ns, digest)
-    return Download(path, staged, entry, report.ctime_ns, unsettled=report.is_unsettled)
+    return Download(path, staged, entry, report.ctime_ns, report.is_unsettled)

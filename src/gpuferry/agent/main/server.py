@@ -224,7 +224,7 @@ class FileCalls(_Calls):
     def on_outputs(self, _: Channel, job: str) -> Json:
         found = self._job(job)
         self._controller_of(found).gather_outputs(found)
-        return outputs.describe(found, BlobStore(self._root))
+        return outputs.describe(found, BlobStore(self._root))._asdict()
 
     def on_open_download(
         self, channel: Channel, job: str, wanted: list[list[Any]], only_closed: bool

@@ -14,6 +14,7 @@ from gpuferry.agent.store.pins import Pins, wait_for_cleaning
 from gpuferry.core.model import tree
 from gpuferry.core.model.state import State
 from gpuferry.core.model.tree import Tree
+from gpuferry.core.rpc.download import OutputListing
 from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import DISK_FULL
 from gpuferry.core.system.records import Json
@@ -30,17 +31,16 @@ def find(job: Job, store: BlobStore) -> Tree:
     return _outputs(job, store).entries
 
 
-def describe(job: Job, store: BlobStore) -> Json:
-    """Return the outputs, with what a client needs to tell which of its files they may replace."""
+def describe(job: Job, store: BlobStore) -> OutputListing:
     found, status = _outputs(job, store), job.status()
     code = store.entries_if_intact(job.plan.cargo.code) if found.entries else ()
     is_first_run = status.state == State.RUNNING and job.task.last_attempt().number == 1
-    return {
-        **found._asdict(),
-        "originals": {path: entry.content for path, entry in code if path in found.entries},
-        "cut_short": writes.cut_short(job.task),
-        "is_healthy": is_first_run or status.state == State.SUCCEEDED,
-    }
+    return OutputListing(
+        *found,
+        originals={path: entry.content for path, entry in code if path in found.entries},
+        cut_short=writes.cut_short(job.task),
+        is_healthy=is_first_run or status.state == State.SUCCEEDED,
+    )
 
 
 def _outputs(job: Job, store: BlobStore) -> Outputs:

@@ -11,6 +11,7 @@ from typing import Collection, Iterable, Iterator
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model import tree
 from gpuferry.core.model.tree import Entry, Tree
+from gpuferry.core.system import files
 from gpuferry.core.system.processes import Process
 
 # Ferry's own files in the task's folder, which lie beside a copy that has no `project_path`.
@@ -105,12 +106,12 @@ def written_by(processes: Iterable[Process]) -> set[str]:
 
 
 def _entries(folder: str) -> Iterator[tuple[str, Entry, int]]:
-    try:
-        listing = list(os.scandir(folder))
-    except (FileNotFoundError, NotADirectoryError):
-        return
-    for item in listing:
-        with suppress(FileNotFoundError):
-            info = item.stat(follow_symlinks=False)
-            if entry := Entry.from_stat(info, item.path):
-                yield item.name, entry, info.st_ctime_ns
+    with suppress(FileNotFoundError, NotADirectoryError), files.opened_folder(folder) as descriptor:
+        for name in os.listdir(descriptor):
+            try:
+                info = os.lstat(name, dir_fd=descriptor)
+                entry = Entry.from_stat(info, f"{folder}/{name}")
+            except FileNotFoundError:
+                continue
+            if entry:
+                yield name, entry, info.st_ctime_ns

@@ -1,4 +1,4 @@
-"""What a client asks for in a download of outputs, and what the host says of each file.
+"""The messages of a download: the list of outputs, the requests, and the report on each file.
 
 Files arrive in the order asked for. A large one is a file stream whose trailer has its `report`.
 Small ones come as a `pack` message with their reports, and then their bytes end to end.
@@ -8,7 +8,19 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, Sequence
 
+from gpuferry.core.model.tree import Tree
+
 PACK_BYTES = 512 * 1024  # also the size of the largest file in a pack
+
+
+class OutputListing(NamedTuple):
+    """A job's outputs, with what a client needs to tell which of its files they may replace."""
+
+    entries: Tree  # with the folders that lead to them; files are not hashed
+    ctimes_ns: dict[str, int]
+    originals: dict[str, str]  # the hashes that the job was sent, of the files that it changed
+    cut_short: list[str]  # the files that were open when the job was killed
+    is_healthy: bool  # the job has succeeded, or is in its first attempt
 
 
 class OutputRequest(NamedTuple):

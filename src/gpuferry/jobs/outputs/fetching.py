@@ -8,8 +8,9 @@ from gpuferry.core.system.errors import FerryError, NoSuchJob
 from gpuferry.jobs.connections import ConnectionPool
 from gpuferry.jobs.failover import pool_hosts
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.outputs import pull, trials
-from gpuferry.jobs.outputs.pull import Pull, Pulled, Selection
+from gpuferry.jobs.outputs import destinations, pull, trials
+from gpuferry.jobs.outputs.destinations import Pulled
+from gpuferry.jobs.outputs.pull import Pull, Selection
 from gpuferry.jobs.reporter import Reporter, WithoutBars
 from gpuferry.link.client import AgentClient
 
@@ -85,7 +86,7 @@ def _pull_trials(
     """Fetch each trial's outputs to a folder with its number. The limit is for all together."""
     pulls, to = main_pulls(agent, sweep, reporter, selection), selection.to
     pull.leave_the_largest(pulls, selection.limit_bytes)
-    whole = Pulled(Path(to).resolve() if to else pull.own_folder(sweep))
+    whole = Pulled(Path(to).resolve() if to else destinations.own_folder(sweep))
     with ThreadPoolExecutor(trials.CALLS_AT_ONCE) as workers:
         for part in workers.map(Pull.run, pulls):
             whole.absorb(part)

@@ -137,20 +137,19 @@ class OutputDir:
         self._touched.add(path.rpartition("/")[0])
         self._note(path, entry, ctime_ns, _stamp(target, entry))
 
-    def put_new_folder(self, path: str, staged: str, inside: Sequence[Download]) -> bool:
-        """Move a folder of verified and synced files into place, unless something is there."""
+    def put_new_folder(self, inside: Sequence[Download]) -> bool:
+        """Rename the staged folder that holds just these synced files, if its place is vacant."""
+        path, staged = os.path.dirname(inside[0].path), os.path.dirname(inside[0].staged)
         try:
-            if not self.is_vacant(path):
+            if len(os.listdir(staged)) != len(inside) or not self.is_vacant(path):
                 return False
-            stamped = [
-                (file, file.entry, _stamp(file.staged, file.entry)) for file in inside if file.entry
-            ]
+            stamps = [_stamp(file.staged, file.entry) for file in inside]
             os.rename(staged, self._target(path))
         except OSError:  # such as a mount point between them
             return False
         self._touched.add(path)
-        for file, entry, here in stamped:
-            self._note(file.path, entry, file.ctime_ns, here)
+        for file, here in zip(inside, stamps, strict=True):
+            self._note(file.path, file.entry, file.ctime_ns, here)
         return True
 
     def put_folder(self, path: str) -> None:
@@ -189,8 +188,10 @@ class OutputDir:
         """Say whether a file can go to `path` without meeting anything."""
         try:
             os.lstat(self._target(path))
-        except (FerryError, FileNotFoundError) as error:
-            return isinstance(error, FileNotFoundError)
+        except FileNotFoundError:
+            return True
+        except FerryError:  # a link or a file is on the way there
+            return False
         return False
 
     def place(self, path: str) -> Path:

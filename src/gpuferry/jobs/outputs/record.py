@@ -18,7 +18,7 @@ from gpuferry.core.system.threads import Background
 from gpuferry.jobs import diagnosis, index, pool_sweeps, views
 from gpuferry.jobs.follow import Follower, Sink, report_note, write_all
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.outputs import pull, trials
+from gpuferry.jobs.outputs import destinations, trials
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.link.client import AgentClient
 from gpuferry.plan import homes, projects
@@ -81,7 +81,7 @@ def with_logs(job: KnownJob) -> Record | None:
 def require_on_host(job: KnownJob) -> None:
     """Raise for a job that has been cleaned, of which only the record is left."""
     if job.is_cleaned:
-        fetched = pull.own_folder(job)
+        fetched = destinations.own_folder(job)
         raise NoSuchJob(
             f"job {job.id} has been cleaned on {job.target.name}",
             f"ferry logs {job.id} for its logs, or copy the outputs you need from {shown(fetched)}",
@@ -184,10 +184,10 @@ def _make_folder(job: KnownJob) -> Path:
     """Make the record's folder beside the outputs, or in ferry's state if there is no project."""
     project = Path(job.project) if job.project else None
     if project and project.is_dir() and not projects.holds_home(project):
-        pull.make_runs_folder(runs := pull.runs_folder(job))
+        destinations.make_runs_folder(runs := destinations.runs_folder(job))
     else:
         runs = homes.state_folder() / "runs"
-    folder = runs.joinpath(*index.whole_id(job.id).split("."), pull.RECORD_FOLDER)
+    folder = runs.joinpath(*index.whole_id(job.id).split("."), destinations.RECORD_FOLDER)
     if job.is_sweep and job.last_report.parts:  # each host's part has a record of its own
         folder /= job.id
     folder.mkdir(0o700, parents=True, exist_ok=True)

@@ -46,7 +46,7 @@ class Row(NamedTuple):
 
 def listing(request: Request) -> Response:
     job, folder = responses.job_of(request), _path_in_query(request, b"folder")
-    found = tree.from_json(responses.agent_of(request, job).outputs(job.id)["entries"])
+    found = responses.agent_of(request, job).outputs(job.id).entries
     prefix = f"{folder}/" if folder else ""
     inside = {path[len(prefix) :]: e for path, e in found.items() if path.startswith(prefix)}
     rows, page = _rows(found, prefix, inside), responses.page_number(request)

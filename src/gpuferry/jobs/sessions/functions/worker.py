@@ -202,8 +202,7 @@ class Worker:
             earlier.discard()
 
     def _outputs(self) -> Tree:
-        answer = self._session.backend.agent.outputs(self._session.job.id)
-        return tree.from_json(answer["entries"])
+        return self._session.backend.agent.outputs(self._session.job.id).entries
 
     def _send_changes(
         self, changes: Changes, snapshot: Snapshot, is_abandoned: Callable[[], bool]
