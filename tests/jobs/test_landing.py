@@ -16,6 +16,7 @@ from gpuferry.core.model import tree
 from gpuferry.core.model.tree import FILE, FOLDER, LINK, Entry
 from gpuferry.core.system.errors import FerryError
 from gpuferry.jobs.outputs.output_dir import OutputDir
+from gpuferry.link.transfer import Download
 
 names = st.sampled_from(["a", "b", "..", "."])
 paths = st.lists(names, min_size=1, max_size=3).map("/".join)
@@ -47,7 +48,9 @@ def test_the_client(tmp_path, project, listed):
             if kind == FILE:
                 landing.put_file(path, Entry(FILE), 0, staged)
             elif kind == FOLDER:
-                landing.put_new_folder(path, tempfile.mkdtemp(dir=tmp_path), [])
+                (inner := Path(tempfile.mkdtemp(dir=tmp_path), "file")).touch()
+                download = Download(f"{path}/file", str(inner), Entry(FILE), 0, False)
+                landing.put_new_folder([download])
                 landing.put_folder(path)
             else:
                 landing.put_link(path, leads_to)

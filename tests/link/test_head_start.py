@@ -54,3 +54,15 @@ def test_no_guess_is_made_that_would_log_in(lab, gpu6, ssh_calls):
     lab.ferry("run", "missing.py", status=2)
 
     assert ssh_calls() == []
+
+
+def test_an_attached_run_spends_no_round_trip_on_asking_for_its_logs(lab, gpu6):
+    naming_calls = """if True:
+        from gpuferry.cli import main
+        from gpuferry.link.link import Link
+        real = Link.open
+        Link.open = lambda link, name, **given: print(name) or real(link, name, **given)
+        main()
+    """
+    said = lab.python("-c", naming_calls, "run", "--", "echo", "output").stdout.split()
+    assert said[said.index("output") - 1] == "open_submit"

@@ -3,6 +3,7 @@
 import io
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 
 import click
@@ -127,4 +128,5 @@ def run_command(arguments: Sequence[str]) -> int:
     except SystemExit as stop:  # after completing a word, or on a closed pipe
         return int(stop.code or 0)
     finally:
-        BeforeExit.join_all()
+        with suppress(KeyboardInterrupt):  # the command's outcome stands
+            BeforeExit.join_all()

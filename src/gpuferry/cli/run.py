@@ -91,8 +91,8 @@ def start(spec: Spec, earlier: "PreviousJob | None", as_json: bool) -> int:
     reporter.tune(quiet=options.quiet, verbose=options.verbose)
     if as_json and not (options.detach or options.dry_run):
         raise UsageError("--json needs -d or --dry-run, since stdout is the job's")
-    has_console = not (options.detach or spec.sweep)
-    with launching.prepared(spec, earlier, reporter, has_console=has_console) as (
+    is_attached = not (options.detach or spec.sweep)
+    with launching.prepared(spec, earlier, reporter, is_attached=is_attached) as (
         submission,
         offers,
     ):

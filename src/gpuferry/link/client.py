@@ -130,8 +130,11 @@ class AgentClient:
         return self.link.open("open_logs", **arguments)
 
     def prefetch_logs(self, job: str, submission: Channel) -> None:
-        """Have the host send all of the job's logs for `open_logs`, as soon as it has the job."""
-        if self._prefetched_logs:  # of a submission that has to be repeated
+        """Ask for all of the job's logs right behind its submission, for `open_logs` to return.
+
+        If the host answers that submission without a job, this call fails, and nobody reads it.
+        """
+        if self._prefetched_logs:
             self._prefetched_logs[1].abandon()
         arguments = _logs_arguments(job, ["notes", "stdout", "stderr"], 1, {}, True)
         channel = submission.connection.open("open_logs", after_call=submission.number, **arguments)

@@ -86,7 +86,7 @@ class StagingArea:
                 if os.path.samestat(os.fstat(lock), self.folder.stat()):
                     on_failure.pop_all()
                     return lock
-        raise OSError(f"{self.folder} cannot be made")
+        raise OSError(f"{self.folder} cannot be made, as when a file or a link is in its way")
 
     @cached_property
     def _under_own_names(self) -> set[str]:

@@ -29,6 +29,7 @@ def needs_building(job: Job) -> bool:
 
 def provide(job: Job, pause: Callable[[float], None], note: Callable[[str], None]) -> Environment:
     """Return the job's environment, building it if need be, and record it with the job."""
+    job.require_secrets()  # one may name a private index, in whose place a public one would serve
     if job.plan.container:
         return _provide_image(job, pause, note)
     own = recorded(job)

@@ -102,8 +102,8 @@ class Supervisor(JobRunner):
         if self.status.started:
             self._keep_last_outputs()
         self.pause(0)  # a job that was cancelled before it had a supervisor must not start
+        self.job.require_secrets()  # again, since the wait for its turn may have been long
         self._allocation.acquire()
-        self.job.require_secrets()
         if not (self.status.started and os.geteuid() == 0):  # root may have written there itself
             with self.job.task.supervisor.beating():
                 working_copy.check_data(self.job, lambda: self.pause(0.2))

@@ -172,7 +172,7 @@ class Job:
             "tasks": [["node" if plan.is_node else "worker", 0]],
             "requires": plan.requires,
             "accepted_by": Process.current(),
-            "has_secrets": bool(secrets),
+            "has_secrets": bool(secrets.keys() - {NOTIFY_URL}),
         }
         with _new_folder(path) as folder:
             records.write(folder / "job.json", record)
@@ -247,10 +247,11 @@ class Job:
 
     def require_secrets(self) -> None:
         """Raise if a purge, or a runner that was killed while ending the job, has deleted them."""
-        if self._record.get("has_secrets") and not self._kept_secret():
+        if self._record.get("has_secrets") and not self.secrets():
+            whole = self.plan.shape.job if self.plan.shape else self.id
             raise FerryError(
                 f"the job cannot start, because its secrets have been deleted on {host_name()}",
-                f"ferry resume {self.id} sends them again",
+                f"ferry resume {whole} sends them again",
             )
 
     def notify_url(self) -> str | None:

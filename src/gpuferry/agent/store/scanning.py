@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Collection, Iterable, Iterator
+from typing import Collection, Iterable
 
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model import tree
@@ -48,7 +48,7 @@ class Scan:
         while pending:
             folder, prefix = pending.pop()
             try:
-                listing = list(_entries(folder))
+                listing = files.again_if_stale(partial(_entries, folder))
             except PermissionError:
                 self.entries[prefix[:-1]] = Entry(tree.UNREADABLE)
                 continue
@@ -105,7 +105,9 @@ def written_by(processes: Iterable[Process]) -> set[str]:
     return found
 
 
-def _entries(folder: str) -> Iterator[tuple[str, Entry, int]]:
+def _entries(folder: str) -> list[tuple[str, Entry, int]]:
+    """Return the name, entry and ctime of each item in a folder, or none if it has gone."""
+    found = []
     with suppress(FileNotFoundError, NotADirectoryError), files.opened_folder(folder) as descriptor:
         for name in os.listdir(descriptor):
             try:
@@ -114,4 +116,5 @@ def _entries(folder: str) -> Iterator[tuple[str, Entry, int]]:
             except FileNotFoundError:
                 continue
             if entry:
-                yield name, entry, info.st_ctime_ns
+                found.append((name, entry, info.st_ctime_ns))
+    return found

@@ -37,7 +37,7 @@ class Dispatcher:
     """Runs the calls that arrive on one connection, so that a slow one holds up no other.
 
     A call with the argument `after_call`, a channel's number, starts only once that call has
-    succeeded. So a caller need not spend a round trip on waiting for it.
+    returned without an error. So a caller need not spend a round trip on waiting for it.
     """
 
     def __init__(self, handler: Handler, place: str | None = None) -> None:

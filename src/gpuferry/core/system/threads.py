@@ -18,6 +18,9 @@ def in_background(action: Callable[..., object], *arguments: object) -> threadin
 class BeforeExit(threading.Thread):
     """A thread that has to finish. Call `join_all` before `os._exit`, which would not wait."""
 
+    def __init__(self, action: Callable[..., object], *arguments: object) -> None:
+        super().__init__(target=action, args=arguments, daemon=False)
+
     @classmethod
     def join_all(cls) -> None:
         for thread in threading.enumerate():

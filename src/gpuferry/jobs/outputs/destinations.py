@@ -79,37 +79,37 @@ class Destinations:
         self._listing = listing
         self._runs = runs_folder(job)
         project, record = self._runs.parent, record_path(job.id, part)
-        self._own = self.chosen = OutputDir(own_folder(job) / part, record)
+        self._own = self.main = OutputDir(own_folder(job) / part, record)
         self._unfinished = OutputDir(self._runs / f"{job.id}{UNFINISHED}" / part, record)
         self.staging_folder = self._runs / ".partial" / f"{job.id}{part}"
         if to and (folder := Path(to).resolve()) / part != self._own.folder:
             # `--to .` means "as if it had run here", also from a subfolder of the project.
             folder = project if folder == project / job.folder else folder
-            self.chosen = OutputDir(folder / part, record)
+            self.main = OutputDir(folder / part, record)
             self.staging_folder = folder / ".ferry-partial" / f"{job.id}{part}"
-        self.result = Pulled(self.chosen.folder)
+        self.result = Pulled(self.main.folder)
 
     def prepare_staging(self) -> None:
-        if self.chosen is self._own:
+        if self.main is self._own:
             make_runs_folder(self._runs)
 
     def prepare_landing(self, *, expects_files: bool) -> None:
-        """Make the job's own folder if it is the chosen one, and clear the way for folders."""
-        if self.chosen is self._own and (expects_files or not self._part):
+        """Make the job's own folder if it is the main one, and clear the way for folders."""
+        if self.main is self._own and (expects_files or not self._part):
             self._open_own_folder()
         for path, entry in self._listing.entries.items():
-            if entry.kind == tree.FOLDER and self.chosen.holds_earlier_version(path):
-                self._move_aside(self.chosen, path)  # the job has made a folder of it
+            if entry.kind == tree.FOLDER and self.main.holds_earlier_version(path):
+                self._move_aside(self.main, path)  # the job has made a folder of it
 
     def is_new_folder(self, path: str) -> bool:
         is_usual = path and not tree.is_under(path, [RECORD_FOLDER])
-        return bool(is_usual) and not os.path.lexists(self.chosen.folder / path)
+        return bool(is_usual) and not os.path.lexists(self.main.folder / path)
 
     def put_files(self, group: Sequence[Download]) -> list[Download]:
         """Put synced files of one folder in place, and return those that have landed."""
-        if len(group) > 1 and self.chosen.put_new_folder(group):
+        if len(group) > 1 and self.main.put_new_folder(group):
             for item in group:
-                self._count(item, self.chosen)
+                self._count(item, self.main)
             return list(group)
         return [item for item in group if self._try_to_put(item)]
 
@@ -117,17 +117,17 @@ class Destinations:
         for path, entry in entries.items():
             try:
                 if entry.kind == tree.FOLDER:
-                    self.chosen.put_folder(path)
+                    self.main.put_folder(path)
                 elif entry.kind == tree.LINK:
-                    self.chosen.put_link(path, entry.content)
+                    self.main.put_link(path, entry.content)
                 elif entry.kind == tree.UNREADABLE:
                     raise FerryError("you may not read that folder on the host")
             except (FerryError, OSError) as error:
                 self._skip(path, error)
-        self.chosen.commit()
+        self.main.commit()
 
     def commit(self) -> None:
-        for destination in (self.chosen, self._own, self._unfinished):
+        for destination in (self.main, self._own, self._unfinished):
             destination.commit()
 
     def _try_to_put(self, item: Download) -> bool:
@@ -142,7 +142,7 @@ class Destinations:
     def _put(self, item: Download) -> OutputDir:
         """Put one file in place, and return where."""
         path, staged, entry, ctime_ns, is_unsettled = item
-        destination = self.chosen
+        destination = self.main
         if is_unsettled and destination.would_lose(path, staged):
             raise FerryError("the job is rewriting it; your earlier copy is kept")
         if not destination.is_vacant(path) or tree.is_under(path, [RECORD_FOLDER]):
@@ -156,14 +156,14 @@ class Destinations:
         """Add a file that has landed to the result."""
         if item.is_unsettled:
             self.result.unsettled.append(item.path)
-        if destination is self.chosen:
+        if destination is self.main:
             self.result.files[item.path] = item.entry.size
         else:
             self.result.set_aside[item.path] = destination.folder / item.path
 
     def _destination_for(self, path: str, entry: Entry, staged: str) -> OutputDir:
-        """Return the chosen destination, unless what it has at `path` must stay in place."""
-        destination = self.chosen
+        """Return the main destination, unless what it has at `path` must stay in place."""
+        destination = self.main
         if destination is not self._own and self._is_the_users(path, entry):
             self._open_own_folder()
             destination = self._own
@@ -176,10 +176,10 @@ class Destinations:
 
     def _is_the_users(self, path: str, entry: Entry) -> bool:
         try:
-            self.chosen.place(path)
+            self.main.place(path)
         except FerryError:  # a link or a file is in the way
             return True
-        return self.chosen.is_edited(
+        return self.main.is_edited(
             path, entry, self._listing.originals.get(path), self._job.submitted
         )
 

@@ -89,16 +89,16 @@ class Pull:
         self._destinations = Destinations(job, part, selection.to, listing)
         self._staging = StagingArea(self._destinations.staging_folder, listed)
         globs, subfolder = selection.globs, part or job.id.partition(".")[2]
-        self._chosen = _matching(listed, globs, job.folder, subfolder) if globs else listed
+        self._selected = _matching(listed, globs, job.folder, subfolder) if globs else listed
         self.result = self._destinations.result
-        self.result.cut_short = [path for path in listing.cut_short if path in self._chosen]
+        self.result.cut_short = [path for path in listing.cut_short if path in self._selected]
         self._find_wanted(listing.ctimes_ns, selection.verifies)
 
     def _find_wanted(self, ctimes_ns: dict[str, int], verifies: bool) -> None:
-        for path, entry in self._chosen.items():
+        for path, entry in self._selected.items():
             if entry.kind != tree.FILE:
                 continue
-            if self._destinations.chosen.has(path, entry, ctimes_ns[path], verifies=verifies):
+            if self._destinations.main.has(path, entry, ctimes_ns[path], verifies=verifies):
                 self.result.files[path] = entry.size
                 self._note_fetched(path, entry, ctimes_ns[path])
             else:
@@ -116,7 +116,7 @@ class Pull:
         return self.result
 
     def _land_all(self) -> None:
-        self._destinations.prepare_landing(expects_files=bool(self._chosen))
+        self._destinations.prepare_landing(expects_files=bool(self._selected))
         try:
             if self.wanted or self._staging.folder.exists():
                 with self._staging.locked():
@@ -125,19 +125,19 @@ class Pull:
         finally:
             self._commit()
         self._mark_fetched()
-        self._destinations.put_folders_and_links(self._chosen)
+        self._destinations.put_folders_and_links(self._selected)
 
-    def stage(self, chosen: Tree, advance: Advance) -> Iterator[str]:
+    def stage(self, due: Tree, advance: Advance) -> Iterator[str]:
         """Fetch files into the staging area only, and yield those that have come whole."""
         advance(0)
         self._destinations.prepare_staging()
         with self._staging.locked():
             advance(0)  # which raises if the job's last pull has begun meanwhile
             self._drop_unwanted_parts()
-            if tree.total_size(chosen) > files.free_bytes(self._staging.folder) // 2:
+            if tree.total_size(due) > files.free_bytes(self._staging.folder) // 2:
                 return
             downloader = Downloader(self._staging, self.result.folder, advance)
-            for item in downloader.fetch(self._agent, self.source, chosen, only_closed=True):
+            for item in downloader.fetch(self._agent, self.source, due, only_closed=True):
                 if isinstance(item, Download):
                     yield item.path
 

@@ -19,9 +19,12 @@ if TYPE_CHECKING:
 
 @contextmanager
 def prepared(
-    spec: Spec, earlier: "PreviousJob | None", reporter: "Reporter", *, has_console: bool = False
+    spec: Spec, earlier: "PreviousJob | None", reporter: "Reporter", *, is_attached: bool = False
 ) -> Iterator[tuple["Submission", Sequence["Offer"]]]:
-    """Yield the submission, connected for the block, and any pool's offers, its own first."""
+    """Yield the submission, connected for the block, and any pool's offers, its own first.
+
+    With `is_attached`, the caller will follow the job from its start, on the user's terminal.
+    """
     if spec.options.from_ or spec.options.after:
         from gpuferry.jobs.submit import pipelines
 
@@ -66,11 +69,11 @@ def prepared(
         from gpuferry.jobs import terminal
         from gpuferry.jobs.submit.submission import Submission
 
-        console = terminal.describe() if has_console and backend.has_console else Console()
+        console = terminal.describe() if is_attached and backend.has_console else Console()
         single = Submission(backend, spec, console, reporter, earlier)
         single.probe_nodes = _probe_nodes
         # A scheduler takes longer than a round trip to start a job, and a pool's job may move.
-        single.prefetches_logs = has_console and backend.scheduler == HOST and not offers
+        single.prefetches_logs = is_attached and backend.scheduler == HOST and not offers
         yield single, offers
 
 

@@ -119,7 +119,7 @@ class Submission:
                         job_request._replace(id=self.sent.id) if self.sent else job_request, packer
                     )
                 if packer.code:
-                    BeforeExit(target=_keep_code, args=(job_request.inputs.code, packer)).start()
+                    BeforeExit(_keep_code, job_request.inputs.code, packer).start()
                 return job
             except ContentChanged as change:
                 culprit = packer.distrust(change.message)
