@@ -33,7 +33,10 @@ BENCHMARKS = {
         *(launch, warm, training, transfer, memory, sharing, searching),
         *(slurm, distributed, privacy, interactive, kubernetes, views, scale),
     )
-} | {"transfer-tenfold": transfer.measure_tenfold}
+} | {
+    "transfer-tenfold": transfer.measure_tenfold,
+    "launch-baseline": launch.measure_against_baseline,
+}
 
 
 def main(names):

@@ -6,10 +6,12 @@ import random
 import statistics
 import subprocess
 import time
+from contextlib import closing
 
 from benchmarks import by_hand
 from benchmarks.figures import Figure
 from tests.bed.git import commit
+from tests.bed.lab import Lab
 
 ROUNDS = 21
 _EDIT_TIMES = itertools.count(1_700_000_000)
@@ -26,23 +28,48 @@ def write_project(lab):
 
 
 def measure(lab):
-    write_project(lab)
-    del lab.env["FERRY_HOME"]  # which few users set, and which saves an import
-    lab.index.add("labkit", "1.0")
-    lab.write("requirements.txt", "labkit==1.0\n")
-    commit(lab.project)
-    gpus = lab.gpus(4, readers=("nvml",))
-    for round_trip_ms, target in ((30, 0.5), (0, None)):
-        relay = {"round_trip_s": round_trip_ms / 1000} if round_trip_ms else None
-        host = lab.host(f"rtt{round_trip_ms}", relay=relay, gpus=gpus)
+    for round_trip_ms, host in _prepare(lab).items():
         ours, theirs = (seconds * 1000 for seconds in _compare(lab, host))
         yield Figure(
             f"first line, {round_trip_ms} ms round trip",
             ours / theirs,
             "x",
             f"{ours:.0f} ms; rsync && ssh {theirs:.0f} ms",
-            at_most=target,
+            at_most=0.5 if round_trip_ms == 30 else None,
         )
+
+
+def measure_against_baseline(lab):
+    """Compare with the `ferry` of another commit, whose path is in BASELINE_FERRY."""
+    if not (baseline := os.environ.get("BASELINE_FERRY")):
+        return
+    with closing(Lab(lab.folder / "baseline")) as other:
+        other.command = [baseline]
+        labs, chance = [lab, other], random.Random(0)
+        hosts, _ = map(_prepare, labs)
+        for round_trip_ms, host in hosts.items():
+            times = {each: [] for each in labs}
+            for number in range(2 * ROUNDS + 2):
+                for each in chance.sample(labs, 2):
+                    command = f"{each.command[0]} run --on {host.name} train.py"
+                    times[each].append(1000 * _time_to_first_line(each, command, str(number)))
+            ours, theirs = (statistics.median(times[each][3:]) for each in labs)
+            what = f"first line against the baseline, {round_trip_ms} ms"
+            yield Figure(what, ours / theirs, "x", f"{ours:.0f} ms; baseline {theirs:.0f} ms")
+
+
+def _prepare(lab):
+    """Write the project, and return a host for each round trip."""
+    write_project(lab)
+    del lab.env["FERRY_HOME"]  # which few users set, and which saves an import
+    lab.index.add("labkit", "1.0")
+    lab.write("requirements.txt", "labkit==1.0\n")
+    commit(lab.project)
+    gpus = lab.gpus(4, readers=("nvml",))
+    return {
+        ms: lab.host(f"rtt{ms}", relay={"round_trip_s": ms / 1000} if ms else None, gpus=gpus)
+        for ms in (30, 0, 100)
+    }
 
 
 def _compare(lab, host):

@@ -50,7 +50,7 @@ def clean(target: Target, choices: Choices, reporter: Reporter) -> Json:
         approved = []
         seen = _Seen(
             {host.address for host in previews},
-            {node for preview in previews.values() for node in preview.get("nodes", ())},
+            {node for preview in previews.values() for node in preview["nodes"]},
         )
         for host, preview in previews.items():
             candidates = [job_id for job_id in preview["removed"] if job_id not in kept]

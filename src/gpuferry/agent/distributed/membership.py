@@ -70,6 +70,6 @@ def _tell_nodes(job: Job, call: str) -> None:
                 peer.call(call)
                 peer.hang_up()
 
-    if job.secrets():
+    if job.secrets.variables():
         with job.task.supervisor.beating():
             threads.side_by_side(tell, job.plan.topology.endpoints)

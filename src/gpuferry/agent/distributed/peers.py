@@ -27,7 +27,7 @@ _NONCE_BYTES, _PROOF_BYTES = 16, 32
 
 
 def secret_of(job: Job) -> bytes:
-    if secret := job.secrets().get(SECRET):
+    if secret := job.secrets.variables().get(SECRET):
         return secret.encode()
     raise NoSuchJob(f"job {job.id} has ended")  # and its secrets are deleted
 

@@ -37,7 +37,7 @@ def activate(job: Job, environment: Environment, variables: dict[str, str]) -> N
         prefix = environment.prefix
         variables["VIRTUAL_ENV"] = str(prefix)
         variables.pop("PYTHONHOME", None)
-        if "PYTHONPATH" not in {**job.plan.variables, **job.secrets()}:
+        if "PYTHONPATH" not in {**job.plan.variables, **job.secrets.variables()}:
             variables.pop("PYTHONPATH", None)  # the login's would come before the job's packages
         if integrity.is_sealed(prefix) and not integrity.is_write_protected(prefix):
             variables["FERRY_SEALED"] = str(prefix)
@@ -82,7 +82,10 @@ def _add_own_variables(job: Job, environment: Environment, variables: dict[str, 
     listed = conda.variables if conda else {}
     own = {name: Template(value).safe_substitute(known) for name, value in listed.items()}
     own = merged(environment.variables, own)
-    given = {name: variables[name] for name in own.keys() & {*job.plan.variables, *job.secrets()}}
+    given = {
+        name: variables[name]
+        for name in own.keys() & {*job.plan.variables, *job.secrets.variables()}
+    }
     variables.update(merged(merged(variables, own), given))
 
 

@@ -130,7 +130,7 @@ class Conda:
             "CONDA_OVERRIDE_CUDA": plan.stack.toolchain.driver_cuda or "",
             **os.environ,
             **plan.variables,
-            **self._job.secrets(),
+            **self._job.secrets.variables(),
             **({"MAMBA_PINNED_PACKAGES": ",".join(map(json.dumps, pins))} if pins else {}),
             "HOME": str(self._home),  # or it would list the prefix among the user's environments
         }

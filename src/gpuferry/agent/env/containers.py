@@ -71,7 +71,7 @@ def enter(
     """Return the command and the variables that run `command` in the environment's image."""
     assert environment.image and environment.apptainer
     apptainer = Apptainer(environment.apptainer, environment.modules)
-    login, chosen = login_variables(), {*_ALWAYS_SET, *job.plan.variables, *job.secrets()}
+    login, chosen = login_variables(), {*_ALWAYS_SET, *job.plan.variables, *job.secrets.variables()}
     own = {k: v for k, v in variables.items() if k in chosen or login.get(k) != v}
     carried = [name for name in own if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)]
     outside = {

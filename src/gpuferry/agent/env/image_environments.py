@@ -60,7 +60,7 @@ def _with_python(job: Job, bare: Environment, pause: Callable[[float], None]) ->
             hint = "--env APPTAINER_UNSQUASH=1, which unpacks the image and needs no FUSE"
         raise FerryError(
             f"{bare.apptainer} cannot run {plan.image.name} on {host_name()}:"
-            + job.redact(failure.tail),
+            + job.secrets.redact(failure.tail),
             hint,
         ) from None
     version, _, python = output.partition(_ANSWER)[2].partition(" ")
@@ -105,7 +105,7 @@ def _install(
     except tools.ToolFailed as failure:
         raise FerryError(
             f"the pip of {job.plan.image.name} could not install the packages of --with:"
-            + job.redact(failure.tail),
+            + job.secrets.redact(failure.tail),
             "correct the requirement, --env PIP_INDEX_URL=URL for a mirror, or an image with them",
         ) from None
     scripts = files.private_folder(folder / "scripts")  # apart, so that `python` stays the image's
@@ -120,7 +120,7 @@ def _run(
     folder: Path,
     pause: Callable[[float], None],
 ) -> str:
-    given = {**job.plan.variables, **job.secrets(), "PYTHONNOUSERSITE": "1"}
+    given = {**job.plan.variables, **job.secrets.variables(), "PYTHONNOUSERSITE": "1"}
     variables = {**containers.login_variables(), **given}
     command, outside = containers.enter(job, environment, command, folder, variables)
     return tools.run(command, outside, folder, lambda: pause(0))

@@ -110,7 +110,7 @@ class _Puller:
 
     def _pull(self, address: str, folder: Path) -> None:
         job, began = self._job, time.monotonic()
-        given = {**job.plan.variables, **job.secrets()}
+        given = {**job.plan.variables, **job.secrets.variables()}
         proxies = {name: given[name] for name in given if name.lower().endswith("_proxy")}
         variables = {**self._apptainer.variables(job.root, given), **proxies}
         self._note(f"pulling {self._name}, once")
@@ -129,7 +129,7 @@ class _Puller:
         except tools.ToolFailed as failure:
             hint = next(hint for sign, hint in _HINTS if re.search(sign, str(failure), re.I))
             message = f"could not pull {self._name} on {host_name()}:{failure.tail}"
-            raise FerryError(job.redact(message), hint) from None
+            raise FerryError(job.secrets.redact(message), hint) from None
         finally:
             files.remove(scratch)
             if not (folder / "ready.json").exists():

@@ -95,7 +95,7 @@ class Installer:
 
     @cached_property
     def _uv(self) -> Uv:
-        variables = {**self._job.plan.variables, **self._job.secrets()}
+        variables = {**self._job.plan.variables, **self._job.secrets.variables()}
         variables = with_main_index(self._stack, variables)
         if not self.sent_wheels:
             require_variables(self._stack, {**os.environ, **variables})

@@ -128,7 +128,7 @@ class Resolver:
     def _without_secrets(self, line: str) -> str:
         """Put back each `${NAME}` that uv expanded in a URL."""
         name, at, url = line.partition(" @ ")
-        for variable, value in self._job.secrets().items():
+        for variable, value in self._job.secrets.variables().items():
             if value and any(f"${{{variable}}}" in asked for asked in self._stack.requirements):
                 url = url.replace(value, f"${{{variable}}}")
         return name + at + url

@@ -66,7 +66,7 @@ def _report_failure(job: Job, attempt: Attempt, framework: str, failure: tools.T
     evidence = [*str(failure).splitlines()[-4:], *filter(None, [refutation])]
     # `--setup` must not run twice, so the proof lacks whatever it may provide.
     if not refutation or job.plan.setup:
-        last = job.redact(evidence[-1][:200]) if evidence else "it crashed"
+        last = job.secrets.redact(evidence[-1][:200]) if evidence else "it crashed"
         attempt.note(f"warning: could not show that {framework} uses the GPU: {last}")
         return
     first = "ferry doctor" if job.plan.frameworks else f"--with {framework}, so that it is planned"

@@ -121,7 +121,7 @@ def prepare(
         "PYTHONUNBUFFERED": "1",
         **({"TERM": plan.console.term} if plan.console.terminals else {}),
         **plan.variables,
-        **job.secrets(),
+        **job.secrets.variables(),
         "PWD": str(folder),
         "FERRY_JOB": job.id,
         "FERRY_ATTEMPT": str(attempt.number),

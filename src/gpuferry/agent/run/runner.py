@@ -47,7 +47,7 @@ class JobRunner(ABC):
         if isinstance(failure, _Cancelled):
             return self.job.cancelled_while_waiting()
         error = from_host_failure(failure, host_name())
-        return Outcome(State.FAILED, None, self.job.redact(error.message), error.hint)
+        return Outcome(State.FAILED, None, self.job.secrets.redact(error.message), error.hint)
 
     def finish(self, outcome: Outcome) -> None:
         self.insist(lambda: endings.finish(self.job, outcome))
@@ -83,7 +83,7 @@ class JobRunner(ABC):
         """Tell whoever follows the job, unless that was the last thing said."""
         if text != self._last_note:
             self._last_note = text
-            self.attempt.note(self.job.redact(text))
+            self.attempt.note(self.job.secrets.redact(text))
 
 
 def serve(job: Job, make: Callable[[Wakeup], JobRunner]) -> None:

@@ -42,6 +42,7 @@ from typing import Callable, Iterator, Sequence
 
 from gpuferry.agent.store.attempts import Attempt, Task
 from gpuferry.agent.store.root import Root
+from gpuferry.agent.store.secrets import Secrets
 from gpuferry.core.model.plan import NOTIFY_URL, SCHEDULERS, Plan
 from gpuferry.core.model.state import CANCEL, INTERRUPT, KILL, REQUESTS, Outcome, State, Status
 from gpuferry.core.system import files, records, tempfiles
@@ -81,8 +82,7 @@ class Job:
         self.task = Task(self.path, role, index, record["plan"].get("project_path", ""))
         self._record = record
         self._inbox = self.path  # for requests
-        # Kubernetes keeps secrets out of the folder, so whoever is given some puts them here.
-        self.unstored_secrets: dict[str, str] = {}
+        self.secrets = Secrets(self.path)
 
     @staticmethod
     def open(root: Root, job_id: str) -> Job:
@@ -162,7 +162,9 @@ class Job:
             raise _missing(self.id)
 
     @classmethod
-    def create(cls, root: Root, plan: Plan, secrets: dict[str, str]) -> Job:
+    def create(
+        cls, root: Root, plan: Plan, secrets: dict[str, str], *, saves_secrets: bool = True
+    ) -> Job:
         """Make the job's folder, unless an earlier try whose reply was lost did."""
         path = _folder_of(root, plan.id)
         if (root.cleaned / plan.id).exists():
@@ -176,8 +178,8 @@ class Job:
         }
         with _new_folder(path) as folder:
             records.write(folder / "job.json", record)
-            if secrets:
-                records.write(folder / "secrets.json", {"values": secrets})
+            if secrets and saves_secrets:
+                Secrets(folder).save(secrets)
         return cls.open(root, plan.id)
 
     @classmethod
@@ -241,32 +243,18 @@ class Job:
         if runner := self.task.supervisor.last_holder():
             runner.signal(signal.SIGUSR1)
 
-    def secrets(self) -> dict[str, str]:
-        """Return the job's secret variables."""
-        return {name: value for name, value in self._kept_secret().items() if name != NOTIFY_URL}
-
     def require_secrets(self) -> None:
         """Raise if a purge, or a runner that was killed while ending the job, has deleted them."""
-        if self._record.get("has_secrets") and not self.secrets():
+        if self._record.get("has_secrets") and not self.secrets.variables():
             whole = self.plan.shape.job if self.plan.shape else self.id
             raise FerryError(
                 f"the job cannot start, because its secrets have been deleted on {host_name()}",
                 f"ferry resume {whole} sends them again",
             )
 
-    def notify_url(self) -> str | None:
-        return self._kept_secret().get(NOTIFY_URL)
-
-    def _kept_secret(self) -> dict[str, str]:
-        record = records.read((self.sweep or self).path / "secrets.json")
-        return record["values"] if record else self.unstored_secrets
-
-    def keep_secrets(self, secrets: dict[str, str]) -> None:
-        records.write(self.path / "secrets.json", {"values": secrets})
-
     def keep_variables(self) -> None:
         """Save this process's variables for whichever one takes the job up next."""
-        secrets = self.secrets()
+        secrets = self.secrets.variables()
         values = {name: value for name, value in os.environ.items() if name not in secrets}
         records.write(self.path / "variables.json", {"values": values})
 
@@ -274,12 +262,6 @@ class Job:
         if record := records.read((self.sweep or self).path / "variables.json"):
             os.environ.clear()
             os.environ.update(record["values"])
-
-    def redact(self, text: str) -> str:
-        for value in sorted(self._kept_secret().values(), key=len, reverse=True):
-            if len(value) >= 4:  # shorter ones would blank out ordinary words and numbers
-                text = text.replace(value, "***")
-        return text
 
     def request(self, what: str) -> None:
         """Ask the job to stop, by an empty file, which works from any host and on a full disk."""
@@ -332,8 +314,8 @@ class Job:
         self.task.drop_ballast()
 
     def _drop_secrets(self) -> None:
-        for private in ("secrets.json", "variables.json"):
-            (self.path / private).unlink(missing_ok=True)
+        self.secrets.delete()
+        (self.path / "variables.json").unlink(missing_ok=True)
 
 
 class Sweep(Job):
@@ -373,7 +355,7 @@ class Trial(Job):
 
     def __init__(self, sweep: Job, job_id: str, record: Json, role: str, index: int) -> None:
         super().__init__(sweep.root, job_id, record, role, index)
-        self.sweep = sweep
+        self.sweep, self.secrets = sweep, sweep.secrets
 
     @cached_property
     def plan(self) -> Plan:
@@ -395,6 +377,9 @@ class Trial(Job):
 
     def keep_variables(self) -> None:
         """Do nothing, since a trial runs with its sweep's variables."""
+
+    def _drop_secrets(self) -> None:
+        """Do nothing, since the secrets are the sweep's."""
 
     def _requests(self) -> list[str]:
         own, of_sweep = super()._requests(), self.sweep.stop_request()

@@ -41,7 +41,7 @@ _HEADERS = {
 def post_end(job: Job, status: Status) -> None:
     """Post the job's end. Of several processes that record it, one posts and the others wait."""
     with suppress(OSError, FerryError):
-        if job.plan.after and not (job.turn_record.exists() or job.notify_url()):
+        if job.plan.after and not (job.turn_record.exists() or job.secrets.notify_url()):
             return  # on Kubernetes its trigger has the address, and posts
         if not records.create(record := job.path / "notified.json", _POSTING):
             deadline = time.monotonic() + _PATIENCE_S + 1
@@ -78,7 +78,9 @@ def outcome(job: Job) -> str | None:
 def _cause(job: Job, status: Status) -> str | None:
     if status.reason or status.state not in FAILED_STATES:
         return status.reason
-    said = job.redact(logs.tail(job.task.last_attempt(), "stderr", 16384)).strip().splitlines()
+    said = (
+        job.secrets.redact(logs.tail(job.task.last_attempt(), "stderr", 16384)).strip().splitlines()
+    )
     return signal_in_words(status.exit_code) or "".join(said[-1:])
 
 
@@ -106,12 +108,12 @@ def _number(value: float | None) -> str:
 
 def _message(job: Job, state: str, what: str, details: list[str | None]) -> Json:
     plan = job.plan
-    name = job.redact(plan.name or " ".join(plan.spec["command"]))[:60]
+    name = job.secrets.redact(plan.name or " ".join(plan.spec["command"]))[:60]
     parts = plan.sweep.parts if plan.sweep else ()
     share = f", part {parts.index(job.id) + 1} of {len(parts)}," if parts else ""
     title = f"{name}{share} {what}"
     lines = [f"{title} (job {job.id} on {plan.target})", *filter(None, details)]
-    text = "\n".join(job.redact(line)[:_MOST_LETTERS] for line in lines)
+    text = "\n".join(job.secrets.redact(line)[:_MOST_LETTERS] for line in lines)
     body = {"text": text, "content": text, "title": title, "job": job.id, "state": state}
     return {**body, "allowed_mentions": {"parse": []}}  # a log cannot call @everyone on Discord
 
@@ -129,7 +131,7 @@ def _post(
 
     # In a thread, since neither reading the logs nor looking up a name has a time limit.
     threads.in_background(send).join(_PATIENCE_S)
-    problem = problems[-1] and job.redact(f"from {host_name()}: {problems[-1]}")
+    problem = problems[-1] and job.secrets.redact(f"from {host_name()}: {problems[-1]}")
     records.write(record, {"problem": problem})
     if problem:
         job.task.last_attempt().note(f"warning: the notification was not sent {problem}")
@@ -140,9 +142,9 @@ def _send(job: Job, body: Json) -> str | None:
     from http.client import HTTPException
     from urllib import error, parse, request
 
-    if not (url := job.notify_url()):
+    if not (url := job.secrets.notify_url()):
         return "this machine was not given the URL"
-    variables = {**os.environ, **job.plan.variables, **job.secrets()}
+    variables = {**os.environ, **job.plan.variables, **job.secrets.variables()}
     proxies = {
         n.lower()[:-6]: v for n, v in variables.items() if n.lower().endswith("_proxy") and v
     }

@@ -169,7 +169,8 @@ class KubernetesBackend(engines.EngineBackend):
             account = super().clean(**choices)
             needs = self.agent.kubernetes.needs()
         except NoHolder:
-            account, needs = {"removed": [], "kept": [], "freed_bytes": 0, "freed": []}, None
+            account = {"removed": [], "kept": [], "nodes": [], "freed_bytes": 0, "freed": []}
+            needs = None
         if choices["only"] or (needs and needs["is_receiving"]):
             return account
         holder = {"kind": "holder", "name": "", "bytes": 0}

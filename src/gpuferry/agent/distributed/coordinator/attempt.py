@@ -119,7 +119,9 @@ class _Coordinator:
                 outcome = outcome._replace(state=State.FAILED, hint=f"ferry rerun {self._job.id}")
         except Exception as failure:
             error = from_host_failure(failure, host_name())
-            outcome = Outcome(State.FAILED, None, self._job.redact(error.message), error.hint)
+            outcome = Outcome(
+                State.FAILED, None, self._job.secrets.redact(error.message), error.hint
+            )
             outcome = outcome._replace(may_retry=self._has_ever_run)
         # Once the training has succeeded, the tasks that remain have nothing to save.
         grace_s = self._job.plan.grace_s

@@ -149,7 +149,7 @@ class NodeServer:
     def on_ignite(self, _: Channel) -> Json | None:
         plan = self._job.plan
         cache = Cache.named_by(plan.topology.shards)
-        view = cache and ignite.look(cache, {**plan.variables, **self._job.secrets()})
+        view = cache and ignite.look(cache, {**plan.variables, **self._job.secrets.variables()})
         return view._asdict() if view else None
 
     def on_obstacle(self, _: Channel, in_line: bool) -> str | None:

@@ -113,7 +113,7 @@ def _check_kind(job: Job) -> None:
         raise ColdStart("it has its own copy of the environment")
     if job.sweep and plan.variables != job.sweep.plan.variables:
         raise ColdStart("each trial has its own variables")
-    if job.secrets():
+    if job.secrets.variables():
         raise ColdStart("its secrets would outlive it in the process that is kept")
 
 

@@ -23,7 +23,7 @@ def await_turn(group: Job, sleep: Callable[[float], None], notify_url: str | Non
 
     No client need be there, so this also cancels the job if an earlier step has failed.
     """
-    group.unstored_secrets = {NOTIFY_URL: notify_url} if notify_url else {}
+    group.secrets.keep_in_memory({NOTIFY_URL: notify_url} if notify_url else {})
     while group.status().is_active:
         if not group.plan.after or group.turn_record.exists():
             return True

@@ -73,7 +73,9 @@ def start_nodes(job: Job, note: Callable[[str], None]) -> None:
     for number in range(topology.nodes, topology.most_nodes):
         try:
             wrap = f"--wrap=exec {shlex.join(command(number))}"
-            annexes.append(commands.submit([*batch.annex, wrap], withheld=job.secrets())[0])
+            annexes.append(
+                commands.submit([*batch.annex, wrap], withheld=job.secrets.variables())[0]
+            )
         except FerryError as error:
             note(f"warning: Slurm takes no job for one more node: {error.message}")
             break
@@ -114,10 +116,10 @@ def be_node(root: str, job_id: str, token: str, first: str) -> None:
 def _serve(whole: Job, number: int) -> None:
     """Make the node's folder and run the node. After an error, as on a full disk, this repeats."""
     node = make_node(whole, number)
-    if node.status().is_active and not node.secrets():
-        if not (secrets := whole.secrets()):  # the job has ended meanwhile
+    if node.status().is_active and not node.secrets.variables():
+        if not (secrets := whole.secrets.variables()):  # the job has ended meanwhile
             return
-        node.keep_secrets(secrets)
+        node.secrets.save(secrets)
 
     def find_gpus() -> list[Json]:
         return node_gpus.examine(whole, lambda _: None) if node.plan.gpus.number else []

@@ -176,7 +176,7 @@ def submit_once(
         if job.sweep:
             options.append(f"--array={task_suffix(job)[1:]}")
         slurm_id, cluster = commands.submit(
-            [*options, str(script), str(submission.number)], withheld=job.secrets()
+            [*options, str(script), str(submission.number)], withheld=job.secrets.variables()
         )
         submission.confirm(slurm_id, cluster)
     slurm_job = submission.slurm_job()

@@ -31,7 +31,7 @@ def be_node(
     if not (Driver(whole).has_token(token) and whole.status().is_active):
         return
     node = make_node(whole, int(number))
-    node.keep_secrets(whole.secrets())
+    node.secrets.save(whole.secrets.variables())
     find_gpus = partial(node_facts.given_gpus, node, devices.split(","))
     watchdog_pid = os.fork() or run_watchdog(node.root, lambda: serve_node(node, find_gpus))
     while watchdog_pid not in processes.reap_children()[0]:
