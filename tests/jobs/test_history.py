@@ -24,6 +24,7 @@ def test_runs_are_compared_and_their_code_comes_back_after_cleaning(lab, gpu6):
     rows = {name: rest for name, *rest in map(str.split, table.splitlines())}
     assert rows["name"] == ["b", "a"] and rows["--lr"] == rows["val_loss"] == ["0.25", "0.5"]
     assert rows["AMP"] == ["1", "-"] and "--seed" not in rows
+    assert len(set(rows["code"])) == 2
     exported = csv.DictReader((lab.project / "runs.csv").read_text().splitlines())
     assert [row["val_loss"] for row in exported] == ["0.25", "0.5"]
 
@@ -75,3 +76,14 @@ def test_an_ended_job_is_explained_listed_entered_and_measured(lab, gpu6):
     assert (
         usage["clean_removes"] == [shown["id"]] and "would remove 1 job" in lab.ferry("du").stdout
     )
+
+
+def test_a_change_of_data_shows_in_compare_and_when_a_job_runs_again(lab, gpu6):
+    for name, labels in (("a", "old"), ("b", "new")):
+        lab.write("data/labels", labels)
+        lab.write("notes", "saved again, with the same text")
+        lab.ferry("run", "--name", name, "--data=data", "--", "cat", "data/labels")
+    assert list(lab.json("compare", "a", "b")["inputs"]) == ["data:data"]
+    again = lab.ferry("rerun", "a")
+    assert again.stdout == "old" and "without your changes to data" in again.stderr
+    assert "without your changes" not in lab.ferry("rerun", "b").stderr

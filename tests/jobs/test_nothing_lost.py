@@ -237,3 +237,39 @@ def test_clean_and_its_dry_run_name_all_that_goes(lab, gpu6):
     for part in (job, "1 package, including tiny==1.0", "--cache folders downloads", "downloaded"):
         assert part in planned
     assert lab.ferry("clean", "--force").stdout.splitlines()[1:] == planned.splitlines()[1:]
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_of_two_jobs_with_one_destination_the_later_output_ends_up_there(lab, gpu6, order):
+    first = lab.detach("--to=.", "--no-pull", *sh("echo first > model"))
+    jobs = [first, lab.detach("--to=.", "--no-pull", "--after", first, *sh("echo second > model"))]
+    lab.until(jobs[1], "succeeded")
+    for place in order:
+        lab.ferry("pull", jobs[place])
+    assert (lab.project / "model").read_text() == "second\n"
+    assert [path.read_text() for path in lab.runs.glob("*/model")][:1] == ["first\n"]
+
+
+@pytest.mark.parametrize("has_own_file", [False, True])
+def test_a_pulled_folder_gives_way_to_a_file_unless_the_user_has_added_to_it(
+    lab, gpu6, has_own_file
+):
+    gate = lab.folder / "gate"
+    replace = f"until [ -e {gate} ]; do sleep 0.05; done; rm -r out; echo file > out"
+    job = lab.detach("--to=.", *sh(f"mkdir out; echo in > out/inner; echo up; {replace}"))
+    lab.first_line(job)
+    lab.ferry("pull", job)
+    if has_own_file:
+        lab.write("out/mine")
+    gate.touch()
+    lab.ferry("wait", job)
+    here, kept = lab.project, lab.runs / (job if has_own_file else f"{job}-replaced")
+    with_folder, with_file = (here, kept) if has_own_file else (kept, here)
+    assert (with_folder / "out/inner").read_text() == "in\n"
+    assert (with_file / "out").read_text() == "file\n"
+
+
+def test_a_glob_that_matches_nothing_is_named_beside_one_that_does(lab, gpu6):
+    lab.ferry("run", "--no-pull", *sh("touch model.pt"))
+    assert "matches typo*\n" in lab.ferry("pull", "latest", "*.pt", "typo*", "!x").stderr
+    assert lab.outputs() == ["model.pt"]

@@ -130,12 +130,13 @@ def pull(
     pulled = (
         _pull(found, to, globs) if attempt is None else _pull_attempt(found, attempt, to, globs)
     )
-    if pulled.is_empty:
-        if globs:
-            raise FerryError(
-                f"no output of job {found.id} matches {' '.join(globs)}",
-                f"ferry pull {found.id}, which fetches all",
-            )
+    unmatched = [glob for glob in globs if glob not in pulled.matched_globs and glob[:1] != "!"]
+    nothing_matches = f"no output of job {found.id} matches {' '.join(unmatched or globs)}"
+    if globs and pulled.is_empty and (unmatched or not pulled.matched_globs):
+        raise FerryError(nothing_matches, f"ferry pull {found.id}, which fetches all")
+    if unmatched:
+        reporter.warn(nothing_matches)
+    if pulled.is_empty and not globs:
         saved = record.load(found.id)
         remark = ending.remark_on_outputs(saved.report, has_any=False) if saved else None
         reporter.say(remark or f"job {found.id} has written no files")

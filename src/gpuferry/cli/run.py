@@ -5,6 +5,8 @@ Most imports here are late, so that they load while the host answers.
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -65,6 +67,7 @@ def start_again(
             reporter.say(f"nothing of job {earlier.job.id} is left to run again")
             return 0
         _warn_of_edits(earlier.job._replace(code=earlier.plan.cargo.code, report=earlier.report))
+        _warn_of_changed_data(earlier.job)
         program = spec.program._replace(words=[*spec.program.words, *arguments])
         return start(spec._replace(program=program), earlier, as_json)
 
@@ -83,6 +86,23 @@ def _warn_of_edits(job: "KnownJob") -> None:
                 f"this runs the code of job {job.id}, without your changes to "
                 f"{', '.join(edited[:3])}{more}; ferry diff {job.id} shows them"
             )
+
+
+def _warn_of_changed_data(job: "KnownJob") -> None:
+    """Say that a `--data` path has changed here since the job, whose own data is used again."""
+    from gpuferry.plan.data_sets import DataSet
+
+    if not (job.project and job.options and job.data):
+        return
+    for path, digest in job.data.items():
+        with suppress(FerryError, OSError):
+            reading = partial(reporter.progress, "reading")
+            now = DataSet(Path(job.project), path, job.options.get("env_file", ()), reading)
+            if now.summary.digest != digest:
+                reporter.warn(
+                    f"this runs with the data of job {job.id}, without your changes to {path}; "
+                    "ferry run sends them"
+                )
 
 
 def start(spec: Spec, earlier: "PreviousJob | None", as_json: bool) -> int:

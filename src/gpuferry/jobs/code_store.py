@@ -93,13 +93,16 @@ def opened(job: KnownJob) -> Iterator[Code]:
         yield Code(job, connections)
 
 
+def fingerprint(digest: str) -> str | None:
+    """Return a hash that differs only between trees with `changed_paths`, if this one is kept."""
+    if not (encoded := _load(digest)):
+        return None
+    return files.digest_of(ascii(sorted(_contents(tree.decode(encoded)).items())).encode())
+
+
 def changed_paths(one: Tree, other: Tree) -> list[str]:
     """Return the files and links that differ in content, or that only one tree has."""
-    ours, theirs = (
-        {path: entry.content for path, entry in _without_git(each) if entry.kind != tree.FOLDER}
-        for each in (one, other)
-    )
-    return sorted({path for path, _ in ours.items() ^ theirs.items()})
+    return sorted({path for path, _ in _contents(one).items() ^ _contents(other).items()})
 
 
 def diff(old: Tree, read_old: Read, new: Tree, read_new: Read) -> Iterator[str]:
@@ -143,6 +146,10 @@ class _Stored:
         if (shard := digest[:1]) not in self._shards:
             self._shards[shard] = set(files.names_in(self._top / shard))
         return digest in self._shards[shard]
+
+
+def _contents(code: Tree) -> dict[str, str]:
+    return {path: entry.content for path, entry in _without_git(code) if entry.kind != tree.FOLDER}
 
 
 def _is_small(entry: Entry) -> bool:

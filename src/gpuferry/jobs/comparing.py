@@ -1,14 +1,15 @@
-"""Finds what differs between runs: their arguments, variables, packages and results."""
+"""Finds what differs between runs: their inputs, arguments, variables, packages and results."""
 
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 
 from gpuferry.core.model.metric import Metric
 from gpuferry.core.model.plan import fill_in
 from gpuferry.core.system.errors import FerryError
-from gpuferry.jobs import index, pool_sweeps, status, views
+from gpuferry.jobs import code_store, index, pool_sweeps, status, views
 from gpuferry.jobs.connections import ConnectionPool
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import record
@@ -72,6 +73,7 @@ def table(runs: Sequence[Run], metric: Metric | None) -> dict[str, list[list[str
 def differences(runs: Sequence[Run]) -> dict[str, dict[str, list[str | None]]]:
     """Return, by kind and then by name, each run's value of whatever is not the same in all."""
     facts = {
+        "inputs": _inputs([run.job for run in runs]),
         "arguments": [_arguments(run.job) for run in runs],
         "variables": [_variables(run.job) for run in runs],
         "packages": [_packages(run.job) for run in runs],
@@ -118,6 +120,17 @@ def arguments_of(command: Sequence[str]) -> dict[str, str]:
         else:
             values[name].append(word)
     return {name: " ".join(words) or "yes" for name, words in values.items()}
+
+
+def _inputs(jobs: Sequence[KnownJob]) -> list[dict[str, str]]:
+    """Return the hashes of each job's code and data, or none unless they are known for all."""
+    fingerprint, found = cache(code_store.fingerprint), []
+    for job in jobs:
+        if job.data is None or not (code := job.code and fingerprint(job.code)):
+            return [{} for _ in jobs]
+        hashes = {"code": code, **{f"data:{path}": digest for path, digest in job.data.items()}}
+        found.append({name: digest[:8] for name, digest in hashes.items()})
+    return found
 
 
 def _arguments(job: KnownJob) -> dict[str, str]:

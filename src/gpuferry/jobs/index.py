@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -35,6 +35,7 @@ class KnownJob(NamedTuple):
     successor: str | None = None  # the job that it is to become on another host, if that has it
     is_cleaned: bool = False  # its host no longer has it
     code: str | None = None  # the tree that was sent, which `code_store` keeps
+    data: Mapping[str, str] | None = None  # the tree of each `--data` path
 
     @property
     def last_report(self) -> JobReport:

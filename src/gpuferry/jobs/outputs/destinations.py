@@ -38,6 +38,7 @@ class Pulled:
     set_aside: dict[str, Path] = field(default_factory=dict)  # the file in its place has stayed
     replaced: dict[str, Path] = field(default_factory=dict)  # where the older file now is
     skipped: dict[str, str] = field(default_factory=dict)  # with the reason
+    matched_globs: set[str] = field(default_factory=set)  # those that have selected something
 
     @property
     def is_empty(self) -> bool:
@@ -46,6 +47,7 @@ class Pulled:
     def absorb(self, part: "Pulled") -> None:
         """Add the result of a pull that went to this folder, or to one inside it."""
         prefix = "" if part.folder == self.folder else f"{part.folder.name}/"
+        self.matched_globs |= part.matched_globs
         self.unsettled += [prefix + path for path in part.unsettled]
         self.cut_short += [prefix + path for path in part.cut_short]
         for name in ("files", "too_large", "set_aside", "replaced", "skipped"):
@@ -186,7 +188,7 @@ class Destinations:
     def _keep_what_is_there(self, destination: OutputDir, path: str, staged: str) -> None:
         """Move away the file that `staged` is to replace, unless that is surely of no more use."""
         target = destination.place(path)
-        if destination is self._own and target.is_dir():
+        if target.is_dir():
             self._move_aside(destination, path)
         if not target.is_file():
             return

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from gpuferry.core.model import tree
 from gpuferry.core.model.tree import Entry, Tree
 from gpuferry.core.system import files, records, tempfiles
 from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.records import Json
 from gpuferry.jobs import index
 from gpuferry.link.transfer import Download
 
@@ -99,9 +101,13 @@ class OutputDir:
         target = self.folder / path
         if not os.path.lexists(target) or self.holds_earlier_version(path):
             return False
-        if target.is_symlink() or not target.is_file():
+        if target.is_symlink():
             return True
+        if not target.is_file():
+            return not self._holds_only_earlier_versions(path)
         if files.hash_of(target).hexdigest() in (arriving.content, original):
+            return False
+        if self._holds_older_output(path, arriving):
             return False
         return original is not None or target.stat().st_ctime > submitted - _CLOCK_TICK_S
 
@@ -197,6 +203,25 @@ class OutputDir:
     def place(self, path: str) -> Path:
         """Return where a path goes, after making its folders, none of which may be a link."""
         return Path(self._target(path))
+
+    def _holds_only_earlier_versions(self, folder: str) -> bool:
+        top = self.folder / folder
+        inside = [Path(parent, name) for parent, _, names in os.walk(top) for name in names]
+        paths = (str(file.relative_to(self.folder)) for file in inside)
+        return bool(inside) and all(map(self.holds_earlier_version, paths))
+
+    def _holds_older_output(self, path: str, arriving: Entry) -> bool:
+        """Say whether the file at `path` is one that another job wrote earlier, untouched since."""
+        rows = (each[path] for each in self._landed_by_any_job if path in each)
+        return any(
+            landed.mtime_ns <= arriving.mtime_ns and landed.is_unedited_at(self.folder / path)
+            for landed in (records.from_row(FetchedFile, row) for row in rows)
+        )
+
+    @cached_property
+    def _landed_by_any_job(self) -> list[Json]:
+        pull_records = self._record_path.parent.glob("*.json")
+        return [(records.read(each) or {}).get(str(self.folder), {}) for each in pull_records]
 
     def _target(self, path: str) -> str:
         if tree.is_in_git_folder(tree.check_path(path)):

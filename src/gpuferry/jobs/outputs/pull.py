@@ -91,6 +91,9 @@ class Pull:
         globs, subfolder = selection.globs, part or job.id.partition(".")[2]
         self._selected = _matching(listed, globs, job.folder, subfolder) if globs else listed
         self.result = self._destinations.result
+        self.result.matched_globs = {
+            glob for glob in globs if _matching(listed, [glob], job.folder, subfolder)
+        }
         self.result.cut_short = [path for path in listing.cut_short if path in self._selected]
         self._find_wanted(listing.ctimes_ns, selection.verifies)
 

@@ -81,11 +81,11 @@ def with_logs(job: KnownJob) -> Record | None:
 def require_on_host(job: KnownJob) -> None:
     """Raise for a job that has been cleaned, of which only the record is left."""
     if job.is_cleaned:
+        hint = f"ferry logs {job.id} for its logs, or ferry code {job.id} --to DIR for its code"
         fetched = destinations.own_folder(job)
-        raise NoSuchJob(
-            f"job {job.id} has been cleaned on {job.target.name}",
-            f"ferry logs {job.id} for its logs, or copy the outputs you need from {shown(fetched)}",
-        )
+        if set(files.names_in(fetched)) - {destinations.RECORD_FOLDER}:
+            hint += f"; its outputs are in {shown(fetched)}"
+        raise NoSuchJob(f"job {job.id} has been cleaned on {job.target.name}", hint)
 
 
 def try_to_fetch(agent: AgentClient, job: KnownJob, reporter: Reporter) -> None:

@@ -181,7 +181,7 @@ class Submission:
         return KnownJob(
             job_request.id, job_request.submitted, spec.target, None,
             str(spec.stands_in_for or spec.project), spec.folder, records.to_json(spec.options),
-            code=job_request.inputs.code,
+            code=job_request.inputs.code, data=job_request.inputs.data,
         )  # fmt: skip
 
     def _send(self, job_request: JobRequest, packer: Packer) -> KnownJob:
