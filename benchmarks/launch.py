@@ -10,6 +10,7 @@ from contextlib import closing
 
 from benchmarks import by_hand
 from benchmarks.figures import Figure
+from gpuferry.core.system import files
 from tests.bed.git import commit
 from tests.bed.lab import Lab
 
@@ -43,7 +44,7 @@ def measure_against_baseline(lab):
     """Compare with the `ferry` of another commit, whose path is in BASELINE_FERRY."""
     if not (baseline := os.environ.get("BASELINE_FERRY")):
         return
-    with closing(Lab(lab.folder / "baseline")) as other:
+    with closing(Lab(files.private_folder(lab.folder / "baseline"))) as other:
         other.command = [baseline]
         labs, chance = [lab, other], random.Random(0)
         hosts, _ = map(_prepare, labs)
