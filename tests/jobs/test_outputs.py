@@ -78,6 +78,18 @@ def test_links_cannot_lead_a_pull_out_of_its_folder(lab, gpu6):
     assert "did not fetch abs" in said and "did not fetch up" in said
 
 
+def test_a_pull_that_misses_a_file_of_an_ended_job_fails_and_fetches_the_rest(lab):
+    job = lab.detach(*sh("mkdir .ferry; touch .ferry/notes model; ln -s /etc outside"))
+    assert "did not fetch .ferry/notes" in lab.ferry("wait", job).stderr
+    pulled = lab.ferry("pull", "--json", job, status=125)
+    assert json.loads(pulled.stdout)["files"] == ["model"]
+    assert "error: could not fetch .ferry/notes\n" in pulled.stderr
+    assert "nobody has fetched .ferry/notes;" in lab.json("clean")["kept"][0]["reason"]
+    assert "did not fetch outside" in lab.ferry("pull", job, "*", "!notes").stderr
+    lab.ferry("shell", job, input=b"mv .ferry/notes notes")
+    assert lab.json("pull", job)["files"] == ["model", "notes"]
+
+
 def test_a_link_into_the_data_comes_back_as_a_link_into_the_projects_data(lab):
     lab.write("data/cats/1.jpg", "cat")
     lab.ferry("run", "--data=data", "--to=.", *sh('mkdir a; ln -s "$(realpath data/cats/1.jpg)" a'))

@@ -111,8 +111,11 @@ class Job:
         """Fetch what the job has written, also while it runs, and return the folder."""
         folder = os.path.expanduser(to) if to else self._options.to
         with self._connect() as backend:
-            agent = backend.agent
-            return ending.pull_on_request(agent, self._known, folder, globs, self._reporter).folder
+            pulled = ending.pull_on_request(
+                backend.agent, self._known, folder, globs, self._reporter
+            )
+        ending.require_all_fetched(pulled, self._known)
+        return pulled.folder
 
     def cancel(self, *, kill: bool = False) -> None:
         """Stop it as `ferry cancel` does. Its outputs stay."""

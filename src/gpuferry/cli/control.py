@@ -151,6 +151,7 @@ def pull(
                 "skipped": pulled.skipped,
             }
         )
+    ending.require_all_fetched(pulled, found)
 
 
 def _pull(job: KnownJob, to: str | None, globs: Sequence[str]) -> Pulled:

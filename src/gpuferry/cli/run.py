@@ -15,6 +15,7 @@ from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, reporter
 from gpuferry.core.model.plan import Console
 from gpuferry.core.system.errors import FerryError, LinkLost, UsageError
+from gpuferry.core.system.quantities import first_few
 from gpuferry.core.system.records import Json
 from gpuferry.jobs.submit import launching
 from gpuferry.plan.options import Commands
@@ -81,10 +82,9 @@ def _warn_of_edits(job: "KnownJob") -> None:
         if job.project and (
             edited := code_store.changed_paths(sent.entries, inputs.project_now(job)[0])
         ):
-            more = f" and {len(edited) - 3:,} more" if edited[3:] else ""
             reporter.warn(
                 f"this runs the code of job {job.id}, without your changes to "
-                f"{', '.join(edited[:3])}{more}; ferry diff {job.id} shows them"
+                f"{first_few(edited)}; ferry diff {job.id} shows them"
             )
 
 

@@ -10,7 +10,7 @@ from gpuferry.core.model import tree
 from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.state import State, Status, ending_in_words
 from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob
-from gpuferry.core.system.quantities import count_of, format_size
+from gpuferry.core.system.quantities import count_of, first_few, format_size
 from gpuferry.jobs import diagnosis, failover, pool_sweeps
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import fetching, pull, record
@@ -161,6 +161,15 @@ def pull_on_request(
     describe_pull(pulled, job, reporter)
     record.try_to_fetch(agent, job, reporter)
     return pulled
+
+
+def require_all_fetched(pulled: Pulled, job: KnownJob) -> None:
+    """Raise if a pull that the user asked for has missed files of a job that has ended."""
+    if pulled.missed:
+        raise FerryError(
+            f"could not fetch {first_few(pulled.missed)}",
+            f"ferry shell {job.id} to rename them or make them readable, and pull again",
+        )
 
 
 def describe_pull(pulled: Pulled, job: KnownJob, reporter: ConsoleReporter) -> None:

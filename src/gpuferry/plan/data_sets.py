@@ -62,7 +62,8 @@ class DataSet:
         self._top = str(project / path)
         if not os.path.exists(self._top):
             raise UsageError(
-                f"--data: there is no {self._top}", "--link, if it is only on the host"
+                f"--data: there is no {self._top}",
+                f"correct the path, or --link {path}=HOSTPATH if it is on the host",
             )
         self.warnings: list[str] = []
         self._rules = IgnoreFiles(".ferryignore").within(str(project), os.listdir(project))

@@ -23,7 +23,7 @@ from gpuferry.agent.store.pins import Pin
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.state import Status
 from gpuferry.core.system import files, records, tempfiles
-from gpuferry.core.system.quantities import count_of
+from gpuferry.core.system.quantities import count_of, first_few
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.this_agent import PACKAGE_FOLDER
 
@@ -158,8 +158,8 @@ def _list_jobs(
 
 def _has_unfetched(parts: Sequence[Job], store: BlobStore) -> str | None:
     writers = [writer for job in parts for writer in writers_of(job)]
-    if unfetched := sum(len(outputs.unfetched(writer, store)) for writer in writers):
-        return f"it has {count_of(unfetched, 'file')} that nobody has fetched; use ferry pull"
+    if unfetched := [path for writer in writers for path in outputs.unfetched(writer, store)]:
+        return f"nobody has fetched {first_few(unfetched)}; use ferry pull"
     return None
 
 

@@ -32,6 +32,7 @@ def find(job: Job, store: BlobStore) -> Tree:
 
 
 def describe(job: Job, store: BlobStore) -> OutputListing:
+    is_final = not job.status().is_active
     found, status = _outputs(job, store), job.status()
     code = store.entries_if_intact(job.plan.cargo.code) if found.entries else ()
     is_first_run = status.state == State.RUNNING and job.task.last_attempt().number == 1
@@ -40,6 +41,7 @@ def describe(job: Job, store: BlobStore) -> OutputListing:
         originals={path: entry.content for path, entry in code if path in found.entries},
         cut_short=writes.cut_short(job.task),
         is_healthy=is_first_run or status.state == State.SUCCEEDED,
+        is_final=is_final,
     )
 
 

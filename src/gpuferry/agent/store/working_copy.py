@@ -63,7 +63,8 @@ def link_target(path: str, host_path: str) -> Path:
     if not target.exists():
         raise FerryError(
             f"--link {path}: {host_name()} has no {target}",
-            f"correct the path (quote a ~, or your shell expands it), or --data {path}",
+            f"correct the path (quote a ~, or your shell expands it), "
+            f"or --data {path} if it is on your machine",
         )
     return target
 

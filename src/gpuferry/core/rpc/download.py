@@ -21,6 +21,7 @@ class OutputListing(NamedTuple):
     originals: dict[str, str]  # the hashes that the job was sent, of the files that it changed
     cut_short: list[str]  # the files that were open when the job was killed
     is_healthy: bool  # the job has succeeded, or is in its first attempt
+    is_final: bool  # the job had ended before its files were listed
 
 
 class OutputRequest(NamedTuple):

@@ -1,6 +1,8 @@
-"""Formatting byte counts, durations and plurals for messages."""
+"""Formatting byte counts, durations, plurals and long lists for messages."""
 
 from __future__ import annotations
+
+from typing import Sequence
 
 
 def format_size(size: float) -> str:
@@ -26,3 +28,9 @@ def format_duration(seconds: float) -> str:
 
 def count_of(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def first_few(names: Sequence[str], most: int = 3) -> str:
+    """Name the first ones and count the rest, as in `a, b, c and 12 more`."""
+    rest = len(names) - most
+    return ", ".join(names[:most]) + (f" and {rest:,} more" if rest > 0 else "")

@@ -38,6 +38,7 @@ class Pulled:
     set_aside: dict[str, Path] = field(default_factory=dict)  # the file in its place has stayed
     replaced: dict[str, Path] = field(default_factory=dict)  # where the older file now is
     skipped: dict[str, str] = field(default_factory=dict)  # with the reason
+    missed: list[str] = field(default_factory=list)  # of those, an ended job's files and folders
     matched_globs: set[str] = field(default_factory=set)  # those that have selected something
 
     @property
@@ -50,6 +51,7 @@ class Pulled:
         self.matched_globs |= part.matched_globs
         self.unsettled += [prefix + path for path in part.unsettled]
         self.cut_short += [prefix + path for path in part.cut_short]
+        self.missed += [prefix + path for path in part.missed]
         for name in ("files", "too_large", "set_aside", "replaced", "skipped"):
             getattr(self, name).update({prefix + k: v for k, v in getattr(part, name).items()})
 
@@ -125,8 +127,14 @@ class Destinations:
                 elif entry.kind == tree.UNREADABLE:
                     raise FerryError("you may not read that folder on the host")
             except (FerryError, OSError) as error:
-                self._skip(path, error)
+                self.skip(path, _reason_to_skip(error))
         self.main.commit()
+
+    def skip(self, path: str, reason: str) -> None:
+        """Note why a path is not fetched. That is no failure for a link, or while the job runs."""
+        self.result.skipped[path] = reason
+        if self._listing.is_final and self._listing.entries[path].kind != tree.LINK:
+            self.result.missed.append(path)
 
     def commit(self) -> None:
         for destination in (self.main, self._own, self._unfinished):
@@ -136,7 +144,7 @@ class Destinations:
         try:
             self._count(item, self._put(item))
         except (FerryError, OSError) as error:
-            self._skip(item.path, error)
+            self.skip(item.path, _reason_to_skip(error))
             files.remove(Path(item.staged))
             return False
         return True
@@ -217,11 +225,11 @@ class Destinations:
         with suppress(OSError):  # a filesystem without links, or a folder by that name
             replace_link(self._runs / "latest", whole_id(self._job.id).partition(".")[0])
 
-    def _skip(self, path: str, error: FerryError | OSError) -> None:
-        """Note why a path is not fetched, such as a name that this filesystem does not allow."""
-        if isinstance(error, FerryError):
-            self.result.skipped[path] = error.message
-        elif error.errno in DISK_FULL:
-            raise error
-        else:
-            self.result.skipped[path] = str(error.strerror)
+
+def _reason_to_skip(error: FerryError | OSError) -> str:
+    """Describe one path's failure, such as a name that is not allowed here. A full disk raises."""
+    if isinstance(error, FerryError):
+        return error.message
+    if error.errno in DISK_FULL:
+        raise error
+    return str(error.strerror)

@@ -196,7 +196,7 @@ class Pull:
             if isinstance(item, Download):
                 arrived[subfolder].append(item)
             else:
-                self.result.skipped[item.path] = item.problem
+                self._destinations.skip(item.path, item.problem)
                 del self.wanted[item.path]
             if subfolder in arrived and (not subfolder or awaited[subfolder] <= 0):
                 yield arrived.pop(subfolder)

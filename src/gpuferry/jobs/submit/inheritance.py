@@ -6,6 +6,7 @@ from pathlib import Path
 from gpuferry.core.model import tree
 from gpuferry.core.model.tree import Tree, has_same_content
 from gpuferry.core.system import files
+from gpuferry.core.system.quantities import first_few
 from gpuferry.core.system.records import Json
 from gpuferry.jobs import index
 from gpuferry.jobs.outputs import output_dir
@@ -26,9 +27,8 @@ def choose(job_id: str, frozen: Json, code: Tree, project: Path, reporter: Repor
     changed = {path: code[path] for path in differing & code.keys()}
     edited = sorted(differing - ignored - pulled_into(project, changed))
     if edited:
-        more = f" and {len(edited) - _MOST_NAMED:,} more" if edited[_MOST_NAMED:] else ""
         reporter.warn(
-            f"you have changed {', '.join(edited[:_MOST_NAMED])}{more} since job {job_id}, "
+            f"you have changed {first_few(edited, _MOST_NAMED)} since job {job_id}, "
             "so what that job saved there is not used"
         )
     for path in frozen["cut_short"][:_MOST_NAMED]:

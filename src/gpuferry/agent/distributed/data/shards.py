@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import glob
-import heapq
 import os
 import re
 import zlib
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Callable, Dict, Iterable, Mapping, NamedTuple
 
 from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.quantities import first_few
 
 STAGED = "_FERRY_PARTITIONS"  # a variable: the pattern, if the scheduler has put them there
 
@@ -67,10 +67,8 @@ def assign(holdings: Holdings, host_of: Callable[[str], str] = str) -> Assignmen
 
 def require_all(names: Iterable[str], holdings: Holdings) -> None:
     if missing := set(names).difference(*holdings.values()):
-        listed = ", ".join(heapq.nsmallest(_MOST_NAMED, missing))
-        more = f", and {len(missing) - _MOST_NAMED:,} more" if len(missing) > _MOST_NAMED else ""
         raise FerryError(
-            f"no node that is left has a copy of {listed}{more}",
+            f"no node that is left has a copy of {first_few(sorted(missing), _MOST_NAMED)}",
             "ferry resume, once a node with those partitions is back",
         )
 
