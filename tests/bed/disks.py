@@ -1,4 +1,7 @@
-"""A disk of a few megabytes, which can be filled, and if it is ext4, also stalled."""
+"""A disk of a few megabytes, which can be filled, and if it is ext4, also stalled.
+
+As exFAT, it stands for an external drive: it ignores case, and has no links and coarse times.
+"""
 
 import errno
 import os
@@ -17,11 +20,16 @@ class SmallDisk:
         path.mkdir(parents=True, exist_ok=True)
         self.can_stall = kind == "ext4"
         source = ["-o", f"size={megabytes}m,mode=755", "small"]
+        image = path.with_suffix(".image")
         if self.can_stall:
-            image = path.with_suffix(".image")
             make = [needs.program("mkfs.ext4", "e2fsprogs"), "-qm0", "-b4096", "-i8192", image]
             subprocess.run([*make, f"{megabytes}M"], check=True, capture_output=True)
             source = ["-o", "loop,nobarrier", image]
+        elif kind == "exfat-fuse":
+            image.write_bytes(bytes(megabytes * 2**20))
+            make = [needs.program("mkfs.exfat", "exfatprogs"), image]
+            subprocess.run(make, check=True, capture_output=True)
+            source = ["-o", "loop", image]
         subprocess.run(["mount", "-t", kind, *source, path], check=True)
 
     def __enter__(self):

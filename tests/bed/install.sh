@@ -9,7 +9,8 @@ missing=
 for package in openssh-client openssh-server rsync tcsh fish zsh gcc libc6-dev util-linux git \
     chromium libpam-systemd dbus lmod iproute2 munge slurmctld slurmd slurm-client slurmdbd mariadb-server \
     default-jdk-headless maven openssl python3 containerd runc containernetworking-plugins \
-    busybox-static iptables docker-registry python3-pip-whl fuse3 sshfs openssh-sftp-server; do
+    busybox-static iptables docker-registry python3-pip-whl fuse3 sshfs openssh-sftp-server \
+    exfat-fuse exfatprogs; do
     dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' ||
         missing="$missing $package"
 done

@@ -9,6 +9,7 @@ import pytest
 from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.state import State
 from gpuferry.jobs import ending
+from tests.bed.disks import SmallDisk
 from tests.bed.waiting import eventually
 
 SLOW_SAVE = """
@@ -273,3 +274,20 @@ def test_a_glob_that_matches_nothing_is_named_beside_one_that_does(lab, gpu6):
     lab.ferry("run", "--no-pull", *sh("touch model.pt"))
     assert "matches typo*\n" in lab.ferry("pull", "latest", "*.pt", "typo*", "!x").stderr
     assert lab.outputs() == ["model.pt"]
+
+
+@pytest.mark.heavy
+def test_names_that_differ_only_in_case_never_replace_each_other(lab):
+    script = "mkdir A a; for name in T t A/f a/f a/g; do echo $name > $name; done"
+    job = lab.detach(*sh(script))
+    with SmallDisk(lab.runs, 8, "exfat-fuse"):
+        lab.ferry("wait", job)
+        for _ in range(2):
+            pulled = json.loads(lab.ferry("pull", "--json", job, status=125).stdout)
+            assert len(pulled["skipped"]) == 2 and "a/g" in pulled["files"]
+            assert all((lab.runs / job / p).read_text() == f"{p}\n" for p in pulled["files"])
+        assert lab.json("clean")["removed"] == []
+        assert len(lab.json("pull", job, "--to", lab.folder / "other")["files"]) == 5
+        lab.ferry("shell", job, input=b"rm T A/f")
+        assert lab.json("pull", job)["files"] == ["a/f", "a/g", "t"]
+        assert (lab.runs / job / "t").read_text() == "t\n"

@@ -168,7 +168,7 @@ def require_all_fetched(pulled: Pulled, job: KnownJob) -> None:
     if pulled.missed:
         raise FerryError(
             f"could not fetch {first_few(pulled.missed)}",
-            f"ferry shell {job.id} to rename them or make them readable, and pull again",
+            f"--to a folder on another disk, or ferry shell {job.id} to rename or chmod them",
         )
 
 

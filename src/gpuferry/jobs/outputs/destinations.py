@@ -157,7 +157,8 @@ class Destinations:
             raise FerryError("the job is rewriting it; your earlier copy is kept")
         if not destination.is_vacant(path) or tree.is_under(path, [RECORD_FOLDER]):
             destination = self._destination_for(path, entry, staged)
-            destination.refuse_twin(path)
+            if (twin := destination.twin_of(path)) in self._listing.entries:
+                raise FerryError(f"this filesystem cannot tell it from {twin}")
             self._keep_what_is_there(destination, path, staged)
         destination.put_file(path, entry, ctime_ns, staged)
         return destination

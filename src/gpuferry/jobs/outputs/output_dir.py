@@ -120,12 +120,14 @@ class OutputDir:
             return True
         return files.hash_of(target).digest() != files.hash_of(staged, size).digest()
 
-    def refuse_twin(self, path: str) -> None:
-        """Raise if `path` names a file that has landed under a name in another case."""
+    def twin_of(self, path: str) -> str | None:
+        """Return the landed file that `path` names too, on a filesystem that ignores case."""
         twin = self._spellings.get(path.casefold(), path)
-        with suppress(FileNotFoundError):
-            if twin != path and (self.folder / twin).samefile(self.folder / path):
-                raise FerryError(f"this filesystem cannot tell it from {twin}")
+        both = (path, twin)
+        if twin == path or not all(os.path.lexists(self.folder / each) for each in both):
+            return None
+        # Inode numbers cannot tell, since FUSE makes one up for each spelling.
+        return None if all(map(self._is_listed_as_spelled, both)) else twin
 
     def put_file(self, path: str, entry: Entry, ctime_ns: int, staged: str) -> None:
         """Move `staged`, which has been verified and synced, into place."""
@@ -204,6 +206,10 @@ class OutputDir:
         """Return where a path goes, after making its folders, none of which may be a link."""
         return Path(self._target(path))
 
+    def _is_listed_as_spelled(self, path: str) -> bool:
+        steps = (self.folder / step for step in (*tree.parents(path), path))
+        return all(step.name in os.listdir(step.parent) for step in steps)
+
     def _holds_only_earlier_versions(self, folder: str) -> bool:
         top = self.folder / folder
         inside = [Path(parent, name) for parent, _, names in os.walk(top) for name in names]
@@ -245,7 +251,7 @@ class OutputDir:
             entry.content or None,
             here.st_ctime_ns,
         )
-        self._spellings.setdefault(path.casefold(), path)
+        self._spellings[path.casefold()] = path
         self._has_news = True
 
 
