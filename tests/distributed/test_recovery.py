@@ -3,10 +3,12 @@
 import os
 import signal
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from gpuferry.agent.distributed import peers
+from gpuferry.agent.distributed.node.server import NodeServer
 from gpuferry.agent.distributed.node.task_supervisor import Order
 from gpuferry.agent.distributed.node.tasks import Tasks
 from gpuferry.agent.run.spawning import Spawner
@@ -95,12 +97,43 @@ def test_a_worker_that_cannot_restart_alone_restarts_all(lab, pool):
     assert "starting attempt 2 of 2" in notes(lab, job)
 
 
-def test_a_task_that_is_prepared_for_a_retry_is_never_taken_for_its_last_run(tmp_path, monkeypatch):
-    """After each write of `prepare`, the node's other threads get their turn."""
+@pytest.fixture
+def node(tmp_path):
     record = {"plan": {}, "requires": [], "accepted_by": ["", "", 0, 0], "tasks": [["node", 0]]}
     (tmp_path / "jobs/jn0/0").mkdir(parents=True)
     records.write(tmp_path / "jobs/jn0/0/job.json", record)
-    node, attempts_started, reports, threads = Job.open(Root(tmp_path), "jn0"), [], [], []
+    return Job.open(Root(tmp_path), "jn0")
+
+
+class LockingSupervisors(Spawner):
+    """Takes a task's lock, as its supervisor does while it waits for the other tasks."""
+
+    def _spawn(self, job_id):
+        Job.open(self._root, job_id).task.supervisor.take()
+
+
+def test_an_order_that_a_restarted_node_gets_again_prepares_no_second_run(node):
+    order = Order(1, 0, [{"uuid": "GPU-0"}], {}, False)
+    for _ in range(2):
+        assert Tasks(node, LockingSupervisors(node.root, None)).prepare("worker-0", order) == 1
+
+
+def test_a_restarted_node_prepares_no_task_before_it_has_chosen_a_keras(node):
+    node.plan = SimpleNamespace(topology=SimpleNamespace(is_private=False))
+    tasks = Tasks(node, LockingSupervisors(node.root, None))
+    server = NodeServer(node, tasks, has_been_called=True)
+    order = {"attempt": 1, "restarts": 0, "gpus": [], "works_with_chief": False}
+    call = threading.Thread(target=server.on_prepare, args=(None, "worker-0"), kwargs=order)
+    call.start()
+    call.join(0.2)
+    server.set_ready({"TF_USE_LEGACY_KERAS": "1"})
+    call.join()
+    assert Order.of(tasks["worker-0"].task.last_attempt()).variables == {"TF_USE_LEGACY_KERAS": "1"}
+
+
+def test_a_task_that_is_prepared_for_a_retry_is_never_taken_for_its_last_run(node, monkeypatch):
+    """After each write of `prepare`, the node's other threads get their turn."""
+    attempts_started, reports, threads = [], [], []
 
     class Supervisors(Spawner):
         def _spawn(self, job_id):

@@ -60,6 +60,7 @@ class NodeServer:
         self._coordinator: Peer | None = None
         self._alone_since = time.monotonic() if has_been_called else None
         self._changed = threading.Event()
+        self._is_ready_or_failed = threading.Event()
         self._fencing = threading.Lock()
         self._held_ports: dict[int, socket.socket] = {}
         self._gatekeeper = Gatekeeper(tasks, self._set_waiting)
@@ -90,9 +91,11 @@ class NodeServer:
     def set_ready(self, variables: dict[str, str]) -> None:
         self._variables = variables
         self._update_report(is_ready=True)
+        self._is_ready_or_failed.set()
 
     def set_failed(self, outcome: Outcome) -> None:
         self._update_report(failure=outcome._asdict())
+        self._is_ready_or_failed.set()
 
     def set_note(self, text: str) -> None:
         self._update_report(note=text)
@@ -200,6 +203,9 @@ class NodeServer:
         self._gatekeeper.vouch_for(gates.Connection(*row) for row in connections)
 
     def on_prepare(self, _: Channel, task: str, **order: Any) -> int:
+        self._is_ready_or_failed.wait()  # a restarted node has yet to find its tasks' variables
+        if not self._report["is_ready"]:
+            raise FerryError(self._report["failure"]["reason"])
         return self._tasks.prepare(task, Order(**order, variables=self._variables))
 
     def on_mirror(

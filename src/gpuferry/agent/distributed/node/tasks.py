@@ -66,6 +66,9 @@ class Tasks:
     def prepare(self, name: str, order: Order) -> int:
         """Start a supervisor for a new run of the task, and return the run's number."""
         task = self._by_name.get(name) or Job.open(self._node.root, f"{self._node.id}:{name}")
+        if _has_accepted(task, order):  # and the reply was lost, as when this node was killed
+            self._spawner.start(task, again=True)  # which ends at once if the task has one
+            return task.task.last_attempt().number
         deadline = time.monotonic() + _DYING_S
         while task.task.supervisor.is_held():  # the last run's, which has only to exit
             if time.monotonic() > deadline:
@@ -154,6 +157,13 @@ def gpus_of(tasks: Iterable[Job]) -> list[Json]:
 
 def supervisors_of(tasks: Iterable[Job]) -> set[Process]:
     return set(filter(None, (task.task.supervisor.last_holder() for task in tasks)))
+
+
+def _has_accepted(task: Job, order: Order) -> bool:
+    """Say whether the task's present run is for this order, and is still to start its script."""
+    run = task.task.last_attempt()
+    is_waiting = task.task.has_status() and task.status().is_active and not task.stop_request()
+    return is_waiting and Order.of(run) == order and not _wiring_of(task).exists()
 
 
 def _wiring_of(task: Job) -> Path:
