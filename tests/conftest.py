@@ -14,6 +14,15 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Show what a failed test's jobs wrote to stderr, since their folders are about to go."""
+    report = yield
+    if report.failed and (lab := getattr(item, "funcargs", {}).get("lab")):
+        report.sections += lab.last_errors()
+    return report
+
+
 @pytest.fixture
 def lab(request, tmp_path):
     lab = Lab(tmp_path)

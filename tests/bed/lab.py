@@ -242,6 +242,14 @@ class Lab:
         )
         return log.partition("\n")[0]
 
+    def last_errors(self):
+        """The name and the end of each of the newest stderr logs on this lab's machines."""
+        logs = [log for log in self.folder.glob("**/attempts/*/stderr") if log.stat().st_size]
+        return [
+            (str(log.relative_to(self.folder)), log.read_text(errors="replace")[-2000:])
+            for log in sorted(logs, key=os.path.getmtime)[-4:]
+        ]
+
     def processes(self):
         """The names of all that this lab has started, by process id."""
         found = {}

@@ -32,6 +32,7 @@ SCRIPTS = {
         say(int(env["MASTER_PORT"]), own.port)
         until(sys.argv[1])
         torch.distributed.all_reduce(total := torch.tensor(index + 1))
+        torch.distributed.destroy_process_group()  # or Gloo's threads can abort Python's exit
         say(int(total))
         """,
     "jax": """
