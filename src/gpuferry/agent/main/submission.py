@@ -142,7 +142,7 @@ def _check_references(root: Root, plan: Plan) -> None:
         Job.open(root, earlier.partition(".")[0])  # which says so, if it has been cleaned
     for earlier in plan.after:
         step = Job.open(root, earlier)
-        (step.sweep or step).awaited_mark.touch(0o600)  # which keeps it from moving to another host
+        step.pipeline.mark_awaited()
 
 
 def _needs_wheels(root: Root, plan: Plan, secrets: dict[str, str]) -> bool:

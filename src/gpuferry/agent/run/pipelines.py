@@ -38,15 +38,15 @@ def cancel_if_doomed(job: Job) -> bool:
 def call_off(job: Job, reason: str) -> None:
     """Ask a step that can never start to stop. Its status then gives the reason."""
     with suppress(OSError):
-        job.record_why_it_never_starts(reason)
+        job.pipeline.call_off(reason)
     with suppress(OSError):
         (job.sweep or job).request(CANCEL)
 
 
 def _earlier_steps(job: Job) -> dict[str, Job | None]:
     """Open the steps before the job, by their ids. Once its turn has come, they do not matter."""
-    after = (job.sweep or job).plan.after
-    found: dict[str, Job | None] = dict.fromkeys(() if job.turn_record.exists() else after)
+    after = () if job.pipeline.has_had_its_turn() else (job.sweep or job).plan.after
+    found: dict[str, Job | None] = dict.fromkeys(after)
     for step_id in found:
         with suppress(NoSuchJob):
             step = found[step_id] = Job.open(job.root, step_id)
@@ -85,8 +85,9 @@ def waiting_for(steps: list[Job]) -> str:
 def take_turn(job: Job, note: Callable[[str], None]) -> None:
     """Record that the job may start, with the outputs of the step that it starts `--from`."""
     pins, source = Pins(job.root), job.plan.cargo.awaited_job
-    is_first = not job.turn_record.exists()
-    job.record_turn(_store_inheritance(job, source, pins, note) if source and is_first else None)
+    if not job.pipeline.has_had_its_turn():
+        job.pipeline.record_turn(source and _store_inheritance(job, source, pins, note))
+    job.reload_plan()
     pins.release()
 
 

@@ -67,7 +67,7 @@ def _outcome(sweep: Job, statuses: Sequence[Status]) -> Outcome:
     exit_code = next((code for status in unhappy if (code := status.exit_status)), 0)
     failed = sum(status.state in FAILED_STATES for status in statuses)
     if sweep.stop_request() or not failed:
-        return Outcome(State.CANCELLED, exit_code, sweep.why_it_never_starts())
+        return Outcome(State.CANCELLED, exit_code, sweep.pipeline.why_called_off())
     return Outcome(
         State.FAILED,
         exit_code,

@@ -6,8 +6,7 @@ jobs/GROUP/N/                     a lone job is number 0 of its own group
     variables.json                the supervisor that parked it: those that it was submitted with
     request-*  fetched*  frozen/  any agent, a file each
     hold-*  release-*             likewise, when the job is to move to another host
-    turn.json  called-off.json    how its earlier steps ended; see `run/pipelines.py`
-    awaited                       a later step waits for it
+    turn.json  called-off.json  awaited    see `pipeline_records.py`
     notified.json  standings/     see `notifying.py` and `run/early_stopping.py`
     attempt-N/                    see `earlier_attempts.py`
     slurm/  batch.sh  slurm.log   under Slurm; see `slurm/submission.py`
@@ -41,6 +40,7 @@ from pathlib import Path
 from typing import Callable, Iterator, Sequence
 
 from gpuferry.agent.store.attempts import Attempt, Task
+from gpuferry.agent.store.pipeline_records import PipelineRecords
 from gpuferry.agent.store.root import Root
 from gpuferry.agent.store.secrets import Secrets
 from gpuferry.core.model.plan import NOTIFY_URL, SCHEDULERS, Plan
@@ -77,12 +77,13 @@ class Job:
         self.path = _folder_of(root, job_id)
         self.number = int(self.path.name)
         self.logs_receipt = self.path / "fetched-logs"  # a client has had its logs to their end
-        self.awaited_mark = self.path / "awaited"
+        self.variables_file = self.path / "variables.json"
         self.accepted_by = records.from_row(Process, record["accepted_by"])
         self.task = Task(self.path, role, index, record["plan"].get("project_path", ""))
         self._record = record
         self._inbox = self.path  # for requests
         self.secrets = Secrets(self.path)
+        self.pipeline = PipelineRecords(self.path)
 
     @staticmethod
     def open(root: Root, job_id: str) -> Job:
@@ -111,28 +112,14 @@ class Job:
     @cached_property
     def plan(self) -> Plan:
         plan = Plan.from_json(self._record["plan"])
-        if plan.cargo.awaited_job and (turn := records.read(self.turn_record)):
-            return plan._replace(cargo=plan.cargo._replace(inherited=turn["inherited"]))
+        if plan.cargo.awaited_job and (inherited := self.pipeline.inherited()):
+            return plan._replace(cargo=plan.cargo._replace(inherited=inherited))
         return plan
 
-    @property
-    def turn_record(self) -> Path:
-        """The file that says that all earlier steps have succeeded. Trials share their sweep's."""
-        return (self.sweep or self).path / "turn.json"
-
-    def record_turn(self, inherited: str | None) -> None:
-        """Record that the job may start, and complete its plan with the tree that it inherits."""
-        records.create(self.turn_record, {"inherited": inherited})
+    def reload_plan(self) -> None:
+        """Forget the cached plan, which changes once the job inherits from an earlier step."""
         for job in filter(None, (self.sweep, self)):
             vars(job).pop("plan", None)
-
-    def record_why_it_never_starts(self, reason: str) -> None:
-        records.create((self.sweep or self).path / "called-off.json", {"reason": reason})
-
-    def why_it_never_starts(self) -> str | None:
-        """Return the reason if the job is a pipeline's step that has been called off."""
-        record = records.read((self.sweep or self).path / "called-off.json")
-        return record["reason"] if record else None
 
     def status(self) -> Status:
         return self.task.status()
@@ -252,17 +239,6 @@ class Job:
                 f"ferry resume {whole} sends them again",
             )
 
-    def keep_variables(self) -> None:
-        """Save this process's variables for whichever one takes the job up next."""
-        secrets = self.secrets.variables()
-        values = {name: value for name, value in os.environ.items() if name not in secrets}
-        records.write(self.path / "variables.json", {"values": values})
-
-    def restore_variables(self) -> None:
-        if record := records.read((self.sweep or self).path / "variables.json"):
-            os.environ.clear()
-            os.environ.update(record["values"])
-
     def request(self, what: str) -> None:
         """Ask the job to stop, by an empty file, which works from any host and on a full disk."""
         assert what in REQUESTS
@@ -296,7 +272,7 @@ class Job:
         )
 
     def cancelled_while_waiting(self) -> Outcome:
-        if reason := self.why_it_never_starts():
+        if reason := self.pipeline.why_called_off():
             return Outcome(State.CANCELLED, None, reason)
         exit_code = 128 + _SIGNALS[self.stop_request() or CANCEL]
         again = " again" if self.task.status().started else ""
@@ -315,7 +291,7 @@ class Job:
 
     def _drop_secrets(self) -> None:
         self.secrets.delete()
-        (self.path / "variables.json").unlink(missing_ok=True)
+        self.variables_file.unlink(missing_ok=True)
 
 
 class Sweep(Job):
@@ -355,7 +331,7 @@ class Trial(Job):
 
     def __init__(self, sweep: Job, job_id: str, record: Json, role: str, index: int) -> None:
         super().__init__(sweep.root, job_id, record, role, index)
-        self.sweep, self.secrets = sweep, sweep.secrets
+        self.sweep, self.secrets, self.pipeline = sweep, sweep.secrets, sweep.pipeline
 
     @cached_property
     def plan(self) -> Plan:
@@ -374,9 +350,6 @@ class Trial(Job):
             state, exit_code, reason, *_ = self.cancelled_while_waiting()
             return Status(state, exit_code, reason=reason)
         return Status(State.QUEUED)
-
-    def keep_variables(self) -> None:
-        """Do nothing, since a trial runs with its sweep's variables."""
 
     def _drop_secrets(self) -> None:
         """Do nothing, since the secrets are the sweep's."""

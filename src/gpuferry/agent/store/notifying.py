@@ -41,7 +41,7 @@ _HEADERS = {
 def post_end(job: Job, status: Status) -> None:
     """Post the job's end. Of several processes that record it, one posts and the others wait."""
     with suppress(OSError, FerryError):
-        if job.plan.after and not (job.turn_record.exists() or job.secrets.notify_url()):
+        if job.plan.after and not (job.pipeline.has_had_its_turn() or job.secrets.notify_url()):
             return  # on Kubernetes its trigger has the address, and posts
         if not records.create(record := job.path / "notified.json", _POSTING):
             deadline = time.monotonic() + _PATIENCE_S + 1

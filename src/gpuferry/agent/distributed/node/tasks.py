@@ -66,8 +66,10 @@ class Tasks:
     def prepare(self, name: str, order: Order) -> int:
         """Start a supervisor for a new run of the task, and return the run's number."""
         task = self._by_name.get(name) or Job.open(self._node.root, f"{self._node.id}:{name}")
-        if _has_accepted(task, order):  # and the reply was lost, as when this node was killed
-            self._spawner.start(task, again=True)  # which ends at once if the task has one
+        if _has_accepted(task, order):
+            # The coordinator repeats an order whose reply was lost. The first may not have got as
+            # far as a supervisor, and a second supervisor exits at once.
+            self._spawner.start(task, again=True)
             return task.task.last_attempt().number
         deadline = time.monotonic() + _DYING_S
         while task.task.supervisor.is_held():  # the last run's, which has only to exit

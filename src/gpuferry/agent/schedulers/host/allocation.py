@@ -16,8 +16,10 @@ from gpuferry.agent.run.launch import Launch
 from gpuferry.agent.run.runner import JobRunner
 from gpuferry.agent.run.spawning import Spawner
 from gpuferry.agent.store import working_copy
+from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.gpu import Gpu
 from gpuferry.core.model.state import Outcome, State
+from gpuferry.core.system import records
 from gpuferry.core.system.processes import Process
 
 _FIRST_REMINDER_S = 1  # most jobs start sooner, and so never remind their nodes
@@ -37,7 +39,7 @@ class HostAllocation(Allocation):
         self._observation: granting.Observation | None = None
         self._is_parked = False
         self._remind_nodes_at = time.monotonic() + _FIRST_REMINDER_S
-        self._job.restore_variables()
+        _restore_variables(self._job)
         if granted:
             self._hold(*granted)
 
@@ -133,7 +135,8 @@ class HostAllocation(Allocation):
         )
 
     def _park(self, reason: str | None) -> NoReturn:
-        self._job.keep_variables()
+        if not self._job.sweep:  # a trial runs with its sweep's
+            _keep_variables(self._job)
         self._runner.update(state=State.QUEUED, reason=reason, gpus=[])
         self._is_parked = True
         raise Deferred
@@ -143,3 +146,16 @@ class HostAllocation(Allocation):
             self._lease.release()
             self._lease = None
             self._waitlist.wake_dispatcher()
+
+
+def _keep_variables(job: Job) -> None:
+    """Save this process's variables for whichever one takes the parked job up."""
+    secrets = job.secrets.variables()
+    values = {name: value for name, value in os.environ.items() if name not in secrets}
+    records.write(job.variables_file, {"values": values})
+
+
+def _restore_variables(job: Job) -> None:
+    if record := records.read((job.sweep or job).variables_file):
+        os.environ.clear()
+        os.environ.update(record["values"])

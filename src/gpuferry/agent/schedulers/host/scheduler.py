@@ -98,7 +98,7 @@ class Host(Scheduler):
         found = Job.open(self._root, job)
         if successor in found.holds():
             return True
-        if found.awaited_mark.exists():
+        if found.pipeline.is_awaited():
             return False
         if not (Waitlist(self._root).is_parked(found.id) and found.task.supervisor.take()):
             return False

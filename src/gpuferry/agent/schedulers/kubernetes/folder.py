@@ -143,7 +143,7 @@ def inheritance_of(jobs: list[Job]) -> Tree:
     starting = (job.plan.cargo.resumed_job for job in jobs if not job.task.work.exists())
     resumed = [Job.open(jobs[0].root, job_id) for job_id in starting if job_id]
     plans = [(job.sweep or job).path / "job.json" for job in (*jobs, *resumed)]
-    plans += [job.turn_record for job in (*jobs, *resumed)]
+    plans += [job.pipeline.turn_file for job in (*jobs, *resumed)]
     kept = {
         path: entry
         for path, entry in records_of(jobs).items()

@@ -25,7 +25,7 @@ def await_turn(group: Job, sleep: Callable[[float], None], notify_url: str | Non
     """
     group.secrets.keep_in_memory({NOTIFY_URL: notify_url} if notify_url else {})
     while group.status().is_active:
-        if not group.plan.after or group.turn_record.exists():
+        if not group.plan.after or group.pipeline.has_had_its_turn():
             return True
         steps = pipelines.awaited(group)  # first, since one may fail at any moment
         if pipelines.cancel_if_doomed(group) or group.stop_request():
