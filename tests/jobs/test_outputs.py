@@ -84,6 +84,8 @@ def test_a_pull_that_misses_a_file_of_an_ended_job_fails_and_fetches_the_rest(la
     pulled = lab.ferry("pull", "--json", job, status=125)
     assert json.loads(pulled.stdout)["files"] == ["model"]
     assert "error: could not fetch .ferry/notes\n" in pulled.stderr
+    raised = lab.python("-c", f"import gpuferry; gpuferry.Job('{job}').pull()", status=1)
+    assert "FerryError: could not fetch .ferry/notes" in raised.stderr
     assert "nobody has fetched .ferry/notes;" in lab.json("clean")["kept"][0]["reason"]
     assert "did not fetch outside" in lab.ferry("pull", job, "*", "!notes").stderr
     lab.ferry("shell", job, input=b"mv .ferry/notes notes")

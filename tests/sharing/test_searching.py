@@ -151,6 +151,38 @@ def test_a_sweep_uses_the_whole_pool_and_is_one_job_to_every_command(lab):
     assert len(lab.json("ls")) == len(lab.json("ls", "--on", "lab")) == 2
 
 
+FROM_PYTHON = """
+import os, sys, gpuferry
+job, gate = gpuferry.Job(sys.argv[1]), sys.argv[2]
+gpuferry.Job(f"{job.id}.1").wait()
+try:
+    job.wait(timeout=0.5)
+except TimeoutError:
+    print(job.state)
+open(gate, "w").close()
+print(job.wait(), job.state, sorted(os.listdir(job.pull(to="all"))), job.logs().split("\\n"))
+(endless := gpuferry.Job(sys.argv[3])).cancel()
+print(endless.state)
+"""
+
+
+@pytest.mark.heavy
+def test_a_pool_sweep_is_one_job_to_the_python_api(lab):
+    lab.host("a"), lab.host("b")
+    lab.configure('default = "lab"\n[targets.lab]\non = ["a", "b"]')
+    gate, _ = lab.gate()
+    script = f"echo $0 | tee out; [ $0 = 1 ] && exit; until [ -e {gate} ]; do sleep .1; done; false"
+    sweep = ("sweep", "-d", "--gpus=0", "--grid=n=1..2", "--")
+    job = lab.json(*sweep, "sh", "-c", script, "{n}")["id"]
+    endless = lab.json(*sweep, "sleep", "30{n}")["id"]
+    assert lab.python("-c", FROM_PYTHON, job, gate, endless).stdout.splitlines() == [
+        "running",
+        "1 failed ['1', '2', 'trials.csv'] ['[trial 1] 1', '[trial 2] 2', '']",
+        "cancelled",
+    ]
+    assert lab.json("show", endless)["trials"] == {"cancelled": 2}
+
+
 @pytest.mark.heavy
 def test_a_pool_sweep_that_lacks_a_part_never_passes_for_a_success(lab):
     lab.host("a"), lab.host("b")

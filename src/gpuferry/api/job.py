@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpuferry.api import keywords
-from gpuferry.backends.base import Backend
 from gpuferry.core.model.state import CANCEL, KILL, State
+from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
-from gpuferry.jobs import connections, ending, failover, index, migration, status
-from gpuferry.jobs.follow import Follower, TextSink, await_end
-from gpuferry.jobs.outputs import prefetching, record
+from gpuferry.jobs import control, index, migration, pool_sweeps, status
+from gpuferry.jobs.follow import TextSink
+from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.logs import LogWriter
 from gpuferry.jobs.reporter import ConsoleReporter
 from gpuferry.jobs.submit import launching
 from gpuferry.plan import program, spec
@@ -53,8 +54,9 @@ class Job:
     def __init__(self, reference: str) -> None:
         """`reference` is an id, a unique prefix, or a name or `latest` in the current project."""
         reporter = ConsoleReporter()  # until the job's own options are known
-        self._known = migration.try_to_settle(index.find(reference, say=reporter.say), reporter)
-        self._options = merge(self._known.options or {})
+        found = migration.try_to_settle(index.find(reference, say=reporter.say), reporter)
+        self._id, self._report = found.id, found.report
+        self._options = merge(found.options or {})
         self._reporter = keywords.reporter_for(self._options)
 
     def __repr__(self) -> str:
@@ -62,33 +64,27 @@ class Job:
 
     @property
     def id(self) -> str:
-        return self._known.id
+        return self._id
 
     @property
     def state(self) -> str:
         """The state that `ferry ls` shows now, or the last known if the host is out of reach."""
-        [self._known] = status.refresh([self._known], self._reporter) or [self._known]
-        return str(self._known.report.state if self._known.report else State.PREPARING)
+        self._refresh()
+        return str(self._report.state if self._report else State.PREPARING)
 
     def wait(self, timeout: float | None = None) -> int:
         """Wait for the end, fetch the outputs, and return the exit status of `ferry wait`.
 
         After `timeout` seconds it raises `TimeoutError`, and the job goes on.
         """
-        if self._known.is_cleaned:
-            return ending.exit_status_of_cleaned(self._known, self._reporter)
         began = time.monotonic()
-        while timeout is not None and self.state and self._known.is_active:
+        while timeout is not None and self._is_active():
             if (waited_s := time.monotonic() - began) >= timeout:
                 raise TimeoutError(f"job {self.id} has not ended after {timeout:g} s")
             time.sleep(min(0.05 + waited_s / 10, _LONGEST_POLL_S, timeout - waited_s))
-        with self._connect() as backend:
-            notes = self._reporter if self._known.is_active else None
-            with prefetching.in_background(
-                backend.agent, self._known, self._options, self._reporter
-            ):
-                self._known = await_end(backend.agent, self._known, notes)
-            return ending.conclude(backend.agent, self._known, self._options, self._reporter)
+        ended, exit_status, _ = control.wait(self._find(), self._options, self._reporter)
+        self._report = ended.report
+        return exit_status
 
     def logs(self, *, follow: bool = False) -> str:
         """Return the job's stdout so far, followed by its stderr.
@@ -96,34 +92,37 @@ class Job:
         With `follow`, print both as they are written, and return once the job has ended.
         """
         kept = {"stdout": io.BytesIO(), "stderr": io.BytesIO()}
-        sinks = {name: TextSink(getattr(sys, name), copy) for name, copy in kept.items()}
-        if saved := record.with_logs(self._known):
-            saved.replay(sinks if follow else kept)
-        else:
-            with self._connect() as backend:
-                follower = Follower(backend.agent, self.id, sinks if follow else kept, None)
-                self._known = index.update(self._known, follower.run(until_the_end=follow))
-                if not self._known.is_active:
-                    record.try_to_fetch(backend.agent, self._known, self._reporter)
+        printed = {name: TextSink(getattr(sys, name), copy) for name, copy in kept.items()}
+        reporter = self._reporter if follow else ConsoleReporter(quiet=True)  # callers poll this
+        LogWriter(printed if follow else kept, reporter, follow=follow).write(self._find())
         return "".join(log.getvalue().decode(errors="replace") for log in kept.values())
 
     def pull(self, *globs: str, to: str | os.PathLike[str] | None = None) -> Path:
         """Fetch what the job has written, also while it runs, and return the folder."""
-        folder = os.path.expanduser(to) if to else self._options.to
-        with self._connect() as backend:
-            pulled = ending.pull_on_request(
-                backend.agent, self._known, folder, globs, self._reporter
-            )
-        ending.require_all_fetched(pulled, self._known)
+        job, folder = self._find(), os.path.expanduser(to) if to else self._options.to
+        pulled = control.pull(job, folder, globs, self._reporter)
+        control.require_all_fetched(pulled, job)
         return pulled.folder
 
     def cancel(self, *, kill: bool = False) -> None:
         """Stop it as `ferry cancel` does. Its outputs stay."""
-        with self._connect() as backend:
-            backend.cancel(self.id, KILL if kill else CANCEL)
-        self._known = status.await_stop(self._known)
+        failures: list[FerryError] = []
+        request = KILL if kill else CANCEL
+        control.cancel([self._find()], request, self._reporter, lambda _, e: failures.append(e))
+        if failures:
+            raise failures[0]
 
-    def _connect(self) -> Backend:
-        if self._known.pool:
-            self._known = failover.by_any_host(self._known)
-        return connections.connect(self._known.target, self._reporter)
+    def _find(self) -> KnownJob:
+        job = status.find(self._id, self._reporter)
+        self._id = job.id  # which changes when a queued job moves to another host
+        return job
+
+    def _refresh(self) -> KnownJob:
+        parts = pool_sweeps.parts_of(index.find(self._id))
+        job = pool_sweeps.whole(status.refresh(parts, self._reporter) or parts)
+        self._id, self._report = job.id, job.report or self._report  # the index has no trial's
+        return job
+
+    def _is_active(self) -> bool:
+        job = self._refresh()
+        return job.is_active and not job.is_cleaned

@@ -23,7 +23,7 @@ _SECTIONS = {
     "Following and ending jobs": {
         "ls": "ls",
         "show": "show",
-        "logs": "logs",
+        "logs": "control",
         "attach": "control",
         "wait": "control",
         "cancel": "control",

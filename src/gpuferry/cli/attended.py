@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from gpuferry.backends.base import Backend
-from gpuferry.cli.output import reporter
+from gpuferry.cli.output import reporter, standard_streams
 from gpuferry.core.model.plan import Console
 from gpuferry.core.model.state import INTERRUPT, KILL
 from gpuferry.core.system.errors import FerryError
@@ -56,9 +56,7 @@ def attend(
     """Follow the job from its start to its end, and return ferry's exit status."""
     agent = backend.agent
     agent.link.on_trouble = lambda text: reporter.say(f"{text} (the job goes on; Ctrl-\\ detaches)")
-    follower = Follower(
-        agent, job.id, {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer}, reporter
-    )
+    follower = Follower(agent, job.id, standard_streams(), reporter)
     follower.notes_to_skip = notes_to_skip
     keyboard = InputForwarder(agent, job.id, console)
     try:
@@ -83,9 +81,24 @@ def attend(
         say_detached(job)
         return leaving.exit_status if isinstance(leaving, Detached) else 128 + signal.SIGPIPE
     _finish_line(follower)
-    from gpuferry.cli.results import conclude
+    from gpuferry.cli import results
+    from gpuferry.jobs import ending
 
-    return conclude(agent, index.update(job, report), options, shows_table=True)
+    ended = index.update(job, report)
+    return results.present(ending.conclude(agent, ended, options, reporter), options)
+
+
+def attend_parts(sweep: KnownJob, options: Options) -> int:
+    """Follow all parts of a sweep on a pool to their end, and return ferry's exit status."""
+    from gpuferry.cli import results
+    from gpuferry.jobs import control
+
+    try:
+        conclusion = control.wait_for_parts(sweep, options, reporter, signals_go_to)
+    except Detached as leaving:
+        say_detached(sweep)
+        return leaving.exit_status
+    return results.present(conclusion, options)
 
 
 @contextmanager

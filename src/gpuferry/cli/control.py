@@ -1,4 +1,4 @@
-"""`ferry attach`, `wait`, `cancel` and `pull`, which act on a job that has been submitted."""
+"""`ferry logs`, `attach`, `wait`, `cancel` and `pull`, which act on a submitted job."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,19 +7,28 @@ import click
 
 from gpuferry import backends
 from gpuferry.cli import parameters, results
-from gpuferry.cli.attended import attend
-from gpuferry.cli.logs import print_record
-from gpuferry.cli.output import print_json, reporter
-from gpuferry.cli.pool_sweeps import attend_parts, await_parts
-from gpuferry.core.model.report import TrialReport
+from gpuferry.cli.attended import attend, attend_parts
+from gpuferry.cli.output import print_json, reporter, standard_streams
 from gpuferry.core.model.state import CANCEL, KILL, State
-from gpuferry.core.system.errors import FerryError, NoSuchJob
-from gpuferry.jobs import connections, ending, follow, pool_sweeps, status, views
+from gpuferry.core.system.errors import FerryError
+from gpuferry.jobs import control, ending, pool_sweeps, views
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.outputs import prefetching, record, trials
+from gpuferry.jobs.logs import LogWriter
+from gpuferry.jobs.outputs import record
 from gpuferry.jobs.outputs.destinations import Pulled
-from gpuferry.jobs.outputs.pull import Selection
-from gpuferry.jobs.outputs.pull import pull as pull_task
+
+
+@click.command()
+@parameters.job_argument
+@click.option("-f", "--follow", is_flag=True, help="Go on until the job ends.")
+@click.option("--role", metavar="ROLE[:N]", help="Of a distributed job, such as worker:1.")
+@parameters.run_options("on", "quiet", "verbose")
+def logs(job: str, follow: bool, role: str | None, on: str | None, **_: bool) -> None:
+    """Print a job's stdout and stderr. Ctrl-C only stops watching.
+
+    For a sweep, those of one trial after another, each line marked with its number.
+    """
+    LogWriter(standard_streams(), reporter, follow=follow).write(parameters.find_job(job, on), role)
 
 
 @click.command()
@@ -35,8 +44,8 @@ def attach(job: str, **given: Any) -> int:
     if pool_sweeps.has_parts(found) and not pool_sweeps.is_all_cleaned(found):
         return attend_parts(found, parameters.options_for(found, given))
     if found.is_cleaned and (saved := record.with_logs(found)):
-        print_record(found, saved, with_notes=True)
-        return ending.exit_status_of_cleaned(found, reporter)
+        LogWriter(standard_streams(), reporter, follow=True).replay(saved)
+        return ending.conclude_cleaned(found, reporter).exit_status
     options = parameters.options_for(found, given)
     with backends.connect(found.target) as backend:
         console = backend.agent.plan(found.id).console
@@ -52,26 +61,14 @@ def wait(jobs: tuple[str, ...], as_json: bool, **given: Any) -> int:
 
     The exit status is the first that is not 0. Ctrl-C only stops waiting.
     """
-    statuses, ended = [], []
+    conclusions = []
     for job in [parameters.find_job(reference, given["on"]) for reference in jobs]:
-        if pool_sweeps.is_all_cleaned(job):
-            ended.append(ending.as_recorded(job))
-            statuses.append(ending.exit_status_of_cleaned(job, reporter))
-            continue
         options = parameters.options_for(job, given)
-        if pool_sweeps.has_parts(job):
-            done, exit_status = await_parts(job, options, shows_table=not as_json)
-            ended.append(done)
-            statuses.append(exit_status)
-            continue
-        with connections.connect(job.target, reporter) as backend:
-            with prefetching.in_background(backend.agent, job, options, reporter):
-                done = follow.await_end(backend.agent, job, reporter if job.is_active else None)
-            ended.append(done)
-            statuses.append(results.conclude(backend.agent, done, options, shows_table=not as_json))
+        conclusions.append(control.wait(job, options, reporter))
+        results.present(conclusions[-1], options, shows_table=not as_json)
     if as_json:
-        print_json([views.as_json(job) for job in ended])
-    return next(filter(None, statuses), 0)
+        print_json([views.as_json(each.job) for each in conclusions])
+    return next((each.exit_status for each in conclusions if each.exit_status), 0)
 
 
 @click.command()
@@ -84,18 +81,15 @@ def cancel(jobs: tuple[str, ...], kill: bool, on: str | None, as_json: bool, **_
 
     Their outputs stay, for `pull` and `resume`.
     """
-    asked, exit_status = [], 0
-    for job in parameters.find_parts(jobs, on):
-        try:
-            with backends.connect(job.target) as backend:
-                backend.cancel(job.id, KILL if kill else CANCEL)
-            asked.append(job)
-        except FerryError as error:
-            if isinstance(error, NoSuchJob) and pool_sweeps.is_part(job):
-                continue  # the sweep's other parts are all that there is to stop
-            reporter.error(f"job {job.id} was not cancelled: {error.message}", error.hint)
-            exit_status = error.exit_status
-    ended = list(pool_sweeps.folded([status.await_stop(job, reporter.say) for job in asked]))
+    exit_status = 0
+
+    def on_failure(job: KnownJob, error: FerryError) -> None:
+        nonlocal exit_status
+        reporter.error(f"job {job.id} was not cancelled: {error.message}", error.hint)
+        exit_status = error.exit_status
+
+    found = [parameters.find_job(reference, on) for reference in jobs]
+    ended = control.cancel(found, KILL if kill else CANCEL, reporter, on_failure)
     for job in ended:
         state = job.report and job.report.state
         if job.is_active:
@@ -124,19 +118,14 @@ def pull(
     A GLOB is read as in .gitignore: '*.keras' matches at any depth.
     """
     found = parameters.find_job(job, given["on"])
-    if pool_sweeps.is_all_cleaned(found):
-        record.require_on_host(found)
     to = parameters.options_for(found, given).to
-    pulled = (
-        _pull(found, to, globs) if attempt is None else _pull_attempt(found, attempt, to, globs)
-    )
-    unmatched = [glob for glob in globs if glob not in pulled.matched_globs and glob[:1] != "!"]
-    nothing_matches = f"no output of job {found.id} matches {' '.join(unmatched or globs)}"
-    if globs and pulled.is_empty and (unmatched or not pulled.matched_globs):
-        raise FerryError(nothing_matches, f"ferry pull {found.id}, which fetches all")
-    if unmatched:
-        reporter.warn(nothing_matches)
-    if pulled.is_empty and not globs:
+    if attempt is None:
+        pulled = control.pull(found, to, globs, reporter)
+    else:
+        pulled = control.pull_attempt(found, attempt, to, globs, reporter)
+    if globs:
+        _check_matches(globs, pulled, found)
+    elif pulled.is_empty:
         saved = record.load(found.id)
         remark = ending.remark_on_outputs(saved.report, has_any=False) if saved else None
         reporter.say(remark or f"job {found.id} has written no files")
@@ -151,37 +140,15 @@ def pull(
                 "skipped": pulled.skipped,
             }
         )
-    ending.require_all_fetched(pulled, found)
+    control.require_all_fetched(pulled, found)
 
 
-def _pull(job: KnownJob, to: str | None, globs: Sequence[str]) -> Pulled:
-    metric, pulls, rows = trials.metric_of(job.report, None), [], list[TrialReport]()
-    parts = pool_sweeps.parts_of(job)
-    for part in parts:
-        try:
-            record.require_on_host(part)
-            with connections.connect(part.target, reporter) as backend:
-                pulls.append(ending.pull_on_request(backend.agent, part, to, globs, reporter))
-                rows += trials.fetch(backend.agent, part.id, metric) if part.is_sweep else []
-        except NoSuchJob:
-            if part is parts[-1] and not pulls:
-                raise
-            reporter.warn(f"the trials on {part.target.name} are not there to fetch")
-            rows += saved.trials if (saved := record.load(part.id)) else ()
-    for other in pulls[1:]:
-        pulls[0].absorb(other)
-    if rows and pulls[0].folder.exists():
-        results.keep_beside_outputs(trials.ranked(rows, metric), metric, pulls[0].folder)
-    return pulls[0]
-
-
-def _pull_attempt(job: KnownJob, number: int, to: str | None, globs: Sequence[str]) -> Pulled:
-    with connections.connect(job.target, reporter) as backend:
-        kept = [n for report in backend.status([job.id]) for n in report.kept_attempts]
-        if number not in kept:
-            hint = f"--attempt {kept[-1]}" if kept else f"ferry pull {job.id}"
-            raise FerryError(f"no replaced file of attempt {number} of job {job.id} is kept", hint)
-        task = (f"{job.id}:attempt-{number}", f"attempt-{number}")
-        pulled = pull_task(backend.agent, job, reporter, Selection(to, globs), task)
-    ending.describe_pull(pulled, job, reporter)
-    return pulled
+def _check_matches(globs: Sequence[str], pulled: Pulled, job: KnownJob) -> None:
+    """Warn of the globs that match no output, or raise if they have left the pull empty."""
+    # An exclusion matches nothing by itself, so it is named only if there is no other glob.
+    inclusions = [glob for glob in globs if not glob.startswith("!")]
+    if unmatched := [glob for glob in inclusions or globs if glob not in pulled.matched_globs]:
+        message = f"no output of job {job.id} matches {' '.join(unmatched)}"
+        if pulled.is_empty:
+            raise FerryError(message, f"ferry pull {job.id}, which fetches all")
+        reporter.warn(message)

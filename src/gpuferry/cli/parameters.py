@@ -118,33 +118,9 @@ def options_for(job: "KnownJob", given: Json) -> Options:
 
 def find_job(reference: str, on: str | None) -> "KnownJob":
     """Find a job in the local index or, with `on`, among the jobs that that target has."""
-    from gpuferry.jobs import index
-
-    if on is None:
-        job = index.find(reference, say=reporter.say)
-        if job.successor:
-            from gpuferry.jobs import migration
-
-            return migration.try_to_settle(job, reporter)
-        if job.pool and job.report is None and "." not in job.id:
-            # Without its report, one part of a sweep would pass for the whole.
-            from gpuferry.jobs import connections
-
-            with connections.connect(job.target, reporter) as backend:
-                for report in backend.status([job.id]):
-                    job = index.update(job, report)
-        if job.pool and not (job.is_cleaned or job.is_sweep or "." in job.id):
-            from gpuferry.jobs import failover
-
-            return failover.by_any_host(job)
-        return job
     from gpuferry.jobs import status
 
-    target = UserConfig().target(on)
-    cleaned = (
-        job for job in index.each_cleaned() if (job.pool or job.target).place == target.place
-    )
-    return index.find(reference, [*status.discover(target, reporter), *cleaned], reporter.say)
+    return status.find(reference, reporter, UserConfig().target(on) if on is not None else None)
 
 
 def find_parts(references: Iterable[str], on: str | None) -> list["KnownJob"]:

@@ -120,7 +120,7 @@ def start(spec: Spec, earlier: "PreviousJob | None", as_json: bool) -> int:
 
 
 def _submit(submission: "Submission", spec: Spec, as_json: bool, offers: "Sequence[Offer]") -> int:
-    from gpuferry.cli.attended import attend
+    from gpuferry.cli.attended import attend, attend_parts
 
     options, backend, console = spec.options, submission.backend, submission.console
     if options.dry_run:
@@ -145,8 +145,6 @@ def _submit(submission: "Submission", spec: Spec, as_json: bool, offers: "Sequen
     elif options.detach:
         print(job.id)
     elif job.last_report.parts:
-        from gpuferry.cli.pool_sweeps import attend_parts
-
         return attend_parts(job, options)
     elif len(offers) > 1 and not job.is_sweep:
         from gpuferry.cli.migration import attend_on_pool

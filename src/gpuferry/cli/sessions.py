@@ -51,7 +51,11 @@ def shell(job: str | None, **given: Any) -> int:
                 f"ferry shell {session.job.id}, ferry logs or ferry pull, when the link is back",
             )
         session.has_ended.wait()
-        return ending.conclude(session.backend.agent, session.job, spec.options, reporter)
+        return _conclude(session, spec.options)
+
+
+def _conclude(session: Session, options: Options) -> int:
+    return ending.conclude(session.backend.agent, session.job, options, reporter).exit_status
 
 
 def _visit(job: KnownJob) -> int:
@@ -88,7 +92,7 @@ def notebook(job: str | None, here: int | None, no_browser: bool, **given: Any) 
             token = (session.details() or {})["token"]
         except FerryError:
             if job and session.has_ended.is_set():
-                return ending.conclude(session.backend.agent, session.job, options, reporter)
+                return _conclude(session, options)
             raise
         session.is_detached = True  # from here on there may be work in it, which only Ctrl-C ends
         listener = stack.enter_context(ports.listen(lambda: session.dial()[1], here or _USUAL_PORT))
@@ -112,7 +116,7 @@ def notebook(job: str | None, here: int | None, no_browser: bool, **given: Any) 
             raise FerryError(
                 f"{host} does not answer, so JupyterLab goes on until it is idle", again
             )
-        status = ending.conclude(session.backend.agent, session.job, options, reporter)
+        status = _conclude(session, options)
         return 0 if status == 128 + signal.SIGTERM else status
 
 

@@ -33,7 +33,7 @@ def show(job: str, as_json: bool, **given: Any) -> None:
     rows = (kept.trials if kept else _trials(part, metric) for part, kept in parts)
     listed = trials.ranked([row for of_part in rows for row in of_part], metric)
     if listed and given["csv"]:
-        results.export(listed, metric, Path(given["csv"]))
+        results.write_csv(trials.as_csv(listed, metric), Path(given["csv"]))
     elif given["csv"] or (given["metric"] and not listed):
         raise UsageError(f"there are no trials of job {current.id} to list", "the id of a sweep")
     if as_json:

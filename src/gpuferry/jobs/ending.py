@@ -5,18 +5,20 @@ import signal
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
 from gpuferry.core.model import tree
-from gpuferry.core.model.report import JobReport
+from gpuferry.core.model.report import JobReport, TrialReport
 from gpuferry.core.model.state import State, Status, ending_in_words
 from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob
-from gpuferry.core.system.quantities import count_of, first_few, format_size
+from gpuferry.core.system.quantities import count_of, format_size
 from gpuferry.jobs import diagnosis, failover, pool_sweeps
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.outputs import fetching, pull, record
+from gpuferry.jobs.outputs import destinations, fetching, pull, record, trials
 from gpuferry.jobs.outputs.destinations import Pulled
 from gpuferry.jobs.outputs.pull import Selection
-from gpuferry.jobs.reporter import ConsoleReporter
+from gpuferry.jobs.reporter import ConsoleReporter, Reporter
 from gpuferry.jobs.views import run_time
 from gpuferry.link.client import AgentClient
 from gpuferry.plan.options import Options
@@ -26,10 +28,29 @@ _MOST_NAMED = 10
 _LONG_RUN_S = 30
 
 
-def conclude(agent: AgentClient, job: KnownJob, options: Options, reporter: ConsoleReporter) -> int:
-    """Report the job's outcome, fetch its outputs and record, and return the exit status."""
+class Conclusion(NamedTuple):
+    job: KnownJob
+    exit_status: int  # ferry's own
+    ranking: Sequence[TrialReport] = ()  # of a sweep
+
+
+def conclude(
+    agent: AgentClient, job: KnownJob, options: Options, reporter: ConsoleReporter
+) -> Conclusion:
+    """Report the job's outcome, and fetch its outputs and record."""
     tell_outcome(agent, job, reporter)
-    return collect(agent, job, options, reporter)
+    exit_status = collect(agent, job, options, reporter)
+    if not (job.is_sweep and job.last_report.started):
+        return Conclusion(job, exit_status)
+    rows = trials.fetch(agent, job.id, trials.metric_of(job.report, options.metric))
+    return Conclusion(job, exit_status, rank(job, rows, options, reporter))
+
+
+def conclude_cleaned(job: KnownJob, reporter: ConsoleReporter) -> Conclusion:
+    """Say how a job ended that its host no longer has, by the records that were saved here."""
+    whole = pool_sweeps.whole(list(map(as_gone, pool_sweeps.parts_of(job))))
+    reporter.say(f"job {job.id} {_outcome(whole.last_report)}, and has been cleaned")
+    return Conclusion(whole, whole.last_report.exit_status)
 
 
 def tell_outcome(agent: AgentClient, job: KnownJob, reporter: ConsoleReporter) -> None:
@@ -75,6 +96,18 @@ def collect(agent: AgentClient, job: KnownJob, options: Options, reporter: Conso
     return status
 
 
+def rank(
+    sweep: KnownJob, rows: list[TrialReport], options: Options, reporter: ConsoleReporter
+) -> list[TrialReport]:
+    """Return the trials in order, and keep their table beside the outputs that were fetched."""
+    metric = trials.metric_of(sweep.report, options.metric)
+    ranking = trials.ranked(rows, metric)
+    if not options.no_pull:
+        folder = Path(options.to) if options.to else destinations.own_folder(sweep)
+        trials.keep_beside_outputs(ranking, metric, folder, reporter)
+    return ranking
+
+
 def show_host_errors(agent: AgentClient, since: float, reporter: ConsoleReporter) -> None:
     """With -v, print the errors that ferry's own processes on the host have logged."""
     if reporter.verbose:
@@ -83,7 +116,7 @@ def show_host_errors(agent: AgentClient, since: float, reporter: ConsoleReporter
                 reporter.detail(f"an error in {error}")
 
 
-def warn_of_gap(report: JobReport, reporter: ConsoleReporter) -> None:
+def warn_of_gap(report: JobReport, reporter: Reporter) -> None:
     if report.log_gap:
         reporter.warn(f"a disk was full, so lines of job {report.id} may be missing from its log")
     elif report.state == State.LOST and report.started:
@@ -131,45 +164,10 @@ def _has_run_long(report: JobReport) -> bool:
     return bool(run_s >= _LONG_RUN_S and report.command[0] != "ferry")
 
 
-def as_recorded(job: KnownJob) -> KnownJob:
-    """Return a cleaned job, or all parts of a sweep as one, by the records that were saved here."""
-    return pool_sweeps.whole(list(map(as_gone, pool_sweeps.parts_of(job))))
-
-
 def as_gone(job: KnownJob) -> KnownJob:
     """Return a job that its host does not have: it was cleaned, was purged, or never arrived."""
     report = saved.report if (saved := record.load(job.id)) else job.report
     return job._replace(report=report, is_cleaned=True).without_its_folder()
-
-
-def exit_status_of_cleaned(job: KnownJob, reporter: ConsoleReporter) -> int:
-    """Say how a job ended that its host no longer has, and return the exit status for it."""
-    report = as_recorded(job).last_report
-    reporter.say(f"job {job.id} {_outcome(report)}, and has been cleaned")
-    return report.exit_status
-
-
-def pull_on_request(
-    agent: AgentClient,
-    job: KnownJob,
-    to: str | None,
-    globs: Sequence[str],
-    reporter: ConsoleReporter,
-) -> Pulled:
-    """Fetch outputs without a limit, replacing damaged copies, and the record of an ended job."""
-    pulled = fetching.fetch(agent, job, reporter, Selection(to, globs, verifies=True))
-    describe_pull(pulled, job, reporter)
-    record.try_to_fetch(agent, job, reporter)
-    return pulled
-
-
-def require_all_fetched(pulled: Pulled, job: KnownJob) -> None:
-    """Raise if a pull that the user asked for has missed files of a job that has ended."""
-    if pulled.missed:
-        raise FerryError(
-            f"could not fetch {first_few(pulled.missed)}",
-            f"--to a folder on another disk, or ferry shell {job.id} to rename or chmod them",
-        )
 
 
 def describe_pull(pulled: Pulled, job: KnownJob, reporter: ConsoleReporter) -> None:

@@ -25,7 +25,7 @@ class Sink(Protocol):
 class PrefixedSink:
     """Writes to a stream with a prefix before each line."""
 
-    def __init__(self, stream: BinaryIO, mark: bytes) -> None:
+    def __init__(self, stream: Sink, mark: bytes) -> None:
         self._stream = stream
         self._mark = mark
         self._is_mid_line = False

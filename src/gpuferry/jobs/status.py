@@ -1,4 +1,4 @@
-"""Brings the index up to date with the hosts."""
+"""Finds jobs, and brings the index up to date with their hosts."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,7 @@ from gpuferry.backends.base import Backend
 from gpuferry.core.model.report import JobReport
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.quantities import format_duration
-from gpuferry.jobs import connections, index, migration
+from gpuferry.jobs import connections, failover, index, migration
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import record
 from gpuferry.jobs.reporter import Reporter
@@ -18,6 +18,23 @@ from gpuferry.plan.config import Target, UserConfig
 _UNCONFIRMED_LASTS_S = 24 * 3600  # its upload may still be under way
 _STOPPING_S = 30  # beyond the job's grace
 _SLOW_STOP_S = 3
+
+
+def find(reference: str, reporter: Reporter, target: Target | None = None) -> KnownJob:
+    """Find a job where it can be reached now: by the index, or among the jobs that `target` has."""
+    if target:
+        cleaned = [j for j in index.each_cleaned() if (j.pool or j.target).place == target.place]
+        return index.find(reference, [*discover(target, reporter), *cleaned], reporter.say)
+    job = index.find(reference, say=reporter.say)
+    if job.successor:
+        return migration.try_to_settle(job, reporter)
+    if not job.pool or "." in job.id:
+        return job
+    if job.report is None:  # without which one part of a sweep would pass for the whole
+        with connections.connect(job.target, reporter) as backend:
+            for report in backend.status([job.id]):
+                job = index.update(job, report)
+    return job if job.is_cleaned or job.is_sweep else failover.by_any_host(job)
 
 
 def refresh(jobs: Sequence[KnownJob], reporter: Reporter) -> list[KnownJob]:
@@ -112,9 +129,6 @@ def ask(backend: Backend, jobs: Sequence[KnownJob]) -> list[KnownJob]:
 
 
 def _without_its_host(job: KnownJob) -> KnownJob:
-    if job.pool:
-        from gpuferry.jobs import failover
-
-        if heard := failover.from_the_others(job):
-            return heard
+    if job.pool and (heard := failover.from_the_others(job)):
+        return heard
     return job._replace(report=job.last_report._replace(stale=True))

@@ -4,12 +4,15 @@ import csv
 import io
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from gpuferry.core.model.metric import Metric
 from gpuferry.core.model.report import JobReport, TrialReport
 from gpuferry.core.model.state import State
 from gpuferry.jobs.index import whole_id
+from gpuferry.jobs.reporter import Reporter
 from gpuferry.link.client import AgentClient
+from gpuferry.plan.textfiles import shown
 
 CALLS_AT_ONCE = 8
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?(e[-+]\d+)?")
@@ -40,6 +43,25 @@ def ranked(trials: list[TrialReport], metric: Metric | None) -> list[TrialReport
         return value is None, trial.state != State.SUCCEEDED, metric.cost(value)
 
     return sorted(trials, key=rank)
+
+
+def keep_beside_outputs(
+    trials: Sequence[TrialReport], metric: Metric | None, folder: Path, reporter: Reporter
+) -> None:
+    """Write `trials.csv`, which says what values each folder had. One with metrics is kept."""
+    if not (trials and folder.exists()):
+        return
+    table, content = folder / "trials.csv", as_csv(trials, metric)
+    try:
+        has_other_columns = table.exists() and _headings(table.read_bytes()) != _headings(content)
+        if metric or not has_other_columns:
+            table.write_bytes(content)
+    except OSError as error:
+        reporter.warn(f"could not write {shown(table)}: {error.strerror}")
+
+
+def _headings(content: bytes) -> list[bytes]:
+    return content.splitlines()[:1]
 
 
 def as_csv(trials: Sequence[TrialReport], metric: Metric | None) -> bytes:

@@ -15,6 +15,7 @@ from gpuferry.core.model.plan import DATA_NAME
 from gpuferry.core.rpc.supply import Source, WantedFile
 from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import ContentChanged
+from gpuferry.core.system.quantities import first_few
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.link import transfer
 from gpuferry.link.client import AgentClient
@@ -321,6 +322,4 @@ def named_last_time(topic: str, paths: Sequence[str], spec: Spec) -> set[str]:
 
 
 def _listed(paths: Sequence[str]) -> str:
-    rest = len(paths) - _MOST_NAMED
-    more = f" and {rest:,} more (see --dry-run)" if rest > 0 else ""
-    return ", ".join(paths[:_MOST_NAMED]) + more
+    return first_few(paths, _MOST_NAMED) + (" (see --dry-run)" if paths[_MOST_NAMED:] else "")
