@@ -124,7 +124,11 @@ def test_without_one_resume_goes_on_once_that_node_is_back(lab):
     assert not lab.task_processes()
     a.start()
     gate.touch()
-    assert said(lab.ferry("resume", job).stdout)["worker 1"] == [["b", "of attempt 1"]]
+    resumed = lab.ferry("resume", job).stdout
+    assert said(resumed)["worker 1"] == [["b", "of attempt 1"]]
+    no_ssh = {"FERRY_SSH": f"sh -c 'touch {lab.folder}/called'"}
+    assert lab.ferry("logs", "latest", env=no_ssh).stdout == resumed
+    assert not (lab.folder / "called").exists()
 
 
 def test_a_lost_nodes_partitions_go_to_their_replicas_or_fail_the_job_by_name(lab):

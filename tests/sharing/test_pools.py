@@ -81,6 +81,7 @@ def test_an_attached_job_goes_to_whichever_frees_first_as_it_was_submitted(lab, 
     lab.write("train.py", "open('model', 'w').write(input())")
     client = lab.start("run", "train.py", stdin=-1)
     eventually(lambda: lab.json("ls")[0]["state"] == "queued")
+    first_id = lab.json("ls")[0]["id"]
     lab.write("train.py", "print('edited')")
     lab.ferry("cancel", on_b)
 
@@ -88,6 +89,7 @@ def test_an_attached_job_goes_to_whichever_frees_first_as_it_was_submitted(lab, 
     assert (lab.runs / "latest" / "model").read_text() == "piped"
     jobs = lab.json("ls", "--on", "lab")
     assert [job["target"] for job in jobs] == ["b", "b", "a"] and len(lab.json("ls")) == 3
+    assert lab.json("show", first_id)["id"] == jobs[0]["id"] != first_id
 
 
 @pytest.mark.parametrize(

@@ -151,6 +151,42 @@ def test_a_sweep_uses_the_whole_pool_and_is_one_job_to_every_command(lab):
     assert len(lab.json("ls")) == len(lab.json("ls", "--on", "lab")) == 2
 
 
+@pytest.mark.heavy
+def test_a_pool_sweep_stays_whole_while_its_hosts_are_cleaned_one_by_one(lab):
+    lab.host("a"), lab.host("b")
+    script = """echo $0; printf '{"loss": %s}' $0 >metrics.json"""
+    trial = ("--grid=n=1,2", "--metric=loss", "--", "sh", "-c", script, "{n}")
+    job = lab.ferry("sweep", "-d", "--on=a,b", "--gpus=0", *trial).stdout.strip()
+    ranking = lab.ferry("wait", job).stdout
+    table = (lab.runs / job / "trials.csv").read_text()
+    assert len(ranking.splitlines()) == len(table.splitlines()) == 3
+    for host in "ab":
+        assert [row["id"] for row in lab.json("ls", "--on", host)] == [job]
+    for host in "ab":
+        lab.ferry("clean", "--on", host)
+        assert not lab.json("ls", "--on", host)
+        assert lab.ferry("wait", job).stdout == ranking
+        assert (lab.runs / job / "trials.csv").read_text() == table
+    assert lab.ferry("attach", job).stdout == "[trial 1] 1\n[trial 2] 2\n"
+    state = f"import gpuferry; print(gpuferry.Job('{job}.2').state)"
+    assert lab.python("-c", state).stdout == "succeeded\n"
+
+
+@pytest.mark.heavy
+def test_a_host_that_is_down_keeps_no_other_part_from_being_pulled_or_cancelled(lab):
+    first, _ = lab.host("a"), lab.host("b")
+    trial = ("--grid=n=1,2", "--", "sh", "-c", "touch made; echo ready; sleep 30{n}")
+    job = lab.ferry("sweep", "-d", "--on=a,b", "--gpus=0", *trial).stdout.strip()
+    assert lab.first_line(f"{job}.2") == "ready"
+    first.stop()
+    lab.hang_up()
+    lab.ferry("pull", job, status=125)
+    assert (lab.runs / job / "2/made").exists()
+    cancelled = lab.ferry("cancel", "--json", job, status=125)
+    assert "not all of job" in cancelled.stderr and json.loads(cancelled.stdout)[0]["id"] == job
+    assert lab.json("show", f"{job}.2")["state"] == "cancelled"
+
+
 FROM_PYTHON = """
 import os, sys, gpuferry
 job, gate = gpuferry.Job(sys.argv[1]), sys.argv[2]
@@ -200,6 +236,8 @@ def test_a_pool_sweep_that_lacks_a_part_never_passes_for_a_success(lab):
     [record] = lab.home.glob(f"**/jobs/{job}p1.json")
     record.unlink()
     assert lab.json("show", job)["state"] == "lost"
+    for command in ("cancel", "pull"):
+        assert "1 of its 2 parts" in lab.ferry(command, job, status=125).stderr
     assert "1 of its 2 parts" in lab.ferry("run", "--after", job, "--", "true", status=125).stderr
     assert [row["state"] for row in lab.json("ls", "--on", "lab")] == ["succeeded"]
 

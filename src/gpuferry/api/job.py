@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING
 
 from gpuferry.api import keywords
 from gpuferry.core.model.state import CANCEL, KILL, State
-from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
-from gpuferry.jobs import control, index, migration, pool_sweeps, status
+from gpuferry.jobs import control, pool_sweeps, status
 from gpuferry.jobs.follow import TextSink
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.logs import LogWriter
+from gpuferry.jobs.outputs import record
 from gpuferry.jobs.reporter import ConsoleReporter
 from gpuferry.jobs.submit import launching
 from gpuferry.plan import program, spec
@@ -54,23 +54,23 @@ class Job:
     def __init__(self, reference: str) -> None:
         """`reference` is an id, a unique prefix, or a name or `latest` in the current project."""
         reporter = ConsoleReporter()  # until the job's own options are known
-        found = migration.try_to_settle(index.find(reference, say=reporter.say), reporter)
-        self._id, self._report = found.id, found.report
-        self._options = merge(found.options or {})
+        self._known = status.find(reference, reporter)
+        self._options = merge(self._known.options or {})
         self._reporter = keywords.reporter_for(self._options)
+        self._quiet_reporter = ConsoleReporter(quiet=True)
 
     def __repr__(self) -> str:
         return f"gpuferry.Job({self.id!r})"
 
     @property
     def id(self) -> str:
-        return self._id
+        return self._known.id
 
     @property
     def state(self) -> str:
         """The state that `ferry ls` shows now, or the last known if the host is out of reach."""
-        self._refresh()
-        return str(self._report.state if self._report else State.PREPARING)
+        report = self._refresh().report
+        return str(report.state if report else State.PREPARING)
 
     def wait(self, timeout: float | None = None) -> int:
         """Wait for the end, fetch the outputs, and return the exit status of `ferry wait`.
@@ -78,12 +78,11 @@ class Job:
         After `timeout` seconds it raises `TimeoutError`, and the job goes on.
         """
         began = time.monotonic()
-        while timeout is not None and self._is_active():
+        while timeout is not None and self._refresh().is_active:
             if (waited_s := time.monotonic() - began) >= timeout:
                 raise TimeoutError(f"job {self.id} has not ended after {timeout:g} s")
             time.sleep(min(0.05 + waited_s / 10, _LONGEST_POLL_S, timeout - waited_s))
-        ended, exit_status, _ = control.wait(self._find(), self._options, self._reporter)
-        self._report = ended.report
+        self._known, exit_status, _ = control.wait(self._find(), self._options, self._reporter)
         return exit_status
 
     def logs(self, *, follow: bool = False) -> str:
@@ -93,7 +92,7 @@ class Job:
         """
         kept = {"stdout": io.BytesIO(), "stderr": io.BytesIO()}
         printed = {name: TextSink(getattr(sys, name), copy) for name, copy in kept.items()}
-        reporter = self._reporter if follow else ConsoleReporter(quiet=True)  # callers poll this
+        reporter = self._reporter if follow else self._quiet_reporter  # since callers poll this
         LogWriter(printed if follow else kept, reporter, follow=follow).write(self._find())
         return "".join(log.getvalue().decode(errors="replace") for log in kept.values())
 
@@ -106,23 +105,21 @@ class Job:
 
     def cancel(self, *, kill: bool = False) -> None:
         """Stop it as `ferry cancel` does. Its outputs stay."""
-        failures: list[FerryError] = []
         request = KILL if kill else CANCEL
-        control.cancel([self._find()], request, self._reporter, lambda _, e: failures.append(e))
+        asked, failures = control.ask_to_stop(self._find(), request, self._reporter)
+        [self._known] = control.await_stop(asked, self._reporter) or [self._known]
         if failures:
             raise failures[0]
 
     def _find(self) -> KnownJob:
-        job = status.find(self._id, self._reporter)
-        self._id = job.id  # which changes when a queued job moves to another host
-        return job
+        """Look the job up anew, since another program may have moved or cleaned it."""
+        job = status.find(self.id, self._reporter)
+        self._known = job._replace(report=job.report or self._known.report)  # a trial has none
+        return self._known
 
     def _refresh(self) -> KnownJob:
-        parts = pool_sweeps.parts_of(index.find(self._id))
-        job = pool_sweeps.whole(status.refresh(parts, self._reporter) or parts)
-        self._id, self._report = job.id, job.report or self._report  # the index has no trial's
-        return job
-
-    def _is_active(self) -> bool:
-        job = self._refresh()
-        return job.is_active and not job.is_cleaned
+        parts = pool_sweeps.parts_of(self._find())
+        self._known = pool_sweeps.whole(status.refresh(parts, self._reporter) or parts)
+        if not self._known.report:
+            record.require_on_host(self._known)
+        return self._known

@@ -40,13 +40,13 @@ def attach(job: str, **given: Any) -> int:
 
     Its output is shown from the start. Ctrl-C interrupts the job, and Ctrl-\\ leaves it running.
     """
-    found = parameters.find_job(job, given["on"])
-    if pool_sweeps.has_parts(found) and not pool_sweeps.is_all_cleaned(found):
-        return attend_parts(found, parameters.options_for(found, given))
-    if found.is_cleaned and (saved := record.with_logs(found)):
-        LogWriter(standard_streams(), reporter, follow=True).replay(saved)
-        return ending.conclude_cleaned(found, reporter).exit_status
+    found = parameters.reach_job(job, given["on"])
     options = parameters.options_for(found, given)
+    if pool_sweeps.is_all_cleaned(found):
+        LogWriter(standard_streams(), reporter, follow=True).write(found)
+        return ending.conclude_cleaned(found, options, reporter).exit_status
+    if pool_sweeps.has_parts(found):
+        return attend_parts(found, options)
     with backends.connect(found.target) as backend:
         console = backend.agent.plan(found.id).console
         return attend(backend, found, console, options)
@@ -81,15 +81,15 @@ def cancel(jobs: tuple[str, ...], kill: bool, on: str | None, as_json: bool, **_
 
     Their outputs stay, for `pull` and `resume`.
     """
-    exit_status = 0
-
-    def on_failure(job: KnownJob, error: FerryError) -> None:
-        nonlocal exit_status
-        reporter.error(f"job {job.id} was not cancelled: {error.message}", error.hint)
-        exit_status = error.exit_status
-
-    found = [parameters.find_job(reference, on) for reference in jobs]
-    ended = control.cancel(found, KILL if kill else CANCEL, reporter, on_failure)
+    asked, exit_status = [], 0
+    for job in [parameters.find_job(reference, on) for reference in jobs]:
+        parts, failures = control.ask_to_stop(job, KILL if kill else CANCEL, reporter)
+        asked += parts
+        for error in failures:
+            how_much = "not all of job {} was" if parts else "job {} was not"
+            reporter.error(f"{how_much.format(job.id)} cancelled: {error.message}", error.hint)
+            exit_status = error.exit_status
+    ended = control.await_stop(asked, reporter)
     for job in ended:
         state = job.report and job.report.state
         if job.is_active:
@@ -107,7 +107,7 @@ def cancel(jobs: tuple[str, ...], kill: bool, on: str | None, as_json: bool, **_
 @click.command()
 @parameters.job_argument
 @click.argument("globs", metavar="[GLOB]...", nargs=-1)
-@click.option("--attempt", metavar="N", type=int, help="What a retry has replaced of attempt N.")
+@click.option("--attempt", metavar="N", type=int, help="Fetch attempt N's replaced files.")
 @parameters.run_options("on", "to", "quiet", "verbose")
 @parameters.json_option
 def pull(

@@ -86,7 +86,7 @@ class _Listing:
     def jobs(self, but: Container[str] = ()) -> Iterator[KnownJob]:
         ids = (stub.id for stub in self.stubs if stub.id not in but)
         jobs = (self._fresh.get(job_id) or index.load(job_id) for job_id in ids)
-        return pool_sweeps.folded(filter(None, jobs))
+        return pool_sweeps.folded(filter(None, jobs), lambda job: self._fresh.get(job.id, job))
 
 
 def _print_json_list(items: Iterable[Json]) -> None:

@@ -123,6 +123,13 @@ def find_job(reference: str, on: str | None) -> "KnownJob":
     return status.find(reference, reporter, UserConfig().target(on) if on is not None else None)
 
 
+def reach_job(reference: str, on: str | None) -> "KnownJob":
+    """Find a job for a command that connects to it, with a host that answers as its target."""
+    from gpuferry.jobs import failover
+
+    return failover.by_any_host(find_job(reference, on))
+
+
 def find_parts(references: Iterable[str], on: str | None) -> list["KnownJob"]:
     """Find jobs, with each host's part in place of a sweep on a pool."""
     from gpuferry.jobs import pool_sweeps

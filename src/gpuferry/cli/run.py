@@ -54,12 +54,12 @@ def start_again(
     arguments: Sequence[str] = (),
 ) -> int:
     """Start a new job from an earlier one, and return ferry's exit status."""
-    from gpuferry.jobs import index
+    from gpuferry.jobs import status
     from gpuferry.jobs.submit import inputs
 
     with ExitStack() as links:
         earlier = inputs.load_previous(
-            index.find(reference, say=reporter.say), typed.get("on"), links, resume=resume
+            status.find(reference, reporter), typed.get("on"), links, resume=resume
         )
         spec = inputs.what_is_left(
             inputs.spec_again(earlier, typed, reporter), earlier, only_failed

@@ -40,7 +40,7 @@ def shell(job: str | None, **given: Any) -> int:
     if job:
         for name in typed.keys() - {"on", "quiet", "verbose"}:
             raise UsageError(f"--{name} is for a new shell, and job {job} has what it has")
-        return _visit(parameters.find_job(job, given["on"]))
+        return _visit(parameters.reach_job(job, given["on"]))
     spec = serving.with_idle_limit(serving.spec_for("shell", typed))
     with serving.started(spec, reporter) as session:
         session.details()
@@ -131,7 +131,7 @@ def _start(given: dict[str, Any], stack: ExitStack) -> tuple[Session, Options]:
 def _rejoin(reference: str, given: dict[str, Any], stack: ExitStack) -> tuple[Session, Options]:
     if reference.endswith(".ipynb"):
         raise UsageError("it takes no file", f"ferry notebook, or ferry run {reference} to run it")
-    job = parameters.find_job(reference, given["on"])
+    job = parameters.reach_job(reference, given["on"])
     if not job.report or list(job.report.command[:2]) != ["ferry", "notebook"]:
         raise UsageError(f"job {job.id} is no notebook", f"ferry shell {job.id}")
     session = Session(stack.enter_context(backends.connect(job.target)), job, reporter)

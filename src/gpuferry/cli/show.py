@@ -9,11 +9,11 @@ import click
 from gpuferry import backends
 from gpuferry.cli import parameters, results
 from gpuferry.cli.output import print_json, print_table, reporter
-from gpuferry.core.model.metric import Metric
-from gpuferry.core.model.report import JobReport, TrialReport
-from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob, UsageError
+from gpuferry.core.model.report import JobReport
+from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.core.system.quantities import count_of
-from gpuferry.jobs import diagnosis, pool_sweeps, status, views
+from gpuferry.jobs import diagnosis, failover, pool_sweeps, status, views
+from gpuferry.jobs.connections import ConnectionPool
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import record, trials
 from gpuferry.jobs.outputs.record import Record
@@ -27,11 +27,11 @@ from gpuferry.plan.textfiles import shown
 def show(job: str, as_json: bool, **given: Any) -> None:
     """Show a job's state, and why it waits or failed; for a sweep, its trials too."""
     parts = [_as_of_now(part) for part in parameters.find_parts([job], given["on"])]
-    current = pool_sweeps.whole([part for part, _ in parts])
-    report, saved = current.last_report, parts[0][1]
+    current = pool_sweeps.whole(parts)
+    report = current.last_report
     metric = trials.metric_of(report, given["metric"])
-    rows = (kept.trials if kept else _trials(part, metric) for part, kept in parts)
-    listed = trials.ranked([row for of_part in rows for row in of_part], metric)
+    with ConnectionPool() as hosts:
+        listed = status.trials_of(parts, metric, lambda part: hosts[part.target].agent, reporter)
     if listed and given["csv"]:
         results.write_csv(trials.as_csv(listed, metric), Path(given["csv"]))
     elif given["csv"] or (given["metric"] and not listed):
@@ -40,7 +40,7 @@ def show(job: str, as_json: bool, **given: Any) -> None:
         ranking = {"results": list(map(views.trial_as_json, listed))} if listed else {}
         print_json({**views.as_json(current), **ranking})
         return
-    _print(current, saved)
+    _print(current, record.load(current.id))
     if report.usage:
         print()
         _print_usage(report)
@@ -52,31 +52,17 @@ def show(job: str, as_json: bool, **given: Any) -> None:
         results.print_trials(listed, metric)
 
 
-def _as_of_now(job: KnownJob) -> tuple[KnownJob, Record | None]:
-    saved = record.load(job.id)
-    return job._replace(report=saved.report) if saved else _from_its_host(job), saved
-
-
-def _from_its_host(job: KnownJob) -> KnownJob:
+def _as_of_now(job: KnownJob) -> KnownJob:
     """Return the job with its present report, which names the cause of a failure if it can."""
+    if saved := record.load(job.id):
+        return job._replace(report=saved.report)
     if job.report is None:
         record.require_on_host(job)
-    current = next(iter(status.refresh([job], reporter)), job)
+    current = next(iter(status.refresh([failover.by_any_host(job)], reporter)), job)
     if diagnosis.is_unexplained(current.last_report):
         with suppress(FerryError), backends.connect(current.target) as backend:
             return current._replace(report=diagnosis.explained(backend.agent, current))
     return current
-
-
-def _trials(sweep: KnownJob, metric: Metric | None) -> list[TrialReport]:
-    if not sweep.is_sweep or sweep.last_report.stale:
-        return []
-    try:
-        with backends.connect(sweep.target) as backend:
-            return trials.fetch(backend.agent, sweep.id, metric)
-    except (LinkLost, NoSuchJob) as error:
-        reporter.warn(error.message)
-        return []
 
 
 def _print_usage(report: JobReport) -> None:

@@ -12,7 +12,7 @@ from gpuferry.cli import parameters
 from gpuferry.cli.output import print_json, reporter
 from gpuferry.core.model.state import State
 from gpuferry.core.system.errors import FerryError, UsageError
-from gpuferry.jobs import index
+from gpuferry.jobs import failover, index
 from gpuferry.jobs.connections import ConnectionPool
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import destinations, fetching, pull
@@ -35,7 +35,7 @@ def tensorboard(jobs: tuple[str, ...], port: int | None, **given: Any) -> None:
 
     The first line is its link. Ctrl-C ends it, and leaves the jobs alone.
     """
-    found = parameters.find_parts(jobs, given["on"])
+    found = list(map(failover.by_any_host, parameters.find_parts(jobs, given["on"])))
     with ConnectionPool() as connection_pool:
         active = [
             job
@@ -79,7 +79,7 @@ def profile(job: str, length: str, as_json: bool, **given: Any) -> int:
     seconds = parse_duration(length, likely_units=("seconds", "minutes"))
     if not seconds:
         raise UsageError("--for must be more than zero")
-    found = parameters.find_job(job, given["on"])
+    found = parameters.reach_job(job, given["on"])
     with backends.connect(found.target) as backend:
         for report in backend.status([found.id]):
             if report.state != State.RUNNING:

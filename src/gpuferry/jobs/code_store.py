@@ -83,7 +83,10 @@ class Code:
 
     def _host(self) -> AgentClient:
         if not self._agent:
-            self._agent = self._connections.enter_context(backends.connect(self._job.target)).agent
+            from gpuferry.jobs import failover  # late, since every launch imports this module
+
+            target = failover.by_any_host(self._job).target
+            self._agent = self._connections.enter_context(backends.connect(target)).agent
         return self._agent
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gpuferry.core.model.metric import Metric
 from gpuferry.core.model.plan import fill_in
 from gpuferry.core.system.errors import FerryError
-from gpuferry.jobs import code_store, index, pool_sweeps, status, views
+from gpuferry.jobs import code_store, failover, index, pool_sweeps, status, views
 from gpuferry.jobs.connections import ConnectionPool
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import record
@@ -33,20 +33,23 @@ def runs_of(jobs: Sequence[KnownJob], reporter: Reporter) -> list[Run]:
         owners = {n: part for part in pool_sweeps.parts_of(job) for n in _trial_numbers(part)}
         trials = sorted(owners.items())
         singles += [part._replace(id=f"{part.id}.{n}", report=None) for n, part in trials] or [job]
-    saved = {job.id: found for job in singles if (found := record.load(job.id))}
-    live = [job for job in singles if job.id not in saved and not job.is_cleaned]
-    current = {job.id: job for job in status.refresh(live, reporter)}
-    runs = []
     with ConnectionPool() as connection_pool:
-        for job in singles:
-            found = saved.get(job.id)
-            job = job._replace(report=found.report) if found else current.get(job.id, job)
-            metrics = found and found.metrics
-            if metrics is None and job.report and not (job.is_cleaned or job.report.stale):
-                with suppress(FerryError):
-                    metrics = connection_pool[job.target].agent.metrics(job.id)
-            runs += [Run(job, metrics or {})] if job.report else []
-    return runs
+        return [Run(job, _metrics(job, connection_pool)) for job in _as_of_now(singles, reporter)]
+
+
+def _as_of_now(jobs: Sequence[KnownJob], reporter: Reporter) -> list[KnownJob]:
+    live = status.refresh([job for job in jobs if not job.is_cleaned], reporter)
+    by_id = {job.id: job for job in live}
+    return [now for job in jobs if (now := by_id.get(job.id) or record.as_recorded(job)).report]
+
+
+def _metrics(job: KnownJob, connection_pool: ConnectionPool) -> Mapping[str, float | None]:
+    if (saved := record.load(job.id)) and saved.metrics is not None:
+        return saved.metrics
+    if not (job.is_cleaned or job.last_report.stale):
+        with suppress(FerryError):
+            return connection_pool[failover.by_any_host(job).target].agent.metrics(job.id)
+    return {}
 
 
 def _trial_numbers(job: KnownJob) -> Sequence[int]:

@@ -6,13 +6,11 @@ Each function treats the parts of a sweep on a pool as one job.
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 
-from gpuferry import backends
 from gpuferry.backends.base import Backend
-from gpuferry.core.model.report import TrialReport
 from gpuferry.core.system.errors import FerryError, NoSuchJob
 from gpuferry.core.system.quantities import first_few
 from gpuferry.core.system.threads import side_by_side
-from gpuferry.jobs import connections, ending, follow, pool_sweeps, status
+from gpuferry.jobs import connections, ending, failover, follow, pool_sweeps, status
 from gpuferry.jobs.connections import ConnectionPool
 from gpuferry.jobs.ending import Conclusion
 from gpuferry.jobs.index import KnownJob
@@ -30,9 +28,10 @@ _Connected = Sequence[tuple[Backend, KnownJob]]
 def wait(job: KnownJob, options: Options, reporter: ConsoleReporter) -> Conclusion:
     """Wait for the job to end, tell the user how it did, and fetch its outputs and record."""
     if pool_sweeps.is_all_cleaned(job):
-        return ending.conclude_cleaned(job, reporter)
+        return ending.conclude_cleaned(job, options, reporter)
     if pool_sweeps.has_parts(job):
         return wait_for_parts(job, options, reporter)
+    job = failover.by_any_host(job)
     with connections.connect(job.target, reporter) as backend:
         ended = _await_end(backend.agent, job, options, reporter, notes=reporter)
         return ending.conclude(backend.agent, ended, options, reporter)
@@ -45,34 +44,39 @@ def wait_for_parts(
     while_waiting: Callable[[_Connected], AbstractContextManager[object]] = nullcontext,
 ) -> Conclusion:
     """Follow all parts of a sweep side by side, and rank their trials together."""
-    with ConnectionPool() as connection_pool:
+    with ConnectionPool() as hosts:
         parts = pool_sweeps.parts_of(sweep)
-        hosts = [(connection_pool[part.target], part) for part in parts if not part.is_cleaned]
+        connected = [(hosts[part.target], part) for part in parts if not part.is_cleaned]
 
-        def await_one(host: tuple[Backend, KnownJob]) -> KnownJob:
-            backend, part = host
-            notes = WithoutBars(reporter)
-            notes.say = backend.link.on_trouble = lambda text: reporter.say(
-                f"{part.target.name}: {text}"
-            )
-            with suppress(NoSuchJob):
-                return _await_end(backend.agent, part, options, reporter, notes)
-            return ending.as_gone(part)
+        def agent_of(part: KnownJob) -> AgentClient:
+            return hosts[part.target].agent
 
-        with while_waiting(hosts):
-            ended = side_by_side(await_one, hosts)
-        by_id = {part.id: part for part in (*map(ending.as_gone, parts), *ended)}
-        whole = pool_sweeps.whole(list(by_id.values()))
-        ending.tell_outcome(hosts[0][0].agent, whole, reporter)
-        metric = trials.metric_of(sweep.report, options.metric)
-        statuses, rows = [whole.last_report.exit_status], list[TrialReport]()
-        for (backend, _), part in zip(hosts, ended, strict=True):
+        with while_waiting(connected):
+            ended = side_by_side(lambda part: _await_part(part, agent_of, options, reporter), parts)
+        whole = pool_sweeps.whole(ended)
+        ending.tell_outcome(connected[0][0].agent, whole, reporter)
+        statuses = [whole.last_report.exit_status]
+        for part in ended:
             if not part.is_cleaned:
-                statuses.append(ending.collect(backend.agent, part, options, reporter))
-                with suppress(NoSuchJob):
-                    rows += trials.fetch(backend.agent, part.id, metric)
-    ranking = ending.rank(whole, rows, options, reporter) if whole.last_report.started else ()
+                statuses.append(ending.collect(agent_of(part), part, options, reporter))
+        ranking = ending.rank(ended, agent_of, options, reporter)
     return Conclusion(whole, next(filter(None, statuses), 0), ranking)
+
+
+def _await_part(
+    part: KnownJob,
+    agent_of: Callable[[KnownJob], AgentClient],
+    options: Options,
+    reporter: ConsoleReporter,
+) -> KnownJob:
+    """Return one host's part of a sweep once it has ended. Its messages name the host."""
+    if not part.is_cleaned:
+        agent, notes = agent_of(part), WithoutBars(reporter)
+        notes.say = lambda text: reporter.say(f"{part.target.name}: {text}")
+        agent.link.on_trouble = notes.say
+        with suppress(NoSuchJob):
+            return _await_end(agent, part, options, reporter, notes)
+    return ending.as_gone(part)
 
 
 def _await_end(
@@ -82,50 +86,63 @@ def _await_end(
         return follow.await_end(agent, job, notes if job.is_active else None)
 
 
-def cancel(
-    jobs: Iterable[KnownJob],
-    request: str,
-    reporter: Reporter,
-    on_failure: Callable[[KnownJob, FerryError], None],
-) -> list[KnownJob]:
-    """Ask all the jobs to stop, and return those that were asked, once they have."""
-    asked = []
-    for part in (part for job in jobs for part in pool_sweeps.parts_of(job)):
+def ask_to_stop(
+    job: KnownJob, request: str, reporter: Reporter
+) -> tuple[list[KnownJob], list[FerryError]]:
+    """Send the request to each part of the job. Return those that got it, and the failures."""
+    asked, failures = [], []
+    for part in map(failover.by_any_host, pool_sweeps.parts_of(job)):
         try:
-            with backends.connect(part.target) as backend:
+            with connections.connect(part.target, reporter) as backend:
                 backend.cancel(part.id, request)
             asked.append(part)
         except FerryError as error:
-            # If one part of a sweep is gone, the others are all that there is to stop.
-            if not (isinstance(error, NoSuchJob) and pool_sweeps.is_part(part)):
-                on_failure(part, error)
-    return list(pool_sweeps.folded([status.await_stop(part, reporter.say) for part in asked]))
+            failures.append(error)
+    if asked:  # a part that is gone has nothing left to stop
+        failures = [error for error in failures if not isinstance(error, NoSuchJob)]
+    return asked, [*failures, *pool_sweeps.errors_for_unknown_parts(job)]
+
+
+def await_stop(asked: Iterable[KnownJob], reporter: Reporter) -> list[KnownJob]:
+    """Return the jobs once the parts that were asked have stopped, or have taken too long."""
+    stopped = {part.id: status.await_stop(part, reporter.say) for part in asked}
+    return list(pool_sweeps.folded(stopped.values(), lambda part: stopped.get(part.id, part)))
 
 
 def pull(job: KnownJob, to: str | None, globs: Sequence[str], reporter: ConsoleReporter) -> Pulled:
     """Fetch outputs without a limit, replacing damaged copies, and the record of an ended job."""
-    if pool_sweeps.is_all_cleaned(job):
-        record.require_on_host(job)
-    metric, pulls, rows = trials.metric_of(job.report, None), [], list[TrialReport]()
-    parts, selection = pool_sweeps.parts_of(job), Selection(to, globs, verifies=True)
-    for part in parts:
-        try:
-            record.require_on_host(part)
-            with connections.connect(part.target, reporter) as backend:
-                pulls.append(fetching.fetch(backend.agent, part, reporter, selection))
-                ending.describe_pull(pulls[-1], part, reporter)
-                record.try_to_fetch(backend.agent, part, reporter)
-                rows += trials.fetch(backend.agent, part.id, metric) if part.is_sweep else []
-        except NoSuchJob:
-            if part is parts[-1] and not pulls:
-                raise
-            reporter.warn(f"the trials on {part.target.name} are not there to fetch")
-            rows += saved.trials if (saved := record.load(part.id)) else ()
+    selection, parts = Selection(to, globs, verifies=True), pool_sweeps.parts_of(job)
+    pulls, failures = [], list[FerryError]()
+    with ConnectionPool() as hosts:
+        for part in map(failover.by_any_host, parts):
+            try:
+                record.require_on_host(part)
+                pulls.append(_pull_part(hosts[part.target].agent, part, selection, reporter))
+            except FerryError as error:
+                failures.append(error)
+        if not pulls:
+            raise failures[0]
+        for failure in [*failures, *pool_sweeps.errors_for_unknown_parts(job)]:
+            if not isinstance(failure, NoSuchJob):
+                raise failure
+            reporter.warn(f"some trials are not there to fetch: {failure.message}")
+        metric = trials.metric_of(job.report, None)
+        ranking = status.trials_of(parts, metric, lambda part: hosts[part.target].agent, reporter)
     whole, *others = pulls
     for other in others:
         whole.absorb(other)
-    trials.keep_beside_outputs(trials.ranked(rows, metric), metric, whole.folder, reporter)
+    trials.keep_beside_outputs(ranking, metric, whole.folder, reporter)
     return whole
+
+
+def _pull_part(
+    agent: AgentClient, part: KnownJob, selection: Selection, reporter: ConsoleReporter
+) -> Pulled:
+    agent.link.on_trouble = reporter.say
+    pulled = fetching.fetch(agent, part, reporter, selection)
+    ending.describe_pull(pulled, part, reporter)
+    record.try_to_fetch(agent, part, reporter)
+    return pulled
 
 
 def pull_attempt(
@@ -133,6 +150,7 @@ def pull_attempt(
 ) -> Pulled:
     """Fetch the files of an earlier attempt that a retry has replaced."""
     record.require_on_host(job)
+    job = failover.by_any_host(job)
     with connections.connect(job.target, reporter) as backend:
         kept = [n for report in backend.status([job.id]) for n in report.kept_attempts]
         if number not in kept:

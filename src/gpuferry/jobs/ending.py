@@ -3,7 +3,7 @@
 import math
 import signal
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from gpuferry.core.model.report import JobReport, TrialReport
 from gpuferry.core.model.state import State, Status, ending_in_words
 from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob
 from gpuferry.core.system.quantities import count_of, format_size
-from gpuferry.jobs import diagnosis, failover, pool_sweeps
+from gpuferry.jobs import diagnosis, failover, pool_sweeps, status
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import destinations, fetching, pull, record, trials
 from gpuferry.jobs.outputs.destinations import Pulled
@@ -40,17 +40,17 @@ def conclude(
     """Report the job's outcome, and fetch its outputs and record."""
     tell_outcome(agent, job, reporter)
     exit_status = collect(agent, job, options, reporter)
-    if not (job.is_sweep and job.last_report.started):
-        return Conclusion(job, exit_status)
-    rows = trials.fetch(agent, job.id, trials.metric_of(job.report, options.metric))
-    return Conclusion(job, exit_status, rank(job, rows, options, reporter))
+    return Conclusion(job, exit_status, rank([job], lambda _: agent, options, reporter))
 
 
-def conclude_cleaned(job: KnownJob, reporter: ConsoleReporter) -> Conclusion:
+def conclude_cleaned(job: KnownJob, options: Options, reporter: ConsoleReporter) -> Conclusion:
     """Say how a job ended that its host no longer has, by the records that were saved here."""
-    whole = pool_sweeps.whole(list(map(as_gone, pool_sweeps.parts_of(job))))
-    reporter.say(f"job {job.id} {_outcome(whole.last_report)}, and has been cleaned")
-    return Conclusion(whole, whole.last_report.exit_status)
+    parts = list(map(as_gone, pool_sweeps.parts_of(job)))
+    report = (whole := pool_sweeps.whole(parts)).last_report
+    reporter.say(f"job {job.id} {_outcome(report)}, and has been cleaned")
+    rows = [row for part in parts if (saved := record.load(part.id)) for row in saved.trials]
+    ranking = trials.ranked(rows, trials.metric_of(report, options.metric))
+    return Conclusion(whole, report.exit_status, ranking)
 
 
 def tell_outcome(agent: AgentClient, job: KnownJob, reporter: ConsoleReporter) -> None:
@@ -75,7 +75,7 @@ def tell_outcome(agent: AgentClient, job: KnownJob, reporter: ConsoleReporter) -
 def collect(agent: AgentClient, job: KnownJob, options: Options, reporter: ConsoleReporter) -> int:
     """Fetch an ended job's outputs and record, and return the exit status."""
     report = job.last_report
-    status = report.exit_status
+    exit_status = report.exit_status
     if job.is_distributed and not report.started:
         failover.kill_nodes(job)
     warn_of_cut_files(report.cut_short, reporter)
@@ -86,22 +86,28 @@ def collect(agent: AgentClient, job: KnownJob, options: Options, reporter: Conso
             fetch_outputs(agent, job, options, reporter)
     except NoSuchJob:  # which takes --force, unless there was nothing left to fetch
         reporter.warn(f"job {job.id} was cleaned as it ended")
-        return status
+        return exit_status
     except FerryError as error:
         reporter.error(error.message, error.hint)
-        status = status or error.exit_status
+        exit_status = exit_status or error.exit_status
         if isinstance(error, LinkLost):
-            return status
+            return exit_status
     record.try_to_fetch(agent, job, reporter)
-    return status
+    return exit_status
 
 
 def rank(
-    sweep: KnownJob, rows: list[TrialReport], options: Options, reporter: ConsoleReporter
+    parts: Sequence[KnownJob],
+    agent_of: Callable[[KnownJob], AgentClient],
+    options: Options,
+    reporter: Reporter,
 ) -> list[TrialReport]:
-    """Return the trials in order, and keep their table beside the outputs that were fetched."""
+    """Return a sweep's trials in order, and keep their table beside the fetched outputs."""
+    sweep = pool_sweeps.whole(parts)
+    if not (sweep.is_sweep and sweep.last_report.started):
+        return []
     metric = trials.metric_of(sweep.report, options.metric)
-    ranking = trials.ranked(rows, metric)
+    ranking = status.trials_of(parts, metric, agent_of, reporter)
     if not options.no_pull:
         folder = Path(options.to) if options.to else destinations.own_folder(sweep)
         trials.keep_beside_outputs(ranking, metric, folder, reporter)
@@ -166,8 +172,7 @@ def _has_run_long(report: JobReport) -> bool:
 
 def as_gone(job: KnownJob) -> KnownJob:
     """Return a job that its host does not have: it was cleaned, was purged, or never arrived."""
-    report = saved.report if (saved := record.load(job.id)) else job.report
-    return job._replace(report=report, is_cleaned=True).without_its_folder()
+    return record.as_recorded(job)._replace(is_cleaned=True).without_its_folder()
 
 
 def describe_pull(pulled: Pulled, job: KnownJob, reporter: ConsoleReporter) -> None:

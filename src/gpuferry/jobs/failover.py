@@ -12,7 +12,9 @@ from gpuferry.plan.config import Target, UserConfig
 
 
 def by_any_host(job: KnownJob) -> KnownJob:
-    """Return the job with another host as its target, if only that one can be reached."""
+    """Return the job as it can be reached now: if it is distributed, maybe on another host."""
+    if not (job.pool and job.is_distributed) or job.is_cleaned:
+        return job
     with suppress(LinkLost), backends.connect(job.target) as backend:
         backend.agent.now()
         return job

@@ -109,6 +109,14 @@ def forget(*job_ids: str) -> None:
             files.remove(pulled / name)
 
 
+def replace(job_id: str, successor_id: str) -> None:
+    """Take a job that has moved to another host off the list. Its id then finds its successor."""
+    with suppress(OSError):
+        files.private_folder(_move_note(job_id).parent)
+        records.write(_move_note(job_id), {"successor": successor_id})
+    forget(job_id)
+
+
 def retire(job_ids: Sequence[str]) -> None:
     """Take cleaned jobs off the list, but keep them for `find`."""
     for job in each(job_ids):
@@ -181,6 +189,9 @@ def find(
     may_be_known = among is None and _is_id(reference)
     if may_be_known and (known := load(reference) or load(reference, cleaned=True)):
         return known
+    if may_be_known and (move := records.read(_move_note(reference))):
+        say(f"job {reference} has moved to another host, as job {move['successor']}")
+        return find(move["successor"], say=say)
     project = current_project()
     newest: dict[bool, KnownJob] = {}  # by whether it is that project's
     matches: list[KnownJob] = []
@@ -288,6 +299,10 @@ def _ids(cleaned: bool = False) -> list[str]:
 
 def _path(job_id: str, cleaned: bool = False) -> Path:
     return folder(cleaned) / file_name(job_id)
+
+
+def _move_note(job_id: str) -> Path:
+    return homes.state_folder() / "moved" / file_name(job_id)
 
 
 def _is_id(text: str) -> bool:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.topology import CHIEF, TaskId, Topology, place_tasks
 from gpuferry.core.system.errors import UsageError
-from gpuferry.jobs import connections, index, pool_sweeps
+from gpuferry.jobs import connections, failover, index, pool_sweeps
 from gpuferry.jobs.ending import warn_of_gap
 from gpuferry.jobs.follow import Follower, PrefixedSink, Sink
 from gpuferry.jobs.index import KnownJob
@@ -29,12 +29,13 @@ class LogWriter:
     def write(self, job: KnownJob, role: str | None = None) -> None:
         for part in pool_sweeps.parts_of(job):
             if saved := record.with_logs(part):
-                self.replay(saved, role)
+                self._replay(saved, role)
             else:
-                with connections.connect(part.target, self._reporter) as backend:
-                    self._stream(backend.agent, part, role)
+                reached = failover.by_any_host(part)
+                with connections.connect(reached.target, self._reporter) as backend:
+                    self._stream(backend.agent, reached, role)
 
-    def replay(self, saved: Record, role: str | None = None) -> None:
+    def _replay(self, saved: Record, role: str | None) -> None:
         if self._follow:
             saved.replay_notes(self._reporter)
         tasks = [TaskId(task.role, task.index, "") for task in saved.report.tasks or ()]

@@ -57,7 +57,7 @@ def settle(job: KnownJob) -> KnownJob:
             return successor
         raise
     if successor:
-        index.forget(job.id)
+        index.replace(job.id, successor.id)
     return successor or index.save(job._replace(successor=None))
 
 

@@ -190,12 +190,8 @@ class Monitor:
         """Return the jobs, active ones first. Without `all_of_them`, old ones come gradually."""
         self._index.catch_up(None if all_of_them else _FIRST_JOBS)
         jobs = self._index.jobs
-        if (only := self._only) is not None:
-            jobs = [
-                job
-                for job in jobs
-                if any(p.target.place in only for p in pool_sweeps.parts_of(job))
-            ]
+        if self._only is not None:
+            jobs = [job for job in jobs if job.target.place in self._only]
         return sorted(pool_sweeps.folded(jobs, self.marked), key=lambda job: not job.is_active)
 
     @property

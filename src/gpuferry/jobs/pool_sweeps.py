@@ -22,10 +22,6 @@ def has_parts(job: KnownJob) -> bool:
     return bool(job.report and job.report.parts[1:] and job.id == job.report.parts[0])
 
 
-def is_part(job: KnownJob) -> bool:
-    return has_parts(job) or job.id != index.whole_id(job.id)
-
-
 def parts_of(job: KnownJob) -> list[KnownJob]:
     """Return the known parts that this job stands for. Any other job is its own only part."""
     ids = job.last_report.parts[1:] if has_parts(job) else ()
@@ -41,6 +37,14 @@ def all_parts_of(job: KnownJob) -> list[KnownJob]:
     if gap := _gap(parts := parts_of(job)):
         raise FerryError(f"sweep {job.id}: {gap}", _HINT_ON_GAP)
     return parts
+
+
+def errors_for_unknown_parts(job: KnownJob) -> list[FerryError]:
+    """Return an error if the sweep has parts whose hosts this computer does not know."""
+    parts = parts_of(job)
+    if has_parts(job) and len(parts) < len(job.last_report.parts):
+        return [FerryError(f"sweep {job.id}: {_gap(parts)}", _HINT_ON_GAP)]
+    return []
 
 
 def _load(part_id: str) -> KnownJob | None:
@@ -86,15 +90,15 @@ def whole(parts: Sequence[KnownJob]) -> KnownJob:
 def folded(
     jobs: Iterable[KnownJob], mark: Callable[[KnownJob], KnownJob] = lambda part: part
 ) -> Iterator[KnownJob]:
-    """Yield the jobs, with one for all parts of a sweep. The index must be up to date.
+    """Yield the jobs, with the whole of a sweep in place of any of its parts.
 
-    Each job and each part goes through `mark` first.
+    Parts are read from the index. `mark` can bring each job and each part up to date.
     """
     shown: set[str] = set()
     for job in jobs:
         first = job if (whole_id := index.whole_id(job.id)) == job.id else _load(whole_id)
         if not (first and has_parts(first)):
             yield mark(job)
-        elif (first is job or first.is_cleaned) and first.id not in shown:
+        elif first.id not in shown:
             shown.add(first.id)
             yield whole(list(map(mark, parts_of(first))))

@@ -1,4 +1,4 @@
-"""Finds jobs, and brings the index up to date with their hosts."""
+"""Looks jobs up, and learns how they stand: from their records here, or from their hosts."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -6,13 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 from gpuferry import backends
 from gpuferry.backends.base import Backend
-from gpuferry.core.model.report import JobReport
-from gpuferry.core.system.errors import FerryError
+from gpuferry.core.model.metric import Metric
+from gpuferry.core.model.report import JobReport, TrialReport
+from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob
 from gpuferry.core.system.quantities import format_duration
 from gpuferry.jobs import connections, failover, index, migration
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.outputs import record
+from gpuferry.jobs.outputs import record, trials
 from gpuferry.jobs.reporter import Reporter
+from gpuferry.link.client import AgentClient
 from gpuferry.plan.config import Target, UserConfig
 
 _UNCONFIRMED_LASTS_S = 24 * 3600  # its upload may still be under way
@@ -21,25 +23,26 @@ _SLOW_STOP_S = 3
 
 
 def find(reference: str, reporter: Reporter, target: Target | None = None) -> KnownJob:
-    """Find a job where it can be reached now: by the index, or among the jobs that `target` has."""
+    """Return the job that the user means, of those known here or of those that `target` has."""
     if target:
         cleaned = [j for j in index.each_cleaned() if (j.pool or j.target).place == target.place]
-        return index.find(reference, [*discover(target, reporter), *cleaned], reporter.say)
-    job = index.find(reference, say=reporter.say)
-    if job.successor:
-        return migration.try_to_settle(job, reporter)
-    if not job.pool or "." in job.id:
-        return job
-    if job.report is None:  # without which one part of a sweep would pass for the whole
+        job = index.find(reference, [*discover(target, reporter), *cleaned], reporter.say)
+    else:
+        job = migration.try_to_settle(index.find(reference, say=reporter.say), reporter)
+    if job.pool and job.report is None and "." not in job.id:
+        # Only its report shows whether this is the first of several parts of a sweep.
         with connections.connect(job.target, reporter) as backend:
             for report in backend.status([job.id]):
                 job = index.update(job, report)
-    return job if job.is_cleaned or job.is_sweep else failover.by_any_host(job)
+    return job
 
 
 def refresh(jobs: Sequence[KnownJob], reporter: Reporter) -> list[KnownJob]:
-    """Ask all hosts side by side. One that does not answer leaves its jobs as they were, stale."""
-    settled = (migration.try_to_settle(job, reporter) for job in jobs)
+    """Return the jobs as they stand now, without those of which nothing is known.
+
+    Hosts are asked side by side. One that does not answer leaves its jobs as they were, but stale.
+    """
+    settled = (record.as_recorded(migration.try_to_settle(job, reporter)) for job in jobs)
     jobs = list({job.id: job for job in settled}.values())
     by_host: dict[tuple[str, str], list[KnownJob]] = {}
     for job in jobs:
@@ -49,6 +52,25 @@ def refresh(jobs: Sequence[KnownJob], reporter: Reporter) -> list[KnownJob]:
         answers = pool.map(lambda group: _ask(group, reporter), by_host.values())
         fresh = {job.id: job for group in answers for job in group}
     return [current for job in jobs if (current := fresh.get(job.id, job)).report]
+
+
+def trials_of(
+    parts: Sequence[KnownJob],
+    metric: Metric | None,
+    agent_of: Callable[[KnownJob], AgentClient],
+    reporter: Reporter,
+) -> list[TrialReport]:
+    """Return the ranked trials of a sweep's parts, each from its record or else from its host."""
+    rows: list[TrialReport] = []
+    for part in filter(lambda part: part.is_sweep, parts):
+        if saved := record.load(part.id):
+            rows += saved.trials
+        elif not (part.is_cleaned or part.last_report.stale):
+            try:
+                rows += trials.fetch(agent_of(part), part.id, metric)
+            except (LinkLost, NoSuchJob) as error:
+                reporter.warn(f"the trials on {part.target.name} are not listed: {error.message}")
+    return trials.ranked(rows, metric)
 
 
 def discover(target: Target, reporter: Reporter) -> Iterator[KnownJob]:
@@ -101,8 +123,7 @@ def await_stop(job: KnownJob, say: Callable[[str], None] = lambda _: None) -> Kn
                 say(f"job {job.id} has {allowed} to save its work; cancel --kill ends it at once")
             time.sleep(delay_s)
             delay_s = min(delay_s * 1.5, 0.5)
-    saved = record.load(job.id) if job.is_active else None  # `clean` can be quicker than this
-    return job._replace(report=saved.report) if saved else job
+    return record.as_recorded(job) if job.is_active else job  # `clean` can be quicker than this
 
 
 def _ask(jobs: list[KnownJob], reporter: Reporter) -> list[KnownJob]:

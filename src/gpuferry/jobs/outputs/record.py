@@ -64,6 +64,11 @@ def load(job_id: str) -> Record | None:
     return Record(note["folder"], JobReport.from_json(note["report"]), rows, note.get("metrics"))
 
 
+def as_recorded(job: KnownJob) -> KnownJob:
+    """Return the job with the report in its record, if it has one."""
+    return job._replace(report=saved.report) if (saved := load(job.id)) else job
+
+
 def with_logs(job: KnownJob) -> Record | None:
     """Return the job's record if its logs are here. Raise if they are nowhere any more."""
     found = load(job.id)

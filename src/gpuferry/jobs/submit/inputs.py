@@ -186,11 +186,13 @@ def gather(
 
 def _inherited(spec: Spec, code: str, packer: Packer, links: ExitStack) -> str:
     """Return the tree of the outputs that `--from` lays over the code."""
+    from gpuferry.jobs import failover
     from gpuferry.jobs.outputs import record
     from gpuferry.jobs.submit import inheritance
 
     source = index.find(str(spec.options.from_))
     record.require_on_host(source)
+    source = failover.by_any_host(source)
     backend = links.enter_context(backends.connect(source.target))
     for report in backend.status([source.id]):
         _require_ended(report)

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 from gpuferry.core.model.state import FAILED_STATES, State, Status, ending_in_words
 from gpuferry.core.system.errors import FerryError, UsageError
-from gpuferry.jobs import connections, follow, index, migration, pool_sweeps, status
+from gpuferry.jobs import connections, failover, follow, index, pool_sweeps, status
 from gpuferry.jobs.index import KnownJob
-from gpuferry.jobs.outputs import record
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.plan import spec as specs
 from gpuferry.plan.spec import Spec
@@ -19,12 +18,11 @@ def resolve(spec: Spec, reporter: Reporter) -> Spec:
     """
     options = spec.options
 
-    def find(reference: str) -> KnownJob:
-        return migration.try_to_settle(index.find(reference, say=reporter.say), reporter)
-
-    steps = [part for name in options.after for part in pool_sweeps.all_parts_of(find(name))]
-    steps = _as_of_now(steps, reporter)
-    source = _as_of_now([find(options.from_)], reporter)[0] if options.from_ else None
+    named = [status.find(reference, reporter) for reference in options.after]
+    steps = _as_of_now([part for job in named for part in pool_sweeps.all_parts_of(job)], reporter)
+    source = None
+    if options.from_:
+        [source] = _as_of_now([status.find(options.from_, reporter)], reporter)
     if source and source.is_sweep:
         raise UsageError(f"--from: {source.id} is a sweep", f"one trial, such as {source.id}.1")
     for step in steps:
@@ -55,20 +53,16 @@ def wait_here(spec: Spec, obstacle: str, reporter: Reporter) -> Spec:
             hint = "without -d, and keep ferry running; or see who can wait, in docs/pipelines.md"
             raise FerryError(needs_this_machine, hint)
         reporter.warn(f"{needs_this_machine}; the project is sent when that job has succeeded")
-        with connections.connect(step.target, reporter) as backend:
+        with connections.connect(failover.by_any_host(step).target, reporter) as backend:
             _require_no_failure(follow.await_end(backend.agent, step, None))
     return spec._replace(options=spec.options._replace(after=[]))
 
 
 def _as_of_now(jobs: Sequence[KnownJob], reporter: Reporter) -> list[KnownJob]:
     """Return the jobs with their present reports. Raise if nothing is known of one."""
-    recorded = {
-        job.id: job._replace(report=saved.report) if (saved := record.load(job.id)) else job
-        for job in jobs
-    }
-    current = status.refresh(list(recorded.values()), reporter)
-    if len(current) < len(recorded):
-        unknown = min(recorded.keys() - {job.id for job in current})
+    current, ids = status.refresh(jobs, reporter), {job.id for job in jobs}
+    if len(current) < len(ids):
+        unknown = min(ids - {job.id for job in current})
         raise FerryError(
             f"how job {unknown} stands is not known, so nothing is started", "ferry ls"
         )

@@ -32,7 +32,8 @@ def page(request: Request) -> Response:
     if not (saved or job.report or responses.is_fragment(request)):
         return responses.html(request, "loading.html", title=index.whole_id(job.id))
     report = saved.report if saved else _report(request, job)
-    job = pool_sweeps.whole([job._replace(report=report), *parts[1:]])
+    others = map(responses.monitor_of(request).marked, parts[1:])
+    job = pool_sweeps.whole([job._replace(report=report), *others])
     return responses.html(
         request,
         "job.html",
@@ -142,7 +143,8 @@ def cancel(request: Request, _: Json) -> Json:
         monitor.backend(part.target).cancel(part.id, CANCEL)
         monitor.refresh(part.target)
 
-    side_by_side(tell, [part for part in pool_sweeps.parts_of(job) if part.is_active])
+    parts = map(monitor.marked, pool_sweeps.parts_of(job))  # one whose folder is gone has ended
+    side_by_side(tell, [part for part in parts if part.is_active])
     return {"message": f"Job {job.id} has been told to stop. Its outputs stay."}
 
 

@@ -53,7 +53,8 @@ def jobs(request: Request) -> Response:
     wanted = Filter(asked.get("q", ""), asked.get("state", ""), asked.get("project", ""))
     page, ticked = responses.page_number(request), asked.getlist("job")
     if wanted.state == _CLEANED:
-        known = sorted(pool_sweeps.folded(index.each_cleaned()), key=lambda job: -job.submitted)
+        cleaned = (job for job in pool_sweeps.folded(index.each_cleaned()) if job.is_cleaned)
+        known = sorted(cleaned, key=lambda job: -job.submitted)
     else:
         known = monitor.jobs(all_of_them=wanted.narrows or page > 1)
     found = [
