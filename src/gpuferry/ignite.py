@@ -1,4 +1,4 @@
-"""Reading an Apache Ignite cache, in a job started with `--shards ignite:CACHE`."""
+"""Reads an Apache Ignite cache, in a job started with `--shards ignite:CACHE`."""
 
 from gpuferry.runtime.library.gpuferry.ignite import dataset
 

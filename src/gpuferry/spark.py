@@ -1,4 +1,4 @@
-"""Training on the partitions of a Spark DataFrame, where they are."""
+"""Trains on the partitions of a Spark DataFrame, where they are."""
 
 from gpuferry.api.dataframes import run
 

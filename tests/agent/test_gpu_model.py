@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpuferry.agent.gpus.system import supplement
+from gpuferry.agent.gpus.procfs import supplement
 from gpuferry.agent.queue import occupancy
 from gpuferry.agent.queue.snapshot import LedgerSnapshot, Request
 from gpuferry.core.model.gpu import Gpu, GpuProcess, cuda_variables, is_model, number_for_cuda

@@ -12,7 +12,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from gpuferry.agent.gpus.system import sees_drivers_pids
+from gpuferry.agent.gpus.procfs import sees_drivers_pids
 from gpuferry.core.model.gpu import PROHIBITED, GpuRequest
 from gpuferry.core.system.processes import Process
 from gpuferry.jobs import connections

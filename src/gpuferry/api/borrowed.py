@@ -10,13 +10,13 @@ import json
 import os
 import subprocess
 import sys
-import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from gpuferry.borrowing import inside, script
 from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.threads import in_background
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -119,7 +119,7 @@ def _start_broker(request: Any) -> tuple[subprocess.Popen[str], Any]:
         for line in lines:
             print(line, end="", file=sys.stderr, flush=True)
 
-    threading.Thread(target=repeat, args=[broker.stderr], daemon=True).start()
+    in_background(repeat, broker.stderr)
     try:
         print(json.dumps(request), file=broker.stdin, flush=True)
         answer = json.loads(broker.stdout.readline() or '{"error": ["could not borrow a GPU"]}')

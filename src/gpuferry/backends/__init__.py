@@ -1,4 +1,4 @@
-"""Picks the backend for a target's address. Nothing outside this package asks which is in use."""
+"""Picks the backend for a target's address."""
 
 from typing import TYPE_CHECKING
 

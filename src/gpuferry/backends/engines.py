@@ -1,4 +1,4 @@
-"""What the Kubernetes and Spark backends share: planning for machines that only a job can see."""
+"""Plans for machines that only a job can see, for both the Kubernetes and the Spark backend."""
 
 import json
 from abc import ABC

@@ -37,7 +37,7 @@ def _main(words: list[str]) -> None:
     except SystemExit as end:
         if end.code not in (None, 0) or os.getpid() != pid:  # a fork cannot use the link
             raise
-    inside.settle()
+    inside.raise_pending_error()
 
 
 def _run(words: list[str]) -> None:

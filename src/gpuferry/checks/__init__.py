@@ -1,1 +1,1 @@
-"""Checking and scoring a target: `doctor` and `bench`."""
+"""Checks and scores a target: `doctor` and `bench`."""

@@ -7,7 +7,7 @@ import click
 
 from gpuferry import backends
 from gpuferry.cli import parameters, results
-from gpuferry.cli.attended import attend, attend_parts
+from gpuferry.cli.foreground import attend, attend_parts
 from gpuferry.cli.output import print_json, reporter, standard_streams
 from gpuferry.core.model.state import CANCEL, KILL, State
 from gpuferry.core.system.errors import FerryError

@@ -120,7 +120,7 @@ def start(spec: Spec, earlier: "PreviousJob | None", as_json: bool) -> int:
 
 
 def _submit(submission: "Submission", spec: Spec, as_json: bool, offers: "Sequence[Offer]") -> int:
-    from gpuferry.cli.attended import attend, attend_parts
+    from gpuferry.cli.foreground import attend, attend_on_pool, attend_parts
 
     options, backend, console = spec.options, submission.backend, submission.console
     if options.dry_run:
@@ -147,8 +147,6 @@ def _submit(submission: "Submission", spec: Spec, as_json: bool, offers: "Sequen
     elif job.last_report.parts:
         return attend_parts(job, options)
     elif len(offers) > 1 and not job.is_sweep:
-        from gpuferry.cli.migration import attend_on_pool
-
         return attend_on_pool(backend, job, console, offers)
     else:
         return attend(backend, job, Console() if job.is_sweep else console, options)

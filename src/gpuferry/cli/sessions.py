@@ -8,7 +8,7 @@ import click
 
 from gpuferry import backends
 from gpuferry.cli import parameters, ui
-from gpuferry.cli.attended import Detached, detach, handling
+from gpuferry.cli.foreground import Detached, detach, handling
 from gpuferry.cli.output import reporter
 from gpuferry.core.model.state import WAITING_STATES
 from gpuferry.core.system.errors import FerryError, UsageError
@@ -69,7 +69,7 @@ def _visit(job: KnownJob) -> int:
                 reporter.say(f"job {job.id} is {report.state}; waiting for it to start")
             elif not report.is_active:
                 reporter.say(f"job {job.id} has ended, so this shell has no GPU and no secrets")
-        status = interact(session, session.visit())
+        status = interact(session, session.start_shell())
     if status is None:
         raise FerryError(f"lost the shell in job {job.id}", f"ferry show {job.id}")
     return status

@@ -1,4 +1,4 @@
-"""`ferry top`, which shows GPUs, queues and jobs. No word on its screen depends on its colour."""
+"""`ferry top`, which shows GPUs, queues and jobs, and reads as well without colour."""
 
 import os
 import select
@@ -54,7 +54,7 @@ def top(on: str | None, as_json: bool, **_: bool) -> None:
     """
     console = Console(highlight=False)
     is_live = console.is_terminal and not (as_json or console.is_dumb_terminal)
-    SshTransport.may_prompt = not is_live  # or a password would be taken for keys
+    SshTransport.may_prompt = not is_live  # the live screen would read a password as key presses
     with Monitor(on, reads_all_first=not is_live) as monitor:
         if not is_live:
             monitor.await_first_answers(_ALL_ANSWERS_S)

@@ -1,1 +1,1 @@
-"""Submitting, following and fetching jobs: everything that the commands do, short of printing."""
+"""Submits, follows and fetches jobs: everything that the commands do, short of printing."""

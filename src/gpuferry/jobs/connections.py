@@ -1,7 +1,6 @@
 """Keeps connections to several hosts, and queries them in parallel."""
 
 import queue
-import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -11,6 +10,7 @@ from gpuferry import backends
 from gpuferry.backends.base import Backend
 from gpuferry.core.model.gpu import DRIVER_TIME_LIMIT_S
 from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.threads import in_background
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.link import bundle
 from gpuferry.link.link import Link
@@ -75,7 +75,7 @@ def query_all(
 
     bundle.digest()  # once, rather than in every thread at the same time
     for target in targets:
-        threading.Thread(target=visit, args=(target,), daemon=True).start()
+        in_background(visit, target)
     began, patience_s = time.monotonic(), float(PATIENCE_S)
     answers: dict[str, _Answer | FerryError] = {}
     may_extend = True

@@ -2,7 +2,6 @@
 
 import socket
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -12,6 +11,7 @@ from gpuferry.core.model.facts import network_identity
 from gpuferry.core.rpc import relay
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.threads import in_background
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.runtime.services import tcp_table
 
@@ -43,14 +43,14 @@ def listen(dial: Callable[[], Channel], port: int) -> socket.socket:
         listener = socket.create_server(("127.0.0.1", port))
     except OSError:
         listener = socket.create_server(("127.0.0.1", 0))
-    threading.Thread(target=_accept, args=(listener, dial), daemon=True).start()
+    in_background(_accept, listener, dial)
     return listener
 
 
 def _accept(listener: socket.socket, dial: Callable[[], Channel]) -> None:
     with suppress(OSError):
         while True:
-            threading.Thread(target=_relay, args=(listener.accept()[0], dial), daemon=True).start()
+            in_background(_relay, listener.accept()[0], dial)
 
 
 def _relay(peer: socket.socket, dial: Callable[[], Channel]) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 
 from gpuferry.core.model.plan import NO_INPUT, PIPE, TERMINAL, Console
 from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.threads import in_background
 from gpuferry.link.client import AgentClient
 
 _CHUNK_BYTES = 64 * 1024
@@ -51,7 +52,7 @@ class InputForwarder:
     def __enter__(self) -> "InputForwarder":
         if self._wanted:
             self._take_terminal()
-            threading.Thread(target=self._forward, daemon=True).start()
+            in_background(self._forward)
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -90,14 +90,11 @@ def micromamba_for(processor: str) -> Path:
 def _fetch_micromamba(processor: str, program: Path) -> None:
     from uv import find_uv_bin
 
-    temporary = tempfiles.name_for(program)
-    command = [find_uv_bin(), *micromamba_fetcher(sys.executable, processor, str(temporary))]
-    done = _outside_projects(command)
-    if done.returncode:
-        files.remove(temporary)
-        problem = done.stderr.strip().rpartition("\n")[2]
-        raise FerryError(f"could not fetch micromamba: {problem}", "install it on this machine")
-    temporary.rename(program)
+    with tempfiles.replacing(program) as temporary:
+        fetch = micromamba_fetcher(sys.executable, processor, str(temporary))
+        if (done := _outside_projects([find_uv_bin(), *fetch])).returncode:
+            problem = done.stderr.strip().rpartition("\n")[2]
+            raise FerryError(f"could not fetch micromamba: {problem}", "install it on this machine")
 
 
 def _outside_projects(uv_command: list[str]) -> "CompletedProcess[str]":

@@ -1,4 +1,4 @@
-"""The client's sources of content for uploads, and its downloads, which it verifies and resumes."""
+"""Reads content for uploads, and downloads outputs, which it verifies and can resume."""
 
 import hashlib
 import os

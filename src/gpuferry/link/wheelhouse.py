@@ -121,15 +121,12 @@ def _download(file: Json) -> Path:
     key = expected or hashlib.sha256(url.encode()).hexdigest()
     path = files.private_folder(homes.cache_folder() / "wheels" / key[:16]) / _name_of(file)
     if not path.exists():
-        temporary = tempfiles.name_for(path)
         try:
-            with downloads.open_url(url, 120) as source, open(temporary, "wb") as target:
-                shutil.copyfileobj(source, target)
-            if expected not in (None, files.hash_of(temporary).hexdigest()):
-                raise OSError("its hash is wrong")
-            temporary.rename(path)
+            with tempfiles.replacing(path) as temporary:
+                with downloads.open_url(url, 120) as source, open(temporary, "wb") as target:
+                    shutil.copyfileobj(source, target)
+                if expected not in (None, files.hash_of(temporary).hexdigest()):
+                    raise OSError("its hash is wrong")
         except OSError as error:
             raise FerryError(f"could not download {path.name}: {error}", "again") from None
-        finally:
-            temporary.unlink(missing_ok=True)
     return path

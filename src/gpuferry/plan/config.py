@@ -285,7 +285,7 @@ def with_namespace(address: str) -> str:
     if not address.startswith(PREFIXES[KUBERNETES]):
         return address
     namespace = _default_namespaces().get(address.removeprefix(PREFIXES[KUBERNETES]))
-    if namespace == "" and "KUBERNETES_SERVICE_HOST" not in os.environ:  # a pod's is its own
+    if namespace == "" and "KUBERNETES_SERVICE_HOST" not in os.environ:  # in a pod, it is the pod's
         namespace = "default"
     return f"{address}/{namespace}" if namespace else address
 

@@ -1,4 +1,4 @@
-"""What `--image` means on a host or under Slurm, where Apptainer runs it."""
+"""Interprets `--image` for a host or a Slurm cluster, where Apptainer runs the image."""
 
 import os
 import re

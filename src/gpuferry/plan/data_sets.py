@@ -242,16 +242,13 @@ class DataSet:
         return Summary(stamp, *files.digest_and_size(self.encoded_tree()), count, size, credentials)
 
     def _save(self) -> None:
-        temporary = tempfiles.name_for(self._cache)
         with suppress(OSError):
             files.private_folder(self._cache.parent)
-            with open(temporary, "wb") as file:
+            with tempfiles.replacing(self._cache) as temporary, open(temporary, "wb") as file:
                 file.write(_framed([tuple(self.summary)]))
                 file.writelines(map(_framed, self._index.batches()))
                 file.flush()
                 os.fsync(file.fileno())  # or a power cut could leave the summary without its rows
-            os.replace(temporary, self._cache)
-        temporary.unlink(missing_ok=True)
 
 
 def last_digest(project: Path, path: str) -> str | None:

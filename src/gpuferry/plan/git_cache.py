@@ -109,9 +109,8 @@ class GitCache:
         path = files.private_folder(self.folder) / digest
         if not self._has((digest, len(content))):
             self.new.add(digest)
-        temporary = tempfiles.name_for(path)
-        temporary.write_bytes(content)
-        temporary.replace(path)
+        with tempfiles.replacing(path) as temporary:
+            temporary.write_bytes(content)
         return digest
 
     def _prune(self) -> None:

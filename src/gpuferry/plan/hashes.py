@@ -59,14 +59,11 @@ class Hashes:
             return
         # One number for each pair takes half the memory of sorting by a key.
         pairs = sorted(v << 32 | place for place, v in enumerate(self._versions) if v != UNTRUSTED)
-        temporary = tempfiles.name_for(self._path)
         with suppress(OSError):
             files.private_folder(self._path.parent)
-            with open(temporary, "wb") as file:
+            with tempfiles.replacing(self._path) as temporary, open(temporary, "wb") as file:
                 file.write(array("q", (pair >> 32 for pair in pairs)))
                 file.writelines(self._digests[_span(pair % 2**32)] for pair in pairs)
-            temporary.replace(self._path)
-        temporary.unlink(missing_ok=True)
 
     def _load(self) -> tuple[Sequence[int], bytes]:
         with suppress(OSError), open(self._path, "rb") as file:

@@ -1,4 +1,4 @@
-"""Waiting for, resetting and dismissing the nodes of a distributed job, for its allocation."""
+"""Waits for a distributed job's nodes, resets them for a retry, and dismisses them at its end."""
 
 from __future__ import annotations
 

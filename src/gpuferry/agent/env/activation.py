@@ -1,4 +1,4 @@
-"""Putting a job's environment into its variables, as an `activate` script would."""
+"""Puts a job's environment into its variables, as an `activate` script would."""
 
 from __future__ import annotations
 
@@ -114,10 +114,9 @@ def _scripts(job: Job, names: Sequence[str], body: str) -> str:
     folder = files.private_folder(job.task.path / "bin")
     for name in names:
         if not (folder / name).exists():
-            temporary = tempfiles.name_for(folder / name)  # an empty script would succeed
-            temporary.write_text(f"#!/bin/sh\n{body}\n")
-            temporary.chmod(0o700)
-            temporary.rename(folder / name)
+            with tempfiles.replacing(folder / name) as temporary:  # an empty script would succeed
+                temporary.write_text(f"#!/bin/sh\n{body}\n")
+                temporary.chmod(0o700)
     return str(folder)
 
 

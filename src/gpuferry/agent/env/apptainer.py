@@ -1,4 +1,4 @@
-"""Finding Apptainer on a host, or bringing it there, and telling its processes from a job's."""
+"""Finds Apptainer on a host, or brings it there, and tells its processes from a job's."""
 
 from __future__ import annotations
 
@@ -112,8 +112,8 @@ def _shield(root: Root, mounter: str) -> Path:
     """
     folder = files.private_folder(root.tools / "shields" / files.digest_of(mounter.encode())[:12])
     if not (folder / _MOUNTER).exists():
-        temporary = tempfiles.name_for(folder / _MOUNTER)
-        temporary.write_text(f"#!/bin/sh\ntrap '' TERM INT\nexec {shlex.quote(mounter)} \"$@\"\n")
-        temporary.chmod(0o700)
-        temporary.rename(folder / _MOUNTER)
+        script = f"#!/bin/sh\ntrap '' TERM INT\nexec {shlex.quote(mounter)} \"$@\"\n"
+        with tempfiles.replacing(folder / _MOUNTER) as temporary:
+            temporary.write_text(script)
+            temporary.chmod(0o700)
     return folder

@@ -1,4 +1,4 @@
-"""Building an environment once for all the jobs that resolve to it."""
+"""Builds an environment once for all the jobs that resolve to it."""
 
 from __future__ import annotations
 

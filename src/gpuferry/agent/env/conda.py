@@ -1,4 +1,4 @@
-"""Installing conda packages with micromamba: a project's own, and tools that a host lacks."""
+"""Installs conda packages with micromamba: a project's own, and tools that a host lacks."""
 
 from __future__ import annotations
 
@@ -152,9 +152,8 @@ class Conda:
         if not program.exists():
             if not plan.stack.uv:
                 raise ToolFailed("this machine could not send micromamba", "")
-            temporary = tempfiles.name_for(program)
             uv = Uv(root, plan.stack.uv, plan.variables, lambda: self._pause(0))
-            fetch = micromamba_fetcher(sys.executable, os.uname().machine, str(temporary))
-            uv.run(*fetch, cwd=self._home)
-            temporary.rename(program)
+            with tempfiles.replacing(program) as temporary:
+                fetch = micromamba_fetcher(sys.executable, os.uname().machine, str(temporary))
+                uv.run(*fetch, cwd=self._home)
         return program

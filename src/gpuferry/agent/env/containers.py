@@ -1,4 +1,4 @@
-"""Running a command in a job's container, with the job's folders and variables.
+"""Runs a command in a job's container, with the job's folders and variables.
 
 Apptainer garbles arguments that are not UTF-8, lets an image's variables win over the caller's, and
 has a shell evaluate those that it is told to set. So the command is in a script, and each variable
@@ -97,9 +97,8 @@ def _write_script(job: Job, command: Sequence[str], folder: Path, carried: Seque
         lines.append(f'export {name}="${_CARRIER}{name}{rest}"; unset {_CARRIER}{name}')
     content = os.fsencode("\n".join([*lines, f"exec {shlex.join(command)}", ""]))
     script = job.task.path / f"enter-{files.digest_of(content)[:12]}.sh"
-    temporary = tempfiles.name_for(script)
-    temporary.write_bytes(content)
-    temporary.rename(script)
+    with tempfiles.replacing(script) as temporary:
+        temporary.write_bytes(content)
     return script
 
 

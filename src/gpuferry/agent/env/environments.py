@@ -1,4 +1,4 @@
-"""Finding the Python environment that a job has, or that its requirements resolve to.
+"""Finds the Python environment that a job has, or that its requirements resolve to.
 
 Requirements are resolved once, and the result is saved. The environment is keyed by that result, so
 differently worded requirements can share one. Its folder's name is the key and a number, which goes

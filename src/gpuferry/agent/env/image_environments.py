@@ -1,4 +1,4 @@
-"""Providing the environment of a job with an image: the image's Python, and `--with` on top.
+"""Provides the environment of a job with an image: the image's Python, and `--with` on top.
 
 The image's own pip installs those packages, because it counts what the image has as installed. uv
 would put PyPI's PyTorch over the image's for any package that requires one.

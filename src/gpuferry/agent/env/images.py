@@ -1,4 +1,4 @@
-"""Getting a job's image as a file on the host. One from a registry or an archive is made once.
+"""Gets a job's image as a file on the host. One from a registry or an archive is made once.
 
 images/KEY-N/    image.sif and ready.json; `--refresh` adds an N, as jobs may be using the last
 """

@@ -1,4 +1,4 @@
-"""Running uv for one job: with its indexes, and with what its source packages need to build."""
+"""Runs uv for one job: with its indexes, and with what its source packages need to build."""
 
 from __future__ import annotations
 

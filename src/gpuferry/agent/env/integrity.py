@@ -1,4 +1,4 @@
-"""Keeping a shared environment as it was built: sealing it read-only, and auditing it for changes.
+"""Keeps a shared environment as it was built: seals it read-only, and audits it for changes.
 
 Its files are hard links into uv's cache and into other environments, so one write would reach them
 all. A seal makes the files and folders read-only, and records a fingerprint of them, which an audit
@@ -70,7 +70,7 @@ def is_any_audit_due(root: Root) -> bool:
 
 
 def retire_if_changed(root: Root, prefix: Path) -> bool:
-    """Return True if the environment is retired. One that was never sealed counts as changed."""
+    """Retire the environment if it has changed or was never sealed. Say whether it is retired."""
     if is_retired(prefix):
         return True
     if is_sealed(prefix) and (is_write_protected(prefix) or _matches(prefix)):
@@ -80,7 +80,7 @@ def retire_if_changed(root: Root, prefix: Path) -> bool:
 
 
 def retire_if_purged(root: Root, prefix: Path, ready: Json) -> bool:
-    """Return True if the environment is retired, which it is once it has lost files."""
+    """Retire the environment if it has lost files. Say whether it is retired."""
     if is_retired(prefix):
         return True
     if "witnesses" in ready:

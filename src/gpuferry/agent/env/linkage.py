@@ -1,4 +1,4 @@
-"""Finding packages whose binaries link a CUDA library that their environment does not have.
+"""Finds packages whose binaries link a CUDA library that their environment does not have.
 
 A wheel does not always declare its CUDA, so a resolver can set it beside a framework of another.
 """

@@ -1,4 +1,4 @@
-"""Installing the project's own packages for one job. They stay out of the shared environment."""
+"""Installs the project's own packages for one job. They stay out of the shared environment."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Building the project's own packages in a job's copy, and compiling each version of them once."""
+"""Builds the project's own packages in a job's copy, and compiles each version of them once."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reading the variables that a site's profiles set, which a plain ssh command never gets."""
+"""Reads the variables that a site's profiles set, which a plain ssh command never gets."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Providing a job's Python: the user's interpreter, the agent's own, or a built environment."""
+"""Provides a job's Python: the user's interpreter, the agent's own, or a built environment."""
 
 from __future__ import annotations
 

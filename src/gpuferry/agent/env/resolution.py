@@ -1,4 +1,4 @@
-"""Choosing the exact Python and packages of a job's environment, with uv and micromamba."""
+"""Chooses the exact Python and packages of a job's environment, with uv and micromamba."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Serving a shell script that activates an environment of its own.
+"""Serves a shell script that activates an environment of its own.
 
 If the host has that environment, the job uses it. Otherwise the script's line succeeds all the
 same, and leaves it in the environment that ferry has built.

@@ -1,4 +1,4 @@
-"""Choosing and loading a site's modules, with Lmod, Environment Modules or `uenv`."""
+"""Chooses and loads a site's modules, with Lmod, Environment Modules or `uenv`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Giving packages that are built from source what they lack: other packages, and compilers.
+"""Gives packages that are built from source what they lack: other packages, and compilers.
 
 A build says what it lacks only by failing. So uv is run as it is, and again after each remedy.
 """

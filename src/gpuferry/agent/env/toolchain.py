@@ -1,4 +1,4 @@
-"""Finding the compilers and CUDA libraries that a job needs, and bringing those a host lacks."""
+"""Finds the compilers and CUDA libraries that a job needs, and brings those a host lacks."""
 
 from __future__ import annotations
 

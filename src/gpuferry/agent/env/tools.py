@@ -1,4 +1,4 @@
-"""Installing the programs that the client sent, such as uv, and running programs for a job."""
+"""Installs the programs that the client sent, such as uv, and runs programs for a job."""
 
 from __future__ import annotations
 
@@ -32,11 +32,10 @@ def install(root: Root, name: str, digest: str) -> Path:
     program = root.tool(name, digest)
     files.private_folder(program.parent)
     if not program.exists():
-        blob, temporary = BlobStore(root).path(digest), tempfiles.name_for(program)
-        info = os.stat(blob)
-        files.copy_file(blob, temporary, info.st_size, 0o700, info.st_mtime_ns)
-        files.sync(temporary)
-        temporary.rename(program)
+        info = os.stat(blob := BlobStore(root).path(digest))
+        with tempfiles.replacing(program) as temporary:
+            files.copy_file(blob, temporary, info.st_size, 0o700, info.st_mtime_ns)
+            files.sync(temporary)
     return program
 
 

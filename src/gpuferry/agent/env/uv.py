@@ -1,4 +1,4 @@
-"""Running the uv that the client sent."""
+"""Runs the uv that the client sent."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Callable, Iterable, Mapping
 
-from gpuferry.agent.env import site_sources, tools
+from gpuferry.agent.env import mirrors, tools
 from gpuferry.agent.env.environments import merged
 from gpuferry.agent.store.root import Root
 from gpuferry.core.model.plan import Stack
@@ -39,14 +39,14 @@ class Uv:
         self._check = check
         self._cache = cache_folder(root)
         self._given_names = variables.keys() - {"PYTHONPATH"}
-        inherited = {**site_sources.login_variables(), **os.environ, **variables}
+        inherited = {**mirrors.login_variables(), **os.environ, **variables}
         for name in ("VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "PYTHONHOME", "UV_PYTHON"):
             inherited.pop(name, None)
         self._variables = {
             "UV_CACHE_DIR": str(self._cache),
             "UV_PYTHON_INSTALL_DIR": str(root.tools / "python"),
             "UV_HTTP_TIMEOUT": "300",
-            **site_sources.from_pip(inherited),
+            **mirrors.from_pip(inherited),
             **inherited,
             "UV_LINK_MODE": _link_mode(inherited),
             "UV_NO_PROGRESS": "1",

@@ -1,1 +1,1 @@
-"""Reading a host's GPUs through NVML, nvidia-smi and the CUDA driver."""
+"""Reads a host's GPUs through NVML, nvidia-smi and the CUDA driver."""

@@ -1,4 +1,4 @@
-"""Querying GPUs as deviceQuery does, through libcuda alone: no toolkit and no compiler."""
+"""Queries GPUs as deviceQuery does, through libcuda alone: no toolkit and no compiler."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reading GPUs through NVIDIA's management library. Any call can hang or crash the process."""
+"""Reads GPUs through NVIDIA's management library. Any call can hang or crash the process."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reading GPUs from a child process with a time limit, since the driver can hang or crash it."""
+"""Reads GPUs from a child process with a time limit, since the driver can hang or crash it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import BinaryIO, Callable, NoReturn
 
-from gpuferry.agent.gpus.system import has_nvidia_device, supplement
+from gpuferry.agent.gpus.procfs import has_nvidia_device, supplement
 from gpuferry.core.model.gpu import DRIVER_TIME_LIMIT_S, Gpu, Report, number_for_cuda, restrict
 from gpuferry.core.system import files
 from gpuferry.core.system.records import Json, to_json

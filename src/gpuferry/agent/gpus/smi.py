@@ -1,4 +1,4 @@
-"""Reading GPUs from the output of `nvidia-smi -q -x`."""
+"""Reads GPUs from the output of `nvidia-smi -q -x`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Starting the agent's long-lived processes: job runners, the host's dispatcher, and pods."""
+"""Starts the agent's long-lived processes: job runners, the host's dispatcher, and pods."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Accepting a job: its files first, and its folder only once everything it needs is here."""
+"""Accepts a job: its files first, and its folder only once everything it needs is here."""
 
 from __future__ import annotations
 
@@ -133,23 +133,21 @@ class SubmitCalls:
 
 def _check_references(root: Root, plan: Plan) -> None:
     """Raise if a path or an earlier job that the plan names is not here."""
-    for path, host_path in () if plan.engine else plan.links.items():  # a pod or executor has them
-        working_copy.link_target(path, host_path)
-    resumed = plan.sweep.resumed if plan.sweep else ()
-    for earlier in filter(
-        None, (resumed[n - 1] for n in plan.trial_table.numbers) if resumed else ()
-    ):
-        Job.open(root, earlier.partition(".")[0])  # which says so, if it has been cleaned
+    if not plan.engine:  # on Kubernetes and Spark, only the pod or executor has the linked paths
+        for path, host_path in plan.links.items():
+            working_copy.link_target(path, host_path)
+    if plan.sweep and plan.sweep.resumed:
+        for earlier in filter(None, (plan.sweep.resumed[n - 1] for n in plan.trial_table.numbers)):
+            Job.open(root, earlier.partition(".")[0])  # raises if that job has been cleaned
     for earlier in plan.after:
-        step = Job.open(root, earlier)
-        step.pipeline.mark_awaited()
+        Job.open(root, earlier).pipeline.mark_awaited()
 
 
 def _needs_wheels(root: Root, plan: Plan, secrets: dict[str, str]) -> bool:
     """Say whether packages have to be installed that only the client can download."""
     if not (plan.stack.uv and plan.stack.requirements) or plan.cargo.wheels:
         return False
-    if plan.batch and plan.batch.builds_on_node:  # where no allocation is to wait for a download
+    if plan.batch and plan.batch.builds_on_node:  # an allocation should not idle over downloads
         return True
     if environments.has_built(root, plan.stack) or script_environments.python_on_host(plan):
         return False

@@ -1,1 +1,1 @@
-"""Sharing a host's GPUs among its users, with no administrator and no standing daemon."""
+"""Shares a host's GPUs among its users, with no administrator and no standing daemon."""

@@ -1,4 +1,4 @@
-"""Applying the scheduling rule to this user's own jobs, and leasing what it grants."""
+"""Applies the scheduling rule to this user's own jobs, and leases what it grants."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Who is using each GPU according to the ledger and the driver, for the rule and for display."""
+"""Works out who is using each GPU, from the ledger and the driver."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Making, listing and releasing reservations of GPUs. Times are by the host's clock."""
+"""Makes, lists and releases reservations of GPUs. Times are by the host's clock."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the ledger says at one moment: who holds GPUs, who has reserved them, and who waits."""
+"""Defines the ledger at one moment: who holds GPUs, who has reserved them, and who waits."""
 
 from __future__ import annotations
 

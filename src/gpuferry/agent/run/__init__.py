@@ -1,1 +1,1 @@
-"""Running one job: its supervisor, the processes around that, and its streams."""
+"""Runs one job: its supervisor, the processes around that, and its streams."""

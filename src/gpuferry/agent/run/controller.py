@@ -1,4 +1,4 @@
-"""Job controllers, through which an agent starts, judges and reaches jobs that it does not run."""
+"""Defines how an agent starts a job, finds its true status, and passes requests on to it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _SHORTEST_PAUSE_S = 0.2  # between a follower's looks at all trials
 
 
 class JobController(ABC):
-    """A scheduler's view of its jobs from outside. Each scheduler reconciles in its own way."""
+    """Starts one scheduler's jobs, and corrects their recorded status from outside."""
 
     keeps_secrets = True  # in the job's folder, rather than with its scheduler
 

@@ -1,4 +1,4 @@
-"""Checking that an environment computes on a kind of GPU, before its first job on that kind."""
+"""Checks that an environment computes on a kind of GPU, before its first job on that kind."""
 
 from __future__ import annotations
 

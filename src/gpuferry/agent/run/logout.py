@@ -1,4 +1,4 @@
-"""Surviving on hosts whose logind kills a user's processes at logout."""
+"""Keeps jobs alive on hosts whose logind kills a user's processes at logout."""
 
 from __future__ import annotations
 

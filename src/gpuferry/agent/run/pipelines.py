@@ -50,7 +50,7 @@ def _earlier_steps(job: Job) -> dict[str, Job | None]:
     for step_id in found:
         with suppress(NoSuchJob):
             step = found[step_id] = Job.open(job.root, step_id)
-            files.names_in(step.task.path)  # which makes NFS look anew
+            files.refresh_nfs_cache(step.task.path)
     return found
 
 

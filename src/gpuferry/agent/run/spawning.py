@@ -1,4 +1,4 @@
-"""Starting supervisors, each under a watchdog and detached from the login that asked for it."""
+"""Starts supervisors, each under a watchdog and detached from the login that asked for it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _RESPAWN_PAUSE_S = 10
 
 
 class Spawner(ABC):
-    """Starts watchdogs. It rarely repeats itself, since a watchdog keeps trying on its own."""
+    """Starts watchdogs, and pauses before it starts a job's again, since each retries by itself."""
 
     def __init__(self, root: Root, supervise: Supervise) -> None:
         self._root = root

@@ -1,4 +1,4 @@
-"""Telling a job that has stalled from one that only prints nothing."""
+"""Distinguishes a job that has stalled from one that only prints nothing."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Watching a running attempt until its last process is gone, and stopping it when it must stop."""
+"""Watches a running attempt until its last process is gone, and stops it when it must stop."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Collection, Sequence
 
 from gpuferry.agent.env import apptainer
+from gpuferry.agent.gpus.procfs import sees_drivers_pids
 from gpuferry.agent.gpus.reading import Reading
-from gpuferry.agent.gpus.system import sees_drivers_pids
 from gpuferry.agent.run.allocation import Allocation
 from gpuferry.agent.run.log_space import LogSpace
 from gpuferry.agent.run.stalls import StallWatch

@@ -1,4 +1,4 @@
-"""Attaching to a job that runs on this machine: its keyboard, its ports, its services and shells.
+"""Attaches to a job that runs on this machine: its keyboard, its ports, its services and shells.
 
 On an unmanaged host the client's agent answers these calls itself. Under Slurm and Kubernetes it
 relays them to an agent inside the allocation or the pod. See also `runtime.services`.

@@ -1,4 +1,4 @@
-"""Gathering a machine's facts, and recording those of nodes that only jobs can see."""
+"""Gathers a machine's facts, and records those of nodes that only jobs can see."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Recording a job's end, and a sweep's once its last trial has ended."""
+"""Records a job's end, and a sweep's once its last trial has ended."""
 
 from __future__ import annotations
 

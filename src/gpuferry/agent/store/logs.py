@@ -1,4 +1,4 @@
-"""Streaming a job's logs from any offset, attempt after attempt."""
+"""Streams a job's logs from any offset, attempt after attempt."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Noticing that a site has purged old files from a folder that ferry would use again.
+"""Notices that a site has purged old files from a folder that ferry would use again.
 
 Checking every file would take many seconds on a file server. So a folder's record names a few
 witnesses: its oldest file, which a purge by age takes first, and a sample of the rest, most of

@@ -1,4 +1,4 @@
-"""Measuring a job's use of GPUs, CPUs and memory, and storing it in constant space."""
+"""Measures a job's use of GPUs, CPUs and memory, and stores it in constant space."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Listing what is in a job's sandbox, while the job may be changing it."""
+"""Lists what is in a job's sandbox, while the job may be changing it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Making a job's working copy from trees: checking out its code and mounting its data.
+"""Makes a job's working copy from trees: checks out its code and mounts its data.
 
 While a job runs, a copy is prefetched, so that the project's next job only has to apply its edits.
 """
@@ -160,8 +160,8 @@ def check_data(job: Job, wait: Callable[[], None]) -> None:
         if (mount := job.task.locate(path)).is_symlink():
             view = data_sets.shared_view(job.root, digest, wait)
             if os.readlink(mount) != str(view):
-                (temporary := tempfiles.name_for(mount)).symlink_to(view)
-                temporary.replace(mount)
+                with tempfiles.replacing(mount) as temporary:
+                    temporary.symlink_to(view)
 
 
 def keep_writes_to_data(job: Job) -> list[str]:

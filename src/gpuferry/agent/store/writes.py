@@ -1,4 +1,4 @@
-"""Recording the files that a kill cut short, and those that a job wrote outside its sandbox."""
+"""Records the files that a kill cut short, and those that a job wrote outside its sandbox."""
 
 from __future__ import annotations
 

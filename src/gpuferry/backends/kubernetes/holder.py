@@ -40,7 +40,7 @@ class HolderTransport:
         self.queue = target.pods.queue
         self.expects_job = False
         self._must_confine = False
-        self.may_create = True  # a holder without a job to send, where a volume has earlier ones
+        self.may_create = True  # may start a holder only to read its volume's earlier jobs
         self._unreachable: LinkLost | None = None
         try:
             user = self.kubectl.identify()
@@ -142,7 +142,7 @@ class HolderTransport:
             self.kubectl.delete([f"job/{self.site.holder}"], waits=True)
 
     def remove_if_never_started(self) -> None:
-        """Remove a holder that is stuck, and its unbound claim. A new one may be a launch's."""
+        """Remove a stuck holder and its unbound claim, but not one that is still starting."""
         view = observation.View.take(self.kubectl, self._selector)
         if view.jobs and (view.is_starting() or any(map(observation.is_running, view.pods))):
             return

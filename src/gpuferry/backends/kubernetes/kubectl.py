@@ -3,19 +3,22 @@
 import json
 import os
 import re
+import select
 import shutil
 import subprocess
+import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from gpuferry.backends.kubernetes.login import log_in
 from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import FerryError, LinkLost, UsageError
 from gpuferry.core.system.records import Json
 from gpuferry.link.transport import last_line
 from gpuferry.plan import homes
 
+_QUIET_S = 1  # a plug-in that has a valid token is done by then, and an error comes again later
 _TIME_LIMIT = "--request-timeout=30s"
 _UIDS = '--output=jsonpath={.metadata.uid}{"\\n"}'
 _PLUGIN = "--output=jsonpath={.users[*].user.exec.command}"
@@ -150,7 +153,7 @@ class Kubectl:
         return None
 
     def _log_in(self) -> None:
-        log_in(self.command(_TIME_LIMIT, "get", "--raw=/version"))
+        _let_plugin_ask(self.command(_TIME_LIMIT, "get", "--raw=/version"))
 
     def _find_context(self) -> None:
         """Split off the namespace. A context's own name can have slashes, as on EKS."""
@@ -166,3 +169,20 @@ def _said(stderr: str) -> str:
     return re.sub(
         r'^(Error from server[^:]*|error): (error when \w+ "STDIN": )?', "", last_line(stderr)
     )
+
+
+def _let_plugin_ask(command: list[str]) -> None:
+    """Run a harmless command, and show what the credential plug-in says if it asks the user."""
+    keyboard = None if os.isatty(0) else subprocess.DEVNULL
+    with subprocess.Popen(
+        command, stdin=keyboard, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+    ) as kubectl:
+        assert kubectl.stderr
+        unshown, said_at = b"", 0.0
+        while kubectl.poll() is None:  # not to the pipe's end, which a browser may hold off
+            if select.select([kubectl.stderr], [], [], 0.02)[0]:
+                said_at = said_at if unshown else time.monotonic()
+                unshown += os.read(kubectl.stderr.fileno(), 4096)
+            if unshown and time.monotonic() - said_at > _QUIET_S:
+                print(unshown.decode(errors="replace"), end="", file=sys.stderr, flush=True)
+                unshown = b""

@@ -49,15 +49,15 @@ def end() -> None:
     while _current:
         lender, patches = _current.pop()
         try:
-            lender.settle()
+            lender.raise_pending_error()
         finally:
             patches.undo()
             lender.hang_up()
 
 
-def settle() -> None:
+def raise_pending_error() -> None:
     for lender, _ in _current:
-        lender.settle()
+        lender.raise_pending_error()
 
 
 def would_spoil_variables() -> bool:

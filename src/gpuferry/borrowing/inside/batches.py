@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any
 
-from gpuferry.borrowing.inside.lender import HERE, THERE
+from gpuferry.borrowing.inside.lender import LOCAL_CPU, REMOTE_TASK
 from gpuferry.borrowing.inside.patches import internal
 
 tf: Any = import_module("tensorflow")
 
-_HOSTS_CPU = f"{THERE}/device:CPU:0"
+_HOSTS_CPU = f"{REMOTE_TASK}/device:CPU:0"
 _LARGEST_ARRAY_BYTES = 2**30  # gRPC cannot send twice that
 _LARGEST_BUNDLE_BYTES = 4 * 2**20
 _LONGEST_LEAD_S = 0.3
@@ -66,7 +66,7 @@ class _Arrays(Feed):
         self._here, self._there = tf.nest.pack_sequence_as(whole.element_spec, whole._tensors), None
 
     def batch(self, item: Any, source: Any = None) -> Any:
-        with tf.device(HERE if source is None else "/job:worker/device:CPU:0"):
+        with tf.device(LOCAL_CPU if source is None else "/job:worker/device:CPU:0"):
             arrays = self._here if source is None else source
             return tf.nest.map_structure(lambda array: tf.gather(array, item), arrays)
 
@@ -126,7 +126,7 @@ class Stepper:
     def _flush(self, feed: Feed) -> None:
         if waiting := self._waiting:
             self._waiting = []
-            with tf.device(HERE):
+            with tf.device(LOCAL_CPU):
                 stacked = tf.nest.map_structure(lambda *parts: tf.stack(parts), *waiting)
             logs = self._loop_for(feed, waiting[0])(feed.source_there(), stacked)
             self._logs.update(self._pace.follow(logs, len(waiting)))  # Keras holds that dict

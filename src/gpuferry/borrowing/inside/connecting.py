@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from gpuferry.borrowing.inside import gpus, kernels, placement
-from gpuferry.borrowing.inside.lender import HERE, Lender
+from gpuferry.borrowing.inside.lender import LOCAL_CPU, Lender
 from gpuferry.borrowing.inside.patches import Patches, internal
 from gpuferry.runtime.services import listening, privacy, relay
 
@@ -115,5 +115,5 @@ def _prove_that_files_stay(tf: Any) -> None:
         traced = tf.function(lambda: tf.io.read_file(file.name), autograph=False)
         name = traced.get_concrete_function().name
         nodes = internal("eager.context").context().get_function_def(name).node_def
-    if {eager.device, *(node.device for node in nodes if node.op == "ReadFile")} != {HERE}:
+    if {eager.device, *(node.device for node in nodes if node.op == "ReadFile")} != {LOCAL_CPU}:
         raise RuntimeError(f"TensorFlow {tf.__version__} would put files on the host")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpuferry.borrowing.inside.lender import THERE, Lender
+from gpuferry.borrowing.inside.lender import REMOTE_TASK, Lender
 from gpuferry.borrowing.inside.patches import Patches, internal
 
 
@@ -87,7 +87,7 @@ def pass_on_switches(tf: Any, lender: Lender) -> None:
 def name_logical_devices(tf: Any, lender: Lender) -> None:
     """Give the host's GPUs the names that local ones would have. Call this once connected."""
     context = internal("eager.context").context()
-    count = sum(name.startswith(f"{THERE}/device:GPU") for name in context._context_devices)
+    count = sum(name.startswith(f"{REMOTE_TASK}/device:GPU") for name in context._context_devices)
     if lender.lends_cpu:
         count = len(tf.config.get_visible_devices("GPU"))
     own = [d for d in context._logical_devices if "job:" not in d.name and d.device_type != "GPU"]

@@ -1,4 +1,4 @@
-"""The script's handle on the host's TensorFlow: its devices, and the requests that it takes."""
+"""Connects a local script to the remote TensorFlow server that lends it GPUs."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from typing import Any
 
 from gpuferry.runtime.services import relay
 
-HERE = "/job:localhost/replica:0/task:0/device:CPU:0"
-THERE = "/job:worker/replica:0/task:0"
+LOCAL_CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
+REMOTE_TASK = "/job:worker/replica:0/task:0"
 
 
-def is_there(tensor: Any) -> bool:
+def is_remote(tensor: Any) -> bool:
     try:
-        return bool(tensor.device.startswith(THERE))
+        return bool(tensor.device.startswith(REMOTE_TASK))
     except ValueError:  # the op that was to make it has failed there
         return True
 
@@ -28,13 +28,13 @@ class Lender:
         self.lends_cpu = not access["gpus"]  # which then stands in for one GPU
         self.gpus: list[dict[str, Any]] = access["gpus"] or [{"device_name": "a remote CPU"}]
         self.default_device = ""  # until it is connected, and if the script hides every GPU
-        self.failure: str | None = None  # to connect, which every op is then to raise
-        self.settle: Callable[[], None] = lambda: None  # raises if an op has failed unseen
+        self.failure: str | None = None  # why connecting failed, which every later op raises
+        self.raise_pending_error: Callable[[], None] = lambda: None  # of a remote op
         self._control: socket.socket | None = None
         self._asking = threading.Lock()
 
     def device(self, gpu: int) -> str:
-        return f"{THERE}/device:{'CPU' if self.lends_cpu else 'GPU'}:{gpu}"
+        return f"{REMOTE_TASK}/device:{'CPU' if self.lends_cpu else 'GPU'}:{gpu}"
 
     def ask(self, *request: Any) -> Any:
         """Call a method of the server in `runtime.services.device`, and return its answer."""

@@ -12,7 +12,7 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
-from gpuferry.borrowing.inside.lender import is_there
+from gpuferry.borrowing.inside.lender import is_remote
 from gpuferry.borrowing.inside.patches import Patches, internal
 
 _MOST_UNSEEN = 16  # each holds on to memory there
@@ -85,6 +85,6 @@ class Outcomes:
         return original(status)
 
     def _read(self, original: Any, tensor: Any) -> Any:
-        if self._unseen and is_there(tensor):
+        if self._unseen and is_remote(tensor):
             self.look()
         return original(tensor)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from gpuferry.borrowing.inside.lender import HERE, THERE, Lender, is_there
+from gpuferry.borrowing.inside.lender import LOCAL_CPU, REMOTE_TASK, Lender, is_remote
 from gpuferry.borrowing.inside.outcomes import Outcomes
 from gpuferry.borrowing.inside.patches import Patches, internal
 
@@ -43,7 +43,7 @@ class _Placer:
         self._functions = Functions(tf, _host_ops(), patches)
         self._spec_of = functools.lru_cache(None)(tf.DeviceSpec.from_string)
         self._outcomes = Outcomes(tf, patches)
-        lender.settle = self._outcomes.look
+        lender.raise_pending_error = self._outcomes.look
         runtime = internal("pywrap_tfe")
         patches.around(runtime, "TFE_Py_FastPathExecute")(self._execute_fast)
         patches.around(runtime, "TFE_Py_Execute")(self._execute)
@@ -54,13 +54,13 @@ class _Placer:
             self._context.ensure_initialized()
         self._outcomes.before_op()
         if op in _host_ops():
-            return HERE
+            return LOCAL_CPU
         for x in () if op in self._functions else inputs:
             if type(x) is self._tensor and x.dtype is self._tf.resource:
                 return str(x.device)  # as TensorFlow would decide anyway
             is_opaque = type(x) is self._tensor and x.dtype in (self._tf.string, self._tf.variant)
-            if is_opaque and not scope and not is_there(x):
-                return HERE
+            if is_opaque and not scope and not is_remote(x):
+                return LOCAL_CPU
         return scope or self._lender.default_device
 
     def _execute_fast(self, original: Any, *arguments: Any) -> Any:
@@ -68,14 +68,14 @@ class _Placer:
         state = self._context._thread_local_data
         scope = state.device_name, state.device_spec
         device = self._place(arguments[1], scope[0], arguments)
-        if not device.startswith(THERE) and self._may_be_there(arguments):
+        if not device.startswith(REMOTE_TASK) and self._may_be_remote(arguments):
             raise internal("eager.core")._FallbackException  # to `_execute`, with plain tensors
         state.device_name, state.device_spec = device, self._spec_of(device)
         try:
             results = original(*arguments)
         finally:
             state.device_name, state.device_spec = scope
-        if device.startswith(THERE):
+        if device.startswith(REMOTE_TASK):
             self._outcomes.after_op(arguments[1], results)
         return results
 
@@ -86,20 +86,20 @@ class _Placer:
         device = self._place(op, scope, inputs)
         if op in self._functions:
             device, op = self._functions.way_to_call(op, device, inputs)
-        if not device.startswith(THERE) and self._may_be_there(inputs):
+        if not device.startswith(REMOTE_TASK) and self._may_be_remote(inputs):
             # What the host starts takes its turn there. What starts here could overtake that.
             self._outcomes.wait()
         results = original(handle, device, op, inputs, *rest)
-        if device.startswith(THERE):
+        if device.startswith(REMOTE_TASK):
             self._outcomes.after_op(op, results)
         return results
 
-    def _may_be_there(self, values: Any) -> bool:
+    def _may_be_remote(self, values: Any) -> bool:
         for value in values:
             if type(value) is self._tensor:
-                may_be = is_there(value)
+                may_be = is_remote(value)
             elif isinstance(value, (list, tuple)):
-                may_be = self._may_be_there(value)
+                may_be = self._may_be_remote(value)
             else:
                 may_be = hasattr(value, "__tf_tensor__")  # such as a variable
             if may_be:
@@ -118,7 +118,7 @@ def _rename_devices(tf: Any, lender: Lender, patches: Patches) -> None:
             if spec.device_type == "GPU" and number < context.num_gpus():
                 name = lender.device(number)
             elif spec.device_type == "GPU" and context.soft_device_placement:
-                name = lender.default_device or HERE
+                name = lender.default_device or LOCAL_CPU
             else:
                 name = spec.replace(job="localhost", replica=0, task=0).to_string()
         return original(context, name)
@@ -131,7 +131,7 @@ def _keep_callbacks_here(patches: Patches) -> None:
     def call_python(original: Any, *arguments: Any) -> Any:
         """Run a callback unqueued, so that it is not behind a function that waits for it."""
         unqueued = internal("eager.executor").new_executor(False, enable_streaming_enqueue=False)
-        with eager.executor_scope(unqueued), eager.device(HERE):
+        with eager.executor_scope(unqueued), eager.device(LOCAL_CPU):
             return original(*arguments)
 
 
@@ -177,15 +177,15 @@ class Functions:
 
     def way_to_call(self, name: str, device: str, inputs: Any) -> tuple[str, str]:
         """Return the device that is to start a function, and the name of the function to start."""
-        if not device.startswith(THERE):
+        if not device.startswith(REMOTE_TASK):
             return device, name
         if name not in self._callers:  # it was traced before the loan
             self._examine(self._context.get_function_def(name))
         handles = (self._tf.resource, self._tf.variant)
-        is_partly_here = name in self._partly_here or any(
-            x.dtype in handles and not is_there(x) for x in inputs
+        is_partly_local = name in self._partly_here or any(
+            x.dtype in handles and not is_remote(x) for x in inputs
         )
-        if not (is_partly_here or name in self._compiled):
+        if not (is_partly_local or name in self._compiled):
             return device, name
         callers = self._callers[name]
         if device not in callers:
@@ -193,7 +193,7 @@ class Functions:
             caller.signature.name += f"_caller_{len(callers)}"
             self._context.add_function_def(caller)
             callers[device] = caller.signature.name
-        return HERE if is_partly_here else device, callers[device]
+        return LOCAL_CPU if is_partly_local else device, callers[device]
 
     def _add(self, original: Any, context: Any, function: Any) -> None:
         with internal("framework.c_api_util").tf_buffer() as buffer:
@@ -219,9 +219,11 @@ class Functions:
     def _device_for(self, node: Any) -> str:
         """Return a node's device without the host's name, which would end up in an export."""
         if node.op in self._host_ops:
-            return HERE
+            return LOCAL_CPU
         _, gpu, number = node.device.rpartition("/device:GPU:")
-        return str(gpu + number if gpu else "" if node.device.startswith(THERE) else node.device)
+        if gpu:
+            return str(gpu + number)
+        return "" if node.device.startswith(REMOTE_TASK) else str(node.device)
 
     def _examine(self, definition: Any) -> None:
         name = definition.signature.name

@@ -1,4 +1,4 @@
-"""What ferry knows about a host: the facts that plans rest on, and the findings of `doctor`."""
+"""Defines the facts about a host that plans rest on, and the findings of `doctor`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a job needs beside wheels: conda packages, and the tools and libraries of compiled code."""
+"""Defines what a job needs beside wheels: conda packages, compilers and CUDA libraries."""
 
 from __future__ import annotations
 

@@ -10,8 +10,8 @@ from enum import Enum
 from typing import Any, Mapping, NamedTuple, Sequence, TypeVar
 
 from gpuferry.core.model.gpu import GpuRequest
-from gpuferry.core.model.indexes import Indexes
 from gpuferry.core.model.native import CondaPackages, Toolchain
+from gpuferry.core.model.package_indexes import Indexes
 from gpuferry.core.model.topology import Topology
 from gpuferry.core.system.records import Json, from_json
 

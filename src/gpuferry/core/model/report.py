@@ -1,4 +1,4 @@
-"""What a host reports about a job, a sweep's trial, and a distributed job's task.
+"""Defines a host's reports on a job, a sweep's trial, and a distributed job's task.
 
 The client stores reports in its index and records, so a field is only ever added, with a default.
 """

@@ -1,4 +1,4 @@
-"""What a distributed job consists of, and which node runs which of its tasks."""
+"""Defines a distributed job's tasks, and decides which node runs each."""
 
 from __future__ import annotations
 

@@ -71,7 +71,9 @@ def write_request(folder: Path, stack: Stack, requirements: Sequence[str]) -> li
     # A folder that is not on this machine cannot be asked, and uv would refuse to go on.
     folders = [entry["at"] for entry in settings.pop(WHEEL_FOLDERS, {}).values()]
     links = [f"--find-links {Path(at).as_uri()}" for at in folders if Path(at).exists()]
-    if static := [{"url": url, "ignore-error-codes": [403]} for url in stack.indexes.static_ones]:
+    if static := [
+        {"url": url, "ignore-error-codes": [403]} for url in stack.indexes.bucket_addresses
+    ]:
         settings["index"] = [*settings.get("index", ()), *static]
     # uv takes a package from the index that `sources` names only if a project depends on it.
     declared = [line for line in requirements if name_of(line) in settings.get("sources", {})]

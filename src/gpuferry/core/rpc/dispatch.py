@@ -1,4 +1,4 @@
-"""Answering calls: each runs in its own thread, and its result or error goes back to the caller."""
+"""Answers calls: each runs in its own thread, and its result or error goes back to the caller."""
 
 from __future__ import annotations
 

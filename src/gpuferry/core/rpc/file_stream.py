@@ -1,4 +1,4 @@
-"""Sending and receiving files on a channel, from an offset, so that a transfer can be resumed.
+"""Sends and receives files on a channel, from an offset, so that a transfer can be resumed.
 
 Each file is a header message with an `offset`, the bytes from there on, and a trailer message.
 Among the bytes, a `copy` message stands for a range of an earlier version that the receiver has.

@@ -1,4 +1,4 @@
-"""Forwarding a call to another agent, or its bytes to a socket."""
+"""Forwards a call to another agent, or its bytes to a socket."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 from gpuferry.core.rpc.protocol import Channel, Connection
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.files import CHUNK_BYTES
+from gpuferry.core.system.threads import in_background
 
 
 def relay(channel: Channel, onward: Connection, operation: str, **arguments: Any) -> Any:
@@ -23,7 +24,7 @@ def relay(channel: Channel, onward: Connection, operation: str, **arguments: Any
             except FerryError as error:
                 inner.abort(error)
 
-        threading.Thread(target=pass_in, daemon=True).start()
+        in_background(pass_in)
         _copy(inner, channel)
         return inner.result()
 

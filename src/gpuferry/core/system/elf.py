@@ -1,4 +1,4 @@
-"""Reading from an ELF file which libraries it links, and by which name others link it."""
+"""Reads from an ELF file which libraries it links, and by which name others link it."""
 
 from __future__ import annotations
 

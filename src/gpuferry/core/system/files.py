@@ -63,6 +63,11 @@ def opened_folder(path: str) -> Iterator[int]:
         os.close(descriptor)
 
 
+def refresh_nfs_cache(folder: Path) -> None:
+    """List the folder, which makes NFS forget that it did not find a name there."""
+    names_in(folder)
+
+
 def read_small(path: str, size: int) -> bytes:
     """Read up to `size` bytes in three system calls, less than half of what `open` takes."""
     descriptor = os.open(path, os.O_RDONLY)

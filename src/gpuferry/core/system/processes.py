@@ -1,4 +1,4 @@
-"""Naming, finding and signalling processes, safely against reused ids and shared homes."""
+"""Names, finds and signals processes, safely against reused ids and shared homes."""
 
 from __future__ import annotations
 

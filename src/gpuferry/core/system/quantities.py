@@ -1,4 +1,4 @@
-"""Formatting byte counts, durations, plurals and long lists for messages."""
+"""Formats byte counts, durations, plurals and long lists for messages."""
 
 from __future__ import annotations
 

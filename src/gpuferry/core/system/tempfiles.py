@@ -22,6 +22,19 @@ def name_for(path: Path) -> Path:
     return path.with_name(f".{path.name[:48]}.{owner}-{os.urandom(6).hex()}.tmp")
 
 
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a name to write to. That file replaces `path` if the block succeeds, and else goes."""
+    temporary = name_for(path)
+    try:
+        yield temporary
+        temporary.replace(path)
+    except BaseException:
+        with suppress(OSError):
+            temporary.unlink()
+        raise
+
+
 def is_temporary(name: str) -> bool:
     return name.endswith(".tmp") and bool(_NAME.fullmatch(name))
 

@@ -1,4 +1,4 @@
-"""What an agent knows of itself: its host's name, its files, and how to start another copy."""
+"""Tells an agent its host's name, where its files are, and how to start another copy of itself."""
 
 from __future__ import annotations
 

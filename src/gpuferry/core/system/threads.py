@@ -1,4 +1,4 @@
-"""Running functions in threads. Only a `BeforeExit` keeps its process from ending."""
+"""Runs functions in threads. Only a `BeforeExit` keeps its process from ending."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Fetching a job's outputs and its record to the user's machine."""
+"""Fetches a job's outputs and its record to the user's machine."""

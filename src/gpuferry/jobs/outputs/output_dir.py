@@ -137,10 +137,9 @@ class OutputDir:
         except IsADirectoryError:
             raise FerryError(f"{target} is a folder here") from None
         except OSError:  # a mount point lies between them
-            temporary = tempfiles.name_for(Path(target))
-            files.copy_file(staged, temporary, entry.size, 0o600, entry.mtime_ns)
-            files.sync(temporary)
-            os.replace(temporary, target)
+            with tempfiles.replacing(Path(target)) as temporary:
+                files.copy_file(staged, temporary, entry.size, 0o600, entry.mtime_ns)
+                files.sync(temporary)
             os.unlink(staged)
         self._touched.add(path.rpartition("/")[0])
         self._note(path, entry, ctime_ns, _stamp(target, entry))
@@ -266,6 +265,5 @@ def _stamp(file: str, entry: Entry) -> os.stat_result:
 
 
 def replace_link(link: Path, leads_to: str) -> None:
-    temporary = tempfiles.name_for(link)
-    temporary.symlink_to(leads_to)
-    os.replace(temporary, link)
+    with tempfiles.replacing(link) as temporary:
+        temporary.symlink_to(leads_to)

@@ -151,12 +151,8 @@ def _write_view(folder: Path, job: KnownJob, rows: list[TrialReport]) -> None:
     if job.is_sweep:
         ranked = trials.ranked(rows, trials.metric_of(job.report, None))
         view["results"] = list(map(views.trial_as_json, ranked))
-    temporary = tempfiles.name_for(folder / "job.json")
-    try:
+    with tempfiles.replacing(folder / "job.json") as temporary:
         temporary.write_text(json.dumps(view, indent=2) + "\n")
-        temporary.replace(folder / "job.json")
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def _fetch_logs(agent: AgentClient, job: KnownJob, folder: Path) -> JobReport:

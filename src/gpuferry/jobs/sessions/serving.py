@@ -1,4 +1,4 @@
-"""Starts a job that serves a client, and stays connected to it through lost connections."""
+"""Starts a shell, notebook or worker as a job, and keeps the client connected to it."""
 
 import io
 import math
@@ -114,7 +114,7 @@ class Session:
         in_background(keep_up)
         return wire
 
-    def visit(self) -> str:
+    def start_shell(self) -> str:
         """Start a shell beside the job's program, and return the name of its service."""
         name = f"shell-{os.urandom(4).hex()}"
         self.backend.agent.start_shell(self.job.id, name)
@@ -189,4 +189,4 @@ class _ChannelSocket:
         return b""
 
     def shutdown(self, _: int) -> None:
-        self._channel.abort(FerryError("the wire has let go"))
+        self._channel.abort(FerryError("the client has closed its connection to the service"))

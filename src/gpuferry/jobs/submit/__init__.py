@@ -1,1 +1,1 @@
-"""Getting a job onto its target: packing files, choosing hosts, and submitting."""
+"""Gets a job onto its target: packs files, chooses hosts, and submits."""

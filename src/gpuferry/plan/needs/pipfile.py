@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from gpuferry.core.model.indexes import Index
+from gpuferry.core.model.package_indexes import Index
 from gpuferry.core.model.package_names import canonical, name_of
 from gpuferry.core.system.errors import UsageError
 from gpuferry.core.system.records import Json

@@ -1,4 +1,4 @@
-"""Answers which versions the user's requirements allow, as far as planning has to know."""
+"""Checks framework builds and Python versions against the user's requirements."""
 
 import re
 from collections.abc import Sequence
@@ -50,7 +50,7 @@ class Requested:
         return SpecifierSet(",".join(str(requirement.specifier) for requirement in found))
 
     def packages_requiring_newer(self, framework: str) -> Sequence[str]:
-        """Return the packages among which a pin rules out the framework's older releases."""
+        """Return the packages that require the framework, if they rule out its older releases."""
         return next((r.via for r in self._resolved if r.name == framework and r.above), ())
 
     def extras(self, name: str) -> set[str]:
@@ -136,7 +136,7 @@ def allows_python(wanted: str | None, minor: int) -> bool:
 
 
 def overlap(one: SpecifierSet, other: SpecifierSet) -> bool:
-    """Say whether some version meets both. If one does, one at or just past a bound does."""
+    """Say whether some version meets both, by trying those at and just above each bound."""
     both = one & other
     bounds = [clause.version.removesuffix(".*") for clause in both]
     nearby = [f"{bound}{tail}" for bound in bounds for tail in ("", ".1", ".99")]

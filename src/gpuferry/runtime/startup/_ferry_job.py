@@ -1,4 +1,4 @@
-"""Sets up an interpreter inside a job: keeps it on its leased GPUs, and protects its log."""
+"""Keeps a job's Python on its leased GPUs, and running when the disk under its log is full."""
 
 import errno
 import os

@@ -1,4 +1,4 @@
-"""Writing the tasks' output on the coordinator's machine: one log per task, and one merged."""
+"""Writes the tasks' output on the coordinator's machine: one log per task, and one merged."""
 
 from __future__ import annotations
 

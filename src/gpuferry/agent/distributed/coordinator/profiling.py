@@ -1,4 +1,4 @@
-"""Collecting traces for `ferry profile`. Requests travel in files, so no profiler opens a port."""
+"""Collects traces for `ferry profile`. Requests travel in files, so no profiler opens a port."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Asking this machine's Ignite node where a cache's partitions are."""
+"""Asks this machine's Ignite node where a cache's partitions are."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
-"""Copying the chief's outputs into another task's working copy, so that both find one checkpoint.
+"""Copies the chief's outputs into another task's working copy, so that both find one checkpoint.
 
-They count as borrowed, not as that task's outputs. What they displace is set aside, and is fetched.
+The copies are not that task's outputs. Its own files in their places are set aside, and fetched.
 """
 
 from __future__ import annotations
@@ -67,7 +67,7 @@ def receive(
     attempt: int | None,
     on_arrival: Callable[[Path], None] | None,
 ) -> None:
-    """Take in the chief's files. With no `attempt` the task may be running, and keeps its own."""
+    """Take in the chief's files. With no `attempt` the task may be running, so its own stay."""
     locate, make_place, borrowed = task.task.locate, task.task.make_place, task.task.borrowed()
     own = {
         path
@@ -146,13 +146,9 @@ def _make_unless_file(task: Task, path: str, entry: Entry, borrowed: Tree) -> No
 
 
 def _receive_file(target: Path, mode: int, receiver: FileReceiver) -> Entry:
-    temporary = tempfiles.name_for(target)
-    try:
+    with tempfiles.replacing(target) as temporary:
         write_chunks(temporary, receiver.chunks())
         temporary.chmod(mode & 0o777)
         os.utime(temporary, ns=(receiver.trailer["mtime_ns"],) * 2)
         info = temporary.stat()
-        temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)
     return Entry(tree.FILE, mode, info.st_size, info.st_mtime_ns)

@@ -1,4 +1,4 @@
-"""Choosing the Keras that a script gets under a distribution strategy."""
+"""Chooses the Keras that a script gets under a distribution strategy."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""Running one task of a distributed job, by the orders that its node leaves in a folder.
+"""Runs one task of a distributed job, by the orders that its node leaves in a folder.
 
-attempts/K/order.json     the node: who the task is; it then gets ready, and reads `queued`
-attempts/K/wiring.json    the node, once all are ready: the task starts
+attempts/K/order.json     its attempt, GPUs and variables; it prepares, and then reports `queued`
+attempts/K/wiring.json    the cluster's addresses, once all tasks are ready; it then starts
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ class _TaskAllocation(Allocation):
         self._node_lock = Job.open(job.root, job.id.partition(":")[0]).task.supervisor
         self._patience_s = peers.silence_s(job)
         self._node_seen_at = time.monotonic()
-        signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm's is for the task
+        signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm means it for the task's script
         if self._topology.runs_servers and job.task.role not in (CHIEF, EVALUATOR):
             job.plan = job.plan._replace(command=_SERVER, in_python=True)
 

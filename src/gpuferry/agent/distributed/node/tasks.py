@@ -1,4 +1,4 @@
-"""Starting, stopping and reporting on the tasks of one node."""
+"""Starts, stops and reports on the tasks of one node."""
 
 from __future__ import annotations
 
@@ -93,9 +93,8 @@ class Tasks:
         folder = self[name].task.last_attempt().path
         for part, value in (("cluster", spec.cluster), ("shards", spec.shards)):
             if value is not None:
-                temporary = tempfiles.name_for(folder / part)
-                temporary.write_text(json.dumps(value))
-                temporary.replace(folder / f"{part}.json")
+                with tempfiles.replacing(folder / f"{part}.json") as temporary:
+                    temporary.write_text(json.dumps(value))
         records.write(_wiring_of(self[name]), spec._asdict())
         self[name].wake_runner()
 

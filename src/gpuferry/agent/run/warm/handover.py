@@ -1,4 +1,4 @@
-"""Turning a fork of a warmer into a job's attempt.
+"""Turns a fork of a warmer into a job's attempt.
 
 The fork forks the job, which waits at a gate, and then replaces itself with the usual shim. So a
 warm job has the same parent as any other, and runs only once the shim has claimed the attempt.

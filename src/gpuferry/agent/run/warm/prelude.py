@@ -1,4 +1,4 @@
-"""Finding the imports that a warmer can do ahead: those before a script's first side effect.
+"""Finds the imports that a warmer can do ahead: those before a script's first side effect.
 
 The script is read and never run. What is not known to be harmless counts as harmful.
 """

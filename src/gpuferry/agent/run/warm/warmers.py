@@ -1,4 +1,4 @@
-"""Finding or starting a warmer: a process that has imported a job's framework and can fork it.
+"""Finds or starts a warmer: a process that has imported a job's framework and can fork it.
 
 A warmer suits a job only if all that its imports may have depended on is unchanged: the variables,
 the process's settings and the files that were read. These are its conditions.

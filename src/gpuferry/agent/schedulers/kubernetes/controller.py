@@ -1,4 +1,4 @@
-"""Judging Kubernetes jobs from the holder, by their pods' heartbeats and clients' observations."""
+"""Finds a Kubernetes job's status in the holder, from pods' heartbeats and what clients saw."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Copying changed files between a pod and the holder, in rounds.
+"""Copies changed files between a pod and the holder, in rounds.
 
 A round takes effect only once it has arrived whole. A file that is being written waits for a
 later round, unless it is a log, so half a checkpoint is never copied.

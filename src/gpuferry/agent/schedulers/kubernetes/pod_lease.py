@@ -1,6 +1,6 @@
-"""The lease on one index of a job. Kubernetes can start a second pod while the first runs.
+"""Lets one pod at a time run each index of an Indexed Job, since Kubernetes can start a second.
 
-pods/INDEX/N        the Nth pod to have it; the file's time is its heartbeat
+pods/INDEX/N        the Nth pod's name and address (`door`); the file's time is its heartbeat
 pods/INDEX/N.left   that pod has stopped, or has been given up, and may write no more
 """
 
@@ -29,7 +29,7 @@ class PodRecord(NamedTuple):
     number: int = 0
     heard: float = 0
     left: float | None = None
-    is_cut_short: bool = False
+    is_cut_short: bool = False  # it left or fell silent before its work was done
 
 
 class PodLease:

@@ -1,4 +1,4 @@
-"""Deciding whether the holder pod is still needed, and tidying up after an earlier one."""
+"""Decides whether the holder pod is still needed, and tidies up after an earlier one."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from gpuferry.core.model import kubernetes
 from gpuferry.core.system import files, tempfiles
 from gpuferry.core.system.processes import Process
 
-_RETIRED = Path("/dev/shm/ferry-retired")  # which goes with the pod
+_RETIRED = Path("/dev/shm/ferry-retired")  # in memory, so the mark vanishes with the pod
 _REMOVAL_S = 60  # after which the client that retired it is taken to have been killed
 
 

@@ -1,4 +1,4 @@
-"""Where a pod's job has its folder: on a volume that the pod has mounted, or with the holder."""
+"""Gives a pod its job's folder: on a mounted volume, or as a copy that goes to the holder."""
 
 from __future__ import annotations
 

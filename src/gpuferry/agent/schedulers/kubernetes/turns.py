@@ -1,4 +1,4 @@
-"""Waiting for a pipeline step's turn where the job folders are: in the holder, or on the volume."""
+"""Waits for a pipeline step's turn where the job folders are: in the holder, or on the volume."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Running a job inside a Slurm allocation, where Slurm chooses the GPUs and can end the job."""
+"""Runs a job inside a Slurm allocation, where Slurm chooses the GPUs and can end the job."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Running Slurm's programs, and telling a refusal from a controller that is not there."""
+"""Runs Slurm's programs, and tells a refusal from a controller that is not there."""
 
 from __future__ import annotations
 

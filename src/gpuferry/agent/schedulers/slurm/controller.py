@@ -1,4 +1,4 @@
-"""Judging Slurm jobs from the login node. Slurm's state overrides the job folder's."""
+"""Finds a Slurm job's status from the login node. Slurm's state overrides the job folder's."""
 
 from __future__ import annotations
 
@@ -216,7 +216,7 @@ class SlurmJobController(JobController):
         self, job: Job, submission: Submission, slurm_job: SlurmJob, entry: Entry | None
     ) -> Status:
         """Retry or end a job that Slurm is done with, whose supervisor recorded no end."""
-        files.names_in(job.task.path)  # which makes NFS look anew
+        files.refresh_nfs_cache(job.task.path)
         if not ((status := job.task.status()).is_active and submission.is_latest()):
             return status
         if entry is None:

@@ -1,4 +1,4 @@
-"""Starting an agent inside a running allocation, to carry keys and connections to the job."""
+"""Starts an agent inside a running allocation, to carry keys and connections to the job."""
 
 from __future__ import annotations
 

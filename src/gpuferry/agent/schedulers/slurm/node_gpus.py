@@ -1,4 +1,4 @@
-"""Finding the GPUs that Slurm has given a job on this node."""
+"""Finds the GPUs that Slurm has given a job on this node."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Starting a distributed job's nodes under Slurm, all in one job step.
+"""Starts a distributed job's nodes under Slurm, all in one job step.
 
 Each node that an elastic job can do without at first is a Slurm job of its own.
 """
@@ -102,7 +102,7 @@ def _cancel_elastic_jobs(job: Job) -> None:
 def be_node(root: str, job_id: str, token: str, first: str) -> None:
     this_agent.set_host_name(os.environ["SLURMD_NODENAME"])
     whole = Job.open(Root(Path(root)), job_id)
-    files.names_in(whole.path)  # which makes NFS look anew
+    files.refresh_nfs_cache(whole.path)
     wanted = (records.read(whole.path / "nodes.json") or {}).get("token")
     if token != wanted or not whole.status().is_active:
         return

@@ -1,4 +1,4 @@
-"""What Slurm says of the user's jobs: one query for all of them, shared by every agent here."""
+"""Asks Slurm about all the user's jobs in one query, which every agent on the login node shares."""
 
 from __future__ import annotations
 

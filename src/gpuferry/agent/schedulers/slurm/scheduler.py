@@ -49,7 +49,8 @@ class Slurm(Scheduler):
     def on_survey(self, _: Channel) -> Json:
         from gpuferry.agent.schedulers.slurm import survey
 
-        found: Json = records.to_json(survey.take(self._root, self.controller.site.name()))
+        cluster = self.controller.site.name()
+        found: Json = records.to_json(survey.user_resources(self._root, cluster))
         return found
 
     def on_verdict(self, _: Channel, options: list[str]) -> Json:

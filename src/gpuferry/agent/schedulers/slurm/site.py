@@ -1,4 +1,4 @@
-"""What a Slurm cluster has: its partitions, nodes and GPUs."""
+"""Reads a Slurm cluster's partitions, nodes and GPUs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Preparing a job on the login node: its working copy, its environment, and the call of sbatch."""
+"""Prepares a job on the login node: its working copy, its environment, and the call of sbatch."""
 
 from __future__ import annotations
 
@@ -162,9 +162,8 @@ def submit_once(
             pause(_SETTLING_S)
             _recover(job, submission)
     if not submission.slurm_job():
-        script = tempfiles.name_for(job.path / "batch.sh")
-        script.write_text(batch.script, errors="surrogateescape")
-        script = script.replace(job.path / "batch.sh")
+        with tempfiles.replacing(script := job.path / "batch.sh") as temporary:
+            temporary.write_text(batch.script, errors="surrogateescape")
         # On the command line too, or the user's SBATCH_* variables would win over them.
         options = [*batch.options, *extra]
         # With `afterok`, a step would die of an earlier one's being submitted anew for a retry.

@@ -22,7 +22,7 @@ _FOLDER_VARIABLES = ("HOME", "WORK", "PROJECT", "SCRATCH", "PSCRATCH", "MYSCRATC
 _USUAL_PARENTS = ("/work", "/scratch", "/scratch/users", "/scratch/gpfs")
 
 
-def take(root: Root, cluster: str) -> UserResources:
+def user_resources(root: Root, cluster: str) -> UserResources:
     user = pwd.getpwuid(os.getuid()).pw_name
     folders = {root.path: root.path}
     for parent in _own_folders(user):

@@ -1,4 +1,4 @@
-"""Running a node of a distributed job inside a task of Spark's barrier stage."""
+"""Runs a node of a distributed job inside a task of Spark's barrier stage."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def be_node(
         os.environ[shards.STAGED] = staged
     this_agent.set_host_name(os.uname().nodename)
     whole = Job.open(Root(Path(root)), job_id)
-    files.names_in(whole.path)  # which makes NFS look anew
+    files.refresh_nfs_cache(whole.path)
     if not (Driver(whole).has_token(token) and whole.status().is_active):
         return
     node = make_node(whole, int(number))
@@ -35,7 +35,7 @@ def be_node(
     find_gpus = partial(node_facts.given_gpus, node, devices.split(","))
     watchdog_pid = os.fork() or run_watchdog(node.root, lambda: serve_node(node, find_gpus))
     while watchdog_pid not in processes.reap_children()[0]:
-        if select.select([0], [], [], _TICK_S)[0]:  # the task is gone, and its GPUs with it
+        if select.select([0], [], [], _TICK_S)[0]:  # stdin has closed: Spark has ended its task
             _stop(node)
             os.waitpid(watchdog_pid, 0)
             return

@@ -1,4 +1,4 @@
-"""Telling uv where a site keeps its packages, which sites tell only to pip and to login shells."""
+"""Passes a site's package mirror and proxy on to uv, from pip's settings and the login shell."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What Linux knows of the GPUs, beside their driver: their processes, memory and PCI devices."""
+"""Reads from /proc and /sys what the driver does not say: process names, memory, PCI devices."""
 
 from __future__ import annotations
 

@@ -1,9 +1,10 @@
-"""Decides in which order uv asks the indexes of a requirements file, and how it chooses.
+"""Orders the package indexes of a requirements file, and picks uv's index strategy.
 
 pip takes the highest version on any index, so whoever publishes a private package's name on PyPI
 gets their code run. Ferry asks private indexes first, and keeps a name to the first that has it.
 The vendors' indexes, which are PyTorch's and NVIDIA's, take no stranger's packages. They do hold
-old copies of common ones, which must not hide newer ones.
+old copies of common ones, which must not hide newer ones. So beside one of those, a name comes
+from the first index that has a version which fits.
 """
 
 from __future__ import annotations
@@ -74,7 +75,7 @@ class Indexes:
         return "unsafe-first-match" if has_old_copies else "first-index"
 
     @property
-    def static_ones(self) -> list[str]:
+    def bucket_addresses(self) -> list[str]:
         """The addresses at which a 403 means a missing name, as it does in a storage bucket."""
         if self.strategy != "first-index":  # the others pass over any error
             return []
@@ -83,11 +84,13 @@ class Indexes:
     @property
     def last(self) -> Index | None:
         """The index that takes the place of the host's usual one, if the file has a main one."""
-        asked = [index for index in self._all if index.address not in self.static_ones]
+        asked = [index for index in self._all if index.address not in self.bucket_addresses]
         return asked[-1] if self._main and asked else None
 
     def as_lines(self) -> list[str]:
         """Return the option lines in uv's order, which is to ask the main index last."""
-        addresses = [index.address for index in self._all if index.address not in self.static_ones]
+        addresses = [
+            index.address for index in self._all if index.address not in self.bucket_addresses
+        ]
         last = [f"{_MAIN} {addresses.pop()}"] if self.last else []
         return [*(f"{_EXTRA} {address}" for address in addresses), *last, *self._other_options]

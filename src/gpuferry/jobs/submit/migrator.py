@@ -1,22 +1,20 @@
-"""Follows an attached job on a pool, and moves it from its queue to a host that frees first."""
+"""Moves a job that waits on one host of a pool to whichever host frees first."""
 
-import signal
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
-from threading import Thread
+from contextlib import ExitStack
 
 from gpuferry import backends
 from gpuferry.backends.base import Backend
-from gpuferry.cli.attended import Detached, attend, detach, handling, say_detached
-from gpuferry.cli.output import reporter
 from gpuferry.core.model.plan import Console
-from gpuferry.core.model.state import KILL, WAITING_STATES, State
+from gpuferry.core.model.state import WAITING_STATES, State
 from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.threads import in_background
 from gpuferry.jobs import index, migration
 from gpuferry.jobs.follow import Follower
 from gpuferry.jobs.index import KnownJob
+from gpuferry.jobs.reporter import Reporter
 from gpuferry.jobs.submit import pools
 from gpuferry.jobs.submit.pools import Offer
 
@@ -25,28 +23,7 @@ _SETTLING_PAUSE_S = 2
 _LONGEST_SEARCH_PAUSE_S = 10
 
 
-def attend_on_pool(
-    backend: Backend, job: KnownJob, console: Console, offers: Sequence[Offer]
-) -> int:
-    """Follow a job that is on the first offer's host, and return ferry's exit status."""
-    with ExitStack() as links:
-        migrator = _Migrator(backend, job, console, offers, links)
-        with handling((signal.SIGQUIT, signal.SIGTERM), detach):
-            try:
-                migrator.until_started()
-            except Detached as leaving:
-                say_detached(migrator.job_after_any_move())
-                return leaving.exit_status
-            except KeyboardInterrupt:
-                job = migrator.job_after_any_move()
-                with suppress(FerryError), backends.connect(job.target) as its_host:
-                    its_host.cancel(job.id, KILL)
-                raise
-        options = offers[0].spec.options
-        return attend(migrator.backend, migrator.job, console, options, migrator.notes.note_count)
-
-
-class _Migrator:
+class Migrator:
     """Watches a queued job, and moves it whenever another host could start it now."""
 
     def __init__(
@@ -56,10 +33,12 @@ class _Migrator:
         console: Console,
         offers: Sequence[Offer],
         links: ExitStack,
+        reporter: Reporter,
     ) -> None:
+        self._reporter = reporter
         self.backend = backend
         self.job = job
-        self.notes = Follower(backend.agent, job.id, {}, reporter)
+        self.notes = Follower(backend.agent, job.id, {}, self._reporter)
         self._console = console
         self._offers = list(offers)
         self._links = links
@@ -74,7 +53,7 @@ class _Migrator:
             waited_s = time.monotonic() - began
             if report.state == State.QUEUED:
                 if said != (said := f"on {self.job.target.name}, {report.reason}"):
-                    reporter.say(said)
+                    self._reporter.say(said)
                 search = search or self._search(min(waited_s / 20, _LONGEST_SEARCH_PAUSE_S))
             if search and search.done():
                 if offer := search.result():
@@ -84,7 +63,7 @@ class _Migrator:
 
     def job_after_any_move(self) -> KnownJob:
         """Return the job that is to run, when a key has interrupted what may have been a move."""
-        return migration.try_to_settle(index.load(self.job.id) or self.job, reporter)
+        return migration.try_to_settle(index.load(self.job.id) or self.job, self._reporter)
 
     def _search(self, pause_s: float) -> "Future[Offer | None]":
         """Look for a free host in a thread, so that one that hangs cannot hide the job's start."""
@@ -95,18 +74,18 @@ class _Migrator:
             time.sleep(pause_s)
             found.set_result(pools.free_among(others))
 
-        Thread(target=look, daemon=True).start()
+        in_background(look)
         return found
 
     def _move_to(self, offer: Offer) -> None:
         name = offer.spec.target.name
         with migration.in_progress(self.job):
             try:
-                pools.move(self.job, self.backend.agent, offer, self._console, reporter)
+                pools.move(self.job, self.backend.agent, offer, self._console, self._reporter)
             except migration.AlreadyStarted:
                 pass
             except FerryError as error:
-                reporter.warn(f"moving the job to {name} failed: {error.message}")
+                self._reporter.warn(f"moving the job to {name} failed: {error.message}")
                 self._offers = [each for each in self._offers if each.spec.target.name != name]
             self._settle_move()
 
@@ -117,12 +96,14 @@ class _Migrator:
                 settled = migration.settle(index.load(self.job.id) or self.job)
                 break
             except FerryError as error:
-                reporter.warn(f"the job is held until its move can be settled: {error.message}")
+                self._reporter.warn(
+                    f"the job is held until its move can be settled: {error.message}"
+                )
                 time.sleep(_SETTLING_PAUSE_S)
         if settled.id != self.job.id:
-            reporter.say(
+            self._reporter.say(
                 f"{settled.target.name} has come free first; the job is now {settled.id} there"
             )
             self.backend = self._links.enter_context(backends.connect(settled.target))
-            self.notes = Follower(self.backend.agent, settled.id, {}, reporter)
+            self.notes = Follower(self.backend.agent, settled.id, {}, self._reporter)
         self.job = settled

@@ -6,7 +6,9 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING
 
+from gpuferry import backends
 from gpuferry.backends.base import Backend
 from gpuferry.cli.output import reporter, standard_streams
 from gpuferry.core.model.plan import Console
@@ -19,6 +21,9 @@ from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import prefetching
 from gpuferry.jobs.terminal import InputForwarder
 from gpuferry.plan.options import Options
+
+if TYPE_CHECKING:
+    from gpuferry.jobs.submit.pools import Offer
 
 
 class Detached(BaseException):
@@ -88,6 +93,29 @@ def attend(
     return results.present(ending.conclude(agent, ended, options, reporter), options)
 
 
+def attend_on_pool(
+    backend: Backend, job: KnownJob, console: Console, offers: "Sequence[Offer]"
+) -> int:
+    """Follow a job that is on the first offer's host, and return ferry's exit status."""
+    from gpuferry.jobs.submit.migrator import Migrator
+
+    with ExitStack() as links:
+        migrator = Migrator(backend, job, console, offers, links, reporter)
+        with handling((signal.SIGQUIT, signal.SIGTERM), detach):
+            try:
+                migrator.until_started()
+            except Detached as leaving:
+                say_detached(migrator.job_after_any_move())
+                return leaving.exit_status
+            except KeyboardInterrupt:
+                job = migrator.job_after_any_move()
+                with suppress(FerryError), backends.connect(job.target) as its_host:
+                    its_host.cancel(job.id, KILL)
+                raise
+        options = offers[0].spec.options
+        return attend(migrator.backend, migrator.job, console, options, migrator.notes.note_count)
+
+
 def attend_parts(sweep: KnownJob, options: Options) -> int:
     """Follow all parts of a sweep on a pool to their end, and return ferry's exit status."""
     from gpuferry.cli import results
@@ -121,7 +149,7 @@ def signals_go_to(jobs: Sequence[tuple[Backend, KnownJob]]) -> Iterator[threadin
     def on_signal(number: int, _: object) -> None:
         if number == signal.SIGINT and escalation:
             # In a thread, since the interrupted code may hold the link's locks.
-            threading.Thread(target=send, args=(escalation.pop(0),), daemon=True).start()
+            in_background(send, escalation.pop(0))
         else:
             detach(number)
 
