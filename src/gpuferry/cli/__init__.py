@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from gpuferry.core.system.errors import NOT_ON_WINDOWS
 
-# Imports make many objects and no garbage; the usual 700 would spend a launch's time looking.
+# Imports make many objects and no garbage, so collecting after the usual 700 would slow a launch.
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
@@ -36,7 +36,7 @@ def main() -> None:
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with suppress(OSError):
             stream.flush()
-    # Threads that wait on ssh or on the terminal are not worth waiting for.
+    # Exit at once, without joining the threads that are blocked on ssh or on the terminal.
     os._exit(status)
 
 

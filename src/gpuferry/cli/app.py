@@ -12,7 +12,7 @@ from gpuferry.core.system.errors import UsageError
 from gpuferry.core.system.threads import BeforeExit
 from gpuferry.version import __version__
 
-# By heading of `--help`, each command's module, which is imported only when it is needed.
+# Each command's module, under the command's heading in `--help`. Modules are imported on demand.
 _SECTIONS = {
     "Starting jobs": {
         "run": "run",
@@ -100,7 +100,8 @@ class _LazyGroup(click.Group):
 
 def _load(name: str) -> click.Command:
     command: click.Command = getattr(import_module(f"gpuferry.cli.{_COMMANDS[name]}"), name)
-    command.short_help = command.get_short_help_str(limit=200)  # wrapped, not cut
+    # Set the whole sentence, so that click wraps it instead of cutting it short.
+    command.short_help = command.get_short_help_str(limit=200)
     return command
 
 
@@ -125,8 +126,8 @@ def run_command(arguments: Sequence[str]) -> int:
         return error.exit_code
     except click.Abort:
         raise KeyboardInterrupt from None
-    except SystemExit as stop:  # after completing a word, or on a closed pipe
+    except SystemExit as stop:  # click exits after shell completion, and on a closed pipe
         return int(stop.code or 0)
     finally:
-        with suppress(KeyboardInterrupt):  # the command's outcome stands
+        with suppress(KeyboardInterrupt):  # a Ctrl-C this late must not change the exit status
             BeforeExit.join_all()

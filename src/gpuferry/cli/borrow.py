@@ -79,7 +79,7 @@ def _active_python() -> str:
 
 
 def _pass_signals(loan: broker.Broker, child: "subprocess.Popen[bytes]") -> None:
-    """Pass TERM to the script, and Ctrl-C to the loan. The terminal tells the script itself."""
+    """Pass TERM to the script, and Ctrl-C to the loan. The script gets Ctrl-C from the terminal."""
     presses = [-float("inf")]
 
     def on_ctrl_c(*_: object) -> None:

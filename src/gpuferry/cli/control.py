@@ -144,7 +144,7 @@ def pull(
 
 
 def _check_matches(globs: Sequence[str], pulled: Pulled, job: KnownJob) -> None:
-    """Warn of the globs that match no output, or raise if they have left the pull empty."""
+    """Warn of the globs that match no output. Raise instead if the pull has found nothing."""
     # An exclusion matches nothing by itself, so it is named only if there is no other glob.
     inclusions = [glob for glob in globs if not glob.startswith("!")]
     if unmatched := [glob for glob in inclusions or globs if glob not in pulled.matched_globs]:

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class Detached(BaseException):
-    """The user has left the job running."""
+    """Raised when the user stops following a job and leaves it running."""
 
     def __init__(self, exit_status: int) -> None:
         self.exit_status = exit_status
@@ -154,7 +154,7 @@ def signals_go_to(jobs: Sequence[tuple[Backend, KnownJob]]) -> Iterator[threadin
             detach(number)
 
     numbers = [signal.SIGINT, signal.SIGQUIT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, it stays ignored
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores SIGHUP; keep it so
         numbers.append(signal.SIGHUP)
     with handling(numbers, on_signal):
         yield interrupted

@@ -18,7 +18,7 @@ from gpuferry.plan.spec import chosen_target
 @parameters.json_option
 def gpus(on: str | None, as_json: bool, **_: bool) -> int:
     """Show who uses which GPU. --on can name several hosts: gpu4,gpu6."""
-    qualified: list[str] = []  # those that could not show all
+    qualified: list[str] = []  # hosts that warned that their list may be incomplete
 
     def ask(backend: Backend, target: Target) -> list[Json]:
         def qualify(words: str) -> None:

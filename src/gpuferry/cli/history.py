@@ -1,4 +1,4 @@
-"""`ferry compare`, `diff` and `code`, which tell what earlier runs were."""
+"""`ferry compare`, `diff` and `code`, which show the results and the code of earlier runs."""
 
 import csv
 import io
@@ -135,7 +135,7 @@ def code(job: str, to: Path, on: str | None, as_json: bool, **_: bool) -> None:
 
 
 def _write(sent: Code, path: str, target: Path) -> bool:
-    if os.path.lexists(target):  # this filesystem cannot tell its name from another
+    if os.path.lexists(target):  # the name collides with another, as when case is ignored
         return False
     try:
         write_chunks(target, sent.chunks(path))

@@ -73,14 +73,15 @@ def _discover(on: str) -> tuple[list[Stub], list[KnownJob]]:
 
 
 class _Listing:
-    """Holds the jobs that a host has just reported. The others are read as they are printed."""
+    """The jobs to list. Those just refreshed are in memory; the rest are loaded when printed."""
 
     def __init__(self, stubs: Sequence[Stub], fresh: Sequence[KnownJob]) -> None:
         self._fresh = {job.id: job for job in fresh}
         self.stubs = [
             stub._replace(is_active=job.is_active) if (job := self._fresh.get(stub.id)) else stub
             for stub in stubs
-            if stub.id in self._fresh or not stub.is_active  # or no host has confirmed it
+            # An active job that was not refreshed is one that no host has confirmed.
+            if stub.id in self._fresh or not stub.is_active
         ]
 
     def jobs(self, but: Container[str] = ()) -> Iterator[KnownJob]:

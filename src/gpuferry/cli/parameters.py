@@ -53,11 +53,11 @@ class WhatCommand(GroupedCommand):
     allow_interspersed_args = False
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Also note whether `--` ended the options, which click does not keep."""
+        """Parse the arguments, and record whether `--` ended the options, which click forgets."""
         words = list(args)
         rest = super().parse_args(ctx, args)
         before_what = words[: len(words) - len(ctx.params.get("what") or ())]
-        # If a word after the dashes would still be an option, they were only an option's value.
+        # If an appended `-m` would still parse as an option, `--` was only some option's value.
         ctx.params["after_dashes"] = "--" in before_what and (
             self.make_parser(ctx).parse_args([*before_what, "-m"])[0].get("what") == ("-m",)
         )
@@ -124,14 +124,14 @@ def find_job(reference: str, on: str | None) -> "KnownJob":
 
 
 def reach_job(reference: str, on: str | None) -> "KnownJob":
-    """Find a job for a command that connects to it, with a host that answers as its target."""
+    """Find a job to connect to, failing over to another of its hosts if its own is down."""
     from gpuferry.jobs import failover
 
     return failover.by_any_host(find_job(reference, on))
 
 
 def find_parts(references: Iterable[str], on: str | None) -> list["KnownJob"]:
-    """Find jobs, with each host's part in place of a sweep on a pool."""
+    """Find jobs, and expand each sweep on a pool into its parts, one for each host."""
     from gpuferry.jobs import pool_sweeps
 
     return [part for name in references for part in pool_sweeps.parts_of(find_job(name, on))]

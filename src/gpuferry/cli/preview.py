@@ -83,7 +83,7 @@ def show_preview(preview: Preview, *, as_json: bool) -> None:
 
 
 def _summarised(sizes: dict[str, int]) -> list[tuple[str, str]]:
-    """Return a row for each file, or without -v, for each top folder of a large project."""
+    """Return a row for each file. Without -v, a large project gets one for each top folder."""
     is_large = len(sizes) > _MOST_LISTED and not reporter.verbose
     groups: dict[str, list[int]] = {}
     for path, size in sorted(sizes.items()):

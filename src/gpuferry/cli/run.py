@@ -74,7 +74,7 @@ def start_again(
 
 
 def _warn_of_edits(job: "KnownJob") -> None:
-    """Say that the project has changed since the job, whose own code is what runs again."""
+    """Warn if the project has changed since the job, because the job's old code runs again."""
     from gpuferry.jobs import code_store
     from gpuferry.jobs.submit import inputs
 
@@ -89,7 +89,7 @@ def _warn_of_edits(job: "KnownJob") -> None:
 
 
 def _warn_of_changed_data(job: "KnownJob") -> None:
-    """Say that a `--data` path has changed here since the job, whose own data is used again."""
+    """Warn if a `--data` path has changed since the job, because its old data is used again."""
     from gpuferry.plan.data_sets import DataSet
 
     if not (job.project and job.options and job.data):

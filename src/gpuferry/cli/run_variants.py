@@ -55,7 +55,8 @@ def sweep(
     _check_names(planned, planned.names[len(planned.names) - len(of_the_grid) :], job)
     if draws and len(planned.rows) < draws:
         reporter.warn(f"there are only {len(planned.rows)} different points to draw")
-    if stop_early:  # in a grid's own order, each trial may beat all before it, and none is stopped
+    # Shuffle: in grid order each trial may beat all earlier ones, so that none would be stopped.
+    if stop_early:
         mixed = random.Random(seed or 0).sample(planned.rows, len(planned.rows))
         planned = planned._replace(rows=mixed)
     planned = planned._replace(

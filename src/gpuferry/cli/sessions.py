@@ -94,7 +94,8 @@ def notebook(job: str | None, here: int | None, no_browser: bool, **given: Any) 
             if job and session.has_ended.is_set():
                 return _conclude(session, options)
             raise
-        session.is_detached = True  # from here on there may be work in it, which only Ctrl-C ends
+        # From here on the session may hold the user's work, so only Ctrl-C stops it.
+        session.is_detached = True
         listener = stack.enter_context(ports.listen(lambda: session.dial()[1], here or _USUAL_PORT))
         link = f"http://127.0.0.1:{listener.getsockname()[1]}/lab?token={token}"
         try:
@@ -122,7 +123,7 @@ def notebook(job: str | None, here: int | None, no_browser: bool, **given: Any) 
 
 def _start(given: dict[str, Any], stack: ExitStack) -> tuple[Session, Options]:
     spec = serving.with_idle_limit(serving.spec_for("notebook", parameters.typed(given)))
-    # What the configuration says of a training's outputs is not meant for edits.
+    # The configured output options are meant for training runs; edits go back into the project.
     own: Json = {"to": str(spec.project), "outputs": (), "no_pull": False}
     options = spec.options._replace(**{k: v for k, v in own.items() if not given[k]})
     return stack.enter_context(serving.started(spec._replace(options=options), reporter)), options
@@ -144,7 +145,8 @@ def _sync_edits(session: Session, options: Options) -> None:
     while not session.has_ended.wait(_PAUSE_S):
         if options.no_pull:
             continue
-        with suppress(FerryError):  # the link may be down; the last pull reports what lasts
+        # The link may be down. The final pull reports any error that persists.
+        with suppress(FerryError):
             agent, job = session.backend.agent, session.job
             pulled = fetching.fetch(agent, job, WithoutBars(reporter), edits)
             conflicts = destinations.Pulled(pulled.folder, set_aside=pulled.set_aside)

@@ -61,7 +61,7 @@ def _label(job: KnownJob) -> str:
 
 
 def _catch_up(backend: Backend, job: KnownJob) -> bool:
-    """Fetch the state and then the events, so as to miss none. Return whether the job goes on."""
+    """Fetch the job's state and then its events, so as to miss none. Say whether it is active."""
     backend.link.on_trouble = reporter.say
     for report in backend.status([job.id]):
         job = index.update(job, report)

@@ -1,4 +1,4 @@
-"""`ferry top`, which shows GPUs, queues and jobs, and reads as well without colour."""
+"""`ferry top`, which shows GPUs, queues and jobs, in a layout that does not rely on colour."""
 
 import os
 import select
@@ -41,7 +41,7 @@ _LEAST_FOR_JOBS = 6
 _QUEUE_COLUMNS = {"QUEUE": 14, "#": -3, "USER": 12, "JOB": 10, "GPUS": 8, "WAITED": 0}
 _JOB_COLUMNS = {"JOB": 8, "NAME": 16, "STATE": 15, "TARGET": 10, "TIME": -7, "GPU": 0}
 
-_Cell = tuple[str, int, str]  # its text, its width (negative: to the right), its style
+_Cell = tuple[str, int, str]  # text, width (negative to align right), style
 
 
 @click.command()

@@ -1,4 +1,4 @@
-"""The client's part of `clean`: a job goes only once its record and outputs are safe here."""
+"""The client's part of `clean`: a job is removed only once its record and outputs are safe here."""
 
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -39,10 +39,10 @@ class _Seen(NamedTuple):
 
 
 def clean(target: Target, choices: Choices, reporter: Reporter) -> Json:
-    """Clean each host of the target, and return what went and what stayed."""
+    """Clean each host of the target, and return what was removed and what was kept."""
     with ConnectionPool() as connection_pool:
         hosts = {host: connection_pool[host] for host in UserConfig().members(target)}
-        # A distributed job has parts on several hosts, and goes only if all of them can.
+        # A distributed job has parts on several hosts, and is removed only if all of them can be.
         previews = _ask_each(
             hosts, reporter, {**choices._asdict(), "dry_run": True, "only_jobs": True}
         )
@@ -59,7 +59,7 @@ def clean(target: Target, choices: Choices, reporter: Reporter) -> Json:
         arguments = {**choices._asdict(), "approved": [job for job in approved if job not in kept]}
         answers = _ask_each({host: hosts[host] for host in previews}, reporter, arguments)
         for host in () if choices.dry_run or choices.only or choices.older_than_s else answers:
-            resolving.forget(hosts[host])  # as the host has forgotten its own resolutions
+            resolving.forget(hosts[host])  # a full clean also drops the host's resolutions
     accounts: list[Json] = []
     for answer in answers.values():
         kept.update({job["id"]: job["reason"] for job in answer["kept"]})
@@ -101,7 +101,7 @@ def _secure(
 ) -> dict[str, str]:
     """Fetch the jobs' records and check their outputs here. Return why any of them has to stay."""
     pull_records: dict[str, list[Path]] = {}
-    for name in files.names_in(index.pull_records()):  # a sweep's trials have one each
+    for name in files.names_in(index.pull_records()):  # each trial of a sweep has its own record
         pull_records.setdefault(name.partition(".")[0], []).append(index.pull_records() / name)
 
     def objection_to(job_id: str) -> str | None:
@@ -116,7 +116,7 @@ def _secure(
             if backend.scheduler == HOST and not choices.force:
                 _require_all_nodes(job, seen)
             if not choices.dry_run:
-                with suppress(NoSuchJob):  # this host has only a node of it
+                with suppress(NoSuchJob):  # this host may have only a node of the job
                     record.fetch(backend.agent, job)
         except FerryError as error:
             return None if choices.force else error.message
@@ -150,7 +150,7 @@ def _damaged_outputs(pull_record: Path, job_id: str) -> list[str]:
     """Return the outputs that were fetched to this machine, and of which no whole copy is left."""
     copies: dict[tuple[str, int, int], list[tuple[Path, FetchedFile]]] = {}
     for folder, path, landed in output_dir.fetched_files(pull_record):
-        if landed.digest or landed.mtime_ns:  # else it is a link
+        if landed.digest or landed.mtime_ns:  # a link has neither
             copies.setdefault((path, landed.size, landed.mtime_ns), []).append((folder, landed))
     job = index.load(job_id)
     replaced = list(runs_folder(job).glob(f"*{REPLACED}*")) if job and copies else []
@@ -163,8 +163,8 @@ def _damaged_outputs(pull_record: Path, job_id: str) -> list[str]:
 
 
 def _tidy_here(job_ids: Sequence[str]) -> None:
-    """Take the jobs off the list, and remove what killed commands have left on this machine."""
-    # In every project, since an earlier `clean` may have been killed before it came to this.
+    """Mark the jobs as cleaned in the index, and remove what killed commands have left here."""
+    # Tidy every project, since an earlier `clean` may have been killed before this step.
     listed = index.each(stub.id for stub in index.stubs(warn=lambda _: None))
     for project in {job.project for job in listed if job.project}:
         with suppress(OSError):

@@ -29,11 +29,11 @@ LARGEST_BYTES = 10**6
 _MOST_NEW_BYTES, _MOST_NEW_FILES = 20 * 10**6, 5000  # for one job
 _SOURCE_SUFFIXES = (".py", ".sh", ".ipynb", ".cu", ".cpp", ".h", ".toml", ".yaml", ".yml", ".cfg")
 
-Read = Callable[[str], bytes | None]  # returns the content at a path, if it is to be had
+Read = Callable[[str], bytes | None]  # returns a path's content, or None if it is unavailable
 
 
 def keep(digest: str, code: Tree, supplier: Supplier) -> None:
-    """Store a tree and its small files, source first. One that has just been edited is missed."""
+    """Store a tree and its small files, source code first. Skip any file edited since hashing."""
     with suppress(OSError):
         if _path(digest).exists():
             return
@@ -67,7 +67,7 @@ class Code:
         return self._read(self.entries[path].content)
 
     def chunks(self, path: str) -> Iterator[bytes]:
-        """Yield a file's content. Raise if it is nowhere any more."""
+        """Yield a file's content. Raise if neither this machine nor the host has it."""
         digest = self.entries[path].content
         if (content := _load(digest)) is None:
             yield from transfer.from_hosts([self._host()], digest)(0)
@@ -97,7 +97,7 @@ def opened(job: KnownJob) -> Iterator[Code]:
 
 
 def fingerprint(digest: str) -> str | None:
-    """Return a hash that differs only between trees with `changed_paths`, if this one is kept."""
+    """Return a hash of a stored tree's paths and contents, without `.git`; None if not stored."""
     if not (encoded := _load(digest)):
         return None
     return files.digest_of(ascii(sorted(_contents(tree.decode(encoded)).items())).encode())
@@ -131,7 +131,8 @@ def _differences(
     path: str, before: list[str] | None, after: list[str] | None, was_there: bool, is_there: bool
 ) -> Iterator[str]:
     names = (f"a/{path}" if was_there else os.devnull, f"b/{path}" if is_there else os.devnull)
-    if before is None or after is None or before == after:  # the last, for an empty file
+    # Equal lines, as for an added or deleted empty file, would give no diff at all.
+    if before is None or after is None or before == after:
         yield "Files {} and {} differ\n".format(*names)
         return
     for line in difflib.unified_diff(before, after, *names):
@@ -184,7 +185,7 @@ def _load(digest: str) -> bytes | None:
         return zlib.decompress(path.read_bytes())
     except FileNotFoundError:
         return None
-    except zlib.error:  # a power cut came before it was on disk
+    except zlib.error:  # a power cut has left the stored file incomplete
         path.unlink(missing_ok=True)
         return None
 

@@ -74,7 +74,7 @@ def table(runs: Sequence[Run], metric: Metric | None) -> dict[str, list[list[str
 
 
 def differences(runs: Sequence[Run]) -> dict[str, dict[str, list[str | None]]]:
-    """Return, by kind and then by name, each run's value of whatever is not the same in all."""
+    """Return what differs between the runs, as `{kind: {name: [each run's value]}}`."""
     facts = {
         "inputs": _inputs([run.job for run in runs]),
         "arguments": [_arguments(run.job) for run in runs],
@@ -109,7 +109,7 @@ def _overview(run: Run) -> dict[str, str]:
 
 
 def arguments_of(command: Sequence[str]) -> dict[str, str]:
-    """Name a command's words: by the option before them, as `NAME=VALUE`, or else by position."""
+    """Map a command's options and `NAME=VALUE` words to values. Other words go under `program`."""
     values: dict[str, list[str]] = {"program": []}
     name, words = "program", list(command)
     if words[:1] in (["-m"], ["--"]):
@@ -137,7 +137,7 @@ def _inputs(jobs: Sequence[KnownJob]) -> list[dict[str, str]]:
 
 
 def _arguments(job: KnownJob) -> dict[str, str]:
-    """Return the command's arguments, and a trial's values that no argument of its name shows."""
+    """Return the command's arguments, plus any trial parameters with no argument of that name."""
     named, values = arguments_of(job.last_report.command), job.last_report.parameters or {}
     shown = {name.lstrip("-") for name in named}
     return {**{name: value for name, value in values.items() if name not in shown}, **named}

@@ -18,7 +18,7 @@ from gpuferry.plan.config import Target
 
 _Answer = TypeVar("_Answer")
 
-PATIENCE_S = 30  # and for a host whose agent has come up, the time that its driver may take
+PATIENCE_S = 30  # extended by DRIVER_TIME_LIMIT_S if a late host's agent is up
 _STRAGGLING_S = 2
 
 
@@ -56,7 +56,7 @@ def query_all(
 ) -> dict[str, _Answer | FerryError]:
     """Ask all targets in parallel, and return each one's answer or error by its address.
 
-    Once an answer `is_enough`, the rest get only a moment more.
+    Once an answer satisfies `is_enough`, the other targets get only a moment more.
     """
     arrivals: queue.SimpleQueue[tuple[str, _Answer | Exception]] = queue.SimpleQueue()
     links: dict[str, Link] = {}

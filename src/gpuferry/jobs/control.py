@@ -89,7 +89,7 @@ def _await_end(
 def ask_to_stop(
     job: KnownJob, request: str, reporter: Reporter
 ) -> tuple[list[KnownJob], list[FerryError]]:
-    """Send the request to each part of the job. Return those that got it, and the failures."""
+    """Send a stop request to each part of the job. Return the parts that got it, and the errors."""
     asked, failures = [], []
     for part in map(failover.by_any_host, pool_sweeps.parts_of(job)):
         try:
@@ -110,7 +110,7 @@ def await_stop(asked: Iterable[KnownJob], reporter: Reporter) -> list[KnownJob]:
 
 
 def pull(job: KnownJob, to: str | None, globs: Sequence[str], reporter: ConsoleReporter) -> Pulled:
-    """Fetch outputs without a limit, replacing damaged copies, and the record of an ended job."""
+    """Fetch outputs of any size, replacing damaged copies. Also fetch an ended job's record."""
     selection, parts = Selection(to, globs, verifies=True), pool_sweeps.parts_of(job)
     pulls, failures = [], list[FerryError]()
     with ConnectionPool() as hosts:

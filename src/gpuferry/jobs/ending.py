@@ -30,7 +30,7 @@ _LONG_RUN_S = 30
 
 class Conclusion(NamedTuple):
     job: KnownJob
-    exit_status: int  # ferry's own
+    exit_status: int  # of the ferry command, which may differ from the job's
     ranking: Sequence[TrialReport] = ()  # of a sweep
 
 
@@ -44,7 +44,7 @@ def conclude(
 
 
 def conclude_cleaned(job: KnownJob, options: Options, reporter: ConsoleReporter) -> Conclusion:
-    """Say how a job ended that its host no longer has, by the records that were saved here."""
+    """Report a cleaned job's outcome, from the records that were saved on this machine."""
     parts = list(map(as_gone, pool_sweeps.parts_of(job)))
     report = (whole := pool_sweeps.whole(parts)).last_report
     reporter.say(f"job {job.id} {_outcome(report)}, and has been cleaned")
@@ -84,7 +84,7 @@ def collect(agent: AgentClient, job: KnownJob, options: Options, reporter: Conso
     try:
         if report.started and not options.no_pull:
             fetch_outputs(agent, job, options, reporter)
-    except NoSuchJob:  # which takes --force, unless there was nothing left to fetch
+    except NoSuchJob:  # `clean` removes a job with unfetched outputs only under --force
         reporter.warn(f"job {job.id} was cleaned as it ended")
         return exit_status
     except FerryError as error:
@@ -171,7 +171,7 @@ def _has_run_long(report: JobReport) -> bool:
 
 
 def as_gone(job: KnownJob) -> KnownJob:
-    """Return a job that its host does not have: it was cleaned, was purged, or never arrived."""
+    """Return the job marked as gone from its host: it was cleaned or purged, or never arrived."""
     return record.as_recorded(job)._replace(is_cleaned=True).without_its_folder()
 
 

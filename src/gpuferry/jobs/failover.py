@@ -12,7 +12,7 @@ from gpuferry.plan.config import Target, UserConfig
 
 
 def by_any_host(job: KnownJob) -> KnownJob:
-    """Return the job as it can be reached now: if it is distributed, maybe on another host."""
+    """Return the job, or for a distributed job whose host is down, its other hosts' view of it."""
     if not (job.pool and job.is_distributed) or job.is_cleaned:
         return job
     with suppress(LinkLost), backends.connect(job.target) as backend:
@@ -24,7 +24,7 @@ def by_any_host(job: KnownJob) -> KnownJob:
 def from_the_others(job: KnownJob) -> KnownJob | None:
     """Return the job as its other hosts see it.
 
-    Without its folder, they can only say that they have given it up.
+    Hosts that do not share the job's folder can only report that their nodes are lost.
     """
     nodes = _nodes(job)
     others = [

@@ -62,7 +62,7 @@ class Follower:
     def __init__(
         self, agent: AgentClient, job_id: str, sinks: Mapping[str, Sink], reporter: Reporter | None
     ) -> None:
-        """`sinks` takes `stdout` and `stderr`; `reporter`, the supervisor's notes."""
+        """Send each log to its stream in `sinks`, and the supervisor's notes to `reporter`."""
         self._agent = agent
         self._job_id = job_id
         self._sinks = sinks
@@ -70,8 +70,8 @@ class Follower:
         self._half_note = b""
         self.ended_mid_line = False
         self._place: tuple[int, dict[str, int]] = (1, {})  # the attempt, and the offsets in it
-        self.note_count = 0  # of the supervisor's lines so far, over all attempts
-        self.notes_to_skip = 0  # since another follower has reported them
+        self.note_count = 0  # lines of the supervisor's notes read so far, over all attempts
+        self.notes_to_skip = 0  # lines that another follower has already reported
 
     def run(self, *, until_the_end: bool, is_patient: bool = False) -> JobReport:
         """Stream the logs, and return the host's report as of the last byte."""

@@ -1,4 +1,4 @@
-"""The client's list of jobs. The hosts hold the truth, and `ls --on` rebuilds this from them."""
+"""The client's list of jobs. The hosts are authoritative, and `ls --on` rebuilds it from them."""
 
 import os
 import re
@@ -27,19 +27,19 @@ class KnownJob(NamedTuple):
     submitted: float
     target: Target
     report: JobReport | None = None  # the latest from its host; None until it has confirmed the job
-    # Only for a job sent from here. What names local files is never taken from a host.
+    # The next three are set only for a job sent from here: no local path is taken from a host.
     project: str | None = None
     folder: str = ""
     options: Json | None = None
-    pool: Target | None = None  # whose hosts have a distributed job's nodes, or a sweep's parts
-    successor: str | None = None  # the job that it is to become on another host, if that has it
+    pool: Target | None = None  # the pool with a distributed job's nodes or a sweep's parts
+    successor: str | None = None  # during a move, the job's new id on the other host
     is_cleaned: bool = False  # its host no longer has it
-    code: str | None = None  # the tree that was sent, which `code_store` keeps
-    data: Mapping[str, str] | None = None  # the tree of each `--data` path
+    code: str | None = None  # the hash of the tree that was sent, which `code_store` keeps
+    data: Mapping[str, str] | None = None  # the hash of each `--data` path's tree
 
     @property
     def last_report(self) -> JobReport:
-        """Return the report, for a caller that cannot do without one."""
+        """Return the latest report. Raise if the host has not confirmed the job."""
         if self.report is None:
             raise FerryError(f"job {self.id} has not reached {self.target.name}")
         return self.report
@@ -65,7 +65,7 @@ class KnownJob(NamedTuple):
 
 
 class Stub(NamedTuple):
-    """Enough of a job to choose by. Ten thousand whole ones would take hundreds of megabytes."""
+    """Enough of a job to sort and filter by. 10,000 whole jobs would take hundreds of megabytes."""
 
     submitted: float
     id: str
@@ -82,7 +82,7 @@ def save(job: KnownJob) -> KnownJob:
 def update(job: KnownJob, report: JobReport) -> KnownJob:
     """Keep the host's latest report, unless the job has been taken off the list meanwhile."""
     with suppress(OSError):  # a full disk is no reason to stop
-        # The stored job keeps its target, if it was reached by another.
+        # Save `stored`, not `job`, whose target may be a host that it has failed over to.
         if (stored := load(job.id)) and stored.report != report:
             save(stored._replace(report=report))
     return job._replace(report=report)
@@ -138,7 +138,8 @@ def load(job_id: str, *, cleaned: bool = False) -> KnownJob | None:
 
 def _target(record: Json) -> Target:
     target = records.from_json(Target, record)
-    target = target._replace(address=with_namespace(target.address))  # earlier releases did not
+    # Earlier releases stored Kubernetes addresses without their namespace.
+    target = target._replace(address=with_namespace(target.address))
     if target.allowed_gpu_ids is not None:
         target = target._replace(allowed_gpu_ids=tuple(target.allowed_gpu_ids))
     target = target._replace(ignore_processes=tuple(target.ignore_processes))
@@ -193,12 +194,12 @@ def find(
         say(f"job {reference} has moved to another host, as job {move['successor']}")
         return find(move["successor"], say=say)
     project = current_project()
-    newest: dict[bool, KnownJob] = {}  # by whether it is that project's
+    newest: dict[bool, KnownJob] = {}  # keyed by whether the job is the current project's
     matches: list[KnownJob] = []
     for job in _all() if among is None else among:
         if job.report and reference == job.id:
             return job
-        if job.id != whole_id(job.id):  # found by way of its sweep, or by its whole id
+        if job.id != whole_id(job.id):  # a sweep's later parts match only by their exact id
             continue
         if job.report and reference in ("latest", job.report.name):
             is_ours = project is None or belongs_to(project, job)
@@ -245,7 +246,7 @@ def current_project() -> Path | None:
 
 
 def belongs_to(project: Path, job: KnownJob) -> bool:
-    """Say whether the job is the project's. For another computer's, the folder's name decides."""
+    """Say whether the job is the project's. One from another computer matches by folder name."""
     if job.project:
         return job.project == str(project)
     return os.path.basename((job.report and job.report.project) or "") == project.name

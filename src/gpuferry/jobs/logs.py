@@ -18,10 +18,10 @@ from gpuferry.link.client import AgentClient
 
 
 class LogWriter:
-    """Writes logs to `stdout` and `stderr`. Each line of a sweep's is marked with its trial."""
+    """Writes logs to `stdout` and `stderr`. For a sweep, each line is marked with its trial."""
 
     def __init__(self, streams: Mapping[str, Sink], reporter: Reporter, *, follow: bool) -> None:
-        """With `follow` it goes on until the job has ended, and reports the supervisor's notes."""
+        """With `follow`, write until the job has ended, and report the supervisor's notes too."""
         self._streams = streams
         self._reporter = reporter
         self._follow = follow

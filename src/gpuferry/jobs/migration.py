@@ -16,7 +16,7 @@ from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.link.client import AgentClient
 
-_PATIENCE_S = 5  # with the first host, since the successor may be running meanwhile
+_PATIENCE_S = 5  # for the first host; short, since the successor may already be running
 
 
 class AlreadyStarted(FerryError):

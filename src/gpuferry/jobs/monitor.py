@@ -26,14 +26,14 @@ from gpuferry.jobs.index import KnownJob
 from gpuferry.link.ssh import SshTransport
 from gpuferry.plan.config import LOCAL, Target, UserConfig
 
-_EVERY_S, _CLUSTER_EVERY_S = 2, 10  # a scheduler is everybody's
+_EVERY_S, _CLUSTER_EVERY_S = 2, 10  # poll a shared scheduler less often
 _LONGEST_PAUSE_S = 30
 _AFTER_A_REFUSAL_S = duration_s("refusal-pause", 180)  # since failed logins get an address banned
 _SILENT_AFTER_S = duration_s("silent-host", 8)
 _REFRESH_S = 1
 _READING_EVERY_S = _CLOSING_S = 2
 _FIRST_JOBS, _JOBS_A_TURN = 60, 500
-_RECENT_JOBS = 20  # whose targets count as the user's, configured or not
+_RECENT_JOBS = 20  # the targets of this many recent jobs are watched, configured or not
 
 
 class Host(NamedTuple):
@@ -41,9 +41,9 @@ class Host(NamedTuple):
 
     target: Target
     gpus: Sequence[Json] = ()
-    last_gpus: Sequence[Json] = ()  # the same, or if they cannot be read now, the last that were
+    last_gpus: Sequence[Json] = ()  # `gpus`, or the last good reading if they are unreadable now
     queue: Sequence[Json] = ()
-    reservations: Sequence[Json] | None = None  # None where there can be none
+    reservations: Sequence[Json] | None = None  # None if the target takes no reservations
     is_cluster: bool = False
     heard: float | None = None
     trouble: FerryError | None = None  # why all this may be out of date
@@ -55,7 +55,7 @@ class Host(NamedTuple):
 
     @property
     def is_overdue(self) -> bool:
-        """Whether its next answer is late, also if that may be only its driver's fault."""
+        """Whether the host's next answer is late, even if only because its GPU driver is slow."""
         every_s = _CLUSTER_EVERY_S if self.is_cluster else _EVERY_S
         return bool(self.heard and time.time() - self.heard > 2 * every_s + _SILENT_AFTER_S)
 
@@ -65,7 +65,7 @@ class HostPoller:
 
     def __init__(self, target: Target, unsettled_jobs: Callable[[], list[KnownJob]]) -> None:
         self.has_tried = threading.Event()
-        self.lost: dict[str, KnownJob] = {}  # which the index does not record
+        self.lost: dict[str, KnownJob] = {}  # jobs found lost, which the index may not record
         self._host = Host(target)
         self._unsettled_jobs = unsettled_jobs
         self._backend: Backend | None = None
@@ -95,7 +95,8 @@ class HostPoller:
                 backend = self._backend = self._backend or self._connect()
                 self._ask_about_jobs(backend)
                 self._has_spoken.set()
-                self._answer_due += 2 * DRIVER_TIME_LIMIT_S  # two calls read it, and it may hang
+                # Two of the next calls read the GPU driver, which may hang.
+                self._answer_due += 2 * DRIVER_TIME_LIMIT_S
                 self._host = self._read_host(backend)
             finally:
                 self._answer_due = math.inf
@@ -129,7 +130,7 @@ class HostPoller:
             host = host._replace(gpus=backend.gpus())
         except LinkLost:
             raise
-        except FerryError as error:  # its jobs can be reached all the same
+        except FerryError as error:  # the host's jobs can still be reached
             remarks.append(error.message)
         last_gpus = host.gpus or (self._host.last_gpus if remarks else ())
         return host._replace(
@@ -187,7 +188,7 @@ class Monitor:
         return list(by_address.values())
 
     def jobs(self, *, all_of_them: bool = False) -> list[KnownJob]:
-        """Return the jobs, active ones first. Without `all_of_them`, old ones come gradually."""
+        """Return the jobs, active ones first. Without `all_of_them`, old ones load gradually."""
         self._index.catch_up(None if all_of_them else _FIRST_JOBS)
         jobs = self._index.jobs
         if self._only is not None:
@@ -254,9 +255,9 @@ class _IndexCache:
 
     def __init__(self) -> None:
         self.jobs: list[KnownJob] = []  # active and then newest first
-        self.unconfirmed: list[KnownJob] = []  # by their hosts
-        self.total = 0  # also those that have not been read yet
-        self._loaded: dict[str, tuple[int, KnownJob | None]] = {}  # by file, with its time
+        self.unconfirmed: list[KnownJob] = []  # jobs that no host has confirmed
+        self.total = 0  # the number of jobs, including those not read yet
+        self._loaded: dict[str, tuple[int, KnownJob | None]] = {}  # (mtime, job) by file name
         self._reading = threading.Lock()
 
     def catch_up(self, at_most_new: int | None) -> None:
@@ -282,6 +283,6 @@ def _time_of(entry: "os.DirEntry[str]") -> int:
 
 
 def _load(name: str) -> KnownJob | None:
-    with suppress(FerryError, OSError, KeyError, TypeError):  # a later release's, or damaged
+    with suppress(FerryError, OSError, KeyError, TypeError):  # newer format, or damaged file
         return index.load(name.removesuffix(".json"))
     return None

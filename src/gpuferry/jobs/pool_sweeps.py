@@ -58,7 +58,7 @@ def _gap(parts: Sequence[KnownJob]) -> str | None:
 
 
 def whole(parts: Sequence[KnownJob]) -> KnownJob:
-    """Return the first part, with a report on them all."""
+    """Return the first part, with a report that merges those of all parts."""
     if not has_parts(parts[0]):
         return parts[0]
     reports = [part.report for part in parts if part.report]
@@ -90,7 +90,7 @@ def whole(parts: Sequence[KnownJob]) -> KnownJob:
 def folded(
     jobs: Iterable[KnownJob], mark: Callable[[KnownJob], KnownJob] = lambda part: part
 ) -> Iterator[KnownJob]:
-    """Yield the jobs, with the whole of a sweep in place of any of its parts.
+    """Yield the jobs, with the parts of each sweep on a pool merged into one job.
 
     Parts are read from the index. `mark` can bring each job and each part up to date.
     """

@@ -39,13 +39,13 @@ class ReservationRequest(NamedTuple):
 
     def request_on(self, backend: Backend, target: Target) -> GpuRequest:
         """Return the GPUs to ask that host for. Raise if it could never grant them."""
-        backend.reservations()  # which a scheduler refuses
+        backend.reservations()  # raises on a target with a scheduler, which takes no reservations
         return planner.choose_gpus(self.options, target, backend.facts())
 
     def submit(self, backend: Backend, request: GpuRequest, deadline: float | None = None) -> Json:
         """Ask for the reservation. The answer has it under `made`, or else is a refusal.
 
-        The host does not make it after `deadline`, which is by this machine's monotonic clock.
+        The host reserves nothing after `deadline`, a time on this machine's monotonic clock.
         """
         now = backend.agent.now() if self.at or deadline else 0
         return backend.agent.host.reserve(

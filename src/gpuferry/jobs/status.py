@@ -17,13 +17,13 @@ from gpuferry.jobs.reporter import Reporter
 from gpuferry.link.client import AgentClient
 from gpuferry.plan.config import Target, UserConfig
 
-_UNCONFIRMED_LASTS_S = 24 * 3600  # its upload may still be under way
-_STOPPING_S = 30  # beyond the job's grace
+_UNCONFIRMED_LASTS_S = 24 * 3600  # until then, the job's upload may still be under way
+_STOPPING_S = 30  # how long to wait for a stop, beyond the job's grace period
 _SLOW_STOP_S = 3
 
 
 def find(reference: str, reporter: Reporter, target: Target | None = None) -> KnownJob:
-    """Return the job that the user means, of those known here or of those that `target` has."""
+    """Return the job that `reference` names, from the index or else from `target` if given."""
     if target:
         cleaned = [j for j in index.each_cleaned() if (j.pool or j.target).place == target.place]
         job = index.find(reference, [*discover(target, reporter), *cleaned], reporter.say)
@@ -76,7 +76,8 @@ def trials_of(
 def discover(target: Target, reporter: Reporter) -> Iterator[KnownJob]:
     """Yield every job of the user's on a target, in no order, and add it to the index."""
     for job in _discover(target, reporter):
-        if migration.try_to_settle(job, reporter).id == job.id:  # else its successor stands for it
+        # A job that has moved is left out, since its successor stands for it.
+        if migration.try_to_settle(job, reporter).id == job.id:
             yield job
 
 
@@ -93,7 +94,7 @@ def _discover(target: Target, reporter: Reporter) -> Iterator[KnownJob]:
     by_id: dict[str, tuple[JobReport, Target]] = {}
     for address, reports in connections.answered(answers, reporter.warn).items():
         for report in reports:
-            # Hosts that share a home all see a job, and its own knows it best.
+            # Hosts that share a home all report the same job; prefer the host that runs it.
             if report.id not in by_id or address in report.hosts[:1]:
                 by_id[report.id] = report, hosts[address]
     for report, host in by_id.values():
@@ -123,7 +124,8 @@ def await_stop(job: KnownJob, say: Callable[[str], None] = lambda _: None) -> Kn
                 say(f"job {job.id} has {allowed} to save its work; cancel --kill ends it at once")
             time.sleep(delay_s)
             delay_s = min(delay_s * 1.5, 0.5)
-    return record.as_recorded(job) if job.is_active else job  # `clean` can be quicker than this
+    # `clean` may have removed the job before a poll saw it end, but has then saved its record.
+    return record.as_recorded(job) if job.is_active else job
 
 
 def _ask(jobs: list[KnownJob], reporter: Reporter) -> list[KnownJob]:

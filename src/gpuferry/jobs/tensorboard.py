@@ -31,7 +31,7 @@ def serving(
     ]
     command = [*_program(first, reporter), *options, *([f"--port={port}"] if port else [])]
     variables = dict(os.environ)
-    if sys.platform == "linux":  # which alone lists the owners of sockets
+    if sys.platform == "linux":  # only Linux lists the owners of sockets
         command.append("--only-this-user")
         paths = filter(None, [f"{RUNTIME_FOLDER}/startup", variables.get("PYTHONPATH")])
         variables.update(PYTHONPATH=os.pathsep.join(paths), FERRY_TENSORBOARD="1")

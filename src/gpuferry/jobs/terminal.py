@@ -77,7 +77,7 @@ class InputForwarder:
 
     def _forward(self) -> None:
         told_at, told_size = 0.0, _size()
-        with suppress(FerryError):  # whoever follows the job reports it
+        with suppress(FerryError):  # the job's `Follower` reports the error
             while not self._stopped.is_set():
                 was_ended, data = self._ended, self._read()
                 has_news = data or self._ended != was_ended or _size() != told_size
@@ -128,7 +128,7 @@ class InputForwarder:
 
 
 def _is_in_foreground() -> bool:
-    """Say whether the terminal may be used. A background process that does is stopped."""
+    """Say whether the terminal may be used. A background process that uses it gets stopped."""
     try:
         return os.tcgetpgrp(0) == os.getpgrp()
     except OSError:

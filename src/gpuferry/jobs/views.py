@@ -25,7 +25,7 @@ _TRIAL_KEYS = ("id", "state", "exit_code", "reason", "parameters", "metrics")
 _TASK_KEYS = ("role", "index", "host", "state", "exit_code", "gpus")
 _TIMES = ("submitted", "started", "ended", "expected_start", "stalled_since")
 _BLOCKS = "▁▂▃▄▅▆▇█"
-_LONG_ENOUGH_S = 60  # before which it may only be starting
+_LONG_ENOUGH_S = 60  # a job that has run for less may still be starting up
 _LOW_LOAD_PERCENT = 40
 _SMALL_SHARE = 0.25
 
@@ -140,7 +140,7 @@ class Figure(NamedTuple):
     title: str
     unit: str
     scale: float = 1  # from what is stored to that unit
-    least_top: float = 0  # of its chart
+    least_top: float = 0  # the chart's axis reaches at least this value
 
     def text(self, value: float) -> str:
         return f"{value:.0f}%" if self.unit == "%" else f"{value * self.scale:.2f} {self.unit}"

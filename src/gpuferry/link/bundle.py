@@ -13,7 +13,7 @@ from gpuferry.core.system.this_agent import PYTHON_FLAGS
 from gpuferry.plan.memos import remembered
 
 _PACKAGE = Path(__file__).parents[1]
-OWN_PYTHON = ".gpuferry/python"  # in the home: the shell line cannot know of a `root`
+OWN_PYTHON = ".gpuferry/python"  # under the home, since the boot line cannot know the `root`
 _PYTHONS = " ".join(
     [
         "python3",
@@ -46,7 +46,7 @@ def _digest_of_files() -> str:
 
 
 def packed() -> bytes:
-    if _digest_of_files() != digest():  # a host would keep these files under the others' name
+    if _digest_of_files() != digest():  # a host would cache the new files under the old hash
         raise FerryError("ferry was upgraded while this program ran", "start it again")
     texts = {name: content.decode() for name, content in _files().items()}
     return zlib.compress(json.dumps(texts).encode(), 2)  # higher levels cost more than they save

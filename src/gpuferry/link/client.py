@@ -86,7 +86,7 @@ class AgentClient:
         return self.link.call("built_frameworks", stack=to_json(stack))
 
     def acknowledge_refusal(self) -> None:
-        """Let the agent discard a job that it refused. Only the same connection knows which."""
+        """Let the agent discard the job that it refused on this same connection."""
         with self.link.open("acknowledge_refusal") as channel:
             channel.result()
 
@@ -97,7 +97,7 @@ class AgentClient:
     # The state of jobs
 
     def status(self, ids: Sequence[str] | None, after: str = "") -> list[JobReport]:
-        """Return reports on those of `ids` that exist; with None, on a page of all `after` one."""
+        """Report on those of `ids` that exist, or with None, on the page of jobs after `after`."""
         return list(map(JobReport.from_json, self.link.call("status", ids=ids, after=after)))
 
     def trials(self, sweep: str, *, with_metrics: bool) -> list[TrialReport]:

@@ -14,7 +14,7 @@ from gpuferry.link.process import TransportProcess
 
 
 class _HeadStart:
-    """The early ssh. It is a global, since it begins before there is anything to hand it to."""
+    """Holds the ssh that is started early. It is a global, since no link exists yet to own it."""
 
     def __init__(self) -> None:
         self._note: str | None = None

@@ -30,12 +30,12 @@ def lanes_for(channel: Channel, transport: Transport) -> Iterator[None]:
                 session = TransportProcess(command)
                 held.callback(session.process.terminate)
                 threads.in_background(_run, session, lanes, name)
-        with channel:  # closed first, so that the end of its lanes does not count as their loss
+        with channel:  # closed before the lanes, so that their end is not taken for a failure
             yield
 
 
 def _run(session: TransportProcess, lanes: Lanes, name: str) -> None:
     with suppress(OSError), session.stderr, session.process:
         files.write_all(session.input.fileno(), bundle.boot_code("hand_over", address=f"\0{name}"))
-        if f"{name}\n".encode() in session.output:  # which reads up to that line
+        if f"{name}\n".encode() in session.output:  # `in` reads the output up to that line
             lanes.carry(session.output, session.input.fileno())

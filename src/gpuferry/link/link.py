@@ -24,9 +24,9 @@ from gpuferry.plan import homes
 _Result = TypeVar("_Result")
 
 PATIENCE_S = 120
-_WORTH_LANES_BYTES = 12 * 10**6  # less has gone by the time that they are open
+_WORTH_LANES_BYTES = 12 * 10**6  # a smaller transfer is over before the lanes are open
 _MOST_FIRST_TRIES = 3
-_SILENCE_S = 9  # before a link is checked, and again before it is given up
+_SILENCE_S = 9  # of silence before a link is checked, and again before it is given up
 
 
 class _AgentUnknown(LinkLost):
@@ -43,7 +43,7 @@ class Link:
     def __init__(self, transport: Transport, root: str) -> None:
         self.name = transport.name
         self.on_trouble: Callable[[str], None] = lambda _: None
-        self.patience_s: float = PATIENCE_S  # of a call, when the link fails
+        self.patience_s: float = PATIENCE_S  # how long a call is retried when the link fails
         self._transport = transport
         self._root = root
         key = files.digest_of(os.fsencode(f"{transport.name}\0{root}"))[:24]
@@ -59,7 +59,7 @@ class Link:
         return self._session.was_ready and not self._session.failure
 
     def remember(self, **facts: Any) -> None:
-        """Keep what saves a round trip next time. It is a guess then, which the host checks."""
+        """Cache facts that save a round trip next time, as guesses that the host then checks."""
         if any(self.memory.get(key) != value for key, value in facts.items()):
             self.memory = {**self.memory, **facts}
             with suppress(OSError):
@@ -82,7 +82,7 @@ class Link:
 
     @contextmanager
     def with_lanes(self, channel: Channel) -> Iterator[Callable[[int], None]]:
-        """Yield a function to tell, now and then, how many more bytes a call is sure to carry.
+        """Yield a function that takes, now and then, how many more bytes `channel` will carry.
 
         A call that turns out to be large gets more sessions. The block has to last until it ends.
         """
@@ -101,7 +101,7 @@ class Link:
             with ExitStack() as lanes:
                 yield expect
         except LaneLost:
-            session.has_lost_a_lane = True  # the site may end them all, so do without
+            session.has_lost_a_lane = True  # the site may end every extra session, so open no more
             raise
 
     def call(self, operation: str, **arguments: Any) -> Any:
@@ -156,7 +156,7 @@ class Link:
 
     def _prepare(self) -> bool:
         with self._connecting:
-            if isinstance(self._session.failure, Unprepared):  # else another thread has
+            if isinstance(self._session.failure, Unprepared):  # else another thread has prepared it
                 for_job, self.expects_job = self.expects_job, False
                 if not self._transport.prepare(self.on_trouble, for_job=for_job):
                     return False
@@ -246,7 +246,7 @@ class _Session:
     def close(self) -> None:
         self.connection.fail(LinkLost(f"the link to {self._transport.name} was closed"))
         if not self.was_ready:
-            self._process.terminate()  # it may be waiting at a prompt
+            self._process.terminate()  # ssh may be waiting at a prompt
         self.connection.close_output(self._input.close)
 
     def _read(self) -> None:

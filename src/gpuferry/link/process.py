@@ -29,7 +29,7 @@ class TransportProcess:
         self.input, self.output = self.process.stdin, self.process.stdout
         if sys.platform == "linux":
             for pipe in (self.input, self.output):
-                with suppress(OSError):  # a user's pipes have a limit
+                with suppress(OSError):  # the kernel limits the total size of a user's pipes
                     fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
     def discard(self) -> None:

@@ -1,6 +1,6 @@
 """Finds the sockets of ssh's shared connections, and the locks beside them."""
 
-import _socket  # `socket` takes 2 ms longer
+import _socket  # importing `socket` takes 2 ms longer
 import os
 import stat
 from contextlib import closing, suppress

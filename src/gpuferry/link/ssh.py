@@ -39,8 +39,8 @@ _unanswered: Counter[str] = Counter()
 
 class SshTransport:
     agent_may_linger = True
-    is_unattended = False  # the whole program reconnects by itself, for as long as it runs
-    may_prompt = True  # unless the whole program has the terminal for something else
+    is_unattended = False  # True in `top` and `ui`, which keep reconnecting by themselves
+    may_prompt = True  # False if the program needs the terminal for something else
 
     def __init__(self, destination: str) -> None:
         if not re.fullmatch(r"[^\s-]\S*", destination):
@@ -53,10 +53,10 @@ class SshTransport:
         self._ssh = [os.path.expanduser(word) for word in words]
         identity = repr((self._ssh, destination, os.environ.get("FERRY_HOME")))
         self._stem = files.digest_of(os.fsencode(identity))[:8]
-        self._slot: tuple[int, int] | None = None  # its number, and the lock that keeps it
+        self._slot: tuple[int, int] | None = None  # the session slot's number, and its lock
         self._login_lock: int | None = None
         self._folder = self._users_path = ""
-        self._login_began: float | None = None  # unless the last command found a connection open
+        self._login_began: float | None = None  # None if the last command needed no login
         self._is_proxied = self._was_unanswered = False
 
     def command(self) -> list[str]:
@@ -106,7 +106,8 @@ class SshTransport:
         began, self._login_began, self._was_unanswered = self._login_began, None, False
         if began is not None:
             was_slow = time.monotonic() - began > duration_s("human-login", 3)
-            quick = Path(self._folder, f"{self._stem}.quick")  # the last login needed no person
+            # This file exists if the last login was too quick to have needed a person.
+            quick = Path(self._folder, f"{self._stem}.quick")
             if self._open_socket():
                 del _unanswered[self._stem]
                 files.remove(quick)
@@ -129,7 +130,7 @@ class SshTransport:
             self._login_lock = None
 
     def drop_if_dead(self, patience_s: float) -> bool:
-        """Ask sshd itself for an answer, and without one let no further command use the connection.
+        """Probe sshd, and if it does not answer, let no further command use the connection.
 
         ssh's keep-alives cannot do this quickly, since their limit is also that of the login.
         """
@@ -219,7 +220,8 @@ class SshTransport:
         else:
             self._login_began, self._is_proxied = time.monotonic(), _is_proxied(settings)
             sharing = own
-            if users_path and settings.get("controlmaster") == "auto":  # so theirs gains too
+            # Use the user's own socket, so that their ssh commands share this login too.
+            if users_path and settings.get("controlmaster") == "auto":
                 sharing = ["ControlPersist=10m"] if settings.get("controlpersist") == "no" else []
         return [*sharing, *_time_limits(settings)]
 
@@ -239,7 +241,7 @@ class SshTransport:
         return dict(line.partition(" ")[::2] for line in os.fsdecode(done.stdout).splitlines())
 
     def _take_slot(self, folder: str, numbers: Iterable[int]) -> tuple[int, int] | None:
-        """Count a session among those of a shared connection, until the returned lock is closed."""
+        """Take a free session slot of a shared connection. It is held until its lock is closed."""
         for number in numbers:
             lock = open_lock(f"{folder}/{self._slot_name(number)}")
             try:

@@ -12,7 +12,7 @@ from gpuferry.core.model.tree import Tree
 from gpuferry.core.rpc.download import PACK_BYTES
 from gpuferry.core.system import files
 
-# Every filesystem takes such a name, and tells it from all others but for its case.
+# Names that every filesystem accepts, and keeps distinct unless they differ only in case.
 _PORTABLE_NAME = re.compile(
     r"(?!(con|prn|aux|nul|com\d|lpt\d)\b)\w([\w.,=+@ -]{0,120}\w)?", re.ASCII | re.IGNORECASE
 )
@@ -90,7 +90,7 @@ class StagingArea:
 
     @cached_property
     def _under_own_names(self) -> set[str]:
-        """The small files with portable names. Of those that differ only in case, it has one."""
+        """The small files with portable names, keeping one of any that differ only in case."""
         by_spelling = {
             path.casefold(): path
             for path, entry in self._listed.items()

@@ -17,8 +17,8 @@ from gpuferry.link.transport import last_line
 from gpuferry.plan import homes
 from gpuferry.plan.memos import remembered
 
-_OLDEST_GLIBC = {"x86_64": (2, 17), "aarch64": (2, 28)}  # that uv's usual wheels accept
-# Made in place, since a conda prefix cannot be moved. `python3` is what the shell line looks for.
+_OLDEST_GLIBC = {"x86_64": (2, 17), "aarch64": (2, 28)}  # for uv's usual wheels
+# Installs in place, since a conda prefix cannot be moved. The boot line looks for its `python3`.
 _INSTALL_PYTHON = (
     '[ -f "$HOME/.condarc" ] && export CONDARC="${CONDARC:-$HOME/.condarc}"; '
     f'umask 077; p="$HOME/{OWN_PYTHON}"; t="$p.$$"; mkdir -p "$t" && cat > "$t/micromamba" && '
@@ -76,7 +76,7 @@ def _static_uv(own: Path, processor: str) -> Path:
 
 def micromamba_for(processor: str) -> Path:
     """Return a micromamba that runs on the host: the user's own, or one from conda-forge."""
-    import shutil  # which most launches do not need
+    import shutil  # late, since most launches do not need it
 
     is_alike = sys.platform == "linux" and os.uname().machine == processor
     if is_alike and (own := shutil.which("micromamba")):

@@ -71,7 +71,7 @@ class FailedDownload(NamedTuple):
 class Downloader:
     """Fetches a job's outputs into `staging`, going on from what is there.
 
-    A large file of which `earlier` holds a version at the same path comes as its changes.
+    If the folder `earlier` has a version of a large file, only the changed blocks are fetched.
     """
 
     def __init__(self, staging: StagingArea, earlier: Path, advance: Advance) -> None:
@@ -87,7 +87,8 @@ class Downloader:
         requests = [self._request(path, entry, begun) for path, entry in wanted.items()]
         by_changes = {request.path for request in requests if request.basis}
         call = partial(self._fetch, agent, job_id, only_closed=only_closed)
-        again = []  # for which a block's checksum has matched by chance, or the basis has changed
+        # A delta damaged by a checksum collision or a changed basis is fetched again, whole.
+        again = []
         all_new = (r.path for r in requests if not (r.basis or r.offset))
         for item in call(requests, sum(wanted[path].size for path in all_new)):
             if item.path in by_changes and item == FailedDownload(item.path, _DAMAGED):

@@ -1,4 +1,4 @@
-"""The interface of a transport, the command that starts an agent, and the one for this machine."""
+"""Defines transports, which supply the command that starts an agent, and the local transport."""
 
 import sys
 from collections.abc import Callable
@@ -27,7 +27,7 @@ class Transport(Protocol):
         """
 
     def settled(self) -> None:
-        """Note that the agent has answered, or cannot any more."""
+        """Note that connecting is over: the agent has answered, or the command has ended."""
 
     def drop_if_dead(self, patience_s: float) -> bool:
         """Check a connection that has gone silent, and return True if it has been given up."""

@@ -24,7 +24,7 @@ from gpuferry.plan.stack.builds import uv_platform
 from gpuferry.plan.stack.dates import BUILD_TOOLS
 
 _OLD_MANYLINUX_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
-_FIRST_EDITABLE_SETUPTOOLS = "2022-09-01"  # which the project's own package is installed with
+_FIRST_EDITABLE_SETUPTOOLS = "2022-09-01"  # needed to install the project's own package
 
 
 def fetch(stack: Stack, facts: HostFacts, variables: Mapping[str, str]) -> list[Path]:
@@ -53,7 +53,7 @@ def fetch(stack: Stack, facts: HostFacts, variables: Mapping[str, str]) -> list[
 
 
 def _build_tools(stack: Stack, builds_own: bool) -> Stack:
-    """Return the tools for what is published only as source, as of the user's day if there is one.
+    """Return the tools that build source packages, as of the `--as-of` day if the user gave one.
 
     The host takes the newest release in the folder, also where the job itself needs one of them.
     """
@@ -68,7 +68,7 @@ def _resolve(query: Query, variables: Mapping[str, str]) -> list[Json]:
     with tempfile.TemporaryDirectory() as scratch:
         command = [find_uv_bin(), *query.write(Path(scratch))]
         Path(scratch, "pins.txt").write_text("\n".join(query.stack.preferred))
-        # Twice, since only the first format takes earlier pins, and only the second gives files.
+        # Resolve twice: only pins.txt takes earlier pins, and only pylock.toml lists the files.
         for arguments in (
             [*query.stack.date_arguments, "-o", "pins.txt"],
             [*query.stack.firm_date_arguments, "-c", "pins.txt", "-o", "pylock.toml"],

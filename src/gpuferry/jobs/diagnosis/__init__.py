@@ -24,13 +24,12 @@ _LINES_THAT_MATTER = 40
 
 
 class _Known(NamedTuple):
-    """A failure that a line of the log gives away."""
+    """A known failure, which is recognised by one line of the log."""
 
     symptom: str
     diagnosis: Diagnosis
-    is_tried: Callable[[Failure], object] = lambda _: (
-        False
-    )  # the job already had what the hint says
+    # Says whether the job has already followed the hint.
+    is_tried: Callable[[Failure], object] = lambda _: False
 
 
 _KNOWN_FAILURES = (
@@ -99,7 +98,7 @@ _KNOWN_FAILURES = (
 
 
 def is_unexplained(report: JobReport) -> bool:
-    """Say whether the job has failed for a cause that its report does not wholly tell."""
+    """Say whether the job has failed, and its report does not fully explain why."""
     is_unbuilt = versions.UNBUILT.search(report.reason or "")
     return report.state == State.FAILED and bool(report.culprit or not report.reason or is_unbuilt)
 
@@ -127,7 +126,7 @@ def explained(agent: AgentClient, job: KnownJob) -> JobReport:
 
 
 def from_log(lines: Sequence[str], failure: Failure) -> Diagnosis | None:
-    # The last complaint is the one that ended it; earlier ones may have been survived.
+    # Search backwards: the last error ended the job, which may have survived earlier ones.
     is_last_error = True
     for number, line in reversed(list(enumerate(lines))):
         found = (
@@ -179,7 +178,7 @@ def _unpassed_variables(failure: Failure, named_in: str | None = None) -> Diagno
     secrets = {*options.secret}
     with suppress(UsageError):  # a file may have gone since
         secrets.update(spec.read_secrets(options._replace(secret=())))
-    # A library may be what reads it, and then only the error shows the name.
+    # If a library reads the variable, its name is only in the error, not in the project's code.
     mentioned = re.findall(r"\b[A-Z][A-Z0-9]*_[A-Z0-9_]+\b", named_in or "")
     read = variables.read_by(failure.code, in_shell=not failure.plan.in_python)
     read = [name for name in read if named_in is None or name in named_in]

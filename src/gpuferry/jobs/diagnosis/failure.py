@@ -1,4 +1,4 @@
-"""`Failure`: what can be learnt of a failed job, each part only when a diagnosis asks for it."""
+"""Gathers the facts about a failed job, each only when a diagnosis asks for it."""
 
 import re
 from functools import cached_property
@@ -18,7 +18,7 @@ from gpuferry.plan.program import Program
 class Diagnosis(NamedTuple):
     reason: str
     hint: str
-    blames_versions: bool = False  # so the packages of the project's own time would do too
+    blames_versions: bool = False  # if so, `--as-of commit` may fix the failure too
 
 
 class Failure:
@@ -36,7 +36,7 @@ class Failure:
 
     @cached_property
     def installed(self) -> dict[str, str]:
-        """The version of each package in the job's environment, or "" for one from an address."""
+        """The version of each package in the job's environment, or "" for one from a URL."""
         return {name_of(line): line.partition("==")[2] for line in self.job.last_report.packages}
 
     def has_older(self, package: str, version: tuple[int, ...]) -> bool:

@@ -10,7 +10,7 @@ from gpuferry.plan import textfiles
 from gpuferry.plan.needs import names
 
 _NO_MODULE = re.compile(r"""(?:Error|python[0-9.]*)(?:: |\(["'])No module named '?([\w.]+)""")
-# How libraries name an optional package of theirs. The first is pandas on Parquet.
+# How libraries ask for an optional package. "tried using" is from pandas, for Parquet.
 _ASKS_FOR = re.compile(
     r"""(?:tried using: '|Missing optional dependency '|`Import |pip install (?:-U |--upgrade )?"""
     r"""['"`]?)([A-Za-z][\w.-]*\w)(?![\w\[])"""
@@ -29,7 +29,7 @@ def from_line(line: str, failure: Failure) -> Diagnosis | None:
 def asked_for(error: str, failure: Failure) -> Diagnosis | None:
     """Explain an ImportError in which a library names the package that it wants."""
     if re.match(r"(Import|ModuleNotFound)Error", error):
-        # Only a well-known name, since what a log says is no reason to install anything.
+        # Suggest only well-known packages, since a log cannot be trusted to say what to install.
         for package in filter(names.is_known, _ASKS_FOR.findall(error)):
             if canonical(package) not in failure.installed:
                 return Diagnosis(f"{package} is not installed", _how_to_add(package, failure))
@@ -50,7 +50,7 @@ def _missing_module(module: str, failure: Failure) -> Diagnosis:
             f"the module {module} is in your project, but the job cannot import it",
             "check that no ignore file excludes it, and that it is beside the script",
         )
-    if top == "pkg_resources":  # which the newest setuptools has dropped
+    if top == "pkg_resources":  # the newest setuptools no longer has this module
         package = "'setuptools<81'"
     elif (name := canonical(package or top)) in failure.installed:
         return Diagnosis(

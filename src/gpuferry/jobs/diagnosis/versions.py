@@ -13,14 +13,15 @@ from gpuferry.plan import as_of
 
 UNBUILT = re.compile("No solution found|Failed to (download and )?build|build backend returned")
 _OLD = timedelta(days=365)
-# What Python says when a name has gone or a signature has changed. The group is its owner.
+# What Python says when a name has gone or a signature has changed. Each pattern captures the
+# module, class or function concerned.
 _CHANGES = (
     r"AttributeError: (?:module|type object) ['\"]([\w.]+)['\"] has no attribute",
     r"AttributeError: '([\w.]+)' object has no attribute",
     r"AttributeError: `?([\w.]+)`? (?:was removed|is not available)",
     r"ImportError: cannot import name '\w+' from '([\w.]+)' \(.*-packages/",
     r"TypeError: ([\w.]+)\(\) (?:got an unexpected keyword|missing \d+ required|takes .* given)",
-    r"OverflowError: Python integer -\d+ out of bounds for (uint\d+)",  # numpy 1 wrapped it round
+    r"OverflowError: Python integer -\d+ out of bounds for (uint\d+)",  # numpy 1 allowed this
 )
 
 
@@ -45,7 +46,7 @@ def hint_for(day: str, failure: Failure) -> str:
 
 
 def _nearest_day(day: str, failure: Failure) -> str | None:
-    """Return the option for a later day, if ferry would refuse the job as of this one."""
+    """Return an `--as-of` hint with a later day, if `day` is too early for ferry to install JAX."""
     if "jax" not in map(name_of, failure.plan.spec["needs"]["requirements"]):
         return None
     from gpuferry.plan.stack.selection import first_day_of_jax

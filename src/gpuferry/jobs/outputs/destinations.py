@@ -23,7 +23,7 @@ from gpuferry.plan.listing import RUNS_FOLDER
 from gpuferry.plan.projects import find_project
 
 RECORD_FOLDER = ".ferry"
-REPLACED, UNFINISHED = "-replaced", "-unfinished"  # after a job's id: folders beside its own
+REPLACED, UNFINISHED = "-replaced", "-unfinished"  # suffixes of folders beside a job's own
 
 
 @dataclass
@@ -31,15 +31,16 @@ class Pulled:
     """What a pull has fetched, and what it has not."""
 
     folder: Path
-    files: dict[str, int] = field(default_factory=dict)  # those now here, with their sizes
-    unsettled: list[str] = field(default_factory=list)  # of those, the ones still being written
+    files: dict[str, int] = field(default_factory=dict)  # sizes of the outputs now here
+    unsettled: list[str] = field(default_factory=list)  # fetched while still being written
     cut_short: list[str] = field(default_factory=list)  # open when the job was killed
     too_large: dict[str, int] = field(default_factory=dict)
-    set_aside: dict[str, Path] = field(default_factory=dict)  # the file in its place has stayed
+    # Where outputs went instead, because the file in their place had to stay.
+    set_aside: dict[str, Path] = field(default_factory=dict)
     replaced: dict[str, Path] = field(default_factory=dict)  # where the older file now is
     skipped: dict[str, str] = field(default_factory=dict)  # with the reason
-    missed: list[str] = field(default_factory=list)  # of those, an ended job's files and folders
-    matched_globs: set[str] = field(default_factory=set)  # those that have selected something
+    missed: list[str] = field(default_factory=list)  # an ended job's skipped files and folders
+    matched_globs: set[str] = field(default_factory=set)  # globs that selected some output
 
     @property
     def is_empty(self) -> bool:
@@ -74,7 +75,7 @@ def make_runs_folder(runs: Path) -> None:
 
 
 class Destinations:
-    """The folders in which one pull's files can land. `result` says where each has."""
+    """The folders in which one pull's files can land. `result` records where each file went."""
 
     def __init__(self, job: KnownJob, part: str, to: str | None, listing: OutputListing) -> None:
         """`part` names the subfolder for a task's outputs, and `to` the user's choice of folder."""
@@ -103,7 +104,7 @@ class Destinations:
             self._open_own_folder()
         for path, entry in self._listing.entries.items():
             if entry.kind == tree.FOLDER and self.main.holds_earlier_version(path):
-                self._move_aside(self.main, path)  # the job has made a folder of it
+                self._move_aside(self.main, path)  # the job has replaced this file with a folder
 
     def is_new_folder(self, path: str) -> bool:
         is_usual = path and not tree.is_under(path, [RECORD_FOLDER])
@@ -195,13 +196,13 @@ class Destinations:
         )
 
     def _keep_what_is_there(self, destination: OutputDir, path: str, staged: str) -> None:
-        """Move away the file that `staged` is to replace, unless that is surely of no more use."""
+        """Move aside the file that `staged` is to replace, unless it is clearly obsolete."""
         target = destination.place(path)
         if target.is_dir():
             self._move_aside(destination, path)
         if not target.is_file():
             return
-        # A save that was cut off without anyone noticing still shows in its size.
+        # A smaller file may be a save that was cut off unnoticed, so it is not progress.
         is_progress = self._listing.is_healthy and os.stat(staged).st_size >= target.stat().st_size
         if is_progress and destination.holds_earlier_version(path):
             return

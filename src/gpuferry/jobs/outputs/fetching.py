@@ -16,7 +16,8 @@ from gpuferry.link.client import AgentClient
 
 
 def fetch(agent: AgentClient, job: KnownJob, reporter: Reporter, selection: Selection) -> Pulled:
-    if job.report is None:  # as after a full disk here; only the report tells the job's kind
+    # Only the report tells the job's kind, and a full disk here may have kept it from being saved.
+    if job.report is None:
         job = job._replace(report=next(iter(agent.status([job.id])), None))
     if job.is_distributed:
         return _pull_tasks(agent, job, reporter, selection)
@@ -46,7 +47,7 @@ def _pull_tasks(
             rest = selection._replace(limit_bytes=left)
             own = [connection_pool[hosts[task.host]].agent] if task.host in hosts else []
             problems = []
-            for source in (*own, agent):  # the last has them too, if the home is shared
+            for source in (*own, agent):  # with a shared home, the job's own host has them too
                 try:
                     part = pull.pull(source, job, reporter, rest, (task.id, folder))
                 except FerryError as error:
@@ -56,7 +57,7 @@ def _pull_tasks(
                     break
             else:
                 whole.skipped[f"the outputs of {folder}"] = problems[0].message
-                # Those of a lost node cannot be had. Any others can, so the pull has failed.
+                # Outputs that went with a lost node or folder are gone. Missing others is an error.
                 if task.state != State.LOST and not isinstance(problems[0], NoSuchJob):
                     failures.append(f"the outputs of {folder}: {problems[0].message}")
     if failures:

@@ -19,7 +19,7 @@ _CLOCK_TICK_S = 0.02  # file times come from a coarser clock than time.time()
 
 
 class FetchedFile(NamedTuple):
-    """A file that was fetched: its version on the host, and the one that it got here."""
+    """A fetched file's size, times and hash on the host, and its size and times here."""
 
     size: int
     mtime_ns: int
@@ -30,7 +30,7 @@ class FetchedFile(NamedTuple):
     ctime_here_ns: int = -1
 
     def is_whole_at(self, file: Path, *, verifies: bool) -> bool:
-        """Say whether the file still is what was fetched. With `verifies`, it is read to tell."""
+        """Say whether the file is still what was fetched. With `verifies`, compare its hash."""
         with suppress(OSError):
             info = file.lstat()
             if verifies and self.digest:
@@ -52,7 +52,7 @@ def record_path(job_id: str, task: str = "") -> Path:
 
 
 def forget_lost_versions(path: Path, on_host: Tree) -> None:
-    """Drop the notes on files that are gone both here and there, which no pull could mend."""
+    """Forget fetched versions that are gone both here and on the host, so cannot be restored."""
     record, lost = records.read(path) or {}, []
     for folder, name, landed in fetched_files(path):
         entry = on_host.get(name)
@@ -112,7 +112,7 @@ class OutputDir:
         return original is not None or target.stat().st_ctime > submitted - _CLOCK_TICK_S
 
     def would_lose(self, path: str, staged: str) -> bool:
-        """Say whether a file is at `path` with which `staged` does not begin, as a log would."""
+        """Say whether a file is at `path` that `staged` does not merely extend, as a log does."""
         target = self.folder / path
         if not target.is_file():
             return False
@@ -121,7 +121,7 @@ class OutputDir:
         return files.hash_of(target).digest() != files.hash_of(staged, size).digest()
 
     def twin_of(self, path: str) -> str | None:
-        """Return the landed file that `path` names too, on a filesystem that ignores case."""
+        """Return the fetched file that `path` collides with, on a filesystem that ignores case."""
         twin = self._spellings.get(path.casefold(), path)
         both = (path, twin)
         if twin == path or not all(os.path.lexists(self.folder / each) for each in both):
@@ -136,7 +136,7 @@ class OutputDir:
             os.replace(staged, target)
         except IsADirectoryError:
             raise FerryError(f"{target} is a folder here") from None
-        except OSError:  # a mount point lies between them
+        except OSError:  # the staging folder is on another filesystem
             with tempfiles.replacing(Path(target)) as temporary:
                 files.copy_file(staged, temporary, entry.size, 0o600, entry.mtime_ns)
                 files.sync(temporary)
@@ -152,7 +152,7 @@ class OutputDir:
                 return False
             stamps = [_stamp(file.staged, file.entry) for file in inside]
             os.rename(staged, self._target(path))
-        except OSError:  # such as a mount point between them
+        except OSError:  # as when the staging folder is on another filesystem
             return False
         self._touched.add(path)
         for file, here in zip(inside, stamps, strict=True):
@@ -165,7 +165,7 @@ class OutputDir:
             target.mkdir()
 
     def put_link(self, path: str, leads_to: str) -> None:
-        # Normalised, `..` can only come first, where no other link can bend it.
+        # Normalising leaves `..` only at the start, where no other link can redirect it.
         leads_to = os.path.normpath(leads_to)
         goal = os.path.normpath(os.path.join(os.path.dirname(path), leads_to))
         if os.path.isabs(goal) or goal.split("/")[0] == "..":
@@ -182,17 +182,17 @@ class OutputDir:
         """Make what has landed survive a power cut, and remember it."""
         if self._touched:
             inside = self._touched.union(*map(tree.parents, self._touched))
-            with suppress(OSError):  # not every filesystem can
+            with suppress(OSError):  # not every filesystem can sync a folder
                 files.sync_all([f"{self.folder}/{folder}" for folder in (*inside, "", "..")])
             self._touched.clear()
         if self._has_news:
-            record = records.read(self._record_path) or {}  # with the job's other destinations
+            record = records.read(self._record_path) or {}  # keep the job's other destinations
             files.private_folder(self._record_path.parent)
             records.write(self._record_path, {**record, str(self.folder): self._landed})
             self._has_news = False
 
     def is_vacant(self, path: str) -> bool:
-        """Say whether a file can go to `path` without meeting anything."""
+        """Say whether nothing is at `path`, and no link or file is in place of its folders."""
         try:
             os.lstat(self._target(path))
         except FileNotFoundError:
@@ -255,7 +255,7 @@ class OutputDir:
 
 
 def _stamp(file: str, entry: Entry) -> os.stat_result:
-    """Give a file its mode and time, which a small one has already, and return its status."""
+    """Set a file's mode and mtime, which small files already have, and return its `lstat`."""
     here, mode = os.lstat(file), entry.mode & 0o777 | 0o400
     if (here.st_mode & 0o777, here.st_mtime_ns) == (mode, entry.mtime_ns):
         return here

@@ -55,14 +55,14 @@ class _Prefetcher:
         rest_s = least_s
         while not self.has_to_stop.wait(rest_s):
             listing_s = 0.0
-            with suppress(FerryError, OSError):  # the last pull meets the same, and reports it
+            with suppress(FerryError, OSError):  # the final pull reports any lasting error
                 listing_s = self._look() if self._agent.link.is_up else 0
             by_age_s = min((time.monotonic() - began) / 20, _LONGEST_REST_S)
             rest_s = max(least_s, by_age_s, listing_s * _RESTS_PER_LISTING)
 
     def _look(self) -> float:
-        """Stage the files that have not changed since the last look. Return the time to list."""
-        from gpuferry.jobs.outputs import fetching, pull  # late, since a launch does without
+        """Stage the files unchanged since the last look. Return the seconds that listing took."""
+        from gpuferry.jobs.outputs import fetching, pull  # late, to keep launches quick
 
         began = time.monotonic()
         selection = pull.Selection(self._options.to, self._options.outputs, only_stages=True)

@@ -24,7 +24,7 @@ from gpuferry.link.staging import StagingArea
 from gpuferry.link.transfer import Download, Downloader, FailedDownload
 
 AUTOMATIC_LIMIT_BYTES = 2 * 10**9
-# Syncing is slow and goes quicker in company, so small files land in batches.
+# Syncing many files together is quicker than one by one, so small files land in batches.
 _BATCH_BYTES = 32 * 1024 * 1024
 _BYTES_PER_FILE = 8 * 1024  # what a file adds to a batch beyond its size
 
@@ -36,7 +36,7 @@ class Selection(NamedTuple):
     globs: Sequence[str] = ()
     limit_bytes: int | None = None
     verifies: bool = False  # read the copies that are here already, to find damaged ones
-    only_stages: bool = False  # nothing lands
+    only_stages: bool = False  # only download to the staging folder, and put nothing in place
 
 
 def pull(
@@ -46,14 +46,14 @@ def pull(
     selection: Selection,
     task: tuple[str, str] | None = None,
 ) -> Pulled:
-    """Fetch the job's outputs; or with `task`, an id and a folder's name, that task's."""
+    """Fetch the job's outputs, or one task's if `task` gives its id and its subfolder's name."""
     only = Pull(agent, job, reporter, selection, task)
     leave_the_largest([only], selection.limit_bytes)
     return only.run()
 
 
 def leave_the_largest(pulls: Sequence["Pull"], limit_bytes: int | None) -> None:
-    """Have the pulls fetch only the smallest of all their files, up to one limit."""
+    """Drop the largest files from the pulls, so that all together fit within the limit."""
     wanted = [(entry.size, path, each) for each in pulls for path, entry in each.wanted.items()]
     total = 0
     for size, path, each in sorted(wanted, key=lambda row: row[0]):
@@ -63,7 +63,7 @@ def leave_the_largest(pulls: Sequence["Pull"], limit_bytes: int | None) -> None:
 
 
 class Pull:
-    """One job's outputs on their way. It lists them when it is made, and fetches them in `run`."""
+    """One fetch of a job's outputs. The constructor lists them, and `run` downloads them."""
 
     def __init__(
         self,
@@ -73,18 +73,19 @@ class Pull:
         selection: Selection,
         task: tuple[str, str] | None = None,
     ) -> None:
-        """With `task`, an id and a folder's name, the outputs are that task's."""
+        """List the job's outputs, or one task's if `task` gives its id and its subfolder's name."""
         self.source = task[0] if task else job.id
         self.wanted: Tree = {}  # the files that have yet to come
         self._agent = agent
         self._job = job
         self._reporter = reporter
-        self._unmarked: dict[str, list[int]] = {}  # a full disk there takes only all at once
+        # Fetched files are reported in one call: a host with a full disk can record only "all".
+        self._unmarked: dict[str, list[int]] = {}
         self._commit_at = time.monotonic() + 2
         part = tree.check_path(task[1].replace("/", "-")) if task else ""
         listing = agent.outputs(self.source)
         listed = self._listed = listing.entries
-        if not selection.only_stages:  # which runs beside other pulls, and so writes no record
+        if not selection.only_stages:  # staging runs beside other pulls, so it writes no record
             forget_lost_versions(record_path(job.id, part), listed)
         self._destinations = Destinations(job, part, selection.to, listing)
         self._staging = StagingArea(self._destinations.staging_folder, listed)
@@ -135,7 +136,7 @@ class Pull:
         advance(0)
         self._destinations.prepare_staging()
         with self._staging.locked():
-            advance(0)  # which raises if the job's last pull has begun meanwhile
+            advance(0)  # raises if the job's final pull began while this waited for the lock
             self._drop_unwanted_parts()
             if tree.total_size(due) > files.free_bytes(self._staging.folder) // 2:
                 return
@@ -212,7 +213,7 @@ class Pull:
             self._commit()
 
     def _commit(self) -> None:
-        """Record what has landed. The record is written whole, so this is paced by its cost."""
+        """Record what has landed. This rewrites the whole record, so a slow one delays the next."""
         began = time.monotonic()
         self._destinations.commit()
         self._commit_at = time.monotonic() + max(2, 20 * (time.monotonic() - began))

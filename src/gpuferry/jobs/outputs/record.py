@@ -30,9 +30,9 @@ _NOTES = "notes"  # what ferry said while the job ran
 
 class Record(NamedTuple):
     folder: str
-    report: JobReport  # the host's last, with the cause of a failure
+    report: JobReport  # the host's final report, with the cause of any failure
     trials: list[TrialReport]  # of a sweep, with their metrics
-    metrics: Mapping[str, float | None] | None = None  # of any other job
+    metrics: Mapping[str, float | None] | None = None  # of a job that is not a sweep
 
     @property
     def has_logs(self) -> bool:
@@ -70,7 +70,7 @@ def as_recorded(job: KnownJob) -> KnownJob:
 
 
 def with_logs(job: KnownJob) -> Record | None:
-    """Return the job's record if its logs are here. Raise if they are nowhere any more."""
+    """Return the job's record if its logs are here. Raise if they are not on the host either."""
     found = load(job.id)
     if found and found.has_logs:
         return found
@@ -94,7 +94,7 @@ def require_on_host(job: KnownJob) -> None:
 
 
 def try_to_fetch(agent: AgentClient, job: KnownJob, reporter: Reporter) -> None:
-    """Fetch the record along with a command that has its own job to do."""
+    """Fetch the record, and only warn on failure, so that the calling command goes on."""
     try:
         fetch(agent, job)
     except FerryError as error:
@@ -156,7 +156,7 @@ def _write_view(folder: Path, job: KnownJob, rows: list[TrialReport]) -> None:
 
 
 def _fetch_logs(agent: AgentClient, job: KnownJob, folder: Path) -> JobReport:
-    """Write each stream to a file, and return the host's report as of their ends."""
+    """Write each log to a file, and return the host's report as of the last byte."""
     tasks = [f"{task.role}-{task.index}." for task in (job.report and job.report.tasks) or ()]
     names = [_NOTES, *(f"{task}{stream}" for task in ("", *tasks) for stream in STREAMS)]
     temporaries = {name: tempfiles.name_for(folder / _file_name(name)) for name in names}

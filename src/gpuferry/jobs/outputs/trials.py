@@ -48,7 +48,10 @@ def ranked(trials: list[TrialReport], metric: Metric | None) -> list[TrialReport
 def keep_beside_outputs(
     trials: Sequence[TrialReport], metric: Metric | None, folder: Path, reporter: Reporter
 ) -> None:
-    """Write `trials.csv`, which says what values each folder had. One with metrics is kept."""
+    """Write `trials.csv`, which lists each trial's parameters.
+
+    Without a metric, an existing table with other columns is kept, since it may have metrics.
+    """
     if not (trials and folder.exists()):
         return
     table, content = folder / "trials.csv", as_csv(trials, metric)
@@ -79,7 +82,7 @@ def as_csv(trials: Sequence[TrialReport], metric: Metric | None) -> bytes:
 
 
 def for_spreadsheets(text: str) -> bytes:
-    """Encode CSV. Without the mark, Excel reads UTF-8 as something else."""
+    """Encode CSV. Text beyond ASCII gets a byte order mark, without which Excel misreads UTF-8."""
     return text.encode("ascii" if text.isascii() else "utf-8-sig", "replace")
 
 

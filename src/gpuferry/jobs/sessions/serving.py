@@ -138,7 +138,7 @@ class Session:
     def stop(self, patience_s: float | None = None) -> None:
         """Cancel the job, and wait for its end; by default, for as long as its grace allows.
 
-        A host that does not answer in time is left to notice that nobody is there.
+        If the host does not answer in time, the service is left to notice that its client is gone.
         """
 
         def ask() -> None:

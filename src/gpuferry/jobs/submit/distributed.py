@@ -1,6 +1,6 @@
 """Submits a distributed job.
 
-On plain hosts its nodes go first, and then the job that starts them.
+On plain hosts the nodes are submitted first, and then the job that coordinates them.
 """
 
 import os
@@ -111,7 +111,7 @@ class _OnHosts(Submission):
             whole = job_request.spec._replace(shape=self._topology._replace(endpoints=endpoints))
             return super()._send(job_request._replace(spec=whole), packer)
         except FerryError:
-            if not index.load(job_request.id):  # or the reply was lost, and it may be running
+            if not index.load(job_request.id):  # a job still in the index may be running
                 self._kill_nodes()
             raise
 

@@ -16,7 +16,7 @@ _MOST_NAMED = 10
 
 
 def choose(job_id: str, frozen: Json, code: Tree, project: Path, reporter: Reporter) -> Tree:
-    """Return the outputs, but for those whose place in `code` the user has changed since.
+    """Return the job's outputs, except at paths that the user has changed in `code` since.
 
     `frozen` is the host's answer: the outputs, and what the job was sent in their places.
     """
@@ -38,7 +38,7 @@ def choose(job_id: str, frozen: Json, code: Tree, project: Path, reporter: Repor
 
 
 def pulled_into(project: Path, candidates: Tree) -> set[str]:
-    """Return those of the files that are no edits, since `--to .` has put them there."""
+    """Return the candidates that `--to .` fetched into the project, and so are not user edits."""
     names = files.names_in(index.pull_records()) if candidates else []
     return {
         path

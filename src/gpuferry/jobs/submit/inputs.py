@@ -41,7 +41,7 @@ class PreviousJob(NamedTuple):
     plan: Plan
     report: JobReport
     resume: bool
-    as_it_was: bool = False  # it never started, and is to have all that it was submitted with
+    as_it_was: bool = False  # for a move: the job never started, and keeps all its inputs
 
 
 def load_previous(job: KnownJob, on: str | None, links: ExitStack, *, resume: bool) -> PreviousJob:
@@ -76,16 +76,16 @@ def spec_again(earlier: PreviousJob, typed: Json, reporter: Reporter) -> Spec:
     if not job.options and (earlier_options["secret"] or earlier_options["env_file"]):
         reporter.warn(f"job {job.id} came from another computer; give its secrets again")
     inherited = kept_by_rerun(earlier_options, is_same_computer=bool(job.options))
-    if "." in job.id and inherited.get("name"):  # the name stays the sweep's
+    if "." in job.id and inherited.get("name"):  # a trial must not take over its sweep's name
         inherited["name"] += f"-{job.id.partition('.')[2]}"
     overrides, user = specs.read_typed(typed, project), UserConfig()
-    if overrides.get("as_of") == as_of.COMMIT:  # the code is the job's, so the commit is too
+    if overrides.get("as_of") == as_of.COMMIT:  # use the commit of the earlier job's code
         overrides["as_of"] = as_of.day_of_commit(project, stored.get("commit") or "HEAD")
     options = _with_unmet_steps(merge(inherited, overrides), earlier)
     before = job.target if "." in job.id else job.pool or job.target
     target = user.target(options.on or before.name, options.via)
     if not (options.on or "via" in typed) and target.place != before.place:
-        target = before  # the name has come to mean something else
+        target = before  # the name now stands for another target
     program = records.from_json(Program, stored["program"])
     if program.kind == SERVICE:
         raise UsageError(
@@ -166,7 +166,7 @@ def gather(
             raise UsageError("a job that runs again keeps its requirements", "--with, or ferry run")
         stored = earlier.plan.spec
         needs = Needs.from_json(stored["needs"])._replace(warnings=())
-        # Another day asks for other versions than the earlier job had.
+        # With another `--as-of` day, the earlier job's versions must not be reused.
         is_same_day = spec.options.as_of == stored["options"].get("as_of")
         preferred = earlier.report.packages or earlier.plan.stack.preferred
         if (version := earlier.report.python) and is_same_day and not earlier.as_it_was:
@@ -239,7 +239,8 @@ def _pack_again(spec: Spec, earlier: PreviousJob, packer: Packer) -> Inputs:
         )
     if not earlier.report.started:  # it has no folder of its own: start as it would have
         return had._replace(data=data, wheels=None)
-    if spec.target.place == earlier.job.target.place or spec.target.is_pool:  # until one is chosen
+    # A pool counts as the same place until one of its hosts is chosen.
+    if spec.target.place == earlier.job.target.place or spec.target.is_pool:
         return trees._replace(resumed_job=earlier.job.id)
     whole = _freeze(earlier.agent, earlier.job.id, spec.options)
     return trees._replace(resumed_tree=whole)

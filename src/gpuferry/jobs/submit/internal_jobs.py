@@ -64,7 +64,8 @@ def started(
     contents: dict[str, bytes] | None = None,
 ) -> Iterator[InternalJob]:
     """Start a job whose project is the files in `contents`, and remove it after the block."""
-    options = options._replace(env={**options.env, PROVE_GPU: "0"})  # they make their own checks
+    # Skip the usual GPU check, since these jobs make their own.
+    options = options._replace(env={**options.env, PROVE_GPU: "0"})
     backend.expect_job(options)
     with TemporaryDirectory(dir=files.private_folder(homes.cache_folder().resolve())) as project:
         for name, content in (contents or {}).items():
@@ -107,7 +108,7 @@ def probe_nodes(backend: Backend, target: Target, placement: Placement, reporter
                 refusals[label] = refusal
         if not (jobs or placement.machine.driver):
             raise next(iter(refusals.values()))
-        for label in refusals:  # nor would the job itself be let onto those
+        for label in refusals:  # the user's job would be refused on those nodes too
             reporter.warn(f"the scheduler gives you none of {label}, so they are not planned for")
         for each in jobs:
             if failure := each.result().failure:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def prepared(
     spec: Spec, earlier: "PreviousJob | None", reporter: "Reporter", *, is_attached: bool = False
 ) -> Iterator[tuple["Submission", Sequence["Offer"]]]:
-    """Yield the submission, connected for the block, and any pool's offers, its own first.
+    """Yield a submission that is connected during the block, and any pool's offers, best first.
 
     With `is_attached`, the caller will follow the job from its start, on the user's terminal.
     """

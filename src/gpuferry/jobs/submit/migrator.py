@@ -62,11 +62,11 @@ class Migrator:
             time.sleep(min(0.02 + waited_s / 10, _LONGEST_POLL_S))
 
     def job_after_any_move(self) -> KnownJob:
-        """Return the job that is to run, when a key has interrupted what may have been a move."""
+        """Return the job that is to run, after settling any move that a signal has interrupted."""
         return migration.try_to_settle(index.load(self.job.id) or self.job, self._reporter)
 
     def _search(self, pause_s: float) -> "Future[Offer | None]":
-        """Look for a free host in a thread, so that one that hangs cannot hide the job's start."""
+        """Look for a free host in a thread, so that a hanging host cannot hide the job's start."""
         found: Future[Offer | None] = Future()
         others = [o for o in self._offers if o.spec.target.place != self.job.target.place]
 
@@ -90,7 +90,7 @@ class Migrator:
             self._settle_move()
 
     def _settle_move(self) -> None:
-        """Go on with whichever job is to run, however long the hosts take to say which."""
+        """Settle the move, retrying until the hosts answer, and follow whichever job is to run."""
         while True:
             try:
                 settled = migration.settle(index.load(self.job.id) or self.job)

@@ -56,7 +56,7 @@ def with_topology(
     used = records.from_json(ScriptTraits, stored) if stored else traits_of(spec)
     topology = topology_of(spec, used)
     if Cache.named_by(topology.shards):
-        _ignite_settings(spec.options)  # also a target that cannot be asked yet needs them right
+        _ignite_settings(spec.options)  # validate now, even if the target cannot be asked yet
     if earlier and earlier.resume:
         topology = topology._replace(resumes=earlier.job.id)
         if earlier.plan.shape and earlier.plan.shape.shards == topology.shards:
@@ -104,7 +104,7 @@ def choose_hosts(
     holding = [host for host in hosts if host.spec.target.address in addresses]
     step = index.find(spec.options.after[0]) if spec.options.after else None
     waiting = [host for host in hosts if step and host.spec.target.place == step.target.place]
-    # The servers get the hosts that workers have least use for, and of equals the last.
+    # Parameter servers get the hosts least useful to workers; in a tie, the last ones named.
     by_use = sorted(hosts, key=lambda h: (h not in waiting, h not in holding, -len(h.facts.gpus)))
     servers = by_use[::-1][: topology.server_nodes]
     others = [host for host in hosts if host not in servers]
@@ -112,11 +112,11 @@ def choose_hosts(
         workers = _holders(spec, topology, [host for host in others if host in holding])
     else:
         workers = _workers(spec, topology, others, earlier, reporter, connection_pool)
-    if earlier and earlier.resume:  # where its checkpoints are
+    if earlier and earlier.resume:  # lead from the host that has the earlier job's checkpoints
         workers.sort(key=lambda host: host.spec.target.place != earlier.job.target.place)
     if step:
         workers = _led_from(step, waiting, workers)
-    if cache and spec.options.retries:  # by then partitions may have moved to them
+    if cache and spec.options.retries:  # add spares, to which partitions may move before a retry
         alike = [host for host in others if bool(host.facts.gpus) == bool(workers[0].facts.gpus)]
         workers += [host for host in alike if host not in holding]
     return [*workers, *map(_for_servers, servers)], topology

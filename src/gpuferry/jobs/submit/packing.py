@@ -30,7 +30,7 @@ from gpuferry.plan.spec import Spec
 if TYPE_CHECKING:
     from gpuferry.plan.data_sets import DataSet
 
-_UNASKED_BYTES = 2 * 1024 * 1024  # what is cheaper to send than to ask about
+_UNASKED_BYTES = 2 * 1024 * 1024  # up to this, sending is cheaper than asking the host first
 _MOST_UNASKED = 2000
 _MOST_NAMED = 12
 _WAYS_TO_SEND = {
@@ -45,7 +45,7 @@ class Packer:
 
     def __init__(self, reporter: Reporter) -> None:
         self.summary: dict[str, tuple[int, int]] = {}  # files and bytes, by what was packed
-        self.project_files: dict[str, int] = {}  # those that go, with their sizes
+        self.project_files: dict[str, int] = {}  # the size of each file that is sent
         self.code_paths: Collection[str] = ()
         self.left_out: dict[str, str] = {}  # why each path of the project stays behind
         self.repository: Repository | None = None  # the one that the project is in
@@ -57,7 +57,7 @@ class Packer:
         self.code: tree.Tree = {}
         self._new: set[str] = set()  # the hashes of files that no host is likely to have
         self._hashed_folders: list[Path] = []
-        self._data_sets: dict[str, DataSet] = {}  # by their trees
+        self._data_sets: dict[str, DataSet] = {}  # by the hash of each one's tree
         self._hosts: list[AgentClient] = []
 
     def add_code(self, spec: Spec) -> str:
@@ -83,7 +83,7 @@ class Packer:
         return self.add_tree(entries)
 
     def look_at_code(self, spec: Spec) -> tree.Tree:
-        """Return the files that a launch would send now, without a word or a `.git`."""
+        """Return the files that a launch would send now, without `.git`. Print no warnings."""
         listed = listing.list_project(spec.project, _mounts_of(spec), spec.options.env_file)
         entries = self._hash(listed._replace(warnings=[]), spec.project)
         if spec.program.kind == SHELL and (path := spec.program.path) in listed.files:
@@ -173,12 +173,12 @@ class Packer:
     def read_files(self, tree_digest: str, wanted: Sequence[WantedFile]) -> Iterator[bytes]:
         if data := self._data_sets.get(tree_digest):
             yield from data.read_files(wanted)
-        else:  # it is an earlier job's, whose host is added first
+        else:  # the data set is an earlier job's, whose host is the first in `_hosts`
             with self._hosts[0].open_data_files(tree_digest, wanted) as channel:
                 yield from channel.chunks()
 
     def distrust(self, digest: str) -> str:
-        """Forget all hashes, after a file turned out not to match its own. Return that file."""
+        """Forget all cached hashes, because a file did not match `digest`. Return its path."""
         for folder in self._hashed_folders:
             hashes.forget(folder)
         for data in self._data_sets.values():
@@ -299,7 +299,7 @@ def _warn_of_credentials(left_out: Mapping[str, str], spec: Spec, reporter: Repo
 
 
 def _warn_of_left_out(left_out: Mapping[str, str], spec: Spec, reporter: Reporter) -> None:
-    """Name the paths of each kind, if one of them did not stay behind at the last launch."""
+    """Warn of each kind of path that is not sent, if any of them is new since the last launch."""
     paths = sorted(path for path, why in left_out.items() if why in _WAYS_TO_SEND)
     named = named_last_time("left-out", paths, spec)
     # The new ones first, and among them those nearest to the top, in case the line is cut.

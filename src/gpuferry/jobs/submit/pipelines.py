@@ -1,4 +1,4 @@
-"""Settles who waits for the jobs that a new one comes `--after`: its target, or this machine."""
+"""Decides whether the target or this machine waits for the jobs that `--after` names."""
 
 from collections.abc import Sequence
 
@@ -12,9 +12,9 @@ from gpuferry.plan.spec import Spec
 
 
 def resolve(spec: Spec, reporter: Reporter) -> Spec:
-    """Return the spec with ids for the earlier jobs, and in `after` those that its target awaits.
+    """Return the spec with the earlier jobs as ids, and only the active ones left in `after`.
 
-    If the target cannot wait for them, this does.
+    If the target cannot wait for those jobs, this function waits for them.
     """
     options = spec.options
 

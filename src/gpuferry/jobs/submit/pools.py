@@ -60,7 +60,7 @@ def offers(
     among: Mapping[str, Spec] | None = None,
     connection_pool: ConnectionPool | None = None,
 ) -> list[Offer]:
-    """Return an offer from each host that could run the job, the best first, then as named."""
+    """Return an offer from each host that could run the job, best first; ties in pool order."""
     members = among or specs.for_members(spec)
     with ExitStack() as links:
         job_request = inputs.gather(spec, earlier, Console(), Packer(reporter), links)
@@ -83,7 +83,7 @@ def offers(
     )
     found = list(connections.answered(answers, reporter.warn).values())
     on_gpu = [offer for offer in found if offer.plan["gpus"]["number"]]
-    # Its GPUs being out of reach must not turn the job into a CPU run on a host that has none.
+    # If the hosts with GPUs are out of reach, the job must not fall back to a host with only CPUs.
     if not on_gpu and len(found) < len(targets) and spec.options.gpus is None:
         raise FerryError("no host of the pool with a GPU will do", "--gpus 0 for the CPU")
     return sorted(on_gpu or found, key=lambda offer: offer.rank)

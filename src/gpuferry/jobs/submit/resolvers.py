@@ -66,7 +66,7 @@ def ask_here(query: Query, of_job: Mapping[str, str] | None = None) -> Answer:
 
 
 class HostResolver:
-    """Asks on the host. If that reaches no index it asks here, where the wheels will come from."""
+    """Asks the host's uv, or this machine's if the host reaches no index and needs wheels sent."""
 
     def __init__(
         self, backend: Backend, facts: HostFacts, variables: Mapping[str, str], packer: Packer

@@ -23,7 +23,7 @@ _INDEX_SETTING = re.compile(r"(UV|PIP)_\w*(INDEX|FIND_LINKS|EXCLUDE_NEWER)\w*|(?
 
 
 def is_needed(spec: Spec, needs: Needs, machine: Machine) -> bool:
-    """Say whether the plan depends on the result.
+    """Say whether the plan depends on resolving the requirements.
 
     On a CPU, any build will do for a single task. But the Python that ferry chooses for its
     framework may be too new for another pin.
@@ -56,7 +56,7 @@ def on_host(
     *,
     for_a_run: bool,
 ) -> Resolution:
-    """Return what is remembered, or else resolve. Only a run gets secrets, and is remembered."""
+    """Return the cached resolution, or resolve. Only `for_a_run` uses secrets and caches."""
     options, machine = spec.options, placement.machine
     if not options.refresh and (known := remembered(backend, needs, options, machine)):
         return known

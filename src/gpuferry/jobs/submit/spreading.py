@@ -24,7 +24,7 @@ from gpuferry.plan.spec import Spec
 
 
 def deal(count: int, weights: Sequence[int]) -> list[list[int]]:
-    """Deal out the numbers from 1 in turns, so that each hand's size follows its weight."""
+    """Deal the numbers 1 to `count` into one list for each weight, in proportion to the weights."""
     hands: list[list[int]] = [[] for _ in weights]
     for number in range(1, count + 1):
         takers = (place for place, weight in enumerate(weights) if weight)
@@ -136,9 +136,9 @@ class PoolSweep(Submission):
         place: int,
         packer: Packer,
     ) -> KnownJob:
-        """Give a part that was refused at the last moment to the host that has accepted its own."""
+        """Send a part that its host refused at the last moment to the first part's host."""
         spec = self._spec._replace(sweep=self._parts[place].sweep)
-        if not index.load(ids[place]):  # or its host may have it after all
+        if not index.load(ids[place]):  # a part still in the index may have reached its host
             self._reporter.warn(f"{error.message}; its trials go to {spec.target.name}")
             self._parts[place] = _Part(self._pool, self._connection_pool, spec, self._reporter)
             with suppress(FerryError):

@@ -36,8 +36,8 @@ class Preview(NamedTuple):
 
     job_request: JobRequest
     sizes: dict[str, tuple[int, int]]
-    files: dict[str, int]  # those of the project that go, with their sizes
-    left_out: dict[str, str]  # why each other path stays
+    files: dict[str, int]  # the size of each project file that would be sent
+    left_out: dict[str, str]  # why each other path would not be sent
     planned: Planned | None  # None if the target is out of reach and was never seen
     request: Json | None
     shown: str  # what a scheduler would be given
@@ -114,7 +114,7 @@ class Submission:
             try:
                 with ExitStack() as links:
                     job_request = self._gather(packer, links)
-                    # Under one id, the host starts only one snapshot, should two reach it.
+                    # Reuse the id, so that the host starts only one job if two snapshots reach it.
                     job = self._send(
                         job_request._replace(id=self.sent.id) if self.sent else job_request, packer
                     )
@@ -267,7 +267,7 @@ class Submission:
                 )
             except FerryError as error:
                 is_refusal = link.is_up and not isinstance(error, LinkLost)
-                # The request goes out ahead of the host's first word, to save a round trip.
+                # The request is sent before the host has answered, to save a round trip.
                 may_have_arrived = link.has_connected or isinstance(error, LinkCut)
                 self._host_may_have_job |= may_have_arrived and not is_refusal
                 raise
@@ -276,7 +276,7 @@ class Submission:
 
     def _plan_on_a_guess(self, job_request: JobRequest, packer: Packer) -> Planned:
         if facts := self.backend.remembered_facts():
-            with suppress(FerryError):  # a refusal has to rest on what is true now
+            with suppress(FerryError):  # only fresh facts may refuse a job, so plan again below
                 if not (planned := self._plan(job_request, facts, packer)).is_guesswork:
                     return planned
         return self._plan(job_request, self.backend.facts(), packer)
@@ -314,7 +314,7 @@ def plan_for(
     else:
         found = resolving.remembered(backend, needs, spec.options, placement.machine)
     planned = planner.plan(job_request, placement, found.frameworks if found else ())
-    if found and found.error and spec.options.dry_run:  # in a run, the build explains it
+    if found and found.error and spec.options.dry_run:  # in a real run, the build reports the error
         from gpuferry.plan.stack.framework_bounds import caveat
 
         planned.warnings.append(caveat(found.error))
@@ -337,5 +337,6 @@ def _with_tools(planned: Planned, packer: Packer) -> Planned:
                 micromamba=packer.add_file(tools.micromamba_for(facts.processor))
             )
         except FerryError:
-            stack = stack._replace(micromamba=None)  # the host may get it, or do without
+            # The host may fetch micromamba itself, or do without.
+            stack = stack._replace(micromamba=None)
     return planned._replace(plan=planned.plan._replace(stack=stack))

@@ -28,7 +28,7 @@ class Retired:
     is_disposable: bool = False  # it has no outputs, and is kept only for the next worker
 
     def files_to_pass_on(self, present: Tree, code: Tree) -> Tree:
-        """Return what its calls wrote, except where the project has changed into `code` since."""
+        """Return what the worker's calls wrote, except at paths since edited in `code`."""
         edited = {
             path for path in present if not has_same_content(self.code.get(path), code.get(path))
         }
@@ -69,7 +69,7 @@ class RetiredWorkers:
         self._lock = threading.Lock()
 
     def replace(self, predecessors: Sequence[Retired], worker: Retired) -> list[Retired]:
-        """Put a worker in the place of those it inherited from. Return those to be discarded."""
+        """Replace `predecessors` with their heir, `worker`. Return those to be discarded."""
         with self._lock:
             unneeded = [w for w in self._workers if w in predecessors and w.is_disposable]
             self._workers = [*(w for w in self._workers if w not in predecessors), worker]
@@ -81,7 +81,7 @@ class RetiredWorkers:
 
     @contextmanager
     def inheritance_for(self, snapshot: Snapshot) -> Iterator[Inheritance]:
-        """Yield their files, which can be read from their hosts during the block."""
+        """Yield the retired workers' files, which can be read from their hosts during the block."""
         workers = self._workers
         inherited: Tree = {}
         sources: dict[str, Source] = {}

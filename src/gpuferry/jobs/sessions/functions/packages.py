@@ -1,4 +1,4 @@
-"""Finds the packages that a worker needs in order to be like this process."""
+"""Finds the packages that a worker needs in order to match this process's environment."""
 
 import json
 import os
@@ -31,7 +31,7 @@ class WorkerPackages(NamedTuple):
 
 
 class PackageFinder:
-    """Works out calls' packages. It only ever adds to them, so that workers are seldom replaced."""
+    """Finds the packages that calls need. The set only grows, so workers are seldom replaced."""
 
     def __init__(self, spec: Spec, warn: Callable[[str], None]) -> None:
         self._spec = spec
@@ -45,7 +45,7 @@ class PackageFinder:
         self._declared: Needs | None = None
 
     def needs_of(self, modules: Iterable[str], code: Tree) -> WorkerPackages:
-        """Return what a call needs that uses these modules, in a project with these files."""
+        """Return the packages for a call that uses `modules`, given the project's files `code`."""
         edited = [] if code is self._code else _edited(self._code, code)
         if self._declared is None or any(map(_DECLARES_PACKAGES.search, edited)):
             self._declared = discovery.for_spec(self._spec)._replace(warnings=())
@@ -116,7 +116,7 @@ def installed_versions() -> list[str]:
 def _providers(_missed: str = "") -> dict[str, list[str]]:
     """Map top-level names to packages. It is slow, so it is read again only for a missed name."""
     providers = {top: list(found) for top, found in metadata.packages_distributions().items()}
-    if sys.version_info < (3, 11):  # which knows only those with a top_level.txt
+    if sys.version_info < (3, 11):  # before 3.11, that finds only packages with a top_level.txt
         for each in metadata.distributions():
             for top in {path.parts[0].removesuffix(".py") for path in each.files or ()}:
                 providers.setdefault(top, [each.metadata["Name"]])

@@ -12,8 +12,8 @@ import cloudpickle
 
 class Pickled(NamedTuple):
     content: bytes
-    modules: set[str]  # that it names, or whose import is in its code
-    sources: dict[str, list[str]]  # of that code, by file name, for tracebacks
+    modules: set[str]  # the modules that the value refers to, or that its code imports
+    sources: dict[str, list[str]]  # the pickled code's source lines by file name, for tracebacks
 
 
 def pickled(value: object) -> Pickled:

@@ -55,7 +55,7 @@ class Pool:
         function: Callable[..., Any],
         arguments: Iterable[tuple[Sequence[Any], Mapping[str, Any]]],
     ) -> list[Future[Any]]:
-        """Queue a call for each pair of arguments and keywords. All see the project as it is."""
+        """Queue a call for each pair of arguments and keywords. All share one project snapshot."""
         plain = getattr(function, "local", function)
         if inspect.isgeneratorfunction(plain) or inspect.iscoroutinefunction(plain):
             raise TypeError("a remote function must return its result, not yield it or be async")
@@ -136,7 +136,7 @@ class Pool:
                     return
 
     def _first_call(self) -> Call | None:
-        """Return the next call, with the newest needs, if a worker is to be started for it."""
+        """Return the call to start a worker for, with the latest packages; None ends the thread."""
         with self._changed:
             if self._has_work():
                 return self._queue[0]._replace(needs=self._packages)
@@ -210,14 +210,14 @@ class Pool:
 
 
 def _begin(call: Call) -> bool:
-    """Mark a call as running, unless it is cancelled. One that a worker refused already is."""
+    """Mark a call as running, unless cancelled. A call that a worker refused is running already."""
     return call.future.running() or call.future.set_running_or_notify_cancel()
 
 
 def _slot_for(function: Any) -> str | None:
     """Return the name under which a worker may keep the function, if it may.
 
-    As in a process pool, globals last from call to call, and what is bound to a function does not.
+    As in a process pool, globals persist between calls, but closures and bound objects do not.
     """
     if type(function) is not FunctionType or function.__closure__:
         return None

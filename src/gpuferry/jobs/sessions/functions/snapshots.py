@@ -32,7 +32,7 @@ MOST_COPIED_BYTES = 500 * 10**6  # for one snapshot, smallest files first
 
 _MOST_IN_MEMORY_BYTES = 10**6
 _TRIES = 3
-CLOCK_TICK_NS = 2 * 10**9  # within which a file can change again without its time showing it
+CLOCK_TICK_NS = 2 * 10**9  # a second edit within this time may leave a file's times unchanged
 
 _Version = tuple[int, int, int, int] | None  # None for a file that is absent
 
@@ -182,7 +182,7 @@ class SnapshotPacker(Packer):
 
 
 def changes_between(before: Snapshot, after: Snapshot, inherited: Tree) -> Changes:
-    """Return what a worker has to do to its copy of `before`, over which `inherited` was laid."""
+    """Return the changes that turn a worker's copy of `before`, plus `inherited`, into `after`."""
     changes: Changes = {}
     for top, new in after.trees.items():
         if before.digests[top] == after.digests[top]:
@@ -206,7 +206,7 @@ def from_bytes(content: bytes) -> Source:
 
 
 class _Spool:
-    """Holds copies in memory, and then in a file with no name, for as long as one is in use."""
+    """Holds copies of files in memory, then in an unnamed file that lasts while any is in use."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -263,7 +263,7 @@ class Stamp(NamedTuple):
 
 
 class _Stamping:
-    """Makes stamps. It is created just before packing, and refuses files changed since."""
+    """Makes stamps. Created just before packing, it gives none if a file has changed about then."""
 
     def __init__(self, project: Path) -> None:
         self._project = project
@@ -273,7 +273,8 @@ class _Stamping:
 
     def of_code(self, entries: Tree, packer: Packer) -> Stamp | None:
         git_folders = sum(path.rpartition("/")[2] == ".git" for path in entries)
-        if git_folders != (1 if packer.repository else 0):  # the Packer tells only of its own
+        # The Packer reports only the project's own repository, so no other can be checked.
+        if git_folders != (1 if packer.repository else 0):
             return None
         folders = [
             f"{self._project}/{path}"

@@ -42,9 +42,9 @@ class RemoteTraceback(Exception):
 
 class Call(NamedTuple):
     function: Pickled
-    slot: str | None  # under which a worker may keep the function, with its globals
+    slot: str | None  # the name under which a worker may keep the function, with its globals
     arguments: Pickled
-    folder: str  # the current one, in the project
+    folder: str  # the caller's working folder, relative to the project
     search_path: list[str]
     needs: WorkerPackages
     snapshot: Snapshot
@@ -81,7 +81,7 @@ def started(
 
     with ExitStack() as job:
         with retired.inheritance_for(first.snapshot) as inheritance:
-            if inheritance.workers:  # their files include those of `from_`
+            if inheritance.workers:  # the retired workers' files already include those of `from_`
                 options = options._replace(from_=None)
             spec = spec._replace(options=options)
             session = job.enter_context(serving.started(spec, reporter, adjust))
@@ -116,13 +116,14 @@ class Worker:
         self._retired = retired
         self._predecessors = inheritance.workers
         self._reporter = reporter
-        self._snapshot = first.snapshot  # that its working copy was last brought up to
-        self._inherited = dict(inheritance.files)  # where the user has not written since
+        self._snapshot = first.snapshot  # the snapshot that the working copy was last updated to
+        # Inherited files, less those that the user has changed since.
+        self._inherited = dict(inheritance.files)
         self._made_by_setup = self._outputs() if options.setup else {}
         self._wire = session.connect(Wire(service.PATIENCE_S))
         self._kept: dict[str, str] = {}  # the hash of what is in each slot
         self._has_died = self._has_refused = False
-        self._refusal: FerryError | None = None  # if the refusal is to fail a call
+        self._refusal: FerryError | None = None  # set if the worker's refusal must fail a call
         decoder = codecs.getincrementaldecoder("utf-8")
         self._streams = {
             service.STDOUT: ("stdout", decoder("replace")),
@@ -134,7 +135,7 @@ class Worker:
         """Say whether the worker can take another call, and pass on what it has printed since."""
         with suppress(FerryError):
             self._next_result(0)
-        # A failure that no call has raised yet goes to the next, or new workers might never end.
+        # Let the next call raise a pending refusal, or workers might be replaced without end.
         return not self._has_died and (not self._has_refused or bool(self._refusal))
 
     def make(self, call: Call, is_abandoned: Callable[[], bool]) -> None:
@@ -170,7 +171,7 @@ class Worker:
             call.future.set_result(value)
 
     def retire(self, *, is_last: bool) -> None:
-        """End the job and fetch what it wrote. One that wrote nothing and did not die is removed.
+        """End the job and fetch its outputs. Remove the job if it has none and did not die.
 
         A worker that inherited files stays until the next has retired, since it may have deleted
         some of them.
@@ -228,7 +229,8 @@ class Worker:
             self._inherited.pop(path, None)
 
     def _send(self, call: Call, *, has_changes: bool) -> None:
-        kept = self._kept.pop(call.slot or "", None)  # until this call shows that it has arrived
+        # `make` restores the entry once the call's return shows that the worker has the function.
+        kept = self._kept.pop(call.slot or "", None)
         is_new = not kept or kept != files.digest_of(call.function.content)
         request = {
             "slot": call.slot,
@@ -286,7 +288,7 @@ class Worker:
         error: BaseException
         try:
             error = pickle.loads(content)
-        except Exception:  # it cannot be pickled, or its class is only there
+        except Exception:  # the exception cannot be pickled, or only the worker has its class
             error = FerryError(f"the function raised {traceback.strip().splitlines()[-1]}")
         place = f"job {self._session.job.id} on {self._session.job.target.name}"
         error.__cause__ = RemoteTraceback(f"in {place}\n{traceback.rstrip()}")
