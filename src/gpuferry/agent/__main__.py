@@ -11,7 +11,7 @@ _ROLES = {
     "allocation": "schedulers.slurm.allocation:run_batch_script",
     "node": "schedulers.slurm.nodes:be_node",
     "inside": "schedulers.slurm.inside_agent:serve",
-    # The holder pods of every release start this file by its path, with this word.
+    # The holder pods of every release run this file by its path, with this role name.
     "reception": "schedulers.kubernetes.sync_server:receive",
     "executor": "schedulers.spark.executor:be_node",
     "checkup": "main.checkup:print_node_findings",

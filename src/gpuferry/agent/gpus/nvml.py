@@ -31,7 +31,7 @@ def read() -> Report | None:
 
 
 def _garbles_processes(driver: str) -> bool:
-    """These drivers changed the layout of a process record without changing the call's name."""
+    """Say whether the driver changed a process record's layout without renaming the call."""
     return (535, 43) <= tuple(int(part) for part in driver.split(".")[:2]) <= (535, 86)
 
 
@@ -61,7 +61,7 @@ def _instances(handle: Any) -> list[Any]:
 
 
 def _read_device(index: int, handle: Any, capability: tuple[int, int] | None) -> Gpu:
-    # The first version, which is all that old drivers have, counts the driver's reserve as used.
+    # The query's version 1, all that old drivers have, counts the driver's reserve as used.
     query = pynvml.nvmlDeviceGetMemoryInfo
     memory = _if_available(partial(query, version=pynvml.nvmlMemory_v2), handle)
     memory = memory or _if_supported(query, handle)

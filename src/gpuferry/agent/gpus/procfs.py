@@ -19,7 +19,8 @@ _GRACE = re.compile(r"\bG[HB]\d")  # Linux keeps cached files in the memory of a
 def supplement(gpu: Gpu) -> Gpu:
     """Add the names of the GPU's processes, and the system's memory if the GPU has no other."""
     named = [process._replace(name=name_of(process.pid)) for process in gpu.processes]
-    is_wsl = "microsoft" in os.uname().release.lower()  # where Windows draws its desktop unseen
+    # On WSL, Windows draws its desktop on the GPU without showing as a process.
+    is_wsl = "microsoft" in os.uname().release.lower()
     gpu = gpu._replace(processes=named, shares_memory=is_wsl or bool(_GRACE.search(gpu.name)))
     if gpu.memory_total_mib is not None or gpu.fault or gpu.uuid.startswith("MIG-"):
         return gpu
@@ -30,7 +31,7 @@ def supplement(gpu: Gpu) -> Gpu:
 
 
 def sees_drivers_pids() -> bool:
-    """Say whether the driver's process ids mean our processes. In a container they may not."""
+    """Say whether the driver's process ids are valid here. In a container they may not be."""
     with suppress(OSError):
         return os.readlink("/proc/self/ns/pid") == _FIRST_PID_NAMESPACE
     return False

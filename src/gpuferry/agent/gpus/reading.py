@@ -46,7 +46,7 @@ class Reading:
                 return Report(fault=f"the driver did not answer within {DRIVER_TIME_LIMIT_S} s")
             with answer:
                 output = answer.read()
-            with suppress(ChildProcessError):  # a supervisor reaps whatever ends
+            with suppress(ChildProcessError):  # a supervisor may have reaped the child already
                 os.waitpid(pid, 0)
             if output.endswith(b"}"):
                 return _complete(json.loads(output))
@@ -58,7 +58,7 @@ class Reading:
     def abandon(self) -> None:
         """Kill the child without waiting for it: if it is stuck in the driver, it may never die."""
         if self._child and not self._child[1].closed:
-            for kill in (os.killpg, os.kill):  # it may not have its group yet
+            for kill in (os.killpg, os.kill):  # the child may not lead its own group yet
                 with suppress(ProcessLookupError):
                     kill(self._child[0], signal.SIGKILL)
             self._child[1].close()
@@ -94,7 +94,10 @@ def _reader(source: str) -> Callable[[], Report | None]:
 
 
 def _answer(read: Callable[[], Report | None], output: int) -> NoReturn:
-    """Read in the child, having closed the connection and any lease's lock in case it hangs."""
+    """Read the GPUs in the forked child, and write the report to `output`.
+
+    The child first closes the connection and any lease's lock, so as not to hold them if it hangs.
+    """
     try:
         os.setsid()
         signal.set_wakeup_fd(-1)

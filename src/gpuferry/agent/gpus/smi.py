@@ -23,7 +23,8 @@ def read(program: str) -> Report:
         return done.stdout + done.stderr
 
     output = ask("-q", "-x")
-    # The XML has neither capabilities nor MIG instances' UUIDs. Older drivers refuse the former.
+    # The XML lacks compute capabilities and MIG instances' UUIDs, so each takes another query.
+    # Older drivers refuse the query for capabilities.
     listing = ask("-L") if "<current_mig>Enabled" in output else ""
     report = parse(output, listing)
     answer = ask("--query-gpu=index,compute_cap", "--format=csv,noheader") if report.gpus else ""

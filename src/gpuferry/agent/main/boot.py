@@ -38,14 +38,14 @@ def install(packed: bytes, root: str, folder: str, files: int) -> str:
     try:
         if not is_usable(os.path.dirname(folder)):
             return f"failed {root} belongs to another user"
-        if count_sources(folder) < files:  # a purge of old files takes some and leaves others
+        if count_sources(folder) < files:  # a purge of old files may have taken only some
             if not packed:
                 return "unknown"
             unpack(packed, root, folder)
     except OSError as error:
         return f"failed cannot write to {root}: {error.strerror}"
     try:  # noqa: SIM105, since contextlib is slow to import
-        os.utime(folder)  # for `clean`
+        os.utime(folder)  # tells `clean` that this agent is in use
     except OSError:
         pass
     return "ready"
@@ -60,7 +60,10 @@ def count_sources(folder: str) -> int:
 
 
 def is_usable(agents: str) -> bool:
-    """Say whether the folder is absent or ours. Some volumes give all files one other owner."""
+    """Say whether the folder is absent or belongs to this user.
+
+    Some volumes give all files one other owner, so a probe shows which owner this user's files get.
+    """
     if not os.path.exists(agents) or (owner := os.stat(agents).st_uid) == os.geteuid():
         return True
     if not os.access(agents, os.W_OK):
@@ -93,7 +96,9 @@ def unpack(packed: bytes, root: str, folder: str) -> None:
                 os.fsync(file.fileno())
         try:
             os.rename(temporary, folder)
-        except OSError:  # another login was quicker, or jobs still run on what a purge has left
+        except OSError:
+            # The folder exists: another login was quicker, or a purge has left part of it. Jobs may
+            # still run from it, so add only the missing files.
             for name in texts:
                 if not os.path.exists(f"{folder}/{name}"):
                     os.makedirs(os.path.dirname(f"{folder}/{name}"), exist_ok=True)
@@ -103,7 +108,10 @@ def unpack(packed: bytes, root: str, folder: str) -> None:
 
 
 def standby_address(folder: str) -> str:
-    """Return an address unique to this login's variables, so a fork is as good as a new start."""
+    """Return the standby agent's socket address for this agent, Python and set of variables.
+
+    Only logins that agree in all three share a standby, so its fork is as good as a new agent.
+    """
     login = os.fsencode(repr((folder, sys.executable, sorted(os.environ.items()))))
     return f"\0gpuferry-{os.geteuid()}-{zlib.crc32(login):x}{zlib.adler32(login):x}"
 

@@ -65,7 +65,7 @@ def _quota() -> Finding:
         return Finding("quota", "skipped", "there is no `quota` program")
     rows = [line.split() for line in (_output("quota", "-sw") or "").splitlines()[2:]]
     detail = "; ".join(f"{row[1]} of {row[2]} on {row[0]}" for row in rows if len(row) > 2)
-    if "*" in detail:  # how it marks a limit that has been passed
+    if "*" in detail:  # `quota` marks an exceeded limit with a star
         return Finding("quota", "fail", detail, "ferry clean, or set `root` to another disk")
     return Finding("quota", "ok", detail or "none")
 
@@ -143,7 +143,10 @@ def _rdma() -> Finding:
 
 
 def _output(*command: str) -> str | None:
-    """Return a command's output, or None if it hangs. One stuck in a driver is not waited for."""
+    """Return a command's output, or None if it hangs.
+
+    A hung command is killed but not waited for, since it may be stuck in the driver.
+    """
     child = subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
     )

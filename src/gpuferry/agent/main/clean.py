@@ -28,7 +28,7 @@ from gpuferry.core.system.records import Json
 from gpuferry.core.system.this_agent import PACKAGE_FOLDER
 
 _RESENT_WITHIN_S = 24 * 3600
-_AGENT_IN_USE_S = 3600  # after its last start
+_AGENT_IN_USE_S = 3600  # an agent counts as in use for this long after its last start
 
 
 def clean(
@@ -44,15 +44,16 @@ def clean(
     """Remove the finished jobs (or `only` these), and then whatever no remaining job uses.
 
     A client first asks in a dry run with `only_jobs` which jobs could go. It fetches their records,
-    and then names as `approved` those that may.
+    and then calls again with those that may be removed as `approved`.
     """
-    # Reviving a supervisor waits for cleaning, so it has to come first.
+    # Read statuses before locking: that may revive a supervisor, which waits for cleaning to end.
     states = {job.id: controller_of(job).status(job) for job in Job.each(root)}
     chosen, allowed = set(only), None if approved is None else set(approved)
     with pins.blocking_uploads(root):
-        pinned = pins.live_pins(root)  # first: a pin turns into a job
+        # Read the pins before listing the jobs, since a pinned upload may become a job in between.
+        pinned = pins.live_pins(root)
         groups, active, newer = _list_jobs(root, states)
-        if force:  # a job that is named, and whose host has gone silent, is given up
+        if force:  # give up the named jobs whose hosts have gone silent
             named = [job for job in active if job.id in chosen]
             active -= {job for job in named if controller_of(job).is_status_stale(job)}
         needed, active_ids = _starting_points(active, pinned), {job.id for job in active}
@@ -99,12 +100,12 @@ def clean(
         if not dry_run:
             _remember(root, gone)
             for job_id in gone:
-                with suppress(OSError):  # a full disk can refuse even that
+                with suppress(OSError):  # a full disk can refuse even a rename
                     Job.open(root, job_id).mark_removed()
             _remove(path for each in found for path in each.paths)
             for job_id in gone:
                 (root.jobs / job_id / REMOVED).unlink(missing_ok=True)
-                with suppress(OSError):  # others of its group remain
+                with suppress(OSError):  # other folders of the job's group remain
                     (root.jobs / job_id).rmdir()
     freed_bytes = sum(row["bytes"] for row in account)
     return {"removed": removed, "kept": spared, "freed_bytes": freed_bytes, "freed": account}
@@ -164,7 +165,7 @@ def _has_unfetched(parts: Sequence[Job], store: BlobStore) -> str | None:
 
 
 def _purged_jobs(root: Root, known: Container[str]) -> dict[str, str]:
-    """Return why to keep each folder whose record a purge has taken, but not its newer files."""
+    """Return a reason to keep each job whose record was purged while its newer files remain."""
     unknown = (name for name in files.names_in(root.jobs) if name not in known)
     return {
         name: f"a purge has deleted its record; copy what you need from {work}, then use --force"
@@ -176,7 +177,7 @@ def _purged_jobs(root: Root, known: Container[str]) -> dict[str, str]:
 def _leftovers(root: Root, ids: set[str], active_ids: set[str], is_receiving: bool) -> _Garbage:
     found = [*_abandoned_temporary_files(root), *Ledger().abandoned_files()]
     found += _stale_queue_entries(root, ids - active_ids)
-    # A job runs on the agent that started it, and so does a holder pod.
+    # A job or a holder pod keeps running the code of the agent that started it.
     if not (is_receiving or active_ids or root.kubernetes.exists()):
         found += _unused_agents(root)
     if not is_receiving:
@@ -221,19 +222,19 @@ def _remember(root: Root, job_ids: Iterable[str]) -> None:
 
 def _remove(paths: Iterable[Path]) -> None:
     for path in paths:
-        # The record that makes a folder count goes first, so that half of one is never used.
+        # Delete the record that makes a folder valid first, so a half-removed one is never used.
         for marker in ("job.json", "ready.json"):
             with suppress(OSError):
                 (path / marker).unlink()
         try:
             files.remove(path)
-        except OSError as error:  # a latecomer has put a file in it, which the next `clean` finds
+        except OSError as error:  # a file was added meanwhile; the next `clean` finds it
             if error.errno != errno.ENOTEMPTY:
                 raise
 
 
 class _Garbage(NamedTuple):
-    """Paths that can go, and what the user would call them."""
+    """Paths that can be removed, with the kind and name that the user is shown."""
 
     kind: str
     name: str
@@ -298,7 +299,7 @@ def _everything_unused(users: Users, force: bool) -> Iterator[_Garbage]:
         for project in _all_but(root.caches, {job.plan.project_key for job in active}):
             yield _Garbage("cache", ", ".join(path.name for path in project.glob("*")), [project])
 
-    # What a job is still preparing has no name yet, so none of its kind can go.
+    # An arriving or preparing job has not recorded what it uses, so keep everything below.
     begun = (t for job in active for t in job.trials_with_folders() if t.status().is_active)
     in_use = [environments.recorded(job) for job in (*active, *begun)]
     if users.pinned or None in in_use:
@@ -309,7 +310,7 @@ def _everything_unused(users: Users, force: bool) -> Iterator[_Garbage]:
     yield _Garbage(
         "leftovers", "", [*views, *copies, *root.resolutions.glob("*"), *root.gpu_proofs.glob("*")]
     )
-    # First, so that the files which they share count for the environments.
+    # Downloads come before environments, so that the files they share count for the environments.
     tools = _all_but(root.tools, ["python", "conda", "builds", "shields"] if active else [])
     yield _Garbage("downloads", "", [*tools, uv.cache_folder(root)])
     for folder in _all_but(root.environments, {used.key or "" for used in in_use if used}):
@@ -351,7 +352,7 @@ def _abandoned_temporary_files(root: Root) -> Iterator[Path]:
 
 
 def _unused_agents(root: Root) -> Iterator[Path]:
-    """Yield the agents of other releases, whose clients would send them again."""
+    """Yield other releases' idle agents. Their clients send them again when needed."""
     for agent in _all_but(root.agents, [Path(PACKAGE_FOLDER).parent.name]):
         with suppress(FileNotFoundError):
             if time.time() - agent.stat().st_mtime > _AGENT_IN_USE_S:
@@ -359,7 +360,7 @@ def _unused_agents(root: Root) -> Iterator[Path]:
 
 
 def _incomplete_jobs(root: Root, known: Container[str], active: tuple[str, ...]) -> Iterator[Path]:
-    """Yield job folders that were half made or half removed. No job may be arriving."""
+    """Yield half-made or half-removed job folders. Call it only while no job is arriving."""
     for name in files.names_in(root.jobs):
         group = root.jobs / name
         # An active job may be making the folders of its nodes.

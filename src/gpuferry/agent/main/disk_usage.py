@@ -1,4 +1,4 @@
-"""`ferry du` on a host: what ferry's root folder holds, by what the user would call it."""
+"""`ferry du` on a host: the disk use of ferry's root folder, by job, environment and so on."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from gpuferry.core.system.records import Json
 
 
 def measure(root: Root) -> Json:
-    """Return the `parts` with their bytes and files. What two share counts for the first."""
+    """Return the `parts` with their bytes and files. A shared file counts for its first part."""
     seen_links: set[int] = set()
     counted: set[str] = set()
     rows = []
@@ -34,7 +34,7 @@ def measure(root: Root) -> Json:
 
 
 def _parts(root: Root) -> Iterator[tuple[str, str, list[Path]]]:
-    folders: dict[str, list[Path]] = {}  # a distributed job's nodes count with it
+    folders: dict[str, list[Path]] = {}  # by job id; a distributed job includes its nodes
     data_names, cache_names = {}, {}
     for job in Job.each(root):
         plan, project = job.plan, os.path.basename(job.plan.spec.get("project") or "")

@@ -13,7 +13,7 @@ from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import files, processes, threads
 
 _STREAMS = struct.Struct("3i")
-_F_SETPIPE_SZ = 1031  # which Python names only from 3.10 on
+_F_SETPIPE_SZ = 1031  # `fcntl` has this constant only from Python 3.10 on
 _PIPE_BYTES = 1024 * 1024
 
 
@@ -43,8 +43,10 @@ def _serve_lane(boot: socket.socket, lanes: Lanes, name: str) -> None:
         source, output, _ = streams = receive_streams(boot)
         for stream in streams:
             closing.callback(os.close, stream)
-            with suppress(OSError):  # it may be a socket, and a user's pipes have a limit
+            # This fails for a socket, or once the user's limit on pipe space is reached.
+            with suppress(OSError):
                 fcntl.fcntl(stream, _F_SETPIPE_SZ, _PIPE_BYTES)
-        files.write_all(output, f"\n{name}\n".encode())  # after whatever the login printed
+        # This marker separates whatever the login printed from the frames.
+        files.write_all(output, f"\n{name}\n".encode())
         with open(source, "rb", closefd=False) as frames:
             lanes.carry(frames, output)

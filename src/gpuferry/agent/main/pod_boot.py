@@ -9,7 +9,7 @@ if __name__ == "__main__":
     secret = os.path.dirname(os.path.abspath(sys.argv[0]))
     role, root, bundle, *arguments = sys.argv[1:]
     folder = f"{root}/agents/{bundle}"
-    if os.path.exists(f"{secret}/agent"):  # else it is on the volume
+    if os.path.exists(f"{secret}/agent"):  # otherwise the agent is on the volume
         os.makedirs(root, 0o700, exist_ok=True)
         with open(f"{secret}/agent", "rb") as packed:
             for name, text in json.loads(zlib.decompress(packed.read())).items():

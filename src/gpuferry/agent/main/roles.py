@@ -15,7 +15,7 @@ from gpuferry.agent.store.root import Root
 
 
 def supervise(root: Root, job_id: str) -> None:
-    """Run the job, or for DISPATCHER the host's queue, until it needs this process no more."""
+    """Run the job, or for DISPATCHER the host's queue, until this process is no longer needed."""
     spawner = DirectSpawner(root, supervise)
     if job_id == DISPATCHER:
         from gpuferry.agent.schedulers.host.dispatcher import dispatch

@@ -39,7 +39,10 @@ _SHORTEST_POLL_S = 0.002
 
 
 def serve(root_path: str, spawner: Spawner | None = None) -> NoReturn:
-    """Answer on stdin and stdout until the client goes away. `slurm.gpus` goes to a scheduler."""
+    """Answer calls on stdin and stdout until the client goes away.
+
+    A call with a dotted name, such as `slurm.gpus`, goes to that scheduler.
+    """
     root = Root(Path(root_path))
     schedulers, pins = Schedulers(root, spawner or roles.fork_server(root)), Pins(root)
     with suppress(OSError, FerryError):
@@ -140,7 +143,7 @@ class LiveCalls(_Calls):
 
     def __init__(self, root: Root, schedulers: Schedulers, pins: Pins) -> None:
         super().__init__(root, schedulers, pins)
-        self._paces: dict[str, PollInterval] = {}  # at which each job's logs are followed
+        self._paces: dict[str, PollInterval] = {}  # how often each job's logs are polled
 
     def on_open_logs(
         self,
@@ -185,7 +188,7 @@ class LiveCalls(_Calls):
             return bool(self._attach(found, channel, "input", header=header))
         except FerryError:
             if self._controller_of(found).is_elsewhere():
-                return False  # it does not run yet, or not any more
+                return False  # the job is not running yet, or has ended
             raise
 
     def on_open_port(self, channel: Channel, job: str, port: int) -> None:
@@ -209,7 +212,7 @@ class LiveCalls(_Calls):
     def _attach(self, job: Job, channel: Channel, operation: str, **arguments: Any) -> Any:
         """Make one of the `AttachCalls` on the job's machine."""
         controller = self._controller_of(job)
-        # The folder of a job that has ended is entered from here, such as a login node.
+        # A shell in an ended Slurm job's folder runs on this machine, such as a login node.
         is_left_here = operation in ("visit", "dial") and not job.status().is_active
         if controller.is_elsewhere() and not (is_left_here and job.plan.scheduler == SLURM):
             return controller.relay(job, channel, operation, **arguments)

@@ -21,7 +21,7 @@ IDLE_S = 180
 
 def start_serving(root: str, address: str | None) -> NoReturn:
     """Serve this connection, and with an `address`, leave a standby there for later ones."""
-    gc.freeze()  # or collecting would copy the pages that forks can share
+    gc.freeze()  # otherwise garbage collection would copy the pages that forks can share
     if address and os.fork() == 0:
         try:
             _stand_by(root, address)
@@ -34,7 +34,7 @@ def _stand_by(root: str, address: str) -> None:
     spawning.leave_login()
     processes.set_name("ferry-standby")
     listener = socket.socket(socket.AF_UNIX)
-    listener.bind(address)  # fails, and so ends this process, if another was quicker
+    listener.bind(address)  # fails, and so ends this process, if another standby was quicker
     listener.listen()
     listener.settimeout(IDLE_S)
     roles.preload()

@@ -51,12 +51,12 @@ class SubmitCalls:
     ) -> Json:
         """Take the job's files. Answer with the job, or with what has to change first.
 
-        With `only_files`, answer that all is ready in place of accepting the job.
+        With `only_files`, take the files and answer `is_ready`, but do not accept the job.
         """
         request = Plan.from_json(plan)
         read_facts = self._schedulers[request.scheduler].on_facts
         with self._receiving(channel, request.id) as intake:
-            # Its own id too: a job that is then refused must not be listed for cleaning.
+            # Pin the job's own id too: if the job is refused, it must not be listed for cleaning.
             jobs = [request.id, *request.after]
             self._pins.add(trees=request.cargo.trees, blobs=request.blobs, jobs=jobs)
             intake.receive_unasked()
@@ -64,7 +64,7 @@ class SubmitCalls:
                 return {"facts": current}
             _check_references(self._root, request)
             intake.fetch_blobs([*request.cargo.needed_trees, *request.blobs], withdraws=False)
-            # Again: a cleaner that began before the trees came could not see what they pin.
+            # Wait again: a cleaner that began before the trees arrived could not see their blobs.
             wait_for_cleaning(self._root)
             copy_bytes = working_copy.starting_size(self._root, request)
             check_space = partial(_check_space, self._root, copy_bytes)
@@ -82,7 +82,7 @@ class SubmitCalls:
             self._refused.append(job)
             if (current := read_facts(channel)) not in (planned_for, None):
                 self.on_acknowledge_refusal(channel)
-                return {"facts": current}  # the refusal has corrected them
+                return {"facts": current}  # the refusal has corrected the facts
             raise
         self._pins.release()
         return {
@@ -91,7 +91,7 @@ class SubmitCalls:
         }
 
     def on_open_resolve(self, channel: Channel, query: Json, uv: str, variables: Json) -> Json:
-        """Take the blob of uv if it is missing, and answer the query."""
+        """Fetch the uv program if this host lacks it, and answer the query with it."""
         from gpuferry.agent.env.uv import answer
 
         with self._receiving(channel, os.urandom(8).hex()) as intake:
@@ -110,7 +110,7 @@ class SubmitCalls:
 
     @contextmanager
     def _receiving(self, channel: Channel, job_id: str) -> Iterator[Intake]:
-        """Remove an upload that does not fit, so that running jobs do not find the disk full."""
+        """Yield an `Intake`. Remove its upload if it does not fit, to leave running jobs room."""
         intake = Intake(self._root, channel, job_id)
         try:
             yield intake
@@ -125,7 +125,7 @@ class SubmitCalls:
             raise
 
     def on_acknowledge_refusal(self, _: Channel) -> None:
-        """Discard refused jobs. Until now they stayed as failed, in case the client was killed."""
+        """Discard refused jobs. They were kept as failed in case the client had been killed."""
         while self._refused:
             if (job := self._refused.pop()).exists() and not job.status().is_active:
                 job.discard()

@@ -151,7 +151,7 @@ def outlook(
     return {
         "starts_now": any(grant.request.job == request.job for grant in grants),
         "ahead": ahead,
-        "is_stalled": len(usable) < request.number,  # no lease's end would let it start
+        "is_stalled": len(usable) < request.number,  # it could not start even if every lease ended
         "gpus": len(usable),
         "free_gpus": sum(gpu.uuid not in leased for gpu in usable),
     }

@@ -43,13 +43,13 @@ _PREFIX = "gpuferry-ledger-"
 _MAX_RECORDED_PROCESSES = 1000
 _CLOCK_TICK_S = 0.03
 _Entry = Union[LeaseRecord, Reservation, UserQueue]
-_Dated = Tuple[int, _Entry]  # with its ctime, which no user can set back
+_Dated = Tuple[int, _Entry]  # an entry with its ctime, which no user can set back
 
 LEASE, RESERVATION, QUEUE = "lease", "reservation", "queue"
 MAX_ENTRY_BYTES = 64 * 1024
 HORIZON_S = 14 * 86400  # the latest end of a reservation; systemd sweeps /var/tmp after 30 days
 MAX_COPIES = 10_000
-SILENCE_S = 4  # without a heartbeat, after which a queue's dispatcher counts as stopped
+SILENCE_S = 4  # a queue's dispatcher counts as stopped after this long without a heartbeat
 
 # Locks that belong to an open file, so they pass to a forked child. Python 3.8 lacks the names.
 F_OFD_GETLK, F_OFD_SETLK = 36, 37
@@ -68,7 +68,7 @@ class _OwnEntry:
         self._record = folder / f"{name}.json"
         self._lock_path = folder / f"{name}.lock"
         self._body = {"gpus": [], "until": None, "boot": this_boot(), "processes": [], **body}
-        # Locked before it gets its name, so that no reader takes it for abandoned.
+        # Lock the file before renaming it into place, so that no reader takes it for abandoned.
         temporary = tempfiles.name_for(self._lock_path)
         self.lock = os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         fcntl.fcntl(self.lock, F_OFD_SETLK, FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
@@ -93,7 +93,7 @@ class _OwnEntry:
 
     def _write(self, **changes: object) -> None:
         records.write(self._record, {**self._body, **changes}, mode=0o644)
-        self.beat()  # also because /var/tmp is swept of files that look old
+        self.beat()  # also keeps the lock file from looking old to the sweeper of /var/tmp
 
 
 class Lease(_OwnEntry):
@@ -109,16 +109,17 @@ class Lease(_OwnEntry):
 
 
 class QueueEntry(_OwnEntry):
-    """A user's published queue. It lapses without a heartbeat, so a stopped one blocks nobody."""
+    """A user's published queue. It lapses without heartbeats, so a hung owner blocks nobody."""
 
     def publish(self, queue: UserQueue) -> None:
         """Write a row for each request, naming its GPUs by their positions in `among`."""
         requests = queue.requests
         among = sorted({uuid for request in requests for uuid in request.candidates})
         rows = [[r.job, r.ticket, list(map(among.index, r.candidates)), *r[3:7]] for r in requests]
-        ignores = [request.ignored for request in requests]  # earlier releases take no longer row
+        # The ignored names go beside the rows, since earlier releases reject a longer row.
+        ignores = [request.ignored for request in requests]
         while len(json.dumps([among, rows, ignores])) > MAX_ENTRY_BYTES - 1024:
-            kept = len(rows) // 2  # the earliest matter most to other users
+            kept = len(rows) // 2  # the earliest requests matter most to other users
             del rows[kept:], ignores[kept:]
         times = {"since": queue.since, "kept_since": queue.kept_since}
         self._write(**times, among=among, wants=rows, ignores=ignores)
@@ -164,7 +165,7 @@ class Ledger:
         body: Json = {"kind": RESERVATION, "gpus": list(wanted.gpus), "note": wanted.note}
         body.update({"from": wanted.start, "until": wanted.end})
         entry = _OwnEntry(self._own_folder(), wanted.id, body)
-        time.sleep(_CLOCK_TICK_S)  # so that any rival that we do not see is dated later
+        time.sleep(_CLOCK_TICK_S)  # so that a rival that is not seen below gets a later ctime
         reservations = self.snapshot().reservations
         overlapping = (r for r in reservations if r.overlaps(wanted.gpus, wanted.start, wanted.end))
         if next(overlapping, None) != wanted:
@@ -179,7 +180,7 @@ class Ledger:
                 (folder / f"{reservation_id}{suffix}").unlink(missing_ok=True)
 
     def abandoned_files(self) -> Iterator[Path]:
-        """Yield the halves of this user's entries, which reading the ledger does not drop."""
+        """Drop this user's lapsed entries, and yield leftover temporary and lone lock files."""
         self.snapshot()
         for folder in self._own_folders():
             yield from tempfiles.abandoned_in(folder)
@@ -236,7 +237,8 @@ def _read_folder(path: Path) -> list[_Dated]:
     found: list[_Dated] = []
     with suppress(OSError), _opened(path, os.O_DIRECTORY) as folder, os.scandir(folder) as listing:
         author = os.fstat(folder).st_uid
-        # Lock files are never replaced, so unlike records a listing cannot miss them.
+        # Go by the lock files. A listing can miss a record that is being replaced, but no lock file
+        # is ever replaced.
         for name in [item.name for item in islice(listing, _MAX_NAMES)]:
             with suppress(*_MALFORMED, RecursionError):
                 if name.endswith(".lock") and (dated := _read_entry(folder, name[:-5], author)):

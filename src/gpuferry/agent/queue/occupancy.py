@@ -18,7 +18,7 @@ from gpuferry.core.system.quantities import count_of, format_duration
 from gpuferry.core.system.records import Json
 
 _MAX_NAMED = 4
-_UNNAMED = ""  # work that no `ignore-processes` can excuse
+_UNNAMED = ""  # the name for work that `ignore-processes` can never match
 
 
 def gpu_states(gpus: Sequence[Gpu], snapshot: LedgerSnapshot) -> list[GpuState]:

@@ -36,7 +36,7 @@ def reserve(
         raise FerryError(f"the GPUs of {host_name()} cannot be read", "ferry gpus")
     for _ in range(_TRIES):
         snapshot, now = ledger.snapshot(), time.time()
-        # A call whose reply was lost may have made it.
+        # An earlier call, whose reply was lost, may have made the reservation already.
         if made := next((r for r in snapshot.reservations if r[:2] == (name, os.geteuid())), None):
             return {"made": _describe(made, gpus, snapshot)}
         if not_after and now > not_after:
@@ -96,7 +96,7 @@ def _unreserved(
 def _next_slot(
     candidates: Sequence[Gpu], number: int, snapshot: LedgerSnapshot, start: float, length_s: float
 ) -> float | None:
-    # People type whole minutes, so that is what the slot is given in.
+    # Round up to whole minutes, since those are what users type.
     ends = sorted(-(-r.end // 60) * 60 for r in snapshot.reservations if r.end > start)
     slots = (end for end in ends if len(_unreserved(candidates, snapshot, end, length_s)) >= number)
     return next((end for end in slots if end + length_s <= time.time() + HORIZON_S), None)
@@ -110,7 +110,7 @@ def _describe(reservation: Reservation, gpus: Sequence[Gpu], snapshot: LedgerSna
         "user": user_name(reservation.uid),
         "mine": reservation.uid == os.geteuid(),
         "gpus": [gpu.in_brief() for gpu in own],
-        "uuids": list(reservation.gpus),  # known also while the driver is broken
+        "uuids": list(reservation.gpus),  # unlike `gpus`, known even if the driver is broken
         "from": reservation.start,
         "until": reservation.end,
         "active": is_active,

@@ -8,7 +8,7 @@ Every user's dispatcher works out the same schedule, and acts on its own part of
 3. A job gets all its GPUs or none. While it waits for leases to end, what comes free is kept for
    it, and once that has cost another user a start, it stays first until it is served. Nothing is
    kept for a job that waits for work outside ferry, or for a reservation.
-4. A GPU that another user has reserved, now or within the job's time limit, is not the job's.
+4. A job cannot have a GPU that another user has reserved, now or within the job's time limit.
 """
 
 from __future__ import annotations
@@ -161,7 +161,8 @@ def reservation_in_the_way(
 ) -> Reservation | None:
     """Return another user's reservation of the GPU that falls within the job's time limit.
 
-    Ferry makes no overlapping reservations. One written by hand cannot keep a user off their own.
+    Ferry makes no overlapping reservations, but an entry can be written by hand. A reservation that
+    overlaps the user's own is therefore ignored.
     """
     during = [r for r in snapshot.reservations if r.overlaps([uuid], now, now + (limit_s or 0))]
     own = [reservation for reservation in during if reservation.uid == uid]

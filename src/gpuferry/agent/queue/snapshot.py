@@ -8,7 +8,7 @@ from typing import NamedTuple, Sequence
 class LeaseRecord(NamedTuple):
     name: str  # of its ledger entry
     uid: int
-    gpus: Sequence[str] | None  # None: an entry from a later release, which may mean any
+    gpus: Sequence[str] | None  # None for a later release's entry, which may mean any GPU
     job: str = ""
     share_mib: int | None = None  # of each GPU; None for all of it
 
@@ -25,7 +25,10 @@ class Reservation(NamedTuple):
     note: str = ""
 
     def overlaps(self, gpus: Sequence[str], start: float, end: float) -> bool:
-        """Windows include their start and exclude their end. An empty window is one instant."""
+        """Say whether this reservation covers any of `gpus` during part of the window.
+
+        Windows include their start and exclude their end. An empty window is one instant.
+        """
         meets = self.start < end or self.start <= start
         return meets and start < self.end and any(uuid in self.gpus for uuid in gpus)
 
@@ -40,7 +43,7 @@ class Request(NamedTuple):
     share_mib: int | None = None
     limit_s: float | None = None
     copies: int = 1
-    ignored: Sequence[str] = ()  # the names of processes that leave a GPU free for it
+    ignored: Sequence[str] = ()  # the names of processes that do not keep this job off a GPU
 
 
 class UserQueue(NamedTuple):

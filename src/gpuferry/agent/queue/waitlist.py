@@ -25,7 +25,8 @@ from gpuferry.core.system.locks import FileLock
 from gpuferry.core.system.processes import this_machine
 
 PREPARING, PARKED = ".preparing", ".parked"
-_FIRST_KINDS = ("sweep", "gpu-memory", "distributed")  # for a dispatcher whose lock lists none
+# What a dispatcher understands if its lock has no `understands` list.
+_FIRST_KINDS = ("sweep", "gpu-memory", "distributed")
 
 
 class Position(NamedTuple):
@@ -49,7 +50,7 @@ class Waitlist:
         return request
 
     def request_of(self, job_id: str) -> Request | None:
-        for stage in (PREPARING, PARKED, PREPARING):  # it may be renamed meanwhile
+        for stage in (PREPARING, PARKED, PREPARING):  # the file may be renamed meanwhile
             if record := records.read(self._jobs / f"{job_id}{stage}"):
                 return records.from_json(Request, record)
         return None
@@ -99,7 +100,7 @@ class Waitlist:
         if not dispatcher or set(job.plan.requires) <= set(understood):
             return
         watchdog = dispatcher.parent if dispatcher.is_alive else None
-        if watchdog and watchdog.name == "ferry-guard":  # which would start it again
+        if watchdog and watchdog.name == "ferry-guard":  # it would restart the dispatcher
             watchdog.signal(signal.SIGKILL)
         while dispatcher.is_alive:
             dispatcher.signal(signal.SIGKILL)

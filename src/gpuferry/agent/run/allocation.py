@@ -39,7 +39,7 @@ class RunningAttempt(Protocol):
 class Allocation:
     """A job's resources on this machine: a lease, a Slurm allocation, a pod, a Spark stage.
 
-    The supervisor calls these methods in the order in which they stand here, once or more for
+    The supervisor calls these methods in the order of their definitions, once or more for
     each attempt. A scheduler overrides those that it needs.
     """
 
@@ -47,27 +47,28 @@ class Allocation:
         self._runner = runner
         self._job = runner.job
         self._is_distributed = runner.job.plan.kind is Kind.DISTRIBUTED
-        # Whether outputs are copied before a retry. A node's tasks leave that to their job.
+        # Whether outputs are copied before a retry. A node's tasks (`JOB:ROLE-INDEX`) copy none,
+        # since the distributed job does that.
         self.keeps_attempts = ":" not in runner.job.id
 
     def check(self) -> None:
-        """Raise if the resources are gone. This is asked whenever the supervisor waits."""
+        """Raise if the resources are gone. The supervisor calls this whenever it waits."""
 
     def require_turn(self) -> None:
-        """Give the resources back, by `Deferred`, if an earlier step of the pipeline still runs."""
+        """Give the resources back and raise `Deferred` if an earlier pipeline step is active."""
 
     def prepare(self) -> None:
         """Do what has to come before the working copy and the environment are made."""
 
     def acquire(self) -> None:
-        """Get the GPUs, which go into the job's status, or the nodes. It may raise `Deferred`."""
+        """Get the GPUs and record them in the status, or get the nodes. May raise `Deferred`."""
 
     def gpu_variables(self) -> dict[str, str]:
         """Return the variables that keep the job on its GPUs."""
         return launch.for_gpus(self._runner.status.gpus, self._job.plan)
 
     def complete(self, command: Launch) -> Launch:
-        """Return the command as it is to be started."""
+        """Return the command with whatever the scheduler has to add to it."""
         return command
 
     def on_running(self, *, is_adopted: bool) -> None:
@@ -80,11 +81,11 @@ class Allocation:
         """Stop the attempt if the scheduler wants the resources back."""
 
     def forward_term(self, processes: set[Process]) -> set[Process]:
-        """Send TERM to what only the scheduler can reach, and return the processes that remain."""
+        """Send TERM to the processes that only the scheduler can reach, and return the others."""
         return processes
 
     def forward_interrupt(self, processes: set[Process]) -> None:
-        """Send Ctrl-C to what only the scheduler can reach."""
+        """Send Ctrl-C to the processes that only the scheduler can reach."""
 
     def judge(self, running: RunningAttempt, outcome: Outcome) -> Outcome:
         """Return the outcome of an ended attempt, corrected by what the scheduler knows."""
@@ -95,7 +96,7 @@ class Allocation:
         return True
 
     def release(self, outcome: Outcome) -> Outcome | None:
-        """Give all back. Return the job's final outcome, or None if it goes on elsewhere."""
+        """Free the resources. Return the job's final outcome, or None if it goes on elsewhere."""
         return outcome
 
     def after_leaving(self) -> None:

@@ -19,13 +19,13 @@ from gpuferry.core.system.records import Json
 from gpuferry.core.system.this_agent import host_name
 
 _SUPERVISOR_START_S = 30
-_SHORTEST_PAUSE_S = 0.2  # between a follower's looks at all trials
+_SHORTEST_PAUSE_S = 0.2  # between scans of all trials while a sweep's logs are followed
 
 
 class JobController(ABC):
     """Starts one scheduler's jobs, and corrects their recorded status from outside."""
 
-    keeps_secrets = True  # in the job's folder, rather than with its scheduler
+    keeps_secrets = True  # whether secrets go in the job's folder, rather than to its scheduler
 
     def __init__(self, spawner: Spawner) -> None:
         self._spawner = spawner
@@ -39,7 +39,7 @@ class JobController(ABC):
             if not job.exists() or job.withdraw():
                 raise
         except FerryError:
-            # A request that is sent again can find that its job has run, and has failed.
+            # A resent submission may find that its job has already run and failed: not a refusal.
             if not (job.exists() and job.status().started):
                 raise
 
@@ -53,7 +53,8 @@ class JobController(ABC):
         began = time.monotonic()
         while not job.task.supervisor.generation():
             job.require()
-            self._spawner.start(job)  # now and then, in case what was to start it has been killed
+            # The spawner repeats this only now and then, in case the watchdog has been killed.
+            self._spawner.start(job)
             waited_s = time.monotonic() - began
             if waited_s > _SUPERVISOR_START_S and job.withdraw():
                 raise FerryError(
@@ -68,7 +69,7 @@ class JobController(ABC):
 
     @abstractmethod
     def is_status_stale(self, job: Job) -> bool:
-        """Say whether the job's status is only the last that was known."""
+        """Say whether the job's status may be out of date, being only the last one known."""
 
     def is_active_now(self, job: Job) -> bool:
         """Say whether the job is active, cheaply enough to ask between reads of its logs."""
@@ -79,7 +80,7 @@ class JobController(ABC):
         return {"hosts": [job.plan.host]}
 
     def notice(self, job: Job) -> tuple[object, str] | None:
-        """Return a key and a text for followers, beside the logs. It is shown once for each key."""
+        """Return a key and a notice to show beside the logs, once each time the key changes."""
         return None
 
     def deliver_request(self, job: Job) -> None:
@@ -94,7 +95,7 @@ class JobController(ABC):
         return False
 
     def gather_outputs(self, job: Job) -> None:
-        """Bring the job's folder up to date, where that is only a copy."""
+        """Bring the job's folder up to date, if it is only a copy of the one that the job uses."""
         return
 
     def is_elsewhere(self) -> bool:
@@ -183,7 +184,8 @@ class SweepController(ControllerWrapper):
         if status.trials and not status.is_active:
             self._tallies[job.id] = status.trials
             return status
-        if self._inner.is_elsewhere():  # where any trial can be ended behind ferry's back
+        # A remote scheduler can end any trial without ferry's knowledge, so ask about each.
+        if self._inner.is_elsewhere():
             statuses = list(map(self._status_of_trial, job.trials()))
         else:
             statuses = list(endings.statuses_of_trials(job, self._status_of_trial))
@@ -219,7 +221,8 @@ class SweepController(ControllerWrapper):
     def notice(self, job: Job) -> tuple[object, str] | None:
         tally = dict(self._tallies.get(job.id, {}))
         if set(tally) <= {State.QUEUED}:
-            has_begun = not job.trial(job.trial_numbers()[0]).is_waiting_trial()  # just now
+            # The first trial may have begun since the tally was made.
+            has_begun = not job.trial(job.trial_numbers()[0]).is_waiting_trial()
             return None if has_begun else self._inner.notice(job)
         tally[State.QUEUED] = tally.get(State.QUEUED, 0) + tally.pop(State.PREPARING, 0)
         words = ", ".join(f"{count} {state}" for state, count in tally.items() if count)

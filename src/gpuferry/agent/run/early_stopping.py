@@ -15,7 +15,8 @@ from gpuferry.core.model.metric import Metric, Standing
 from gpuferry.core.model.state import STOPPED_EARLY, Outcome, State
 from gpuferry.core.system import files, records
 
-_RESTS_PER_LOOK = 50  # so that reading the logs takes little from the training
+# Each look is followed by a pause this many times as long, so it takes little from the training.
+_RESTS_PER_LOOK = 50
 
 
 class EarlyStopper:
@@ -47,7 +48,7 @@ class EarlyStopper:
         )
 
     def conclude(self, outcome: Outcome) -> None:
-        """Publish the last standing. A trial that crashed withdraws, lest it stop all others."""
+        """Publish the last standing, or remove a failed trial's, which could stop all others."""
         with suppress(OSError):
             if outcome.state == State.FAILED:
                 (self._folder / f"{self._trial.number}.json").unlink()

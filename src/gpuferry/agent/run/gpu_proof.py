@@ -34,7 +34,7 @@ def prove(
     if not gpus or attempt.number > 1 or plan.variables.get(PROVE_GPU) == "0":
         return
     for framework in plan.frameworks or environment.frameworks:
-        # A cluster's nodes are made alike, and there are too many to prove each.
+        # One proof covers a cluster: its nodes are alike, and there are too many to prove each.
         site = plan.batch.site if plan.batch else os.environ.get("SLURM_CLUSTER_NAME")
         site = plan.engine.machines if plan.engine else site
         machine = (site, _driver_version()) if site else this_machine()
@@ -64,7 +64,7 @@ def _driver_version() -> str | None:
 def _report_failure(job: Job, attempt: Attempt, framework: str, failure: tools.ToolFailed) -> None:
     refutation = failure.output.partition(_REFUTED)[2]
     evidence = [*str(failure).splitlines()[-4:], *filter(None, [refutation])]
-    # `--setup` must not run twice, so the proof lacks whatever it may provide.
+    # The proof runs without `--setup`, which must not run twice but may supply what is missing.
     if not refutation or job.plan.setup:
         last = job.secrets.redact(evidence[-1][:200]) if evidence else "it crashed"
         attempt.note(f"warning: could not show that {framework} uses the GPU: {last}")

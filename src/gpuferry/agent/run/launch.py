@@ -27,7 +27,7 @@ esac
 exec "$@"
 """
 
-# The environment's own libraries stay first, and XLA is shown a module's libdevice.
+# Keeps the environment's own libraries first, and points XLA to a loaded module's libdevice.
 _AFTER_MODULES = """\
 [ -z "$FERRY_LIBRARIES" ] || export LD_LIBRARY_PATH="$FERRY_LIBRARIES:$LD_LIBRARY_PATH"
 case "$XLA_FLAGS" in
@@ -48,7 +48,10 @@ class Launch(NamedTuple):
 
 
 def confined_to(gpus: Sequence[Json]) -> dict[str, str]:
-    """Return CUDA's variables, and the lease by which `_ferry_job.confine` translates a change."""
+    """Return CUDA's variables for these GPUs, and the variables that describe the lease.
+
+    `_ferry_job.confine` uses the lease to translate a script's own CUDA_VISIBLE_DEVICES.
+    """
     variables = cuda_variables(gpus)
     return {
         **variables,
@@ -89,7 +92,7 @@ def prepare(
     gpu_variables: dict[str, str],
     python_arguments: Sequence[str] = (),
 ) -> Launch:
-    """Return the job's command, or with `python_arguments` one that runs those in its place."""
+    """Return the job's command, or with `python_arguments` a command that runs Python on those."""
     plan = job.plan
     starter = plan.shape.starter if plan.shape else ()
     if python_arguments:
@@ -139,13 +142,16 @@ def prepare(
 
 
 def _is_retry_or_resume(job: Job, attempt: Attempt) -> bool:
-    """Say whether the attempt follows one that ran. A new node's task cannot see the others."""
+    """Say whether the job was resumed, or an earlier attempt has run.
+
+    A task on a new node cannot see earlier attempts, so a distributed job's are taken to have run.
+    """
     earlier = (job.plan.shape or job.task.attempt(n).start() for n in range(1, attempt.number))
     return job.plan.is_resumed or any(earlier)
 
 
 def contained(job: Job, environment: Environment, launch: Launch) -> Launch:
-    """Return what runs `launch` in the environment's image, if any. It is the last step."""
+    """Wrap `launch` to run in the environment's image, if any. Its variables must be final."""
     if not environment.image:
         return launch
     command, variables = containers.enter(

@@ -22,7 +22,7 @@ from gpuferry.core.system.waiting import duration_s
 _STREAMS = ("stdout", "stderr")
 _RESERVE_BYTES = 64 * 1024
 _PROBE_S = duration_s("disk-check", 20)
-_KEEP_SIZE = 1  # the mode of `fallocate` in which readers see no change
+_KEEP_SIZE = 1  # FALLOC_FL_KEEP_SIZE: readers see no change in the file's size
 
 
 class LogSpace:
@@ -31,7 +31,7 @@ class LogSpace:
     def __init__(self, job: Job, attempt: Attempt) -> None:
         self._task = job.task
         self._attempt = attempt
-        # The shim copies any other job's output, and sees each failure itself.
+        # Only a Python job writes straight to its logs. For others, the shim sees failed writes.
         self._logs = [attempt.path / name for name in _STREAMS] if job.plan.in_python else []
         self._reserved_to: dict[Path, int] = {}
         self._can_reserve = True

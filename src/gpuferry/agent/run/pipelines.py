@@ -25,7 +25,7 @@ def awaited(job: Job) -> list[Job]:
 
 
 def cancel_if_doomed(job: Job) -> bool:
-    """Ask a step to stop if an earlier one has not succeeded, and say whether that is so."""
+    """Cancel a step if an earlier one is gone or ended without success. Say whether it did."""
     for step_id, step in _earlier_steps(job).items():
         status = step.status() if step else None
         if not (status and (status.is_active or status.state == State.SUCCEEDED)):
@@ -44,7 +44,10 @@ def call_off(job: Job, reason: str) -> None:
 
 
 def _earlier_steps(job: Job) -> dict[str, Job | None]:
-    """Open the steps before the job, by their ids. Once its turn has come, they do not matter."""
+    """Return the earlier steps by id, with None for any that is gone.
+
+    Once the job's turn has come they no longer matter, and the result is empty.
+    """
     after = () if job.pipeline.has_had_its_turn() else (job.sweep or job).plan.after
     found: dict[str, Job | None] = dict.fromkeys(after)
     for step_id in found:
@@ -61,7 +64,8 @@ def wait_for_turn(runner: JobRunner) -> None:
     """
     job, state = runner.job, runner.status.state
     while True:
-        steps = awaited(job)  # first, since one may fail at any moment
+        # Check this first, so that a step that fails between the two checks is not missed.
+        steps = awaited(job)
         is_doomed = cancel_if_doomed(job)
         runner.pause(0)
         if not (steps or is_doomed):
@@ -92,7 +96,7 @@ def take_turn(job: Job, note: Callable[[str], None]) -> None:
 
 
 def _store_inheritance(job: Job, source_id: str, pins: Pins, note: Callable[[str], None]) -> str:
-    """Store the source's outputs as a tree, but for those whose place the user changed between."""
+    """Store the source job's outputs as a tree, without paths the user edited after sending it."""
     store, frozen = BlobStore(job.root), outputs.freeze_outputs(Job.open(job.root, source_id), pins)
     inputs, made = job.plan.cargo, frozen["entries"]
     differing = tree.edited_since(frozen["originals"], dict(store.entries(inputs.code)), made)

@@ -80,7 +80,7 @@ class JobRunner(ABC):
             self.job.task.write_status(self.status)
 
     def note(self, text: str) -> None:
-        """Tell whoever follows the job, unless that was the last thing said."""
+        """Write a note for whoever follows the job, unless it repeats the last note."""
         if text != self._last_note:
             self._last_note = text
             self.attempt.note(self.job.secrets.redact(text))

@@ -65,7 +65,8 @@ def _spawn(launch: Launch, streams: Streams) -> int:
         start_new_session=True,
         preexec_fn=None if streams.terminal is None else take_terminal,
     )
-    leader.returncode = 0  # or dropping it would reap a quick job, whose status is the shim's
+    # Without this, `Popen.__del__` could reap a quick job, whose exit status the shim needs.
+    leader.returncode = 0
     return leader.pid
 
 

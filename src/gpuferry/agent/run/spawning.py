@@ -25,7 +25,7 @@ _RESPAWN_PAUSE_S = 10
 
 
 class Spawner(ABC):
-    """Starts watchdogs, and pauses before it starts a job's again, since each retries by itself."""
+    """Starts watchdogs. It rate-limits repeats for a job, since a watchdog retries by itself."""
 
     def __init__(self, root: Root, supervise: Supervise) -> None:
         self._root = root
@@ -87,7 +87,8 @@ class ForkServer(Spawner):
     def _spawn(self, job_id: str) -> None:
         try:
             os.write(self._requests, f"{job_id}\n".encode())
-        except BrokenPipeError:  # the server has been killed, and this process has threads by now
+        except BrokenPipeError:
+            # The fork server was killed. This process has threads by now, so it cannot fork.
             from subprocess import DEVNULL, Popen
 
             streams: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), DEVNULL)

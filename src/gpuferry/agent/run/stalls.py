@@ -21,7 +21,8 @@ from gpuferry.core.system.waiting import duration_s
 
 _USUAL_WINDOW_S = duration_s("stall", 300)
 _READINGS_PER_WINDOW = 30
-# A framework that waits still polls, and an experiment tracker still reports. Both stay below.
+# A task below both rates is idle. They allow for a waiting framework that still polls, and for an
+# experiment tracker that still reports.
 _IDLE_SHARE = 0.03  # of a processor
 _IDLE_BYTES_PER_S = 20_000
 
@@ -77,7 +78,7 @@ class LullDetector:
         length_s = last.at_s - first.at_s
         if length_s < self._window_s or last.log_bytes != first.log_bytes:
             return None
-        # A total falls when a process leaves, which is a sign of life too.
+        # A total falls when a process exits, which is a sign of life too, hence `abs`.
         is_idle = (
             abs(last.processor_s - first.processor_s) < _IDLE_SHARE * length_s
             and abs(last.moved_bytes - first.moved_bytes) < _IDLE_BYTES_PER_S * length_s
@@ -92,9 +93,9 @@ def window_s(job: Job) -> float:
 
 
 def suspect_among(lulls: Mapping[str, Lull | None], *, in_lockstep: bool) -> str | None:
-    """Return the task that seems to hold up a stalled job, "" if none stands out, or else None.
+    """Return the task that seems to stall the job, "" if none stands out, or None if no stall.
 
-    Workers in lockstep may spin while they wait for one that is stopped, so they prove nothing.
+    Workers in lockstep may spin while they wait for a stopped one, so being busy is no progress.
     """
     quiet = {task: lull for task, lull in lulls.items() if lull}
     if not quiet or len(quiet) < len(lulls):
@@ -121,7 +122,7 @@ class StallRecord:
         self._stall = attempt.stall()
 
     def update(self, now: float, suspect: str | None) -> Outcome | None:
-        """Take what `suspect_among` says now. Return an outcome once the limit is reached."""
+        """Record the latest result of `suspect_among`. Return an outcome at the stall limit."""
         since = self._stall.since if self._stall else now - window_s(self._job)
         stall = None if suspect is None else Stall(since, suspect or None)
         if stall != self._stall:
@@ -141,7 +142,7 @@ class StallRecord:
 
 
 class StallWatch:
-    """Measures an attempt's processes. A distributed job's task leaves the verdict to others."""
+    """Watches an attempt for stalls. A distributed task only reports to its coordinator."""
 
     def __init__(self, job: Job, attempt: Attempt) -> None:
         self._attempt = attempt
@@ -150,7 +151,7 @@ class StallWatch:
         self._record = StallRecord(job, attempt)
         self._lull: Lull | None = None
         self._interval_s = window_s(job) / _READINGS_PER_WINDOW
-        # A coordinator judges by its tasks, and a shell or a notebook is meant to wait.
+        # A coordinator judges stalls by its tasks' lulls. A shell or a notebook is meant to wait.
         is_exempt = job.plan.is_service or (job.plan.shape and not self._is_task)
         # A batch script's own steps may be computing on nodes that cannot be seen from here.
         has_other_nodes = job.plan.batch and os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1"

@@ -21,17 +21,18 @@ from gpuferry.core.model.plan import PIPE, TERMINAL, Plan
 from gpuferry.core.system import files
 from gpuferry.core.system.processes import is_same_user
 
-_OUTPUT_FLAGS = 1  # its place in the list that tcgetattr gives
+_OUTPUT_FLAGS = 1  # the index of `oflag` in the list that tcgetattr returns
 MAX_BYTES = 64 * 1024
-# Long enough to reconnect, short enough that a prompt nobody sees soon frees its GPU.
+# The job's stdin gets end-of-file once the client has been silent this long. That is long enough to
+# reconnect, and short enough that a job at a prompt that nobody sees soon frees its GPU.
 ABSENCE_S = 60
 
 
 class Streams:
     def __init__(self, plan: Plan, attempt: Attempt) -> None:
-        self._logs: dict[int, int] = {}  # by the descriptor that is copied into each
-        self._ptys: dict[int, int] = {}  # the job's end, by ours
-        self.descriptors: list[int] = []  # all that are open
+        self._logs: dict[int, int] = {}  # each log's descriptor, by the one copied into it
+        self._ptys: dict[int, int] = {}  # the job's end of each pty, by our end
+        self.descriptors: list[int] = []  # every descriptor that is still open
         self._gap_mark = attempt.gap_mark
         self.stdout = self._open_output("stdout", plan, attempt)
         self.stderr = self._open_output("stderr", plan, attempt)
@@ -159,7 +160,7 @@ class Keyboard:
                 agent.send(b"y" if self._take(Input(*json.loads(header)), data) else b"n")
 
     def feed(self) -> None:
-        """Pass on what the job will take, or end-of-file if nobody is there."""
+        """Write as much input as the job accepts, or end-of-file if the client has gone."""
         if self._streams.input is None:
             self._unread = b""
         elif self._unread:

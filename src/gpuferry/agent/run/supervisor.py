@@ -34,7 +34,7 @@ _FULL_DISK_PATIENCE_S = 60
 
 
 class Supervisor(JobRunner):
-    """Prepares, starts, watches and retries a job. Its `Allocation` speaks for the scheduler."""
+    """Prepares, starts, watches and retries a job. An `Allocation` does the scheduler's part."""
 
     def __init__(self, job: Job, wakeup: Wakeup, new_allocation: NewAllocation) -> None:
         super().__init__(job, wakeup)
@@ -71,13 +71,13 @@ class Supervisor(JobRunner):
             self.note(f"{why}; starting attempt {self.attempt.number} of {most}")
             self.sleep(_PAUSE_BEFORE_RETRY_S)
             outcome = self._run_patiently()
-        # This can take seconds, which an allocation that is ending does not have.
+        # Comparing outputs can take seconds, which an allocation that is ending does not have.
         if outcome.state != State.TIMEOUT and not self._allocation.deserves_retry(outcome):
             self._drop_unchanged_outputs(self.attempt.number - 1)
         return outcome
 
     def _run_patiently(self) -> Outcome:
-        """Run an attempt. A job that has run or queued gives a full disk time to clear."""
+        """Run an attempt. If the job has run or queued before, wait a while on a full disk."""
         may_wait = self.status.started or self.status.state == State.QUEUED
         deadline = time.monotonic() + _FULL_DISK_PATIENCE_S
         while True:
@@ -104,11 +104,13 @@ class Supervisor(JobRunner):
         self.pause(0)  # a job that was cancelled before it had a supervisor must not start
         self.job.require_secrets()  # again, since the wait for its turn may have been long
         self._allocation.acquire()
-        if not (self.status.started and os.geteuid() == 0):  # root may have written there itself
+        # Skip the check on a retry by root, since the job itself may have written to its data.
+        if not (self.status.started and os.geteuid() == 0):
             with self.job.task.supervisor.beating():
                 working_copy.check_data(self.job, lambda: self.pause(0.2))
         command = self._allocation.complete(self._command(environment))
-        if self.job.plan.kind is not Kind.DISTRIBUTED:  # whose tasks are, but not its coordinator
+        # A distributed job's tasks run in the container, but its coordinator does not.
+        if self.job.plan.kind is not Kind.DISTRIBUTED:
             command = launch.contained(self.job, environment, command)
         start = self._warm_start(command) if self.job.plan.warm else shim.start
         self.job.task.lay_ballast()
@@ -163,9 +165,10 @@ class Supervisor(JobRunner):
         return partial(handover.start, warmer)
 
     def _watch(self, streams: Streams | None) -> Outcome:
-        """Watch the attempt to its end. One that an earlier supervisor started has no `streams`."""
+        """Watch the attempt to its end. `streams` is None if an earlier supervisor started it."""
         self._allocation.on_running(is_adopted=streams is None)
-        with suppress(OSError):  # not earlier, when the user would wait for it
+        # Sync the plan and its trees only now, so that the user does not wait for it at launch.
+        with suppress(OSError):
             files.sync((self.job.sweep or self.job).path / "job.json")
             for digest in self.job.plan.cargo.trees:
                 files.sync(BlobStore(self.job.root).path(digest))

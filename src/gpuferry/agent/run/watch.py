@@ -34,7 +34,7 @@ from gpuferry.core.system.waiting import Wakeup, duration_s
 if TYPE_CHECKING:
     from gpuferry.agent.run.early_stopping import EarlyStopper
 
-_LEFTOVER_GRACE_S = 2  # for helpers that end by themselves once the main process has
+_LEFTOVER_GRACE_S = 2  # for helpers to exit by themselves after the main process
 WINDING_DOWN_S = 300
 _IDLE_GPU_S = 600
 _TICK_S = 0.25
@@ -72,7 +72,7 @@ class Watch:
         self._streams = streams
         self._gpus = _GpuWatch([gpu["uuid"] for gpu in job.task.status().gpus if gpu["uuid"]])
         self._meter = Meter(start.monotonic_s, shares_gpus=job.plan.gpus.shares)
-        # A coordinator records the sum of its tasks' samples.
+        # A distributed job needs no sampler: its coordinator records the sum of its tasks' samples.
         self._sampler = (
             Sampler(job.task) if isinstance(job, NodeTask) or not job.plan.shape else None
         )
@@ -117,7 +117,7 @@ class Watch:
                 )
             if time.monotonic() - self._start.monotonic_s > _IDLE_GPU_S:
                 self._mention_idle_gpu()
-            # With the shim gone, its copying falls to us, or the job would block on a full pipe.
+            # If the shim is gone, copy the output here, or the job would block on a full pipe.
             orphaned = self._streams.sources if self._streams and not shim_lives else []
             self._wakeup.sleep(_TICK_S, orphaned)
 
@@ -156,7 +156,7 @@ class Watch:
 
     def _stop_if_due(self) -> None:
         request, plan = self._job.stop_request(), self._job.plan
-        # A coordinator keeps the limit itself, from when all tasks have started.
+        # A coordinator enforces the time limit itself, counting from when all tasks have started.
         limit_s = None if plan.shape else plan.time_limit_s
         if request == KILL:
             self.kill()
@@ -201,7 +201,7 @@ class Watch:
         self._allocation.forward_interrupt(self._processes)
 
     def _to_warn(self) -> set[Process]:
-        """Return the processes that get INT and TERM. Apptainer's do only if there is no other."""
+        """Return the processes that get INT and TERM: not Apptainer's, unless only they remain."""
         if self._job.plan.container and self._job.plan.kind is not Kind.DISTRIBUTED:
             return apptainer.inside(self._processes, self._leader) or self._processes
         return self._processes
@@ -216,7 +216,7 @@ class Watch:
             for process in _parents_first(self._processes):
                 process.signal(signal.SIGKILL)
         elif time.monotonic() >= self._terminate_at and self._processes and not self.has_had_term:
-            # Only once: what starts after this may be the job saving its work.
+            # Send TERM only once: a process that starts afterwards may be saving the job's work.
             self.has_had_term = True
             self._writes.before_killing(
                 p for p in self._processes if not p.survives(signal.SIGTERM)
@@ -257,7 +257,7 @@ class Watch:
             hint = "a smaller batch, fewer data-loading workers, or less data held in memory"
             hint = hint if self._job.plan.scheduler == HOST else f"more --memory, {hint}"
             return Outcome(State.FAILED, code, reason, hint, may_retry=True)
-        if self._job.task.disk_is_full():  # so the job's own complaint may not be in its log
+        if self._job.task.disk_is_full():  # the job's own error may be missing from its log
             reason = f"the disk on {host_name()} is full, or your quota is"
             hint = f"ferry clean --on {self._job.plan.target}, and then ferry resume {self._job.id}"
             return Outcome(State.FAILED, code, reason, hint, may_retry=True)
@@ -311,12 +311,13 @@ class _GpuWatch:
         try:
             self._reading = self._reading or Reading()
             report = self._reading.poll()
-        except OSError as error:  # the job may have taken every process that it is allowed
+        except OSError as error:  # the job may have used up the limit on processes
             report = Report(fault=str(error))
         if report is None:
             return None
         self._reading = None
-        if report.fault:  # each reading of a hung driver leaves a process that cannot be killed
+        if report.fault:
+            # Back off, since each reading of a hung driver leaves a process that cannot be killed.
             self._interval_s *= 2
         else:
             self._interval_s = min(self._interval_s * 1.2, _LONGEST_GPU_INTERVAL_S)
@@ -325,7 +326,7 @@ class _GpuWatch:
         if not sees_drivers_pids():
             others = []
         if not {gpu.uuid for gpu in report.gpus if gpu.name != UNLISTED_MIG} >= set(self._leased):
-            others = []  # work on an instance that was never listed shows under its GPU
+            others = []  # work on an unlisted MIG instance shows under its parent GPU
         ours = self.latest = [gpu for gpu in report.gpus if gpu.uuid in self._leased]
         self._readings += any(gpu.memory_used_mib is not None for gpu in ours)
         self._was_busy |= any(_may_be_used_by(pids, gpu) for gpu in ours)
@@ -338,7 +339,7 @@ class _GpuWatch:
 
 
 def _may_be_used_by(pids: Collection[int], gpu: Gpu) -> bool:
-    """Say whether a job may be computing on its GPU. A desktop or a server there is no sign."""
+    """Say whether a job may be computing on its GPU. A desktop or server on it does not count."""
     if any(pid in pids for pid in gpu.computing_pids) or gpu.load_percent:
         return True
     is_identified = sees_drivers_pids() and not gpu.has_unlisted_work

@@ -1,6 +1,6 @@
 """The watchdog: a parent process that restarts a supervisor when it is killed or fails.
 
-It is why time limits and retries hold while no client is connected.
+This keeps time limits and retries in force while no client is connected.
 """
 
 from __future__ import annotations
@@ -32,7 +32,8 @@ def run_watchdog(
     """Turn this process into a watchdog, and exit when a supervisor has finished its work."""
     try:
         processes.set_name("ferry-guard")
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # at shutdown, the job is to read `lost`
+        # Die at once when the host shuts down, so that the job is reported as `lost`.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if first:
             child = _fork(root, first.supervise)
             os.close(first.lock)  # or a supervisor that cannot start would tie up the GPU
@@ -69,6 +70,6 @@ def _fork(root: Root, supervise: Callable[[], None]) -> int | None:
         import traceback
 
         error_log.record(root, "a supervisor")
-        traceback.print_exc()  # under Slurm, there is a log for it
+        traceback.print_exc()  # under Slurm, stderr goes to the batch log
     finally:
         os._exit(1)

@@ -40,7 +40,7 @@ class Task:
         return self.sandbox.is_symlink()
 
     def folders_outward(self) -> list[Path]:
-        """Return the project's copy and each folder above it in which the job's files count."""
+        """Return the project's copy and each folder above it that may hold the job's outputs."""
         depth = len(Path(self.project_path).parts)
         # A job stored with no `project_path` has the task's folder right above its copy.
         return [self.work, *list(self.work.parents)[: depth or 1]]
@@ -51,12 +51,12 @@ class Task:
         return folder / rest
 
     def make_place(self, path: str) -> Path:
-        """Return what `locate` does, after making its parents, none of which may be a link."""
+        """Return `locate(path)`, after making its parent folders, none of which may be a link."""
         folder, rest = self._split(path)
         return tree.place_in(folder, rest) if rest else folder
 
     def path_of(self, file: Path) -> str | None:
-        """Undo `locate` for a path without links. Return None for one outside the sandbox."""
+        """Return the tree path of a file whose path has no links, or None outside the sandbox."""
         for steps, folder in enumerate(self.folders_outward()):
             with suppress(ValueError):
                 return f"{tree.PARENT}/" * steps + str(file.relative_to(folder.resolve()))
@@ -112,7 +112,7 @@ class Task:
         (self.path / "ballast").unlink(missing_ok=True)
 
     def disk_is_full(self) -> bool:
-        """Say whether a write fails, since a quota does not show in the free space."""
+        """Say whether the disk is full, by trying a write: free space does not show a quota."""
         probe = self.path / "probe"
         try:
             probe.write_bytes(os.urandom(2 * _BALLAST_BYTES))
@@ -123,7 +123,7 @@ class Task:
         return False
 
     def write_using_ballast(self, path: Path, record: Json, *, durable: bool = False) -> None:
-        """Write a record, at the cost of the ballast if the disk is full."""
+        """Write a record. If the disk is full, delete the ballast and try again."""
         try:
             records.write(path, record, durable=durable)
         except OSError as error:
@@ -182,7 +182,7 @@ class Attempt:
     def record_exit(self, exit_code: int) -> None:
         try:
             records.write(self.exit_record, {"exit_code": exit_code}, durable=True)
-        except OSError:  # in a name, which needs no room
+        except OSError:  # put the status in an empty file's name, which needs no room
             (self.path / f"exited-{exit_code}").touch(0o600)
 
     def verdict(self) -> Outcome | None:
@@ -219,7 +219,7 @@ class Attempt:
         return found - shim - {Process.current()}
 
     def note(self, text: str) -> None:
-        """Tell whoever follows the job. Losing a note to a full disk must not hurt the job."""
+        """Write a note for whoever follows the job. On a full disk, drop it and do not raise."""
         try:
             with open(files.private_folder(self.path) / "notes", "a", encoding="utf-8") as notes:
                 notes.write(text + "\n")

@@ -18,11 +18,11 @@ from gpuferry.core.system.errors import ContentChanged, FerryError
 from gpuferry.core.system.processes import owner_of
 from gpuferry.core.system.this_agent import host_name
 
-# `--data` shows blobs through hard links, where root or a chmod can write to them. A blob's time
-# is a multiple of this, so any write shows, and the blob then counts as missing.
+# `--data` shows blobs through hard links, where root or a chmod can write to them. A blob's mtime
+# is set to a multiple of this ("sealed"), so any write shows, and the blob then counts as missing.
 SEAL_NS = 1024 * 10**9
 _PART_BYTES = 256 * 1024  # of a tree that is read piece by piece
-_SILENCE_S = 120  # after which the writer of a partial blob is taken to have lost its client
+_SILENCE_S = 120  # a partial blob that is unchanged this long has lost its client
 
 
 class _Damaged(FerryError):
@@ -65,14 +65,17 @@ class BlobStore:
         return tree.decode_in_parts(_read_replaceable(path))
 
     def entries_if_intact(self, digest: str) -> Iterator[tuple[str, Entry]]:
-        """Return the entries, or none: a purge must not put a job's outputs out of reach."""
+        """Return a tree's entries, or none if it is missing or damaged.
+
+        A purge of the tree must not put a job's outputs out of reach.
+        """
         try:
             return self.entries(digest)
         except (FileNotFoundError, _Damaged):
             return iter(())
 
     def missing(self, trees: Iterable[str], least_bytes: int = 0) -> Iterator[tuple[str, int]]:
-        """Yield the absent blobs of these trees' files from a size on, each with its size."""
+        """Yield the hash and size of these trees' absent blobs of at least `least_bytes`."""
         for digest in trees:
             for _, (kind, _, size, _, content) in self.entries(digest):
                 if kind == tree.FILE and size >= least_bytes and not self.has(content, size):
@@ -147,7 +150,10 @@ class BlobStore:
 
 
 def _read_replaceable(path: str) -> Iterator[bytes]:
-    """Read a blob that another host may store again meanwhile, which on NFS ends an open file."""
+    """Read a blob, reopening it for each part.
+
+    Another host may store the blob again meanwhile, which on NFS makes an open file stale.
+    """
     offset = 0
 
     def read_part() -> bytes:

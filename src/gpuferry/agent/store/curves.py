@@ -1,4 +1,4 @@
-"""A job's learning curves for the page, from its logs and TensorBoard files, at a bounded size."""
+"""Reads a job's learning curves for `ferry ui` from logs and event files, at a bounded size."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from gpuferry.core.system.records import Json
 
 MOST_STRETCHES = 200
 _MAX_CURVES = 60
-_READING_S = 1  # for each call; a long file is finished in later ones
+_READING_S = 1  # the time that one call may read for; later calls finish a long file
 
-_Point = Tuple[float, Optional[float]]  # None for what is not finite
+_Point = Tuple[float, Optional[float]]  # a step and its value, or None if that is not finite
 
 
 class _Points:
@@ -64,7 +64,7 @@ class _Run:
         self._offsets: dict[Path, int] = {}
 
     def catch_up(self, paths: list[Path], deadline: float) -> None:
-        for path in sorted(paths):  # their names have the time at which each was begun
+        for path in sorted(paths):  # a file's name has the time at which it was begun
             with suppress(OSError), open(path, "rb") as file:
                 file.seek(self._offsets.get(path, 0))
                 for record in records_in(file):

@@ -31,7 +31,7 @@ from gpuferry.core.system.this_agent import host_name
 _INCOMPLETE = ".incomplete-"
 _CHECK_LASTS_S = 10  # so that a job which starts at once does not repeat its launch's check
 
-# The checks that were begun while the client still listed its files. Each event marks an end.
+# The checks begun while the client was still listing its files. Each event is set at a check's end.
 _early_checks: dict[str, threading.Event] = {}
 
 
@@ -57,7 +57,7 @@ def shared_view(root: Root, digest: str, wait: Callable[[], None]) -> Path:
 
 
 def check_early(root: Root, digest: str) -> None:
-    """Check a data set that the client expects to name, so that `checked_view` need not wait."""
+    """Check a data set that the client expects to use, so that `checked_view` need not wait."""
     done = _early_checks[digest] = threading.Event()
     try:
         _intact_view(root, digest)
@@ -79,13 +79,13 @@ def has_view(root: Root, digest: str) -> bool:
 
 
 def latest_other_than(root: Root, digest: str) -> list[str]:
-    """Return the tree of the view that was used last, if there is one."""
+    """Return a list with the tree of the last-used view other than `digest`, if there is one."""
     others = (view for view in views_of(root, "") if view.stem != digest)
     return [view.stem for view in sorted(others, key=_checked_at)[-1:]]
 
 
 def check_and_stamp(view: Path) -> bool:
-    """Say whether a view is intact, and record that in the time of its folder."""
+    """Say whether a view is intact. Set its folder's mtime to now if so, and back if not."""
     try:
         fingerprint = _fingerprint_of_folder(view)
     except OSError:
@@ -149,7 +149,7 @@ class ViewBuilder:
         self._root = root
         self._store = BlobStore(root)
         self._earlier_trees = earlier_trees
-        self._known_views = set(views_of(root, digest))  # none of which is intact
+        self._known_views = set(views_of(root, digest))  # none of these is intact
         self._folder = tempfiles.name_for(files.private_folder(root.data) / digest)
         self._is_resumed = False
         self._seal_ns = seal_time_ns()
@@ -174,7 +174,7 @@ class ViewBuilder:
         self._folder = self._root.data / f"{self.digest}{_INCOMPLETE}{os.urandom(4).hex()}"
         for folder in self._incomplete(self.digest):
             with suppress(FileNotFoundError):
-                folder.rename(self._folder)  # which also stops its writer, should that still live
+                folder.rename(self._folder)  # this also stops any writer that is still alive
                 self._is_resumed = True
                 return _small_bytes_in(self._folder)
         return 0
@@ -213,7 +213,7 @@ class ViewBuilder:
         target = f"{self._folder}/{path}"
         try:
             files.write_small(target, content, _mode_of(entry), self._seal_ns)
-        except FileExistsError:  # the writer that this one took over from was just making it
+        except FileExistsError:  # the previous writer was just making this file
             os.unlink(target)
             files.write_small(target, content, _mode_of(entry), self._seal_ns)
 
@@ -281,7 +281,7 @@ def _keep_if_whole(target: str, entry: Entry) -> bool:
 
 
 def _link_if_whole(source: str, entry: Entry, target: str) -> bool:
-    """Take a file from another view. One that was rewritten counts if its content is the same."""
+    """Link or copy a file from another view, if it is sealed or its hash is still right."""
     with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
         if is_sealed(os.stat(source), entry.size):
             if _hard_link(source, target):

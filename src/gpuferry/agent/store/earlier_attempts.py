@@ -27,12 +27,12 @@ def numbers(job: Job) -> list[int]:
 
 
 def keep(job: Job, number: int) -> None:
-    """Copy the outputs as attempt `number` left them, the smallest first, as far as is cheap."""
+    """Copy the outputs that attempt `number` left, smallest first, within the size limits."""
     if number in numbers(job):
         return
     used = sum(tree.total_size(scanning.scan(_copies_of(job, other))) for other in numbers(job))
     room = min(_MOST_BYTES - used, files.free_bytes(job.path) // 10)
-    # Under another name at first, so that half a copy never passes for the checkpoint.
+    # Copy under a draft name, so that a half-made copy is never taken for a checkpoint.
     draft = Job.open(job.root, f"{job.id}:draft-0").task
     files.remove(draft.path)
     found = [
@@ -47,12 +47,12 @@ def keep(job: Job, number: int) -> None:
             with suppress(PermissionError, FileNotFoundError):
                 files.copy_file(source, target, entry.size, entry.mode, entry.mtime_ns)
         draft.path.rename(_copies_of(job, number).task.path)
-    except (OSError, FerryError):  # the retry needs the room more
+    except (OSError, FerryError):  # the retry needs the disk space more than the copies do
         files.remove(draft.path)
 
 
 def drop_unchanged(job: Job, number: int) -> int:
-    """Remove the copies of files that the job has left alone or added to. Return how many stay."""
+    """Remove the copies of files that are unchanged or only appended to. Return how many stay."""
     copies, staying = _copies_of(job, number), 0
     for path, entry in scanning.scan(copies).items():
         if entry.kind == tree.FILE:

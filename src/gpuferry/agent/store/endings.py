@@ -19,7 +19,10 @@ def finish(job: Job, outcome: Outcome) -> None:
 
 
 def _record_end(job: Job, outcome: Outcome) -> None:
-    """Post first, while the address is still kept, and so that the last report says how it went."""
+    """Post the job's notification, if it has one, and then record its end.
+
+    Recording the end deletes the address, and the last report has to say how the post went.
+    """
     if not job.sweep and job.plan.notifies:
         from gpuferry.agent.store import notifying
 
@@ -28,7 +31,7 @@ def _record_end(job: Job, outcome: Outcome) -> None:
 
 
 def conclude_sweep(sweep: Job) -> None:
-    """End the sweep if its last trial has ended. Any process may, as all write the same."""
+    """End the sweep if all trials have ended. Any process may do so, as all write the same."""
     statuses = []
     for status in statuses_of_trials(sweep, lambda trial: trial.status()):
         if status.is_active:
@@ -42,7 +45,7 @@ def conclude_sweep(sweep: Job) -> None:
 
 
 def statuses_of_trials(sweep: Job, status_of: Callable[[Job], Status]) -> Iterator[Status]:
-    """Yield the trials' statuses, last first. One trial without a folder answers for all such."""
+    """Yield the trials' statuses, last first. Trials without a folder all share one status."""
     with_folders, of_the_rest = {trial.number for trial in sweep.trials_with_folders()}, None
     for number in reversed(sweep.trial_numbers()):
         if number in with_folders:

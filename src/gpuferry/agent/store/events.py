@@ -17,7 +17,7 @@ _MAX_SCALAR_RECORD_BYTES = 256 * 1024  # larger records are pictures and graphs
 _STEP, _SUMMARY, _VALUE = 2, 5, 1
 _TAG, _SIMPLE_VALUE, _TENSOR = 1, 2, 8
 _DTYPE, _SHAPE, _CONTENT = 1, 2, 4
-_FORMATS = {1: ("<f", 5), 2: ("<d", 6)}  # by dtype: how it is packed, and its own field
+_FORMATS = {1: ("<f", 5), 2: ("<d", 6)}  # by dtype: the struct format and the value's field
 
 _Field = Union[int, bytes]
 

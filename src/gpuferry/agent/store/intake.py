@@ -1,7 +1,8 @@
 """The host's half of an upload: it finds what it lacks, asks for that, and stores it.
 
-The sender's half, with the requests, is `core/rpc/supply.py`. Two more messages only inform it:
-`coming`, with the bytes that will be asked for, and `is_waiting`, for another launch's upload.
+The sender's half, with the requests, is `core/rpc/supply.py`. Two more messages need no answer:
+`coming` gives the bytes that will be asked for, and `is_waiting` says that this upload waits for
+another launch's.
 """
 
 from __future__ import annotations
@@ -34,8 +35,8 @@ _PACK_NAME_BYTES = 32 * 1024
 # JSON takes up to six bytes for a letter.
 _PACKS_AHEAD = WINDOW_BYTES * 3 // 4 // (6 * _PACK_NAME_BYTES)
 _BLOBS_AHEAD = 4096
-_SIGNATURE_WEIGHT = 256  # in blobs
-_BLOBS_A_ROUND = 20_000  # of a project, which bounds the memory that they take
+_SIGNATURE_WEIGHT = 256  # a request with a delta signature counts as this many blobs
+_BLOBS_A_ROUND = 20_000  # a project's blobs per round, which bounds the memory used
 _MOST_ASKS = 4  # for one blob
 
 CheckSpace = Callable[[Dict[str, int]], None]  # raises unless there is room for these sizes
@@ -61,7 +62,7 @@ class Intake:
     def fetch_for(
         self, plan: Plan, check_space: CheckSpace, pin: Callable[[Sequence[str]], None]
     ) -> None:
-        """Get the files of the job's trees, which are here already.
+        """Get the files that the job's trees list. The trees themselves must be here already.
 
         `pin` is given the earlier trees whose files are about to be used again.
         """
@@ -100,7 +101,7 @@ class Intake:
         self._conclude()
 
     def fetch_blobs(self, digests: Sequence[str], *, withdraws: bool = True) -> None:
-        """Get these blobs themselves, whose sizes are unknown, and nothing that they name."""
+        """Get these blobs, whose sizes are unknown. For a tree, do not get the files it lists."""
         while missing := {digest: 0 for digest in digests if not self._store.has(digest)}:
             self._bring_blobs(self._claim_or_wait(missing, {}, None), {})
         if withdraws:
@@ -122,7 +123,7 @@ class Intake:
     ) -> dict[str, int]:
         """Announce all that is wanted. Return the part of `now` that no other upload brings.
 
-        If there is none, wait for those uploads first.
+        If other uploads bring all of `now`, wait a while for them before returning.
         """
         own = self._announcement.take_on({**now, **later})
         if check_space:
@@ -166,9 +167,10 @@ class Intake:
         except ContentChanged:
             if not basis:
                 raise
-            _skip(chunks)  # a checksum may have matched by chance, so it is asked for whole
+            # A delta's checksum may have matched by chance. The blob is asked for again, whole.
+            _skip(chunks)
         except FileNotFoundError:
-            # Another host took the partial file for a leftover, by what its mount had cached.
+            # Another host deleted the partial file as a leftover, going by its mount's cache.
             # Skip the rest: the blob is asked for again, unless that host has stored it.
             _skip(chunks)
 
@@ -212,7 +214,7 @@ class Intake:
         with suppress(OSError):
             files.private_folder(path.parent)
             records.write(path, {"trees": [digest, *earlier[:1]]})
-        # A copy of the project, or its renamed folder, probably has much the same data.
+        # Else use the latest data set: a copied or renamed project probably has similar data.
         return earlier or data_sets.latest_other_than(self._root, digest)
 
 
@@ -241,7 +243,7 @@ def _packs(wanted: Iterable[tuple[str, Entry]]) -> Iterator[list[tuple[str, Entr
 def _earlier_versions(
     store: BlobStore, wanted: set[str], earlier: Mapping[str, Sequence[str]]
 ) -> dict[str, str]:
-    """Return for each wanted blob the one that an earlier tree had at its path, if that is here."""
+    """Map each wanted blob to the large blob that an earlier tree had at its path, if stored."""
     bases: dict[str, str] = {}
     for digest, others in earlier.items():
         cursors = [tree.Cursor(store.entries_if_intact(other)) for other in others]
@@ -254,7 +256,7 @@ def _earlier_versions(
 
 
 def _drop_leftovers(root: Root, store: BlobStore) -> None:
-    """Remove the parts of blobs that have come another way, or that nobody resumed for a day."""
+    """Remove partial blobs that are now stored whole, and uploads left idle for a day."""
     for folder in (root.partial, root.uploads):
         for name in files.names_in(folder):
             if not is_recent(folder / name, tempfiles.DAY_S):

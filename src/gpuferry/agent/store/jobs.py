@@ -2,9 +2,9 @@
 
 jobs/GROUP/N/                     a lone job is number 0 of its own group
                                   a sweep is number 0, and its trials have no job.json of their own
-    job.json  secrets.json        the agent that accepted it
-    variables.json                the supervisor that parked it: those that it was submitted with
-    request-*  fetched*  frozen/  any agent, a file each
+    job.json  secrets.json        by the agent that accepted the job
+    variables.json                by the supervisor that parked the job: its variables at submission
+    request-*  fetched*  frozen/  by any agent, each in a file of its own
     hold-*  release-*             likewise, when the job is to move to another host
     turn.json  called-off.json  awaited    see `pipeline_records.py`
     notified.json  standings/     see `notifying.py` and `run/early_stopping.py`
@@ -18,10 +18,10 @@ jobs/GROUP/N/                     a lone job is number 0 of its own group
         work/                     the sandbox: the project's copy, at its path on the user's machine
         checked-out               empty; its time is when that copy was made
         attempts/1/
-            notes  verdict.json   the supervisor: its words to the user; why it stopped the job
-            interrupted           the last Ctrl-C that it delivered
-            start.json  leader.json  exit.json    the shim; on a full disk, exited-STATUS
-            stdout  stderr  gap   the last if they lack what a full disk would not take
+            notes  verdict.json   by the supervisor: its notes to the user; why it stopped the job
+            interrupted           the last Ctrl-C that the supervisor delivered
+            start.json  leader.json  exit.json    by the shim; on a full disk, exited-STATUS
+            stdout  stderr  gap   the logs; `gap` exists if they may have lost lines to a full disk
 
 A distributed job is an ordinary one whose program is a coordinator. Each of its nodes is a job too,
 GROUPnK, with a folder for each task beside its own. GROUPnK:worker-1 is that task as a job.
@@ -51,7 +51,7 @@ from gpuferry.core.system.processes import Process
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.this_agent import host_name
 
-# What a job can require:
+# The features that this release understands in a job's `requires`.
 UNDERSTOOD = {
     *(*SCHEDULERS, "sweep", "gpu-memory", "distributed", "sandbox", "container"),
     *("pipeline", "resume-arg", "sweep-part"),
@@ -69,19 +69,19 @@ class Job:
     `open` returns a subclass for the ids that name a sweep, a trial or a node's task.
     """
 
-    sweep: Job | None = None  # of which this is a trial
+    sweep: Job | None = None  # the job's sweep, if the job is a trial
 
     def __init__(self, root: Root, job_id: str, record: Json, role: str, index: int) -> None:
         self.root = root
         self.id = job_id
         self.path = _folder_of(root, job_id)
         self.number = int(self.path.name)
-        self.logs_receipt = self.path / "fetched-logs"  # a client has had its logs to their end
+        self.logs_receipt = self.path / "fetched-logs"  # exists once a client has read all logs
         self.variables_file = self.path / "variables.json"
         self.accepted_by = records.from_row(Process, record["accepted_by"])
         self.task = Task(self.path, role, index, record["plan"].get("project_path", ""))
         self._record = record
-        self._inbox = self.path  # for requests
+        self._inbox = self.path  # the folder in which requests to stop are made
         self.secrets = Secrets(self.path)
         self.pipeline = PipelineRecords(self.path)
 
@@ -100,7 +100,7 @@ class Job:
             )
         if record is None:
             raise _missing(job_id)
-        # A later release names here what it takes to revive, declare or clean this job.
+        # `requires` names what a release must understand to revive, declare or clean the job.
         if not UNDERSTOOD.issuperset(record["requires"]):
             raise NewerFormat(f"job {job_id}")
         if task := job_id.partition(":")[2]:
@@ -144,7 +144,7 @@ class Job:
         return ((self.sweep or self).path / "job.json").exists()
 
     def require(self) -> None:
-        """Raise if the job is gone, and so whatever was just read may have been half cleaned."""
+        """Raise if the job is gone, in which case what was just read of it may be incomplete."""
         if not self.exists():
             raise _missing(self.id)
 
@@ -152,7 +152,7 @@ class Job:
     def create(
         cls, root: Root, plan: Plan, secrets: dict[str, str], *, saves_secrets: bool = True
     ) -> Job:
-        """Make the job's folder, unless an earlier try whose reply was lost did."""
+        """Make the job's folder, unless an earlier call, whose reply was lost, has made it."""
         path = _folder_of(root, plan.id)
         if (root.cleaned / plan.id).exists():
             raise NoSuchJob(f"job {plan.id} has ended already, and has been cleaned")
@@ -173,7 +173,7 @@ class Job:
     def each(
         cls, root: Root, after: str = "", on_newer: Callable[[str], None] = lambda _: None
     ) -> Iterator[Job]:
-        """Yield the jobs and sweeps in the order of ids. A later release's go to `on_newer`."""
+        """Yield jobs and sweeps in id order. Pass a later release's job ids to `on_newer`."""
         for group in sorted(name for name in files.names_in(root.jobs) if name > after):
             try:
                 yield cls.open(root, group)
@@ -189,7 +189,7 @@ class Job:
         files.remove(self.path.parent)
 
     def mark_removed(self) -> None:
-        """Make the job cease to exist, in a way that tells its remains from a purged job's."""
+        """Rename the job's record away, so that its remains are not taken for a purged job's."""
         (self.path / "job.json").rename(self.path.parent / REMOVED)
 
     def withdraw(self) -> bool:
@@ -204,7 +204,7 @@ class Job:
 
     @classmethod
     def forbid(cls, root: Root, job_id: str) -> bool:
-        """Take the job's place, so that no `create` can succeed. Return False if one has."""
+        """Occupy the job's folder, so that `create` cannot succeed. Return False if it has."""
         path = _folder_of(root, job_id)
         with _new_folder(path) as folder:
             (folder / "forbidden").touch(0o600)
@@ -216,7 +216,7 @@ class Job:
         files.sync(self.path)
 
     def release(self, move: str) -> None:
-        """End a hold. This is a file of its own, so it also undoes a `hold` that arrives late."""
+        """End a hold, by a file of its own, so that a `hold` that arrives late is undone too."""
         (self.path / f"release-{move}").touch(0o600)
 
     def holds(self) -> list[str]:
@@ -231,7 +231,7 @@ class Job:
             runner.signal(signal.SIGUSR1)
 
     def require_secrets(self) -> None:
-        """Raise if a purge, or a runner that was killed while ending the job, has deleted them."""
+        """Raise if the secrets were deleted, by a purge or a runner killed while ending the job."""
         if self._record.get("has_secrets") and not self.secrets.variables():
             whole = self.plan.shape.job if self.plan.shape else self.id
             raise FerryError(
@@ -254,7 +254,8 @@ class Job:
         return next((what for what in reversed(REQUESTS) if f"request-{what}" in made), None)
 
     def _requests(self) -> list[str]:
-        return files.names_in(self._inbox)  # NFS checks a listing anew, unlike a failed lookup
+        # List the folder, since NFS revalidates a listing but caches a failed lookup.
+        return files.names_in(self._inbox)
 
     def requested_at(self, what: str) -> float:
         for job in filter(None, (self, self.sweep)):
@@ -317,7 +318,8 @@ class Sweep(Job):
         return [self.trial(number) for number in sorted(numbers) if number]
 
     def request(self, what: str) -> None:
-        if what == INTERRUPT:  # each running trial takes its own; the sweep's stays, for the rest
+        # A running trial consumes its own interrupt. The sweep's stays, for trials not yet started.
+        if what == INTERRUPT:
             for trial in self.trials_with_folders():
                 if not trial.is_waiting_trial() and trial.status().is_active:
                     trial.request(INTERRUPT)
@@ -344,7 +346,8 @@ class Trial(Job):
         if not self.is_waiting_trial():
             return self.task.status()
         whole = self.sweep.status()
-        if whole.state in (State.FAILED, State.LOST) and not whole.trials:  # while being prepared
+        # A sweep that ended with no count of trials failed while it was being prepared.
+        if whole.state in (State.FAILED, State.LOST) and not whole.trials:
             return Status(whole.state, reason=whole.reason, hint=whole.hint)
         if self.stop_request() or not whole.is_active:
             state, exit_code, reason, *_ = self.cancelled_while_waiting()

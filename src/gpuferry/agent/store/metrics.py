@@ -23,7 +23,7 @@ _JSON_NAME = re.compile(
 STEP_COLUMNS = ("epoch", "epochs", "step", "global_step", "iteration")
 _MAX_BYTES = 20 * 10**6
 _MAX_FILES = 200
-_MAX_EVENTS = 50_000  # of each file, the last ones
+_MAX_EVENTS = 50_000  # only this many are read, from the end of each file
 
 SeriesByName = Dict[str, List[Optional[float]]]  # None for what is not finite
 
@@ -106,7 +106,10 @@ def is_second_copy(tag: str) -> bool:
 
 
 def name_of_tag(tag: str, run: str) -> str:
-    """Give a scalar of Keras's callback the name that Keras shows, and others their own."""
+    """Return a scalar's metric name: Keras's own name for its callback's tags, else the tag.
+
+    Other tags of a validation or test run get the run's name as a prefix.
+    """
     if run in ("train", "validation") and tag.startswith("epoch_"):
         return ("val_" if run == "validation" else "") + tag[len("epoch_") :]
     return f"{run}/{tag}" if run in ("val", "valid", "validation", "eval", "test") else tag
@@ -116,10 +119,10 @@ def _json_in(path: Path) -> Any:
     content = path.read_bytes()
     try:
         whole = json.loads(content)
-    except ValueError:  # one record a line, added to as it trains
+    except ValueError:  # JSON lines, which the job appends to as it trains
         lines = []
         for line in content.splitlines():
-            with suppress(ValueError):  # a job that is killed leaves half of one
+            with suppress(ValueError):  # a killed job can leave half a line
                 lines.append(json.loads(line))
         return [line for line in lines if isinstance(line, dict)]
     return whole.get("log_history", whole) if isinstance(whole, dict) else whole

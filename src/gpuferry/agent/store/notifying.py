@@ -1,7 +1,7 @@
 """Posts to a job's `--notify` address when it ends or stalls, and records how that went.
 
 One request suits three services. Slack shows the body's `text` and Discord its `content`, and the
-headers are templates by which ntfy picks from it.
+headers are templates that tell ntfy which fields of the body to show.
 """
 
 from __future__ import annotations
@@ -24,14 +24,15 @@ from gpuferry.core.system.quantities import format_duration
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.this_agent import host_name
 
-_PATIENCE_S = 10  # by which the job's end is held back
+_PATIENCE_S = 10  # the longest that posting may delay the job's end
 _TRIES = 3
-_POSTING = {"problem": "ferry's process ended while it was posting"}  # true if it stays
+# Recorded before posting and replaced afterwards, so it remains only if the process died.
+_POSTING = {"problem": "ferry's process ended while it was posting"}
 _MOST_METRICS, _MOST_LETTERS = 3, 300
 _IS_TELLING = re.compile(r"(?i)^(val|eval|test)|loss|acc")
 _HEADERS = {
     "Content-Type": "application/json",
-    "User-Agent": "gpuferry",  # Discord's front turns away Python's own
+    "User-Agent": "gpuferry",  # Discord refuses Python's default user agent
     "X-Template": "yes",
     "X-Title": "{{.title}}",
     "X-Message": "{{.text}}",
@@ -42,7 +43,7 @@ def post_end(job: Job, status: Status) -> None:
     """Post the job's end. Of several processes that record it, one posts and the others wait."""
     with suppress(OSError, FerryError):
         if job.plan.after and not (job.pipeline.has_had_its_turn() or job.secrets.notify_url()):
-            return  # on Kubernetes its trigger has the address, and posts
+            return  # on Kubernetes the step's trigger pod has the address, and posts
         if not records.create(record := job.path / "notified.json", _POSTING):
             deadline = time.monotonic() + _PATIENCE_S + 1
             while records.read(record) == _POSTING and time.monotonic() < deadline:

@@ -84,7 +84,7 @@ def _outputs(job: Job, store: BlobStore) -> Outputs:
 
 @lru_cache(maxsize=20_000)
 def _digest_of(file: Path, ctime_ns: int) -> str:
-    """Hash each version of a file once, since a page that shows a job asks again and again."""
+    """Hash a file, once for each ctime, since `ferry ui` asks for the outputs again and again."""
     return files.hash_of(file).hexdigest()
 
 
@@ -171,7 +171,7 @@ def freeze_outputs(job: Job, pins: Pins) -> Json:
 
 
 def frozen_trees(job: Job) -> list[str]:
-    """Return the trees that were stored for later jobs, so that `clean` can remove them with it."""
+    """Return the trees stored from this job for later jobs, which `clean` removes with the job."""
     return files.names_in(job.path / "frozen")
 
 

@@ -35,7 +35,7 @@ class PipelineRecords:
         return record["reason"] if record else None
 
     def mark_awaited(self) -> None:
-        """Record that a later step waits for this one, which keeps it on this host."""
+        """Record that a later step waits for this job, which then must not move to another host."""
         self._awaited.touch(0o600)
 
     def is_awaited(self) -> bool:

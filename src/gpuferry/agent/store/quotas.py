@@ -19,7 +19,7 @@ _TIME_LIMIT_S = 10
 
 class Room(NamedTuple):
     free_bytes: int
-    free_files: float  # infinite where they are not counted
+    free_files: float  # infinite if the filesystem does not count files
     quota: str = ""  # how much of a personal quota is used, in words
 
 

@@ -107,7 +107,7 @@ class Sampler:
 
     def take_if_due(self, measure: Callable[[], Sample]) -> None:
         if (now := time.monotonic()) >= self._due:
-            with suppress(Exception):  # whatever it is, the job matters more
+            with suppress(Exception):  # no error in sampling may end the job
                 self._series.add(measure(), now - self._taken_at)
             self._taken_at = now
             self._due = now + min(self._series.step_s, _LONGEST_INTERVAL_S)
@@ -129,7 +129,10 @@ class Meter:
         return Sample.of_all([own, *(self._of_gpu(gpu, pids) for gpu in gpus)])
 
     def _of_gpu(self, gpu: Gpu, pids: Collection[int]) -> Sample:
-        """Measure one GPU. In a container the driver names no process, so its total stands in."""
+        """Measure the job's use of one GPU.
+
+        In a container the driver names no process, so an unshared GPU's used memory stands in.
+        """
         own_mib = sum(process.memory_mib or 0 for process in gpu.processes if process.pid in pids)
         memory_mib = own_mib or (None if self._shares_gpus else gpu.memory_used_mib)
         busy = None if gpu.load_percent is None else int(gpu.load_percent > 0)

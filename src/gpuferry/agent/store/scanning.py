@@ -26,7 +26,7 @@ class Scan:
 
     def __init__(self, job: Job) -> None:
         self.entries: Tree = {}
-        self.ctimes_ns: dict[str, int] = {}  # unlike a file's own time, no job can set this back
+        self.ctimes_ns: dict[str, int] = {}  # unlike the mtime, a job cannot set this back
         self._task = job.task
         self._mounts = set(job.plan.mounts)
         folders = job.task.folders_outward()

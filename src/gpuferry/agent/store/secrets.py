@@ -1,4 +1,4 @@
-"""A job's secrets on the host: one private file in its folder, which goes when the job ends."""
+"""A job's secrets on the host: one private file in its folder, deleted when the job ends."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Secrets:
         records.write(self._path, {"values": values})
 
     def keep_in_memory(self, values: Mapping[str, str]) -> None:
-        """Use these without writing them, as on Kubernetes, whose volume holds no secret."""
+        """Use these values without saving them, as on Kubernetes, whose volume holds no secret."""
         self._in_memory = values
 
     def delete(self) -> None:

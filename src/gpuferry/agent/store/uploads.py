@@ -1,7 +1,7 @@
-"""Lets launches side by side send shared content once.
+"""Lets concurrent launches send the content that they share only once.
 
-Each upload announces what its client is asked for. Another that lacks the same waits, and takes it
-over if the first falls silent.
+Each upload announces the content that it asks its client for. Another upload that needs the same
+content waits, and takes over if the first falls silent.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _HEARTBEAT_S = 1
 
 
 class Announcement:
-    """What one job's client is sending, by hash and size. After a reconnection it is kept."""
+    """A record of what one job's client is sending, by hash and size. It outlasts a reconnect."""
 
     def __init__(self, root: Root, job_id: str) -> None:
         self._root = root
@@ -36,7 +36,8 @@ class Announcement:
             others = self.expected_from_others()
             own = {digest: size for digest, size in missing.items() if digest not in others}
             earlier = records.read_cache(self._path).get("blobs", {})
-            BlobStore(self._root).drop_partials(earlier.keys() - missing.keys())  # edited since
+            # Drop the partial blobs of files that have been edited since the last announcement.
+            BlobStore(self._root).drop_partials(earlier.keys() - missing.keys())
             files.private_folder(self._root.uploads)
             records.write(self._path, {"owner": Process.current(), "blobs": own})
         return own

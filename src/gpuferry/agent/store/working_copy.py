@@ -114,7 +114,7 @@ def _fill(job: Job, sandbox: Path, wait: Callable[[], None]) -> None:
 
 
 def lay_over(job: Job) -> None:
-    """Add inherited files that were not known when the copy was made. It can be repeated."""
+    """Add inherited files that were unknown when the copy was made. Safe to call again."""
     store = BlobStore(job.root)
     for path, entry in _without_mounts(store.entries(job.plan.cargo.inherited or ""), job.plan):
         target = job.task.make_place(path)
@@ -197,7 +197,7 @@ def _copying_from(store: BlobStore) -> MakeFile:
 def check_out(
     content: Entries, top: Path, make_file: MakeFile, present: Entries = ()
 ) -> dict[str, int]:
-    """Turn `top`, which holds `present`, into `content`. Return the modes due to its folders.
+    """Turn `top`, which holds `present`, into `content`. Return the modes to set on its folders.
 
     Each entry goes into a folder made here, so nothing is ever written or removed through a link.
     """
@@ -208,7 +208,7 @@ def check_out(
         if parent and parent not in modes:
             if new:
                 raise FerryError(f"refused {path!r}, which is not inside a folder of the project")
-            continue  # it has gone with its folder
+            continue  # the old entry was removed with its folder
         if new and new.kind == tree.FOLDER:
             modes[path] = new.mode
         if old and new and (old == new or old.kind == new.kind == tree.FOLDER):
@@ -226,7 +226,7 @@ def _take_prefetched(job: Job, store: BlobStore, target: Path) -> Entries:
     try:
         os.rename(_prefetch_folder(job), taken)
         record = records.read(taken / "spare.json")
-        # It was never synced, so it is good only as long as the page cache is.
+        # The copy was never synced to disk, so it cannot be trusted after a reboot.
         if (
             record
             and record["boot"] == this_boot()
@@ -250,9 +250,9 @@ def prefetched_tree(folder: Path) -> str | None:
 def prefetch_in_background(job: Job) -> None:
     if os.fork() == 0:
         try:
-            os.closerange(3, 1024)  # the lease's lock, above all
+            os.closerange(3, 1024)  # above all, this process must not hold the lease's lock
             os.nice(19)
-            time.sleep(0.1)  # the job's own start comes first
+            time.sleep(0.1)  # let the job start first
             _prefetch(job)
         finally:
             os._exit(0)

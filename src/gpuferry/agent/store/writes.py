@@ -30,7 +30,7 @@ _NOT_FILES = ("/dev", "/proc", "/sys", "/run")
 
 
 class WriteMonitor:
-    """Collects both kinds of file during one attempt, and records them at its end."""
+    """Finds an attempt's files that were cut short or written elsewhere, and records them."""
 
     def __init__(self, job: Job, attempt: Attempt) -> None:
         self._job = job
@@ -80,7 +80,7 @@ class WriteMonitor:
         ]
 
     def _changed_in_likely_places(self) -> Iterator[str]:
-        """Yield the user's new entries in the home, and at the paths that the job's text names.
+        """Yield the user's changed files in the home, and at the paths that the job mentions.
 
         Intercepting each write as it happens would slow the job's Python.
         """
@@ -92,7 +92,7 @@ class WriteMonitor:
                 found = (place if place.is_dir() else place.parent).glob(pattern)
                 for path in islice(found, _MAX_IN_A_FOLDER):
                     info = path.lstat()
-                    # Much else happens in the folders of a home.
+                    # In the home only files count, since other programs change its folders.
                     may_count = place != Path.home() or stat.S_ISREG(info.st_mode)
                     if may_count and info.st_mtime >= began and info.st_uid == os.geteuid():
                         yield str(path)
@@ -124,7 +124,7 @@ def _read(task: Task) -> Json:
 
 
 def _record_path(task: Task) -> Path:
-    """Return a path beside the sandbox, so that a task in the chief's sandbox writes there."""
+    """Return the record's path, beside the real sandbox, so tasks that share one share this."""
     return task.sandbox.resolve().with_name("writes.json")
 
 

@@ -130,7 +130,10 @@ class _Reader:
 
 
 def _parse(file: Path) -> tuple[list[ast.stmt], int | None]:
-    """Parse what this Python can, which may be older than the job's, and say where it stopped."""
+    """Return the statements that this Python can parse, and the first line that it cannot.
+
+    This Python may be older than the job's.
+    """
     lines = file.read_bytes().splitlines(keepends=True)
     unreadable_line = None
     while True:
@@ -157,7 +160,7 @@ def _variable_set_by(statement: ast.stmt) -> tuple[str, str] | None:
         return None
     key = target.slice
     if sys.version_info < (3, 9):
-        key = key.value  # of an `ast.Index`
+        key = key.value  # before Python 3.9, the key is wrapped in an `ast.Index`
     name, value = (getattr(node, "value", None) for node in (key, statement.value))
     return (name, value) if isinstance(name, str) and isinstance(value, str) else None
 

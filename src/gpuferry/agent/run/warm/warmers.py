@@ -50,7 +50,7 @@ class _WarmerSpec(NamedTuple):
 
     @property
     def address(self) -> str:
-        """The warmer's socket. Variables are left out, so that warmers do not pile up."""
+        """The warmer's socket address. It ignores the variables, so warmers do not pile up."""
         spaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("mnt", "pid")]
         key = json.dumps([os.geteuid(), spaces, __file__, self.root, self.python, self.modules])
         return f"\0gpuferry-warm-{files.digest_of(key.encode())[:24]}"
@@ -207,7 +207,7 @@ def _shared_variables(launch: Launch, job_folder: Path) -> dict[str, str]:
 def _hash_conditions(variables: Mapping[str, str]) -> dict[str, str]:
     """Return a hash of each condition, keyed by the words with which a message names it."""
     values = {f"the variable {name}": value for name, value in variables.items() if name != _GPUS}
-    # Which GPUs they are is read only at the first operation, after the fork.
+    # Only the number matters: a framework reads which GPUs at its first operation, after the fork.
     values["the number of GPUs"] = str(len(re.findall("[^,]+", variables.get(_GPUS, ""))))
     status = Path("/proc/self/status").read_text().splitlines()
     settings = "".join(line for line in status if line.startswith(_SETTINGS_OF_A_PROCESS))
