@@ -20,7 +20,8 @@ from gpuferry.core.system.records import Json
 
 Cluster = Dict[str, List[str]]  # by role, each task's `address:port`
 
-# The hook that builds a gate replaces it. Without the hook, JAX fails with these words.
+# The hook that builds a gate replaces this address. Without the hook, JAX fails to bind, and its
+# error shows the address as advice.
 _UNBINDABLE = "unix:/dev/null/ferry-needs-its-hooks-on-PYTHONPATH-or---trust-network"
 _PROXY_EXEMPTIONS = ("no_proxy", "NO_PROXY", "no_grpc_proxy")
 
@@ -34,7 +35,7 @@ class ClusterSpec(NamedTuple):
     servers_see_chief: bool = True
     shards: Sequence[str] | Sequence[int] | None = None
     ignite: Json | None = None
-    has_room: bool = False  # for more workers
+    has_room: bool = False  # more workers may still join
 
 
 def variables_for(
@@ -42,7 +43,7 @@ def variables_for(
 ) -> dict[str, str]:
     """Return a task's variables. Network settings that are already in `given` are kept."""
     defaults = {
-        "NCCL_SOCKET_IFNAME": f"={spec.interface}",  # or it would be taken as a prefix
+        "NCCL_SOCKET_IFNAME": f"={spec.interface}",  # without `=`, NCCL takes the name as a prefix
         "GLOO_SOCKET_IFNAME": spec.interface,
         **({"NCCL_IB_DISABLE": "1"} if spec.mixes_fabrics else {}),
     }
@@ -58,7 +59,7 @@ def variables_for(
 
 
 def _proxy_exemptions(cluster: Cluster, given: Mapping[str, str]) -> dict[str, str]:
-    """Exempt the tasks from the proxy, since gRPC hangs silently on one that cannot reach them."""
+    """Exempt the tasks from the proxy, since gRPC hangs silently if a proxy cannot reach them."""
     if not any(name.lower().endswith("_proxy") and name not in _PROXY_EXEMPTIONS for name in given):
         return {}
     peers = [task.partition(":")[0] for tasks in cluster.values() for task in tasks]
@@ -78,7 +79,8 @@ def _for_tf(topology: Topology, task: TaskId, spec: ClusterSpec, _: int) -> dict
         for role, tasks in spec.cluster.items()
         if role != EVALUATOR or role == task.role
     }
-    if topology.is_elastic and task.role == WORKER:  # which knows no other, and so misses none
+    # An elastic worker is told of no other worker, so it waits for none.
+    if topology.is_elastic and task.role == WORKER:
         cluster[WORKER] = {str(task.number): spec.cluster[WORKER][task.number]}
     own = {"type": task.role, "index": task.number}
     variables = {"TF_CONFIG": json.dumps({"cluster": cluster, "task": own})}
@@ -111,7 +113,7 @@ def _for_jax(topology: Topology, task: TaskId, spec: ClusterSpec, devices: int) 
         "JAX_COORDINATOR_BIND_ADDRESS": _UNBINDABLE if topology.is_private else workers[0],
         "JAX_NUM_PROCESSES": str(len(workers)),
         "JAX_PROCESS_ID": str(task.number),
-        # Under Slurm it would take one GPU of the node's.
+        # Without this, JAX under Slurm would take only one of the node's GPUs.
         "JAX_LOCAL_DEVICE_IDS": ",".join(map(str, range(devices))),
     }
 

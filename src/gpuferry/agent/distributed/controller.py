@@ -97,8 +97,9 @@ class NodeController(_Wrapper):
             whole = None
         holder = job.task.supervisor.last_holder()
         is_wanted = (holder and holder.is_alive) or (whole and whole.status().is_active)
-        if job.status().is_active and not is_wanted:  # its machine went down, or never came
-            with suppress(OSError):  # on a full disk, the next look ends it
+        # The node's machine went down, or was never allocated.
+        if job.status().is_active and not is_wanted:
+            with suppress(OSError):  # on a full disk, the next status call ends the node
                 files.private_folder(job.task.path)
                 finish(job, Outcome(State.CANCELLED))
             return job.status_after(Outcome(State.CANCELLED))

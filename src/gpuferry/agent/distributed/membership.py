@@ -17,7 +17,7 @@ from gpuferry.core.system.this_agent import host_name
 
 _LONGEST_POLL_S = 2
 REMINDING_S = FIRST_CALL_S / 10  # between calls of `keep_nodes`
-_SILENCES = 3  # by when a node that has died counts as gone
+_SILENCES = 3  # after this many timeouts, a node that has died counts as gone
 
 
 def await_nodes(job: Job, pause: Callable[[float], None]) -> None:
@@ -58,7 +58,7 @@ def keep_nodes(job: Job) -> None:
 
 
 def dismiss_nodes(job: Job) -> None:
-    """End the nodes, and wait for that. One that is out of reach ends by itself, later."""
+    """End the nodes, and wait until they have. An unreachable node ends by itself, later."""
     _tell_nodes(job, "dismiss")
 
 

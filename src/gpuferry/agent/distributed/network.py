@@ -25,7 +25,7 @@ LOOPBACK = "127.0.0.1"
 _SIOCGIFCONF = 0x8912
 _INTERFACE = struct.Struct("16s4x4s16x")  # an `ifreq` of a 64-bit kernel: name, address
 _MOST_INTERFACES = 1024
-# Below what the kernel hands out by itself, which it could do before a framework has bound ours.
+# These are below the ephemeral ports, which the kernel could hand out before a framework binds one.
 _USUAL_PORTS = "20000-29999"
 _TRIES = 2000
 Findings = Dict[str, Dict[str, Optional[str]]]  # by node and address: what is wrong, if anything
@@ -97,7 +97,8 @@ def listen(address: str, number: int, *, again: bool = False) -> Port:
         mark.close()
         listener.close()
         raise
-    # Its connections inherit this, without which they would keep a successor from the port.
+    # Accepted connections inherit SO_REUSEADDR. Without it they would stop a restarted node from
+    # binding the port.
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
     return Port(number, listener, mark)
 
@@ -128,7 +129,7 @@ def probe(
 ) -> Findings:
     """Try each node's own port and its tasks' at each of its addresses.
 
-    Unless patient, it waits only a moment for the rest once every node has been reached somehow.
+    Unless `is_patient`, the other addresses get only a moment once each node has answered at one.
     """
     trials = [(node, ports, address) for node, ports in targets for address in node.addresses]
     pending = iter(trials)

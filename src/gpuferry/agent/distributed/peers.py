@@ -20,7 +20,7 @@ from gpuferry.core.system.errors import LinkLost, NoSuchJob
 from gpuferry.core.system.threads import in_background
 
 DIALLING_S = 5
-VOUCHED_S = 3  # for which a node's word that a connection is the job's holds
+VOUCHED_S = 3  # how long a node's report that a connection is the job's stays valid
 
 _USUAL_SILENCE_S = 30
 _NONCE_BYTES, _PROOF_BYTES = 16, 32
@@ -29,7 +29,7 @@ _NONCE_BYTES, _PROOF_BYTES = 16, 32
 def secret_of(job: Job) -> bytes:
     if secret := job.secrets.variables().get(SECRET):
         return secret.encode()
-    raise NoSuchJob(f"job {job.id} has ended")  # and its secrets are deleted
+    raise NoSuchJob(f"job {job.id} has ended")  # a job's secrets are deleted when it ends
 
 
 def silence_s(job: Job) -> float:
@@ -84,7 +84,7 @@ class Peer:
 
     def _send_heartbeats(self) -> None:
         while not self._closed.wait(self._timeout_s / 10):
-            self.connection.write(CREDIT, 0, b"")  # channel 0 is no call, so it is ignored
+            self.connection.write(CREDIT, 0, b"")  # no call uses channel 0, so the frame is ignored
 
 
 def accept_calls(

@@ -38,17 +38,20 @@ def activate(job: Job, environment: Environment, variables: dict[str, str]) -> N
         variables["VIRTUAL_ENV"] = str(prefix)
         variables.pop("PYTHONHOME", None)
         if "PYTHONPATH" not in {**job.plan.variables, **job.secrets.variables()}:
-            variables.pop("PYTHONPATH", None)  # the login's would come before the job's packages
+            # The login's PYTHONPATH would shadow the job's packages.
+            variables.pop("PYTHONPATH", None)
         if integrity.is_sealed(prefix) and not integrity.is_write_protected(prefix):
             variables["FERRY_SEALED"] = str(prefix)
         programs += _expose_cuda(prefix, environment, variables)
         uv = shlex.quote(str(job.root.tool("uv", str(job.plan.stack.uv))))
-        no_pip = _scripts(job, ["pip", "pip3"], _PIP.format(uv=uv))  # not the host's, nor conda's
+        # These scripts hide the host's pip and conda's.
+        no_pip = _scripts(job, ["pip", "pip3"], _PIP.format(uv=uv))
         programs.insert(0 if job.plan.stack.conda_packages else len(programs), no_pip)
     else:
-        # Scripts, because a link would lose a virtual environment.
+        # These are scripts, because Python run through a symlink loses its virtual environment.
         own = _scripts(job, ["python", "python3"], f'exec {shlex.quote(environment.python)} "$@"')
-        programs = [own] if environment.python_version else [own, *programs]  # the user's own
+        # Only the user's own interpreter, which has no recorded version, adds its folder to PATH.
+        programs = [own] if environment.python_version else [own, *programs]
     site = local_packages.site_folder(job)
     if site.exists():
         variables["FERRY_SITE"] = str(site)
@@ -76,7 +79,7 @@ def _keep_hooks(job: Job, variables: dict[str, str]) -> None:
 
 
 def _add_own_variables(job: Job, environment: Environment, variables: dict[str, str]) -> None:
-    """Add those of its conda packages and compilers. What the user has given comes first."""
+    """Add the variables of the conda packages and compilers. The user's own values win."""
     conda = job.plan.stack.conda_packages
     known = {**variables, **environment.variables, "PIXI_PROJECT_ROOT": str(job.task.work)}
     listed = conda.variables if conda else {}
@@ -104,7 +107,7 @@ def _expose_cuda(prefix: Path, environment: Environment, variables: dict[str, st
     if "xla_gpu_cuda_data_dir" not in flags and (nvvm := _existing(nvidia, "nvvm")):
         variables["XLA_FLAGS"] = f"--xla_gpu_cuda_data_dir={Path(nvvm[0]).parent} {flags}".strip()
     if nvidia or conda:
-        # What the driver compiles for a GPU newer than the framework outgrows its default cache.
+        # For a GPU newer than the framework, the driver compiles more than its default cache holds.
         variables.setdefault("CUDA_CACHE_MAXSIZE", str(2**32))
     return _existing(nvidia, "bin")
 
@@ -114,7 +117,8 @@ def _scripts(job: Job, names: Sequence[str], body: str) -> str:
     folder = files.private_folder(job.task.path / "bin")
     for name in names:
         if not (folder / name).exists():
-            with tempfiles.replacing(folder / name) as temporary:  # an empty script would succeed
+            # The write is atomic, since a script that is still empty would exit with 0.
+            with tempfiles.replacing(folder / name) as temporary:
                 temporary.write_text(f"#!/bin/sh\n{body}\n")
                 temporary.chmod(0o700)
     return str(folder)

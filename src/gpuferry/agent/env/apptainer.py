@@ -1,4 +1,4 @@
-"""Finds Apptainer on a host, or brings it there, and tells its processes from a job's."""
+"""Finds or installs Apptainer on a host, and distinguishes its processes from a job's."""
 
 from __future__ import annotations
 
@@ -74,7 +74,8 @@ def provide(job: Job, pause: Callable[[float], None], note: Callable[[str], None
 def inside(processes: set[Process], leader: Process | None) -> set[Process]:
     """Return the processes in a container, without Apptainer's own, of which `leader` is the first.
 
-    A signal must miss those: the leader would repeat it, and the others serve the image's files.
+    Apptainer's must not be signalled: the leader would repeat the signal, and the others serve the
+    image's files.
     """
     servers = {p for p in processes if p.name.startswith(_FILE_SERVERS) and p.parent == leader}
     return processes - servers - {leader}
@@ -93,7 +94,7 @@ def _find(modules: Sequence[str]) -> str | None:
 
 def _require_user_namespaces() -> None:
     if not shutil.which("unshare"):
-        return  # Apptainer's own complaint will have to do
+        return  # without `unshare` to test with, Apptainer reports the problem itself
     done = subprocess.run(
         ["unshare", "--user", "--map-root-user", "--mount", "true"], capture_output=True, text=True
     )

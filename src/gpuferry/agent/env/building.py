@@ -27,8 +27,10 @@ from gpuferry.core.system.this_agent import host_name
 
 _WITH_CUDA = "*/lib/python*/site-packages/nvidia"
 _TENSORFLOW = re.compile(r"tensorflow(-cpu)?==2\.\d\d")
-_TENSORFLOW_FILES = 49_000  # with uv's cache
-_FEW_FILES = 1000  # uv has removed its temporary files by the time it reports a failure
+_TENSORFLOW_FILES = 49_000  # including the files in uv's cache
+# With fewer files left than this, the limit on files is blamed. It is not 0, since uv removes its
+# temporary files before it reports a failure.
+_FEW_FILES = 1000
 _NO_ROOM = "No space left|quota exceeded"
 _MORE_ROOM = (
     "ferry clean; or set `root` for this target to a larger disk, such as scratch; or --image, "
@@ -95,7 +97,7 @@ class _Builder:
     def _warn_of_missing_libraries(self, environment: Environment) -> None:
         plan = self._job.plan
         unmet = records.read_cache(environment.prefix / "ready.json").get("unmet")
-        if unmet and not plan.modules:  # which may well provide them
+        if unmet and not plan.modules:  # a site's modules may provide the libraries
             folders = {**os.environ, **plan.variables}.get("LD_LIBRARY_PATH", "").split(os.pathsep)
             folders += [f"{environment.cuda_prefix}/lib"] if environment.cuda_prefix else []
             for warning in linkage.warnings(unmet, folders):
@@ -110,7 +112,7 @@ class _Builder:
         with self._locked(f"environment-{environment.key}"):
             if not environments.is_built(environment):
                 self._build(environment)
-        # Again, since another job may have built that folder for other GPUs.
+        # Look again, since another job may have built that folder for other GPUs.
         return self._shared_environment()
 
     def _locked(self, name: str) -> ContextManager[None]:
@@ -169,8 +171,10 @@ class _Builder:
     def _install_packages(self, environment: Environment) -> None:
         self._installer.builds.expose(None)
         if environment.packages:
-            dates = self._stack.firm_date_arguments  # an old source needs its day's setuptools
-            is_too_old = str(environment.python_version).startswith("3.6.")  # for uv's compiler
+            # An old source package needs the setuptools of its time.
+            dates = self._stack.firm_date_arguments
+            # uv cannot compile bytecode for Python 3.6.
+            is_too_old = str(environment.python_version).startswith("3.6.")
             bytecode = [] if is_too_old else ["--compile-bytecode"]
             self._installer.install(environment, environment.packages, *bytecode, *dates)
         _link_nvrtc(environment.prefix)
@@ -193,7 +197,8 @@ class _Builder:
 
     def _give_room_back(self, error: str, files_left: float) -> FerryError:
         """Drop the downloads, which would keep the home full, and say which limit was met."""
-        with suppress(ToolFailed, OSError):  # without its lock, for which there may be no room
+        # The cache's lock is not taken, since the disk may have no room for it.
+        with suppress(ToolFailed, OSError):
             self._empty_uv_cache()
         if "quota" in error:
             limit = "your quota of bytes or of files"

@@ -64,7 +64,8 @@ class Conda:
         lock = FileLock(self._job.root.locks / f"conda-{prefix.name}")
         with lock.holding(lambda: self._pause(0.2)):
             if not _is_whole(prefix):
-                # Its files are links into the cache, and as old.
+                # A purged prefix's files were hard links into the cache, so the cache is purged
+                # too.
                 if (prefix / "ready.json").exists():
                     files.remove(package_cache(self._job.root))
                 self._note(f"installing {', '.join(specs)} from conda-forge")
@@ -114,7 +115,7 @@ class Conda:
         specs = [f"python={python}", *wanted.packages, "--dry-run"]
         try:
             answer = self._create(prefix, wanted.channels, [*specs, "--json"], pins)
-        except ToolFailed:  # only without --json does it say why
+        except ToolFailed:  # micromamba explains a failure only without --json
             self._create(prefix, wanted.channels, specs, pins)
             raise
         linked = json.loads(answer)["actions"]["LINK"]
@@ -126,13 +127,14 @@ class Conda:
         plan, condarc = self._job.plan, Path.home() / ".condarc"
         variables = {
             **({"CONDARC": str(condarc)} if condarc.exists() else {}),
-            # A login node has no driver to go by.
+            # A login node has no driver from which conda could detect CUDA.
             "CONDA_OVERRIDE_CUDA": plan.stack.toolchain.driver_cuda or "",
             **os.environ,
             **plan.variables,
             **self._job.secrets.variables(),
             **({"MAMBA_PINNED_PACKAGES": ",".join(map(json.dumps, pins))} if pins else {}),
-            "HOME": str(self._home),  # or it would list the prefix among the user's environments
+            # With the real home, micromamba would list the prefix among the user's environments.
+            "HOME": str(self._home),
         }
         arguments = ["create", "--yes", "--prefix", str(prefix), "--override-channels"]
         arguments += ["--root-prefix", str(package_cache(self._job.root))]

@@ -1,6 +1,6 @@
 """The rules for an environment whose framework comes from conda, since a conda package needs it.
 
-What conda has compiled against its framework would not load beside PyPI's, nor the other way round.
+Packages compiled against conda's build of a framework do not load with PyPI's, and vice versa.
 A solution is a list of exact conda packages, each as NAME-VERSION-BUILD.
 """
 
@@ -13,7 +13,7 @@ from gpuferry.agent.env.conda import without_version
 from gpuferry.core.model.native import CondaPackages
 from gpuferry.core.model.package_names import name_of
 
-# By conda's name for a framework, PyPI's names for it and for what has to match its build.
+# For each conda framework: its PyPI names, and the PyPI packages that must match its build.
 _FAMILIES = {
     "pytorch": ("torch", "torchvision", "torchaudio", "torchcodec"),
     "tensorflow": ("tensorflow",),

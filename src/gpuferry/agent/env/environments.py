@@ -41,10 +41,11 @@ class Environment(NamedTuple):
     cuda_prefix: str | None = None  # a conda prefix with CUDA and cuDNN
     conda_packages: Sequence[str] = ()  # as NAME-VERSION-BUILD; also those of `cuda_prefix`
     modules: Sequence[str] = ()
-    variables: Mapping[str, str] = {}  # for its conda packages and its compilers, to be `merged`
-    image: str | None = None  # the container's file, in which `python` then is
-    apptainer: str | None = None  # the program that runs it, once `modules` are loaded
-    layer: str | None = None  # the folder with the packages on top of it
+    # The variables of its conda packages and compilers, which are applied with `merged`.
+    variables: Mapping[str, str] = {}
+    image: str | None = None  # the container's image file; `python` is then a path inside it
+    apptainer: str | None = None  # the program that runs the image, once `modules` are loaded
+    layer: str | None = None  # the folder with the packages installed on top of the image
 
     @property
     def prefix(self) -> Path:
@@ -61,7 +62,7 @@ class Environment(NamedTuple):
 
     @property
     def compiled_frameworks(self) -> list[str]:
-        """Those among `abi` for which a package may compile GPU code."""
+        """The frameworks in `abi`, against which a package may compile GPU code."""
         return [line for line in self.abi if not line.startswith("numpy")]
 
     @property
@@ -69,7 +70,7 @@ class Environment(NamedTuple):
         """The frameworks among its packages that should compute on a GPU."""
         names = self.names
         if "tensorflow-cpu" in names:
-            names -= {"tensorflow", "jax"}  # 2.12 requires JAX, for its own use
+            names -= {"tensorflow", "jax"}  # TensorFlow 2.12 requires JAX for its own use
         return [name for name in FRAMEWORKS if name in names]
 
 
@@ -161,7 +162,7 @@ def _current(root: Root, stack: Stack, resolution: Environment) -> Environment:
 
 
 def _special_sources(stack: Stack) -> list[object]:
-    """Return what can make one name and version another package. Most keys have no such part."""
+    """Return the settings, usually none, that can change which package a name and version mean."""
     channels = stack.conda_packages and stack.conda_packages.channels
     return list(filter(None, [stack.uv_settings, stack.indexes.guards_names, channels]))
 

@@ -21,7 +21,7 @@ from gpuferry.core.system.this_agent import host_name
 
 _ANSWER = "ferry-python "
 _DESCRIBE_PYTHON = f"import sys; print('{_ANSWER}%d.%d.%d' % sys.version_info[:3], sys.executable)"
-# A virtual environment that sees the image's packages, even if those are in another one.
+# Makes a virtual environment that sees the image's packages, even those in a virtual environment.
 _MAKE_LAYER = """
 import glob, os, site, sys, venv
 venv.create("venv", symlinks=True)
@@ -43,7 +43,7 @@ def provide(job: Job, pause: Callable[[float], None], note: Callable[[str], None
 
 
 def is_here(environment: Environment) -> bool:
-    """Say whether this machine has all of it. A node may lack the login node's Apptainer."""
+    """Say whether the image, its layer and Apptainer are here. A node may lack Apptainer."""
     parts = (environment.image, environment.apptainer, environment.layer)
     return all(map(os.path.exists, filter(None, parts)))
 
@@ -108,7 +108,8 @@ def _install(
             + job.secrets.redact(failure.tail),
             "correct the requirement, --env PIP_INDEX_URL=URL for a mirror, or an image with them",
         ) from None
-    scripts = files.private_folder(folder / "scripts")  # apart, so that `python` stays the image's
+    # Only the new scripts go on PATH, so that `python` stays the image's.
+    scripts = files.private_folder(folder / "scripts")
     for name in set(os.listdir(folder / "venv/bin")) - of_venv:
         (scripts / name).symlink_to(f"../venv/bin/{name}")
 

@@ -1,6 +1,6 @@
-"""Gets a job's image as a file on the host. One from a registry or an archive is made once.
+"""Gets a job's image as a file on the host. An image from a registry or archive is built once.
 
-images/KEY-N/    image.sif and ready.json; `--refresh` adds an N, as jobs may be using the last
+images/KEY-N/    image.sif and ready.json; `--refresh` makes a new N, as jobs may use the old one
 """
 
 from __future__ import annotations
@@ -117,7 +117,7 @@ class _Puller:
         files.remove(folder)
         files.private_folder(folder)
         scratch = Path(tempfile.mkdtemp(prefix="ferry-image-", dir=_room_to_unpack(variables)))
-        # The layers go there too: in the user's cache they would take the image's size again.
+        # Layers go to the scratch folder too: in the user's cache they would double the space used.
         for prefix in ("APPTAINER", "SINGULARITY"):
             variables[f"{prefix}_TMPDIR"] = variables[f"{prefix}_CACHEDIR"] = str(scratch)
         try:

@@ -44,7 +44,7 @@ class Installer:
     def install(
         self, environment: Environment, pins: Sequence[str], *arguments: str | Path
     ) -> None:
-        """Install exact versions, and remedy what the builds among them lack."""
+        """Install exact versions, and supply whatever their source builds turn out to lack."""
 
         def install_without(later: Sequence[str]) -> Environment:
             self.try_install(environment, without(pins, later), *arguments)
@@ -110,8 +110,8 @@ def without(requirements: Sequence[str], names: Sequence[str]) -> list[str]:
 def _built_against(environment: Environment, stack: Stack) -> Json:
     """Return uv's settings, with those that tie what it compiles to the environment's framework.
 
-    uv would build with the newest framework, and reuse the wheel beside any other. It keys its
-    cache by a package's build variables.
+    Otherwise uv would build against the newest framework, and reuse that wheel with any version.
+    uv keys its cache by a package's build variables, so one of them names the versions.
     """
     settings = dict(stack.uv_settings)
     pins = [pin for pin in environment.compiled_frameworks if re.match(r"\w+==", pin)]

@@ -58,13 +58,13 @@ def is_retired(prefix: Path) -> bool:
 
 
 def mark_unaudited(prefix: Path, job_id: str) -> None:
-    """Record that a job is about to run in the environment, if the modes will not stop it."""
+    """Record that a job is about to run in the environment, if file modes cannot stop writes."""
     if is_sealed(prefix) and not is_write_protected(prefix):
         (files.private_folder(prefix / _UNAUDITED) / job_id).touch(0o600)
 
 
 def is_any_audit_due(root: Root) -> bool:
-    """Say whether any environment has an unaudited job. All count, since they share files."""
+    """Say whether any environment has an unaudited job. They share files, so any one matters."""
     names = files.names_in(root.environments)
     return any(files.names_in(root.environments / name / _UNAUDITED) for name in names)
 

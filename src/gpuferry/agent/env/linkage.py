@@ -1,6 +1,7 @@
 """Finds packages whose binaries link a CUDA library that their environment does not have.
 
-A wheel does not always declare its CUDA, so a resolver can set it beside a framework of another.
+A wheel does not always declare its CUDA version, so a resolver can pair it with a framework that
+was built for another.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ def unmet(prefix: Path) -> dict[str, list[str]]:
     """Return, by package and version, the CUDA libraries that it links and no package has."""
     binaries = dict(map(_binaries_of, sorted(prefix.glob("lib/*/site-packages/*.dist-info"))))
     everyones = [path for paths in binaries.values() for path in paths]
-    # A bundled library is found by the name inside it, once its own package has loaded it.
+    # A bundled library is found by its soname, once its own package has loaded it.
     present = {name for path in everyones for name in (path.name, *elf.sonames(path))}
     found = {}
     for package, paths in binaries.items():
@@ -49,7 +50,7 @@ def warnings(unmet: Mapping[str, Sequence[str]], folders: Sequence[str]) -> Iter
 
 
 def _binaries_of(dist_info: Path) -> tuple[str, list[Path]]:
-    paths = []  # conda does not always write a record
+    paths = []  # conda does not always write a RECORD file
     with suppress(OSError), open(dist_info / "RECORD", newline="", encoding="utf-8") as record:
         paths = [row[0] for row in csv.reader(record) if row and _SHARED_OBJECT.search(row[0])]
     name, _, version = dist_info.stem.partition("-")

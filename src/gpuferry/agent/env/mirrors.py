@@ -41,7 +41,8 @@ def from_pip(variables: Mapping[str, str]) -> dict[str, str]:
         "SSL_CERT_FILE": pip.get("cert", ""),
     }
     if links and pip.get("no-index", "").lower() in _TRUE:
-        # An index without packages, since `--no-index` would also shut out those of the job.
+        # The wheelhouse stands in as an empty index, since `--no-index` would also shut out the
+        # job's own indexes.
         found["UV_DEFAULT_INDEX"] = links[0]
     if "https_proxy" not in variables:
         found["HTTPS_PROXY"] = pip.get("proxy", "")

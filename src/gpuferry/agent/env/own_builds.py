@@ -90,7 +90,7 @@ def _save(
     products = [path for path, entry in written.items() if entry.kind != tree.FOLDER]
     if not _can_be_reused(job, products):
         return
-    with suppress(OSError):  # it only saves time
+    with suppress(OSError):  # the saved build is only a cache
         files.remove(saved)
         shutil.copytree(local_packages.site_folder(job), files.private_folder(saved) / "site")
         for number, path in enumerate(products):
@@ -102,7 +102,7 @@ def _save(
 
 
 def _can_be_reused(job: Job, products: list[str]) -> bool:
-    """Say whether setuptools has compiled something, and nothing of it from a Python file."""
+    """Say whether setuptools has compiled binaries, and none of them from a `.py` file."""
     binaries = [job.task.locate(path) for path in products if path.endswith(".so")]
     sources = (binary.with_name(binary.name.partition(".")[0] + ".py") for binary in binaries)
     built = (job.task.work / p.path for p in job.plan.stack.local_packages if p.build_key)

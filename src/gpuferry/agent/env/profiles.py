@@ -15,13 +15,14 @@ _MARK = b"\0ferry-variables\0"
 _PRINT = r"printf '\0ferry-variables\0'; env -0"
 _SHELLS = (
     ("bash", "-lc", _PRINT),
-    ("bash", "-c", f". /etc/profile; {_PRINT}"),  # where the user's profile starts another shell
+    # The fallback for a user whose profile starts another shell.
+    ("bash", "-c", f". /etc/profile; {_PRINT}"),
 )
 _NOT_TAKEN = re.compile(r"_|SHLVL|(OLD)?PWD|\w+_VISIBLE_DEVICES")  # Slurm gives out the GPUs
 
 
 def with_login_variables(variables: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables with what a login shell adds. A value that they have comes first."""
+    """Return the variables with what a login shell adds. Values that are already set win."""
     merged = dict(variables)
     for name, value in _of_a_login().items():
         if name not in merged:
@@ -40,7 +41,7 @@ def adopt() -> None:
 @lru_cache(maxsize=None)
 def _of_a_login() -> dict[str, str]:
     for command in _SHELLS:
-        # A file, since a pipe would stay open as long as any program that a profile starts.
+        # The output goes to a file, since any program that a profile starts would hold a pipe open.
         with suppress(OSError, subprocess.TimeoutExpired), tempfile.TemporaryFile() as output:
             nothing = subprocess.DEVNULL
             subprocess.run(

@@ -29,11 +29,12 @@ def needs_building(job: Job) -> bool:
 
 def provide(job: Job, pause: Callable[[float], None], note: Callable[[str], None]) -> Environment:
     """Return the job's environment, building it if need be, and record it with the job."""
-    job.require_secrets()  # one may name a private index, in whose place a public one would serve
+    # A secret may name a private index, and without it a public index would be used.
+    job.require_secrets()
     if job.plan.container:
         return _provide_image(job, pause, note)
     own = recorded(job)
-    # A node may lack the interpreter on which the login node has built it.
+    # A node may lack the interpreter on which the login node built the environment.
     if own and os.path.exists(own.python) and not has_changed(job.root, own):
         return own
     stack = job.plan.stack

@@ -60,7 +60,7 @@ class Resolver:
             return wanted
 
     def _with_conda_packages(self, probe: Environment, wanted: CondaPackages) -> Environment:
-        """Add the exact conda packages, among which is the environment's own Python."""
+        """Add the exact conda packages, which include the environment's own Python."""
         solve, minor = self._installer.conda.solve, str(probe.python_version).rpartition(".")[0]
         solution = solve(wanted, minor)
         asked = self._stack.looser or self._stack.requirements

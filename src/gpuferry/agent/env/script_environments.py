@@ -1,7 +1,7 @@
 """Serves a shell script that activates an environment of its own.
 
 If the host has that environment, the job uses it. Otherwise the script's line succeeds all the
-same, and leaves it in the environment that ferry has built.
+same, and the script goes on in the environment that ferry has built.
 """
 
 from __future__ import annotations
@@ -74,7 +74,7 @@ set -o functrace
 trap '{ _ferry_before_command "$_"; } 2>/dev/null' DEBUG
 """
 
-# Shell text for after a job's set-up, in which Lmod puts its own file in the place of ferry's.
+# Shell text that restores ferry's BASH_ENV after a job's set-up, where Lmod replaces it.
 KEEP_HOOK = """\
 if [ -n "${FERRY_HOOK-}" ] && [ "${BASH_ENV-}" != "$FERRY_HOOK" ]; then
     export FERRY_BASH_ENV="${BASH_ENV-}" BASH_ENV="$FERRY_HOOK"

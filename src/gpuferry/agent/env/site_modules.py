@@ -14,7 +14,7 @@ from gpuferry.core.system.this_agent import host_name
 AUTO = "auto"
 
 # `module` and `uenv` are shell functions, defined in profiles that a plain ssh command never reads.
-# CSCS has an unrelated program named `uenv`, so the one that loads modules is known by its lister.
+# CSCS has an unrelated program named `uenv`, so the module loader is detected by `uenv-avail`.
 _DEFINE = """\
 shopt -s expand_aliases
 if ! type module >/dev/null 2>&1 && ! type uenv-avail >/dev/null 2>&1; then

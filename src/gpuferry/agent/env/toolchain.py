@@ -24,7 +24,8 @@ _NVCC = ("cuda-nvcc", "cuda-cudart-dev", "cuda-profiler-api", "ninja")
 _FIRST_NVCC_ON_CONDA_FORGE = 12
 _SITE_TOOLKITS = "/usr/local/cuda*/bin/nvcc"
 _MODULE_HINT = "--module with the site's CUDA, or --env CUDA_HOME=PATH"
-# By the start of a library's name. The others are `libNAME`, with headers in `libNAME-dev`.
+# Conda packages by the start of a library's name. Others are `libNAME`, with headers in
+# `libNAME-dev`.
 _CONDA_NAMES = {
     "cudart": "cuda-cudart",
     "cupti": "cuda-cupti",
@@ -37,7 +38,8 @@ _CONDA_NAMES = {
     "nccl": "nccl",
 }
 _OF_THE_DRIVER = ("cuda", "nvml")
-_APART_FROM_CUDA = ("cudnn", "nccl")  # with versions of their own, and headers in the one package
+# These are versioned apart from CUDA, and have no separate `-dev` package.
+_APART_FROM_CUDA = ("cudnn", "nccl")
 _DESCRIBE_HEADERS = (
     "import sys, sysconfig; print('%d.%d' % sys.version_info[:2], sysconfig.get_path('include'))"
 )
@@ -72,12 +74,12 @@ class Compilers:
         self._conda = conda
         self._note = note
         self.variables = self._wanted.variables
-        self.library_folders: list[str] = []  # without which the compiled code does not load
+        self.library_folders: list[str] = []  # the compiled code needs these to load
         self.is_for_gpu = self._wanted.for_gpu
         self.has_nvcc = False
 
     def add_c_compiler(self, python: str | None) -> bool:
-        """Add a compiler, and `python`'s headers, where missing. Return whether one was."""
+        """Add a compiler and `python`'s headers where missing. Return whether any was added."""
         before = self.variables
         programs = ["cc", "c++", *(["make"] if self._wanted.runs_build else [])]
         if not all(map(self._which, programs)):
@@ -106,7 +108,8 @@ class Compilers:
         # PyTorch's headers include those of the CUDA libraries in its wheels.
         wheels = environment.prefix.glob("lib/*/site-packages/nvidia/*/include")
         self.variables = merged({"CPATH": os.pathsep.join(map(str, wheels))}, self.variables)
-        self.add(FORCE_CUDA="1" if self._wanted.capabilities else "")  # also on a login node
+        # Extensions then build for CUDA even on a login node with no GPU.
+        self.add(FORCE_CUDA="1" if self._wanted.capabilities else "")
         self.has_nvcc = True
 
     def try_to_add_nvcc(self, environment: Environment) -> None:
@@ -118,7 +121,7 @@ class Compilers:
             self._note(_as_warning(error))
 
     def add_linked_libraries(self) -> None:
-        if self._job.plan.modules:  # which may well provide them
+        if self._job.plan.modules:  # a site's modules may provide the libraries
             return
         folders = self._current().get("LD_LIBRARY_PATH", "").split(os.pathsep)
         if missing := [name for name in self._wanted.links if not linkage.host_has(name, folders)]:
@@ -166,7 +169,7 @@ class Compilers:
         prefix = self._install(f"nvcc {cuda}", version, *_NVCC, *_COMPILERS, *headers)
         self._use(prefix)
         [target] = prefix.glob("targets/*")
-        with suppress(FileExistsError):  # where NVIDIA's own installer puts the libraries
+        with suppress(FileExistsError):  # builds look in lib64, as NVIDIA's installer uses that
             (prefix / "lib64").symlink_to("lib")
         self.add(CUDA_HOME=str(prefix), CUDA_PATH=str(prefix), CPATH=f"{target}/include")
         self.add(LIBRARY_PATH=f"{target}/lib/stubs")

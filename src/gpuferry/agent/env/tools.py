@@ -54,7 +54,8 @@ def run(
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         start_new_session=True,
-        preexec_fn=processes.die_with_parent,  # or it would write where a successor builds
+        # An orphaned tool would keep writing where the next supervisor builds.
+        preexec_fn=processes.die_with_parent,
     ) as process:
         try:
             while True:

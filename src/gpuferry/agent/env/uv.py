@@ -91,7 +91,7 @@ def reaches_index(root: Root, digest: str, stack: Stack, variables: Mapping[str,
         "UV_HTTP_TIMEOUT": "10",
         "UV_HTTP_RETRIES": "0",
     }
-    impatient["UV_INDEX_STRATEGY"] = "first-index"  # the only one that reports a refusal
+    impatient["UV_INDEX_STRATEGY"] = "first-index"  # only this strategy reports an index's refusal
     with tempfile.TemporaryDirectory() as scratch:
         sources = stack.uv_settings.get("sources", {})
         on_own_index = [name for name in sources if all("index" in s for s in sources[name])]

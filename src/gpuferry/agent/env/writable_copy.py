@@ -131,7 +131,7 @@ def _copy(source: str, target: str, may_link: bool, check: Callable[[], None]) -
 
 
 def _copy_file(entry: os.DirEntry[str], target: str, may_link: bool) -> None:
-    """Copy a file. Links to bytecode and large libraries stay read-only, and take no room."""
+    """Copy a file. Bytecode and large libraries become read-only hard links, to save room."""
     info = entry.stat()
     is_library = ".so." in entry.name or entry.name.endswith((".so", ".a"))
     is_bytecode = entry.name.endswith(".pyc")  # Python replaces it, and never writes in it
@@ -217,7 +217,7 @@ def _files_named(text: str, folders: Sequence[Path], *, is_python: bool) -> Iter
         yield from _module_files(module, folders)
     for script in dict.fromkeys(scripts):
         if os.path.splitext(script)[1] in _SCRIPT_SUFFIXES:
-            # The slash is that of `$(dirname $0)/fix.sh`.
+            # Splitting `$(dirname $0)/fix.sh` into words leaves a leading slash.
             yield from _existing([script.lstrip("/")], folders)
 
 

@@ -52,7 +52,7 @@ class AttachCalls:
         relay.connect(channel, port)
 
     def on_dial(self, channel: Channel, job: str, name: str) -> None:
-        """Send the service's details, once it has given them, and then join the channel to it."""
+        """Wait for a service to announce itself, send its details, and join the channel to it."""
         found = Job.open(self._root, job)
         record = _record(_worker_of(found), name)
         wait_until(lambda: record.exists() or not found.status().is_active, channel)
@@ -98,7 +98,8 @@ def _beside_program(worker: Job, name: str, channel: Channel) -> launch.Launch:
         raise FerryError(f"job {worker.id} is not running", f"ferry show {worker.id}")
     environ = os.fsdecode(Path(f"/proc/{leader.pid}/environ").read_bytes())
     variables = dict(entry.partition("=")[::2] for entry in environ.split("\0") if "=" in entry)
-    # The shell is to count as one of the job's processes, but not the service that ends it.
+    # The shell must count as one of the job's processes. The service, which ends the shell, must
+    # not, so it starts without the mark and sets it only for its children.
     variables.pop(ATTEMPT_MARK, None)
     return _in_python(worker, _service_arguments(attempt, leader.pid, name), variables)
 

@@ -77,7 +77,7 @@ class Schedulers:
 
 
 class _StepController(ControllerWrapper):
-    """Judges a pipeline's earlier steps before a later one, since one may have been lost."""
+    """Updates a waiting step's earlier steps first, since one of those may have been lost."""
 
     def __init__(self, inner: JobController, schedulers: Schedulers) -> None:
         super().__init__(inner)

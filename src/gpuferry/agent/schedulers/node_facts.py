@@ -73,7 +73,7 @@ def given_gpus(job: Job, devices: Sequence[str] | None = None) -> list[Json]:
 def inspect(
     job: Job, devices: Sequence[str] | None = None, *, may_have_gpus: bool = False
 ) -> HostFacts:
-    """Return this node's facts, with only the GPUs in `devices`, or else those that show."""
+    """Return this node's facts, with only the GPUs in `devices`, or else all visible GPUs."""
     found = gather() if job.plan.gpus.number or may_have_gpus else without_gpus()
     named = found.gpus if devices is None else restrict(found.gpus, ",".join(devices))
     return found._replace(gpus=[gpu for gpu in named if not gpu.hidden])
@@ -85,7 +85,7 @@ def fault_of(facts: HostFacts) -> str | None:
 
 def facts_with(root: Root, **about_engine: object) -> Json:
     """Return this machine's facts, with those recorded of Kubernetes' or Spark's nodes."""
-    # By whichever Python the node has.
+    # A node may lack this machine's Python, so the checkup uses the `python3` on its PATH.
     checkup = ["python3", *agent_command("checkup", str(root.path))[1:]]
     seen = NodeFacts(root.node_facts, "kind").read()
     return of_cluster({"seen": seen, "checkup": checkup, **about_engine})
@@ -109,7 +109,7 @@ class NodeFacts:
         return by_kind
 
     def record(self, name: str, kind: str, facts: HostFacts) -> None:
-        """Update a file. The newest driver holds; models add up, as one kind can have several."""
+        """Overwrite a file's facts, but keep all its GPU models: a kind can have several."""
         path = self._folder / f"{name}.json"
         with suppress(OSError):
             earlier = records.read(path)

@@ -1,7 +1,7 @@
 """The coordinator process, which runs one attempt of a distributed job.
 
-To the job's supervisor it is the job's program. Its output is the tasks', its exit status is the
-job's, and the signals that it gets are meant for them.
+The job's supervisor runs the coordinator as the job's program. The coordinator prints the tasks'
+output, exits with the job's status, and passes the signals that it gets on to the tasks.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ _IDLE_SHARE = 0.05  # of a processor
 _LINGERING_S = duration_s("lingering", 600)
 _LONGEST_EVALUATION_S = 3600
 _ADMISSION_POLL_S = 2
-_MEASURABLE_SKEW_S = 0.05  # less may be only the time that a report took
+_MEASURABLE_SKEW_S = 0.05  # a smaller clock skew may be only a report's time in transit
 
 
 class _Stopped(Exception):
@@ -58,7 +58,7 @@ def coordinate(root: str, job_id: str) -> NoReturn:
     if outcome.reason:
         try:
             job.task.write_using_ballast(job.task.last_attempt().cause_record, outcome._asdict())
-        except OSError:  # the exit status still tells
+        except OSError:  # the exit status still shows the failure
             job.task.last_attempt().mark_gap()
     os._exit(0 if outcome.state == State.SUCCEEDED else outcome.exit_code or FerryError.exit_status)
 
@@ -100,7 +100,7 @@ class _Coordinator:
 
     @property
     def _has_ever_run(self) -> bool:
-        """Whether all tasks have started once. A later failure to start may then be passing."""
+        """Whether all tasks have started once, so a later failure to start may be temporary."""
         return self._progress.started is not None
 
     def run(self) -> Outcome:
@@ -148,7 +148,8 @@ class _Coordinator:
             task_group.shares = locality.assign_partitions(self._job, present, self._pause)
             candidates = [node for node in present if node.id in task_group.shares]
             least = most = len(candidates)
-        elif topology.servers and self._attempt.number > 1:  # any number of workers trains alike
+        # With parameter servers, a retry can go on with fewer workers.
+        elif topology.servers and self._attempt.number > 1:
             least = max(min(least, self._gang_scheduler.survivors(candidates)), 1)
         gang = self._gang_scheduler.gather(candidates, least, most)
         tasks = place_tasks(topology, [n.id for n in gang.workers], [n.id for n in gang.servers])

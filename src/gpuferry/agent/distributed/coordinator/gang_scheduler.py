@@ -1,8 +1,8 @@
 """Gang scheduling: taking enough nodes, with their GPUs, all at once.
 
 No node holds a GPU while another waits for one, so two jobs cannot hold half each. A job that has
-waited long gets in line, but at one host after another, in an order that all jobs share: so no two
-can be first in line where the other has to be.
+waited long joins the hosts' queues one at a time, in an order that all jobs share. So two jobs
+cannot deadlock, each first in a queue that the other needs.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from gpuferry.core.system.quantities import count_of
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.this_agent import host_name
 
-_PATIENCE_S = 600  # before it gets in line
+_PATIENCE_S = 600  # how long a job waits before it joins the hosts' queues
 _SCHEDULER_START_S = 300
 _LONGEST_POLL_S = 1
 
@@ -110,7 +110,7 @@ class GangScheduler:
             if gang := self._try(candidates, least, most):
                 threads.side_by_side(_release, set(self._nodes) - {*gang.workers, *gang.servers})
                 return gang
-            # At random, or two jobs that got in each other's way would do so again.
+            # The pause is random, so that two jobs that collided do not collide again.
             self._pause(_LONGEST_POLL_S * (0.5 + os.urandom(1)[0] / 512))
 
     def _try(self, candidates: Sequence[NodeClient], least: int, most: int) -> Gang | None:
@@ -127,7 +127,7 @@ class GangScheduler:
         if len(available) < least:
             self._wait_for(present[:least], obstacles)
             return None
-        # One that is still getting ready is waited for, rather than passed over for a spare.
+        # A node that is still getting ready is waited for, rather than passed over for a spare.
         if (
             len(servers) < self._topology.server_nodes
             or not set(available[:least]) <= obstacles.keys()
@@ -201,7 +201,7 @@ def _take(node: NodeClient, with_one_more: bool = False) -> Json | None:
 
 def _release(node: NodeClient) -> None:
     if node.is_ready:
-        with suppress(NodeLost):  # it then does so by itself
+        with suppress(NodeLost):  # a node that is cut off frees its GPUs by itself
             node.call("give_back")
 
 

@@ -74,7 +74,7 @@ def _of_files(job: Job, nodes: Sequence[NodeClient]) -> dict[str, Share]:
 def _once_settled(
     job: Job, cache: Cache, nodes: Sequence[NodeClient], pause: Callable[[float], None]
 ) -> dict[str, Share]:
-    """Ask Ignite until it agrees with itself: a retry can come before it notices a lost node."""
+    """Ask Ignite until its nodes agree, since a retry can begin before it notices a lost node."""
     is_retry = job.task.last_attempt().number > 1
     deadline = time.monotonic() + peers.silence_s(job)
     while True:

@@ -63,12 +63,13 @@ class MergedLog:
 
 
 class _Stream:
-    """Holds half a line for a moment, and then shows it anyway, as a progress bar needs."""
+    """Holds back an unfinished line briefly, and then shows it, so that progress bars appear."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._held: dict[bytes, tuple[float, bytes]] = {}  # by mark: since when, and what
-        self._mid_line: bytes | None = None  # the mark of the line that is half shown
+        # By task prefix: when the text was held back, and the text.
+        self._held: dict[bytes, tuple[float, bytes]] = {}
+        self._mid_line: bytes | None = None  # the task prefix of the line that is half shown
 
     def write(self, mark: bytes, data: bytes) -> None:
         if not mark:

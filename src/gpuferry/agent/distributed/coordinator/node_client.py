@@ -20,7 +20,7 @@ from gpuferry.core.system.errors import FerryError, LinkLost
 from gpuferry.core.system.quantities import format_duration
 from gpuferry.core.system.records import Json
 
-_RESTART_S = 5  # for a node's supervisor that was killed
+_RESTART_S = 5  # how long a node's killed supervisor gets to come back
 _REDIAL_S = 0.25
 _NOTES_BYTES = 64 * 1024
 
@@ -53,11 +53,11 @@ class NodeClient:
     ) -> None:
         self.endpoint = endpoint
         self.id = endpoint.node
-        self.report: Json = {}  # its latest, while it is connected or may be about to be
+        self.report: Json = {}  # the node's latest report, which is kept while reconnecting
         self.reported_at = -math.inf
         self.trouble: str | None = None  # why it counts as absent
         self.is_lost = False  # it was connected in this attempt, and whatever ran there is gone
-        self.clock_ahead_s = -math.inf  # by the report that came quickest
+        self.clock_ahead_s = -math.inf  # estimated from the report with the least delay
         self._job = job
         self._secret = peers.secret_of(job)
         self._attempt = attempt
@@ -65,7 +65,7 @@ class NodeClient:
         self._on_news = on_news
         self._offsets: dict[str, dict[str, int]] = {}
         self._peer: Peer | None = None
-        self._settled = threading.Event()  # connected, or absent
+        self._settled = threading.Event()  # set once the node is connected or counts as absent
         threads.in_background(self._stay_connected)
 
     @property
@@ -77,7 +77,7 @@ class NodeClient:
         return bool(self.report.get("is_ready") and not self.trouble)
 
     def call(self, operation: str, **arguments: Any) -> Any:
-        """Make a call, and once more if it breaks, since a killed supervisor is soon back."""
+        """Make a call, and retry once if the link breaks, since a killed node is soon restarted."""
         with suppress(NodeLost), self.open(operation, **arguments) as channel:
             return channel.result()
         with self.open(operation, **arguments) as channel:
@@ -92,7 +92,7 @@ class NodeClient:
             with peer.connection.open(operation, **arguments) as channel:
                 yield channel
         except LinkLost:
-            time.sleep(_REDIAL_S)  # for the other thread to find out why
+            time.sleep(_REDIAL_S)  # let the connecting thread find out why the link broke
             raise NodeLost(self) from None
 
     def _stay_connected(self) -> None:
@@ -107,7 +107,7 @@ class NodeClient:
             except LinkLost as error:
                 problem = error.message
             else:
-                if self._peer:  # it has reported, so only this connection may be at fault
+                if self._peer:  # the node had reported, so perhaps only this connection failed
                     self._settled.clear()
                     self._peer, tried_since = None, time.monotonic()
                 if peer.fell_silent:

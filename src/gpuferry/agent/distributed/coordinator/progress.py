@@ -12,8 +12,8 @@ from gpuferry.core.system.records import Json
 
 class Progress(NamedTuple):
     attempt: int = 0
-    is_running: bool = False  # in that attempt
-    reason: str | None = None  # what it waits for
+    is_running: bool = False  # all tasks of `attempt` have started
+    reason: str | None = None  # what the job waits for
     started: float | None = None
     tasks: Sequence[Json] = ()  # the chief first; an earlier attempt's, until they are replaced
     culprit: str | None = None  # the task that failed first

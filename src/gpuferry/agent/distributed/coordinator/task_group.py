@@ -45,7 +45,7 @@ class TaskGroup:
     def __init__(
         self, job: Job, attempt: int, nodes: Sequence[NodeClient], pause: Callable[[float], None]
     ) -> None:
-        self.tasks: list[TaskId] = []  # the chief's first
+        self.tasks: list[TaskId] = []  # the chief comes first
         self.restarts: dict[TaskId, int] = {}
         self.shares: dict[str, Share] = {}  # by node
         self._job = job
@@ -108,7 +108,7 @@ class TaskGroup:
             self._addresses.update(self._find_addresses(newcomers, is_patient=False))
         except NodeLost:
             raise
-        except FerryError:  # an address that all reach may only have been slow
+        except FerryError:  # an address that all nodes reach may only have been slow to answer
             self._addresses.update(self._find_addresses(newcomers, is_patient=True))
         if self._topology.is_private:
             self._require_privacy(newcomers)
@@ -147,7 +147,7 @@ class TaskGroup:
 
         def release(node: NodeClient, own: Sequence[TaskId]) -> None:
             kept = [gpu["uuid"] for task in own if task not in done for gpu in self.gpus(task)]
-            with suppress(FerryError):  # it then keeps them to the job's end
+            with suppress(FerryError):  # on failure, the node keeps the GPUs until the job ends
                 node.call("keep_gpus", uuids=kept)
 
         news = {task for task in finished if self.gpus(task)} - self._released
@@ -170,7 +170,7 @@ class TaskGroup:
         self.start([task])
 
     def send_cluster_spec(self, tasks: Sequence[TaskId]) -> None:
-        """Tell the tasks where all the others are. One that was waiting for that starts."""
+        """Send the tasks every task's address, which also starts those that are ready."""
         cluster: Cluster = {}
         for task in self.tasks:
             address = f"{self._addresses[task.node]}:{self._ports[task]}"
@@ -201,7 +201,7 @@ class TaskGroup:
         """Pass a request to the tasks in the background, since a node may be out of reach."""
 
         def ask_node(node: NodeClient, own: Sequence[TaskId]) -> None:
-            with suppress(FerryError):  # it then stops them by itself
+            with suppress(FerryError):  # a node that is cut off stops its tasks by itself
                 node.call("ask", tasks=[task.name for task in own], request=request)
 
         active = [task for task in tasks if self.status(task).is_active]

@@ -24,10 +24,12 @@ def keep_vouching(nodes: Sequence[NodeClient]) -> None:
         time.sleep(_POLL_S)
         by_destination: dict[str, list[Connection]] = {}
         for node in nodes:
-            is_fresh = time.monotonic() - node.reported_at < VOUCHED_S  # else a port may be reused
+            # The ports in an older report may have been reused.
+            is_fresh = time.monotonic() - node.reported_at < VOUCHED_S
             for row in node.report.get("waiting", ()) if is_fresh else ():
                 connection = Connection(*row)
-                # An address of its own, such as docker0's, means another machine elsewhere.
+                # A connection to the node's own address is local, and is not passed on: other
+                # machines may have the same address, such as docker0's.
                 is_local = connection.destination in node.report.get("interfaces", ())
                 if not (is_local or connection.destination.startswith("127.")):
                     by_destination.setdefault(connection.destination, []).append(connection)

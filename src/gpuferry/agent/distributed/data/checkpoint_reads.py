@@ -18,7 +18,7 @@ class CheckpointReads:
     """Knows whether the evaluator has yet to open the latest checkpoint.
 
     A checkpoint is whatever the evaluator reads. Files whose names differ only in their numbers are
-    a series, and it is behind if it has opened some file of a series, but not the latest.
+    a series. The evaluator is behind if it has opened some file of a series, but not the latest.
     """
 
     def __init__(self) -> None:
@@ -47,7 +47,7 @@ class CheckpointReads:
             return not self._followed.isdisjoint(self._unread)
 
     def _catch_up(self) -> None:
-        with suppress(OSError):  # there is no more
+        with suppress(OSError):  # raised when no events are left
             while events := os.read(self._events, 64 * 1024):
                 while events:
                     watch, mask, _, length = _EVENT.unpack_from(events)

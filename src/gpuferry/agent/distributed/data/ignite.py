@@ -167,18 +167,18 @@ class _NotAuthenticated(Refused):
 
 
 class Garbled(Exception):
-    """What answers does not speak the protocol."""
+    """The program on the port does not speak Ignite's protocol."""
 
 
 class Placement(NamedTuple):
     topology: Sequence[int]
-    primaries: dict[str, list[int]] | None  # by node; None where Ignite keeps that to itself
+    primaries: dict[str, list[int]] | None  # by node; None if Ignite does not report them
 
 
 class Client:
     """Makes the three requests of Ignite's thin-client protocol that planning needs.
 
-    pyignite would do, but the question comes before there is an environment to install it in.
+    pyignite cannot be used, since these requests come before the job has an environment.
     """
 
     def __init__(self, sock: socket.socket, login: Sequence[str]) -> None:

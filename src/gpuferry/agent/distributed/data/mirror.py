@@ -1,6 +1,7 @@
 """Copies the chief's outputs into another task's working copy, so that both find one checkpoint.
 
-The copies are not that task's outputs. Its own files in their places are set aside, and fetched.
+The copies are not that task's outputs. Its own files that are in the way are moved aside, and
+still fetched.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ _NUMBER = re.compile(r"[0-9]+")
 
 
 class Listing(NamedTuple):
-    """What the other tasks are to have of the chief's working copy."""
+    """The files of the chief's working copy that the other tasks get."""
 
     outputs: Tree  # except the event files that only TensorBoard reads
     inherited: Tree  # from a step that had not ended when the nodes were given their files
@@ -67,7 +68,7 @@ def receive(
     attempt: int | None,
     on_arrival: Callable[[Path], None] | None,
 ) -> None:
-    """Take in the chief's files. With no `attempt` the task may be running, so its own stay."""
+    """Receive the chief's files. With no `attempt`, the task may be running, and keeps its own."""
     locate, make_place, borrowed = task.task.locate, task.task.make_place, task.task.borrowed()
     own = {
         path
@@ -102,7 +103,7 @@ def receive(
 
 
 def displaced(own: set[str], chiefs: set[str], ranks: range) -> set[str]:
-    """Return the task's files that are in a numbered series of the chief's, unless it is by rank.
+    """Return the task's files in a numbered series of the chief's, except files numbered by rank.
 
     So `epoch-7` goes if the chief got only to `epoch-6`, while `rank-1` stays beside `rank-0`.
     If the chief has no outputs, every file goes, since any could be a newer checkpoint.

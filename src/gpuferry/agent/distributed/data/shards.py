@@ -14,7 +14,8 @@ from typing import Callable, Dict, Iterable, Mapping, NamedTuple
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.quantities import first_few
 
-STAGED = "_FERRY_PARTITIONS"  # a variable: the pattern, if the scheduler has put them there
+# This variable replaces the pattern if the scheduler has put the partitions on the node.
+STAGED = "_FERRY_PARTITIONS"
 
 _SAMPLE_BYTES = 4096
 _MOST_NAMED = 8
@@ -40,7 +41,8 @@ def find(pattern: str) -> tuple[str, dict[str, Partition]]:
         except OSError as error:
             raise FerryError(f"cannot read the partition {path}: {error.strerror}") from None
     folders = {str(folder) for name in found for folder in Path(name).parents}
-    return str(top), {name: found[name] for name in found.keys() - folders}  # as `**` lists both
+    # `**` matches both a folder and its contents, so such folders are dropped.
+    return str(top), {name: found[name] for name in found.keys() - folders}
 
 
 def assign(holdings: Holdings, host_of: Callable[[str], str] = str) -> Assignment:

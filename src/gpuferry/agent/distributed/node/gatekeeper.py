@@ -21,7 +21,7 @@ from gpuferry.runtime.services import gates, tcp_table
 from gpuferry.runtime.services.gates import Connection
 
 _POLL_S = 0.1
-_SHARE_OF_A_CORE = 0.1  # at most, on a host whose table is long
+_SHARE_OF_A_CORE = 0.1  # the most that polling may use, on a host with many sockets
 
 
 class Gatekeeper:

@@ -1,4 +1,4 @@
-"""A node's GPUs. It holds none while it waits, and takes them when every node can."""
+"""A node's GPUs. The node holds none while it waits, and takes them when every node can."""
 
 from __future__ import annotations
 
@@ -145,7 +145,8 @@ class LeasedGpus(NodeGpus):
             self.gpus = [gpu.in_brief() for gpu in self._report.gpus if gpu.uuid in grant.gpus]
 
     def _snapshot(self, oldest_s: float) -> LedgerSnapshot:
-        snapshot = self._ledger.snapshot()  # first, so the driver shows what a lease left behind
+        # The ledger is read first, so that the driver shows what a lapsed lease left running.
+        snapshot = self._ledger.snapshot()
         if time.monotonic() - self._read_at >= oldest_s:
             self._report, self._read_at = read_gpus(), time.monotonic()
         return snapshot.without(self._entry.name) if self._entry else snapshot

@@ -70,7 +70,7 @@ def _versions(job: Job, environment: Environment) -> dict[str, tuple[int, ...]]:
     if not environment.key:
         attempt = job.task.last_attempt()
         lister = launch.prepare(job, attempt, environment, {}, ["-c", _LISTER])
-        if environment.image:  # and the working copy may not be there yet
+        if environment.image:  # run in /, since the working copy may not exist yet
             lister = launch.contained(job, environment, lister._replace(folder=Path("/")))
         command, _, variables, _ = lister
         listing = tools.run(command, variables, Path("/"), lambda: None)

@@ -1,7 +1,7 @@
 """The process that runs one machine's part of a distributed job: a node.
 
-It builds the environment, and then answers the coordinator's calls. Left without one, it stops its
-tasks and gives back its GPUs.
+The node builds the environment, and then answers the coordinator's calls. If the coordinator falls
+silent, the node stops its tasks and gives back its GPUs.
 """
 
 from __future__ import annotations
@@ -35,10 +35,11 @@ from gpuferry.core.system.records import Json
 from gpuferry.core.system.this_agent import host_name
 from gpuferry.core.system.waiting import Wakeup, duration_s
 
-FindGpus = Callable[[], Sequence[Json]]  # returns those that a scheduler has given the node
+FindGpus = Callable[[], Sequence[Json]]  # returns the GPUs that a scheduler gave the node
 
 _TICK_S = 1
-FIRST_CALL_S = duration_s("first-call", 3600)  # unless the job's supervisor asks it to stay
+# How long a node waits for its first coordinator, unless the job's supervisor asks it to stay.
+FIRST_CALL_S = duration_s("first-call", 3600)
 _TIMEOUTS_BEFORE_EXIT = 3
 _LONGEST_ABSENCE_S = 3600
 
@@ -82,7 +83,8 @@ class NodeRunner(JobRunner):
         self._topology = job.plan.topology
         self._allocated = allocated
         self._silence_s = peers.silence_s(job)
-        # On a host, a restart does not begin the wait anew. Elsewhere the job may have been queued.
+        # On a host, the wait for a coordinator counts from submission, even after a restart. Under
+        # a scheduler it counts from now, since the job may have been queued.
         is_on_host = job.plan.scheduler == HOST
         self._began = (job.path / "job.json").stat().st_mtime if is_on_host else time.time()
         _let_rdma_pin_memory()
@@ -101,7 +103,7 @@ class NodeRunner(JobRunner):
         except Exception as failure:
             is_disk_full = isinstance(failure, OSError) and failure.errno in DISK_FULL
             if is_disk_full and self._allocated and not endpoint_of(self.job):
-                raise  # no coordinator could learn of it, so the watchdog tries again
+                raise  # without an endpoint no coordinator can be told, so the watchdog retries
             outcome = self.outcome_of(failure)
         self._tasks.kill_all()
         self._server.gpus.give_back()
@@ -120,7 +122,7 @@ class NodeRunner(JobRunner):
             self._server.gpus = LeasedGpus(self.job, gpus_of(self._tasks.started().values()))
         endpoint = Endpoint(self.job.id, host_name(), list(names), port.number)
         records.write(self.job.path / "endpoint.json", endpoint._asdict())
-        self._port = port  # whose mark lasts as long as it is kept
+        self._port = port  # keeping a reference keeps the port's mark bound
         peers.accept_calls(port.listener, secret, self.job.id, self._silence_s, self._server.serve)
 
     def _get_ready(self) -> None:
@@ -159,7 +161,8 @@ class NodeRunner(JobRunner):
             with suppress(OSError):
                 self.update(state=State.RUNNING, started=time.time(), gpus=gpus.gpus)
         if alone_s > self._silence_s:
-            # Not TERM: a checkpoint saved now could land on one of the next attempt's.
+            # KILL rather than TERM, since a checkpoint saved now could overwrite the next
+            # attempt's.
             self._tasks.kill_all()
             gpus.give_back()
         if alone_s > _TIMEOUTS_BEFORE_EXIT * self._silence_s:

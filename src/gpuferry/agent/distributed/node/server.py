@@ -43,7 +43,7 @@ from gpuferry.runtime.services import gates
 STREAMS = ("notes", "stdout", "stderr")
 
 _SHORTEST_POLL_S = 0.01
-_STAY = "stay"  # a file, so that a restarted node knows when it was last asked to
+_STAY = "stay"  # a file, so that a restarted node knows when it was last asked to stay
 
 
 class NodeServer:
@@ -197,7 +197,8 @@ class NodeServer:
         except network.NoPrivacy as refusal:
             if self._job.plan.topology.launcher != NO_LAUNCHER:
                 raise
-            self._variables["FERRY_EXPOSED"] = refusal.message  # only a task with a server fails
+            # With no launcher, only a task that starts a server has to fail.
+            self._variables["FERRY_EXPOSED"] = refusal.message
 
     def on_vouch(self, _: Channel, connections: list[Any]) -> None:
         self._gatekeeper.vouch_for(gates.Connection(*row) for row in connections)
@@ -252,10 +253,11 @@ class NodeServer:
         self.gpus.give_back()
         self._job.request(KILL)
         os.kill(os.getpid(), signal.SIGUSR1)
-        time.sleep(peers.DIALLING_S)  # the process ends meanwhile, which is the answer
+        # The process exits meanwhile, and the closed connection is the caller's answer.
+        time.sleep(peers.DIALLING_S)
 
     def _hold_port(self, task: Job, spec: ClusterSpec) -> None:
-        """Keep a framework's port from strangers' servers, and from any that has no gate."""
+        """Bind a framework's port, so that no stranger's server or ungated server can take it."""
         topology, role, number = self._job.plan.topology, task.task.role, task.task.index
         port = int(spec.cluster[role][number].rpartition(":")[2])
         is_reserved = any(reserved.number == port for reserved in self._ports)
@@ -282,7 +284,8 @@ class NodeServer:
             self.set_failed(Outcome(State.FAILED, None, reason))
 
     def _set_waiting(self, connections: Sequence[gates.Connection]) -> None:
-        self._update_report(waiting=connections, waiting_at=int(time.time()))  # which renews it
+        # The time makes the report change, so it is sent again and the vouching is renewed.
+        self._update_report(waiting=connections, waiting_at=int(time.time()))
 
     def _update_report(self, **changes: object) -> None:
         self._report.update(changes)

@@ -1,7 +1,7 @@
 """Runs one task of a distributed job, by the orders that its node leaves in a folder.
 
-attempts/K/order.json     its attempt, GPUs and variables; it prepares, and then reports `queued`
-attempts/K/wiring.json    the cluster's addresses, once all tasks are ready; it then starts
+attempts/K/order.json     the attempt, GPUs and variables; the task prepares and reports `queued`
+attempts/K/wiring.json    the cluster's addresses, once all tasks are ready; the task then starts
 """
 
 from __future__ import annotations
@@ -32,11 +32,11 @@ _NODE_GONE = "its node's supervisor is gone"
 
 
 class Order(NamedTuple):
-    attempt: int  # the whole job's
-    restarts: int  # of this task alone, within that
+    attempt: int  # the attempt of the whole job
+    restarts: int  # this task's own restarts within that attempt
     gpus: Sequence[Json]
     variables: dict[str, str]
-    works_with_chief: bool  # in the same working copy
+    works_with_chief: bool  # the task shares the chief's working copy
 
     @classmethod
     def of(cls, attempt: Attempt) -> Order | None:
@@ -64,7 +64,8 @@ class _TaskAllocation(Allocation):
         self._node_lock = Job.open(job.root, job.id.partition(":")[0]).task.supervisor
         self._patience_s = peers.silence_s(job)
         self._node_seen_at = time.monotonic()
-        signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm means it for the task's script
+        # Slurm's SIGTERM is meant for the task's script.
+        signal.signal(signal.SIGTERM, lambda *_: None)
         if self._topology.runs_servers and job.task.role not in (CHIEF, EVALUATOR):
             job.plan = job.plan._replace(command=_SERVER, in_python=True)
 
@@ -76,7 +77,7 @@ class _TaskAllocation(Allocation):
         """Choose the working copy: the chief's, an earlier run's, or a new one."""
         job, task = self._job, self._job.task
         if self._order.works_with_chief and not task.shares_sandbox:
-            if task.sandbox.exists():  # it was another's in an earlier attempt
+            if task.sandbox.exists():  # set aside the task's own copy from an earlier attempt
                 task.sandbox.rename(task.sandbox.with_name(f"work.{self._runner.attempt.number}"))
             task.sandbox.symlink_to(Job.open(job.root, self._topology.job).task.sandbox)
         elif not task.work.exists() and (earlier := self._predecessor()):
@@ -87,7 +88,7 @@ class _TaskAllocation(Allocation):
         self._runner.update(gpus=self._order.gpus)
 
     def complete(self, command: Launch) -> Launch:
-        """Wait until all tasks are ready, and add the variables that tell this one of the rest."""
+        """Wait until all tasks are ready, and add the variables that describe the other tasks."""
         folder = self._runner.attempt.path
         self._runner.update(state=State.QUEUED)
         while not (record := records.read(folder / "wiring.json")):
@@ -115,7 +116,7 @@ class _TaskAllocation(Allocation):
         # Only the coordinator knows how long the task has to save its work.
         is_saving = running.exit_code is None and self._job.stop_request() == CANCEL
         running.grace_s = math.inf if is_saving else self._job.plan.grace_s
-        if self._is_node_gone():  # and without it, nobody could tell the task to stop
+        if self._is_node_gone():  # without its node, nobody could tell the task to stop
             running.stop(Outcome(State.LOST, None, _NODE_GONE))
             running.kill()
 
@@ -128,7 +129,7 @@ class _TaskAllocation(Allocation):
         return time.monotonic() - self._node_seen_at > self._patience_s
 
     def _predecessor(self) -> Job | None:
-        """Return this task on a lost node, or in the job that is resumed, if its folder is here."""
+        """Return the task that this one replaces, on a lost node or in the resumed job, if here."""
         root, name = self._job.root, self._job.task.path.name
         for whole in filter(None, (self._topology.job, self._topology.resumes)):
             found = [w for w in root.jobs.glob(f"{whole}n*/0/{name}/work") if not w.is_symlink()]

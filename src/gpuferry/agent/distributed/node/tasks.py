@@ -72,7 +72,7 @@ class Tasks:
             self._spawner.start(task, again=True)
             return task.task.last_attempt().number
         deadline = time.monotonic() + _DYING_S
-        while task.task.supervisor.is_held():  # the last run's, which has only to exit
+        while task.task.supervisor.is_held():  # the last run's supervisor is still exiting
             if time.monotonic() > deadline:
                 raise FerryError(f"the last run of {name} on {host_name()} does not end")
             time.sleep(0.01)
@@ -112,7 +112,10 @@ class Tasks:
             time.sleep(0.05)
 
     def check_processes(self) -> set[Process]:
-        """Return the tasks' processes. Restart a missing supervisor, and in time end its task."""
+        """Return the tasks' processes, and restart missing supervisors.
+
+        A task that stays without a supervisor for too long is killed.
+        """
         found: set[Process] = set()
         with self._lock:
             for name, task in self.active().items():

@@ -22,7 +22,7 @@ from gpuferry.core.model.state import Outcome, State
 from gpuferry.core.system import records
 from gpuferry.core.system.processes import Process
 
-_FIRST_REMINDER_S = 1  # most jobs start sooner, and so never remind their nodes
+_FIRST_REMINDER_S = 1  # most jobs start sooner, and so never ask their nodes to stay
 
 
 class HostAllocation(Allocation):
@@ -52,7 +52,7 @@ class HostAllocation(Allocation):
             self._remind_nodes_at = time.monotonic() + REMINDING_S
 
     def prepare(self) -> None:
-        """Start asking the driver, which can answer while the working copy is made."""
+        """Start reading the GPUs, so that the driver answers while the working copy is made."""
         plan = self._job.plan
         if plan.gpus.number and not (self._lease or self._is_distributed or plan.sweep):
             self._observation = granting.Observation()
@@ -87,7 +87,7 @@ class HostAllocation(Allocation):
     def on_running(self, *, is_adopted: bool) -> None:
         if is_adopted:
             self._renew_lease()
-        elif not self._is_distributed:  # whose nodes are making their working copies now
+        elif not self._is_distributed:  # a distributed job's nodes are busy making their copies
             with suppress(OSError):
                 working_copy.prefetch_in_background(self._job)
 
@@ -121,7 +121,7 @@ class HostAllocation(Allocation):
             self._runner.note("using " + ", ".join(f"GPU {gpu.id} ({gpu.name})" for gpu in gpus))
 
     def _renew_lease(self) -> None:
-        """Lease the GPUs that an adopted attempt is on already, without contending for them."""
+        """Lease the GPUs that an adopted attempt already uses, without queueing for them."""
         uuids, plan = [gpu["uuid"] for gpu in self._runner.status.gpus], self._job.plan
         if uuids and not self._lease and self._runner.attempt.processes():
             request = Request(plan.id, plan.submitted, uuids, len(uuids), plan.gpus.share_mib)
@@ -135,7 +135,7 @@ class HostAllocation(Allocation):
         )
 
     def _park(self, reason: str | None) -> NoReturn:
-        if not self._job.sweep:  # a trial runs with its sweep's
+        if not self._job.sweep:  # a trial uses its sweep's saved variables
             _keep_variables(self._job)
         self._runner.update(state=State.QUEUED, reason=reason, gpus=[])
         self._is_parked = True
@@ -149,7 +149,7 @@ class HostAllocation(Allocation):
 
 
 def _keep_variables(job: Job) -> None:
-    """Save this process's variables for whichever one takes the parked job up."""
+    """Save this process's variables for the supervisor that later starts the parked job."""
     secrets = job.secrets.variables()
     values = {name: value for name, value in os.environ.items() if name not in secrets}
     records.write(job.variables_file, {"values": values})

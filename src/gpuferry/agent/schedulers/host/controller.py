@@ -18,7 +18,7 @@ from gpuferry.core.system.records import Json
 from gpuferry.core.system.this_agent import host_name
 
 _RESTART_TIMEOUT_S = 2
-_FIRST_SUPERVISOR_S = 5  # how long a trial that has left its sweep may await a supervisor
+_FIRST_SUPERVISOR_S = 5  # how long a newly started trial may be without a supervisor
 
 
 class HostJobController(JobController):
@@ -60,7 +60,7 @@ class HostJobController(JobController):
         return status._replace(reason=position.reason) if position else status
 
     def is_status_stale(self, job: Job) -> bool:
-        """Say whether the job's host, another that shares this home, has gone silent."""
+        """Say whether the job is on another host that shares this home and has gone silent."""
         if (job.task.supervisor.last_holder() or job.accepted_by).is_here:
             return False
         waitlist, waiting = _waitlist_of(job), job.sweep if job.is_waiting_trial() else job

@@ -38,9 +38,12 @@ from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.this_agent import host_name
 from gpuferry.core.system.waiting import Wakeup
 
-_LEDGER_POLL_S = 0.03  # on local disk
-_WAITLIST_POLL_S = 1  # perhaps on a file server; whoever changes it from here also sends a signal
-# Only the driver shows work that was started without ferry, and a process that is slow to let go.
+_LEDGER_POLL_S = 0.03  # short, since the ledger is on local disk
+# The waitlist may be on a file server, so it is read rarely. Processes on this host also send a
+# signal when they change it.
+_WAITLIST_POLL_S = 1
+# The driver is polled too, since the ledger shows neither work that was started without ferry nor a
+# process that is slow to free its GPU.
 _SHORTEST_DRIVER_POLL_S, _LONGEST_DRIVER_POLL_S = 0.1, 3
 _FAULT_TIMEOUT_S = 60
 
@@ -76,7 +79,7 @@ class _Dispatcher:
         self._entry: QueueEntry | None = None
         self._published: object = None
         self._since = time.time()
-        self._favoured: dict[str, float] = {}  # since when, by job
+        self._favoured: dict[str, float] = {}  # by job: when the rule began to favour it
         self._held_until: dict[str, float] = {}
         self._report = Report()
         self._driver_poll_s = _SHORTEST_DRIVER_POLL_S
@@ -132,7 +135,10 @@ class _Dispatcher:
         return requests
 
     def _being_prepared(self) -> list[Request]:
-        """Return the requests being prepared, except granted ones, which would block others."""
+        """Return the requests of jobs still being prepared.
+
+        Those that have a lease already are left out, since they would block other jobs.
+        """
         leased = {lease.job for lease in self._snapshot().leases if lease.uid == os.geteuid()}
         requests = granting.being_prepared(self._root, self._waitlist)
         return [request for request in requests if request.job not in leased]
@@ -146,7 +152,8 @@ class _Dispatcher:
             return False
         grants, gpu_states = self._decide(ready, preparing, snapshot)
         if grants or self._is_reading_due():
-            self._read_driver()  # after the ledger, so it shows what a lapsed lease left running
+            # The driver is read after the ledger, to show what a lapsed lease left running.
+            self._read_driver()
             later = self._snapshot()
             ended = [lease for lease in snapshot.leases if lease not in later.leases]
             snapshot = later._replace(leases=[*later.leases, *ended])
@@ -212,7 +219,7 @@ class _Dispatcher:
         return snapshot.without(self._entry.name) if self._entry else snapshot
 
     def _publish(self, queue: UserQueue) -> None:
-        if self._entry and not self._entry.exists():  # the ledger was swept
+        if self._entry and not self._entry.exists():  # something has deleted the ledger's files
             self._entry.release()
             self._entry, self._published = None, None
         if self._published != queue and (queue.requests or self._entry):
@@ -279,7 +286,7 @@ class _TrialFeeder:
     def __init__(self, sweep: Job, controller: JobController) -> None:
         self._sweep = sweep
         self._controller = controller
-        # Where no GPU sets a limit, the processors do.
+        # Trials that need no GPU are limited to one for each processor.
         natural_limit = None if sweep.plan.gpus.number else len(os.sched_getaffinity(0))
         table = sweep.plan.trial_table
         self._limit = table.own_parallel or table.max_parallel or natural_limit
@@ -307,7 +314,7 @@ class _TrialFeeder:
         return max(min(len(self._waiting), self._limit - len(self._started)), 0)
 
     def peek(self) -> Job | None:
-        while self._waiting and not self._waiting[0].status().is_active:  # cancelled on its own
+        while self._waiting and not self._waiting[0].status().is_active:  # cancelled individually
             self._waiting.popleft()
         return self._waiting[0] if self._waiting else None
 

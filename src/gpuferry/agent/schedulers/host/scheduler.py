@@ -1,4 +1,4 @@
-"""The scheduler of a host that has none of its own: ferry's queue, shared by the host's users."""
+"""The scheduler of an unmanaged host: ferry's own queue, which the host's users share."""
 
 from __future__ import annotations
 
@@ -120,17 +120,19 @@ class Host(Scheduler):
             found.discard()
         else:
             found.release(successor)
-            self.controller.status(found)  # which restarts its dispatcher or supervisor
+            self.controller.status(found)  # asking restarts the job's dispatcher or supervisor
         waitlist.wake_dispatcher()
 
     def on_has_arrived(self, _: Channel, job: str) -> bool:
-        """Say whether a job that was moved here has been accepted. If not, it never will be."""
+        """Say whether a job that was moved here has been accepted. If not, bar its id for good."""
         while not (self._root.cleaned / job).exists():
             if Job.forbid(self._root, job):
                 return False
             with suppress(NoSuchJob):
                 found = Job.open(self._root, job)
-                if found.task.supervisor.generation():  # until then, its agent may withdraw it
+                # Until a supervisor has started, the agent that accepted the job may still withdraw
+                # it.
+                if found.task.supervisor.generation():
                     return True
                 self.controller.status(found)
             time.sleep(0.05)

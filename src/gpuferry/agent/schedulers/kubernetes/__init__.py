@@ -1,4 +1,4 @@
 """Jobs on Kubernetes: the holder pod that keeps their folders, and the pods that run them.
 
-Nothing here talks to the API server. The client does, and tells the holder what it has seen.
+Only `trigger` talks to the API server. For the rest, the client tells the holder what it sees.
 """

@@ -16,7 +16,7 @@ from gpuferry.core.system.errors import FerryError
 
 
 def eviction(job: Job) -> Outcome:
-    """Return all that a pod knows of its own eviction. A client that sees it end learns more."""
+    """Return the outcome of an eviction. Only a client that watches the pod learns the cause."""
     hint = f"ferry resume {job.id}; {RETRY_HINT}"
     return Outcome(State.FAILED, None, "its pod was deleted or evicted", hint, may_retry=True)
 
@@ -27,12 +27,13 @@ def disappearance(job: Job) -> Outcome:
 
 
 class PodAllocation(Allocation):
-    """The GPUs are the pod's from its start. An eviction leaves a retry to the next pod."""
+    """A pod's GPUs, which it has from its start. After an eviction, the next pod retries."""
 
     def __init__(self, runner: JobRunner) -> None:
         super().__init__(runner)
         self._has_gpus = False
-        self.keeps_attempts = not HolderAccess.mounted().holder  # else they would go with the pod
+        # Without a shared volume, copies of earlier attempts' outputs would vanish with the pod.
+        self.keeps_attempts = not HolderAccess.mounted().holder
 
     @property
     def _is_evicted(self) -> bool:
@@ -43,7 +44,8 @@ class PodAllocation(Allocation):
             raise FerryError("its pod was taken away before it could start")
 
     def prepare(self) -> None:
-        if not (self._has_gpus or self._is_distributed):  # whose nodes each look for themselves
+        # A distributed job's nodes each find their own GPUs.
+        if not (self._has_gpus or self._is_distributed):
             gpus = node_facts.given_gpus(self._job)
             self._runner.update(gpus=gpus)
             self._has_gpus = True

@@ -24,7 +24,7 @@ from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.records import Json
 
-_LOOKING_S = 3  # for a client to find out why a pod was taken away
+_LOOKING_S = 3  # how long a client gets to find out why a pod was taken away
 
 
 class KubernetesJobController(JobController):
@@ -63,13 +63,14 @@ class KubernetesJobController(JobController):
         return status._replace(state=State.QUEUED, gpus=[], reason=_waiting(group))
 
     def settle(self, group: Job, observed: ObservedStatus) -> None:
-        """End the jobs that, by what a client has observed, no pod will end."""
+        """Record the end of each job that a client's observation shows to have no pod left."""
         for job in group.trials_with_folders() if group.plan.sweep else [group]:
             for pod_lease in _pod_leases(job):
                 for record in pod_lease.pods():
                     if record.pod in observed.stopped and not record.left:
                         pod_lease.give_up(record.number)
-        if group.trials_with_folders():  # its pods can start, so this one's trouble may pass
+        # Some trials have started, so a pod's failure to start may be temporary.
+        if group.trials_with_folders():
             observed = observed._replace(obstacle=None)
         is_over = observed.is_gone or observed.is_finished or observed.obstacle
         begun = group.trials() if is_over else group.trials_with_folders()
@@ -112,12 +113,16 @@ class KubernetesJobController(JobController):
 
     def _lock_out_runner(self, job: Job) -> bool:
         pod_lease = _pod_leases(job)[0]
-        for record in pod_lease.pods():  # one that was only silent must not undo the end
+        # A pod that was only silent must not come back and overwrite the job's end.
+        for record in pod_lease.pods():
             pod_lease.give_up(record.number)
         return super()._lock_out_runner(job)
 
     def _as_ended(self, job: Job, status: Status, is_attended: bool) -> Status:
-        """Hold back a job's end until all pods have delivered, and a client has seen why."""
+        """Return an ended job's status, but as active while its pods are still delivering.
+
+        If a pod was cut short, a client also gets a moment to report the cause.
+        """
         if status.state not in (State.FAILED, State.LOST) and not is_attended:
             return status
         cut_short, endings = _cut_short(job), folder.last_observed(folder.group_of(job)).endings
@@ -162,7 +167,7 @@ def _waiting(group: Job) -> str | None:
 
 
 def _verdict(job: Job, observed: ObservedStatus) -> Outcome | None:
-    """Return how a job ended that has no pod left to record it."""
+    """Return the outcome of a job that has no pod left to record one, or None if it goes on."""
     pod_lease, attempt = _pod_leases(job)[0], job.task.last_attempt()
     if (
         observed.obstacle
@@ -174,7 +179,8 @@ def _verdict(job: Job, observed: ObservedStatus) -> Outcome | None:
         return None
     last = pod_lease.pods()[-1:]
     ending = next((observed.endings[t.pod] for t in last if t.pod in observed.endings), None)
-    if observed.is_gone and all(record.left for record in last):  # else it may have expired
+    # If a pod only fell silent, its Job may have expired rather than been deleted.
+    if observed.is_gone and all(record.left for record in last):
         if not (folder.folder_of(folder.group_of(job)) / "handed-over").exists():
             return Outcome(
                 State.FAILED, None, "it never reached Kubernetes", f"ferry rerun {job.id}"
@@ -183,7 +189,7 @@ def _verdict(job: Job, observed: ObservedStatus) -> Outcome | None:
     if ending and attempt.start():
         if not deserves_retry(ending, attempt.number, job.plan.retries):
             return ending
-        attempt.record_verdict(ending)  # for the next pod to tell
+        attempt.record_verdict(ending)  # the next pod logs this as the reason for the retry
     if observed.is_gone or observed.is_finished:
         return ending or next(reversed(list(observed.endings.values())), None) or disappearance(job)
     return None

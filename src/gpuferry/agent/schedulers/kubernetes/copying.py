@@ -26,15 +26,16 @@ from gpuferry.core.rpc.file_stream import (
 from gpuferry.core.rpc.protocol import Channel
 from gpuferry.core.system import files, records, tempfiles
 
-_TICK_NS = 20 * 10**6  # within which two writes can leave the same time
-_ADDED_TO = re.compile(r"\.(csv|tsv|log|out|txt|jsonl)$|\.tfevents\.")  # open for the whole run
+_TICK_NS = 20 * 10**6  # two writes this close together can leave the same ctime
+# Files that a job keeps open and appends to for its whole run.
+_ADDED_TO = re.compile(r"\.(csv|tsv|log|out|txt|jsonl)$|\.tfevents\.")
 
 
 class Round(NamedTuple):
     """What one call of `send` delivered."""
 
     copied: Tree  # with the hashes of all but logs
-    is_whole: bool  # nothing had to wait
+    is_whole: bool  # no file was left for a later round
     ctimes_ns: Mapping[str, int]  # of the files that were copied, as they were opened
 
 
@@ -113,7 +114,8 @@ def send(
                 is_fresh = abs(time.time_ns() - ctime_ns) < _TICK_NS
                 source = _Source(file, changed[path], ctime_ns, copies.get(path), is_log(path))
                 entry = source.send(channel, path, is_open=str(top / path) in being_written)
-                if entry and not is_fresh:  # else the next round looks at it again
+                # A file changed just now could change again unnoticed, so the next round checks it.
+                if entry and not is_fresh:
                     ctimes_ns[path] = ctime_ns
         else:
             channel.send({"path": path, "entry": entry})
@@ -134,7 +136,7 @@ class _Source(NamedTuple):
     listed: Entry
     ctime_ns: int
     copy: Entry | None
-    is_log: bool  # ferry's own, which only grows, so that its beginning need not be read again
+    is_log: bool  # one of ferry's logs, which only grow, so only the new part is read
 
     def send(self, channel: Channel, path: str, *, is_open: bool) -> Entry | None:
         may_grow = self.is_log or (is_open and bool(_ADDED_TO.search(path)))
@@ -154,7 +156,7 @@ class _Source(NamedTuple):
     def _is_as_listed(self, may_grow: bool) -> bool:
         now = os.fstat(self.file.fileno())
         is_same = (now.st_size, now.st_mtime_ns) == (self.listed.size, self.listed.mtime_ns)
-        # Losing its name to a newer file changes its ctime too, but not its content.
+        # A rename over the file changes its ctime too, but not its content.
         is_same &= now.st_ctime_ns == self.ctime_ns or not now.st_nlink
         return is_same or (may_grow and now.st_size > self.listed.size)
 

@@ -1,11 +1,11 @@
 """A Kubernetes job's folder: what it records about its pods, and which parts they exchange.
 
 jobs/GROUP/0/pods/
-    key.json       by which the holder and the pods know each other
-    handed-over    Kubernetes has accepted its Jobs
-    sight.json     what a client saw of them last
+    key.json       the key with which the holder and the pods authenticate each other
+    handed-over    Kubernetes has accepted the job's Job objects
+    sight.json     what a client last observed of those objects
     INDEX/         see `pod_lease`
-kubernetes/GROUP   there until the job has ended and its objects are deleted
+kubernetes/GROUP   exists until the job has ended and its objects are deleted
 """
 
 from __future__ import annotations
@@ -131,7 +131,8 @@ def work_of(jobs: Iterable[Job]) -> Tree:
         found.update(_entries(job.root, [job.task.sandbox]))
         if not job.task.shares_sandbox:
             found.update(_entries(job.root, [job.task.work]))
-            borrowed = job.task.borrowed()  # the chief has these, and gives them to the next pod
+            # Copies of the chief's files are skipped, since the chief gives them to the next pod.
+            borrowed = job.task.borrowed()
             for path, entry in scanning.readable(scanning.scan(job)).items():
                 if not (entry.kind == FILE and path in borrowed and entry.is_like(borrowed[path])):
                     found[path_in_root(job, job.task.locate(path))] = entry

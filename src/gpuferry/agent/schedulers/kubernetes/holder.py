@@ -43,7 +43,7 @@ def hold(root: str, port: int, idle_s: float, bundle: str) -> None:
 
 
 def is_needed(root: str, bundle: str) -> bool:
-    """Ask the agent. If there are jobs and it gives no answer, the holder stays."""
+    """Ask the agent whether the holder is needed. With jobs and no answer, assume that it is."""
     if not (os.path.isdir(f"{root}/jobs") and os.listdir(f"{root}/jobs")):
         return False
     command = [sys.executable, "-ISXutf8", "-c", _ASK, f"{root}/agents/{bundle}", root]

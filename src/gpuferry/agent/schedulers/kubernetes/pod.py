@@ -34,7 +34,7 @@ from gpuferry.core.system.waiting import Wakeup
 
 _TICK_S = 0.1
 _DYING_S = 5
-_LINGERING_S = 2  # for a client to read from the pod why it is being taken away
+_LINGERING_S = 2  # lets a client read from the pod why it is being taken away
 
 
 def occupy(
@@ -48,7 +48,7 @@ def occupy(
     index = int(first) + int(os.environ["JOB_COMPLETION_INDEX"])
     this_agent.set_host_name(f"ferry-{job_id}-{index}")
     _make_up_for_an_unknown_user()
-    spawner = fork_server()  # while there are no threads
+    spawner = fork_server()  # forking is safe only before any thread starts
     signal.signal(signal.SIGTERM, lambda *_: os._exit(1))
     try:
         if given.holder:
@@ -86,7 +86,8 @@ class _Pod:
         self._jobs = jobs
         self._spawner = spawner
         self._node = jobs[0] if jobs[0].plan.is_node else None
-        self._served = None if jobs[-1].plan.is_node else jobs[-1]  # if its supervisor is here
+        # This is None unless the job's supervisor runs in this pod.
+        self._served = None if jobs[-1].plan.is_node else jobs[-1]
         self._is_told_to_end = False
 
     def run(self) -> bool:
@@ -138,7 +139,10 @@ class _Pod:
         self._spawner.start(node, again=True)
 
     def _evict(self) -> None:
-        """Give the job its time to save. The coordinator's tasks get their TERM through it."""
+        """Send the job TERM, and wait out its grace period so that it can save its work.
+
+        In the pod that has the job's supervisor, the supervisor is told instead and stops the job.
+        """
         self._storage.expect_end()
         deadline = time.monotonic() + self._jobs[-1].plan.grace_s + _DYING_S
         if self._node:
@@ -188,7 +192,7 @@ def _show_secrets(job: Job) -> None:
 
 
 def _take_over(job: Job) -> None:
-    """Close the attempt of an earlier pod, and end the job if that was its last."""
+    """Close the attempt of an earlier pod, and end the job if no retry is due."""
     job.task.supervisor.revoke()
     earlier = job.task.last_attempt()
     if earlier.start():

@@ -78,7 +78,7 @@ class PodLease:
         return f"{self._own}.left" in files.names_in(self._folder)
 
     def leave(self, *, is_cut_short: bool) -> None:
-        with suppress(OSError):  # it then falls silent
+        with suppress(OSError):  # without the record, the lease lapses with the heartbeat
             records.create(self._folder / f"{self._own}.left", {"is_cut_short": is_cut_short})
 
     def give_up(self, number: int) -> None:

@@ -1,4 +1,4 @@
-"""Decides whether the holder pod is still needed, and tidies up after an earlier one."""
+"""Decides whether the holder pod is still needed, and removes earlier holders' locks."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from gpuferry.core.system import files, tempfiles
 from gpuferry.core.system.processes import Process
 
 _RETIRED = Path("/dev/shm/ferry-retired")  # in memory, so the mark vanishes with the pod
-_REMOVAL_S = 60  # after which the client that retired it is taken to have been killed
+_REMOVAL_S = 60  # after this long, the client that retired the holder is assumed killed
 
 
 def has_own_claim() -> bool:
@@ -35,7 +35,7 @@ def holder_started() -> float:
 
 
 def is_holder_needed(root_path: str) -> bool:
-    """Say whether a job's pods need this holder, or its end would lose anything unfetched."""
+    """Say whether a job's pods need this holder, or removing it would lose unfetched files."""
     root = Root(Path(root_path))
     of_later_releases: list[str] = []
     for job in Job.each(root, on_newer=of_later_releases.append):
@@ -47,7 +47,10 @@ def is_holder_needed(root_path: str) -> bool:
 
 
 def retire(root: Root, *, is_disposable: Callable[[], bool]) -> bool:
-    """Take no more jobs, if nothing needs the holder. Only the caller that gets True removes it."""
+    """Make the holder refuse new jobs if nothing needs it, and return whether this call did.
+
+    Only the caller that gets True may remove the holder.
+    """
     with pins.blocking_uploads(root):
         if is_retired() or pins.live_pins(root) or not is_disposable():
             return False

@@ -48,7 +48,8 @@ class Kubernetes(Scheduler):
         return NodeRunner(job, wakeup, lambda: node_facts.given_gpus(job))
 
     def on_facts(self, _: Channel) -> Json:
-        _require_in_service()  # every submission asks, after it has set its pin
+        # Every submission calls this after setting its pin, so none can slip past `retire`.
+        _require_in_service()
         return node_facts.facts_with(self._root)
 
     def on_holder_access(self, _: Channel, job: str) -> Json:
@@ -63,7 +64,7 @@ class Kubernetes(Scheduler):
         return retention.has_own_claim()
 
     def on_retire(self, channel: Channel, keeps_files: bool) -> bool:
-        """Retire a holder that has no jobs. With `keeps_files`, its folder outlasts it."""
+        """Retire a holder that has no jobs. `keeps_files` says that its files outlast the pod."""
 
         def is_disposable() -> bool:
             needs = self.on_needs(channel)
@@ -157,6 +158,6 @@ class Kubernetes(Scheduler):
 
 
 def _require_in_service() -> None:
-    """Make a client try again, by when it finds this holder gone, and starts another."""
+    """Raise if the holder is retired, so that the client retries and starts a new holder."""
     if retention.is_retired():
         raise NotYet("waiting for `ferry clean` to remove the holder pod")

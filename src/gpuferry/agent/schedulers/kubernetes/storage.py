@@ -53,7 +53,8 @@ class Volume(JobStorage):
         self._pod_lease = PodLease(self._group, index)
 
     def enter(self, pod: str, address: Sequence[object]) -> list[Job]:
-        turns.await_turn(self._group, time.sleep)  # in case its Job was released by hand
+        # The Job may have been unsuspended by hand before its turn.
+        turns.await_turn(self._group, time.sleep)
         self._pod_lease.enter(pod, address, time.sleep)
         return folder.jobs_in_pod(self._group, self._index)
 

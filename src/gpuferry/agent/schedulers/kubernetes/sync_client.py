@@ -33,8 +33,9 @@ from gpuferry.core.system.waiting import PollInterval
 _T = TypeVar("_T")
 
 _SILENCE_S = 30
-_ARRIVING_S = 120  # for how long a new pod tries to reach the holder
-_ABSENCE_S = 3600  # for how long it waits for a holder that is away, if longer would save nothing
+_ARRIVING_S = 120  # how long a new pod tries to reach the holder
+# How long a pod waits for an absent holder, unless waiting longer could save its outputs.
+_ABSENCE_S = 3600
 _FULL_DISK_PAUSE_S = 15
 _SHORTEST_POLL_S = 0.01
 _WORK_EVERY_S = 5
@@ -46,7 +47,7 @@ _REMOVALS_WAIT_S = 600
 def ask_holder_for_turn(
     job_id: str, access: HolderAccess, bundle: str, notify_url: str | None
 ) -> bool:
-    """Have the holder wait for a step's turn, and say whether that has come."""
+    """Wait through the holder for a step's turn. Return False if the step ended without one."""
     while True:
         peer = _until_answered(partial(_dial, job_id, access, bundle), access)
         with suppress(LinkLost):  # as when the holder is replaced
@@ -61,7 +62,7 @@ def _dial(job_id: str, access: HolderAccess, bundle: str) -> peers.Peer:
 
 
 def _until_answered(action: Callable[[], _T], access: HolderAccess) -> _T:
-    """Repeat an exchange with the holder until that has been out of reach for too long."""
+    """Retry an exchange with the holder, and raise once the holder is unreachable for too long."""
     began = time.monotonic()
     while True:
         try:
@@ -118,9 +119,9 @@ class SyncClient(JobStorage):
         self._is_ending = True
 
     def leave(self, *, is_cut_short: bool) -> None:
-        """Send the last outputs, waiting for a holder that is away or full: no other has them."""
+        """Send the only copy of the last outputs, waiting if the holder is away or full."""
         self._is_ending, answered_at = True, time.monotonic()
-        # A holder on a scratch disk that has been away for so long has gone with all that it had.
+        # A holder on a scratch disk that stays away this long is gone, and so are its files.
         while self._access.is_durable or time.monotonic() - answered_at < _ABSENCE_S:
             try:
                 may_put, answered_at = self._connected().call("may_put"), time.monotonic()
@@ -158,7 +159,8 @@ class SyncClient(JobStorage):
             intake = Intake(self._root, channel, self._jobs[-1].id)
             for job in self._jobs:
                 intake.fetch_blobs([*job.plan.cargo.trees, *job.plan.blobs])
-                # A pod's store is its own, so no cleaner comes, and a full disk evicts it.
+                # Nothing cleans a pod's own store, so no pin is needed. Nor is a check for space,
+                # since a full disk evicts the pod.
                 intake.fetch_for(job.plan, check_space=lambda _: None, pin=lambda _: None)
             channel.end()
             channel.result()

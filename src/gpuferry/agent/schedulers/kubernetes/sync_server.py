@@ -52,7 +52,8 @@ class SyncServer:
         return turns.await_turn(self._group, sleep, notify_url)
 
     def on_enter(self, channel: Channel, index: int, pod: str, address: list[Any]) -> Json:
-        self.on_await_turn(channel, None)  # in case its Job was released by hand
+        # The Job may have been unsuspended by hand before its turn.
+        self.on_await_turn(channel, None)
         self._pod_lease = PodLease(self._group, index)
         self._pod_lease.enter(pod, address, channel.sleep)
         self._jobs = folder.jobs_in_pod(self._group, index)
@@ -96,7 +97,7 @@ class SyncServer:
         copying.receive(channel, self._root.path, self._check)
 
     def on_leave(self, _: Channel, is_cut_short: bool) -> None:
-        if retention.has_own_claim():  # the pod's own copy is about to go
+        if retention.has_own_claim():  # sync to disk, since the pod's copy is about to go
             for path, entry in self.on_copies(_).items():
                 if entry.kind != LINK:
                     with suppress(FileNotFoundError):

@@ -1,7 +1,7 @@
 """The trigger: a small pod that waits for a pipeline step's turn, and then releases its Jobs.
 
-Those are suspended until then, so they have no pods, and take neither GPUs nor quota. This is the
-only pod that talks to the API server, and its account may change no other Job.
+The Jobs are suspended until then, so they have no pods, and take neither GPUs nor quota. This is
+the only pod that talks to the API server, and its account may change no other Job.
 """
 
 from __future__ import annotations
@@ -33,14 +33,14 @@ _PATIENCE_S = 30
 def run(root: Root, bundle: str, job_id: str, release: str, job_names: list[str]) -> None:
     """Apply the patch `release` to the Jobs at the step's turn, or delete them if none comes.
 
-    After a failure Kubernetes starts this again, and a client shows its last words.
+    After a failure Kubernetes runs the trigger again, and a client shows its error message.
     """
     try:
         has_turn = _await_turn(root, bundle, job_id)
         for name in job_names:
             if has_turn:
                 _ask_api_server("PATCH", name, "merge-patch+json", json.loads(release))
-            else:  # and with them the job's Secret, and this pod
+            else:  # deleting the Jobs also deletes the job's Secret and this pod
                 _ask_api_server("DELETE", name, "json", {"propagationPolicy": "Background"})
     except (FerryError, OSError) as error:
         sys.exit(f"ferry: {error}")
@@ -58,7 +58,7 @@ def _await_turn(root: Root, bundle: str, job_id: str) -> bool:
     except LinkLost:
         if access.is_durable:
             raise
-        return False  # a holder on a scratch disk has taken the job's files with it
+        return False  # the job's files were on the holder's scratch disk, and are gone
 
 
 def _ask_api_server(method: str, job_name: str, media_type: str, body: Json) -> None:
@@ -67,7 +67,8 @@ def _ask_api_server(method: str, job_name: str, media_type: str, body: Json) -> 
     path = f"/apis/batch/v1/namespaces/{namespace}/jobs/{job_name}"
     host, port = os.environ["KUBERNETES_SERVICE_HOST"], int(os.environ["KUBERNETES_SERVICE_PORT"])
     trust = ssl.create_default_context(cafile=_ACCOUNT / "ca.crt")
-    trust.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Python 3.13's, which older clusters' CAs fail
+    # Older clusters' CAs fail this check, which Python 3.13 turns on.
+    trust.verify_flags &= ~ssl.VERIFY_X509_STRICT
     deadline = time.monotonic() + _PATIENCE_S
     while True:
         headers = {

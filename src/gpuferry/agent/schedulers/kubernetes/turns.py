@@ -12,7 +12,10 @@ from gpuferry.core.system.errors import DISK_FULL, FerryError
 
 
 def conclude_earlier_sweeps(group: Job) -> None:
-    """End those whose trials have all ended. Without a volume, no trial's pod can see that."""
+    """End the awaited sweeps whose trials have all ended.
+
+    Without a shared volume, no trial's pod can see the other trials and do this.
+    """
     for step in pipelines.awaited(group):
         if step.plan.sweep:
             endings.conclude_sweep(step)
@@ -27,20 +30,25 @@ def await_turn(group: Job, sleep: Callable[[float], None], notify_url: str | Non
     while group.status().is_active:
         if not group.plan.after or group.pipeline.has_had_its_turn():
             return True
-        steps = pipelines.awaited(group)  # first, since one may fail at any moment
+        # Read before the check for failures, so that a step that fails in between is not taken for
+        # a success.
+        steps = pipelines.awaited(group)
         if pipelines.cancel_if_doomed(group) or group.stop_request():
             _cancel(group)
         elif not steps and _take_turn(group):
             return True
         sleep(pipelines.POLL_S)
         group.require()
-    if notify_url:  # whoever else ended the job had no address to post to
+    if notify_url:  # the process that ended the job did not have the URL to notify
         notifying.post_end(group, group.status())
     return False
 
 
 def _take_turn(group: Job) -> bool:
-    """Store what the job inherits. A full disk may clear, and any other failure is final."""
+    """Store what the job inherits, and return whether that worked.
+
+    Any failure cancels the job, except a full disk, which may clear.
+    """
     try:
         pipelines.take_turn(group, group.task.last_attempt().note)
     except (FerryError, OSError) as error:

@@ -30,9 +30,9 @@ from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.processes import Process, out_of_memory_kills_in_cgroup
 from gpuferry.core.system.this_agent import host_name
 
-WARNING = signal.SIGURG  # ignored until it is handled, and of use to nobody else
+WARNING = signal.SIGURG  # warns of the time limit; ignored by default, and otherwise unused
 
-_BROKEN_NODES = "broken-nodes"  # in the job's folder, with an empty file for each
+_BROKEN_NODES = "broken-nodes"  # a folder in the job's folder, with an empty file for each node
 _REQUEUE_PAUSE_S = 10
 _REQUEUE_TRIES = 20
 _MOST_EMPTY_ALLOCATIONS = 5
@@ -82,7 +82,10 @@ class SlurmAllocation(Allocation):
             raise FerryError("Slurm ended the allocation before the job could start")
 
     def require_turn(self) -> None:
-        """Leave if an earlier step has been submitted anew, or Slurm has lost it with its node."""
+        """Give up this allocation if an earlier step is still active.
+
+        That happens when the earlier step was submitted anew, or Slurm lost it with its node.
+        """
         from gpuferry.agent.schedulers.slurm.staging import ids_of_awaited
 
         pipelines.cancel_if_doomed(self._job)
@@ -96,7 +99,9 @@ class SlurmAllocation(Allocation):
         if ids and all(slurm_id.partition("_")[0] in in_queue for slurm_id in ids):
             self._submit_anew()
         if self._submission.is_latest():
-            self._submission.open_next()  # which the next contact submits, after judging that step
+            # The next contact with the login node checks the earlier step, and then submits this
+            # job.
+            self._submission.open_next()
         raise Deferred
 
     def prepare(self) -> None:
@@ -108,7 +113,7 @@ class SlurmAllocation(Allocation):
         if not self._has_gpus:
             hosts = expand_hostlist(os.environ["SLURM_JOB_NODELIST"])
             runner.update(hosts=hosts, allocation=os.environ["SLURM_JOB_ID"])
-            if not self._is_distributed:  # whose nodes each look for themselves
+            if not self._is_distributed:  # a distributed job's nodes each find their own GPUs
                 runner.update(gpus=node_gpus.examine(self._job, runner.note))
             self._has_gpus = True
 
@@ -205,7 +210,7 @@ class SlurmAllocation(Allocation):
             (files.private_folder(self._job.path / _BROKEN_NODES) / node).touch()
 
     def _nodes_to_avoid(self) -> str:
-        """Return the nodes found broken in any attempt, if there are some, with the user's own."""
+        """Return the nodes found broken plus the user's `--exclude`, or "" if none is broken."""
         broken = sorted(files.names_in(self._job.path / _BROKEN_NODES))
         excluded = re.findall(r"^#SBATCH --exclude=(\S+)$", self._batch.script, re.M)
         return ",".join([*excluded, *broken]) if broken else ""
@@ -223,7 +228,7 @@ class SlurmAllocation(Allocation):
         raise FerryError(reason, f"ferry rerun {self._job.id}")
 
     def _was_given_no_gpu(self) -> bool:
-        """Ask the controller, which just after a restart can grant none of the GPUs asked for."""
+        """Say whether Slurm allocated no GPU, as a controller can just after a restart."""
         if not self._job.plan.gpus.number or "CUDA_VISIBLE_DEVICES" in os.environ:
             return False
         while not self._signals.is_ending:
@@ -249,8 +254,10 @@ class SlurmAllocation(Allocation):
         settings: dict[str, str] = {}
         with suppress(FerryError):
             settings = commands.configuration()
-        running.has_had_term |= settings.get("ProctrackType") != "proctrack/pgid"  # it misses some
-        # Just ahead of Slurm's KILL, which would also end this process before it records anything.
+        # Slurm's TERM has reached every process, unless Slurm tracks them only by process group.
+        running.has_had_term |= settings.get("ProctrackType") != "proctrack/pgid"
+        # End the grace just before Slurm's KILL, which would also stop this process from recording
+        # the outcome.
         kill_wait_s = int(settings.get("KillWait", _USUAL_KILL_WAIT).split()[0])
         running.grace_s = min(running.grace_s, max(kill_wait_s - _RECORDING_S, kill_wait_s / 2))
         running.stop(verdict)
@@ -295,10 +302,11 @@ class SlurmAllocation(Allocation):
         from gpuferry.agent.schedulers.slurm.staging import submit_once
 
         with suppress(FerryError):
-            commands.run("sbatch", "--version")  # a node that cannot must not fence this job off
+            # Check that this node has sbatch before a new submission supersedes the running one.
+            commands.run("sbatch", "--version")
             submission = self._submission.open_next()
             extra = [f"--exclude={nodes}"] if (nodes := self._nodes_to_avoid()) else []
-            after = [self._id]  # this attempt may still be saving
+            after = [self._id]  # the new job waits, since this attempt may still be saving
             submit_once(self._job, submission, time.sleep, held=False, extra=extra, after=after)
             submission.hand_over()
 
@@ -308,7 +316,7 @@ def _sruns(processes: set[Process]) -> set[Process]:
 
 
 def run_batch_script(root: str, job_id: str, submission_number: str) -> NoReturn:
-    """Be the batch script's one command: a watchdog that passes on Slurm's signals."""
+    """Run as the batch script's only command: a watchdog that passes on Slurm's signals."""
     this_agent.set_host_name(os.environ["SLURMD_NODENAME"])
     job = Job.open(Root(Path(root)), job_id)
     if job.plan.sweep:
@@ -319,7 +327,7 @@ def run_batch_script(root: str, job_id: str, submission_number: str) -> NoReturn
     is_ours = submission.confirm(number, job.plan.slurm_request.cluster)
     if not (is_ours and submission.is_latest() and job.status().is_active):
         sys.exit("ferry: the job has ended, or another Slurm job runs it")
-    profiles.adopt()  # a node's own can set a proxy, or a scratch folder
+    profiles.adopt()  # a node's profiles can set a proxy or a scratch folder
     processes.set_name("ferry-guard")
     processes.adopt_orphans()  # some sites find a job's processes by their ancestry
     _pass_on_signals(job, signals)
@@ -332,7 +340,7 @@ def run_batch_script(root: str, job_id: str, submission_number: str) -> NoReturn
         job.root, lambda: runner.serve(job, lambda wakeup: Supervisor(job, wakeup, new_allocation))
     )
     status = job.task.status()
-    # Slurm's record, its mail and dependent jobs go by this.
+    # Slurm's accounting, its mail and dependent jobs all use this exit status.
     sys.exit(0 if status.state == State.SUCCEEDED else status.exit_code or 1)
 
 
@@ -353,7 +361,7 @@ def _take_over(job: Job) -> None:
 
 
 def _pass_on_signals(job: Job, signals: Signals) -> None:
-    """Forward signals to the user's script. The one that it asked for arrives as `WARNING`."""
+    """Forward signals to the user's script, turning `WARNING` into the one that it asked for."""
     own_pid, asked_for = os.getpid(), job.plan.slurm_request.script_signal
 
     def pass_on(number: int, _: object) -> None:

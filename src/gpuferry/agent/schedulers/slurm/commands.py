@@ -1,4 +1,4 @@
-"""Runs Slurm's programs, and tells a refusal from a controller that is not there."""
+"""Runs Slurm's programs, and distinguishes a refusal from an unreachable controller."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _OUTER_JOB_VARIABLES = re.compile(
     r"|(CUDA|ROCR)_VISIBLE_DEVICES$|GPU_DEVICE_ORDINAL$|ZE_AFFINITY_MASK$"
 )
 _FORMAT = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}  # Unix time; nothing cut short
-# With these, people filter and reshape what the programs print.
+# Users set these to filter and reformat the programs' output, which would break parsing.
 _USER_FORMAT_VARIABLES = re.compile(r"(SQUEUE|SINFO|SACCT|SCANCEL|SCONTROL)_")
 
 
@@ -70,7 +70,7 @@ def table(
 def submit(arguments: Sequence[str], withheld: Collection[str]) -> tuple[str, str | None]:
     """Call sbatch with all variables but `withheld`. Return the job's id and cluster."""
     output = _run(["sbatch", "--parsable", *arguments], _for_sbatch(_variables(), withheld))
-    # Plug-ins chatter, and some sites' wrappers ignore --parsable.
+    # Plug-ins print extra lines, and some sites' wrappers ignore --parsable.
     answers = re.findall(
         r"^(?:Submitted batch job )?([0-9]+)(?:(?:;| on cluster )(\S+))?\s*$", output, re.MULTILINE
     )

@@ -27,12 +27,12 @@ from gpuferry.core.system.records import Json
 from gpuferry.core.system.this_agent import host_name
 
 _PATIENCE_S = 10  # for a command that waits for Slurm's answer
-_FOLLOWING_S = 0.5  # between a follower's looks at more than the job's state
+_FOLLOWING_S = 0.5  # how often following a job checks Slurm, and not just the job's folder
 _STOPPING_S = 20  # what a supervisor may need, beyond the job's grace, to stop it
 _NUMBERS_LAST_S = 2 * 86400
 _NOT_THE_JOBS_FAULT = ("NODE_FAIL", "BOOT_FAIL", "PREEMPTED")
 _CLOCK_SLACK_S = 2  # between login nodes
-_ESTIMATE_STEP_S = 600  # a start that moves by less is not worth a line
+_ESTIMATE_STEP_S = 600  # a smaller change in the expected start is not reported
 
 
 class SlurmJobController(JobController):
@@ -48,7 +48,7 @@ class SlurmJobController(JobController):
         self._cancelled: set[str] = set()
 
     def start(self, job: Job) -> None:
-        """Wait for Slurm's answer, if it comes soon, and raise if that is a refusal."""
+        """Start the stager, wait briefly for Slurm's answer, and raise if Slurm refuses the job."""
         super().start(job)
         began = time.monotonic()
         while (status := job.task.status()).is_active:
@@ -91,12 +91,13 @@ class SlurmJobController(JobController):
         return key, f"queued: {queue.waiting(entry)}"
 
     def deliver_request(self, job: Job) -> None:
-        super().deliver_request(job)  # to a stager; a supervisor on a node looks for itself
+        super().deliver_request(job)  # this wakes a stager; a supervisor on a node polls
         slurm_job = Submission(job).slurm_job()
         if slurm_job and (job.plan.sweep or job.is_waiting_trial()):
-            # Given a filter and one task, scancel would take every task that waits with it.
+            # Only a whole sweep gets the filter: with it, scancel of one array task would cancel
+            # all the tasks that are pending with it.
             only_waiting = ["--state=PENDING"] if job.plan.sweep else []
-            # Should one start all the same, it finds the request.
+            # A trial that starts anyway finds the stop request.
             commands.try_run("scancel", *only_waiting, slurm_job.id, cluster=slurm_job.cluster)
         self.status(job)
 
@@ -108,7 +109,8 @@ class SlurmJobController(JobController):
         if not (slurm_job and (snapshot := self._queue(slurm_job).look(_PATIENCE_S))):
             return False
         if snapshot.asked < (job.status().ended or 0):
-            with suppress(FerryError):  # that answer lacks whatever the job submitted last
+            # The snapshot predates the job's end, so it may lack the jobs that it submitted last.
+            with suppress(FerryError):
                 snapshot = self._queue(slurm_job).ask()
         inside = f"{job.path.parent}/"
         return any(
@@ -123,8 +125,8 @@ class SlurmJobController(JobController):
         status, slurm_job = job.task.status(), Submission(job).slurm_job()
         if not (slurm_job and status.state == State.RUNNING and job.task.supervisor.is_held()):
             raise FerryError(f"job {job.id} is not running")
-        own_id = status.allocation or slurm_job.id  # srun takes no array's id
-        sees_gpus = operation == "visit"  # which starts a shell
+        own_id = status.allocation or slurm_job.id  # srun does not accept an array task's id
+        sees_gpus = operation == "visit"  # `visit` starts a shell, which needs the GPUs
         with self._opening:
             inside = self._inside.get((job.id, sees_gpus))
             if not inside or inside.failure:
@@ -177,7 +179,7 @@ class SlurmJobController(JobController):
             return None
         if entry.reason == "JobHeldUser" and snapshot.asked < submission.handed_over_at():
             entry = entry._replace(reason="None")  # the stager has released its hold since
-        # An answer from before its node's last sign of life is out of date.
+        # A snapshot from before the supervisor's last heartbeat on a node is out of date.
         has_started = job.task.status().hosts and job.task.supervisor.last_beat() > snapshot.asked
         return None if has_started else entry
 
@@ -196,7 +198,7 @@ class SlurmJobController(JobController):
         return None
 
     def _cancel_twins(self, job: Job, slurm_job: SlurmJob, snapshot: Snapshot) -> None:
-        if job.sweep:  # a twin of an array would take too long to find, and ends by itself
+        if job.sweep:  # a duplicate array is too slow to find, and exits by itself
             return
         for slurm_id, entry in snapshot.entries.items():
             if (
@@ -244,7 +246,7 @@ class SlurmJobController(JobController):
         return self.declare(job, outcome)
 
     def _may_yet_live(self, job: Job, slurm_job: SlurmJob) -> bool:
-        """Double-check a job that `squeue` did not list, since sites put caches before it."""
+        """Double-check a job that `squeue` did not list, since some sites cache its answers."""
         claim = job.task.supervisor
         if claim.is_held() and time.time() - claim.last_beat() < 3 * HEARTBEAT_S:
             return True
@@ -276,7 +278,10 @@ class SlurmJobController(JobController):
 
 
 def _is_ours(job: Job, slurm_job: SlurmJob, entry: Entry) -> bool:
-    """Say whether the entry is this job's. Plug-ins can change tags, and Slurm reuses ids."""
+    """Say whether the entry is this job's.
+
+    Plug-ins can change the working folder, so it is compared only if the id may have been reused.
+    """
     return entry.folder == tag_of(job) or not _may_be_reused(slurm_job)
 
 

@@ -1,7 +1,8 @@
 """The end of a Slurm job: telling how Slurm ended it, and writing the log files that it names.
 
-Slurm's state tells how, or else the batch log. The log serves inside the allocation, where the
-state reads only COMPLETING, and on a cluster without accounting, which soon forgets an ended job.
+The cause comes from Slurm's state, or else from the batch log. The log is needed inside the
+allocation, where the state reads only COMPLETING, and on a cluster without accounting, which soon
+forgets an ended job.
 """
 
 from __future__ import annotations

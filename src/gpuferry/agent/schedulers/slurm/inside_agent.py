@@ -1,4 +1,4 @@
-"""Starts an agent inside a running allocation, to carry keys and connections to the job."""
+"""Starts an agent inside a running allocation, to relay keystrokes and connections to the job."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from gpuferry.core.system import threads
 from gpuferry.core.system.errors import LinkLost
 from gpuferry.core.system.this_agent import agent_command
 
-MARKER = b"gpuferry-inside\n"  # parts what a site's prologue prints from the frames
-# A step that takes nothing from the job's own, and whose streams pass unchanged.
+MARKER = b"gpuferry-inside\n"  # separates a site's prologue output from the protocol's frames
+# Options for a step that takes no resources from the job's steps, and passes its streams unchanged.
 _STEP = (
     *("--overlap", "--nodes=1", "--ntasks=1", "--mem=0", "--job-name=ferry"),
     *("--mpi=none", "--cpu-bind=none", "--unbuffered", "--quiet"),
@@ -29,7 +29,7 @@ def serve(root: str) -> NoReturn:
     """Answer the login node's agent on stdin and stdout, from inside the allocation."""
     from gpuferry.agent.schedulers.attach import AttachCalls
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # which is meant for the job's own steps
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # INT is meant for the job's own steps
     os.write(1, MARKER)
     serve_stdio(methods_of(AttachCalls(Root(Path(root)))))
     os._exit(0)

@@ -66,7 +66,7 @@ def _pick(wanted: GpuRequest, found: HostFacts) -> list[Gpu]:
 
 
 def _record(job: Job, found: HostFacts) -> None:
-    """Record the facts under the kind of node that this one is, or else under the request."""
+    """Record the facts under this node's kind, or under the job's request if that is unclear."""
     batch = job.plan.slurm_request
     keys = {
         key

@@ -1,6 +1,6 @@
 """Starts a distributed job's nodes under Slurm, all in one job step.
 
-Each node that an elastic job can do without at first is a Slurm job of its own.
+Each node beyond an elastic job's minimum is a Slurm job of its own.
 """
 
 from __future__ import annotations
@@ -53,7 +53,8 @@ def start_nodes(job: Job, note: Callable[[str], None]) -> None:
     topology, batch = job.plan.topology, job.plan.slurm_request
     if (job.path / _STEPS_STARTED).exists():
         return
-    # A supervisor that is killed here leaves its token. A node that is started twice runs once.
+    # If the supervisor is killed here, its successor reuses the token and starts the nodes again.
+    # That is safe, since a node that is started twice runs only once.
     records.create(job.path / "nodes.json", {"token": os.urandom(8).hex(), "annexes": []})
     token = (records.read(job.path / "nodes.json") or {})["token"]
 
@@ -64,7 +65,7 @@ def start_nodes(job: Job, note: Callable[[str], None]) -> None:
     for group, (first, count) in enumerate(groups if topology.server_nodes else groups[:1]):
         part = [f"--het-group={group}"] if topology.server_nodes else []
         cpus = os.environ.get("SLURM_CPUS_PER_TASK") if group == 0 else None
-        if cpus:  # which newer releases of Slurm do not hand on
+        if cpus:  # newer releases of Slurm do not pass this setting on to srun
             part.append(f"--cpus-per-task={cpus}")
         step = ["srun", *part, f"--nodes={count}", f"--ntasks={count}", *_STEP, *command(first)]
         _run_step(step, job.path / STEP_FAILURE, is_the_first=group == 0)
@@ -94,7 +95,7 @@ def _run_step(step: list[str], mark: Path, *, is_the_first: bool) -> None:
 
 
 def _cancel_elastic_jobs(job: Job) -> None:
-    """Cancel the extra nodes. One that starts all the same finds that it is not wanted."""
+    """Cancel the extra nodes' Slurm jobs. A node that starts anyway sees that, and exits."""
     if annexes := (records.read(job.path / "nodes.json") or {}).get("annexes"):
         commands.try_run("scancel", *annexes)
 
@@ -108,7 +109,8 @@ def be_node(root: str, job_id: str, token: str, first: str) -> None:
         return
     processes.set_name("ferry-guard")
     processes.adopt_orphans()  # some sites find a job's processes by their ancestry
-    signal.signal(signal.SIGTERM, lambda *_: None)  # the tasks have had it too, and may be saving
+    # Outlive Slurm's TERM, since the tasks got it too and may be saving.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     number = int(first) + int(os.environ["SLURM_NODEID"])
     watchdog.keep_supervising(whole.root, lambda: _serve(whole, number))
 

@@ -64,10 +64,10 @@ _WORDS = (
 
 class Entry(NamedTuple):
     state: str
-    folder: str  # its working folder, which is the tag by which a job of ours is known
+    folder: str  # the working folder, by which ferry recognises its own jobs
     exit_code: int | None = None
     reason: str = "None"
-    start: float | None = None  # while it waits, an estimate
+    start: float | None = None  # an estimate while the job is pending
     partition: str = ""
 
     @property
@@ -81,7 +81,7 @@ class Snapshot(NamedTuple):
 
 
 class Queue:
-    """Asks `squeue` ever more rarely while it is in use, and never makes a follower wait."""
+    """Polls `squeue` in the background, at growing intervals, so that callers need not wait."""
 
     def __init__(self, cache: Path, cluster: str | None) -> None:
         self._cluster = cluster
@@ -112,7 +112,7 @@ class Queue:
         return self._snapshot
 
     def ask(self) -> Snapshot:
-        """Ask Slurm now, whatever was heard before."""
+        """Ask Slurm now, ignoring any cached answer."""
         asked = time.time()
         options = ("--me", "--all", "--array", "--states=all")
         rows = commands.table("squeue", _FIELDS, *options, cluster=self._cluster)
@@ -126,7 +126,7 @@ class Queue:
         return self._snapshot
 
     def account_of(self, job_id: str, among: Callable[[], Sequence[str]]) -> Entry | None:
-        """Ask `sacct` about a forgotten job, and in the same query about those `among`."""
+        """Ask `sacct` about a job that `squeue` has dropped, and prefetch the jobs in `among`."""
         if self._accounts is None or job_id.partition("_")[0] not in self._accounted:
             self._accounted = {each.partition("_")[0] for each in (job_id, *among())}
             self._accounts = _accounts(sorted(self._accounted), self._cluster)
@@ -147,7 +147,7 @@ class Queue:
             self.is_silent = True
 
     def _turn(self) -> socket.socket:
-        """Wait for this agent's turn to ask. A bound socket name is a lock on no disk."""
+        """Wait for this agent's turn to ask. The lock is an abstract socket, and needs no disk."""
         name = f"\0gpuferry-queue-{files.digest_of(os.fsencode(self._path))[:24]}"
         lock, deadline = socket.socket(socket.AF_UNIX), time.monotonic() + _LONGEST_WAIT_S
         while time.monotonic() < deadline:
@@ -229,7 +229,10 @@ def waiting(entry: Entry) -> str:
 
 
 def is_hopeless(entry: Entry) -> bool:
-    """Say whether the job can never start. With several partitions, the reason is only one's."""
+    """Say whether the job can never start.
+
+    A job with several partitions never counts, since Slurm gives the reason for only one.
+    """
     return (
         entry.state == "PENDING" and "," not in entry.partition and bool(_NEVER.match(entry.reason))
     )

@@ -63,7 +63,7 @@ class Site:
         return str(self._settings()["name"])
 
     def learn_gpu_option(self, used: str | None, complaint: str) -> bool:
-        """Remember it if a refusal of `--gres` asks for `--gpus`, or the reverse."""
+        """Switch between `--gres` and `--gpus` if a refusal names the other. Say whether it did."""
         other = {"gres": "gpus", "gpus": "gres"}.get(used or "")
         if not (other and f"--{other}" in complaint):
             return False
@@ -91,7 +91,7 @@ class Site:
         return settings
 
     def _read_nodes(self) -> list[Json]:
-        """Ask `sinfo`, once. While the controller is away, return its last answer."""
+        """Ask `sinfo` once. If the controller is unreachable, return the last saved answer."""
         if self._nodes is None:
             known = (records.read(self.cache / "nodes.json") or {}).get("nodes")
             try:
@@ -175,7 +175,7 @@ def _each_gpu(gres: str, used: str) -> list[tuple[str, bool]]:
     types = [gpu_type for gpu_type, number in gpus_in(gres).items() for _ in range(number)]
     listed = ",".join(re.findall(r"\bgpu:[^,(]*(?:\(null\)[^,(]*)?\(IDX:([^)]*)\)", used))
     busy = set(map(int, expand_ranges(listed)))
-    if not busy:  # only counted, where the site names no device files
+    if not busy:  # where the site names no device files, Slurm gives only counts
         for gpu_type, number in gpus_in(used).items():
             busy.update([i for i, t in enumerate(types) if gpu_type in (t, ANY_GPU)][:number])
     return [(gpu_type, index in busy) for index, gpu_type in enumerate(types)]

@@ -28,8 +28,8 @@ from gpuferry.core.system.waiting import Wakeup
 _Result = TypeVar("_Result")
 
 _LONGEST_DELAY_S = 60
-_SETTLING_S = 3  # for a controller that has come back to work through what it was sent
-# uv would take every core of a machine that is everybody's.
+_SETTLING_S = 3  # lets a controller that is back work through the requests it was sent
+# Without these limits, uv would take every core of a shared login node.
 _FEW_THREADS = {
     "UV_CONCURRENT_INSTALLS": "2",
     "UV_CONCURRENT_BUILDS": "1",
@@ -49,7 +49,8 @@ class Stager(JobRunner):
     def run(self) -> None:
         if self._submission.is_handed_over():
             return
-        if outcome := self._submission.withdrawal():  # by an earlier stager, which was killed
+        # An earlier stager was killed while it withdrew the job.
+        if outcome := self._submission.withdrawal():
             self._withdraw(outcome)
             return
         try:
@@ -57,11 +58,12 @@ class Stager(JobRunner):
                 self._stage()
         except Exception as failure:
             if self.job.task.last_attempt().start() and self._submission.slurm_job():
-                raise  # it may well be running: a successor will see to the rest
+                raise  # the job may be running, so leave it to the next stager
             self._withdraw(self.outcome_of(failure))
 
     def _stage(self) -> None:
-        profiles.adopt()  # for the build, and for the job, as if the user had typed sbatch
+        # The build and the job get a login's variables, as if the user had typed sbatch.
+        profiles.adopt()
         self._await_slurm_ids()
         builds_here = not self._batch.builds_on_node
         if builds_here and provision.needs_building(self.job):
@@ -94,7 +96,8 @@ class Stager(JobRunner):
         os.environ.update(limits)
         try:
             environment = provision.provide(self.job, self.pause, self.note)
-            keras.variables_for(self.job, environment, lambda _: None)  # for its refusal
+            # Called only to refuse an unsuitable Keras before the job runs.
+            keras.variables_for(self.job, environment, lambda _: None)
         finally:
             for name in limits:
                 del os.environ[name]
@@ -128,9 +131,9 @@ class Stager(JobRunner):
 
     def _withdraw(self, outcome: Outcome) -> None:
         if slurm_job := self._submission.slurm_job():
-            # First, or whoever finds it cancelled in Slurm could not say why.
+            # Record the reason first, so that whoever finds the job cancelled in Slurm can say why.
             self.insist(lambda: self._submission.record_withdrawal(outcome))
-            # Should it start all the same, it finds the job ended.
+            # If Slurm starts the batch script anyway, it finds the job ended.
             commands.try_run("scancel", slurm_job.id, cluster=slurm_job.cluster)
         self.finish(outcome)
 
@@ -164,9 +167,10 @@ def submit_once(
     if not submission.slurm_job():
         with tempfiles.replacing(script := job.path / "batch.sh") as temporary:
             temporary.write_text(batch.script, errors="surrogateescape")
-        # On the command line too, or the user's SBATCH_* variables would win over them.
+        # The options go on the command line too, since the user's SBATCH_* variables override the
+        # script's directives.
         options = [*batch.options, *extra]
-        # With `afterok`, a step would die of an earlier one's being submitted anew for a retry.
+        # `afterok` would doom this step when an earlier one is submitted anew for a retry.
         if after := [*after, *(ids_of_awaited(job) or ())]:
             own = re.findall(r"^#SBATCH --dependency=(\S+)$", batch.script, re.M)[-1:]
             options.append(f"--dependency={','.join([*own, ':'.join(['afterany', *after])])}")
@@ -184,7 +188,7 @@ def submit_once(
 
 
 def ids_of_awaited(job: Job) -> list[str] | None:
-    """Return Slurm's ids for the earlier steps that have not ended, or None if one has none."""
+    """Return the Slurm ids of the active earlier steps, or None if any has no id yet."""
     ids = []
     for step in pipelines.awaited(job):
         resubmitted = (t for t in step.trials_with_folders() if not Submission(t).is_the_sweeps)

@@ -2,7 +2,7 @@
 
 jobs/GROUP/N/slurm/K/     the Kth time that it is submitted; a requeue is no new submission
     tried.json            written before sbatch is called
-    booked.json           Slurm's id, by whoever knows it first: the caller, or the job as it starts
+    booked.json           Slurm's id, written by sbatch's caller or the starting job, if sooner
     withdrawn.json        why the stager is cancelling it
     handed-over           nothing is left to do on the login node
 """
@@ -24,7 +24,7 @@ class SlurmJob(NamedTuple):
 
 
 class Submission:
-    """The record of one call of sbatch. A trial's first is its sweep's, a job array."""
+    """The record of one call of sbatch. A trial's first submission is its sweep's job array."""
 
     def __init__(self, job: Job, number: int | None = None) -> None:
         """Open the submission with that number, or the latest."""
@@ -59,7 +59,7 @@ class Submission:
 
     def confirm(self, slurm_id: str, cluster: str | None) -> bool:
         """Record Slurm's id. Return False for a duplicate that a lost reply has brought about."""
-        if not self.slurm_job():  # else no room is needed, which there may not be
+        if not self.slurm_job():  # skip a needless write, since the disk may be full
             record = SlurmJob(slurm_id, cluster, time.time())._asdict()
             records.create(files.private_folder(self._path) / "booked.json", record)
         slurm_job = self.slurm_job()

@@ -17,7 +17,7 @@ from gpuferry.agent.store.root import Root
 from gpuferry.core.model.slurm import RootCandidate, UserResources
 from gpuferry.core.system.errors import FerryError
 
-# Those that sites do not purge come first.
+# The folders that sites do not purge come first.
 _FOLDER_VARIABLES = ("HOME", "WORK", "PROJECT", "SCRATCH", "PSCRATCH", "MYSCRATCH")
 _USUAL_PARENTS = ("/work", "/scratch", "/scratch/users", "/scratch/gpfs")
 

@@ -62,7 +62,7 @@ class Driver:
         failure.unlink(missing_ok=True)
         records.write(self._record, {"token": token})
         script = [spark_stage.__file__, str(failure), str(plan.topology.nodes)]
-        # That of a virtual environment needs the Python beside it.
+        # A virtual environment's spark-submit needs the Python beside it on PATH.
         path = os.pathsep.join([os.path.dirname(program), os.environ.get("PATH", os.defpath)])
         with open(self._log, "ab") as log:
             child = subprocess.Popen(
@@ -83,7 +83,7 @@ class Driver:
         records.write(self._record, {"token": token, "process": Process.find(child.pid)})
 
     def stop(self) -> None:
-        """Stop the driver, first with TERM, on which it gives its executors back."""
+        """Stop the driver with TERM, so that it releases its executors, and then with KILL."""
         if process := self._process():
             for number in (signal.SIGTERM, signal.SIGKILL):
                 if process.is_alive:

@@ -28,7 +28,7 @@ from gpuferry.core.system.records import Json
 from gpuferry.core.system.this_agent import host_name
 from gpuferry.core.system.waiting import Wakeup
 
-# Only these, since others can hold passwords.
+# Only the settings that planning needs are read, since others can hold passwords.
 _BEARS_ON_PLANNING = re.compile(
     r"^[ \t]*(spark\.(?:dynamicAllocation\.enabled|executor\.cores|\w+\.resource\.gpu\.\w+))"
     r"[ \t]*[=: \t][ \t]*(\S+)",
@@ -82,7 +82,10 @@ class _StageAllocation(Allocation):
         self._has_lost_a_node = False
 
     def acquire(self) -> None:
-        """Start the stage unless it is whole. One executor's end is that of the stage."""
+        """Start the stage unless all of it still runs, and wait for its nodes.
+
+        Losing one executor ends the whole stage.
+        """
         if self._driver and (self._has_lost_a_node or not self._driver.is_alive()):
             self._end_stage()
             membership.forget_nodes(self._job)
