@@ -1,6 +1,6 @@
 """`gpuferry.borrow`, which gives a local TensorFlow program a remote GPU.
 
-A script under `ferry borrow` can call it too, so it imports little at first.
+A script under `ferry borrow` can call it too, so this module defers most of its imports.
 """
 
 from __future__ import annotations
@@ -29,8 +29,8 @@ _open_loans: list[tuple[Any, subprocess.Popen[str]]] = []  # what was asked for,
 class Loan:
     """A borrowed GPU.
 
-    It goes back on `close()`, when the program ends, or after the `with` block of the call that
-    took it.
+    The GPU is given back on `close()`, when the program ends, or after a `with` block around the
+    `borrow` call that first got it.
     """
 
     _entry: object = None
@@ -55,10 +55,10 @@ def borrow(
     unless_local: bool = False,
     **options: Unpack[Resources],
 ) -> Loan:
-    """Make a GPU of the target TensorFlow's /GPU:0, and its default device, in this program.
+    """Make one of the target's GPUs this program's /GPU:0 and default TensorFlow device.
 
-    With `unless_local`, only if this machine has none. Under `ferry run` or `ferry borrow`, which
-    have provided one, it does nothing.
+    With `unless_local`, borrow only if this machine has no GPU. Under `ferry run` or `ferry
+    borrow`, which already provide a GPU, do nothing.
     """
     if "FERRY_JOB" in os.environ or (inside.is_active() and not _open_loans):
         return Loan()
@@ -104,7 +104,7 @@ def _give_back() -> None:
 def _start_broker(request: Any) -> tuple[subprocess.Popen[str], Any]:
     """Start the broker, and return it with its answer.
 
-    It is another process, since TensorFlow may hold Python's lock while it waits for the host.
+    The broker is a separate process, since TensorFlow may hold the GIL while it waits for the host.
     """
     code = "import json, runpy, sys; sys.path[:] = json.loads(sys.argv[1]); " + (
         "runpy.run_module('gpuferry.borrowing.broker', run_name='__main__')"
@@ -138,4 +138,4 @@ def _stop_broker(broker: subprocess.Popen[str]) -> None:
     broker.wait()
 
 
-os.register_at_fork(after_in_child=_open_loans.clear)  # so that its exit ends no loan
+os.register_at_fork(after_in_child=_open_loans.clear)  # so that a fork's exit does not end the loan

@@ -22,7 +22,7 @@ from gpuferry.plan.spec import Spec
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_STAGED = "dataframe:*"  # stands for the pattern, which is another on each executor
+_STAGED = "dataframe:*"  # a placeholder, since the real pattern differs on each executor
 _STAGE_ENDING_S = 30
 
 
@@ -44,7 +44,8 @@ def run(
     context = _context_of(dataframe)
     typed = {"gpus": _gpus(context), "on": _target_for(context.master), **typed}
     wanted = spec_of(command, typed)
-    wanted = wanted._replace(target=wanted.target._replace(via=None))  # the driver is here
+    # The Spark driver runs on this machine.
+    wanted = wanted._replace(target=wanted.target._replace(via=None))
     _check(context, wanted)
     folder = f"ferry-{os.urandom(6).hex()}"
     try:
@@ -153,7 +154,8 @@ def _attend(job: Job, run_stage: Callable[[], None]) -> list[Exception]:
         except Exception as error:
             failures.append(error)
             with suppress(FerryError):
-                if job.state != State.RUNNING:  # else the coordinator says which node was lost
+                # In a running job, the coordinator reports which node was lost.
+                if job.state != State.RUNNING:
                     job.cancel(kill=True)
 
     driver = in_background(drive)

@@ -158,4 +158,4 @@ def remote(function: Any = None, /, *, max_workers: int = 1, **options: Any) -> 
     return decorate(function) if function else decorate
 
 
-os.register_at_fork(after_in_child=_shared.clear)  # their threads stay behind
+os.register_at_fork(after_in_child=_shared.clear)  # a fork lacks the executors' threads

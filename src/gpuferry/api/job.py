@@ -49,7 +49,7 @@ def spec_of(command: str | Sequence[object], typed: Json) -> spec.Spec:
 
 
 class Job:
-    """A job, which goes on whatever becomes of this object and this program."""
+    """A handle on a job. The job keeps running after this object or this program is gone."""
 
     def __init__(self, reference: str) -> None:
         """`reference` is an id, a unique prefix, or a name or `latest` in the current project."""
@@ -92,7 +92,8 @@ class Job:
         """
         kept = {"stdout": io.BytesIO(), "stderr": io.BytesIO()}
         printed = {name: TextSink(getattr(sys, name), copy) for name, copy in kept.items()}
-        reporter = self._reporter if follow else self._quiet_reporter  # since callers poll this
+        # Stay quiet unless following, since callers poll this method.
+        reporter = self._reporter if follow else self._quiet_reporter
         LogWriter(printed if follow else kept, reporter, follow=follow).write(self._find())
         return "".join(log.getvalue().decode(errors="replace") for log in kept.values())
 
@@ -104,7 +105,7 @@ class Job:
         return pulled.folder
 
     def cancel(self, *, kill: bool = False) -> None:
-        """Stop it as `ferry cancel` does. Its outputs stay."""
+        """Stop the job as `ferry cancel` does. Its outputs are kept."""
         request = KILL if kill else CANCEL
         asked, failures = control.ask_to_stop(self._find(), request, self._reporter)
         [self._known] = control.await_stop(asked, self._reporter) or [self._known]
@@ -114,7 +115,8 @@ class Job:
     def _find(self) -> KnownJob:
         """Look the job up anew, since another program may have moved or cleaned it."""
         job = status.find(self.id, self._reporter)
-        self._known = job._replace(report=job.report or self._known.report)  # a trial has none
+        # The index has no report for a trial, so keep the last one.
+        self._known = job._replace(report=job.report or self._known.report)
         return self._known
 
     def _refresh(self) -> KnownJob:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def connect(target: Target) -> "Backend":
-    """Start connecting to a target. The first call on the result waits for that.
+    """Start connecting to a target. The backend's first call waits for the connection.
 
     Backends are imported late, while the link comes up.
     """
@@ -51,7 +51,7 @@ def _login_transport(target: Target) -> Transport:
             f"{target.address} names no single login node", "slurm:HOST, or slurm:local"
         )
     transport = _transport(LOCAL if login.lower() == LOCAL else login)
-    transport.agent_may_linger = False  # a login node is everybody's
+    transport.agent_may_linger = False  # leave no idle agent on a shared login node
     return transport
 
 

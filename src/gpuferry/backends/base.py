@@ -29,7 +29,7 @@ class Receipt(NamedTuple):
     facts: Json | None = None  # the plan was made for facts that no longer hold
     needs_wheels: bool = False  # the host cannot reach a package index
     warning: str | None = None
-    is_ready: bool = False  # the host has all that the job needs, and was asked for no more
+    is_ready: bool = False  # the host has all the job's files, but was asked not to start it
 
 
 class Backend(ABC):
@@ -37,10 +37,10 @@ class Backend(ABC):
 
     scheduler: ClassVar[str]  # one of `core.model.plan.SCHEDULERS`
     has_console: ClassVar[bool] = True  # a job can have the user's terminal and input
-    unsupported: Mapping[str, tuple[str, str]] = {}  # by option: why, and the way out
+    unsupported: Mapping[str, tuple[str, str]] = {}  # option name: (reason, hint)
 
     def __init__(self, link: Link) -> None:
-        self.link = link  # to where the job folders are, which need not be where tasks run
+        self.link = link  # reaches the host of the job folders, which may not be where tasks run
         self.agent = AgentClient(link)
         self._facts_key = f"{self.scheduler}.facts"
 
@@ -62,7 +62,7 @@ class Backend(ABC):
     def passing_over_unsupported(self, options: Options, say: Callable[[str], None]) -> Options:
         """Drop the unsupported options that came from a file or an earlier job.
 
-        Each is mentioned, unless it is simply meant for another scheduler.
+        Each is reported through `say`, unless it is simply meant for another scheduler.
         """
         for option in OPTIONS:
             if getattr(options, option.field) and self._objection_to(option.name):
@@ -107,7 +107,7 @@ class Backend(ABC):
         return probe.options
 
     def expect_job(self, options: Options) -> None:
-        """Let the target begin whatever a submission would otherwise wait for."""
+        """Tell the target that a job is coming, so that it can prepare before the submission."""
         self.link.expects_job = True
         self.agent.prefetch_facts(self.scheduler)
 
@@ -133,7 +133,7 @@ class Backend(ABC):
         return ""
 
     def submit(self, request: Json, secrets: dict[str, str], upload: Upload) -> Receipt:
-        """Send the files and start the job. The same request twice starts it once."""
+        """Send the files and start the job. Repeating a request does not start a second job."""
         with self.agent.open_submit(request, secrets) as channel:
             try:
                 upload(channel)
@@ -165,7 +165,7 @@ class Backend(ABC):
         self.agent.request_stop(job_id, how)
 
     def clean(self, **choices: Any) -> Json:
-        """Free disk on the target, and return what went. `agent.main.clean` has the choices."""
+        """Free disk on the target, and return what was removed. See `agent.main.clean`."""
         return self.agent.clean(**choices)
 
     def _objection_to(self, name: str) -> FerryError | None:

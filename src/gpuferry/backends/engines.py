@@ -1,4 +1,4 @@
-"""Plans for machines that only a job can see, for both the Kubernetes and the Spark backend."""
+"""Shared by Kubernetes and Spark: plans for machines whose facts only a job can read."""
 
 import json
 from abc import ABC
@@ -31,7 +31,7 @@ class EngineBackend(Backend, ABC):
 
 
 def placement(spec: Spec, facts: HostFacts, engine: Engine, gpus: GpuRequest) -> Placement:
-    """Plan for the oldest machine that has been seen of this kind, or else for the agent's own."""
+    """Plan for the oldest machine seen of this kind, or else for the one that runs the agent."""
     records = (facts.cluster or {}).get("seen", {}).get(engine.machines, ())
     seen = [HostFacts.from_json(record) for record in records]
     drivers = [each.driver for each in seen] or [spec.target.driver]

@@ -42,13 +42,13 @@ class SparkBackend(engines.EngineBackend):
 
     def __init__(self, link: Link, master: str) -> None:
         super().__init__(link)
-        self.is_in_session = False  # the caller's own, which will run the stage
+        self.is_in_session = False  # the caller's own Spark session will run the stage
         self._master = master
 
     def place(self, spec: Spec, job_id: str, facts: HostFacts) -> Placement:
         options, edge = spec.options, facts.cluster or {}
         topology = engines.fixed_topology(self._shape_of(spec), job_id, SPARK)
-        # The coordinator is on the edge host, so a lone node, too, has to listen beyond its own.
+        # The coordinator is on the edge host, so even a single node must accept remote connections.
         topology = topology._replace(is_on_one_network=self._master.startswith("local"))
         settings = {**edge["defaults"], **options.spark_conf}
         has_gpus = any(".resource.gpu." in name for name in settings)
@@ -63,7 +63,7 @@ class SparkBackend(engines.EngineBackend):
             has_discovery = any(name in settings for name in _DISCOVERY)
             engine = engine._replace(lacks_gpu_discovery=number > 0 and not has_discovery)
         placed = engines.placement(spec, facts, engine, GpuRequest(number))
-        if self.is_in_session:  # which has all the executors that a probe would need
+        if self.is_in_session:  # the session holds every executor, so a probe could not run
             placed = placed._replace(probes={})
         notes = list(placed.notes)
         if not (number or options.gpus):
@@ -120,7 +120,7 @@ class SparkBackend(engines.EngineBackend):
         }
         if gpus or GPUS in settings:
             ours.update({GPUS: gpus, "spark.task.resource.gpu.amount": gpus})
-        if options.memory:  # the job's is outside the JVM
+        if options.memory:  # the job uses memory outside the JVM's heap
             ours["spark.executor.memoryOverhead"] = f"{options.memory}m"
         for name in ours.keys() & options.spark_conf.keys():
             if options.spark_conf[name] != str(ours[name]):

@@ -1,7 +1,7 @@
 """Holds a borrowed GPU: the job on the host, the wire to it, and the relay that the script dials.
 
-Run as a module, it reads a line of options, prints how to reach the GPU or an error,
-and holds the loan until another line, or none, follows.
+Run as a module, it reads a line of options, prints how to reach the GPU or an error, and holds the
+loan until its input has another line or ends.
 """
 
 import json
@@ -31,7 +31,7 @@ from gpuferry.runtime.services.wire import Wire
 
 PATIENCE_S = 12
 
-_SILENCE_S = 2  # after which Ctrl-C takes the link for dead
+_SILENCE_S = 2  # after this much silence, Ctrl-C treats the link as dead
 _READ_AT_IMPORT = ("TF_ENABLE_ONEDNN_OPTS", "TF_CPP_MIN_LOG_LEVEL")
 _WHICH_TENSORFLOW = """
 import importlib.metadata as m
@@ -40,7 +40,7 @@ for name in "tensorflow", "tensorflow-cpu":
     except m.PackageNotFoundError: pass
 """
 _WINDOW_S = 10
-_BACKLOG_BYTES = 1024 * 1024  # with more on its way, the link's width is what the script waits for
+_BACKLOG_BYTES = 1024 * 1024  # with more in flight, the script is waiting for bandwidth
 _PROMPT_S = 0.005
 
 
@@ -132,7 +132,7 @@ def borrowed(typed: Json, python: str, reporter: ConsoleReporter) -> Iterator[Br
 
 
 def _falls_silent(wire: Wire) -> bool:
-    """Say whether the wire goes silent. Early data may have been under way when it froze."""
+    """Say whether the wire goes silent. Data that arrives at first may predate a freeze."""
     proof_after = time.monotonic() + _SILENCE_S
     while (silence_s := wire.silence_s) < _SILENCE_S:
         if time.monotonic() - silence_s > proof_after:
@@ -221,7 +221,7 @@ class GaugedWire(Wire):
     def receive(self, timeout_s: float = float("inf")) -> bytes | None:
         message, now = super().receive(timeout_s), time.monotonic()
         if self._answered_at <= self._sent_at < now - 0.8 * self.round_trip_s:
-            self._answered_at = now  # with nothing else on its way
+            self._answered_at = now  # the first reply to the last send, about a round trip later
         return message
 
     def send(self, message: bytes) -> None:

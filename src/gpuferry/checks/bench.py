@@ -1,6 +1,6 @@
 """Benchmarks a target, and judges its figures against spec sheets and other runs.
 
-A result is JSON from the start, since users keep it as a baseline.
+Results are plain JSON throughout, since users save them as baselines.
 """
 
 import json
@@ -20,7 +20,7 @@ from gpuferry.plan import textfiles
 from gpuferry.plan.spec import Spec
 
 _POINTS = ("low", "median", "high")  # the quartiles
-_LEAST_OF_SPEC = 0.3  # no library reaches a spec sheet's peak, and power-capped cards not half
+_LEAST_OF_SPEC = 0.3  # no library reaches the spec sheet's peak; power-capped cards get under half
 _LEAST_OF_PEER = 0.8
 _PART_OF_A_CARD = re.compile(r"MIG|GRID|Laptop|-\d+[ABCQ]$")
 _RATES = {"fp32_tflops": "FP32 rate", "memory_gb_s": "memory bandwidth"}
@@ -110,7 +110,8 @@ def read_baseline(path: Path, scale: str) -> Json:
     try:
         baseline: Json = json.loads(textfiles.read_text(path))
         has_scale = baseline["scale"]
-        _ = baseline["framework"], baseline["suite"], baseline["devices"][0]  # they must be there
+        # Raises if a key is missing.
+        _ = baseline["framework"], baseline["suite"], baseline["devices"][0]
         float(baseline["scores"].get("total", {"median": 0})["median"])
     except (ValueError, LookupError, TypeError, AttributeError):
         hint = "ferry bench --json > FILE, on the other machine"
@@ -173,7 +174,7 @@ def _against_baseline(result: Json, baseline: Json) -> Iterator[Json]:
 
 
 def _compare(what: str, figure: Json, reference: float, least_share: float) -> Json:
-    """Fail a figure only if even its upper quartile falls short, so that noise cannot."""
+    """Fail a figure only if even its upper quartile falls short, so that noise fails none."""
     is_enough = figure["high"] >= least_share * reference
     detail = f"{what} is {figure['median'] / reference:.0%} of it"
     return {"status": "ok" if is_enough else "fail", "detail": detail}

@@ -18,7 +18,7 @@ from gpuferry.plan.spec import Spec
 
 ENTRY = "entry"  # the check whose detail is text for config.toml
 
-_MOST_TRIES = 60  # each is a call to a controller that is everybody's
+_MOST_TRIES = 60  # each try loads the Slurm controller, which all users share
 _TIME_LIMIT_S = 1800
 _ENOUGH_BYTES, _ENOUGH_FILES = 15 * 10**9, 100_000  # for a GPU environment, and uv's cache of it
 _OF_GPUS = re.compile(r"gpu|\b(gh|[abhv][1-9]00|l40s?|rtx\w*)\b", re.IGNORECASE)
@@ -27,7 +27,7 @@ _FOR_THE_ENTRY = ("account", "partition", "qos", "gpus", "cpus", "memory", "time
 
 
 class SettingsSearch:
-    """The search for settings with which a cluster takes a job. It keeps those that were given."""
+    """Searches for settings with which a cluster accepts a job, keeping those the user gave."""
 
     def __init__(self, backend: SlurmBackend, facts: HostFacts, spec: Spec) -> None:
         self.spec = spec  # with all that has been found so far
@@ -44,7 +44,7 @@ class SettingsSearch:
     def find_admission(self) -> list[Finding]:
         """Ask the site about requests, from the least changed, until it accepts one."""
         accepted, refusals = None, []
-        # Some sites require a time limit, so that is left out only once the rest is right.
+        # Some sites require a time limit, so try without one only after the rest is accepted.
         limit = {"time": self.spec.options.time or _TIME_LIMIT_S}
         for changes in islice(self._candidates(), _MOST_TRIES):
             if (verdict := self._try(changes | limit)).refusal:
@@ -65,7 +65,7 @@ class SettingsSearch:
         return [self._account("skipped"), Finding("partition", "fail", detail, fix)]
 
     def roots(self) -> Iterator[RootCandidate]:
-        """Yield the folders that could be the root, best first, and make each the spec's."""
+        """Yield the folders that could be the root, best first, and set each as the spec's root."""
         present, *others = self._survey.folders
         folders = sorted([present, *others], key=lambda folder: -_sufficiency(folder))
         if self._given.target.root != DEFAULT_ROOT:  # the user's choice stands if it works
@@ -152,7 +152,7 @@ class SettingsSearch:
         return [{}, *({"partition": name} for name in names)]
 
     def _seems_barred(self, changes: Json, verdict: SbatchAnswer) -> bool:
-        """Check the partition's accounts, since by default Slurm accepts a job that they bar."""
+        """Say whether the partition bars the account. By default Slurm still accepts such a job."""
         account = self._with(changes).options.account or self._survey.default_account
         return account in self._survey.partitions.get(verdict.partition or "", ())
 
@@ -192,7 +192,7 @@ class SettingsSearch:
         return Finding("partition", "ok", detail)
 
     def _lacking(self, check: str, detail: str, is_essential: bool = True) -> Finding:
-        """Return a finding that the entry mends. A new cluster is expected to need some."""
+        """Return a finding that the suggested entry fixes. A new cluster gets only a warning."""
         status = "fail" if self._is_configured and is_essential else "warn"
         return Finding(check, status, detail, "the entry at the end")
 
@@ -209,7 +209,7 @@ def _working_first(names: Iterable[str]) -> list[str]:
 
 
 def _sufficiency(folder: RootCandidate) -> float:
-    """Return the share of the room needed that a folder has, in tenths so that near ties tie."""
+    """Return the share of the needed room that a folder has, in tenths so that close ones tie."""
     files = 1 if folder.free_files is None else folder.free_files / _ENOUGH_FILES
     return int(min(folder.free_bytes / _ENOUGH_BYTES, files, 1) * 10) / 10
 

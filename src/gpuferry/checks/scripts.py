@@ -22,7 +22,7 @@ from gpuferry.plan.stack.choice import choose, names_framework
 from gpuferry.plan.stack.framework_bounds import caveat
 
 _SCRIPTS = Path(RUNTIME_FOLDER)
-_TIME_LIMIT_S = 1800  # short, so that a scheduler fits it in soon
+_TIME_LIMIT_S = 1800  # short, so that a scheduler starts the check soon
 _BEARS_ON_FRAMEWORK = re.compile(
     r"nvidia-|(numpy|protobuf|keras|jaxlib|tensorrt|torch(vision|audio))\b", re.IGNORECASE
 )
@@ -55,7 +55,7 @@ def run(
     if needs.python and needs.python[0].isdigit():
         options = options._replace(python=options.python or needs.python)
     contents = {script.name: script.read_bytes() for script in _SCRIPTS.glob("[a-z]*.py")}
-    if not spec.uses_apptainer:  # or the image's own framework is checked
+    if not spec.uses_apptainer:  # under Apptainer, the image's own framework is checked
         contents["requirements.txt"] = "\n".join(lines).encode()
     program = Program(SCRIPT, words, words[0])
     with internal_jobs.started(backend, spec.target, options, program, reporter, contents) as job:

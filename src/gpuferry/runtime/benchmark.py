@@ -50,7 +50,7 @@ def measure_network(device: Any, keras: Any, numpy: Any, network: Any, scale: Sc
         device.put(numpy.random.rand(scale.batch, *shape[1:]).astype("float32"))
         for shape in (model.input_shape, model.output_shape)
     )
-    # The batch is on the device already. Both return a few numbers, and so wait for it.
+    # The batch is already on the device. Each step fetches a few numbers, which awaits its work.
     steps = {
         "inference": lambda: numpy.asarray(model.predict_on_batch(inputs)),
         "training": lambda: float(model.train_on_batch(inputs, targets)),

@@ -31,7 +31,7 @@ def check_environment() -> None:
             f"{sys.executable} has no TensorFlow, PyTorch or JAX",
             "--python with one that has, or leave --python out",
         )
-    for name in installed:  # each in a process of its own, since each takes the whole GPU
+    for name in installed:  # one process for each framework, since each takes the whole GPU
         if subprocess.run([sys.executable, __file__, name]).returncode:
             report(name, "fail", "it crashed", "-v shows its output")
 
@@ -104,7 +104,7 @@ def _check_libraries(name: str) -> None:
         )
         loaded = re.findall(r"Successfully opened dynamic library (\S+)", log)
         missing = re.findall(r"Could not load dynamic library '(libcu(?!da\.so)[^']+)'", log)
-    else:  # these load theirs as they start, or fail to
+    else:  # PyTorch and JAX load their CUDA libraries at start-up, or fail to start
         with open("/proc/self/maps") as maps:
             loaded = re.findall(r"/(lib(?:cu(?!da\.so|rl)|nccl)[a-zA-Z]+\.so[.\d]*)", maps.read())
     if missing or not loaded:
@@ -115,7 +115,7 @@ def _check_libraries(name: str) -> None:
 
 
 def load_tensorflows_libraries() -> None:
-    """Call TensorFlow's own loader, which it would not reach if anything before it failed."""
+    """Call TensorFlow's CUDA library loader directly, since an earlier failure would skip it."""
     top = os.path.dirname(importlib.import_module("tensorflow").__file__ or "")
     for path in sorted(
         glob.glob(top + "*/**/*tensorflow*.so*", recursive=True), key=os.path.getsize
@@ -127,7 +127,7 @@ def load_tensorflows_libraries() -> None:
         for symbol in symbols:
             loader = getattr(ctypes.CDLL(path), symbol.decode(), None)
             if loader:
-                loader(ctypes.create_string_buffer(64))  # room for the status that it returns
+                loader(ctypes.create_string_buffer(64))  # the buffer receives the returned status
                 return
 
 

@@ -1,6 +1,6 @@
 """The same few operations on TensorFlow, PyTorch and JAX, for the scripts that check a GPU.
 
-Those scripts run in environments as old as Python 3.6, and import this file from beside them.
+Those scripts run in environments as old as Python 3.6, and import this file from their own folder.
 """
 
 import glob
@@ -167,4 +167,5 @@ def relative_error(on: Device, operation: str) -> float:
     return float(abs(result - expected).max() / abs(expected).max())
 
 
-TOLERANCE = 5e-3  # float16 has ten bits, as has TensorFloat-32, in which a convolution may run
+# float16 has ten mantissa bits, as has TensorFloat-32, which a convolution may use.
+TOLERANCE = 5e-3

@@ -1,8 +1,8 @@
 """The networks of `ferry bench`, from layers that Keras 3 and the tf.keras of 2.3 both have.
 
-Each function returns a model's input and output. `side` scales the work. Outputs are pooled,
-so that fetching them costs nothing. Changing any of them
-changes the scores, and so needs a new `SUITE` number in `benchmark.py`.
+Each function returns a model's input and output. `side` scales the work. Outputs are pooled, so
+that fetching them costs nothing. Changing a network changes the scores, and so needs a new `SUITE`
+number in `benchmark.py`.
 """
 
 from typing import Any, Tuple

@@ -1,6 +1,6 @@
 """A script that checks whether the framework in a job's environment computes on the GPU.
 
-It exits with 0 if so. If not, it prints REFUTED and why. Any other failure means it could not tell.
+It exits with 0 if so. If not, it prints REFUTED and why. Any other failure is inconclusive.
 """
 
 import sys
@@ -17,7 +17,7 @@ def objection(framework: str) -> "str | None":
     except (AttributeError, ImportError, TypeError):
         raise  # an interface that ferry does not know proves nothing about the GPU
     except Exception as error:
-        if "numpy" in str(error).lower():  # nor does a quarrel with numpy
+        if "numpy" in str(error).lower():  # a numpy incompatibility proves nothing about the GPU
             raise
         return str(error).strip().partition("\n")[0] or type(error).__name__
     wrong = (label for label, error in errors.items() if not error < devices.TOLERANCE)

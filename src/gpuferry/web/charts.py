@@ -15,7 +15,7 @@ _COLOURS = ("#3b82f6", "#e8832a", "#2ba35f", "#dd4f6b", "#9b6df0", "#1fa9b8", "#
 _DASHES = ("", "7 4", "2 4")  # as SVG takes them
 _TIME_UNITS = ((" d", 86400), (" h", 3600), (" min", 60), (" s", 1))
 
-_Points = Sequence[Sequence[float | None]]  # with a gap where the second is None
+_Points = Sequence[Sequence[float | None]]  # (x, y) pairs; a y of None is a gap
 
 
 class Pen(NamedTuple):
@@ -38,7 +38,7 @@ class Chart(NamedTuple):
     title: str
     caption: str
     lines: Sequence[tuple[Pen, _Points]]
-    least_top: float | None = None  # if given, the axis begins at zero and reaches at least that
+    least_top: float | None = None  # if given, the y axis runs from zero to at least this value
     x_unit: str = ""
 
     @property

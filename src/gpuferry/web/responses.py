@@ -34,7 +34,7 @@ def _name_of(job_id: str) -> str:
 
 
 def _hint_of(error: FerryError) -> str | None:
-    """Return the error's hint, unless it only says to repeat a command, as the page itself does."""
+    """Return the error's hint, unless it only says to try again, which the page does itself."""
     return None if error.hint == AGAIN else error.hint
 
 
@@ -77,7 +77,7 @@ def html(request: Request, template: str, status: int = 200, /, **context: objec
 
 
 def status_of(readings: Sequence[Json]) -> int:
-    """Return 202 while a curve is incomplete, so that the page asks again, even after the end."""
+    """Return 202 while a curve is incomplete, so that the page asks again even for an ended job."""
     return 200 if all(reading["is_whole"] for reading in readings) else 202
 
 
@@ -101,7 +101,7 @@ def page_number(request: Request) -> int:
 
 
 def job_of(request: Request, job_id: str | None = None) -> KnownJob:
-    """Return the job with that id, or else with the path's. A trial comes without a report."""
+    """Return the job with `job_id`, or else the one in the URL. A trial comes without a report."""
     job_id = job_id or request.path_params["job"]
     group = job_id.partition(".")[0]
     if not (whole := index.load(group) or index.load(group, cleaned=True)) or not whole.report:

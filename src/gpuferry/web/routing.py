@@ -1,8 +1,8 @@
 """Routes whose work may wait for a host, without keeping the browser waiting.
 
 A browser opens only six connections to a server, so a few held by a hung host would stop the whole
-page. The work therefore runs in a thread. If it takes long, the answer is 204, and the page sends
-the same request again, which joins that work. A form has a `request_id` for that.
+page. The work therefore runs in a thread. If it takes long, the answer is 204, and the page repeats
+the request, which then waits for the same thread. A form's `request_id` identifies its repeats.
 """
 
 import asyncio
@@ -33,7 +33,7 @@ class Work:
 
     def __init__(self, action: Callable[[], Any], lasts_s: float) -> None:
         self.began = time.monotonic()
-        self.expires = math.inf  # after which its result is of no use
+        self.expires = math.inf  # the time after which the result is discarded
         self.future: Future[Any] = Future()
         in_background(self._run, action, lasts_s)
 
@@ -61,7 +61,7 @@ def view(path: str, render: Callable[[Request], Response]) -> Route:
     async def endpoint(request: Request) -> Response:
         if not responses.is_fragment(request):
             return await asyncio.to_thread(render, request)
-        # Work that began before a host went silent may never end, so it is not joined.
+        # Work begun before a host went silent may never end, so the key changes when one does.
         away = tuple(host.name for host in responses.monitor_of(request).hosts() if host.trouble)
         key = str(request.url), away
         work = _join(request, key, lambda: render(request), _VIEW_LASTS_S)

@@ -79,14 +79,15 @@ class Server:
 class Guard:
     """Refuses requests without the token or from other pages, and adds security headers.
 
-    The token is the first part of every path. A cookie would also go to every other port on
-    loopback.
+    The token is the first part of every path. It is not a cookie, because a browser would send that
+    to every other port on loopback too.
     """
 
     def __init__(self, app: ASGIApp, token: str, port: int, run_mark: str) -> None:
         self._app = app
         self._token = token.encode()
-        self._run_mark = run_mark  # by which the page knows this server; no request has it
+        # The page recognises this server by the mark, which no request contains.
+        self._run_mark = run_mark
         self._hosts = [f"{name}:{port}" for name in ("127.0.0.1", "localhost")]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -105,7 +106,7 @@ class Guard:
 
     def _objection(self, scope: Scope) -> str | None:
         headers = Headers(scope=scope)
-        if headers.get("host") not in self._hosts:  # as when a stranger's name leads here
+        if headers.get("host") not in self._hosts:  # as in DNS rebinding
             return f"This page answers only as {' or '.join(self._hosts)}."
         origin, is_change = headers.get("origin"), scope["method"] not in ("GET", "HEAD")
         if (origin or is_change) and origin != f"http://{headers['host']}":

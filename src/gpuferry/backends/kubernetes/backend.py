@@ -143,7 +143,7 @@ class KubernetesBackend(engines.EngineBackend):
                 raise
             self.agent.kubernetes.mark_created(job_id)
             self._watcher.hurry()
-            # A holder made later would not know it.
+            # Start no new holder for this job from now on, since it would not know the job.
             self.link.expects_job = self._transport.expects_job = False
         return receipt
 
@@ -157,7 +157,7 @@ class KubernetesBackend(engines.EngineBackend):
     def cancel(self, job_id: str, how: str) -> None:
         try:
             super().cancel(job_id, how)
-        except NoSuchJob:  # but its pods can outlive the holder's memory of it
+        except NoSuchJob:  # the job's pods can outlive the holder's record of it
             if job_id not in self._watcher.present():
                 raise
             self._watcher.delete([job_id], waits=True)
@@ -178,7 +178,8 @@ class KubernetesBackend(engines.EngineBackend):
             if needs and not account["kept"] and set(needs["jobs"]) <= set(account["removed"]):
                 account["freed"].append(holder)
             return account
-        present = self._watcher.present()  # first, so that none is newer than the holder's list
+        # List the Jobs before asking the holder, or a new job would look like a stray.
+        present = self._watcher.present()
         if present and not needs:  # a launch may have started a holder meanwhile
             with suppress(NoHolder):
                 needs = self.agent.kubernetes.needs()
@@ -204,13 +205,13 @@ class KubernetesBackend(engines.EngineBackend):
 
     @cached_property
     def _gpu_nodes(self) -> list[Json] | None:
-        with suppress(LinkLost):  # a dry run does without
+        with suppress(LinkLost):  # a dry run works without the cluster
             return gpus.nodes_with_gpus(self._kubectl, self._settings.gpu_resource)
         return None
 
     @cached_property
     def _default_disk_limits_mib(self) -> list[float]:
-        """The limits on its disk that the namespace gives a container which names none."""
+        """The namespace's default disk limits, which apply to a container that sets none."""
         with suppress(LinkLost, Forbidden):
             ranges = self._kubectl.items("limitranges")
             defaults = (rule.get("default", {}) for r in ranges for rule in r["spec"]["limits"])
@@ -234,7 +235,7 @@ class KubernetesBackend(engines.EngineBackend):
         if not self.agent.kubernetes.has_own_claim():
             trouble = f"the holder pod on {on} was started without a volume"
         elif (claim := self._transport.storage.find()) and is_being_deleted(claim):
-            # It now lasts only as long as the pod.
+            # A deleted claim lasts only as long as the pod that mounts it.
             trouble = f"the claim of the holder pod on {on} has been deleted"
         else:
             self._has_durable_holder = True
@@ -255,7 +256,8 @@ class KubernetesBackend(engines.EngineBackend):
             jobs, trigger = _confined(jobs), _confined(trigger)
         objects = [manifests.secret(self._site, job_id, access, secrets), *jobs]
         uid = self._kubectl.create(objects, self._settings.patch)
-        # The Secret is to go with its Job, but had to come first, or the pod would wait for it.
+        # Make the Job own the Secret, so that both are deleted together. The Secret was created
+        # first, or the pod would wait for it.
         name = jobs[-1]["metadata"]["name"]
         owner = {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": uid}
         self._kubectl.add_metadata(f"secret/{manifests.name_of(job_id)}", ownerReferences=[owner])

@@ -9,7 +9,7 @@ from gpuferry.core.system.records import Json
 from gpuferry.plan.config import PodSettings
 
 _MEMORY_LABEL = "nvidia.com/gpu.memory"
-_REPORTED_SHARE = 0.92  # of the size that a card is sold as
+_REPORTED_SHARE = 0.92  # a GPU reports at least this share of its advertised memory
 _ACTIVE = "--field-selector=status.phase!=Succeeded,status.phase!=Failed"
 
 
@@ -22,7 +22,7 @@ def nodes_with_gpus(kubectl: Kubectl, resource: str) -> list[Json] | None:
 
 
 def affinity(request: GpuRequest, label: str, nodes: Sequence[Json] | None) -> list[Json]:
-    """Return terms that select the GPU model, spelt as on the nodes if any can be seen with it."""
+    """Return node affinity terms for the GPU request, with the model spelt as on the nodes."""
     terms: list[Json] = []
     if request.model:
         values = [value for value in _models(label, nodes) if is_model(value, request.model)]
@@ -34,7 +34,7 @@ def affinity(request: GpuRequest, label: str, nodes: Sequence[Json] | None) -> l
 
 
 def shortage(request: GpuRequest, settings: PodSettings, nodes: Sequence[Json]) -> str | None:
-    """Say why the job will wait, if no node suits it. A pool that is scaled to zero has none."""
+    """Say why the job will wait if no node suits it, as when a node pool is scaled to zero."""
     models = _models(settings.gpu_label, nodes)
     waits = "so the job waits for the cluster to add one"
     if request.model and not any(is_model(value, request.model) for value in models):

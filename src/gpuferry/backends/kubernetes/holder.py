@@ -1,4 +1,4 @@
-"""The transport to the holder pod, which it creates when that is first needed."""
+"""The transport to the holder pod. It creates the pod when that is first needed."""
 
 import re
 import shlex
@@ -31,7 +31,7 @@ class NoHolder(Unprepared, NoSuchJob):
 class HolderTransport:
     """Reaches the agent in the holder, the small pod that keeps a user's job folders."""
 
-    agent_may_linger = False  # or the holder would count as in use
+    agent_may_linger = False  # an idle agent would make the holder count as in use
 
     def __init__(self, target: Target, place: str) -> None:
         self.kubectl = Kubectl(place)
@@ -40,11 +40,12 @@ class HolderTransport:
         self.queue = target.pods.queue
         self.expects_job = False
         self._must_confine = False
-        self.may_create = True  # may start a holder only to read its volume's earlier jobs
+        self.may_create = True  # a holder may be started just to read earlier jobs on its volume
         self._unreachable: LinkLost | None = None
         try:
             user = self.kubectl.identify()
-        except LinkLost as error:  # for the first call to raise, since a dry run does without
+        except LinkLost as error:
+            # Defer the error to the first call, since a dry run works without the cluster.
             user, self._unreachable = "user", error
         self.site = Site.of(target, user)
         self._selector = f"{manifests.HOLDER_LABEL}={self.site.holder},!{manifests.JOB_LABEL}"
@@ -80,7 +81,7 @@ class HolderTransport:
 
     def prepare(self, say: Callable[[str], None], *, for_job: bool) -> bool:
         began, told, is_ours = time.monotonic(), None, False
-        for_job |= self.expects_job  # also if `clean` has taken the holder that it made before
+        for_job |= self.expects_job  # also if `clean` has removed the holder started for the job
         claim: Json | None = None
         is_unused = False  # this call made the claim, so it holds nothing
         while True:
@@ -97,9 +98,9 @@ class HolderTransport:
             )
             observed, may_be_restarting = view.observed(), any(map(observation.has_run, view.pods))
             if not (for_job or (self.may_create and has_files) or may_be_restarting):
-                return False  # one that has yet to start holds nothing
+                return False  # a holder that has never started holds nothing
             if claim and is_leaving:
-                self.remove()  # the claim goes only after every pod that names it
+                self.remove()  # a claim is deleted only once no pod refers to it
                 observed = observed._replace(waiting="its earlier volume is being deleted")
             elif not view.jobs:
                 if not is_ours:
@@ -111,8 +112,8 @@ class HolderTransport:
             elif any(map(observation.has_exited, view.pods)):  # a sidecar can keep its pod alive
                 self.remove()
             elif not is_ours and (
-                observation.is_backing_off(view.jobs[0])  # which can take minutes
-                # The settings that it was made with may have been mended since.
+                observation.is_backing_off(view.jobs[0])  # the back-off can take minutes
+                # The user may have corrected the settings since this holder was created.
                 or (observation.is_stuck(observed) and not may_be_restarting)
             ):
                 self.remove()
@@ -137,7 +138,7 @@ class HolderTransport:
 
     def remove(self, *, with_claim: bool = False) -> None:
         with suppress(LinkLost):
-            if with_claim:  # first, or a launch could start a new holder on it
+            if with_claim:  # delete the claim first, or a launch could start a new holder on it
                 self.storage.delete()
             self.kubectl.delete([f"job/{self.site.holder}"], waits=True)
 

@@ -18,7 +18,9 @@ from gpuferry.core.system.records import Json
 from gpuferry.link.transport import last_line
 from gpuferry.plan import homes
 
-_QUIET_S = 1  # a plug-in that has a valid token is done by then, and an error comes again later
+# A credential plug-in's output is held back this long. With a valid token it has finished by then,
+# and the next command repeats any error.
+_QUIET_S = 1
 _TIME_LIMIT = "--request-timeout=30s"
 _UIDS = '--output=jsonpath={.metadata.uid}{"\\n"}'
 _PLUGIN = "--output=jsonpath={.users[*].user.exec.command}"
@@ -44,7 +46,7 @@ class Kubectl:
         self._context, self._namespace = place, ""
 
     def identify(self) -> str:
-        """Return the cluster's name for the user, the same from any computer. It is cached."""
+        """Return the user's name in the cluster, the same from any computer. It is cached."""
         key = files.digest_of(os.fsencode(repr((self._place, os.environ.get("KUBECONFIG")))))
         path = homes.cache_folder() / "hosts" / f"k8s-{key[:24]}.json"
         if (known := records.read_cache(path)) and "has_plugin" in known:
@@ -132,7 +134,7 @@ class Kubectl:
                 raise
 
     def explain(self, stderr: str) -> FerryError | None:
-        """Return the error for a failure that any command can have, if it is one of those."""
+        """Return the error for a failure that any kubectl command can have, or else None."""
         said = _said(stderr)
         if re.search(r"context .*(does not exist|not found)|context was not found", stderr):
             return UsageError(
@@ -179,7 +181,8 @@ def _let_plugin_ask(command: list[str]) -> None:
     ) as kubectl:
         assert kubectl.stderr
         unshown, said_at = b"", 0.0
-        while kubectl.poll() is None:  # not to the pipe's end, which a browser may hold off
+        # Do not wait for EOF, since a browser that the plug-in opened may hold the pipe.
+        while kubectl.poll() is None:
             if select.select([kubectl.stderr], [], [], 0.02)[0]:
                 said_at = said_at if unshown else time.monotonic()
                 unshown += os.read(kubectl.stderr.fileno(), 4096)

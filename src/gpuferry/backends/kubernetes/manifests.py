@@ -31,16 +31,16 @@ JOB_LABEL = "gpuferry/job"
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 IMAGE_ANNOTATION = "gpuferry/image"  # on the holder's claim
 
-_SERVICE_LABEL = "gpuferry/service"  # the holder's pod alone has it
+_SERVICE_LABEL = "gpuferry/service"  # only the holder's pod has this label
 _ANY_USER = _ANY_GROUP = 1000
 _HOLDER_RESOURCES = {"cpu": "500m", "memory": "1Gi", DISK: "1Gi"}
 
 _MOUNT = "/ferry"
-_SPARE_PODS = 3  # for those that are lost before their attempt starts
+_SPARE_PODS = 3  # replacements for pods that are lost before their attempt starts
 _IDLE_WITH_A_VOLUME_S = 600
 _SECRETS_LINGER_S = 60
 _AGENT = Path(PACKAGE_FOLDER, "agent")
-# Where GKE puts the driver, which only NVIDIA's own images look for.
+# GKE mounts the driver in /usr/local/nvidia, where only NVIDIA's own images look.
 _FIND_DRIVER = (
     '[ -d /usr/local/nvidia ] && export PATH="$PATH:/usr/local/nvidia/bin" '
     'LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64"; '
@@ -54,7 +54,7 @@ _NOT_TO_BE_MOVED = {
 class Site(NamedTuple):
     """The names, folder and settings of one user's holder in a namespace."""
 
-    holder: str  # the name of its Job, and of the claim and the Service that ferry makes for it
+    holder: str  # the name of the holder's Job, claim and Service
     root: str
     settings: PodSettings
 
@@ -62,7 +62,7 @@ class Site(NamedTuple):
     def of(cls, target: Target, user: str) -> "Site":
         own = re.sub(r"[^\w.-]+", "-", user) if target.root == DEFAULT_ROOT else target.root
         root = f"{_MOUNT}/{'/'.join(re.findall(r'[^/~.][^/]*', own)) or 'root'}"
-        # Those who share a folder on a volume have to share its holder, and so its labels.
+        # Users who share a folder on a volume must share its holder, and so the holder's labels.
         place = json.dumps([target.pods.volume or f"of {user}", root])
         return cls(f"ferry-holder-{files.digest_of(place.encode())[:10]}", root, target.pods)
 
@@ -89,7 +89,7 @@ def service(site: Site) -> Json:
 
 
 def holder(site: Site, image: str, service_address: str | None, queue: str | None) -> Json:
-    """Return the holder's Job. With a Service's address, it mounts the claim of its own name."""
+    """Return the holder's Job. Given a Service's address, the pod mounts the holder's claim."""
     port = 0 if site.settings.volume else kubernetes.HOLDER_PORT
     idle_s = _IDLE_WITH_A_VOLUME_S if site.settings.volume else site.settings.hold
     call = f"hold({site.root!r}, {port}, {idle_s}, {bundle.digest()!r})"
@@ -110,13 +110,14 @@ def _holder_resources(site: Site) -> Json:
     own = dict(site.settings.holder_resources)
     requests = {**_HOLDER_RESOURCES, **own}
     limits = dict(requests)
-    if site.settings.volume is False and DISK not in own:  # all its jobs' files are on that disk
+    # With no volume, every job's files are on the holder's disk, so it gets no limit.
+    if site.settings.volume is False and DISK not in own:
         del limits[DISK]
     return {"requests": requests, "limits": limits}
 
 
 def confined(job: Json) -> Json:
-    """Add what Pod Security's level `restricted` demands, wherever the patch is silent."""
+    """Add what Pod Security's level `restricted` demands, unless the user's patch sets it."""
     pod = job["spec"]["template"]["spec"]
     user = {"runAsNonRoot": True, "runAsUser": _ANY_USER}
     seccomp = {"seccompProfile": {"type": "RuntimeDefault"}}
@@ -130,7 +131,7 @@ def confined(job: Json) -> Json:
 
 
 def with_disk(job: Json, size_mib: int, *, is_limited: bool) -> Json:
-    """Return a copy whose pods request that much disk, with a limit only if they must have one."""
+    """Return a copy whose pods request `size_mib` of disk, also as a limit if `is_limited`."""
     job = copy.deepcopy(job)
     [container] = job["spec"]["template"]["spec"]["containers"]
     for kind in ("requests", "limits") if is_limited else ("requests",):
@@ -159,8 +160,10 @@ def as_holder(site: Site, job: Json, *, has_own_claim: bool) -> Json:
     [own] = pod["containers"]
     context = pod.get("securityContext") or {}
     user = (own.get("securityContext") or {}).get("runAsUser", context.get("runAsUser"))
-    if has_own_claim and (user or not own["image"].startswith("python:")):  # those run as root
-        # A new disk belongs to root. Changing it only once keeps the modes of what is stored.
+    # The `python:` images run as root, and need no fsGroup.
+    if has_own_claim and (user or not own["image"].startswith("python:")):
+        # A new disk belongs to root. OnRootMismatch changes its group only once, which keeps the
+        # modes of stored files.
         sharing = {"fsGroup": user or _ANY_GROUP, "fsGroupChangePolicy": "OnRootMismatch"}
         pod["securityContext"] = {**sharing, **context}
     return job
@@ -211,7 +214,8 @@ def jobs(
             parallelism=parallelism,
             backoffLimitPerIndex=options.retries * (completions if topology else 1) + _SPARE_PODS,
             podReplacementPolicy="Failed",
-            # A Secret goes only with its Job, and with that goes the record of how its pods ended.
+            # The Secret is deleted only with the Job, which also records how the pods ended. So an
+            # ended Job is kept for long only if it has no secrets.
             ttlSecondsAfterFinished=_SECRETS_LINGER_S if has_secrets else int(site.settings.hold),
             **({"maxFailedIndexes": 0} if topology else {}),
         )
@@ -279,7 +283,7 @@ def _pod(
     ]
     if site.settings.gpu_resource in resources["limits"]:
         variables.append({"name": "NVIDIA_DRIVER_CAPABILITIES", "value": "compute,utility"})
-    else:  # or one of NVIDIA's images would show it all of the node's
+    else:  # otherwise an NVIDIA image would expose all of the node's GPUs
         variables.append({"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"})
     line = (
         f"{_FIND_DRIVER}for p in python3 python; do "
@@ -313,7 +317,8 @@ def _equip_for_work(pod: Json, secret_name: str, affinity: Sequence[Json]) -> No
     [container] = pod["containers"]
     pod["volumes"] += [
         {"name": "ferry-secret", "secret": {"secretName": secret_name}},
-        {"name": "ferry-shm", "emptyDir": {"medium": "Memory"}},  # the usual 64 MB starve PyTorch
+        # PyTorch needs more than the default 64 MB of /dev/shm.
+        {"name": "ferry-shm", "emptyDir": {"medium": "Memory"}},
     ]
     container["volumeMounts"] += [
         {"name": "ferry-secret", "mountPath": kubernetes.SECRET_FOLDER, "readOnly": True},

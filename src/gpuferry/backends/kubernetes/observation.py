@@ -185,7 +185,7 @@ def is_backing_off(job: Json) -> bool:
 
 
 def why_unbound(claim: Json, events: list[Json]) -> str | None:
-    """Return why a pending claim is to be given up, or None while it may still get a volume."""
+    """Return why to give up on a pending claim, or None while it may still get a volume."""
     events = sorted(events, key=lambda e: e.get("lastTimestamp") or e.get("eventTime") or "")
     failures = [event for event in events if event.get("reason") == "ProvisioningFailed"]
     if failures and (

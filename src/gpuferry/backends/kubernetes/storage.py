@@ -23,7 +23,7 @@ class HolderStorage:
         self._service = f"service/{site.holder}"
 
     def find(self) -> Json | None:
-        """Return the claim. A user who may not read claims has none."""
+        """Return the holder's claim, or None if there is none or the user may not read claims."""
         if not self._site.settings.volume:
             with suppress(Forbidden):
                 return self._kubectl.find(self._claim)
@@ -44,7 +44,7 @@ class HolderStorage:
         return str(service["spec"]["clusterIP"])
 
     def record_image(self, claim: Json, image: str) -> None:
-        """Note the image of a holder that has started, since the files belong to its user."""
+        """Record the running holder's image on the claim, since the image's user owns the files."""
         if image_of(claim) != image:
             with self._refusing():
                 annotations = {manifests.IMAGE_ANNOTATION: image}
@@ -91,7 +91,7 @@ class HolderStorage:
 
 
 def is_bound(claim: Json) -> bool:
-    """Say whether the claim has ever had a volume. One that has not holds nothing."""
+    """Say whether the claim has ever had a volume, and so may hold files."""
     return bool(claim["spec"].get("volumeName"))
 
 

@@ -14,8 +14,8 @@ from gpuferry.core.model.kubernetes import TRIGGER_ROLE, WORKER_ROLE
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.threads import side_by_side
 
-ANNOTATION = "gpuferry/trigger"  # on a suspended Job: the name of the one that is to release it
-NO_QUEUE = "ferry-waiting"  # which does not exist, so Kueue admits nothing from it
+ANNOTATION = "gpuferry/trigger"  # on a suspended Job: the name of its trigger's Job
+NO_QUEUE = "ferry-waiting"  # no such queue exists, so Kueue admits nothing from it
 
 _SUFFIX = "-trigger"
 _RIGHTS = ("patch jobs", "create serviceaccounts", "create roles", "create rolebindings")
@@ -26,7 +26,7 @@ _WITHOUT_GPUS = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
 
 
 def missing_rights(kubectl: Kubectl) -> list[str]:
-    """Return what the user would have to be allowed in order to make a trigger."""
+    """Return the rights that the user lacks for creating a trigger."""
     answers = side_by_side(lambda right: kubectl.can_i(*right.split()), _RIGHTS)
     return [right for right, is_allowed in zip(_RIGHTS, answers, strict=True) if not is_allowed]
 
@@ -65,7 +65,7 @@ def objects_for(jobs: Sequence[Json], job_id: str) -> list[Json]:
 
 
 def _pod(job: Json, account: str, job_names: Sequence[str]) -> Json:
-    """Return the job's own pod, with its image, user and volume, as a small one in another role."""
+    """Return the trigger's pod: a small copy of the job's, with its image, user and volume."""
     resources = {"requests": _RESOURCES, "limits": _RESOURCES}
     pod: Json = manifests.as_helper(copy.deepcopy(job), resources)["spec"]["template"]
     [container] = pod["spec"]["containers"]
@@ -82,7 +82,7 @@ def _pod(job: Json, account: str, job_names: Sequence[str]) -> Json:
         restartPolicy="OnFailure",
         serviceAccountName=account,
         automountServiceAccountToken=True,
-        # Process 1 ignores TERM, which leaves it this long to post that the job was cancelled.
+        # Process 1 ignores TERM, so it has this long to notify that the job was cancelled.
         terminationGracePeriodSeconds=_POSTING_S,
     )
     return pod

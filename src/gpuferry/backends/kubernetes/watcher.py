@@ -14,7 +14,7 @@ _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 2.0, 15.0
 
 
 class JobWatcher:
-    """Polls Kubernetes while the link is open, since a follower hears only from the holder."""
+    """Polls Kubernetes while the link is open, since following a job only asks the holder."""
 
     def __init__(self, agent: AgentClient, transport: HolderTransport) -> None:
         self._link, self._holder = agent.link, agent.kubernetes
@@ -43,7 +43,7 @@ class JobWatcher:
         names = list(map(manifests.name_of, job_ids))
         jobs = [f"job/{name}{suffix}" for name in names for suffix in ("", "-ps")]
         secrets = [f"secret/{name}" for name in names]
-        if waits:  # which takes the right to list, and nobody need grant that for Secrets
+        if waits:  # waiting needs the right to list, which a user may lack for Secrets
             self._kubectl.delete(jobs, waits=True)
         self._kubectl.delete(secrets if waits else [*jobs, *secrets], waits=False)
 
@@ -63,7 +63,10 @@ class JobWatcher:
                         self._look_at(self._holder.poll_unsettled_jobs())
 
     def _look_at(self, job_ids: list[str]) -> None:
-        """Report on these jobs. They are listed first, so no view can predate a job's Job."""
+        """Tell the holder what Kubernetes says of these jobs, and delete the ended ones' objects.
+
+        The ids are fetched before the view is taken, so a new job's Job cannot be missing from it.
+        """
         if not job_ids:
             return
         view = View.take(self._kubectl, self._selector)

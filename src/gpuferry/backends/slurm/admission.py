@@ -8,7 +8,7 @@ from gpuferry.core.model.slurm import Cluster, Nodes, SbatchAnswer
 
 Ask = Callable[[Directives], SbatchAnswer]  # what `sbatch --test-only` says to a request
 
-_MOST_QUESTIONS = 16  # each is a call to a controller that is everybody's
+_MOST_QUESTIONS = 16  # each question loads the Slurm controller, which all users share
 
 
 def choose_nodes(
@@ -16,7 +16,7 @@ def choose_nodes(
 ) -> tuple[list[Nodes] | None, str | None]:
     """Return the nodes that the job may get, if known, and a partition that has to be named.
 
-    A job that fits where it would go anyway costs no question, since sbatch itself will answer.
+    If the job fits where it would go anyway, `ask` is not called: the real sbatch will decide.
     """
     asked, fitting = needs.directives, needs.fitting(among)
     is_settled = "partition" in asked or not cluster.has_default
@@ -35,13 +35,13 @@ def choose_nodes(
     names = list(dict.fromkeys(nodes.partition for nodes in fitting))
     verdicts = {name: ask({**asked, "partition": name}) for name in names[:_MOST_QUESTIONS]}
     admitting = [name for name in names if not verdicts.get(name, SbatchAnswer()).is_final]
-    if len(admitting) > 1:  # they differ in price and pre-emption, which ferry cannot weigh
+    if len(admitting) > 1:  # partitions differ in price and pre-emption, which ferry cannot weigh
         choices = " or ".join(f"--partition {name}" for name in admitting)
         raise refusal(cluster, f"the default partition has no room for {needs}", choices)
     if admitting:
         return [nodes for nodes in fitting if nodes.partition == admitting[0]], admitting[0]
     if as_it_is.lacks_nodes and not all(nodes.is_up for nodes in fitting):
-        return fitting, None  # the site may have routed it to nodes that will come back
+        return fitting, None  # the site may have routed the job to nodes that will come back up
     answers = {"with no partition": as_it_is, **{f"in {name}": verdicts[name] for name in names}}
     listing = "".join(f"\n    {where}: {v.refusal}" for where, v in answers.items() if v.refusal)
     raise refusal(

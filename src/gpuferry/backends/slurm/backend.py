@@ -30,7 +30,7 @@ _UNSUPPORTED = {
 
 
 class _FactsCorrected(Exception):
-    """The site's answer has changed the facts from which the question was made."""
+    """Slurm's answer has changed the facts that the request was built from."""
 
 
 class SlurmBackend(Backend):
@@ -39,9 +39,8 @@ class SlurmBackend(Backend):
 
     def __init__(self, link: Link) -> None:
         super().__init__(link)
-        self._verdicts: dict[
-            tuple[str, ...], SbatchAnswer
-        ] = {}  # since a job is planned many times
+        # Slurm's answers are cached, since a job is planned many times.
+        self._verdicts: dict[tuple[str, ...], SbatchAnswer] = {}
         self._is_out_of_reach = self._was_corrected = False
 
     def place(self, spec: Spec, job_id: str, facts: HostFacts) -> Placement:
@@ -94,7 +93,7 @@ class SlurmBackend(Backend):
             return action(self.facts())
 
     def _ask(self, asked: Directives) -> SbatchAnswer:
-        if self._is_out_of_reach:  # a dry run then shows what it can
+        if self._is_out_of_reach:  # without Slurm's controller, a dry run still shows what it can
             return SbatchAnswer()
         words = tuple(sorted(directives.as_words(directives.for_resources(asked))))
         if words not in self._verdicts:

@@ -49,14 +49,14 @@ _SHORT = {
     "w": "nodelist",
     "x": "exclude",
 }
-# Ways to say one thing, of which sbatch takes only one.
+# Groups of mutually exclusive options: sbatch takes only one of each group.
 _RIVALS = (
     ("mem", "mem-per-cpu", "mem-per-gpu"),
     ("cpus-per-task", "cpus-per-gpu"),
     ("requeue", "no-requeue"),
 )
 _MEANINGFUL = {*_SHORT.values(), *GPU_NAMES, *sum(_RIVALS, ()), "gres", "signal", "ntasks-per-node"}
-# These say what a job is called, when it starts and where it writes, and not what it is given.
+# These options set a job's name, start and output, and request no resources.
 _NOT_RESOURCES = (
     *("job-name", "array", "begin", "deadline", "dependency", "hold", "kill-on-invalid-dep"),
     *("chdir", "input", "output", "error", "open-mode", "mail-type", "mail-user", "signal"),
@@ -91,7 +91,8 @@ def override(
     merged = {name: value for name, value in weaker.items() if name not in beaten} | stronger
     if weaker.get("gres") and stronger.get("gres") and not is_one_source:
         merged["gres"] = f"{weaker['gres']},{stronger['gres']}"
-    if weaker.get("mail-type") and stronger.get("mail-type"):  # the one that sbatch adds up
+    # sbatch adds up --mail-type values instead of overriding them.
+    if weaker.get("mail-type") and stronger.get("mail-type"):
         merged["mail-type"] = f"{weaker['mail-type']},{stronger['mail-type']}"
     return merged
 
@@ -186,7 +187,7 @@ def topology_with_nodes(topology: Topology, spec: Spec, job_id: str, asked: Dire
 
 def for_workers(topology: Topology, asked: Directives) -> Directives:
     kept = {name: value for name, value in asked.items() if name != "ntasks"}
-    if "gpus" in kept:  # which would be for all nodes together
+    if "gpus" in kept:  # --gpus would be the total over all nodes
         kept["gpus-per-node"] = kept.pop("gpus")
     return {**kept, "nodes": str(topology.nodes), "ntasks-per-node": "1"}
 

@@ -22,11 +22,11 @@ _PROBE_MINUTES = 2
 class NodeKind(NamedTuple):
     """A kind of node and GPU. Node facts are kept for each kind."""
 
-    cluster: str | None  # if the job names one
+    cluster: str | None  # set only if the job names a cluster
     partition: str
     gpu_type: str
-    constraint: str = ""  # where a feature tells the models apart
-    nodes: str = ""  # without any, it stands for wherever else the site sends such a request
+    constraint: str = ""  # for sites that tell GPU models apart by a node feature
+    nodes: str = ""  # if empty, this kind means any other node that the site routes the job to
     is_up: bool = True
 
     @property
@@ -68,7 +68,7 @@ class Destination(NamedTuple):
 
     @property
     def needs_probe(self) -> bool:
-        """Whether no job has been there, and one could go now."""
+        """Whether no facts about these nodes are known, and some are up to run a probe."""
         return not self.seen and any(kind.is_up for kind in self.expected or self.kinds)
 
     @property
@@ -126,13 +126,13 @@ class Destination(NamedTuple):
 
 
 def probe(asked: Directives, gpus: tuple[str | None, int] | None) -> Options:
-    """Return the options of a job that learns the nodes. `gpus` are those that ferry asks for.
+    """Return the options of a job that reads the nodes' facts. `gpus` is ferry's GPU request.
 
-    It makes the job's own request, because sites admit and route jobs by any part of that.
+    The probe repeats the real job's request, because sites admit and route jobs by any part of it.
     """
     request = directives.for_resources(asked)
     limit_s = seconds_in(request.get("time") or "") or _PROBE_MINUTES * 60
-    # With this, Slurm fits it into any short gap, whatever its time limit.
+    # With --time-min, Slurm can backfill the probe into a short gap, whatever its time limit.
     request["time-min"] = str(max(min(_PROBE_MINUTES, limit_s // 60), 1))
     if gpus and "gpus-per-node" not in request:
         request = directives.without_gpus(request)
@@ -141,7 +141,7 @@ def probe(asked: Directives, gpus: tuple[str | None, int] | None) -> Options:
 
 
 def on_one_node(probe: Options) -> Options | None:
-    """Return the probe with one node in place of several, if nothing else depends on those."""
+    """Return the probe reduced to one node, or None if it has one or other options need more."""
     asked = directives.read(probe.sbatch, "--sbatch")
     if asked.get("nodes", "1") == "1" or asked.keys() & {"ntasks", "gpus", "nodelist", "nodefile"}:
         return None
@@ -150,7 +150,7 @@ def on_one_node(probe: Options) -> Options | None:
 
 def is_unlike(node: HostFacts, login: HostFacts, *, has_image: bool = False) -> bool:
     """Say whether an environment that the login node builds would be useless on the node."""
-    if has_image:  # which has its own Python and glibc
+    if has_image:  # an image has its own Python and glibc
         return node.processor != login.processor
     return (
         node.processor != login.processor

@@ -47,7 +47,7 @@ _NOT_HONOURED = {
     "chdir": "the job starts in its copy of the project",
     "input": "the job reads ferry's input",
 }
-_ARRAY_TASK = "SLURM_ARRAY_TASK_ID"  # the name of the one value that such a sweep's trials have
+_ARRAY_TASK = "SLURM_ARRAY_TASK_ID"  # the only parameter of a sweep that is made from --array
 
 
 def place(spec: Spec, job_id: str, facts: HostFacts, ask: Ask) -> Placement:
@@ -64,7 +64,7 @@ def place(spec: Spec, job_id: str, facts: HostFacts, ask: Ask) -> Placement:
     if not directives.asks_for_gpus(extra):
         wanted = _wanted_gpus(spec, among, notes, has_resource=has_resource)
         asked = _with_gpus(asked, wanted, cluster, among, has_resource=has_resource)
-    # Where Slurm hands out no GPUs, a job has those of its nodes unless it declines them.
+    # Where Slurm allocates no GPUs, a job uses its nodes' GPUs unless it asks for none.
     uses_own = not (has_resource or directives.asks_for_gpus(asked) or (wanted and not wanted[1]))
     topology = spec.shape and directives.topology_with_nodes(spec.shape, spec, job_id, asked)
     if topology:
@@ -120,7 +120,7 @@ def place(spec: Spec, job_id: str, facts: HostFacts, ask: Ask) -> Placement:
 def _gpus_of_whole_nodes(
     spec: Spec, wanted: _Wanted | None, destination: Destination
 ) -> GpuRequest | None:
-    """Return the GPUs to plan for where Slurm hands out none, or None until a probe has looked."""
+    """Return the GPUs to plan for where Slurm allocates none, or None until a probe has run."""
     if wanted:
         return GpuRequest(wanted[1], wanted[0])
     if destination.seen:
@@ -131,7 +131,7 @@ def _gpus_of_whole_nodes(
 def _probes(
     spec: Spec, destination: Destination, asked: Directives, wanted: _Wanted | None
 ) -> dict[str, Options]:
-    """Return one probe if nothing is known of the nodes. GPUs' sizes take one for each type."""
+    """Return the probe jobs for unseen nodes: one, or with --gpu-memory one for each GPU type."""
     if spec.target.driver and not spec.options.gpu_memory:
         return {}
     return {
@@ -177,7 +177,7 @@ def _as_time_limit(seconds: float) -> str:
 def _has_gpu_resource(
     spec: Spec, asked: Directives, cluster: Cluster, among: Sequence[Nodes] | None
 ) -> bool:
-    """Say whether GPUs are something to ask this site for."""
+    """Say whether this site allocates GPUs as a resource that a job has to request."""
     if spec.target.whole_nodes:
         return False
     if among is None:
@@ -188,7 +188,7 @@ def _has_gpu_resource(
 def _wanted_gpus(
     spec: Spec, among: Sequence[Nodes] | None, notes: list[str], *, has_resource: bool
 ) -> _Wanted | None:
-    """Return the GPUs that ferry is to get for the job, or None to leave them as they come."""
+    """Return the GPUs that ferry should request, or None to leave the directives as they are."""
     options = spec.options
     if not has_resource:
         wanted = options.gpus or ((None, spec.usual_gpus) if options.gpu_memory else None)
@@ -200,7 +200,7 @@ def _wanted_gpus(
             )
         return wanted
     if options.gpus or spec.program.directives or spec.program.has_late_directives:
-        return options.gpus  # a batch script says what it wants
+        return options.gpus  # a batch script's own directives decide, so add no default
     if among is None or any(nodes.gpus for nodes in among):
         return None, spec.usual_gpus
     notes.append("Slurm has no GPU there, so the job runs on the CPU")
@@ -232,7 +232,7 @@ def _with_gpus(
     else:
         feature = fitting.constraint_for(model, among or ()) if model else ""
         if not asked.keys() & {"exclusive", "oversubscribe"}:
-            gpus["exclusive"] = None  # or it could take the GPUs of another job
+            gpus["exclusive"] = None  # on a shared node, the job could take another job's GPUs
     if terms := list(filter(None, (asked.get("constraint"), feature))):
         enclosed = [f"({term})" if "|" in term and term[0] != "[" else term for term in terms]
         gpus["constraint"] = "&".join(enclosed if terms[1:] else terms)
@@ -248,7 +248,7 @@ def _batch(
         "job-name": asked.get("job-name") or os.path.basename(spec.program.words[0]),
         "chdir": folder,
         **dict.fromkeys(("output", "error"), f"{folder.replace('%', '%%')}/{log}"),
-        # By Slurm's defaults a job starts again unasked, and its log with it.
+        # By default, Slurm requeues a job without being asked, and truncates its log.
         "open-mode": "append",
         "requeue" if retries or may_be_requeued else "no-requeue": None,
     }
@@ -262,7 +262,8 @@ def _batch(
     if asked_for := re.fullmatch(
         r"(R?BR?:)(?:SIG)?(\w+)(@\d+)?", (asked.get("signal") or "").upper()
     ):
-        # Its own TERM could not be told from a cancel.
+        # A requested TERM would look like a cancel. So Slurm sends URG, and the supervisor passes
+        # the requested signal to the script.
         script_signal = _signal_number(asked_for[2])
         ours["signal"] = f"{asked_for[1]}URG{asked_for[3] or ''}"
     kept = {k: v for k, v in asked.items() if k not in (*_OF_NO_USE, *_NOT_HONOURED)}
@@ -318,7 +319,7 @@ def _script(options: Sequence[str], job_id: str, cluster: Cluster) -> str:
 
 
 def _as_sweep(sweep: Sweep | None, array: str | None, cluster: Cluster) -> Sweep | None:
-    """Return the sweep, or the one that the value of an `--array` directive stands for."""
+    """Return the given sweep, or else a sweep built from the `--array` directive, if any."""
     if array and sweep and list(sweep.names) != [_ARRAY_TASK]:
         raise UsageError("a sweep is a job array already", "leave out --array")
     sweep = sweep or (_from_array(array) if array else None)

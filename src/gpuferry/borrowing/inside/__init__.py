@@ -34,7 +34,7 @@ def begin(access: dict[str, Any]) -> None:
         if module.__name__ == "tensorflow":
             _say_if_untested("tensorflow")
             connecting.install(module, lender, patches)
-        # Each imports the other, so either may be the last to be whole.
+        # TensorFlow and Keras import each other, so either may finish importing last.
         if imported == set(TESTED) and sys.modules["keras"].backend.backend() == "tensorflow":
             keras = import_module(f"{__name__}.keras")
             keras.adapt(lender, patches)

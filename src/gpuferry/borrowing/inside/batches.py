@@ -1,4 +1,4 @@
-"""Runs several of `fit`'s steps in one request, where nothing could tell the difference."""
+"""Runs several of `fit`'s steps in one request, where that cannot change the result."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from gpuferry.borrowing.inside.patches import internal
 tf: Any = import_module("tensorflow")
 
 _HOSTS_CPU = f"{REMOTE_TASK}/device:CPU:0"
-_LARGEST_ARRAY_BYTES = 2**30  # gRPC cannot send twice that
+_LARGEST_ARRAY_BYTES = 2**30  # half of the 2 GiB that gRPC cannot send
 _LARGEST_BUNDLE_BYTES = 4 * 2**20
 _LONGEST_LEAD_S = 0.3
 _MOST_STEPS = 512
 _UNKNOWN = object()
-# Of the ops that have state, those that only hold variables or call others.
+# The stateful ops that only access variables or call other functions.
 _HARMLESS = re.compile(r".*(Variable|Resource).*|StatefulPartitionedCall|If|While|Case|Assert")
 
 
@@ -30,7 +30,7 @@ class Feed:
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
-        self.flush: Callable[[], None] = lambda: None  # of the steps that wait in a bundle
+        self.flush: Callable[[], None] = lambda: None  # sends the steps that wait in a bundle
 
     def __iter__(self) -> Items:
         return Items(self, iter(self._dataset))
@@ -94,8 +94,8 @@ class Stepper:
         self._is_watched = is_watched
         self._pace = _Pace()
         self._waiting: list[Any] = []
-        self._shapes: list[Any] = []  # of the batch that was last taken alone
-        self._loop: Any = _UNKNOWN  # for batches of those shapes
+        self._shapes: list[Any] = []  # the feed and shapes of the last batch that ran unbundled
+        self._loop: Any = _UNKNOWN  # the traced loop for batches of those shapes
         self._logs: Any = None
         self._traced: dict[Any, Any] = {}
 
@@ -104,7 +104,7 @@ class Stepper:
             return self._pace.follow(self._plain(items), 1)
         feed, item = items.feed, next(items.iterator)
         if self._shapes[:1] != [feed]:
-            self._waiting = []  # those of a `fit` that was interrupted
+            self._waiting = []  # drop the steps left by an interrupted `fit`
         parts = tf.nest.flatten(item)
         shapes = [feed, *(part._shape_tuple() for part in parts)]
         if shapes != self._shapes or self._is_watched() or not self._loop_for(feed, item):
@@ -121,7 +121,7 @@ class Stepper:
 
     def _finish(self, feed: Feed) -> None:
         self._flush(feed)
-        self._shapes = []  # which would keep the data alive
+        self._shapes = []  # the list refers to the feed, and would keep its data alive
 
     def _flush(self, feed: Feed) -> None:
         if waiting := self._waiting:
@@ -129,7 +129,8 @@ class Stepper:
             with tf.device(LOCAL_CPU):
                 stacked = tf.nest.map_structure(lambda *parts: tf.stack(parts), *waiting)
             logs = self._loop_for(feed, waiting[0])(feed.source_there(), stacked)
-            self._logs.update(self._pace.follow(logs, len(waiting)))  # Keras holds that dict
+            # Update in place, since Keras holds a reference to the dict.
+            self._logs.update(self._pace.follow(logs, len(waiting)))
 
     def _loop_for(self, feed: Feed, item: Any) -> Any:
         """Return a function that takes a stack of items, or None if its result might differ."""
@@ -161,12 +162,12 @@ class Stepper:
             ),
         )
         traced = tf.function(loop, autograph=False).get_concrete_function(*specs)
-        # A random op would begin its stream anew in each copy of the step.
+        # Refuse other stateful ops: a random op would restart its stream in each copy of the step.
         return traced if all(map(_HARMLESS.fullmatch, _stateful_ops(traced))) else None
 
 
 class _Pace:
-    """Keeps enough steps on their way to fill the link, but few enough for Ctrl-C to be prompt."""
+    """Keeps enough steps in flight to fill the link, but few enough for Ctrl-C to be prompt."""
 
     def __init__(self) -> None:
         self.most = 8
@@ -178,7 +179,7 @@ class _Pace:
         while sum(steps for _, steps, _ in self._on_their_way) > self.most:
             sent_at, steps, result = self._on_their_way.popleft()
             asked_at = time.monotonic()
-            _ = result.shape  # which comes with the host's word that the steps are done
+            _ = result.shape  # reading the shape waits until the host has finished the steps
             has_waited = time.monotonic() - asked_at > 0.001
             if has_waited and time.monotonic() - sent_at > _LONGEST_LEAD_S:
                 self.most = max(self.most - steps, 2)

@@ -20,7 +20,7 @@ _FOR_THE_HOST = (
     *("TF_FORCE_GPU_ALLOW_GROWTH", "TF_GPU_ALLOCATOR", "TF_GPU_THREAD_MODE"),
 )
 
-# This process's own server, which cannot be stopped, and so serves every loan.
+# The address of this process's own server. It cannot be stopped, so every loan reuses it.
 _own_address: list[str] = []
 _own_folder = functools.lru_cache(None)(listening.socket_folder)
 
@@ -37,7 +37,7 @@ def install(tf: Any, lender: Lender, patches: Patches) -> None:
     @patches.around(context, "ensure_initialized")
     def ensure_initialized(original: Any) -> None:
         if not is_done.is_set():
-            with connecting:  # connecting comes by here itself, and other threads are to wait
+            with connecting:  # reentrant, since `_connect` calls this too; other threads wait
                 if not has_begun.is_set():
                     has_begun.set()
                     try:
@@ -45,7 +45,8 @@ def install(tf: Any, lender: Lender, patches: Patches) -> None:
                         is_done.set()
                     except BaseException as error:
                         lender.default_device, lender.failure = "", repr(error)
-                if lender.failure:  # not an Exception, which a script might shrug off
+                # Raise SystemExit, since a script might catch and ignore an Exception.
+                if lender.failure:
                     raise SystemExit(f"error: could not use the borrowed GPU: {lender.failure}")
         original()
 
@@ -57,7 +58,8 @@ def _connect(tf: Any, lender: Lender, patches: Patches) -> None:
     gpus.pass_on_switches(tf, lender)
     if not lender.lends_cpu:
         kernels.register_host_kernels(tf, lender)
-    os.environ["TF_REMOTE_HANDLE_SKIP_WAIT_FOR_READY"] = "true"  # `placement` waits instead
+    # `placement` waits for results instead.
+    os.environ["TF_REMOTE_HANDLE_SKIP_WAIT_FOR_READY"] = "true"
     privacy.use_relay(lender.relay_url)
     patches.on_undo(os.environ.pop, "grpc_proxy", None)
     own_socket = os.path.join(_own_folder().name, relay.CLIENT)
@@ -106,9 +108,10 @@ def would_spoil_variables() -> bool:
 
 
 def _prove_that_files_stay(tf: Any) -> None:
-    """Check that file ops run here.
+    """Check that file ops run on this machine.
 
-    A release that moved what `placement` patches would lose files.
+    If a TensorFlow release moved what `placement` patches, files would be written on the host and
+    lost.
     """
     with tempfile.NamedTemporaryFile() as file, tf.init_scope():
         eager = tf.io.read_file(file.name)

@@ -14,7 +14,7 @@ def install(tf: Any, lender: Lender, patches: Patches) -> None:
         tf.config.PhysicalDevice(f"/physical_device:GPU:{number}", "GPU")
         for number in range(len(lender.gpus))
     ]
-    # In the context's own tables, so that its setters check and keep what they are given.
+    # Put the GPUs in the context's own tables, so that its setters validate and store settings.
     for table in ("_physical_devices", "_visible_device_list"):
         context.list_physical_devices()
         own = [device for device in getattr(context, table) if device.device_type != "GPU"]

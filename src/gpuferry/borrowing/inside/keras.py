@@ -18,8 +18,9 @@ _REPORTING_S = 1
 
 def adapt(lender: Lender, patches: Patches) -> None:
     if state := sys.modules.get("keras.src.backend.common.global_state"):
-        patches.on_undo(state.set_global_attribute, "global_seed_generator", None)  # a variable
-    if lender.lends_cpu:  # listed as a GPU, but with no cuDNN, and not one that Keras compiles for
+        # Keras's global seed generator holds a variable, which is lost with the loan.
+        patches.on_undo(state.set_global_attribute, "global_seed_generator", None)
+    if lender.lends_cpu:  # the CPU is listed as a GPU, but Keras must not use cuDNN or XLA on it
         rnn = sys.modules.get("keras.src.backend.tensorflow.rnn")
         trainer = sys.modules["keras"].Model
         for owner, name in ((rnn, "_is_gpu_available"), (trainer, "_resolve_auto_jit_compile")):
@@ -29,7 +30,7 @@ def adapt(lender: Lender, patches: Patches) -> None:
 
 def stop_waiting_for_each_step(lender: Lender, patches: Patches) -> None:
     """Remove `fit`'s round trips. The same batches go through the same step in the same order."""
-    step = threading.local()  # the one that this thread is at
+    step = threading.local()  # the state of each thread's current step
     for phase in ("train", "test"):
         _fetch_logs_seldom(phase, step, patches)
     _bundle_steps(lender, step, patches)
@@ -81,7 +82,7 @@ def _bundle_steps(lender: Lender, step: Any, patches: Patches) -> None:
             and type(model.distribute_strategy).__name__ == "_DefaultDistributionStrategy"
         )
 
-    # Of the places that get both the model and its data, this one is not on `predict`'s way.
+    # Patch this method, since it gets both the model and its data, and `predict` does not call it.
     @patches.around(plain_model, "_maybe_symbolic_build")
     def symbolic_build(original: Any, model: Any, iterator: Any = None, **rest: Any) -> Any:
         if lender.default_device and iterator is not None and is_plain(model):

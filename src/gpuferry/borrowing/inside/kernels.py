@@ -17,7 +17,7 @@ from gpuferry.borrowing.inside.patches import internal
 
 
 def register_host_kernels(tf: Any, lender: Lender) -> None:
-    """Register the host's GPU kernels that this process lacks. They are placed, but never run."""
+    """Register the host's GPU kernels that this process lacks. They only serve for placement."""
     kernel_list = import_module("tensorflow.core.framework.kernel_def_pb2").KernelList
     host_kernels = kernel_list.FromString(base64.b64decode(lender.ask("gpu_kernels"))).kernel
     api = _c_api(tf)
@@ -39,7 +39,7 @@ def _unknown_here(kernels: Any) -> dict[bytes, Any]:
 
 
 def _as_c_string(kernel: Any) -> bytes:
-    """Serialize a kernel without the rare constraints that hold a zero byte, as "" does."""
+    """Serialize a kernel without the rare constraints whose zero bytes would end a C string."""
     for constraint in list(kernel.constraint):
         if 0 in constraint.SerializeToString():
             kernel.constraint.remove(constraint)

@@ -17,7 +17,7 @@ REMOTE_TASK = "/job:worker/replica:0/task:0"
 def is_remote(tensor: Any) -> bool:
     try:
         return bool(tensor.device.startswith(REMOTE_TASK))
-    except ValueError:  # the op that was to make it has failed there
+    except ValueError:  # the remote op that should have made the tensor has failed
         return True
 
 
@@ -25,11 +25,12 @@ class Lender:
     def __init__(self, access: dict[str, Any]) -> None:
         self.relay_url: str = access["relay"]
         self.socket_folder: str = access["folder"]
-        self.lends_cpu = not access["gpus"]  # which then stands in for one GPU
+        self.lends_cpu = not access["gpus"]  # the host's CPU then stands in for one GPU
         self.gpus: list[dict[str, Any]] = access["gpus"] or [{"device_name": "a remote CPU"}]
-        self.default_device = ""  # until it is connected, and if the script hides every GPU
+        self.default_device = ""  # empty until connected, or if the script hides every GPU
         self.failure: str | None = None  # why connecting failed, which every later op raises
-        self.raise_pending_error: Callable[[], None] = lambda: None  # of a remote op
+        # Raises the error of a failed remote op, if any.
+        self.raise_pending_error: Callable[[], None] = lambda: None
         self._control: socket.socket | None = None
         self._asking = threading.Lock()
 

@@ -1,7 +1,7 @@
 """Makes sure that the failure of a remote op is raised.
 
-An op is sent without waiting, and TensorFlow tells of its failure only to whoever reads its result.
-So each result is looked at: some ops later, or before anything else comes back from the host.
+An op is sent without waiting, and TensorFlow reports its failure only when its result is read. So
+each result is checked: some ops later, or before any other value is fetched from the host.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from typing import Any
 from gpuferry.borrowing.inside.lender import is_remote
 from gpuferry.borrowing.inside.patches import Patches, internal
 
-_MOST_UNSEEN = 16  # each holds on to memory there
-_PAUSES_BEFORE_TRIALS_S = (0, 0, 0, 0.05, 0.2, 1)  # on a busy machine, gRPC is slow to begin anew
+_MOST_UNSEEN = 16  # each unchecked result holds memory on the host
+_PAUSES_BEFORE_TRIALS_S = (0, 0, 0, 0.05, 0.2, 1)  # gRPC recovers slowly on a busy machine
 _ONLY_STORES = re.compile(r"Assign.*|Destroy.*|Resource(Sparse)?Apply.*|DisableCopyOnRead")
 
 
@@ -24,7 +24,7 @@ class Outcomes:
     def __init__(self, tf: Any, patches: Patches) -> None:
         self._tf = tf
         self._unseen: deque[Any] = deque()
-        self._raised: str | None = None  # since the last op
+        self._raised: str | None = None  # the message of an error raised since the last op
         patches.around(internal("eager.core"), "_status_to_exception")(self._note)
         patches.around(internal("framework.ops")._EagerTensorBase, "_numpy")(self._read)
 

@@ -26,7 +26,10 @@ class Patches:
         setattr(owner, name, value)
 
     def around(self, owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-        """Return a decorator that replaces `owner.name`, and is passed the original first."""
+        """Return a decorator that replaces `owner.name`.
+
+        The decorated function gets the original as its first argument.
+        """
         original = getattr(owner, name)
 
         def replace(function: Callable[..., Any]) -> None:

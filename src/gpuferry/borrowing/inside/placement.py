@@ -1,6 +1,7 @@
 """Places each op on the borrowed GPU, unless it belongs on the script's machine.
 
-No device scope is entered, so constants stay here until they are used, and every thread is alike.
+No device scope is entered, so constants stay local until they are used, and all threads behave
+alike.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ def install(tf: Any, lender: Lender, patches: Patches) -> None:
 
 
 class _Placer:
-    """Every eager op and function call passes one of two functions on its way to the runtime."""
+    """Chooses devices by patching the two paths by which eager ops and calls reach the runtime."""
 
     def __init__(self, tf: Any, lender: Lender, patches: Patches) -> None:
         self._tf = tf
@@ -64,12 +65,13 @@ class _Placer:
         return scope or self._lender.default_device
 
     def _execute_fast(self, original: Any, *arguments: Any) -> Any:
-        """Its arguments are inputs and attributes, in any form that converts to them."""
+        """Place a fast-path op, whose inputs and attributes may come in any convertible form."""
         state = self._context._thread_local_data
         scope = state.device_name, state.device_spec
         device = self._place(arguments[1], scope[0], arguments)
         if not device.startswith(REMOTE_TASK) and self._may_be_remote(arguments):
-            raise internal("eager.core")._FallbackException  # to `_execute`, with plain tensors
+            # TensorFlow then calls `_execute` with plain tensors.
+            raise internal("eager.core")._FallbackException
         state.device_name, state.device_spec = device, self._spec_of(device)
         try:
             results = original(*arguments)
@@ -87,7 +89,7 @@ class _Placer:
         if op in self._functions:
             device, op = self._functions.way_to_call(op, device, inputs)
         if not device.startswith(REMOTE_TASK) and self._may_be_remote(inputs):
-            # What the host starts takes its turn there. What starts here could overtake that.
+            # Remote ops run in order on the host, but a local op could overtake them, so wait.
             self._outcomes.wait()
         results = original(handle, device, op, inputs, *rest)
         if device.startswith(REMOTE_TASK):
@@ -158,8 +160,9 @@ def _host_ops() -> frozenset[str]:
 class Functions:
     """Pins the local ops of traced functions, and wraps the functions that a server cannot start.
 
-    A server cannot start a function that XLA compiles, nor one with a part on the client. So each
-    of those is called by a function of one step, which names the device for whatever is not pinned.
+    A server cannot start a function that XLA compiles, nor one that runs partly on the client. So
+    each of those gets a wrapper with a single call op, which sets the device for every op not
+    pinned.
     """
 
     def __init__(self, tf: Any, host_ops: frozenset[str], patches: Patches) -> None:

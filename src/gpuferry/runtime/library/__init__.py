@@ -1,1 +1,1 @@
-"""Modules at the end of a job's `sys.path`. An underscore keeps their names apart from its own."""
+"""Modules at the end of a job's `sys.path`. Underscores avoid clashes with the job's modules."""

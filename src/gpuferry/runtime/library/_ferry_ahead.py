@@ -8,7 +8,8 @@ import tempfile
 from typing import Any, Dict, List, Optional, Sequence, Set
 
 _LONGEST_IMPORT_S = 900
-_SEARCH_PATHS = ("PATH", "PYTHONPATH")  # each job has its own
+# Each job has its own values, so an import must not change them.
+_SEARCH_PATHS = ("PATH", "PYTHONPATH")
 _SETTINGS = (
     ("keras", "KERAS_HOME", "~/.keras", "keras.json"),
     ("tensorflow", "KERAS_HOME", "~/.keras", "keras.json"),
@@ -71,10 +72,10 @@ def _import(modules: Sequence[str]) -> Optional[str]:
 
 
 def _residue(files: Set[str], variables: Dict[str, str], folders: List[str]) -> Optional[str]:
-    # A pool that knows of forks, such as OpenBLAS's, ends its threads at the first.
+    # Fork once, because a fork-aware thread pool, such as OpenBLAS's, then ends its threads.
     os.waitpid(os.fork() or os._exit(0), 0)
     opened = sorted(_open_files() - files)
-    if opened:  # which is also how the use of a GPU shows
+    if opened:  # this also catches an import that has opened a GPU
         return f"the import leaves {opened[0]} open, which jobs would share"
     if len(os.listdir("/proc/self/task")) > 1:
         return "the import starts threads, which a fork would lack"
@@ -90,7 +91,7 @@ def _open_files() -> Set[str]:
 
 
 def _files_read() -> Set[str]:
-    # Past `getattr`, which would make a lazy module load.
+    # Bypass `getattr`, which would make a lazy module load.
     spaces = (
         object.__getattribute__(module, "__dict__")
         for module in list(sys.modules.values())

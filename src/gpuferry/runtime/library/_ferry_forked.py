@@ -14,7 +14,7 @@ from typing import Any, Dict, List, Sequence
 
 
 def become_job(request: Dict[str, Any], earlier: Dict[str, str], printed: Sequence[bytes]) -> None:
-    """Run the job. `earlier` has the warm process's first variables; `printed`, its output."""
+    """Run the job. `earlier` and `printed` are the warm process's initial variables and output."""
     _take_streams(request)
     os.chdir(request["folder"])
     _take_variables(earlier, request["variables"])
@@ -42,7 +42,7 @@ def _take_streams(request: Dict[str, Any]) -> None:
         fcntl.ioctl(request["terminal"], termios.TIOCSCTTY, 0)
     for standard, descriptor in enumerate(request["standard"]):
         os.dup2(descriptor, standard)
-    # Anew, since the old one remembers that it could seek.
+    # Make a new sys.stdin, since the old object has cached that it is seekable.
     raw = io.FileIO(0, closefd=False)
     raw.name = "<stdin>"
     stdin = io.TextIOWrapper(io.BufferedReader(raw), sys.stdin.encoding, sys.stdin.errors, "\n")
@@ -56,7 +56,7 @@ def _take_streams(request: Dict[str, Any]) -> None:
 
 def _take_variables(earlier: Dict[str, str], wanted: Dict[str, str]) -> None:
     """Apply only the differences, since the import has set some variables of its own."""
-    for name in earlier.keys() - wanted.keys() - {"LC_CTYPE"}:  # which Python sets by itself
+    for name in earlier.keys() - wanted.keys() - {"LC_CTYPE"}:  # Python sets LC_CTYPE by itself
         os.environ.pop(name, None)
     os.environ.update(wanted.items() - earlier.items())
 
@@ -66,14 +66,14 @@ def _take_arguments(python: str, arguments: List[str]) -> None:
     sys.argv[:] = ["-m", *arguments[2:]] if is_module else arguments
     getattr(sys, "orig_argv", [])[:] = [python, *arguments]
     first = os.getcwd() if is_module else os.path.dirname(os.path.realpath(arguments[0]))
-    # The first entry is ferry's, which takes itself off the path.
+    # Skip the first entry, ferry's start-up folder, which removes itself from sys.path.
     given = [os.path.abspath(entry) for entry in os.environ["PYTHONPATH"].split(os.pathsep)[1:]]
     sys.path[:] = [first, *dict.fromkeys([*given, *sys.path])]
     importlib.invalidate_caches()
 
 
 def _reseed() -> None:
-    """Reseed whatever the import drew at random, so that forks differ."""
+    """Renew the random state that the import created, so that forks differ."""
     modules = sys.modules
     if "random" in modules:
         modules["random"].seed()

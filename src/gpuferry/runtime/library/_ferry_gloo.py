@@ -43,7 +43,7 @@ class _Request(BaseHTTPRequestHandler):
         self._answer(200)
 
     def do_DELETE(self) -> None:
-        self._answer(200)  # a rank says that it is done
+        self._answer(200)  # a rank sends DELETE when it is done
 
     def log_message(self, *_: Any) -> None:
         pass

@@ -20,7 +20,8 @@ def main(command: List[str]) -> int:
     )
     has_gloo = import_module("horovod.common.util").gloo_built()
     server = _serve_pmi(rendezvous) if worker == 0 else None
-    # Side by side, since each waits at the gate. A rank itself would not wait for the server.
+    # Connect in parallel, since each connection waits at the gate. This is done for the ranks
+    # because they would not wait for the server to start.
     connections = list(ThreadPoolExecutor(count).map(_connect, [rendezvous] * count))
     for_gloo = _serve_gloo(connections[0]) if has_gloo else None
     for local, connection in enumerate(connections):

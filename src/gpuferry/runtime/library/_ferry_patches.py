@@ -37,9 +37,9 @@ def admit_later_workers(_: Any) -> None:
     """Let workers join a coordinator that has started.
 
     TensorFlow's coordinator waits for every worker that it is told of, and can be told of no more.
-
-    So it connects to those that are there, but makes its queues for all that may come. The thread
-    that feeds a later one waits until ferry's list has it, and then connects.
+    So the patched one connects to the workers that are present, but makes queues for all that may
+    come. A later worker's feeding thread waits until ferry's cluster file lists it, and then
+    connects.
     """
     module = import_module("tensorflow.python.distribute.coordinator.cluster_coordinator")
     if not (
@@ -74,7 +74,7 @@ def _listed() -> List[str]:
 
 
 def _connect(handler: Any, addresses: List[str]) -> None:
-    """Connect to new workers by the means with which TensorFlow takes back a restarted one."""
+    """Connect to new workers through TensorFlow's mechanism for reconnecting a restarted one."""
     definition = handler._server_def
     [known] = [job.tasks for job in definition.cluster.job if job.name == "worker"]
     if len(known) >= len(addresses):
@@ -93,7 +93,7 @@ def _connect(handler: Any, addresses: List[str]) -> None:
 def fix_multi_worker_fit(keras: Any) -> None:
     """Make Keras 3's `fit` work under MultiWorkerMirroredStrategy.
 
-    Its training step is right as it is. Around that, it mistakes a replica's batch for a tensor,
+    The training step needs no change. The code around it mistakes a per-replica batch for a tensor,
     and averages the step's scalar logs along an axis that they lack.
     """
     if keras.backend.backend() != "tensorflow":
@@ -127,7 +127,7 @@ def fix_multi_worker_fit(keras: Any) -> None:
 
 
 def fill_in_the_cluster(jax: Any) -> None:
-    """Give ferry's cluster to `jax.distributed.initialize()`, which detects only others."""
+    """Pass the job's cluster to `jax.distributed.initialize()`, which cannot detect ferry's."""
     initialize = jax.distributed.initialize
     cluster = {
         "coordinator_address": os.environ["JAX_COORDINATOR_ADDRESS"],

@@ -1,6 +1,6 @@
 """A PMI-1 server, through which MPICH's ranks swap addresses during MPI_Init.
 
-MPICH's own would start the ranks by ssh, in one folder and with one log.
+MPICH's own launcher would start the ranks by ssh, in one folder and with one log.
 """
 
 import socketserver
@@ -56,7 +56,7 @@ class _Rank(socketserver.StreamRequestHandler):
             if request["cmd"] == "abort":
                 return
             self.wfile.write(f"cmd={self.server.reply_to(request)}\n".encode())
-            if request["cmd"] == "finalize":  # a child of the rank may keep the line open
+            if request["cmd"] == "finalize":  # a child of the rank may keep the connection open
                 return
 
     def finish(self) -> None:

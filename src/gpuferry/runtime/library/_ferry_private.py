@@ -1,6 +1,6 @@
 """Patches that put a gate before each server that a framework starts in a distributed job.
 
-A task only builds its gates, and names each in a file. Its node admits the job's connections.
+A task only builds its gates, and records each in a file. The task's node admits the connections.
 """
 
 import functools
@@ -29,7 +29,7 @@ def listener(port: int) -> Any:
 
 def guard_tensorflow(tf: Any) -> None:
     """Guard the servers of clusters and of tf.data's service, and the profiler's."""
-    if tuple(map(int, tf.__version__.split(".")[:2])) < (2, 3):  # it shares no port
+    if tuple(map(int, tf.__version__.split(".")[:2])) < (2, 3):  # older servers cannot share a port
         _refuse(f"TensorFlow {tf.__version__} cannot keep its ports private")
 
     def internal(name: str) -> Any:
@@ -59,7 +59,7 @@ def guard_jax(_: Any) -> None:
     start = core.get_distributed_runtime_service
 
     def start_behind_gate(address: str, *arguments: Any, **keywords: Any) -> Any:
-        # On every address, because a socket on one would come before the gate.
+        # Listen on every address: a socket on one address would take precedence over the gate.
         wanted = os.environ["JAX_COORDINATOR_ADDRESS"] if address.startswith("unix:") else address
         with _starting_grpc(int(wanted.rpartition(":")[2])) as port:
             return start(f"[::]:{port}", *arguments, **keywords)
@@ -123,13 +123,14 @@ def _guard_profiler(module: Any) -> None:
 
 @contextmanager
 def _starting_grpc(wanted: int) -> Iterator[int]:
-    """Yield a guarded port, and exit if the server has found a way to listen beside the gate."""
+    """Yield a guarded port, and exit if the server then listens where it bypasses the gate."""
     port = _guard(wanted)
     os.environ["TF_GRPC_REUSE_PORT"] = "true"
     try:
         yield port
     finally:
-        os.environ.pop("TF_GRPC_REUSE_PORT", None)  # or a child without the hooks could listen
+        # With this left set, a child process without these hooks could listen on the port.
+        os.environ.pop("TF_GRPC_REUSE_PORT", None)
     if len({each.local for each in gates.listeners_on(port)}) > 1:
         print(f"ferry: the server on port {port} is not private; {_WAY_OUT}", file=sys.stderr)
         os._exit(1)
@@ -142,7 +143,7 @@ def _guard(port: int) -> int:
         gate = gates.build(port)
         port = gate.getsockname()[1]
         _guarded.add(port)
-        # Detached, since Python would close it at exit, while a native server still listens.
+        # Detach the gate, or Python would close it at exit while a native server still listens.
         name = f"gate-{os.fstat(gate.detach()).st_ino}"
         open(os.path.join(os.environ["FERRY_GATES"], name), "w").close()
     return port

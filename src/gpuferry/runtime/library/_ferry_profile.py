@@ -26,7 +26,8 @@ def profile_jax(jax: Any) -> None:
 
 def _serve_requests(start: Callable[[str], Any], stop: Callable[[], Any]) -> None:
     attempt = os.environ["FERRY_ATTEMPT_FOLDER"]
-    for name in ("FERRY_PROFILE_TF", "FERRY_PROFILE_JAX"):  # a data loader is not to answer
+    # A child process, such as a data loader, must not answer requests.
+    for name in ("FERRY_PROFILE_TF", "FERRY_PROFILE_JAX"):
         os.environ.pop(name, None)
 
     def answer() -> None:
@@ -38,7 +39,7 @@ def _serve_requests(start: Callable[[str], Any], stop: Callable[[], Any]) -> Non
             start(folder)
             time.sleep(settings["seconds"])
             stop()
-        except Exception as error:  # such as that the script is profiling itself
+        except Exception as error:  # for example, the script is already profiling
             problem = str(error)
         with open(folder + "/.done", "w") as reply:
             json.dump({"problem": problem}, reply)

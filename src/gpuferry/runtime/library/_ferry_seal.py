@@ -1,4 +1,4 @@
-"""Refuses writes into the shared environment where its read-only modes do not bind, as for root."""
+"""Refuses writes into the shared environment where read-only modes have no effect, as for root."""
 
 import errno
 import os
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-# For each audit event, where its arguments have a path that changes, and that path's `dir_fd`.
+# For each audit event, the argument positions of each path that it changes and of its `dir_fd`.
 _CHANGED = {
     "open": ((0, None),),
     "os.truncate": ((0, None),),
@@ -25,7 +25,7 @@ _enforced: "set[str]" = set()
 
 
 def enforce(prefix: str) -> None:
-    if prefix in _enforced or not hasattr(sys, "addaudithook"):  # a warm job enters twice
+    if prefix in _enforced or not hasattr(sys, "addaudithook"):  # a warm job calls this twice
         return
     _enforced.add(prefix)
     sealed = tuple(os.path.join(os.path.realpath(prefix), name, "") for name in ("bin", "lib"))
@@ -45,12 +45,12 @@ def enforce(prefix: str) -> None:
 
 
 def _resolved(name: "Any", dir_fd: int, *, follow: bool) -> str:
-    """Return the real path. Removing or renaming a link does not change what it leads to."""
+    """Return the real path. Without `follow`, a final symlink is kept, as remove and rename do."""
     try:
         path = os.path.join(f"/proc/self/fd/{dir_fd}" if dir_fd >= 0 else "", os.fsdecode(name))
         if follow:
             return os.path.realpath(path)
         folder, last = os.path.split(path)
         return os.path.join(os.path.realpath(folder), last)
-    except (OSError, ValueError):  # the call itself will report it
+    except (OSError, ValueError):  # the audited call will report the error itself
         return ""

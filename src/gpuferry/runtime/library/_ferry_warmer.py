@@ -122,7 +122,7 @@ def _receive(peer: socket.socket) -> Tuple[_Message, Sequence[int]]:
         received.frombytes(rights)
         with peer.makefile("rb") as incoming:
             return json.loads(incoming.readline()), received
-    except (OSError, ValueError):  # the job starts cold after all
+    except (OSError, ValueError):  # the supervisor starts the job cold instead
         os._exit(0)
 
 

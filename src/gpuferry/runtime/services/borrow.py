@@ -1,6 +1,6 @@
 """The host's end of `ferry borrow`: a relay, and TensorFlow's server in a child that ends with it.
 
-The relay has a process of its own because TensorFlow can hold Python's lock for long.
+The relay has a process of its own because TensorFlow can hold the GIL for long.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from . import listening
 from .relay import Relay
 from .wire import Wire
 
-PATIENCE_S = 30  # longer than the client's, which gives up first
+PATIENCE_S = 30  # longer than the client's time-out, so that the client gives up first
 
 
 def main(folder: str) -> int:

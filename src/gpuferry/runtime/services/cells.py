@@ -27,7 +27,7 @@ def main(arguments: list[str], folder: str) -> int:
     with open(path, "rb") as file:
         notebook = nbformat.reads(file.read(), as_version=4)
     for cell in notebook.cells:
-        if cell.cell_type == "code":  # or those after a failure would keep an earlier run's
+        if cell.cell_type == "code":  # or cells after a failure would keep an earlier run's outputs
             cell.update(outputs=[], execution_count=None)
 
     def save() -> None:
@@ -70,7 +70,7 @@ def main(arguments: list[str], folder: str) -> int:
 
 
 def _pass_over_installs(client: Any) -> None:
-    """Keep from the kernel the `pip install` lines, whose packages ferry has installed."""
+    """Hide `pip install` lines from the kernel, since ferry has installed their packages."""
     sources = []
 
     def remove(cell: Any, **_: object) -> None:

@@ -1,6 +1,6 @@
 """Runs TensorFlow's server for `ferry borrow`, once the script has configured its GPUs.
 
-Usage: FOLDER DESCRIPTOR. It tells its GPUs to the descriptor, and then reads the relay's URL.
+Usage: FOLDER DESCRIPTOR. It describes its GPUs on DESCRIPTOR, and reads the relay's URL from stdin.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ class _Server:
         self._tf.config.experimental.enable_tensor_float_32_execution(uses_tensor_float)
 
     def call(self, name: str, *arguments: Any) -> Any:
-        """Call a function of TensorFlow's whose effect or answer belongs to the GPU's process."""
+        """Call a TensorFlow function that has to run in the process that has the GPU."""
         return reduce(getattr, name.split("."), self._tf)(*arguments)
 
 

@@ -37,7 +37,7 @@ class _Worker:
         self._has_refused = False
         self._reads = ReadLog(self._copy.folders)
         self._calls, theirs = multiprocessing.Pipe()
-        # Unlike one of multiprocessing's, this child exits as a script does, and flushes its files.
+        # Unlike a multiprocessing child, a plain fork exits as a script does and flushes its files.
         self._child = os.fork()
         if not self._child:
             self._calls.close()
@@ -52,7 +52,8 @@ class _Worker:
             for kind, name in ((STDOUT, "stdout"), (STDERR, "stderr"))
         }
         self._is_leaving = False  # the client has said goodbye
-        self._kill_at = self._deadline = float("inf")  # for an interrupted call; for exiting
+        # When to kill the child: `_kill_at` after an interrupt, `_deadline` after `_dismiss`.
+        self._kill_at = self._deadline = float("inf")
         self._wire = listening.offer(Wire(PATIENCE_S), {"python": sys.version_info[:2]})
 
     def serve(self) -> int:
@@ -60,7 +61,7 @@ class _Worker:
         with suppress(WireDead):
             self._pass_out()
         has_said_goodbye = self._is_leaving
-        if not has_said_goodbye:  # the client is gone, or the child is
+        if not has_said_goodbye:  # the client is gone, or the child has died
             self._signal(signal.SIGINT)
             self._dismiss()
         while self._is_alive():
@@ -110,12 +111,12 @@ class _Worker:
             self._signal(signal.SIGKILL)
         try:
             return self._calls.recv_bytes() if self._calls.poll(_OUTPUT_POLL_S) else None
-        except (EOFError, OSError):  # it is exiting
+        except (EOFError, OSError):  # the child is exiting
             time.sleep(_OUTPUT_POLL_S / 10)
             return None
 
     def _prepare(self, message: bytes) -> None:
-        """Do what the message asks of the working copy. After a refusal no call is made here."""
+        """Apply the message to the working copy. After a refusal, no more calls are made."""
         if self._has_refused:
             return
         kind = message[:1]
@@ -124,7 +125,7 @@ class _Worker:
                 data_paths, self._grace_s = pickle.loads(message[1:])
                 self._copy.unshare_data(data_paths)
             elif kind == CHANGES:
-                if self._changes:  # their call was broken off
+                if self._changes:  # the call that followed the earlier changes was aborted
                     self._copy.clear_incoming()
                 self._changes = syncing.decode(message[1:])
                 edited = self._copy.edited_paths(self._changes)

@@ -26,14 +26,14 @@ from . import tcp_table
 
 _SO_ATTACH_REUSEPORT_CBPF = 51
 _IP_MINTTL, _IPV6_MINHOPCOUNT, _HIGHEST_TTL = 21, 73, 255
-_GATE, _SERVER = 0, 1  # their places among the port's sockets, by the order in which they listen
+_GATE, _SERVER = 0, 1  # indexes among the port's sockets, in the order that they listen
 _TRIALS, _TRIAL_S = 16, 2
 
 # Classic BPF. An instruction is its code, two jumps and a value.
 _INSTRUCTION = struct.Struct("HBBI")
 _LOAD_WORD, _LOAD_HALF, _LOAD_BYTE, _AND, _IF_EQUAL, _RETURN = 0x20, 0x28, 0x30, 0x54, 0x15, 0x06
 _IP_HEADER = 0xFFF00000  # SKF_NET_OFF
-_MOST_ADMITTED = 100  # so that a jump fits its byte; the others get in with a later SYN
+_MOST_ADMITTED = 100  # a BPF jump must fit in a byte; the rest get in with a later SYN
 
 
 class Exposed(Exception):
@@ -53,7 +53,7 @@ def build(port: int = 0) -> socket.socket:
     """Put a gate on a port, or on any free one. It must stay open as long as the server does."""
     gate = _listen_as_gate(port)
     port = gate.getsockname()[1]
-    if len(listeners_on(port)) > 1:  # it would not be the first
+    if len(listeners_on(port)) > 1:  # the gate has to be the port's first listener
         gate.close()
         raise OSError(errno.EADDRINUSE, f"port {port} is in use")
     return gate
@@ -82,7 +82,7 @@ def listen(port: int) -> socket.socket:
 def bind(port: int, *, is_exclusive: bool = False) -> socket.socket:
     """Bind to a port on every address, so that this user's other sockets can share it.
 
-    An exclusive socket keeps every socket that does not ask to share from the port.
+    With `is_exclusive`, only sockets that set SO_REUSEPORT can bind to the port too.
     """
     sharing = _socket_as_grpc_has_it()
     try:
@@ -138,7 +138,7 @@ def _listen_as_gate(port: int) -> socket.socket:
 
 
 def _socket_as_grpc_has_it() -> socket.socket:
-    """Return a socket of the family that gRPC would choose, since only one family shares a port."""
+    """Return a socket of the family that gRPC would choose, since sharing a port needs the same."""
     try:
         with socket.socket(socket.AF_INET6) as trial:
             trial.bind(("::1", 0))
@@ -177,7 +177,8 @@ def _rule(source: str, destination: str, ports: Sequence[int]) -> list[tuple[int
     rule = [(_LOAD_HALF, 0, 0, _IP_HEADER + first + len(addresses))]
     for port in ports:
         rule += [(_IF_EQUAL, 0, 1, port), (_RETURN, 0, 0, _SERVER)]
-    for load, offset, mask, value in reversed(checks):  # each skips what follows it, if it fails
+    # A check that fails skips the rest of the rule.
+    for load, offset, mask, value in reversed(checks):
         check = (_IF_EQUAL, 0, len(rule), value)
         rule = [(load, 0, 0, _IP_HEADER + offset), (_AND, 0, 0, mask), check, *rule]
     return rule

@@ -39,7 +39,7 @@ class Idleness:
 
 
 def _processor_s() -> float:
-    """Return the CPU time of all below the job's shim, this process's parent, except its own."""
+    """Return the CPU time of the job: the parent shim's descendants, except this process."""
     children: dict[int, list[tuple[int, int]]] = {}
     for path in glob.iglob("/proc/[0-9]*/stat"):
         with suppress(OSError, IndexError), open(path, "rb") as stat:

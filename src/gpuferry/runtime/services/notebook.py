@@ -23,7 +23,7 @@ def require(module: str, packages: str) -> Any:
 
 
 def main(idle_s: float, folder: str) -> None:
-    # A configuration for the user's own Jupyter may name a port or a password.
+    # Keep only the user's settings and workspaces: their configuration may set a port or password.
     for name, place in (("SETTINGS", "user-settings"), ("WORKSPACES", "workspaces")):
         os.environ.setdefault(
             f"JUPYTERLAB_{name}_DIR", os.path.expanduser(f"~/.jupyter/lab/{place}")
@@ -50,7 +50,7 @@ def main(idle_s: float, folder: str) -> None:
 
 
 def _end_when_idle(server: Any, idleness: Idleness) -> None:
-    """Stop when kernels, terminals and saves are idle. Requests do not count: a page polls."""
+    """Stop when kernels, terminals and saves are idle. Requests do not count, since pages poll."""
     latest: list[object] = [None]
     server.contents_manager.register_post_save_hook(lambda **_: idleness.touch())
 

@@ -60,7 +60,7 @@ def _descriptors_on(port: int) -> set[int]:
     found = set()
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         address, size = ctypes.create_string_buffer(128), ctypes.c_uint(128)
-        # Not by Python's sockets, which would change whether the descriptor blocks.
+        # Call libc, since a Python socket object would change the descriptor's blocking mode.
         ctypes.CDLL(None).getsockname(descriptor, address, ctypes.byref(size))
         is_internet = struct.unpack_from("H", address)[0] in (socket.AF_INET, socket.AF_INET6)
         if is_internet and struct.unpack_from("!H", address, 2)[0] == port:
@@ -69,7 +69,7 @@ def _descriptors_on(port: int) -> set[int]:
 
 
 def _replace(descriptor: int, by: int) -> None:
-    """Point a descriptor at another socket, and renew epoll's watches, which follow sockets."""
+    """Point a descriptor at another socket, and add its epoll watches again for that socket."""
     watches = []
     for epoll in os.listdir("/proc/self/fdinfo"):
         with suppress(OSError), open(f"/proc/self/fdinfo/{epoll}") as info:

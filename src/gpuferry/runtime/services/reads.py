@@ -60,7 +60,8 @@ class ReadLog:
             with suppress(ValueError):  # an import from cached bytecode does not open the source
                 path = importlib.util.source_from_cache(path)
             self._opened.add(os.path.realpath(path))
-            while path != os.path.dirname(path):  # a link on the way may get another target
+            # A symlink in the path may be given another target.
+            while path != os.path.dirname(path):
                 folder, last = os.path.split(path)
                 if os.path.islink(path):
                     self._opened.add(os.path.join(os.path.realpath(folder), last))

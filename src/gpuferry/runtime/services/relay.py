@@ -1,7 +1,7 @@
 """Carries gRPC's connections over a wire, in both directions.
 
-gRPC dials only TCP, but it will go through a proxy. This one wants a password, and leads each name
-that begins with `ferry-` to the socket of that name in the other end's private folder.
+gRPC dials only TCP, but it can use a proxy. This proxy requires a password, and connects each host
+name that begins with `ferry-` to the socket of that name in the other end's private folder.
 """
 
 from __future__ import annotations
@@ -80,7 +80,7 @@ class Relay:
                 self._streams[number].sendall(data)
             else:
                 hang_up(self._streams[number])
-        except (OSError, KeyError):  # its pump has told the other end, or is about to
+        except (OSError, KeyError):  # the stream's `_pump` tells the other end that it has closed
             return
 
     def _send(self, kind: int, number: int, data: bytes = b"") -> None:
@@ -148,7 +148,7 @@ def _read_head(peer: socket.socket) -> bytes:
 def _fail_next_call(peer: socket.socket) -> None:
     """Act as an HTTP/2 server until gRPC begins a call, and return so that the call fails.
 
-    Refusing the connection is not enough: TensorFlow's stream of ops waits for one for ever.
+    Refusing the connection is not enough: TensorFlow's stream of ops would wait for ever.
     """
     peer.sendall(b"HTTP/1.0 200 OK\r\n\r\n" + _HTTP2_EMPTY_SETTINGS)
     with peer.makefile("rb") as frames:

@@ -24,8 +24,8 @@ from .wire import Wire, WireDead
 OPEN, INPUT, END_OF_INPUT, SIZE, STDOUT, STDERR, EXIT = (bytes([kind]) for kind in range(7))
 PATIENCE_S = 120
 
-_WINDOW_BYTES = 128 * 1024  # little, so that Ctrl-C soon ends a flood
-# After the user's own, which may well activate another environment or choose GPUs.
+_WINDOW_BYTES = 128 * 1024  # small, so that Ctrl-C soon stops a flood of output
+# Restores the job's variables after ~/.bashrc, which may activate another environment or set GPUs.
 _BASHRC = r"""
 ferry_kept=$(declare -p PATH PYTHONPATH LD_LIBRARY_PATH CUDA_VISIBLE_DEVICES CUDA_DEVICE_ORDER \
     2>/dev/null)
@@ -56,7 +56,8 @@ def _serve(wire: Wire, is_over: Callable[[], bool], touch: Callable[[], None]) -
                 touch()
                 with suppress(WireDead):
                     wire.send(kind + data)
-                if wire.is_dead:  # what it runs goes on, into the job's log
+                # The shell's commands go on, and their output goes to the job's log.
+                if wire.is_dead:
                     os.write(1, data)
 
     def pass_in() -> None:
@@ -74,7 +75,7 @@ def _serve(wire: Wire, is_over: Callable[[], bool], touch: Callable[[], None]) -
     status = 128 - status if status < 0 else status
     if shell.returncode is None:
         os.killpg(shell.pid, signal.SIGHUP)
-    for pump in pumps:  # not for ever: what it has left running may hold them open
+    for pump in pumps:  # wait only briefly, since a background process may hold the outputs open
         pump.join(0.5)
         while pump.is_alive() and wire.backlog_bytes >= _WINDOW_BYTES and not wire.is_dead:
             pump.join(0.5)

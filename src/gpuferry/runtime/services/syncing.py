@@ -1,7 +1,7 @@
 """Brings a function worker's working copy and data up to date with the user's, between calls.
 
-What arrives is recorded as borrowed, so that it is not an output. What the worker wrote in its
-place is renamed, and stays an output.
+Received files are recorded as borrowed, so that they do not count as outputs. A file that the
+worker wrote at the same path is renamed, and stays an output.
 """
 
 from __future__ import annotations
@@ -18,11 +18,11 @@ from collections import Counter
 from contextlib import contextmanager, suppress
 from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
-CODE = ""  # in place of a data path, the working copy itself
+CODE = ""  # stands for the working copy where a data path is expected
 
 _FILE, _FOLDER, _LINK = "file", "folder", "link"
 _DATA_NAME = "data"  # the one entry at the top of a data tree
-_PARENT = "ferry-parent"  # `..` at the start of a path, as for the `.git` of a larger repository
+_PARENT = "ferry-parent"  # stands for a leading `..`, as in the path to an outer `.git`
 _REWRITTEN_BY_READERS = re.compile(r"(^|/)\.git/index$|-shm$")  # by `git status` and by SQLite
 
 
@@ -41,7 +41,7 @@ Changes = Dict[str, List[Change]]  # by data path or CODE, in the order of their
 
 
 def decode(message: bytes) -> Changes:
-    """Read changes from JSON. A pickle would name this module as only the client knows it."""
+    """Read changes from JSON. Pickle would fail: the client has another name for this module."""
     return {
         top: [(path, old and Entry(*old), new and Entry(*new)) for path, old, new in rows]
         for top, rows in json.loads(message).items()
@@ -66,9 +66,9 @@ class WorkingCopy:
         self.folders = [self._tops[CODE], self._views]
 
     def unshare_data(self, paths: Sequence[str]) -> None:
-        """Give each data path a view of its own, since other jobs read the one that it has.
+        """Give each data path a private view, since other jobs read the shared folder.
 
-        This comes before any call, which might resolve the link and keep the result.
+        Do this before any call, which might resolve the link and keep the result.
         """
         for number, path in enumerate(paths):
             mount, view = os.path.join(self._tops[CODE], path), f"{self._views}/{number}"
@@ -114,7 +114,8 @@ class WorkingCopy:
             }
             kept = {row[0] for row in reversed(rows) if not self._make_way(top, *row)}
             rows = [row for row in rows if row[0] not in kept]
-            if top == CODE:  # first, so that a worker that is killed returns none as an output
+            # Record before placing, or a killed worker would return these files as outputs.
+            if top == CODE:
                 self._record_borrowed(rows, staged)
             for path, _, after in rows:
                 if after:
@@ -137,14 +138,14 @@ class WorkingCopy:
         if is_data:
             os.chmod(staged, 0o555 if entry.mode & stat.S_IXUSR else 0o444)
         else:
-            # The time lies in the past, so that a write within this tick of the clock changes it.
+            # Set the mtime in the past, so that even a write within this clock tick changes it.
             mtime_ns = min(entry.mtime_ns, os.stat(staged).st_mtime_ns - 1)
             os.utime(staged, ns=(mtime_ns, mtime_ns))
             os.chmod(staged, entry.mode)
         return staged
 
     def _make_way(self, top: str, path: str, before: Entry | None, after: Entry | None) -> bool:
-        """Clear the path for what is to be there. Return False if what is there should stay."""
+        """Clear the path for the new entry. Return False if the existing entry should stay."""
         target = os.path.normpath(os.path.join(*self._split(top, path)))
         folder = os.path.dirname(target)
         if not os.path.lexists(target) or os.path.realpath(folder) != folder:
@@ -159,7 +160,8 @@ class WorkingCopy:
                 elif after:
                     self._move_aside(target)
             elif top != CODE or _holds(target, before) or _REWRITTEN_BY_READERS.search(path):
-                if not (after and after.kind == _FILE):  # which replaces it in one step
+                # A new file replaces the old one atomically.
+                if not (after and after.kind == _FILE):
                     os.unlink(target)
             elif _holds(target, after):
                 return False
@@ -171,7 +173,7 @@ class WorkingCopy:
     def _place(self, top: str, path: str, entry: Entry, staged: str | None) -> None:
         folder, inside = self._split(top, path)
         *parents, name = inside.split("/")
-        for parent in parents:  # the worker may have removed or replaced one
+        for parent in parents:  # the worker may have removed or replaced a parent folder
             folder = os.path.join(folder, parent)
             if not _is_folder(folder):
                 if os.path.lexists(folder):
@@ -195,7 +197,7 @@ class WorkingCopy:
         self._set_aside.append((self.name_of(target), self.name_of(free)))
 
     def _record_borrowed(self, rows: Sequence[Change], staged: dict[str, str]) -> None:
-        """Write the record that the agent's `Task.borrowed` reads, with entries as a scan has."""
+        """Write the record that the agent's `Task.borrowed` reads, with entries like a scan's."""
         for path, _, after in rows:
             if after is None:
                 self._borrowed.pop(path, None)
@@ -229,7 +231,7 @@ def _holds(path: str, entry: Entry | None) -> bool:
 
 
 def _forget_bytecode(source: str) -> None:
-    """Remove a module's bytecode, which Python trusts if the size and the second are the same."""
+    """Remove a module's bytecode, which Python reuses if size and mtime in seconds are the same."""
     folder, name = os.path.split(source)
     if name.endswith(".py"):
         for cached in glob.glob(glob.escape(f"{folder}/__pycache__/{name[:-3]}.") + "*.pyc"):

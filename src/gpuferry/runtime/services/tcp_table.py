@@ -16,7 +16,7 @@ class Socket(NamedTuple):
     remote: Address
     state: int
     uid: int
-    inode: int  # 0 once its program has closed it, after which it reads as root's
+    inode: int  # 0 once the socket is closed, after which `uid` reads as root
 
 
 def sockets() -> List[Socket]:

@@ -1,7 +1,7 @@
 """Delivers messages once and in order, over one connection after another.
 
 Each end keeps what it has sent until the other has taken it, and sends that again on a new
-connection. Both speak every second, so silence means that the other is gone.
+connection. Both send a heartbeat every second, so silence means that the other is gone.
 """
 
 from __future__ import annotations
@@ -109,7 +109,7 @@ class Wire:
         with self._changed:
             earlier, self._carrier = self._carrier, carrier
             self._changed.notify_all()
-        if earlier:  # in a thread, since it may be stuck behind a write
+        if earlier:  # hang up in a thread, since that may block behind a write
             threading.Thread(target=hang_up, args=[earlier], daemon=True).start()
 
     def _wait(self, is_ready: Callable[[], object], timeout_s: float = float("inf")) -> bool:

@@ -1,1 +1,1 @@
-"""Start-up hooks, first on a job's PYTHONPATH. An underscore keeps a name from hiding its own."""
+"""Start-up hooks, first on a job's PYTHONPATH. Underscores keep them from hiding its modules."""

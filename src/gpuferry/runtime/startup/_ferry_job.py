@@ -13,7 +13,7 @@ _DEVICES, _ORDER = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
 
 def enter() -> None:
     """Apply what the job's variables ask for. A warm job calls this again, after its fork."""
-    # What `srun` starts for the job has GPUs of its own, and Slurm's choice is final.
+    # A step that the job starts with `srun` gets its GPUs from Slurm, so it is not confined.
     is_new_step = os.environ.get("SLURM_STEP_ID", "") != os.environ.get("FERRY_STEP", "")
     if "FERRY_LEASE_DEVICES" in os.environ and not is_new_step:
         confine(os.environ["FERRY_LEASE_DEVICES"], os.environ.get("FERRY_LEASE", ""))
@@ -63,7 +63,8 @@ def _by_position(devices: "list[str]") -> "list[str]":
 def confine(devices: str, uuids: str) -> None:
     """Keep a script on its leased GPUs, whatever it puts in CUDA's variables."""
     lease = [[name for name in names.split(",") if name] for names in (devices, uuids)]
-    given = {_DEVICES: devices, _ORDER: "PCI_BUS_ID"}  # in another order, they are other GPUs
+    # In another order, the same numbers would mean other GPUs.
+    given = {_DEVICES: devices, _ORDER: "PCI_BUS_ID"}
     environ = type(os.environ)
     set_item, delete_item, putenv = environ.__setitem__, environ.__delitem__, os.putenv
 
@@ -78,7 +79,7 @@ def confine(devices: str, uuids: str) -> None:
         set_item(self, name, confined(name, value))
 
     def delete_confined(self: "os._Environ[str]", name: str) -> None:
-        # Python has to see it gone: DeepSpeed then counts the host's GPUs, to check the numbers.
+        # Python must see it unset: DeepSpeed then counts the host's GPUs to check GPU numbers.
         delete_item(self, name)
         if os.fsdecode(name) in given:  # to CUDA, unset would mean every GPU of the host
             putenv(name, given[os.fsdecode(name)])
@@ -112,7 +113,7 @@ def _drop_writes_when_full(file: "Any", gap_mark: str) -> None:
     def write_or_drop(data: bytes) -> "Any":
         rest = whole = memoryview(data).cast("B")
         try:
-            while rest:  # unbuffered, Python would not notice that only a part has fitted
+            while rest:  # an unbuffered stream would not notice a partial write
                 rest = rest[write(rest) :]
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):

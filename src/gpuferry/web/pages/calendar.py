@@ -19,7 +19,7 @@ from gpuferry.plan.times import format_moment
 from gpuferry.web import responses, routing
 
 _DAYS = 7
-_LEAST_WIDTH, _WIDE_ENOUGH = 0.3, 12  # of a bar: to be seen, and to hold its label
+_LEAST_WIDTH, _WIDE_ENOUGH = 0.3, 12  # a bar's width to be visible, and to hold its label
 _AS_ON_THE_FORM = {"--for": "length", "--at": "start", "--gpu-ids": "GPUs", "--gpus": "GPUs"}
 
 
@@ -29,7 +29,7 @@ class Bar(NamedTuple):
     reservation: Json
     left: float
     width: float
-    room: float  # up to the next bar, which its label may take
+    room: float  # the distance to the next bar, which the label may use
 
     @property
     def label(self) -> str:
@@ -42,7 +42,7 @@ class Bar(NamedTuple):
 
 class Week(NamedTuple):
     days: Sequence[date]
-    bounds: Sequence[float]  # each day's midnight, and the last one's end
+    bounds: Sequence[float]  # the start of each day, and the end of the last
 
     @classmethod
     def beginning(cls, first: date) -> "Week":
@@ -92,7 +92,7 @@ def _may_have_bookings(host: Host) -> bool:
 
 
 def _gpu_ids(reservation: Json, host: Host) -> str:
-    """Name the reserved GPUs, also while the host's driver cannot."""
+    """Name the reserved GPUs from the last reading, so that a failing driver does not matter."""
     known = [gpu for gpu in host.last_gpus if gpu["uuid"] in reservation["uuids"]]
     return reserving.gpu_ids({"gpus": known})
 
@@ -108,10 +108,12 @@ def book(request: Request, fields: Json) -> Json:
         backend = monitor.backend(target)
         answer = wanted.submit(backend, wanted.request_on(backend, target), deadline)
     except FerryError as error:
-        hint = "" if "--gpus" in (error.hint or "") else error.hint or ""  # that is for a job
+        # A hint about --gpus is meant for a job, not for a reservation.
+        hint = "" if "--gpus" in (error.hint or "") else error.hint or ""
         raise type(error)(_with_form_labels(error.message), _with_form_labels(hint)) from None
     if "made" not in answer:
-        refusal = reserving.refusal({target.name: answer})  # which quotes other people's notes
+        # The message quotes other users' notes, so it is not relabelled.
+        refusal = reserving.refusal({target.name: answer})
         raise FerryError(refusal.message, _with_form_labels(refusal.hint or ""))
     monitor.refresh(target)
     made = {"host": target.name, **answer["made"]}

@@ -34,7 +34,7 @@ def runs(request: Request) -> Response:
     jobs = _ticked(request)
     for part in (part for job in jobs for part in pool_sweeps.parts_of(job)):
         if not part.is_cleaned:
-            responses.agent_of(request, part)  # which fails at once, if the host is out of reach
+            responses.agent_of(request, part)  # fail at once if the host is unreachable
     every = comparing.runs_of(jobs, ConsoleReporter(quiet=True))
     if not (shown := every[: charts.MOST_OVERLAID]):
         raise FerryError("nothing is known of those jobs")
@@ -69,7 +69,7 @@ def code(request: Request) -> Response:
 
 
 def _ticked(request: Request) -> list[KnownJob]:
-    """Return the jobs that the address names, the oldest first."""
+    """Return the jobs that the URL names, the oldest first."""
     if not (ids := dict.fromkeys(request.query_params.getlist("job"))):
         raise UsageError("no job is ticked", "tick some in the list of jobs")
     return sorted((responses.job_of(request, each) for each in ids), key=lambda job: job.submitted)

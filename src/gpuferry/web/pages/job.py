@@ -1,4 +1,4 @@
-"""The page of a job or sweep. It comes at once from the index, and its fragments ask the host."""
+"""The page of a job or sweep. It is rendered from the index, and its fragments ask the host."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -23,7 +23,7 @@ from gpuferry.web import charts, responses, routing
 from gpuferry.web.charts import Pen
 
 _MOST_TRIALS_LISTED = 500
-_RERUN_LIMIT_S = 120  # since it may have files to send
+_RERUN_LIMIT_S = 120  # a rerun may have files to send
 
 
 def page(request: Request) -> Response:
@@ -45,7 +45,7 @@ def page(request: Request) -> Response:
 
 
 def _report(request: Request, job: KnownJob) -> JobReport:
-    """Return the job's report. Only its host knows a trial's, and the cause of a failure."""
+    """Return the job's report. Only the host knows a trial's report, and why a job failed."""
     heard: dict[str, JobReport] = request.app.state.reports
     if job.id in heard and not heard[job.id].is_active:
         return heard[job.id]
@@ -143,14 +143,15 @@ def cancel(request: Request, _: Json) -> Json:
         monitor.backend(part.target).cancel(part.id, CANCEL)
         monitor.refresh(part.target)
 
-    parts = map(monitor.marked, pool_sweeps.parts_of(job))  # one whose folder is gone has ended
+    # A part whose folder is gone counts as ended.
+    parts = map(monitor.marked, pool_sweeps.parts_of(job))
     side_by_side(tell, [part for part in parts if part.is_active])
     return {"message": f"Job {job.id} has been told to stop. Its outputs stay."}
 
 
 def rerun(request: Request, _: Json) -> Json:
     job, reporter = responses.job_of(request), ConsoleReporter(quiet=True)
-    responses.agent_of(request, job)  # which fails at once, if the host is out of reach
+    responses.agent_of(request, job)  # fail at once if the host is unreachable
     with ExitStack() as links:
         earlier = inputs.load_previous(job, None, links, resume=False)
         spec = inputs.what_is_left(inputs.spec_again(earlier, {}, reporter), earlier, False)

@@ -38,7 +38,7 @@ class Row(NamedTuple):
     """A file, folder or link in the folder that is shown."""
 
     name: str
-    query: str | None  # that opens it; None for a link that leads out of the outputs
+    query: str | None  # the URL query that opens the row; None for a link out of the outputs
     size: int = 0
     file_count: int | None = None  # of a folder
     link: str | None = None
@@ -108,14 +108,14 @@ def _row_of_link(found: Tree, path: str) -> Row:
 
 
 def _query_for_file(path: str, found: Tree) -> str:
-    """Name the file's time too, so that a picture is loaded again when it has changed."""
+    """Return the query for a file. Its mtime makes the browser reload a changed picture."""
     return f"path={_quoted(path)}&v={found[path].mtime_ns}"
 
 
 def file(request: Request) -> Response:
     job, path = responses.job_of(request), _path_in_query(request, b"path")
     chunks = _content(responses.agent_of(request, job), job.id, tree.check_path(path))
-    first = next(chunks, b"")  # before the answer begins, since it may be a refusal
+    first = next(chunks, b"")  # read before the response begins, since the host may refuse
     kind = _PICTURES.get(_suffix(path), "text/plain" if _is_text(first) else None)
     name = _quoted(os.path.basename(path))
     headers = {
@@ -126,7 +126,7 @@ def file(request: Request) -> Response:
 
 
 class _Download(StreamingResponse):
-    """Leaves its answer unfinished if the host breaks off, so that the browser reports that."""
+    """Leaves the response unfinished if the host breaks off, so the browser shows a failure."""
 
     async def stream_response(self, send: Send) -> None:
         try:

@@ -44,7 +44,7 @@ def dataset(*, fields: "Sequence[str] | None" = None, keys: bool = True) -> "Any
             yield element
 
     own = _own_partitions()
-    # A worker whose partitions are empty needs the types too, so any node may give that row.
+    # Read one row for its types: from any node, if this worker's partitions are empty.
     with closing(elements([*own, None], None, page_rows=1)) as samples:
         first = next(samples, None)
     if first is None:
@@ -52,7 +52,7 @@ def dataset(*, fields: "Sequence[str] | None" = None, keys: bool = True) -> "Any
     rows = tf.data.Dataset.from_generator(
         lambda: elements(own, first), output_signature=_spec(first)
     )
-    options = tf.data.Options()  # or a strategy would divide this share again
+    options = tf.data.Options()  # turn off auto-sharding, or a strategy would divide the rows again
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     return rows.with_options(options)
 
@@ -80,7 +80,7 @@ def _cache() -> "Iterator[Any]":
 
     source = _source()
     files = source["tls_files"]
-    # With more addresses, or aware of partitions, it would send a scan to any node.
+    # With more addresses, or with partition_aware, the client could send a scan to any node.
     client = pyignite.Client(
         partition_aware=False,
         timeout=_PATIENCE_S,
@@ -121,7 +121,7 @@ def _guard_login(connection_class: "Any") -> None:
 
 
 def _scan(partitions: "Sequence[int | None]", page_rows: int) -> "Iterator[tuple[Any, Any]]":
-    """Yield the partitions' rows; None is the whole cache. Ignite refuses one that has moved."""
+    """Yield the partitions' rows; None is the whole cache. Ignite refuses a moved partition."""
     planned = uuid.UUID(_source()["node"])
     with _cache() as cache:
         for partition in partitions:
@@ -160,7 +160,7 @@ def _fits(value: "Any", like: "Any") -> bool:
         return value.keys() == like.keys() and all(_fits(value[f], like[f]) for f in like)
     if isinstance(like, tuple):
         return all(map(_fits, value, like))
-    if isinstance(like, list):  # an array of Ignite's has items of one type
+    if isinstance(like, list):  # the items of an Ignite array all have one type
         return not value or _fits(value[0], like[0] if like else 0.0)
     return True
 
@@ -174,5 +174,5 @@ def _spec(value: "Any") -> "Any":
         return tuple(map(_spec, value))
     if not isinstance(value, list):
         return tf.TensorSpec([], _DTYPES[type(value)])
-    # An empty array does not tell its type, and float64 takes numbers of both kinds.
+    # An empty array's type is unknown, and float64 accepts both integers and floats.
     return tf.TensorSpec([None], _DTYPES[type(value[0])] if value else "float64")
