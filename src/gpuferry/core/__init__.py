@@ -1,1 +1,1 @@
-"""What the client and the agent share. It is sent with the agent, so it needs only Python 3.8."""
+"""Code that the client and the agent share. It is sent to hosts, so it must run on Python 3.8."""

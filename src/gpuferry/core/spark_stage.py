@@ -34,7 +34,7 @@ def executors(context: Any, needed: int) -> int:
 
 
 def locator() -> Callable[[], tuple[str, str]]:
-    """Return a function that gives an executor's name, and a local folder that dies with it."""
+    """Return a function that gives an executor's name, and a local folder deleted with it."""
 
     def locate() -> tuple[str, str]:
         folder = os.environ["SPARK_LOCAL_DIRS"].split(",")[0]

@@ -9,12 +9,12 @@ from gpuferry.plan.values import Origin
 
 COMMIT = "commit"
 
-_FIRST_DAY = "2017-01-03"  # from which Python 3.6, the oldest that ferry builds with, had wheels
+_FIRST_DAY = "2017-01-03"  # the first wheels for Python 3.6, the oldest that ferry builds with
 _DAY_S = 24 * 3600
 
 
 def parse(text: str, _: Origin | None = None) -> str:
-    """Return `commit`, or a day as YYYY-MM-DD, in which form days compare as text."""
+    """Return `commit`, or a day as YYYY-MM-DD, so that days can be compared as strings."""
     if (text := text.strip()) == COMMIT:
         return text
     from datetime import date
@@ -25,7 +25,7 @@ def parse(text: str, _: Origin | None = None) -> str:
         day = date(*map(int, match.groups())).isoformat()
     except ValueError:
         raise UsageError(f"there is no day {text}", "year, month and day: 2021-03-31") from None
-    if day > _day_at(time.time() + _DAY_S):  # in the east it is tomorrow already
+    if day > _day_at(time.time() + _DAY_S):  # east of UTC it may be tomorrow already
         raise UsageError(f"{day} is in the future", "an earlier day, or leave --as-of out")
     if day < _FIRST_DAY:
         raise UsageError(

@@ -56,7 +56,7 @@ class PodSettings(NamedTuple):
     tolerations: Sequence[str] = ()
     gpu_label: str = "nvidia.com/gpu.product"
     patch: str | None = None
-    image: str | None = None  # also an option; here for commands that take none
+    image: str | None = None  # also a job option; kept here for commands that take no options
     volume_size: int = 50 * 1024  # MiB, of the volume that ferry claims
     storage_class: str | None = None
     queue: str | None = None  # also an option, like `image`
@@ -72,12 +72,12 @@ class Target(NamedTuple):
     address: str  # `local`, an ssh destination, or whatever else `--on` takes
     root: str = DEFAULT_ROOT
     allowed_gpu_ids: Sequence[int] | None = None
-    # Of a cluster's nodes, until a job has seen them:
+    # Assumed for a cluster's nodes until a job has reported the real values:
     driver: str | None = None
     capability: str | None = None
     via: str | None = None  # the address of Spark's edge host
     pods: PodSettings = PodSettings()
-    ignore_processes: Sequence[str] = ()  # by name, those that leave a GPU free
+    ignore_processes: Sequence[str] = ()  # names of processes that do not make a GPU busy
     whole_nodes: bool = False  # Slurm gives a job whole nodes, and their GPUs are not asked for
 
     @property
@@ -150,7 +150,7 @@ class UserConfig:
             via = via or (
                 BY_NAME["via"].read(settings["via"], _NO_ORIGIN) if "via" in settings else None
             )
-        if via and target.scheduler == SPARK:  # the job's folder is that host's
+        if via and target.scheduler == SPARK:  # the job's folder is on the edge host
             edge, entries = self._follow(via)
             roots = [entry["root"] for entry in (*entries, settings) if "root" in entry]
             target = target._replace(via=edge, root=str(roots[-1]) if roots else root)
@@ -281,11 +281,12 @@ def _line_of(path: Path, key: str) -> str:
 
 
 def with_namespace(address: str) -> str:
-    """Add a bare context's default namespace, so that its jobs are found after that changes."""
+    """Add a bare context's default namespace, so that jobs are found if the default changes."""
     if not address.startswith(PREFIXES[KUBERNETES]):
         return address
     namespace = _default_namespaces().get(address.removeprefix(PREFIXES[KUBERNETES]))
-    if namespace == "" and "KUBERNETES_SERVICE_HOST" not in os.environ:  # in a pod, it is the pod's
+    # Inside a pod, the default is the pod's own namespace.
+    if namespace == "" and "KUBERNETES_SERVICE_HOST" not in os.environ:
         namespace = "default"
     return f"{address}/{namespace}" if namespace else address
 
@@ -303,7 +304,7 @@ def _default_namespaces() -> dict[str, str]:
     import subprocess
 
     namespaces: dict[str, str] = {}
-    with suppress(OSError, subprocess.CalledProcessError):  # connecting says what is wrong
+    with suppress(OSError, subprocess.CalledProcessError):  # connecting reports the error
         command = ["kubectl", "config", "view", _CONTEXTS]
         listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         namespaces = dict(re.findall(r"(.+)\t(.*)", listing))

@@ -52,7 +52,7 @@ def file_to_send(spec: Spec) -> Path | None:
 
 
 def paths_in_project(spec: Spec) -> list[str]:
-    """Return the image's path if it is in the project, where it is not to go with the code."""
+    """Return the image's path if it is in the project, so that it is not sent with the code."""
     file = own_file(spec)
     is_inside = file and file.is_relative_to(spec.project)
     return [os.path.relpath(str(file), spec.project)] if is_inside else []

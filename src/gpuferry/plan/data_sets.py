@@ -30,18 +30,18 @@ from gpuferry.plan import hashes, homes, ignores
 from gpuferry.plan.ignores import IgnoreFiles
 from gpuferry.version import __version__
 
-Progress = Callable[[int], AbstractContextManager[Advance]]  # shows the reading of so many bytes
+Progress = Callable[[int], AbstractContextManager[Advance]]  # shows progress, given total bytes
 
 # A path, and its size, executable bit, inode, mtime and ctime. A plain tuple is the quickest.
 _Row = tuple[str, tuple[int, int, int, int, int] | None]  # a folder has None
 _LEADS_NOWHERE = (errno.ENOENT, errno.ELOOP, errno.ENOTDIR)
 _BATCH_ROWS = 2048
 _MOST_SORTED_AT_ONCE = 50_000
-_MARSHAL_FORMAT = 2  # the last in which equal values always give equal bytes
+_MARSHAL_FORMAT = 2  # the last format in which equal values always give equal bytes
 
 
 class Summary(NamedTuple):
-    stamp: str  # the hash of the walk and of the rules, or "" if a file was too young to trust
+    stamp: str  # the hash of the walk and of the rules, or "" if a file changed too recently
     digest: str  # of the tree
     tree_bytes: int
     files: int
@@ -50,10 +50,10 @@ class Summary(NamedTuple):
 
 
 class DataSet:
-    """All that is at one path. It was asked for by name, so links are followed.
+    """The files at one `--data` path. The user named the path, so links are followed.
 
-    Ignore files do not apply, but credentials inside it stay unless `.ferryignore` asks for them.
-    So does a `.git`, whose remote often holds a token.
+    Ignore files do not apply, but credentials are left out unless `.ferryignore` asks for them.
+    A `.git` counts as a credential, since its remote often holds a token.
     """
 
     def __init__(
@@ -112,7 +112,7 @@ class DataSet:
             yield content
 
     def find(self, digest: str, *, only_large: bool) -> tuple[str, int] | None:
-        """Return the place and size of a file with this hash. Finding small ones takes memory."""
+        """Return the path and size of a file with this hash. `only_large` saves memory."""
         return (self._large_files if only_large else self._all_files).get(digest)
 
     def forget(self) -> None:
@@ -177,10 +177,10 @@ class DataSet:
                     except OSError as error:
                         if error.errno not in _LEADS_NOWHERE:
                             raise
-                        if os.path.islink(link := self._local(path)):  # else it has just gone
+                        if os.path.islink(link := self._local(path)):  # else just deleted
                             self.warnings.append(f"the link {link} leads nowhere, and is not sent")
                         continue
-                    if stat.S_ISREG(mode := info.st_mode):  # `_row`, without the cost of a call
+                    if stat.S_ISREG(mode := info.st_mode):  # `_row`, inlined for speed
                         times = info.st_mtime_ns, info.st_ctime_ns
                         rows.append((path, (info.st_size, mode & 0o100, info.st_ino, *times)))
                     elif stat.S_ISDIR(mode) and (real := self._way_into(path, ancestors)):
@@ -276,7 +276,7 @@ def _with_known_hashes(walk: "_Spool", index: "_Spool") -> Iterator[tuple[str, A
 
 
 def _sort_keys(folder: int) -> Iterator[str]:
-    """Yield each name, and for a folder also the name with a slash, where its content belongs."""
+    """Yield each name, and for a folder also `NAME/`, which sorts where its content belongs."""
     with os.scandir(folder) as items:
         for item in items:
             yield item.name
@@ -318,7 +318,7 @@ class _Spool:
     @classmethod
     def of(cls, batches: Iterable[Sequence[Any]]) -> "_Spool":
         hasher = hashlib.sha256()
-        # Not in /tmp, which may be memory.
+        # Avoid /tmp, which may be kept in memory.
         with tempfile.TemporaryFile(dir=files.private_folder(homes.cache_folder())) as file:
             for content in map(_framed, filter(None, batches)):
                 file.write(content)
@@ -332,7 +332,7 @@ class _Spool:
         return (batch for batch, _ in self._read())
 
     def take_first(self) -> Any:
-        """Remove and return a first row that is a batch of its own."""
+        """Remove and return the first row, which must be alone in its batch."""
         [row], self._start = next(self._read())
         return row
 

@@ -21,7 +21,7 @@ class GitCache:
 
     def __init__(self, project: Path, repository: Repository) -> None:
         key = files.digest_of(os.fsencode(f"{project}\0{repository.top}"))[:24]
-        self.folder = homes.cache_folder() / "git" / key  # with each file under its hash
+        self.folder = homes.cache_folder() / "git" / key  # files are named by their hashes
         self.new: set[str] = set()  # the hashes of the files that were made just now
         self._project = project
         self._repository = repository
@@ -71,7 +71,7 @@ class GitCache:
         return {p.removeprefix(prefix): entry for p, entry in code.items() if p.startswith(prefix)}
 
     def _excluded(self, sent: Tree, mounts: Collection[str]) -> list[str]:
-        """Return what the job has, and git here ignores, perhaps by a rule that is not sent."""
+        """Return the job's paths that git ignores here, perhaps by a rule that is not sent."""
         repository = self._repository
         ignored = (path[len(str(repository.top)) + 1 :] for path in repository.ignored)
         links = self._from_repository_top(dict.fromkeys(mounts, Entry(tree.LINK)))

@@ -1,4 +1,4 @@
-"""Builds a small `.git` for the job's copy, from which git gives the answers that it gives here.
+"""Builds a small `.git` for the job's copy, in which git answers as it does on the client.
 
 It holds the current commit with its lists of files, an index, and the nearest tags. The commits
 between those tags and HEAD are empty placeholders, and so is the committed content of every edited
@@ -127,7 +127,7 @@ def commit_files(repository: Repository) -> dict[str, bytes]:
 def index_files(repository: Repository, sent: Tree, excluded: Collection[str]) -> dict[str, bytes]:
     """Return the files from which git tells what has been edited.
 
-    `sent` and `excluded` have paths from the top of the repository. Git is to ignore the latter.
+    `sent` and `excluded` have paths from the top of the repository. Git must ignore `excluded`.
     """
     entries, has_modes = [], True
     for row in Git(repository.top, "ls-files", "--stage", "-z").output().split(b"\0")[:-1]:
@@ -136,7 +136,7 @@ def index_files(repository: Repository, sent: Tree, excluded: Collection[str]) -
         entry = IndexEntry(name, int(mode, 8), object_id, int(stage))
         copy, change = sent.get(path := os.fsdecode(name)), repository.changes.get(path)
         if (change and not change.is_staged_only) or (copy and entry.mode == _SUBMODULE):
-            entries.append(entry)  # git looks at the job's copy, and finds what it finds here
+            entries.append(entry)  # git examines the job's copy, and sees the same changes as here
         elif copy and copy.kind == tree.FILE and entry.mode & 0o600:
             entries.append(entry._replace(size=copy.size, mtime_s=copy.mtime_ns // 10**9))
             has_modes &= copy.mode & 0o100 == entry.mode & 0o100

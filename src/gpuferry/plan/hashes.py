@@ -24,11 +24,11 @@ class Hashes:
     """Holds the hash of each listed file in one folder, by that file's place in the list.
 
     A project can have many files, so the cache is two arrays: sorted versions, and their hashes.
-    Private keys are left out of it, so each launch reads them and recognises them again.
+    Private keys are never cached, so each launch reads them and recognises them again.
     """
 
     def __init__(self, top: Path, versions: Sequence[int]) -> None:
-        self.unknown = array("L")  # the places of the files that have to be read
+        self.unknown = array("L")  # the list positions of the files that have to be read
         self._path = _cache_path(top)
         self._versions = array("q", versions)
         self._digests = bytearray(len(versions) * _DIGEST_BYTES)
@@ -57,7 +57,7 @@ class Hashes:
         """Replace the cache with these hashes, except for the versions that are `UNTRUSTED`."""
         if not self._is_stale:
             return
-        # One number for each pair takes half the memory of sorting by a key.
+        # Packing each version and position into one int takes half the memory of sorting by a key.
         pairs = sorted(v << 32 | place for place, v in enumerate(self._versions) if v != UNTRUSTED)
         with suppress(OSError):
             files.private_folder(self._path.parent)
@@ -103,7 +103,7 @@ def read(path: str, size: int, advance: Callable[[int], None]) -> tuple[str, boo
 
 
 def settled_before_ns() -> int:
-    """Return the time before which a file has to have changed for its hash to be cached."""
+    """Return the cutoff time: a file's hash is cached only if the file last changed before it."""
     return time.time_ns() - _CLOCK_TICK_NS
 
 

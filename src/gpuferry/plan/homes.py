@@ -16,12 +16,12 @@ def config_file() -> Path:
 
 
 def state_folder() -> Path:
-    """Return the folder for what is worth keeping, such as the index of jobs."""
+    """Return the folder for lasting state, such as the index of jobs."""
     return _folder("state")
 
 
 def cache_folder() -> Path:
-    """Return the folder for what only saves time."""
+    """Return the folder for caches, which are safe to delete."""
     return _folder("cache")
 
 
@@ -29,7 +29,7 @@ def _folder(kind: str) -> Path:
     if home := os.environ.get("FERRY_HOME"):
         top = Path(home).expanduser().absolute()
         return top if kind == "config" else top / kind
-    if sys.platform == "linux":  # as platformdirs has it, whose import would slow every launch
+    if sys.platform == "linux":  # the same rule as in platformdirs, which is slow to import
         variable, usual = _XDG[kind]
         chosen = os.environ.get(variable, "").strip()
         return Path(chosen if os.path.isabs(chosen) else os.path.expanduser(usual), "gpuferry")

@@ -27,21 +27,21 @@ _CREDENTIAL_FILES = {
     *("id_rsa", "id_dsa", "id_ecdsa", "id_ecdsa_sk", "id_ed25519", "id_ed25519_sk"),
 }
 _KEY_STORES = (".p12", ".pfx", ".ppk", ".jks", ".keytab")
-_IN_FOLDERS = (  # names that are too common to count wherever they are
+_IN_FOLDERS = (  # common names that are credentials only in these folders
     *("/.docker/config.json", "/.dvc/config.local", "/.config/gcloud", "/.config/gh"),
     *("/.huggingface/token", "/huggingface/token", "/huggingface/stored_tokens"),
 )
 _EXAMPLES = {"example", "examples", "sample", "template", "tmpl", "dist", "default", "defaults"}
-# At the start of a line, or as Google's key files have it.
+# Matches a key at the start of a line, or in the JSON field of Google's key files.
 _PRIVATE_KEY = rb'(?m)(?:^(?:\xef\xbb\xbf)?|"private_key": *")-----BEGIN [A-Z0-9 ]*PRIVATE KEY'
 
 
 class Rule(NamedTuple):
     """One line of an ignore file."""
 
-    literal: str  # in every path that matches, so that most rules are never even compiled
+    literal: str  # text that every matching path contains, so most rules need never be compiled
     glob: str
-    base: str  # the folder of its file, with a closing slash
+    base: str  # the ignore file's folder, with a trailing slash
     folders_only: bool
 
     @property
@@ -50,7 +50,7 @@ class Rule(NamedTuple):
 
     @property
     def asks_by_name(self) -> bool:
-        """Say whether the rule includes a file by name, as `!.env.test` does and `!*.json` not."""
+        """Say whether the rule includes a file by name, like `!.env.test` but not `!*.json`."""
         return not (self.excludes or self.glob[1:].rpartition("/")[2].startswith("*"))
 
 
@@ -70,7 +70,7 @@ class IgnoreFiles(NamedTuple):
         return self._replace(rules=(*reversed(rules), *self.rules))
 
     def rule_for(self, path: str, *, is_folder: bool) -> Rule | None:
-        """Return the rule that decides about the path itself, whatever holds for its folder."""
+        """Return the rule that matches the path itself, regardless of rules on its folder."""
         for rule in self.rules:
             literal, glob, base, folders_only = rule
             if literal in path and (is_folder or not folders_only):
@@ -123,7 +123,7 @@ def _as_regex(glob: str) -> str:
 
 def is_named_as_credential(path: str, name: str, *, is_folder: bool) -> bool:
     """Say whether the name, the last part of the absolute path, is that of a credential."""
-    if name.endswith(".py"):  # most files of most projects, and every launch asks about each
+    if name.endswith(".py"):  # a fast path: every launch checks every file, and most are these
         return False
     if path.endswith(_IN_FOLDERS):
         return True

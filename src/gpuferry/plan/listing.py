@@ -40,11 +40,11 @@ class Listing(NamedTuple):
     """The files to send, and the reason for each that stays behind."""
 
     entries: Tree  # with no hashes yet
-    files: list[str]  # the paths of the regular files among them
-    versions: "array[int]"  # of those
-    left_out: dict[str, str]  # why each path stays behind; a folder's ends in a slash
-    asked_for: set[str]  # the paths that `.ferryignore` names, which go even if they hold a key
-    repositories: list[Repository]  # the project's own first, if it is in one
+    files: list[str]  # the paths of the regular files in `entries`
+    versions: "array[int]"  # the version of each of `files`
+    left_out: dict[str, str]  # why each path stays behind; a folder's path ends in a slash
+    asked_for: set[str]  # the paths that `.ferryignore` names, sent even if they hold a key
+    repositories: list[Repository]  # the project's own repository first, if it has one
     warnings: list[str]
 
     @classmethod
@@ -191,14 +191,14 @@ class _ProjectWalk:
         elif path.endswith(".egg-info") or any(
             os.path.exists(f"{item.path}/{mark}") for mark in _MARKS_OF_ENVIRONMENTS
         ):
-            self._listing.left_out[f"{path}/"] = ENVIRONMENT  # an empty one would look broken
+            self._listing.left_out[f"{path}/"] = ENVIRONMENT  # sent empty, it would look broken
         else:
             self._listing.entries[path] = Entry(tree.FOLDER)
             self._listing.left_out[f"{path}/"] = IGNORED
 
 
 def add_named_folders(project: Path, folder: str, program: Program, listing: Listing) -> None:
-    """Add, empty, the folders that stay behind but that the command or its script names.
+    """Add an empty folder for each unsent folder that the command or its script names.
 
     A script that saves to `../runs/m.pt` or to the ignored `out/models/m.pt` counts on that folder.
     Other folders are not made, since an empty `checkpoint-500` would be taken for a checkpoint.
@@ -222,7 +222,10 @@ def add_named_folders(project: Path, folder: str, program: Program, listing: Lis
 
 
 def _warn_of_spellings(text: str, here: Path, listing: Listing) -> None:
-    """Warn of paths that open only here. A second name would show twice in a folder's listing."""
+    """Warn of paths whose case or accents match a file only on this machine.
+
+    Sending the file under both spellings would make it show twice in its folder's listing.
+    """
     if spelling.ignores_case(here) or not text.isascii():
         for written, stored in spelling.misspelt_in(text, here):
             listing.warnings.append(

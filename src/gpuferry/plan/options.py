@@ -63,11 +63,11 @@ class Option(NamedTuple):
     metavar: str
     help: str
     parse: Callable[[str, Origin], Any] = lambda text, _: text
-    commands: Commands | None = None  # None: those of the group
-    schedulers: Sequence[str] = ()  # if only these take it
+    commands: Commands | None = None  # None means the group's commands
+    schedulers: Sequence[str] = ()  # set if only these schedulers take the option
     short: str | None = None
     negatable: bool = False  # there is also a --no-NAME
-    accumulates: bool = False  # the list adds to that of a weaker layer, and does not replace it
+    accumulates: bool = False  # the list extends a weaker layer's list instead of replacing it
     comma_separated: bool = False  # a file may give the one value as a list
     in_project_file: bool = True
     kept_by_rerun: Literal["always", "on the same computer", "never"] = "always"
@@ -335,7 +335,7 @@ class Options(NamedTuple):
 
     @property
     def is_distributed(self) -> bool:
-        shaping = self._replace(trust_network=False)  # which a target may set for all its jobs
+        shaping = self._replace(trust_network=False)  # a target may set it for any job
         given = (getattr(shaping, o.field) for o in OPTIONS if o.group is DISTRIBUTED)
         return any(value and value != NO_LAUNCHER for value in given)
 
@@ -359,7 +359,7 @@ def taken_by(command: Commands) -> dict[str, Option]:
 
 # The fields that a probe or a check copies from a job, to get the same machine and the same stack.
 MACHINE_FIELDS = [o.field for o in taken_by(Commands.CHECK).values() if o.group in (GPUS, CLUSTER)]
-MACHINE_FIELDS.append("image")  # which decides a pod's Python and glibc
+MACHINE_FIELDS.append("image")  # the image decides a pod's Python and glibc
 STACK_FIELDS = [o.field for o in taken_by(Commands.CHECK).values() if o.group is ENVIRONMENT]
 
 
@@ -375,7 +375,7 @@ def merge(*layers: Json) -> Options:
     merged: Json = {}
     for layer in layers:
         if layer.get("gpus") is not None or layer.get("gpu_ids") is not None:
-            merged.update(gpus=None, gpu_ids=None)  # two ways to say one thing
+            merged.update(gpus=None, gpu_ids=None)  # either option overrides both earlier ones
         for option in OPTIONS:
             if (value := layer.get(option.field)) is None:
                 continue

@@ -34,7 +34,7 @@ class JobRequest(NamedTuple):
     inputs: Inputs
     console: Console
     preferred: Sequence[str] = ()
-    node: str | None = None  # the id of the node that is to be planned, in place of the whole
+    node: str | None = None  # set to a node's id to plan only that node of a distributed job
     commit: str | None = None  # of the repository that the code is from
     is_dirty: bool | None = None  # whether a tracked file differed from that commit
 
@@ -42,18 +42,18 @@ class JobRequest(NamedTuple):
 class Placement(NamedTuple):
     """A backend's answer to where a job would run."""
 
-    basis: HostFacts  # what the target said of itself
+    basis: HostFacts  # the facts that the target reported about itself
     facts: HostFacts  # of the machine that runs the job
-    machine: Machine  # the least of those that might
+    machine: Machine  # the least capable machine that might run the job
     gpus: GpuRequest
     batch: Batch | None = None
-    time_limit_s: float | None = None  # that the supervisor is to enforce
-    sweep: Sweep | None = None  # if the job's own script makes it one
-    shape: Topology | None = None  # if the backend names its nodes
+    time_limit_s: float | None = None  # the limit that the supervisor enforces
+    sweep: Sweep | None = None  # set if the job's own batch script makes it a sweep
+    shape: Topology | None = None  # set if the backend names the job's nodes
     engine: Engine | None = None
-    objects: Sequence[Json] = ()  # that the client itself asks the scheduler for
-    probes: Mapping[str, Options] = {}  # jobs that would show what is not known, by its name
-    is_vague: bool = False  # without the probes, even for a job that has no framework
+    objects: Sequence[Json] = ()  # the Kubernetes objects that the client itself creates
+    probes: Mapping[str, Options] = {}  # probe jobs, keyed by the unknown that each would reveal
+    is_vague: bool = False  # the probes are needed even if the job has no framework
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
 
@@ -65,7 +65,7 @@ class Planned(NamedTuple):
     placement: Placement
     notes: list[str]
     warnings: list[str]
-    is_guesswork: bool  # it depends on a driver or a GPU that is not known
+    is_guesswork: bool  # the plan depends on a driver or a GPU that is not known
     release: tuple[str, str] | None = None  # the framework, and its version
 
 

@@ -44,10 +44,10 @@ class Program(NamedTuple):
 
     kind: str
     words: Sequence[str]  # the file, module or command, and then its arguments
-    path: str | None = None  # the file's, from the top of the project
-    interpreter: Sequence[str] = ()  # a shell script's
-    directives: Sequence[str] = ()  # its #SBATCH lines, without that word
-    has_late_directives: bool = False  # after a command, where sbatch has stopped reading
+    path: str | None = None  # the file's path from the top of the project
+    interpreter: Sequence[str] = ()  # the command that runs a shell script
+    directives: Sequence[str] = ()  # the script's #SBATCH lines, without that prefix
+    has_late_directives: bool = False  # #SBATCH lines follow a command, so sbatch ignores them
 
     @property
     def in_python(self) -> bool:
@@ -124,7 +124,7 @@ def identify(words: Sequence[str], kind: str | None, project: Path, here: Path) 
     if not words:
         raise UsageError("there is nothing to run", "ferry run train.py")
     words = [spelling.argument_as_stored(word, here) for word in words]
-    if kind is None:  # so the first is a file, whatever it reads as
+    if kind is None:  # the first word is a file, even if it does not look like a path
         words = [spelling.as_stored(words[0], here), *words[1:]]
     first, path = words[0], Path(os.path.abspath(here / words[0]))
     is_script = path.suffix in (".py", ".ipynb", ".cu", *_SHELL_SUFFIXES) or _is_batch_script(path)
@@ -150,7 +150,7 @@ def identify(words: Sequence[str], kind: str | None, project: Path, here: Path) 
     relative = path.relative_to(project).as_posix()
     text = textfiles.read_text(path)
     if path.suffix == ".ipynb":
-        notebook_code(path)  # which refuses a broken one
+        notebook_code(path)  # raises if the notebook is broken
         return Program(NOTEBOOK, words, relative)
     if path.suffix == ".cu":
         return Program(CUDA, words, relative)
@@ -160,7 +160,7 @@ def identify(words: Sequence[str], kind: str | None, project: Path, here: Path) 
     named = first_line[2:].split(maxsplit=1) if first_line.startswith("#!") else []
     interpreter = [word.strip() for word in named] or ["bash"]
     if interpreter[-1].rpartition("/")[2] == "sh" and _ACTIVATION.search(text):
-        interpreter = ["bash"]  # the only shell in which ferry can stand in for the environment
+        interpreter = ["bash"]  # the only shell in which ferry can intercept the activation
     directives = _directives(text)
     is_late = not directives and bool(re.search("^#SBATCH ", text, re.MULTILINE))
     return Program(SHELL, words, relative, interpreter, directives, is_late)

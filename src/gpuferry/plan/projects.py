@@ -1,4 +1,4 @@
-"""Finds the project that a folder belongs to. The home folder is never one by accident."""
+"""Finds the project that a folder belongs to. Only a `ferry.toml` makes home a project."""
 
 import os
 from collections.abc import Iterator

@@ -13,7 +13,7 @@ _STATUS = (
     *("status", "--porcelain=v2", "-z", "--branch", "--no-ahead-behind", "--no-renames"),
     *("--untracked-files=all", "--ignored=matching"),
 )
-_OF_ANOTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")  # as set in a hook
+_OF_ANOTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")  # a git hook sets these
 
 
 class Change(NamedTuple):
@@ -27,7 +27,7 @@ class Repository(NamedTuple):
     """What `git status` says. Paths are from `top`, except for the absolute ones in `ignored`."""
 
     top: Path
-    commit: str | None  # None before the first one
+    commit: str | None  # None before the first commit
     branch: str | None
     tags: bytes  # as `git show-ref` lists them
     changes: dict[str, Change]
@@ -104,5 +104,5 @@ def read(top: Path) -> Repository | None:
 
 
 def _as_git_spells(path: str) -> str:
-    """Compose accents, as git does on macOS, where the filesystem may list them apart."""
+    """Compose accents, as git does on macOS, where the filesystem may list them decomposed."""
     return path if path.isascii() else unicodedata.normalize("NFC", path)

@@ -60,7 +60,7 @@ def build(words: Sequence[str], kind: str | None, typed: Json) -> Spec:
 
 
 def for_members(spec: Spec) -> dict[str, Spec]:
-    """Return a spec for each host of a pool, by address. Each host's entry fills in the gaps."""
+    """Return a spec for each host of a pool, by address. Its config fills in unset options."""
     user = UserConfig()
     values, unset = spec.options._asdict(), Options()._asdict()
     given = {
@@ -87,7 +87,7 @@ def chosen_target(on: str | None) -> Target:
 
 
 def asked_for(typed: Json) -> list[str]:
-    """Return the typed options that a target must honour. A flag that is turned off is not one."""
+    """Return the typed options that a target must honour. Flags turned off are left out."""
     return [name for name, value in typed.items() if value is not False]
 
 

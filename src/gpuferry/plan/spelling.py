@@ -15,11 +15,11 @@ _QUOTED = re.compile(r"""(["'])([^"'\n]{1,200})\1""")
 
 
 def as_stored(path: str, here: Path) -> str:
-    """Return the path with each name as its folder lists it. Names of no file stay as they are."""
+    """Return the path with each name as its folder lists it. A name that is not found is kept."""
     names = path.split("/")
     for number, name in enumerate(names):
         folder = os.path.join(here, "/".join([*names[:number], ""]))
-        # Listing is slow, so a plain name is looked for only where its other case opens too.
+        # Listing is slow, so look an ASCII name up only if it also exists with its case swapped.
         other = name.swapcase()
         may_differ = not name.isascii() or (other != name and os.path.lexists(folder + other))
         if may_differ and os.path.lexists(folder + name):
@@ -47,7 +47,7 @@ def ignores_case(folder: Path) -> bool:
 
 
 def _reads_as_path(word: str) -> bool:
-    """Leave out plain words, since `--name Data` does not mean the folder `data`."""
+    """Say whether the word looks like a relative path. `--name Data` does not mean `data/`."""
     return not word.startswith("/") and ("/" in word or "." in word or not word.isascii())
 
 

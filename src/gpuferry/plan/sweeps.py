@@ -37,7 +37,7 @@ class _Range(NamedTuple):
     high: float
     is_whole: bool
     is_logarithmic: bool
-    width: int  # of a whole number, as in 01..10
+    width: int  # the zero-padded width of a whole number, as in 01..10
 
     def each(self, name: str) -> list[str]:
         if not self.is_whole or self.is_logarithmic:
@@ -218,7 +218,7 @@ def read_table(path: Path, most_rows: int) -> tuple[list[str], list[list[str]]]:
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
         raise UsageError(f"{shown} is a workbook", "save its sheet as CSV")
     text = _spreadsheet_text(path)
-    most_lines = 2 * most_rows  # titles and repeated headers are no trials
+    most_lines = 2 * most_rows  # leaves room for titles and repeated headers
     try:
         readings = ((d, list(islice(_csv_lines(text, d), most_lines))) for d in _DELIMITERS)
         delimiter, lines = max(readings, key=_regularity)
@@ -233,7 +233,7 @@ def read_table(path: Path, most_rows: int) -> tuple[list[str], list[list[str]]]:
         raise UsageError(
             f"{shown} has no trials", "a line of names, and then a line for each trial"
         )
-    # A title fills one cell, and a column that a spreadsheet has left behind, none.
+    # Skip title lines, which fill one cell, and leftover columns, which have no name.
     first = next((i for i, (_, cells) in enumerate(lines[:-1]) if sum(map(bool, cells)) > 1), 0)
     (header_line, header), *body = lines[first:]
     used = [i for i, name in enumerate(header) if name]

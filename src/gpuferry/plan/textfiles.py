@@ -41,13 +41,13 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def parse_toml(text: str, path: Path) -> dict[str, Any]:
-    import tomli  # which reads TOML 1.1, as uv and pixi do
+    import tomli  # tomli reads TOML 1.1, as uv and pixi do
 
     try:
         table: dict[str, Any] = tomli.loads(text)
     except tomli.TOMLDecodeError as error:
         part = " in its block" if path.suffix == ".py" else ""
-        # Text that is pasted from a web page brings these, and the first cannot be seen.
+        # Text pasted from a web page often has these, and a no-break space is invisible.
         pasted = {"\xa0": "a plain space for each no-break space", "```": "without the ``` lines"}
         hint = next((hint for mark, hint in pasted.items() if mark in text), None)
         raise UsageError(f"{shown(path)}: invalid TOML{part}: {error}", hint) from None

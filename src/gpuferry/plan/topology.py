@@ -21,7 +21,7 @@ from gpuferry.plan.needs import imports
 from gpuferry.plan.options import Options
 from gpuferry.plan.spec import Spec
 
-# TensorFlow is last, since scripts of the others import it to read data.
+# TensorFlow is last, since scripts for other frameworks import it to read data.
 _IMPORTS = {
     HOROVOD: {"horovod"},
     TORCHRUN: {"torch", "lightning", "pytorch_lightning", "accelerate", "deepspeed"},
@@ -53,10 +53,10 @@ class ScriptTraits(NamedTuple):
     """What a script does with its framework, as far as its text and its own modules show."""
 
     launcher: str | None = None
-    strategies: tuple[str, ...] = ()  # the launchers whose framework it spreads its work with
+    strategies: tuple[str, ...] = ()  # the launchers whose distribution APIs the script uses
     mirrors: bool = False
-    coordinates: bool = False  # it has a ParameterServerStrategy
-    serves: bool = False  # it starts its own servers
+    coordinates: bool = False  # the script has a ParameterServerStrategy
+    serves: bool = False  # the script starts its own servers
     evaluates: bool = False
     keras: str | None = None
     fits: bool = False
@@ -203,7 +203,7 @@ def _check_options(spec: Spec, launcher: str) -> None:
 
 
 def _gpus_per_node(options: Options) -> int:
-    """Return the number that the options name or imply, and otherwise 0."""
+    """Return the number of GPUs that the options name or imply, and otherwise 0."""
     return options.gpus[1] if options.gpus else len(options.gpu_ids or ()) or int(options.share)
 
 

@@ -98,7 +98,7 @@ def local_path(text: str, origin: Origin) -> str:
 def project_path(text: str, origin: Origin) -> str:
     path = Path(os.path.abspath(origin.base / os.path.expanduser(text)))
     if not path.is_relative_to(origin.project):
-        path = path.parent.resolve() / path.name  # perhaps the project, by way of a link
+        path = path.parent.resolve() / path.name  # a link may lead into the project
     if path == origin.project:
         raise UsageError(f"{text} is the whole project", "a file or folder inside it")
     if not path.is_relative_to(origin.project):
@@ -132,13 +132,13 @@ def python(text: str, _: Origin) -> str:
 
 
 def image(text: str, origin: Origin) -> str:
-    """Return a registry's name or a path of the host as it is, and mark a file that is here."""
+    """Return a registry name or a host path unchanged, and prefix a local file with `file:`."""
     if text.startswith(OWN_FILE):
         text = "/" + text.removeprefix(OWN_FILE).lstrip("/")
     if "://" in text or not IMAGE_FILE.search(text):
         return word(text, origin)
     path = Path(os.path.abspath(origin.base / os.path.expanduser(text)))
-    # A project's files may name any path of the host, but must not have one of the user's sent.
+    # A project's config may name any host path, but must not upload a file outside the project.
     may_be_sent = not origin.confined or path.resolve().is_relative_to(origin.project)
     return f"{OWN_FILE}{path}" if may_be_sent and path.is_file() else text
 

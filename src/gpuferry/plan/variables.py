@@ -12,7 +12,7 @@ _READ_IN_SHELL = r"\$\{?([A-Z][A-Z0-9_]+)"
 _SET_IN_PYTHON = r"""environ\[\s*["']{0}["']\s*\]\s*=(?!=)"""
 # An assignment that falls back on the old value, as `A=${A:-1}` does, leaves it in force.
 _SET_IN_SHELL = _SET_IN_PYTHON + r"|\b{0}=(?!.*\$\{{?{0}\b)|\bfor {0} in"
-# What describes a machine or a login, or is set for the job where it runs.
+# Variables that describe a machine or a login, or that are set for the job where it runs.
 _OF_THE_MACHINE = re.compile(
     r"HOME|USER(NAME)?|LOGNAME|SHELL|(OLD)?PWD|HOSTNAME|LANG(UAGE)?|(COLOR)?TERM.*|DISPLAY|TZ|EDITOR"
     r"|TE?MP(DIR)?|COLUMNS|LINES|SHLVL|SCRATCH|WORK|CI|VIRTUAL_ENV|(LD_\w+|PYTHON|MAN)?PATH"
@@ -33,8 +33,8 @@ def read_by(code: str, *, in_shell: bool) -> list[str]:
 def left_behind(
     names: Iterable[str], target: Target, options: Options, secrets: Container[str]
 ) -> list[str]:
-    """Return those that are set here and that the job does not get. Their values are not read."""
-    if target.address.rpartition(":")[2] == LOCAL:  # where a job starts from this very shell
+    """Return the variables that are set here but not passed to the job. No value is read."""
+    if target.address.rpartition(":")[2] == LOCAL:  # a local job inherits this shell's variables
         return []
     return [
         name

@@ -19,7 +19,7 @@ class HostFacts(NamedTuple):
     gpu_fault: str | None = None  # why NVIDIA hardware that seems to be there cannot be used
     slurm_login: bool = False
     network: str | None = None
-    cluster: Json | None = None  # for a login node: what is behind it
+    cluster: Json | None = None  # facts about the cluster, if this host gives access to one
 
     @classmethod
     def from_json(cls, record: Json) -> HostFacts:
@@ -34,7 +34,7 @@ def glibc_version() -> str | None:
 
 
 def network_identity() -> str | None:
-    """Return a value that is equal for two processes if they mean the same by `localhost`."""
+    """Return a value that is equal for two processes if they share the same `localhost`."""
     try:
         return f"{this_boot()}/{os.readlink('/proc/self/ns/net')}"
     except OSError:

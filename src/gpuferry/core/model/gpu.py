@@ -21,7 +21,7 @@ LEAST_SHARE_MIB = 512  # about what CUDA itself takes
 UNLISTED_MIG = "MIG instance"
 NO_INSTANCES = "it is in MIG mode, and no instance of it can be found"
 PROHIBITED = "its compute mode is Prohibited"
-PROCESS_NAME_BYTES = 15  # Linux keeps no more
+PROCESS_NAME_BYTES = 15  # Linux truncates a process's name to this length
 DRIVER_TIME_LIMIT_S = 60  # without persistence mode, each GPU takes seconds to wake
 
 
@@ -30,28 +30,28 @@ class GpuProcess(NamedTuple):
     computes: bool  # it has a CUDA context
     memory_mib: int | None = None
     draws: bool = False
-    name: str = ""  # if it can be seen from here
+    name: str = ""  # empty if the process is not visible to the agent
     is_ignored: bool = False  # by the user's `ignore-processes`
 
     @property
     def is_desktop(self) -> bool:
-        """Whether it looks like a browser or a remote desktop, and not like a simulator."""
+        """Whether the process looks like a browser or a remote desktop, not like a simulator."""
         is_small = (self.memory_mib or 0) <= _DESKTOP_MIB
         return self.draws and is_small and not self.name.startswith("python")
 
     @property
     def is_obscure(self) -> bool:
-        """Whether its name or memory is hidden, so that only the GPU's load can give it away."""
+        """Whether the name or memory is hidden, so only the GPU's load shows if it is working."""
         return not self.name or self.memory_mib is None
 
     @property
     def is_idle_server(self) -> bool:
-        """Whether it is an MPS server that holds no client's memory, as it does before Volta."""
+        """Whether this is an idle MPS server. Before Volta, a busy one holds clients' memory."""
         return self.name == _MPS_SERVER and (self.memory_mib or 0) <= _DESKTOP_MIB
 
 
 class Gpu(NamedTuple):
-    id: int  # as nvidia-smi counts; MIG instances have their GPU's
+    id: int  # nvidia-smi's index; a MIG instance has the index of its GPU
     uuid: str
     name: str
     memory_total_mib: int | None = None
@@ -62,9 +62,10 @@ class Gpu(NamedTuple):
     capability: str | None = None
     load_percent: int | None = None
     bus: str | None = None  # its PCI address
-    is_numbered: bool = False  # CUDA, counting by bus, also calls it `id`
+    is_numbered: bool = False  # CUDA's index in PCI bus order also equals `id`
     is_exclusive: bool = False  # its compute mode admits one process at a time
-    shares_memory: bool = False  # with the operating system, which is listed as no process
+    # The operating system uses the GPU's memory too, but is not listed as a process.
+    shares_memory: bool = False
 
     @property
     def device(self) -> str:
@@ -99,7 +100,7 @@ class Gpu(NamedTuple):
 
     @property
     def has_unlisted_work(self) -> bool:
-        """Whether something computes on it that the driver does not list, as in a container."""
+        """Whether the GPU runs work that the driver does not list, as happens in a container."""
         if not self.shares_memory:
             return bool(self.unlisted_mib)
         return not self.computing_pids and (self.load_percent or 0) > _WORKING_PERCENT
@@ -139,10 +140,10 @@ class Report(NamedTuple):
 class GpuRequest(NamedTuple):
     number: int = 0
     model: str | None = None
-    ids: Sequence[int] | None = None  # the only ones that may be taken
-    memory_mib: int | None = None  # the least that each must have
-    shares: bool = False  # the job takes only `memory_mib` of each
-    ignored: Sequence[str] = ()  # the names of processes that leave a GPU free for it
+    ids: Sequence[int] | None = None  # the only GPUs that the job may take
+    memory_mib: int | None = None  # the least memory that each GPU must have
+    shares: bool = False  # the job takes only `memory_mib` of each GPU
+    ignored: Sequence[str] = ()  # names of processes that do not make a GPU count as busy
 
     @property
     def share_mib(self) -> int | None:
@@ -154,7 +155,7 @@ class GpuRequest(NamedTuple):
             gpu
             for gpu in gpus
             if not (gpu.fault or gpu.hidden)
-            and not (self.number > 1 and gpu.uuid.startswith("MIG-"))  # CUDA shows only one
+            and not (self.number > 1 and gpu.uuid.startswith("MIG-"))  # CUDA shows only one MIG
             and not (self.shares and gpu.is_exclusive)
             and (self.ids is None or gpu.id in self.ids)
             and gpu.nominal_mib >= (self.memory_mib or 0)
@@ -178,7 +179,7 @@ def number_for_cuda(gpus: Sequence[Gpu]) -> list[Gpu]:
 def cuda_variables(gpus: Sequence[Json]) -> dict[str, str]:
     """Return the variables that show CUDA only these GPUs, given as `Gpu.in_brief` gives them."""
     devices = [gpu.get("device") or gpu["uuid"] for gpu in gpus]
-    if not all(map(str.isdigit, devices)):  # PyTorch cannot read a mixture
+    if not all(map(str.isdigit, devices)):  # PyTorch cannot read indexes mixed with UUIDs
         devices = [gpu["uuid"] or gpu["device"] for gpu in gpus]
     # By default CUDA counts the fastest GPU first, while NVML goes by bus.
     return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(devices)}

@@ -86,7 +86,7 @@ def census_of(view: View) -> Census:
 
 
 def require_whole(cache: Cache, earlier: Census, now: Census) -> None:
-    """Raise if rows went with a node: Ignite can replace a lost partition with an empty one."""
+    """Raise if rows were lost with a node. Ignite can replace a lost partition by an empty one."""
     if now.rows < earlier.rows and now._replace(rows=earlier.rows) != earlier:
         raise FerryError(
             f"Ignite's nodes have changed, and {cache.name} has {now.rows:,} of its "
@@ -111,10 +111,10 @@ class View(NamedTuple):
     """What one Ignite node reports about itself and a cache."""
 
     node: str  # its id in the cluster
-    access: Json  # for `gpuferry.ignite`
+    access: Json  # how `gpuferry.ignite` connects to this node
     topology: Sequence[int]
-    primaries: Mapping[str, Sequence[int]]  # of every node
-    addresses: Mapping[str, Sequence[str]]  # likewise
+    primaries: Mapping[str, Sequence[int]]  # each node's primary partitions, by node id
+    addresses: Mapping[str, Sequence[str]]  # each node's addresses, by node id
     rows: int  # in the whole cache
 
     @property

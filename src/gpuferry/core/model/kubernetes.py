@@ -15,7 +15,7 @@ WORKER_ROLE, TRIGGER_ROLE = "worker", "trigger"  # the first argument of `agent/
 HOLDER_PORT = 7411
 DELIVERY_S = 120  # an evicted pod's time to deliver its files, after the job's grace period
 
-# Variables, which Kubernetes fills in.
+# Names of the environment variables that Kubernetes fills in for a pod.
 POD_NAME, POD_ADDRESS, NODE_NAME = "_FERRY_POD", "_FERRY_IP", "_FERRY_NODE"
 SERVICE_ADDRESS = "_FERRY_SERVICE"  # set only in a holder that has its own volume claim
 CONFINED = "_FERRY_CONFINED"  # set where the namespace has refused a pod that runs as root
@@ -28,7 +28,7 @@ class ObservedStatus(NamedTuple):
     is_finished: bool = False  # Kubernetes will start no more pods
     waiting: str | None = None  # why a pod is not running yet
     obstacle: Outcome | None = None  # why no pod will ever run
-    endings: Mapping[str, Outcome] = {}  # of the pods that were cut short, the oldest first
+    endings: Mapping[str, Outcome] = {}  # by pod, how each was cut short; the oldest first
     stopped: Sequence[str] = ()  # the pods in which nothing runs any more
 
     @classmethod
@@ -44,9 +44,10 @@ class HolderAccess(NamedTuple):
     """How a job's pod reaches the holder, the pod that keeps the job's files."""
 
     key: str
-    holder: str | None = None  # its address, unless a volume makes it unnecessary
+    holder: str | None = None  # the holder's address, unless a shared volume makes it unnecessary
     is_durable: bool = False  # a replacement holder has the same address and the same files
-    is_confined: bool = False  # it meets Pod Security's `restricted`, and so must the job's pods
+    # The holder meets Pod Security's `restricted` profile, so the job's pods must too.
+    is_confined: bool = False
 
     @classmethod
     def mounted(cls) -> HolderAccess:

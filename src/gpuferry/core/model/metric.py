@@ -16,8 +16,8 @@ _LESS_IS_BETTER = re.compile(
     r"|mae|mse|rmse|mape|msle|nll|ppl|wer|cer|fid|bpb|bpc|eer)(?![a-z])"
 )
 _WORD_START = re.compile(r"(?<=[a-z]{2})(?=[A-Z])")  # as in valMAE, but not in mAP
-_FIRST_RUNG = 2  # the first value says little
-_REDUCTION = 3  # each rung is this many times further, and one in this many trials passes it
+_FIRST_RUNG = 2  # trials are first compared at their second value; one says too little
+_REDUCTION = 3  # each rung is this many times further on, and 1 in this many trials passes
 
 
 class Metric(NamedTuple):
@@ -42,15 +42,15 @@ class Metric(NamedTuple):
         return None if name is None else by_name[name]
 
     def cost(self, value: float | None) -> float:
-        """Return a number that is lower for a better value, and highest for none."""
+        """Return a number that is lower for a better value, and infinite for None."""
         return math.inf if value is None else value if self.less_is_better else -value
 
 
 class Standing(NamedTuple):
     """How far a trial has come, in asynchronous successive halving."""
 
-    length: int  # of its series
-    costs: Sequence[float]  # its best so far, as of each rung that it has reached
+    length: int  # how many values the trial has logged
+    costs: Sequence[float]  # the trial's best cost up to each rung that it has reached
 
     @classmethod
     def of(cls, series: Series, metric: Metric) -> Standing:
@@ -62,9 +62,9 @@ class Standing(NamedTuple):
         return cls(len(series), costs)
 
     def has_fallen_behind(self, others: Sequence[Standing]) -> bool:
-        """Say whether it was outside the best third of the trials that reached its last rung.
+        """Say whether this trial is outside the best third of those that reached its last rung.
 
-        A trial that has come as far as any other goes on, since it may be about to end.
+        A trial that no other has outrun is never behind, since it may be about to end.
         """
         if not self.costs or all(other.length <= self.length for other in others):
             return False

@@ -44,7 +44,7 @@ class CondaPackages(NamedTuple):
     packages: Sequence[str]
     pins: Sequence[str] = ()  # the file's other packages, which come from PyPI
     channels: Sequence[str] = (CONDA_FORGE,)
-    is_export: bool = False  # it lists all that one machine had, not what the project asks for
+    is_export: bool = False  # the file lists all that one machine had, not the project's needs
     variables: Mapping[str, str] = {}
 
 
@@ -52,14 +52,14 @@ class Toolchain(NamedTuple):
     """What compiled code needs, and the GPUs that it is compiled for."""
 
     uses_nvcc: bool = False
-    runs_build: bool = False  # its command is such as `make`, in a project with C or CUDA code
+    runs_build: bool = False  # the command calls a tool like `make`, and there is C or CUDA code
     is_essential: bool = False  # without nvcc, the program cannot start
-    includes: Sequence[str] = ()  # CUDA libraries whose headers it includes, such as "cublas"
-    links: Sequence[str] = ()  # those that its executables load, such as "libcublas.so.12"
+    includes: Sequence[str] = ()  # CUDA libraries whose headers the code includes, like "cublas"
+    links: Sequence[str] = ()  # CUDA libraries that the executables load, like "libcublas.so.12"
     for_gpu: bool = False
-    capabilities: Sequence[str] = ()  # of those GPUs, as far as they are known
-    framework_cuda: str | None = None  # whose major version an extension must be compiled with
-    driver_cuda: str | None = None  # the newest that the driver and the GPUs can run
+    capabilities: Sequence[str] = ()  # the known compute capabilities of the job's GPUs
+    framework_cuda: str | None = None  # an extension must be compiled with this major version
+    driver_cuda: str | None = None  # the newest CUDA that the driver and the GPUs can run
 
     @property
     def is_needed(self) -> bool:
@@ -68,12 +68,12 @@ class Toolchain(NamedTuple):
 
     @property
     def targets(self) -> list[str]:
-        """What code has to be compiled for. Code for more targets will do too."""
+        """The targets that code must be compiled for. A build for more targets also fits."""
         return ["gpu", *self.capabilities] if self.for_gpu else []
 
     @property
     def variables(self) -> dict[str, str]:
-        """The variables that name the GPUs to a build, which may run where there is none."""
+        """The variables that tell a build which GPUs to target, as it may run without a GPU."""
         libraries = ["nvidia-ml" if name == "nvml" else name for name in self.includes]
         variables = {
             "TORCH_CUDA_ARCH_LIST": ";".join(self.capabilities),

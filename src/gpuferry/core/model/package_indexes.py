@@ -52,7 +52,8 @@ class Indexes:
         self._extras = [Index(address) for address in named(_EXTRA)]
         self._main = [Index(address, is_main=True) for address in named(_MAIN)[-1:]]
         self._all = sorted([*self._extras, *self._main], key=lambda index: index.kind)
-        if not self.guards_names:  # uv takes the first index's `2.0` for `==2.0`, not `2.0+cu118`
+        # Vendors go first: for `==2.0`, uv would take an earlier index's `2.0`, not `2.0+cu118`.
+        if not self.guards_names:
             self._all.sort(key=lambda index: index.kind != _VENDORS)
         self._other_options = [line for line in options if not line.startswith((_MAIN, _EXTRA))]
 
@@ -77,13 +78,13 @@ class Indexes:
     @property
     def bucket_addresses(self) -> list[str]:
         """The addresses at which a 403 means a missing name, as it does in a storage bucket."""
-        if self.strategy != "first-index":  # the others pass over any error
+        if self.strategy != "first-index":  # the other strategies skip an index on any error
             return []
         return [i.address for i in self._all if i.kind == _PRIVATE and not i.has_login]
 
     @property
     def last(self) -> Index | None:
-        """The index that takes the place of the host's usual one, if the file has a main one."""
+        """The index that replaces the host's usual index, if the file has an `--index-url`."""
         asked = [index for index in self._all if index.address not in self.bucket_addresses]
         return asked[-1] if self._main and asked else None
 

@@ -18,11 +18,11 @@ from gpuferry.core.system.records import Json, from_json
 NO_INPUT, PIPE, TERMINAL = "none", "pipe", "terminal"
 HOST, SLURM, KUBERNETES, SPARK = SCHEDULERS = ("host", "slurm", "kubernetes", "spark")
 PLACEHOLDER = r"(?<!\$)\{([^{}]*)\}"  # in a sweep; `${NAME}` is a shell's, or Hydra's
-PROVE_GPU = "FERRY_PROVE_GPU"  # a job's variable, which with "0" skips the check on the GPU
-NOTIFY_URL = "_FERRY_NOTIFY_URL"  # travels and is kept with the secrets, but is no variable
+PROVE_GPU = "FERRY_PROVE_GPU"  # set to "0" in a job's variables, it skips the GPU check
+NOTIFY_URL = "_FERRY_NOTIFY_URL"  # sent and stored with the secrets, but not set in the job
 DEFAULT_GRACE_S = 60
-REQUEUEING_S = 10  # the end of a Slurm allocation that is kept free for requeueing the job
-DATA_NAME = "data"  # a data tree has one entry at its top, so that it can be a file or a folder
+REQUEUEING_S = 10  # the time kept free at the end of a Slurm allocation to requeue the job
+DATA_NAME = "data"  # a data tree's only top entry, which may be a file or a folder
 
 _Part = TypeVar("_Part")
 
@@ -31,14 +31,14 @@ class Console(NamedTuple):
     """What the job's standard streams are to look like."""
 
     stdin: str = NO_INPUT
-    terminals: Sequence[str] = ()  # of "stdout" and "stderr"
+    terminals: Sequence[str] = ()  # which of "stdout" and "stderr" are terminals
     size: Sequence[int] = (24, 80)
     term: str = "dumb"
 
 
 _INDEX_SETTINGS = ("index", "index-url", "extra-index-url", "find-links", "no-index")
 DATE_SETTINGS = ("exclude-newer", "exclude-newer-package")
-ANY_DAY = "false"  # uv's word for a package that no date applies to
+ANY_DAY = "false"  # the value by which uv exempts a package from `exclude-newer`
 
 
 class LocalPackage(NamedTuple):
@@ -49,7 +49,7 @@ class LocalPackage(NamedTuple):
     name: str | None = None
     version: str | None = None
     extras: Sequence[str] = ()
-    # Set where only its build backend can tell what it needs and provides: a hash of its metadata.
+    # A hash of the package's metadata, set if only a build can tell what it needs and provides.
     build_key: str | None = None
 
 
@@ -65,19 +65,20 @@ class Stack(NamedTuple):
     preferred: Sequence[str] = ()  # an earlier job's packages, kept wherever they still fit
     local_packages: Sequence[LocalPackage] = ()
     as_of: str | None = None  # a date, after which no package may have been published
-    looser: Sequence[str] = ()  # tried if `requirements` cannot be met; with no date, unless firm
+    # The fallback if `requirements` cannot be met. `as_of` applies to it only if `is_date_firm`.
+    looser: Sequence[str] = ()
     torch_backend: str | None = None
     micromamba: str | None = None  # the blob that installs conda packages
     conda: Sequence[str] = ()  # CUDA libraries for an old framework
     disk_bytes: int = 0  # roughly what building it takes
     uv_settings: Mapping[str, Any] = {}  # from the project's `[tool.uv]`
-    conda_packages: CondaPackages | None = None  # the project's own
+    conda_packages: CondaPackages | None = None  # from the project's conda or pixi file
     toolchain: Toolchain = Toolchain()
-    activates: str | None = None  # the name or folder of an environment that its script activates
-    overrides_activation: bool = False  # the user's options ask for an environment of ferry's
+    activates: str | None = None  # the name or folder of the environment that the script activates
+    overrides_activation: bool = False  # the user's options ask ferry to build one instead
     refreshed_by: str | None = None  # the job that asks for versions to be chosen anew
-    is_date_firm: bool = False  # `as_of` is the user's, so nothing falls back from it
-    later_days: Mapping[str, str] = {}  # by package, what stands in place of a firm `as_of`
+    is_date_firm: bool = False  # `as_of` comes from --as-of, so no fallback may drop it
+    later_days: Mapping[str, str] = {}  # by package, a day or `ANY_DAY` to replace a firm `as_of`
 
     @property
     def indexes(self) -> Indexes:
@@ -123,7 +124,7 @@ class Stack(NamedTuple):
 
     @property
     def firm_date_arguments(self) -> list[str]:
-        """The uv options for a date that holds at every step, also for the tools of a build."""
+        """The uv options for the user's `--as-of`, which also applies to a build's tools."""
         return self.date_arguments if self.is_date_firm else []
 
     @property
@@ -152,13 +153,15 @@ class Inputs(NamedTuple):
     code: str
     data: dict[str, str]  # by path in the project
     inherited: str | None = None  # laid over the code; not outputs unless changed
-    # A whole working copy, used instead of both: a job's on this host, or a tree from another.
+    # A whole working copy that replaces `code` and `inherited`: that of a job on this host, or a
+    # tree from another host.
     resumed_job: str | None = None
     resumed_tree: str | None = None
     wheels: str | None = None  # for a host that reaches no index
-    image: str | None = None  # holds the file of `--image`, if that is on the user's machine
-    awaited_job: str | None = None  # whose outputs become `inherited` once it has succeeded
-    pulled: Sequence[str] = ()  # for that, the files of the code that a pull put there: no edits
+    image: str | None = None  # the tree with the `--image` file, if that is on the user's machine
+    awaited_job: str | None = None  # the job whose outputs become `inherited` once it succeeds
+    # With `awaited_job`: the files in `code` that a pull wrote, which are not the user's edits.
+    pulled: Sequence[str] = ()
 
     @property
     def needed_trees(self) -> list[str]:
@@ -180,32 +183,32 @@ class Batch(NamedTuple):
     script: str
     options: Sequence[str]  # those of its #SBATCH lines that ferry sets
     site: str  # the name of the login node's cluster
-    cluster: str | None = None  # another, if the user named one
-    places: Sequence[Sequence[str]] = ()  # where it may run: node facts key, partition, host list
+    cluster: str | None = None  # a different cluster, if the user named one
+    places: Sequence[Sequence[str]] = ()  # where the job may run: facts key, partition, host list
     gpu_option: str | None = None  # if ferry chose between `gres` and `gpus`
-    warning_s: int = 0  # how long before its limit it is warned
+    warning_s: int = 0  # how long before its time limit the job gets a warning signal
     builds_on_node: bool = False  # what the login node builds would not run there
     log_copies: Mapping[str, str] = {}  # a file name pattern, by stream
     tasks: Sequence[int] = ()  # of a job array, by trial
     # By the user's own directives:
-    script_signal: int | None = None  # the signal that warns it, in place of ferry's TERM
+    script_signal: int | None = None  # the warning signal, in place of ferry's TERM
     appends_to_logs: bool = False
     is_held: bool = False
     may_be_requeued: bool = False
     annex: Sequence[str] = ()  # options for one more node of an elastic job
     # Where GPUs are not a resource of Slurm's:
-    picks_gpus: bool = False  # the job takes the planned ones from those of its node
-    keeps_all_gpus: bool = False  # it sees whatever its node has, as under sbatch
+    picks_gpus: bool = False  # the job picks the planned GPUs from those of its node
+    keeps_all_gpus: bool = False  # the job sees every GPU of its node, as under plain sbatch
 
 
 class Engine(NamedTuple):
     """The settings of a job that Kubernetes or Spark places."""
 
     name: str
-    machines: str  # the kind that it asks for, by which node facts are kept
+    machines: str  # the kind of machine that the job asks for; node facts are stored by this key
     arguments: Sequence[str] = ()  # for spark-submit
-    is_in_session: bool = False  # it runs in the user's Spark session, which is then the driver
-    lacks_gpu_discovery: bool = False  # its settings name no way for an executor to find its GPUs
+    is_in_session: bool = False  # the job runs in the user's Spark session, which is its driver
+    lacks_gpu_discovery: bool = False  # Spark's settings give executors no way to find their GPUs
 
 
 class Image(NamedTuple):
@@ -213,7 +216,7 @@ class Image(NamedTuple):
 
     source: str  # an address such as docker://NAME, or a file's path
     packages: Sequence[str] = ()  # to install on top of it
-    refreshes: bool = False  # it is pulled again, even if the host has it
+    refreshes: bool = False  # pull the image again, even if the host has it
 
     @property
     def name(self) -> str:
@@ -228,8 +231,8 @@ class Sweep(NamedTuple):
     resumed: Sequence[str | None] = ()  # by trial: the job on this host whose folder it resumes
     stops_early: bool = False
     # On a pool, each host has a part: a sweep with the same table, of which it runs some rows.
-    own_numbers: Sequence[int] = ()  # from 1
-    own_parallel: int | None = None  # its share of `max_parallel`
+    own_numbers: Sequence[int] = ()  # the trials that this part runs, numbered from 1
+    own_parallel: int | None = None  # this part's share of `max_parallel`
     parts: Sequence[str] = ()  # the ids of all parts. The first stands for the whole.
 
     @property
@@ -254,7 +257,7 @@ class Plan(NamedTuple):
     submitted: float
     command: Sequence[str]
     in_python: bool  # `command` is arguments for the stack's interpreter
-    folder: str  # where in the project it starts
+    folder: str  # where in the project the job starts
     cargo: Inputs
     links: dict[str, str]  # path in the project -> path on the host
     caches: Sequence[str]
@@ -270,7 +273,7 @@ class Plan(NamedTuple):
     modules: Sequence[str] = ()
     cuda: str | None = None  # the versions that the module `auto` is to match
     cudnn: str | None = None
-    frameworks: Sequence[str] = ()  # those that must pass a check on the GPU first
+    frameworks: Sequence[str] = ()  # the frameworks that must pass a GPU check first
     driver: str | None = None
     batch: Batch | None = None
     sweep: Sweep | None = None
@@ -283,8 +286,8 @@ class Plan(NamedTuple):
     container: Image | None = None
     stall_limit_s: float | None = None
     after: Sequence[str] = ()  # jobs on this target that have to succeed first
-    resume_arguments: Sequence[str] = ()  # added whenever it goes on from earlier work
-    is_resumed: bool = False  # even its first attempt does
+    resume_arguments: Sequence[str] = ()  # added to the command on every retry and resume
+    is_resumed: bool = False  # even the first attempt continues earlier work
     notifies: bool = False
 
     @property
@@ -396,12 +399,12 @@ class Plan(NamedTuple):
 
     @property
     def mounts(self) -> list[str]:
-        """The paths in the working copy that lead out of it, and so hold no outputs."""
+        """The paths that link out of the working copy, and so hold no outputs."""
         return [*self.cargo.data, *self.links, *self.caches]
 
     @property
     def blobs(self) -> list[str]:
-        # With a whole folder from another host, these two tell its outputs from its code.
+        # In a working copy from another host, these two listings tell the outputs from the code.
         listings = (self.cargo.code, self.cargo.inherited) if self.cargo.resumed_tree else ()
         return list(filter(None, (self.stack.uv, self.stack.micromamba, *listings)))
 

@@ -21,8 +21,8 @@ class TaskReport(NamedTuple):
     state: State
     exit_code: int | None = None
     gpus: Sequence[Json] = ()
-    id: str = ""  # NODE:TASK, by which its outputs are asked for
-    has_own_outputs: bool = False  # it does not work in the chief's folder
+    id: str = ""  # NODE:TASK, the name by which the client asks for the task's outputs
+    has_own_outputs: bool = False  # the task does not work in the chief's folder
 
     @classmethod
     def from_json(cls, record: Json) -> TaskReport:
@@ -64,44 +64,44 @@ class JobReport(NamedTuple):
     command: Sequence[str] = ()
     submitted: float = 0
     parameters: Mapping[str, str] | None = None  # a trial's values
-    project: str | None = None  # its path on the computer that sent the job
+    project: str | None = None  # the project's path on the computer that sent the job
     commit: str | None = None
     dirty: bool | None = None  # the project had edits beyond that commit
     grace_s: float = 0
-    shares: bool = False  # it asked for a part of a GPU
+    shares: bool = False  # the job asked for a part of a GPU
 
     started: float | None = None
     ended: float | None = None
     attempt: int = 1
     exit_code: int | None = None
-    reason: str | None = None  # what it waits for, or why it ended as it did
+    reason: str | None = None  # what the job waits for, or why it ended
     hint: str | None = None
-    stale: bool = False  # the machine that runs it is out of reach, so the state may be old
+    stale: bool = False  # the job's machine is out of reach, so the state may be old
 
     hosts: Sequence[str] = ()
     gpus: Sequence[Json] = ()
-    folder: str = ""  # its working copy
+    folder: str = ""  # the job's working copy
     python: str | None = None
-    interpreter: str | None = None  # its path
+    interpreter: str | None = None  # the path of the job's Python
     packages: Sequence[str] = ()
     conda_packages: Sequence[str] | None = None
     modules: Sequence[str] | None = None
     usage: Json | None = None  # a summary of its resource samples
 
-    cut_short: Sequence[str] = ()  # the files that were open for writing when it was killed
+    cut_short: Sequence[str] = ()  # the files that were open for writing when the job was killed
     wrote_elsewhere: Sequence[str] = ()  # paths outside its working copy
     log_gap: bool = False  # a full disk has lost lines of its log
 
-    after: Sequence[str] = ()  # the jobs that it was to wait for
-    kept_attempts: Sequence[int] = ()  # earlier ones, of which overwritten files can be fetched
+    after: Sequence[str] = ()  # the jobs that must succeed before this one starts
+    kept_attempts: Sequence[int] = ()  # earlier attempts whose overwritten files can be fetched
     notification: str | None = None  # "sent", or why not
 
     stalled_since: float | None = None
-    stalled_task: str | None = None  # the one that probably holds up the others
+    stalled_task: str | None = None  # the task that probably holds up the others
 
     # From its scheduler:
     place: int | None = None  # in a host's queue
-    login: str | None = None  # the machine with its folder, where that is not one of `hosts`
+    login: str | None = None  # the machine with the job's folder, if that is not one of `hosts`
     allocation: str | None = None
     slurm_job: str | None = None
     expected_start: float | None = None
@@ -109,7 +109,7 @@ class JobReport(NamedTuple):
     # Only for a sweep:
     trials: Mapping[str, int] | None = None  # how many are in each state
     metric: str | None = None
-    parts: Sequence[str] = ()  # on a pool, the sweeps of all hosts, the first for the whole
+    parts: Sequence[str] = ()  # on a pool, each host's sweep; the first stands for the whole
     own_numbers: Sequence[int] = ()  # the trials of this part
 
     # Only for a distributed job, or one of its nodes:

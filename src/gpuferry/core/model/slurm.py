@@ -13,7 +13,7 @@ from gpuferry.core.system.records import Json, from_json
 
 ANY_GPU = ""  # the type of a GPU that the site has given none
 NO_GPU = "no GPU"
-UNSHARED_ROOT = "the compute nodes cannot use"  # in the reason of a job that never began
+UNSHARED_ROOT = "the compute nodes cannot use"  # in a job's reason, if nodes cannot use the root
 MAX_HOSTLIST_NAMES = 100_000  # Slurm itself takes no more than 65,536 nodes
 
 
@@ -25,11 +25,11 @@ class Nodes(NamedTuple):
     number: int  # how many such nodes there are
     cpus: int
     memory_mib: int
-    gpus: dict[str, int]  # in each, by type
+    gpus: dict[str, int]  # how many GPUs each node has, by type
     features: Sequence[str]
     time_limit_s: int | None
     is_default: bool
-    is_up: bool  # at least one of them is
+    is_up: bool  # at least one of these nodes is up
 
 
 class Cluster(NamedTuple):
@@ -40,7 +40,8 @@ class Cluster(NamedTuple):
     largest_array: int
     root: str
     agent: Sequence[str]  # the command that starts the agent there
-    has_gpu_resource: bool = True  # by its configuration, which is all that private nodes show
+    # Whether `GresTypes` has `gpu`. Where the nodes are private, nothing else shows that.
+    has_gpu_resource: bool = True
 
     @property
     def has_default(self) -> bool:
@@ -62,7 +63,7 @@ class SbatchAnswer(NamedTuple):
 
     @property
     def lacks_nodes(self) -> bool:
-        """Whether it found no node. Unlike sbatch itself, it does not count drained ones."""
+        """Whether `--test-only` found no node. Unlike a real sbatch, it skips drained nodes."""
         return bool(re.search("node configuration is not available|node not avail", self.refusal))
 
     @property
@@ -77,15 +78,15 @@ class RootCandidate(NamedTuple):
     path: str
     free_bytes: int
     free_files: int | None
-    quota: str  # its use and limits, in words
+    quota: str  # the quota's use and limits, in words
 
 
 class UserResources(NamedTuple):
     """What a user has on a cluster."""
 
-    accounts: dict[str, list[str]]  # each with the QOS that it may use
+    accounts: dict[str, list[str]]  # by account, the QOS that the account may use
     default_account: str | None
-    partitions: dict[str, list[str]]  # each with those of the accounts that it does not list
+    partitions: dict[str, list[str]]  # by partition, the user's accounts that it bars
     folders: Sequence[RootCandidate]  # the present root comes first
 
     @classmethod

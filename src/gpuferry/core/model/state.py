@@ -12,7 +12,7 @@ from gpuferry.core.system.records import Json
 
 INTERRUPT, CANCEL, KILL = REQUESTS = ("interrupt", "cancel", "kill")  # from mildest to strongest
 WARNING = "warning: "  # begins a note that even --quiet shows
-PAGE_OF_JOBS = 200  # in one answer, so that neither side holds the reports on all
+PAGE_OF_JOBS = 200  # reports per answer, so that neither side holds every report in memory
 
 # A new state would need a new format, so a trial that fell behind is cancelled with this reason.
 STOPPED_EARLY = "it was stopped early"
@@ -62,10 +62,10 @@ class Status(NamedTuple):
     gpus: Sequence[Json] = ()
     started: float | None = None
     ended: float | None = None
-    reason: str | None = None  # what it waits for, or why it ended as it did
+    reason: str | None = None  # what the task waits for, or why it ended
     hint: str | None = None
-    hosts: Sequence[str] = ()  # where a scheduler has put it
-    allocation: str | None = None  # the scheduler's own number for that
+    hosts: Sequence[str] = ()  # where a scheduler has put the task
+    allocation: str | None = None  # the scheduler's own id for the allocation
     trials: dict[str, int] | None = None  # of a sweep that has run: how many ended in each state
 
     @property
@@ -78,7 +78,7 @@ class Status(NamedTuple):
 
     @property
     def exit_status(self) -> int:
-        """Return the status with which ferry exits for a job that has ended so."""
+        """Return the status with which ferry exits for a job that has ended in this way."""
         if self.state == State.TIMEOUT:
             return _TIME_LIMIT_STATUS
         # No status, or success from a job that ferry had to stop, is ferry's failure to run it.
@@ -135,7 +135,7 @@ class Stall(NamedTuple):
     """A running job's lack of progress."""
 
     since: float
-    task: str | None = None  # the one that probably holds up the others, with its host
+    task: str | None = None  # the task that probably holds up the others, with its host
 
     def describe(self, now: float) -> str:
         cause = f"; {self.task} is the likely cause" if self.task else ""
@@ -145,5 +145,5 @@ class Stall(NamedTuple):
 def deserves_retry(
     outcome: Outcome, attempt: int, retries: int, stop_request: str | None = None
 ) -> bool:
-    """Say whether a job runs again after its attempt number `attempt` has ended so."""
+    """Say whether a job runs again after its attempt number `attempt` ended with `outcome`."""
     return outcome.may_retry and attempt <= retries and not stop_request

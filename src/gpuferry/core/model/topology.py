@@ -11,24 +11,25 @@ CHIEF, WORKER, SERVER, EVALUATOR = ROLES = ("chief", "worker", "ps", "evaluator"
 TF, TORCHRUN, JAX, HOROVOD, NO_LAUNCHER = LAUNCHERS = ("tf", "torchrun", "jax", "horovod", "none")
 TF_KERAS, KERAS = "tf.keras", "keras"
 SECRET = "FERRY_NODE_SECRET"  # kept with the user's secrets, and shown to no task
-STEP_FAILURE = "step-failed"  # a file in the job's folder: Slurm will start no more of its nodes
+# A file in the job's folder, which says that Slurm or Spark will start no more of the job's nodes.
+STEP_FAILURE = "step-failed"
 
 LEGACY_KERAS = "TF_USE_LEGACY_KERAS"
 LEGACY_KERAS_NOTE = (
     "the script's tf.keras is tf_keras (Keras 2), since Keras 3 cannot `fit` under a strategy"
 )
-# The versions on which `_ferry_patches.py` gives a single worker's weights and logs.
-# In 3.9 the weights do, and the validation loss does not.
+# The oldest and newest Keras on which `fit`, patched by `_ferry_patches.py`, gives the same weights
+# and logs as on a single worker. In 3.9 the weights match, but the validation loss does not.
 MENDED_KERAS = ((3, 10), (3, 16))
 
 
 class Endpoint(NamedTuple):
     """The addresses and the port at which a node listens."""
 
-    node: str  # its id as a job
+    node: str  # the node's job id
     host: str = ""
     addresses: Sequence[str] = ()  # the fastest first
-    port: int = 0  # 0 if a scheduler starts the node, which then records it in its folder
+    port: int = 0  # 0 if a scheduler starts the node, which then records the port in its folder
     is_for_servers: bool = False
 
 
@@ -38,7 +39,7 @@ class Topology(NamedTuple):
     job: str = ""  # the id of the distributed job, also in a node's plan
     launcher: str = NO_LAUNCHER
     starter: Sequence[str] = ()  # arguments for Python, which then runs the job's command
-    nodes: int = 1  # with workers
+    nodes: int = 1  # how many nodes run workers
     most_nodes: int = 1
     workers_per_node: int = 1
     servers: int = 0
@@ -47,11 +48,11 @@ class Topology(NamedTuple):
     shards: str | None = None
     may_profile: bool = False
     runs_servers: bool = False  # the script is only the chief; ferry runs the other roles
-    keras: str | None = None  # what the script calls it, if it is used under a strategy
+    keras: str | None = None  # `TF_KERAS` or `KERAS`, if the script uses Keras under a strategy
     keras_fits: bool = False
     is_on_one_network: bool = False  # all nodes share one `localhost`
     resumes: str | None = None
-    census: Json | None = None  # of its Ignite cache, at the first submission before any resume
+    census: Json | None = None  # the Ignite cache's `Census` at the job's original submission
     endpoints: Sequence[Endpoint] = ()  # the preferred first; empty in a node's plan
     is_private: bool = False  # the frameworks' servers start behind gates
 

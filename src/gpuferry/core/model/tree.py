@@ -30,9 +30,9 @@ PARENT = "ferry-parent"
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _PART_ENTRIES = 2048
-_MODES = list(range(0o1000))  # so that entries share these objects
+_MODES = list(range(0o1000))  # entries share these int objects, to save memory
 _OPENING, _CLOSING = b'{"entries": {', b'}, "version": %d}' % records.VERSION
-_BETWEEN_ENTRIES = re.compile(rb'(?<=[0-9a-f"]"\]), (?=")')  # never within a string
+_BETWEEN_ENTRIES = re.compile(rb'(?<=[0-9a-f"]"\]), (?=")')  # cannot match inside a JSON string
 
 _Value = TypeVar("_Value")
 
@@ -94,7 +94,7 @@ def decode_in_parts(chunks: Iterable[bytes]) -> Iterator[tuple[str, Entry]]:
 
 
 class Cursor(Generic[_Value]):
-    """Looks paths up in a sorted stream. They have to be asked for in that order too."""
+    """Looks paths up in a sorted stream. Callers must ask for the paths in sorted order."""
 
     def __init__(self, rows: Iterable[tuple[str, _Value]]) -> None:
         self._rows = iter(rows)
@@ -176,7 +176,7 @@ def has_same_content(one: Entry | None, other: Entry | None) -> bool:
 
 
 def edited_since(originals: Tree, code: Tree, outputs: Tree) -> set[str]:
-    """Return the outputs whose place was changed in `code`, after a job was sent `originals`."""
+    """Return the output paths that were edited in `code` after a job was sent `originals`."""
     return {
         path
         for path, output in outputs.items()

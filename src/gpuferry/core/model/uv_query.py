@@ -1,6 +1,6 @@
 """Writes a stack as uv's input files, and models a question to uv's resolver.
 
-The host asks that question or, if it reaches no index, the client.
+The host runs the query, or the client does if the host reaches no package index.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from gpuferry.core.system.records import Json, from_json
 
 UNREACHABLE = "Failed to fetch|error sending request|dns error"  # in uv's errors
 REQUEST_NAME = "ferry-job"  # of the project that ferry writes for uv
-# What to try for an error of uv's that comes from a date. It names none where the index has none.
+# Hints for uv's errors that a date causes. If the index has no dates, the error may name no date.
 DATE_HINTS = (
     (
         r"missing an upload date|satisfying the requirement is v[^ ,]+\. Consider",
@@ -29,7 +29,7 @@ DATE_HINTS = (
     ("filtered by `exclude-newer`", "a later --as-of, or --with a version that existed by then"),
 )
 # Ferry's own key among `Stack.uv_settings`, for the `--find-links` folders in the project. By its
-# path in the project, each has the place where it is `at` and a `digest` of its files.
+# path in the project, each folder has its absolute path (`at`) and a `digest` of its files.
 WHEEL_FOLDERS = "wheel-folders"
 
 _VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")  # the only form that pip and uv expand
@@ -80,7 +80,7 @@ def write_request(folder: Path, stack: Stack, requirements: Sequence[str]) -> li
     plain = [line for line in requirements if line not in declared]
     (folder / "request.txt").write_text("\n".join([*stack.indexes.as_lines(), *links, *plain]))
     if not settings:
-        (folder / "pyproject.toml").unlink(missing_ok=True)  # which uv would find by itself
+        (folder / "pyproject.toml").unlink(missing_ok=True)  # or uv would read a stale one
         return ["request.txt"]
     project = {"name": REQUEST_NAME, "version": "0", "dependencies": declared}
     (folder / "pyproject.toml").write_text(
@@ -119,10 +119,10 @@ def require_variables(stack: Stack, variables: Mapping[str, str]) -> None:
 
 
 def with_main_index(stack: Stack, of_job: Mapping[str, str]) -> dict[str, str]:
-    """Return the job's variables for uv, with one that keeps a file's `--index-url` in force.
+    """Return the job's variables, plus UV_DEFAULT_INDEX to keep a file's `--index-url` in force.
 
     Unlike pip, uv prefers a machine's mirror to that option, and would take a private package's
-    name from there. A mirror may still replace PyPI, and the job's own variable any index.
+    name from there. A mirror may still replace PyPI, and a job's variable may replace any index.
     """
     index = stack.indexes.last
     if not index or index.is_pypi or "UV_INDEX_URL" in of_job:

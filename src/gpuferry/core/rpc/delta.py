@@ -19,7 +19,7 @@ from gpuferry.core.rpc.protocol import Channel
 LARGE_BYTES = 4 * 1024 * 1024  # a smaller file is sent whole
 _LEAST_BLOCK_BYTES = 128 * 1024
 _MOST_BLOCKS = 8192
-_HEAD_BYTES = 4  # which tell most changed blocks without hashing them
+_HEAD_BYTES = 4  # a block's first bytes reveal most changes without hashing the block
 _LONGEST_COPY_BYTES = 4 * 1024 * 1024  # so that the receiver copies while the sender compares
 
 
@@ -47,7 +47,7 @@ def send_changes(
     basis: Signature,
     observe: Callable[[bytes], object],
 ) -> None:
-    """Send a range of the file as new bytes and `copy` messages. `observe` sees all of it."""
+    """Send a range of the file as new bytes and `copy` messages. `observe` sees every byte."""
     copy_start = copy_stop = 0
     for piece, offset in _pieces(descriptor, start, stop, basis):
         observe(piece)

@@ -86,7 +86,7 @@ def serve_stdio(handler: Handler) -> None:
 
 
 def _send_heartbeats(connection: Connection) -> None:
-    """Send frames of no call, by which the caller tells a quiet link from a dead one."""
+    """Send empty frames, so that the caller can tell a quiet link from a dead one."""
     while True:
         time.sleep(duration_s("link-heartbeat", 5))
         connection.write(CREDIT, 0, b"")

@@ -18,7 +18,7 @@ class OutputListing(NamedTuple):
 
     entries: Tree  # with the folders that lead to them; files are not hashed
     ctimes_ns: dict[str, int]
-    originals: dict[str, str]  # the hashes that the job was sent, of the files that it changed
+    originals: dict[str, str]  # for each file that the job changed, the hash that was sent
     cut_short: list[str]  # the files that were open when the job was killed
     is_healthy: bool  # the job has succeeded, or is in its first attempt
     is_final: bool  # the job had ended before its files were listed
@@ -27,8 +27,8 @@ class OutputListing(NamedTuple):
 class OutputRequest(NamedTuple):
     path: str
     offset: int = 0  # how much of the file the client believes it has
-    prefix_digest: str = ""  # of that part
-    basis: Sequence[Any] | None = None  # the `delta.Signature` of its earlier version
+    prefix_digest: str = ""  # the hash of the first `offset` bytes
+    basis: Sequence[Any] | None = None  # the `delta.Signature` of the client's earlier version
 
 
 class OutputReport(NamedTuple):
@@ -38,5 +38,5 @@ class OutputReport(NamedTuple):
     mtime_ns: int = 0
     ctime_ns: int = 0
     digest: str = ""
-    is_unsettled: bool = False  # the job may be in the middle of writing it
-    is_in_pack: bool = False  # else it is large, or the client has it already
+    is_unsettled: bool = False  # the job may be in the middle of writing the file
+    is_in_pack: bool = False  # False for a large file, or one that the client already has

@@ -40,7 +40,7 @@ _ERRORS = {kind.__name__: kind for kind in (ContentChanged, LaneLost, NoSuchJob,
 
 class Frame(NamedTuple):
     kind: int
-    number: int  # of its channel; on a lane, its place among the frames of its call
+    number: int  # the channel's number; on a lane, the frame's position within its call
     payload: bytes
 
 
@@ -94,7 +94,7 @@ class Connection:
         for kind, number, payload in read_frames(stream):
             try:
                 if kind == OPEN and on_open:
-                    if number in self._channels:  # the call that has it would wait for ever
+                    if number in self._channels:  # reusing it would hang the earlier call
                         return
                     call = _object(payload, operation=str, arguments=dict)
                     channel = self._channels[number] = Channel(self, number)
@@ -119,11 +119,11 @@ class Connection:
             try:
                 write_frame(self._output, Frame(kind, number, payload))
             except KeyboardInterrupt:
-                self.failure = LinkLost("a frame was cut short")  # nothing can follow half of one
+                self.failure = LinkLost("a frame was cut short")  # the stream is now unusable
                 raise
 
     def close_output(self, close: Callable[[], None]) -> None:
-        """Close the output after `fail`, between frames: a writer could hit a reused descriptor."""
+        """Close the output after `fail`, between frames, so no write hits a reused descriptor."""
         if self._writing.acquire(timeout=1):
             close()
             self._writing.release()
@@ -151,8 +151,8 @@ class Channel:
         self._failure: FerryError | None = None
         self._compressor = _Compressor()
         self._to_lanes: Callable[[Frame], None] | None = None
-        self._frames_sent = self._frames_received = 0  # without credit and errors
-        self._early: dict[int, Frame] = {}  # those that have overtaken others on a lane
+        self._frames_sent = self._frames_received = 0  # CREDIT and ERROR frames are not counted
+        self._early: dict[int, Frame] = {}  # frames that arrived out of order on a lane
 
     @property
     def is_open(self) -> bool:
@@ -235,7 +235,7 @@ class Channel:
             self._changed.notify_all()
 
     def deliver_in_order(self, frame: Frame) -> None:
-        """Take a frame that is numbered by its place in the call, once those before it are here."""
+        """Deliver a frame, numbered by its position in the call, once all earlier ones arrive."""
         with self._changed:
             self._early[frame.number] = frame
             while due := self._early.pop(self._frames_received, None):
@@ -247,7 +247,7 @@ class Channel:
             self._changed.notify_all()
 
     def divert(self, to_lanes: Callable[[Frame], None]) -> None:
-        """Send by way of lanes from now on, with credit for the more that is then under way."""
+        """Send on lanes from now on, with more credit, as more data can then be in flight."""
         with self._changed:
             if not self._to_lanes:
                 self._to_lanes = to_lanes
@@ -294,7 +294,7 @@ class Channel:
 
 
 class _Compressor:
-    """Compresses what shrinks, on processor time that was earned by waiting for the link.
+    """Compresses chunks that shrink, spending only as much time as was spent waiting for the link.
 
     So a slow link gets everything compressed, and a fast one is not held back.
     """
@@ -342,6 +342,6 @@ def _inflate(payload: bytes) -> bytes:
     inflater = zlib.decompressobj()
     with suppress(zlib.error):
         chunk = inflater.decompress(payload, CHUNK_BYTES)
-        if inflater.eof:  # else it was cut short, or holds more than any sender puts in one
+        if inflater.eof:  # otherwise the frame is truncated, or larger than any sender makes
             return chunk
     raise _Garbled

@@ -17,7 +17,7 @@ from gpuferry.core.system.errors import ContentChanged
 from gpuferry.core.system.records import Json
 
 Source = Callable[[int], Iterable[bytes]]  # a blob's bytes from an offset on
-Advance = Callable[[int], None]  # is told of each further number of bytes
+Advance = Callable[[int], None]  # a progress callback, given the size of each further piece
 
 
 class WantedFile(NamedTuple):
@@ -27,10 +27,10 @@ class WantedFile(NamedTuple):
 
 
 class Supplier(Protocol):
-    """Has the content that a host may ask for."""
+    """Provides the blobs and files that a host may ask for."""
 
     def source(self, digest: str) -> Source:
-        """Return the means of reading a blob."""
+        """Return a function that reads a blob from an offset."""
 
     def path_of(self, digest: str) -> str | None:
         """Return the file on this machine that holds a blob, if there is one."""

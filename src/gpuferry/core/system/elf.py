@@ -1,4 +1,4 @@
-"""Reads from an ELF file which libraries it links, and by which name others link it."""
+"""Reads from an ELF file the libraries that it needs, and its own soname."""
 
 from __future__ import annotations
 

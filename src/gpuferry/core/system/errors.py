@@ -42,7 +42,7 @@ class LaneLost(LinkLost):
 
 
 class NotYet(FerryError):
-    """The host cannot do this now, and soon will, or will hang up."""
+    """The host cannot serve the call yet. Retry: it will soon be ready, or will disconnect."""
 
 
 class NoSuchJob(FerryError):

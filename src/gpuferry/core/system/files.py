@@ -64,12 +64,12 @@ def opened_folder(path: str) -> Iterator[int]:
 
 
 def refresh_nfs_cache(folder: Path) -> None:
-    """List the folder, which makes NFS forget that it did not find a name there."""
+    """List the folder, which makes NFS drop its cached "no such file" answers for it."""
     names_in(folder)
 
 
 def read_small(path: str, size: int) -> bytes:
-    """Read up to `size` bytes in three system calls, less than half of what `open` takes."""
+    """Read up to `size` bytes in three system calls, under half as many as `open` makes."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         return read_up_to(descriptor, size)
@@ -186,7 +186,7 @@ def sync_all(paths: Sequence[str]) -> None:
         with opened_folder(os.path.dirname(paths[0])) as descriptor:
             if ctypes.CDLL(None).syncfs(descriptor) == 0:
                 return
-    for path in paths:  # which also tells the cause, if the above has failed
+    for path in paths:  # if `syncfs` failed, this also raises the cause
         sync(path)
 
 

@@ -65,7 +65,7 @@ class FileLock:
         self._held = None
 
     def revoke(self) -> None:
-        """Free the lock whoever holds it, once a scheduler has said that the holder is done."""
+        """Free the lock by force. Call this once a scheduler has said that the holder is done."""
         (private_folder(self._folder) / str(self.generation() + 1)).touch(0o600)
 
     def last_beat(self) -> float:

@@ -17,7 +17,7 @@ _CURSOR_UP = b"\x1b[A"
 
 
 def read(paths: Mapping[str, Path], offsets: Mapping[str, int], reach: int) -> Json:
-    """Return a piece of each log that exists: what follows its offset, or if that is much, its end.
+    """Return what follows the offset in each existing log, or only the end if that is too much.
 
     `reach` multiplies how much is read and returned.
     """
@@ -51,7 +51,7 @@ def _piece(log: int, offset: int, reach: int) -> Json:
 
 
 def _last_frames(line: bytes) -> bytes:
-    """Drop a line's middle frames. The last may be shorter than the one before, or unfinished."""
+    """Drop a line's middle frames. Keep the last two, as the last may be short or unfinished."""
     if line.count(b"\r") < 3:
         return line
     first, *middle, previous, last = line.split(b"\r")

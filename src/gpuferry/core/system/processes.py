@@ -47,7 +47,7 @@ class Process(NamedTuple):
 
     @property
     def is_alive(self) -> bool:
-        """Whether the process is running. It is False for one on another machine."""
+        """Whether the process is running. Always False for a process on another machine."""
         return Process.find(self.pid) == self
 
     @property
@@ -139,7 +139,7 @@ def name_of(pid: int) -> str:
 def process_tree(ancestors: Iterable[Process], mark: str) -> set[Process]:
     """Return `ancestors`, every process with `mark` in its environment, and all their descendants.
 
-    Ancestry finds those that cleared their environment, and the mark those whose parents are gone.
+    Ancestry finds processes that cleared their environment, and the mark finds orphans.
     """
     statuses = {
         int(name): status
@@ -237,7 +237,7 @@ def _has_mark(pid: int, mark: str) -> bool:
 
 
 def is_same_user(peer: socket.socket) -> bool:
-    import socket  # slow, and the client does not need it
+    import socket  # slow to import, and the client does not need it
 
     credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())

@@ -32,7 +32,7 @@ def read(path: Path) -> Json | None:
 
 
 def read_cache(path: Path) -> Json:
-    """Read a record that only saves time. Return {} if it is missing or from a later release."""
+    """Read a cache record. Return {} if it is missing or from a later release."""
     with suppress(NewerFormat):
         return read(path) or {}
     return {}
@@ -87,7 +87,7 @@ def from_json(kind: type[_Fields], record: Json) -> _Fields:
 
 
 def from_row(kind: type[_Fields], row: Sequence[Any]) -> _Fields:
-    """Build one named tuple from a list, the form in which small, numerous ones are stored."""
+    """Build one named tuple from a list, the form in which small, numerous tuples are stored."""
     make: Any = kind
     fields: _Fields = make(*row[: len(kind._fields)])
     return fields

@@ -24,7 +24,7 @@ def name_for(path: Path) -> Path:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a name to write to. That file replaces `path` if the block succeeds, and else goes."""
+    """Yield a temporary path, which replaces `path` if the block succeeds and is deleted if not."""
     temporary = name_for(path)
     try:
         yield temporary
@@ -40,7 +40,10 @@ def is_temporary(name: str) -> bool:
 
 
 def is_abandoned(path: Path, silence_s: float = DAY_S) -> bool:
-    """Say whether the file's process has died. One on another machine is given `silence_s`."""
+    """Say whether the file's process has died.
+
+    A process on another machine counts as dead once the file is unchanged for `silence_s`.
+    """
     match = _NAME.fullmatch(path.name)
     assert match
     try:
@@ -92,7 +95,7 @@ def _is_running(pid: int) -> bool:
 
 
 def _process_space() -> str:
-    """Identify the machine and pid namespace. Containers can share a hostname, but not this."""
+    """Identify the machine and pid namespace. A hostname alone may be shared by containers."""
     space = os.uname().nodename
     with suppress(OSError):
         space += os.readlink("/proc/self/ns/pid")

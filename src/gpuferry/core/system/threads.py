@@ -33,7 +33,7 @@ class Background(Generic[_Result]):
 
     def __init__(self, action: Callable[..., _Result], *arguments: object) -> None:
         self._error: Exception | None = None
-        self._ended = threading.Event()  # an interrupted `join` would take the thread for ended
+        self._ended = threading.Event()  # an interrupted `join` would mark the thread as ended
         in_background(self._run, action, arguments)
 
     def wait(self) -> None:

@@ -24,7 +24,7 @@ class Wakeup:
         for end in (self._reader, writer):
             os.set_blocking(end, False)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-        # Handled rather than ignored, because a job would inherit the ignoring.
+        # Handled rather than ignored, because a job would inherit an ignored signal.
         for number in numbers:
             signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())

@@ -21,13 +21,13 @@ _MATCH_SPEC = re.compile(
     r"(?:[= ](?P<build>[\w.*+]+))? ?(?:\[(?P<fields>.*)\])?"
 )
 _FRAMEWORK = re.compile(r"torch(vision|audio)?|tensorflow(-[cg]pu)?|jax(lib)?")
-# Anaconda's own, which need a licence at many sites, and whose packages conda-forge also has.
+# Anaconda's channels, which need a licence at many sites, and whose packages conda-forge also has.
 _ANACONDAS = re.compile(r"(no)?defaults|anaconda|(.*pkgs/)?(main|free|r)")
 _OF_FRAMEWORKS = re.compile(r"pytorch(-nightly|-lts)?|nvidia(/label/.*)?")
 
 
 class MatchSpec(NamedTuple):
-    """One package as conda names it, and the place where a file does."""
+    """One package as conda names it, and the file and line that name it."""
 
     name: str
     version: str  # as conda writes it after the name, such as `=1.2` or `>=1,<2`
@@ -79,7 +79,7 @@ def needs_of(
             python = minor[1] if minor else spec.specifier or None
         elif not (name := _name_on_pypi(spec)):
             others.append(spec)
-        elif name_of(name) not in overridden:  # pip runs last, so its version is the one that stays
+        elif name_of(name) not in overridden:  # conda runs pip last, so pip's version wins
             for_pip.add_line(name + spec.specifier, spec.where, source.parent)
             from_pypi.append(spec)
     for_pip.requirements += by_pip
@@ -116,7 +116,7 @@ def _name_on_pypi(spec: MatchSpec) -> str | None:
 
 
 def _channels(listed: Sequence[str]) -> list[str]:
-    """Return the channels to ask. Those of the frameworks count only beside a special one."""
+    """Return the channels to ask. PyTorch's and NVIDIA's are kept only beside an unusual one."""
     if not any(map(_is_special, listed)):
         return [CONDA_FORGE]
     return list(dict.fromkeys(c for c in (*listed, CONDA_FORGE) if not _ANACONDAS.fullmatch(c)))

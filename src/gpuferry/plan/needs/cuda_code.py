@@ -25,7 +25,7 @@ def toolchain_for(spec: Spec, sent: Collection[str]) -> Toolchain:
         sources = _with_own_headers(project / str(program.path))
         return Toolchain(uses_nvcc=True, is_essential=True, includes=_libraries_of(sources))
     has_kernels = any(path.endswith(".cu") for path in sent)
-    if program.in_python:  # whose framework has the libraries
+    if program.in_python:  # a Python job gets CUDA's libraries from its framework
         return Toolchain(uses_nvcc=has_kernels and not spec.options.has_own_interpreter)
     text = program.text(project)
     toolchain = Toolchain(uses_nvcc=has_kernels and program.kind != BINARY)

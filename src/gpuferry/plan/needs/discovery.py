@@ -31,7 +31,7 @@ def for_spec(spec: Spec, sent: Collection[str] = ()) -> Needs:
 
 
 def _of_python_program(spec: Spec) -> Needs:
-    if spec.options.has_own_interpreter:  # and with it, its packages
+    if spec.options.has_own_interpreter:  # a Python that is used as it is has its own packages
         if "requirements" in spec.typed:
             raise UsageError(
                 "--requirements cannot add to an image or to a Python that is used as it is",
@@ -52,7 +52,7 @@ def _of_python_program(spec: Spec) -> Needs:
 
 
 def _unknown_versions(project: Path, needs: Needs) -> list[str]:
-    """Return a warning for each package that is not built, though its build would ask git."""
+    """Return a warning for each package that is not built, but takes its version from git."""
     unbuilt = [p for p in needs.local_packages if p.name and p.version == "0" and not p.build_key]
     if not unbuilt:
         return []
@@ -107,7 +107,7 @@ def _with_own_extras(needs: Needs, spec: Spec) -> Needs:
 
 
 def _path_of_package(typed: str, spec: Spec) -> str:
-    """Return the path in the project. It starts at the current folder if a package is there."""
+    """Return the package's path in the project. Try `typed` from the current folder first."""
     nearer = spec.project / spec.folder / typed
     is_there = nearer.is_file() or any((nearer / name).is_file() for name in _PACKAGE_FILES)
     return os.path.normpath(os.path.join(spec.folder, typed)) if is_there else typed
@@ -222,7 +222,7 @@ def _is_pixi_project(folder: Path) -> bool:
 
 
 def _conda_file_in(folder: Path) -> Path | None:
-    """Return the conda file that includes `requirements.txt`, or stands in its place."""
+    """Return the conda file that includes `requirements.txt`, or is used if that is missing."""
     listed = folder / "requirements.txt"
     if not listed.is_file():
         usual = (folder / "environment.yml", folder / "environment.yaml")
@@ -235,7 +235,7 @@ def _conda_file_in(folder: Path) -> Path | None:
 
 
 def _from_other_conda(project: Path, folder: Path) -> Needs | None:
-    """Read the folder's conda file of an unusual name, if there is no doubt which."""
+    """Read the folder's conda file of an unusual name, if there is exactly one."""
     found = unread.conda_files(folder)
     return _from_file(project, found[0]) if len(found) == 1 else None
 
@@ -252,7 +252,10 @@ def _install_requires(project: Path) -> Needs:
 def _from_own_command(
     project: Path, folders: Sequence[Path], program: Program, listed: Needs | None
 ) -> tuple[Needs, list[str]]:
-    """Return the package whose commands the program runs, and their modules, unless it is built."""
+    """Return the package whose commands the program runs, and the modules of those commands.
+
+    A package that `listed` already builds is skipped.
+    """
     built = {project / p.path for p in listed.local_packages if p.build_key} if listed else set()
     for folder in () if program.in_python else folders:
         if folder not in built and any((folder / name).is_file() for name in _PACKAGE_FILES):
@@ -289,7 +292,7 @@ def _joined(first: Needs, second: Needs) -> Needs:
     others = [r for r in second.requirements if re.sub(_VARIANT, "", canonical(r)) not in names]
     others = [line for line in others if _without_variant(line) not in pinned]
     limits = [line for line in second.constraints if _without_variant(line) not in pinned]
-    # Of two descriptions of a package of the project, one that has it built wins.
+    # If both sources describe a local package, prefer the description that has it built.
     built = {package.path for package in first.local_packages if package.build_key}
     packages = {p.path: p for p in second.local_packages if p.path not in built}
     return second._replace(
@@ -317,7 +320,7 @@ def _own_package(project: Path) -> Needs:
         return Needs()
     from gpuferry.plan.needs import pyproject
 
-    # Its build is run only where a file that gives the requirements asks for the package.
+    # The project's own package is built only if a requirements file asks for it.
     package = pyproject.describe_package(project, project)._replace(build_key=None)
     return Needs(python=pyproject.required_python(project), local_packages=[package])
 

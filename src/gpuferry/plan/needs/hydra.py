@@ -15,7 +15,7 @@ _USUAL_FOLDERS = ("conf", "config", "configs")
 def targets(project: Path, texts: Mapping[Path, str]) -> Iterator[tuple[Import, Reach]]:
     """Yield each `_target_` in the configuration of the files in `texts`.
 
-    Only the main file's are sure to be used, since the others are alternatives.
+    Only the main file's targets are sure to be used, since the other files are alternatives.
     """
     for script, text in texts.items():
         if not re.search(r"hydra\.main\(|\binitialize\(", text):

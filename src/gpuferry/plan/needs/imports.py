@@ -1,4 +1,4 @@
-"""Follows a program's imports through the project, and infers its packages from the others."""
+"""Follows a program's imports through the project, and infers packages from the external ones."""
 
 import ast
 import re
@@ -29,7 +29,7 @@ def infer(
     extras: Sequence[str],
     entry_points: Sequence[str] = (),
 ) -> Needs:
-    """Return what the program's imports need. `extras` are the requirements that it has anyway."""
+    """Return what the program's imports need. `extras` are the requirements already given."""
     reader = _read(project, folder, program, roots, entry_points)
     given = set(map(name_of, extras))
     wanted, unknown = reader.packages(), reader.unknown()
@@ -53,9 +53,10 @@ def infer(
 
 
 def _is_worth_it(package: str, reach: Reach, is_common: bool, frameworks: set[str]) -> bool:
-    """Decide on a package that may never be imported, given the frameworks that are sure to be.
+    """Say whether to install a package that may never be imported.
 
-    An uncommon one might fail to build. A second framework costs gigabytes and limits the first.
+    `frameworks` are those that are sure to be imported. A second framework costs gigabytes and
+    limits the first one's versions, and an uncommon package might fail to build.
     """
     framework = names.framework_of(package)
     if not framework or framework in frameworks:
@@ -85,7 +86,7 @@ def surely_imported(
 
 
 def own_code(project: Path, folder: Path, program: Program) -> tuple[str, set[str]]:
-    """Return the text of the project's modules that the program imports, and the others' names."""
+    """Return the text of the project's modules that the program imports, and external names."""
     reader = _read(project, folder, program, [project / "src"])
     return "\n".join(reader.texts.values()), reader.foreign
 
@@ -93,7 +94,7 @@ def own_code(project: Path, folder: Path, program: Program) -> tuple[str, set[st
 def reached_from(
     project: Path, scripts: Sequence[Path], roots: Sequence[Path]
 ) -> tuple[list[Path], set[str]]:
-    """Return the scripts with the project's files that they import, and other modules' names."""
+    """Return the scripts with the project's files that they import, and external modules' names."""
     reader = _Reader(project, list(roots))
     for script in scripts:
         reader.add_script(script)
@@ -102,7 +103,7 @@ def reached_from(
 
 
 def imported_by(project: Path, folder: Path, module: str) -> list[str]:
-    """Return the modules from outside the project that importing this one is sure to import."""
+    """Return the modules from outside the project that importing `module` is sure to import."""
     reader = _Reader(project, [folder, project / "src", project])
     reader.add_module(Import(module, folder), Reach.SURE)
     reader.tracer.run()
@@ -133,7 +134,7 @@ def _read(
         return reader
 
     first = trace(())
-    # From the start again, since a target may be code that nothing else was seen to use.
+    # Trace again from the start, since a Hydra target may be code that seemed unused.
     targets = list(hydra.targets(project, first.texts)) if "hydra" in first.foreign else []
     return trace(targets) if targets else first
 
@@ -143,7 +144,7 @@ class _Reader:
 
     def __init__(self, project: Path, search_path: list[Path]) -> None:
         self.tracer = Tracer(self._follow)
-        self.modules: dict[str, Reach] = {}  # those that are neither the project's nor Python's
+        self.modules: dict[str, Reach] = {}  # imports from outside the project and the stdlib
         self.texts: dict[Path, str] = {}
         self._project = project
         self._search_path = search_path
@@ -161,7 +162,7 @@ class _Reader:
         for module, reach in self.modules.items():
             top = module.partition(".")[0]
             found += [(names.package_for_import(name), reach) for name in {top, module}]
-        # These fail at the end of a run, when results are saved, so a use in a branch is enough.
+        # Late imports fail at a run's end, as results are saved, so a use in a branch is enough.
         used = [name for name, reach in self.tracer.names.items() if reach >= Reach.MAYBE]
         for top, reach in {(name.partition(".")[0], r) for name, r in self.modules.items()}:
             found += [(package, reach) for package in names.loaded_late(top, used)]
@@ -189,7 +190,7 @@ class _Reader:
         self.add_module(Import(f"{module}.__main__", self._project), Reach.SURE)
 
     def add_module(self, found: Import, reach: Reach) -> None:
-        """Add an import that no code shows, and take it that what it names is called."""
+        """Add an import that no code shows, and assume that the imported name is called."""
         name = ast.Name(found.module.removesuffix(".__main__").rpartition(".")[2], ast.Load())
         for code in (*self._follow(found, reach), Code(name, found.path)):
             self.tracer.add(code, reach)
@@ -198,7 +199,7 @@ class _Reader:
         top = found.module.partition(".")[0]
         if found.level:
             home: Path | None = found.path.parent.joinpath(*[".."] * (found.level - 1)).resolve()
-        elif top in _STANDARD or top == "gpuferry":  # of which every job has what it needs
+        elif top in _STANDARD or top == "gpuferry":  # ferry supplies what a job needs of these
             return []
         else:
             home = self._home_of(found.module)
@@ -250,7 +251,7 @@ def _code_of(path: Path) -> str:
 
     try:
         return program.notebook_code(path)
-    except UsageError:  # it only lies in the folder; the one that is to run has been checked
+    except UsageError:  # a broken notebook nearby; the one that runs was checked already
         return ""
 
 

@@ -20,15 +20,15 @@ class Needs(NamedTuple):
     index_options: Sequence[str] = ()
     local_packages: Sequence[LocalPackage] = ()
     warnings: Sequence[str] = ()
-    keras_backend: str | None = None  # that the project's code sets
-    default_keras_backend: str | None = None  # that it sets unless KERAS_BACKEND has a value
+    keras_backend: str | None = None  # the backend that the project's code sets
+    default_keras_backend: str | None = None  # the code's fallback if KERAS_BACKEND is unset
     uv_settings: Mapping[str, Any] = {}
     files_read: Sequence[str] = ()
     files_unread: Sequence[str] = ()  # other lists of requirements that the project has
     conda_packages: CondaPackages | None = None
     toolchain: Toolchain = Toolchain()
     activates: str | None = None  # as in `Stack`
-    runners: Sequence[str] = ()  # those of the requirements that ferry adds to start the program
+    runners: Sequence[str] = ()  # the requirements that ferry adds to start the program
     tensorflow_1: str | None = None  # where the code uses what only TensorFlow 1 has
 
     @property
@@ -49,7 +49,7 @@ class Needs(NamedTuple):
 
     @classmethod
     def from_json(cls, record: Json) -> "Needs":
-        stack = Stack.from_json(record)  # which has these parts under the same names
+        stack = Stack.from_json(record)  # `Stack` has these fields under the same names
         return from_json(cls, record)._replace(
             local_packages=stack.local_packages,
             conda_packages=stack.conda_packages,

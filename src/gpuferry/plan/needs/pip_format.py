@@ -34,7 +34,7 @@ _OTHER_VCS = {"hg": "Mercurial", "svn": "Subversion", "bzr": "Bazaar"}
 
 class Line(NamedTuple):
     requirement: str  # a name with its versions, an address or a path; "" if it has only options
-    options: list[tuple[str, str]]  # each by its full name, with its value
+    options: list[tuple[str, str]]  # pairs of an option's full name and its value
     is_editable: bool = False
 
 
@@ -65,10 +65,11 @@ def parse(line: str, where: str) -> Line:
 
 
 def _options(text: str, where: str) -> list[tuple[str, str]]:
-    import getopt  # which, like pip, takes any abbreviation that only one option has
+    import getopt  # like pip, getopt accepts any unambiguous abbreviation
 
     words = shlex.shlex(text, posix=True)
-    words.whitespace_split, words.commenters, words.escape = True, "", ""  # for Windows' paths
+    # No escape character, so that the backslashes in Windows paths survive.
+    words.whitespace_split, words.commenters, words.escape = True, "", ""
     try:
         found, others = getopt.gnu_getopt(list(words), _SHORT, _LONG)
     except getopt.GetoptError as error:
@@ -86,7 +87,7 @@ def _options(text: str, where: str) -> list[tuple[str, str]]:
             f"{where}: a word follows the options, where pip ignores it",
             "a line of its own for each requirement, and quotes around a path with spaces",
         )
-    # getopt leaves the sign in `-r=FILE`.
+    # getopt leaves the `=` of `-r=FILE` in the value.
     return [(_ALIASES.get(option, option), value.removeprefix("=")) for option, value in found]
 
 

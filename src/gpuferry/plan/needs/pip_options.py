@@ -45,7 +45,7 @@ class Settings:
             self._add_prereleases(value or ":all:", "disallow" if "final" in option else "allow")
         elif option == "--prefer-binary" or option in pip_format.PER_REQUIREMENT:
             self.warnings.append(f"{where}: {option} is passed over")
-        # The others ask for what uv does anyway, such as checking the hashes that are given.
+        # Other options ask for what uv does anyway, such as checking the hashes that are given.
 
     def _add_prereleases(self, names: str, rule: str) -> None:
         for name in filter(None, names.split(",")):
@@ -57,7 +57,7 @@ class Settings:
     def _add_outside_links(self, place: str, where: str) -> None:
         if pip_format.is_address(place) or re.match(r"[/$]|file:/", place):  # a site's wheels
             self.index_options.append(f"--find-links {place}")
-        else:  # pip too goes on without it
+        else:  # pip also ignores a --find-links path that is missing
             self.warnings.append(f"{where}: {place} is not in the project, so it is passed over")
 
     def add_to_setting(self, key: str, value: str) -> None:
@@ -65,7 +65,7 @@ class Settings:
             self.uv_settings[key] = [*values, value]
 
     def add_links(self, place: str, base: Path) -> bool:
-        """Add a `--find-links` folder or page that is in the project, and say whether it is."""
+        """Add a `--find-links` folder or page. Return False if it is not in the project."""
         named = (top / pip_format.as_path(place) for top in (base, self.project))
         existing = (Path(os.path.abspath(path)) for path in named if os.path.exists(path))
         path = next((path for path in existing if path.is_relative_to(self.project)), None)

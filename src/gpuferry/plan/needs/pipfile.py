@@ -34,7 +34,7 @@ def read(project: Path, folder: Path) -> Needs:
         path, content, wanted = lock_path, {**meta, "source": meta.get("sources", [])}, locked
     collector = Collector(project)
     if outdated := _ruled_out(locked, wanted, path):
-        locked = {}  # as pipenv would lock anew
+        locked = {}  # pipenv would also discard an outdated lock
         collector.warnings.append(
             f"{textfiles.shown(lock_path)} is passed over, since the Pipfile rules out its "
             f"{outdated}; `pipenv lock` updates it"
@@ -47,7 +47,7 @@ def read(project: Path, folder: Path) -> Needs:
         if "version" in entry and path != lock_path:
             line = _line(name, {**entry, "extras": []})
             collector.add_line(line, textfiles.shown(lock_path), folder, as_constraint=True)
-    # A package that only the lock names can come from its index only if it is required.
+    # uv uses a package's own index only for a direct requirement, so add those from the lock.
     named = set(map(name_of, collector.requirements))
     collector.requirements += [
         n for n in collector.uv_settings.get("sources", ()) if n not in named
@@ -113,7 +113,7 @@ def _add_sources(collector: Collector, content: Json, entries: dict[str, Json], 
     for source in sources:
         address = re.sub(r"\$(\w+)", r"${\1}", source["url"])
         if Index(address).is_pypi and source is sources[0]:
-            continue  # so that the host's mirror of it is used
+            continue  # leave PyPI out, so that the host's mirror is used
         if source.get("verify_ssl") is False:
             collector.add_to_setting(
                 "allow-insecure-host", re.sub(r"^\w+://([^/]*@)?|/.*", "", address)
@@ -146,7 +146,7 @@ def _line(name: str, entry: Json) -> str:
         address += f"#subdirectory={entry['subdirectory']}" if "subdirectory" in entry else ""
         return f"{address}{'&' if '#' in address else '#'}egg={name}{extras}{marker}"
     if place := entry.get("path") or entry.get("file"):
-        # pipenv once made up a name for a file, so the name is left to the file itself.
+        # pipenv once made up a name for a file, so take the name from the file itself.
         return f"{place}{marker}" if "://" in place else f"-e {place}{extras}{marker}"
     return f"{name}{extras}{_specifier(entry)}{marker}"
 

@@ -32,7 +32,7 @@ def takes_version_from_git(folder: Path) -> bool:
 def describe_package(project: Path, path: Path, *, is_asked_for: bool = False) -> LocalPackage:
     """Describe a package in the project, and decide whether the host must build it.
 
-    With `is_asked_for`, as by `-e .`, it is also built if only its version needs that.
+    With `is_asked_for`, as by `-e .`, it is also built if it takes its version from git.
     """
     relative = path.relative_to(project).as_posix()
     if path.is_file():

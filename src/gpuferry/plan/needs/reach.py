@@ -20,7 +20,7 @@ _CATCH_IMPORTS = re.compile(r"\b(ImportError|ModuleNotFoundError|(Base)?Exceptio
 
 class Reach(IntEnum):
     NEVER = 0  # in a function that nothing uses
-    OPTIONAL = 1  # the code goes on if it fails
+    OPTIONAL = 1  # the code goes on if the import fails
     MAYBE = 2  # in a branch
     SURE = 3
 
@@ -32,9 +32,9 @@ class Code(NamedTuple):
 
 
 class Import(NamedTuple):
-    module: str  # dotted, and with the name that is taken from it
-    path: Path  # of the file that has it
-    level: int = 0  # the number of dots before a relative one
+    module: str  # the dotted name; `from a import b` gives "a.b"
+    path: Path  # the file with the import
+    level: int = 0  # the number of dots before a relative import
 
 
 class Tracer:
@@ -66,7 +66,7 @@ class Tracer:
         if node in self._entered:
             return
         self._entered.add(node)
-        is_plain = isinstance(node, _WITHOUT_BRANCHES)  # as most code is, so this is kept quick
+        is_plain = isinstance(node, _WITHOUT_BRANCHES)  # a fast path for most code
         for part in ast.walk(node) if is_plain else ():
             if isinstance(part, ast.Call | ast.Import | ast.ImportFrom):
                 for found in _imports_of(part, code.path):
@@ -110,7 +110,7 @@ def _name_used_by(node: ast.AST) -> str | None:
     match node:
         case ast.Name(name, ast.Load()) | ast.Attribute(attr=name) | ast.keyword(str(name)):
             return name
-        case ast.alias(name, str()):  # which is used under its other name
+        case ast.alias(name, str()):  # `import NAME as OTHER` counts as a use of NAME
             return name
         case ast.Constant(str(name)) if name.isidentifier():  # as for `getattr`
             return name

@@ -283,7 +283,7 @@ def read_script_block(project: Path, script: Path, text: str) -> Needs | None:
 
 
 def read_package(project: Path, folder: Path, *, is_built: bool) -> Needs:
-    """Return what the package in `folder` needs. With `is_built`, that is as `-e FOLDER` does."""
+    """Return what the package in `folder` needs. `is_built` treats it like `-e FOLDER`."""
     collector = Collector(project)
     package = add_package(collector, folder, (), is_asked_for=is_built)
     setup = setup_in(folder)
@@ -319,11 +319,11 @@ def add_package(
 
 
 def _add_from_setup(collector: Collector, lines: Sequence[str], file: Path) -> None:
-    """Add what setuptools will require, so that a framework among it is planned for the host."""
+    """Add what setuptools will require, so that any framework there is planned for the host."""
     for line in lines:
         try:
             collector.add_line(line, textfiles.where(file, line), file.parent)
-        except UsageError as error:  # setuptools once allowed more
+        except UsageError as error:  # old setuptools accepted lines that are now invalid
             collector.warnings.append(f"{error.message}, so it is passed over")
 
 
@@ -349,10 +349,11 @@ def add_uv_settings(collector: Collector, content: Json, base: Path) -> None:
 
 
 def _add_indexes(collector: Collector, table: Json) -> None:
-    if "sources" in table:  # even if all are folders, which uv must follow in a built package
+    # Keep the key even if every source is a folder: uv must follow those in a built package.
+    if "sources" in table:
         collector.uv_settings.setdefault("sources", {})
     for index in table.get("index", ()):
-        if "${" in index.get("url", ""):  # which uv expands only in a requirements file
+        if "${" in index.get("url", ""):  # uv expands variables only in a requirements file
             option = "--index-url" if index.get("default") else "--extra-index-url"
             collector.index_options.append(f"{option} {index['url']}")
         elif index not in (known := collector.uv_settings.setdefault("index", [])):
@@ -362,7 +363,7 @@ def _add_indexes(collector: Collector, table: Json) -> None:
 def _add_dependencies(
     collector: Collector, lines: Any, content: Json, file: Path, section: str | None = None
 ) -> None:
-    """Add one list of a file's dependencies, which is that of the extra or group `section`."""
+    """Add one list of a file's dependencies. `section` names its extra or group, if any."""
     if not isinstance(lines, list) or not all(isinstance(line, str) for line in lines):
         raise UsageError(f"{textfiles.where(file, 'dependencies')}: this must be a list of strings")
     root = uv_project.workspace_root(collector.project, file.parent)
@@ -373,7 +374,7 @@ def _add_dependencies(
         where, name = textfiles.where(file, line), name_of(line)
         base, table = file.parent, uv_project.table_of(content)
         if root != base and not uv_project.sources_for(name, table, section):
-            base, table = root, uv_project.table_of(content_of(root))  # which members inherit
+            base, table = root, uv_project.table_of(content_of(root))  # inherit the root's sources
         sources = uv_project.sources_for(name, table, section)
         source = sources[0] if len(sources) == 1 else {}
         if source.get("workspace"):
@@ -392,4 +393,4 @@ def _add_dependencies(
             collector.add_line(name if name in overridden else line.strip(), where, base)
             usable = {None, *(i.get("name") for i in collector.uv_settings.get("index", ()))}
             if remote := [s for s in sources if "path" not in s and s.get("index") in usable]:
-                collector.uv_settings.setdefault("sources", {})[name] = remote  # for uv to choose
+                collector.uv_settings.setdefault("sources", {})[name] = remote  # uv picks one

@@ -17,19 +17,19 @@ _ENTRY_POINT = re.compile(r"([\w.-]+) *= *([\w.]+):[A-Za-z_]")
 
 
 class Setup(NamedTuple):
-    """The part of a package's description that is plain to see. Its build knows the rest."""
+    """The part of a package's metadata that can be read without building the package."""
 
-    file: Path  # that has the requirements
+    file: Path  # the file that lists the requirements
     name: str | None = None
     source_folder: str | None = None
     requirements: Sequence[str] = ()  # as lines of a requirements file
     extras: Mapping[str, Sequence[str]] = {}
-    is_computed: bool = False  # `requirements` may lack some
-    commands: Mapping[str, str] = {}  # the module that each runs, or "" for a script
+    is_computed: bool = False  # code computes the list, so `requirements` may be incomplete
+    commands: Mapping[str, str] = {}  # the module that each command runs, or "" for a script
 
 
 def read(folder: Path) -> Setup | None:
-    """Return what the files in `folder` say. As in setuptools, `setup.py` overrides the other."""
+    """Return what the files in `folder` say. As in setuptools, `setup.py` overrides `setup.cfg`."""
     readers = ((folder / "setup.cfg", _from_config), (folder / "setup.py", _from_code))
     found = [reader(path) for path, reader in readers if path.is_file()]
     if not found:
@@ -44,7 +44,7 @@ def _from_config(path: Path) -> Setup:
     text = textfiles.read_text(path)
     try:
         config.read_string(text)
-    except configparser.Error:  # it is then named as unread
+    except configparser.Error:  # a warning later lists the file as unread
         return Setup(path)
 
     def section(name: str) -> dict[str, str]:
@@ -72,12 +72,12 @@ def _from_config(path: Path) -> Setup:
 def _from_code(path: Path) -> Setup:
     try:
         code = _Code(textfiles.read_text(path))
-    except (SyntaxError, ValueError):  # it is then named as unread
+    except (SyntaxError, ValueError):  # a warning later lists the file as unread
         return Setup(path)
     listed = code.literal("install_requires", (list, tuple, str))
     is_computed = False
     if listed is None and (parts := code.parts_of("install_requires")):
-        # Most such code reads a file. A list among its parts may add to that, and so may a package.
+        # Code that computes the list mostly reads a file, but may add a list or a package to it.
         named = [name for name in _strings(parts) if _is_list_file(path.parent, name)]
         listed = [f'-r "{name}"' for name in named] if len(named) == 1 else []
         is_computed = not listed or any(map(_adds_a_string, parts))

@@ -21,7 +21,7 @@ _ONLY_IN_1 = (
     r"|enable_eager_execution|examples\.tutorials|summary\.(?:FileWriter|merge_all)"
     r"|train\.(?:Saver|MonitoredTrainingSession|(?:Adam|GradientDescent|Momentum)Optimizer))\b"
 )
-# Code with these is for TensorFlow 2, or for both, and its older names are in dead corners.
+# Code that uses these runs on TensorFlow 2, so any TensorFlow 1 names in it are dead code.
 _SIGNS_OF_2 = (
     r"tensorflow\.(function|compat\.v2|random\.set_seed|summary\.create_file_writer|optimizers"
     r"|config\.list_physical_devices|data\.AUTOTUNE|compat\.v1\.disable_(v2_behavior|eager_\w+))\b"
@@ -42,7 +42,7 @@ def recognise(needs: Needs, spec: Spec) -> Needs:
     if any(map(_OTHER_BUILD.match, listed)):
         return needs
     is_required = any(map(_REQUIREMENT.match, listed))
-    # Any other job is spared the reading of its modules.
+    # Reading the modules is slow, so skip it for a job with no sign of TensorFlow.
     if not is_required and not any("tensorflow" in textfiles.read_text(s) for s in scripts):
         return needs
     from gpuferry.plan.needs import imports
@@ -69,7 +69,7 @@ def first_use(texts: Iterable[tuple[str, str]]) -> str | None:
 def _code_of(path: Path) -> str:
     try:
         return notebook_code(path) if path.suffix == ".ipynb" else textfiles.read_text(path)
-    except UsageError:  # a broken notebook that only lies in the folder
+    except UsageError:  # a broken notebook that is in the folder but is not the program
         return ""
 
 

@@ -1,7 +1,7 @@
 """Adds the framework that a list of requirements leaves out.
 
 Many projects tell their users to install the framework for their own CUDA first, and the list
-after it. Ferry is what chooses that framework here.
+after it. Ferry does that first step for the user, so it has to add the framework.
 """
 
 import re
@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from gpuferry.plan.needs.model import Needs
 from gpuferry.plan.spec import Spec
 
-# By import, what shows that a line provides it: also as another build, a wheel or a repository.
+# By import name, a pattern for the requirements that provide it, also as another build, a wheel
+# or a repository.
 _PROVIDED_BY = {
     "torch": r"(py)?torch(-nightly)?",
     "torchvision": r"torchvision",

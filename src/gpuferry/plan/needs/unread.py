@@ -10,7 +10,7 @@ from gpuferry.plan import textfiles
 _CONDA_FILE = r"(?i:(?!\.(?!env|conda)).*\.ya?ml|.*(spec|conda|env|package|require).*\.(txt|lock))"
 _CONDA_LIST = r"(?m)^@EXPLICIT|^# \$ conda create --name"
 _DEPENDENCIES = r"(?m)^dependencies\s*:"
-# Other programs' YAML may have `dependencies` too, but hardly with one of these.
+# Other tools' YAML may have `dependencies` too, so a conda file must also match one of these.
 _USUAL_CONDA_NAME = r"(?i)env|conda"
 _SIGN_OF_CONDA = r"(?m)^channels\s*:|[-\[,] *(python|pip)\b(?!-)"
 _FOR_ANOTHER_MACHINE = re.compile(r"(?i)(?<![a-z])(cpu|mac(os)?|osx|m1|win(dows)?|rocm)(?![a-z])")
@@ -23,7 +23,7 @@ _KINDS = (
 
 
 def files_in(project: Path, folders: Sequence[Path], read: Sequence[str]) -> list[str]:
-    """Return those in `folders` that are not among `read`, as paths in the project."""
+    """Return the requirements files in `folders` that are not in `read`, as project paths."""
     found = (path for folder in folders for path in _candidates(folder))
     return sorted({path.relative_to(project).as_posix() for path in found} - set(read))
 

@@ -19,10 +19,10 @@ _EXPORT = ("export", "--frozen", "--offline", "--no-hashes", "--no-header", "--n
 
 
 def read(project: Path, root: Path, folder: Path) -> Needs:
-    """Read what the lock in `root` has for the package in `folder`, which is it or a member."""
+    """Read `root`'s lock for the package in `folder`, which is `root` or a workspace member."""
     lock, collector = root / "uv.lock", Collector(project)
     requirements.add_uv_settings(collector, pyproject.content_of(root), root)
-    for key in DATE_SETTINGS:  # the lock has applied them, and a mirror may have no dates
+    for key in DATE_SETTINGS:  # the lock already reflects the dates, and a mirror may have none
         collector.uv_settings.pop(key, None)
     name = pyproject.project_table(pyproject.content_of(folder)).get("name")
     for line in _export(root, [f"--package={name}"] if folder != root else []).splitlines():
@@ -30,7 +30,7 @@ def read(project: Path, root: Path, folder: Path) -> Needs:
             collector.add_line(line, textfiles.shown(lock), root)
     pins = list(collector.requirements)
     locked = {name_of(line) for line in pins}
-    # Beside the pins, what pyproject.toml says now: an edit since locking must not be lost.
+    # Also read pyproject.toml, so that an edit made since locking is not lost.
     requirements.add_package(collector, folder, ())
     _require_agreement(pins, collector.requirements[len(pins) :], lock)
     if (
@@ -54,7 +54,7 @@ def _require_agreement(pins: list[str], declared: list[str], lock: Path) -> None
 
 
 def _export(folder: Path, options: list[str]) -> str:
-    # From clean copies, since uv reads only UTF-8 and is not to touch the project.
+    # Export from copies, since uv reads only UTF-8 and must not change the project.
     with tempfile.TemporaryDirectory() as scratch:
         packages = {folder, *uv_project.members(folder).values()}
         for path in (folder / "uv.lock", *(package / "pyproject.toml" for package in packages)):

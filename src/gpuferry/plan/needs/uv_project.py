@@ -8,7 +8,7 @@ from gpuferry.core.model.package_names import canonical
 from gpuferry.core.system.records import Json
 from gpuferry.plan.needs.pyproject import content_of, project_table
 
-# Those that decide what is installed. The others are about the user's own machine or folders.
+# The settings that decide what is installed. The others concern the user's machine or folders.
 _PASSED_ON = (
     *("index-url", "extra-index-url", "index-strategy", "no-index", "allow-insecure-host"),
     *("override-dependencies", "exclude-dependencies", "dependency-metadata"),

@@ -10,7 +10,8 @@ from gpuferry.core.model.plan import Stack
 from gpuferry.core.system.records import Json
 from gpuferry.plan import textfiles
 
-USUAL_PYTHON = 12  # where the host's will not do: the newest for which nearly everything has wheels
+# The 3.x to use if the host's Python does not fit: the newest with wheels for nearly everything.
+USUAL_PYTHON = 12
 
 PYTHON = "python"  # the name in a `FrameworkBounds` that is about Python itself
 
@@ -39,7 +40,7 @@ class FrameworkBounds(NamedTuple):
     name: str
     newest: str
     via: Sequence[str] = ()  # the packages that require it
-    above: str | None = None  # they rule out this release and all before it
+    above: str | None = None  # those packages rule out this release and all earlier ones
 
     @property
     def requirement(self) -> str:
@@ -50,7 +51,7 @@ class Resolution(NamedTuple):
     """What resolving a job's requirements has shown."""
 
     frameworks: Sequence[FrameworkBounds] = ()
-    error: str | None = None  # uv's, if it could not finish
+    error: str | None = None  # uv's error, if it could not finish
 
 
 class Build(NamedTuple):
@@ -63,20 +64,22 @@ class Build(NamedTuple):
     published: str  # the day
     cuda: str  # as it will be installed
     cudnn: str | None
-    capabilities: Sequence[str]  # the least and the greatest
-    built_with: tuple[str, str] | None = None  # CUDA and cuDNN, if it can use a site's
-    machine_code: Sequence[str] | None = None  # None: for all of `capabilities`
-    ptx: Mapping[str, str] = {}  # by capability: the PTX that GPUs from there on have to compile
-    processors: Sequence[str] = ("x86_64",)  # for which it has GPU wheels
-    companions: Mapping[str, str] = {}  # what it allows of other packages
+    capabilities: Sequence[str]  # the least and the greatest compute capability
+    built_with: tuple[str, str] | None = None  # CUDA and cuDNN, if the build can use a site's own
+    machine_code: Sequence[str] | None = None  # capabilities with machine code; None means all
+    # By capability, the PTX version that the driver must compile for that GPU and later ones.
+    ptx: Mapping[str, str] = {}
+    processors: Sequence[str] = ("x86_64",)  # the processors with GPU wheels
+    companions: Mapping[str, str] = {}  # the versions that it allows of other packages
     released_with: Mapping[str, str] = {}  # the versions of other packages that work with it
-    libraries_python: int | None = None  # the newest 3.x of its libraries, if older than its own
+    # The newest 3.x with torchvision and torchaudio wheels, if torch itself supports later ones.
+    libraries_python: int | None = None
     package: str | None = None
     extra: str | None = None
     wheels: Sequence[str] = ()
     conda: Sequence[str] = ()
     torch_backend: str | None = None
-    as_of: str | None = None  # the day as of which other packages work with it, if not today
+    as_of: str | None = None  # the day as of which to resolve other packages, if today's break it
     tensorrt: str | None = None
     caveat: str | None = None
 
@@ -160,7 +163,7 @@ def newest_cuda(driver: str | None, capabilities: Sequence[str]) -> str | None:
 
 
 def uv_platform(processor: str, glibc: str | None) -> str:
-    """Return uv's name for the newest platform whose wheels run there, or else for a recent one."""
+    """Return uv's name for the newest platform that fits `glibc`, which is 2.28 if unknown."""
     minor = max(numbers(glibc or "2.28")[1], _MANYLINUX_THAT_UV_KNOWS[0])
     return f"{processor}-manylinux_2_{max(m for m in _MANYLINUX_THAT_UV_KNOWS if m <= minor)}"
 
@@ -172,10 +175,10 @@ class Choice(NamedTuple):
     frameworks: Sequence[str] = ()
     reasons: Sequence[str] = ()
     warnings: Sequence[str] = ()
-    versions: Mapping[str, str] = {}  # of those frameworks that the tables have
+    versions: Mapping[str, str] = {}  # by framework, for those that the tables list
     cuda: str | None = None
     cudnn: str | None = None
-    site_cuda: str | None = None  # the least that a site's modules must offer
+    site_cuda: str | None = None  # the oldest CUDA that a site's modules may provide
     site_cudnn: str | None = None
 
     @property

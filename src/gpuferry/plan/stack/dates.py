@@ -9,7 +9,7 @@ from gpuferry.plan.stack.requested import allows_python, exact_python
 
 BUILD_TOOLS = ("setuptools", "wheel")
 
-# TensorFlow has come up to eight months after numpy to a new Python.
+# TensorFlow has supported a new Python up to eight months later than numpy.
 _TIME_TO_CATCH_UP = timedelta(days=240)
 _FIRST_SETUPTOOLS_FOR_UV = "2019-02-06"  # 40.8, whose backend builds a plain setup.py
 _TIED_TO_PYTORCH = ("torch", "torchvision", "torchaudio", "torchtext", "torchcodec", "triton")
@@ -34,7 +34,7 @@ def apply_day(choice: Choice, asked: Stack, machine: Machine, runners: Sequence[
     if not stack.requirements and not any(package.build_key for package in stack.local_packages):
         return choice._replace(reasons=[*choice.reasons, "--as-of has no packages to apply to"])
     reasons = [f"packages as of {day}, by --as-of", *choice.reasons]
-    if not choice.versions and not exact_python(stack.python):  # or else it is chosen already
+    if not choice.versions and not exact_python(stack.python):  # else the Python is chosen
         allowed = [minor for minor in range(6, 30) if allows_python(stack.python, minor)]
         usable = pythons_of(day, [minor for minor in allowed if minor > 6 or not runners])
         if usable and not (machine.python and numbers(machine.python)[1] in usable):

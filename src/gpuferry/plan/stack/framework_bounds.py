@@ -26,7 +26,7 @@ from gpuferry.plan.stack.builds import (
 from gpuferry.plan.stack.requested import allows_python, exact_python
 
 _CONFLICT = "No solution found"
-_NOT_BUILT = "building from source is disabled"  # for a command that only shows things
+_NOT_BUILT = "building from source is disabled"  # read-only commands run uv with --no-build
 _LACKS_WHEEL = re.compile(
     r"([\w.-]+==[\w.+!]+) has no wheels with a matching Python"
     r"|Failed to [a-z ]*build `([\w.-]+==.+?)`"
@@ -37,9 +37,9 @@ _PIN = re.compile(r"^(tensorflow|torch|jax)==([0-9.]*[0-9])\S* *(?:# via (.*))?"
 def resolve(
     needs: Needs, options: Options, machine: Machine, ask: Callable[[Query], Answer]
 ) -> Resolution:
-    """Return the bounds within which `choice.choose` picks what the other packages can have."""
+    """Return bounds that keep `choice.choose` to the releases that the other packages allow."""
     bounds: dict[str, FrameworkBounds] = {}
-    while True:  # which ends, since bounds only narrow
+    while True:  # the loop ends because the bounds only narrow
         known = list(bounds.values())
         chosen = choice.choose(needs, options, machine, resolved=known)
         stack = chosen.stack._replace(requirements=chosen.stack.looser or chosen.stack.requirements)
@@ -62,7 +62,7 @@ def resolve(
             if planned and numbers(found.newest) < numbers(planned):
                 bounds[found.name] = found._replace(above=before and before.above)
             elif planned and rules_out_choice and numbers(found.newest) > numbers(planned):
-                if _NOT_BUILT in refusal:  # a run may well get what was planned
+                if _NOT_BUILT in refusal:  # a real run may build from source and succeed
                     return Resolution(known, refusal)
                 bounds[found.name] = found._replace(above=planned)
             elif not before and found.name not in chosen.frameworks:
@@ -127,7 +127,10 @@ def _one_version(python: str | None) -> str:
 
 
 def _frameworks_in(pins: str) -> Iterator[FrameworkBounds]:
-    """Yield the frameworks, but not one that only another needs, as TensorFlow 2.12 does JAX."""
+    """Yield the pinned frameworks, except any that only another framework requires.
+
+    For example, TensorFlow 2.12 requires JAX.
+    """
     for name, version, via in _PIN.findall(pins):
         sources = [source for source in via.split(", ") if not source.startswith("-c ")]
         if not all(map(choice.names_framework, sources)):

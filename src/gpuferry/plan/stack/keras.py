@@ -1,4 +1,4 @@
-"""Chooses the Keras for a script that uses a TensorFlow strategy. Its nodes check it again."""
+"""Chooses the Keras for a script that uses a TensorFlow strategy. The nodes check it again."""
 
 import re
 
@@ -45,6 +45,6 @@ def provide(plan: Plan, machine: Machine) -> tuple[Plan, list[str]]:
 
 
 def _with_tf_keras(lines: list[str], newest_minor: int) -> list[str]:
-    """Add tf-keras. It brings `tensorflow`, which would overwrite `tensorflow-cpu`, so use that."""
+    """Add tf-keras. It requires `tensorflow`, so replace `tensorflow-cpu`, which would clash."""
     renamed = [re.sub(r"(?i)^tensorflow[-_]cpu", "tensorflow", line) for line in lines]
     return [*renamed, f"tf-keras<2.{newest_minor + 1}"]

@@ -59,7 +59,8 @@ def refine(
     try:
         return write(indirect)
     except FerryError as refusal:
-        # Of two frameworks, one that nobody has named gives way. PyTorch is the last to.
+        # Retry without the frameworks that are only required indirectly. Keep an indirect PyTorch
+        # if the user named no framework.
         kept = [found for found in indirect if found.name == "torch" and named.isdisjoint(BUILDS)]
         if kept == indirect or not (choice := write(kept)).frameworks:
             raise
@@ -263,7 +264,7 @@ class _Recipe:
         is_newer = all(self._requested.allows(name, f">{newest.version}") for name in names)
         is_newer &= self._requested.is_published(newest)
         if framework == "jax" and self._stack.as_of and not is_newer:
-            self._require("jaxlib")  # which those releases leave to the user
+            self._require("jaxlib")  # old JAX releases do not require it themselves
         if self._machine.on_gpu and "+cpu" in str(wanted):
             self._warnings.append(f"{framework}{wanted} cannot use the GPU")
         elif extra and self._brings_cuda and not has_own and not is_newer:
@@ -303,7 +304,7 @@ class _Recipe:
         """Return the bounds that a framework needs and does not always declare."""
         limits = ((name, b.companions.get(name)) for b in builds for name in ("numpy", "protobuf"))
         found = [name + limit for name, limit in limits if limit]
-        found += [  # some releases of these name no framework, so uv would take the newest
+        found += [  # some companion releases name no framework, so uv would take the newest
             f"{name}{clause}"
             for build in builds
             for name, versions in build.released_with.items()
@@ -313,7 +314,7 @@ class _Recipe:
         if self._stack.as_of:  # on PyTorch's own index, no date keeps later patches out
             found += [f"torch<={build.version}" for build in builds if build.framework == "torch"]
         if needs_old_cudnn(self._machine) and not self._requested.specifier("nvidia-cudnn-cu12"):
-            has_torch = any(build.framework == "torch" for build in builds)  # which pins its own
+            has_torch = any(build.framework == "torch" for build in builds)  # torch pins its cuDNN
             found += [f"nvidia-cudnn-cu12<={LAST_CUDNN_FOR_OLD_GPUS}"] if not has_torch else []
         return found
 

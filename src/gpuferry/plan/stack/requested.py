@@ -28,7 +28,7 @@ class Requested:
         day: str | None = None,
     ) -> None:
         self.python = python
-        self.day = day  # of --as-of
+        self.day = day  # the day of --as-of
         self.of_code: dict[str, str] = {}  # by framework, the versions that the code can run on
         self._resolved = resolved
         self._environment = {

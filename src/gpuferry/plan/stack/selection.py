@@ -15,7 +15,7 @@ from gpuferry.plan.stack.requested import Requested
 # The day before tensorflow-metadata began to need a protobuf that these releases cannot use.
 _LAST_DAY_OF_PROTOBUF_4 = "2025-01-26"
 _FIRST_ON_PROTOBUF_5 = (2, 18)
-_FIRST_WITH_FULL_BOUNDS = (2, 12)  # earlier ones leave open much that later broke them
+_FIRST_WITH_FULL_BOUNDS = (2, 12)  # earlier releases lack bounds on packages that later broke them
 # 2.19 and 2.20 are known to fail on Blackwell. Later ones have no code for it either.
 _MAY_WORK_ON_BLACKWELL = (2, 21)
 _FIRST_BLACKWELL = "10.0"
@@ -70,7 +70,7 @@ def select(requested: Requested, machine: Machine) -> Selection:
 def _admitted(framework: str, requested: Requested, machine: Machine) -> list[Build]:
     builds = [build for build in BUILDS[framework](machine) if requested.admits(build)]
     matching = list(filter(requested.goes_with, builds))
-    # Where the user's own pins do not match, uv has the last word on them.
+    # If the user pins the framework but the companions' pins do not match, let uv decide.
     return matching or (builds if requested.specifier(framework) else [])
 
 
@@ -242,7 +242,7 @@ def pytorch(machine: Machine) -> Iterator[Build]:
 
 
 def _other_builds_cudnn(series: Json) -> str | None:
-    """Return the major version, which those share with PyPI's build from 1.13 on."""
+    """Return the cuDNN major version of the non-PyPI builds: from 1.13 on, the same as PyPI's."""
     return series["cudnn"].partition(".")[0] if numbers(series["name"]) >= (1, 13) else None
 
 
