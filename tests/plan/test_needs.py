@@ -4,6 +4,7 @@ import codecs
 import json
 
 import pytest
+from packaging.requirements import Requirement
 
 from gpuferry.core.system.errors import UsageError
 from gpuferry.plan import program, spec, sweeps
@@ -162,6 +163,45 @@ def test_poetry(needs):
     found = needs({"pyproject.toml": table, "poetry.lock": lock})
     assert found.constraints == ["a==0.3.4"]
     assert (found.python, found.requirements) == ("<4,>=3.10", ["a<0.4,>=0.3.1", "b[x]<1.3,>=1.2"])
+
+
+@pytest.mark.parametrize(
+    ("constraint", "specifier"),
+    [
+        ("^1.24 || ^2.0", "<3,>=1.24"),
+        ("~3.11 | ~3.9 | ~3.10", "<3.12,>=3.9"),
+        ("~2.7 || ^3.5", "<4,>=3.5"),
+        (">=1.2,<2 || >=2", ">=1.2"),
+        ("1.10 || 1.9", "==1.10"),
+        ("<1.5 || >1.5", "!=1.5"),
+    ],
+)
+def test_poetrys_alternatives_never_admit_a_version_between_them(needs, constraint, specifier):
+    found = needs({"pyproject.toml": f'[tool.poetry.dependencies]\na = "{constraint}"'})
+    assert found.requirements == [f"a{specifier}"]
+
+
+def test_a_poetry_project_without_a_name_can_depend_on_a_folder(needs):
+    files = {
+        "pyproject.toml": '[tool.poetry]\npackage-mode = false\ndependencies.lib.path = "lib"',
+        "lib/pyproject.toml": '[project]\nname = "lib"\nversion = "1"\ndependencies = ["six"]',
+    }
+    assert needs(files).requirements == ["six"]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        """project.dependencies = ["a[x]>=1; sys_platform == 'darwin'"]
+        tool.uv.sources.a.git = 'https://example.org/a'""",
+        """[tool.poetry.dependencies]
+        a = { git = 'https://example.org/a', extras = ['x'], platform = 'darwin' }""",
+    ],
+)
+def test_a_package_from_git_keeps_its_extras_and_marker(needs, table):
+    [line] = needs({"pyproject.toml": table}).requirements
+    expected = 'a[x] @ git+https://example.org/a ; sys_platform == "darwin"'
+    assert Requirement(line) == Requirement(expected)
 
 
 @pytest.mark.parametrize(

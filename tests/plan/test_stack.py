@@ -252,3 +252,9 @@ def test_no_plan_breaks_a_rule_or_a_pin(pin, driver, capability, host, glibc, py
     assert Version(driver) >= Version(LEAST_DRIVER[major])
     assert capability is None or Version(capability) >= Version(LEAST_CAPABILITY[major])
     assert capability != "12.0" or Version(chosen.cuda) >= Version("12.8") or wanted.name == "jax"
+
+
+@pytest.mark.parametrize(("python", "version"), [("3.8", "2.13.1"), (None, "2.17.0")])
+def test_markers_are_read_for_the_python_that_the_job_will_have(python, version):
+    lines = 'tensorflow==2.13.1;python_version<"3.9" tensorflow==2.17.0;python_version=="3.11"'
+    assert plan(lines, "550.54.14", "8.0", python=python).version == version

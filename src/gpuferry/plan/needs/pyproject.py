@@ -164,19 +164,40 @@ def _poetry_requirement(name: str, choice: Any) -> str:
     if "path" in choice:
         return f"./{choice['path']}"
     extras = f"[{','.join(choice['extras'])}]" if choice.get("extras") else ""
-    if "git" in choice or "url" in choice:
-        return f"{name}{extras} @ {source_url(choice)}"
     markers = [f"({choice['markers']})"] if "markers" in choice else []
     markers += [f"sys_platform == '{choice['platform']}'"] if "platform" in choice else []
     for operator, version in re.findall(
         r"([<>=!~]+)([^,]+)", _poetry_specifier(choice.get("python", "*"))
     ):
         markers.append(f"python_full_version {operator} '{version}'")
-    condition = f"; {' and '.join(markers)}" if markers else ""
+    condition = f" ; {' and '.join(markers)}" if markers else ""
+    if "git" in choice or "url" in choice:
+        return f"{name}{extras} @ {source_url(choice)}{condition}"
     return f"{name}{extras}{_poetry_specifier(choice.get('version', '*'))}{condition}"
 
 
 def _poetry_specifier(text: str) -> str:
+    """Translate a Poetry constraint into a standard specifier, which cannot say "or".
+
+    Of alternatives such as `^1.24 || ^2.0`, the newest is kept, with the older ones that adjoin it.
+    """
+    alternatives = map(_poetry_clauses, re.split(r"\|+", text))
+    kept, *others = sorted(alternatives, key=lambda each: _bound(each, ">=~"), reverse=True)
+    for older in others:
+        if _bound(older, "<") >= _bound(kept, ">=~") > ():
+            no_floor = [c.replace(">", "!=") for c in kept if not c.startswith(">=")]
+            kept = [c for c in older if not c.startswith("<")] + no_floor
+    return ",".join(kept)
+
+
+def _bound(clauses: list[str], operators: str) -> tuple[int, ...]:
+    """Return the version in the first clause whose operator starts with one of these, or ()."""
+    clause = next((each for each in clauses if each[0] in operators), "")
+    numbers = [int(number) for number in re.findall(r"[0-9]+", clause)]
+    return tuple([*numbers, 0, 0][:3]) if numbers else ()
+
+
+def _poetry_clauses(text: str) -> list[str]:
     clauses = []
     for operator, version in re.findall(r"([<>=!~^]*)\s*([0-9][\w.*+!]*)", text):
         if operator in ("^", "~"):
@@ -187,4 +208,4 @@ def _poetry_specifier(text: str) -> str:
             clauses += [f">={version}", f"<{ceiling}"]
         else:
             clauses.append(f"{'==' if operator in ('', '=') else operator}{version}")
-    return ",".join(clauses)
+    return clauses

@@ -384,11 +384,14 @@ def _add_dependencies(
                     "run ferry from a project that holds the whole workspace",
                 )
             source = {"path": member}
-        if name == own_name or "path" in source:
+        if (name and name == own_name) or "path" in source:
             extras = sorted(parse_requirement(line, where).extras)
             collector.add_local(base / source.get("path", file.parent), extras, where)
-        elif "git" in source or "url" in source:
-            collector.add_line(f"{name} @ {source_url(source)}", where, base)
+        elif ("git" in source or "url" in source) and "marker" not in source:
+            wanted = parse_requirement(line, where)
+            brackets = f"[{','.join(sorted(wanted.extras))}]" if wanted.extras else ""
+            marker = f" ; {wanted.marker}" if wanted.marker else ""
+            collector.add_line(f"{name}{brackets} @ {source_url(source)}{marker}", where, base)
         else:
             collector.add_line(name if name in overridden else line.strip(), where, base)
             usable = {None, *(i.get("name") for i in collector.uv_settings.get("index", ()))}

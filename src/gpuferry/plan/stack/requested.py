@@ -31,12 +31,14 @@ class Requested:
         self.day = day  # the day of --as-of
         self.of_code: dict[str, str] = {}  # by framework, the versions that the code can run on
         self._resolved = resolved
+        likely_python = _likely_python(python, machine.python or "3.12")
         self._environment = {
             "sys_platform": "linux",
             "platform_system": "Linux",
             "os_name": "posix",
             "platform_machine": machine.processor,
-            **dict.fromkeys(["python_version", "python_full_version"], machine.python or "3.12"),
+            "python_version": ".".join(likely_python.split(".")[:2]),
+            "python_full_version": likely_python,
         }
         self._required = self._by_name(lines)
         limits = [line.partition(" --hash")[0] for line in constraints]
@@ -127,6 +129,14 @@ def with_extras(requirements: Sequence[str], extras: Sequence[str]) -> list[str]
 def exact_python(wanted: str | None) -> int | None:
     """Return the minor version if `wanted` is one version of Python, and not a range."""
     return numbers(wanted)[1] if wanted and wanted[0].isdigit() and numbers(wanted)[1:] else None
+
+
+def _likely_python(wanted: str | None, hosts: str) -> str:
+    """Return the host's Python if it will do, or else the last patch of the nearest that does."""
+    own = numbers(hosts)[1]
+    nearest_first = sorted(range(6, 30), key=lambda minor: abs(minor - own))
+    minor = next((each for each in nearest_first if allows_python(wanted, each)), own)
+    return hosts if minor == own else f"3.{minor}.99"
 
 
 def allows_python(wanted: str | None, minor: int) -> bool:
