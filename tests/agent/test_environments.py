@@ -132,6 +132,17 @@ def test_the_proof_never_runs_the_users_setup(lab):
     assert "could not show that tensorflow uses the GPU" in done.stderr
 
 
+def test_a_long_secret_in_the_proofs_error_is_hidden(lab):
+    lab.host(gpus=lab.gpus(1))
+    failing = "import os; raise OSError('cannot reach ' + os.environ['ADDRESS'])"
+    lab.index.add("tensorflow", "2.19.1", files={"tensorflow/__init__.py": failing})
+    lab.write("go.py", "import contextlib\nwith contextlib.suppress(OSError): import tensorflow")
+    lab.write("requirements.txt", "tensorflow")
+    words = ("--on=gpu6", "--setup=true", "--secret=ADDRESS", "go.py")
+    done = lab.ferry("run", *words, env={"ADDRESS": "hidden" * 100})
+    assert "cannot reach ***" in done.stderr and "hidden" not in done.stderr
+
+
 def test_a_framework_that_a_package_brings_suits_the_driver_and_is_proved(lab):
     lab.host(gpus=lab.gpus(1))  # with driver 550
     lab.index.add("numpy", "2.0")

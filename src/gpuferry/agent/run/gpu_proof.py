@@ -63,15 +63,16 @@ def _driver_version() -> str | None:
 
 def _report_failure(job: Job, attempt: Attempt, framework: str, failure: tools.ToolFailed) -> None:
     refutation = failure.output.partition(_REFUTED)[2]
-    evidence = [*str(failure).splitlines()[-4:], *filter(None, [refutation])]
+    lines = [*str(failure).splitlines()[-4:], *filter(None, [refutation])]
+    evidence = [job.secrets.redact(line)[:300] for line in lines]  # a cut secret would not match
     # The proof runs without `--setup`, which must not run twice but may supply what is missing.
     if not refutation or job.plan.setup:
-        last = job.secrets.redact(evidence[-1][:200]) if evidence else "it crashed"
+        last = evidence[-1] if evidence else "it crashed"
         attempt.note(f"warning: could not show that {framework} uses the GPU: {last}")
         return
     first = "ferry doctor" if job.plan.frameworks else f"--with {framework}, so that it is planned"
     raise FerryError(
         f"{framework} cannot compute on the GPU of {host_name()}:"
-        + "".join(f"\n    {line[:300]}" for line in evidence),
+        + "".join(f"\n    {line}" for line in evidence),
         f"{first}; or --gpus 0 for the CPU; or --env {PROVE_GPU}=0 to run all the same",
     )
