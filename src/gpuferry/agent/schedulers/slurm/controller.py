@@ -29,7 +29,7 @@ from gpuferry.core.system.this_agent import host_name
 _PATIENCE_S = 10  # for a command that waits for Slurm's answer
 _FOLLOWING_S = 0.5  # how often following a job checks Slurm, and not just the job's folder
 _STOPPING_S = 20  # what a supervisor may need, beyond the job's grace, to stop it
-_NUMBERS_LAST_S = 2 * 86400
+_ID_REUSE_AFTER_S = 2 * 86400
 _NOT_THE_JOBS_FAULT = ("NODE_FAIL", "BOOT_FAIL", "PREEMPTED")
 _CLOCK_SLACK_S = 2  # between login nodes
 _ESTIMATE_STEP_S = 600  # a smaller change in the expected start is not reported
@@ -225,7 +225,7 @@ class SlurmJobController(JobController):
             try:
                 if self._may_yet_live(job, slurm_job):
                     return status
-                entry = self._queue(slurm_job).account_of(
+                entry = self._queue(slurm_job).sacct_entry(
                     slurm_job.id, lambda: self._unsettled_ids(slurm_job)
                 )
             except Unreachable:
@@ -286,7 +286,7 @@ def _is_ours(job: Job, slurm_job: SlurmJob, entry: Entry) -> bool:
 
 
 def _may_be_reused(slurm_job: SlurmJob) -> bool:
-    return time.time() - slurm_job.at > _NUMBERS_LAST_S
+    return time.time() - slurm_job.at > _ID_REUSE_AFTER_S
 
 
 def _outcome(job: Job, entry: Entry | None) -> Outcome:

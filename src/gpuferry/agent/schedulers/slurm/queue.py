@@ -91,8 +91,8 @@ class Queue:
         self._snapshot: Snapshot | None = None
         self._asking: threading.Thread | None = None
         self._lock = threading.Lock()
-        self._accounts: dict[str, Entry] | None = None
-        self._accounted: set[str] = set()
+        self._sacct_entries: dict[str, Entry] = {}
+        self._asked_of_sacct: set[str] = set()  # since the latest snapshot
         self.is_silent = False  # the last query failed, or is taking too long
 
     def look(self, patience_s: float) -> Snapshot | None:
@@ -119,18 +119,19 @@ class Queue:
         self._snapshot = Snapshot(
             asked, {id: _entry(*row[1:]) for row in rows for id in _ids(row[0])}
         )
-        self._tried, self._accounts = asked, None
+        self._tried, self._asked_of_sacct = asked, set()
         with suppress(OSError):
             files.private_folder(self._path.parent)
             records.write(self._path, self._snapshot._asdict())
         return self._snapshot
 
-    def account_of(self, job_id: str, among: Callable[[], Sequence[str]]) -> Entry | None:
+    def sacct_entry(self, job_id: str, among: Callable[[], Sequence[str]]) -> Entry | None:
         """Ask `sacct` about a job that `squeue` has dropped, and prefetch the jobs in `among`."""
-        if self._accounts is None or job_id.partition("_")[0] not in self._accounted:
-            self._accounted = {each.partition("_")[0] for each in (job_id, *among())}
-            self._accounts = _accounts(sorted(self._accounted), self._cluster)
-        return self._accounts.get(job_id)
+        if job_id.partition("_")[0] not in self._asked_of_sacct:
+            ids = {each.partition("_")[0] for each in (job_id, *among())}
+            self._sacct_entries = _ask_sacct(sorted(ids), self._cluster)
+            self._asked_of_sacct = ids
+        return self._sacct_entries.get(job_id)
 
     def _renew(self, interval_s: float) -> None:
         try:
@@ -140,6 +141,7 @@ class Queue:
                     rows, self._tried = shared["entries"], shared["asked"]
                     entries = {key: records.from_row(Entry, row) for key, row in rows.items()}
                     self._snapshot = Snapshot(shared["asked"], entries)
+                    self._asked_of_sacct = set()
                 else:
                     self.ask()
             self.is_silent = False
@@ -163,7 +165,7 @@ def _entry(state: str, start: str, status: str, partition: str, reason: str, fol
     return Entry(state, folder, _exit_code(status), reason, moment, partition)
 
 
-def _accounts(job_ids: Sequence[str], cluster: str | None) -> dict[str, Entry]:
+def _ask_sacct(job_ids: Sequence[str], cluster: str | None) -> dict[str, Entry]:
     """Return what `sacct` knows of these jobs, which is nothing where accounting is off."""
     numbers = ",".join(job_ids)
     options = ("--noheader", "--parsable2", "--allocations", f"--jobs={numbers}")
