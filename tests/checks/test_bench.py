@@ -71,7 +71,15 @@ def test_the_report_is_one_file_in_which_names_stay_text():
 
 
 @pytest.mark.parametrize(
-    "text", ["", "[]", '{"scale": "full"}', json.dumps({**result(1), "scale": "quick"})]
+    "text",
+    [
+        "",
+        "[]",
+        '{"scale": "full"}',
+        json.dumps({**result(1), "scale": "quick"}),
+        json.dumps({**result(1), "devices": [{}]}),
+        json.dumps({**result(1), "scores": {"total": figure(1)}}),
+    ],
 )
 def test_a_baseline_that_cannot_serve_is_refused(tmp_path, text):
     (tmp_path / "other.json").write_text(text)

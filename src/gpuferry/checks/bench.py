@@ -23,6 +23,7 @@ _POINTS = ("low", "median", "high")  # the quartiles
 _LEAST_OF_SPEC = 0.3  # no library reaches the spec sheet's peak; power-capped cards get under half
 _LEAST_OF_PEER = 0.8
 _PART_OF_A_CARD = re.compile(r"MIG|GRID|Laptop|-\d+[ABCQ]$")
+_KINDS = ("inference", "training")
 _RATES = {"fp32_tflops": "FP32 rate", "memory_gb_s": "memory bandwidth"}
 
 
@@ -110,9 +111,12 @@ def read_baseline(path: Path, scale: str) -> Json:
     try:
         baseline: Json = json.loads(textfiles.read_text(path))
         has_scale = baseline["scale"]
-        # Raises if a key is missing.
-        _ = baseline["framework"], baseline["suite"], baseline["devices"][0]
-        float(baseline["scores"].get("total", {"median": 0})["median"])
+        # Read all that the comparison will, so that it cannot fail after the benchmark has run.
+        _ = baseline["framework"], baseline["suite"]
+        figures = [baseline["devices"][0][key] for key in _RATES]
+        figures += [baseline["scores"][kind] for kind in _KINDS if baseline["scores"]]
+        if not all(figure["median"] > 0 for figure in figures):
+            raise ValueError
     except (ValueError, LookupError, TypeError, AttributeError):
         hint = "ferry bench --json > FILE, on the other machine"
         raise UsageError(f"{textfiles.shown(path)} is not a result of ferry bench", hint) from None
@@ -165,7 +169,7 @@ def _against_baseline(result: Json, baseline: Json) -> Iterator[Json]:
     has_like_scores = _is_comparable(result, baseline) and result["scores"] and baseline["scores"]
     if not has_like_scores:
         yield {"status": "skipped", "detail": "the scores, since the frameworks differ"}
-    for kind in ("inference", "training") if has_like_scores else ():
+    for kind in _KINDS if has_like_scores else ():
         theirs = baseline["scores"][kind]["median"]
         yield _compare(f"the {kind} score", result["scores"][kind], theirs, _LEAST_OF_PEER)
     for key, label in _RATES.items():
