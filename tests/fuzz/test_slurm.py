@@ -55,7 +55,7 @@ def test_an_odd_line_of_squeue_hides_no_other_job(line):
 @given(damage.texts(*SACCT))
 def test_an_odd_line_of_sacct_hides_no_other_job(line):
     with slurm_printing(sacct=f"{line}\n1234|FAILED|3:0|/mine\n") as cache:
-        assert Queue(cache, None).account_of("1234", list).exit_code == 3
+        assert Queue(cache, None).sacct_entry("1234", list).exit_code == 3
 
 
 @given(st.text(st.characters(exclude_characters="\n")))
@@ -64,7 +64,7 @@ def test_any_working_folder_is_read_back(folder):
     outputs = {"squeue": f"7|RUNNING|1|0|gpu|None|{folder}|\n", "sacct": f"7|FAILED|1:0|{folder}\n"}
     with slurm_printing(**outputs) as cache:
         queue = Queue(cache, None)
-        assert queue.ask().entries["7"].folder == queue.account_of("7", list).folder == folder
+        assert queue.ask().entries["7"].folder == queue.sacct_entry("7", list).folder == folder
 
 
 @given(

@@ -25,6 +25,6 @@ def test_a_job_from_another_computer_is_added_and_a_known_one_keeps_its_project(
 
 
 def test_a_job_whose_folder_is_gone_is_lost_unless_it_had_ended():
-    assert JOB._replace(report=RUNNING).without_its_folder().report.state == State.LOST
+    assert JOB._replace(report=RUNNING).lost_if_active().report.state == State.LOST
     ended = JOB._replace(report=RUNNING._replace(state=State.SUCCEEDED))
-    assert ended.without_its_folder() == ended
+    assert ended.lost_if_active() == ended

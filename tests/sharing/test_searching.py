@@ -161,7 +161,8 @@ def test_a_pool_sweep_stays_whole_while_its_hosts_are_cleaned_one_by_one(lab):
     table = (lab.runs / job / "trials.csv").read_text()
     assert len(ranking.splitlines()) == len(table.splitlines()) == 3
     for host in "ab":
-        assert [row["id"] for row in lab.json("ls", "--on", host)] == [job]
+        assert [row["id"] for row in lab.json("ls", "--here", "--on", host)] == [job]
+        assert lab.json("show", "--on", host, job)["trials"] == {"succeeded": 2}
     for host in "ab":
         lab.ferry("clean", "--on", host)
         assert not lab.json("ls", "--on", host)

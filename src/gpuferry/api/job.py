@@ -8,11 +8,13 @@ import shlex
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpuferry.api import keywords
 from gpuferry.core.model.state import CANCEL, KILL, State
+from gpuferry.core.system.errors import LinkLost
 from gpuferry.core.system.records import Json
 from gpuferry.jobs import control, pool_sweeps, status
 from gpuferry.jobs.follow import TextSink
@@ -106,9 +108,9 @@ class Job:
 
     def cancel(self, *, kill: bool = False) -> None:
         """Stop the job as `ferry cancel` does. Its outputs are kept."""
-        request = KILL if kill else CANCEL
-        asked, failures = control.ask_to_stop(self._find(), request, self._reporter)
-        [self._known] = control.await_stop(asked, self._reporter) or [self._known]
+        job = self._find()
+        asked, failures = control.ask_to_stop(job, KILL if kill else CANCEL, self._reporter)
+        self._known = control.await_stop(job, asked, self._reporter)
         if failures:
             raise failures[0]
 
@@ -120,7 +122,9 @@ class Job:
         return self._known
 
     def _refresh(self) -> KnownJob:
-        parts = pool_sweeps.parts_of(self._find())
+        with suppress(LinkLost):  # the last known state will do
+            self._find()
+        parts = pool_sweeps.parts_of(self._known)
         self._known = pool_sweeps.whole(status.refresh(parts, self._reporter) or parts)
         if not self._known.report:
             record.require_on_host(self._known)

@@ -102,7 +102,7 @@ class Backend(ABC):
         `run_there` runs a command as a job.
         """
 
-    def least_probe(self, probe: Spec) -> Options:
+    def smallest_probe_options(self, probe: Spec) -> Options:
         """Return the options of the smallest job that would learn the same as this probe."""
         return probe.options
 

@@ -16,6 +16,7 @@ from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.quantities import count_of
 from gpuferry.core.system.records import Json
 from gpuferry.link.link import Link
+from gpuferry.plan.options import Options
 from gpuferry.plan.planner import Placement
 from gpuferry.plan.program import SERVICE
 from gpuferry.plan.spec import Spec
@@ -103,7 +104,7 @@ class SparkBackend(engines.EngineBackend):
                 "--via with an edge host that has, or pip install '.[spark]' in a clone of ferry",
             )
         refuse_dynamic_allocation(settings.get(DYNAMIC), f"--spark-conf {DYNAMIC}=false")
-        if (most := most_executors(self._master, spec.options.cpus or 1)) is not None:
+        if (most := most_executors(self._master, _cpus(spec.options, settings))) is not None:
             refuse_too_few(most, topology.nodes, self._master)
 
     def _arguments(
@@ -111,7 +112,7 @@ class SparkBackend(engines.EngineBackend):
     ) -> list[str]:
         """Return the arguments for spark-submit, which ask for executors of one slot each."""
         options = spec.options
-        cpus = options.cpus or _count(settings, "spark.executor.cores") or 1
+        cpus = _cpus(options, settings)
         ours: dict[str, object] = {
             "spark.executor.instances": topology.nodes,
             "spark.cores.max": topology.nodes * cpus,
@@ -133,6 +134,11 @@ class SparkBackend(engines.EngineBackend):
         for name, value in {**options.spark_conf, **ours}.items():
             words += ["--conf", f"{name}={value}"]
         return words
+
+
+def _cpus(options: Options, settings: Mapping[str, str]) -> int:
+    """Return the number of cores of each executor."""
+    return options.cpus or _count(settings, "spark.executor.cores") or 1
 
 
 def _count(settings: Mapping[str, str], name: str) -> int:

@@ -84,12 +84,13 @@ def cancel(jobs: tuple[str, ...], kill: bool, on: str | None, as_json: bool, **_
     asked, exit_status = [], 0
     for job in [parameters.find_job(reference, on) for reference in jobs]:
         parts, failures = control.ask_to_stop(job, KILL if kill else CANCEL, reporter)
-        asked += parts
+        if parts:
+            asked.append((job, parts))
         for error in failures:
             how_much = "not all of job {} was" if parts else "job {} was not"
             reporter.error(f"{how_much.format(job.id)} cancelled: {error.message}", error.hint)
             exit_status = error.exit_status
-    ended = control.await_stop(asked, reporter)
+    ended = [control.await_stop(job, parts, reporter) for job, parts in asked]
     for job in ended:
         state = job.report and job.report.state
         if job.is_active:

@@ -44,7 +44,7 @@ def ls(everything: bool, here: bool, on: str | None, as_json: bool, **_: bool) -
     if here:
         project = index.current_project() or Path.cwd()
         own = {job.id for job in listing.jobs() if index.belongs_to(project, job)}
-        listing.stubs = [stub for stub in listing.stubs if stub.id in own]
+        listing.stubs = [stub for stub in listing.stubs if own & {stub.id, index.whole_id(stub.id)}]
     if as_json:
         _print_json_list(map(views.as_json, listing.jobs()))
         return
@@ -64,12 +64,15 @@ def ls(everything: bool, here: bool, on: str | None, as_json: bool, **_: bool) -
 
 def _discover(on: str) -> tuple[list[Stub], list[KnownJob]]:
     """Return stubs for the target's jobs, and those jobs that are active or not in the index."""
-    stubs, fresh = [], []
+    stubs, fresh, parts = [], [], set[str]()
     for job in status.discover(UserConfig().target(on), reporter):
         stubs.append(Stub(job.submitted, job.id, job.is_active))
         if job.is_active or not (stored := index.load(job.id)) or stored.report != job.report:
             fresh.append(job)
-    return stubs, fresh
+        if job.report:
+            parts.update(job.report.parts)
+    on_other_hosts = index.each(parts - {stub.id for stub in stubs})
+    return stubs, [*fresh, *status.refresh(list(on_other_hosts), reporter)]
 
 
 class _Listing:

@@ -5,11 +5,12 @@ Each function treats the parts of a sweep on a pool as one job.
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 
 from gpuferry.backends.base import Backend
 from gpuferry.core.system.errors import FerryError, NoSuchJob
 from gpuferry.core.system.quantities import first_few
-from gpuferry.core.system.threads import side_by_side
+from gpuferry.core.system.threads import map_in_threads
 from gpuferry.jobs import connections, ending, failover, follow, pool_sweeps, status
 from gpuferry.jobs.connections import ConnectionPool
 from gpuferry.jobs.ending import Conclusion
@@ -52,7 +53,7 @@ def wait_for_parts(
             return hosts[part.target].agent
 
         with while_waiting(connected):
-            ended = side_by_side(lambda part: _await_part(part, agent_of, options, reporter), parts)
+            ended = map_in_threads(partial(_await_part, agent_of, options, reporter), parts)
         whole = pool_sweeps.whole(ended)
         ending.tell_outcome(connected[0][0].agent, whole, reporter)
         statuses = [whole.last_report.exit_status]
@@ -64,10 +65,10 @@ def wait_for_parts(
 
 
 def _await_part(
-    part: KnownJob,
     agent_of: Callable[[KnownJob], AgentClient],
     options: Options,
     reporter: ConsoleReporter,
+    part: KnownJob,
 ) -> KnownJob:
     """Return one host's part of a sweep once it has ended. Its messages name the host."""
     if not part.is_cleaned:
@@ -91,11 +92,12 @@ def ask_to_stop(
 ) -> tuple[list[KnownJob], list[FerryError]]:
     """Send a stop request to each part of the job. Return the parts that got it, and the errors."""
     asked, failures = [], []
-    for part in map(failover.by_any_host, pool_sweeps.parts_of(job)):
+    for part in pool_sweeps.parts_of(job):
         try:
-            with connections.connect(part.target, reporter) as backend:
-                backend.cancel(part.id, request)
-            asked.append(part)
+            reached = failover.by_any_host(part)
+            with connections.connect(reached.target, reporter) as backend:
+                backend.cancel(reached.id, request)
+            asked.append(reached)
         except FerryError as error:
             failures.append(error)
     if asked:  # a part that is gone has nothing left to stop
@@ -103,10 +105,10 @@ def ask_to_stop(
     return asked, [*failures, *pool_sweeps.errors_for_unknown_parts(job)]
 
 
-def await_stop(asked: Iterable[KnownJob], reporter: Reporter) -> list[KnownJob]:
-    """Return the jobs once the parts that were asked have stopped, or have taken too long."""
+def await_stop(job: KnownJob, asked: Iterable[KnownJob], reporter: Reporter) -> KnownJob:
+    """Return the job once the parts that were asked have stopped, or have taken too long."""
     stopped = {part.id: status.await_stop(part, reporter.say) for part in asked}
-    return list(pool_sweeps.folded(stopped.values(), lambda part: stopped.get(part.id, part)))
+    return pool_sweeps.whole([stopped.get(part.id, part) for part in pool_sweeps.parts_of(job)])
 
 
 def pull(job: KnownJob, to: str | None, globs: Sequence[str], reporter: ConsoleReporter) -> Pulled:
@@ -120,11 +122,12 @@ def pull(job: KnownJob, to: str | None, globs: Sequence[str], reporter: ConsoleR
                 pulls.append(_pull_part(hosts[part.target].agent, part, selection, reporter))
             except FerryError as error:
                 failures.append(error)
+        failures += pool_sweeps.errors_for_unknown_parts(job)
+        if not_gone := [error for error in failures if not isinstance(error, NoSuchJob)]:
+            raise not_gone[0]
         if not pulls:
             raise failures[0]
-        for failure in [*failures, *pool_sweeps.errors_for_unknown_parts(job)]:
-            if not isinstance(failure, NoSuchJob):
-                raise failure
+        for failure in failures:
             reporter.warn(f"some trials are not there to fetch: {failure.message}")
         metric = trials.metric_of(job.report, None)
         ranking = status.trials_of(parts, metric, lambda part: hosts[part.target].agent, reporter)

@@ -172,7 +172,7 @@ def _has_run_long(report: JobReport) -> bool:
 
 def as_gone(job: KnownJob) -> KnownJob:
     """Return the job marked as gone from its host: it was cleaned or purged, or never arrived."""
-    return record.as_recorded(job)._replace(is_cleaned=True).without_its_folder()
+    return record.as_recorded(job)._replace(is_cleaned=True).lost_if_active()
 
 
 def describe_pull(pulled: Pulled, job: KnownJob, reporter: ConsoleReporter) -> None:

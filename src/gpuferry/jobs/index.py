@@ -56,7 +56,7 @@ class KnownJob(NamedTuple):
     def is_distributed(self) -> bool:
         return bool(self.report and self.report.nodes)
 
-    def without_its_folder(self) -> "KnownJob":
+    def lost_if_active(self) -> "KnownJob":
         """Return the job as it stands if its host does not have it: lost, unless it had ended."""
         if not (self.report and self.report.is_active):
             return self
@@ -109,7 +109,7 @@ def forget(*job_ids: str) -> None:
             files.remove(pulled / name)
 
 
-def replace(job_id: str, successor_id: str) -> None:
+def record_move(job_id: str, successor_id: str) -> None:
     """Take a job that has moved to another host off the list. Its id then finds its successor."""
     with suppress(OSError):
         files.private_folder(_move_note(job_id).parent)

@@ -57,7 +57,7 @@ def settle(job: KnownJob) -> KnownJob:
             return successor
         raise
     if successor:
-        index.replace(job.id, successor.id)
+        index.record_move(job.id, successor.id)
     return successor or index.save(job._replace(successor=None))
 
 

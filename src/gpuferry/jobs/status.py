@@ -26,7 +26,10 @@ def find(reference: str, reporter: Reporter, target: Target | None = None) -> Kn
     """Return the job that `reference` names, from the index or else from `target` if given."""
     if target:
         cleaned = [j for j in index.each_cleaned() if (j.pool or j.target).place == target.place]
-        job = index.find(reference, [*discover(target, reporter), *cleaned], reporter.say)
+        there = list(discover(target, reporter))
+        # A sweep goes by the id of its first part, which may be on another host.
+        elsewhere = {index.whole_id(job.id) for job in there} - {job.id for job in there}
+        job = index.find(reference, [*there, *index.each(elsewhere), *cleaned], reporter.say)
     else:
         job = migration.try_to_settle(index.find(reference, say=reporter.say), reporter)
     if job.pool and job.report is None and "." not in job.id:
@@ -145,7 +148,7 @@ def ask(backend: Backend, jobs: Sequence[KnownJob]) -> list[KnownJob]:
         if job.id in reports:
             answered.append(index.update(job, reports[job.id]))
         elif job.report:
-            answered.append(job.without_its_folder())
+            answered.append(job.lost_if_active())
         elif "." not in job.id and time.time() - job.submitted > _UNCONFIRMED_LASTS_S:
             index.forget(job.id)
     return answered

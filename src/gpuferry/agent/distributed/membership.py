@@ -35,7 +35,7 @@ def await_nodes(job: Job, pause: Callable[[float], None]) -> None:
         located = [locate(job, endpoint) for endpoint in job.plan.topology.endpoints]
         if not all(located):
             all_there_since = time.monotonic()
-        elif not any(troubles := threads.side_by_side(trouble_with, filter(None, located))):
+        elif not any(troubles := threads.map_in_threads(trouble_with, filter(None, located))):
             return
         elif time.monotonic() - all_there_since > _SILENCES * peers.silence_s(job):
             raise FerryError(
@@ -72,4 +72,4 @@ def _tell_nodes(job: Job, call: str) -> None:
 
     if job.secrets.variables():
         with job.task.supervisor.beating():
-            threads.side_by_side(tell, job.plan.topology.endpoints)
+            threads.map_in_threads(tell, job.plan.topology.endpoints)

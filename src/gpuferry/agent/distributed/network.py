@@ -198,7 +198,7 @@ def require_privacy(others: Sequence[Endpoint], secret: bytes, timeout_s: float)
     try:
         gates.prove_possible()
         for first in range(0, len(others), _AT_ONCE):
-            threads.side_by_side(check, others[first : first + _AT_ONCE])
+            threads.map_in_threads(check, others[first : first + _AT_ONCE])
     except gates.Exposed as obstacle:
         raise NoPrivacy(
             f"the job's ports cannot be kept private on {host_name()}: {obstacle}",

@@ -38,10 +38,10 @@ class Uv:
         self._program = tools.install(root, "uv", digest)
         self._check = check
         self._cache = cache_folder(root)
-        self._given_names = variables.keys() - {"PYTHONPATH"}
         inherited = {**mirrors.login_variables(), **os.environ, **variables}
         for name in ("VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "PYTHONHOME", "UV_PYTHON"):
             inherited.pop(name, None)
+        self._given_names = variables.keys() & inherited.keys()
         self._variables = {
             "UV_CACHE_DIR": str(self._cache),
             "UV_PYTHON_INSTALL_DIR": str(root.tools / "python"),

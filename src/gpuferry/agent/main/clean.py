@@ -86,7 +86,7 @@ def clean(
             return {"removed": removed, "kept": spared, "nodes": nodes, "freed": []}
         gone = {job_id for name in removed for job_id in groups[name]}
         found = [_Garbage("jobs", "", _folders_of(root, gone))]
-        users = Users(root, gone, active, pinned)
+        users = LiveReferences(root, gone, active, pinned)
         # Nothing is known of what a later release's job uses.
         if (only or older_than_s) and gone and not newer:
             found += _content_of_removed_jobs(users)
@@ -120,7 +120,7 @@ def remove_upload(root: Root, digests: Collection[str]) -> None:
         newer: list[str] = []
         jobs = list(Job.each(root, on_newer=newer.append))
         if not newer:
-            users = Users(root, set(), jobs, pinned)
+            users = LiveReferences(root, set(), jobs, pinned)
             _remove(Path(store.path(digest)) for digest in users.unused_blobs.intersection(digests))
             spare = set(digests) - users.trees
             _remove(view for view in root.data.glob("*") if view.stem in spare)
@@ -241,7 +241,7 @@ class _Garbage(NamedTuple):
     paths: Sequence[Path]
 
 
-class Users:
+class LiveReferences:
     """The jobs and uploads that remain once the jobs in `gone` are removed."""
 
     def __init__(
@@ -266,7 +266,7 @@ class Users:
         return stored.difference(_blobs_of(self.root, self.trees), *tools, *pinned)
 
 
-def _content_of_removed_jobs(users: Users) -> Iterator[_Garbage]:
+def _content_of_removed_jobs(users: LiveReferences) -> Iterator[_Garbage]:
     """Yield the code and data that only the removed jobs used."""
     root, store = users.root, BlobStore(users.root)
     code: set[str] = set()
@@ -289,7 +289,7 @@ def _content_of_removed_jobs(users: Users) -> Iterator[_Garbage]:
     yield _Garbage("code", "", paths_of(code.difference(*data.values())))
 
 
-def _everything_unused(users: Users, force: bool) -> Iterator[_Garbage]:
+def _everything_unused(users: LiveReferences, force: bool) -> Iterator[_Garbage]:
     """Yield all that no remaining job uses. The folders of `--cache` go only with `force`."""
     root, active = users.root, users.active
     yield from _content_of_removed_jobs(users)

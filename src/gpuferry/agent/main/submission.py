@@ -75,7 +75,7 @@ class SubmitCalls:
         if only_files:
             return {"is_ready": True}
         controller = self._schedulers.controller_for(request)
-        job = Job.create(self._root, request, secrets, saves_secrets=controller.keeps_secrets)
+        job = Job.create(self._root, request, secrets, saves_secrets=controller.saves_secrets)
         try:
             controller.accept(job, HostFacts.from_json(planned_for))
         except FerryError:

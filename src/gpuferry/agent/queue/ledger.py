@@ -254,10 +254,10 @@ def printable(text: object) -> str:
 def _read_entry(folder: int, name: str, author: int) -> _Dated | None:
     """Return an entry if it is in force. Delete it if it has lapsed and is this user's."""
     # Check the lock first: once it is free, the record is final.
-    with _own_file(folder, f"{name}.lock", author) as lock:
+    with _open_authors_file(folder, f"{name}.lock", author) as lock:
         is_locked = _is_locked(lock)
         silence_s = abs(time.time() - os.fstat(lock).st_mtime)
-    with _own_file(folder, f"{name}.json", author) as file:
+    with _open_authors_file(folder, f"{name}.json", author) as file:
         written, record = os.fstat(file).st_ctime_ns, json.loads(os.read(file, MAX_ENTRY_BYTES))
     entry: _Entry | None
     if record["version"] != records.VERSION:
@@ -364,7 +364,7 @@ def _is_running(pid: int, start: int, author: int) -> bool:
 
 
 @contextmanager
-def _own_file(folder: int, name: str, author: int) -> Iterator[int]:
+def _open_authors_file(folder: int, name: str, author: int) -> Iterator[int]:
     """Open a regular file of the author's: no pipe, device, or hard link to another's entry."""
     with _opened(name, os.O_NONBLOCK | os.O_NOCTTY, folder) as descriptor:
         info = os.fstat(descriptor)

@@ -25,7 +25,7 @@ _SHORTEST_PAUSE_S = 0.2  # between scans of all trials while a sweep's logs are 
 class JobController(ABC):
     """Starts one scheduler's jobs, and corrects their recorded status from outside."""
 
-    keeps_secrets = True  # whether secrets go in the job's folder, rather than to its scheduler
+    saves_secrets = True  # whether secrets go in the job's folder, rather than to its scheduler
 
     def __init__(self, spawner: Spawner) -> None:
         self._spawner = spawner
@@ -131,7 +131,7 @@ class ControllerWrapper(JobController):
 
     def __init__(self, inner: JobController) -> None:
         self._inner = inner
-        self.keeps_secrets = inner.keeps_secrets
+        self.saves_secrets = inner.saves_secrets
 
     def admit(self, job: Job, facts: HostFacts) -> None:
         self._inner.admit(job, facts)

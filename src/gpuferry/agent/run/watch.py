@@ -191,7 +191,7 @@ class Watch:
         self._list_processes()
         self._job.take_interrupt(self._attempt)
         if self._leader and self._leader.is_alive and self._job.plan.container:
-            for process in self._to_warn():
+            for process in self._signal_targets():
                 with suppress(ProcessLookupError):
                     if os.getpgid(process.pid) == self._leader.pid:
                         process.signal(signal.SIGINT)
@@ -200,7 +200,7 @@ class Watch:
                 os.killpg(self._leader.pid, signal.SIGINT)
         self._allocation.forward_interrupt(self._processes)
 
-    def _to_warn(self) -> set[Process]:
+    def _signal_targets(self) -> set[Process]:
         """Return the processes that get INT and TERM: not Apptainer's, unless only they remain."""
         if self._job.plan.container and self._job.plan.kind is not Kind.DISTRIBUTED:
             return apptainer.inside(self._processes, self._leader) or self._processes
@@ -221,7 +221,7 @@ class Watch:
             self._writes.before_killing(
                 p for p in self._processes if not p.survives(signal.SIGTERM)
             )
-            for process in _parents_first(self._allocation.forward_term(self._to_warn())):
+            for process in _parents_first(self._allocation.forward_term(self._signal_targets())):
                 process.signal(signal.SIGTERM)
                 process.signal(signal.SIGCONT)
             if self.verdict is None:

@@ -12,7 +12,7 @@ from gpuferry.backends.kubernetes.kubectl import Kubectl
 from gpuferry.backends.kubernetes.manifests import DISK, QUEUE_LABEL
 from gpuferry.core.model.kubernetes import TRIGGER_ROLE, WORKER_ROLE
 from gpuferry.core.system.records import Json
-from gpuferry.core.system.threads import side_by_side
+from gpuferry.core.system.threads import map_in_threads
 
 ANNOTATION = "gpuferry/trigger"  # on a suspended Job: the name of its trigger's Job
 NO_QUEUE = "ferry-waiting"  # no such queue exists, so Kueue admits nothing from it
@@ -27,7 +27,7 @@ _WITHOUT_GPUS = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
 
 def missing_rights(kubectl: Kubectl) -> list[str]:
     """Return the rights that the user lacks for creating a trigger."""
-    answers = side_by_side(lambda right: kubectl.can_i(*right.split()), _RIGHTS)
+    answers = map_in_threads(lambda right: kubectl.can_i(*right.split()), _RIGHTS)
     return [right for right, is_allowed in zip(_RIGHTS, answers, strict=True) if not is_allowed]
 
 

@@ -59,7 +59,7 @@ class SlurmBackend(Backend):
 
         return self._retrying_with_new_facts(facts, attempt)
 
-    def least_probe(self, probe: Spec) -> Options:
+    def smallest_probe_options(self, probe: Spec) -> Options:
         if smaller := node_kinds.on_one_node(probe.options):
             facts = self.facts()
             verdict = self.try_out(probe._replace(options=smaller), facts)[1]

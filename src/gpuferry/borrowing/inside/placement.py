@@ -14,7 +14,7 @@ from gpuferry.borrowing.inside.outcomes import Outcomes
 from gpuferry.borrowing.inside.patches import Patches, internal
 
 # Files, input pipelines and the tables that those use, Python callbacks, prints and summaries.
-_MODULES_OF_HOST_OPS = (
+_MODULES_OF_LOCAL_OPS = (
     *("io", "checkpoint", "dataset", "experimental_dataset", "lookup"),
     *("script", "logging", "summary"),
 )
@@ -41,7 +41,7 @@ class _Placer:
         self._lender = lender
         self._context = internal("eager.context").context()
         self._tensor = internal("framework.ops").EagerTensor
-        self._functions = Functions(tf, _host_ops(), patches)
+        self._functions = Functions(tf, _local_ops(), patches)
         self._spec_of = functools.lru_cache(None)(tf.DeviceSpec.from_string)
         self._outcomes = Outcomes(tf, patches)
         lender.raise_pending_error = self._outcomes.look
@@ -54,7 +54,7 @@ class _Placer:
         if not self._lender.default_device:
             self._context.ensure_initialized()
         self._outcomes.before_op()
-        if op in _host_ops():
+        if op in _local_ops():
             return LOCAL_CPU
         for x in () if op in self._functions else inputs:
             if type(x) is self._tensor and x.dtype is self._tf.resource:
@@ -151,8 +151,8 @@ def _read_batches_without_waiting(patches: Patches) -> None:
 
 
 @functools.lru_cache(None)
-def _host_ops() -> frozenset[str]:
-    modules = (internal(f"ops.gen_{name}_ops") for name in _MODULES_OF_HOST_OPS)
+def _local_ops() -> frozenset[str]:
+    modules = (internal(f"ops.gen_{name}_ops") for name in _MODULES_OF_LOCAL_OPS)
     registry = internal("framework.op_def_registry")
     return frozenset(name for module in modules for name in vars(module) if registry.get(name))
 
@@ -167,7 +167,7 @@ class Functions:
 
     def __init__(self, tf: Any, host_ops: frozenset[str], patches: Patches) -> None:
         self._tf = tf
-        self._host_ops = host_ops
+        self._local_ops = host_ops
         self._context = internal("eager.context").context()
         self._callers: dict[str, dict[str, str]] = {}  # by each function's name, and by device
         self._compiled: set[str] = set()
@@ -221,7 +221,7 @@ class Functions:
 
     def _device_for(self, node: Any) -> str:
         """Return a node's device without the host's name, which would end up in an export."""
-        if node.op in self._host_ops:
+        if node.op in self._local_ops:
             return LOCAL_CPU
         _, gpu, number = node.device.rpartition("/device:GPU:")
         if gpu:

@@ -55,7 +55,7 @@ class Background(Generic[_Result]):
             self._ended.set()
 
 
-def side_by_side(action: Callable[[_Item], _Result], items: Iterable[_Item]) -> Sequence[_Result]:
+def map_in_threads(action: Callable[[_Item], _Result], items: Iterable[_Item]) -> Sequence[_Result]:
     """Call `action` on all items at once. Return the results in order, or raise the first error."""
     calls = [Background(action, item) for item in items]
     for call in calls:

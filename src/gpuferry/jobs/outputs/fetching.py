@@ -86,7 +86,7 @@ def _pull_trials(
 ) -> Pulled:
     """Fetch each trial's outputs to a folder with its number. The limit is for all together."""
     pulls, to = main_pulls(agent, sweep, reporter, selection), selection.to
-    pull.leave_the_largest(pulls, selection.limit_bytes)
+    pull.drop_files_over_limit(pulls, selection.limit_bytes)
     whole = Pulled(Path(to).resolve() if to else destinations.own_folder(sweep))
     with ThreadPoolExecutor(trials.CALLS_AT_ONCE) as workers:
         for part in workers.map(Pull.run, pulls):

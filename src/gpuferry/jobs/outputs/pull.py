@@ -48,11 +48,11 @@ def pull(
 ) -> Pulled:
     """Fetch the job's outputs, or one task's if `task` gives its id and its subfolder's name."""
     only = Pull(agent, job, reporter, selection, task)
-    leave_the_largest([only], selection.limit_bytes)
+    drop_files_over_limit([only], selection.limit_bytes)
     return only.run()
 
 
-def leave_the_largest(pulls: Sequence["Pull"], limit_bytes: int | None) -> None:
+def drop_files_over_limit(pulls: Sequence["Pull"], limit_bytes: int | None) -> None:
     """Drop the largest files from the pulls, so that all together fit within the limit."""
     wanted = [(entry.size, path, each) for each in pulls for path, entry in each.wanted.items()]
     total = 0

@@ -121,7 +121,7 @@ def _fetch(agent: AgentClient, job: KnownJob) -> None:
     report = _fetch_logs(agent, job, folder)
     if report.is_active:  # a scheduler has started it again
         return
-    job = job._replace(report=report)
+    job = index.update(job, report)
     report = diagnosis.explained(agent, job)
     if job.is_sweep:
         rows = agent.trials(job.id, with_metrics=True)

@@ -12,7 +12,7 @@ from gpuferry.core.model.state import KILL
 from gpuferry.core.model.topology import SECRET, Endpoint, Topology, node_id
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.threads import side_by_side
+from gpuferry.core.system.threads import map_in_threads
 from gpuferry.jobs import index
 from gpuferry.jobs.connections import ConnectionPool
 from gpuferry.jobs.index import KnownJob
@@ -105,7 +105,7 @@ class _OnHosts(Submission):
             node_id(job_request.id, number): host for number, host in enumerate(self._hosts)
         }
         try:
-            endpoints = side_by_side(
+            endpoints = map_in_threads(
                 lambda node: self._submit_node(node, job_request, packer), self._nodes
             )
             whole = job_request.spec._replace(shape=self._topology._replace(endpoints=endpoints))
@@ -132,4 +132,4 @@ class _OnHosts(Submission):
             with suppress(FerryError):
                 self._nodes[node].backend.cancel(node, KILL)
 
-        side_by_side(kill, self._nodes)
+        map_in_threads(kill, self._nodes)

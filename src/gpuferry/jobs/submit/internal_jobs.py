@@ -99,7 +99,8 @@ def probe_nodes(backend: Backend, target: Target, placement: Placement, reporter
     with ExitStack() as stack:
         for label, options in probes.items():
             try:
-                least = backend.least_probe(Spec(Path(), "", nothing, options, target, ()))
+                probe = Spec(Path(), "", nothing, options, target, ())
+                least = backend.smallest_probe_options(probe)
                 job = started(backend, target, least, nothing, reporter)
                 jobs.append(stack.enter_context(job))
             except LinkLost:

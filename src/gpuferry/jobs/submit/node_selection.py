@@ -22,7 +22,7 @@ from gpuferry.core.model.topology import Topology
 from gpuferry.core.system import records
 from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.core.system.quantities import count_of
-from gpuferry.core.system.threads import side_by_side
+from gpuferry.core.system.threads import map_in_threads
 from gpuferry.jobs import connections, index
 from gpuferry.jobs.connections import ConnectionPool
 from gpuferry.jobs.index import KnownJob
@@ -219,6 +219,6 @@ def _ignite_holders(
         view = backend.agent.host.ignite_view(cache._asdict(), _ignite_settings(options))
         return records.from_json(View, view) if view else None
 
-    views = list(zip(hosts, side_by_side(look, hosts), strict=True))
+    views = list(zip(hosts, map_in_threads(look, hosts), strict=True))
     addresses = [views[place][0] for place in ignite.readers(cache, views)]
     return addresses, next(ignite.census_of(view) for _, view in views if view)

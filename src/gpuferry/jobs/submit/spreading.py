@@ -9,7 +9,7 @@ from gpuferry.core.model.plan import Console, Sweep
 from gpuferry.core.model.state import KILL
 from gpuferry.core.system.errors import ContentChanged, FerryError
 from gpuferry.core.system.quantities import count_of
-from gpuferry.core.system.threads import side_by_side
+from gpuferry.core.system.threads import map_in_threads
 from gpuferry.jobs import index
 from gpuferry.jobs.connections import ConnectionPool
 from gpuferry.jobs.index import KnownJob
@@ -110,7 +110,7 @@ class PoolSweep(Submission):
                     all_have_files.abort()
                 results[place].set_exception(error)
 
-        side_by_side(send, range(len(ids)))
+        map_in_threads(send, range(len(ids)))
         if results[0].exception():
             errors = list(filter(None, (result.exception() for result in results)))
             # Only the first part can have reached its host.

@@ -78,7 +78,7 @@ def main(folder: str, greeting: int) -> None:
                 try:
                     reply = [getattr(server, name)(*arguments), None]
                 except Exception as error:
-                    reply = [None, str(error)]
+                    reply = [None, str(error) or type(error).__name__]
                 borrower.sendall(json.dumps(reply).encode() + b"\n")
 
 

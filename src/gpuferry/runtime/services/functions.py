@@ -48,7 +48,7 @@ class _Worker:
         self._grace_s = 0.0
         theirs.close()
         self._logs = {
-            kind: os.open(listening.log_path(name), os.O_RDONLY)
+            kind: os.open(listening.attempt_path(name), os.O_RDONLY)
             for kind, name in ((STDOUT, "stdout"), (STDERR, "stderr"))
         }
         self._is_leaving = False  # the client has said goodbye

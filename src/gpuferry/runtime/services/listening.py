@@ -18,13 +18,13 @@ MAIN = "main"  # the name of the service that is the job's program
 _CREDENTIALS = struct.Struct("3i")  # process, user, group
 
 
-def log_path(stream: str) -> str:
+def attempt_path(stream: str) -> str:
     return os.path.join(os.environ["FERRY_ATTEMPT_FOLDER"], stream)
 
 
 def announce(address: str, details: dict[str, Any], name: str = MAIN) -> None:
     """Publish a service's address, with `details` for each client that dials it."""
-    path = log_path(f"service-{name}.json")
+    path = attempt_path(f"service-{name}.json")
     with open(os.open(f"{path}.tmp", os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
         json.dump({"address": address, "details": details}, file)
     os.replace(f"{path}.tmp", path)
@@ -74,5 +74,5 @@ def unwind_on_term() -> None:
 
 def note(text: str) -> None:
     """Show a message from ferry to whoever follows the job."""
-    with open(log_path("notes"), "a", encoding="utf-8") as notes:
+    with open(attempt_path("notes"), "a", encoding="utf-8") as notes:
         notes.write(text + "\n")

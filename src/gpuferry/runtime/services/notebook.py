@@ -36,7 +36,7 @@ def main(idle_s: float, folder: str) -> None:
         [
             *(f"--ServerApp.sock={address}", "--ServerApp.allow_root=True", "--no-browser"),
             *("--KernelManager.transport=ipc", "--ServerApp.log_level=WARN"),
-            f"--FileCheckpoints.checkpoint_dir={listening.log_path('checkpoints')}",
+            f"--FileCheckpoints.checkpoint_dir={listening.attempt_path('checkpoints')}",
             "--NotebookNotary.db_file=:memory:",  # the home may be on NFS
             *("--LabApp.news_url=None", "--LabApp.extension_manager=readonly"),
             "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",

@@ -93,7 +93,7 @@ def _start(request: dict[str, Any]) -> tuple[subprocess.Popen[bytes], int, dict[
         keys, theirs = os.openpty()
         ends, outputs = [theirs] * 3, {STDOUT: keys}
         _take(SIZE, bytes(request["size"]), keys)
-        with open(listening.log_path("bashrc"), "w") as bashrc:
+        with open(listening.attempt_path("bashrc"), "w") as bashrc:
             bashrc.write(_BASHRC)
         command += ["--rcfile", bashrc.name] if command[0].endswith("bash") else []
     else:

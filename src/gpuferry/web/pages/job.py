@@ -13,7 +13,7 @@ from gpuferry.core.model.state import CANCEL
 from gpuferry.core.system import log_tails
 from gpuferry.core.system.errors import FerryError, LinkLost, NoSuchJob
 from gpuferry.core.system.records import Json
-from gpuferry.core.system.threads import side_by_side
+from gpuferry.core.system.threads import map_in_threads
 from gpuferry.jobs import diagnosis, index, pool_sweeps, views
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.outputs import record, trials
@@ -145,7 +145,7 @@ def cancel(request: Request, _: Json) -> Json:
 
     # A part whose folder is gone counts as ended.
     parts = map(monitor.marked, pool_sweeps.parts_of(job))
-    side_by_side(tell, [part for part in parts if part.is_active])
+    map_in_threads(tell, [part for part in parts if part.is_active])
     return {"message": f"Job {job.id} has been told to stop. Its outputs stay."}
 
 

@@ -108,7 +108,7 @@ class GangScheduler:
         """Wait for `least` to `most` nodes, always with the first, which has the job's folder."""
         while True:
             if gang := self._try(candidates, least, most):
-                threads.side_by_side(_release, set(self._nodes) - {*gang.workers, *gang.servers})
+                threads.map_in_threads(_release, set(self._nodes) - {*gang.workers, *gang.servers})
                 return gang
             # The pause is random, so that two jobs that collided do not collide again.
             self._pause(_LONGEST_POLL_S * (0.5 + os.urandom(1)[0] / 512))
@@ -120,7 +120,7 @@ class GangScheduler:
         present = self._require(candidates, least)
         servers = [node for node in servers if node.is_ready][: self._topology.server_nodes]
         ready = [node for node in present if node.is_ready]
-        obstacles = dict(zip(ready, threads.side_by_side(self._obstacle, ready)))
+        obstacles = dict(zip(ready, threads.map_in_threads(self._obstacle, ready)))
         available = [node for node in present if not obstacles.get(node)]
         if obstacles.get(candidates[0]):
             available = []
@@ -173,7 +173,7 @@ class GangScheduler:
             self._in_line = in_line_at(
                 {_machine_of(n): obstacles.get(n, "not ready") for n in needed}
             )
-        threads.side_by_side(
+        threads.map_in_threads(
             _release, [n for n in obstacles if _machine_of(n) not in self._in_line]
         )
         if reasons := [f"on {n.host}, {reason}" for n, reason in obstacles.items() if reason]:
@@ -182,12 +182,12 @@ class GangScheduler:
     def _take(self, workers: list[NodeClient], servers: list[NodeClient]) -> Gang | None:
         tasks = place_tasks(self._topology, [n.id for n in workers], [n.id for n in servers])
         with_evaluator = {task.node for task in tasks if task.role == EVALUATOR}
-        leases = threads.side_by_side(lambda n: _take(n, n.id in with_evaluator), workers)
+        leases = threads.map_in_threads(lambda n: _take(n, n.id in with_evaluator), workers)
         if all(leases):
             return Gang(
                 workers, servers, {n.id: lease for n, lease in zip(workers, leases) if lease}
             )
-        threads.side_by_side(_release, workers)
+        threads.map_in_threads(_release, workers)
         return None
 
 

@@ -43,7 +43,7 @@ def assign_partitions(
 
 def _of_files(job: Job, nodes: Sequence[NodeClient]) -> dict[str, Share]:
     pattern = job.plan.topology.shards
-    answers = threads.side_by_side(lambda n: n.call("partitions", pattern=pattern), nodes)
+    answers = threads.map_in_threads(lambda n: n.call("partitions", pattern=pattern), nodes)
     tops = {node.id: top for node, (top, _) in zip(nodes, answers)}
     hosts = {node.id: node.host for node in nodes}
     holdings = {
@@ -90,7 +90,7 @@ def _once_settled(
 
 
 def _of_cache(job: Job, cache: Cache, nodes: Sequence[NodeClient]) -> dict[str, Share]:
-    answers = threads.side_by_side(lambda node: node.call("ignite"), nodes)
+    answers = threads.map_in_threads(lambda node: node.call("ignite"), nodes)
     views = [answer and records.from_json(View, answer) for answer in answers]
     places = ignite.readers(cache, [(node.host, view) for node, view in zip(nodes, views)])
     census = ignite.census_of(views[places[0]])

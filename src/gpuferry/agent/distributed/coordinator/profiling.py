@@ -47,7 +47,7 @@ def serve_requests(job: Job, task_group: TaskGroup) -> None:
         # This is the layout in which TensorBoard looks for traces.
         folder = f"profile/plugins/profile/{time.strftime('%Y_%m_%d_%H_%M_%S')}"
         tasks = task_group.with_role(WORKER, SERVER)
-        problems = threads.side_by_side(lambda task: fetch(task, folder, asked["seconds"]), tasks)
+        problems = threads.map_in_threads(lambda task: fetch(task, folder, asked["seconds"]), tasks)
         record = {"folder": folder, "problems": list(filter(None, problems))}
         records.write(attempt.path / asked["name"] / "done.json", record)
 

@@ -103,7 +103,7 @@ class TaskGroup:
             own = newcomers[node]
             self._ports.update(zip(own, node.call("open_ports", count=len(own))))
 
-        threads.side_by_side(open_ports, newcomers)
+        threads.map_in_threads(open_ports, newcomers)
         try:
             self._addresses.update(self._find_addresses(newcomers, is_patient=False))
         except NodeLost:
@@ -117,7 +117,7 @@ class TaskGroup:
 
     def start(self, tasks: Sequence[TaskId]) -> None:
         """Prepare the tasks, and let them run the script once all are ready."""
-        threads.side_by_side(self._prepare, tasks)
+        threads.map_in_threads(self._prepare, tasks)
         while unready := [task for task in tasks if self.status(task).state != State.QUEUED]:
             for task in unready:
                 if not self.status(task).is_active:
@@ -126,7 +126,7 @@ class TaskGroup:
         borrowers = [task for task in tasks if not self.works_with_chief(task)]
         listing = mirror.listing(self._job) if borrowers else mirror.Listing({}, {})
         if not listing.is_empty or self._attempt > 1:
-            threads.side_by_side(lambda task: self.mirror(task, listing, is_idle=True), borrowers)
+            threads.map_in_threads(lambda task: self.mirror(task, listing, is_idle=True), borrowers)
         self.send_cluster_spec(tasks)
 
     def admit(self, tasks: Sequence[TaskId], lease: Json) -> None:
@@ -187,7 +187,7 @@ class TaskGroup:
                 spec = spec._replace(shards=share.partitions, ignite=share.ignite)
             node.call("wire", tasks=[task.name for task in by_node[node]], wiring=spec._asdict())
 
-        threads.side_by_side(send_to_node, by_node)
+        threads.map_in_threads(send_to_node, by_node)
 
     def mirror(self, task: TaskId, listing: mirror.Listing, *, is_idle: bool) -> None:
         attempt = self._attempt + self.restarts.get(task, 0) if is_idle else None
@@ -257,7 +257,7 @@ class TaskGroup:
             return found
 
         everyone = [*self.nodes, *newcomers]
-        findings = threads.side_by_side(probe_from, everyone)
+        findings = threads.map_in_threads(probe_from, everyone)
         seen_from = [(node.host, found) for node, found in zip(everyone, findings)]
         endpoints = [*settled, *(node.endpoint for node in newcomers)]
         return {
@@ -272,7 +272,7 @@ class TaskGroup:
             endpoints = [self._settled_endpoint(other) for other in others if other is not node]
             node.call("require_privacy", others=endpoints)
 
-        threads.side_by_side(check, everyone)
+        threads.map_in_threads(check, everyone)
 
     def _settled_endpoint(self, node: NodeClient) -> Endpoint:
         return node.endpoint._replace(addresses=[self._addresses[node.id]])

@@ -28,7 +28,7 @@ _LOOKING_S = 3  # how long a client gets to find out why a pod was taken away
 
 
 class KubernetesJobController(JobController):
-    keeps_secrets = False
+    saves_secrets = False
 
     def __init__(self, spawner: Spawner) -> None:
         super().__init__(spawner)
