@@ -169,6 +169,7 @@ def test_a_pool_sweep_stays_whole_while_its_hosts_are_cleaned_one_by_one(lab):
         assert lab.ferry("wait", job).stdout == ranking
         assert (lab.runs / job / "trials.csv").read_text() == table
     assert lab.ferry("attach", job).stdout == "[trial 1] 1\n[trial 2] 2\n"
+    assert "had already ended" in lab.ferry("cancel", job).stderr
     state = f"import gpuferry; print(gpuferry.Job('{job}.2').state)"
     assert lab.python("-c", state).stdout == "succeeded\n"
 
@@ -181,6 +182,9 @@ def test_a_host_that_is_down_keeps_no_other_part_from_being_pulled_or_cancelled(
     assert lab.first_line(f"{job}.2") == "ready"
     first.stop()
     lab.hang_up()
+    assert lab.ferry("logs", job, status=125).stdout == "[trial 2] ready\n"
+    assert "cannot reach a" in lab.ferry("wait", job, status=125).stderr
+    assert "the trials on a are not listed" in lab.ferry("show", job).stderr
     lab.ferry("pull", job, status=125)
     assert (lab.runs / job / "2/made").exists()
     cancelled = lab.ferry("cancel", "--json", job, status=125)

@@ -10,7 +10,7 @@ from gpuferry.cli import parameters, results
 from gpuferry.cli.foreground import attend, attend_parts
 from gpuferry.cli.output import print_json, reporter, standard_streams
 from gpuferry.core.model.state import CANCEL, KILL, State
-from gpuferry.core.system.errors import FerryError
+from gpuferry.core.system.errors import FerryError, LinkLost
 from gpuferry.jobs import control, ending, pool_sweeps, views
 from gpuferry.jobs.index import KnownJob
 from gpuferry.jobs.logs import LogWriter
@@ -84,11 +84,13 @@ def cancel(jobs: tuple[str, ...], kill: bool, on: str | None, as_json: bool, **_
     asked, exit_status = [], 0
     for job in [parameters.find_job(reference, on) for reference in jobs]:
         parts, failures = control.ask_to_stop(job, KILL if kill else CANCEL, reporter)
-        if parts:
+        if parts or not failures:
             asked.append((job, parts))
         for error in failures:
-            how_much = "not all of job {} was" if parts else "job {} was not"
-            reporter.error(f"{how_much.format(job.id)} cancelled: {error.message}", error.hint)
+            outcome = f"not all of job {job.id} was" if parts else f"job {job.id} was not"
+            again = f"ferry cancel {job.id} again, once that host answers"
+            hint = again if parts and isinstance(error, LinkLost) else error.hint
+            reporter.error(f"{outcome} cancelled: {error.message}", hint)
             exit_status = error.exit_status
     ended = [control.await_stop(job, parts, reporter) for job, parts in asked]
     for job in ended:

@@ -53,6 +53,8 @@ def wait_for_parts(
             return hosts[part.target].agent
 
         with while_waiting(connected):
+            # Fail now if a host is out of reach, and not once the other parts have ended.
+            map_in_threads(lambda backend: backend.agent.now(), [host for host, _ in connected])
             ended = map_in_threads(partial(_await_part, agent_of, options, reporter), parts)
         whole = pool_sweeps.whole(ended)
         ending.tell_outcome(connected[0][0].agent, whole, reporter)
@@ -77,6 +79,7 @@ def _await_part(
         agent.link.on_trouble = notes.say
         with suppress(NoSuchJob):
             return _await_end(agent, part, options, reporter, notes)
+    reporter.say(f"{part.target.name} no longer has its trials, so nothing is fetched from there")
     return ending.as_gone(part)
 
 
@@ -92,7 +95,7 @@ def ask_to_stop(
 ) -> tuple[list[KnownJob], list[FerryError]]:
     """Send a stop request to each part of the job. Return the parts that got it, and the errors."""
     asked, failures = [], []
-    for part in pool_sweeps.parts_of(job):
+    for part in (each for each in pool_sweeps.parts_of(job) if not each.is_cleaned):
         try:
             reached = failover.by_any_host(part)
             with connections.connect(reached.target, reporter) as backend:
@@ -108,7 +111,8 @@ def ask_to_stop(
 def await_stop(job: KnownJob, asked: Iterable[KnownJob], reporter: Reporter) -> KnownJob:
     """Return the job once the parts that were asked have stopped, or have taken too long."""
     stopped = {part.id: status.await_stop(part, reporter.say) for part in asked}
-    return pool_sweeps.whole([stopped.get(part.id, part) for part in pool_sweeps.parts_of(job)])
+    parts = (ending.as_gone(p) if p.is_cleaned else p for p in pool_sweeps.parts_of(job))
+    return pool_sweeps.whole([stopped.get(part.id, part) for part in parts])
 
 
 def pull(job: KnownJob, to: str | None, globs: Sequence[str], reporter: ConsoleReporter) -> Pulled:

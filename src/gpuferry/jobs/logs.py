@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.topology import CHIEF, TaskId, Topology, place_tasks
-from gpuferry.core.system.errors import UsageError
+from gpuferry.core.system.errors import FerryError, UsageError
 from gpuferry.jobs import connections, failover, index, pool_sweeps
 from gpuferry.jobs.ending import warn_of_gap
 from gpuferry.jobs.follow import Follower, PrefixedSink, Sink
@@ -27,13 +27,23 @@ class LogWriter:
         self._follow = follow
 
     def write(self, job: KnownJob, role: str | None = None) -> None:
+        """Write the logs. A sweep's part that cannot be read raises only after the others."""
+        failures = []
         for part in pool_sweeps.parts_of(job):
-            if saved := record.with_logs(part):
-                self._replay(saved, role)
-            else:
-                reached = failover.by_any_host(part)
-                with connections.connect(reached.target, self._reporter) as backend:
-                    self._stream(backend.agent, reached, role)
+            try:
+                self._write_part(part, role)
+            except FerryError as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
+
+    def _write_part(self, part: KnownJob, role: str | None) -> None:
+        if saved := record.with_logs(part):
+            self._replay(saved, role)
+        else:
+            reached = failover.by_any_host(part)
+            with connections.connect(reached.target, self._reporter) as backend:
+                self._stream(backend.agent, reached, role)
 
     def _replay(self, saved: Record, role: str | None) -> None:
         if self._follow:

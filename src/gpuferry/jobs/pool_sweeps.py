@@ -65,6 +65,8 @@ def whole(parts: Sequence[KnownJob]) -> KnownJob:
     telling = next((r for state in _PRECEDENCE for r in reports if r.state == state), reports[0])
     if (gap := _gap(parts)) and telling.state == State.SUCCEEDED:
         telling = telling._replace(state=State.LOST, exit_code=None, reason=gap, hint=_HINT_ON_GAP)
+    elif any(part.is_cleaned for part in parts):
+        telling = telling._replace(hint=None)  # such a sweep cannot run again as a whole
     tally = sum((Counter(report.trials or {}) for report in reports), Counter[str]())
     failed = sum(tally[state] for state in FAILED_STATES)
     has_failed_trials = failed and telling.state == State.FAILED

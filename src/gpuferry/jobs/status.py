@@ -68,7 +68,9 @@ def trials_of(
     for part in filter(lambda part: part.is_sweep, parts):
         if saved := record.load(part.id):
             rows += saved.trials
-        elif not (part.is_cleaned or part.last_report.stale):
+        elif part.last_report.stale:
+            reporter.warn(f"the trials on {part.target.name} are not listed")
+        elif not part.is_cleaned:
             try:
                 rows += trials.fetch(agent_of(part), part.id, metric)
             except (LinkLost, NoSuchJob) as error:

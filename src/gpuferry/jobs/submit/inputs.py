@@ -115,6 +115,7 @@ def what_is_left(spec: Spec, earlier: PreviousJob, only_failed: bool) -> Spec | 
     Of a sweep, that is all trials, the failed ones, or when resuming, the unfinished.
     """
     from gpuferry.jobs import pool_sweeps, status
+    from gpuferry.jobs.outputs import record
 
     sweep = earlier.plan.sweep
     parts = status.refresh(pool_sweeps.all_parts_of(earlier.job)[1:], ConsoleReporter(quiet=True))
@@ -125,6 +126,7 @@ def what_is_left(spec: Spec, earlier: PreviousJob, only_failed: bool) -> Spec | 
         return None if only_failed and earlier.report.state not in FAILED_STATES else spec
     trials = earlier.agent.trials(earlier.job.id, with_metrics=False)
     for part in parts:
+        record.require_on_host(part)
         with backends.connect(part.target) as backend:
             trials += backend.agent.trials(part.id, with_metrics=False)
     trials.sort(key=lambda trial: int(trial.id.partition(".")[2]))
