@@ -100,15 +100,21 @@ def test_a_host_that_kills_at_logout(lab, cgroup, may_linger):
     lab.ferry("wait", "latest", status=0 if may_linger else 143)
 
 
-def test_a_job_killed_for_memory_says_so(lab, cgroup):
-    group = cgroup("memory")
+def test_a_job_killed_for_memory_says_so_and_its_neighbour_does_not(lab, cgroup):
+    group, other_group = cgroup("memory"), cgroup("memory")
     limits = [*group.glob("memory.max"), *group.glob("memory.limit_in_bytes")]
     (limits or needs.missing("needs the memory controller"))[0].write_text("200M")
-    lab.host(login=f'echo $$ > {group}/cgroup.procs && eval "$SSH_ORIGINAL_COMMAND"')
+    for name, each in (("gpu6", group), ("other", other_group)):
+        lab.host(name, login=f'echo $$ > {each}/cgroup.procs && eval "$SSH_ORIGINAL_COMMAND"')
+    gate, wait = lab.gate()
+    lab.write("neighbour.py", f"import os\nprint('up')\n{wait}\nos.kill(os.getpid(), 9)")
+    lab.first_line(neighbour := lab.detach("--on", "other", "neighbour.py"))
     lab.write("job.py", "hoard = [b'x' * 10**7 for _ in range(100)]")
     assert "more memory than" in lab.ferry("run", "--on", "gpu6", "job.py", status=137).stderr
     killed = lab.ferry("run", "--", "sh", "-c", "kill -9 $$", status=137)
     assert "more memory than" not in killed.stderr
+    gate.touch()
+    assert "more memory than" not in lab.ferry("wait", neighbour, status=137).stderr
 
 
 @pytest.fixture

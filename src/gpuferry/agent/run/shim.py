@@ -83,8 +83,10 @@ class Shim:
 
     def keep(self, spawn: Callable[[], int], announce: int) -> None:
         """Run the attempt to its end. `spawn` starts the job as a child, and returns its id."""
-        kills = processes.out_of_memory_kills()
-        start = Start(Process.current(), self._keyboard.address, time.monotonic(), kills)
+        # The machine's count is the last resort, since other users' processes raise it too.
+        counter = processes.cgroup_oom_counter() or processes.MACHINE_OOM_COUNTER
+        kills = processes.oom_kills(counter)
+        start = Start(Process.current(), self._keyboard.address, time.monotonic(), kills, counter)
         try:
             if not self._attempt.begin(start):
                 return

@@ -251,7 +251,7 @@ class Watch:
             return cause
         if self._job.plan.kind is Kind.DISTRIBUTED:
             return self._outcome_without_cause(code)
-        starved = processes.out_of_memory_kills() > self._start.out_of_memory_kills
+        starved = processes.oom_kills(self._start.oom_counter) > self._start.out_of_memory_kills
         if code == 128 + signal.SIGKILL and starved:
             reason = f"it was killed for using more memory than {host_name()} could give it"
             hint = "a smaller batch, fewer data-loading workers, or less data held in memory"

@@ -13,7 +13,7 @@ from gpuferry.core.model.tree import Tree
 from gpuferry.core.system import files, records
 from gpuferry.core.system.errors import DISK_FULL
 from gpuferry.core.system.locks import FileLock
-from gpuferry.core.system.processes import Process, process_tree
+from gpuferry.core.system.processes import MACHINE_OOM_COUNTER, Process, process_tree
 from gpuferry.core.system.records import Json
 
 ATTEMPT_MARK = "FERRY_ATTEMPT_FOLDER"  # a variable that every process of an attempt inherits
@@ -139,7 +139,8 @@ class Start(NamedTuple):
     keeper: Process  # the shim
     socket: str
     monotonic_s: float
-    out_of_memory_kills: int
+    out_of_memory_kills: int  # as `oom_counter` stood then
+    oom_counter: str = MACHINE_OOM_COUNTER
 
 
 class Attempt:

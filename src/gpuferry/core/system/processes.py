@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Iterable, NamedTuple
 if TYPE_CHECKING:
     import socket
 
+MACHINE_OOM_COUNTER = "/proc/vmstat"
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _CREDENTIALS = struct.Struct("3i")  # process, user, group
@@ -192,22 +193,23 @@ def reap_children() -> tuple[dict[int, int], bool]:
         ended[pid] = 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
 
 
-def out_of_memory_kills() -> int:
-    """Count the processes that the kernel has killed for lack of memory since boot."""
-    for line in Path("/proc/vmstat").read_text().splitlines():
-        if line.startswith("oom_kill "):
-            return int(line.split()[1])
-    return 0
-
-
-def out_of_memory_kills_in_cgroup() -> int:
-    """Count the out-of-memory kills in this process's control group, of version 1 or 2."""
+def cgroup_oom_counter() -> str | None:
+    """Return the file that counts the out-of-memory kills in this process's control group."""
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, group = line.split(":", 2)
-        counters = {"": f"{group}/memory.events", "memory": f"/memory{group}/memory.oom_control"}
+        by_version = {"": f"{group}/memory.events", "memory": f"/memory{group}/memory.oom_control"}
         with suppress(KeyError, OSError):
-            words = Path(f"/sys/fs/cgroup{counters[controllers]}").read_text().split()
-            return int(dict(zip(words[::2], words[1::2]))["oom_kill"])
+            counter = f"/sys/fs/cgroup{by_version[controllers]}"
+            if "oom_kill " in Path(counter).read_text():
+                return counter
+    return None
+
+
+def oom_kills(counter: str | None) -> int:
+    """Read a count of out-of-memory kills: a control group's, or `MACHINE_OOM_COUNTER`."""
+    with suppress(KeyError, OSError):
+        words = Path(counter).read_text().split() if counter else []
+        return int(dict(zip(words[::2], words[1::2]))["oom_kill"])
     return 0
 
 

@@ -27,7 +27,7 @@ from gpuferry.core.model.slurm import expand_hostlist
 from gpuferry.core.model.state import Outcome, State
 from gpuferry.core.system import files, processes, this_agent
 from gpuferry.core.system.errors import FerryError
-from gpuferry.core.system.processes import Process, out_of_memory_kills_in_cgroup
+from gpuferry.core.system.processes import Process, cgroup_oom_counter, oom_kills
 from gpuferry.core.system.this_agent import host_name
 
 WARNING = signal.SIGURG  # warns of the time limit; ignored by default, and otherwise unused
@@ -134,7 +134,7 @@ class SlurmAllocation(Allocation):
 
     def on_running(self, *, is_adopted: bool) -> None:
         self._has_had_steps = False
-        self._earlier_memory_kills = out_of_memory_kills_in_cgroup()
+        self._earlier_memory_kills = oom_kills(cgroup_oom_counter())
 
     def on_processes(self, processes: set[Process]) -> None:
         self._has_had_steps |= bool(_sruns(processes))
@@ -168,7 +168,7 @@ class SlurmAllocation(Allocation):
             self._runner.attempt.record_verdict(outcome)
             self._is_preempted = True
         endings.copy_to_log_files(self._job, self._runner.attempt)
-        ran_out_of_memory = out_of_memory_kills_in_cgroup() > self._earlier_memory_kills
+        ran_out_of_memory = oom_kills(cgroup_oom_counter()) > self._earlier_memory_kills
         if outcome.state == State.FAILED and ran_out_of_memory:
             return endings.outcome_of("OUT_OF_MEMORY", self._job, outcome.exit_code)
         return outcome
