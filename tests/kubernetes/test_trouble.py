@@ -156,7 +156,7 @@ def test_a_job_outlives_a_scratch_holder_and_only_force_ends_it_then(lab, k8s):
     k8s.kubectl("delete", "jobs", "--selector=!gpuferry/job", "--cascade=foreground")
     assert lab.json("show", job)["state"] == "lost"
     assert "its pod has the only copy" in lab.ferry("clean").stderr
-    [pod] = k8s.pods(job)
+    [pod] = k8s.running(job)
     eventually(lambda: f"kubectl cp {pod}:/ferry/ada/jobs/" in k8s.kubectl("logs", pod))
     client = lab.start("clean", "--force")
     eventually(lambda: "deletionTimestamp" in k8s.get("pods")[0]["metadata"])
@@ -186,7 +186,7 @@ def test_a_pod_that_dies_without_a_word_leaves_its_last_whole_checkpoint(lab, k8
     job = lab.detach("--gpus=0", "--retries=1", "job.py")
     lab.first_line(job)
     lab.ferry("pull", job)
-    k8s.kubectl("exec", *k8s.pods(job), "--", "touch", "/tmp/go")
+    k8s.kubectl("exec", *k8s.running(job), "--", "touch", "/tmp/go")
     eventually(lambda: "rewriting" in lab.ferry("logs", job).stdout)
     lab.ferry("pull", job)
     k8s.signal_pods(job, signal.SIGKILL)
