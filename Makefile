@@ -20,7 +20,7 @@ test: $(READY)
 	$(PYTEST) --numprocesses 4
 
 test-heavy: servers
-	FERRY_TEST_PYTHON38=$(CURDIR)/.venv/python3.8 $(PYTEST) --numprocesses 4 -m heavy --timeout 900
+	FERRY_TEST_PYTHON38=$(CURDIR)/.venv/python3.8 $(PYTEST) --numprocesses 3 -m heavy --timeout 900
 
 test-all: servers
 	$(MAKE) test test-heavy
