@@ -204,6 +204,12 @@ def test_a_package_from_git_keeps_its_extras_and_marker(needs, table):
     assert Requirement(line) == Requirement(expected)
 
 
+def test_a_git_source_with_its_own_marker_is_not_used_everywhere(needs):
+    table = """project.dependencies = ["a>=1"]
+    tool.uv.sources.a = { git = 'https://example.org/a', marker = "sys_platform == 'darwin'" }"""
+    assert needs({"pyproject.toml": table}).requirements == ["a>=1"]
+
+
 @pytest.mark.parametrize(
     ("words", "kind"),
     [

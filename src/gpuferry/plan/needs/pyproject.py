@@ -182,12 +182,23 @@ def _poetry_specifier(text: str) -> str:
     Of alternatives such as `^1.24 || ^2.0`, the newest is kept, with the older ones that adjoin it.
     """
     alternatives = map(_poetry_clauses, re.split(r"\|+", text))
-    kept, *others = sorted(alternatives, key=lambda each: _bound(each, ">=~"), reverse=True)
+    kept, *others = sorted(alternatives, key=_floor, reverse=True)
     for older in others:
-        if _bound(older, "<") >= _bound(kept, ">=~") > ():
-            no_floor = [c.replace(">", "!=") for c in kept if not c.startswith(">=")]
-            kept = [c for c in older if not c.startswith("<")] + no_floor
+        if _floor(kept) and _bound(older, "<") >= _floor(kept):
+            kept = _joined(older, kept)
     return ",".join(kept)
+
+
+def _joined(older: list[str], newer: list[str]) -> list[str]:
+    """Return one range from the floor of `older` to the ceiling of `newer`, which adjoins it."""
+    lower = [clause for clause in older if not clause.startswith("<")]
+    upper = [clause for clause in newer if not clause.startswith(">=")]
+    # In `<1.5 || >1.5`, the newer range's floor is a version that neither admits.
+    return lower + [clause.replace(">", "!=") for clause in upper]
+
+
+def _floor(clauses: list[str]) -> tuple[int, ...]:
+    return _bound(clauses, ">=~")
 
 
 def _bound(clauses: list[str], operators: str) -> tuple[int, ...]:
