@@ -12,10 +12,12 @@ from hypothesis import strategies as st
 from gpuferry.agent.store import metrics
 from gpuferry.core.model.metric import Metric, Standing
 from gpuferry.core.system import files
+from gpuferry.jobs.outputs import trials
 from gpuferry.jobs.submit.spreading import deal
 from gpuferry.plan import sweeps
 from tests.bed.gpus import StandInGpus
 from tests.bed.inbox import Inbox
+from tests.bed.waiting import eventually
 
 LOSS = Metric.parse("loss")
 CURVES = st.integers(1, 20).flatmap(
@@ -293,3 +295,25 @@ def test_the_part_of_a_pool_sweep_that_is_left_can_be_awaited_and_pulled(lab, ho
     lab.ferry("cancel", job)
     [whole] = lab.json("wait", job, status=125 if how == "never sent" else 0)
     assert whole["state"] == ("lost" if how == "never sent" else "succeeded")
+
+
+@pytest.mark.heavy
+def test_a_pool_sweep_has_a_record_though_one_part_never_arrived(lab):
+    hosts = lab.host("a"), lab.host("b")
+    trial = ("--grid=n=1,2", "--", "echo", "{n}")
+    job = lab.ferry("sweep", "-d", "--on=a,b", "--gpus=0", *trial).stdout.strip()
+    eventually(lambda: not lab.json("ls")[0]["trials"].keys() - {"succeeded"})
+    files.remove(next(p for host in hosts if (p := host.root / "jobs" / f"{job}p1").exists()))
+    [entry] = lab.home.glob(f"**/state/jobs/{job}p1.json")
+    entry.write_text(json.dumps({**json.loads(entry.read_text()), "report": None}))
+    lab.ferry("wait", job, status=125)
+    assert (lab.runs / job / "1/.ferry/stdout.log").read_text() == "1\n"
+    assert json.loads((lab.runs / job / ".ferry/job.json").read_text())["state"] == "lost"
+
+
+def test_a_table_of_trials_is_not_replaced_by_one_that_lacks_a_hosts_rows(tmp_path):
+    sweep = SimpleNamespace(last_report=SimpleNamespace(trials={"succeeded": 2}))
+    rows = [SimpleNamespace(id=f"job.{n}", label="succeeded", parameters={}) for n in (1, 2)]
+    for listed, count in (rows[:1], 1), (rows, 2), (rows[1:], 2):
+        trials.keep_beside_outputs(sweep, listed, None, tmp_path, None)
+        assert (tmp_path / "trials.csv").read_text().count("succeeded") == count

@@ -185,3 +185,10 @@ def test_a_resumed_sweep_that_never_started_still_leads_to_the_checkpoints(lab):
 def test_which_way_a_metric_is_ranked():
     names = ("val_loss", "top1_err", "RMSE", "sentiment_accuracy", "terrain_iou", "loss:max")
     assert [Metric.parse(name).less_is_better for name in names] == [True] * 3 + [False] * 3
+
+
+def test_a_trial_that_never_started_is_said_to_be_cleaned_with_its_sweep(lab):
+    lab.ferry("sweep", "--python", "/no/python", "--grid", "x=1,2", "--", "echo", "{x}", status=125)
+    lab.ferry("clean")
+    for command in ("cancel", "wait"):
+        assert "has been cleaned" in lab.ferry(command, "latest.1", status=125).stderr

@@ -126,6 +126,5 @@ class Job:
             self._find()
         parts = pool_sweeps.parts_of(self._known)
         self._known = pool_sweeps.whole(status.refresh(parts, self._reporter) or parts)
-        if not self._known.report:
-            record.require_on_host(self._known)
+        record.require_report(self._known)
         return self._known

@@ -56,8 +56,7 @@ def _as_of_now(job: KnownJob) -> KnownJob:
     """Return the job with its present report, which names the cause of a failure if it can."""
     if saved := record.load(job.id):
         return job._replace(report=saved.report)
-    if job.report is None:
-        record.require_on_host(job)
+    record.require_report(job)
     current = next(iter(status.refresh([failover.by_any_host(job)], reporter)), job)
     if diagnosis.is_unexplained(current.last_report):
         with suppress(FerryError), backends.connect(current.target) as backend:

@@ -94,18 +94,20 @@ def ask_to_stop(
     job: KnownJob, request: str, reporter: Reporter
 ) -> tuple[list[KnownJob], list[FerryError]]:
     """Send a stop request to each part of the job. Return the parts that got it, and the errors."""
-    asked, failures = [], []
-    for part in (each for each in pool_sweeps.parts_of(job) if not each.is_cleaned):
-        try:
-            reached = failover.by_any_host(part)
-            with connections.connect(reached.target, reporter) as backend:
-                backend.cancel(reached.id, request)
-            asked.append(reached)
-        except FerryError as error:
-            failures.append(error)
-    if asked:  # a part that is gone has nothing left to stop
+
+    def ask(part: KnownJob) -> KnownJob | None:
+        if part.is_cleaned:
+            record.require_report(part)
+            return None
+        reached = failover.by_any_host(part)
+        with connections.connect(reached.target, reporter) as backend:
+            backend.cancel(reached.id, request)
+        return reached
+
+    answers, failures = pool_sweeps.try_each_part(job, ask)
+    if asked := list(filter(None, answers)):  # a part that is gone has nothing left to stop
         failures = [error for error in failures if not isinstance(error, NoSuchJob)]
-    return asked, [*failures, *pool_sweeps.errors_for_unknown_parts(job)]
+    return asked, failures
 
 
 def await_stop(job: KnownJob, asked: Iterable[KnownJob], reporter: Reporter) -> KnownJob:
@@ -118,15 +120,10 @@ def await_stop(job: KnownJob, asked: Iterable[KnownJob], reporter: Reporter) -> 
 def pull(job: KnownJob, to: str | None, globs: Sequence[str], reporter: ConsoleReporter) -> Pulled:
     """Fetch outputs of any size, replacing damaged copies. Also fetch an ended job's record."""
     selection, parts = Selection(to, globs, verifies=True), pool_sweeps.parts_of(job)
-    pulls, failures = [], list[FerryError]()
     with ConnectionPool() as hosts:
-        for part in map(failover.by_any_host, parts):
-            try:
-                record.require_on_host(part)
-                pulls.append(_pull_part(hosts[part.target].agent, part, selection, reporter))
-            except FerryError as error:
-                failures.append(error)
-        failures += pool_sweeps.errors_for_unknown_parts(job)
+        pulls, failures = pool_sweeps.try_each_part(
+            job, partial(_pull_part, hosts, selection, reporter)
+        )
         if not_gone := [error for error in failures if not isinstance(error, NoSuchJob)]:
             raise not_gone[0]
         if not pulls:
@@ -138,13 +135,16 @@ def pull(job: KnownJob, to: str | None, globs: Sequence[str], reporter: ConsoleR
     whole, *others = pulls
     for other in others:
         whole.absorb(other)
-    trials.keep_beside_outputs(ranking, metric, whole.folder, reporter)
+    trials.keep_beside_outputs(pool_sweeps.whole(parts), ranking, metric, whole.folder, reporter)
     return whole
 
 
 def _pull_part(
-    agent: AgentClient, part: KnownJob, selection: Selection, reporter: ConsoleReporter
+    hosts: ConnectionPool, selection: Selection, reporter: ConsoleReporter, part: KnownJob
 ) -> Pulled:
+    record.require_on_host(part)
+    part = failover.by_any_host(part)
+    agent = hosts[part.target].agent
     agent.link.on_trouble = reporter.say
     pulled = fetching.fetch(agent, part, reporter, selection)
     ending.describe_pull(pulled, part, reporter)

@@ -45,6 +45,7 @@ def conclude(
 
 def conclude_cleaned(job: KnownJob, options: Options, reporter: ConsoleReporter) -> Conclusion:
     """Report a cleaned job's outcome, from the records that were saved on this machine."""
+    record.require_report(job)
     parts = list(map(as_gone, pool_sweeps.parts_of(job)))
     report = (whole := pool_sweeps.whole(parts)).last_report
     reporter.say(f"job {job.id} {_outcome(report)}, and has been cleaned")
@@ -110,7 +111,7 @@ def rank(
     ranking = status.trials_of(parts, metric, agent_of, reporter)
     if not options.no_pull:
         folder = Path(options.to) if options.to else destinations.own_folder(sweep)
-        trials.keep_beside_outputs(ranking, metric, folder, reporter)
+        trials.keep_beside_outputs(sweep, ranking, metric, folder, reporter)
     return ranking
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.topology import CHIEF, TaskId, Topology, place_tasks
-from gpuferry.core.system.errors import FerryError, UsageError
+from gpuferry.core.system.errors import UsageError
 from gpuferry.jobs import connections, failover, index, pool_sweeps
 from gpuferry.jobs.ending import warn_of_gap
 from gpuferry.jobs.follow import Follower, PrefixedSink, Sink
@@ -28,12 +28,7 @@ class LogWriter:
 
     def write(self, job: KnownJob, role: str | None = None) -> None:
         """Write the logs. A sweep's part that cannot be read raises only after the others."""
-        failures = []
-        for part in pool_sweeps.parts_of(job):
-            try:
-                self._write_part(part, role)
-            except FerryError as error:
-                failures.append(error)
+        _, failures = pool_sweeps.try_each_part(job, lambda part: self._write_part(part, role))
         if failures:
             raise failures[0]
 

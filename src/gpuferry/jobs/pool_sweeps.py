@@ -6,11 +6,14 @@ neither each other nor the client. The first has the sweep's id, and the others 
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from gpuferry.core.model.state import FAILED_STATES, State
 from gpuferry.core.system.errors import FerryError
 from gpuferry.jobs import index
 from gpuferry.jobs.index import KnownJob
+
+_Result = TypeVar("_Result")
 
 # The state of the whole is the first of these that a part is in.
 _PRECEDENCE = (State.RUNNING, State.PREPARING, State.QUEUED, *FAILED_STATES, State.CANCELLED)
@@ -39,12 +42,22 @@ def all_parts_of(job: KnownJob) -> list[KnownJob]:
     return parts
 
 
-def errors_for_unknown_parts(job: KnownJob) -> list[FerryError]:
-    """Return an error if the sweep has parts whose hosts this computer does not know."""
-    parts = parts_of(job)
+def try_each_part(
+    job: KnownJob, action: Callable[[KnownJob], _Result]
+) -> tuple[list[_Result], list[FerryError]]:
+    """Call `action` on each part, also after one fails. Return the results and the errors.
+
+    Parts whose hosts this computer does not know count as one more error.
+    """
+    results, errors = [], []
+    for part in (parts := parts_of(job)):
+        try:
+            results.append(action(part))
+        except FerryError as error:
+            errors.append(error)
     if has_parts(job) and len(parts) < len(job.last_report.parts):
-        return [FerryError(f"sweep {job.id}: {_gap(parts)}", _HINT_ON_GAP)]
-    return []
+        errors.append(FerryError(f"sweep {job.id}: {_gap(parts)}", _HINT_ON_GAP))
+    return results, errors
 
 
 def _load(part_id: str) -> KnownJob | None:

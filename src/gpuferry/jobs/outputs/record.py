@@ -93,6 +93,12 @@ def require_on_host(job: KnownJob) -> None:
         raise NoSuchJob(f"job {job.id} has been cleaned on {job.target.name}", hint)
 
 
+def require_report(job: KnownJob) -> None:
+    """Raise for a cleaned job of which no report is left, as of a trial that never started."""
+    if not as_recorded(job).report:
+        require_on_host(job)
+
+
 def try_to_fetch(agent: AgentClient, job: KnownJob, reporter: Reporter) -> None:
     """Fetch the record, and only warn on failure, so that the calling command goes on."""
     try:
@@ -135,15 +141,18 @@ def _fetch(agent: AgentClient, job: KnownJob) -> None:
 
 
 def _join_parts(job: KnownJob) -> None:
-    """Write the `job.json` of a whole sweep on a pool, once each of its parts has a record."""
-    found = list(map(load, job.report.parts if job.report and job.is_sweep else ()))
-    if not found or None in found:
+    """Write the `job.json` of a whole sweep on a pool, once each part that arrived has a record.
+
+    A part that was on its way when the client was killed may still turn up, so this writes anew.
+    """
+    part_ids = job.last_report.parts if job.is_sweep else ()
+    saved = list(filter(None, map(load, part_ids)))
+    unrecorded = index.each(set(part_ids) - {each.report.id for each in saved})
+    if not saved or any(part.report for part in unrecorded):
         return
-    saved = list(filter(None, found))
-    if not (folder := Path(saved[0].folder).parent).exists() or (folder / "job.json").exists():
-        return
-    whole = pool_sweeps.whole([job._replace(id=r.report.id, report=r.report) for r in saved])
-    _write_view(folder, whole, [row for each in saved for row in each.trials])
+    if (folder := Path(saved[0].folder).parent).exists():
+        whole = pool_sweeps.whole([job._replace(id=r.report.id, report=r.report) for r in saved])
+        _write_view(folder, whole, [row for each in saved for row in each.trials])
 
 
 def _write_view(folder: Path, job: KnownJob, rows: list[TrialReport]) -> None:

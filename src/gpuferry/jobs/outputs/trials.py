@@ -9,7 +9,7 @@ from pathlib import Path
 from gpuferry.core.model.metric import Metric
 from gpuferry.core.model.report import JobReport, TrialReport
 from gpuferry.core.model.state import State
-from gpuferry.jobs.index import whole_id
+from gpuferry.jobs.index import KnownJob, whole_id
 from gpuferry.jobs.reporter import Reporter
 from gpuferry.link.client import AgentClient
 from gpuferry.plan.textfiles import shown
@@ -46,18 +46,24 @@ def ranked(trials: list[TrialReport], metric: Metric | None) -> list[TrialReport
 
 
 def keep_beside_outputs(
-    trials: Sequence[TrialReport], metric: Metric | None, folder: Path, reporter: Reporter
+    sweep: KnownJob,
+    trials: Sequence[TrialReport],
+    metric: Metric | None,
+    folder: Path,
+    reporter: Reporter,
 ) -> None:
-    """Write `trials.csv`, which lists each trial's parameters.
+    """Write `trials.csv`, which lists each trial's parameters, unless the one there may say more.
 
-    Without a metric, an existing table with other columns is kept, since it may have metrics.
+    It may if a host did not list its trials now, or if it has other columns and no metric is named.
     """
     if not (trials and folder.exists()):
         return
     table, content = folder / "trials.csv", as_csv(trials, metric)
+    has_all_rows = len(trials) >= sum((sweep.last_report.trials or {}).values())
     try:
-        has_other_columns = table.exists() and _headings(table.read_bytes()) != _headings(content)
-        if metric or not has_other_columns:
+        if not table.exists() or (
+            has_all_rows and (metric or _headings(table.read_bytes()) == _headings(content))
+        ):
             table.write_bytes(content)
     except OSError as error:
         reporter.warn(f"could not write {shown(table)}: {error.strerror}")
