@@ -11,6 +11,13 @@ TF = "import tensorflow as tf\n"
 MIRRORED = f"{TF}tf.distribute.MultiWorkerMirroredStrategy()\n"
 SERVED = f"{TF}tf.distribute.ParameterServerStrategy(None)\n"
 
+SPAWNS = """import os, torch.multiprocessing as mp
+def train(rank):
+    os.environ["MASTER_PORT"] = "12355"
+    torch.distributed.init_process_group(rank=rank)
+mp.spawn(train)
+"""
+
 
 def plan(lab, script, *options, status=0):
     lab.write("train.py", script)
@@ -25,6 +32,7 @@ def plan(lab, script, *options, status=0):
         (f"{TF}import jax\njax.distributed.initialize()", "jax", False),
         ("import torch\ntorch.distributed.init_process_group()", "torchrun", False),
         ("import torch, horovod.torch", "horovod", False),
+        (f"{SPAWNS}os.environ.get('LOCAL_RANK')", "torchrun", False),
         ("print()", "none", True),
     ],
 )
@@ -41,6 +49,7 @@ def test_the_launcher_follows_the_script(lab, script, launcher, warns):
         (MIRRORED, "--evaluator", 125, "would train as well"),
         (SERVED, "--workers-per-node=2", 125, "--ps 1"),
         (f"{SERVED}import keras", "--ps=1", 125, "Keras 3 cannot"),
+        (SPAWNS, "--workers-per-node=2", 2, "starts its own processes"),
         ("import torch", "--ps=1", 2, "the launcher is torchrun"),
         ("", "--workers-per-node=2 --gpus=3", 2, "evenly"),
         ("", "--workers-per-node=2 --shards=x*", 2, "exactly one worker"),
@@ -51,6 +60,10 @@ def test_the_launcher_follows_the_script(lab, script, launcher, warns):
 )
 def test_what_could_not_train_is_refused(lab, script, options, status, words):
     assert words in plan(lab, script, *options.split(), status=status).stderr
+
+
+def test_a_script_that_spawns_its_own_ranks_runs_on_one_node_without_torchrun(lab):
+    assert '"launcher": "none"' in plan(lab, SPAWNS, "--nodes=1", "--python=python3").stdout
 
 
 def test_a_tf_keras_script_gets_tf_keras_of_its_tensorflows_release(lab):

@@ -62,6 +62,7 @@ class ScriptTraits(NamedTuple):
     fits: bool = False
     calls_torchrun: bool = False
     calls_srun: bool = False
+    spawns_ranks: bool = False  # it starts PyTorch's processes itself, and reads no RANK
     own_rendezvous: str | None = None  # an option of torchrun's that would override ferry's
 
 
@@ -93,6 +94,9 @@ def traits_of(spec: Spec) -> ScriptTraits:
         fits=has(r"\.fit\("),
         calls_torchrun=has(r"\btorchrun\b|torch\.distributed\.(run|launch)", shell),
         calls_srun=has(r"(?m)^[^#]*\bsrun\b", shell),
+        spawns_ranks=has(r"\b(mp|multiprocessing)\.(spawn|start_processes)\(")
+        and has(r"MASTER_PORT|init_method")
+        and not has(r"""["'](LOCAL_)?RANK["']"""),
         own_rendezvous=rendezvous[0] if rendezvous else None,
     )
 
@@ -113,6 +117,14 @@ def topology_of(spec: Spec, traits: ScriptTraits) -> Topology:
             f"--sbatch=--nodes={nodes} in place of ferry's options for several nodes",
         )
     is_several = most_nodes * (options.workers_per_node or 1) > 1 or options.shards
+    # Under torchrun, the script's own ranks would wait for ever for a store that nobody serves.
+    if launcher == TORCHRUN and traits.spawns_ranks and not options.launcher:
+        if is_several:
+            raise UsageError(
+                "the script starts its own processes with spawn, so it cannot be one of several",
+                "--gpus N alone, for one node; or --launcher torchrun, if it can run under that",
+            )
+        launcher = NO_LAUNCHER
     if launcher == TORCHRUN and traits.calls_torchrun and traits.own_rendezvous and is_several:
         raise UsageError(
             f"torchrun's {traits.own_rendezvous} would keep its workers from finding each other",
