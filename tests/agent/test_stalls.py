@@ -1,8 +1,14 @@
 """Jobs that make no progress, and quiet ones that do."""
 
+from collections import Counter
+from unittest.mock import Mock
+
 import pytest
 
-from gpuferry.agent.run.stalls import Activity, Lull, LullDetector, suspect_among
+from gpuferry.agent.run.stalls import Activity, Lull, LullDetector, StallWatch, Work, suspect_among
+from gpuferry.agent.store.attempts import Attempt
+from gpuferry.agent.store.jobs import NodeTask
+from gpuferry.core.system import records
 from tests.bed.browser import start_ui
 from tests.bed.waiting import eventually
 from tests.web.test_pages import text_of
@@ -24,8 +30,14 @@ IDLE, COMPUTING, STOPPED = Lull(True, False), Lull(False, False), Lull(True, Tru
 )
 def test_a_task_is_judged_by_its_last_window(each_second, lull):
     detector = LullDetector(60)
-    growth = Activity(1, 0, 0, 0, 0, 0)._replace(**each_second)
-    found = [detector.add(Activity(*(n * part for part in growth))) for n in range(1, 200)]
+
+    def after(seconds):
+        total = Counter({name: seconds * growth for name, growth in each_second.items()})
+        work = Work(total["processor_s"], total["moved_bytes"])
+        flags = total["is_gpu_busy"], total["has_stopped_process"]
+        return Activity(seconds, total["log_bytes"], work, *flags)
+
+    found = [detector.add(after(seconds)) for seconds in range(1, 200)]
     assert set(found[:60]) == {None} and set(found[60:]) == {lull}
 
 
@@ -71,3 +83,10 @@ def test_the_limit_retries_a_stalled_job_and_spares_one_that_computes_quietly(la
     """
     done = lab.ferry("run", "--stall-limit=2s", "--retries=1", lab.write("job.py", script))
     assert "it made no progress for 2s; starting attempt 2 of 2" in done.stderr
+
+
+def test_a_restarted_supervisor_does_not_leave_its_predecessors_lull_standing(tmp_path):
+    job, attempt = Mock(NodeTask, plan=Mock(stall_limit_s=60)), Attempt(tmp_path, 1)
+    records.write(attempt.lull_record, {"lull": IDLE})
+    StallWatch(job, attempt)
+    assert not records.read(attempt.lull_record)

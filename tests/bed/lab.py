@@ -272,6 +272,18 @@ class Lab:
                 found += [pid] * all(mark in variables for mark in marks)
         return found
 
+    def pid_of(self, process):
+        """The id that a process has here, which ferry has recorded inside a host's namespaces."""
+        for pid in self.processes():
+            with suppress(OSError):
+                status = Path(f"/proc/{pid}/status").read_text()
+                if re.search(rf"NSpid:.*\t{process.pid}\n", status):
+                    asking = ["nsenter", f"--uts=/proc/{pid}/ns/uts", "hostname"]
+                    host = subprocess.run(asking, capture_output=True, text=True).stdout.strip()
+                    if process.machine.startswith(f"{host}/"):
+                        return pid
+        raise LookupError(process)
+
     def kill_task(self, task, number=signal.SIGKILL):
         for pid in eventually(lambda: self.task_processes(task)):
             os.kill(pid, number)

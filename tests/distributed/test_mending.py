@@ -20,6 +20,11 @@ from tests.distributed.scripts import heard, notes, nothing_is_left, said, write
 heavy = pytest.mark.heavy
 
 
+@pytest.fixture
+def short_backoff(lab):
+    lab.shorten_waits("backoff=3")
+
+
 def states_of_gpus(lab):
     return [gpu["state"] for gpu in lab.json("gpus")]
 
@@ -112,6 +117,76 @@ def test_an_evaluator_that_polls_seldom_scores_the_last_checkpoint(lab):
 
 
 @heavy
+def test_an_evaluator_that_reads_slowly_is_not_taken_for_idle(lab):
+    lab.shorten_waits("idle=3")
+    lab.host("a")
+    write_job(
+        lab,
+        """
+        if role == "worker":
+            pathlib.Path("step-1").write_text("last")
+        else:
+            until("step-1"), open("step-1")
+            for _ in range(60): os.read(os.open("/dev/zero", 0), 50_000), time.sleep(.2)
+            say("scored"), time.sleep(600)
+        """,
+    )
+    done = lab.ferry("run", "--on=a", "--evaluator", "--launcher=none", "job.py")
+    assert said(done.stdout) == {"evaluator": [["scored"]]}
+
+
+@heavy
+def test_a_last_checkpoint_that_cannot_be_delivered_at_first_is_sent_again(lab):
+    lab.shorten_waits("idle=1")
+    host = lab.host("a")
+    gate, _ = lab.gate()
+    write_job(
+        lab,
+        f"""
+        if role == "worker":
+            pathlib.Path("step-1").write_text("first")
+            until("{gate}"), os.mkdir("last"), pathlib.Path("last/step-2").write_text("last")
+        else:
+            until("step-1"), say(open("step-1").read())
+            until("last/step-2"), say(open("last/step-2").read())
+        """,
+    )
+    job = lab.detach("--on=a", "--evaluator", "--launcher=none", "job.py")
+    heard(lab, job, "evaluator")
+    [first] = host.root.glob(f"jobs/{job}n0/0/evaluator-0/work/**/step-1")
+    (obstacle := first.with_name("last")).touch()
+    gate.touch()
+    [notes_file] = host.root.glob(f"jobs/{job}/0/*/attempts/1/notes")
+    eventually(lambda: "evaluator" in notes_file.read_text().partition("\n")[2])
+    obstacle.unlink()
+    lab.ferry("wait", job)
+    assert said(lab.ferry("logs", job).stdout)["evaluator"] == [["first"], ["last"]]
+
+
+@heavy
+@pytest.mark.parametrize(("last", "status"), [("worker", 0), ("evaluator", 125)])
+def test_a_lost_node_matters_only_while_it_has_work_left(lab, last, status):
+    lab.shorten_waits("idle=600")
+    pool, (gate, _) = {name: lab.host(name) for name in "ab"}, lab.gate()
+    write_job(lab, f"if (role, index) == ('{last}', 0): until('{gate}')")
+    roles = ["--evaluator"] if last == "evaluator" else []
+    words = ("--env=FERRY_NODE_TIMEOUT=4", "--nodes=2", "--launcher=none", *roles, "job.py")
+    job = lab.detach("--on=a,b", *words)
+
+    def states():
+        return sorted(task["state"] for task in lab.json("show", job)["tasks"] or ())
+
+    eventually(lambda: states() == ["running", "succeeded", "succeeded"][: 2 + len(roles)])
+    node = Job.open(Root(pool["b"].root), f"{job}n1").task.supervisor.last_holder()
+    node.signal(signal.SIGSTOP)
+    [notes_file] = pool["a"].root.glob(f"jobs/{job}/0/*/attempts/1/notes")
+    eventually(lambda: "the last lines from b" in notes_file.read_text())
+    gate.touch()
+    lab.ferry("wait", job, status=status)
+    node.signal(signal.SIGCONT)
+
+
+@heavy
 def test_a_spare_takes_the_place_of_a_node_whose_gpu_has_failed(lab):
     gpus = {name: StandInGpus(lab.folder / f"gpus-{name}", 1) for name in "abc"}
     for name in gpus:
@@ -127,7 +202,9 @@ def test_a_spare_takes_the_place_of_a_node_whose_gpu_has_failed(lab):
 
 
 @heavy
-def test_a_late_worker_that_cannot_start_leaves_the_job_running(lab, pool):
+def test_a_late_worker_that_cannot_start_leaves_the_job_running_and_is_tried_again(
+    lab, short_backoff, pool
+):
     holder = lab.until(lab.detach("--on=b", "--", "sleep", "600"), "running")
     gate, _ = lab.gate()
     write_job(lab, f"say(); until('{gate}')")
@@ -140,6 +217,8 @@ def test_a_late_worker_that_cannot_start_leaves_the_job_running(lab, pool):
     [notes_file] = pool["a"].root.glob(f"jobs/{job}/0/*/attempts/1/notes")
     eventually(lambda: "b cannot join" in notes_file.read_text())
     eventually(lambda: states_of_gpus(lab) == ["busy", "free", "free"])
+    (node / "worker-1/attempts").unlink()
+    eventually(lambda: "admitted worker 1" in notes_file.read_text(), 60)
     gate.touch()
     lab.ferry("wait", job)
 
@@ -156,17 +235,43 @@ def test_a_node_whose_process_is_frozen_is_lost_and_its_task_ends(lab, pool):
     assert nothing_is_left(lab, 30)
 
 
-@heavy
-def test_nodes_behind_nat_are_refused_unless_the_network_is_trusted(lab):
-    lab.machines("a", "b")
+def behind_nat(lab):
+    hosts = lab.machines("a", "b")
     lab.switch.ip("b", "addr add 10.78.0.99/24 dev eth0")
     rule = ["-t", "nat", "-A", "POSTROUTING", "-o", "eth0", "-j", "SNAT", "--to", "10.78.0.99"]
     lab.switch.run("b", "iptables", *rule, check=True)
+    return hosts
+
+
+@heavy
+def test_nodes_behind_nat_are_refused_unless_the_network_is_trusted(lab):
+    behind_nat(lab)
     job = ("--nodes=2", "--launcher=tf", "--", "echo", "ran")
     done = lab.ferry("run", *job, status=125)
     assert "private on b: its connections to a go through NAT" in done.stderr and not done.stdout
     assert "try: --trust-network" in done.stderr
     assert lab.ferry("run", "--trust-network", *job).stdout.count("ran") == 2
+
+
+@heavy
+def test_a_node_that_is_restarted_remembers_that_its_ports_cannot_be_private(lab):
+    hosts = behind_nat(lab)
+    gate, _ = lab.gate()
+    write_job(
+        lab,
+        f"""
+        say("FERRY_EXPOSED" in env), until("{gate}")
+        if attempt == 1: sys.exit(1) if role == "evaluator" else time.sleep(300)
+        """,
+    )
+    job = lab.detach("--nodes=2", "--launcher=none", "--evaluator", "--retries=1", "job.py")
+    assert heard(lab, job, "evaluator") == [[True]]
+    lock = Job.open(Root(hosts[1].root), f"{job}n1").task.supervisor
+    os.kill(lab.pid_of(killed := lock.last_holder()), signal.SIGKILL)
+    eventually(lambda: lock.last_holder() != killed)
+    gate.touch()
+    assert heard(lab, job, "evaluator", 2) == [[True], [True]]
+    lab.ferry("cancel", "--kill", job)
 
 
 def test_a_node_with_a_process_that_cannot_be_killed_reports_itself_unfit():

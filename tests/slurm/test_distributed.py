@@ -1,7 +1,12 @@
 """Jobs of several nodes in an allocation, with scripts that need no framework."""
 
+import os
+import signal
+
 import pytest
 
+from gpuferry.agent.store.jobs import Job
+from gpuferry.agent.store.root import Root
 from tests.bed.disks import SmallDisk
 from tests.bed.waiting import eventually
 from tests.distributed.scripts import assert_gates_work, heard, nothing_is_left, said, write_job
@@ -135,3 +140,25 @@ def test_a_step_that_slurm_does_not_start_is_tried_three_times(lab, slurm, failu
     if status:
         assert "did not start all of them" in done.stderr and "ferry rerun" in done.stderr
         assert lab.json("show", "latest")["state"] == "failed"
+
+
+def test_a_retry_keeps_away_from_a_node_whose_gpu_is_broken(lab):
+    slurm = lab.cluster(settings=ALL_IN_ONE)
+    slurm.gpus["n2"].mismatch = True
+    slurm.gpus["n2"].publish()
+    job = lab.detach("--nodes=2", "--gpus=1", "--retries=1", "--launcher=none", "--", "hostname")
+    eventually(lambda: slurm.jobs() in (["COMPLETED"], ["FAILED"]), 90)
+    assert sorted(lab.ferry("logs", job).stdout.split()[2::3]) == ["n1", "n3"]
+
+
+def test_nodes_that_fall_silent_together_are_all_avoided(lab):
+    slurm = lab.cluster(settings=ALL_IN_ONE)
+    write_job(lab, "say(); time.sleep(300)")
+    words = ("--nodes=3", "--gpus=0", "--retries=1", "--env=FERRY_NODE_TIMEOUT=4", "job.py")
+    job = lab.detach(*words)
+    heard(lab, job, "worker 1"), heard(lab, job, "worker 2")
+    nodes = [Job.open(Root(slurm.login.root), f"{job}n{number}") for number in (1, 2)]
+    for pid in [lab.pid_of(node.task.supervisor.last_holder()) for node in nodes]:
+        os.kill(pid, signal.SIGSTOP)
+    eventually(lambda: any("ExcNodeList" in call for call in slurm.calls("scontrol")), 90)
+    assert any("ExcNodeList=n2,n3" in call for call in slurm.calls("scontrol"))

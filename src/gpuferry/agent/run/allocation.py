@@ -9,16 +9,11 @@ from gpuferry.agent.run.launch import Launch
 from gpuferry.agent.run.runner import JobRunner
 from gpuferry.core.model.plan import Kind
 from gpuferry.core.model.state import Outcome, deserves_retry
-from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.processes import Process
 
 
 class Deferred(BaseException):
     """The job has gone into a queue, and needs no supervisor until it comes out."""
-
-
-class NodeFault(FerryError):
-    """The job cannot start on this machine, and might on another."""
 
 
 class RunningAttempt(Protocol):

@@ -12,13 +12,17 @@ from gpuferry.agent.store import endings
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.state import Outcome, State
 from gpuferry.core.system import processes
-from gpuferry.core.system.errors import from_host_failure
+from gpuferry.core.system.errors import FerryError, from_host_failure
 from gpuferry.core.system.this_agent import host_name
 from gpuferry.core.system.waiting import Wakeup
 
 
 class _Cancelled(Exception):
     """A request to stop came while no attempt was running."""
+
+
+class NodeFault(FerryError):
+    """The job cannot start on this machine, and might on another."""
 
 
 class JobRunner(ABC):
@@ -47,7 +51,8 @@ class JobRunner(ABC):
         if isinstance(failure, _Cancelled):
             return self.job.cancelled_while_waiting()
         error = from_host_failure(failure, host_name())
-        return Outcome(State.FAILED, None, self.job.secrets.redact(error.message), error.hint)
+        reason, may_retry = self.job.secrets.redact(error.message), isinstance(error, NodeFault)
+        return Outcome(State.FAILED, None, reason, error.hint, may_retry)
 
     def finish(self, outcome: Outcome) -> None:
         self.insist(lambda: endings.finish(self.job, outcome))

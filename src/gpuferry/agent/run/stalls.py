@@ -27,13 +27,30 @@ _IDLE_SHARE = 0.03  # of a processor
 _IDLE_BYTES_PER_S = 20_000
 
 
+class Work(NamedTuple):
+    """What a task's living processes have done so far."""
+
+    processor_s: float
+    moved_bytes: int  # read and written
+
+    @classmethod
+    def of(cls, processes: Collection[Process]) -> Work:
+        return cls(sum(p.processor_s for p in processes), sum(p.moved_bytes for p in processes))
+
+    def is_idle_since(self, earlier: Work, length_s: float) -> bool:
+        # A total falls when a process exits, which is a sign of life too, hence `abs`.
+        return (
+            abs(self.processor_s - earlier.processor_s) < _IDLE_SHARE * length_s
+            and abs(self.moved_bytes - earlier.moved_bytes) < _IDLE_BYTES_PER_S * length_s
+        )
+
+
 class Activity(NamedTuple):
     """A task's running totals at one moment."""
 
     at_s: float
     log_bytes: int
-    processor_s: float
-    moved_bytes: int  # read and written
+    work: Work
     is_gpu_busy: bool
     has_stopped_process: bool  # by a signal or a debugger
 
@@ -48,8 +65,7 @@ class Activity(NamedTuple):
         return cls(
             at_s,
             log_bytes,
-            sum(process.processor_s for process in processes),
-            sum(process.moved_bytes for process in processes),
+            Work.of(processes),
             any(gpu.load_percent for gpu in gpus),
             any(process.is_stopped for process in processes),
         )
@@ -78,12 +94,8 @@ class LullDetector:
         length_s = last.at_s - first.at_s
         if length_s < self._window_s or last.log_bytes != first.log_bytes:
             return None
-        # A total falls when a process exits, which is a sign of life too, hence `abs`.
-        is_idle = (
-            abs(last.processor_s - first.processor_s) < _IDLE_SHARE * length_s
-            and abs(last.moved_bytes - first.moved_bytes) < _IDLE_BYTES_PER_S * length_s
-            and not any(reading.is_gpu_busy for reading in readings)
-        )
+        is_gpu_idle = not any(reading.is_gpu_busy for reading in readings)
+        is_idle = is_gpu_idle and last.work.is_idle_since(first.work, length_s)
         return Lull(is_idle, all(reading.has_stopped_process for reading in readings))
 
 
@@ -150,6 +162,9 @@ class StallWatch:
         self._detector = LullDetector(window_s(job))
         self._record = StallRecord(job, attempt)
         self._lull: Lull | None = None
+        if self._is_task:  # a supervisor that was killed may have left a lull that has since ended
+            with suppress(OSError):
+                attempt.lull_record.unlink()
         self._interval_s = window_s(job) / _READINGS_PER_WINDOW
         # A coordinator judges stalls by its tasks' lulls. A shell or a notebook is meant to wait.
         is_exempt = job.plan.is_service or (job.plan.shape and not self._is_task)

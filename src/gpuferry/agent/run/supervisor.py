@@ -11,7 +11,7 @@ from typing import Callable
 from gpuferry.agent.env import provision, writable_copy
 from gpuferry.agent.env.environments import Environment
 from gpuferry.agent.run import gpu_proof, launch, pipelines, shim
-from gpuferry.agent.run.allocation import Deferred, NewAllocation, NodeFault
+from gpuferry.agent.run.allocation import Deferred, NewAllocation
 from gpuferry.agent.run.launch import Launch
 from gpuferry.agent.run.runner import JobRunner
 from gpuferry.agent.run.streams import Streams
@@ -48,7 +48,7 @@ class Supervisor(JobRunner):
         except Exception as failure:
             if self.attempt.start():
                 raise  # the job may well be running: a successor will adopt it
-            outcome = self.outcome_of(failure)._replace(may_retry=isinstance(failure, NodeFault))
+            outcome = self.outcome_of(failure)
         with suppress(OSError), self.job.task.supervisor.beating():
             writable_copy.release(self.job, self.note)
         if final := self._allocation.release(outcome):

@@ -227,7 +227,7 @@ class Watch:
             if self.verdict is None:
                 self._attempt.note(
                     "warning: stopping processes that the job left behind; "
-                    "to let them finish, end the script with `wait`"
+                    "to let them finish, have the script wait for them, as a shell does with `wait`"
                 )
 
     def _ended_by_interrupt(self, code: int) -> bool:

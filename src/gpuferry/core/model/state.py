@@ -124,7 +124,7 @@ class Outcome(NamedTuple):
     reason: str | None = None
     hint: str | None = None
     may_retry: bool = False
-    lost_node: str | None = None
+    lost_node: str | None = None  # the hosts that were lost or found broken, joined by commas
 
     @classmethod
     def from_json(cls, record: Json) -> Outcome:

@@ -29,9 +29,9 @@ def _patch_after_import(name: str, patch_module: str, function: str) -> None:
         try:
             getattr(__import__(patch_module), function)(module)
         except Exception as error:  # exit, since TensorFlow's own import swallows exceptions
-            goal = "to several tasks"
             if patch_module == "_ferry_private":
-                goal = "to private ports, which --trust-network goes without"
-            sys.exit(f"ferry: cannot adapt this {name} {goal}: {error!r}")
+                way_out = "--trust-network runs the job with open ports"
+                sys.exit(f"ferry: cannot keep this {name}'s ports private: {error!r}; {way_out}")
+            sys.exit(f"ferry: cannot adapt this {name} to several tasks: {error!r}")
 
     __import__("_ferry_hooks").after_import(name, patch)

@@ -4,7 +4,7 @@ A gate is a socket that takes a port before the server does, and shares it throu
 The kernel asks a small program which of the two gets each new connection (socket(7),
 SO_ATTACH_REUSEPORT_CBPF). The program gives the server only the connections that have been
 admitted. The gate gets the rest, and ignores their SYNs by demanding the highest TTL (ip(7),
-IP_MINTTL). Whoever sends that gets a handshake from the gate, and no more.
+IP_MINTTL). A client that sends that TTL connects to the gate, which never accepts it.
 
 TCP repeats an ignored SYN after a second, so a connection can be admitted after it has begun. From
 then on it is an ordinary connection, and nothing of ferry's handles its data.

@@ -20,8 +20,14 @@ from gpuferry.agent.distributed.coordinator.gang_scheduler import GangScheduler,
 from gpuferry.agent.distributed.coordinator.merged_log import MergedLog
 from gpuferry.agent.distributed.coordinator.node_client import NodeClient, NodeLost
 from gpuferry.agent.distributed.coordinator.progress import Progress
-from gpuferry.agent.distributed.coordinator.task_group import EvaluatorFeed, TaskFailed, TaskGroup
+from gpuferry.agent.distributed.coordinator.task_group import TaskFailed, TaskGroup
+from gpuferry.agent.distributed.coordinator.wind_down import (
+    IDLE_S,
+    EvaluatorFeed,
+    wait_while_working,
+)
 from gpuferry.agent.run import stalls
+from gpuferry.agent.run.runner import NodeFault
 from gpuferry.agent.run.watch import WINDING_DOWN_S, out_of_time
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
@@ -32,14 +38,9 @@ from gpuferry.core.system import processes
 from gpuferry.core.system.errors import FerryError, NoSuchJob, from_host_failure
 from gpuferry.core.system.quantities import count_of
 from gpuferry.core.system.this_agent import host_name
-from gpuferry.core.system.waiting import Wakeup, duration_s
+from gpuferry.core.system.waiting import Wakeup
 
 _TICK_S = 0.5
-# After so long without work, a task that outlives the chief is taken to wait for ever.
-_IDLE_S = duration_s("idle", 10)
-_IDLE_SHARE = 0.05  # of a processor
-_LINGERING_S = duration_s("lingering", 600)
-_LONGEST_EVALUATION_S = 3600
 _ADMISSION_POLL_S = 2
 _MEASURABLE_SKEW_S = 0.05  # a smaller clock skew may be only a report's time in transit
 
@@ -104,30 +105,12 @@ class _Coordinator:
         return self._progress.started is not None
 
     def run(self) -> Outcome:
-        try:
-            self._start()
-            outcome = self._supervise()
-        except _Stopped:
-            outcome = Outcome(State.CANCELLED, 128 + (self._signals or [signal.SIGINT])[-1])
-        except TaskFailed as failure:
-            outcome = self._blame(failure.task)
-        except NodeLost as loss:
-            outcome = _outcome_of_loss(self._job, loss)
-        except TooFewNodes as shortage:
-            outcome = self._job.lost(shortage.message)
-            if not self._has_ever_run:  # so there is nothing to resume
-                outcome = outcome._replace(state=State.FAILED, hint=f"ferry rerun {self._job.id}")
-        except Exception as failure:
-            error = from_host_failure(failure, host_name())
-            outcome = Outcome(
-                State.FAILED, None, self._job.secrets.redact(error.message), error.hint
-            )
-            outcome = outcome._replace(may_retry=self._has_ever_run)
+        outcome = self._try()
         # Once the training has succeeded, the tasks that remain have nothing to save.
         grace_s = self._job.plan.grace_s
-        self._stop_all(min(grace_s, _IDLE_S) if outcome.state == State.SUCCEEDED else grace_s)
+        self._stop_all(min(grace_s, IDLE_S) if outcome.state == State.SUCCEEDED else grace_s)
         # A lost node shows first as an error in the tasks that depended on it.
-        lost = next((node for node in self._task_group.nodes if node.is_lost), None)
+        lost = self._task_group.lost_node
         if lost and outcome.state == State.FAILED and outcome.may_retry:
             self._save(culprit=None)
             outcome = _outcome_of_loss(self._job, NodeLost(lost))
@@ -135,8 +118,39 @@ class _Coordinator:
             chief_code = self._task_group.status(self._task_group.tasks[0]).exit_code
             if chief_code is not None:
                 outcome = outcome._replace(exit_code=chief_code)
+        if outcome.lost_node and (bad_hosts := self._gang_scheduler.bad_hosts()):
+            outcome = outcome._replace(lost_node=bad_hosts)  # others may have been lost with it
         self._log.flush(is_final=True)
         return outcome
+
+    def _try(self) -> Outcome:
+        """Start the tasks, and return as soon as the attempt's outcome is known."""
+        try:
+            self._start()
+            return self._supervise()
+        except _Stopped:
+            return Outcome(State.CANCELLED, 128 + (self._signals or [signal.SIGINT])[-1])
+        except TaskFailed as failure:
+            return self._blame(failure.task)
+        except NodeLost as loss:
+            return _outcome_of_loss(self._job, loss)
+        except TooFewNodes as shortage:
+            return self._outcome_of_shortage(shortage)
+        except NodeFault as fault:
+            bad_hosts = self._gang_scheduler.bad_hosts()
+            return Outcome(State.FAILED, None, fault.message, fault.hint, True, bad_hosts)
+        except Exception as failure:
+            error = from_host_failure(failure, host_name())
+            reason = self._job.secrets.redact(error.message)
+            return Outcome(State.FAILED, None, reason, error.hint, may_retry=self._has_ever_run)
+
+    def _outcome_of_shortage(self, shortage: TooFewNodes) -> Outcome:
+        lost = self._job.lost(shortage.message)
+        if not self._has_ever_run:  # so there is nothing to resume
+            return lost._replace(state=State.FAILED, hint=f"ferry rerun {self._job.id}")
+        # A pool has no further spare, but Slurm can allocate other nodes.
+        bad_hosts = self._gang_scheduler.bad_hosts() if self._job.plan.batch else None
+        return lost._replace(may_retry=bool(bad_hosts), lost_node=bad_hosts)
 
     def _start(self) -> None:
         topology, task_group = self._topology, self._task_group
@@ -184,9 +198,8 @@ class _Coordinator:
         sampler = Sampler(self._job.task)
         stall_record = stalls.StallRecord(self._job, self._attempt)
         while True:
-            for node in task_group.nodes:
-                if node.is_lost:
-                    raise NodeLost(node)
+            if lost := task_group.lost_node:
+                raise NodeLost(lost)
             needed = [chief] if self._topology.servers else task_group.with_role(WORKER)
             if all(task_group.status(task).state == State.SUCCEEDED for task in needed):
                 return self._wind_down()
@@ -252,40 +265,26 @@ class _Coordinator:
                 task_group.admit(tasks, lease)
             except FerryError as error:
                 self._attempt.note(f"warning: {node.host} cannot join: {error.message}")
-                self._gang_scheduler.exclude(node)
+                self._gang_scheduler.back_off(node)
             else:
                 self._attempt.note(f"admitted {task_group.describe_placement(tasks)}")
 
     def _wind_down(self) -> Outcome:
         """After training, wait for tasks that have work left, but not for those that serve."""
         task_group = self._task_group
-        self._feed.end()
+
+        def pause(seconds: float, remaining: Sequence[TaskId]) -> None:
+            self._release_finished_gpus(is_over=True)
+            self._pause_for(seconds, unless_ended=remaining)
+
         if self._topology.runs_servers:
             task_group.ask(task_group.with_role(WORKER), CANCEL)
         roles = (EVALUATOR,) if self._topology.runs_servers else (EVALUATOR, WORKER)
-        began, used = time.monotonic(), dict.fromkeys(task_group.with_role(*roles), -math.inf)
-        was_behind, patience_ends = False, began + _LINGERING_S
-        while remaining := [task for task in used if task_group.status(task).is_active]:
-            self._release_finished_gpus(is_over=True)
-            now = {task: task_group.report(task).get("processor_s", 0) for task in remaining}
-            computing = {t.role for t in remaining if now[t] - used[t] >= _IDLE_S * _IDLE_SHARE}
-            is_behind = self._feed.is_behind()
-            has_work = computing or is_behind or was_behind
-            if EVALUATOR in computing:
-                patience_ends = min(time.monotonic() + _LINGERING_S, began + _LONGEST_EVALUATION_S)
-            if not has_work or time.monotonic() > min(patience_ends, self._deadline):
-                which = task_group.describe_placement(remaining)
-                self._attempt.note(f"the chief has ended; stopping {which}")
-                if is_behind or EVALUATOR in computing:
-                    self._attempt.note("warning: the last checkpoint may not have been evaluated")
-                break
-            if is_behind and not was_behind:
-                self._attempt.note("waiting for the evaluator to read the last checkpoint")
-            used, was_behind = now, is_behind
-            self._pause_for(_IDLE_S, unless_ended=remaining)
+        tasks, note = task_group.with_role(*roles), self._attempt.note
+        wait_while_working(task_group, tasks, self._feed, self._deadline, pause, note)
         # Workers may fail as the chief ends and their servers go. Only an evaluator counts.
         for task in task_group.with_role(EVALUATOR):
-            if task_group.status(task).state == State.FAILED:
+            if task_group.status(task).state in (State.FAILED, State.LOST):
                 return self._blame(task)._replace(may_retry=False)
         return Outcome(State.SUCCEEDED, 0)
 

@@ -14,6 +14,7 @@ from typing import Callable, Mapping, NamedTuple, Sequence
 
 from gpuferry.agent.distributed import peers
 from gpuferry.agent.distributed.coordinator.node_client import NodeClient, NodeLost
+from gpuferry.agent.run.runner import NodeFault
 from gpuferry.agent.store.jobs import Job
 from gpuferry.core.model.plan import HOST
 from gpuferry.core.model.state import Outcome
@@ -23,10 +24,12 @@ from gpuferry.core.system.errors import FerryError
 from gpuferry.core.system.quantities import count_of
 from gpuferry.core.system.records import Json
 from gpuferry.core.system.this_agent import host_name
+from gpuferry.core.system.waiting import duration_s
 
 _PATIENCE_S = 600  # how long a job waits before it joins the hosts' queues
 _SCHEDULER_START_S = 300
 _LONGEST_POLL_S = 1
+_FIRST_BACKOFF_S = duration_s("backoff", 30)  # before a node that could not join is tried again
 
 
 class TooFewNodes(FerryError):
@@ -54,7 +57,8 @@ def failure_of(node: NodeClient) -> FerryError | None:
         return None
     outcome = Outcome.from_json(record)
     reason = outcome.reason or "it failed"
-    return FerryError(reason if node.host in reason else f"on {node.host}: {reason}", outcome.hint)
+    kind = NodeFault if outcome.may_retry else FerryError
+    return kind(reason if node.host in reason else f"on {node.host}: {reason}", outcome.hint)
 
 
 class GangScheduler:
@@ -74,7 +78,8 @@ class GangScheduler:
         self._on_waiting = on_waiting
         self._began = time.monotonic()
         self._in_line: set[str] = set()
-        self._excluded: list[NodeClient] = []
+        self._backoffs_s: dict[NodeClient, float] = {}
+        self._barred_until: dict[NodeClient, float] = {}
 
     def ready_nodes(self, candidates: Sequence[NodeClient], *, needs_all: bool) -> list[NodeClient]:
         """Wait until each candidate is ready or has failed, and return those that are ready."""
@@ -95,14 +100,22 @@ class GangScheduler:
     def take_spare(self, present: Sequence[NodeClient]) -> tuple[NodeClient, Json] | None:
         """Return an unused node that could take its GPUs now, with its lease."""
         for node in self._nodes:
-            is_open = node not in (*present, *self._excluded) and node.is_ready
+            is_barred = time.monotonic() < self._barred_until.get(node, 0)
+            is_open = node not in present and node.is_ready and not is_barred
             if is_open and not node.endpoint.is_for_servers and (lease := _take(node)):
                 return node, lease
         return None
 
-    def exclude(self, node: NodeClient) -> None:
-        self._excluded.append(node)
+    def back_off(self, node: NodeClient) -> None:
+        """Release a node that could not join, and leave it alone for twice as long each time."""
+        backoff_s = self._backoffs_s[node] = 2 * self._backoffs_s.get(node, 0) or _FIRST_BACKOFF_S
+        self._barred_until[node] = time.monotonic() + backoff_s
         _release(node)
+
+    def bad_hosts(self) -> str | None:
+        """Return the hosts that do not answer or are broken, as `Outcome.lost_node` has them."""
+        bad = (n.host for n in self._nodes if n.trouble or isinstance(failure_of(n), NodeFault))
+        return ",".join(bad) or None
 
     def gather(self, candidates: Sequence[NodeClient], least: int, most: int) -> Gang:
         """Wait for `least` to `most` nodes, always with the first, which has the job's folder."""

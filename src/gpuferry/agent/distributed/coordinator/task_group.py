@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import threading
-import time
 from contextlib import suppress
 from typing import Callable, Collection, Mapping, Sequence
 
@@ -13,7 +11,7 @@ from gpuferry.agent.distributed.coordinator import vouching
 from gpuferry.agent.distributed.coordinator.locality import Share
 from gpuferry.agent.distributed.coordinator.node_client import NodeClient, NodeLost
 from gpuferry.agent.distributed.data import mirror
-from gpuferry.agent.run.stalls import Lull
+from gpuferry.agent.run.stalls import Lull, Work
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.samples import Sample
 from gpuferry.core.model.state import KILL, State, Status
@@ -31,7 +29,6 @@ from gpuferry.core.system.records import Json
 
 _MOST_NAMED = 16
 _NO_GPUS: Json = {"gpus": [], "for_workers": 0}
-_SHORTEST_PAUSE_S = 1
 
 
 class TaskFailed(Exception):
@@ -66,6 +63,12 @@ class TaskGroup:
         return list(self._by_node(self.tasks))
 
     @property
+    def lost_node(self) -> NodeClient | None:
+        """The first node that was lost before all its tasks had succeeded, if any."""
+        unfinished = (task for task in self.tasks if self.status(task).state != State.SUCCEEDED)
+        return next((node for node in map(self.node_of, unfinished) if node.is_lost), None)
+
+    @property
     def has_room(self) -> bool:
         """Whether another node's workers could join: a range allows it, or a node was lost."""
         topology = self._topology
@@ -91,6 +94,10 @@ class TaskGroup:
     def sample(self) -> Sample:
         running = (self.report(task) for task in self.tasks if self.status(task).is_active)
         return Sample.of_all([Sample(*report.get("sample", ())) for report in running])
+
+    def work_done(self, task: TaskId) -> Work:
+        report = self.report(task)
+        return Work(report.get("processor_s", 0), report.get("moved_bytes", 0))
 
     def gpus(self, task: TaskId) -> list[Json]:
         return gpus_of(task, self._topology, **self._leases.get(task.node, _NO_GPUS))
@@ -282,44 +289,3 @@ class TaskGroup:
         for task in tasks:
             grouped.setdefault(self.node_of(task), []).append(task)
         return grouped
-
-
-class EvaluatorFeed:
-    """Keeps copying the chief's checkpoints to the evaluator, wherever that runs."""
-
-    def __init__(self, job: Job, task_group: TaskGroup) -> None:
-        self._job = job
-        self._task_group = task_group
-        self._sent = mirror.Listing({}, {})
-        self._ended = threading.Event()
-        self._thread: threading.Thread | None = None
-
-    def begin(self) -> None:
-        if self._task_group.with_role(EVALUATOR):
-            self._thread = threads.in_background(self._keep_copying)
-
-    def end(self) -> None:
-        """Copy the last checkpoint, and stop."""
-        self._ended.set()
-        if self._thread:
-            self._thread.join()
-
-    def is_behind(self) -> bool:
-        """Say whether the evaluator runs, and has yet to open the last checkpoint."""
-        for task in self._task_group.with_role(EVALUATOR):
-            if self._task_group.status(task).is_active:
-                with suppress(FerryError):
-                    return bool(self._task_group.node_of(task).call("is_evaluator_behind"))
-        return False
-
-    def _keep_copying(self) -> None:
-        took_s, is_last = 0.0, False
-        while not is_last:
-            is_last = self._ended.wait(max(_SHORTEST_PAUSE_S, 3 * took_s))
-            began, [task] = time.monotonic(), self._task_group.with_role(EVALUATOR)
-            with suppress(FerryError, OSError):  # the next round makes up for it
-                if self._task_group.status(task).state == State.RUNNING:
-                    if (listing := mirror.listing(self._job)) != self._sent:
-                        self._task_group.mirror(task, listing, is_idle=False)
-                    self._sent = listing
-            took_s = time.monotonic() - began

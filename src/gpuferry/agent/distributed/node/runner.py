@@ -14,9 +14,9 @@ from typing import Callable, Sequence
 from gpuferry.agent.distributed import network, peers
 from gpuferry.agent.distributed.node import keras
 from gpuferry.agent.distributed.node.gpus import LeasedGpus, NodeGpus
-from gpuferry.agent.distributed.node.server import NodeServer
+from gpuferry.agent.distributed.node.server import EXPOSED, NodeServer
 from gpuferry.agent.distributed.node.task_supervisor import supervise_task
-from gpuferry.agent.distributed.node.tasks import Tasks, gpus_of, tasks_of
+from gpuferry.agent.distributed.node.tasks import Tasks, gpus_given_to, tasks_of
 from gpuferry.agent.env import provision
 from gpuferry.agent.run.runner import JobRunner, serve
 from gpuferry.agent.run.spawning import ForkServer
@@ -63,7 +63,8 @@ def make_node(whole: Job, number: int) -> Job:
 
 def renew(node: Job) -> None:
     """Reset a node's folder for reuse, once everything that ran in it has ended."""
-    (node.path / "endpoint.json").unlink(missing_ok=True)
+    for name in ("endpoint.json", EXPOSED):  # they describe the machine, which may change
+        (node.path / name).unlink(missing_ok=True)
     node.forget_requests()
     for each in (node, *tasks_of(node)):
         each.task.supervisor.revoke()
@@ -119,7 +120,7 @@ class NodeRunner(JobRunner):
             port = network.reserve(address, settings)
         self._server.set_address(address, names)
         if self.job.plan.gpus.number and not self._allocated:
-            self._server.gpus = LeasedGpus(self.job, gpus_of(self._tasks.started().values()))
+            self._server.gpus = LeasedGpus(self.job, gpus_given_to(self._tasks.started().values()))
         endpoint = Endpoint(self.job.id, host_name(), list(names), port.number)
         records.write(self.job.path / "endpoint.json", endpoint._asdict())
         self._port = port  # keeping a reference keeps the port's mark bound

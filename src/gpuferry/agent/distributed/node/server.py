@@ -22,7 +22,7 @@ from gpuferry.agent.distributed.data.checkpoint_reads import CheckpointReads
 from gpuferry.agent.distributed.node.gatekeeper import Gatekeeper
 from gpuferry.agent.distributed.node.gpus import NodeGpus
 from gpuferry.agent.distributed.node.task_supervisor import Order
-from gpuferry.agent.distributed.node.tasks import Tasks, gpus_of, supervisors_of
+from gpuferry.agent.distributed.node.tasks import Tasks, gpus_given_to, supervisors_of
 from gpuferry.agent.distributed.peers import Peer
 from gpuferry.agent.store import logs
 from gpuferry.agent.store.jobs import Job
@@ -41,6 +41,7 @@ from gpuferry.core.system.waiting import PollInterval
 from gpuferry.runtime.services import gates
 
 STREAMS = ("notes", "stdout", "stderr")
+EXPOSED = "exposed.json"  # why no port here can be private, which a restarted node must still know
 
 _SHORTEST_POLL_S = 0.01
 _STAY = "stay"  # a file, so that a restarted node knows when it was last asked to stay
@@ -198,7 +199,7 @@ class NodeServer:
             if self._job.plan.topology.launcher != NO_LAUNCHER:
                 raise
             # With no launcher, only a task that starts a server has to fail.
-            self._variables["FERRY_EXPOSED"] = refusal.message
+            records.write(self._job.path / EXPOSED, {"reason": refusal.message})
 
     def on_vouch(self, _: Channel, connections: list[Any]) -> None:
         self._gatekeeper.vouch_for(gates.Connection(*row) for row in connections)
@@ -207,7 +208,10 @@ class NodeServer:
         self._is_ready_or_failed.wait()  # a restarted node has yet to find its tasks' variables
         if not self._report["is_ready"]:
             raise FerryError(self._report["failure"]["reason"])
-        return self._tasks.prepare(task, Order(**order, variables=self._variables))
+        variables = dict(self._variables)
+        if exposed := records.read(self._job.path / EXPOSED):
+            variables["FERRY_EXPOSED"] = exposed["reason"]
+        return self._tasks.prepare(task, Order(**order, variables=variables))
 
     def on_mirror(
         self,
@@ -230,7 +234,7 @@ class NodeServer:
     def on_wire(self, _: Channel, tasks: list[str], wiring: Json) -> None:
         started = self._tasks.started()
         starting = [self._tasks[name] for name in tasks if name not in started]
-        self.gpus.require(gpus_of(starting))
+        self.gpus.require(gpus_given_to(starting))
         self.record_processes(starting)
         for port in self._ports:
             port.listener.close()

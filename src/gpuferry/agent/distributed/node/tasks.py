@@ -13,6 +13,7 @@ from typing import Any, Iterable
 from gpuferry.agent.distributed.cluster_spec import ClusterSpec
 from gpuferry.agent.distributed.node.task_supervisor import Order
 from gpuferry.agent.run.spawning import Spawner
+from gpuferry.agent.run.stalls import Work
 from gpuferry.agent.store.endings import finish
 from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.samples import ResourceHistory, Sample
@@ -41,7 +42,7 @@ class Tasks:
         self._spawner = spawner
         self._by_name = {task.task.path.name: task for task in tasks_of(node)}
         self._supervised_at: dict[str, float] = {}
-        self._processor_s: dict[str, float] = {}
+        self._work: dict[str, Work] = {}
         self._samples: dict[str, Sample] = {}
         self._lulls: dict[tuple[str, int], Any] = {}  # by task and run
         self._lock = threading.Lock()  # so that no other thread sees a run half prepared
@@ -122,7 +123,7 @@ class Tasks:
                 run = task.task.last_attempt()
                 processes, now = run.processes(), time.monotonic()
                 self._lulls[name, run.number] = (records.read(run.lull_record) or {}).get("lull")
-                self._processor_s[name] = sum(process.processor_s for process in processes)
+                self._work[name] = Work.of(processes)
                 self._samples[name] = ResourceHistory(task.task).latest
                 found |= processes
                 if task.task.supervisor.is_held():
@@ -146,14 +147,14 @@ class Tasks:
         return {
             **status._replace(ended=exited or status.ended)._asdict(),
             "run": attempt.number,
-            "processor_s": self._processor_s.get(name, 0),
+            **self._work.get(name, Work(0, 0))._asdict(),
             "sample": self._samples.get(name, ()),
             "has_gap": attempt.gap_mark.exists(),
             "lull": self._lulls.get((name, attempt.number)),
         }
 
 
-def gpus_of(tasks: Iterable[Job]) -> list[Json]:
+def gpus_given_to(tasks: Iterable[Job]) -> list[Json]:
     """Return the GPUs that the coordinator has given these tasks, each once."""
     orders = filter(None, (Order.of(task.task.last_attempt()) for task in tasks))
     return list({gpu["uuid"]: gpu for order in orders for gpu in order.gpus}.values())

@@ -199,15 +199,16 @@ class SlurmAllocation(Allocation):
         if self.deserves_retry(outcome) and state != endings.REQUEUED:
             attempt.record_verdict(outcome)
             if outcome.lost_node or not attempt.start():
-                self._record_broken(outcome.lost_node or host_name())
+                self._record_broken((outcome.lost_node or host_name()).split(","))
             self._requeue(outcome)
             if avoided := self._nodes_to_avoid():
                 self._change(f"ExcNodeList={avoided}")
         return None
 
-    def _record_broken(self, node: str) -> None:
+    def _record_broken(self, nodes: list[str]) -> None:
         with suppress(OSError):
-            (files.private_folder(self._job.path / _BROKEN_NODES) / node).touch()
+            for node in nodes:
+                (files.private_folder(self._job.path / _BROKEN_NODES) / node).touch()
 
     def _nodes_to_avoid(self) -> str:
         """Return the nodes found broken plus the user's `--exclude`, or "" if none is broken."""

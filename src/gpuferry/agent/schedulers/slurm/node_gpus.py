@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Callable
 
-from gpuferry.agent.run.allocation import NodeFault
+from gpuferry.agent.run.runner import NodeFault
 from gpuferry.agent.schedulers import node_facts
 from gpuferry.agent.schedulers.slurm import site
 from gpuferry.agent.store.jobs import Job
