@@ -3,8 +3,6 @@
 import pexpect
 import pytest
 
-from tests.bed.waiting import eventually
-
 
 def at_prompt(terminal):
     terminal.expect(r"\([a-z0-9]{8}\) \S+[$#] ")
@@ -42,9 +40,13 @@ def test_a_shell_has_a_gpu_and_the_environment_and_outlasts_a_lost_connection(la
     terminal.expect("42")
     terminal.sendintr()
     at_prompt(terminal)
+    # Resize under a command: readline would redraw its prompt, and may write back the old size.
+    resized = "until stty size | grep 120; do sleep .05; done"
+    terminal.sendline(f"sh -c 'echo $((7 * 7)); {resized}; head -1 >result'")
+    terminal.expect("49")
     host.relay.cut()
     terminal.setwinsize(30, 120)
-    eventually(lambda: "30 120" in ask(terminal, "stty size; echo done >result"))
+    assert "30 120" in ask(terminal, "done")
     assert leave(terminal, "exit 4") == 4 and (lab.runs / "latest/result").read_text() == "done\n"
     assert lab.json("gpus", "--on=gpu6")[0]["state"] == "free"
 
