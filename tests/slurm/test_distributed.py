@@ -151,14 +151,24 @@ def test_a_retry_keeps_away_from_a_node_whose_gpu_is_broken(lab):
     assert sorted(lab.ferry("logs", job).stdout.split()[2::3]) == ["n1", "n3"]
 
 
-def test_nodes_that_fall_silent_together_are_all_avoided(lab):
+def test_a_job_that_needs_a_broken_node_fails_and_does_not_wait_for_ever(lab, slurm):
+    slurm.gpus["n2"].mismatch = True
+    slurm.gpus["n2"].publish()
+    lab.write("job.sh", "#!/bin/sh\n#SBATCH --nodes=2\nhostname")
+    job = lab.detach("--nodes=2", "--gpus=1", "--retries=1", "--launcher=none", "job.sh")
+    eventually(lambda: slurm.jobs() == ["FAILED"], 90)
+    shown = lab.json("show", job)
+    assert shown["attempt"] == 2 and "on n2 cannot be used" in shown["reason"]
+
+
+def test_nodes_that_fall_silent_together_are_all_noted_and_used_again_if_needed(lab):
     slurm = lab.cluster(settings=ALL_IN_ONE)
-    write_job(lab, "say(); time.sleep(300)")
+    write_job(lab, "say(); time.sleep(300 * (attempt == 1))")
     words = ("--nodes=3", "--gpus=0", "--retries=1", "--env=FERRY_NODE_TIMEOUT=4", "job.py")
     job = lab.detach(*words)
     heard(lab, job, "worker 1"), heard(lab, job, "worker 2")
     nodes = [Job.open(Root(slurm.login.root), f"{job}n{number}") for number in (1, 2)]
     for pid in [lab.pid_of(node.task.supervisor.last_holder()) for node in nodes]:
         os.kill(pid, signal.SIGSTOP)
-    eventually(lambda: any("ExcNodeList" in call for call in slurm.calls("scontrol")), 90)
-    assert any("ExcNodeList=n2,n3" in call for call in slurm.calls("scontrol"))
+    eventually(lambda: slurm.jobs() == ["COMPLETED"], 90)
+    assert any("--test-only" in c and "--exclude=n2,n3" in c for c in slurm.calls("sbatch"))

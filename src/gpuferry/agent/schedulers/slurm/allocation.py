@@ -200,8 +200,9 @@ class SlurmAllocation(Allocation):
             attempt.record_verdict(outcome)
             if outcome.lost_node or not attempt.start():
                 self._record_broken((outcome.lost_node or host_name()).split(","))
+            avoided = self._nodes_to_avoid()  # first, since Slurm soon kills a requeued job
             self._requeue(outcome)
-            if avoided := self._nodes_to_avoid():
+            if avoided:
                 self._change(f"ExcNodeList={avoided}")
         return None
 
@@ -211,10 +212,15 @@ class SlurmAllocation(Allocation):
                 (files.private_folder(self._job.path / _BROKEN_NODES) / node).touch()
 
     def _nodes_to_avoid(self) -> str:
-        """Return the nodes found broken plus the user's `--exclude`, or "" if none is broken."""
-        broken = sorted(files.names_in(self._job.path / _BROKEN_NODES))
+        """Return the nodes found broken plus the user's `--exclude`, or "" to change nothing."""
+        if not (broken := sorted(files.names_in(self._job.path / _BROKEN_NODES))):
+            return ""
         excluded = re.findall(r"^#SBATCH --exclude=(\S+)$", self._batch.script, re.M)
-        return ",".join([*excluded, *broken]) if broken else ""
+        avoided = ",".join([*excluded, *broken])
+        # With too few nodes left the job would wait for ever, though a lost node may well return.
+        script = (self._job.sweep or self._job).path / "batch.sh"
+        answer = commands.test_only([*self._batch.options, f"--exclude={avoided}"], script)
+        return "" if answer.lacks_nodes else avoided
 
     def _require_gpus(self) -> None:
         """Leave an allocation without GPUs, where the job would see and take those of others."""

@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 from typing import Collection, Sequence
 
 from gpuferry.agent.env import profiles
@@ -79,9 +80,9 @@ def submit(arguments: Sequence[str], withheld: Collection[str]) -> tuple[str, st
     return answers[-1][0], answers[-1][1] or None
 
 
-def test_only(options: Sequence[str]) -> SbatchAnswer:
+def test_only(options: Sequence[str], script: Path | None = None) -> SbatchAnswer:
     """Ask whether the site would take a job, and in which partition."""
-    command = ["sbatch", "--test-only", *options, "--wrap=true"]
+    command = ["sbatch", "--test-only", *options, str(script or "--wrap=true")]
     try:
         output = _run(command, _for_sbatch(_variables(as_at_login=True), ()), with_stderr=True)
     except Unreachable:
