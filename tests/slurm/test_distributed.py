@@ -172,3 +172,21 @@ def test_nodes_that_fall_silent_together_are_all_noted_and_used_again_if_needed(
         os.kill(pid, signal.SIGSTOP)
     eventually(lambda: slurm.jobs() == ["COMPLETED"], 90)
     assert any("--test-only" in c and "--exclude=n2,n3" in c for c in slurm.calls("sbatch"))
+
+
+def test_a_retry_that_finds_a_node_silent_gets_another_from_slurm(lab):
+    slurm, (gate, _) = lab.cluster(settings=ALL_IN_ONE), lab.gate()
+    script = f"""
+        say(attempt, os.uname().nodename)
+        if (attempt, index) == (1, 0): until('{gate}'); sys.exit(1)
+    """
+    write_job(lab, script)
+    words = ("--nodes=2", "--gpus=0", "--retries=2", "--env=FERRY_NODE_TIMEOUT=4", "job.py")
+    job = lab.detach(*words)
+    # With its worker done, the node's silence shows only when the next attempt needs it.
+    eventually(lambda: [t["state"] for t in lab.json("show", job)["tasks"]][1:] == ["succeeded"])
+    node = Job.open(Root(slurm.login.root), f"{job}n1")
+    os.kill(lab.pid_of(node.task.supervisor.last_holder()), signal.SIGSTOP)
+    gate.touch()
+    eventually(lambda: slurm.jobs() == ["COMPLETED"], 90)
+    assert heard(lab, job, "worker 1", 2) == [[1, "n2"], [3, "n3"]]
