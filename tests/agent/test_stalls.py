@@ -5,7 +5,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from gpuferry.agent.run.stalls import Activity, Lull, LullDetector, StallWatch, Work, suspect_among
+from gpuferry.agent.run import stalls
+from gpuferry.agent.run.stalls import Activity, Lull, LullDetector, StallWatch, Work
 from gpuferry.agent.store.attempts import Attempt
 from gpuferry.agent.store.jobs import NodeTask
 from gpuferry.core.system import records
@@ -42,18 +43,20 @@ def test_a_task_is_judged_by_its_last_window(each_second, lull):
 
 
 @pytest.mark.parametrize(
-    ("lulls", "in_lockstep", "suspect"),
+    ("lulls", "in_lockstep", "is_stalled"),
     [
-        ((IDLE, IDLE), True, ""),
-        ((IDLE, STOPPED), False, "b"),
-        ((COMPUTING, STOPPED), True, "b"),  # the first spins in an all-reduce
-        ((COMPUTING, STOPPED), False, None),
-        ((COMPUTING, IDLE), True, None),  # the first evaluates, and the second waits for it
-        ((None, STOPPED), True, None),
+        ((IDLE, IDLE), True, True),
+        ((IDLE, STOPPED), False, True),
+        ((COMPUTING, STOPPED), True, True),  # the first spins in an all-reduce
+        ((COMPUTING, STOPPED), False, False),
+        ((COMPUTING, IDLE), True, False),  # the first evaluates, and the second waits for it
+        ((None, STOPPED), True, False),
     ],
 )
-def test_a_job_is_stalled_when_no_task_gets_on(lulls, in_lockstep, suspect):
-    assert suspect_among(dict(zip("ab", lulls, strict=True)), in_lockstep=in_lockstep) == suspect
+def test_a_job_is_stalled_when_no_task_gets_on(lulls, in_lockstep, is_stalled):
+    by_task = dict(zip("ab", lulls, strict=True))
+    assert stalls.are_stalled(by_task, in_lockstep=in_lockstep) == is_stalled
+    assert stalls.stopped_task(by_task) == ("b" if STOPPED in lulls else None)
 
 
 @pytest.mark.heavy

@@ -104,18 +104,20 @@ def window_s(job: Job) -> float:
     return min(job.plan.stall_limit_s or _USUAL_WINDOW_S, _USUAL_WINDOW_S)
 
 
-def suspect_among(lulls: Mapping[str, Lull | None], *, in_lockstep: bool) -> str | None:
-    """Return the task that seems to stall the job, "" if none stands out, or None if no stall.
+def stopped_task(lulls: Mapping[str, Lull | None]) -> str | None:
+    """Return a task with a stopped process, which is the likely cause of a stall."""
+    return next((task for task, lull in lulls.items() if lull and lull.has_stopped_process), None)
 
-    Workers in lockstep may spin while they wait for a stopped one, so being busy is no progress.
-    """
-    quiet = {task: lull for task, lull in lulls.items() if lull}
+
+def are_stalled(lulls: Mapping[str, Lull | None], *, in_lockstep: bool) -> bool:
+    """Say whether the tasks of a distributed job, taken together, make no progress."""
+    quiet = [lull for lull in lulls.values() if lull]
     if not quiet or len(quiet) < len(lulls):
-        return None
-    stopped = [task for task, lull in quiet.items() if lull.has_stopped_process]
-    if all(lull.is_idle for lull in quiet.values()) or (stopped and in_lockstep):
-        return stopped[0] if stopped else ""
-    return None
+        return False
+    # Workers in lockstep may spin while they wait for a stopped one, so being busy is no progress.
+    if in_lockstep and stopped_task(lulls):
+        return True
+    return all(lull.is_idle for lull in quiet)
 
 
 def stalled_outcome(job: Job, stall: Stall) -> Outcome:
@@ -133,10 +135,11 @@ class StallRecord:
         self._attempt = attempt
         self._stall = attempt.stall()
 
-    def update(self, now: float, suspect: str | None) -> Outcome | None:
-        """Record the latest result of `suspect_among`. Return an outcome at the stall limit."""
+    def update(self, *, is_stalled: bool, suspect: str | None = None) -> Outcome | None:
+        """Record whether the attempt is stalled now. Return an outcome at the stall limit."""
+        now = time.time()
         since = self._stall.since if self._stall else now - window_s(self._job)
-        stall = None if suspect is None else Stall(since, suspect or None)
+        stall = Stall(since, suspect) if is_stalled else None
         if stall != self._stall:
             with suppress(OSError, FerryError):  # a full disk must not stop the training
                 records.write(self._attempt.stall_record, stall._asdict() if stall else {})
@@ -179,7 +182,7 @@ class StallWatch:
         self._due = now + self._interval_s
         lull = self._detector.add(Activity.take(now, self._attempt, processes, gpus))
         if not self._is_task:
-            return self._record.update(time.time(), "" if lull and lull.is_idle else None)
+            return self._record.update(is_stalled=bool(lull and lull.is_idle))
         if lull != self._lull:
             with suppress(OSError):
                 records.write(self._attempt.lull_record, {"lull": lull})

@@ -210,9 +210,10 @@ class _Coordinator:
                 self._recover(failed)
             if time.monotonic() > self._deadline:
                 return out_of_time(self._job)
-            lulls, in_lockstep = task_group.lulls(), not self._topology.servers
-            suspect = stalls.suspect_among(lulls, in_lockstep=in_lockstep)
-            if stalled_outcome := stall_record.update(time.time(), suspect):
+            lulls = task_group.lulls()
+            is_stalled = stalls.are_stalled(lulls, in_lockstep=not self._topology.servers)
+            suspect = stalls.stopped_task(lulls)
+            if stalled_outcome := stall_record.update(is_stalled=is_stalled, suspect=suspect):
                 return stalled_outcome
             self._release_finished_gpus()
             self._admit_workers()
