@@ -185,3 +185,14 @@ def test_a_launch_that_meets_a_holder_being_cleaned_away_starts_another(lab, k8s
     assert not k8s.get("jobs", "--selector=gpuferry/job")
     k8s.kubectl("delete", "pvc,services,jobs", "--all", "--wait=false")
     assert client.communicate()[0] == b"ran\n" and k8s.holders() not in ([], [holder])
+
+
+def test_the_hint_for_a_volume_that_belongs_to_root_leads_to_a_job(lab, k8s):
+    volume = k8s.add_volume()
+    k8s.patch(securityContext={"runAsUser": 1000})
+    refused = lab.ferry("run", "--gpus=0", "--", "true", status=125)
+    assert "Permission denied" in refused.stderr and "made writable" in refused.stderr
+
+    volume.chmod(0o1777)
+
+    assert lab.ferry("run", "--gpus=0", "--", "echo", "ran").stdout == "ran\n"

@@ -280,7 +280,7 @@ class _Session:
         if answer == "unknown":
             return _AgentUnknown(f"{name} no longer has ferry's agent")
         if answer and answer.startswith("failed "):
-            hint = "free some space there, or set `root` for this target in your configuration"
+            hint = self._transport.unwritable_root_hint
             return FerryError(f"on {name}: {answer.partition(' ')[2]}", hint)
         if self.was_ready and "Traceback (most recent" in stderr:
             return FerryError(f"ferry's agent crashed on {name}:\n{stderr.strip()}")

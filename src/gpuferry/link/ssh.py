@@ -18,7 +18,7 @@ from gpuferry.core.system.waiting import duration_s
 from gpuferry.link import bundle
 from gpuferry.link.head_start import head_start
 from gpuferry.link.socket_files import answers, live_socket, open_lock, private_folder
-from gpuferry.link.transport import Unprepared, last_line
+from gpuferry.link.transport import USE_ANOTHER_ROOT, Unprepared, last_line
 
 # sshd allows ten sessions on a connection, and a session that has just ended may still count.
 _SESSIONS_PER_LOGIN = 8
@@ -39,6 +39,7 @@ _unanswered: Counter[str] = Counter()
 
 class SshTransport:
     agent_may_linger = True
+    unwritable_root_hint = USE_ANOTHER_ROOT
     is_unattended = False  # True in `top` and `ui`, which keep reconnecting by themselves
     may_prompt = True  # False if the program needs the terminal for something else
 

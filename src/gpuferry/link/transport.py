@@ -8,6 +8,8 @@ from typing import Protocol
 from gpuferry.core.system.errors import FerryError, LinkLost
 from gpuferry.link import bundle
 
+USE_ANOTHER_ROOT = "free some space there, or set `root` for this target in your configuration"
+
 
 class Unprepared(FerryError):
     """The target lacks what an agent needs, and the transport may be able to provide it."""
@@ -16,6 +18,7 @@ class Unprepared(FerryError):
 class Transport(Protocol):
     name: str
     agent_may_linger: bool
+    unwritable_root_hint: str
 
     def command(self) -> list[str]:
         """Return a command whose stdin and stdout lead to a Python that runs the boot code."""
@@ -45,6 +48,7 @@ class Transport(Protocol):
 class LocalTransport:
     name = "local"
     agent_may_linger = False  # the next command may come with other limits, or another cgroup
+    unwritable_root_hint = USE_ANOTHER_ROOT
 
     def command(self) -> list[str]:
         if sys.platform != "linux":

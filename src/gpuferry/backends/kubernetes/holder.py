@@ -32,6 +32,9 @@ class HolderTransport:
     """Reaches the agent in the holder, the small pod that keeps a user's job folders."""
 
     agent_may_linger = False  # an idle agent would make the holder count as in use
+    unwritable_root_hint = (
+        "free some space on the volume, or have it made writable for the pods' user"
+    )
 
     def __init__(self, target: Target, place: str) -> None:
         self.kubectl = Kubectl(place)
