@@ -3,7 +3,8 @@
 import select
 import socket
 import threading
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
@@ -66,6 +67,36 @@ def test_a_kernel_that_ignores_the_program_is_found_out(monkeypatch):
 def test_a_gate_is_never_built_behind_a_server():
     with gates.listen(0) as server, pytest.raises(OSError, match="in use"):
         gates.build(server.getsockname()[1])
+
+
+def test_of_two_gates_built_at_once_one_stands(monkeypatch):
+    in_step, listeners_on = threading.Barrier(2), gates.listeners_on
+
+    def once_both_have_looked(port):
+        with suppress(threading.BrokenBarrierError):
+            in_step.wait()
+        found = listeners_on(port)
+        with suppress(threading.BrokenBarrierError):
+            in_step.wait()
+        if len(found) == 2:
+            in_step.abort()
+        return found
+
+    monkeypatch.setattr(gates, "listeners_on", once_both_have_looked)
+    with gates.bind(0) as held, ThreadPoolExecutor() as pool:
+        builds = [pool.submit(gates.build, held.getsockname()[1]) for _ in range(2)]
+        [gate] = [build.result() for build in builds if not build.exception()]
+        gate.close()
+
+
+def test_a_failed_gate_leaves_the_ports_admissions_alone(port):
+    with socket.socket() as client:
+        client.bind(("127.0.0.1", 0))
+        gates.admit(port, [Connection("127.0.0.1", "127.0.0.1", client.getsockname()[1], port)])
+        with pytest.raises(OSError, match="in use"):
+            gates.build(port)
+        client.settimeout(0.1)
+        assert client.connect_ex(("127.0.0.1", port)) == 0
 
 
 def test_a_held_port_refuses_a_server_that_would_not_share_it():

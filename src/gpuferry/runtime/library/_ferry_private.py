@@ -3,6 +3,7 @@
 A task only builds its gates, and records each in a file. The task's node admits the connections.
 """
 
+import errno
 import functools
 import os
 import sys
@@ -82,7 +83,14 @@ def guard_torch(distributed: Any) -> None:
             return
         if "master_listen_fd" not in initialize.__doc__:
             _refuse("PyTorch before 2.1 cannot keep its store private")
-        own = listener(given["port"])
+        try:
+            own = listener(given["port"])
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            # torchrun and scripts catch PyTorch's own error, and then connect or try another port.
+            failure = getattr(distributed, "DistNetworkError", RuntimeError)
+            raise failure(f"port {given['port']}: EADDRINUSE, address already in use") from None
         given.update(port=own.getsockname()[1], master_listen_fd=os.dup(own.fileno()))
         leading = [given.pop(name) for name in _TCP_STORE_ARGUMENTS[: len(arguments)]]
         initialize(self, *leading, *arguments[len(leading) :], **given)
@@ -115,7 +123,12 @@ def _guard_profiler(module: Any) -> None:
 
     @functools.wraps(start)
     def start_behind_gate(wanted: int) -> Any:
-        with _starting_grpc(wanted) as port:
+        try:
+            guarded = _guard(wanted)
+        except OSError:  # workers of one host want the same port, which the frameworks tolerate
+            guarded = _guard(0)
+            print(f"ferry: port {wanted} is taken; the profiler uses {guarded}", file=sys.stderr)
+        with _starting_grpc(guarded) as port:
             return start(port)
 
     module.start_server = start_behind_gate

@@ -51,12 +51,12 @@ class Connection(NamedTuple):
 
 def build(port: int = 0) -> socket.socket:
     """Put a gate on a port, or on any free one. It must stay open as long as the server does."""
-    gate = _listen_as_gate(port)
-    port = gate.getsockname()[1]
-    if len(listeners_on(port)) > 1:  # the gate has to be the port's first listener
-        gate.close()
-        raise OSError(errno.EADDRINUSE, f"port {port} is in use")
-    return gate
+    while not (port and listeners_on(port)):  # the gate has to be the port's first listener
+        gate = _listen_as_gate(port)
+        if len(listeners_on(gate.getsockname()[1])) <= 1:
+            return gate
+        gate.close()  # and look again, since a gate built at the same moment gives way too
+    raise OSError(errno.EADDRINUSE, f"port {port} is in use")
 
 
 def admit(port: int, connections: Iterable[Connection]) -> None:
