@@ -17,7 +17,7 @@ from tests.bed.gpus import StandInGpus
 from tests.bed.index import Index
 from tests.bed.relay import Relay
 from tests.bed.slurm import Cluster
-from tests.bed.sshd import PASSED_ON, Host, make_key
+from tests.bed.sshd import PASSED_ON, Host, make_key, proxy_through
 from tests.bed.switch import Switch
 from tests.bed.waiting import eventually, is_running
 
@@ -108,9 +108,7 @@ class Lab:
         hosts = []
         for name in names:
             enter = self.switch.plug_in(name)
-            # sshd listens on the host's own loopback, which only this way leads to.
-            way_in = "bash -c 'exec 3<>/dev/tcp/127.0.0.1/%p; cat <&3 & exec cat >&3'"
-            way = f"ProxyCommand {' '.join(enter)} {way_in}"
+            way = proxy_through(enter)
             if (relay := options.get("relay")) is not None:
                 options["relay"] = {**relay, "network": enter[1].partition("=")[2]}
                 way = ""

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tests.bed import needs
 from tests.bed.gpus import StandInGpus
+from tests.bed.strangers import give_to_owner, machines_without_root
 
 MASTER = "local-cluster[2,1,1024]"
 
@@ -16,9 +17,9 @@ def _known_as(address):
 
 
 class Spark:
-    """It becomes the lab's default target, `spark`."""
+    """It becomes the lab's default target, `spark`. With `without_root`, it runs as OWNER."""
 
-    def __init__(self, lab):
+    def __init__(self, lab, *, without_root=False):
         needs.program("java", "default-jdk-headless")
         self._lab = lab
         self.python = needs.framework("spark")
@@ -41,7 +42,11 @@ class Spark:
             "PYSPARK_PYTHON": self.python,
             "JAVA_TOOL_OPTIONS": _QUICK_TO_START,
         }
-        [self.edge] = lab.machines("edge", env=self.env)
+        if without_root:
+            give_to_owner(self.home, lab.folder / "scratch")
+            [self.edge] = machines_without_root(lab, "edge", env=self.env)
+        else:
+            [self.edge] = lab.machines("edge", env=self.env)
         lab.configure(f'default = "spark"\n[targets.spark]\non = "spark:{MASTER}"\nvia = "edge"')
 
     def env_on(self, machine):

@@ -26,6 +26,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def proxy_through(enter):
+    """The ssh setting that leads to a host which listens on the loopback of another network."""
+    relay = "bash -c 'exec 3<>/dev/tcp/127.0.0.1/%p; cat <&3 & exec cat >&3'"
+    return f"ProxyCommand {' '.join(enter)} {relay}"
+
+
 class Host:
     """`login` is shell text that runs the client's command; `isolation`, text that runs as root in
     new mount, host-name and process namespaces before sshd starts; `init`, a command that

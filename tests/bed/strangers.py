@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from tests.bed.colleagues import opening
+from tests.bed.sshd import proxy_through
 
 OWNER, STRANGER = 65534, 1  # nobody and daemon, whom every Debian has
 
@@ -36,16 +37,42 @@ def as_user(uid):
     return ["setpriv", "--clear-groups", f"--reuid={uid}", f"--regid={uid}"]
 
 
-def machines_without_root(lab, *names):
+_LOGIN = f'{" ".join(as_user(OWNER))} sh -c "$SSH_ORIGINAL_COMMAND"'
+
+
+def machines_without_root(lab, *names, **options):
     """Start `lab.machines` on which a login is OWNER's."""
-    lab.folder.chmod(0o755)
-    reachable = "; ".join(opening([lab.folder, Path(sys.prefix), Path(sys.base_prefix)]))
-    login = f'{" ".join(as_user(OWNER))} sh -c "$SSH_ORIGINAL_COMMAND"'
-    hosts = lab.machines(*names, isolation=reachable or ":", login=login)
+    hosts = lab.machines(*names, isolation=_opening(lab), login=_LOGIN, **options)
     for host in hosts:
-        host.ledger.mkdir()
-        subprocess.run(["chown", "-R", f"{OWNER}:{OWNER}", host.home, host.ledger], check=True)
+        _hand_over(host)
     return hosts
+
+
+def cluster_without_root(lab):
+    """Start a Slurm cluster, and make a login of OWNER's on its network the default target."""
+    lab.sockets.chmod(0o755)  # munge's is there
+    cluster = lab.cluster(isolation=_opening(lab))
+    network = {"enter": cluster.way_in(), "ssh": proxy_through(cluster.way_in())}
+    settings = {"SLURM_CONF": cluster.folder / "slurm.conf"}
+    _hand_over(lab.host("front", isolation=_opening(lab), login=_LOGIN, env=settings, **network))
+    lab.configure('default = "slurm:front"')
+    return cluster
+
+
+def give_to_owner(*folders):
+    for folder in folders:
+        folder.mkdir(exist_ok=True)
+    subprocess.run(["chown", "-hR", f"{OWNER}:{OWNER}", *folders], check=True)
+
+
+def _hand_over(host):
+    give_to_owner(host.home, host.ledger)
+
+
+def _opening(lab):
+    """Shell text after which ordinary users reach the lab's folder and Python."""
+    lab.folder.chmod(0o755)
+    return "; ".join(opening([lab.folder, Path(sys.prefix), Path(sys.base_prefix)])) or ":"
 
 
 def knock(lab, machine, uid, places, patience_s=3.5):

@@ -4,7 +4,6 @@ import json
 import re
 import time
 
-from tests.bed.strangers import STRANGER, knock_from
 from tests.bed.waiting import eventually
 
 PRELUDE = """
@@ -54,24 +53,3 @@ def nothing_is_left(lab, within_s=15):
 
     eventually(lambda: not left(), within_s)
     return not list(lab.folder.glob("*/ledger/*/*.json"))
-
-
-def assert_gates_work(lab, network):
-    """Worker 1 gets through a gate of worker 0's, and another user on `network` does not."""
-    script = """
-        import socket, _ferry_private
-        place = json.load(open(env["FERRY_CLUSTER"]))["worker"][0]
-        host, port = place.split(":")
-        if index == 0:
-            listener = _ferry_private.listener(int(port))
-            while True: listener.accept()[0].sendall(b"hello")
-        while (peer := socket.socket()).connect_ex((host, int(port))): time.sleep(.1)
-        say(place, peer.recv(5).decode())
-    """
-    write_job(lab, script)
-    job = lab.detach(
-        "--nodes=2", "--gpus=0", "--launcher=none", "--", "sh", "-c", "PYTHONPATH=. python job.py"
-    )
-    [[place, greeting]] = heard(lab, job, "worker 1")
-    assert greeting == "hello" and knock_from(network, STRANGER, [place]) == ["closed"]
-    lab.ferry("cancel", "--kill", job)

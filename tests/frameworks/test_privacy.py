@@ -1,12 +1,25 @@
 """The real frameworks' ports, tried by another user of a node and from another machine."""
 
 import json
+import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from tests.bed import needs
-from tests.bed.strangers import OWNER, STRANGER, knock, machines_without_root
+from tests.bed.kubernetes import ON_KUBERNETES
+from tests.bed.spark import Spark
+from tests.bed.strangers import (
+    OWNER,
+    STRANGER,
+    cluster_without_root,
+    give_to_owner,
+    knock,
+    knock_from,
+    machines_without_root,
+)
 from tests.distributed.scripts import heard, said, write_job
 from tests.frameworks.projects import add_job, python_with
 
@@ -83,6 +96,74 @@ def test_only_the_job_reaches_its_ports(lab, framework):
     gate.touch()
     lab.ferry("wait", job)
     assert [heard(lab, job, f"worker {n}", 2)[1] for n in (0, 1)] == [[3], [3]]
+
+
+@pytest.fixture
+def on_slurm(lab):
+    return cluster_without_root(lab).way_in()
+
+
+@pytest.fixture
+def on_spark(lab):
+    Spark(lab, without_root=True)
+    return lab.switch.enter("edge")
+
+
+@pytest.fixture
+def on_kubernetes(lab, k8s):
+    lab.folder.chmod(0o755)
+    give_to_owner(k8s.add_volume())
+    libraries = next(Path("/usr/lib").glob("*-linux-gnu"))
+    k8s.patch(
+        {path: path for path in (sys.prefix, sys.base_prefix, libraries, lab.folder)},
+        securityContext={"runAsUser": OWNER},
+        container={"securityContext": {"capabilities": {"drop": ["ALL"]}}},
+    )
+    return k8s.cluster.enter
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "framework"),
+    [
+        ("on_slurm", "tensorflow"),
+        ("on_spark", "jax"),
+        pytest.param("on_kubernetes", "torch", marks=ON_KUBERNETES),
+    ],
+)
+def test_only_the_job_reaches_its_ports_under_a_scheduler(lab, request, scheduler, framework):
+    network = request.getfixturevalue(scheduler)  # the words that run a command beside the nodes
+    introduction = """
+        say(os.getuid(), json.load(open(env["FERRY_CLUSTER"]))["worker"][0].partition(":")[0])"""
+    write_job(lab, introduction + SCRIPTS[framework])
+    gate, _ = lab.gate()
+    job = lab.detach(python_with(framework), "--nodes=2", "--gpus=0", "job.py", gate)
+    [[user, address], ports] = heard(lab, job, "worker 0", 2)
+    heard(lab, job, "worker 1", 2)
+
+    # On Slurm and Spark the workers share a network, so one profiler has had to move.
+    moved = re.findall(r"the profiler uses (\d+)", lab.ferry("logs", job).stderr)
+    found = knock_from(network, STRANGER, [f"{address}:{port}" for port in (*ports, *moved)])
+
+    assert user == OWNER and set(found) == {"closed"}
+    gate.touch()
+    lab.ferry("wait", job)
+    assert [heard(lab, job, f"worker {n}", 3)[2] for n in (0, 1)] == [[3], [3]]
+    assert len(moved) == (scheduler != "on_kubernetes")
+
+
+def test_a_taken_port_fails_a_store_as_pytorch_would(lab):
+    lab.machines("a")
+    script = """
+        import socket, torch
+        taken = socket.create_server(("", 0))
+        try:
+            torch.distributed.TCPStore("localhost", taken.getsockname()[1], is_master=True)
+        except torch.distributed.DistNetworkError as error:
+            say("EADDRINUSE" in str(error))
+    """
+    write_job(lab, script)
+    done = lab.ferry("run", python_with("torch"), "--nodes=1", "--launcher=torchrun", "job.py")
+    assert done.stdout == "[true]\n"
 
 
 def test_trust_network_leaves_them_open(lab):

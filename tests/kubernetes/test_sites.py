@@ -4,7 +4,6 @@ import json
 
 from tests.bed.kubernetes import ON_KUBERNETES
 from tests.bed.waiting import eventually
-from tests.distributed.scripts import assert_gates_work
 
 pytestmark = ON_KUBERNETES
 
@@ -93,7 +92,3 @@ def test_the_prompt_of_a_credential_plugin_reaches_the_user(lab, k8s):
         client.expect_exact("no jobs to list")
         client.close()
         token.unlink()
-
-
-def test_a_port_answers_only_the_jobs_pods(lab, k8s):
-    assert_gates_work(lab, k8s.cluster.enter)

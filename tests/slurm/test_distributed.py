@@ -9,7 +9,7 @@ from gpuferry.agent.store.jobs import Job
 from gpuferry.agent.store.root import Root
 from tests.bed.disks import SmallDisk
 from tests.bed.waiting import eventually
-from tests.distributed.scripts import assert_gates_work, heard, nothing_is_left, said, write_job
+from tests.distributed.scripts import heard, nothing_is_left, said, write_job
 
 pytestmark = pytest.mark.heavy
 
@@ -103,10 +103,6 @@ def test_a_preempted_job_comes_back_whole(lab, slurm):
     slurm.run("scancel", urgent)
     assert heard(lab, job, "worker 1", 2)[1] == [2, ["rank-0", "rank-1"]]
     lab.ferry("wait", job)
-
-
-def test_a_port_answers_only_the_job(lab, slurm):
-    assert_gates_work(lab, slurm.way_in())
 
 
 def test_a_node_that_cannot_make_its_folder_at_first_tries_again(lab, slurm):

@@ -10,7 +10,7 @@ import pytest
 from gpuferry.agent.schedulers.spark.driver import FIND_GPUS
 from tests.bed.spark import MASTER, Spark
 from tests.bed.waiting import eventually
-from tests.distributed.scripts import assert_gates_work, heard, nothing_is_left, said, write_job
+from tests.distributed.scripts import heard, nothing_is_left, said, write_job
 
 pytestmark = pytest.mark.heavy
 
@@ -85,11 +85,6 @@ def test_workers_get_sparks_gpus_and_a_new_stage_follows_a_lost_executor(lab):
     impatient = "--spark-conf=spark.scheduler.maxRegisteredResourcesWaitingTime=1s"
     refused = lab.ferry("run", "--nodes=3", "--gpus=0", impatient, "job.py", status=125)
     assert re.search(r"too few slots: it gave \d of the 3 executors", refused.stderr)
-
-
-def test_a_port_answers_only_the_job(lab):
-    Spark(lab)
-    assert_gates_work(lab, lab.switch.enter("edge"))
 
 
 def test_spark_finds_gpus_by_ferrys_script(lab):
