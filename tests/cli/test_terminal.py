@@ -1,6 +1,7 @@
 """A job behaves at a terminal, and on a pipe, as it would locally."""
 
 import os
+import re
 import signal
 import socket
 import termios
@@ -169,3 +170,20 @@ def test_a_forwarded_port_answers_no_other_user(lab, gpu6):
             client.connect(("127.0.0.1", here))
             answers.append(client.recv(5))
     assert answers == [b"", b"hello"]
+
+
+def test_stderr_never_overtakes_what_was_printed_before_it(lab):
+    lab.write(
+        "job.py",
+        """
+        import os, time
+        for step in range(3000):
+            os.write(1, b"out %d;" % step)
+            os.write(2, b"err %d;" % step)
+            step % 20 or time.sleep(0.001)
+        """,
+    )
+    terminal = lab.terminal("run", "job.py")
+    assert finish(terminal) == 0
+    place = {word: n for n, word in enumerate(re.findall(r"(?:out|err) \d+", terminal.before))}
+    assert [step for step in range(3000) if place[f"err {step}"] < place[f"out {step}"]] == []

@@ -55,17 +55,14 @@ class Streams:
 
     def copy_to_logs(self) -> None:
         """Copy waiting output to the logs, dropping what a full disk will not take."""
+        # Stderr is read first and written last, so that a prompt cannot overtake earlier output.
+        waiting = {source: _read_waiting(source) for source in reversed(self.sources)}
         for source, log in self._logs.items():
-            for _ in range(64):  # bounded, so that a flood on one stream starves nothing else
-                try:
-                    chunk = os.read(source, files.CHUNK_BYTES)
-                except BlockingIOError:
-                    break
-                try:
-                    files.write_all(log, chunk)
-                except OSError:
-                    with suppress(OSError):
-                        self._gap_mark.touch(0o600)
+            try:
+                files.write_all(log, waiting[source])
+            except OSError:
+                with suppress(OSError):
+                    self._gap_mark.touch(0o600)
 
     def resize(self, size: Sequence[int]) -> None:
         for pty in self._ptys:
@@ -110,6 +107,14 @@ class Streams:
         self._logs[ours] = log
         self.descriptors += [ours, theirs]
         return theirs
+
+
+def _read_waiting(source: int) -> bytes:
+    chunks = []
+    with suppress(BlockingIOError):
+        for _ in range(64):  # bounded, so that a flood on one stream starves nothing else
+            chunks.append(os.read(source, files.CHUNK_BYTES))
+    return b"".join(chunks)
 
 
 class Input(NamedTuple):

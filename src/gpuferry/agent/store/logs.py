@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Callable, Sequence
 
 from gpuferry.agent.store.attempts import Attempt
@@ -32,7 +32,7 @@ def stream(
         waiting = keep_waiting()
         superseded = job.task.attempt(attempt.number + 1).path.exists()
         complete = superseded or not waiting
-        news = [send_news(channel, attempt, name, offsets, complete) for name in names]
+        had_news = send_news(channel, attempt, names, offsets, complete)
         if waiting and "notes" in names and (words := notice()):
             channel.send({"attempt": attempt.number, "name": "remarks", "end": 0})
             channel.send_bytes(f"{words}\n".encode())
@@ -41,7 +41,7 @@ def stream(
         elif complete:
             return
         else:
-            channel.sleep(pace.delay_s(any(news)))
+            channel.sleep(pace.delay_s(had_news))
 
 
 def peek(job: Job, attempt_number: int, offsets: dict[str, int], reach: int) -> Json:
@@ -64,29 +64,36 @@ def tail(attempt: Attempt, name: str, size: int) -> str:
 def send_news(
     channel: Channel,
     attempt: Attempt,
-    name: str,
+    names: Sequence[str],
     offsets: dict[str, int],
     all_of_it: bool,
     **marks: str,
 ) -> bool:
-    """Send what a log has gained since `offsets[name]`, and say whether there was anything."""
-    first = offsets.get(name, 0)
+    """Send what each log has gained since `offsets[name]`, and say whether there was anything."""
+    before = {name: offsets.setdefault(name, 0) for name in names}
 
-    def send() -> None:
-        # Opened anew each time, because that is when NFS looks for another host's writes.
-        with open(attempt.path / name, "rb", buffering=0) as log:
-            size = os.fstat(log.fileno()).st_size
-            if offsets.setdefault(name, 0) > size:  # the job has truncated its own log
-                offsets[name] = 0
-            stop = size if all_of_it else min(size, offsets[name] + 16 * CHUNK_BYTES)
-            while offsets[name] < stop:
-                if not (chunk := os.pread(log.fileno(), CHUNK_BYTES, offsets[name])):
-                    return
-                end = offsets[name] + len(chunk)
-                channel.send({"attempt": attempt.number, "name": name, "end": end, **marks})
-                channel.send_bytes(chunk)
-                offsets[name] = end
+    def send(name: str, log: int, size: int) -> None:
+        if offsets[name] > size:  # the job has truncated its own log
+            offsets[name] = 0
+        stop = size if all_of_it else min(size, offsets[name] + 16 * CHUNK_BYTES)
+        while chunk := os.pread(log, min(CHUNK_BYTES, stop - offsets[name]), offsets[name]):
+            end = offsets[name] + len(chunk)
+            channel.send({"attempt": attempt.number, "name": name, "end": end, **marks})
+            channel.send_bytes(chunk)
+            offsets[name] = end
 
-    with suppress(FileNotFoundError):
-        again_if_stale(send)
-    return offsets.get(name, 0) != first
+    def send_each() -> None:
+        with ExitStack() as opened:
+            # The last log is measured first and sent last, so it cannot overtake the others.
+            measured = []
+            for name in reversed(names):
+                with suppress(FileNotFoundError):
+                    # Opened anew each time, because that is when NFS looks for others' writes.
+                    log = os.open(attempt.path / name, os.O_RDONLY)
+                    opened.callback(os.close, log)
+                    measured.append((name, log, os.fstat(log).st_size))
+            for name, log, size in reversed(measured):
+                send(name, log, size)
+
+    again_if_stale(send_each)
+    return any(offsets[name] != before[name] for name in names)

@@ -138,8 +138,7 @@ class NodeServer:
             for name, task in tasks.items():
                 run, has_ended = task.task.attempt(reports[name]["run"]), reports[name]["ended"]
                 place = offsets.setdefault(f"{name}/{run.number}", {})
-                for stream in STREAMS:
-                    had_news |= logs.send_news(channel, run, stream, place, has_ended, task=name)
+                had_news |= logs.send_news(channel, run, STREAMS, place, has_ended, task=name)
             if (report := {**self._report, "tasks": reports, "sees_chief": sees_chief}) != sent:
                 channel.send({**(sent := report), "now": time.time()})
             if self._changed.wait(pace.delay_s(had_news)):
