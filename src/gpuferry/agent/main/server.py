@@ -104,7 +104,7 @@ class JobCalls(_Calls):
     def on_request_stop(self, _: Channel, job: str, how: str) -> None:
         found = self._job(job)
         if self._controller_of(found).status(found).is_active:
-            found.request(how)
+            found.stop_requests.make(how)
             self._controller_of(found).deliver_request(found)
 
     def on_peek_logs(

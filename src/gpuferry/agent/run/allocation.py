@@ -99,7 +99,7 @@ class Allocation:
 
     def deserves_retry(self, outcome: Outcome) -> bool:
         job, number = self._job, self._runner.attempt.number
-        return deserves_retry(outcome, number, job.plan.retries, job.stop_request())
+        return deserves_retry(outcome, number, job.plan.retries, job.stop_requests.strongest())
 
 
 NewAllocation = Callable[[JobRunner], Allocation]

@@ -40,7 +40,7 @@ def call_off(job: Job, reason: str) -> None:
     with suppress(OSError):
         job.pipeline.call_off(reason)
     with suppress(OSError):
-        (job.sweep or job).request(CANCEL)
+        (job.sweep or job).stop_requests.make(CANCEL)
 
 
 def _earlier_steps(job: Job) -> dict[str, Job | None]:

@@ -70,7 +70,7 @@ class JobRunner(ABC):
         self.job.task.supervisor.beat()
         if seconds:
             self.wakeup.sleep(seconds)
-        if self.job.stop_request():
+        if self.job.is_asked_to_stop():
             raise _Cancelled
 
     def sleep(self, seconds: float) -> None:
@@ -94,7 +94,7 @@ class JobRunner(ABC):
 def serve(job: Job, make: Callable[[Wakeup], JobRunner]) -> None:
     """Become the job's runner, unless it has one or has ended."""
     wakeup = Wakeup(signal.SIGCHLD, signal.SIGUSR1, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
-    is_ours = job.task.supervisor.take() and job.exists() and not job.holds()
+    is_ours = job.task.supervisor.take() and job.exists() and not job.holds.active()
     if is_ours and job.task.status().is_active:
         processes.set_name("ferry-supervise")
         processes.adopt_orphans()

@@ -155,7 +155,7 @@ class Watch:
         self._listing_at = time.monotonic() + _LISTING_S
 
     def _stop_if_due(self) -> None:
-        request, plan = self._job.stop_request(), self._job.plan
+        request, plan = self._job.stop_requests.strongest(), self._job.plan
         # A coordinator enforces the time limit itself, counting from when all tasks have started.
         limit_s = None if plan.shape else plan.time_limit_s
         if request == KILL:
@@ -189,7 +189,7 @@ class Watch:
     def _interrupt(self) -> None:
         """Send INT to the main process and those that stayed in its group, as Ctrl-C would."""
         self._list_processes()
-        self._job.take_interrupt(self._attempt)
+        self._job.stop_requests.take_interrupt(self._attempt)
         if self._leader and self._leader.is_alive and self._job.plan.container:
             for process in self._signal_targets():
                 with suppress(ProcessLookupError):
@@ -245,7 +245,7 @@ class Watch:
             return self._job.lost("ferry's processes were killed, so its exit status is unknown")
         if code == 0:
             return Outcome(State.SUCCEEDED, 0)
-        if self._job.stop_request() or self._ended_by_interrupt(code):
+        if self._job.is_asked_to_stop() or self._ended_by_interrupt(code):
             return Outcome(State.CANCELLED, code)
         if cause := self._attempt.cause():
             return cause

@@ -88,7 +88,7 @@ class _StepController(ControllerWrapper):
             return self._inner.status(job)
         for earlier in pipelines.awaited(job):
             self._schedulers.controller_of(earlier).status(earlier)
-        if not job.stop_request() and pipelines.cancel_if_doomed(job):
+        if not job.is_asked_to_stop() and pipelines.cancel_if_doomed(job):
             self._inner.deliver_request(job)
         status, awaited = self._inner.status(job), pipelines.awaited(job)
         if status.state == State.QUEUED and awaited:

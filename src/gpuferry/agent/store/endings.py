@@ -69,7 +69,7 @@ def _outcome(sweep: Job, statuses: Sequence[Status]) -> Outcome:
         return Outcome(State.SUCCEEDED, 0)
     exit_code = next((code for status in unhappy if (code := status.exit_status)), 0)
     failed = sum(status.state in FAILED_STATES for status in statuses)
-    if sweep.stop_request() or not failed:
+    if sweep.is_asked_to_stop() or not failed:
         return Outcome(State.CANCELLED, exit_code, sweep.pipeline.why_called_off())
     return Outcome(
         State.FAILED,

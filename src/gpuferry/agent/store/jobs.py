@@ -4,8 +4,8 @@ jobs/GROUP/N/                     a lone job is number 0 of its own group
                                   a sweep is number 0, and its trials have no job.json of their own
     job.json  secrets.json        by the agent that accepted the job
     variables.json                by the supervisor that parked the job: its variables at submission
-    request-*  fetched*  frozen/  by any agent, each in a file of its own
-    hold-*  release-*             likewise, when the job is to move to another host
+    fetched*  frozen/             by any agent, each in a file of its own
+    request-*  hold-*  release-*  likewise; see `stop_requests.py` and `holds.py`
     turn.json  called-off.json  awaited    see `pipeline_records.py`
     notified.json  standings/     see `notifying.py` and `run/early_stopping.py`
     attempt-N/                    see `earlier_attempts.py`
@@ -34,17 +34,19 @@ import os
 import re
 import signal
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Callable, Iterator, Sequence
 
-from gpuferry.agent.store.attempts import Attempt, Task
+from gpuferry.agent.store.attempts import Task
+from gpuferry.agent.store.holds import Holds
 from gpuferry.agent.store.pipeline_records import PipelineRecords
 from gpuferry.agent.store.root import Root
 from gpuferry.agent.store.secrets import Secrets
+from gpuferry.agent.store.stop_requests import StopRequests, SweepStopRequests, TrialStopRequests
 from gpuferry.core.model.plan import NOTIFY_URL, SCHEDULERS, Plan
-from gpuferry.core.model.state import CANCEL, INTERRUPT, KILL, REQUESTS, Outcome, State, Status
+from gpuferry.core.model.state import CANCEL, INTERRUPT, KILL, Outcome, State, Status
 from gpuferry.core.system import files, records, tempfiles
 from gpuferry.core.system.errors import FerryError, NewerFormat, NoSuchJob
 from gpuferry.core.system.processes import Process
@@ -81,7 +83,8 @@ class Job:
         self.accepted_by = records.from_row(Process, record["accepted_by"])
         self.task = Task(self.path, role, index, record["plan"].get("project_path", ""))
         self._record = record
-        self._inbox = self.path  # the folder in which requests to stop are made
+        self.stop_requests = StopRequests(self.path)
+        self.holds = Holds(self.path)
         self.secrets = Secrets(self.path)
         self.pipeline = PipelineRecords(self.path)
 
@@ -210,20 +213,8 @@ class Job:
             (folder / "forbidden").touch(0o600)
         return (path / "forbidden").exists()
 
-    def hold(self, move: str) -> None:
-        """Keep a waiting job from starting until `release`, whatever becomes of this process."""
-        (self.path / f"hold-{move}").touch(0o600)
-        files.sync(self.path)
-
-    def release(self, move: str) -> None:
-        """End a hold, by a file of its own, so that a `hold` that arrives late is undone too."""
-        (self.path / f"release-{move}").touch(0o600)
-
-    def holds(self) -> list[str]:
-        """Return the moves to another host that keep the job from starting."""
-        names = files.names_in(self.path)
-        moves = (name.partition("-")[2] for name in names if name.startswith("hold-"))
-        return [move for move in moves if f"release-{move}" not in names]
+    def is_asked_to_stop(self) -> bool:
+        return self.stop_requests.strongest() is not None
 
     def wake_runner(self) -> None:
         """Wake the job's runner, so that it sees a request at once."""
@@ -239,34 +230,6 @@ class Job:
                 f"ferry resume {whole} sends them again",
             )
 
-    def request(self, what: str) -> None:
-        """Ask the job to stop, by an empty file, which works from any host and on a full disk."""
-        assert what in REQUESTS
-        (files.private_folder(self._inbox) / f"request-{what}").touch(0o600)
-
-    def forget_requests(self) -> None:
-        for what in REQUESTS:
-            (self._inbox / f"request-{what}").unlink(missing_ok=True)
-
-    def stop_request(self) -> str | None:
-        """Return the strongest request to stop that the job has had, if any."""
-        made = self._requests()
-        return next((what for what in reversed(REQUESTS) if f"request-{what}" in made), None)
-
-    def _requests(self) -> list[str]:
-        # List the folder, since NFS revalidates a listing but caches a failed lookup.
-        return files.names_in(self._inbox)
-
-    def requested_at(self, what: str) -> float:
-        for job in filter(None, (self, self.sweep)):
-            with suppress(FileNotFoundError):
-                return (job.path / f"request-{what}").stat().st_mtime
-        return time.time()
-
-    def take_interrupt(self, attempt: Attempt) -> None:
-        """Mark the request as delivered, so that it is delivered once and another can follow."""
-        os.replace(self._inbox / f"request-{INTERRUPT}", attempt.interruption)
-
     def lost(self, reason: str) -> Outcome:
         return Outcome(
             State.LOST, None, reason, f"ferry resume {self.id} goes on from its checkpoints"
@@ -275,7 +238,7 @@ class Job:
     def cancelled_while_waiting(self) -> Outcome:
         if reason := self.pipeline.why_called_off():
             return Outcome(State.CANCELLED, None, reason)
-        exit_code = 128 + _SIGNALS[self.stop_request() or CANCEL]
+        exit_code = 128 + _SIGNALS[self.stop_requests.strongest() or CANCEL]
         again = " again" if self.task.status().started else ""
         return Outcome(State.CANCELLED, exit_code, f"it was cancelled before it started{again}")
 
@@ -298,9 +261,10 @@ class Job:
 class Sweep(Job):
     """Number 0 of a group of trials. It holds their plan, and runs nothing itself."""
 
-    @cached_property
-    def _trials(self) -> dict[int, Job]:
-        return {}
+    def __init__(self, root: Root, job_id: str, record: Json, role: str, index: int) -> None:
+        super().__init__(root, job_id, record, role, index)
+        self.stop_requests = SweepStopRequests(self.path, self._requests_of_running_trials)
+        self._trials: dict[int, Job] = {}
 
     def trial(self, number: int) -> Job:
         if number not in self._trials:
@@ -317,13 +281,9 @@ class Sweep(Job):
         numbers = map(int, filter(str.isdigit, files.names_in(self.path.parent)))
         return [self.trial(number) for number in sorted(numbers) if number]
 
-    def request(self, what: str) -> None:
-        # A running trial consumes its own interrupt. The sweep's stays, for trials not yet started.
-        if what == INTERRUPT:
-            for trial in self.trials_with_folders():
-                if not trial.is_waiting_trial() and trial.status().is_active:
-                    trial.request(INTERRUPT)
-        super().request(what)
+    def _requests_of_running_trials(self) -> list[StopRequests]:
+        begun = (trial for trial in self.trials_with_folders() if not trial.is_waiting_trial())
+        return [trial.stop_requests for trial in begun if trial.status().is_active]
 
 
 class Trial(Job):
@@ -334,6 +294,7 @@ class Trial(Job):
     def __init__(self, sweep: Job, job_id: str, record: Json, role: str, index: int) -> None:
         super().__init__(sweep.root, job_id, record, role, index)
         self.sweep, self.secrets, self.pipeline = sweep, sweep.secrets, sweep.pipeline
+        self.stop_requests = TrialStopRequests(self.path, sweep.stop_requests, self.task)
 
     @cached_property
     def plan(self) -> Plan:
@@ -349,7 +310,7 @@ class Trial(Job):
         # A sweep that ended with no count of trials failed while it was being prepared.
         if whole.state in (State.FAILED, State.LOST) and not whole.trials:
             return Status(whole.state, reason=whole.reason, hint=whole.hint)
-        if self.stop_request() or not whole.is_active:
+        if self.is_asked_to_stop() or not whole.is_active:
             state, exit_code, reason, *_ = self.cancelled_while_waiting()
             return Status(state, exit_code, reason=reason)
         return Status(State.QUEUED)
@@ -357,19 +318,13 @@ class Trial(Job):
     def _drop_secrets(self) -> None:
         """Do nothing, since the secrets are the sweep's."""
 
-    def _requests(self) -> list[str]:
-        own, of_sweep = super()._requests(), self.sweep.stop_request()
-        if of_sweep and (of_sweep != INTERRUPT or not self.task.last_attempt().start()):
-            return [*own, f"request-{of_sweep}"]
-        return own
-
 
 class NodeTask(Job):
     """One task in a job's folder, JOB:ROLE-INDEX. Those of a node are supervised like jobs."""
 
     def __init__(self, root: Root, job_id: str, record: Json, role: str, index: int) -> None:
         super().__init__(root, job_id, record, role, index)
-        self._inbox = self.task.path
+        self.stop_requests = StopRequests(self.task.path)
 
     def _drop_secrets(self) -> None:
         """Do nothing, since the secrets are the node's."""

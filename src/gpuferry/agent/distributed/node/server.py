@@ -254,7 +254,7 @@ class NodeServer:
     def on_dismiss(self, _: Channel) -> None:
         self._tasks.kill_all()
         self.gpus.give_back()
-        self._job.request(KILL)
+        self._job.stop_requests.make(KILL)
         os.kill(os.getpid(), signal.SIGUSR1)
         # The process exits meanwhile, and the closed connection is the caller's answer.
         time.sleep(peers.DIALLING_S)

@@ -114,7 +114,7 @@ class _TaskAllocation(Allocation):
 
     def poll(self, running: RunningAttempt) -> None:
         # Only the coordinator knows how long the task has to save its work.
-        is_saving = running.exit_code is None and self._job.stop_request() == CANCEL
+        is_saving = running.exit_code is None and self._job.stop_requests.strongest() == CANCEL
         running.grace_s = math.inf if is_saving else self._job.plan.grace_s
         if self._is_node_gone():  # without its node, nobody could tell the task to stop
             running.stop(Outcome(State.LOST, None, _NODE_GONE))

@@ -79,7 +79,7 @@ class Tasks:
             time.sleep(0.01)
         with self._lock:
             run = task.task.last_attempt().number + task.task.has_status()
-            task.forget_requests()
+            task.stop_requests.forget()
             # The order comes first: a supervisor that found the task active without it would
             # adopt the last run, and report that run's end as this one's.
             order.place(task.task.attempt(run))
@@ -102,7 +102,7 @@ class Tasks:
     def ask(self, names: Iterable[str], request: str) -> None:
         for task in map(self._by_name.__getitem__, names):
             if task.status().is_active:
-                task.request(request)
+                task.stop_requests.make(request)
                 task.wake_runner()
 
     def kill_all(self) -> None:
@@ -167,7 +167,7 @@ def supervisors_of(tasks: Iterable[Job]) -> set[Process]:
 def _has_accepted(task: Job, order: Order) -> bool:
     """Say whether the task's present run is for this order, and is still to start its script."""
     run = task.task.last_attempt()
-    is_waiting = task.task.has_status() and task.status().is_active and not task.stop_request()
+    is_waiting = task.task.has_status() and task.status().is_active and not task.is_asked_to_stop()
     return is_waiting and Order.of(run) == order and not _wiring_of(task).exists()
 
 

@@ -45,10 +45,10 @@ class HostJobController(JobController):
         if not status.is_active or job.is_waiting_trial():
             return status
         waitlist = _waitlist_of(job)
-        moves = job.holds() if status.state == State.QUEUED else []
+        moves = job.holds.active() if status.state == State.QUEUED else []
         if not (moves or waitlist.is_parked(job.id)):
             return self._reconcile(job)
-        if job.stop_request() and not job.plan.sweep:
+        if job.is_asked_to_stop() and not job.plan.sweep:
             return self.declare(job, job.cancelled_while_waiting())
         if moves:
             return status._replace(

@@ -186,7 +186,7 @@ class _Dispatcher:
         job = feeder.peek() if feeder else self._active_job(grant.request.job)
         if not job:
             return True
-        if not feeder and (job.task.supervisor.is_held() or job.holds()):
+        if not feeder and (job.task.supervisor.is_held() or job.holds.active()):
             self._held_until[job.id] = time.monotonic() + 1  # it is being moved to another host
             return True
         named = grant._replace(request=grant.request._replace(job=job.id))
@@ -300,7 +300,7 @@ class _TrialFeeder:
         self._started = [
             trial for trial in self._started if self._controller.status(trial).is_active
         ]
-        if not self._sweep.exists() or self._sweep.stop_request():
+        if not self._sweep.exists() or self._sweep.is_asked_to_stop():
             self._waiting.clear()
         if not (self.peek() or self._started):
             self.is_done = True

@@ -96,7 +96,7 @@ class Host(Scheduler):
     def on_hold(self, _: Channel, job: str, successor: str) -> bool:
         """Keep a queued job from starting while it moves. Return False if it is too late."""
         found = Job.open(self._root, job)
-        if successor in found.holds():
+        if successor in found.holds.active():
             return True
         if found.pipeline.is_awaited():
             return False
@@ -104,10 +104,10 @@ class Host(Scheduler):
             return False
         try:
             if found.task.status().state == State.QUEUED and not found.task.status().started:
-                found.hold(successor)
+                found.holds.place(successor)
         finally:
             found.task.supervisor.release()
-        return successor in found.holds()
+        return successor in found.holds.active()
 
     def on_end_move(self, _: Channel, job: str, successor: str, has_moved: bool) -> None:
         """Discard a held job that another host now has, or else let it wait here again."""
@@ -119,7 +119,7 @@ class Host(Scheduler):
             waitlist.remove(found.id)
             found.discard()
         else:
-            found.release(successor)
+            found.holds.release(successor)
             self.controller.status(found)  # asking restarts the job's dispatcher or supervisor
         waitlist.wake_dispatcher()
 

@@ -71,7 +71,7 @@ class PodAllocation(Allocation):
 
     def release(self, outcome: Outcome) -> Outcome | None:
         attempt = self._runner.attempt
-        if self._is_evicted and not self._job.stop_request():
+        if self._is_evicted and not self._job.is_asked_to_stop():
             if not attempt.start():
                 return None
             if self.deserves_retry(outcome):

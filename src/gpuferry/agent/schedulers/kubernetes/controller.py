@@ -58,7 +58,7 @@ class KubernetesJobController(JobController):
         if _pod_leases(job)[0].present():
             waiting = _waiting(group) if status.state == State.QUEUED else None
             return status._replace(reason=waiting or status.reason)
-        if job.stop_request():
+        if job.is_asked_to_stop():
             return self.declare(job, job.cancelled_while_waiting())
         return status._replace(state=State.QUEUED, gpus=[], reason=_waiting(group))
 

@@ -166,7 +166,7 @@ class _Pod:
         deadline = time.monotonic() + _DYING_S
         runners = [job.task.supervisor.last_holder() for job in folder.tasks_in(self._jobs)]
         if self._node and any(runner and runner.is_alive for runner in runners):
-            self._node.request(KILL)
+            self._node.stop_requests.make(KILL)
         while time.monotonic() < deadline and (
             left := self._processes() or [s for s in runners if self._node and s and s.is_alive]
         ):

@@ -175,7 +175,7 @@ class SyncClient(JobStorage):
     def _take(self, news: Json) -> None:
         self._lease_state, served = news["lease_state"], self._jobs[-1]
         if news["request"]:
-            served.request(news["request"])
+            served.stop_requests.make(news["request"])
             served.wake_runner()
         for node, endpoint in news["endpoints"].items():
             path = files.private_folder(self._root.jobs / tree.check_path(node) / "0")

@@ -111,7 +111,7 @@ class SyncServer:
 
     def _take_request(self) -> str | None:
         """Return the job's request. An interrupt is passed on once, so that another can follow."""
-        request = self._served.stop_request()
+        request = self._served.stop_requests.strongest()
         if request == INTERRUPT and self._served.task.last_attempt().start():
             (self._served.path / f"request-{INTERRUPT}").unlink(missing_ok=True)
         return request

@@ -33,7 +33,7 @@ def await_turn(group: Job, sleep: Callable[[float], None], notify_url: str | Non
         # Read before the check for failures, so that a step that fails in between is not taken for
         # a success.
         steps = pipelines.awaited(group)
-        if pipelines.cancel_if_doomed(group) or group.stop_request():
+        if pipelines.cancel_if_doomed(group) or group.is_asked_to_stop():
             _cancel(group)
         elif not steps and _take_turn(group):
             return True

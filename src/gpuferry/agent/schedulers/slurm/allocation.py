@@ -194,7 +194,7 @@ class SlurmAllocation(Allocation):
             or (state in _TAKEN_AWAY and self._batch.may_be_requeued)
             or (state is None and (self._signals.is_ending or self._is_leaving_already()))
         )
-        if job.stop_request() or not (is_up_to_slurm or self.deserves_retry(outcome)):
+        if job.is_asked_to_stop() or not (is_up_to_slurm or self.deserves_retry(outcome)):
             return outcome
         if self.deserves_retry(outcome) and state != endings.REQUEUED:
             attempt.record_verdict(outcome)

@@ -185,12 +185,12 @@ class SlurmJobController(JobController):
 
     def _enforce_request(self, job: Job, slurm_job: SlurmJob, entry: Entry | None) -> Status | None:
         """Cancel through Slurm a job that has no supervisor on a node, or whose stop is overdue."""
-        request = job.stop_request()
+        request = job.stop_requests.strongest()
         if request is None:
             return None
         is_waiting = not job.task.supervisor.is_held() or bool(self._waiting_entry(job))
         allowed_s = _STOPPING_S + (0 if request == KILL else job.plan.grace_s)
-        is_overdue = entry and time.time() - job.requested_at(request) > allowed_s
+        is_overdue = entry and time.time() - job.stop_requests.made_at(request) > allowed_s
         if is_waiting or (is_overdue and request in (CANCEL, KILL)):
             self._cancel(slurm_job.id, slurm_job.cluster)
         if is_waiting and slurm_job.id in self._cancelled:
@@ -235,7 +235,8 @@ class SlurmJobController(JobController):
         outcome = submission.withdrawal() or _outcome(job, entry)
         attempt = job.task.last_attempt()
         is_spent = attempt.start() or (entry and entry.state in _NOT_THE_JOBS_FAULT)
-        is_due = deserves_retry(outcome, attempt.number, job.plan.retries, job.stop_request())
+        request = job.stop_requests.strongest()
+        is_due = deserves_retry(outcome, attempt.number, job.plan.retries, request)
         if entry and is_spent and is_due:
             attempt.record_verdict(outcome)
             job.task.supervisor.revoke()
@@ -299,7 +300,7 @@ def _outcome(job: Job, entry: Entry | None) -> Outcome:
     if entry and entry.state not in ("COMPLETED", "FAILED"):
         is_memory = entry.state == "CANCELLED" and logged == "OUT_OF_MEMORY"
         return endings.outcome_of("OUT_OF_MEMORY" if is_memory else entry.state, job, exit_code)
-    if job.stop_request():
+    if job.is_asked_to_stop():
         return job.cancelled_while_waiting()
     if not job.task.status().hosts:
         return _never_began(job, entry)

@@ -80,7 +80,7 @@ def outcome_of(state: str, job: Job, exit_code: int | None = None) -> Outcome:
         name, reason, hint = known[state]
         return Outcome(name, exit_code, reason, hint, may_retry=True)
     if state == "CANCELLED":
-        outside = None if job.stop_request() else "it was cancelled outside ferry, with scancel"
+        outside = None if job.is_asked_to_stop() else "it was cancelled outside ferry, with scancel"
         return Outcome(State.CANCELLED, exit_code, outside)
     if state == "DEADLINE":
         return Outcome(State.TIMEOUT, exit_code, "it could not end before its deadline", resume)

@@ -43,5 +43,5 @@ def be_node(
 
 def _stop(node: Job) -> None:
     if (holder := node.task.supervisor.last_holder()) and holder.is_alive:
-        node.request(KILL)
+        node.stop_requests.make(KILL)
         node.wake_runner()
