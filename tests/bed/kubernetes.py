@@ -286,6 +286,12 @@ class Namespace:
         (self._lab.home / "ferry" / "patch.yaml").write_text(yaml.safe_dump(patch))
         self.configure(patch="patch.yaml")
 
+    def show_frameworks(self):
+        """Mount the frameworks' environments, the libraries they load, and the lab's folder."""
+        libraries = next(Path("/usr/lib").glob("*-linux-gnu"))
+        shown = (sys.prefix, sys.base_prefix, libraries, self._lab.folder)
+        self.patch({path: path for path in shown})
+
     def show_gpus(self, number):
         """As NVIDIA's runtime would, but to every pod."""
         gpus = self._lab.gpus(number)

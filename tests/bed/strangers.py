@@ -42,19 +42,23 @@ _LOGIN = f'{" ".join(as_user(OWNER))} sh -c "$SSH_ORIGINAL_COMMAND"'
 
 def machines_without_root(lab, *names, **options):
     """Start `lab.machines` on which a login is OWNER's."""
-    hosts = lab.machines(*names, isolation=_opening(lab), login=_LOGIN, **options)
+    hosts = lab.machines(*names, isolation=_script_to_open_paths(lab), login=_LOGIN, **options)
     for host in hosts:
-        _hand_over(host)
+        _give_host_to_owner(host)
     return hosts
 
 
 def cluster_without_root(lab):
     """Start a Slurm cluster, and make a login of OWNER's on its network the default target."""
     lab.sockets.chmod(0o755)  # munge's is there
-    cluster = lab.cluster(isolation=_opening(lab))
+    cluster = lab.cluster(isolation=_script_to_open_paths(lab))
     network = {"enter": cluster.way_in(), "ssh": proxy_through(cluster.way_in())}
     settings = {"SLURM_CONF": cluster.folder / "slurm.conf"}
-    _hand_over(lab.host("front", isolation=_opening(lab), login=_LOGIN, env=settings, **network))
+    _give_host_to_owner(
+        lab.host(
+            "front", isolation=_script_to_open_paths(lab), login=_LOGIN, env=settings, **network
+        )
+    )
     lab.configure('default = "slurm:front"')
     return cluster
 
@@ -65,11 +69,11 @@ def give_to_owner(*folders):
     subprocess.run(["chown", "-hR", f"{OWNER}:{OWNER}", *folders], check=True)
 
 
-def _hand_over(host):
+def _give_host_to_owner(host):
     give_to_owner(host.home, host.ledger)
 
 
-def _opening(lab):
+def _script_to_open_paths(lab):
     """Shell text after which ordinary users reach the lab's folder and Python."""
     lab.folder.chmod(0o755)
     return "; ".join(opening([lab.folder, Path(sys.prefix), Path(sys.base_prefix)])) or ":"

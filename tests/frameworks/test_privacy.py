@@ -2,9 +2,7 @@
 
 import json
 import re
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -113,9 +111,8 @@ def on_spark(lab):
 def on_kubernetes(lab, k8s):
     lab.folder.chmod(0o755)
     give_to_owner(k8s.add_volume())
-    libraries = next(Path("/usr/lib").glob("*-linux-gnu"))
+    k8s.show_frameworks()
     k8s.patch(
-        {path: path for path in (sys.prefix, sys.base_prefix, libraries, lab.folder)},
         securityContext={"runAsUser": OWNER},
         container={"securityContext": {"capabilities": {"drop": ["ALL"]}}},
     )
@@ -164,6 +161,26 @@ def test_a_taken_port_fails_a_store_as_pytorch_would(lab):
     write_job(lab, script)
     done = lab.ferry("run", python_with("torch"), "--nodes=1", "--launcher=torchrun", "job.py")
     assert done.stdout == "[true]\n"
+
+
+def test_a_taken_port_fails_a_server_as_tensorflow_would(lab):
+    lab.machines("a")
+    script = """
+        import socket, tensorflow as tf
+        taken, service = socket.create_server(("", 0)), tf.data.experimental.service
+        port = taken.getsockname()[1]
+        try:
+            tf.distribute.Server({"own": [f"localhost:{port}"]})
+        except tf.errors.UnknownError as error:
+            say("Could not start gRPC server" in error.message)
+        try:
+            service.DispatchServer(service.DispatcherConfig(port=port))
+        except RuntimeError as error:
+            say("Could not start gRPC server" in str(error))
+    """
+    write_job(lab, script)
+    done = lab.ferry("run", python_with("tensorflow"), "--nodes=1", "job.py")
+    assert done.stdout == "[true]\n[true]\n"
 
 
 def test_trust_network_leaves_them_open(lab):

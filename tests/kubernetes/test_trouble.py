@@ -3,8 +3,6 @@
 import os
 import re
 import signal
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -196,9 +194,7 @@ def test_a_pod_that_dies_without_a_word_leaves_its_last_whole_checkpoint(lab, k8
 
 def test_a_chief_two_workers_and_a_server_recover_from_deleted_pods(lab, k8s):
     python, (gate, _) = needs.framework("tensorflow"), lab.gate()
-    libraries = next(Path("/usr/lib").glob("*-linux-gnu"))
-    shown = (Path(python).parents[1], sys.prefix, sys.base_prefix, libraries, lab.folder)
-    k8s.patch({path: path for path in shown})
+    k8s.show_frameworks()
     add_job(lab, "coordinate.py")
     shape = ("--nodes=2", "--ps=1", "--retries=2", "--gpus=0", "--env=TF_CPP_MIN_LOG_LEVEL=2")
     job = lab.detach(f"--python={python}", *shape, "--grace=3s", "coordinate.py", gate)

@@ -14,7 +14,10 @@ from typing import Any, Callable, Dict, Iterator, NoReturn, Set
 gates: Any = import_module("_ferry_services.gates")
 
 _WAY_OUT = "--trust-network runs the job with open ports"
+_GRPC_FAILURE = "Could not start gRPC server"  # TensorFlow's text, which scripts compare
 _TCP_STORE_ARGUMENTS = ("host_name", "port", "world_size", "is_master")
+
+_Failure = Callable[[], Exception]
 
 _guarded: Set[int] = set()
 _listeners: Dict[int, Any] = {}
@@ -38,16 +41,19 @@ def guard_tensorflow(tf: Any) -> None:
 
     eager, definition = internal("python.pywrap_tfe"), tf.train.ServerDef
     variants = [name for name in dir(eager) if name.startswith("TFE_ContextSetServerDefWith")]
+    failure = functools.partial(tf.errors.UnknownError, None, None, _GRPC_FAILURE)
     for name in ("TFE_ContextSetServerDef", "TFE_EnableCollectiveOps", *variants):
-        _guard_configured(eager, name, definition, _port_in_cluster)
+        _guard_configured(eager, name, definition, _port_in_cluster, failure)
     sessions = internal("python.client.pywrap_tf_session")
-    _guard_configured(sessions, "TF_NewServer", definition, _port_in_cluster)
+    _guard_configured(sessions, "TF_NewServer", definition, _port_in_cluster, failure)
 
     data = internal("python.data.experimental.service.server_lib")
+    data_failure = functools.partial(RuntimeError, _GRPC_FAILURE)
     for kind, config in (("Dispatch", "DispatcherConfig"), ("Worker", "WorkerConfig")):
         native, name = data._pywrap_server_lib, f"TF_DATA_New{kind}Server"
         if hasattr(data, "service_config_pb2"):
-            _guard_configured(native, name, getattr(data.service_config_pb2, config), lambda _: 0)
+            message = getattr(data.service_config_pb2, config)
+            _guard_configured(native, name, message, lambda _: 0, data_failure)
         else:
             setattr(native, name, lambda *_: _refuse("this tf.data service cannot be kept private"))
     _guard_profiler(internal("python.profiler.profiler_v2")._pywrap_profiler)
@@ -75,6 +81,7 @@ def guard_torch(distributed: Any) -> None:
     if not distributed.is_available():
         return
     initialize = distributed.TCPStore.__init__
+    network_error = getattr(distributed, "DistNetworkError", RuntimeError)
 
     def initialize_behind_gate(self: Any, *arguments: Any, **keywords: Any) -> None:
         given = dict(zip(_TCP_STORE_ARGUMENTS, arguments), **keywords)
@@ -83,14 +90,9 @@ def guard_torch(distributed: Any) -> None:
             return
         if "master_listen_fd" not in initialize.__doc__:
             _refuse("PyTorch before 2.1 cannot keep its store private")
-        try:
+        text = f"port {given['port']}: EADDRINUSE, address already in use"
+        with _taken_port_raises(lambda: network_error(text)):
             own = listener(given["port"])
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE:
-                raise
-            # torchrun and scripts catch PyTorch's own error, and then connect or try another port.
-            failure = getattr(distributed, "DistNetworkError", RuntimeError)
-            raise failure(f"port {given['port']}: EADDRINUSE, address already in use") from None
         given.update(port=own.getsockname()[1], master_listen_fd=os.dup(own.fileno()))
         leading = [given.pop(name) for name in _TCP_STORE_ARGUMENTS[: len(arguments)]]
         initialize(self, *leading, *arguments[len(leading) :], **given)
@@ -98,7 +100,9 @@ def guard_torch(distributed: Any) -> None:
     distributed.TCPStore.__init__ = initialize_behind_gate
 
 
-def _guard_configured(module: Any, name: str, message: Any, port_of: Callable[[Any], int]) -> None:
+def _guard_configured(
+    module: Any, name: str, message: Any, port_of: Callable[[Any], int], failure: _Failure
+) -> None:
     """Patch a function that starts a server from a serialized message which has a `port`."""
     start = getattr(module, name)
 
@@ -106,7 +110,7 @@ def _guard_configured(module: Any, name: str, message: Any, port_of: Callable[[A
         [serialized] = [each for each in arguments if isinstance(each, bytes)]
         config = message.FromString(serialized)
         wanted = config.port or port_of(config)
-        with _starting_grpc(wanted) as port:
+        with _taken_port_raises(failure), _starting_grpc(wanted) as port:
             config.port = config.port if wanted else port
             return start(*(config.SerializeToString() if a is serialized else a for a in arguments))
 
@@ -125,13 +129,27 @@ def _guard_profiler(module: Any) -> None:
     def start_behind_gate(wanted: int) -> Any:
         try:
             guarded = _guard(wanted)
-        except OSError:  # workers of one host want the same port, which the frameworks tolerate
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            # Workers of one host want the same port, which the frameworks tolerate.
             guarded = _guard(0)
             print(f"ferry: port {wanted} is taken; the profiler uses {guarded}", file=sys.stderr)
         with _starting_grpc(guarded) as port:
             return start(port)
 
     module.start_server = start_behind_gate
+
+
+@contextmanager
+def _taken_port_raises(failure: _Failure) -> Iterator[None]:
+    """Raise the framework's own error, which scripts and torchrun catch to try another port."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        raise failure() from error
 
 
 @contextmanager
