@@ -16,6 +16,18 @@ def eventually(condition, timeout_s=40):
 
 def is_running(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        return _stat(pid)[0] != "Z"
     except OSError:
         return False
+
+
+def parent_of(pid):
+    try:
+        return int(_stat(pid)[1])
+    except OSError:
+        return None
+
+
+def _stat(pid):
+    """The fields of /proc/PID/stat that follow the process's name."""
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()

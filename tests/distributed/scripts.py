@@ -33,9 +33,11 @@ def said(text):
 def heard(lab, job, task, times=1):
     """What a task has said, once it has spoken so often."""
     began = time.monotonic()
+    has_ended = False
     while len(words := said((logs := lab.ferry("logs", job)).stdout).get(task, ())) < times:
         waited_s = time.monotonic() - began  # TensorFlow can take over a minute on busy cores
-        assert waited_s < 300, f"{logs.stderr}\n{lab.ferry('show', job).stdout}"
+        assert waited_s < 300 and not has_ended, f"{logs.stderr}\n{lab.ferry('show', job).stdout}"
+        has_ended = waited_s > 5 and lab.json("show", job)["ended"]  # a quick job is not asked
         time.sleep(min(0.2 + waited_s / 5, 2))
     return words
 

@@ -19,7 +19,7 @@ from gpuferry.core.model.state import Outcome
 from gpuferry.core.model.topology import SECRET, Endpoint
 from gpuferry.core.system import records
 from tests.bed.gpus import StandInGpus
-from tests.bed.waiting import eventually
+from tests.bed.waiting import eventually, parent_of
 from tests.distributed.scripts import heard, notes, nothing_is_left, said, write_job
 
 pytestmark = pytest.mark.heavy
@@ -209,9 +209,17 @@ def test_training_outlives_every_supervisor(lab, pool):
     gate = waiting_job(lab)
     job = lab.detach("--nodes=2", "job.py")
     heard(lab, job, "worker 0"), heard(lab, job, "worker 1")
-    before = sorted(name for name in lab.processes().values() if name == "ferry-supervise")
+
+    def watchdogs_with_a_supervisor():
+        # By their parents, since a supervisor's short-lived forks carry its name too.
+        names = lab.processes()
+        parents = {parent_of(pid) for pid, name in names.items() if name == "ferry-supervise"}
+        return {pid for pid in parents if names.get(pid) == "ferry-guard"}
+
+    before = watchdogs_with_a_supervisor()
+    assert len(before) == 5  # the job's, and those of two nodes and two tasks
     lab.kill("ferry-supervise")
-    eventually(lambda: list(lab.processes().values()).count("ferry-supervise") == len(before))
+    eventually(lambda: watchdogs_with_a_supervisor() == before)
     gate.touch()
     lab.ferry("wait", job)
     assert attempts(lab, job) == {"worker 0": [1], "worker 1": [1]}
