@@ -14,7 +14,7 @@ import struct
 import termios
 import time
 from contextlib import suppress
-from typing import NamedTuple, Sequence
+from typing import Iterator, NamedTuple, Sequence
 
 from gpuferry.agent.store.attempts import Attempt
 from gpuferry.core.model.plan import PIPE, TERMINAL, Plan
@@ -28,9 +28,14 @@ MAX_BYTES = 64 * 1024
 ABSENCE_S = 60
 
 
+class _Copy(NamedTuple):
+    source: int  # our end of a pty or a pipe
+    log: int
+
+
 class Streams:
     def __init__(self, plan: Plan, attempt: Attempt) -> None:
-        self._logs: dict[int, int] = {}  # each log's descriptor, by the one copied into it
+        self._copied: dict[str, _Copy] = {}  # the streams that do not go straight to their logs
         self._ptys: dict[int, int] = {}  # the job's end of each pty, by our end
         self.descriptors: list[int] = []  # every descriptor that is still open
         self._gap_mark = attempt.gap_mark
@@ -51,18 +56,14 @@ class Streams:
 
     @property
     def sources(self) -> list[int]:
-        return list(self._logs)
+        return [copy.source for copy in self._copied.values()]
 
     def copy_to_logs(self) -> None:
         """Copy waiting output to the logs, dropping what a full disk will not take."""
-        # Stderr is read first and written last, so that a prompt cannot overtake earlier output.
-        waiting = {source: _read_waiting(source) for source in reversed(self.sources)}
-        for source, log in self._logs.items():
-            try:
-                files.write_all(log, waiting[source])
-            except OSError:
-                with suppress(OSError):
-                    self._gap_mark.touch(0o600)
+        self._copy_stdout()
+        for chunk in self._waiting_chunks("stderr"):
+            self._copy_stdout()  # or a prompt could overtake what was printed just before it
+            self._append("stderr", chunk)
 
     def resize(self, size: Sequence[int]) -> None:
         for pty in self._ptys:
@@ -89,6 +90,23 @@ class Streams:
         while self.descriptors:
             os.close(self.descriptors.pop())
 
+    def _copy_stdout(self) -> None:
+        for chunk in self._waiting_chunks("stdout"):
+            self._append("stdout", chunk)
+
+    def _waiting_chunks(self, name: str) -> Iterator[bytes]:
+        if name in self._copied:
+            with suppress(BlockingIOError):
+                for _ in range(64):  # bounded, so that a flood on one stream starves nothing else
+                    yield os.read(self._copied[name].source, files.CHUNK_BYTES)
+
+    def _append(self, name: str, chunk: bytes) -> None:
+        try:
+            files.write_all(self._copied[name].log, chunk)
+        except OSError:
+            with suppress(OSError):
+                self._gap_mark.touch(0o600)
+
     def _open_output(self, name: str, plan: Plan, attempt: Attempt) -> int:
         path = files.private_folder(attempt.path) / name
         log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
@@ -104,17 +122,9 @@ class Streams:
         else:
             ours, theirs = os.pipe()
         os.set_blocking(ours, False)
-        self._logs[ours] = log
+        self._copied[name] = _Copy(ours, log)
         self.descriptors += [ours, theirs]
         return theirs
-
-
-def _read_waiting(source: int) -> bytes:
-    chunks = []
-    with suppress(BlockingIOError):
-        for _ in range(64):  # bounded, so that a flood on one stream starves nothing else
-            chunks.append(os.read(source, files.CHUNK_BYTES))
-    return b"".join(chunks)
 
 
 class Input(NamedTuple):

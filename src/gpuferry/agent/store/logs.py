@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Callable, Sequence
 
 from gpuferry.agent.store.attempts import Attempt
@@ -69,31 +71,35 @@ def send_news(
     all_of_it: bool,
     **marks: str,
 ) -> bool:
-    """Send what each log has gained since `offsets[name]`, and say whether there was anything."""
-    before = {name: offsets.setdefault(name, 0) for name in names}
+    """Send what each log has gained since `offsets[name]`, and say whether there was anything.
 
-    def send(name: str, log: int, size: int) -> None:
+    No log overtakes one that `names` has before it, so callers name stdout before stderr. For that,
+    the logs are measured from last to first, and each is sent only up to its measured size.
+    """
+    sizes = {name: again_if_stale(partial(_size, attempt.path / name)) for name in reversed(names)}
+
+    def send(name: str, size: int) -> None:
         if offsets[name] > size:  # the job has truncated its own log
             offsets[name] = 0
         stop = size if all_of_it else min(size, offsets[name] + 16 * CHUNK_BYTES)
-        while chunk := os.pread(log, min(CHUNK_BYTES, stop - offsets[name]), offsets[name]):
-            end = offsets[name] + len(chunk)
-            channel.send({"attempt": attempt.number, "name": name, "end": end, **marks})
-            channel.send_bytes(chunk)
-            offsets[name] = end
+        with suppress(FileNotFoundError), open(attempt.path / name, "rb", buffering=0) as log:
+            log.seek(offsets[name])
+            while chunk := log.read(min(CHUNK_BYTES, stop - offsets[name])):
+                end = offsets[name] + len(chunk)
+                channel.send({"attempt": attempt.number, "name": name, "end": end, **marks})
+                channel.send_bytes(chunk)
+                offsets[name] = end
 
-    def send_each() -> None:
-        with ExitStack() as opened:
-            # The last log is measured first and sent last, so it cannot overtake the others.
-            measured = []
-            for name in reversed(names):
-                with suppress(FileNotFoundError):
-                    # Opened anew each time, because that is when NFS looks for others' writes.
-                    log = os.open(attempt.path / name, os.O_RDONLY)
-                    opened.callback(os.close, log)
-                    measured.append((name, log, os.fstat(log).st_size))
-            for name, log, size in reversed(measured):
-                send(name, log, size)
+    had_news = False
+    for name in names:
+        if (size := sizes[name]) is not None and size != offsets.setdefault(name, 0):
+            again_if_stale(partial(send, name, size))
+            had_news = True
+    return had_news
 
-    again_if_stale(send_each)
-    return any(offsets[name] != before[name] for name in names)
+
+def _size(path: Path) -> int | None:
+    # Opened anew each time, because that is when NFS looks for another host's writes.
+    with suppress(FileNotFoundError), open(path, "rb", buffering=0) as log:
+        return os.fstat(log.fileno()).st_size
+    return None

@@ -27,9 +27,12 @@ class StopRequests:
         files.private_folder(self._folder)
         self._file(what).touch(0o600)
 
-    def forget(self) -> None:
+    def drop(self, what: str) -> None:
+        self._file(what).unlink(missing_ok=True)
+
+    def drop_all(self) -> None:
         for what in REQUESTS:
-            self._file(what).unlink(missing_ok=True)
+            self.drop(what)
 
     def strongest(self) -> str | None:
         return max(self._pending(), key=REQUESTS.index, default=None)

@@ -51,12 +51,13 @@ class Connection(NamedTuple):
 
 def build(port: int = 0) -> socket.socket:
     """Put a gate on a port, or on any free one. It must stay open as long as the server does."""
-    while not (port and listeners_on(port)):  # the gate has to be the port's first listener
+    while True:
+        if port and listeners_on(port):  # the gate has to be the port's first listener
+            raise OSError(errno.EADDRINUSE, f"port {port} is in use")
         gate = _listen_as_gate(port)
-        if len(listeners_on(gate.getsockname()[1])) <= 1:
+        if len(listeners_on(gate.getsockname()[1])) <= 1:  # the table can miss the gate's own row
             return gate
         gate.close()  # and look again, since a gate built at the same moment gives way too
-    raise OSError(errno.EADDRINUSE, f"port {port} is in use")
 
 
 def admit(port: int, connections: Iterable[Connection]) -> None:

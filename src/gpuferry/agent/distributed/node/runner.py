@@ -65,7 +65,7 @@ def renew(node: Job) -> None:
     """Reset a node's folder for reuse, once everything that ran in it has ended."""
     for name in ("endpoint.json", EXPOSED):  # they describe the machine, which may change
         (node.path / name).unlink(missing_ok=True)
-    node.stop_requests.forget()
+    node.stop_requests.drop_all()
     for each in (node, *tasks_of(node)):
         each.task.supervisor.revoke()
         each.task.write_status(Status() if each is node else Status(State.LOST))

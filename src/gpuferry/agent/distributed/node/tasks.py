@@ -79,7 +79,7 @@ class Tasks:
             time.sleep(0.01)
         with self._lock:
             run = task.task.last_attempt().number + task.task.has_status()
-            task.stop_requests.forget()
+            task.stop_requests.drop_all()
             # The order comes first: a supervisor that found the task active without it would
             # adopt the last run, and report that run's end as this one's.
             order.place(task.task.attempt(run))

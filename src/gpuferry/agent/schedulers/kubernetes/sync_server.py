@@ -113,7 +113,7 @@ class SyncServer:
         """Return the job's request. An interrupt is passed on once, so that another can follow."""
         request = self._served.stop_requests.strongest()
         if request == INTERRUPT and self._served.task.last_attempt().start():
-            (self._served.path / f"request-{INTERRUPT}").unlink(missing_ok=True)
+            self._served.stop_requests.drop(INTERRUPT)
         return request
 
     def _other_endpoints(self) -> Json:
