@@ -88,6 +88,13 @@ def test_the_limit_retries_a_stalled_job_and_spares_one_that_computes_quietly(la
     assert "it made no progress for 2s; starting attempt 2 of 2" in done.stderr
 
 
+@pytest.mark.heavy
+def test_the_warning_starts_a_line_of_its_own_after_a_prompt(lab):
+    terminal = lab.terminal("run", "--stall-limit=2s", lab.write("job.py", "input('name? ')").name)
+    terminal.expect_exact("name? \r\nwarning: no output or work")
+    terminal.expect_exact("it made no progress for 2s")
+
+
 def test_a_restarted_supervisor_does_not_leave_its_predecessors_lull_standing(tmp_path):
     job, attempt = Mock(NodeTask, plan=Mock(stall_limit_s=60)), Attempt(tmp_path, 1)
     records.write(attempt.lull_record, {"lull": IDLE})

@@ -6,6 +6,7 @@ import signal
 import socket
 import termios
 import urllib.request
+from itertools import accumulate
 
 import pexpect
 
@@ -178,12 +179,13 @@ def test_stderr_never_overtakes_what_was_printed_before_it(lab):
         """
         import os, time
         for step in range(3000):
-            os.write(1, b"out %d;" % step)
-            os.write(2, b"err %d;" % step)
+            os.write(1, b"{")
+            os.write(2, b"}")
             step % 20 or time.sleep(0.001)
         """,
     )
     terminal = lab.terminal("run", "job.py")
     assert finish(terminal) == 0
-    place = {word: n for n, word in enumerate(re.findall(r"(?:out|err) \d+", terminal.before))}
-    assert [step for step in range(3000) if place[f"err {step}"] < place[f"out {step}"]] == []
+    marks = re.findall("[{}]", terminal.before)
+    leads = list(accumulate(1 if mark == "{" else -1 for mark in marks))
+    assert (len(leads), min(leads)) == (6000, 0)

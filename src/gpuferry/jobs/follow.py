@@ -105,7 +105,15 @@ class Follower:
             for line in lines:
                 self.note_count += name == "notes"
                 if name != "notes" or self.note_count > self.notes_to_skip:
+                    self._end_line_at_terminal()
                     report_note(line, self._reporter)
+
+    def _end_line_at_terminal(self) -> None:
+        """Keep a note off the line of the job's prompt or progress bar."""
+        if self.ended_mid_line and (stderr := self._sinks.get("stderr")) and stderr.isatty():
+            write_all(stderr, b"\n")
+            stderr.flush()
+            self.ended_mid_line = False
 
 
 def await_end(agent: AgentClient, job: KnownJob, reporter: Reporter | None) -> KnownJob:

@@ -75,5 +75,6 @@ def _outcome(sweep: Job, statuses: Sequence[Status]) -> Outcome:
         State.FAILED,
         exit_code,
         f"{failed} of {count_of(len(statuses), 'trial')} failed",
-        f"ferry logs {sweep.id}.N for trial N, and ferry rerun --failed {sweep.id}",
+        f"ferry show {sweep.id}.N or ferry logs {sweep.id}.N for trial N, "
+        f"and ferry rerun --failed {sweep.id}",
     )
