@@ -16,7 +16,7 @@ from gpuferry.core.system import tempfiles
 from gpuferry.core.system.errors import NoSuchJob
 from gpuferry.core.system.locks import FileLock
 from tests.bed.gpus import StandInGpus
-from tests.bed.waiting import eventually
+from tests.bed.waiting import eventually, parent_of
 
 LEAVE_DRAFTS = """
 import pathlib, sys
@@ -66,8 +66,7 @@ def test_jobs_start_when_the_process_that_forks_them_has_been_killed(lab, gpu6):
 
     def launchers():
         standing = [pid for pid, name in lab.processes().items() if name == "ferry-standby"]
-        parents = {pid: Path(f"/proc/{pid}/stat").read_text().split()[3] for pid in standing}
-        return [pid for pid in standing if int(parents[pid]) in standing]
+        return [pid for pid in standing if parent_of(pid) in standing]
 
     os.kill(eventually(launchers)[0], signal.SIGKILL)
     assert lab.ferry("run", "--", "echo", "ran").stdout == "ran\n"

@@ -28,6 +28,18 @@ def parent_of(pid):
         return None
 
 
+def command_of(pid):
+    return contents(Path(f"/proc/{pid}/cmdline")).decode(errors="replace")
+
+
+def contents(path):
+    """A file's bytes, or none if it has gone since it was listed, as a temporary file does."""
+    try:
+        return path.read_bytes() if path.is_file() else b""
+    except (FileNotFoundError, ProcessLookupError):
+        return b""
+
+
 def _stat(pid):
     """The fields of /proc/PID/stat that follow the process's name."""
     return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()

@@ -2,12 +2,13 @@
 
 import json
 import os
+import re
 import stat
 
 import pytest
 
 from gpuferry.cli.app import run_command
-from tests.bed.waiting import eventually
+from tests.bed.waiting import contents, eventually
 
 ECHO = "import json, sys; print(json.dumps(sys.argv[1:]))"
 
@@ -143,12 +144,7 @@ def test_secrets_are_in_no_record_and_no_process_list(lab, gpu6):
     def leaks():
         places = [*gpu6.home.rglob("*"), *lab.home.rglob("*")]
         places += [lab.folder.joinpath(f"/proc/{pid}/cmdline") for pid in lab.processes()]
-        return [
-            path
-            for path in places
-            if path.is_file()
-            and any(word in path.read_bytes() for word in (b"hunter2", b"swordfish"))
-        ]
+        return [path for path in places if re.search(b"hunter2|swordfish", contents(path))]
 
     [private] = leaks()
     assert (private.name, stat.S_IMODE(private.stat().st_mode)) == ("secrets.json", 0o600)

@@ -10,7 +10,7 @@ from gpuferry.core.model.report import JobReport
 from gpuferry.core.model.state import State
 from gpuferry.jobs import ending
 from tests.bed.disks import SmallDisk
-from tests.bed.waiting import eventually
+from tests.bed.waiting import contents, eventually
 
 SLOW_SAVE = """
 import os, signal, time
@@ -226,7 +226,7 @@ def test_cleaning_one_job_takes_the_content_that_only_it_used(lab, gpu6):
     lab.ferry("run", "--data", "set", "--", "true")
     eventually(lambda: list(gpu6.root.glob("spares/[!.]*")))
     assert "the data set set" in lab.ferry("clean", "latest").stdout
-    left = b"".join(path.read_bytes() for path in gpu6.root.rglob("*") if path.is_file())
+    left = b"".join(map(contents, gpu6.root.rglob("*")))
     assert b"MISTAKE" not in left and b"SHARED" in left
 
 

@@ -14,7 +14,7 @@ from gpuferry.core.model import tree
 from gpuferry.core.rpc import delta
 from gpuferry.core.rpc.protocol import WINDOW_BYTES
 from gpuferry.plan import data_sets
-from tests.bed.waiting import eventually
+from tests.bed.waiting import command_of, eventually
 
 MB = 10**6
 CHECK = ("--data", "data", "--", "diff", "-r", "data/")
@@ -194,7 +194,7 @@ open("rewritten", "w").write("final")
 
 def lanes_of(client):
     pids = Path(f"/proc/{client.pid}/task/{client.pid}/children").read_text().split()
-    return [int(pid) for pid in pids if "ProxyCommand" in Path(f"/proc/{pid}/cmdline").read_text()]
+    return [int(pid) for pid in pids if "ProxyCommand" in command_of(pid)]
 
 
 @pytest.mark.heavy

@@ -3,13 +3,12 @@
 import os
 import re
 import signal
-from pathlib import Path
 
 import pytest
 
 from gpuferry.agent.schedulers.spark.driver import FIND_GPUS
 from tests.bed.spark import MASTER, Spark
-from tests.bed.waiting import eventually
+from tests.bed.waiting import command_of, eventually
 from tests.distributed.scripts import heard, nothing_is_left, said, write_job
 
 pytestmark = pytest.mark.heavy
@@ -71,12 +70,9 @@ def test_workers_get_sparks_gpus_and_a_new_stage_follows_a_lost_executor(lab):
     [[_, devices]] = heard(lab, job, "worker 1")
     assert devices == "1,3"
     assert sorted(lab.json("show", job)["hosts"]) == ["w1", "w2"]
-    assert any(
-        "gpu.discoveryScript=" in Path(f"/proc/{pid}/cmdline").read_text()
-        for pid in java_processes(lab)
-    )
+    assert any("gpu.discoveryScript=" in command_of(pid) for pid in java_processes(lab))
     assert "cannot be entered" in lab.ferry("shell", job, status=125).stderr
-    commands = {pid: Path(f"/proc/{pid}/cmdline").read_text() for pid in java_processes(lab)}
+    commands = {pid: command_of(pid) for pid in java_processes(lab)}
     os.kill(next(pid for pid in commands if "ExecutorBackend" in commands[pid]), signal.SIGKILL)
     assert heard(lab, job, "worker 1", 2)[1][0] == 2
     gate.touch()
