@@ -226,6 +226,25 @@ def test_training_outlives_every_supervisor(lab, pool):
     assert {gpu["state"] for gpu in lab.json("gpus")} == {"free"} and nothing_is_left(lab)
 
 
+def test_a_node_comes_back_when_its_watchdog_is_killed_and_then_its_supervisor(lab, pool):
+    gate = waiting_job(lab)
+    job = lab.detach("--nodes=2", "job.py")
+    heard(lab, job, "worker 0"), heard(lab, job, "worker 1")
+    lock = Job.open(Root(pool["b"].root), f"{job}n1").task.supervisor
+    killed = lock.last_holder()
+    supervisor, watchdog = killed.pid, parent_of(killed.pid)
+    assert lab.processes()[watchdog] == "ferry-guard"
+
+    os.kill(watchdog, signal.SIGKILL)
+    os.kill(supervisor, signal.SIGKILL)
+
+    eventually(lambda: lock.last_holder() != killed)  # with no command, which would restart it too
+    gate.touch()
+    lab.ferry("wait", job)
+    assert attempts(lab, job) == {"worker 0": [1], "worker 1": [1]}
+    assert {gpu["state"] for gpu in lab.json("gpus")} == {"free"} and nothing_is_left(lab)
+
+
 @pytest.mark.parametrize("retries", [0, 1])
 def test_no_task_outlives_its_coordinator(lab, pool, retries):
     gate = waiting_job(lab)

@@ -130,7 +130,8 @@ def _has_fetched(status, stdout, stderr):
 
 def _has_pulled(status, _, stderr):
     """Or `clean` came first, in which case the check of the outputs shows whether any were lost."""
-    return status == 0 or "has been cleaned" in stderr
+    is_to_repeat = re.search("did not fetch the outputs of .*cannot reach", stderr)  # a lost node
+    return (status == 0 and not is_to_repeat) or "has been cleaned" in stderr
 
 
 def _has_own_trouble(stderr):

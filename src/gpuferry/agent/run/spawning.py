@@ -22,6 +22,7 @@ DISPATCHER = "*"  # stands in place of a job's id for the host's dispatcher
 Supervise = Callable[[Root, str], None]  # does the work for a job's id, or for DISPATCHER
 
 _RESPAWN_PAUSE_S = 10
+_WATCHDOGS_TURN_S = 1  # a live watchdog first replaces its supervisor in half that time
 
 
 class Spawner(ABC):
@@ -66,8 +67,13 @@ class ForkServer(Spawner):
         preload: Callable[[], None] = lambda: None,
         to_close: Sequence[int] = (),
         survives_logout: bool = False,
+        revives: Job | None = None,
     ) -> None:
-        """`survives_logout` says that this process needs no systemd scope for its children."""
+        """`survives_logout` says that this process needs no systemd scope for its children.
+
+        `revives` is the job that this process supervises, if it cannot wait for the user's next
+        command to replace a killed watchdog.
+        """
         super().__init__(root, supervise)
         self._survives_logout = survives_logout
         requests, self._requests = os.pipe()
@@ -78,6 +84,8 @@ class ForkServer(Spawner):
                 leave_login()
                 preload()
                 self._serve(requests)
+                if revives:
+                    self._revive(revives)
             except Exception:
                 error_log.record(root, "the fork server")
             finally:
@@ -101,6 +109,14 @@ class ForkServer(Spawner):
                 if os.fork() == 0:
                     lines.close()
                     self._become_watchdog(line.strip())
+
+    def _revive(self, job: Job) -> None:
+        """Become the job's watchdog, if its supervisor has died and no watchdog replaces it."""
+        if job.task.status().is_active:
+            time.sleep(_WATCHDOGS_TURN_S)
+            if not job.task.supervisor.is_held():
+                command = self._command(self._scope(), job.id)
+                os.execvp(command[0], command)
 
     def _become_watchdog(self, job_id: str) -> NoReturn:
         os.setsid()

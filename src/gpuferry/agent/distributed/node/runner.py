@@ -89,7 +89,10 @@ class NodeRunner(JobRunner):
         is_on_host = job.plan.scheduler == HOST
         self._began = (job.path / "job.json").stat().st_mtime if is_on_host else time.time()
         _let_rdma_pin_memory()
-        self._tasks = Tasks(job, ForkServer(job.root, supervise_task, survives_logout=True))
+        # The coordinator waits only seconds for a node. Elsewhere a scheduler runs the watchdog.
+        revives = job if is_on_host else None
+        spawner = ForkServer(job.root, supervise_task, survives_logout=True, revives=revives)
+        self._tasks = Tasks(job, spawner)
         self._server = NodeServer(job, self._tasks, has_been_called=bool(self.status.started))
 
     def run(self) -> None:
