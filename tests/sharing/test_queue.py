@@ -97,7 +97,12 @@ def test_a_stopped_waiter_blocks_nobody(lab, rig):
     holder = lab.detach(*HOLD)
     stuck = lab.detach("--on", "other", "--", "true")
     eventually(lambda: lab.json("show", stuck)["place"])
-    [dispatcher] = [pid for pid, name in lab.processes().items() if name == "ferry-dispatch"]
+
+    def sole_dispatcher():
+        found = [pid for pid, name in lab.processes().items() if name == "ferry-dispatch"]
+        return len(found) == 1 and found[0]
+
+    dispatcher = eventually(sole_dispatcher)  # a job has its place before its dispatcher starts
     os.kill(dispatcher, signal.SIGSTOP)
     lab.ferry("cancel", holder)
     assert lab.ferry("run", "--", "printenv", "FERRY_LEASE").stdout == f"{gpus[0].uuid}\n"
